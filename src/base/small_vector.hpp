@@ -1,0 +1,93 @@
+// A vector that keeps its first few elements in place, so that a small op allocates nothing for them.
+#pragma once
+#include <cstddef>
+#include <initializer_list>
+#include <new>
+#include <utility>
+
+namespace torshq::detail {
+
+template <class T, std::size_t kInPlace>
+class SmallVector {
+ public:
+  SmallVector() {}  // NOLINT(modernize-use-equals-default): value-initialization must not clear the storage
+  SmallVector(std::initializer_list<T> values) { append(values); }
+  SmallVector(const SmallVector& other) { append(other); }
+  SmallVector(SmallVector&& other) noexcept { take(other); }
+  SmallVector& operator=(SmallVector other) noexcept {
+    release();
+    take(other);
+    return *this;
+  }
+  ~SmallVector() { release(); }
+
+  T* data() { return first_; }
+  const T* data() const { return first_; }
+  std::size_t size() const { return count_; }
+  bool empty() const { return count_ == 0; }
+  T& operator[](std::size_t index) { return first_[index]; }
+  const T& operator[](std::size_t index) const { return first_[index]; }
+  T& back() { return first_[count_ - 1]; }
+  const T& back() const { return first_[count_ - 1]; }
+  T* begin() { return first_; }
+  T* end() { return first_ + count_; }
+  const T* begin() const { return first_; }
+  const T* end() const { return first_ + count_; }
+
+  void push_back(T value) {
+    if (count_ == capacity_) grow();
+    new (first_ + count_) T(std::move(value));
+    ++count_;
+  }
+
+  template <class Range>
+  void append(const Range& values) {
+    for (const T& value : values) push_back(value);
+  }
+
+  void clear() noexcept {
+    while (count_ > 0) first_[--count_].~T();
+  }
+
+ private:
+  T* in_place() { return reinterpret_cast<T*>(storage_); }
+
+  void move_elements_to(T* target) noexcept {
+    for (std::size_t index = 0; index < count_; ++index) {
+      new (target + index) T(std::move(first_[index]));
+      first_[index].~T();
+    }
+  }
+
+  void grow() {
+    T* larger = static_cast<T*>(::operator new(2 * capacity_ * sizeof(T)));
+    move_elements_to(larger);
+    if (first_ != in_place()) ::operator delete(first_);
+    first_ = larger;
+    capacity_ *= 2;
+  }
+
+  void release() noexcept {
+    clear();
+    if (first_ != in_place()) ::operator delete(first_);
+    first_ = in_place();
+    capacity_ = kInPlace;
+  }
+
+  void take(SmallVector& other) noexcept {
+    if (other.first_ == other.in_place()) {
+      other.move_elements_to(first_);
+    } else {
+      first_ = std::exchange(other.first_, other.in_place());
+      capacity_ = std::exchange(other.capacity_, kInPlace);
+    }
+    count_ = std::exchange(other.count_, 0);
+  }
+
+  alignas(T) unsigned char storage_[kInPlace * sizeof(T)];
+  T* first_ = in_place();
+  std::size_t count_ = 0;
+  std::size_t capacity_ = kInPlace;
+};
+
+}  // namespace torshq::detail

@@ -1,0 +1,49 @@
+#include "kernels/backend.hpp"
+
+#include <new>
+#include <utility>
+
+namespace torshq::detail {
+namespace {
+
+Span<Operand> resolve_slots(const std::vector<SlotUse>& uses, const Launch& launch) {
+  auto* operands = launch.team.scratch().take<Operand>(static_cast<std::int64_t>(uses.size()));
+  for (std::size_t place = 0; place < uses.size(); ++place) {
+    const SlotUse& use = uses[place];
+    Operand& operand = *new (operands + place) Operand;
+    if (!use.present()) continue;
+    auto* base = static_cast<std::byte*>(launch.slots[static_cast<std::size_t>(use.slot)]);
+    operand = {base + static_cast<std::size_t>(use.layout.offset) * dtype_size(use.dtype), &use.layout, use.dtype};
+  }
+  return {operands, uses.size()};
+}
+
+class StepByStep final : public Executable {
+ public:
+  StepByStep(Backend& backend, std::vector<Step> steps) : backend_(backend), steps_(std::move(steps)) {}
+
+  void run(Launch& launch) override {
+    for (const Step& step : steps_) {
+      ++launch.steps_started;
+      execute_step(backend_, step, launch);
+    }
+  }
+
+ private:
+  Backend& backend_;
+  std::vector<Step> steps_;
+};
+
+}  // namespace
+
+void execute_step(Backend& backend, const Step& step, const Launch& launch) {
+  const Scratch::Frame frame(launch.team.scratch());
+  backend.execute(step.kernel, {resolve_slots(step.inputs, launch), resolve_slots(step.outputs, launch),
+                                launch.constants, launch.team});
+}
+
+std::unique_ptr<Executable> Backend::compile(std::vector<Step> steps) {
+  return std::make_unique<StepByStep>(*this, std::move(steps));
+}
+
+}  // namespace torshq::detail

@@ -1,0 +1,181 @@
+// Everything that a back end is asked to compute: one descriptor for each kind of kernel.
+//
+// Extents come from the operands' layouts, and the graph has checked them. Outputs are dense and row-major, and at
+// least one has elements. Inputs are dense where a comment says so, and otherwise have any strides. Operands sit at the
+// positions that a descriptor's enums name, and all positions are passed; an optional one may be absent. An output
+// overlaps an input only where a comment allows it. No result depends on the number of threads, on which optional
+// outputs are present, or on the host's flush-to-zero mode.
+#pragma once
+#include <cstdint>
+#include <variant>
+#include <vector>
+
+#include "kernels/layout.hpp"
+#include "kernels/precision.hpp"
+#include "kernels/program.hpp"
+
+namespace torshq::detail {
+
+// Runs a program at each of outer * reduced * inner positions: all pointwise work, copies, fills and reductions.
+// Every input has that many elements and is walked in its own row-major order, whatever its shape. A plain output has
+// an element for each position; a folded one has [outer, inner], summed in an order that depends on these three
+// extents alone. A plain output may be the very memory of a dense input with the same element size, so a position's
+// inputs are all read before any of its outputs is written.
+struct Map {
+  std::int64_t outer = 1, reduced = 1, inner = 1;
+  Program program;
+
+  std::int64_t count() const { return outer * reduced * inner; }
+};
+
+// What follows a product, whose last axis is the channel. Each stage is optional and rounds to f32, with no FMA, to
+// exactly what the same stage gives as a Map:
+//   v = product;  v += bias[c];  v = v * scale[c] + shift[c];  v += residual;  v = activation(v);  code = quantize(v)
+// Its inputs, all dense f32, come first among the kernel's. At least one of its two outputs is present.
+struct Epilogue {
+  enum Input { kBias, kScale, kShift, kResidual, kCodeScale, kCodeZero, kInputs };  // kCode*: one element each
+  enum Output { kValues, kCodes, kOutputs };                                        // f32 and u8
+  enum class Activation : std::uint8_t { none, clip, gelu, gelu_tanh, silu };
+
+  Activation activation = Activation::none;
+  float clip_lo = 0, clip_hi = 0;
+  float code_lo = 0, code_hi = 0;
+};
+
+// a [batch..., m, k] times b [batch..., k, n]; both have the output's batch shape, through zero strides if need be.
+// All are f32, or, where the back end has half_matmul(), all f16 or all bf16, summed in f32 and with no epilogue.
+struct Matmul {
+  enum Input { kA = Epilogue::kInputs, kB, kInputs };
+  MatmulPrecision precision = MatmulPrecision::f32;
+  Epilogue epilogue;
+};
+
+// A window sliding over height and width. The output's extents imply the padding at the far ends.
+struct Window {
+  std::int32_t size[2] = {1, 1}, stride[2] = {1, 1}, padding[2] = {0, 0}, dilation[2] = {1, 1};
+};
+
+// f32 convolution. Images x [n, h, w, c] and y [n, oh, ow, o] are dense; the weight is [o, c / groups, kh, kw].
+struct Conv {
+  enum class Pass : std::uint8_t {
+    forward,          // first x, second weight -> y
+    input_gradient,   // first dy, second weight -> dx; no epilogue
+    weight_gradient,  // first dy, second x -> dweight; no epilogue
+  };
+  enum Input { kFirst = Epilogue::kInputs, kSecond, kInputs };
+  Pass pass = Pass::forward;
+  Window window;
+  std::int32_t groups = 1;
+  MatmulPrecision precision = MatmulPrecision::f32;
+  Epilogue epilogue;
+};
+
+// Pooling of dense [n, h, w, c] images. Every window covers at least one real element.
+struct Pooling {
+  enum class Kind : std::uint8_t {
+    max,               // x (f32 or u8) -> y, and optionally the winner's row-major place in the window: u8 for
+                       // windows of up to 256, else i32. The first NaN wins, else the first of the largest
+    max_gradient,      // dy, places -> dx
+    average,           // x -> y: an f32 sum from 0 in the window's row-major order, then one division
+    average_gradient,  // dy -> dx
+  };
+  Kind kind = Kind::max;
+  Window window;
+  bool counts_padding = true;  // average: the divisor includes up to window.padding at both ends
+  bool adaptive = false;       // average: output i covers [floor(i * h / oh), ceil((i + 1) * h / oh)); no window
+};
+
+// Along the last axis of a dense f32 input. A row of -infinity gives zeros, or -infinity when logarithmic.
+struct Softmax {
+  bool logarithmic = false;
+};
+
+// Layer or RMS normalization along the last axis; all dense f32. The variance is taken about the mean.
+struct Normalize {
+  enum Input { kX, kWeight, kBias, kInputs };              // weight and bias are optional
+  enum Output { kY, kMean, kInverseDeviation, kOutputs };  // the last two are optional, one element a row
+  bool centered = true;                                    // false: RMS, with a mean of 0
+  float epsilon = 0;
+};
+
+// y[o, j, i] = source[o, indices[o, j, i], i], for any dtype. Indices are i32 or i64; zero strides make it an
+// embedding. An index outside the source is never followed: the CPU fails, and a device writes 0.
+struct Gather {
+  enum Input { kSource, kIndices, kInputs };
+};
+
+// Gather's derivative, in f32: y starts as zeros, and y[o, indices[o, j, i], i] += source[o, j, i] in order of j.
+struct ScatterAdd {
+  enum Input { kSource, kIndices, kInputs };
+};
+
+// Copies each piece into its window of the output, in order, over an optional dense base; without one the windows
+// cover the output. The output may be the base's own memory. With an offset (one i32 or i64), every window moves by
+// offset * offset_stride elements; one outside [0, last_offset] is never followed, as in Gather.
+struct Paste {
+  enum Input { kBase, kOffset, kPieces };
+  std::vector<Layout> windows;
+  std::int64_t offset_stride = 0, last_offset = 0;
+};
+
+// Counts the finite values of each row of x [rows, n] into i64 [rows, bins], on top of earlier counts. Widths are f32
+// [rows], powers of two, and never shrink. Value v falls in bin clamp(floor(v / width) + bins / 2, 0, bins - 1), and
+// earlier bin i in floor((i - bins / 2) * earlier_width / width) + bins / 2. All but x are dense.
+struct Histogram {
+  enum Input { kX, kWidth, kEarlierCounts, kEarlierWidth, kInputs };
+};
+
+// A matrix of weight codes, a row for each output channel. A convolution's row runs over [kh, kw, c / groups]. Codes
+// are signed: two's complement in `bits`, or -1 and +1 at one bit.
+struct CodeMatrix {
+  std::int64_t rows = 0, depth = 0;
+  std::int32_t bits = 8;
+  std::int32_t group_size = 0;  // codes of a row that share a scale, the last group perhaps short; 0: the whole row
+  std::int32_t taps = 1;        // kh * kw
+  std::int32_t conv_groups = 1;
+
+  std::int64_t scales_per_row() const { return group_size == 0 ? 1 : (depth + group_size - 1) / group_size; }
+};
+
+// Dense i8 codes [rows, depth] and f32 scales [rows, scales_per_row] -> u8 [Backend::packed_bytes(matrix)], in a form
+// that only this back end reads. Zero points are optional, f32 [rows] in [-128, 127], and never come with groups.
+struct PackWeights {
+  enum Input { kCodes, kScales, kZeros, kInputs };
+  CodeMatrix matrix;
+};
+
+// Reads packed weights back: all rows, or those that the dense indices name (checked as in Gather). Each output is
+// optional: i8 codes and f32 (code - zero) * scale, both [n, depth]; scales [n, scales_per_row]; zero points [n].
+struct UnpackWeights {
+  enum Input { kPacked, kRows, kInputs };
+  enum Output { kCodes, kValues, kScales, kZeros, kOutputs };
+  CodeMatrix matrix;
+};
+
+// A linear layer on dense x [m, depth], or a convolution on dense x [n, h, w, c], with packed weights.
+//
+// x is u8 codes, whose f32 scale and zero point have one element, or one for each of x's first axis. Then
+//   acc = sum((x - x_zero) * (code - zero)), exactly, at any depth, with padding equal to x_zero
+//   product = f32(acc) * (x_scale * scale[c])
+// and with groups, from t = 0 in order of g and with no FMA,
+//   t += f32(acc_g) * scale[c, g];  product = t * x_scale
+// in the same bits on every back end. A linear layer also takes f32 x, with no scale or zero point: the product is
+// then an f32 sum in any order (weight-only quantization).
+struct IntegerLayer {
+  enum Input { kX = Epilogue::kInputs, kXScale, kXZero, kPacked, kInputs };
+  CodeMatrix matrix;
+  bool convolution = false;
+  Window window;
+  Epilogue epilogue;
+};
+
+using Kernel = std::variant<Map, Matmul, Conv, Pooling, Softmax, Normalize, Gather, ScatterAdd, Paste, Histogram,
+                            PackWeights, UnpackWeights, IntegerLayer>;
+
+const char* kernel_name(const Kernel& kernel);
+
+// Appends words that differ whenever two descriptors do. A field added above is added there.
+void append_key(const Kernel& kernel, std::vector<std::int64_t>& key);
+void append_key(const Layout& layout, std::vector<std::int64_t>& key);
+
+}  // namespace torshq::detail

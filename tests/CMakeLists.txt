@@ -1,0 +1,30 @@
+# The development build: one library for each layer of src/, and one test program for each folder of tests/.
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(src ${PROJECT_SOURCE_DIR}/src)
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion)
+include_directories(${src} ${CMAKE_CURRENT_SOURCE_DIR})
+
+# Time goes into the kernels and the graph, so the rest is compiled unoptimized unless a build type says otherwise.
+set(hot_layers base kernels cpu graph)
+set(below Threads::Threads)
+foreach(layer base kernels cpu graph ops autograd io nn quant analysis onnx)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${src}/${layer}/*.cpp)
+  if(sources)
+    add_library(torshq_${layer} STATIC ${sources})
+    target_link_libraries(torshq_${layer} PUBLIC ${below})
+    if(layer IN_LIST hot_layers AND NOT CMAKE_BUILD_TYPE)
+      target_compile_options(torshq_${layer} PRIVATE -O2)
+    endif()
+    set(below torshq_${layer})
+  endif()
+
+  file(GLOB tests CONFIGURE_DEPENDS ${layer}/*.cpp)
+  if(tests)
+    add_executable(test_${layer} ${tests})
+    target_link_libraries(test_${layer} PRIVATE test_main ${below})
+    add_test(NAME ${layer} COMMAND test_${layer})
+  endif()
+endforeach()
+
+add_library(test_main OBJECT support/main.cpp)
