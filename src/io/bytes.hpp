@@ -1,0 +1,72 @@
+// Where parsers get their bytes, where writers put them, and how their errors come to name the file.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "base/error.hpp"
+#include "base/scoped.hpp"
+
+namespace torshq::detail {
+
+struct Bytes {
+  const std::uint8_t* data = nullptr;
+  std::size_t size = 0;
+  std::shared_ptr<const void> owner;  // keeps them alive; null when they are the caller's, and must not be kept
+
+  static Bytes borrowed(const void* first, std::size_t count) {
+    return {static_cast<const std::uint8_t*>(first), count, nullptr};
+  }
+  std::string_view view() const { return {reinterpret_cast<const char*>(data), size}; }
+  bool starts_with(std::string_view prefix) const { return view().substr(0, prefix.size()) == prefix; }
+  // Throws "<what> needs ... bytes at offset ..., but there are only ..." unless the range lies inside.
+  Bytes slice(std::uint64_t offset, std::uint64_t count, std::string_view what) const;
+  // The unsigned little-endian integer of `width` bytes at `offset`, checked like slice().
+  std::uint64_t little_endian(std::uint64_t offset, std::size_t width, std::string_view what) const;
+};
+
+// Uninitialized, aligned memory from the host's allocator. Fill it through `writable`.
+Bytes allocate_bytes(std::uint64_t size, std::uint8_t*& writable);
+
+class ByteSink : Pinned {
+ public:
+  virtual ~ByteSink() = default;
+  virtual void write(const void* data, std::size_t size) = 0;
+  void put(std::string_view bytes) { write(bytes.data(), bytes.size()); }
+};
+
+class StringSink final : public ByteSink {
+ public:
+  void write(const void* data, std::size_t size) override { bytes.append(static_cast<const char*>(data), size); }
+  std::string bytes;
+};
+
+// While one lives, this thread's fail_on_input() errors, and so those of the parsers and of Json's accessors, begin
+// "<subject>: ". They nest, outermost first.
+class ErrorSubject : Pinned {
+ public:
+  [[nodiscard]] explicit ErrorSubject(std::string subject);
+  ~ErrorSubject();
+  static std::string prefix();
+
+ private:
+  std::string subject_;
+  const ErrorSubject* outer_;
+};
+
+template <class... Parts>
+[[noreturn]] void fail_on_input(const Parts&... parts) {
+  fail(ErrorSubject::prefix(), parts...);
+}
+
+// Text taken from a file, in quotes, shortened and with control characters escaped, so that it can go into a message.
+std::string excerpt(std::string_view raw);
+
+// Throws, saying what it is, for what is often found in place of a model or data file: nothing at all, a Git LFS
+// pointer, a web page, a pickle. Otherwise returns.
+void refuse_lookalikes(const Bytes& bytes);
+
+}  // namespace torshq::detail
