@@ -1,13 +1,59 @@
-# The development build: one library for each layer of src/, and one test program for each folder of tests/.
+# The development build. Each layer of src/ is a library, torshq_<layer>. The tests of each folder here are compiled once
+# and linked twice: test_<layer> against those libraries, amalgamated_<layer> against the single header.
+option(TORSHQ_TEST_AMALGAMATED "Build the amalgamated_<layer> programs too" OFF)
+set(TORSHQ_DOCTEST_DIR "" CACHE PATH "The folder that holds doctest/doctest.h, if the compiler does not find it")
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(src ${PROJECT_SOURCE_DIR}/src)
-add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion)
+if(MSVC)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:/W4;/bigobj>")
+else()
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;-Wshadow;-Wconversion>")
+endif()
 include_directories(${src} ${CMAKE_CURRENT_SOURCE_DIR})
+
+add_library(test_main OBJECT support/main.cpp)
+target_include_directories(test_main SYSTEM PUBLIC ${TORSHQ_DOCTEST_DIR})
+target_compile_definitions(test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+
+# Test devices and the like, for the tests from the graph layer up.
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+list(FILTER support_sources EXCLUDE REGEX "/main\\.cpp$")
+if(support_sources)
+  add_library(test_support OBJECT ${support_sources})
+  target_link_libraries(test_support PRIVATE test_main)
+endif()
+
+if(TORSHQ_TEST_AMALGAMATED)
+  # Made afresh from src/ where there is a Python; otherwise the committed header stands in.
+  find_package(Python3 3.8 COMPONENTS Interpreter QUIET)
+  set(header ${PROJECT_SOURCE_DIR}/torshq.hpp)
+  if(Python3_FOUND)
+    set(header ${CMAKE_CURRENT_BINARY_DIR}/amalgamated/torshq.hpp)
+    file(GLOB_RECURSE every_source CONFIGURE_DEPENDS ${src}/*)
+    add_custom_command(OUTPUT ${header} DEPENDS ${every_source} ${PROJECT_SOURCE_DIR}/amalgamate.py
+                       COMMAND Python3::Interpreter ${PROJECT_SOURCE_DIR}/amalgamate.py --out amalgamated)
+  endif()
+  message(STATUS "The amalgamated tests use ${header}")
+  add_library(torshq_amalgamated OBJECT amalgamate/implementation.cpp ${header})
+  get_filename_component(header_dir ${header} DIRECTORY)
+  set_property(TARGET torshq_amalgamated PROPERTY INCLUDE_DIRECTORIES ${header_dir})
+  target_link_libraries(torshq_amalgamated PUBLIC Threads::Threads)
+  target_compile_options(torshq_amalgamated PRIVATE -O2)
+endif()
+
+function(add_test_program name layer)
+  add_executable(${name})
+  target_link_libraries(${name} PRIVATE test_main cases_${layer} ${ARGN})
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES RESOURCE_LOCK ${layer})  # a layer's two programs write the same files
+endfunction()
 
 # Time goes into the kernels and the graph, so the rest is compiled unoptimized unless a build type says otherwise.
 set(hot_layers base kernels cpu graph)
 set(below Threads::Threads)
+set(support "")
 foreach(layer base kernels cpu graph ops autograd io nn quant analysis onnx)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${src}/${layer}/*.cpp)
   if(sources)
@@ -18,13 +64,20 @@ foreach(layer base kernels cpu graph ops autograd io nn quant analysis onnx)
     endif()
     set(below torshq_${layer})
   endif()
+  if(layer STREQUAL "graph" AND support_sources)
+    set(support test_support)
+  endif()
 
   file(GLOB tests CONFIGURE_DEPENDS ${layer}/*.cpp)
   if(tests)
-    add_executable(test_${layer} ${tests})
-    target_link_libraries(test_${layer} PRIVATE test_main ${below})
-    add_test(NAME ${layer} COMMAND test_${layer})
+    add_library(cases_${layer} OBJECT ${tests})
+    target_link_libraries(cases_${layer} PRIVATE test_main)
+    target_compile_definitions(cases_${layer} PRIVATE TORSHQ_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+    add_test_program(test_${layer} ${layer} ${support} ${below})
+    if(TORSHQ_TEST_AMALGAMATED)
+      add_test_program(amalgamated_${layer} ${layer} ${support} torshq_amalgamated)
+    endif()
   endif()
 endforeach()
 
-add_library(test_main OBJECT support/main.cpp)
+include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake OPTIONAL)

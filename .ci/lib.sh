@@ -1,0 +1,87 @@
+# Shared by tests/run and the CI steps. Sourcing it moves to the repository's root.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+root=$PWD
+jobs=$(getconf _NPROCESSORS_ONLN)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/torshq
+
+die() {
+  echo "$*" >&2
+  exit 1
+}
+
+have() { command -v "$1" >/dev/null; }
+
+as_root() {
+  if [[ $EUID == 0 ]]; then "$@"; else sudo "$@"; fi
+}
+
+# need_packages NAME...: installs those of these Debian packages that are missing.
+need_packages() {
+  have apt-get || die "There is no apt-get here. Please install the equivalent of: $*"
+  local name missing=()
+  for name in "$@"; do
+    [[ $(dpkg-query -W -f='${db:Status-Status}' "$name" 2>/dev/null) == installed* ]] || missing+=("$name")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  echo "Installing ${missing[*]}"
+  as_root apt-get -qq update
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 install --no-install-recommends \
+    "${missing[@]}" >/dev/null
+}
+
+# need_command COMMAND [PACKAGE]: installs the package unless the command is there, from wherever it came.
+need_command() { have "$1" || need_packages "${2:-$1}"; }
+
+# need_python [NAME...]: puts a cached Python environment first on the PATH. It holds these packages of
+# .ci/requirements.txt, or all of them. TORSHQ_PYTHON_ENV names an environment to use as it is instead.
+need_python() {
+  local environment=${TORSHQ_PYTHON_ENV:-$cache/python}
+  if [[ -z ${TORSHQ_PYTHON_ENV:-} ]]; then
+    local pip=("$environment/bin/python" -m pip --quiet --disable-pip-version-check)
+    if ! "${pip[@]}" --version &>/dev/null; then
+      python3 -c 'import ensurepip' 2>/dev/null || need_packages python3 python3-venv
+      python3 -m venv --clear "$environment"
+    fi
+    (($# > 0)) || set -- $(sed -n 's/==.*//p' .ci/requirements.txt)
+    if [[ " $* " == *" torch "* ]] && ! "${pip[@]}" show torch &>/dev/null; then
+      # The CPU build is a tenth of the size, but not every index has it.
+      "${pip[@]}" install "$(grep '^torch==' .ci/requirements.txt)+cpu" 2>/dev/null || echo "Taking the full PyTorch"
+    fi
+    "${pip[@]}" install --constraint .ci/requirements.txt "$@"
+  fi
+  export PATH=$environment/bin:$PATH
+}
+
+# sources PATTERN...: the files of the checkout that match, less the generated ones, each ending in a NUL.
+sources() {
+  git ls-files -z --cached --others --exclude-standard -- "$@" ':!/torshq.hpp' ':!/torshq_cuda.cu'
+}
+
+# Sets doctest_dir to the folder that holds doctest/doctest.h, or to nothing if the compiler finds that by itself.
+need_doctest() {
+  doctest_dir=
+  "${CXX:-c++}" -E -x c++ - <<<'#include <doctest/doctest.h>' &>/dev/null && return
+  doctest_dir=$root/build/doctest/usr/include
+  [[ -f $doctest_dir/doctest/doctest.h ]] && return
+  mkdir -p "$doctest_dir/doctest"
+  (cd build/doctest && unpack_debian_doctest) || (cd "$doctest_dir/doctest" && download_doctest) ||
+    die "Could not get doctest. Please install it, or put doctest.h in $doctest_dir/doctest"
+}
+
+# Needs no root, unless the package lists have never been fetched.
+unpack_debian_doctest() {
+  have apt-get || return
+  echo "Unpacking the system's doctest package into build/"
+  apt-get -qq download doctest-dev 2>/dev/null ||
+    { [[ $EUID == 0 ]] && apt-get -qq update && apt-get -qq download doctest-dev; } || return
+  dpkg -x doctest-dev_*.deb .
+}
+
+download_doctest() {
+  local url=${TORSHQ_DOCTEST_URL:-https://raw.githubusercontent.com/doctest/doctest/v2.4.11/doctest/doctest.h}
+  local sha256=44faa038e9c3f9728efbda143748d01124ea0a27f4bf78f35a15d8fab2e039fb
+  echo "Downloading $url"
+  echo "file(DOWNLOAD \"$url\" \"$PWD/download\" EXPECTED_HASH SHA256=$sha256)" >download.cmake
+  cmake -P download.cmake && mv download doctest.h
+}

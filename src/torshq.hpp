@@ -1,0 +1,36 @@
+// torshq: from a float model to a small, fast, accurate integer model, inside a C++17 program. MIT licence.
+//
+// Include this header wherever you use it. In exactly one source file, ask for the implementation too:
+//
+//     #define TORSHQ_IMPLEMENTATION
+//     #include "torshq.hpp"
+//
+// and build with `c++ -O2 -pthread`. No -m flag is needed: the kernels are chosen at run time.
+//
+//     torshq::QuantizedModel quantized(model);  // model: a shared_ptr to any torshq::Module
+//     quantized.calibrate(samples);
+//     quantized.convert();
+//     torshq::Tensor logits = quantized(images);
+//     quantized.save("model.safetensors");
+//
+// Macros to define beside TORSHQ_IMPLEMENTATION:
+//
+//     TORSHQ_CUDA        adds the GPU; compile and link torshq_cuda.cu as well
+//     TORSHQ_NO_ONNX     leaves out ONNX import and export
+//     TORSHQ_NO_FILES    makes no file call; models still load from memory
+//     TORSHQ_NO_THREADS  starts no thread
+#pragma once
+
+#define TORSHQ_VERSION_MAJOR 0
+#define TORSHQ_VERSION_MINOR 1
+#define TORSHQ_VERSION_PATCH 0
+#define TORSHQ_VERSION (TORSHQ_VERSION_MAJOR * 10000 + TORSHQ_VERSION_MINOR * 100 + TORSHQ_VERSION_PATCH)
+
+#include "base/device.hpp"
+#include "base/dtype.hpp"
+#include "base/error.hpp"
+#include "base/host.hpp"
+#include "base/random.hpp"
+#include "base/shape.hpp"
+#include "base/threads.hpp"
+#include "cpu/cpu_isa.hpp"
