@@ -1,0 +1,10 @@
+// Float matrix products and convolutions on the CPU.
+#pragma once
+#include "kernels/backend.hpp"
+
+namespace torshq::detail {
+
+void run_matmul(const Matmul& matmul, const Call& call);
+void run_conv(const Conv& conv, const Call& call);
+
+}  // namespace torshq::detail

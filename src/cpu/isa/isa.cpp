@@ -1,0 +1,117 @@
+#include "cpu/isa/isa.hpp"
+
+#include <atomic>
+
+#include "base/error.hpp"
+#include "base/host.hpp"
+#include "cpu/cpu_isa.hpp"
+
+#if TORSHQ_X86 && defined(_MSC_VER) && !defined(__clang__)
+#include <intrin.h>
+#endif
+
+namespace torshq {
+namespace detail {
+namespace {
+
+constexpr const char* kIsaNames[] = {"portable", "neon", "avx2", "avx_vnni", "avx512"};
+constexpr unsigned kIsaCount = sizeof kIsaNames / sizeof kIsaNames[0];
+
+constexpr unsigned isa_bit(Isa isa) { return 1U << static_cast<unsigned>(isa); }
+
+#if TORSHQ_X86
+struct CpuidLeaf {
+  std::uint32_t eax, ebx, ecx, edx;
+};
+
+#if defined(_MSC_VER) && !defined(__clang__)
+CpuidLeaf read_cpuid(int leaf, int subleaf) {
+  CpuidLeaf result;
+  __cpuidex(reinterpret_cast<int*>(&result), leaf, subleaf);
+  return result;
+}
+std::uint32_t registers_that_the_system_saves() { return static_cast<std::uint32_t>(_xgetbv(0)); }
+#else
+CpuidLeaf read_cpuid(int leaf, int subleaf) {
+  CpuidLeaf result{};
+  __asm__("cpuid" : "=a"(result.eax), "=b"(result.ebx), "=c"(result.ecx), "=d"(result.edx) : "a"(leaf), "c"(subleaf));
+  return result;
+}
+std::uint32_t registers_that_the_system_saves() {
+  std::uint32_t low = 0;
+  __asm__ volatile("xgetbv" : "=a"(low) : "c"(0) : "edx");
+  return low;
+}
+#endif
+
+unsigned detect_vector_isas() {
+  constexpr std::uint32_t kFma = 1U << 12U, kXgetbv = 1U << 27U, kAvx = 1U << 28U, kF16c = 1U << 29U;  // leaf 1, ecx
+  constexpr std::uint32_t kAvx2 = 1U << 5U, kAvx512FDqBwVl = 0xC0030000U;                              // leaf 7, ebx
+  constexpr std::uint32_t kAvx512Vnni = 1U << 11U;                                                     // leaf 7, ecx
+  constexpr std::uint32_t kAvxVnni = 1U << 4U;                                                         // leaf 7.1, eax
+  constexpr std::uint32_t kYmmState = 0x06U, kZmmState = 0xE6U;
+  const auto has = [](std::uint32_t word, std::uint32_t wanted) { return (word & wanted) == wanted; };
+
+  if (read_cpuid(0, 0).eax < 7 || !has(read_cpuid(1, 0).ecx, kFma | kXgetbv | kAvx | kF16c)) return 0;
+  const std::uint32_t saved = registers_that_the_system_saves();
+  const CpuidLeaf features = read_cpuid(7, 0);
+  if (!has(saved, kYmmState) || !has(features.ebx, kAvx2)) return 0;
+  unsigned found = isa_bit(Isa::avx2);
+  if (features.eax >= 1 && has(read_cpuid(7, 1).eax, kAvxVnni)) found |= isa_bit(Isa::avx_vnni);
+  if (has(saved, kZmmState) && has(features.ebx, kAvx512FDqBwVl) && has(features.ecx, kAvx512Vnni)) {
+    found |= isa_bit(Isa::avx512);
+  }
+  return found;
+}
+#else
+unsigned detect_vector_isas() { return 0; }
+#endif
+
+bool isa_is_available(unsigned isa) {
+  static const unsigned available = isa_bit(Isa::portable) | detect_vector_isas();
+  return (available >> isa & 1U) != 0;
+}
+
+unsigned isa_named(const char* asker, const std::string& name) {
+  std::string choices;
+  for (unsigned isa = 0; isa < kIsaCount; ++isa) {
+    if (!isa_is_available(isa)) continue;
+    if (name == kIsaNames[isa]) return isa;
+    choices += text(choices.empty() ? "" : ", ", kIsaNames[isa]);
+  }
+  fail(asker, ": \"", name, "\" is not an instruction set of this processor, which has ", choices);
+}
+
+TORSHQ_NOINLINE unsigned default_isa() {
+  const std::string forced = environment_variable("TORSHQ_ISA");
+  return isa_named("TORSHQ_ISA", forced.empty() ? available_cpu_isas().back() : forced);
+}
+
+std::atomic<unsigned> chosen_isa{kIsaCount};
+
+}  // namespace
+
+Isa active_isa() {
+  unsigned isa = chosen_isa.load(std::memory_order_relaxed);
+  if (isa == kIsaCount) {
+    chosen_isa.compare_exchange_strong(isa, default_isa());
+    isa = chosen_isa.load();
+  }
+  return static_cast<Isa>(isa);
+}
+
+}  // namespace detail
+
+std::string cpu_isa() { return detail::kIsaNames[static_cast<int>(detail::active_isa())]; }
+
+std::vector<std::string> available_cpu_isas() {
+  std::vector<std::string> names;
+  for (unsigned isa = 0; isa < detail::kIsaCount; ++isa) {
+    if (detail::isa_is_available(isa)) names.emplace_back(detail::kIsaNames[isa]);
+  }
+  return names;
+}
+
+void set_cpu_isa(const std::string& name) { detail::chosen_isa.store(detail::isa_named("set_cpu_isa", name)); }
+
+}  // namespace torshq

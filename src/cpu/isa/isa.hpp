@@ -1,0 +1,71 @@
+// The instruction sets that kernels are compiled for, and the choice among them. See each.inc for how to write a
+// kernel.
+#pragma once
+#include <cstdint>
+
+#if defined(__FAST_MATH__) || defined(_M_FP_FAST) || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__) || \
+    (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
+#error \
+    "torshq needs exact IEEE arithmetic: compile the one file that defines TORSHQ_IMPLEMENTATION with -fno-fast-math (MSVC: /fp:precise). Other files may keep their flags."
+#endif
+
+#if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
+#define TORSHQ_X86 1
+#else
+#define TORSHQ_X86 0
+#endif
+
+#define TORSHQ_PRAGMA(text) _Pragma(#text)
+
+// Functions defined between TORSHQ_BEGIN_* and TORSHQ_END_TARGET may use those instructions, whatever the flags.
+#if defined(__clang__)
+#define TORSHQ_BEGIN_TARGET(list) \
+  TORSHQ_PRAGMA(clang attribute push(__attribute__((target(list))), apply_to = function))
+#define TORSHQ_END_TARGET TORSHQ_PRAGMA(clang attribute pop)
+#elif defined(__GNUC__)
+#define TORSHQ_BEGIN_TARGET(list) TORSHQ_PRAGMA(GCC push_options) TORSHQ_PRAGMA(GCC target(list))
+#define TORSHQ_END_TARGET TORSHQ_PRAGMA(GCC pop_options)
+#else
+#define TORSHQ_BEGIN_TARGET(list)
+#define TORSHQ_END_TARGET
+#endif
+
+#define TORSHQ_BEGIN_AVX2 TORSHQ_BEGIN_TARGET("avx2,fma,f16c")
+#define TORSHQ_BEGIN_AVX_VNNI TORSHQ_BEGIN_TARGET("avx2,fma,f16c,avxvnni")
+#define TORSHQ_BEGIN_AVX512 TORSHQ_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+
+// TORSHQ_OPAQUE hides from the compiler where the value in a vector register came from.
+#if defined(__GNUC__) || defined(__clang__)
+#define TORSHQ_INLINE inline __attribute__((always_inline))
+#define TORSHQ_NOINLINE __attribute__((noinline))
+#define TORSHQ_UNROLL TORSHQ_PRAGMA(GCC unroll 32)
+#define TORSHQ_OPAQUE(constraint, value) __asm__("" : constraint(value))
+#else
+#define TORSHQ_INLINE __forceinline
+#define TORSHQ_NOINLINE __declspec(noinline)
+#define TORSHQ_UNROLL
+#define TORSHQ_OPAQUE(constraint, value) static_cast<void>(value)
+#endif
+
+namespace torshq::detail {
+
+// avx2 includes FMA and F16C; avx512 includes BW, DQ, VL and VNNI. avx_vnni runs avx2's code, except where a kernel
+// asks active_isa() and has something better.
+enum class Isa : std::uint8_t { portable, neon, avx2, avx_vnni, avx512 };
+
+Isa active_isa();
+
+template <class T>
+T for_active_isa(T for_portable, T for_avx2, T for_avx512) {
+  const Isa isa = active_isa();
+  return isa == Isa::avx512 ? for_avx512 : isa >= Isa::avx2 ? for_avx2 : for_portable;
+}
+
+}  // namespace torshq::detail
+
+// The active instruction set's version of a function or constant that a kernel text defines.
+#if TORSHQ_X86
+#define TORSHQ_DISPATCH(name) for_active_isa(portable::name, avx2::name, avx512::name)
+#else
+#define TORSHQ_DISPATCH(name) portable::name
+#endif

@@ -1,0 +1,160 @@
+// The vector vocabulary in plain C++. It is also the definition: every instruction set has these names and results.
+#pragma once
+#include <cmath>
+#include <cstdint>
+#include <utility>
+
+#include "base/half.hpp"
+#include "cpu/isa/isa.hpp"
+
+namespace torshq::detail::portable {
+
+inline constexpr Isa kIsa = Isa::portable;
+inline constexpr int kLanes = 4;
+inline constexpr int kRegisters = 16;
+
+template <class T>
+struct Lanes {
+  T raw[kLanes];
+};
+using F32 = Lanes<float>;
+using I32 = Lanes<std::int32_t>;
+using Mask = Lanes<std::uint32_t>;  // all ones or all zeros
+
+// A vector whose lane i is the expression.
+#define TORSHQ_LANEWISE(Vector, expression)                      \
+  Vector result;                                                 \
+  for (int i = 0; i < kLanes; ++i) result.raw[i] = (expression); \
+  return result
+
+TORSHQ_INLINE std::uint32_t as_unsigned(std::int32_t a) { return static_cast<std::uint32_t>(a); }
+TORSHQ_INLINE std::int32_t as_signed(std::uint32_t a) { return static_cast<std::int32_t>(a); }
+TORSHQ_INLINE std::uint32_t all_bits_if(bool condition) { return condition ? ~0U : 0U; }
+
+TORSHQ_INLINE F32 splat(float a) { return {{a, a, a, a}}; }
+TORSHQ_INLINE I32 splat(std::int32_t a) { return {{a, a, a, a}}; }
+TORSHQ_INLINE I32 lane_numbers() { return {{0, 1, 2, 3}}; }
+
+// Memory needs no alignment. Narrow integers are widened to I32, and stored as its low bits.
+TORSHQ_INLINE F32 load(const float* from) { return {{from[0], from[1], from[2], from[3]}}; }
+template <class Integer>
+TORSHQ_INLINE I32 load(const Integer* from) {
+  return {{from[0], from[1], from[2], from[3]}};
+}
+template <class T, class Lane>
+TORSHQ_INLINE void store(T* to, Lanes<Lane> a) {
+  for (int i = 0; i < kLanes; ++i) to[i] = static_cast<T>(a.raw[i]);
+}
+// These touch only the first `count` elements, from 0 to kLanes. The other lanes load as 0.
+template <class T>
+TORSHQ_INLINE auto load_first(const T* from, int count) {
+  T lanes[kLanes] = {};
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < count) lanes[i] = from[i];
+  }
+  return load(lanes);
+}
+template <class T, class Lane>
+TORSHQ_INLINE void store_first(T* to, Lanes<Lane> a, int count) {
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < count) to[i] = static_cast<T>(a.raw[i]);
+  }
+}
+TORSHQ_INLINE F32 load_f16(const std::uint16_t* from) { TORSHQ_LANEWISE(F32, f16_to_float(from[i])); }
+TORSHQ_INLINE void store_f16(std::uint16_t* to, F32 a) {
+  for (int i = 0; i < kLanes; ++i) to[i] = float_to_f16(a.raw[i]);
+}
+
+TORSHQ_INLINE I32 to_bits(F32 a) { return bit_cast<I32>(a); }
+TORSHQ_INLINE F32 from_bits(I32 a) { return bit_cast<F32>(a); }
+TORSHQ_INLINE F32 to_float(I32 a) { TORSHQ_LANEWISE(F32, static_cast<float>(a.raw[i])); }
+// Truncates. The result is unspecified for NaN and beyond the range of an int32.
+TORSHQ_INLINE I32 to_int(F32 a) {
+  TORSHQ_LANEWISE(I32, static_cast<std::int32_t>(std::fabs(a.raw[i]) < 0x1p31F ? a.raw[i] : -0x1p31F));
+}
+
+// Integers wrap.
+TORSHQ_INLINE I32 operator+(I32 a, I32 b) {
+  TORSHQ_LANEWISE(I32, as_signed(as_unsigned(a.raw[i]) + as_unsigned(b.raw[i])));
+}
+TORSHQ_INLINE I32 operator-(I32 a, I32 b) {
+  TORSHQ_LANEWISE(I32, as_signed(as_unsigned(a.raw[i]) - as_unsigned(b.raw[i])));
+}
+TORSHQ_INLINE I32 operator*(I32 a, I32 b) {
+  TORSHQ_LANEWISE(I32, as_signed(as_unsigned(a.raw[i]) * as_unsigned(b.raw[i])));
+}
+TORSHQ_INLINE I32 operator&(I32 a, I32 b) { TORSHQ_LANEWISE(I32, a.raw[i] & b.raw[i]); }
+TORSHQ_INLINE I32 operator|(I32 a, I32 b) { TORSHQ_LANEWISE(I32, a.raw[i] | b.raw[i]); }
+TORSHQ_INLINE I32 operator^(I32 a, I32 b) { TORSHQ_LANEWISE(I32, a.raw[i] ^ b.raw[i]); }
+TORSHQ_INLINE I32 operator<<(I32 a, int count) { TORSHQ_LANEWISE(I32, as_signed(as_unsigned(a.raw[i]) << count)); }
+TORSHQ_INLINE I32 operator>>(I32 a, int count) { TORSHQ_LANEWISE(I32, a.raw[i] >> count); }
+TORSHQ_INLINE I32 shift_right_unsigned(I32 a, int count) {
+  TORSHQ_LANEWISE(I32, as_signed(as_unsigned(a.raw[i]) >> count));
+}
+
+TORSHQ_INLINE F32 operator+(F32 a, F32 b) { TORSHQ_LANEWISE(F32, a.raw[i] + b.raw[i]); }
+TORSHQ_INLINE F32 operator-(F32 a, F32 b) { TORSHQ_LANEWISE(F32, a.raw[i] - b.raw[i]); }
+TORSHQ_INLINE F32 operator/(F32 a, F32 b) { TORSHQ_LANEWISE(F32, a.raw[i] / b.raw[i]); }
+// Always rounds: it never contracts with a following addition, whatever the compiler's flags.
+TORSHQ_INLINE F32 operator*(F32 a, F32 b) {
+  F32 product;
+  for (int i = 0; i < kLanes; ++i) product.raw[i] = a.raw[i] * b.raw[i];
+#if !defined(__wasm__) && !(TORSHQ_X86 && !defined(__FMA__) && !defined(__FMA4__) && !defined(__AVX512F__))
+  TORSHQ_OPAQUE("+m", product);
+#endif
+  return product;
+}
+// a * b + c, rounded once or twice, whichever is faster.
+TORSHQ_INLINE F32 mul_add(F32 a, F32 b, F32 c) { TORSHQ_LANEWISE(F32, a.raw[i] * b.raw[i] + c.raw[i]); }
+TORSHQ_INLINE F32 sqrt(F32 a) { TORSHQ_LANEWISE(F32, std::sqrt(a.raw[i])); }
+TORSHQ_INLINE F32 floor(F32 a) { TORSHQ_LANEWISE(F32, std::floor(a.raw[i])); }
+TORSHQ_INLINE F32 ceil(F32 a) { TORSHQ_LANEWISE(F32, std::ceil(a.raw[i])); }
+
+// Both give b when the two compare equal, or when either is NaN.
+template <class T>
+TORSHQ_INLINE Lanes<T> min(Lanes<T> a, Lanes<T> b) {
+  TORSHQ_LANEWISE(Lanes<T>, a.raw[i] < b.raw[i] ? a.raw[i] : b.raw[i]);
+}
+template <class T>
+TORSHQ_INLINE Lanes<T> max(Lanes<T> a, Lanes<T> b) {
+  TORSHQ_LANEWISE(Lanes<T>, a.raw[i] > b.raw[i] ? a.raw[i] : b.raw[i]);
+}
+
+template <class T>
+TORSHQ_INLINE Mask operator==(Lanes<T> a, Lanes<T> b) {
+  TORSHQ_LANEWISE(Mask, all_bits_if(a.raw[i] == b.raw[i]));
+}
+template <class T>
+TORSHQ_INLINE Mask operator<(Lanes<T> a, Lanes<T> b) {
+  TORSHQ_LANEWISE(Mask, all_bits_if(a.raw[i] < b.raw[i]));
+}
+TORSHQ_INLINE Mask operator!=(F32 a, F32 b) { TORSHQ_LANEWISE(Mask, all_bits_if(a.raw[i] != b.raw[i])); }
+TORSHQ_INLINE Mask operator<=(F32 a, F32 b) { TORSHQ_LANEWISE(Mask, all_bits_if(a.raw[i] <= b.raw[i])); }
+TORSHQ_INLINE Mask operator&(Mask a, Mask b) { TORSHQ_LANEWISE(Mask, a.raw[i] & b.raw[i]); }
+TORSHQ_INLINE Mask operator|(Mask a, Mask b) { TORSHQ_LANEWISE(Mask, a.raw[i] | b.raw[i]); }
+TORSHQ_INLINE Mask operator~(Mask a) { TORSHQ_LANEWISE(Mask, ~a.raw[i]); }
+TORSHQ_INLINE bool any(Mask a) { return (a.raw[0] | a.raw[1] | a.raw[2] | a.raw[3]) != 0; }
+
+template <class T>
+TORSHQ_INLINE Lanes<T> select(Mask where, Lanes<T> yes, Lanes<T> no) {
+  return bit_cast<Lanes<T>>((where & bit_cast<Mask>(yes)) | (~where & bit_cast<Mask>(no)));
+}
+
+// Half to even. Floats from 2^23 up have no fraction, so adding that much rounds it away.
+TORSHQ_INLINE F32 round(F32 a) {
+  const I32 sign = to_bits(a) & splat(INT32_MIN);
+  const F32 size = from_bits(to_bits(a) ^ sign), whole = splat(0x1p23F);
+  return select(size < whole, from_bits(to_bits(size + whole - whole) | sign), a);
+}
+
+TORSHQ_INLINE float sum_lanes(F32 a) { return (a.raw[0] + a.raw[2]) + (a.raw[1] + a.raw[3]); }
+
+TORSHQ_INLINE void transpose(F32 (&rows)[kLanes]) {
+  for (int row = 1; row < kLanes; ++row) {
+    for (int column = 0; column < row; ++column) std::swap(rows[row].raw[column], rows[column].raw[row]);
+  }
+}
+
+#undef TORSHQ_LANEWISE
+
+}  // namespace torshq::detail::portable
