@@ -30,6 +30,10 @@ struct Bytes {
 
 // Uninitialized, aligned memory from the host's allocator. Fill it through `writable`.
 Bytes allocate_bytes(std::uint64_t size, std::uint8_t*& writable);
+// The same, beginning with as much of `old` as fits.
+Bytes resized_bytes(const Bytes& old, std::uint64_t size, std::uint8_t*& writable);
+
+void append_little_endian(std::string& out, std::uint64_t value, std::size_t width);
 
 class ByteSink : Pinned {
  public:
@@ -61,6 +65,12 @@ template <class... Parts>
 [[noreturn]] void fail_on_input(const Parts&... parts) {
   fail(ErrorSubject::prefix(), parts...);
 }
+
+// The bytes of the well-formed UTF-8 character that `rest` begins with, or 0.
+std::size_t utf8_length(std::string_view rest);
+void require_utf8(std::string_view raw, const char* what);
+std::string lower_case(std::string_view raw);  // of ASCII letters alone
+std::string hex_digits(std::uint8_t byte);
 
 // Text taken from a file, in quotes, shortened and with control characters escaped, so that it can go into a message.
 std::string excerpt(std::string_view raw);

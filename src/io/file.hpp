@@ -26,6 +26,9 @@ class AtomicFile final : public ByteSink {
 
  private:
   void flush();
+  void write_through(std::string_view bytes);
+  void discard();
+  [[noreturn]] void give_up();
 
   std::string path_;
   std::string target_;     // path_, with links followed
