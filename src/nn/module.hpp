@@ -1,0 +1,141 @@
+// A model, or a part of one: named parameters, buffers and children, and a forward function.
+#pragma once
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/scoped.hpp"
+#include "ops/tensor.hpp"
+
+namespace torshq {
+namespace detail {
+class StateLoader;
+}  // namespace detail
+
+class Module;
+using TensorMap = std::map<std::string, Tensor>;
+using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
+using NamedModules = std::vector<std::pair<std::string, Module*>>;
+
+// Several threads may run one module in eval() at once, as long as none of them changes it.
+class Module : detail::Pinned {
+ public:
+  virtual ~Module();
+
+  Tensor operator()(const Tensor& x);
+  Tensor operator()(const Tensors& inputs);  // the first output, which is also what losses and metrics see
+  Tensors call(const Tensors& inputs);       // every output: recurrent state and caches travel this way
+
+  // These reach every descendant. A new module is in train().
+  void train(bool training = true);
+  void eval() { train(false); }
+  bool is_training() const;
+
+  // Parameters and buffers keep their identities, so optimizers stay valid. If either throws, nothing has changed.
+  void to(Device device);
+  void to(DType dtype);  // the float ones
+  // That of the first parameter or buffer, or the CPU when there is none.
+  virtual Device device() const;
+
+  // The tensors themselves, in the order of registration, under dotted names as in PyTorch. One that is registered
+  // twice (a tied weight) is listed once, under its first name.
+  Tensors parameters() const;
+  Tensors buffers() const;
+  NamedTensors named_parameters() const;
+  NamedTensors named_buffers() const;
+  // This module's alone, tied or not.
+  const NamedTensors& own_parameters() const { return parameters_; }
+  const NamedTensors& own_buffers() const { return buffers_; }
+  std::int64_t parameter_count() const;  // in elements
+  void set_requires_grad(bool required);
+  void zero_grad();
+
+  std::vector<Module*> children() const;
+  NamedModules named_children() const;
+  // This module under "", then its descendants depth first. One that is adopted twice is listed once.
+  NamedModules named_modules();
+  // These throw for a name that is not there.
+  Module& submodule(const std::string& path);
+  Tensor get_parameter(const std::string& name) const;
+
+  // Snapshots, which later training leaves alone. A tied weight appears under each of its names.
+  TensorMap state() const;
+  // Keeps identities, devices and dtypes: floats are converted. A tied weight needs only one of its names, and
+  // PyTorch's num_batches_tracked is ignored. Lists every missing, unexpected or misshapen name in one Error, and then
+  // has changed nothing.
+  void load_state(const TensorMap& state);
+
+ protected:
+  Module() = default;
+
+  // Override either one: every way of calling reaches it.
+  virtual Tensor forward(const Tensor& x);
+  virtual Tensors forward_many(const Tensors& inputs);
+
+  template <class Child, class... Args>
+  Child& add(const std::string& name, Args&&... args) {
+    return static_cast<Child&>(adopt(name, std::make_shared<Child>(std::forward<Args>(args)...)));
+  }
+  Module& adopt(const std::string& name, std::shared_ptr<Module> child);
+  // A tensor that is already a parameter (or, for add_buffer, a buffer) is registered as it is, which ties the two.
+  // To start from its value instead, pass its detach(). Names may hold dots.
+  Tensor add_parameter(const std::string& name, const Tensor& initial);
+  Tensor add_buffer(const std::string& name, const Tensor& initial);
+  void remove_tensor(const std::string& name);  // a parameter or buffer of this module's own
+
+  // For a module that keeps more than its registered tensors. Each is called on every module of the tree, parents
+  // first, and deals with that module alone. `prefix` is empty or ends in a dot.
+  virtual void before_mode_change(bool /*training*/) {}  // may throw, and then no mode changes
+  virtual void after_move(Device /*device*/) {}
+  virtual void save_own_state(const std::string& prefix, TensorMap& state) const;
+  virtual void load_own_state(const std::string& prefix, detail::StateLoader& loader);
+
+ private:
+  friend class ModuleModeScope;
+  void require_new_name(const std::string& name) const;
+  NamedTensors named_tensors(NamedTensors Module::*kind) const;
+
+  NamedTensors parameters_, buffers_;
+  std::vector<std::pair<std::string, std::shared_ptr<Module>>> children_;
+  bool training_ = true;
+};
+
+// Calls train(training), and at its end gives each module of the tree the mode that it had.
+class ModuleModeScope : detail::Pinned {
+ public:
+  [[nodiscard]] ModuleModeScope(Module& model, bool training);
+  ~ModuleModeScope();
+
+ private:
+  std::vector<std::pair<Module*, bool>> saved_;
+};
+
+namespace detail {
+
+// While it lives, is_training() of every module gives this answer on this thread. No module is changed, so it suits a
+// model that others share. The innermost one counts.
+class TrainingOverride : Pinned {
+ public:
+  // frozen: batch norm uses its running statistics and leaves them alone, even while training.
+  enum class Statistics { follow_mode, frozen };
+  [[nodiscard]] explicit TrainingOverride(bool training, Statistics statistics = Statistics::follow_mode);
+  ~TrainingOverride();
+
+  static const TrainingOverride* current();  // null when there is none
+  bool training() const { return training_; }
+  bool freezes_statistics() const { return statistics_ == Statistics::frozen; }
+
+ private:
+  bool training_;
+  Statistics statistics_;
+  const TrainingOverride* outer_;
+};
+
+// "a.b", or either part alone when the other is empty.
+std::string dotted(const std::string& path, const std::string& name);
+
+}  // namespace detail
+}  // namespace torshq

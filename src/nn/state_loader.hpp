@@ -1,0 +1,51 @@
+// Loading named tensors in two phases, so that a load which fails changes nothing.
+#pragma once
+#include <functional>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "nn/module.hpp"
+
+namespace torshq::detail {
+
+struct Handle;
+
+class StateLoader : Pinned {
+ public:
+  explicit StateLoader(const TensorMap& given) : given_(given) {}
+
+  const TensorMap& given() const { return given_; }
+  // `target` will take the tensor of this name, which must be there and fit it.
+  void expect(const std::string& name, const Tensor& target);
+  // Marks the name as known. Undefined when it is not there.
+  Tensor take(const std::string& name);
+  // As take(), but a name that is missing or has another shape is a complaint, and gives an undefined tensor.
+  Tensor require(const std::string& name, const Shape& shape);
+  void complain(const std::string& problem);
+  // Runs after the expected tensors have their values. It must not fail.
+  void on_commit(std::function<void()> action);
+
+  // Throws one Error, beginning with `what`, that lists every problem and every name that nobody took. Otherwise
+  // converts the tensors for their targets. Changes nothing.
+  void prepare(const std::string& what);
+  void commit();
+
+ private:
+  struct Slot {
+    Tensor target, value;
+    std::string name;  // that gave the value, or else the first that was looked for
+    bool found = false;
+  };
+
+  const TensorMap& given_;
+  std::set<std::string> taken_;
+  std::vector<Slot> slots_;
+  std::unordered_map<const Handle*, std::size_t> slot_of_;
+  std::vector<std::string> missing_, problems_;
+  std::vector<std::function<void()>> actions_;
+};
+
+}  // namespace torshq::detail
