@@ -1,0 +1,236 @@
+// f32 convolution: turns each pass into correlations (see correlation.hpp), and runs those as implicit products whose
+// rows are positions, whose depth is taps and input channels, and whose columns are output channels.
+#include <numeric>
+
+#include "cpu/float/float_kernels.hpp"
+#include "cpu/float/weight_gradient.hpp"
+#include "cpu/float/winograd.hpp"
+
+namespace torshq::detail::f32 {
+namespace {
+
+class DirectPlan {
+ public:
+  DirectPlan(const Routines& isa, const Correlation& correlation, const Output& output, Scratch& scratch)
+      : isa_(isa),
+        correlation_(correlation),
+        output_(output),
+        depth_(correlation.taps() * correlation.inputs),
+        // The depth follows the weight's own order, which is what packs fastest.
+        channels_outer_(correlation.taps() > 1 && correlation.input_step > correlation.x.weight_step),
+        weight_steps_(weight_offsets(correlation, channels_outer_, scratch)) {}
+
+  void run(const Team& team) {
+    const Index groups = correlation_.groups, positions = correlation_.positions();
+    const Index threads = useful_threads(team, volume(positions + 8, depth_ + 16, correlation_.target_channels()));
+    const Index panels = divide_up(correlation_.outputs, isa_.panel);
+    // With few positions, threads take columns and each packs its own.
+    const bool by_columns = positions <= 256 && groups * panels >= threads;
+    const Index size = std::clamp(divide_up(positions, threads == 1 ? 1 : 4 * threads), 8 * kTileRows, box_size());
+    const Boxes boxes(correlation_, by_columns ? positions : size);
+    if (boxes.count() > 1) pack_all_weights(team);
+    Index ways = boxes.count() * groups < 2 * threads ? threads : 1;
+    if (correlation_.depthwise) ways = std::max(ways, divide_up(correlation_.outputs, 64));
+    const Split columns(correlation_.outputs, ways, isa_.panel);
+    const Index per_box = groups * columns.parts();
+    run_tasks(team, threads, boxes.count() * per_box, [&](Index task, Scratch& scratch) {
+      compute(boxes[task / per_box], task % per_box / columns.parts(), columns[task % columns.parts()], scratch);
+    });
+  }
+
+ private:
+  // As many positions as keep the band in cache, and enough to pay for sweeping the weight.
+  Index box_size() const {
+    const Index channels = correlation_.depthwise ? std::min<Index>(correlation_.outputs, 64) : correlation_.inputs;
+    const Index floats = channels * correlation_.y.stride * correlation_.x.stride;
+    return std::clamp<Index>(16384 / std::max<Index>(floats, 1), 192, 1024);
+  }
+
+  Right weight_of(Index group) const {
+    return {correlation_.weight + group * correlation_.group_step, weight_steps_, correlation_.output_step};
+  }
+
+  void pack_all_weights(const Team& team) {
+    const Index outputs = correlation_.outputs, groups = correlation_.groups;
+    shared_weights_ = team.scratch().take<Panels>(groups);
+    for (Index group = 0; group < groups; ++group) {
+      shared_weights_[group] = take_panels(isa_, depth_, outputs, team.scratch());
+    }
+    const Index threads = useful_threads(team, 8 * volume(groups, depth_, outputs));
+    const Split columns(outputs, threads, isa_.panel);
+    run_tasks(team, threads, groups * columns.parts(), [&](Index task, Scratch&) {
+      const Index group = task / columns.parts();
+      const Range part = columns[task % columns.parts()];
+      isa_.pack(weight_of(group).from(0, part.first), panels_from(isa_, shared_weights_[group], 0, part.first), depth_,
+                part.count);
+    });
+  }
+
+  // A window of one tap, with no padding under it, needs no copy.
+  Band band_of(const Box& box, Range channels, Scratch& scratch) const {
+    const Axis &y = correlation_.y, &x = correlation_.x;
+    const auto inside = [](const Axis& axis) {
+      return axis.first >= 0 && axis.first + axis.reach(axis.positions) <= axis.extent;
+    };
+    if (correlation_.taps() != 1 || correlation_.depthwise || !inside(y) || !inside(x)) {
+      return copy_band(isa_, correlation_, box, channels, scratch);
+    }
+    const Index pixel = correlation_.source_channels(), row = x.extent * pixel, image = y.extent * row;
+    const Index corner = box.images.first * image + (box.rows.first * y.stride + y.first) * row +
+                         (box.columns.first * x.stride + x.first) * pixel;
+    return {correlation_.source + corner + channels.first, image, row, pixel};
+  }
+
+  void compute(const Box& box, Index group, Range columns, Scratch& scratch) const {
+    const Range inputs = correlation_.depthwise ? columns : Range{group * correlation_.inputs, correlation_.inputs};
+    const Band band = band_of(box, inputs, scratch);
+    Product product;
+    product.a = {band.data, position_offsets(correlation_, box, band, scratch),
+                 tap_offsets(correlation_, band, correlation_.inputs, channels_outer_, scratch)};
+    product.b = weight_of(group).from(0, columns.first);
+    if (shared_weights_ != nullptr) {
+      product.panels = panels_from(isa_, shared_weights_[group], 0, columns.first);
+      product.reading = Product::Reading::packed;
+    }
+    product.rows = box.positions();
+    product.depth = depth_;
+    product.columns = columns.count;
+    product.lanewise = correlation_.depthwise;
+    multiply_into_target(product, box, {group * correlation_.outputs + columns.first, columns.count}, scratch);
+  }
+
+  void multiply_into_target(const Product& product, const Box& box, Range channels, Scratch& scratch) const {
+    const Axis &y = correlation_.y, &x = correlation_.x;
+    if (y.target_step == x.positions * x.target_step && correlation_.target_image_step == y.positions * y.target_step) {
+      Region region = target_row(correlation_, box.images.first, box.rows.first, box.columns, channels);
+      region.rows = box.positions();
+      return multiply(isa_, product, output_.sums(region, scratch), scratch, &output_, region);
+    }
+    // One phase of a strided gradient, whose rows lie apart in the target.
+    Rows sums{scratch.take<float>(box.positions() * channels.count), channels.count};
+    multiply(isa_, product, sums, scratch);
+    for (Index image = box.images.first; image < box.images.end(); ++image) {
+      for (Index row = box.rows.first; row < box.rows.end(); ++row, sums = sums.from(box.columns.count, 0)) {
+        output_.finish(sums, target_row(correlation_, image, row, box.columns, channels));
+      }
+    }
+  }
+
+  const Routines& isa_;
+  const Correlation& correlation_;
+  const Output& output_;
+  Index depth_;
+  bool channels_outer_;
+  const Index* weight_steps_;
+  Panels* shared_weights_ = nullptr;
+};
+
+void correlate(const Routines& isa, const Correlation& correlation, const Output& output, const Team& team) {
+  const Scratch::Frame frame(team.scratch());
+  if (winograd_pays(correlation)) return correlate_winograd(isa, correlation, output, team);
+  DirectPlan(isa, correlation, output, team.scratch()).run(team);
+}
+
+// What all passes share: a source, a dense target, and their channels.
+Correlation between_images(const Operand& source, const Shape& target, Index groups) {
+  Correlation correlation;
+  correlation.source = source.as<const float>();
+  correlation.images = target[0];
+  correlation.y = {source.extent(1), target[1]};
+  correlation.x = {source.extent(2), target[2]};
+  correlation.x.target_step = target[3];
+  correlation.y.target_step = target[2] * target[3];
+  correlation.target_image_step = target[1] * target[2] * target[3];
+  correlation.depthwise = groups > 1 && source.extent(3) == groups && target[3] == groups;
+  correlation.groups = correlation.depthwise ? 1 : groups;
+  correlation.inputs = source.extent(3) / groups;
+  correlation.outputs = target[3] / correlation.groups;
+  return correlation;
+}
+
+Correlation forward_correlation(const Conv& conv, const Operand& x, const Shape& y, const Operand& weight) {
+  Correlation correlation = between_images(x, y, conv.groups);
+  for (const int dimension : {0, 1}) {
+    Axis& axis = dimension == 0 ? correlation.y : correlation.x;
+    axis.stride = conv.window.stride[dimension];
+    axis.taps = conv.window.size[dimension];
+    axis.first = -conv.window.padding[dimension];
+    axis.spacing = conv.window.dilation[dimension];
+    axis.weight_step = weight.stride(2 + dimension);
+  }
+  correlation.weight = weight.as<const float>();
+  correlation.group_step = correlation.outputs * weight.stride(0);
+  correlation.input_step = weight.stride(1);
+  correlation.output_step = weight.stride(0);
+  return correlation;
+}
+
+// Narrows one axis of dx to the indices phase, phase + stride... Index i takes dy[(i + padding - t * dilation) /
+// stride] through each tap t for which the division is exact; there may be none.
+void select_phase(Correlation& correlation, const Window& window, int dimension, Index phase) {
+  Axis& axis = dimension == 0 ? correlation.y : correlation.x;
+  const Index stride = window.stride[dimension], dilation = window.dilation[dimension], size = window.size[dimension];
+  const Index shifted = phase + window.padding[dimension], period = stride / std::gcd(stride, dilation);
+  Index first_tap = 0;
+  while (first_tap < size && (shifted - first_tap * dilation) % stride != 0) ++first_tap;
+  axis.positions = divide_up(axis.positions - phase, stride);
+  axis.taps = divide_up(size - first_tap, period);
+  axis.first = (shifted - first_tap * dilation) / stride;
+  axis.spacing = -period * dilation / stride;
+  if (axis.taps > 0) correlation.weight += first_tap * axis.weight_step;
+  correlation.target_origin += phase * axis.target_step;
+  axis.weight_step *= period;
+  axis.target_step *= stride;
+}
+
+void input_gradient(const Routines& isa, const Conv& conv, const Call& call, const Output& output) {
+  const Operand &dy = call.inputs[Conv::kFirst], &weight = call.inputs[Conv::kSecond], &dx = call.outputs[0];
+  Correlation whole = between_images(dy, dx.layout->shape, conv.groups);
+  whole.weight = weight.as<const float>();
+  whole.y.weight_step = weight.stride(2);
+  whole.x.weight_step = weight.stride(3);
+  whole.group_step = whole.inputs * weight.stride(0);
+  whole.input_step = weight.stride(0);
+  whole.output_step = weight.stride(whole.depthwise ? 0 : 1);
+
+  for (Index row = 0; row < std::min<Index>(conv.window.stride[0], whole.y.positions); ++row) {
+    for (Index column = 0; column < std::min<Index>(conv.window.stride[1], whole.x.positions); ++column) {
+      Correlation phase = whole;
+      select_phase(phase, conv.window, 0, row);
+      select_phase(phase, conv.window, 1, column);
+      if (phase.taps() == 0) {  // an empty sum, over a window that reads nothing
+        phase.y.taps = phase.x.taps = 1;
+        phase.inputs = 0;
+      }
+      correlate(isa, phase, output, call.team);
+    }
+  }
+}
+
+void convolve(const Conv& conv, const Call& call, const Output& output) {
+  const Routines& isa = routines();
+  const Operand &first = call.inputs[Conv::kFirst], &second = call.inputs[Conv::kSecond];
+  const Operand& values = call.outputs[Epilogue::kValues];
+  if (conv.pass == Conv::Pass::forward) {
+    const Shape& y = (values.present() ? values : call.outputs[Epilogue::kCodes]).layout->shape;
+    correlate(isa, forward_correlation(conv, first, y, second), output, call.team);
+  } else if (conv.pass == Conv::Pass::input_gradient) {
+    input_gradient(isa, conv, call, output);
+  } else if (first.numel() == 0) {
+    std::fill_n(values.as<float>(), values.numel(), 0.0F);
+  } else {
+    weight_gradient(isa, forward_correlation(conv, second, first.layout->shape, values), first.as<const float>(),
+                    values.as<float>(), call.team);
+  }
+}
+
+}  // namespace
+}  // namespace torshq::detail::f32
+
+namespace torshq::detail {
+
+void run_conv(const Conv& conv, const Call& call) {
+  f32::with_output(conv.epilogue, call, [&](const f32::Output& output) { f32::convolve(conv, call, output); });
+}
+
+}  // namespace torshq::detail

@@ -1,0 +1,110 @@
+#include "cpu/float/product.hpp"
+
+#include <optional>
+
+namespace torshq::detail::f32 {
+namespace {
+
+constexpr Index kStripRows = 48;  // whole tiles, and whole vectors when a strip is packed
+
+// Copies strips of a left operand whose rows are adjacent, so that a tile walks one dense buffer.
+class StripPacker {
+ public:
+  StripPacker(const Routines& isa, Index depth, Scratch& scratch)
+      : isa_(isa),
+        strip_{as_panels(isa, scratch.take<float>(depth * kStripRows), kStripRows)},
+        rows_(progression(kStripRows, 1, scratch)),
+        steps_(progression(depth, kStripRows, scratch)) {}
+
+  Left pack(const Left& a, Index rows, Index depth) const {
+    isa_.pack({a.data + a.rows[0], a.steps, 1}, strip_, depth, rows);
+    return {strip_.data, rows_, steps_};
+  }
+
+ private:
+  const Routines& isa_;
+  Panels strip_;
+  const Index *rows_, *steps_;
+};
+
+struct Sweep {
+  const Routines& isa;
+  const Product& product;
+  Rows sums;
+  const Output* output;
+  const Region& region;
+
+  // All rows and all of the depth, against one block of columns.
+  void run(Range columns, bool pack, Scratch& scratch) const {
+    const Scratch::Frame frame(scratch);
+    const Split depths = Split::by_size(product.depth, product.depth_block, kLineFloats);
+    const Panels buffer = pack ? take_panels(isa, depths.largest(), columns.count, scratch) : Panels{};
+    std::optional<StripPacker> packer;
+    if (product.pack_left) packer.emplace(isa, depths.largest(), scratch);
+
+    for (Index part = 0; part < depths.parts(); ++part) {
+      const Range depth = depths[part];
+      if (pack) isa.pack(product.b.from(depth.first, columns.first), buffer, depth.count, columns.count);
+      Block block;
+      block.b = pack ? buffer : panels_from(isa, product.panels, depth.first, columns.first);
+      block.depth = depth.count;
+      block.columns = columns.count;
+      block.accumulate = product.accumulate || part > 0;
+      block.lanewise = product.lanewise;
+      for (Index row = 0; row < product.rows; row += kStripRows) {
+        block.rows = std::min(kStripRows, product.rows - row);
+        block.a = product.a.from(row, depth.first);
+        if (product.lanewise) block.a.data += columns.first;
+        if (packer) block.a = packer->pack(block.a, block.rows, depth.count);
+        block.c = sums.from(row, columns.first);
+        isa.multiply(block);
+        if (output != nullptr && part + 1 == depths.parts()) {
+          output->finish(block.c, region.part({row, block.rows}, columns));
+        }
+      }
+    }
+  }
+};
+
+}  // namespace
+
+void multiply(const Routines& isa, const Product& product, Rows sums, Scratch& scratch, const Output* output,
+              const Region& region) {
+  const Sweep sweep{isa, product, sums, output, region};
+  Index columns = product.columns;
+  if (product.reading == Product::Reading::in_place && columns % isa.width != 0) {
+    columns -= columns % isa.panel;
+    sweep.run({columns, product.columns - columns}, true, scratch);
+    if (columns == 0) return;
+  }
+  // Wider blocks would save little, and would push a strip of sums out of cache before its epilogue.
+  const Index widest = product.rows > kStripRows ? 1024 : 4096;
+  const Index depth = std::clamp<Index>(product.depth, 1, product.depth_block);
+  const Index block = round_up(std::min(isa.block_floats / depth, widest), isa.panel);
+  const Split blocks = Split::by_size(columns, block, isa.panel);
+  for (Index part = 0; part < blocks.parts(); ++part) {
+    sweep.run(blocks[part], product.reading == Product::Reading::pack, scratch);
+  }
+}
+
+Panels take_panels(const Routines& isa, Index depth, Index columns, Scratch& scratch) {
+  const Index step = std::min(isa.panel, round_up(columns, isa.width));
+  const Index panel_stride = depth * step + kLineFloats;  // the spare line keeps panels in different cache sets
+  return {scratch.take<float>(divide_up(columns, isa.panel) * panel_stride), step, panel_stride};
+}
+
+Panels panels_from(const Routines& isa, const Panels& panels, Index k, Index column) {
+  return {panels.data + k * panels.step + column / isa.panel * panels.panel_stride, panels.step, panels.panel_stride};
+}
+
+Panels as_panels(const Routines& isa, const float* data, Index stride) {
+  return {const_cast<float*>(data), stride, isa.panel};
+}
+
+const Index* progression(Index count, Index stride, Scratch& scratch) {
+  Index* table = scratch.take<Index>(count);
+  for (Index index = 0; index < count; ++index) table[index] = index * stride;
+  return table;
+}
+
+}  // namespace torshq::detail::f32

@@ -1,0 +1,50 @@
+// One thread's share of a matrix product: the blocking that matmuls and convolutions have in common.
+//
+// A tile of 6 rows by one panel of columns lives in registers. The left operand is broadcast from where it lies. The
+// right one is packed, a block at a time, to fit the second-level cache, and every strip of rows sweeps that block.
+// The epilogue follows each strip while it is still in cache.
+//
+// An element is the sum, in order, of its depth blocks, each a chain of multiply-adds in order of k. Depth blocks
+// follow from the whole product's shape, so rows and columns can be dealt to threads in any way without changing a bit.
+#pragma once
+#include "cpu/float/output.hpp"
+#include "cpu/float/routines.hpp"
+
+namespace torshq::detail::f32 {
+
+inline constexpr Index kDepthBlock = 512;
+
+struct Product {
+  enum class Reading : std::uint8_t {
+    pack,      // `b`, a block at a time
+    in_place,  // `panels`, and `b` for a last panel whose vectors would overrun it
+    packed,    // `panels` alone
+  };
+
+  Left a;
+  Right b;
+  Panels panels;
+  Reading reading = Reading::pack;
+  Index rows = 0, depth = 0, columns = 0;
+  Index depth_block = kDepthBlock;
+  bool lanewise = false;
+  bool accumulate = false;
+  // The left operand's rows are adjacent in memory and its steps far apart, so strips of it are worth copying.
+  bool pack_left = false;
+};
+
+// Sums into `sums`; then, given an output, finishes them as its `region`.
+void multiply(const Routines& isa, const Product& product, Rows sums, Scratch& scratch, const Output* output = nullptr,
+              const Region& region = {});
+
+// Room for a packed [depth, columns] operand.
+Panels take_panels(const Routines& isa, Index depth, Index columns, Scratch& scratch);
+// The part of an operand that starts at row k and at `column`, the first of a panel.
+Panels panels_from(const Routines& isa, const Panels& panels, Index k, Index column);
+// A row-major matrix, read where it lies.
+Panels as_panels(const Routines& isa, const float* data, Index stride);
+
+// The table 0, stride, 2 * stride...
+const Index* progression(Index count, Index stride, Scratch& scratch);
+
+}  // namespace torshq::detail::f32

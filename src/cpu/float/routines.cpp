@@ -1,0 +1,43 @@
+#include "cpu/float/routines.hpp"
+
+#include <utility>
+
+#include "cpu/epilogue.hpp"
+#include "cpu/float/output.hpp"
+
+#define TORSHQ_KERNEL_TEXT "cpu/float/tiles.inc"
+#include "cpu/isa/each.inc"
+#define TORSHQ_KERNEL_TEXT "cpu/float/packing.inc"
+#include "cpu/isa/each.inc"
+#define TORSHQ_KERNEL_TEXT "cpu/float/transforms.inc"
+#include "cpu/isa/each.inc"
+#define TORSHQ_KERNEL_TEXT "cpu/float/routines.inc"
+#include "cpu/isa/each.inc"
+
+namespace torshq::detail::f32 {
+
+const Routines& routines() { return *TORSHQ_DISPATCH(kFloatRoutinesAddress); }
+
+Output::Output(const BoundEpilogue& stages) : stages_(stages), identity_(stages.is_identity()) {}
+
+Rows Output::sums(const Region& region, Scratch& scratch) const {
+  if (stages_.values != nullptr) return {stages_.values + region.offset, region.stride};
+  const Index stride = round_up(region.columns, kLineFloats);
+  return {scratch.take<float>(region.rows * stride), stride};
+}
+
+void Output::finish(Rows sums, const Region& region) const {
+  if (!identity_) {
+    TORSHQ_DISPATCH(finish_tile)
+    (stages_, {sums.data, sums.stride, region.rows, region.columns, region.channel, region.offset, region.stride});
+  } else if (float* const values = stages_.values + region.offset; values != sums.data) {
+    routines().copy(sums.data, sums.stride, {values, region.stride}, region.rows, region.columns);
+  }
+}
+
+void with_output(const Epilogue& epilogue, const Call& call, FunctionRef<void(const Output&)> body) {
+  const BoundEpilogue stages(epilogue, call);
+  body(Output(stages));
+}
+
+}  // namespace torshq::detail::f32

@@ -1,0 +1,176 @@
+// The multiply-add loops. 6 rows by 4 vectors fill 32 registers, and 6 by 2 fill 16.
+constexpr int kPanelVectors = kRegisters >= 32 ? 4 : 2;
+constexpr int kPanelColumns = kPanelVectors * kLanes;
+
+TORSHQ_INLINE float* panel_column(const f32::Panels& panels, f32::Index column) {
+  const auto at = static_cast<std::uint64_t>(column);
+  return panels.data + static_cast<f32::Index>(at / kPanelColumns) * panels.panel_stride + at % kPanelColumns;
+}
+
+TORSHQ_INLINE int lanes_within(f32::Index count) { return static_cast<int>(std::min<f32::Index>(count, kLanes)); }
+
+// A tile at the edge of a block goes through memory, which keeps the tiles' own code small.
+TORSHQ_NOINLINE inline void store_edge_tile(const float* tile, f32::Rows to, f32::Index rows, f32::Index columns,
+                                            bool accumulate) {
+  for (f32::Index row = 0; row < rows; ++row) {
+    for (f32::Index column = 0; column < columns; column += kLanes) {
+      float* const target = to.data + row * to.stride + column;
+      const int count = lanes_within(columns - column);
+      const F32 sum = load(tile + row * kPanelColumns + column);
+      store_first(target, accumulate ? sum + load_first(target, count) : sum, count);
+    }
+  }
+}
+
+template <int kRows, int kVectors, bool kLanewise>
+TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a)[kRows], f32::Index row,
+                                 f32::Index column) {
+  F32 sums[kRows * kVectors];
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kVectors; ++at) sums[at] = splat(0.0F);
+
+  const float* b = panel_column(block.b, column);
+  const f32::Index b_step = block.b.step;
+  for (const f32::Index *step = block.a.steps, *end = step + block.depth; step != end; ++step, b += b_step) {
+    const f32::Index offset = kLanewise ? *step + column : *step;
+    F32 right[kVectors];
+    TORSHQ_UNROLL
+    for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
+    TORSHQ_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const F32 left = kLanewise ? load(a[i] + offset) : splat(a[i][offset]);
+      TORSHQ_UNROLL
+      for (int j = 0; j < kVectors; ++j) sums[i * kVectors + j] = mul_add(left, right[j], sums[i * kVectors + j]);
+    }
+  }
+
+  const f32::Index rows = std::min<f32::Index>(kRows, block.rows - row);
+  const f32::Index columns = std::min<f32::Index>(kVectors * kLanes, block.columns - column);
+  const bool whole = rows == kRows && columns == kVectors * kLanes;
+  const f32::Rows target = block.c.from(row, column);
+  if (whole && block.accumulate) {
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at) {
+      sums[at] = sums[at] + load(target.data + at / kVectors * target.stride + at % kVectors * kLanes);
+    }
+  }
+  alignas(64) float edge[kRows * kPanelColumns];
+  float* to = whole ? target.data : edge;
+  const f32::Index stride = whole ? target.stride : kPanelColumns;
+  TORSHQ_UNROLL
+  for (int i = 0; i < kRows; ++i, to += stride) {
+    TORSHQ_UNROLL
+    for (int j = 0; j < kVectors; ++j) store(to + j * kLanes, sums[i * kVectors + j]);
+  }
+  if (!whole) store_edge_tile(edge, target, rows, columns, block.accumulate);
+}
+
+// Rows past the block's end repeat its last.
+template <int kRows, int kVectors, bool kLanewise = false>
+TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::Range rows, f32::Range columns) {
+  for (f32::Index row = rows.first; row < rows.end(); row += kRows) {
+    const float* a[kRows];
+    TORSHQ_UNROLL
+    for (int i = 0; i < kRows; ++i) a[i] = block.a.data + block.a.rows[std::min(row + i, block.rows - 1)];
+    for (f32::Index column = columns.first; column < columns.end(); column += kVectors * kLanes) {
+      multiply_tile<kRows, kVectors, kLanewise>(block, a, row, column);
+    }
+  }
+}
+
+// The columns are whole panels of kVectors, or one narrower panel.
+template <int kVectors>
+void multiply_panels(const f32::Block& block, f32::Range columns) {
+  if constexpr (kVectors > 1) {
+    if (columns.count <= (kVectors - 1) * kLanes) return multiply_panels<kVectors - 1>(block, columns);
+  }
+  // A tile of one or two rows waits on its own sums, so the last 7 or 8 rows go as two tiles of 4.
+  const f32::Index odd = block.rows % f32::kTileRows;
+  const f32::Index rest = odd == 5 ? 0 : odd > 2 || odd == 0 || block.rows == odd ? odd : odd + f32::kTileRows;
+  if (block.rows > rest) multiply_tiles<f32::kTileRows, kVectors>(block, {0, block.rows - rest}, columns);
+  if (rest > 2) {
+    multiply_tiles<4, kVectors>(block, {block.rows - rest, rest}, columns);
+  } else if (rest > 0) {
+    multiply_tiles<1, kVectors>(block, {0, rest}, columns);
+  }
+}
+
+inline void multiply_block(const f32::Block& block) {
+  if (block.lanewise) return multiply_tiles<f32::kTileRows, 1, true>(block, {0, block.rows}, {0, block.columns});
+  const f32::Index whole = block.columns / kPanelColumns * kPanelColumns;
+  if (whole > 0) multiply_panels<kPanelVectors>(block, {0, whole});
+  if (whole < block.columns) multiply_panels<kPanelVectors>(block, {whole, block.columns - whole});
+}
+
+// Dot products of a few rows of `thin` with each row of `wide`, which is read from memory once.
+struct DotOperands {
+  const float *thin, *wide;
+  f32::Index thin_stride, wide_stride;
+  f32::Index thin_count, wide_count;
+  f32::Index thin_step, wide_step;  // in the result
+};
+constexpr f32::Index kDotDepth = 256 * kLanes;  // longer chains of additions would lose precision
+constexpr int kDotColumns = 4;
+constexpr int kDotRows = kRegisters >= 32 ? 4 : 3;
+
+template <int kRows, bool kWhole>
+TORSHQ_INLINE void add_dot_terms(F32 (&sums)[kRows * kDotColumns], const float* const (&thin)[kRows],
+                                 const float* const (&wide)[kDotColumns], f32::Index k, int count) {
+  F32 left[kRows];
+  TORSHQ_UNROLL
+  for (int i = 0; i < kRows; ++i) left[i] = kWhole ? load(thin[i] + k) : load_first(thin[i] + k, count);
+  TORSHQ_UNROLL
+  for (int j = 0; j < kDotColumns; ++j) {
+    const F32 right = kWhole ? load(wide[j] + k) : load_first(wide[j] + k, count);
+    TORSHQ_UNROLL
+    for (int i = 0; i < kRows; ++i) sums[i * kDotColumns + j] = mul_add(left[i], right, sums[i * kDotColumns + j]);
+  }
+}
+
+template <int kRows>
+TORSHQ_INLINE void dot_tile(const DotOperands& operands, const float* const (&wide)[kDotColumns], f32::Index row,
+                            f32::Range depth, float* result, f32::Index columns) {
+  const float* thin[kRows];
+  F32 sums[kRows * kDotColumns];
+  TORSHQ_UNROLL
+  for (int i = 0; i < kRows; ++i) thin[i] = operands.thin + (row + i) * operands.thin_stride;
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kDotColumns; ++at) sums[at] = splat(0.0F);
+  f32::Index k = depth.first;
+  for (; k + kLanes <= depth.end(); k += kLanes) add_dot_terms<kRows, true>(sums, thin, wide, k, kLanes);
+  if (k < depth.end()) add_dot_terms<kRows, false>(sums, thin, wide, k, static_cast<int>(depth.end() - k));
+  float totals[kRows * kDotColumns];
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kDotColumns; ++at) totals[at] = sum_lanes(sums[at]);
+  for (f32::Index j = 0; j < columns; ++j) {
+    TORSHQ_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      float& target = result[(row + i) * operands.thin_step + j * operands.wide_step];
+      target = depth.first > 0 ? target + totals[i * kDotColumns + j] : totals[i * kDotColumns + j];
+    }
+  }
+}
+
+inline void multiply_dots(const f32::Dots& dots) {
+  const DotOperands operands =
+      dots.rows <= dots.columns
+          ? DotOperands{dots.a, dots.b, dots.a_stride, dots.b_stride, dots.rows, dots.columns, dots.c.stride, 1}
+          : DotOperands{dots.b, dots.a, dots.b_stride, dots.a_stride, dots.columns, dots.rows, 1, dots.c.stride};
+  for (f32::Index column = 0; column < operands.wide_count; column += kDotColumns) {
+    const f32::Index columns = std::min<f32::Index>(kDotColumns, operands.wide_count - column);
+    const float* wide[kDotColumns];
+    TORSHQ_UNROLL
+    for (int j = 0; j < kDotColumns; ++j) {
+      wide[j] = operands.wide + (column + std::min<f32::Index>(j, columns - 1)) * operands.wide_stride;
+    }
+    float* const result = dots.c.data + column * operands.wide_step;
+    for (f32::Index k = 0; k < dots.depth; k += kDotDepth) {
+      const f32::Range depth{k, std::min(kDotDepth, dots.depth - k)};
+      f32::Index row = 0;
+      for (; row + kDotRows <= operands.thin_count; row += kDotRows) {
+        dot_tile<kDotRows>(operands, wide, row, depth, result, columns);
+      }
+      for (; row < operands.thin_count; ++row) dot_tile<1>(operands, wide, row, depth, result, columns);
+    }
+  }
+}
