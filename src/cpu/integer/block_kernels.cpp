@@ -1,0 +1,61 @@
+#include "cpu/integer/block_kernels.hpp"
+
+#include "base/half.hpp"
+#include "cpu/isa/vector.hpp"
+
+// Older compilers come with assemblers that do not know AVX-VNNI; such a processor then runs AVX2's routes.
+#if TORSHQ_X86 && (defined(__clang__) ? __clang_major__ >= 13 : (__GNUC__ >= 12 || _MSC_VER >= 1930))
+#define TORSHQ_AVX_VNNI 1
+#else
+#define TORSHQ_AVX_VNNI 0
+#endif
+
+#define TORSHQ_KERNEL_TEXT "cpu/integer/byte_products.inc"
+#include "cpu/isa/each.inc"
+#define TORSHQ_KERNEL_TEXT "cpu/integer/block_epilogue.inc"
+#include "cpu/isa/each.inc"
+#define TORSHQ_KERNEL_TEXT "cpu/integer/block_products.inc"
+#include "cpu/isa/each.inc"
+#define TORSHQ_KERNEL_TEXT "cpu/integer/weight_only.inc"
+#include "cpu/isa/each.inc"
+
+namespace torshq::detail {
+
+IntegerKernels active_integer_kernels() {
+#if TORSHQ_AVX_VNNI
+  using Dot = avx2::VexDotProduct;
+  if (active_isa() == Isa::avx_vnni) return avx2::kIntegerKernelsOf<Dot, Dot, Dot>;
+#endif
+  return TORSHQ_DISPATCH(kIntegerKernels);
+}
+
+WeightOnlyKernels active_weight_only_kernels() { return TORSHQ_DISPATCH(kWeightOnlyKernels); }
+
+BlockGrid::BlockGrid(std::int64_t rows, std::int64_t blocks, std::int64_t most_rows, std::int64_t block_cost,
+                     int threads)
+    : rows_(rows), blocks_(blocks), row_parts_(pieces_of(rows, most_rows)), column_parts_(1) {
+  constexpr double kLeastTaskCost = 1 << 20;
+  constexpr double kTasksPerThread = 4;
+  // Reading the weights costs about as much as multiplying a few rows by them.
+  const double cost = static_cast<double>(rows + 4) * static_cast<double>(blocks) * static_cast<double>(block_cost);
+  auto wanted = static_cast<std::int64_t>(std::min(cost / kLeastTaskCost, kTasksPerThread * threads));
+  if (threads == 1 || wanted < 2) return;
+  if (wanted > threads) wanted -= wanted % threads;
+  // Each task reads all of the operand that is not cut, so cut the larger.
+  if (blocks * kBlockColumns >= rows / row_parts_) column_parts_ = std::min(blocks, pieces_of(wanted, row_parts_));
+  if (column_parts_ < 2 * threads && column_parts_ > threads) column_parts_ = threads;
+  if (size() < 2 * threads || size() < wanted) {
+    const std::int64_t parts = column_parts_ % threads == 0 ? row_parts_ : pieces_of(wanted, threads) * threads;
+    row_parts_ = std::max(row_parts_, std::min(parts, pieces_of(rows, kStripRows)));
+  }
+}
+
+BlockGrid::Task BlockGrid::operator[](std::int64_t index) const {
+  const std::int64_t strips = pieces_of(rows_, kStripRows);
+  const std::int64_t row_part = index / column_parts_, column_part = index % column_parts_;
+  const std::int64_t first = strips * row_part / row_parts_ * kStripRows;
+  const std::int64_t last = std::min(rows_, strips * (row_part + 1) / row_parts_ * kStripRows);
+  return {first, last - first, blocks_ * column_part / column_parts_, blocks_ * (column_part + 1) / column_parts_};
+}
+
+}  // namespace torshq::detail

@@ -1,0 +1,91 @@
+// The vector kernels of integer layers. Each works on a block of up to 64 output channels (columns).
+#pragma once
+#include <cstdint>
+
+#include "cpu/epilogue.hpp"
+#include "cpu/integer/layer_input.hpp"
+#include "cpu/integer/packed_weights.hpp"
+
+namespace torshq::detail {
+
+inline constexpr int kBlockPanels = 4;
+inline constexpr int kBlockColumns = kBlockPanels * kPanelRows;
+inline constexpr int kStripRows = 12;  // a multiple of every tile's height
+
+// Sums of (x - x_zero) * code for some rows. Weight zero points enter only through the panels' own sums.
+struct BlockProduct {
+  Panels panels;
+  const std::uint8_t* weights;  // one unit for each step: a quad of signed codes, or a tap of i32
+  std::int64_t weights_stride;  // between panels
+  Span<DepthRun> runs;
+  InputRows rows;
+  std::int32_t* sums;  // [rows][kBlockColumns]
+  float* totals;       // the same shape. If not null, each span's f32(sum) * scale is added here instead
+};
+
+// A way to multiply, and how many steps it may sum in registers before a flush.
+struct BlockRoute {
+  void (*multiply)(const BlockProduct& block);
+  std::int64_t nibble_steps;  // at four bits; twice as many for each bit less
+};
+
+// Sums on their way to the outputs. Their product is f32(sum) * (row scale * column scale).
+struct BlockSums {
+  const std::int32_t* sums;  // null when `totals` already holds the sums as f32
+  float* totals;             // either way, free to be overwritten
+  const float* column_scales;
+  const float* row_scales;
+  std::int64_t row_step;
+  ProductTile place;  // without its products
+};
+
+struct IntegerKernels {
+  std::uint8_t neutral;  // the activation byte that the multiply-add takes for zero
+  BlockRoute any_codes, pair_safe, low_bit, depthwise;
+  // Low-bit fields to a unit of signed codes for each quad.
+  void (*expand)(const Panels& panels, std::uint8_t* weights);
+  // One row, of whole units, against fields as they are packed. Groups must be whole units too. `row_sums` has the
+  // sum of (x - neutral) over each group. Only block.panels, rows, sums and totals are used.
+  void (*multiply_fields)(const BlockProduct& block, const std::int32_t* row_sums);
+  // sums[r][c] -= row_sums[r * row_step] * zero[c]
+  void (*subtract_zeros)(const BlockProduct& block, const std::int32_t* row_sums, std::int64_t row_step);
+  void (*finish)(const BoundEpilogue& epilogue, const BlockSums& block);
+};
+
+IntegerKernels active_integer_kernels();
+
+// Weight-only quantization. Activations have whole quads, in the stored order; weights and totals are kBlockColumns
+// wide.
+struct WeightOnlyKernels {
+  // totals = x . weights, decoding as it goes.
+  void (*multiply_row)(const Panels& panels, const float* x, float* totals);
+  // The values of the quads [first, last).
+  void (*dequantize)(const Panels& panels, std::int64_t first, std::int64_t last, float* weights);
+  // totals += x * weights, over `width` columns or more.
+  void (*add_products)(const float* x, std::int64_t stride, std::int64_t rows, const float* weights, std::int64_t depth,
+                       int width, float* totals);
+};
+
+WeightOnlyKernels active_weight_only_kernels();
+
+// A linear layer on f32 activations.
+void run_weight_only_layer(const IntegerLayer& layer, const Call& call);
+
+// How a product of `rows` by `blocks` column blocks is cut into tasks.
+class BlockGrid {
+ public:
+  // A task has about `most_rows` at most, which is kStripRows or more. `block_cost` is the cost of one row of one
+  // block, in multiply-adds of bytes.
+  BlockGrid(std::int64_t rows, std::int64_t blocks, std::int64_t most_rows, std::int64_t block_cost, int threads);
+
+  struct Task {
+    std::int64_t first_row, rows, first_block, end_block;
+  };
+  std::int64_t size() const { return row_parts_ * column_parts_; }
+  Task operator[](std::int64_t index) const;
+
+ private:
+  std::int64_t rows_, blocks_, row_parts_, column_parts_;
+};
+
+}  // namespace torshq::detail

@@ -1,0 +1,230 @@
+// An integer layer is a product of input rows and weight columns. A task takes some rows through some blocks of
+// columns, a strip of rows at a time, so that the sums are still in the nearest cache when the epilogue reads them.
+#include <cstring>
+
+#include "base/error.hpp"
+#include "cpu/integer/block_kernels.hpp"
+#include "cpu/integer/integer_kernels.hpp"
+
+namespace torshq::detail {
+namespace {
+
+// What all tasks of one layer share.
+struct IntegerLayerPlan {
+  IntegerLayerPlan(const IntegerLayer& layer, const Call& call)
+      : kernels(active_integer_kernels()),
+        layout(layer.matrix),
+        packed(call.inputs[IntegerLayer::kPacked].as<const std::uint8_t>()),
+        input(layer, layout, call, kernels.neutral),
+        epilogue(layer.epilogue, call),
+        conv_groups(layer.convolution && !input.depthwise() ? layer.matrix.conv_groups : 1),
+        group_columns(layout.rows / conv_groups),
+        // A convolution's group may start anywhere within a panel.
+        group_blocks(pieces_of(
+            group_columns + (conv_groups > 1 && group_columns % kPanelRows != 0 ? kPanelRows - 1 : 0), kBlockColumns)),
+        deep(layout.spans_per_group > 1),
+        has_zeros(!input.depthwise() &&
+                  Panels(layout, packed, 0, static_cast<int>(layout.panels)).any_has(PackedLayout::kHasZeros)),
+        reads_fields(!layer.convolution && layout.bits < 8 && !deep && input.rows() <= kMostFieldRows &&
+                     (layout.groups <= 1 || layout.group_quads % layout.fields() == 0)),
+        strip_rows(layout.quads >= 64 ? kStripRows : 4 * kStripRows) {
+    const bool low_bit = layout.bits < 8 && !input.depthwise();
+    runs =
+        input.runs(low_bit ? kernels.low_bit.nibble_steps << (4 - layout.bits) : 4 * kSpanQuads, call.team.scratch());
+  }
+
+  // With more rows than this, expanding low-bit fields once beats picking them out for each row.
+  static constexpr std::int64_t kMostFieldRows = 3;
+
+  IntegerKernels kernels;
+  PackedLayout layout;
+  const std::uint8_t* packed;
+  LayerInput input;
+  BoundEpilogue epilogue;
+  std::int64_t conv_groups, group_columns, group_blocks;
+  bool deep, has_zeros, reads_fields;
+  std::int64_t strip_rows;
+  Span<DepthRun> runs;
+};
+
+// One task's rows, as one of a convolution's groups reads them.
+class IntegerLayerTask {
+ public:
+  IntegerLayerTask(const IntegerLayerPlan& plan, const InputRows& rows, std::int64_t first_row, Scratch& scratch)
+      : plan_(plan),
+        layout_(plan.layout),
+        rows_(rows),
+        first_row_(first_row),
+        spans_(layout_.groups * layout_.spans_per_group),
+        scratch_(scratch),
+        sums_(scratch.take<std::int32_t>(plan.strip_rows * kBlockColumns)),
+        totals_(scratch.take<float>(plan.strip_rows * kBlockColumns)) {
+    if (plan.has_zeros || plan.reads_fields) sum_rows();
+    if (plan.reads_fields && layout_.quads % layout_.fields() != 0) pad_rows_to_units();
+  }
+
+  // Computes the columns [first, last), which lie in one block from `first_panel` on.
+  void run(std::int64_t first_panel, std::int64_t first, std::int64_t last) {
+    const Scratch::Frame frame(scratch_);
+    const Panels panels(layout_, plan_.packed, first_panel,
+                        static_cast<int>(pieces_of(last, kPanelRows) - first_panel));
+    BlockProduct block{panels, panels.codes, layout_.codes_stride, plan_.runs, rows_, sums_, nullptr};
+    const BlockRoute route = prepare_weights(block, first_panel);
+    const std::int64_t skipped = first - first_panel * kPanelRows;
+    float column_scales[kBlockColumns];
+    if (layout_.grouped) {
+      std::fill_n(column_scales, kBlockColumns, 1.0F);
+    } else {
+      std::memcpy(column_scales, panels.scales + 4 * skipped, 4 * static_cast<std::size_t>(last - first));
+    }
+    const InputRows all = block.rows;
+    const std::int64_t strip_rows = plan_.reads_fields ? 1 : plan_.strip_rows;
+    const bool as_totals = layout_.grouped || plan_.deep;
+    for (std::int64_t row = 0; row < all.count; row += strip_rows) {
+      block.rows = all.from(row, std::min(strip_rows, all.count - row));
+      if (as_totals) std::fill_n(totals_, block.rows.count * kBlockColumns, 0.0F);
+      plan_.deep ? multiply_deep(route, block, row) : multiply(route, block, row);
+      const ProductTile place{
+          nullptr, 0, block.rows.count, last - first, first, (first_row_ + row) * layout_.rows + first, layout_.rows};
+      plan_.kernels.finish(plan_.epilogue, {as_totals ? nullptr : sums_ + skipped, totals_ + skipped, column_scales,
+                                            block.rows.scales, block.rows.step, place});
+    }
+  }
+
+ private:
+  void sum_rows() {
+    row_sums_ = scratch_.take<std::int32_t>(rows_.count * spans_);
+    for (std::int64_t row = 0; row < rows_.count; ++row) {
+      sum_row_spans(rows_.origins[row], plan_.runs, plan_.kernels.neutral, row_sums_ + row * spans_);
+    }
+  }
+
+  void pad_rows_to_units() {
+    const std::int64_t bytes = 4 * layout_.units * layout_.fields();
+    auto* const origins = scratch_.take<const std::uint8_t*>(rows_.count);
+    for (std::int64_t row = 0; row < rows_.count; ++row) {
+      auto* const copy = scratch_.take<std::uint8_t>(bytes);
+      std::fill(std::copy_n(rows_.origins[row], 4 * layout_.quads, copy), copy + bytes, plan_.kernels.neutral);
+      origins[row] = copy;
+    }
+    rows_.origins = origins;
+  }
+
+  BlockRoute prepare_weights(BlockProduct& block, std::int64_t first_panel) {
+    const IntegerKernels& kernels = plan_.kernels;
+    if (plan_.input.depthwise()) {
+      prepare_depthwise(block, first_panel * kPanelRows);
+      return kernels.depthwise;
+    }
+    if (layout_.bits == 8)
+      return block.panels.any_has(PackedLayout::kPairsOverflow) ? kernels.any_codes : kernels.pair_safe;
+    if (!plan_.reads_fields) {
+      block.weights_stride = layout_.codes_stride * layout_.fields();
+      auto* const weights = scratch_.take<std::uint8_t>(block.panels.count * block.weights_stride);
+      kernels.expand(block.panels, weights);
+      block.weights = weights;
+    }
+    return kernels.low_bit;
+  }
+
+  // A unit of i32 for each tap, with the zero points taken off; and rows that start at the block's own channels.
+  void prepare_depthwise(BlockProduct& block, std::int64_t first_channel) {
+    const std::int64_t taps = layout_.depth;
+    auto* const weights = scratch_.take<std::int32_t>(block.panels.count * taps * kPanelRows);
+    auto* const codes = scratch_.take<std::int8_t>(taps + 3);
+    for (std::int64_t column = 0; column < std::int64_t{block.panels.count} * kPanelRows; ++column) {
+      block.panels.read_row(column, codes);
+      const int zero = block.panels.zero(column);
+      std::int32_t* const target = weights + column / kPanelRows * taps * kPanelRows + column % kPanelRows;
+      for (std::int64_t tap = 0; tap < taps; ++tap) target[tap * kPanelRows] = codes[tap] - zero;
+    }
+    block.weights = reinterpret_cast<const std::uint8_t*>(weights);
+    block.weights_stride = taps * kUnitBytes;
+    auto* const runs = scratch_.take<DepthRun>(static_cast<std::int64_t>(plan_.runs.size()));
+    for (std::size_t index = 0; index < plan_.runs.size(); ++index) {
+      runs[index] = plan_.runs[index];
+      runs[index].offset += first_channel;
+    }
+    block.runs = {runs, plan_.runs.size()};
+  }
+
+  void multiply(const BlockRoute& route, BlockProduct& block, std::int64_t row) const {
+    block.totals = layout_.grouped ? totals_ : nullptr;
+    plan_.reads_fields ? plan_.kernels.multiply_fields(block, row_sums_ + row * spans_) : route.multiply(block);
+    if (plan_.has_zeros) plan_.kernels.subtract_zeros(block, row_sums_ + row, 1);
+  }
+
+  // Groups of several spans: each span is exact in 32 bits, and their sum in 64.
+  void multiply_deep(const BlockRoute& route, BlockProduct block, std::int64_t row) const {
+    const Scratch::Frame frame(scratch_);
+    const std::int64_t count = block.rows.count * kBlockColumns;
+    const std::int64_t width = std::int64_t{block.panels.count} * kPanelRows;
+    auto* const wide = scratch_.take<std::int64_t>(count);
+    const DepthRun* next = block.runs.begin();
+    for (std::int64_t span = 0; span < spans_; ++span) {
+      const DepthRun* const first = next;
+      std::int64_t steps = 0;
+      do steps += next->steps;
+      while (!next++->closes);
+      block.runs = {first, static_cast<std::size_t>(next - first)};
+      route.multiply(block);
+      if (plan_.has_zeros) plan_.kernels.subtract_zeros(block, row_sums_ + row * spans_ + span, spans_);
+      block.weights += steps * kUnitBytes;
+      block.panels.sums += layout_.span_bytes();
+
+      const std::int64_t place = span % layout_.spans_per_group;
+      for (std::int64_t at = 0; at < count; ++at) {
+        if (at % kBlockColumns >= width) continue;
+        wide[at] = (place == 0 ? 0 : wide[at]) + sums_[at];
+        if (place + 1 < layout_.spans_per_group) continue;
+        const float scale =
+            layout_.grouped ? block.panels.scale(at % kBlockColumns, span / layout_.spans_per_group) : 1;
+        const volatile float product = static_cast<float>(wide[at]) * scale;  // rounded, whatever the flags
+        totals_[at] += product;
+      }
+    }
+  }
+
+  const IntegerLayerPlan& plan_;
+  const PackedLayout& layout_;
+  InputRows rows_;
+  std::int64_t first_row_, spans_;
+  Scratch& scratch_;
+  std::int32_t* sums_;
+  float* totals_;
+  std::int32_t* row_sums_ = nullptr;  // [rows][spans]
+};
+
+void run_integer_task(const IntegerLayerPlan& plan, const BlockGrid::Task& task, Scratch& scratch) {
+  const InputRows rows = plan.input.read(task.first_row, task.rows, scratch);
+  for (std::int64_t block = task.first_block; block < task.end_block;) {
+    const Scratch::Frame frame(scratch);
+    const std::int64_t group = block / plan.group_blocks;
+    const std::int64_t first = group * plan.group_columns, last = first + plan.group_columns;
+    IntegerLayerTask columns(plan, plan.input.select(rows, group, scratch), task.first_row, scratch);
+    for (; block < std::min(task.end_block, (group + 1) * plan.group_blocks); ++block) {
+      const std::int64_t panel = first / kPanelRows + block % plan.group_blocks * kBlockPanels;
+      const std::int64_t start = panel * kPanelRows;
+      if (start < last) columns.run(panel, std::max(first, start), std::min(last, start + kBlockColumns));
+    }
+  }
+}
+
+}  // namespace
+
+void run_integer_layer(const IntegerLayer& layer, const Call& call) {
+  if (call.inputs[IntegerLayer::kX].dtype == DType::f32) return run_weight_only_layer(layer, call);
+  constexpr std::int64_t kInputCacheBytes = 192 << 10;
+  constexpr std::int64_t kEpilogueDepth = 32;  // an output's epilogue costs about as much as this many products
+  const IntegerLayerPlan plan(layer, call);
+  const std::int64_t most_rows =
+      std::clamp<std::int64_t>(kInputCacheBytes / plan.input.row_footprint(), 8 * kStripRows, 1024);
+  const std::int64_t depth = plan.layout.depth * (plan.input.depthwise() ? 8 : 1) + kEpilogueDepth;
+  const BlockGrid grid(plan.input.rows(), plan.conv_groups * plan.group_blocks, most_rows,
+                       depth * std::min<std::int64_t>(kBlockColumns, plan.group_columns + kPanelRows),
+                       call.team.size());
+  call.team.run(grid.size(),
+                [&](std::int64_t index, Scratch& scratch) { run_integer_task(plan, grid[index], scratch); });
+}
+
+}  // namespace torshq::detail
