@@ -3,6 +3,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 root=$PWD
 jobs=$(getconf _NPROCESSORS_ONLN)
+build=${TORSHQ_BUILD_DIR:-build/suite}
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/torshq
 
 die() {
@@ -56,6 +57,18 @@ need_python() {
 # sources PATTERN...: the files of the checkout that match, less the generated ones, each ending in a NUL.
 sources() {
   git ls-files -z --cached --others --exclude-standard -- "$@" ':!/torshq.hpp' ':!/torshq_cuda.cu'
+}
+
+# build_targets [TARGET...]: builds these targets of tests/CMakeLists.txt, or all, in the folder $build. The steps share
+# it, so that nothing is compiled twice.
+build_targets() {
+  need_command "${CXX:-c++}" g++
+  need_command cmake
+  need_doctest
+  if have ninja; then export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja}; else need_command make; fi
+  if have ccache; then export CMAKE_CXX_COMPILER_LAUNCHER=ccache; fi
+  cmake -S . -B "$build" -DTORSHQ_BUILD_TESTS=ON -DTORSHQ_TEST_AMALGAMATED=ON -DTORSHQ_DOCTEST_DIR="$doctest_dir"
+  cmake --build "$build" --parallel "$jobs" ${1:+--target "$@"}
 }
 
 # Sets doctest_dir to the folder that holds doctest/doctest.h, or to nothing if the compiler finds that by itself.

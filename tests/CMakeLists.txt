@@ -80,4 +80,7 @@ foreach(layer base kernels cpu graph ops autograd io nn quant analysis onnx)
   endif()
 endforeach()
 
+add_executable(resave EXCLUDE_FROM_ALL io/interop/resave.cpp)
+target_link_libraries(resave PRIVATE torshq_io)
+
 include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake OPTIONAL)
