@@ -46,7 +46,17 @@ class JsonParser {
 
   [[noreturn]] void expected(const char* wanted) const {
     const std::string found = at_ < text_.size() ? excerpt(text_.substr(at_, 12)) : "the end of the text";
-    refuse_at(at_, text("expected ", wanted, ", found ", found));
+    refuse_at(at_, text("expected ", wanted, ", found ", found, hint()));
+  }
+
+  // For what other dialects allow.
+  const char* hint() const {
+    const std::string_view before = text_.substr(0, at_);
+    const std::size_t last = before.find_last_not_of(" \t\r\n");
+    const bool after_comma = last != std::string_view::npos && before[last] == ',';
+    if (after_comma && (next() == ']' || next() == '}')) return "; JSON allows no comma after the last item";
+    if (is_next("//") || is_next("/*")) return "; JSON has no comments";
+    return is_next("NaN") || is_next("Infinity") ? "; JSON has no NaN or infinity" : "";
   }
 
   // Counts without building anything, as a value takes fifty times the room in memory that it can take in text.
@@ -69,8 +79,10 @@ class JsonParser {
   char next() const { return at_ < text_.size() ? text_[at_] : '\0'; }
   bool at_digit() const { return next() >= '0' && next() <= '9'; }
 
+  bool is_next(std::string_view word) const { return text_.substr(at_, word.size()) == word; }
+
   bool take(std::string_view word) {
-    if (text_.substr(at_, word.size()) != word) return false;
+    if (!is_next(word)) return false;
     at_ += word.size();
     return true;
   }

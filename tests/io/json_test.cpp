@@ -93,14 +93,15 @@ TEST_CASE("JSON values are equal whatever the order of their members or the spel
 TEST_CASE("invalid JSON is refused with its place and cause") {
   check_invalid("{\n \"\xC3\xA9\": tru}", "line 2, column 7: expected a value");
   check_invalid("", "found the end of the text");
-  check_invalid("[1,]", "expected a value");
+  check_invalid("[1,]", "expected a value, found \"]\"; JSON allows no comma after the last item");
+  check_invalid("// note\n{}", "JSON has no comments");
   check_invalid("[1 2]", "expected ',' or ']'");
   check_invalid("[01]", "expected ',' or ']'");
   check_invalid("{'a': 1}", "a key in double quotes");
   check_invalid("{\"a\" 1}", "expected ':'");
   check_invalid("{} {}", "expected the end");
   check_invalid("1.", "expected a digit");
-  check_invalid("NaN", "expected a value");
+  check_invalid("-Infinity", "JSON has no NaN or infinity");
   check_invalid("1e999", "too large");
   check_invalid("\"a", "a closing quote");
   check_invalid("\"a\n\"", "a closing quote");
