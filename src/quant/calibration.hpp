@@ -1,0 +1,90 @@
+// From a float model and data to each layer's integer form. Statistics are gathered once, from the float activations,
+// and then serve any number of settings:
+//
+//   LayerIndex index(model);
+//   auto statistics = gather_statistics(model, index, data, [](const Layer&) { return StatisticsWanted::all(); });
+//   auto form = quantize_layer(index[i], statistics[i], LayerSettings::of(recipe, index[i]));
+//   const auto replace = [&](const LayerCall& call) { return call.layer == i ? run_layer(form, call) : Tensor(); };
+//   const LayerScope scope(index, replace);  // and run the model, or replay a capture of it
+//
+// QuantizedModel::calibrate() does just this, so it gives the same bits. Only equalization, which changes the float
+// weights of two layers beforehand, is left out.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "nn/dataset.hpp"
+#include "quant/integer_layer.hpp"
+#include "quant/recipe.hpp"
+
+namespace torshq::detail {
+
+class RangeStatistics;
+class InputMoments;
+
+// All that a recipe says about one layer, less what has no meaning for it.
+struct LayerSettings {
+  // Throws for a precision that no kernel runs.
+  static LayerSettings of(const Recipe& recipe, const Layer& layer);
+
+  Precision precision;
+  Repairs repairs;
+  Range weight_range = Range::min_max, activation_range = Range::min_max;
+  float percentile = 99.99F;
+
+  bool has_static_input() const { return !precision.activations.is_float() && !precision.dynamic; }
+  bool corrects_bias() const { return repairs.rounding || repairs.refit; }
+  bool changes_weight() const { return corrects_bias() || repairs.smoothing; }
+};
+
+// Gathering more than some settings need never changes what they give.
+struct StatisticsWanted {
+  static StatisticsWanted all() { return {true, true, true, true, true}; }
+  static StatisticsWanted by(const LayerSettings& settings);
+  StatisticsWanted& operator|=(const StatisticsWanted& other);
+
+  bool range = false, histogram = false;
+  bool channel_ranges = false, channel_histograms = false;  // for smoothing
+  bool moments = false;                                     // the Gram matrix, for rounding and the refit
+};
+
+// Of one layer's input. What was not wanted is null, as is all of an embedding's.
+struct LayerStatistics {
+  std::shared_ptr<RangeStatistics> input, channels;
+  std::shared_ptr<InputMoments> moments;
+};
+
+// Runs the float model as in eval(), adding to `index` the layers that it meets. One entry for each of the index.
+std::vector<LayerStatistics> gather_statistics(Module& model, LayerIndex& index, const Dataset& data,
+                                               FunctionRef<StatisticsWanted(const Layer&)> wanted);
+
+// Null for float32. Factorizations are kept in the statistics, so later calls cost less than the first.
+std::shared_ptr<const IntegerForm> quantize_layer(const Layer& layer, const LayerStatistics& statistics,
+                                                  const LayerSettings& settings);
+
+// The float weight that the form amounts to, input factors included, in the shape in which the layer's op takes it.
+// It needs integer weights.
+Tensor dequantized_weight(const IntegerForm& form);
+
+// Bin i counts the values in [first + i * width, first + (i + 1) * width). It needs StatisticsWanted::histogram.
+struct InputHistogram {
+  double first = 0, width = 0;
+  std::vector<std::int64_t> counts;
+};
+InputHistogram input_histogram(const LayerStatistics& statistics, std::size_t most_bins = 128);
+
+// The values that a static input's codes cover, and the share of the input that lay outside them. With smoothing, lo
+// and hi are of the input times its factors. It needs StatisticsWanted::histogram, or with smoothing the channels'.
+struct InputClipping {
+  double lo = 0, hi = 0, share = 0;
+};
+InputClipping input_clipping(const LayerStatistics& statistics, const IntegerForm& form);
+
+// What a saved model holds for this layer alone: its weight, float or not, and all that quantizing adds. No bias.
+std::size_t layer_bytes(const Layer& layer, const LayerSettings& settings);
+// QuantizedModel::weight_bytes() under this recipe: the layers, with tied weights once, and every other tensor.
+std::size_t model_bytes(const LayerIndex& index, const Recipe& recipe);
+
+}  // namespace torshq::detail

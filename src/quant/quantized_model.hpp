@@ -1,0 +1,83 @@
+// Any module, with its layers quantized.
+#pragma once
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "nn/dataset.hpp"
+#include "nn/module.hpp"
+#include "quant/observer.hpp"
+#include "quant/recipe.hpp"
+
+namespace torshq {
+namespace detail {
+struct QuantizedState;
+}  // namespace detail
+
+// The layers that these inputs reach, in the order in which they first run. A layer is a linear, matmul, convolution or
+// embedding op whose weight is a parameter or a view of one. Its name is the issuing module's path, plus ":" and the
+// parameter's name unless that is the module's own `weight`, plus the slice if it is a part: "attn:in_proj[0:64]".
+std::vector<std::string> layer_names(Module& model, const Tensors& example_inputs);
+
+struct QuantizedLayerInfo {
+  std::string name;
+  Precision precision;
+  Repairs repairs;
+  Shape weight_shape;
+  std::size_t bytes = 0;           // its weight's codes and scales, and its input's
+  std::optional<QParams> weights;  // of the weight as a matrix [channels, contracted]; empty for a float one
+  std::optional<QParams> input;    // empty unless the input has a static range
+};
+
+// train() is quantization-aware, and eval() always runs the integer kernels. It has its own parameters, buffers and
+// mode, which start as the wrapped model's. Several threads may run a converted one at once.
+class QuantizedModel : public Module {
+ public:
+  explicit QuantizedModel(std::shared_ptr<Module> model, const Recipe& recipe = {});  // leaves `model` as it is
+  ~QuantizedModel() override;
+
+  // Chooses every range afresh from the float activations on `data`, and applies the recipe's repairs. It needs no
+  // labels, and the same data gives the same model. If it throws, nothing has changed.
+  void calibrate(const Dataset& data);
+  bool is_calibrated() const;  // layers have been seen, and all can run in eval()
+
+  // Turns the scales of the layers seen so far into parameters (learned step size). Make the optimizer afterwards.
+  void learn_steps(bool weights = true, bool activations = true);
+  // Training leaves the scales and zero points as they are, learned ones included.
+  void freeze_ranges(bool frozen = true);
+  // Training uses batch norm's running statistics, and leaves them as they are.
+  void freeze_batch_norm(bool frozen = true);
+  bool ranges_frozen() const;
+  bool batch_norm_frozen() const;
+
+  // Keeps only the packed weights, in eval() for good. The outputs' bits do not change.
+  void convert();
+  bool is_converted() const;
+
+  Recipe recipe() const;
+  std::vector<QuantizedLayerInfo> layers() const;
+  std::size_t weight_bytes() const;  // all that inference needs: codes, scales, biases, float layers
+  std::string summary() const;       // each layer's precision and bytes; why any is float
+
+  // Safetensors: the recipe, ranges and codes, and before convert() all that training needs as well.
+  void save(const std::string& path) const;
+  // Replaces all of those, needs no forward pass, and leaves it in eval(). If it throws, nothing has changed.
+  void load(const std::string& path);
+  void load(const void* bytes, std::size_t size);
+
+ protected:
+  Tensors forward_many(const Tensors& inputs) override;
+  void before_mode_change(bool training) override;
+  void after_move(Device device) override;
+  void save_own_state(const std::string& prefix, TensorMap& state) const override;
+  void load_own_state(const std::string& prefix, detail::StateLoader& loader) override;
+
+ private:
+  void register_steps();
+
+  std::unique_ptr<detail::QuantizedState> state_;
+};
+
+}  // namespace torshq

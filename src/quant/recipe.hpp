@@ -1,0 +1,69 @@
+// What to do with each layer of a model.
+#pragma once
+#include <map>
+#include <string>
+
+#include "quant/scheme.hpp"
+
+namespace torshq {
+
+struct Precision {
+  static Precision float32();
+  static Precision weight_only(Scheme weights);
+
+  Scheme weights = Scheme::per_channel_symmetric();
+  // Of the layer's input: float32, or per tensor (symmetric from 2 bits). An embedding has no use for it.
+  Scheme activations = Scheme::per_tensor_affine();
+  bool dynamic = false;   // activation ranges are taken at run time, per row, or per image of a convolution
+  bool pair_safe = true;  // 8-bit symmetric weights: a little SNR for the fastest kernel
+
+  bool is_float() const { return weights.is_float() && activations.is_float(); }
+  std::string name() const;  // short, for tables: "w8 channel, a8", "w4 group 32, a8 dynamic", "binary", "float32"
+  bool operator==(const Precision& other) const;
+  bool operator!=(const Precision& other) const { return !(*this == other); }
+};
+
+// What calibrate() does about the quantization error, without labels. They apply to layers with quantized weights,
+// other than embeddings.
+struct Repairs {
+  static Repairs all() { return {true, true, true, true}; }
+
+  // Rounds each weight so as to make up for those rounded before it (GPTQ), at the best of several multiples of the
+  // scale, and takes the mean error out through the bias.
+  bool rounding = false;
+  // Fits each channel's scale and bias to the float layer's outputs, by least squares.
+  bool refit = false;
+  // Moves magnitude between the input's channels and the weight's columns (SmoothQuant).
+  bool smoothing = false;
+  // Evens out channel ranges between two layers that both ask for it, where one feeds only the other.
+  bool equalization = false;
+
+  bool any() const { return rounding || refit || smoothing || equalization; }
+  std::string name() const;  // "rounding, refit", or "none"
+  bool operator==(const Repairs& other) const;
+  bool operator!=(const Repairs& other) const { return !(*this == other); }
+};
+
+struct Recipe {
+  Precision others;                              // for every layer not named below
+  std::map<std::string, Precision> layers = {};  // "fc1", "layer2.0.conv1", "lstm:weight_hh"
+  Range weight_range = Range::min_max;
+  Range activation_range = Range::min_max;
+  float percentile = 99.99F;  // for Range::percentile
+  Repairs repairs = {};       // for every layer not named below
+  std::map<std::string, Repairs> layer_repairs = {};
+
+  const Precision& precision_of(const std::string& layer) const;
+  const Repairs& repairs_of(const std::string& layer) const;
+
+  // A member that the text leaves out keeps its default, and one that is not known is an error.
+  std::string to_json() const;
+  static Recipe from_json(const std::string& text);
+  void save(const std::string& path) const;
+  static Recipe load(const std::string& path);
+
+  bool operator==(const Recipe& other) const;
+  bool operator!=(const Recipe& other) const { return !(*this == other); }
+};
+
+}  // namespace torshq

@@ -1,0 +1,63 @@
+// How real values become integer codes, and how the range that the codes cover is chosen.
+#pragma once
+#include <cstdint>
+#include <string>
+
+namespace torshq {
+
+// Bits run from 1 to 8. Affine codes are 0 to 2^bits - 1 with a zero point. Symmetric ones have zero point 0, and at
+// one bit are the sign.
+class Scheme {
+ public:
+  enum class Codes : std::uint8_t { none, affine, symmetric, ternary, binary };
+  enum class Granularity : std::uint8_t { tensor, channel, group };
+
+  static Scheme float32();
+  static Scheme per_tensor_affine(int bits = 8);
+  static Scheme per_tensor_symmetric(int bits = 8);
+  static Scheme per_channel_affine(int bits = 8);
+  static Scheme per_channel_symmetric(int bits = 8);
+  // Symmetric, with a scale for each run of `group_size` along the contracted axis. The last run may be shorter.
+  static Scheme per_group(int bits, int group_size);
+  // Codes -1, 0 and 1, or the sign with 0 positive. Each channel has the scale that minimizes the squared error.
+  static Scheme ternary();
+  static Scheme binary();
+  // The inverse of name().
+  static Scheme parse(const std::string& name);
+
+  int bits() const { return bits_; }  // of a stored code: 2 for ternary, 32 for float32
+  // "float32", "per_channel_symmetric(8)", "per_group(4, 32)", "ternary": the call that makes it.
+  std::string name() const;
+  Codes codes() const { return codes_; }
+  Granularity granularity() const { return granularity_; }
+  int group_size() const { return group_size_; }  // 0 without groups
+  bool is_float() const { return codes_ == Codes::none; }
+  std::int32_t qmin() const;
+  std::int32_t qmax() const;
+
+  bool operator==(const Scheme& other) const {
+    return codes_ == other.codes_ && granularity_ == other.granularity_ && bits_ == other.bits_ &&
+           group_size_ == other.group_size_;
+  }
+  bool operator!=(const Scheme& other) const { return !(*this == other); }
+
+ private:
+  Scheme(Codes codes, Granularity granularity, int bits, int group_size = 0);
+
+  Codes codes_;
+  Granularity granularity_;
+  int bits_, group_size_;
+};
+
+// Ternary and binary scales have their own rule, and ignore this.
+enum class Range {
+  min_max,         // all finite values seen
+  moving_average,  // of each batch's least and greatest value
+  percentile,      // leaves out the tails
+  mse,             // the least squared error
+  entropy,         // the least Kullback-Leibler divergence between the values' distribution and the codes'
+};
+const char* range_name(Range range);
+Range parse_range(const std::string& name);
+
+}  // namespace torshq
