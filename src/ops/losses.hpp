@@ -8,7 +8,7 @@
 namespace torshq {
 
 // batch_mean divides the sum by the extent of the first axis. The mean of no elements is NaN.
-enum class Reduction { none, mean, sum, batch_mean };
+enum class Reduction { mean, sum, batch_mean, none };
 
 Tensor mse_loss(const Tensor& output, const Tensor& target, Reduction reduction = Reduction::mean);
 Tensor l1_loss(const Tensor& output, const Tensor& target, Reduction reduction = Reduction::mean);
@@ -22,7 +22,7 @@ Tensor quantile_loss(const Tensor& output, const Tensor& target, const std::vect
 
 struct ClassLossOptions {
   Reduction reduction = Reduction::mean;  // over labels, the mean divides by the weights of those not ignored
-  Tensor weight;                          // [classes]; it gets no gradient
+  Tensor weight = {};                     // [classes]; it gets no gradient
   std::int64_t ignore_index = -100;
   float label_smoothing = 0;
 };

@@ -1,0 +1,111 @@
+#include "ops/attention.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "ops/activations.hpp"
+#include "ops/attention_ops.hpp"
+#include "ops/building_blocks.hpp"
+#include "ops/pointwise.hpp"
+#include "ops/products.hpp"
+#include "ops/views.hpp"
+
+namespace torshq::detail {
+namespace {
+
+Shape attention_batch(const Shape& operand) { return sub_shape(operand, 0, operand.rank() - 2); }
+
+void check_attention_operands(const Lowering& call) {
+  const Shape& query = call.value(0).shape();
+  const Shape& key = call.value(1).shape();
+  require_floating(call.op, "the query", call.value(0));
+  require_same_dtype(call.op, call.value(0), call.value(1));
+  if (query.rank() < 2 || key.rank() < 2 || query[-1] != key[-1]) {
+    fail(call.op, ": the query ", query, " and the key ", key, " must be [..., queries, width] and [..., keys, width]");
+  }
+  const Shape scores =
+      joined(broadcast_shapes(call.op, attention_batch(query), attention_batch(key)), {query[-2], key[-2]});
+  if (!call.has(2)) return;
+  const Value& mask = call.value(2);
+  if (mask.dtype != DType::boolean && !is_floating(mask.dtype))
+    fail(call.op, ": the mask must be boolean or floating, but is ", mask.dtype);
+  if (broadcast_shapes(call.op, scores, mask.shape()) != scores) {
+    fail(call.op, ": the mask ", mask.shape(), " does not broadcast to the scores ", scores);
+  }
+}
+
+Value causal_mask(DeviceState& device, std::int64_t queries, std::int64_t keys) {
+  const Value rows = along_axis(counting(device, queries), 0, 2);
+  const Value columns = counting(device, keys);
+  MapBuilder map(device, {queries, keys});
+  return sole_result(map, map.load(columns) - map.load(rows) <= keys - queries, DType::boolean);
+}
+
+Value masked_scores(const Value& scores, const Value& mask) {
+  MapBuilder map({&scores});
+  const Expr score = map.load(scores);
+  const Expr entry = map.load(mask);
+  if (mask.dtype != DType::boolean) return sole_result(map, score + entry);
+  return sole_result(map, choose(entry, score, map.constant(-std::numeric_limits<float>::infinity())));
+}
+
+Tensor in_f32(const Tensor& x) { return TensorAccess::make(converted(value_of(x), DType::f32)); }
+
+Tensor weigh_keys(const char* name, const Tensor& query, const Tensor& key, const AttentionOptions& options) {
+  if (!(options.dropout >= 0 && options.dropout <= 1))
+    fail(name, ": dropout must be within [0, 1], but is ", options.dropout);
+  const Shape& shape = value_of(query, name).shape();
+  const auto width = static_cast<double>(shape.empty() ? 1 : std::max<std::int64_t>(shape[-1], 1));
+  AttentionWeightsOp op;
+  op.called_as = name;
+  op.causal = options.causal;
+  op.scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(width)));
+  const Tensor weights = apply_one(op, {query, key, options.mask});
+  return options.dropout > 0 ? dropout(weights, options.dropout, true) : weights;
+}
+
+}  // namespace
+
+void AttentionWeightsOp::lower(Lowering& call) const {
+  check_attention_operands(call);
+  Value scores = value_of(matmul(in_f32(call.inputs[0]) * scale, transpose(in_f32(call.inputs[1]), -2, -1)));
+  const Shape shape = scores.shape();
+  // A single query is the last one, and sees every key.
+  const Value order = causal && shape[-2] > 1 ? causal_mask(scores.device(), shape[-2], shape[-1]) : Value{};
+  if (call.has(2)) scores = masked_scores(scores, call.value(2));
+  if (order.present()) scores = masked_scores(scores, order);
+  call.give(converted(softmax_values(scores, shape.rank() - 1, false), call.value(0).dtype));
+}
+
+void AttentionWeightsOp::derive(Derivation& step) const {
+  const Value& weights = value_of(step.result(0));
+  const Tensor by_scores =
+      TensorAccess::make(softmax_gradient(weights, value_of(step.grad()), weights.rank() - 1, false));
+  if (step.needs(2)) step.add(2, by_scores);
+  if (step.needs(0)) step.add(0, matmul(by_scores, in_f32(step.input(1))) * scale);
+  if (step.needs(1)) step.add(1, matmul(transpose(by_scores, -2, -1), in_f32(step.input(0))) * scale);
+}
+
+}  // namespace torshq::detail
+
+namespace torshq {
+
+Tensor attention_weights(const Tensor& query, const Tensor& key, const AttentionOptions& options) {
+  return detail::weigh_keys("attention_weights", query, key, options);
+}
+
+Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                                    const AttentionOptions& options) {
+  const char* const name = "scaled_dot_product_attention";
+  const Tensor weights = detail::weigh_keys(name, query, key, options);
+  const Shape shape = detail::value_of(value, name).shape();
+  detail::require_same_dtype(name, detail::value_of(weights), detail::value_of(value));
+  if (shape.rank() < 2 || shape[-2] != weights.size(-1)) {
+    detail::fail(name, ": the value ", shape, " must have a row for each row of the key ", key.shape());
+  }
+  detail::broadcast_shapes(name, detail::attention_batch(weights.shape()), detail::attention_batch(shape));
+  return matmul(weights, value);
+}
+
+}  // namespace torshq
