@@ -3,8 +3,8 @@
 #include <cfenv>
 #include <cstring>
 
-#include "base/error.hpp"
 #include "base/host.hpp"
+#include "cpu/core_kernels.hpp"
 #include "cpu/float/float_kernels.hpp"
 #include "cpu/integer/integer_kernels.hpp"
 #include "cpu/isa/isa.hpp"
@@ -54,10 +54,14 @@ class IeeeFloatMode : Pinned {
 struct CpuKernelRunner {
   const Call& call;
 
-  template <class Other>
-  void operator()(const Other& kernel) const {
-    fail(kernel_name(kernel), ": the CPU has no such kernel");
-  }
+  void operator()(const Map& kernel) const { run_map(kernel, call); }
+  void operator()(const Pooling& kernel) const { run_pooling(kernel, call); }
+  void operator()(const Softmax& kernel) const { run_softmax(kernel, call); }
+  void operator()(const Normalize& kernel) const { run_normalize(kernel, call); }
+  void operator()(const Gather& /*no fields*/) const { run_gather(call); }
+  void operator()(const ScatterAdd& /*no fields*/) const { run_scatter_add(call); }
+  void operator()(const Paste& kernel) const { run_paste(kernel, call); }
+  void operator()(const Histogram& /*no fields*/) const { run_histogram(call); }
   void operator()(const Matmul& kernel) const { run_matmul(kernel, call); }
   void operator()(const Conv& kernel) const { run_conv(kernel, call); }
   void operator()(const PackWeights& kernel) const { run_pack_weights(kernel, call); }

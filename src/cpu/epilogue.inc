@@ -10,14 +10,10 @@ TORSHQ_NOINLINE inline void activate_smoothly(Epilogue::Activation activation, f
 // of the first lane. Pass a local copy of the epilogue, which the compiler knows that the stores cannot change.
 TORSHQ_INLINE void finish(const BoundEpilogue& stages, F32 v, std::int64_t channel, std::int64_t position,
                           int count = kLanes) {
-  const bool whole = count == kLanes;
-  if (stages.bias != nullptr) v = v + (whole ? load(stages.bias + channel) : load_first(stages.bias + channel, count));
-  if (stages.scale != nullptr)
-    v = v * (whole ? load(stages.scale + channel) : load_first(stages.scale + channel, count));
-  if (stages.shift != nullptr)
-    v = v + (whole ? load(stages.shift + channel) : load_first(stages.shift + channel, count));
-  if (stages.residual != nullptr)
-    v = v + (whole ? load(stages.residual + position) : load_first(stages.residual + position, count));
+  if (stages.bias != nullptr) v = v + load_up_to(stages.bias + channel, count);
+  if (stages.scale != nullptr) v = v * load_up_to(stages.scale + channel, count);
+  if (stages.shift != nullptr) v = v + load_up_to(stages.shift + channel, count);
+  if (stages.residual != nullptr) v = v + load_up_to(stages.residual + position, count);
   if (stages.activation == Epilogue::Activation::clip) {
     v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
   } else if (stages.activation != Epilogue::Activation::none) {
@@ -26,12 +22,11 @@ TORSHQ_INLINE void finish(const BoundEpilogue& stages, F32 v, std::int64_t chann
     activate_smoothly(stages.activation, lanes);
     v = load(lanes);
   }
-  if (stages.values != nullptr)
-    whole ? store(stages.values + position, v) : store_first(stages.values + position, v, count);
+  if (stages.values != nullptr) store_up_to(stages.values + position, v, count);
   if (stages.codes != nullptr) {
     const I32 codes = to_int(
         quantize(v, splat(stages.code_scale), splat(stages.code_zero), splat(stages.code_lo), splat(stages.code_hi)));
-    whole ? store(stages.codes + position, codes) : store_first(stages.codes + position, codes, count);
+    store_up_to(stages.codes + position, codes, count);
   }
 }
 

@@ -131,6 +131,10 @@ TORSHQ_INLINE bool any(Mask a) { return _mm256_movemask_ps(a.raw) != 0; }
 TORSHQ_INLINE F32 select(Mask where, F32 yes, F32 no) { return {_mm256_blendv_ps(no.raw, yes.raw, where.raw)}; }
 TORSHQ_INLINE I32 select(Mask where, I32 yes, I32 no) { return to_bits(select(where, from_bits(yes), from_bits(no))); }
 
+TORSHQ_INLINE float first_lane(F32 a) { return _mm256_cvtss_f32(a.raw); }
+TORSHQ_INLINE F32 swap_lanes(F32 a, int distance) {
+  return {_mm256_permutevar8x32_ps(a.raw, (lane_numbers() ^ splat(distance)).raw)};
+}
 TORSHQ_INLINE float sum_lanes(F32 a) {
   const __m128 four = _mm_add_ps(_mm256_castps256_ps128(a.raw), _mm256_extractf128_ps(a.raw, 1));
   const __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));

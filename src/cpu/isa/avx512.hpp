@@ -120,6 +120,10 @@ TORSHQ_INLINE bool any(Mask a) { return a.raw != 0; }
 TORSHQ_INLINE F32 select(Mask where, F32 yes, F32 no) { return {_mm512_mask_blend_ps(where.raw, no.raw, yes.raw)}; }
 TORSHQ_INLINE I32 select(Mask where, I32 yes, I32 no) { return {_mm512_mask_blend_epi32(where.raw, no.raw, yes.raw)}; }
 
+TORSHQ_INLINE float first_lane(F32 a) { return _mm512_cvtss_f32(a.raw); }
+TORSHQ_INLINE F32 swap_lanes(F32 a, int distance) {
+  return {_mm512_permutexvar_ps((lane_numbers() ^ splat(distance)).raw, a.raw)};
+}
 TORSHQ_INLINE float sum_lanes(F32 a) {
   return avx2::sum_lanes({_mm256_add_ps(_mm512_castps512_ps256(a.raw), _mm512_extractf32x8_ps(a.raw, 1))});
 }

@@ -9,6 +9,20 @@ TORSHQ_INLINE Mask is_nan(F32 a) { return a != a; }
 // How many lanes of a vector are in use when `left` elements remain.
 TORSHQ_INLINE int lanes_for(std::int64_t left) { return left < kLanes ? static_cast<int>(left) : kLanes; }
 
+// A whole vector, or what is left when that is less.
+template <class T>
+TORSHQ_INLINE auto load_up_to(const T* from, std::int64_t left) {
+  return left >= kLanes ? load(from) : load_first(from, static_cast<int>(left));
+}
+template <class T, class Vector>
+TORSHQ_INLINE void store_up_to(T* to, Vector a, std::int64_t left) {
+  left >= kLanes ? store(to, a) : store_first(to, a, static_cast<int>(left));
+}
+// `a` in the lanes that are in use, and `padding` in the rest.
+TORSHQ_INLINE F32 padded(F32 a, std::int64_t left, F32 padding) {
+  return left >= kLanes ? a : select(lane_numbers() < splat(static_cast<std::int32_t>(left)), a, padding);
+}
+
 // NaN stays, in all three.
 TORSHQ_INLINE F32 at_least(F32 a, float lo) { return max(splat(lo), a); }
 TORSHQ_INLINE F32 at_most(F32 a, float hi) { return min(splat(hi), a); }

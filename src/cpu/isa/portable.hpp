@@ -147,6 +147,9 @@ TORSHQ_INLINE F32 round(F32 a) {
   return select(size < whole, from_bits(to_bits(size + whole - whole) | sign), a);
 }
 
+TORSHQ_INLINE float first_lane(F32 a) { return a.raw[0]; }
+// Lane i takes lane i ^ distance, for a power of two below kLanes.
+TORSHQ_INLINE F32 swap_lanes(F32 a, int distance) { TORSHQ_LANEWISE(F32, a.raw[i ^ distance]); }
 TORSHQ_INLINE float sum_lanes(F32 a) { return (a.raw[0] + a.raw[2]) + (a.raw[1] + a.raw[3]); }
 
 TORSHQ_INLINE void transpose(F32 (&rows)[kLanes]) {

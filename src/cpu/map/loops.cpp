@@ -1,0 +1,50 @@
+#include "cpu/map/loops.hpp"
+
+#include "base/error.hpp"
+#include "cpu/isa/vector.hpp"
+
+#define TORSHQ_KERNEL_TEXT "cpu/map/loops.inc"
+#include "cpu/isa/each.inc"
+
+namespace torshq::detail {
+
+MapLoop instruction_loop(const Instruction& instruction, DType source) {
+  MapLoop loop = nullptr;
+  if (in_integer_lane(source) || instruction.opcode == Opcode::index) {
+    loop = integer_loop(instruction);
+  } else {
+    loop = TORSHQ_DISPATCH(find_vector_loop)(instruction.opcode, instruction.type);
+    if (loop == nullptr) loop = scalar_float_loop(instruction);
+  }
+  if (loop == nullptr) fail("map: ", opcode_name(instruction.opcode), " does not take ", source);
+  return loop;
+}
+
+MapLoop load_loop(DType type) {
+  return in_integer_lane(type) ? integer_move_loop(type, DType::i64)
+                               : TORSHQ_DISPATCH(find_vector_loop)(Opcode::load, type);
+}
+
+MapLoop store_loop(DType type) {
+  return in_integer_lane(type) ? integer_move_loop(DType::i64, type)
+                               : TORSHQ_DISPATCH(find_vector_loop)(Opcode::constant, type);
+}
+
+RowFoldLoop row_fold_loop(Fold fold, DType type) {
+  return in_integer_lane(type) ? integer_row_fold_loop(fold) : TORSHQ_DISPATCH(find_row_fold_loop)(fold);
+}
+
+MapLoop combining_loop(Fold fold, DType type) {
+  Instruction instruction;
+  instruction.opcode = fold == Fold::sum       ? Opcode::add
+                       : fold == Fold::product ? Opcode::mul
+                       : fold == Fold::min     ? Opcode::min
+                                               : Opcode::max;
+  return instruction_loop(instruction, type);
+}
+
+void add_to_doubles(double* totals, const float* terms, int count) {
+  TORSHQ_DISPATCH(add_widened)(totals, terms, count);
+}
+
+}  // namespace torshq::detail

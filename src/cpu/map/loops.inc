@@ -1,0 +1,308 @@
+namespace {
+
+TORSHQ_INLINE F32 one_where(Mask condition) { return select(condition, splat(1.0F), zeros()); }
+
+// ---- Elements in memory ----
+
+TORSHQ_INLINE I32 bf16_bits(F32 a) {
+  const I32 bits = to_bits(a), high = shift_right_unsigned(bits, 16);
+  return select(is_nan(a), high | splat(0x40), shift_right_unsigned(bits + splat(0x7FFF) + (high & splat(1)), 16));
+}
+
+template <DType kType>
+TORSHQ_INLINE F32 load_elements(const std::byte* from, int count) {
+  if constexpr (kType == DType::f32) {
+    return load_up_to(reinterpret_cast<const float*>(from), count);
+  } else if constexpr (kType == DType::i8) {
+    return to_float(load_up_to(reinterpret_cast<const std::int8_t*>(from), count));
+  } else if constexpr (dtype_size(kType) == 1) {
+    const I32 bytes = load_up_to(reinterpret_cast<const std::uint8_t*>(from), count);
+    return to_float(kType == DType::boolean ? min(bytes, splat(1)) : bytes);
+  } else {
+    std::uint16_t tail[kLanes] = {};
+    if (count < kLanes) std::memcpy(tail, from, static_cast<std::size_t>(count) * 2);
+    const std::uint16_t* halves = count < kLanes ? tail : reinterpret_cast<const std::uint16_t*>(from);
+    return kType == DType::f16 ? load_f16(halves) : from_bits(load(halves) << 16);
+  }
+}
+
+template <DType kType>
+TORSHQ_INLINE void store_elements(std::byte* to, F32 a, int count) {
+  if constexpr (kType == DType::f32) {
+    store_up_to(reinterpret_cast<float*>(to), a, count);
+  } else if constexpr (dtype_size(kType) == 1) {
+    store_up_to(reinterpret_cast<std::uint8_t*>(to), to_int(a), count);
+  } else {
+    std::uint16_t tail[kLanes];
+    std::uint16_t* halves = count < kLanes ? tail : reinterpret_cast<std::uint16_t*>(to);
+    kType == DType::f16 ? store_f16(halves, a) : store(halves, bf16_bits(a));
+    if (count < kLanes) std::memcpy(to, tail, static_cast<std::size_t>(count) * 2);
+  }
+}
+
+// ---- Instructions ----
+
+template <DType kType>
+TORSHQ_INLINE F32 cast_lanes(F32 a) {
+  if constexpr (kType == DType::f32) {
+    return a;
+  } else if constexpr (kType == DType::boolean) {
+    return one_where(a != zeros());
+  } else if constexpr (kType == DType::bf16) {
+    return from_bits(bf16_bits(a) << 16);
+  } else if constexpr (kType == DType::f16) {
+    std::uint16_t halves[kLanes];
+    store_f16(halves, a);
+    return load_f16(halves);
+  } else {
+    // Floats from 2^31 up are multiples of 256, and so is the least int64; the greatest ends in eight ones.
+    const I32 huge = select(splat(0x1p63F) <= a, splat(-1), splat(0));
+    const I32 whole = select(abs(a) < splat(0x1p31F), to_int(a), huge);
+    return to_float(kType == DType::u8 ? whole & splat(255) : whole << 24 >> 24);
+  }
+}
+
+template <Opcode kOpcode>
+TORSHQ_INLINE F32 compute_lanes([[maybe_unused]] F32 a, [[maybe_unused]] F32 b, [[maybe_unused]] F32 c,
+                                [[maybe_unused]] F32 lo, [[maybe_unused]] F32 hi) {
+  if constexpr (kOpcode == Opcode::neg) return -a;
+  if constexpr (kOpcode == Opcode::abs) return abs(a);
+  if constexpr (kOpcode == Opcode::sign) return select(a < zeros(), splat(-1.0F), one_where(zeros() < a));
+  if constexpr (kOpcode == Opcode::floor) return floor(a);
+  if constexpr (kOpcode == Opcode::ceil) return ceil(a);
+  if constexpr (kOpcode == Opcode::round) return round(a);
+  if constexpr (kOpcode == Opcode::sqrt) return sqrt(a);
+  if constexpr (kOpcode == Opcode::ceil_pow2) {
+    return from_bits((to_bits(min(max(a, splat(0x1p-126F)), splat(0x1p127F))) + splat(0x7FFFFF)) & splat(0x7F800000));
+  }
+  if constexpr (kOpcode == Opcode::clip) return clip(a, lo, hi);
+  if constexpr (kOpcode == Opcode::exp) return exp(a);
+  if constexpr (kOpcode == Opcode::log) return log(a);
+  if constexpr (kOpcode == Opcode::log1p) return log1p(a);
+  if constexpr (kOpcode == Opcode::expm1) return expm1(a);
+  if constexpr (kOpcode == Opcode::tanh) return tanh(a);
+  if constexpr (kOpcode == Opcode::erf) return erf(a);
+  if constexpr (kOpcode == Opcode::sigmoid) return sigmoid(a);
+  if constexpr (kOpcode == Opcode::gelu) return gelu(a);
+  if constexpr (kOpcode == Opcode::gelu_tanh) return gelu_tanh(a);
+  if constexpr (kOpcode == Opcode::silu) return silu(a);
+  if constexpr (kOpcode == Opcode::add) return a + b;
+  if constexpr (kOpcode == Opcode::sub) return a - b;
+  if constexpr (kOpcode == Opcode::mul) return a * b;
+  if constexpr (kOpcode == Opcode::div) return a / b;
+  if constexpr (kOpcode == Opcode::min) return select(is_nan(a), a, min(a, b));
+  if constexpr (kOpcode == Opcode::max) return select(is_nan(a), a, max(a, b));
+  if constexpr (kOpcode == Opcode::equal) return one_where(a == b);
+  if constexpr (kOpcode == Opcode::not_equal) return one_where(a != b);
+  if constexpr (kOpcode == Opcode::less) return one_where(a < b);
+  if constexpr (kOpcode == Opcode::less_equal) return one_where(a <= b);
+  if constexpr (kOpcode == Opcode::select) return select(a != zeros(), b, c);
+  if constexpr (kOpcode == Opcode::scale_shift) return a * b + c;
+  if constexpr (kOpcode == Opcode::quantize) return quantize(a, b, c, lo, hi);
+  if constexpr (kOpcode == Opcode::fake_quantize) return (min(hi, max(lo, unclamped_code(a, b, c))) - c) * b;
+  if constexpr (kOpcode == Opcode::in_code_range) {
+    const F32 code = unclamped_code(a, b, c);
+    return one_where((lo <= code) & (code <= hi));
+  }
+}
+
+// One vector of an instruction. `load` converts from kType, a cast rounds to it, and `constant` stands for a store.
+template <Opcode kOpcode, DType kType>
+TORSHQ_INLINE void run_lanes(std::byte* out, const std::byte* a, const std::byte* b, const std::byte* c, int count,
+                             F32 lo, F32 hi) {
+  const F32 first = load_elements < kOpcode == Opcode::load ? kType : DType::f32 > (a, count);
+  if constexpr (kOpcode == Opcode::constant) {
+    store_elements<kType>(out, first, count);
+  } else if constexpr (kOpcode <= Opcode::cast) {
+    store_elements<DType::f32>(out, kOpcode == Opcode::cast ? cast_lanes<kType>(first) : first, count);
+  } else {
+    const F32 second = operand_count(kOpcode) > 1 ? load_elements<DType::f32>(b, count) : first;
+    const F32 third = operand_count(kOpcode) > 2 ? load_elements<DType::f32>(c, count) : first;
+    store_elements<DType::f32>(out, compute_lanes<kOpcode>(first, second, third, lo, hi), count);
+  }
+}
+
+template <Opcode kOpcode, DType kType = DType::f32>
+void vector_loop(void* out, const void* a, const void* b, const void* c, int count, const LoopSettings& settings) {
+  constexpr bool kLong = kOpcode >= Opcode::exp && kOpcode <= Opcode::silu;
+  constexpr int kGroup = kIsa == Isa::portable || dtype_size(kType) == 2 ? 1 : 4;
+  constexpr std::ptrdiff_t kFloats = kLanes * 4, kElements = kLanes * dtype_size(kType);
+  constexpr std::ptrdiff_t kIn = kOpcode == Opcode::load ? kElements : kFloats;
+  constexpr std::ptrdiff_t kOut = kOpcode == Opcode::constant ? kElements : kFloats;
+  const F32 lo = splat(settings.lo), hi = splat(settings.hi);
+  const std::ptrdiff_t a_step = settings.moves[0] * kIn, b_step = settings.moves[1] * kIn,
+                       c_step = settings.moves[2] * kIn;
+  auto* to = static_cast<std::byte*>(out);
+  const auto *x = static_cast<const std::byte*>(a), *y = static_cast<const std::byte*>(b),
+             *z = static_cast<const std::byte*>(c);
+  for (; !kLong && count >= kGroup * kLanes; count -= kGroup * kLanes) {
+    TORSHQ_UNROLL
+    for (int at = 0; at < kGroup; ++at) {
+      run_lanes<kOpcode, kType>(to + at * kOut, x + at * kIn, operand_count(kOpcode) > 1 ? y + at * kIn : y,
+                                operand_count(kOpcode) > 2 ? z + at * kIn : z, kLanes, lo, hi);
+    }
+    to += kGroup * kOut;
+    x += kGroup * a_step;
+    if (operand_count(kOpcode) > 1) y += kGroup * b_step;
+    if (operand_count(kOpcode) > 2) z += kGroup * c_step;
+  }
+  for (int at = 0; at * kLanes < count; ++at) {
+    run_lanes<kOpcode, kType>(to + at * kOut, x + at * a_step, operand_count(kOpcode) > 1 ? y + at * b_step : y,
+                              operand_count(kOpcode) > 2 ? z + at * c_step : z, count - at * kLanes, lo, hi);
+  }
+}
+
+TORSHQ_INLINE I32 rotate_left(I32 a, int count) {
+#if defined(TORSHQ_IN_AVX512)
+  return {_mm512_rolv_epi32(a.raw, splat(count).raw)};
+#else
+  return (a << count) | shift_right_unsigned(a, 32 - count);
+#endif
+}
+
+TORSHQ_INLINE I32 splat_low_word(std::uint64_t value) {
+  return splat(static_cast<std::int32_t>(static_cast<std::uint32_t>(value)));
+}
+
+// random_uniform() in each lane.
+void uniform_loop(void* out, const void* a, const void* b, const void* /*c*/, int count, const LoopSettings& /*none*/) {
+  constexpr int kRotations[] = {13, 15, 26, 6, 17, 29, 16, 24};
+  const auto first = static_cast<std::uint64_t>(*static_cast<const std::int64_t*>(a));
+  const auto key = static_cast<std::uint64_t>(*static_cast<const std::int64_t*>(b));
+  const I32 keys[] = {splat_low_word(key), splat_low_word(key >> 32U),
+                      splat_low_word(0x1BD11BDAU ^ key ^ (key >> 32U))};
+  for (int at = 0; at < count; at += kLanes) {
+    const I32 low = splat_low_word(first) + splat(at) + lane_numbers();
+    const I32 carry = shift_right_unsigned(splat_low_word(first) & (low ^ splat(-1)), 31);
+    I32 left = low + keys[0], right = splat_low_word(first >> 32U) + carry + keys[1];
+    TORSHQ_UNROLL
+    for (int turn = 0; turn < 13; ++turn) {
+      left = left + right;
+      right = rotate_left(right, kRotations[turn % 8]) ^ left;
+      if (turn % 4 == 3) {
+        left = left + keys[(turn / 4 + 1) % 3];
+        right = right + keys[(turn / 4 + 2) % 3] + splat(turn / 4 + 1);
+      }
+    }
+    store_up_to(static_cast<float*>(out) + at, to_float(shift_right_unsigned(left, 8)) * splat(0x1p-24F), count - at);
+  }
+}
+
+template <Opcode kOpcode>
+MapLoop typed_loop(DType type) {
+  switch (type) {
+    case DType::f32: return vector_loop<Opcode::load>;
+    case DType::f16: return vector_loop<kOpcode, DType::f16>;
+    case DType::bf16: return vector_loop<kOpcode, DType::bf16>;
+    case DType::i8: return vector_loop < kOpcode, kOpcode == Opcode::constant ? DType::u8 : DType::i8 > ;
+    case DType::u8: return vector_loop<kOpcode, DType::u8>;
+    case DType::boolean: return vector_loop < kOpcode, kOpcode == Opcode::constant ? DType::u8 : DType::boolean > ;
+    default: return nullptr;
+  }
+}
+
+// Null for what has no vector loop.
+MapLoop find_vector_loop(Opcode opcode, DType type) {
+#define TORSHQ_LOOP(name) \
+  case Opcode::name: return vector_loop<Opcode::name>
+  switch (opcode) {
+    case Opcode::load: return typed_loop<Opcode::load>(type);
+    case Opcode::constant: return typed_loop<Opcode::constant>(type);
+    case Opcode::cast: return typed_loop<Opcode::cast>(type);
+    case Opcode::uniform:
+      return uniform_loop;
+      TORSHQ_LOOP(neg);
+      TORSHQ_LOOP(abs);
+      TORSHQ_LOOP(sign);
+      TORSHQ_LOOP(floor);
+      TORSHQ_LOOP(ceil);
+      TORSHQ_LOOP(round);
+      TORSHQ_LOOP(sqrt);
+      TORSHQ_LOOP(ceil_pow2);
+      TORSHQ_LOOP(clip);
+      TORSHQ_LOOP(exp);
+      TORSHQ_LOOP(log);
+      TORSHQ_LOOP(log1p);
+      TORSHQ_LOOP(expm1);
+      TORSHQ_LOOP(tanh);
+      TORSHQ_LOOP(erf);
+      TORSHQ_LOOP(sigmoid);
+      TORSHQ_LOOP(gelu);
+      TORSHQ_LOOP(gelu_tanh);
+      TORSHQ_LOOP(silu);
+      TORSHQ_LOOP(add);
+      TORSHQ_LOOP(sub);
+      TORSHQ_LOOP(mul);
+      TORSHQ_LOOP(div);
+      TORSHQ_LOOP(min);
+      TORSHQ_LOOP(max);
+      TORSHQ_LOOP(equal);
+      TORSHQ_LOOP(not_equal);
+      TORSHQ_LOOP(less);
+      TORSHQ_LOOP(less_equal);
+      TORSHQ_LOOP(select);
+      TORSHQ_LOOP(scale_shift);
+      TORSHQ_LOOP(quantize);
+      TORSHQ_LOOP(fake_quantize);
+      TORSHQ_LOOP(in_code_range);
+    default: return nullptr;
+  }
+#undef TORSHQ_LOOP
+}
+
+// ---- Folds ----
+
+// Element i goes to partial result i % kMostLanes, and those are then folded by halves, whatever the vectors' width.
+template <Opcode kOpcode>
+void fold_vector_rows(void* out, const void* in, int rows, int length) {
+  constexpr int kParts = kMostLanes / kLanes;
+  const F32 neutral = splat(kOpcode == Opcode::add   ? 0.0F
+                            : kOpcode == Opcode::mul ? 1.0F
+                            : kOpcode == Opcode::min ? kInfiniteFloat
+                                                     : -kInfiniteFloat);
+  for (int row = 0; row < rows; ++row) {
+    const float* from = static_cast<const float*>(in) + row * length;
+    F32 parts[kParts];
+    TORSHQ_UNROLL
+    for (F32& part : parts) part = neutral;
+    for (int at = 0; at < length; at += kMostLanes) {
+      TORSHQ_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        const int left = length - at - part * kLanes;
+        if (left <= 0) break;
+        const F32 next = padded(load_up_to(from + at + part * kLanes, left), left, neutral);
+        parts[part] = compute_lanes<kOpcode>(parts[part], next, next, next, next);
+      }
+    }
+    TORSHQ_UNROLL
+    for (int half = kParts / 2; half > 0; half /= 2) {
+      for (int part = 0; part < half; ++part)
+        parts[part] = compute_lanes<kOpcode>(parts[part], parts[part + half], neutral, neutral, neutral);
+    }
+    F32 folded = parts[0];
+    TORSHQ_UNROLL
+    for (int half = kLanes / 2; half > 0; half /= 2)
+      folded = compute_lanes<kOpcode>(folded, swap_lanes(folded, half), neutral, neutral, neutral);
+    static_cast<float*>(out)[row] = first_lane(folded);
+  }
+}
+
+RowFoldLoop find_row_fold_loop(Fold fold) {
+  switch (fold) {
+    case Fold::sum: return fold_vector_rows<Opcode::add>;
+    case Fold::product: return fold_vector_rows<Opcode::mul>;
+    case Fold::min: return fold_vector_rows<Opcode::min>;
+    default: return fold_vector_rows<Opcode::max>;
+  }
+}
+
+// The inner loop's fixed length lets the compiler vectorize it.
+void add_widened(double* totals, const float* terms, int count) {
+  int at = 0;
+  for (; at + kLanes <= count; at += kLanes) {
+    for (int lane = 0; lane < kLanes; ++lane) (totals + at)[lane] += static_cast<double>((terms + at)[lane]);
+  }
+  for (; at < count; ++at) totals[at] += static_cast<double>(terms[at]);
+}
+
+}  // namespace

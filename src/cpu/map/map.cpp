@@ -1,0 +1,75 @@
+#include <algorithm>
+
+#include "cpu/core_kernels.hpp"
+#include "cpu/map/plan.hpp"
+
+namespace torshq::detail {
+
+MapMachine::MapMachine(const MapPlan& plan, Scratch& scratch, bool in_order)
+    : plan_(plan),
+      addresses_(scratch.take<const void*>(plan.slots.size())),
+      staged_(scratch.take<Staged>(plan.strided.size())) {
+  for (int slot = 0; slot < plan.slots.size(); ++slot) {
+    const MapPlan::Slot& source = plan.slots[slot];
+    addresses_[slot] = source.private_bytes > 0 ? scratch.take<std::byte>(source.private_bytes) : source.fixed;
+  }
+  addresses_[MapPlan::kPositionSlot] = &position_;
+  for (int input = 0; input < plan.strided.size(); ++input) {
+    constexpr std::int64_t kLargestBand = 1 << 18;
+    const Walk& walk = plan.strided[input].walk;
+    const std::int64_t band = in_order && walk.band() <= kLargestBand ? walk.band() : 0;
+    const std::int64_t capacity = band > 0 ? band * pieces_to_cover(16 * kMapBlock, band) : kMapBlock;
+    staged_[input] = {scratch.take<std::byte>(capacity * walk.element_size()), capacity, 0, 0};
+  }
+}
+
+// A transposed input is staged a band of rows at a time, and any other a block at a time.
+const void* MapMachine::fetch(const Walk& walk, Staged& staged, int count) const {
+  if (staged.capacity == kMapBlock) return walk.view(position_, count, staged.data);
+  if (position_ < staged.first || position_ + count > staged.last) {
+    staged.first = position_ - position_ % walk.row_length();
+    staged.last = std::min(plan_.count, staged.first + staged.capacity);
+    walk.read(staged.first, staged.last - staged.first, staged.data);
+  }
+  return staged.data + (position_ - staged.first) * walk.element_size();
+}
+
+void MapMachine::run(std::int64_t first, int count) {
+  position_ = first;
+  const void** const addresses = addresses_;
+  for (const MapPlan::Stream& stream : plan_.streams)
+    addresses[stream.slot] = stream.data + first * stream.element_size;
+  if (plan_.tables.size() > 0) {
+    const std::int64_t phase = first % plan_.period;
+    for (const MapPlan::Stream& table : plan_.tables) addresses[table.slot] = table.data + phase * table.element_size;
+  }
+  for (int input = 0; input < plan_.strided.size(); ++input) {
+    addresses[plan_.strided[input].slot] = fetch(plan_.strided[input].walk, staged_[input], count);
+  }
+  for (const MapPlan::Step& step : plan_.steps) {
+    step.loop(const_cast<void*>(addresses[step.out]), addresses[step.in[0]], addresses[step.in[1]],
+              addresses[step.in[2]], count, step.settings);
+  }
+}
+
+void run_map(const Map& map, const Call& call) {
+  const Program& program = map.program;
+  const std::int64_t count = map.count();
+  if (count == 0) return fill_empty_folds(map, call);
+  if (program.code.size() == 1 && program.code[0].opcode == Opcode::load && program.stores.size() == 1 &&
+      program.stores[0].fold == Fold::none && count > kMapBlock) {
+    return read_all(call.team, Walk(call.inputs[program.code[0].slot]), count, call.outputs[0].data);
+  }
+  MapPlan plan;
+  if (!plan_map(map, call, plan)) return;
+  if (plan.folds.size() > 0) return run_folding_map(map, plan, call.team);
+  share_items(call.team, pieces_to_cover(count, kMapBlock), kMapBlock * plan.cost_per_position(),
+              [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
+                MapMachine machine(plan, scratch, true);
+                for (std::int64_t position = first * kMapBlock; position < last * kMapBlock; position += kMapBlock) {
+                  machine.run(position, static_cast<int>(std::min<std::int64_t>(kMapBlock, count - position)));
+                }
+              });
+}
+
+}  // namespace torshq::detail

@@ -1,0 +1,97 @@
+namespace {
+
+TORSHQ_INLINE F32 load_pixels(const float* from, std::int64_t left) { return load_up_to(from, left); }
+TORSHQ_INLINE F32 load_pixels(const std::uint8_t* from, std::int64_t left) { return to_float(load_up_to(from, left)); }
+TORSHQ_INLINE void store_pixels(float* to, F32 a, std::int64_t left) { store_up_to(to, a, left); }
+TORSHQ_INLINE void store_pixels(std::uint8_t* to, F32 a, std::int64_t left) { store_up_to(to, to_int(a), left); }
+
+TORSHQ_INLINE I32 load_places(const PoolSpan& span, std::int64_t at, std::int64_t left) {
+  if (span.wide_places) return load_up_to(static_cast<const std::int32_t*>(span.places) + at, left);
+  return load_up_to(static_cast<const std::uint8_t*>(span.places) + at, left);
+}
+
+template <class T>
+void pool_maxima(const PoolSpan& given) {
+  const PoolSpan span = given;
+  for (std::int64_t pixel = 0; pixel < span.pixels; ++pixel) {
+    for (std::int64_t channel = 0; channel < span.channels; channel += kLanes) {
+      const T* window = static_cast<const T*>(span.image) + pixel * span.image_step + channel;
+      const std::int64_t at = pixel * span.channels + channel, left = span.channels - channel;
+      F32 best = load_pixels(window + span.taps[0].offset, left);
+      I32 place = splat(span.taps[0].place);
+      for (std::int64_t tap = 1; tap < span.tap_count; ++tap) {
+        const F32 next = load_pixels(window + span.taps[tap].offset, left);
+        const Mask stays = (next <= best) | is_nan(best);
+        best = select(stays, best, next);
+        place = select(stays, place, splat(span.taps[tap].place));
+      }
+      store_pixels(static_cast<T*>(span.pooled) + at, best, left);
+      if (span.places == nullptr) continue;
+      span.wide_places ? store_up_to(static_cast<std::int32_t*>(span.places) + at, place, left)
+                       : store_up_to(static_cast<std::uint8_t*>(span.places) + at, place, left);
+    }
+  }
+}
+
+// For at least kWidth channels; the last piece overlaps its neighbour. The compiler vectorizes the fixed-length loop.
+template <int kWidth>
+void pool_byte_maxima(const PoolSpan& given) {
+  const PoolSpan span = given;
+  for (std::int64_t pixel = 0; pixel < span.pixels; ++pixel) {
+    for (std::int64_t piece = 0; piece < span.channels; piece += kWidth) {
+      const std::int64_t channel = std::min(piece, span.channels - kWidth);
+      const std::uint8_t* window = static_cast<const std::uint8_t*>(span.image) + pixel * span.image_step + channel;
+      std::uint8_t best[kWidth] = {};
+      for (std::int64_t tap = 0; tap < span.tap_count; ++tap) {
+        const std::uint8_t* next = window + span.taps[tap].offset;
+        for (int lane = 0; lane < kWidth; ++lane) best[lane] = best[lane] > next[lane] ? best[lane] : next[lane];
+      }
+      std::memcpy(static_cast<std::uint8_t*>(span.pooled) + pixel * span.channels + channel, best, kWidth);
+    }
+  }
+}
+
+void pool_averages(const PoolSpan& given) {
+  const PoolSpan span = given;
+  for (std::int64_t pixel = 0; pixel < span.pixels; ++pixel) {
+    for (std::int64_t channel = 0; channel < span.channels; channel += kLanes) {
+      const float* window = static_cast<const float*>(span.image) + pixel * span.image_step + channel;
+      const std::int64_t left = span.channels - channel;
+      F32 sum = zeros();
+      for (std::int64_t tap = 0; tap < span.tap_count; ++tap)
+        sum = sum + load_up_to(window + span.taps[tap].offset, left);
+      store_up_to(static_cast<float*>(span.pooled) + pixel * span.channels + channel, sum / splat(span.divisor), left);
+    }
+  }
+}
+
+// Adds each pooled gradient to the winner of its window, or a share of it to every element.
+template <bool kToWinner>
+void spread_gradients(const PoolSpan& given) {
+  const PoolSpan span = given;
+  for (std::int64_t pixel = 0; pixel < span.pixels; ++pixel) {
+    for (std::int64_t channel = 0; channel < span.channels; channel += kLanes) {
+      float* window = static_cast<float*>(span.image) + pixel * span.image_step + channel;
+      const std::int64_t at = pixel * span.channels + channel, left = span.channels - channel;
+      const F32 gradient = load_up_to(static_cast<const float*>(span.pooled) + at, left);
+      const F32 share = kToWinner ? gradient : gradient / splat(span.divisor);
+      const I32 winner = kToWinner ? load_places(span, at, left) : splat(0);
+      for (std::int64_t tap = 0; tap < span.tap_count; ++tap) {
+        float* element = window + span.taps[tap].offset;
+        const F32 term = kToWinner ? select(winner == splat(span.taps[tap].place), share, zeros()) : share;
+        store_up_to(element, (span.overwrites ? zeros() : load_up_to(element, left)) + term, left);
+      }
+    }
+  }
+}
+
+PoolLoop find_pool_loop(Pooling::Kind kind, DType dtype, const PoolSpan& span) {
+  if (kind == Pooling::Kind::max_gradient) return spread_gradients<true>;
+  if (kind == Pooling::Kind::average_gradient) return spread_gradients<false>;
+  if (kind == Pooling::Kind::average) return pool_averages;
+  if (dtype == DType::f32) return pool_maxima<float>;
+  if (span.places != nullptr || span.channels < 16) return pool_maxima<std::uint8_t>;
+  return span.channels < 32 || kLanes < 8 ? pool_byte_maxima<16> : pool_byte_maxima<32>;
+}
+
+}  // namespace

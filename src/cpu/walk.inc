@@ -1,0 +1,55 @@
+namespace {
+
+TORSHQ_INLINE void transpose_tile(const float* from, std::int64_t from_stride, float* to, std::int64_t to_stride,
+                                  int rows, int columns) {
+  F32 tile[kLanes];
+  TORSHQ_UNROLL
+  for (int column = 0; column < kLanes; ++column)
+    tile[column] = column < columns ? load_up_to(from + column * from_stride, rows) : zeros();
+  transpose(tile);
+  TORSHQ_UNROLL
+  for (int row = 0; row < kLanes; ++row) {
+    if (row < rows) store_up_to(to + row * to_stride, tile[row], columns);
+  }
+}
+
+void transpose_words(const PlaneCopy& plane) {
+  const auto* from = reinterpret_cast<const float*>(plane.from.data);
+  auto* to = reinterpret_cast<float*>(plane.to.data);
+  const std::int64_t from_stride = plane.from.column_stride, to_stride = plane.to.row_stride;
+  for (std::int64_t band = 0; band < plane.rows; band += kTransposedBandRows) {
+    const std::int64_t band_end = std::min(plane.rows, band + kTransposedBandRows);
+    for (std::int64_t column = 0; column < plane.columns; column += kLanes) {
+      for (std::int64_t row = band; row < band_end; row += kLanes) {
+        const float* source = from + column * from_stride + row;
+        float* target = to + row * to_stride + column;
+        const int rows = lanes_for(band_end - row), columns = lanes_for(plane.columns - column);
+        if (rows == kLanes && columns == kLanes) {
+          transpose_tile(source, from_stride, target, to_stride, kLanes, kLanes);
+        } else {
+          transpose_tile(source, from_stride, target, to_stride, rows, columns);
+        }
+      }
+    }
+  }
+}
+
+// Each row of the source is consecutive, or one repeated element.
+void copy_word_rows(const PlaneCopy& plane) {
+  const PlaneCopy local = plane;
+  for (std::int64_t row = 0; row < local.rows; ++row) {
+    const auto* from = reinterpret_cast<const float*>(local.from.data) + row * local.from.row_stride;
+    auto* to = reinterpret_cast<float*>(local.to.data) + row * local.to.row_stride;
+    if (local.from.column_stride == 0) {
+      std::int32_t word = 0;
+      std::memcpy(&word, from, sizeof word);
+      for (std::int64_t at = 0; at < local.columns; at += kLanes)
+        store_up_to(to + at, from_bits(splat(word)), local.columns - at);
+    } else {
+      for (std::int64_t at = 0; at < local.columns; at += kLanes)
+        store_up_to(to + at, load_up_to(from + at, local.columns - at), local.columns - at);
+    }
+  }
+}
+
+}  // namespace
