@@ -12,6 +12,7 @@
 
 namespace torshq {
 namespace detail {
+struct DatasetOrder;
 struct DatasetSource;
 }  // namespace detail
 
@@ -84,14 +85,16 @@ class Dataset {
   Iterator end() const { return {*this, size()}; }
 
  private:
-  Dataset(std::shared_ptr<const detail::DatasetSource> source, std::int64_t items, std::int64_t batch_size);
+  Dataset(detail::DatasetSource&& source, std::int64_t items, std::int64_t items_per_batch);
+  std::vector<std::int64_t> item_numbers(std::int64_t first, std::int64_t count) const;
+  Batch load(std::int64_t first, std::int64_t count) const;
   Dataset range(std::int64_t first, std::int64_t count) const;
   std::int64_t items_in(std::size_t batches) const;
   void require_samples(const char* method) const;
 
   // An item is a sample, or a whole batch where samples are not known.
   std::shared_ptr<const detail::DatasetSource> source_;
-  std::shared_ptr<const std::vector<std::int64_t>> order_;  // null: the source's own
+  std::shared_ptr<const detail::DatasetOrder> order_;  // null: the source's own
   std::int64_t first_ = 0, items_ = 0, items_per_batch_ = 1;
 };
 

@@ -81,8 +81,8 @@ struct FitResult {
   bool stopped = false;  // by should_stop
 };
 
-// Trains in train() and then restores the model's mode. Batches go to the model's device. Each step is one launch, and
-// nothing is read from the device until the epoch ends. An epoch whose loss is not finite throws, and is not saved.
+// A model in eval() is put in train() meanwhile. Batches go to the model's device. Each step is one launch, and the
+// loss is read only now and then. One that is not finite throws, and no checkpoint is written after it.
 FitResult fit(Module& model, const Dataset& data, const Loss& loss, Optimizer& optimizer,
               const FitOptions& options = {});
 

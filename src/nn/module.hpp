@@ -95,6 +95,7 @@ class Module : detail::Pinned {
 
  private:
   friend class ModuleModeScope;
+  friend class detail::StateLoader;
   void require_new_name(const std::string& name) const;
   NamedTensors named_tensors(NamedTensors Module::*kind) const;
 
@@ -133,6 +134,9 @@ class TrainingOverride : Pinned {
   Statistics statistics_;
   const TrainingOverride* outer_;
 };
+
+// The dotted path of the module that this thread is running, within the outermost one that holds it.
+std::string running_module_path();
 
 // "a.b", or either part alone when the other is empty.
 std::string dotted(const std::string& path, const std::string& name);

@@ -31,7 +31,7 @@ class Optimizer : detail::Pinned {
   void add_group(const ParameterGroup& group);
   Tensors parameters() const;
 
-  // Snapshots of the moments and step counts, keyed by each parameter's position: "0.exp_avg", "0.step".
+  // Snapshots of the moments and step counts, keyed by each parameter's position: "0.momentum", "0.step".
   TensorMap state() const;
   // Lists every name that does not fit in one Error, and then has changed nothing.
   void load_state(const TensorMap& state);

@@ -18,6 +18,8 @@ class StateLoader : Pinned {
   explicit StateLoader(const TensorMap& given) : given_(given) {}
 
   const TensorMap& given() const { return given_; }
+  // Everything that `model` and its descendants ask for, under names that begin with `prefix`.
+  void expect_module(const std::string& prefix, Module& model);
   // `target` will take the tensor of this name, which must be there and fit it.
   void expect(const std::string& name, const Tensor& target);
   // Marks the name as known. Undefined when it is not there.
@@ -37,8 +39,10 @@ class StateLoader : Pinned {
   struct Slot {
     Tensor target, value;
     std::string name;  // that gave the value, or else the first that was looked for
-    bool found = false;
   };
+
+  bool fits(const std::string& name, const Tensor& value, const Shape& shape);
+  std::string report();
 
   const TensorMap& given_;
   std::set<std::string> taken_;
@@ -46,6 +50,22 @@ class StateLoader : Pinned {
   std::unordered_map<const Handle*, std::size_t> slot_of_;
   std::vector<std::string> missing_, problems_;
   std::vector<std::function<void()>> actions_;
+};
+
+// The value of `source` as a tensor to keep: computed, dense, outside any pool and seen by no tape.
+Tensor settled(const Tensor& source, DType dtype, Device device);
+
+// At its end, gives the tensors back the values and gradients that they had at its start.
+class StateRestorer : Pinned {
+ public:
+  [[nodiscard]] explicit StateRestorer(const Tensors& tensors);
+  ~StateRestorer();
+
+ private:
+  struct Saved {
+    Tensor target, value, gradient;
+  };
+  std::vector<Saved> saved_;
 };
 
 }  // namespace torshq::detail

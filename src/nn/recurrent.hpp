@@ -1,0 +1,59 @@
+// LSTM and GRU, with PyTorch's gate order and names: weight_ih_l0, weight_hh_l0, bias_ih_l0, bias_hh_l0, and _reverse.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "nn/module.hpp"
+
+namespace torshq::nn {
+
+struct RecurrentOptions {
+  int layers = 1;
+  bool bias = true;
+  bool batch_first = false;  // the sequence is [batch, time, in] rather than [time, batch, in]
+  float dropout = 0;         // between layers
+  bool bidirectional = false;
+};
+
+// Takes a sequence, and optionally the state to start from. Gives the last layer's outputs, then the final state. Each
+// state tensor is [layers * directions, batch, hidden]. The batch axis may be left out of all of them.
+class Recurrent : public Module {
+ protected:
+  struct Kind {
+    const char* name;
+    std::int64_t gates;
+    std::size_t states;
+    // Replaces the state, of which the first is the output, given the two projections [batch, gates * hidden].
+    void (*advance)(const Tensor& from_input, const Tensor& from_hidden, Tensors& state);
+  };
+
+  Recurrent(const Kind& kind, std::int64_t in, std::int64_t hidden, const RecurrentOptions& options);
+  Tensors forward_many(const Tensors& inputs) override;
+
+ private:
+  struct Cell {
+    Tensor weight_ih, weight_hh, bias_ih, bias_hh;
+    bool reverse;
+  };
+  void check_inputs(const Tensors& inputs) const;
+  Tensors initial_state(const Tensors& inputs, const Tensor& sequence, std::size_t cell) const;
+  Tensor scan(const Cell& cell, const Tensor& sequence, Tensors& state) const;
+
+  Kind kind_;
+  std::int64_t in_, hidden_;
+  RecurrentOptions options_;
+  std::vector<Cell> cells_;
+};
+
+class LSTM : public Recurrent {  // {x} or {x, h, c} gives {y, h, c}
+ public:
+  LSTM(std::int64_t in, std::int64_t hidden, const RecurrentOptions& options = {});
+};
+
+class GRU : public Recurrent {  // {x} or {x, h} gives {y, h}
+ public:
+  GRU(std::int64_t in, std::int64_t hidden, const RecurrentOptions& options = {});
+};
+
+}  // namespace torshq::nn
