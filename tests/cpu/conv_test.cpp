@@ -151,6 +151,16 @@ TEST_CASE("conv is right for few input channels") {
   check_conv({{2, 16, 24, 3}, 70, square(8, 8, 0)});
 }
 
+TEST_CASE("conv is right for few output channels") {
+  check_conv({{2, 19, 23, 32}, 1, square(3, 1, 1)});
+  check_conv({{1, 9, 11, 96}, 4, square(3, 2, 1), 2});
+  check_conv({{1, 21, 18, 3}, 64, square(7, 2, 3)});
+}
+
+TEST_CASE("conv is right for a 3x3 weight too large to keep transformed") {
+  check_conv({{1, 3, 111, 330}, 330, square(3, 1, 1)});
+}
+
 TEST_CASE("conv is right for 1x1 windows") {
   check_conv({{2, 13, 15, 40}, 70, square(1, 1, 0)});
   check_conv({{1, 7, 9, 256}, 130, square(1, 2, 0)});
@@ -173,9 +183,10 @@ TEST_CASE("conv over no images or no channels gives zeros") {
 }
 
 TEST_CASE("conv's epilogue is exact on every route") {
-  for (const Layer& layer : {Layer{{2, 19, 21, 3}, 21, square(3, 1, 1)}, Layer{{2, 9, 11, 32}, 70, square(3, 1, 1), 2},
-                             Layer{{1, 9, 7, 70}, 70, square(3, 2, 1), 70},
-                             Layer{{1, 9, 7, 130}, 82, square(3, 2, 1), 2}, Layer{{1, 9, 7, 20}, 3, square(3, 1, 1)}}) {
+  for (const Layer& layer :
+       {Layer{{2, 19, 21, 3}, 21, square(3, 1, 1)}, Layer{{2, 9, 11, 32}, 70, square(3, 1, 1), 2},
+        Layer{{1, 9, 7, 70}, 70, square(3, 2, 1), 70}, Layer{{1, 9, 7, 130}, 82, square(3, 2, 1), 2},
+        Layer{{1, 9, 7, 32}, 4, square(3, 1, 1), 2}}) {
     INFO(layer.str());
     product_checks::check_epilogue(layer.kernel(), dense(layer.x, 1), layer.weight(), layer.y());
   }

@@ -88,7 +88,10 @@ TEST_CASE("matmul is right for vectors and thin matrices in either orientation")
   check_each_orientation(411, 203, 7);
 }
 
-TEST_CASE("matmul keeps f32's precision over a very long sum") { check_each_orientation(2, 40000, 3); }
+TEST_CASE("matmul keeps f32's precision over a very long sum") {
+  check_each_orientation(2, 40000, 3);
+  check_each_orientation(1, 20000, 70);
+}
 
 TEST_CASE("matmul over no depth gives zeros") { check_each_orientation(5, 0, 19); }
 

@@ -91,36 +91,56 @@ inline void check_product(const Kernel& kernel, const Array& first, const Array&
   });
 }
 
-// With every stage, each choice of outputs has exactly what the stages give on the plain product.
-template <class Descriptor>
-void check_epilogue(const Descriptor& plain, const Array& first, const Array& second, const Shape& shape) {
-  Descriptor fused = plain;
-  fused.epilogue = {Epilogue::Activation::clip, -1, 6, 0, 255};
-  std::vector<Array> inputs = without_epilogue(first, second);
-  std::vector<float> stages[4];
+// What the stages whose operands are present give, one rounding at a time.
+inline std::vector<float> after_stages(std::vector<float> values, const std::vector<Array>& inputs,
+                                       const Epilogue& epilogue) {
   for (const unsigned stage : {Epilogue::kBias, Epilogue::kScale, Epilogue::kShift, Epilogue::kResidual}) {
-    inputs[stage] = dense(stage == Epilogue::kResidual ? shape : Shape{shape[-1]}, 10 + stage);
-    stages[stage] = inputs[stage].values();
+    const std::vector<float> operand = inputs[stage].values();
+    for (std::size_t at = 0; at < values.size() && inputs[stage].present; ++at) {
+      const float other = operand[at % operand.size()];
+      values[at] = stage == Epilogue::kScale ? values[at] * other : values[at] + other;
+    }
   }
+  if (epilogue.activation == Epilogue::Activation::clip) {
+    for (float& value : values) value = std::clamp(value, epilogue.clip_lo, epilogue.clip_hi);
+  }
+  return values;
+}
+
+// With these stages, each choice of outputs has exactly what the stages give on the plain product.
+template <class Descriptor>
+void check_stages(const Descriptor& plain, const Array& first, const Array& second, const Shape& shape,
+                  std::initializer_list<unsigned> stages, Epilogue::Activation activation) {
+  Descriptor fused = plain;
+  fused.epilogue = {activation, -1, 6, 0, 255};
+  std::vector<Array> inputs = without_epilogue(first, second);
+  for (const unsigned stage : stages)
+    inputs[stage] = dense(stage == Epilogue::kResidual ? shape : Shape{shape[-1]}, 10 + stage);
   inputs[Epilogue::kCodeScale] = Array({1}, std::vector<float>{0.02F});
   inputs[Epilogue::kCodeZero] = Array({1}, std::vector<float>{30});
 
   harness::for_each_isa_and_thread_count([&] {
-    std::vector<float> values = product_of(plain, first, second, shape);
-    std::vector<std::uint8_t> codes(values.size());
-    for (std::size_t at = 0; at < values.size(); ++at) {
-      const std::size_t channel = at % stages[Epilogue::kBias].size();
-      const volatile float scaled = (values[at] + stages[Epilogue::kBias][channel]) * stages[Epilogue::kScale][channel];
-      values[at] = std::clamp(scaled + stages[Epilogue::kShift][channel] + stages[Epilogue::kResidual][at], -1.F, 6.F);
-      codes[at] = static_cast<std::uint8_t>(std::clamp(std::nearbyint(values[at] / 0.02F) + 30, 0.F, 255.F));
+    const Array values(shape, after_stages(product_of(plain, first, second, shape), inputs, fused.epilogue));
+    std::vector<std::uint8_t> codes;
+    for (const float value : values.values()) {
+      codes.push_back(static_cast<std::uint8_t>(std::clamp(std::nearbyint(value / 0.02F) + 30, 0.F, 255.F)));
     }
     const Array floats(shape, DType::f32), bytes(shape, DType::u8);
     const std::vector<Array> both = harness::run(fused, inputs, {floats, bytes});
-    CHECK((both[0].values() == values));
+    CHECK((both[0].bytes == values.bytes));
     CHECK((both[1].bytes == codes));
-    CHECK((harness::run(fused, inputs, {floats, {}})[0].values() == values));
+    CHECK((harness::run(fused, inputs, {floats, {}})[0].bytes == values.bytes));
     CHECK((harness::run(fused, inputs, {{}, bytes})[1].bytes == codes));
   });
+}
+
+template <class Descriptor>
+void check_epilogue(const Descriptor& plain, const Array& first, const Array& second, const Shape& shape) {
+  using E = Epilogue;
+  check_stages(plain, first, second, shape, {E::kBias, E::kScale, E::kShift, E::kResidual}, E::Activation::clip);
+  check_stages(plain, first, second, shape, {E::kBias, E::kScale, E::kShift}, E::Activation::clip);
+  check_stages(plain, first, second, shape, {E::kBias}, E::Activation::none);
+  check_stages(plain, first, second, shape, {E::kScale}, E::Activation::none);
 }
 
 // Draws from small lists, so that a test meets many combinations without listing them.

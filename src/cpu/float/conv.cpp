@@ -1,7 +1,9 @@
 // f32 convolution: turns each pass into correlations (see correlation.hpp), and runs those as implicit products whose
 // rows are positions, whose depth is taps and input channels, and whose columns are output channels.
+#include <new>
 #include <numeric>
 
+#include "cpu/float/few_outputs.hpp"
 #include "cpu/float/float_kernels.hpp"
 #include "cpu/float/weight_gradient.hpp"
 #include "cpu/float/winograd.hpp"
@@ -30,18 +32,62 @@ class DirectPlan {
     const Boxes boxes(correlation_, by_columns ? positions : size);
     if (boxes.count() > 1) pack_all_weights(team);
     Index ways = boxes.count() * groups < 2 * threads ? threads : 1;
-    if (correlation_.depthwise) ways = std::max(ways, divide_up(correlation_.outputs, 64));
+    if (correlation_.depthwise) ways = std::max(ways, divide_up(correlation_.outputs, kDepthwiseChannels));
     const Split columns(correlation_.outputs, ways, isa_.panel);
     const Index per_box = groups * columns.parts();
     run_tasks(team, threads, boxes.count() * per_box, [&](Index task, Scratch& scratch) {
-      compute(boxes[task / per_box], task % per_box / columns.parts(), columns[task % columns.parts()], scratch);
+      const auto share_of = [&](Index index) {
+        return Share{boxes[index / per_box], index % per_box / columns.parts(), columns[index % columns.parts()]};
+      };
+      // A thread's next task is most often the following one.
+      const bool looks_ahead = shared_weights_ != nullptr && task + 1 < boxes.count() * per_box;
+      const Share share = share_of(task);
+      compute(share, looks_ahead ? look_at(share_of(task + 1), share, scratch) : nullptr, scratch);
     });
   }
 
  private:
+  static constexpr Index kDepthwiseChannels = 256;  // in one task
+
+  struct Share {
+    Box box;
+    Index group;
+    Range columns;
+  };
+
+  Range inputs_of(const Share& share) const {
+    return correlation_.depthwise ? share.columns : Range{share.group * correlation_.inputs, correlation_.inputs};
+  }
+
+  Range outputs_of(const Share& share) const {
+    return {share.group * correlation_.outputs + share.columns.first, share.columns.count};
+  }
+
+  // Positions are evenly spaced in the target, as they are in all but the phases of a strided gradient.
+  bool is_dense_target() const {
+    const Axis &y = correlation_.y, &x = correlation_.x;
+    return y.target_step == x.positions * x.target_step &&
+           correlation_.target_image_step == y.positions * y.target_step;
+  }
+  Region region_of(const Share& share) const {
+    const Box& box = share.box;
+    Region region = target_row(correlation_, box.images.first, box.rows.first, box.columns, outputs_of(share));
+    region.rows = box.positions();
+    return region;
+  }
+
+  Lookahead* look_at(const Share& next, const Share& during, Scratch& scratch) const {
+    auto* const ahead = new (scratch.take<Lookahead>(1)) Lookahead(scratch);
+    add_band_to_lookahead(correlation_, next.box, inputs_of(next), *ahead);
+    const Index tiles = tile_count(isa_, during.box.positions(), during.columns.count, correlation_.depthwise);
+    ahead->spread_over(tiles, depth_);
+    return ahead->if_any();
+  }
+
   // As many positions as keep the band in cache, and enough to pay for sweeping the weight.
   Index box_size() const {
-    const Index channels = correlation_.depthwise ? std::min<Index>(correlation_.outputs, 64) : correlation_.inputs;
+    const Index channels =
+        correlation_.depthwise ? std::min(correlation_.outputs, kDepthwiseChannels) : correlation_.inputs;
     const Index floats = channels * correlation_.y.stride * correlation_.x.stride;
     return std::clamp<Index>(16384 / std::max<Index>(floats, 1), 192, 1024);
   }
@@ -81,12 +127,12 @@ class DirectPlan {
     return {correlation_.source + corner + channels.first, image, row, pixel};
   }
 
-  void compute(const Box& box, Index group, Range columns, Scratch& scratch) const {
-    const Range inputs = correlation_.depthwise ? columns : Range{group * correlation_.inputs, correlation_.inputs};
-    const Band band = band_of(box, inputs, scratch);
+  void compute(const Share& share, Lookahead* ahead, Scratch& scratch) const {
+    const auto& [box, group, columns] = share;
+    const Band band = band_of(box, inputs_of(share), scratch);
     Product product;
     product.a = {band.data, position_offsets(correlation_, box, band, scratch),
-                 tap_offsets(correlation_, band, correlation_.inputs, channels_outer_, scratch)};
+                 tap_offsets(correlation_, band, {correlation_.inputs, 1}, channels_outer_, scratch)};
     product.b = weight_of(group).from(0, columns.first);
     if (shared_weights_ != nullptr) {
       product.panels = panels_from(isa_, shared_weights_[group], 0, columns.first);
@@ -96,24 +142,14 @@ class DirectPlan {
     product.depth = depth_;
     product.columns = columns.count;
     product.lanewise = correlation_.depthwise;
-    multiply_into_target(product, box, {group * correlation_.outputs + columns.first, columns.count}, scratch);
-  }
-
-  void multiply_into_target(const Product& product, const Box& box, Range channels, Scratch& scratch) const {
-    const Axis &y = correlation_.y, &x = correlation_.x;
-    if (y.target_step == x.positions * x.target_step && correlation_.target_image_step == y.positions * y.target_step) {
-      Region region = target_row(correlation_, box.images.first, box.rows.first, box.columns, channels);
-      region.rows = box.positions();
+    product.ahead = ahead;
+    if (is_dense_target()) {
+      const Region region = region_of(share);
       return multiply(isa_, product, output_.sums(region, scratch), scratch, &output_, region);
     }
-    // One phase of a strided gradient, whose rows lie apart in the target.
-    Rows sums{scratch.take<float>(box.positions() * channels.count), channels.count};
+    const Rows sums{scratch.take<float>(box.positions() * columns.count), columns.count};
     multiply(isa_, product, sums, scratch);
-    for (Index image = box.images.first; image < box.images.end(); ++image) {
-      for (Index row = box.rows.first; row < box.rows.end(); ++row, sums = sums.from(box.columns.count, 0)) {
-        output_.finish(sums, target_row(correlation_, image, row, box.columns, channels));
-      }
-    }
+    finish_box(correlation_, box, outputs_of(share), sums, output_);
   }
 
   const Routines& isa_;
@@ -128,6 +164,7 @@ class DirectPlan {
 void correlate(const Routines& isa, const Correlation& correlation, const Output& output, const Team& team) {
   const Scratch::Frame frame(team.scratch());
   if (winograd_pays(correlation)) return correlate_winograd(isa, correlation, output, team);
+  if (has_few_outputs(isa, correlation)) return correlate_few_outputs(isa, correlation, output, team);
   DirectPlan(isa, correlation, output, team.scratch()).run(team);
 }
 

@@ -14,6 +14,13 @@ void clear_floats(float* data, Index count) {
   if (count > 0) std::memset(data, 0, static_cast<std::size_t>(count) * sizeof(float));
 }
 
+// The source indices under some positions, less the padding.
+Range source_under(const Axis& axis, Range positions) {
+  const Index start = positions.first * axis.stride + axis.lowest();
+  const Index first = std::clamp<Index>(start, 0, axis.extent);
+  return {first, std::clamp<Index>(start + axis.reach(positions.count), 0, axis.extent) - first};
+}
+
 Index lowest_tap_distance(const Axis& axis) { return axis.first - axis.lowest(); }
 
 }  // namespace
@@ -32,28 +39,38 @@ Band copy_band(const Routines& isa, const Correlation& correlation, const Box& b
   const Axis &y = correlation.y, &x = correlation.x;
   const Index height = y.reach(box.rows.count), width = x.reach(box.columns.count);
   // Pixels a large power of two apart would compete for a few cache sets.
-  const Index pixel = channels.count + (channels.count % 128 == 0 ? kLineFloats : 0);
+  const Index pixel = channels.count + (channels.count >= 64 && channels.count * x.stride % 128 == 0 ? kLineFloats : 0);
   const Index row_floats = width * pixel, image_floats = height * row_floats;
   float* const band = scratch.take<float>(box.images.count * image_floats + kLineFloats);
 
   const Index top = box.rows.first * y.stride + y.lowest(), left = box.columns.first * x.stride + x.lowest();
-  const Index first_row = std::clamp<Index>(-top, 0, height), end_row = std::clamp<Index>(y.extent - top, 0, height);
-  const Index before = std::clamp<Index>(-left, 0, width);
-  const Index inside = std::clamp<Index>(x.extent - left, 0, width) - before;
+  const Range rows = source_under(y, box.rows), columns = source_under(x, box.columns);
   const Index source_pixel = correlation.source_channels();
   float* cleared = band;  // padding runs on from one row to the next, and is cleared in one piece
-  for (Index image = 0; image < box.images.count && inside > 0; ++image) {
-    for (Index row = first_row; row < end_row; ++row) {
-      const Index first_pixel = ((box.images.first + image) * y.extent + top + row) * x.extent + left + before;
-      float* const to = band + image * image_floats + row * row_floats + before * pixel;
+  for (Index image = 0; image < box.images.count && columns.count > 0; ++image) {
+    for (Index row = rows.first; row < rows.end(); ++row) {
+      const Index first_pixel = ((box.images.first + image) * y.extent + row) * x.extent + columns.first;
+      float* const to = band + image * image_floats + (row - top) * row_floats + (columns.first - left) * pixel;
       clear_floats(cleared, to - cleared);
-      isa.copy(correlation.source + first_pixel * source_pixel + channels.first, source_pixel, {to, pixel}, inside,
-               channels.count);
-      cleared = to + inside * pixel;
+      isa.copy(correlation.source + first_pixel * source_pixel + channels.first, source_pixel, {to, pixel},
+               columns.count, channels.count);
+      cleared = to + columns.count * pixel;
     }
   }
   clear_floats(cleared, band + box.images.count * image_floats + kLineFloats - cleared);
   return {band, image_floats, row_floats, pixel};
+}
+
+void add_band_to_lookahead(const Correlation& correlation, const Box& box, Range channels, Lookahead& ahead) {
+  const Axis &y = correlation.y, &x = correlation.x;
+  const Range rows = source_under(y, box.rows), columns = source_under(x, box.columns);
+  const Index pixel = correlation.source_channels();
+  for (Index image = box.images.first; image < box.images.end(); ++image) {
+    for (Index row = rows.first; row < rows.end() && columns.count > 0; ++row) {
+      const Index first_pixel = (image * y.extent + row) * x.extent + columns.first;
+      ahead.add_rows(correlation.source + first_pixel * pixel + channels.first, pixel, columns.count, channels.count);
+    }
+  }
 }
 
 const Index* nested_offsets(Index origin, Loop outer, Loop middle, Loop inner, Scratch& scratch) {
@@ -73,13 +90,13 @@ const Index* position_offsets(const Correlation& correlation, const Box& box, co
                         {box.columns.count, correlation.x.stride * band.pixel}, scratch);
 }
 
-const Index* tap_offsets(const Correlation& correlation, const Band& band, Index channels, bool channels_outer,
+const Index* tap_offsets(const Correlation& correlation, const Band& band, Loop channels, bool channels_outer,
                          Scratch& scratch) {
   const Axis &y = correlation.y, &x = correlation.x;
   const Index origin = lowest_tap_distance(y) * band.row + lowest_tap_distance(x) * band.pixel;
-  const Loop down{y.taps, y.spacing * band.row}, across{x.taps, x.spacing * band.pixel}, deep{channels, 1};
-  return channels_outer ? nested_offsets(origin, deep, down, across, scratch)
-                        : nested_offsets(origin, down, across, deep, scratch);
+  const Loop down{y.taps, y.spacing * band.row}, across{x.taps, x.spacing * band.pixel};
+  return channels_outer ? nested_offsets(origin, channels, down, across, scratch)
+                        : nested_offsets(origin, down, across, channels, scratch);
 }
 
 const Index* weight_offsets(const Correlation& correlation, bool channels_outer, Scratch& scratch) {
@@ -94,6 +111,14 @@ Region target_row(const Correlation& correlation, Index image, Index row, Range 
   const Index offset = correlation.target_origin + image * correlation.target_image_step +
                        row * correlation.y.target_step + columns.first * correlation.x.target_step + channels.first;
   return {offset, correlation.x.target_step, columns.count, channels.count, channels.first};
+}
+
+void finish_box(const Correlation& correlation, const Box& box, Range channels, Rows sums, const Output& output) {
+  for (Index image = box.images.first; image < box.images.end(); ++image) {
+    for (Index row = box.rows.first; row < box.rows.end(); ++row, sums = sums.from(box.columns.count, 0)) {
+      output.finish(sums, target_row(correlation, image, row, box.columns, channels));
+    }
+  }
 }
 
 }  // namespace torshq::detail::f32

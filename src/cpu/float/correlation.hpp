@@ -71,6 +71,7 @@ struct Band {
 
 // A copy, in which any pixel's channels may be read in whole vectors.
 Band copy_band(const Routines& isa, const Correlation& correlation, const Box& box, Range channels, Scratch& scratch);
+void add_band_to_lookahead(const Correlation& correlation, const Box& box, Range channels, Lookahead& ahead);
 const Index* position_offsets(const Correlation& correlation, const Box& box, const Band& band, Scratch& scratch);
 
 // One level of a nest of loops.
@@ -80,12 +81,14 @@ struct Loop {
 // The offsets that three nested loops visit, from `origin`.
 const Index* nested_offsets(Index origin, Loop outer, Loop middle, Loop inner, Scratch& scratch);
 // Of each (tap, channel) within a band, with the channel as the outer loop or the inner one.
-const Index* tap_offsets(const Correlation& correlation, const Band& band, Index channels, bool channels_outer,
+const Index* tap_offsets(const Correlation& correlation, const Band& band, Loop channels, bool channels_outer,
                          Scratch& scratch);
 // The same within the weight.
 const Index* weight_offsets(const Correlation& correlation, bool channels_outer, Scratch& scratch);
 
 // Where one row of a box goes in the target, for some of the target's channels.
 Region target_row(const Correlation& correlation, Index image, Index row, Range columns, Range channels);
+// Hands on the sums of a box, a row for each position.
+void finish_box(const Correlation& correlation, const Box& box, Range channels, Rows sums, const Output& output);
 
 }  // namespace torshq::detail::f32

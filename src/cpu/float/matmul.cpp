@@ -84,9 +84,8 @@ class MatmulPlan {
 
   // Dot products spare the transposition of b, and idle lanes, but pay for a reduction at each element.
   bool dots_pay() const {
-    if (k_ < isa_.width) return false;
     const Index thin = std::min(m_, n_);
-    return thin <= 4 || (thin <= 32 && k_ >= 8 * thin && n_ != round_up(thin, isa_.width));
+    return thin <= 24 && k_ >= 16 * thin && (m_ < n_ || n_ % isa_.width != 0);
   }
 
   void plan_tiles(Scratch& scratch) {
@@ -98,9 +97,11 @@ class MatmulPlan {
     tiles_.pack_left = a_.row_stride == 1 && a_.column_stride * k_ > kFirstLevelFloats && n_ > isa_.panel;
     if (b_.column_stride != 1) return;
     const bool small = k_ * b_.row_stride <= kFirstLevelFloats;
-    const bool few_rows = m_ <= 4 * kTileRows;
+    const bool few_rows = m_ <= kTileRows * divide_up(isa_.panel, kLineFloats);
     if (small || few_rows) tiles_.reading = Product::Reading::in_place;
-    if (few_rows && !small && b_.row_stride > 4 * kLineFloats) tiles_.depth_block = kLineFloats;
+    // The processor follows only so many streams, and each row of b is one.
+    if (few_rows && !small && b_.row_stride > 4 * kLineFloats)
+      tiles_.depth_block = m_ == 1 ? kVectorDepth : m_ < 4 ? 16 : 32;
   }
 
   // Threads that share columns each pack them, so columns are dealt first, unless there are far more rows.

@@ -27,12 +27,13 @@ class Output {
 
   // Room for a region's sums: the f32 output itself, if there is one.
   Rows sums(const Region& region, Scratch& scratch) const;
+  void add_to_lookahead(const Region& region, Lookahead& ahead) const;
   // The sums may lie anywhere.
   void finish(Rows sums, const Region& region) const;
 
  private:
   const BoundEpilogue& stages_;
-  bool identity_;
+  bool identity_, per_channel_;
 };
 
 // Runs `body` with a call's output. The epilogue's own type stays out of sight, because it brings in the intrinsics.

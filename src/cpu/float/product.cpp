@@ -35,15 +35,17 @@ struct Sweep {
   const Region& region;
 
   // All rows and all of the depth, against one block of columns.
-  void run(Range columns, bool pack, Scratch& scratch) const {
+  void run(Range columns, Range next_columns, bool pack, Scratch& scratch) const {
     const Scratch::Frame frame(scratch);
-    const Split depths = Split::by_size(product.depth, product.depth_block, kLineFloats);
+    const Split depths = Split::by_size(product.depth, product.depth_block, std::min(product.depth_block, kLineFloats));
     const Panels buffer = pack ? take_panels(isa, depths.largest(), columns.count, scratch) : Panels{};
     std::optional<StripPacker> packer;
     if (product.pack_left) packer.emplace(isa, depths.largest(), scratch);
+    std::optional<Lookahead> own;
 
     for (Index part = 0; part < depths.parts(); ++part) {
       const Range depth = depths[part];
+      const bool last = part + 1 == depths.parts();
       if (pack) isa.pack(product.b.from(depth.first, columns.first), buffer, depth.count, columns.count);
       Block block;
       block.b = pack ? buffer : panels_from(isa, product.panels, depth.first, columns.first);
@@ -51,17 +53,31 @@ struct Sweep {
       block.columns = columns.count;
       block.accumulate = product.accumulate || part > 0;
       block.lanewise = product.lanewise;
-      for (Index row = 0; row < product.rows; row += kStripRows) {
-        block.rows = std::min(kStripRows, product.rows - row);
-        block.a = product.a.from(row, depth.first);
-        if (product.lanewise) block.a.data += columns.first;
-        if (packer) block.a = packer->pack(block.a, block.rows, depth.count);
-        block.c = sums.from(row, columns.first);
-        isa.multiply(block);
-        if (output != nullptr && part + 1 == depths.parts()) {
-          output->finish(block.c, region.part({row, block.rows}, columns));
-        }
+      block.ahead = product.ahead;
+      if (pack && product.ahead == nullptr && (!last || next_columns.count > 0)) {
+        if (!own) own.emplace(scratch);
+        block.ahead = look_at(depths[last ? 0 : part + 1], last ? next_columns : columns, block, *own);
       }
+      run_strips(block, depth.first, columns, packer ? &*packer : nullptr, last);
+    }
+  }
+
+  Lookahead* look_at(Range depth, Range columns, const Block& during, Lookahead& ahead) const {
+    ahead.clear();
+    add_to_lookahead(product.b.from(depth.first, columns.first), depth.count, columns.count, ahead);
+    ahead.spread_over(tile_count(isa, product.rows, during.columns), during.depth);
+    return ahead.if_any();
+  }
+
+  void run_strips(Block& block, Index k, Range columns, const StripPacker* packer, bool finish) const {
+    for (Index row = 0; row < product.rows; row += kStripRows) {
+      block.rows = std::min(kStripRows, product.rows - row);
+      block.a = product.a.from(row, k);
+      if (product.lanewise) block.a.data += columns.first;
+      if (packer != nullptr) block.a = packer->pack(block.a, block.rows, block.depth);
+      block.c = sums.from(row, columns.first);
+      isa.multiply(block);
+      if (output != nullptr && finish) output->finish(block.c, region.part({row, block.rows}, columns));
     }
   }
 };
@@ -74,7 +90,7 @@ void multiply(const Routines& isa, const Product& product, Rows sums, Scratch& s
   Index columns = product.columns;
   if (product.reading == Product::Reading::in_place && columns % isa.width != 0) {
     columns -= columns % isa.panel;
-    sweep.run({columns, product.columns - columns}, true, scratch);
+    sweep.run({columns, product.columns - columns}, {}, true, scratch);
     if (columns == 0) return;
   }
   // Wider blocks would save little, and would push a strip of sums out of cache before its epilogue.
@@ -83,7 +99,8 @@ void multiply(const Routines& isa, const Product& product, Rows sums, Scratch& s
   const Index block = round_up(std::min(isa.block_floats / depth, widest), isa.panel);
   const Split blocks = Split::by_size(columns, block, isa.panel);
   for (Index part = 0; part < blocks.parts(); ++part) {
-    sweep.run(blocks[part], product.reading == Product::Reading::pack, scratch);
+    sweep.run(blocks[part], part + 1 < blocks.parts() ? blocks[part + 1] : Range{},
+              product.reading == Product::Reading::pack, scratch);
   }
 }
 
@@ -99,6 +116,17 @@ Panels panels_from(const Routines& isa, const Panels& panels, Index k, Index col
 
 Panels as_panels(const Routines& isa, const float* data, Index stride) {
   return {const_cast<float*>(data), stride, isa.panel};
+}
+
+void add_to_lookahead(const Right& operand, Index depth, Index columns, Lookahead& ahead) {
+  if (depth == 0) return;
+  const Index extent = operand.steps[depth - 1] - operand.steps[0] + 1;
+  if (extent > 0 && extent <= std::min(operand.column_stride, 2 * depth)) {
+    ahead.add_rows(operand.data + operand.steps[0], operand.column_stride, columns, extent);
+  } else if (operand.column_stride <= 2 * kLineFloats) {
+    for (Index k = 0; k < depth; ++k)
+      ahead.add(operand.data + operand.steps[k], (columns - 1) * operand.column_stride + 1);
+  }
 }
 
 const Index* progression(Index count, Index stride, Scratch& scratch) {

@@ -2,7 +2,8 @@
 //
 // A tile of 6 rows by one panel of columns lives in registers. The left operand is broadcast from where it lies. The
 // right one is packed, a block at a time, to fit the second-level cache, and every strip of rows sweeps that block.
-// The epilogue follows each strip while it is still in cache.
+// Meanwhile the next block is prefetched (see lookahead.hpp). The epilogue follows each strip while it is still in
+// cache.
 //
 // An element is the sum, in order, of its depth blocks, each a chain of multiply-adds in order of k. Depth blocks
 // follow from the whole product's shape, so rows and columns can be dealt to threads in any way without changing a bit.
@@ -31,6 +32,8 @@ struct Product {
   bool accumulate = false;
   // The left operand's rows are adjacent in memory and its steps far apart, so strips of it are worth copying.
   bool pack_left = false;
+  // What the caller needs next. Without it, each block of the right operand fetches the one after it.
+  Lookahead* ahead = nullptr;
 };
 
 // Sums into `sums`; then, given an output, finishes them as its `region`.
@@ -43,6 +46,11 @@ Panels take_panels(const Routines& isa, Index depth, Index columns, Scratch& scr
 Panels panels_from(const Routines& isa, const Panels& panels, Index k, Index column);
 // A row-major matrix, read where it lies.
 Panels as_panels(const Routines& isa, const float* data, Index stride);
+
+void add_to_lookahead(const Right& operand, Index depth, Index columns, Lookahead& ahead);
+inline Index tile_count(const Routines& isa, Index rows, Index columns, bool lanewise = false) {
+  return divide_up(rows, kTileRows) * divide_up(columns, lanewise ? isa.width : isa.panel);
+}
 
 // The table 0, stride, 2 * stride...
 const Index* progression(Index count, Index stride, Scratch& scratch);

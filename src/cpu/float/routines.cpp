@@ -18,7 +18,18 @@ namespace torshq::detail::f32 {
 
 const Routines& routines() { return *TORSHQ_DISPATCH(kFloatRoutinesAddress); }
 
-Output::Output(const BoundEpilogue& stages) : stages_(stages), identity_(stages.is_identity()) {}
+Output::Output(const BoundEpilogue& stages)
+    : stages_(stages),
+      identity_(stages.is_identity()),
+      per_channel_(
+          stages.codes == nullptr && stages.residual == nullptr &&
+          (stages.activation == Epilogue::Activation::none || stages.activation == Epilogue::Activation::clip)) {}
+
+void Output::add_to_lookahead(const Region& region, Lookahead& ahead) const {
+  for (const float* data : {stages_.residual, static_cast<const float*>(stages_.values)}) {
+    if (data != nullptr) ahead.add_rows(data + region.offset, region.stride, region.rows, region.columns);
+  }
+}
 
 Rows Output::sums(const Region& region, Scratch& scratch) const {
   if (stages_.values != nullptr) return {stages_.values + region.offset, region.stride};
@@ -28,8 +39,9 @@ Rows Output::sums(const Region& region, Scratch& scratch) const {
 
 void Output::finish(Rows sums, const Region& region) const {
   if (!identity_) {
-    TORSHQ_DISPATCH(finish_tile)
-    (stages_, {sums.data, sums.stride, region.rows, region.columns, region.channel, region.offset, region.stride});
+    const auto finish_any = per_channel_ ? TORSHQ_DISPATCH(finish_per_channel) : TORSHQ_DISPATCH(finish_tile);
+    finish_any(stages_,
+               {sums.data, sums.stride, region.rows, region.columns, region.channel, region.offset, region.stride});
   } else if (float* const values = stages_.values + region.offset; values != sums.data) {
     routines().copy(sums.data, sums.stride, {values, region.stride}, region.rows, region.columns);
   }

@@ -1,12 +1,12 @@
 // The few vector loops that every f32 product is built from. They exist once for each ISA; the code that plans, blocks
 // and threads a product is plain C++, compiled once, and reaches them through a table.
 #pragma once
-#include "cpu/float/ranges.hpp"
+#include "cpu/float/lookahead.hpp"
 
 namespace torshq::detail::f32 {
 
 inline constexpr Index kTileRows = 6;
-inline constexpr Index kLineFloats = 16;  // a cache line, and the widest vector
+inline constexpr Index kVectorDepth = 8;  // a block of one row has its own loop at this depth
 
 // Element (row, column) is data[row * stride + column].
 struct Rows {
@@ -51,6 +51,7 @@ struct Block {
   bool accumulate = false;
   // Each column has a left operand of its own, one float further on: a depthwise convolution. Read in whole vectors.
   bool lanewise = false;
+  Lookahead* ahead = nullptr;
 };
 
 // c = a b^T, for operands that are both contiguous along k.

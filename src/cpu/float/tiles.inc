@@ -9,16 +9,26 @@ TORSHQ_INLINE float* panel_column(const f32::Panels& panels, f32::Index column) 
 
 TORSHQ_INLINE int lanes_within(f32::Index count) { return static_cast<int>(std::min<f32::Index>(count, kLanes)); }
 
-// A tile at the edge of a block goes through memory, which keeps the tiles' own code small.
-TORSHQ_NOINLINE inline void store_edge_tile(const float* tile, f32::Rows to, f32::Index rows, f32::Index columns,
+// A tile whose last vector is not full goes through memory, which keeps the tiles' own code small.
+TORSHQ_NOINLINE inline void store_edge_tile(f32::Rows tile, f32::Rows to, f32::Index rows, f32::Index columns,
                                             bool accumulate) {
   for (f32::Index row = 0; row < rows; ++row) {
     for (f32::Index column = 0; column < columns; column += kLanes) {
       float* const target = to.data + row * to.stride + column;
       const int count = lanes_within(columns - column);
-      const F32 sum = load(tile + row * kPanelColumns + column);
+      const F32 sum = load(tile.from(row, column).data);
       store_first(target, accumulate ? sum + load_first(target, count) : sum, count);
     }
+  }
+}
+
+// A deep tile has time to fetch the lines that it will store to.
+TORSHQ_INLINE void prefetch_tile(f32::Rows tile, int rows, int columns) {
+  auto line = reinterpret_cast<std::uintptr_t>(tile.data);
+  for (int row = 0; row < rows; ++row, line += static_cast<std::uintptr_t>(tile.stride) * sizeof(float)) {
+    TORSHQ_UNROLL
+    for (int at = 0; at < columns; at += f32::kLineFloats)
+      f32::prefetch(line + static_cast<unsigned>(at) * sizeof(float));
   }
 }
 
@@ -31,41 +41,47 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
 
   const float* b = panel_column(block.b, column);
   const f32::Index b_step = block.b.step;
-  for (const f32::Index *step = block.a.steps, *end = step + block.depth; step != end; ++step, b += b_step) {
-    const f32::Index offset = kLanewise ? *step + column : *step;
-    F32 right[kVectors];
-    TORSHQ_UNROLL
-    for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
-    TORSHQ_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      const F32 left = kLanewise ? load(a[i] + offset) : splat(a[i][offset]);
-      TORSHQ_UNROLL
-      for (int j = 0; j < kVectors; ++j) sums[i * kVectors + j] = mul_add(left, right[j], sums[i * kVectors + j]);
+  for (const f32::Index *step = block.a.steps, *end = step + block.depth; step != end;) {
+    const f32::Index* pause = end;
+    if (block.ahead != nullptr) {
+      block.ahead->advance();
+      pause = step + std::min<f32::Index>(end - step, f32::Lookahead::kSteps);
     }
+    do {
+      const f32::Index offset = kLanewise ? *step + column : *step;
+      F32 right[kVectors];
+      TORSHQ_UNROLL
+      for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
+      TORSHQ_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        const F32 left = kLanewise ? load(a[i] + offset) : splat(a[i][offset]);
+        TORSHQ_UNROLL
+        for (int j = 0; j < kVectors; ++j) sums[i * kVectors + j] = mul_add(left, right[j], sums[i * kVectors + j]);
+      }
+      b += b_step;
+    } while (++step != pause);
   }
 
   const f32::Index rows = std::min<f32::Index>(kRows, block.rows - row);
   const f32::Index columns = std::min<f32::Index>(kVectors * kLanes, block.columns - column);
-  const bool whole = rows == kRows && columns == kVectors * kLanes;
   const f32::Rows target = block.c.from(row, column);
+  const bool whole = columns == kVectors * kLanes;
+  alignas(64) float edge[kRows * kVectors * kLanes];
+  const f32::Rows to = whole ? target : f32::Rows{edge, kVectors * kLanes};
+  float* lines[kRows] = {to.data};
+  TORSHQ_UNROLL
+  for (int i = 1; i < kRows; ++i) lines[i] = lines[i - 1] + (i < rows ? to.stride : 0);
   if (whole && block.accumulate) {
     TORSHQ_UNROLL
-    for (int at = 0; at < kRows * kVectors; ++at) {
-      sums[at] = sums[at] + load(target.data + at / kVectors * target.stride + at % kVectors * kLanes);
-    }
+    for (int at = 0; at < kRows * kVectors; ++at)
+      sums[at] = sums[at] + load(lines[at / kVectors] + at % kVectors * kLanes);
   }
-  alignas(64) float edge[kRows * kPanelColumns];
-  float* to = whole ? target.data : edge;
-  const f32::Index stride = whole ? target.stride : kPanelColumns;
   TORSHQ_UNROLL
-  for (int i = 0; i < kRows; ++i, to += stride) {
-    TORSHQ_UNROLL
-    for (int j = 0; j < kVectors; ++j) store(to + j * kLanes, sums[i * kVectors + j]);
-  }
-  if (!whole) store_edge_tile(edge, target, rows, columns, block.accumulate);
+  for (int at = 0; at < kRows * kVectors; ++at) store(lines[at / kVectors] + at % kVectors * kLanes, sums[at]);
+  if (!whole) store_edge_tile(to, target, rows, columns, block.accumulate);
 }
 
-// Rows past the block's end repeat its last.
+// Rows past the block's end repeat its last, and store the same values over it.
 template <int kRows, int kVectors, bool kLanewise = false>
 TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::Range rows, f32::Range columns) {
   for (f32::Index row = rows.first; row < rows.end(); row += kRows) {
@@ -73,6 +89,7 @@ TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::Range rows, f3
     TORSHQ_UNROLL
     for (int i = 0; i < kRows; ++i) a[i] = block.a.data + block.a.rows[std::min(row + i, block.rows - 1)];
     for (f32::Index column = columns.first; column < columns.end(); column += kVectors * kLanes) {
+      if (block.depth >= 64) prefetch_tile(block.c.from(row, column), kRows, kVectors * kLanes);
       multiply_tile<kRows, kVectors, kLanewise>(block, a, row, column);
     }
   }
@@ -88,17 +105,35 @@ void multiply_panels(const f32::Block& block, f32::Range columns) {
   const f32::Index odd = block.rows % f32::kTileRows;
   const f32::Index rest = odd == 5 ? 0 : odd > 2 || odd == 0 || block.rows == odd ? odd : odd + f32::kTileRows;
   if (block.rows > rest) multiply_tiles<f32::kTileRows, kVectors>(block, {0, block.rows - rest}, columns);
-  if (rest > 2) {
+  if (rest > 1) {
     multiply_tiles<4, kVectors>(block, {block.rows - rest, rest}, columns);
-  } else if (rest > 0) {
+  } else if (rest == 1) {
     multiply_tiles<1, kVectors>(block, {0, rest}, columns);
+  }
+}
+
+// A tile's arithmetic for one short row, which stays in registers while whole panels stream past.
+inline void multiply_vector(const f32::Block block, f32::Index columns) {
+  F32 left[f32::kVectorDepth];
+  TORSHQ_UNROLL
+  for (int k = 0; k < f32::kVectorDepth; ++k) left[k] = splat(block.a.data[block.a.rows[0] + block.a.steps[k]]);
+  for (f32::Index column = 0; column < columns; column += kLanes) {
+    const float* const b = panel_column(block.b, column);
+    F32 sum = splat(0.0F);
+    TORSHQ_UNROLL
+    for (int k = 0; k < f32::kVectorDepth; ++k) sum = mul_add(left[k], load(b + k * block.b.step), sum);
+    store(block.c.data + column, block.accumulate ? sum + load(block.c.data + column) : sum);
   }
 }
 
 inline void multiply_block(const f32::Block& block) {
   if (block.lanewise) return multiply_tiles<f32::kTileRows, 1, true>(block, {0, block.rows}, {0, block.columns});
-  const f32::Index whole = block.columns / kPanelColumns * kPanelColumns;
-  if (whole > 0) multiply_panels<kPanelVectors>(block, {0, whole});
+  const f32::Index whole = block.columns - block.columns % kPanelColumns;
+  if (block.rows == 1 && block.depth == f32::kVectorDepth) {
+    multiply_vector(block, whole);
+  } else if (whole > 0) {
+    multiply_panels<kPanelVectors>(block, {0, whole});
+  }
   if (whole < block.columns) multiply_panels<kPanelVectors>(block, {whole, block.columns - whole});
 }
 

@@ -5,6 +5,9 @@
 namespace torshq::detail::f32 {
 namespace {
 
+// So few taps and inputs that dy is best streamed from where it lies.
+bool is_shallow(const Correlation& correlation) { return correlation.taps() * correlation.inputs <= 5 * kTileRows; }
+
 class WeightGradientPlan {
  public:
   WeightGradientPlan(const Routines& isa, const Correlation& correlation, const float* dy)
@@ -12,9 +15,10 @@ class WeightGradientPlan {
         correlation_(correlation),
         dy_(dy),
         winograd_(winograd_pays(correlation)),
-        boxes_(winograd_ ? Boxes(winograd_tiles(correlation), 64) : Boxes(correlation, 256)),
+        boxes_(winograd_ ? Boxes(winograd_tiles(correlation), 64)
+                         : Boxes(correlation, is_shallow(correlation) ? 512 : 256)),
         inputs_(Split::by_size(correlation.inputs, correlation.taps() < 4 ? 192 : 64, kLineFloats)),
-        outputs_(Split::by_size(correlation.outputs, 64, kLineFloats)),
+        outputs_(Split::by_size(correlation.outputs, winograd_ ? 64 : 256, kLineFloats)),
         blocks_(correlation.groups * outputs_.parts() * inputs_.parts()),
         slices_(boxes_.count(), slice_count()),
         stride_(round_up(outputs_.largest(), kLineFloats)),
@@ -71,28 +75,43 @@ class WeightGradientPlan {
       return winograd_weight_gradient(isa_, correlation_, dy_, boxes_, slice, channels.source, channels.outputs, sums,
                                       scratch);
     }
+    Lookahead ahead(scratch);
     for (Index index = slice.first; index < slice.end(); ++index) {
-      sum_box(channels, boxes_[index], index > slice.first, sums, scratch);
+      ahead.clear();
+      if (index + 1 < slice.end() && !is_shallow(correlation_)) look_at(channels, boxes_[index + 1], ahead);
+      sum_box(channels, boxes_[index], index > slice.first, sums, ahead.if_any(), scratch);
     }
   }
 
-  void sum_box(const Channels& channels, const Box& box, bool accumulate, Rows sums, Scratch& scratch) const {
+  const float* dy_of(const Channels& channels, const Box& box) const {
+    return dy_ + target_row(correlation_, box.images.first, box.rows.first, box.columns, channels.outputs).offset;
+  }
+
+  void look_at(const Channels& channels, const Box& box, Lookahead& ahead) const {
+    add_band_to_lookahead(correlation_, box, channels.source, ahead);
+    ahead.add_rows(dy_of(channels, box), correlation_.target_channels(), box.positions(), channels.outputs.count);
+    const Index rows = correlation_.taps() * channels.inputs.count;
+    ahead.spread_over(tile_count(isa_, rows, channels.outputs.count), box.positions());
+  }
+
+  void sum_box(const Channels& channels, const Box& box, bool accumulate, Rows sums, Lookahead* ahead,
+               Scratch& scratch) const {
     const Scratch::Frame frame(scratch);
     const Band band = copy_band(isa_, correlation_, box, channels.source, scratch);
     const Index dy_pixel = correlation_.target_channels();
-    const float* const dy =
-        dy_ + target_row(correlation_, box.images.first, box.rows.first, box.columns, channels.outputs).offset;
+    const float* const dy = dy_of(channels, box);
     Product product;
-    product.a = {band.data, tap_offsets(correlation_, band, channels.inputs.count, false, scratch),
+    product.a = {band.data, tap_offsets(correlation_, band, {channels.inputs.count, 1}, false, scratch),
                  position_offsets(correlation_, box, band, scratch)};
     product.b = {dy, progression(box.positions(), dy_pixel, scratch), 1};
     product.panels = as_panels(isa_, dy, dy_pixel);
     product.rows = correlation_.taps() * channels.inputs.count;
     product.depth = box.positions();
     product.columns = channels.outputs.count;
-    if (dy_pixel <= isa_.panel || product.rows <= 4 * kTileRows) product.reading = Product::Reading::in_place;
+    if (dy_pixel <= isa_.panel || is_shallow(correlation_)) product.reading = Product::Reading::in_place;
     product.lanewise = correlation_.depthwise;
     product.accumulate = accumulate;
+    product.ahead = ahead;
     multiply(isa_, product, sums, scratch);
   }
 

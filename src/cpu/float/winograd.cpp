@@ -57,20 +57,26 @@ class WinogradPlan {
         channel_steps_(progression(kPlaneBlock, 1, scratch)) {}
 
   void run(const Team& team) {
-    constexpr Index kBoxTiles = 54;
+    constexpr Index kBoxTiles = 54, kMostSharedFloats = 1 << 21;
     const Index threads = useful_threads(team, correlation_.multiply_adds());
     const Index all_tiles = tiles_.positions();
-    const bool by_outputs = all_tiles <= 2 * kBoxTiles && correlation_.groups * outputs_.parts() >= threads;
-    const Boxes boxes(tiles_, by_outputs ? all_tiles : std::min(kBoxTiles, divide_up(all_tiles, threads)));
-    if (boxes.count() > 1) spread_all_weights(team);
-    const Split shares(outputs_.parts(), boxes.count() * correlation_.groups < 2 * threads ? threads : 1);
+    // Threads that take outputs spread their own weights, which needs larger boxes to pay.
+    const bool by_outputs = (all_tiles <= 2 * kBoxTiles || block_count() * block_floats() > kMostSharedFloats) &&
+                            correlation_.groups * outputs_.parts() >= threads;
+    const Boxes boxes(tiles_, by_outputs ? 3 * kBoxTiles : std::min(kBoxTiles, divide_up(all_tiles, threads)));
+    if (!by_outputs) spread_all_weights(team);
+    const Split shares(outputs_.parts(), by_outputs || boxes.count() * correlation_.groups < threads ? threads : 1);
     const Index per_box = correlation_.groups * shares.parts();
     run_tasks(team, threads, boxes.count() * per_box, [&](Index task, Scratch& scratch) {
-      compute(boxes[task / per_box], task % per_box / shares.parts(), shares[task % shares.parts()], scratch);
+      // A thread's next task is most often the following one.
+      const Index box = task / per_box;
+      const Box next = box + 1 < boxes.count() && per_box == 1 ? boxes[box + 1] : Box{};
+      compute(boxes[box], next, task % per_box / shares.parts(), shares[task % shares.parts()], scratch);
     });
   }
 
  private:
+  Index block_count() const { return correlation_.groups * outputs_.parts() * inputs_.parts(); }
   Index block_floats() const { return Planes::floats(inputs_.largest(), outputs_.largest()); }
   Planes block_at(float* memory) const { return {memory, inputs_.largest(), outputs_.largest()}; }
   Planes shared_block(Index group, Index output_part, Index input_part) const {
@@ -79,7 +85,7 @@ class WinogradPlan {
   }
 
   void spread_all_weights(const Team& team) {
-    const Index blocks = correlation_.groups * outputs_.parts() * inputs_.parts();
+    const Index blocks = block_count();
     shared_weights_ = team.scratch().take<float>(blocks * block_floats());
     run_tasks(team, team.size(), blocks, [&](Index block, Scratch& scratch) {
       const Index input_part = block % inputs_.parts(), line = block / inputs_.parts();
@@ -91,7 +97,6 @@ class WinogradPlan {
 
   void spread_weights(Index group, Range outputs, Range inputs, const Planes& planes, Scratch& scratch) const {
     const Scratch::Frame frame(scratch);
-    const Right weight{correlation_.weight + group * correlation_.group_step, weight_steps_, correlation_.output_step};
     float* const taps = scratch.take<float>(kLineFloats * 9 * planes.stride);
     // Taps that run backwards over the source are read backwards.
     const Index direction = correlation_.y.spacing;
@@ -99,17 +104,52 @@ class WinogradPlan {
                        direction * planes.stride};
     for (Index input = 0; input < inputs.count; input += kLineFloats) {
       const Index count = std::min(kLineFloats, inputs.count - input);
-      isa_.pack(weight.from(9 * (inputs.first + input), outputs.first), as_panels(isa_, taps, planes.stride), 9 * count,
-                outputs.count);
+      isa_.pack(weight_of(group).from(9 * (inputs.first + input), outputs.first), as_panels(isa_, taps, planes.stride),
+                9 * count, outputs.count);
       isa_.spread_weight(from, planes.from_row(input), count, outputs.count);
     }
   }
 
-  void compute(const Box& box, Index group, Range output_parts, Scratch& scratch) const {
+  // While one block is multiplied: the next block's weights, and, in the last block, the output and the next source.
+  Lookahead* look_past(const Box& box, const Box& next, Index group, Range output_parts, Index input_part,
+                       Lookahead& ahead) const {
+    const Range outputs = outputs_[output_parts.first];
+    const bool last_input = input_part + 1 == inputs_.parts(), last = last_input && output_parts.count == 1;
+    ahead.clear();
+    if (!last) add_weights(group, output_parts.first + (last_input ? 1 : 0), last_input ? 0 : input_part + 1, ahead);
+    if (last) add_band_to_lookahead(tiles_, next, {0, correlation_.inputs}, ahead);
+    for (Index image = box.images.first; image < box.images.end() && last_input; ++image) {
+      for (Index row = 2 * box.rows.first; row < std::min(2 * box.rows.end(), correlation_.y.positions); ++row) {
+        output_.add_to_lookahead(target_row(correlation_, image, row, pixel_columns(box), channels_of(group, outputs)),
+                                 ahead);
+      }
+    }
+    ahead.spread_over(kPlanes * tile_count(isa_, box.positions(), outputs.count), inputs_[input_part].count);
+    return ahead.if_any();
+  }
+
+  void add_weights(Index group, Index output_part, Index input_part, Lookahead& ahead) const {
+    if (shared_weights_ != nullptr) return ahead.add(shared_block(group, output_part, input_part).data, block_floats());
+    const Range outputs = outputs_[output_part], inputs = inputs_[input_part];
+    add_to_lookahead(weight_of(group).from(9 * inputs.first, outputs.first), 9 * inputs.count, outputs.count, ahead);
+  }
+
+  Right weight_of(Index group) const {
+    return {correlation_.weight + group * correlation_.group_step, weight_steps_, correlation_.output_step};
+  }
+  Range channels_of(Index group, Range outputs) const {
+    return {group * correlation_.outputs + outputs.first, outputs.count};
+  }
+  Range pixel_columns(const Box& box) const {
+    return {2 * box.columns.first, std::min(2 * box.columns.count, correlation_.x.positions - 2 * box.columns.first)};
+  }
+
+  void compute(const Box& box, const Box& next, Index group, Range output_parts, Scratch& scratch) const {
     const Range channels{group * correlation_.inputs, correlation_.inputs};
     const Planes data = spread_box(isa_, isa_.spread_input, tiles_, box, channels, scratch);
     const Planes sums(box.positions(), outputs_.largest(), scratch);
     float* const own_weights = shared_weights_ == nullptr ? scratch.take<float>(block_floats()) : nullptr;
+    Lookahead ahead(scratch);
     Block block;
     block.a = {nullptr, progression(box.positions(), data.stride, scratch), channel_steps_};
     block.rows = box.positions();
@@ -123,6 +163,7 @@ class WinogradPlan {
         if (own_weights != nullptr) spread_weights(group, outputs, inputs, weights, scratch);
         block.depth = inputs.count;
         block.accumulate = input_part > 0;
+        block.ahead = look_past(box, next, group, {output_part, output_parts.end() - output_part}, input_part, ahead);
         for (Index plane = 0; plane < kPlanes; ++plane) {
           block.a.data = data[plane].data + inputs.first;
           block.b = as_panels(isa_, weights[plane].data, weights.stride);
@@ -130,7 +171,7 @@ class WinogradPlan {
           isa_.multiply(block);
         }
       }
-      finish(box, sums, {group * correlation_.outputs + outputs.first, outputs.count}, scratch);
+      finish(box, sums, channels_of(group, outputs), scratch);
     }
   }
 
@@ -139,8 +180,7 @@ class WinogradPlan {
     const Scratch::Frame frame(scratch);
     const Index line = 2 * box.columns.count * sums.stride;
     float* const pixels = scratch.take<float>(2 * line);
-    const Index left = 2 * box.columns.first;
-    const Range columns{left, std::min(2 * box.columns.count, correlation_.x.positions - left)};
+    const Range columns = pixel_columns(box);
     Index tile = 0;
     for (Index image = box.images.first; image < box.images.end(); ++image) {
       for (Index row = 2 * box.rows.first; row < 2 * box.rows.end(); row += 2, tile += box.columns.count) {
@@ -199,6 +239,7 @@ void winograd_weight_gradient(const Routines& isa, const Correlation& correlatio
                               Range slice, Range inputs, Range outputs, Rows sums, Scratch& scratch) {
   const Correlation x_tiles = winograd_tiles(correlation), dy_tiles = gradient_tiles(correlation, dy);
   const Planes totals(inputs.count, outputs.count, scratch);
+  Lookahead ahead(scratch);
   Block block;
   block.a.rows = progression(inputs.count, 1, scratch);
   block.rows = inputs.count;
@@ -211,6 +252,13 @@ void winograd_weight_gradient(const Routines& isa, const Correlation& correlatio
     block.a.steps = progression(box.positions(), data.stride, scratch);
     block.depth = box.positions();
     block.accumulate = index > slice.first;
+    ahead.clear();
+    if (index + 1 < slice.end()) {
+      add_band_to_lookahead(x_tiles, boxes[index + 1], inputs, ahead);
+      add_band_to_lookahead(dy_tiles, boxes[index + 1], outputs, ahead);
+      ahead.spread_over(kPlanes * tile_count(isa, block.rows, block.columns), block.depth);
+    }
+    block.ahead = ahead.if_any();
     for (Index plane = 0; plane < kPlanes; ++plane) {
       block.a.data = data[plane].data;
       block.b = as_panels(isa, gradient[plane].data, gradient.stride);

@@ -3,8 +3,8 @@
 // Tiles of the input and the weight are each spread over 16 planes, plane meets plane in an ordinary product over
 // channels, and the 16 results fold into a tile. The weight's gradient is the transposed algorithm: the product runs
 // over tiles, and folds into 3x3 taps. All coefficients are 1 or 1/2, so the error stays that of a direct sum; larger
-// tiles would save more and lose a digit. The weight is spread anew in each call: once for all threads, or, when the
-// image is so small that nothing would read it twice, block by block straight into cache.
+// tiles would save more and lose a digit. The weight is spread anew in each call: once for all threads, or, when it is
+// too large for cache or the image too small to read it twice, block by block straight into cache.
 #pragma once
 #include "cpu/float/correlation.hpp"
 
