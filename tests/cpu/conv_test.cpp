@@ -143,6 +143,7 @@ TEST_CASE("conv keeps f32's precision on 3x3 windows with many channels") {
   check_conv({{2, 6, 9, 36}, 32, {{3, 3}, {1, 1}, {3, 0}}, 2});
   check_conv({{1, 4, 301, 16}, 16, square(3, 1, 1)});
   check_conv({{44, 6, 8, 16}, 16, square(3, 1, 1)});
+  check_conv({{1, 21, 18, 16}, 17, square(6, 2, 2)});  // each phase of its input's gradient is 3x3
 }
 
 TEST_CASE("conv is right for few input channels") {
@@ -158,7 +159,7 @@ TEST_CASE("conv is right for few output channels") {
 }
 
 TEST_CASE("conv is right for a 3x3 weight too large to keep transformed") {
-  check_conv({{1, 3, 111, 330}, 330, square(3, 1, 1)});
+  check_conv({{1, 2, 3, 340}, 330, square(3, 1, 14)});
 }
 
 TEST_CASE("conv is right for 1x1 windows") {

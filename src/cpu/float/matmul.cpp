@@ -84,8 +84,9 @@ class MatmulPlan {
 
   // Dot products spare the transposition of b, and idle lanes, but pay for a reduction at each element.
   bool dots_pay() const {
-    const Index thin = std::min(m_, n_);
-    return thin <= 24 && k_ >= 16 * thin && (m_ < n_ || n_ % isa_.width != 0);
+    constexpr Index kThin = 24;
+    if (m_ < n_) return m_ <= kThin && k_ >= 16 * m_;
+    return n_ <= kThin && k_ >= 8 * n_ && n_ % isa_.width != 0;
   }
 
   void plan_tiles(Scratch& scratch) {
