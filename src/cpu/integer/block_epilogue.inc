@@ -32,33 +32,77 @@ struct ClippedQuantizer {
   I32 zero;
 };
 
-TORSHQ_INLINE F32 block_sum(const BlockSums& block, std::int64_t at) {
-  return block.sums != nullptr ? to_float(load(block.sums + at)) : load(block.totals + at);
+// One vector of channels on its way down the rows.
+template <bool kValues, bool kCodes>
+struct ColumnFinisher {
+  // Each result is a long chain of dependent steps, so several rows go through each stage together.
+  template <int kRows>
+  TORSHQ_INLINE void finish_rows(const BoundEpilogue& stages, const BlockSums& block, const ClippedQuantizer& quantizer,
+                                 std::int64_t row) const {
+    const std::int64_t at = row * kBlockColumns + column, stride = block.place.output_stride;
+    const std::int64_t position = kept_in_a_register(block.place.position + row * stride + column);
+    F32 v[kRows];
+    if (block.sums != nullptr) {
+      TORSHQ_UNROLL
+      for (int r = 0; r < kRows; ++r) v[r] = to_float(load(block.sums + at + r * kBlockColumns));
+    } else {
+      TORSHQ_UNROLL
+      for (int r = 0; r < kRows; ++r) v[r] = load(block.totals + at + r * kBlockColumns);
+    }
+    if (block.row_step == 0) {
+      TORSHQ_UNROLL
+      for (int r = 0; r < kRows; ++r) v[r] = v[r] * factor + bias;
+    } else {
+      TORSHQ_UNROLL
+      for (int r = 0; r < kRows; ++r) v[r] = v[r] * (splat(block.row_scales[row + r]) * factor) + bias;
+    }
+    if (stages.scale != nullptr || stages.shift != nullptr) {
+      TORSHQ_UNROLL
+      for (int r = 0; r < kRows; ++r) v[r] = v[r] * scale + shift;
+    }
+    if (stages.residual != nullptr) {
+      TORSHQ_UNROLL
+      for (int r = 0; r < kRows; ++r) v[r] = v[r] + load(stages.residual + position + r * stride);
+    }
+    TORSHQ_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      if constexpr (kValues) store(stages.values + position + r * stride, min(hi, max(lo, v[r])));
+      if constexpr (kCodes) store(stages.codes + position + r * stride, quantizer(v[r]));
+    }
+  }
+
+  std::int64_t column;
+  F32 factor;  // the weights' scale, times the rows' if they share one
+  F32 bias, scale, shift, lo, hi;
+};
+
+TORSHQ_INLINE F32 load_or(const float* stage, std::int64_t channel, float otherwise) {
+  return stage != nullptr ? load(stage + channel) : splat(otherwise);
 }
 
 template <bool kValues, bool kCodes>
 TORSHQ_NOINLINE void finish_whole_vectors(const BoundEpilogue& epilogue, const BlockSums& sums, std::int64_t columns) {
+  constexpr int kRows = kIsa == Isa::portable ? 1 : 6;
   const BoundEpilogue stages = epilogue;
   const BlockSums block = sums;
   const bool clips = stages.activation == Epilogue::Activation::clip;
   const F32 lo = splat(clips ? stages.clip_lo : -kInfiniteFloat), hi = splat(clips ? stages.clip_hi : kInfiniteFloat);
   const ClippedQuantizer quantizer(stages, lo, hi);
+  const F32 shared_scale = splat(block.row_step == 0 ? *block.row_scales : 1.0F);
   for (std::int64_t column = 0; column < columns; column += kLanes) {
     // Adding -0 and multiplying by 1 change no bits.
     const std::int64_t channel = block.place.channel + column;
-    const F32 bias = stages.bias != nullptr ? load(stages.bias + channel) : splat(-0.0F);
-    const F32 scale = stages.scale != nullptr ? load(stages.scale + channel) : splat(1.0F);
-    const F32 shift = stages.shift != nullptr ? load(stages.shift + channel) : splat(-0.0F);
-    const F32 column_scale = load(block.column_scales + column);
-    F32 factor = splat(*block.row_scales) * column_scale;
-    std::int64_t position = block.place.position + column;
-    for (std::int64_t row = 0; row < block.place.rows; ++row, position += block.place.output_stride) {
-      if (block.row_step != 0) factor = splat(block.row_scales[row]) * column_scale;
-      F32 v = (block_sum(block, row * kBlockColumns + column) * factor + bias) * scale + shift;
-      if (stages.residual != nullptr) v = v + load(stages.residual + position);
-      if constexpr (kValues) store(stages.values + position, min(hi, max(lo, v)));
-      if constexpr (kCodes) store(stages.codes + position, quantizer(v));
-    }
+    const ColumnFinisher<kValues, kCodes> finisher{column,
+                                                   shared_scale * load(block.column_scales + column),
+                                                   load_or(stages.bias, channel, -0.0F),
+                                                   load_or(stages.scale, channel, 1.0F),
+                                                   load_or(stages.shift, channel, -0.0F),
+                                                   lo,
+                                                   hi};
+    std::int64_t row = 0;
+    for (; row + kRows <= block.place.rows; row += kRows)
+      finisher.template finish_rows<kRows>(stages, block, quantizer, row);
+    for (; kRows > 1 && row < block.place.rows; ++row) finisher.template finish_rows<1>(stages, block, quantizer, row);
   }
 }
 

@@ -1,6 +1,5 @@
 #include "cpu/integer/block_kernels.hpp"
 
-#include "base/half.hpp"
 #include "cpu/isa/vector.hpp"
 
 // Older compilers come with assemblers that do not know AVX-VNNI; such a processor then runs AVX2's routes.
@@ -13,6 +12,10 @@
 #define TORSHQ_KERNEL_TEXT "cpu/integer/byte_products.inc"
 #include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/integer/block_epilogue.inc"
+#include "cpu/isa/each.inc"
+#define TORSHQ_KERNEL_TEXT "cpu/integer/tiles.inc"
+#include "cpu/isa/each.inc"
+#define TORSHQ_KERNEL_TEXT "cpu/integer/wide_products.inc"
 #include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/integer/block_products.inc"
 #include "cpu/isa/each.inc"

@@ -2,6 +2,7 @@
 #pragma once
 #include <cstdint>
 
+#include "base/half.hpp"
 #include "cpu/epilogue.hpp"
 #include "cpu/integer/layer_input.hpp"
 #include "cpu/integer/packed_weights.hpp"
@@ -12,6 +13,25 @@ inline constexpr int kBlockPanels = 4;
 inline constexpr int kBlockColumns = kBlockPanels * kPanelRows;
 inline constexpr int kStripRows = 12;  // a multiple of every tile's height
 
+// Stops the compiler from working out, ahead of a loop, every address that derives from this one.
+template <class T>
+TORSHQ_INLINE T kept_in_a_register(T value) {
+  TORSHQ_OPAQUE("+r", value);
+  return value;
+}
+
+enum class Cache { first, second };
+
+// The address need not be valid.
+TORSHQ_INLINE void prefetch_from([[maybe_unused]] const void* base, [[maybe_unused]] std::int64_t bytes,
+                                 [[maybe_unused]] Cache cache) {
+#if defined(__GNUC__) || defined(__clang__)
+  const auto* const address =
+      bit_cast<const void*>(bit_cast<std::uintptr_t>(base) + static_cast<std::uintptr_t>(bytes));
+  cache == Cache::first ? __builtin_prefetch(address, 0, 3) : __builtin_prefetch(address, 0, 2);
+#endif
+}
+
 // Sums of (x - x_zero) * code for some rows. Weight zero points enter only through the panels' own sums.
 struct BlockProduct {
   Panels panels;
@@ -19,8 +39,10 @@ struct BlockProduct {
   std::int64_t weights_stride;  // between panels
   Span<DepthRun> runs;
   InputRows rows;
-  std::int32_t* sums;  // [rows][kBlockColumns]
-  float* totals;       // the same shape. If not null, each span's f32(sum) * scale is added here instead
+  std::int32_t* sums;        // [rows][kBlockColumns]
+  float* totals;             // the same shape. If not null, each span's f32(sum) * scale is added here instead
+  std::int64_t rows_before;  // that this task has already multiplied by these weights
+  bool fetches_next;         // the next block's weights follow these in memory, and will be wanted
 };
 
 // A way to multiply, and how many steps it may sum in registers before a flush.
@@ -39,17 +61,27 @@ struct BlockSums {
   ProductTile place;  // without its products
 };
 
+// A faster way for any codes, where both operands are worth widening first. Rows must have one span.
+struct WideRoute {
+  InputRows (*widen_rows)(const InputRows& rows, Span<DepthRun> runs, std::int32_t* row_terms, Scratch& scratch);
+  void (*widen_weights)(const Panels& panels, std::uint8_t* weights, std::int32_t* column_terms);
+  void (*multiply)(const BlockProduct& block, const std::int32_t* row_terms, const std::int32_t* column_terms);
+};
+
 struct IntegerKernels {
   std::uint8_t neutral;  // the activation byte that the multiply-add takes for zero
   BlockRoute any_codes, pair_safe, low_bit, depthwise;
   // Low-bit fields to a unit of signed codes for each quad.
   void (*expand)(const Panels& panels, std::uint8_t* weights);
+  // block.weights to a unit of i32 for each tap, with the zero points taken off.
+  void (*spread_taps)(const BlockProduct& block, std::int32_t* taps);
   // One row, of whole units, against fields as they are packed. Groups must be whole units too. `row_sums` has the
   // sum of (x - neutral) over each group. Only block.panels, rows, sums and totals are used.
   void (*multiply_fields)(const BlockProduct& block, const std::int32_t* row_sums);
   // sums[r][c] -= row_sums[r * row_step] * zero[c]
   void (*subtract_zeros)(const BlockProduct& block, const std::int32_t* row_sums, std::int64_t row_step);
   void (*finish)(const BoundEpilogue& epilogue, const BlockSums& block);
+  const WideRoute* wide;  // null where any_codes is as fast
 };
 
 IntegerKernels active_integer_kernels();

@@ -23,34 +23,46 @@ TORSHQ_INLINE I32 splat_byte(int byte) {
   return splat(static_cast<std::int32_t>(static_cast<unsigned>(byte) * 0x01010101U));
 }
 
-// Each lane's byte at this place in memory, unsigned.
-TORSHQ_INLINE I32 byte_of(I32 quads, int place) {
+// 2^15 + each lane's unsigned byte at this place in memory: the byte is dropped into that float's fraction.
+inline constexpr float kByteCarrier = 0x1p15F;
+TORSHQ_INLINE F32 carried_byte(I32 quads, int place) {
+  const I32 carrier = to_bits(splat(kByteCarrier));
 #if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
-  const I32 order = ((lane_numbers() & splat(3)) << 2) + splat(place - 256);  // -1 selects a zero
+  const I32 order = ((lane_numbers() & splat(3)) << 10) + splat(place * 256 + ~0xFF00);  // 0xFF selects a zero
 #endif
 #if defined(TORSHQ_IN_AVX512)
-  return {_mm512_shuffle_epi8(quads.raw, order.raw)};
+  return from_bits({_mm512_mask_shuffle_epi8(carrier.raw, 0x2222222222222222, quads.raw, order.raw)});
 #elif defined(TORSHQ_IN_AVX2)
-  return {_mm256_shuffle_epi8(quads.raw, order.raw)};
-#elif defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
-  return (quads >> (24 - 8 * place)) & splat(0xFF);
+  return from_bits(carrier | I32{_mm256_shuffle_epi8(quads.raw, order.raw)});
 #else
-  return (quads >> (8 * place)) & splat(0xFF);
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
+  place = 3 - place;
+#endif
+  return from_bits(carrier | ((place == 0 ? quads << 8 : quads >> (8 * place - 8)) & splat(0xFF00)));
 #endif
 }
 
-// Weights that are read once come from far away, so they are asked for this many bytes early.
-TORSHQ_INLINE void prefetch_weights([[maybe_unused]] const std::uint8_t* in_use) {
-  [[maybe_unused]] constexpr std::uintptr_t kAhead = 1024;
-#if defined(__GNUC__) || defined(__clang__)
-  __builtin_prefetch(bit_cast<const void*>(bit_cast<std::uintptr_t>(in_use) + kAhead));
+TORSHQ_INLINE I32 load_shorts(const std::uint8_t* from) {
+#if defined(TORSHQ_IN_AVX512)
+  return {_mm512_cvtepi16_epi32(load_256_bits(from))};
+#elif defined(TORSHQ_IN_AVX2)
+  return {_mm256_cvtepi16_epi32(load_128_bits(from))};
+#else
+  std::uint16_t shorts[kLanes];
+  std::memcpy(shorts, from, sizeof shorts);
+  return (load(shorts) << 16) >> 16;
 #endif
 }
+
+// A matrix-vector product reads its weights once: this many vectors side by side, asked for this many bytes early.
+inline constexpr int kStreamVectors = kIsa == Isa::portable ? 2 : 4;
+inline constexpr std::int64_t kStreamAhead = 1024;
 
 struct QuadProduct {
   static constexpr std::int64_t kNibbleSteps = kSpanQuads;
   static constexpr std::uint8_t kNeutral = 0;
-  static constexpr int kStepBytes = 4;
+  static constexpr int kInputBytes = 4, kWeightBytes = kUnitBytes;  // of one step
+  static constexpr bool kReadsPacked = true, kKeepsTotals = false;
   static TORSHQ_INLINE I32 input(const std::uint8_t* from, int /*column*/) { return splat_quad(from); }
   static TORSHQ_INLINE I32 weights(const std::uint8_t* from) { return load_quads(from); }
   static TORSHQ_INLINE I32 widened(I32 sum) { return sum; }
@@ -74,17 +86,34 @@ struct AnyCodes : QuadProduct {
 using PairSafe = AnyCodes;
 using LowBit = AnyCodes;
 
-TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) { return sum + I32{_mm512_madd_epi16(x.raw, w.raw)}; }
+TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) {
+#if defined(__GNUC__) && !defined(__clang__)
+  __asm__("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(x.raw), "v"(w.raw));
+  return sum;
+#else
+  return {_mm512_dpwssd_epi32(sum.raw, x.raw, w.raw)};
+#endif
+}
 
 #elif defined(TORSHQ_IN_AVX2)
 
-// Keeps the compiler from regrouping a chain of sums, which would spill.
-TORSHQ_INLINE I32 pinned(__m256i sum) {
-  TORSHQ_OPAQUE("+x", sum);
-  return {sum};
+// GCC would regroup a chain of additions, or copy each sum once a step, so it is told which register to add to.
+#if defined(__GNUC__) && !defined(__clang__)
+TORSHQ_INLINE I32 add_in_place(I32 sum, __m256i term) {
+  __asm__("vpaddd {%1, %0, %0|%0, %0, %1}" : "+x"(sum.raw) : "x"(term));
+  return sum;
 }
+TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, __m256i term) {
+  __asm__("vpaddw {%1, %0, %0|%0, %0, %1}" : "+x"(sum.raw) : "x"(term));
+  return sum;
+}
+#else
+TORSHQ_INLINE I32 add_in_place(I32 sum, __m256i term) { return {_mm256_add_epi32(sum.raw, term)}; }
+TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, __m256i term) { return {_mm256_add_epi16(sum.raw, term)}; }
+#endif
+
 TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) {
-  return pinned(_mm256_add_epi32(sum.raw, _mm256_madd_epi16(x.raw, w.raw)));
+  return add_in_place(sum, _mm256_madd_epi16(x.raw, w.raw));
 }
 
 // The byte multiply-add saturates at 16 bits, which pair-safe codes never reach: 255 * 128 < 2^15.
@@ -99,8 +128,9 @@ struct PairSafe : QuadProduct {
 struct LowBit : QuadProduct {
   static constexpr int kRows = 6, kVectors = 2;
   static constexpr std::int64_t kNibbleSteps = 8;
+  static constexpr bool kReadsPacked = false;
   static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
-    return pinned(_mm256_add_epi16(sum.raw, _mm256_maddubs_epi16(x.raw, w.raw)));
+    return add_shorts_in_place(sum, _mm256_maddubs_epi16(x.raw, w.raw));
   }
   static TORSHQ_INLINE I32 widened(I32 sum) { return {_mm256_madd_epi16(sum.raw, splat(0x00010001).raw)}; }
 };
@@ -176,11 +206,18 @@ using LowBit = AnyCodes;
 // A depthwise convolution's step: each lane has its own activation, and one code less its zero point.
 template <int kNeutralByte>
 struct ChannelProduct : QuadProduct {
-  static constexpr int kRows = 4, kVectors = std::min(kPanelRows / kLanes, 2);
+  static constexpr int kRows = 4, kVectors = kRegisters / 8;
   static constexpr std::int64_t kNibbleSteps = 4 * kSpanQuads;
-  static constexpr int kStepBytes = 0;
+  static constexpr int kInputBytes = 0;
   static TORSHQ_INLINE I32 input(const std::uint8_t* from, int column) {
     return load(from + column) - splat(kNeutralByte);
   }
   static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return add_short_product(sum, x, w); }
+};
+
+// Where there are registers enough, a tile of half the width keeps the totals of its groups in them too.
+template <class Route>
+struct KeepingTotals : Route {
+  static constexpr int kVectors = Route::kVectors / 2;
+  static constexpr bool kKeepsTotals = true;
 };

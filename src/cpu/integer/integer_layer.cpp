@@ -27,10 +27,19 @@ struct IntegerLayerPlan {
                   Panels(layout, packed, 0, static_cast<int>(layout.panels)).any_has(PackedLayout::kHasZeros)),
         reads_fields(!layer.convolution && layout.bits < 8 && !deep && input.rows() <= kMostFieldRows &&
                      (layout.groups <= 1 || layout.group_quads % layout.fields() == 0)),
+        widens(kernels.wide != nullptr && is_worth_widening()),
         strip_rows(layout.quads >= 64 ? kStripRows : 4 * kStripRows) {
     const bool low_bit = layout.bits < 8 && !input.depthwise();
     runs =
         input.runs(low_bit ? kernels.low_bit.nibble_steps << (4 - layout.bits) : 4 * kSpanQuads, call.team.scratch());
+  }
+
+  bool is_worth_widening() const {
+    if (layout.bits < 8 || layout.grouped || deep || input.depthwise() || conv_groups > 1) return false;
+    if (input.rows() < kStripRows || layout.rows < 2 * kPanelRows || layout.quads < 16) return false;
+    const Panels all(layout, packed, 0, static_cast<int>(layout.panels));
+    const auto unsafe = [](std::uint8_t traits) { return (traits & PackedLayout::kPairsOverflow) != 0; };
+    return 4 * std::count_if(all.traits, all.traits + all.count, unsafe) > all.count;
   }
 
   // With more rows than this, expanding low-bit fields once beats picking them out for each row.
@@ -42,7 +51,7 @@ struct IntegerLayerPlan {
   LayerInput input;
   BoundEpilogue epilogue;
   std::int64_t conv_groups, group_columns, group_blocks;
-  bool deep, has_zeros, reads_fields;
+  bool deep, has_zeros, reads_fields, widens;
   std::int64_t strip_rows;
   Span<DepthRun> runs;
 };
@@ -61,15 +70,27 @@ class IntegerLayerTask {
         totals_(scratch.take<float>(plan.strip_rows * kBlockColumns)) {
     if (plan.has_zeros || plan.reads_fields) sum_rows();
     if (plan.reads_fields && layout_.quads % layout_.fields() != 0) pad_rows_to_units();
+    if (plan.widens) {
+      row_terms_ = scratch.take<std::int32_t>(rows.count);
+      rows_ = plan.kernels.wide->widen_rows(rows, plan.runs, row_terms_, scratch);
+    }
   }
 
   // Computes the columns [first, last), which lie in one block from `first_panel` on.
-  void run(std::int64_t first_panel, std::int64_t first, std::int64_t last) {
+  void run(std::int64_t first_panel, std::int64_t first, std::int64_t last, bool more_follow) {
     const Scratch::Frame frame(scratch_);
     const Panels panels(layout_, plan_.packed, first_panel,
                         static_cast<int>(pieces_of(last, kPanelRows) - first_panel));
-    BlockProduct block{panels, panels.codes, layout_.codes_stride, plan_.runs, rows_, sums_, nullptr};
-    const BlockRoute route = prepare_weights(block, first_panel);
+    BlockProduct block{panels,
+                       panels.codes,
+                       layout_.codes_stride,
+                       plan_.runs,
+                       rows_,
+                       sums_,
+                       layout_.grouped && !plan_.deep ? totals_ : nullptr,
+                       0,
+                       more_follow};
+    const BlockRoute route = prepare(block, first_panel);
     const std::int64_t skipped = first - first_panel * kPanelRows;
     float column_scales[kBlockColumns];
     if (layout_.grouped) {
@@ -82,6 +103,7 @@ class IntegerLayerTask {
     const bool as_totals = layout_.grouped || plan_.deep;
     for (std::int64_t row = 0; row < all.count; row += strip_rows) {
       block.rows = all.from(row, std::min(strip_rows, all.count - row));
+      block.rows_before = row;
       if (as_totals) std::fill_n(totals_, block.rows.count * kBlockColumns, 0.0F);
       plan_.deep ? multiply_deep(route, block, row) : multiply(route, block, row);
       const ProductTile place{
@@ -110,47 +132,49 @@ class IntegerLayerTask {
     rows_.origins = origins;
   }
 
-  BlockRoute prepare_weights(BlockProduct& block, std::int64_t first_panel) {
+  // Gives the block the weights that its route reads, and returns the route.
+  BlockRoute prepare(BlockProduct& block, std::int64_t first_panel) {
     const IntegerKernels& kernels = plan_.kernels;
+    if (layout_.bits < 8 && !plan_.reads_fields) {
+      kernels.expand(block.panels, replace_weights(block, layout_.codes_stride * layout_.fields()));
+    }
     if (plan_.input.depthwise()) {
-      prepare_depthwise(block, first_panel * kPanelRows);
+      const BlockProduct quads = block;
+      kernels.spread_taps(quads, reinterpret_cast<std::int32_t*>(replace_weights(block, layout_.depth * kUnitBytes)));
+      block.runs = shifted_runs(first_panel * kPanelRows);
       return kernels.depthwise;
     }
-    if (layout_.bits == 8)
-      return block.panels.any_has(PackedLayout::kPairsOverflow) ? kernels.any_codes : kernels.pair_safe;
-    if (!plan_.reads_fields) {
-      block.weights_stride = layout_.codes_stride * layout_.fields();
-      auto* const weights = scratch_.take<std::uint8_t>(block.panels.count * block.weights_stride);
-      kernels.expand(block.panels, weights);
-      block.weights = weights;
-    }
-    return kernels.low_bit;
+    if (plan_.widens)
+      kernels.wide->widen_weights(block.panels, replace_weights(block, 2 * layout_.codes_stride), column_terms_);
+    if (layout_.bits < 8) return kernels.low_bit;
+    return block.panels.any_has(PackedLayout::kPairsOverflow) ? kernels.any_codes : kernels.pair_safe;
   }
 
-  // A unit of i32 for each tap, with the zero points taken off; and rows that start at the block's own channels.
-  void prepare_depthwise(BlockProduct& block, std::int64_t first_channel) {
-    const std::int64_t taps = layout_.depth;
-    auto* const weights = scratch_.take<std::int32_t>(block.panels.count * taps * kPanelRows);
-    auto* const codes = scratch_.take<std::int8_t>(taps + 3);
-    for (std::int64_t column = 0; column < std::int64_t{block.panels.count} * kPanelRows; ++column) {
-      block.panels.read_row(column, codes);
-      const int zero = block.panels.zero(column);
-      std::int32_t* const target = weights + column / kPanelRows * taps * kPanelRows + column % kPanelRows;
-      for (std::int64_t tap = 0; tap < taps; ++tap) target[tap * kPanelRows] = codes[tap] - zero;
-    }
-    block.weights = reinterpret_cast<const std::uint8_t*>(weights);
-    block.weights_stride = taps * kUnitBytes;
+  std::uint8_t* replace_weights(BlockProduct& block, std::int64_t stride) {
+    auto* const weights = scratch_.take<std::uint8_t>(block.panels.count * stride);
+    block.weights = weights;
+    block.weights_stride = stride;
+    block.fetches_next = false;
+    return weights;
+  }
+
+  Span<DepthRun> shifted_runs(std::int64_t bytes) {
     auto* const runs = scratch_.take<DepthRun>(static_cast<std::int64_t>(plan_.runs.size()));
     for (std::size_t index = 0; index < plan_.runs.size(); ++index) {
       runs[index] = plan_.runs[index];
-      runs[index].offset += first_channel;
+      runs[index].offset += bytes;
     }
-    block.runs = {runs, plan_.runs.size()};
+    return {runs, plan_.runs.size()};
   }
 
-  void multiply(const BlockRoute& route, BlockProduct& block, std::int64_t row) const {
-    block.totals = layout_.grouped ? totals_ : nullptr;
-    plan_.reads_fields ? plan_.kernels.multiply_fields(block, row_sums_ + row * spans_) : route.multiply(block);
+  void multiply(const BlockRoute& route, const BlockProduct& block, std::int64_t row) const {
+    if (plan_.reads_fields) {
+      plan_.kernels.multiply_fields(block, row_sums_ + row * spans_);
+    } else if (plan_.widens) {
+      plan_.kernels.wide->multiply(block, row_terms_ + row, column_terms_);
+    } else {
+      route.multiply(block);
+    }
     if (plan_.has_zeros) plan_.kernels.subtract_zeros(block, row_sums_ + row, 1);
   }
 
@@ -193,6 +217,8 @@ class IntegerLayerTask {
   std::int32_t* sums_;
   float* totals_;
   std::int32_t* row_sums_ = nullptr;  // [rows][spans]
+  std::int32_t* row_terms_ = nullptr;
+  std::int32_t column_terms_[kBlockColumns] = {};
 };
 
 void run_integer_task(const IntegerLayerPlan& plan, const BlockGrid::Task& task, Scratch& scratch) {
@@ -205,7 +231,8 @@ void run_integer_task(const IntegerLayerPlan& plan, const BlockGrid::Task& task,
     for (; block < std::min(task.end_block, (group + 1) * plan.group_blocks); ++block) {
       const std::int64_t panel = first / kPanelRows + block % plan.group_blocks * kBlockPanels;
       const std::int64_t start = panel * kPanelRows;
-      if (start < last) columns.run(panel, std::max(first, start), std::min(last, start + kBlockColumns));
+      if (start < last)
+        columns.run(panel, std::max(first, start), std::min(last, start + kBlockColumns), block + 1 < task.end_block);
     }
   }
 }
@@ -214,11 +241,9 @@ void run_integer_task(const IntegerLayerPlan& plan, const BlockGrid::Task& task,
 
 void run_integer_layer(const IntegerLayer& layer, const Call& call) {
   if (call.inputs[IntegerLayer::kX].dtype == DType::f32) return run_weight_only_layer(layer, call);
-  constexpr std::int64_t kInputCacheBytes = 192 << 10;
   constexpr std::int64_t kEpilogueDepth = 32;  // an output's epilogue costs about as much as this many products
   const IntegerLayerPlan plan(layer, call);
-  const std::int64_t most_rows =
-      std::clamp<std::int64_t>(kInputCacheBytes / plan.input.row_footprint(), 8 * kStripRows, 1024);
+  const std::int64_t most_rows = plan.input.rows_at_a_time(plan.group_blocks);
   const std::int64_t depth = plan.layout.depth * (plan.input.depthwise() ? 8 : 1) + kEpilogueDepth;
   const BlockGrid grid(plan.input.rows(), plan.conv_groups * plan.group_blocks, most_rows,
                        depth * std::min<std::int64_t>(kBlockColumns, plan.group_columns + kPanelRows),

@@ -45,9 +45,11 @@ LayerInput::LayerInput(const IntegerLayer& kernel, const PackedLayout& layout, c
   pixel_bytes_ = depthwise_ ? layout.rows : channels_;  // a channel is repeated for each of its outputs
 }
 
-std::int64_t LayerInput::row_footprint() const {
-  const std::int64_t own = pixel_bytes_ * window_.stride[0] * window_.stride[1];
-  return 1 + own + (gathered_ ? 4 * layout_.quads + kInputSlack : 0);
+std::int64_t LayerInput::rows_at_a_time(std::int64_t blocks) const {
+  constexpr std::int64_t kFirstCache = 24 << 10, kSecondCache = 192 << 10;
+  const std::int64_t own = 1 + pixel_bytes_ * window_.stride[0] * window_.stride[1];
+  const std::int64_t bytes = own + (gathered_ ? 4 * layout_.quads + kInputSlack : 0);
+  return std::clamp<std::int64_t>((gathered_ && blocks == 1 ? kFirstCache : kSecondCache) / bytes, 96, 1024);
 }
 
 LayerInput::Stretch LayerInput::locate(std::int64_t position) const {

@@ -37,8 +37,8 @@ class LayerInput {
 
   std::int64_t rows() const { return images_ * out_height_ * out_width_; }
   bool depthwise() const { return depthwise_; }
-  // Roughly the bytes that each further row brings into the cache.
-  std::int64_t row_footprint() const;
+  // How many rows to take at a time, so that they stay in cache while this many blocks of weights pass over them.
+  std::int64_t rows_at_a_time(std::int64_t blocks) const;
 
   // The walk along any row. Sums are flushed at each span's end, and after `limit` steps.
   Span<DepthRun> runs(std::int64_t limit, Scratch& scratch) const;

@@ -12,10 +12,12 @@ class QuadDecoder {
   // At one bit the decoder gives half of code - zero, which these two allow for.
   TORSHQ_INLINE F32 centre(const Panels& panels, int column) const {
     const I32 zero = panels.zeros != nullptr ? load(panels.zeros + column) : splat(0);
-    return to_float(zero + splat(1 << (bits_ - 1))) * splat(half_ ? 0.5F : 1.0F);
+    return to_float(zero + splat(1 << (bits_ - 1))) * splat(half_ ? 0.5F : 1.0F) + splat(kByteCarrier);
   }
   TORSHQ_INLINE F32 scale(const Panels& panels, std::int64_t group, int column) const {
-    return group_scales(panels, group, column) * splat(half_ ? 2.0F : 1.0F);
+    return from_bits(
+               load_quads(panels.scales + group * kUnitBytes + column_place(column, panels.layout->scales_stride))) *
+           splat(half_ ? 2.0F : 1.0F);
   }
 
   TORSHQ_INLINE std::int64_t place(std::int64_t quad) const { return (quad * bits_ >> 3) * kUnitBytes; }
@@ -23,7 +25,7 @@ class QuadDecoder {
   TORSHQ_INLINE void decode(const std::uint8_t* codes, std::int64_t quad, F32 centre, F32 (&values)[4]) const {
     const I32 fields = ((load_quads(codes + place(quad)) ^ flip_) >> static_cast<int>(quad * bits_ & 7)) & mask_;
     TORSHQ_UNROLL
-    for (int index = 0; index < 4; ++index) values[index] = to_float(byte_of(fields, index)) - centre;
+    for (int index = 0; index < 4; ++index) values[index] = carried_byte(fields, index) - centre;
   }
 
  private:
@@ -54,7 +56,7 @@ inline void multiply_real_row(const Panels& panels, const float* x, float* total
       for (const std::int64_t end = std::min(layout.quads, quad + layout.group_quads); quad < end; ++quad) {
         TORSHQ_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          if (v * kLanes % kPanelRows == 0) prefetch_weights(codes[v] + decoder.place(quad));
+          if (v * kLanes % kPanelRows == 0) prefetch_from(codes[v] + decoder.place(quad), kStreamAhead, Cache::first);
           F32 weights[4];
           decoder.decode(codes[v], quad, centres[v], weights);
           TORSHQ_UNROLL
