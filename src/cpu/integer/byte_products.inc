@@ -31,7 +31,7 @@ TORSHQ_INLINE F32 carried_byte(I32 quads, int place) {
   const I32 order = ((lane_numbers() & splat(3)) << 10) + splat(place * 256 + ~0xFF00);  // 0xFF selects a zero
 #endif
 #if defined(TORSHQ_IN_AVX512)
-  return from_bits({_mm512_mask_shuffle_epi8(carrier.raw, 0x2222222222222222, quads.raw, order.raw)});
+  return from_bits(carrier | I32{_mm512_shuffle_epi8(quads.raw, order.raw)});
 #elif defined(TORSHQ_IN_AVX2)
   return from_bits(carrier | I32{_mm256_shuffle_epi8(quads.raw, order.raw)});
 #else

@@ -1,77 +1,98 @@
 // Products of f32 activations and packed weights.
 
-// Turns the stored bytes of a block into code - zero, as f32.
+// Turns stored bytes into code - zero, as f32. At one bit it gives half of that, which scale_factor() allows for.
 class QuadDecoder {
  public:
   TORSHQ_INLINE explicit QuadDecoder(const PackedLayout& layout)
-      : flip_(splat_byte(layout.bits == 8 ? 0x80 : 0)),
-        mask_(splat_byte((1 << layout.bits) - 1)),
-        bits_(layout.bits),
-        half_(layout.bits == 1) {}
+      : flip_(splat_byte(layout.bits == 8 ? 0x80 : 0)), mask_(splat_byte((1 << layout.bits) - 1)), bits_(layout.bits) {}
 
-  // At one bit the decoder gives half of code - zero, which these two allow for.
   TORSHQ_INLINE F32 centre(const Panels& panels, int column) const {
     const I32 zero = panels.zeros != nullptr ? load(panels.zeros + column) : splat(0);
-    return to_float(zero + splat(1 << (bits_ - 1))) * splat(half_ ? 0.5F : 1.0F) + splat(kByteCarrier);
+    return to_float(zero + splat(1 << (bits_ - 1))) * splat(bits_ == 1 ? 0.5F : 1.0F) + splat(kByteCarrier);
   }
-  TORSHQ_INLINE F32 scale(const Panels& panels, std::int64_t group, int column) const {
-    return from_bits(
-               load_quads(panels.scales + group * kUnitBytes + column_place(column, panels.layout->scales_stride))) *
-           splat(half_ ? 2.0F : 1.0F);
-  }
+  TORSHQ_INLINE F32 scale_factor() const { return splat(bits_ == 1 ? 2.0F : 1.0F); }
 
-  TORSHQ_INLINE std::int64_t place(std::int64_t quad) const { return (quad * bits_ >> 3) * kUnitBytes; }
-
-  TORSHQ_INLINE void decode(const std::uint8_t* codes, std::int64_t quad, F32 centre, F32 (&values)[4]) const {
-    const I32 fields = ((load_quads(codes + place(quad)) ^ flip_) >> static_cast<int>(quad * bits_ & 7)) & mask_;
+  TORSHQ_INLINE void decode(I32 unit, int shift, F32 centre, F32 (&values)[4]) const {
+    const I32 fields = ((unit ^ flip_) >> shift) & mask_;
     TORSHQ_UNROLL
     for (int index = 0; index < 4; ++index) values[index] = carried_byte(fields, index) - centre;
   }
 
- private:
+ protected:
   I32 flip_, mask_;
   int bits_;
-  bool half_;
 };
 
-inline void multiply_real_row(const Panels& panels, const float* x, float* totals) {
-  constexpr int kVectors = kIsa == Isa::portable ? 1 : 4;
+#if defined(TORSHQ_IN_AVX512)
+// Low-bit fields with no zero point: a register holds the value of every four bits.
+class TableDecoder : public QuadDecoder {
+ public:
+  TORSHQ_INLINE explicit TableDecoder(const PackedLayout& layout)
+      : QuadDecoder(layout),
+        table_(to_float(lane_numbers() & mask_) - splat(static_cast<float>(1 << (bits_ - 1))) / scale_factor()) {}
+
+  TORSHQ_INLINE void decode(I32 unit, int shift, F32 /*centre*/, F32 (&values)[4]) const {
+    const I32 fields = unit >> shift;
+    TORSHQ_UNROLL
+    for (int index = 0; index < 4; ++index) {
+      values[index] = {_mm512_permutexvar_ps((index == 0 ? fields : fields >> (8 * index)).raw, table_.raw)};
+    }
+  }
+
+ private:
+  F32 table_;
+};
+#endif
+
+template <class Decoder, int kVectors = kStreamVectors>
+TORSHQ_NOINLINE void multiply_decoded(const Panels& panels, const float* row, float* totals, int column = 0) {
   const PackedLayout& layout = *panels.layout;
-  const QuadDecoder decoder(layout);
-  const int width = panels.count * kPanelRows;
-  std::fill_n(totals, width, 0.0F);
-  for (int first = 0; first < width; first += kVectors * kLanes) {
-    const std::uint8_t* codes[kVectors];  // past the last panel, its last vector is repeated
+  const Decoder decoder(layout);
+  const std::int64_t stride = layout.codes_stride;
+  const int bits = layout.bits;
+  for (; column + kVectors * kLanes <= panels.count * kPanelRows; column += kVectors * kLanes) {
+    const std::uint8_t* unit = panels.codes + column_place(column, stride);
+    SpanFacts facts(panels, column);
     F32 centres[kVectors];
     TORSHQ_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const int column = std::min(first + v * kLanes, width - kLanes);
-      codes[v] = panels.codes + column_place(column, layout.codes_stride);
-      centres[v] = decoder.centre(panels, column);
-    }
-    for (std::int64_t group = 0, quad = 0; group < layout.groups; ++group) {
+    for (int v = 0; v < kVectors; ++v) centres[v] = decoder.centre(panels, column + v * kLanes);
+    std::fill_n(totals + column, kVectors * kLanes, 0.0F);
+    int shift = 0;
+    for (const float *x = row, *const row_end = row + 4 * layout.quads; x != row_end; facts.advance()) {
       F32 sums[kVectors];
       TORSHQ_UNROLL
       for (F32& sum : sums) sum = zeros();
-      for (const std::int64_t end = std::min(layout.quads, quad + layout.group_quads); quad < end; ++quad) {
+      for (const float* const end = x + std::min<std::int64_t>(row_end - x, 4 * layout.group_quads); x != end; x += 4) {
         TORSHQ_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          if (v * kLanes % kPanelRows == 0) prefetch_from(codes[v] + decoder.place(quad), kStreamAhead, Cache::first);
-          F32 weights[4];
-          decoder.decode(codes[v], quad, centres[v], weights);
-          TORSHQ_UNROLL
-          for (int index = 0; index < 4; ++index)
-            sums[v] = mul_add(splat(x[4 * quad + index]), weights[index], sums[v]);
+          const std::uint8_t* const codes = unit + column_place(v * kLanes, stride);
+          if (v * kLanes % kPanelRows == 0) prefetch_from(codes, kStreamAhead, Cache::first);
+          F32 w[4];
+          decoder.decode(load_quads(codes), shift, centres[v], w);
+          sums[v] =
+              mul_add(splat(x[3]), w[3],
+                      mul_add(splat(x[2]), w[2], mul_add(splat(x[1]), w[1], mul_add(splat(x[0]), w[0], sums[v]))));
         }
+        unit += ((shift + bits) >> 3) * kUnitBytes;
+        shift = (shift + bits) & 7;
       }
       TORSHQ_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const int column = first + v * kLanes;
-        if (column < width)
-          store(totals + column, mul_add(sums[v], decoder.scale(panels, group, column), load(totals + column)));
+        float* const total = totals + column + v * kLanes;
+        store(total, mul_add(sums[v] * decoder.scale_factor(), facts.scales(v), load(total)));
       }
     }
   }
+  if constexpr (kVectors * kLanes > kPanelRows)
+    multiply_decoded<Decoder, kPanelRows / kLanes>(panels, row, totals, column);
+}
+
+inline void multiply_real_row(const Panels& panels, const float* x, float* totals) {
+#if defined(TORSHQ_IN_AVX512)
+  if (panels.layout->bits < 8 && !panels.any_has(PackedLayout::kHasZeros))
+    return multiply_decoded<TableDecoder>(panels, x, totals);
+#endif
+  multiply_decoded<QuadDecoder>(panels, x, totals);
 }
 
 inline void dequantize_quads(const Panels& panels, std::int64_t first, std::int64_t last, float* weights) {
@@ -81,11 +102,14 @@ inline void dequantize_quads(const Panels& panels, std::int64_t first, std::int6
     const std::uint8_t* const codes = panels.codes + column_place(column, layout.codes_stride);
     const F32 centre = decoder.centre(panels, column);
     float* target = weights + column;
-    for (std::int64_t quad = first, group = first / layout.group_quads; quad < last; ++group) {
-      const F32 scale = decoder.scale(panels, group, column);
+    SpanFacts facts(panels, column);
+    facts.advance(first / layout.group_quads);
+    for (std::int64_t quad = first, group = first / layout.group_quads; quad < last; ++group, facts.advance()) {
+      const F32 scale = facts.scales(0) * decoder.scale_factor();
       for (const std::int64_t end = std::min(last, (group + 1) * layout.group_quads); quad < end; ++quad) {
         F32 values[4];
-        decoder.decode(codes, quad, centre, values);
+        const std::int64_t bit = quad * layout.bits;
+        decoder.decode(load_quads(codes + (bit >> 3) * kUnitBytes), static_cast<int>(bit & 7), centre, values);
         TORSHQ_UNROLL
         for (int index = 0; index < 4; ++index, target += kBlockColumns) store(target, values[index] * scale);
       }
