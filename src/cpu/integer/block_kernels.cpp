@@ -45,12 +45,14 @@ BlockGrid::BlockGrid(std::int64_t rows, std::int64_t blocks, std::int64_t most_r
   if (threads == 1 || wanted < 2) return;
   if (wanted > threads) wanted -= wanted % threads;
   // Each task reads all of the operand that is not cut, so cut the larger.
-  if (blocks * kBlockColumns >= rows / row_parts_) column_parts_ = std::min(blocks, pieces_of(wanted, row_parts_));
-  if (column_parts_ < 2 * threads && column_parts_ > threads) column_parts_ = threads;
-  if (size() < 2 * threads || size() < wanted) {
-    const std::int64_t parts = column_parts_ % threads == 0 ? row_parts_ : pieces_of(wanted, threads) * threads;
-    row_parts_ = std::max(row_parts_, std::min(parts, pieces_of(rows, kStripRows)));
-  }
+  const auto even_shares = [threads](std::int64_t parts) {
+    return parts > threads ? pieces_of(parts, threads) * threads : parts;
+  };
+  if (blocks * kBlockColumns >= rows / row_parts_)
+    column_parts_ = std::min(blocks, even_shares(pieces_of(wanted, row_parts_)));
+  if (column_parts_ % threads == 0) return;
+  row_parts_ =
+      std::min(even_shares(std::max(row_parts_, pieces_of(wanted, column_parts_))), pieces_of(rows, kStripRows));
 }
 
 BlockGrid::Task BlockGrid::operator[](std::int64_t index) const {

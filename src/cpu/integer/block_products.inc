@@ -58,7 +58,7 @@ TORSHQ_INLINE void add_field_products(const std::uint8_t* x, const std::uint8_t*
     TORSHQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const std::uint8_t* const unit = codes + column_place(v * kLanes, stride);
-      if (v * kLanes % kPanelRows == 0) prefetch_from(unit, kStreamAhead, Cache::first);
+      if (v * kLanes % kPanelRows == 0) prefetch_from(unit, stream_lead(stride), Cache::first);
       const I32 fields = load_quads(unit);
       TORSHQ_UNROLL
       for (int field = 0; field < 8 / kBits; ++field) {
@@ -101,6 +101,7 @@ TORSHQ_NOINLINE void multiply_fields_of(const BlockProduct& block, const std::in
       const I32 offsets = splat(row_sums[group] * (1 << (kBits - 1)));
       TORSHQ_UNROLL
       for (int v = 0; v < kVectors; ++v) {
+        facts.prefetch_next_block(v);
         sums[v] = (kBits == 1 ? sums[v] + sums[v] : sums[v]) - offsets + lift * facts.sums(v);
         totals[v] = totals[v] + to_float(sums[v]) * facts.scales(v);
       }

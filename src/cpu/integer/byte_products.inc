@@ -54,9 +54,14 @@ TORSHQ_INLINE I32 load_shorts(const std::uint8_t* from) {
 #endif
 }
 
-// A matrix-vector product reads its weights once: this many vectors side by side, asked for this many bytes early.
+// A matrix-vector product reads its weights once, this many vectors side by side.
 inline constexpr int kStreamVectors = kIsa == Isa::portable ? 2 : 4;
-inline constexpr std::int64_t kStreamAhead = 1024;
+inline constexpr std::int64_t kStreamAhead = 1024;  // bytes
+
+// Short panels end before the processor has noticed a stream, so there the same place in the next block is asked for.
+TORSHQ_INLINE std::int64_t stream_lead(std::int64_t panel_bytes) {
+  return panel_bytes <= 12 * kStreamAhead ? kBlockPanels * panel_bytes : kStreamAhead;
+}
 
 struct QuadProduct {
   static constexpr std::int64_t kNibbleSteps = kSpanQuads;

@@ -241,7 +241,7 @@ void run_integer_task(const IntegerLayerPlan& plan, const BlockGrid::Task& task,
 
 void run_integer_layer(const IntegerLayer& layer, const Call& call) {
   if (call.inputs[IntegerLayer::kX].dtype == DType::f32) return run_weight_only_layer(layer, call);
-  constexpr std::int64_t kEpilogueDepth = 32;  // an output's epilogue costs about as much as this many products
+  constexpr std::int64_t kEpilogueDepth = 64;  // an output's epilogue costs about as much as this many products
   const IntegerLayerPlan plan(layer, call);
   const std::int64_t most_rows = plan.input.rows_at_a_time(plan.group_blocks);
   const std::int64_t depth = plan.layout.depth * (plan.input.depthwise() ? 8 : 1) + kEpilogueDepth;

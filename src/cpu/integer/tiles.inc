@@ -22,6 +22,12 @@ class SpanFacts {
   TORSHQ_INLINE F32 scales(int vector) const {
     return from_bits(load_quads(scales_ + column_place(vector * kLanes, scales_stride_)));
   }
+  TORSHQ_INLINE void prefetch_next_block(int vector) const {
+    if (vector * kLanes % kPanelRows != 0) return;
+    const int column = kBlockColumns + vector * kLanes;
+    prefetch_from(sums_, column_place(column, sums_stride_), Cache::second);
+    prefetch_from(scales_, column_place(column, scales_stride_), Cache::second);
+  }
   TORSHQ_INLINE void advance(std::int64_t spans = 1) {
     sums_ = kept_in_a_register(sums_ + spans * sum_bytes_ * kPanelRows);
     scales_ = kept_in_a_register(scales_ + spans * kUnitBytes);
