@@ -35,9 +35,32 @@ class SmallVector {
   const T* end() const { return first_ + count_; }
 
   void push_back(T value) {
-    if (count_ == capacity_) grow();
+    if (count_ == capacity_) reserve(2 * capacity_);
     new (first_ + count_) T(std::move(value));
     ++count_;
+  }
+
+  // The arguments must not refer to an element.
+  template <class... Args>
+  T& emplace_back(Args&&... args) {
+    if (count_ == capacity_) reserve(2 * capacity_);
+    T* element = new (first_ + count_) T(std::forward<Args>(args)...);
+    ++count_;
+    return *element;
+  }
+
+  void reserve(std::size_t capacity) {
+    if (capacity <= capacity_) return;
+    T* larger = static_cast<T*>(::operator new(capacity * sizeof(T)));
+    move_elements_to(larger);
+    if (first_ != in_place()) ::operator delete(first_);
+    first_ = larger;
+    capacity_ = capacity;
+  }
+
+  void grow_to(std::size_t count) {
+    if (count > capacity_) reserve(count > 2 * capacity_ ? count : 2 * capacity_);
+    while (count_ < count) emplace_back();
   }
 
   template <class Range>
@@ -57,14 +80,6 @@ class SmallVector {
       new (target + index) T(std::move(first_[index]));
       first_[index].~T();
     }
-  }
-
-  void grow() {
-    T* larger = static_cast<T*>(::operator new(2 * capacity_ * sizeof(T)));
-    move_elements_to(larger);
-    if (first_ != in_place()) ::operator delete(first_);
-    first_ = larger;
-    capacity_ *= 2;
   }
 
   void release() noexcept {

@@ -37,12 +37,13 @@ struct Node : Pinned {
 
   KernelTask task;  // its outputs have no buffers: they are `results`
   SmallVector<std::weak_ptr<Buffer>, 1> results;
+  unsigned output_mask = 0;         // which outputs are present
+  const PoolState* pool = nullptr;  // of its results
   const char* op = "";
   std::uint64_t op_serial = 0;  // shared by the nodes of one op
   std::uint64_t sequence = 0;   // the order of issue
   std::uint64_t visit = 0;      // the last walk that reached it
   bool failed = false;
-  bool symbolic = false;
   std::shared_ptr<Node> next_to_free;
 };
 

@@ -75,6 +75,8 @@ struct Value {
   Value permuted(const Shape& order) const { return viewed(layout.permuted(order)); }
 };
 
+// Dense, with neither memory nor a producer yet.
+Value pending_value(const Shape& shape, DType dtype, DeviceState& device);
 // Dense and computed: a copy of the host's memory.
 Value uploaded(const void* host, const Shape& shape, DType dtype, DeviceState& device);
 // Dense and computed: the host's memory itself, kept alive by `owner` if there is one.
@@ -89,5 +91,7 @@ void read_value(const char* op, const Value& value, DType dtype, void* host);
 void require_live(const char* op, const Buffer& buffer);
 // Throws, with the cause, unless this thread can compute the buffer or it is computed.
 void require_usable(const char* op, const Buffer& buffer);
+// The same, and it is not symbolic.
+void require_readable(const char* op, const Buffer& buffer);
 
 }  // namespace torshq::detail
