@@ -34,6 +34,7 @@
 #include "base/shape.hpp"
 #include "base/threads.hpp"
 #include "cpu/cpu_isa.hpp"
+#include "io/tensor_files.hpp"
 #include "nn/containers.hpp"
 #include "nn/dataset.hpp"
 #include "nn/fit.hpp"

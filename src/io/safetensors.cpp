@@ -170,6 +170,8 @@ void write_safetensors(ByteSink& sink, const std::vector<ArrayToSave>& arrays,
     fail_on_input("the header takes ", written.size(), " bytes, but safetensors allows at most ",
                   kMaxSafetensorsHeader);
   }
+  // Only so long a header can have too many values to be read back.
+  if (written.size() > Json::kMaxValues) Json::parse(written, "the header");
   std::string length;
   append_little_endian(length, written.size(), 8);
   sink.put(length);

@@ -162,6 +162,7 @@ void ZipWriter::add(const std::string& name, std::string_view head, const Bytes&
   constexpr std::uint64_t kUtf8Flag = 0x800;
   constexpr std::uint64_t kFirstOf1980 = 0x210000;
   constexpr std::uint64_t kAlignmentTag = 0xD935;
+  if (members_ == kMaxZipMembers) fail_on_input("it would have more than ", kMaxZipMembers, " members");
   if (name.size() > 0xFFFF) fail_on_input("the name ", excerpt(name), " is too long for a zip archive");
   const std::uint64_t size = std::uint64_t{head.size()} + body.size;
   const std::uint32_t checksum = crc32_of(body, crc32_of(Bytes::borrowed(head.data(), head.size())));
