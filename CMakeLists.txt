@@ -16,6 +16,7 @@ target_include_directories(torshq INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_D
 target_compile_features(torshq INTERFACE cxx_std_17)
 target_link_libraries(torshq INTERFACE Threads::Threads)
 set(TORSHQ_CUDA_SOURCE ${PROJECT_SOURCE_DIR}/torshq_cuda.cu CACHE INTERNAL "The file that adds the GPU")
+include(cmake/cuda.cmake)
 
 string(COMPARE EQUAL "${PROJECT_SOURCE_DIR}" "${CMAKE_SOURCE_DIR}" torshq_is_top_level)
 option(TORSHQ_INSTALL "Install the header and the CMake package" ${torshq_is_top_level})
@@ -30,7 +31,7 @@ if(TORSHQ_INSTALL)
   install(TARGETS torshq EXPORT torshq-targets)
   install(EXPORT torshq-targets NAMESPACE torshq:: DESTINATION ${torshq_data_dir})
   install(FILES torshq.hpp DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-  install(FILES torshq_cuda.cu LICENSE ${PROJECT_BINARY_DIR}/torshq-config.cmake
+  install(FILES torshq_cuda.cu cmake/cuda.cmake LICENSE ${PROJECT_BINARY_DIR}/torshq-config.cmake
                 ${PROJECT_BINARY_DIR}/torshq-config-version.cmake DESTINATION ${torshq_data_dir})
 endif()
 

@@ -83,4 +83,6 @@ endforeach()
 add_executable(resave EXCLUDE_FROM_ALL io/interop/resave.cpp)
 target_link_libraries(resave PRIVATE torshq_io)
 
-include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake OPTIONAL)
+if(TORSHQ_CUDA)
+  include(cuda/build.cmake)
+endif()

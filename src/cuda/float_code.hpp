@@ -1,0 +1,167 @@
+// Device code of float products.
+#pragma once
+
+namespace torshq::detail::gpu {
+
+// Tiles travel through registers, where they are rounded and, if their runs lie along the rows, transposed. The next
+// tile's loads are in flight while this one is multiplied. A slice of the grid takes p.slice_depth of the depth.
+inline constexpr char kFloatTileCode[] = R"cuda(
+enum Precision { kF32, kTf32, kBf16, kF16 };
+enum Runs { kNoRuns, kAlongDepth, kAlongRows };
+constexpr int kTileDepth = 32, kSteps = kPrecision >= kBf16 ? 2 : 4;
+using Four = Pack<f32, 4>;
+
+inline u32 rounded(f32 a) {
+  u32 bits = __float_as_uint(a);
+  if constexpr (kPrecision == kTf32) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(a));
+  return bits;
+}
+inline u32 rounded(f32 low, f32 high) {
+  u32 bits = 0;
+  if constexpr (kPrecision == kBf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  if constexpr (kPrecision == kF16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+inline void put_four(u32 tile, u32 row, u32 quad, f32 a, f32 b, f32 c, f32 d) {
+  if (kPrecision >= kBf16) {
+    store<true>(chunk_at(tile, row, quad / 2).at + quad % 2 * 2, Pack<u32, 2>{{rounded(a, b), rounded(c, d)}});
+  } else {
+    chunk_at(tile, row, quad) = {{rounded(a), rounded(b), rounded(c), rounded(d)}};
+  }
+}
+
+// A thread carries the same four depths of several rows.
+template <int kLines, int kRuns>
+struct Carrier {
+  static constexpr int kPasses = kLines * 8 / kThreads;
+  Spot rows[kPasses];
+  Four held[kPasses];
+
+  static u32 row(int pass) { return threadIdx.x / 8 + pass * (kThreads / 8); }
+  template <class Factor>
+  __forceinline__ Carrier(const Factor& factor, u32 layer, u32 first) {
+    #pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) rows[pass] = factor.at_row(layer, first + row(pass));
+  }
+  template <class Factor>
+  __forceinline__ void fetch(const Factor& factor, u32 layer, u32 k) {
+    constexpr int kRun = kRuns == kAlongDepth ? 4 : 1;
+    #pragma unroll
+    for (int i = 0; i < 4; i += kRun) {
+      const Spot depth = factor.at_depth(layer, k + threadIdx.x % 8 * 4 + i);
+      #pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const auto run = values_at<kRun>(factor, rows[pass] + depth);
+        for (int e = 0; e < kRun; ++e) held[pass].at[i + e] = run.at[e];
+      }
+    }
+  }
+  __forceinline__ void deliver(u32 tile) const {
+    #pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const f32 (&v)[4] = held[pass].at;
+      put_four(tile, row(pass), threadIdx.x % 8, v[0], v[1], v[2], v[3]);
+    }
+  }
+};
+
+// A thread carries blocks of four rows by four depths.
+template <int kLines>
+struct Carrier<kLines, kAlongRows> {
+  static constexpr int kTeam = kLines / 4, kTeams = kThreads / kTeam, kPasses = (8 + kTeams - 1) / kTeams;
+  Spot rows;
+  Four held[kPasses][4];
+
+  static u32 quad(int pass) { return threadIdx.x / kTeam + pass * kTeams; }
+  template <class Factor>
+  __forceinline__ Carrier(const Factor& factor, u32 layer, u32 first)
+      : rows(factor.at_row(layer, first + threadIdx.x % kTeam * 4)) {}
+  template <class Factor>
+  __forceinline__ void fetch(const Factor& factor, u32 layer, u32 k) {
+    if (kTeams > 8 && quad(0) >= 8) return;
+    #pragma unroll
+    for (int i = 0; i < 4 * kPasses; ++i) {
+      held[i / 4][i % 4] = values_at<4>(factor, rows + factor.at_depth(layer, k + quad(i / 4) * 4 + i % 4));
+    }
+  }
+  __forceinline__ void deliver(u32 tile) const {
+    if (kTeams > 8 && quad(0) >= 8) return;
+    #pragma unroll
+    for (int i = 0; i < 4 * kPasses; ++i) {
+      const Four (&v)[4] = held[i / 4];
+      const int e = i % 4;
+      put_four(tile, threadIdx.x % kTeam * 4 + e, quad(i / 4), v[0].at[e], v[1].at[e], v[2].at[e], v[3].at[e]);
+    }
+  }
+};
+
+__forceinline__ void run(const Arguments& p) {
+  const Tile tile(p);
+  const u32 first = blockIdx.y * p.slice_depth, last = min(first + u32(p.slice_depth), u32(p.depth));
+  Carrier<kRows, kRunsOfA> a(p.a, tile.layer, tile.row);
+  Carrier<kColumns, kRunsOfB> b(p.b, tile.layer, tile.column);
+  Sums<f32> sums;
+  if (first < last) {
+    a.fetch(p.a, tile.layer, first);
+    b.fetch(p.b, tile.layer, first);
+  }
+  u32 stage = 0;
+  for (u32 k = first; k < last; k += kTileDepth, stage = kStageBytes - stage) {
+    a.deliver(stage);
+    b.deliver(stage + kRows * 128);
+    if (k + kTileDepth < last) {
+      a.fetch(p.a, tile.layer, k + kTileDepth);
+      b.fetch(p.b, tile.layer, k + kTileDepth);
+    }
+    __syncthreads();
+    #pragma unroll kStepsUnrolled
+    for (int step = 0; step < kSteps; ++step) multiply(sums, stage, step);
+  }
+  sums.write(p, tile, blockIdx.y * p.count, [](Index) { return [](u32, Pack<f32, kWidth> sum) { return sum; }; });
+}
+)cuda";
+
+inline constexpr char kFloatCellCode[] = R"cuda(
+__forceinline__ void run(const Arguments& p) {
+  if (thread_number<Index>() >= p.count) return;
+  const Cell cell(p);
+  const Spot row = p.a.at_row(cell.layer, cell.row), column = p.b.at_row(cell.layer, cell.column);
+  const u32 first = blockIdx.y * p.slice_depth, last = min(first + u32(p.slice_depth), u32(p.depth));
+  f32 sum = 0;
+  #pragma unroll 3
+  for (u32 k = first; k < last; ++k) {
+    sum = fmaf(values_at<1>(p.a, row + p.a.at_depth(cell.layer, k)).at[0],
+               values_at<1>(p.b, column + p.b.at_depth(cell.layer, k)).at[0], sum);
+  }
+  Epilogue(p, cell.channel).write(p, blockIdx.y * p.count + cell.place, {{sum}});
+}
+)cuda";
+
+// Adds up the slices of a product, kLanes threads to a result, and applies the epilogue.
+inline constexpr char kFinishCode[] = R"cuda(
+__forceinline__ void run(const Arguments& p) {
+  constexpr int kTeam = kThreads / kLanes;
+  const Index place = (Index(blockIdx.x) * kTeam + threadIdx.x % kTeam) * kWidth, lane = threadIdx.x / kTeam;
+  Index row = place;
+  const Index channel = peel(row, p.channels);
+  const Index source = place - channel + channel % kTaps * (Index(p.channels.value) / kTaps) + channel / kTaps;
+  Pack<f32, kWidth> sum;
+  for (f32& each : sum.at) each = -0.0f;
+  const auto add = [&](const Pack<f32, kWidth>& term) {
+    for (int i = 0; i < kWidth; ++i) sum.at[i] += term.at[i];
+  };
+  if (place < p.count) {
+    #pragma unroll 8
+    for (Index slice = lane; slice < p.slices; slice += kLanes) add(load<kWidth, true>(p.partials + slice * p.count + source));
+  }
+  if (kLanes > 1) {
+    __shared__ Pack<f32, kWidth> of_thread[kThreads];
+    of_thread[threadIdx.x] = sum;
+    __syncthreads();
+    for (int other = 1; lane == 0 && other < kLanes; ++other) add(of_thread[threadIdx.x + other * kTeam]);
+  }
+  if (lane == 0 && place < p.count) Epilogue(p, channel).write(p, place, sum);
+}
+)cuda";
+
+}  // namespace torshq::detail::gpu

@@ -1,0 +1,206 @@
+// Matmul and convolution.
+//
+// Large matmuls go to cuBLASLt. Small ones, whose time is all latency, and convolutions, which it lacks, go to our own
+// tiles, which include the epilogue and take new addresses cheaply within a CUDA graph.
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "cuda/float_code.hpp"
+#include "cuda/lower.hpp"
+#include "cuda/product.hpp"
+#include "cuda/product_code.hpp"
+
+namespace torshq::detail::gpu {
+namespace {
+
+constexpr std::int64_t kTileDepth = 32, kFloatRun = 4;
+
+const char* instruction_types(MatmulPrecision precision) {
+  switch (precision) {
+    case MatmulPrecision::bf16: return "m16n8k16.row.col.f32.bf16.bf16.f32";
+    case MatmulPrecision::f16: return "m16n8k16.row.col.f32.f16.f16.f32";
+    default: return "m16n8k8.row.col.f32.tf32.tf32.f32";
+  }
+}
+
+// Into how many slices to cut the depth, so that the last wave of blocks is not mostly idle. Times are in turns of a
+// block's loop.
+std::int64_t best_slices(std::int64_t tiles, std::int64_t turns, std::int64_t blocks_at_once) {
+  constexpr double kBlockOverhead = 3, kFinishOverhead = 4, kFinishPerWave = 2;
+  std::int64_t best = 1;
+  double least = static_cast<double>(divide_up(tiles, blocks_at_once)) * (static_cast<double>(turns) + kBlockOverhead);
+  for (std::int64_t slices = 2; slices <= turns / 2 && tiles * slices <= 4 * blocks_at_once; ++slices) {
+    const double waves = static_cast<double>(tiles * slices) / static_cast<double>(blocks_at_once);
+    const double time = static_cast<double>(divide_up(tiles * slices, blocks_at_once)) *
+                            (static_cast<double>(divide_up(turns, slices)) + kBlockOverhead) +
+                        kFinishOverhead + kFinishPerWave * waves;
+    if (time >= least) continue;
+    least = time;
+    best = slices;
+  }
+  return best;
+}
+
+// `partials` is [slices, results], and a result has `channels` in a row.
+void lower_finish(const View& partials, std::int64_t channels, std::int64_t taps, const Destination& destination,
+                  Lowering& lowering) {
+  const std::int64_t slices = partials.extent(0), count = partials.extent(1);
+  const std::int64_t lanes = slices > 64 && count < 16384 ? 32 : slices > 16 ? 8 : 1;
+  Draft draft = lowering.draft("finish");
+  draft.fixed("kLanes", lanes);
+  draft.fixed("kTaps", taps);
+  draft.index("count", count);
+  draft.index("slices", slices);
+  draft.divisor("channels", channels);
+  draft.pointer("partials", partials);
+  const std::int64_t width = destination.declare(draft, taps == 1 ? channels : 1);
+  draft.code(kFinishCode);
+  lowering.add(draft.finish_for(count / width * lanes));
+}
+
+std::optional<BlasShape::Matrix> blas_matrix(const View& view) {
+  const Layout batch = batch_axes(view.layout);
+  if (batch.rank() > 1) return std::nullopt;
+  for (const int along : {-1, -2}) {
+    const int other = -3 - along;
+    const std::int64_t pitch = view.extent(other) == 1 ? view.extent(along) : view.stride(other);
+    if ((view.stride(along) != 1 && view.extent(along) != 1) || pitch < view.extent(along)) continue;
+    BlasShape::Matrix matrix{along == -1, pitch, batch.rank() == 0 ? 0 : batch.strides[0]};
+    const auto steps = static_cast<std::uint64_t>(matrix.pitch | matrix.batch_stride);
+    matrix.alignment = std::min(view.alignment, alignment_of(steps * dtype_size(view.dtype)));
+    return matrix;
+  }
+  return std::nullopt;
+}
+
+// False when the product is small, or has strides that cuBLASLt cannot express.
+bool lower_with_blas(const Product& product, MatmulPrecision precision, const Destination& destination,
+                     Lowering& lowering) {
+  constexpr double kWorthALibraryCall = 1 << 27;
+  constexpr std::int64_t kMostLayers = 65535, kWorkspaceBytes = 32 << 20;
+  const View& a = lowering.inputs[Matmul::kA];
+  const View& b = lowering.inputs[Matmul::kB];
+  const auto first = blas_matrix(a), second = blas_matrix(b);
+  if (static_cast<double>(product.count()) * static_cast<double>(product.depth) < kWorthALibraryCall ||
+      product.layers > kMostLayers || !first || !second) {
+    return false;
+  }
+  const View& values = destination.outputs[Epilogue::kValues];
+  View c = values.present() ? values : lowering.temporary(DType::f32, {product.count()});
+  c.layout = Layout::dense({product.layers, product.rows, product.columns});
+  const View workspace = lowering.temporary(DType::u8, {kWorkspaceBytes});
+
+  Task task;
+  task.name = "cublas";
+  task.blas_shape =
+      std::make_shared<const BlasShape>(BlasShape{product.layers, product.rows, product.columns, product.depth, *first,
+                                                  *second, *blas_matrix(c), a.dtype, precision, kWorkspaceBytes});
+  for (const View* view : {&a, &b, &std::as_const(c), &workspace}) task.bind(*view);
+  lowering.add(std::move(task));
+  c.layout = Layout::dense({1, product.count()});
+  if (destination.has_stages()) lower_finish(c, product.columns, 1, destination, lowering);
+  return true;
+}
+
+// The weight [o, c / groups, kh, kw] as a dense factor, with its axes [group, o, c, kh, kw] in this order.
+Factor weight_factor(View weight, std::int64_t groups, const Shape& order, Lowering& lowering) {
+  const Layout& layout = weight.layout;
+  const std::int64_t group_outputs = layout.shape[0] / groups;
+  weight.layout = Layout{joined({groups, group_outputs}, sub_shape(layout.shape, 1, 4)),
+                         joined({group_outputs * layout.strides[0]}, layout.strides)}
+                      .permuted(order);
+  weight = made_dense(weight, lowering);
+  weight.layout = Layout::dense({groups, weight.extent(1), sub_shape(weight.layout.shape, 2, 5).numel()});
+  return matrix_factor(weight, kFloatRun);
+}
+
+}  // namespace
+
+void lower_float_product(const Product& product, MatmulPrecision precision, const Destination& destination,
+                         Lowering& lowering, std::int64_t taps) {
+  const Target& target = lowering.target;
+  if (!target.has_tensor_cores()) precision = MatmulPrecision::f32;
+  const bool thin = product.is_thin();
+  const std::int64_t turns = divide_up(product.depth, kTileDepth);
+  const Tiling tiling(precision == MatmulPrecision::f32 ? Tiling::Core::plain : Tiling::Core::warp, product,
+                      target.multiprocessors / std::max<std::int64_t>(turns / 8, 1), target);
+  const int resident = std::min(4, 128 * 128 * 2 / (tiling.rows * tiling.columns));
+  const std::int64_t blocks = thin ? divide_up(product.count(), kBlockThreads) : tiling.tiles(product);
+  const std::int64_t wanted = best_slices(blocks, turns, std::int64_t{target.multiprocessors} * (thin ? 8 : resident));
+  const std::int64_t slice_depth = std::max<std::int64_t>(divide_up(turns, wanted), 1) * kTileDepth;
+  const std::int64_t slices = std::max<std::int64_t>(divide_up(product.depth, slice_depth), 1);
+  const bool direct = slices == 1 && taps == 1;
+  const View partials = direct ? View{} : lowering.temporary(DType::f32, {slices, product.count()});
+
+  Draft draft = thin ? lowering.draft("float_cells") : lowering.draft("float_tiles", tiling.threads());
+  product.declare(draft);
+  draft.index("slice_depth", slice_depth);
+  (direct ? destination : Destination(partials)).declare(draft, thin ? 1 : product.columns);
+  if (thin) {
+    draft.code(std::string(kCellCode) + kFloatCellCode);
+    lowering.add(draft.finish(blocks, slices));
+  } else {
+    draft.fixed("kPrecision", static_cast<int>(precision));
+    tiling.declare(draft, product, instruction_types(precision), false);
+    draft.code(kFloatTileCode);
+    lowering.add(draft.finish(blocks, slices, tiling.shared_bytes(2), std::min(resident, 512 / tiling.threads())));
+  }
+  if (direct) return;
+  lower_finish(partials, product.columns * (product.layers_are_channels ? product.layers : 1), taps, destination,
+               lowering);
+}
+
+void lower(const Matmul& matmul, Lowering& lowering) {
+  const View& a = lowering.inputs[Matmul::kA];
+  View b = lowering.inputs[Matmul::kB];
+  std::swap(b.layout.shape[-1], b.layout.shape[-2]);
+  std::swap(b.layout.strides[-1], b.layout.strides[-2]);
+  const Product product{matrix_factor(a, kFloatRun),
+                        matrix_factor(b, kFloatRun),
+                        sub_shape(a.layout.shape, 0, a.layout.rank() - 2).numel(),
+                        a.extent(-2),
+                        b.extent(-2),
+                        a.extent(-1)};
+  const MatmulPrecision precision = a.dtype == DType::f16    ? MatmulPrecision::f16
+                                    : a.dtype == DType::bf16 ? MatmulPrecision::bf16
+                                                             : matmul.precision;
+  const Destination destination(matmul.epilogue, lowering);
+  // Before tensor cores for bf16, cuBLASLt has no product of that type.
+  const bool supported = lowering.target.has_tensor_cores() || precision == MatmulPrecision::f32;
+  if (supported && lower_with_blas(product, precision, destination, lowering)) return;
+  lower_float_product(product, precision, destination, lowering);
+}
+
+void lower(const Conv& conv, Lowering& lowering) {
+  const View& first = lowering.inputs[Conv::kFirst];
+  const View& second = lowering.inputs[Conv::kSecond];
+  const Destination destination(conv.epilogue, lowering);
+  const Shape& result = destination.result().layout.shape;
+  const std::int64_t groups = conv.groups, taps = std::int64_t{conv.window.size[0]} * conv.window.size[1];
+  const std::int64_t first_channels = first.extent(3) / groups;
+
+  if (conv.pass == Conv::Pass::weight_gradient) {
+    const std::int64_t pixels = sub_shape(first.layout.shape, 0, 3).numel();
+    View dy = first;
+    dy.layout = {{groups, first_channels, pixels}, {first_channels, 1, first.extent(3)}};
+    const Product product{matrix_factor(dy, kFloatRun),
+                          transposed(patch_factor(second, first.layout.shape, conv.window, groups, false, kFloatRun)),
+                          groups,
+                          first_channels,
+                          taps * result[1],
+                          pixels};
+    return lower_float_product(product, conv.precision, destination, lowering, taps);
+  }
+  const bool backward = conv.pass == Conv::Pass::input_gradient;
+  const Product product{patch_factor(first, result, conv.window, groups, backward, kFloatRun),
+                        weight_factor(second, groups, backward ? Shape{0, 2, 3, 4, 1} : Shape{0, 1, 3, 4, 2}, lowering),
+                        groups,
+                        sub_shape(result, 0, 3).numel(),
+                        result[3] / groups,
+                        taps * first_channels,
+                        true};
+  lower_float_product(product, conv.precision, destination, lowering);
+}
+
+}  // namespace torshq::detail::gpu

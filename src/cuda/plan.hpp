@@ -1,0 +1,15 @@
+// A plan as a CUDA graph.
+#pragma once
+#include <memory>
+#include <vector>
+
+#include "cuda/card.hpp"
+#include "kernels/backend.hpp"
+
+namespace torshq::detail::gpu {
+
+// The first run launches the steps one by one, since many plans never run again. The second builds a graph in which
+// independent launches are parallel branches. Later ones rewrite the arguments that changed, and launch it.
+std::unique_ptr<Executable> make_plan(Card& card, std::vector<Step> steps);
+
+}  // namespace torshq::detail::gpu

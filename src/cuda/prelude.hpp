@@ -1,0 +1,119 @@
+// Device code that every kernel starts with. It includes no header, which keeps each compilation short.
+#pragma once
+
+namespace torshq::detail::gpu {
+
+inline constexpr char kPrelude[] = R"cuda(
+using i8 = signed char;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using i32 = int;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+using f32 = float;
+using f64 = double;
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+
+constexpr u32 kWholeWarp = 0xFFFFFFFFu;
+inline f32 infinity() { return __int_as_float(0x7F800000); }
+inline bool is_finite(f32 a) { return fabsf(a) < infinity(); }
+
+// Elements widen to the lane that holds them in registers, and narrow back.
+inline f32 widen(f32 a) { return a; }
+inline f32 widen(i8 a) { return a; }
+inline f32 widen(u8 a) { return a; }
+inline i64 widen(i32 a) { return a; }
+inline i64 widen(i64 a) { return a; }
+inline f32 widen(bf16 a) { return __uint_as_float(u32(a.bits) << 16); }
+inline f32 widen(f16 a) {
+  f32 wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(a.bits));
+  return wide;
+}
+template <class T, class Lane> inline void narrow(T& to, Lane a) { to = T(a); }
+inline void narrow(f16& to, f32 a) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(a)); }
+inline void narrow(bf16& to, f32 a) {
+  const u32 bits = __float_as_uint(a);
+  to.bits = a != a ? bits >> 16 | 0x40 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+// Neighbouring elements, moved in one access where their address allows it.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
+  T at[kCount];
+};
+template <int kCount, bool kAligned, class T>
+inline Pack<T, kCount> load(const T* first) {
+  if (kAligned) return *reinterpret_cast<const Pack<T, kCount>*>(first);
+  Pack<T, kCount> pack;
+  for (int i = 0; i < kCount; ++i) pack.at[i] = first[i];
+  return pack;
+}
+template <bool kAligned, class T, int kCount>
+inline void store(T* first, const Pack<T, kCount>& pack) {
+  if (kAligned) {
+    *reinterpret_cast<Pack<T, kCount>*>(first) = pack;
+  } else {
+    for (int i = 0; i < kCount; ++i) first[i] = pack.at[i];
+  }
+}
+
+struct Divisor {
+  u32 multiplier, shift;
+  u64 value;
+};
+inline u32 operator/(u32 n, const Divisor& d) { return (__umulhi(n, d.multiplier) + n) >> d.shift; }
+inline u64 operator/(u64 n, const Divisor& d) { return n / d.value; }
+// Returns the remainder, and leaves the quotient in n.
+template <class Index>
+inline Index peel(Index& n, const Divisor& d) {
+  const Index whole = n;
+  n = whole / d;
+  return whole - n * Index(d.value);
+}
+
+template <int kOuterAxes>
+struct Walk {
+  i64 step;
+  struct { Divisor span; i64 correction; } axes[kOuterAxes];
+  template <class Index>
+  Index operator()(Index position) const {
+    Index offset = position * Index(step);
+    for (int i = 0; i < kOuterAxes; ++i) offset += position / axes[i].span * Index(axes[i].correction);
+    return offset;
+  }
+};
+template <>
+struct Walk<0> {
+  i64 step;
+  template <class Index> Index operator()(Index position) const { return position * Index(step); }
+};
+
+template <int kSize, int kStride, int kPadding, int kDilation>
+struct Axis {
+  static constexpr int size = kSize, stride = kStride, padding = kPadding, dilation = kDilation;
+};
+
+template <class Index> inline Index thread_number() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+// The arithmetic that pointwise programs and epilogues share, so that fusing changes no bits.
+template <class T> inline T least(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> inline T greatest(T a, T b) { return a > b || a != a ? a : b; }
+inline f32 clip(f32 a, f32 lo, f32 hi) { return a < lo ? lo : a > hi ? hi : a; }
+inline f32 sigmoid(f32 a) {
+  const f32 small = expf(-fabsf(a));
+  return (a < 0 ? small : 1.0f) / (1.0f + small);
+}
+inline f32 silu(f32 a) { return a * sigmoid(a); }
+inline f32 gelu(f32 a) { return 0.5f * a * erfcf(-0.70710678f * a); }
+inline f32 gelu_tanh(f32 a) { return a * sigmoid(1.5957691f * (a + 0.044715f * a * a * a)); }
+inline f32 unclamped_code(f32 a, f32 scale, f32 zero) { return rintf(a / scale) + zero; }
+inline f32 quantize(f32 a, f32 scale, f32 zero, f32 lo, f32 hi) {
+  const f32 code = unclamped_code(a, scale, zero);
+  return code != code ? zero : clip(code, lo, hi);
+}
+)cuda";
+
+}  // namespace torshq::detail::gpu

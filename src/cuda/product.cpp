@@ -1,0 +1,185 @@
+#include "cuda/product.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+#include "cuda/product_code.hpp"
+#include "cuda/tile_code.hpp"
+
+namespace torshq::detail::gpu {
+namespace {
+
+const char* activation_call(Epilogue::Activation activation) {
+  switch (activation) {
+    case Epilogue::Activation::clip: return "clip(v, p.clip_lo, p.clip_hi)";
+    case Epilogue::Activation::gelu: return "gelu(v)";
+    case Epilogue::Activation::gelu_tanh: return "gelu_tanh(v)";
+    case Epilogue::Activation::silu: return "silu(v)";
+    default: return "v";
+  }
+}
+
+// The tile's side that wastes least of `extent`, and the larger one when there is little in it.
+int tile_side(std::int64_t extent, int largest) {
+  int side = largest;
+  while (side > 32 && 8 * round_up(extent, side / 2) < 7 * round_up(extent, side)) side /= 2;
+  return side;
+}
+
+std::string warp_instruction(const char* types, bool integer) {
+  const char* kind = integer ? "r" : "f";
+  return text("inline void mma(", integer ? "int" : "f32", " (&d)[4], const Chunk& a, u32 b0, u32 b1) {\n",
+              "asm(\"mma.sync.aligned.", types, " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};\"\n",
+              ": \"+", kind, "\"(d[0]), \"+", kind, "\"(d[1]), \"+", kind, "\"(d[2]), \"+", kind, "\"(d[3])\n",
+              ": \"r\"(a.at[0]), \"r\"(a.at[1]), \"r\"(a.at[2]), \"r\"(a.at[3]), \"r\"(b0), \"r\"(b1));\n}\n");
+}
+
+std::string warpgroup_instruction(int columns) {
+  const int count = columns / 2;
+  std::string places, registers;
+  for (int place = 0; place < count; ++place) {
+    places += text(place > 0 ? ", %" : "%", place);
+    registers += text(place > 0 ? ", " : "", "\"+r\"(d[", place / 4, "][", place % 4, "])");
+  }
+  return text("__forceinline__ void wgmma(int (&d)[", columns / 8, "][4], u64 a, u64 b) {\n",
+              "asm volatile(\"{ .reg .pred add; setp.eq.b32 add, 0, 0; wgmma.mma_async.sync.aligned.m64n", columns,
+              "k32.s32.u8.s8 {", places, "}, %", count, ", %", count + 1, ", add; }\"\n: ", registers,
+              " : \"l\"(a), \"l\"(b) : \"memory\");\n}\n");
+}
+
+}  // namespace
+
+Factor matrix_factor(const View& view, std::int64_t run) {
+  const Layout layers = batch_axes(view.layout);
+  const int outer_axes = std::max(layers.rank() - 1, 0);
+  Factor factor;
+  factor.type = text("Matrix<", device_type(view.dtype), ", ", outer_axes, ">");
+  if (has_runs(view, -2, run)) factor.runs = Factor::Runs::along_rows;
+  if (has_runs(view, -1, run)) factor.runs = Factor::Runs::along_depth;
+  factor.put_words = [=](Draft& draft) {
+    draft.put_address(view);
+    for (const std::int64_t word : {view.extent(-2), view.extent(-1), view.stride(-2), view.stride(-1)})
+      draft.put(word);
+    draft.put_walk(layers, outer_axes);
+  };
+  return factor;
+}
+
+Factor patch_factor(const View& images, const Shape& grid, const Window& window, std::int64_t groups, bool backward,
+                    std::int64_t run) {
+  const std::int64_t group_channels = images.extent(3) / groups;
+  Factor factor;
+  factor.type = text("Patches<", device_type(images.dtype), ", ", axis_type(window, 0), ", ", axis_type(window, 1),
+                     ", ", images.extent(3), ", ", std::max<std::int64_t>(group_channels, 1), ", ", int{backward}, ">");
+  if (group_channels % run == 0 && is_aligned(images, run)) factor.runs = Factor::Runs::along_depth;
+  factor.put_words = [=](Draft& draft) {
+    draft.put_address(images);
+    for (const std::int64_t word : {grid[0] * grid[1] * grid[2], images.extent(1), images.extent(2)}) draft.put(word);
+    draft.put_divisor(grid[1]);
+    draft.put_divisor(grid[2]);
+  };
+  return factor;
+}
+
+Factor transposed(Factor factor) {
+  factor.type = text("Transposed<", factor.type, ">");
+  if (factor.runs == Factor::Runs::along_depth) factor.runs = Factor::Runs::along_rows;
+  return factor;
+}
+
+Destination::Destination(const Epilogue& stages, const Lowering& lowering) : epilogue(stages) {
+  std::copy_n(lowering.inputs.begin(), Epilogue::kInputs, inputs);
+  std::copy_n(lowering.outputs.begin(), std::min<std::size_t>(lowering.outputs.size(), Epilogue::kOutputs), outputs);
+}
+
+bool Destination::has_stages() const {
+  return epilogue.activation != Epilogue::Activation::none ||
+         std::any_of(std::begin(inputs), std::end(inputs), [](const View& view) { return view.present(); });
+}
+
+std::int64_t Destination::declare(Draft& draft, std::int64_t run) const {
+  static constexpr const char* kInputNames[] = {"bias", "scale", "shift", "residual", "code_scale", "code_zero"};
+  bool in_fours = run % 4 == 0 && is_aligned(outputs[Epilogue::kValues], 4) && is_aligned(outputs[Epilogue::kCodes], 4);
+  for (int place = 0; place < Epilogue::kInputs; ++place) {
+    draft.pointer(kInputNames[place], inputs[place]);
+    in_fours &= place >= Epilogue::kCodeScale || is_aligned(inputs[place], 4);
+  }
+  draft.alias("Result", device_type(outputs[Epilogue::kValues].dtype));
+  draft.pointer("values", outputs[Epilogue::kValues]);
+  draft.pointer("codes", outputs[Epilogue::kCodes], "u8");
+  draft.real("clip_lo", epilogue.clip_lo);
+  draft.real("clip_hi", epilogue.clip_hi);
+  draft.real("code_lo", epilogue.code_lo);
+  draft.real("code_hi", epilogue.code_hi);
+  const std::int64_t width = in_fours ? 4 : 1;
+  draft.fixed("kWidth", width);
+  draft.code(text("inline f32 activation(const Arguments& p, f32 v) { return ", activation_call(epilogue.activation),
+                  "; }\n", kEpilogueCode));
+  return width;
+}
+
+bool Product::is_thin() const {
+  return layers > 1 && (layers_are_channels ? columns <= 2 : rows <= 2 && columns <= 64);
+}
+
+void Product::declare(Draft& draft) const {
+  constexpr std::int64_t kLongest = (std::int64_t{1} << 31) - 1024;
+  if (std::max({layers, rows, columns, depth}) > kLongest) {
+    fail("cuda: a product of ", layers, " x [", rows, ", ", depth, "] and [", depth, ", ", columns,
+         "] has an extent above ", kLongest);
+  }
+  draft.types(text(kFactorCode, b.type_code));
+  for (const Factor* factor : {&a, &b}) {
+    draft.fixed(factor == &a ? "kRunsOfA" : "kRunsOfB", static_cast<int>(factor->runs));
+    draft.member(factor->type + (factor == &a ? " a" : " b"));
+    factor->put_words(draft);
+  }
+  draft.divisor("layers", layers);
+  draft.index("rows", rows);
+  draft.divisor("columns", columns);
+  draft.index("depth", depth);
+  draft.index("count", count());
+  draft.index("row_pitch", layers_are_channels ? layers * columns : columns);
+  draft.index("layer_pitch", layers_are_channels ? columns : rows * columns);
+  draft.index("layer_channels", layers_are_channels ? columns : 0);
+}
+
+Tiling::Tiling(Core cores, const Product& product, std::int64_t wanted, const Target& target) : core(cores) {
+  const int fewest_rows = core == Core::warpgroup ? 64 : 32;
+  // Cards without tensor cores have 64 KB of shared memory.
+  rows = std::max(tile_side(product.rows, target.has_tensor_cores() ? 128 : 64), fewest_rows);
+  columns = tile_side(product.columns, core == Core::warpgroup && rows == 128 ? 256 : 128);
+  while (tiles(product) < wanted && (rows > fewest_rows || columns > 32)) {
+    (columns > rows || rows == fewest_rows ? columns : rows) /= 2;
+  }
+}
+
+int Tiling::warp_rows() const { return core == Core::warpgroup ? 16 : rows / 2; }
+
+int Tiling::warp_columns() const { return core == Core::warpgroup ? columns : std::min(columns / 2, 32); }
+
+std::int64_t Tiling::tiles(const Product& product) const {
+  return product.layers * divide_up(product.rows, rows) * divide_up(product.columns, columns);
+}
+
+std::size_t Tiling::shared_bytes(int stages) const {
+  return static_cast<std::size_t>(std::max(stages * (rows + columns) * 128, rows * (columns + 8) * 4));
+}
+
+void Tiling::declare(Draft& draft, const Product& product, const char* types, bool integer) const {
+  draft.fixed("kRows", rows);
+  draft.fixed("kColumns", columns);
+  draft.fixed("kWarpRows", warp_rows());
+  draft.fixed("kWarpColumns", warp_columns());
+  draft.fixed("kWarpgroups", core == Core::warpgroup);
+  draft.divisor("row_tiles", divide_up(product.rows, rows));
+  draft.divisor("column_tiles", divide_up(product.columns, columns));
+  draft.code(kTileCode);
+  switch (core) {
+    case Core::plain: return draft.code(kPlainCoreCode);
+    case Core::warp: return draft.code(warp_instruction(types, integer) + kWarpCoreCode);
+    case Core::warpgroup: return draft.code(warpgroup_instruction(columns) + kWarpgroupCoreCode);
+  }
+}
+
+}  // namespace torshq::detail::gpu

@@ -1,0 +1,79 @@
+// What float and integer products share when they are lowered.
+#pragma once
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "cuda/draft.hpp"
+
+namespace torshq::detail::gpu {
+
+// One side of a product, as a struct of product_code.hpp.
+struct Factor {
+  // Along which axis neighbours can be read in one access.
+  enum class Runs { none, along_depth, along_rows };
+  std::string type;
+  Runs runs = Runs::none;
+  std::function<void(Draft&)> put_words;
+  const char* type_code = "";  // defines the type, if product_code.hpp does not
+};
+
+// `view` is [layers..., rows, depth]. Runs are `run` elements long.
+Factor matrix_factor(const View& view, std::int64_t run);
+// The windows of dense `images` [n, h, w, c] for each pixel of `grid` [n, gh, gw, any].
+Factor patch_factor(const View& images, const Shape& grid, const Window& window, std::int64_t groups, bool backward,
+                    std::int64_t run);
+Factor transposed(Factor factor);
+
+// The operands of an Epilogue, at its positions.
+struct Destination {
+  Epilogue epilogue;
+  View inputs[Epilogue::kInputs];
+  View outputs[Epilogue::kOutputs];
+
+  // Those of the kernel being lowered.
+  Destination(const Epilogue& stages, const Lowering& lowering);
+  // No stage at all.
+  explicit Destination(const View& values) { outputs[Epilogue::kValues] = values; }
+
+  const View& result() const { return outputs[outputs[Epilogue::kValues].present() ? 0 : 1]; }
+  bool has_stages() const;
+  // `run` channels of a result lie together. Returns kWidth, the channels that a thread writes at once.
+  std::int64_t declare(Draft& draft, std::int64_t run) const;
+};
+
+struct Product {
+  Factor a, b;
+  std::int64_t layers = 1, rows = 0, columns = 0, depth = 0;
+  // The result is [rows, layers, columns], as a convolution's is, and otherwise [layers, rows, columns].
+  bool layers_are_channels = false;
+
+  std::int64_t count() const { return layers * rows * columns; }
+  // Too thin for tiles: the groups of a depthwise convolution.
+  bool is_thin() const;
+  void declare(Draft& draft) const;
+};
+
+// The rows and columns that a block computes, and the cores that it uses.
+struct Tiling {
+  enum class Core { plain, warp, warpgroup };
+  Core core = Core::plain;
+  int rows = 0, columns = 0;
+
+  // Halves the tile while there are fewer than `wanted` of them.
+  Tiling(Core cores, const Product& product, std::int64_t wanted, const Target& target);
+
+  int warp_rows() const;
+  int warp_columns() const;
+  int threads() const { return rows / warp_rows() * (columns / warp_columns()) * 32; }
+  std::int64_t tiles(const Product& product) const;
+  std::size_t shared_bytes(int stages) const;
+  // `types` completes the name of the tensor cores' instruction.
+  void declare(Draft& draft, const Product& product, const char* types, bool integer) const;
+};
+
+// Results lie [tap, channel] within a row, and are written [channel, tap], when there is more than one tap.
+void lower_float_product(const Product& product, MatmulPrecision precision, const Destination& destination,
+                         Lowering& lowering, std::int64_t taps = 1);
+
+}  // namespace torshq::detail::gpu

@@ -1,0 +1,111 @@
+// What a kernel descriptor becomes on a GPU: a few launches, with gaps for the addresses and constants of each call.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels/kernel.hpp"
+
+namespace torshq::detail::gpu {
+
+class Module;
+
+// The card that code is generated for.
+struct Target {
+  int architecture = 0;  // 90 for compute capability 9.0
+  bool native = true;    // false: PTX, which the driver finishes for a newer card
+  int multiprocessors = 0;
+
+  bool has_tensor_cores() const { return architecture >= 80; }
+  bool has_warpgroups() const { return architecture == 90 && native; }
+};
+
+// The widest access that a kernel makes, in bytes.
+inline constexpr std::size_t kVectorBytes = 16;
+
+// The largest power of two, up to kVectorBytes, that divides an address or an offset.
+constexpr std::size_t alignment_of(std::uint64_t bytes) {
+  const std::uint64_t bits = bytes | kVectorBytes;
+  return static_cast<std::size_t>(bits & (~bits + 1));
+}
+
+// An operand, or a part of the workspace, before it has an address.
+struct View {
+  static constexpr std::int32_t kAbsent = -1;
+  std::int32_t place = kAbsent;  // among a call's addresses: its inputs, its outputs, then the workspace
+  std::size_t offset = 0;        // in bytes from that address
+  std::size_t alignment = kVectorBytes;
+  DType dtype = DType::f32;
+  Layout layout;
+
+  bool present() const { return place != kAbsent; }
+  std::int64_t extent(int axis) const { return layout.shape[axis]; }
+  std::int64_t stride(int axis) const { return layout.strides[axis]; }
+  std::int64_t numel() const { return layout.numel(); }
+};
+
+// A word of a launch's arguments that each call fills in.
+struct Binding {
+  enum class Kind : std::uint8_t { address, real, integer };
+  Kind kind;
+  std::size_t word;
+  std::size_t index;   // of the address, or of the constant
+  std::size_t offset;  // added to an address
+};
+
+// c [batch, m, n] = a [batch, m, k] times b [batch, k, n], as cuBLASLt can express it.
+struct BlasShape {
+  struct Matrix {
+    bool by_rows = true;  // the elements of a row are neighbours
+    std::int64_t pitch = 0, batch_stride = 0;
+    std::size_t alignment = kVectorBytes;
+  };
+  std::int64_t batch = 1, m = 0, n = 0, k = 0;
+  Matrix a, b, c;
+  DType dtype = DType::f32;
+  MatmulPrecision precision = MatmulPrecision::f32;
+  std::size_t workspace_bytes = 0;
+};
+class BlasProduct;
+
+// One launch: of generated code, or of a cuBLASLt product whose words are a, b, c and its workspace.
+struct Task {
+  const char* name = "";
+  std::string source;  // until it is compiled
+  unsigned blocks[2] = {1, 1};
+  unsigned threads = 0;
+  std::size_t shared_bytes = 0;
+  std::shared_ptr<const Module> module;
+
+  std::shared_ptr<const BlasShape> blas_shape;
+  std::shared_ptr<const BlasProduct> blas;
+
+  std::vector<std::uint64_t> words;
+  std::vector<Binding> bindings;
+
+  // Appends a word for the view's address.
+  void bind(const View& view) {
+    bindings.push_back({Binding::Kind::address, words.size(), static_cast<std::size_t>(view.place), view.offset});
+    words.push_back(0);
+  }
+};
+
+struct Routine {
+  std::vector<Task> tasks;  // in order
+  std::size_t workspace_bytes = 0;
+};
+
+// All that a routine depends on.
+struct Signature {
+  const Kernel* kernel = nullptr;
+  std::vector<View> inputs, outputs;
+};
+
+// Needs no GPU. The tasks come back uncompiled.
+Routine lower(const Signature& signature, const Target& target);
+
+std::size_t packed_size(const CodeMatrix& matrix);
+
+}  // namespace torshq::detail::gpu

@@ -1,0 +1,50 @@
+// The CUDA runtime's statuses and handles.
+#pragma once
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <string>
+#include <type_traits>
+
+#include "base/scoped.hpp"
+
+#if CUDART_VERSION < 12080
+#error "torshq_cuda.cu needs CUDA Toolkit 12.8 or newer"
+#endif
+
+namespace torshq::detail::gpu {
+
+// Also clears the runtime's last error, which the program around us would otherwise take for its own.
+std::string describe(cudaError_t status);
+void check(cudaError_t status, const char* action);
+// For clean-up, which cannot throw: a failure goes to the log sink.
+void check_quietly(cudaError_t status, const char* action) noexcept;
+
+template <auto kDestroy>
+struct Destroyer {
+  template <class Handle>
+  void operator()(Handle handle) const noexcept {
+    check_quietly(kDestroy(handle), "releasing a resource");
+  }
+};
+
+template <class Handle, auto kDestroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<kDestroy>>;
+
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+using Graph = Owned<cudaGraph_t, cudaGraphDestroy>;
+
+Stream make_stream(unsigned flags);
+
+// Makes a card this thread's current one, and then restores the caller's.
+class CardScope : Pinned {
+ public:
+  [[nodiscard]] explicit CardScope(int index);
+  ~CardScope();
+
+ private:
+  int index_, previous_ = 0;
+};
+
+}  // namespace torshq::detail::gpu

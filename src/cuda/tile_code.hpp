@@ -1,0 +1,150 @@
+// Device code that multiplies tiles in shared memory.
+//
+// A tile's row is 128 bytes of depth, in eight swizzled chunks, and a step multiplies 32 bytes of each. Counted in
+// bytes, the tensor cores want the same fragments for every type, and the plain cores keep their sums in the same
+// places, so one layout and one way out serve them all.
+#pragma once
+
+namespace torshq::detail::gpu {
+
+inline constexpr char kTileCode[] = R"cuda(
+extern __shared__ __align__(1024) u8 shared[];
+constexpr int kStageBytes = (kRows + kColumns) * 128;
+using Chunk = Pack<u32, 4>;
+
+// Eight consecutive rows, and every fourth row of 32, hold a chunk in different banks. Warpgroups dictate their own.
+inline u32 chunk_offset(u32 row, u32 chunk) {
+  return row * 128 + (chunk ^ (row & 7) ^ (kWarpgroups ? 0 : row >> 3 & 3)) * 16;
+}
+inline Chunk& chunk_at(u32 tile, u32 row, u32 chunk) {
+  return *reinterpret_cast<Chunk*>(shared + tile + chunk_offset(row, chunk));
+}
+inline u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(shared)) + offset; }
+
+inline int dot_codes(u32 unsigned_codes, u32 signed_codes, int sum) {
+  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(unsigned_codes), "r"(signed_codes));
+  return sum;
+}
+inline void accumulate(f32& sum, u32 a, u32 b) { sum = fmaf(__uint_as_float(a), __uint_as_float(b), sum); }
+inline void accumulate(int& sum, u32 a, u32 b) { sum = dot_codes(a, b, sum); }
+
+struct Tile {
+  u32 layer, row, column;
+  explicit Tile(const Arguments& p) : layer(blockIdx.x) {
+    column = peel(layer, p.column_tiles) * kColumns;
+    row = peel(layer, p.row_tiles) * kRows;
+  }
+};
+
+// A thread's share of the tile's results: four in each 16 x 8 block of its warp's part.
+template <class T>
+struct Sums {
+  static constexpr int kDown = kWarpRows / 16, kAcross = kWarpColumns / 8, kPitch = kColumns + 8;
+  T at[kDown][kAcross][4] = {};
+
+  static u32 warp_row() { return threadIdx.x / 32 / (kColumns / kWarpColumns) * kWarpRows; }
+  static u32 warp_column() { return threadIdx.x / 32 % (kColumns / kWarpColumns) * kWarpColumns; }
+  static u32 row(int i, int e) { return warp_row() + i * 16 + e / 2 * 8 + threadIdx.x % 32 / 4; }
+  static u32 column(int j, int e) { return warp_column() + j * 8 + threadIdx.x % 4 * 2 + e % 2; }
+
+  template <class Visit>
+  __forceinline__ static void each(Visit visit) {
+    #pragma unroll
+    for (int i = 0; i < kDown; ++i) {
+      #pragma unroll
+      for (int j = 0; j < kAcross; ++j) {
+        #pragma unroll
+        for (int e = 0; e < 4; ++e) visit(i, j, e);
+      }
+    }
+  }
+
+  // Through shared memory, so that a thread writes neighbouring channels and loads their parameters once.
+  // prepare(channel) gives the function (row in the tile, sums) -> products.
+  template <class Prepare>
+  __forceinline__ void write(const Arguments& p, const Tile& tile, Index origin, Prepare prepare) const {
+    T* const table = reinterpret_cast<T*>(shared);
+    __syncthreads();
+    each([&](int i, int j, int e) {
+      if (e % 2 == 0) store<true>(table + row(i, e) * kPitch + column(j, e), Pack<T, 2>{{at[i][j][e], at[i][j][e + 1]}});
+    });
+    __syncthreads();
+    constexpr u32 kTeam = kColumns / kWidth;
+    const u32 own = threadIdx.x % kTeam * kWidth, rows = min(u32(p.rows) - tile.row, u32(kRows));
+    if (tile.column + own >= p.columns.value) return;
+    const Index channel = tile.layer * p.layer_channels + tile.column + own;
+    const Epilogue epilogue(p, channel);
+    const auto product = prepare(channel);
+    origin += tile.layer * p.layer_pitch + tile.row * p.row_pitch + tile.column + own;
+    #pragma unroll 4
+    for (u32 r = threadIdx.x / kTeam; r < rows; r += kThreads / kTeam) {
+      epilogue.write(p, origin + r * p.row_pitch, product(r, load<kWidth, true>(table + r * kPitch + own)));
+    }
+  }
+};
+)cuda";
+
+inline constexpr char kPlainCoreCode[] = R"cuda(
+constexpr int kStepsUnrolled = 1;
+
+template <class T>
+__forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
+  #pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    sums.each([&](int i, int j, int e) {
+      const Chunk a = chunk_at(stage, sums.row(i, e), 2 * step + half);
+      const Chunk b = chunk_at(stage + kRows * 128, sums.column(j, e), 2 * step + half);
+      for (int word = 0; word < 4; ++word) accumulate(sums.at[i][j][e], a.at[word], b.at[word]);
+    });
+  }
+}
+)cuda";
+
+// Follows mma(), the instruction for one type.
+inline constexpr char kWarpCoreCode[] = R"cuda(
+constexpr int kStepsUnrolled = 4;
+
+inline Chunk load_fragments(u32 offset) {
+  Chunk f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3]) : "r"(shared_address(offset)) : "memory");
+  return f;
+}
+
+template <class T>
+__forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
+  const u32 lane = threadIdx.x % 32;
+  Chunk a[sums.kDown];
+  #pragma unroll
+  for (int i = 0; i < sums.kDown; ++i) {
+    a[i] = load_fragments(stage + chunk_offset(sums.warp_row() + i * 16 + lane % 16, 2 * step + lane / 16));
+  }
+  #pragma unroll
+  for (int j = 0; j < sums.kAcross; j += 2) {
+    const u32 column = sums.warp_column() + j * 8 + lane % 8 + lane / 16 * 8;
+    const Chunk b = load_fragments(stage + kRows * 128 + chunk_offset(column, 2 * step + lane / 8 % 2));
+    #pragma unroll
+    for (int i = 0; i < sums.kDown; ++i) {
+      mma(sums.at[i][j], a[i], b.at[0], b.at[1]);
+      mma(sums.at[i][j + 1], a[i], b.at[2], b.at[3]);
+    }
+  }
+}
+)cuda";
+
+// Follows wgmma(). Four warps multiply 64 rows by all the columns, straight from shared memory, and do not wait.
+inline constexpr char kWarpgroupCoreCode[] = R"cuda(
+constexpr int kStepsUnrolled = 4;
+
+// Rows of 128 swizzled bytes, in blocks of eight that lie 1024 bytes apart.
+inline u64 tile_descriptor(u32 offset) { return shared_address(offset) >> 4 & 0x3FFF | 1ull << 16 | 64ull << 32 | 1ull << 62; }
+
+__forceinline__ void multiply(Sums<int>& sums, u32 stage, int step) {
+  if (step == 0) asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  wgmma(sums.at[0], tile_descriptor(stage + threadIdx.x / 128 * 64 * 128) + 2 * step,
+        tile_descriptor(stage + kRows * 128) + 2 * step);
+  if (step == 3) asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
+}
+)cuda";
+
+}  // namespace torshq::detail::gpu

@@ -1,0 +1,164 @@
+#include "gpu.hpp"
+
+namespace {
+
+using namespace gpu_test;
+using torshq::detail::CodeMatrix;
+using torshq::detail::Epilogue;
+using torshq::detail::IntegerLayer;
+using torshq::detail::PackWeights;
+using torshq::detail::UnpackWeights;
+using torshq::detail::Window;
+
+struct Coding {
+  int bits = 8, group_size = 0;
+  bool zeros = false;
+};
+
+struct Weights {
+  Weights(std::int64_t rows, std::int64_t depth, Coding coding, int taps = 1, int groups = 1)
+      : matrix{rows, depth, coding.bits, coding.group_size, taps, groups},
+        scales(floats({rows, matrix.scales_per_row()}, 2, 1e-4F, 2e-3F)) {
+    const int half = 1 << (coding.bits - 1);
+    auto values = harness::random_integers<std::int8_t>(rows * depth, 1, -half, half - 1);
+    if (coding.bits == 1) std::replace(values.begin(), values.end(), 0, 1);
+    codes = Array({rows, depth}, values);
+    if (coding.zeros) zeros = integers<float>({rows}, 3, -half, half - 1);
+  }
+
+  Array packed_on(Backend& backend) const {
+    const Array packed({static_cast<std::int64_t>(backend.packed_bytes(matrix))}, DType::u8);
+    return harness::run(backend, PackWeights{matrix}, {codes, scales, zeros}, {packed})[0];
+  }
+
+  // The packed weights go at `place` among the inputs.
+  void check(const Kernel& kernel, std::vector<Array> inputs, std::size_t place, const std::vector<Array>& outputs,
+             Tolerance tolerance = {}) const {
+    inputs[place] = packed_on(gpu());
+    const std::vector<Array> found = harness::run(gpu(), kernel, inputs, outputs);
+    inputs[place] = packed_on(torshq::detail::cpu_backend());
+    const std::vector<Array> expected = harness::run(kernel, inputs, outputs);
+    for (std::size_t output = 0; output < outputs.size(); ++output) {
+      if (outputs[output].present) compare(found[output], expected[output], tolerance);
+    }
+  }
+
+  CodeMatrix matrix;
+  Array codes, scales, zeros;
+};
+
+struct Layer {
+  Shape x;
+  std::int64_t outputs;
+  Coding coding = {};
+  Window window = {};
+  int groups = 1;
+};
+
+// Once plain, and once with every stage, a range for each sample and x misaligned.
+void check_layers(std::initializer_list<Layer> layers) {
+  for (const Layer& layer : layers) {
+    CAPTURE(layer.x.str());
+    CAPTURE(layer.outputs);
+    CAPTURE(layer.coding.bits);
+    CAPTURE(layer.coding.group_size);
+    const bool convolution = layer.x.rank() == 4;
+    const int taps = layer.window.size[0] * layer.window.size[1];
+    const Weights weights(layer.outputs, layer.x[-1] / layer.groups * taps, layer.coding, taps, layer.groups);
+    const Shape shape = convolution ? windowed(layer.x, layer.window, layer.outputs) : Shape{layer.x[0], layer.outputs};
+    const Array x = integers<std::uint8_t>(layer.x, 4, 0, 255);
+    for (const bool staged : {false, true}) {
+      CAPTURE(staged);
+      IntegerLayer kernel{weights.matrix, convolution, layer.window, {}};
+      if (staged) kernel.epilogue = {Epilogue::Activation::clip, -1, 6, 0, 255};
+      std::vector<Array> inputs = staged ? every_stage(shape) : std::vector<Array>(Epilogue::kInputs);
+      const Shape ranges = {staged ? layer.x[0] : 1};
+      inputs.insert(inputs.end(), {staged && layer.x[0] == 3 ? misaligned(x) : x,
+                                   floats(ranges, 5, 0.01F, 0.1F),
+                                   integers<float>(ranges, 6, 1, 255),
+                                   {}});
+      weights.check(kernel, inputs, IntegerLayer::kPacked,
+                    {Array(shape, DType::f32), staged ? Array(shape, DType::u8) : Array()});
+    }
+  }
+}
+
+TORSHQ_GPU_CASE("8-bit linear layers give the CPU's bits") {
+  check_layers({{{1, 2}, 1}, {{3, 784}, 10}, {{130, 53}, 67, {8, 0, true}}, {{200, 1040}, 260, {8, 0, true}}});
+}
+
+TORSHQ_GPU_CASE("large 8-bit linear layers give the CPU's bits") {
+  check_layers({{{2050, 1168}, 2044}, {{1400, 400}, 1404, {8, 0, true}}, {{16000, 128}, 64}});
+}
+
+TORSHQ_GPU_CASE("low-bit linear layers give the CPU's bits") {
+  check_layers({{{70, 784}, 132, {4}},
+                {{5, 75}, 9, {3, 0, true}},
+                {{33, 416}, 40, {2}},
+                {{33, 410}, 40, {1}},
+                {{9, 64}, 8, {6}}});
+}
+
+TORSHQ_GPU_CASE("groups of scales are summed in the CPU's order") {
+  check_layers({{{70, 784}, 132, {4, 32}},
+                {{3, 400}, 35, {8, 128}},
+                {{1500, 96}, 1500, {2, 64}},
+                {{9, 40}, 12, {4, 64}},
+                {{9, 100}, 7, {4, 12}},
+                {{2, 6, 5, 32}, 24, {4, 32}, square(3, 1, 1)}});
+}
+
+TORSHQ_GPU_CASE("integer convolutions give the CPU's bits") {
+  check_layers({{{3, 28, 27, 1}, 32, {}, square(3, 1, 1)},
+                {{2, 23, 20, 3}, 64, {8, 0, true}, square(7, 2, 3)},
+                {{40, 21, 20, 32}, 64, {}, square(3, 1, 1)},
+                {{3, 14, 13, 80}, 136, {4, 0, true}, square(3, 2, 1)},
+                {{2, 12, 17, 5}, 7, {1}, {{2, 3}, {3, 1}, {0, 2}, {2, 3}}}});
+}
+
+TORSHQ_GPU_CASE("grouped and depthwise integer convolutions give the CPU's bits") {
+  check_layers({{{2, 9, 8, 48}, 36, {}, square(3, 1, 1), 3},
+                {{2, 9, 8, 10}, 6, {4, 0, true}, square(3, 1, 1), 2},
+                {{3, 15, 10, 40}, 40, {8, 0, true}, square(3, 2, 1), 40}});
+}
+
+TORSHQ_GPU_CASE("a sum too deep for 32 bits is still exact") {
+  for (const std::int64_t depth : {32768, 70000}) {
+    Weights weights(3, depth, {8, 0, true});
+    weights.codes = integers<std::int8_t>({3, depth}, 1, -128, -128);
+    weights.zeros = integers<float>({3}, 1, 127, 127);
+    std::vector<Array> inputs(Epilogue::kInputs);
+    inputs.insert(inputs.end(),
+                  {integers<std::uint8_t>({2, depth}, 1, 255, 255), floats({1}, 1), integers<float>({1}, 1, 0, 0), {}});
+    weights.check(IntegerLayer{weights.matrix, false, {}, {}}, inputs, IntegerLayer::kPacked,
+                  {Array({2, 3}, DType::f32), {}});
+  }
+}
+
+constexpr Coding kCodings[] = {{8}, {8, 0, true}, {5, 7}, {4, 32}, {2, 0, true}, {1}};
+
+TORSHQ_GPU_CASE("weight-only layers match the CPU") {
+  for (const Coding coding : kCodings) {
+    for (const Shape& x : {Shape{1, 1024}, Shape{70, 75}}) {
+      const Weights weights(44, x[1], coding);
+      std::vector<Array> inputs(IntegerLayer::kInputs);
+      inputs[IntegerLayer::kX] = floats(x, 4);
+      weights.check(IntegerLayer{weights.matrix, false, {}, {}}, inputs, IntegerLayer::kPacked,
+                    {Array({x[0], 44}, DType::f32), {}}, {0, 5e-6});
+    }
+  }
+}
+
+TORSHQ_GPU_CASE("packed weights read back as on the CPU") {
+  for (const Coding coding : kCodings) {
+    const Weights weights(13, 75, coding);
+    for (const Array& rows : {Array(), integers<std::int32_t>({20}, 7, 0, 12)}) {
+      const std::int64_t count = rows.present ? 20 : 13;
+      weights.check(UnpackWeights{weights.matrix}, {{}, rows}, UnpackWeights::kPacked,
+                    {Array({count, 75}, DType::i8), Array({count, 75}, DType::f32),
+                     Array({count, weights.matrix.scales_per_row()}, DType::f32), Array({count}, DType::f32)});
+    }
+  }
+}
+
+}  // namespace
