@@ -6,6 +6,7 @@
 #include <iterator>
 
 #include "base/error.hpp"
+#include "base/host.hpp"
 #include "base/threads.hpp"
 #include "cuda/prelude.hpp"
 

@@ -7,8 +7,7 @@ namespace torshq::detail::gpu {
 // tile's loads are in flight while this one is multiplied. A slice of the grid takes p.slice_depth of the depth.
 inline constexpr char kFloatTileCode[] = R"cuda(
 enum Precision { kF32, kTf32, kBf16, kF16 };
-enum Runs { kNoRuns, kAlongDepth, kAlongRows };
-constexpr int kTileDepth = 32, kSteps = kPrecision >= kBf16 ? 2 : 4;
+constexpr int kTileDepth = 32;
 using Four = Pack<f32, 4>;
 
 inline u32 rounded(f32 a) {
@@ -90,7 +89,7 @@ struct Carrier<kLines, kAlongRows> {
     for (int i = 0; i < 4 * kPasses; ++i) {
       const Four (&v)[4] = held[i / 4];
       const int e = i % 4;
-      put_four(tile, threadIdx.x % kTeam * 4 + e, quad(i / 4), v[0].at[e], v[1].at[e], v[2].at[e], v[3].at[e]);
+      put_four(tile, threadIdx.x % kTeam + e * kTeam, quad(i / 4), v[0].at[e], v[1].at[e], v[2].at[e], v[3].at[e]);
     }
   }
 };
@@ -101,39 +100,49 @@ __forceinline__ void run(const Arguments& p) {
   Carrier<kRows, kRunsOfA> a(p.a, tile.layer, tile.row);
   Carrier<kColumns, kRunsOfB> b(p.b, tile.layer, tile.column);
   Sums<f32> sums;
-  if (first < last) {
-    a.fetch(p.a, tile.layer, first);
-    b.fetch(p.b, tile.layer, first);
-  }
-  u32 stage = 0;
-  for (u32 k = first; k < last; k += kTileDepth, stage = kStageBytes - stage) {
+  a.fetch(p.a, tile.layer, first);
+  b.fetch(p.b, tile.layer, first);
+  u32 stage = 0, k = first;
+  #pragma unroll 1
+  do {
+    k += kTileDepth;
     a.deliver(stage);
     b.deliver(stage + kRows * 128);
-    if (k + kTileDepth < last) {
-      a.fetch(p.a, tile.layer, k + kTileDepth);
-      b.fetch(p.b, tile.layer, k + kTileDepth);
-    }
-    __syncthreads();
+    const auto fetch_next = [&] {
+      if (k >= last) return;
+      a.fetch(p.a, tile.layer, k);
+      b.fetch(p.b, tile.layer, k);
+    };
+    if (!kWarpgroups) fetch_next();
+    publish<0>();
     #pragma unroll kStepsUnrolled
     for (int step = 0; step < kSteps; ++step) multiply(sums, stage, step);
-  }
+    if (kWarpgroups) fetch_next();
+    stage = kStageBytes - stage;
+  } while (k < last);
   sums.write(p, tile, blockIdx.y * p.count, [](Index) { return [](u32, Pack<f32, kWidth> sum) { return sum; }; });
 }
 )cuda";
 
+// A warp takes four depths a thread, whether or not it can load them at once, so alignment changes no bits.
 inline constexpr char kFloatCellCode[] = R"cuda(
 __forceinline__ void run(const Arguments& p) {
-  if (thread_number<Index>() >= p.count) return;
+  constexpr int kShare = kLanes > 1 ? 4 : 1, kRun = kRunsOfA == kAlongDepth && kRunsOfB == kAlongDepth ? kShare : 1;
   const Cell cell(p);
+  if (cell.row >= p.rows) return;
   const Spot row = p.a.at_row(cell.layer, cell.row), column = p.b.at_row(cell.layer, cell.column);
   const u32 first = blockIdx.y * p.slice_depth, last = min(first + u32(p.slice_depth), u32(p.depth));
   f32 sum = 0;
-  #pragma unroll 3
-  for (u32 k = first; k < last; ++k) {
-    sum = fmaf(values_at<1>(p.a, row + p.a.at_depth(cell.layer, k)).at[0],
-               values_at<1>(p.b, column + p.b.at_depth(cell.layer, k)).at[0], sum);
+  #pragma unroll 4
+  for (u32 k = first + cell.lane * kShare; k < last; k += kLanes * kShare) {
+    for (int run = 0; run < kShare; run += kRun) {
+      const auto a = values_at<kRun>(p.a, row + p.a.at_depth(cell.layer, k + run));
+      const auto b = values_at<kRun>(p.b, column + p.b.at_depth(cell.layer, k + run));
+      for (int i = 0; i < kRun; ++i) sum = fmaf(a.at[i], b.at[i], sum);
+    }
   }
-  Epilogue(p, cell.channel).write(p, blockIdx.y * p.count + cell.place, {{sum}});
+  sum = sum_of_lanes(sum);
+  if (cell.lane == 0) Epilogue(p, cell.channel).write(p, blockIdx.y * p.count + cell.place, {{sum}});
 }
 )cuda";
 

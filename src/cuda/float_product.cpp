@@ -16,14 +16,6 @@ namespace {
 
 constexpr std::int64_t kTileDepth = 32, kFloatRun = 4;
 
-const char* instruction_types(MatmulPrecision precision) {
-  switch (precision) {
-    case MatmulPrecision::bf16: return "m16n8k16.row.col.f32.bf16.bf16.f32";
-    case MatmulPrecision::f16: return "m16n8k16.row.col.f32.f16.f16.f32";
-    default: return "m16n8k8.row.col.f32.tf32.tf32.f32";
-  }
-}
-
 // Into how many slices to cut the depth, so that the last wave of blocks is not mostly idle. Times are in turns of a
 // block's loop.
 std::int64_t best_slices(std::int64_t tiles, std::int64_t turns, std::int64_t blocks_at_once) {
@@ -40,6 +32,14 @@ std::int64_t best_slices(std::int64_t tiles, std::int64_t turns, std::int64_t bl
     best = slices;
   }
   return best;
+}
+
+// A thread's registers hold its sums, its part of the next tiles, and what its core needs.
+int resident_blocks(const Tiling& tiling) {
+  constexpr int kRegistersOfMultiprocessor = 65536;
+  const int registers = (tiling.rows * tiling.columns + 48 * (tiling.rows + tiling.columns)) / tiling.threads() +
+                        (tiling.core == Tiling::Core::warpgroup ? 16 : 32);
+  return std::clamp(kRegistersOfMultiprocessor / (registers * tiling.threads()), 1, 4);
 }
 
 // `partials` is [slices, results], and a result has `channels` in a row.
@@ -121,30 +121,32 @@ void lower_float_product(const Product& product, MatmulPrecision precision, cons
                          Lowering& lowering, std::int64_t taps) {
   const Target& target = lowering.target;
   if (!target.has_tensor_cores()) precision = MatmulPrecision::f32;
-  const bool thin = product.is_thin();
-  const std::int64_t turns = divide_up(product.depth, kTileDepth);
-  const Tiling tiling(precision == MatmulPrecision::f32 ? Tiling::Core::plain : Tiling::Core::warp, product,
+  const int lanes = product.has_few_rows() && product.a.deep && product.b.deep ? 32 : 1;
+  const bool cells = lanes > 1 || product.is_thin();
+  const std::int64_t turn = lanes > 1 ? kTileDepth * lanes : kTileDepth, turns = divide_up(product.depth, turn);
+  const Tiling tiling(static_cast<Tiling::Operands>(precision), product,
                       target.multiprocessors / std::max<std::int64_t>(turns / 8, 1), target);
-  const int resident = std::min(4, 128 * 128 * 2 / (tiling.rows * tiling.columns));
-  const std::int64_t blocks = thin ? divide_up(product.count(), kBlockThreads) : tiling.tiles(product);
-  const std::int64_t wanted = best_slices(blocks, turns, std::int64_t{target.multiprocessors} * (thin ? 8 : resident));
-  const std::int64_t slice_depth = std::max<std::int64_t>(divide_up(turns, wanted), 1) * kTileDepth;
+  const int resident = cells ? 8 : resident_blocks(tiling);
+  const std::int64_t blocks = cells ? divide_up(product.count() * lanes, kBlockThreads) : tiling.tiles(product);
+  const std::int64_t wanted = best_slices(blocks, turns, std::int64_t{target.multiprocessors} * resident);
+  const std::int64_t slice_depth = std::max<std::int64_t>(divide_up(turns, wanted), 1) * turn;
   const std::int64_t slices = std::max<std::int64_t>(divide_up(product.depth, slice_depth), 1);
   const bool direct = slices == 1 && taps == 1;
   const View partials = direct ? View{} : lowering.temporary(DType::f32, {slices, product.count()});
 
-  Draft draft = thin ? lowering.draft("float_cells") : lowering.draft("float_tiles", tiling.threads());
+  Draft draft = cells ? lowering.draft("float_cells") : lowering.draft("float_tiles", tiling.threads());
   product.declare(draft);
   draft.index("slice_depth", slice_depth);
-  (direct ? destination : Destination(partials)).declare(draft, thin ? 1 : product.columns);
-  if (thin) {
+  (direct ? destination : Destination(partials)).declare(draft, cells ? 1 : product.columns);
+  if (cells) {
+    draft.fixed("kLanes", lanes);
     draft.code(std::string(kCellCode) + kFloatCellCode);
     lowering.add(draft.finish(blocks, slices));
   } else {
     draft.fixed("kPrecision", static_cast<int>(precision));
-    tiling.declare(draft, product, instruction_types(precision), false);
+    tiling.declare(draft, product);
     draft.code(kFloatTileCode);
-    lowering.add(draft.finish(blocks, slices, tiling.shared_bytes(2), std::min(resident, 512 / tiling.threads())));
+    lowering.add(draft.finish(blocks, slices, tiling.shared_bytes(2), resident));
   }
   if (direct) return;
   lower_finish(partials, product.columns * (product.layers_are_channels ? product.layers : 1), taps, destination,

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "base/span.hpp"
 #include "cuda/lower.hpp"
 
 namespace torshq::detail::gpu {

@@ -36,7 +36,8 @@ Factor packed_factor(const View& packed, const CodeMatrix& matrix) {
   Factor factor;
   factor.type = text("Packed<", layout.bits, ", ", int{matrix.group_size != 0}, ">");
   factor.type_code = kPackedCode;
-  if (matrix.depth % 4 == 0) factor.runs = Factor::Runs::along_depth;
+  factor.deep = true;
+  if (matrix.depth % 4 == 0 && matrix.group_size % 4 == 0) factor.runs = Factor::Runs::along_depth;
   factor.put_words = [=](Draft& draft) {
     draft.put_address(packed);
     for (const std::int64_t word :
@@ -79,13 +80,12 @@ Draft draft_of_layer(const char* name, int threads, const Product& product, cons
 void lower_tiles(const IntegerLayer& layer, const Product& product, const Destination& destination,
                  Lowering& lowering) {
   constexpr std::size_t kBytesPerRow = 16;
-  const Target& target = lowering.target;
   const bool grouped = layer.matrix.group_size != 0;
-  const Tiling::Core core = target.has_warpgroups() && !grouped ? Tiling::Core::warpgroup
-                            : target.has_tensor_cores()         ? Tiling::Core::warp
-                                                                : Tiling::Core::plain;
-  const Tiling tiling(core, product, target.multiprocessors - target.multiprocessors / 8, target);
-  const int stages = core == Tiling::Core::plain ? 2 : core == Tiling::Core::warp ? 3 : 4;
+  // Groups take their sums out every few steps, which would stall a warpgroup.
+  Target target = lowering.target;
+  if (grouped) target.native = false;
+  const Tiling tiling(Tiling::Operands::codes, product, target.multiprocessors - target.multiprocessors / 8, target);
+  const int stages = tiling.core == Tiling::Core::plain ? 2 : tiling.core == Tiling::Core::warp ? 3 : 4;
   const std::size_t rows_at =
       tiling.shared_bytes(static_cast<int>(std::min<std::int64_t>(stages, divide_up(product.depth, 128))));
 
@@ -95,7 +95,7 @@ void lower_tiles(const IntegerLayer& layer, const Product& product, const Destin
   draft.fixed("kPadded", layer.convolution);
   draft.fixed("kRowsAt", static_cast<std::int64_t>(rows_at));
   destination.declare(draft, product.columns);
-  tiling.declare(draft, product, "m16n8k32.row.col.s32.u8.s8.s32", true);
+  tiling.declare(draft, product);
   draft.code(text(kIntegerTileCode, grouped ? kGroupedRowsCode : kWholeRowsCode));
   lowering.add(draft.finish(tiling.tiles(product), 1, rows_at + kBytesPerRow * static_cast<std::size_t>(tiling.rows)));
 }
@@ -149,13 +149,18 @@ void lower(const IntegerLayer& layer, Lowering& lowering) {
   if (x.dtype == DType::f32) return lower_float_product(product, MatmulPrecision::f32, destination, lowering);
 
   const std::int64_t summed = matrix.group_size != 0 ? matrix.group_size : matrix.depth;
-  if (!product.is_thin() && summed <= kDeepestIn32Bits && matrix.group_size % kStepDepth == 0) {
+  const bool in_32_bits = summed > 0 && summed <= kDeepestIn32Bits;
+  const bool dots = in_32_bits && product.has_few_rows() && !layer.convolution &&
+                    product.a.runs == Factor::Runs::along_depth && matrix.group_size % kCodeRun == 0;
+  if (!dots && in_32_bits && !product.is_thin() && matrix.group_size % kStepDepth == 0) {
     return lower_tiles(layer, product, destination, lowering);
   }
-  Draft draft = draft_of_layer("integer_cells", kBlockThreads, product, lowering);
+  Draft draft = draft_of_layer(dots ? "integer_dots" : "integer_cells", kBlockThreads, product, lowering);
+  const int lanes = dots ? 32 : 1;
+  draft.fixed("kLanes", lanes);
   destination.declare(draft, 1);
-  draft.code(text(kCellCode, kIntegerCellCode));
-  lowering.add(draft.finish_for(product.count()));
+  draft.code(text(kCellCode, dots ? kIntegerDotCode : kIntegerCellCode));
+  lowering.add(draft.finish_for(product.count() * lanes));
 }
 
 }  // namespace torshq::detail::gpu

@@ -31,7 +31,7 @@ struct Packed {
     return fields | (fields & kOnes << (kBits - 1)) * ((256 >> (kBits - 1)) - 2);
   }
   int code(u32 row, u32 k) const { return i8(quad(row, k / 4) >> (k % 4 * 8)); }
-  f32 value(u32 row, u32 k) const { return f32(code(row, k) - zero(row)) * scale(row, kGrouped ? k / group_size : 0); }
+  f32 value(u32 row, u32 k, int code) const { return kGrouped ? code * scale(row, k / group_size) : (code - zero(row)) * scale(row, 0); }
 
   // As a factor.
   Spot at_row(u32 layer, u32 row) const { return {0, row < layer_rows ? int(layer * layer_rows + row) : -1, 0}; }
@@ -39,12 +39,13 @@ struct Packed {
   bool holds(Spot spot) const { return spot.y >= 0 && u32(spot.x) < u32(depth); }
 };
 
+// A run lies within one group.
 template <int kCount, int kBits, bool kGrouped>
 inline Pack<f32, kCount> values_at(const Packed<kBits, kGrouped>& weights, Spot spot) {
   Pack<f32, kCount> values = {};
   if (weights.holds(spot)) {
-    __builtin_assume(spot.x % kCount == 0);
-    for (int i = 0; i < kCount; ++i) values.at[i] = weights.value(spot.y, spot.x + i);
+    const u32 row = spot.y, k = spot.x, codes = weights.quad(row, k / 4) >> (kCount == 4 ? 0 : k % 4 * 8);
+    for (int i = 0; i < kCount; ++i) values.at[i] = weights.value(row, k, i8(codes >> 8 * i));
   }
   return values;
 }
@@ -86,7 +87,7 @@ __forceinline__ void run(const Arguments& p) {
   const u64 row = p.has_chosen ? i64(p.chosen[line]) : line;
   const bool real = row < w.rows;
   if (p.has_codes && k < w.depth) p.codes[line * w.depth + k] = real ? w.code(row, k) : 0;
-  if (p.has_values && k < w.depth) p.values[line * w.depth + k] = real ? w.value(row, k) : 0.0f;
+  if (p.has_values && k < w.depth) p.values[line * w.depth + k] = real ? w.value(row, k, w.code(row, k)) : 0.0f;
   if (p.has_scales && k < w.groups) p.scales[line * w.groups + k] = real ? w.scale(row, k) : 0.0f;
   if (p.has_zeros && k == 0) p.zeros[line] = real ? w.zero(row) : 0;
 }
@@ -102,8 +103,8 @@ inline int x_zero(const Arguments& p, u32 row) { return p.has_x_zero ? int(p.x_z
 // The definition itself, for what the tiles do not cover.
 inline constexpr char kIntegerCellCode[] = R"cuda(
 __forceinline__ void run(const Arguments& p) {
-  if (thread_number<Index>() >= p.count) return;
   const Cell cell(p);
+  if (cell.row >= p.rows) return;
   const Spot row = p.a.at_row(cell.layer, cell.row);
   const int zero = x_zero(p, cell.row), weight_zero = p.b.zero(cell.channel);
   const auto sum_of = [&](u32 group) {
@@ -123,6 +124,48 @@ __forceinline__ void run(const Arguments& p) {
     product = sum_of(0) * (x_scale(p, cell.row) * p.b.scale(cell.channel, 0));
   }
   Epilogue(p, cell.channel).write(p, cell.place, {{product}});
+}
+)cuda";
+
+// For a few rows of x: a warp for each result, whose threads share the runs of 16 codes, or the groups.
+inline constexpr char kIntegerDotCode[] = R"cuda(
+__forceinline__ void run(const Arguments& p) {
+  const Cell cell(p);
+  if (cell.row >= p.rows) return;
+  const u8* x = p.a.address(p.a.at_row(0, cell.row));
+  const int zero = x_zero(p, cell.row), weight_zero = p.b.grouped ? 0 : p.b.zero(cell.channel);
+  const auto sum_of = [&](u32 first, u32 last, u32 step) {
+    u32 sum = 0;
+    #pragma unroll 4
+    for (u32 k = first; k < last; k += step) {
+      const auto quads = load<4, true>(reinterpret_cast<const u32*>(x + k));
+      int products = 0, x_sum = -16 * zero;
+      for (int i = 0; i < 4; ++i) {
+        products = dot_codes(quads.at[i], p.b.quad(cell.channel, k / 16 * 4 + i), products);
+        x_sum = dot_codes(quads.at[i], 0x01010101, x_sum);
+      }
+      sum += products - weight_zero * x_sum;
+    }
+    return sum;
+  };
+  f32 product = 0;
+  if (p.b.grouped) {
+    const u32 groups = p.b.groups, size = p.b.group_size.value;
+    for (u32 first = 0; first < groups; first += kLanes) {
+      const u32 group = min(first + cell.lane, groups - 1);
+      const int sum = sum_of(group * size, min((group + 1) * size, u32(p.depth)), 16) - zero * p.b.sum(cell.channel, group);
+      const f32 term = f32(sum) * p.b.scale(cell.channel, group);
+      for (u32 lane = 0; lane < kLanes; ++lane) {
+        const f32 next = __shfl_sync(kWholeWarp, term, lane);
+        if (first + lane < groups) product += next;
+      }
+    }
+    product *= x_scale(p, cell.row);
+  } else {
+    const int sum = sum_of_lanes(sum_of(cell.lane * 16, p.depth, kLanes * 16)) - zero * p.b.sum(cell.channel, 0);
+    product = f32(sum) * (x_scale(p, cell.row) * p.b.scale(cell.channel, 0));
+  }
+  if (cell.lane == 0) Epilogue(p, cell.channel).write(p, cell.place, {{product}});
 }
 )cuda";
 
@@ -159,7 +202,7 @@ struct Copier {
 
   // Padding is the zero point, and what lies past the depth is 0.
   __forceinline__ void copy_x(const Arguments& p, const Tile& tile, u32 stage, u32 k) const {
-    if (kRunsOfA == 1) {
+    if (kRunsOfA == kAlongDepth) {
       const Spot depth = p.a.at_depth(tile.layer, k);
       #pragma unroll
       for (int pass = 0; pass < kPassesOfA; ++pass) {
@@ -216,8 +259,7 @@ struct Copier {
   }
   static void await() {
     if constexpr (kAsynchronous) asm volatile("cp.async.wait_group %0;" :: "n"(kAhead - 1) : "memory");
-    if constexpr (kWarpgroups) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    __syncthreads();
+    publish<1>();
   }
 };
 
@@ -227,21 +269,18 @@ __forceinline__ void multiply_all(const Arguments& p, const Tile& tile, Sums<int
   const Copier copier(p, tile);
   #pragma unroll 1
   for (u32 turn = 0; turn < kAhead; ++turn) copier.start(p, tile, turn);
+  u32 turn = 0;
   #pragma unroll 1
-  for (u32 turn = 0; turn * kTileDepth < p.depth; ++turn) {
+  do {
     copier.await();
     copier.start(p, tile, turn + kAhead);
     constexpr int kUnrolled = decltype(p.b)::grouped ? 1 : kStepsUnrolled;
     #pragma unroll kUnrolled
-    for (int step = 0; step < 4; ++step) {
+    for (int step = 0; step < kSteps; ++step) {
       multiply(sums, turn % kStages * kStageBytes, step);
       after_step(turn % kStages * kStageBytes, step, turn * kTileDepth + 32 * (step + 1));
     }
-  }
-  if constexpr (kWarpgroups) {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    sums.each([&](int i, int j, int e) { asm volatile("" : "+r"(sums.at[i][j][e]) :: "memory"); });
-  }
+  } while (++turn * kTileDepth < p.depth);
 }
 )cuda";
 
@@ -252,7 +291,7 @@ __forceinline__ void run(const Arguments& p) {
   int x_sum = 0;
   Sums<int> sums;
   multiply_all(p, tile, sums, [&](u32 stage, int step, u32) {
-    if (step != 3 || !sums_x) return;
+    if (step != kSteps - 1 || !sums_x) return;
     for (int chunk = 0; chunk < 8; ++chunk) {
       const Chunk codes = chunk_at(stage, threadIdx.x, chunk);
       for (const u32 quad : codes.at) x_sum = dot_codes(quad, 0x01010101, x_sum);
@@ -290,7 +329,7 @@ __forceinline__ void run(const Arguments& p) {
   const Tile tile(p);
   Sums<int> sums;
   Sums<f32> totals;
-  int zeros[sums.kDown][2];
+  int zeros[Sums<int>::kDown][2];
   sums.each([&](int i, int j, int e) {
     if (j == 0 && e % 2 == 0) zeros[i][e / 2] = x_zero(p, tile.row + sums.row(i, e));
   });

@@ -30,7 +30,7 @@ inline f32 rounded_to(f32 a) {
 }
 
 inline f32 ceil_pow2(f32 a) {
-  return a != a ? a : __uint_as_float((__float_as_uint(clip(a, 0x1p-126f, 0x1p127f)) + 0x7FFFFF) & 0x7F800000);
+  return __uint_as_float((__float_as_uint(fminf(fmaxf(a, 0x1p-126f), 0x1p127f)) + 0x7FFFFF) & 0x7F800000);
 }
 inline f32 fake_quantize(f32 a, f32 scale, f32 zero, f32 lo, f32 hi) {
   return (clip(unclamped_code(a, scale, zero), lo, hi) - zero) * scale;

@@ -26,25 +26,42 @@ int tile_side(std::int64_t extent, int largest) {
   return side;
 }
 
-std::string warp_instruction(const char* types, bool integer) {
-  const char* kind = integer ? "r" : "f";
-  return text("inline void mma(", integer ? "int" : "f32", " (&d)[4], const Chunk& a, u32 b0, u32 b1) {\n",
-              "asm(\"mma.sync.aligned.", types, " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};\"\n",
-              ": \"+", kind, "\"(d[0]), \"+", kind, "\"(d[1]), \"+", kind, "\"(d[2]), \"+", kind, "\"(d[3])\n",
-              ": \"r\"(a.at[0]), \"r\"(a.at[1]), \"r\"(a.at[2]), \"r\"(a.at[3]), \"r\"(b0), \"r\"(b1));\n}\n");
+// How the tensor cores' instructions are spelt for each type of operand.
+struct Spelling {
+  int depth;
+  const char *sum, *constraint, *a, *b, *warpgroup_options;
+};
+
+Spelling spelling_of(Tiling::Operands operands) {
+  switch (operands) {
+    case Tiling::Operands::codes: return {32, "s32", "r", "u8", "s8", ""};
+    case Tiling::Operands::bf16: return {16, "f32", "f", "bf16", "bf16", ", 1, 1, 0, 0"};
+    case Tiling::Operands::f16: return {16, "f32", "f", "f16", "f16", ", 1, 1, 0, 0"};
+    default: return {8, "f32", "f", "tf32", "tf32", ", 1, 1"};
+  }
 }
 
-std::string warpgroup_instruction(int columns) {
+std::string warp_instruction(const Spelling& types) {
+  std::string sums;
+  for (int place = 0; place < 4; ++place)
+    sums += text(place > 0 ? ", \"+" : "\"+", types.constraint, "\"(d[", place, "])");
+  return text("template <class T> inline void mma(T (&d)[4], const Chunk& a, u32 b0, u32 b1) {\n",
+              "asm(\"mma.sync.aligned.m16n8k", types.depth, ".row.col.", types.sum, '.', types.a, '.', types.b, '.',
+              types.sum, " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};\"\n: ", sums,
+              R"( : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1)); })");
+}
+
+std::string warpgroup_instruction(const Spelling& types, int columns) {
   const int count = columns / 2;
-  std::string places, registers;
+  std::string places, sums;
   for (int place = 0; place < count; ++place) {
     places += text(place > 0 ? ", %" : "%", place);
-    registers += text(place > 0 ? ", " : "", "\"+r\"(d[", place / 4, "][", place % 4, "])");
+    sums += text(place > 0 ? ", \"+" : "\"+", types.constraint, "\"(d[", place / 4, "][", place % 4, "])");
   }
-  return text("__forceinline__ void wgmma(int (&d)[", columns / 8, "][4], u64 a, u64 b) {\n",
-              "asm volatile(\"{ .reg .pred add; setp.eq.b32 add, 0, 0; wgmma.mma_async.sync.aligned.m64n", columns,
-              "k32.s32.u8.s8 {", places, "}, %", count, ", %", count + 1, ", add; }\"\n: ", registers,
-              " : \"l\"(a), \"l\"(b) : \"memory\");\n}\n");
+  return text("template <class T> __forceinline__ void wgmma(T (&d)[", columns / 8, "][4], u64 a, u64 b) {\n",
+              "asm volatile(\"{ .reg .pred add; setp.eq.b32 add, 0, 0; wgmma.mma_async.sync.aligned.m64n", columns, 'k',
+              types.depth, '.', types.sum, '.', types.a, '.', types.b, " {", places, "}, %", count, ", %", count + 1,
+              ", add", types.warpgroup_options, "; }\"\n: ", sums, R"( : "l"(a), "l"(b) : "memory"); })");
 }
 
 }  // namespace
@@ -53,8 +70,9 @@ Factor matrix_factor(const View& view, std::int64_t run) {
   const Layout layers = batch_axes(view.layout);
   const int outer_axes = std::max(layers.rank() - 1, 0);
   Factor factor;
+  factor.deep = view.stride(-1) == 1;
   factor.type = text("Matrix<", device_type(view.dtype), ", ", outer_axes, ">");
-  if (has_runs(view, -2, run)) factor.runs = Factor::Runs::along_rows;
+  if (view.dtype != DType::u8 && has_runs(view, -2, run)) factor.runs = Factor::Runs::along_rows;
   if (has_runs(view, -1, run)) factor.runs = Factor::Runs::along_depth;
   factor.put_words = [=](Draft& draft) {
     draft.put_address(view);
@@ -144,11 +162,14 @@ void Product::declare(Draft& draft) const {
   draft.index("layer_channels", layers_are_channels ? columns : 0);
 }
 
-Tiling::Tiling(Core cores, const Product& product, std::int64_t wanted, const Target& target) : core(cores) {
+Tiling::Tiling(Operands types, const Product& product, std::int64_t wanted, const Target& target) : operands(types) {
+  if (operands != Operands::f32 && target.has_tensor_cores())
+    core = target.has_warpgroups() ? Core::warpgroup : Core::warp;
   const int fewest_rows = core == Core::warpgroup ? 64 : 32;
   // Cards without tensor cores have 64 KB of shared memory.
   rows = std::max(tile_side(product.rows, target.has_tensor_cores() ? 128 : 64), fewest_rows);
-  columns = tile_side(product.columns, core == Core::warpgroup && rows == 128 ? 256 : 128);
+  columns =
+      tile_side(product.columns, core == Core::warpgroup && rows == 128 && operands == Operands::codes ? 256 : 128);
   while (tiles(product) < wanted && (rows > fewest_rows || columns > 32)) {
     (columns > rows || rows == fewest_rows ? columns : rows) /= 2;
   }
@@ -166,7 +187,8 @@ std::size_t Tiling::shared_bytes(int stages) const {
   return static_cast<std::size_t>(std::max(stages * (rows + columns) * 128, rows * (columns + 8) * 4));
 }
 
-void Tiling::declare(Draft& draft, const Product& product, const char* types, bool integer) const {
+void Tiling::declare(Draft& draft, const Product& product) const {
+  draft.fixed("kSteps", operands == Operands::bf16 || operands == Operands::f16 ? 2 : 4);
   draft.fixed("kRows", rows);
   draft.fixed("kColumns", columns);
   draft.fixed("kWarpRows", warp_rows());
@@ -177,8 +199,8 @@ void Tiling::declare(Draft& draft, const Product& product, const char* types, bo
   draft.code(kTileCode);
   switch (core) {
     case Core::plain: return draft.code(kPlainCoreCode);
-    case Core::warp: return draft.code(warp_instruction(types, integer) + kWarpCoreCode);
-    case Core::warpgroup: return draft.code(warpgroup_instruction(columns) + kWarpgroupCoreCode);
+    case Core::warp: return draft.code(warp_instruction(spelling_of(operands)) + kWarpCoreCode);
+    case Core::warpgroup: return draft.code(warpgroup_instruction(spelling_of(operands), columns) + kWarpgroupCoreCode);
   }
 }
 

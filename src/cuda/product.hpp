@@ -14,6 +14,7 @@ struct Factor {
   enum class Runs { none, along_depth, along_rows };
   std::string type;
   Runs runs = Runs::none;
+  bool deep = false;  // neighbours in depth are neighbours in memory, whatever their alignment
   std::function<void(Draft&)> put_words;
   const char* type_code = "";  // defines the type, if product_code.hpp does not
 };
@@ -51,25 +52,29 @@ struct Product {
   std::int64_t count() const { return layers * rows * columns; }
   // Too thin for tiles: the groups of a depthwise convolution.
   bool is_thin() const;
+  // So few that the time goes into reading the other factor once.
+  bool has_few_rows() const { return layers == 1 && rows <= 4; }
   void declare(Draft& draft) const;
 };
 
 // The rows and columns that a block computes, and the cores that it uses.
 struct Tiling {
   enum class Core { plain, warp, warpgroup };
+  // The first four are those of MatmulPrecision.
+  enum class Operands { f32, tf32, bf16, f16, codes };
+  Operands operands;
   Core core = Core::plain;
   int rows = 0, columns = 0;
 
   // Halves the tile while there are fewer than `wanted` of them.
-  Tiling(Core cores, const Product& product, std::int64_t wanted, const Target& target);
+  Tiling(Operands types, const Product& product, std::int64_t wanted, const Target& target);
 
   int warp_rows() const;
   int warp_columns() const;
   int threads() const { return rows / warp_rows() * (columns / warp_columns()) * 32; }
   std::int64_t tiles(const Product& product) const;
   std::size_t shared_bytes(int stages) const;
-  // `types` completes the name of the tensor cores' instruction.
-  void declare(Draft& draft, const Product& product, const char* types, bool integer) const;
+  void declare(Draft& draft, const Product& product) const;
 };
 
 // Results lie [tap, channel] within a row, and are written [channel, tap], when there is more than one tap.

@@ -15,6 +15,12 @@ struct Spot {
 };
 inline Spot operator+(Spot a, Spot b) { return {a.offset + b.offset, a.y + b.y, a.x + b.x}; }
 constexpr int kNowhere = -(1 << 29);
+enum Runs { kNoRuns, kAlongDepth, kAlongRows };
+
+inline int dot_codes(u32 unsigned_codes, u32 signed_codes, int sum) {
+  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(unsigned_codes), "r"(signed_codes));
+  return sum;
+}
 
 // Zeros for what is outside.
 template <int kCount, class Factor>
@@ -122,14 +128,15 @@ struct Epilogue {
 };
 )cuda";
 
-// Which result a thread computes, in kernels that give it just one. Neighbours take neighbouring layers.
+// Which result a team of kLanes threads computes, in kernels that give it just one. Neighbours take neighbouring
+// layers.
 inline constexpr char kCellCode[] = R"cuda(
 struct Cell {
-  u32 layer, column, row;
+  u32 lane, layer, column, row;
   Index place, channel;
 
-  explicit Cell(const Arguments& p) {
-    Index number = thread_number<Index>();
+  explicit Cell(const Arguments& p) : lane(threadIdx.x % kLanes) {
+    Index number = Index(blockIdx.x) * (kThreads / kLanes) + threadIdx.x / kLanes;
     layer = peel(number, p.layers);
     column = peel(number, p.columns);
     row = number;
@@ -137,6 +144,12 @@ struct Cell {
     channel = layer * p.layer_channels + column;
   }
 };
+
+template <class T>
+inline T sum_of_lanes(T sum) {
+  for (int distance = 1; distance < kLanes; distance *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+  return sum;
+}
 )cuda";
 
 }  // namespace torshq::detail::gpu

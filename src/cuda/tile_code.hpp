@@ -12,21 +12,32 @@ extern __shared__ __align__(1024) u8 shared[];
 constexpr int kStageBytes = (kRows + kColumns) * 128;
 using Chunk = Pack<u32, 4>;
 
-// Eight consecutive rows, and every fourth row of 32, hold a chunk in different banks. Warpgroups dictate their own.
-inline u32 chunk_offset(u32 row, u32 chunk) {
-  return row * 128 + (chunk ^ (row & 7) ^ (kWarpgroups ? 0 : row >> 3 & 3)) * 16;
-}
+// Eight consecutive rows hold a chunk in different banks.
+inline u32 chunk_offset(u32 row, u32 chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
 inline Chunk& chunk_at(u32 tile, u32 row, u32 chunk) {
   return *reinterpret_cast<Chunk*>(shared + tile + chunk_offset(row, chunk));
 }
 inline u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(shared)) + offset; }
 
-inline int dot_codes(u32 unsigned_codes, u32 signed_codes, int sum) {
-  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(unsigned_codes), "r"(signed_codes));
-  return sum;
-}
 inline void accumulate(f32& sum, u32 a, u32 b) { sum = fmaf(__uint_as_float(a), __uint_as_float(b), sum); }
 inline void accumulate(int& sum, u32 a, u32 b) { sum = dot_codes(a, b, sum); }
+
+// Lets the block multiply what its threads have stored, once at most kUnfinished earlier tiles are being multiplied.
+template <int kUnfinished>
+inline void publish() {
+  if constexpr (kWarpgroups) {
+    asm volatile("wgmma.wait_group.sync.aligned %0; fence.proxy.async.shared::cta;" :: "n"(kUnfinished) : "memory");
+  }
+  __syncthreads();
+}
+// Keeps the compiler from reading a sum before this point.
+inline void pin(f32& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
+inline void pin(int& sum) { asm volatile("" : "+r"(sum) :: "memory"); }
+
+// A factor whose runs lie along its rows is dealt into the tile, its rows 4a + e at a + e * kLines / 4, so that
+// neighbouring threads store to neighbouring lines.
+template <int kLines, int kRuns>
+inline u32 row_in_line(u32 line) { return kRuns == kAlongRows ? line % (kLines / 4) * 4 + line / (kLines / 4) : line; }
 
 struct Tile {
   u32 layer, row, column;
@@ -62,11 +73,17 @@ struct Sums {
   // Through shared memory, so that a thread writes neighbouring channels and loads their parameters once.
   // prepare(channel) gives the function (row in the tile, sums) -> products.
   template <class Prepare>
-  __forceinline__ void write(const Arguments& p, const Tile& tile, Index origin, Prepare prepare) const {
+  __forceinline__ void write(const Arguments& p, const Tile& tile, Index origin, Prepare prepare) {
     T* const table = reinterpret_cast<T*>(shared);
-    __syncthreads();
+    publish<0>();
+    each([&](int i, int j, int e) { pin(at[i][j][e]); });
     each([&](int i, int j, int e) {
-      if (e % 2 == 0) store<true>(table + row(i, e) * kPitch + column(j, e), Pack<T, 2>{{at[i][j][e], at[i][j][e + 1]}});
+      T* const cell = table + row_in_line<kRows, kRunsOfA>(row(i, e)) * kPitch + row_in_line<kColumns, kRunsOfB>(column(j, e));
+      if (kRunsOfB == kAlongRows) {
+        *cell = at[i][j][e];
+      } else if (e % 2 == 0) {
+        store<true>(cell, Pack<T, 2>{{at[i][j][e], at[i][j][e + 1]}});
+      }
     });
     __syncthreads();
     constexpr u32 kTeam = kColumns / kWidth;
@@ -114,17 +131,17 @@ inline Chunk load_fragments(u32 offset) {
 template <class T>
 __forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
   const u32 lane = threadIdx.x % 32;
-  Chunk a[sums.kDown];
+  Chunk a[Sums<T>::kDown];
   #pragma unroll
-  for (int i = 0; i < sums.kDown; ++i) {
+  for (int i = 0; i < Sums<T>::kDown; ++i) {
     a[i] = load_fragments(stage + chunk_offset(sums.warp_row() + i * 16 + lane % 16, 2 * step + lane / 16));
   }
   #pragma unroll
-  for (int j = 0; j < sums.kAcross; j += 2) {
+  for (int j = 0; j < Sums<T>::kAcross; j += 2) {
     const u32 column = sums.warp_column() + j * 8 + lane % 8 + lane / 16 * 8;
     const Chunk b = load_fragments(stage + kRows * 128 + chunk_offset(column, 2 * step + lane / 8 % 2));
     #pragma unroll
-    for (int i = 0; i < sums.kDown; ++i) {
+    for (int i = 0; i < Sums<T>::kDown; ++i) {
       mma(sums.at[i][j], a[i], b.at[0], b.at[1]);
       mma(sums.at[i][j + 1], a[i], b.at[2], b.at[3]);
     }
@@ -139,11 +156,12 @@ constexpr int kStepsUnrolled = 4;
 // Rows of 128 swizzled bytes, in blocks of eight that lie 1024 bytes apart.
 inline u64 tile_descriptor(u32 offset) { return shared_address(offset) >> 4 & 0x3FFF | 1ull << 16 | 64ull << 32 | 1ull << 62; }
 
-__forceinline__ void multiply(Sums<int>& sums, u32 stage, int step) {
+template <class T>
+__forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
   if (step == 0) asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   wgmma(sums.at[0], tile_descriptor(stage + threadIdx.x / 128 * 64 * 128) + 2 * step,
         tile_descriptor(stage + kRows * 128) + 2 * step);
-  if (step == 3) asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
+  if (step == kSteps - 1) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 )cuda";
 

@@ -108,6 +108,10 @@ TORSHQ_GPU_CASE("groups of scales are summed in the CPU's order") {
                 {{2, 6, 5, 32}, 24, {4, 32}, square(3, 1, 1)}});
 }
 
+TORSHQ_GPU_CASE("layers on a few rows give the CPU's bits") {
+  check_layers({{{1, 1040}, 70, {8, 0, true}}, {{2, 1200}, 33, {4, 32}}, {{4, 80}, 9, {1, 48}}, {{16, 1}, 20}});
+}
+
 TORSHQ_GPU_CASE("integer convolutions give the CPU's bits") {
   check_layers({{{3, 28, 27, 1}, 32, {}, square(3, 1, 1)},
                 {{2, 23, 20, 3}, 64, {8, 0, true}, square(7, 2, 3)},

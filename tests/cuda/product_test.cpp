@@ -46,6 +46,7 @@ void check_matmuls(MatmulPrecision precision) {
   check_transposes(64, 784, 132, precision);
   check_transposes(37, 53, 11, precision);
   check_transposes(1, 300, 5, precision);
+  check_transposes(3, 9001, 2, precision);
   check_transposes(640, 516, 524, precision);
   check_matmul(floats({2500, 40}, 1), floats({40, 1020}, 2), precision);
   check_matmul(floats({3, 0}, 1), floats({0, 5}, 2), precision);
