@@ -161,7 +161,9 @@ __forceinline__ void run(const Arguments& p) {
   };
   if (place < p.count) {
     #pragma unroll 8
-    for (Index slice = lane; slice < p.slices; slice += kLanes) add(load<kWidth, true>(p.partials + slice * p.count + source));
+    for (Index slice = lane; slice < p.slices; slice += kLanes) {
+      add(load<kWidth, true>(p.partials + slice * p.count + source));
+    }
   }
   if (kLanes > 1) {
     __shared__ Pack<f32, kWidth> of_thread[kThreads];

@@ -1,4 +1,4 @@
-// Matmul and convolution.
+// Float products, and matmul.
 //
 // Large matmuls go to cuBLASLt. Small ones, whose time is all latency, and convolutions, which it lacks, go to our own
 // tiles, which include the epilogue and take new addresses cheaply within a CUDA graph.
@@ -14,7 +14,7 @@
 namespace torshq::detail::gpu {
 namespace {
 
-constexpr std::int64_t kTileDepth = 32, kFloatRun = 4;
+constexpr std::int64_t kTileDepth = 32;
 
 // Into how many slices to cut the depth, so that the last wave of blocks is not mostly idle. Times are in turns of a
 // block's loop.
@@ -103,18 +103,6 @@ bool lower_with_blas(const Product& product, MatmulPrecision precision, const De
   return true;
 }
 
-// The weight [o, c / groups, kh, kw] as a dense factor, with its axes [group, o, c, kh, kw] in this order.
-Factor weight_factor(View weight, std::int64_t groups, const Shape& order, Lowering& lowering) {
-  const Layout& layout = weight.layout;
-  const std::int64_t group_outputs = layout.shape[0] / groups;
-  weight.layout = Layout{joined({groups, group_outputs}, sub_shape(layout.shape, 1, 4)),
-                         joined({group_outputs * layout.strides[0]}, layout.strides)}
-                      .permuted(order);
-  weight = made_dense(weight, lowering);
-  weight.layout = Layout::dense({groups, weight.extent(1), sub_shape(weight.layout.shape, 2, 5).numel()});
-  return matrix_factor(weight, kFloatRun);
-}
-
 }  // namespace
 
 void lower_float_product(const Product& product, MatmulPrecision precision, const Destination& destination,
@@ -125,10 +113,11 @@ void lower_float_product(const Product& product, MatmulPrecision precision, cons
   const bool cells = lanes > 1 || product.is_thin();
   const std::int64_t turn = lanes > 1 ? kTileDepth * lanes : kTileDepth, turns = divide_up(product.depth, turn);
   const Tiling tiling(static_cast<Tiling::Operands>(precision), product,
-                      target.multiprocessors / std::max<std::int64_t>(turns / 8, 1), target);
+                      target.multiprocessors / (product.row_places ? 1 : std::max<std::int64_t>(turns / 8, 1)), target);
   const int resident = cells ? 8 : resident_blocks(tiling);
   const std::int64_t blocks = cells ? divide_up(product.count() * lanes, kBlockThreads) : tiling.tiles(product);
-  const std::int64_t wanted = best_slices(blocks, turns, std::int64_t{target.multiprocessors} * resident);
+  const std::int64_t wanted =
+      product.row_places ? 1 : best_slices(blocks, turns, std::int64_t{target.multiprocessors} * resident);
   const std::int64_t slice_depth = std::max<std::int64_t>(divide_up(turns, wanted), 1) * turn;
   const std::int64_t slices = std::max<std::int64_t>(divide_up(product.depth, slice_depth), 1);
   const bool direct = slices == 1 && taps == 1;
@@ -172,37 +161,6 @@ void lower(const Matmul& matmul, Lowering& lowering) {
   const bool supported = lowering.target.has_tensor_cores() || precision == MatmulPrecision::f32;
   if (supported && lower_with_blas(product, precision, destination, lowering)) return;
   lower_float_product(product, precision, destination, lowering);
-}
-
-void lower(const Conv& conv, Lowering& lowering) {
-  const View& first = lowering.inputs[Conv::kFirst];
-  const View& second = lowering.inputs[Conv::kSecond];
-  const Destination destination(conv.epilogue, lowering);
-  const Shape& result = destination.result().layout.shape;
-  const std::int64_t groups = conv.groups, taps = std::int64_t{conv.window.size[0]} * conv.window.size[1];
-  const std::int64_t first_channels = first.extent(3) / groups;
-
-  if (conv.pass == Conv::Pass::weight_gradient) {
-    const std::int64_t pixels = sub_shape(first.layout.shape, 0, 3).numel();
-    View dy = first;
-    dy.layout = {{groups, first_channels, pixels}, {first_channels, 1, first.extent(3)}};
-    const Product product{matrix_factor(dy, kFloatRun),
-                          transposed(patch_factor(second, first.layout.shape, conv.window, groups, false, kFloatRun)),
-                          groups,
-                          first_channels,
-                          taps * result[1],
-                          pixels};
-    return lower_float_product(product, conv.precision, destination, lowering, taps);
-  }
-  const bool backward = conv.pass == Conv::Pass::input_gradient;
-  const Product product{patch_factor(first, result, conv.window, groups, backward, kFloatRun),
-                        weight_factor(second, groups, backward ? Shape{0, 2, 3, 4, 1} : Shape{0, 1, 3, 4, 2}, lowering),
-                        groups,
-                        sub_shape(result, 0, 3).numel(),
-                        result[3] / groups,
-                        taps * first_channels,
-                        true};
-  lower_float_product(product, conv.precision, destination, lowering);
 }
 
 }  // namespace torshq::detail::gpu

@@ -31,7 +31,8 @@ __forceinline__ void run(const Arguments& p) {
   #pragma unroll 8
   for (Index j = 0; j < p.terms; ++j) {
     const u64 target = i64(indices[j * p.indices_stride1]);
-    if ((target & (shares - 1)) == share && target < p.targets) y[Index(target) * pitch] += source[j * p.source_stride1];
+    if ((target & (shares - 1)) != share || target >= p.targets) continue;
+    y[Index(target) * pitch] += source[j * p.source_stride1];
   }
 }
 )cuda";
@@ -61,7 +62,8 @@ __forceinline__ void run(const Arguments& p) {
   const f64 ratio = f64(p.earlier_width[row]) / p.width[row], middle = p.bins / 2;
   for (Index bin = threadIdx.x; bin < p.bins; bin += kThreads) {
     const u64 count = p.earlier[row * p.bins + bin];
-    if (count != 0) atomicAdd(counts + Index(fmin(fmax(floor((bin - middle) * ratio) + middle, 0.0), p.bins - 1.0)), count);
+    const f64 moved = floor((bin - middle) * ratio) + middle;
+    if (count != 0) atomicAdd(counts + Index(fmin(fmax(moved, 0.0), p.bins - 1.0)), count);
   }
 }
 )cuda";
@@ -79,7 +81,9 @@ __forceinline__ void run(const Arguments& p) {
   const Index step = gridDim.y * kThreads;
   for (Index first = blockIdx.y * kThreads + threadIdx.x; first < p.length; first += kUnroll * step) {
     f32 values[kUnroll];
-    for (int u = 0; u < kUnroll; ++u) values[u] = first + u * step < p.length ? x[(first + u * step) * p.stride] : infinity();
+    for (int u = 0; u < kUnroll; ++u) {
+      values[u] = first + u * step < p.length ? x[(first + u * step) * p.stride] : infinity();
+    }
     for (const f32 value : values) {
       if (!is_finite(value)) continue;
       // Rounding down keeps a negative value below 0 when its quotient underflows.

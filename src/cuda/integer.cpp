@@ -136,7 +136,7 @@ void lower(const IntegerLayer& layer, Lowering& lowering) {
   const View& x = lowering.inputs[IntegerLayer::kX];
   const CodeMatrix& matrix = layer.matrix;
   const Destination destination(layer.epilogue, lowering);
-  const std::int64_t run = x.dtype == DType::f32 ? 4 : kCodeRun;
+  const std::int64_t run = x.dtype == DType::f32 ? kFloatRun : kCodeRun;
   const Product product{layer.convolution ? patch_factor(x, destination.result().layout.shape, layer.window,
                                                          matrix.conv_groups, false, run)
                                           : matrix_factor(x, run),

@@ -31,7 +31,9 @@ struct Packed {
     return fields | (fields & kOnes << (kBits - 1)) * ((256 >> (kBits - 1)) - 2);
   }
   int code(u32 row, u32 k) const { return i8(quad(row, k / 4) >> (k % 4 * 8)); }
-  f32 value(u32 row, u32 k, int code) const { return kGrouped ? code * scale(row, k / group_size) : (code - zero(row)) * scale(row, 0); }
+  f32 value(u32 row, u32 k, int code) const {
+    return kGrouped ? code * scale(row, k / group_size) : (code - zero(row)) * scale(row, 0);
+  }
 
   // As a factor.
   Spot at_row(u32 layer, u32 row) const { return {0, row < layer_rows ? int(layer * layer_rows + row) : -1, 0}; }
@@ -67,7 +69,8 @@ __forceinline__ void run(const Arguments& p) {
   }
   for (u32 group = 0; group < w.groups; ++group) {
     int sum = 0;
-    for (u64 k = group * w.group_size.value + lane; k < min((group + 1) * w.group_size.value, w.depth); k += 32) sum += codes[k];
+    const u64 first = group * w.group_size.value, last = min(first + w.group_size.value, w.depth);
+    for (u64 k = first + lane; k < last; k += 32) sum += codes[k];
     for (int distance = 1; distance < 32; distance *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
     if (lane != 0) continue;
     w.sum(row, group) = sum;
@@ -97,7 +100,9 @@ __forceinline__ void run(const Arguments& p) {
 inline constexpr char kSampleCode[] = R"cuda(
 inline u32 sample_of(const Arguments& p, u32 row) { return kPerSample ? min(row, u32(p.rows) - 1) / p.sample_rows : 0; }
 inline f32 x_scale(const Arguments& p, u32 row) { return p.x_scale[sample_of(p, row) * p.x_scale_stride]; }
-inline int x_zero(const Arguments& p, u32 row) { return p.has_x_zero ? int(p.x_zero[sample_of(p, row) * p.x_zero_stride]) : 0; }
+inline int x_zero(const Arguments& p, u32 row) {
+  return p.has_x_zero ? int(p.x_zero[sample_of(p, row) * p.x_zero_stride]) : 0;
+}
 )cuda";
 
 // The definition itself, for what the tiles do not cover.
@@ -153,7 +158,8 @@ __forceinline__ void run(const Arguments& p) {
     const u32 groups = p.b.groups, size = p.b.group_size.value;
     for (u32 first = 0; first < groups; first += kLanes) {
       const u32 group = min(first + cell.lane, groups - 1);
-      const int sum = sum_of(group * size, min((group + 1) * size, u32(p.depth)), 16) - zero * p.b.sum(cell.channel, group);
+      const u32 last = min((group + 1) * size, u32(p.depth));
+      const int sum = sum_of(group * size, last, 16) - zero * p.b.sum(cell.channel, group);
       const f32 term = f32(sum) * p.b.scale(cell.channel, group);
       for (u32 lane = 0; lane < kLanes; ++lane) {
         const f32 next = __shfl_sync(kWholeWarp, term, lane);
@@ -246,7 +252,9 @@ struct Copier {
       for (int i = 0; p.b.bits < 8 && i < 4; ++i) unpacked[pass].at[i] = p.b.quad(row, k / 16 * 4 + i);
     }
     #pragma unroll
-    for (int pass = 0; p.b.bits < 8 && pass < kPassesOfB; ++pass) chunk_at(stage, line(pass), threadIdx.x % 8) = unpacked[pass];
+    for (int pass = 0; p.b.bits < 8 && pass < kPassesOfB; ++pass) {
+      chunk_at(stage, line(pass), threadIdx.x % 8) = unpacked[pass];
+    }
   }
 
   __forceinline__ void start(const Arguments& p, const Tile& tile, u32 turn) const {
@@ -337,7 +345,8 @@ __forceinline__ void run(const Arguments& p) {
   multiply_all(p, tile, sums, [&](u32, int, u32 done) {
     if (group == p.b.groups || (done < p.depth && done < (group + 1) * u32(p.b.group_size.value))) return;
     sums.each([&](int i, int j, int e) {
-      const u32 channel = tile.layer * p.layer_channels + min(tile.column + sums.column(j, e), u32(p.columns.value) - 1);
+      const u32 column = min(tile.column + sums.column(j, e), u32(p.columns.value) - 1);
+      const u32 channel = tile.layer * p.layer_channels + column;
       const int sum = sums.at[i][j][e] - zeros[i][e / 2] * p.b.sum(channel, group);
       totals.at[i][j][e] += f32(sum) * p.b.scale(channel, group);
       sums.at[i][j][e] = 0;

@@ -11,7 +11,9 @@ struct Side {
   i64 pixels, windows;
   static constexpr int kStep = kAdaptive ? 1 : Shape::dilation;
 
-  int start(int window) const { return kAdaptive ? window * pixels / windows : window * Shape::stride - Shape::padding; }
+  int start(int window) const {
+    return kAdaptive ? window * pixels / windows : window * Shape::stride - Shape::padding;
+  }
   int taps(int window) const {
     return kAdaptive ? ((window + 1) * pixels + windows - 1) / windows - start(window) : Shape::size;
   }
@@ -20,7 +22,9 @@ struct Side {
     if (kAdaptive) return taps(window);
     const int margin = kCountsPadding ? Shape::padding : 0;
     int count = 0;
-    for (int tap = 0; tap < Shape::size; ++tap) count += u32(start(window) + tap * kStep + margin) < pixels + 2 * margin;
+    for (int tap = 0; tap < Shape::size; ++tap) {
+      count += u32(start(window) + tap * kStep + margin) < pixels + 2 * margin;
+    }
     return count;
   }
 

@@ -157,7 +157,7 @@ void Product::declare(Draft& draft) const {
   draft.divisor("columns", columns);
   draft.index("depth", depth);
   draft.index("count", count());
-  draft.index("row_pitch", layers_are_channels ? layers * columns : columns);
+  draft.walk("row_place", row_places.value_or(Layout{{rows}, {layers_are_channels ? layers * columns : columns}}));
   draft.index("layer_pitch", layers_are_channels ? columns : rows * columns);
   draft.index("layer_channels", layers_are_channels ? columns : 0);
 }

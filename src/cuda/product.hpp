@@ -2,11 +2,14 @@
 #pragma once
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "cuda/draft.hpp"
 
 namespace torshq::detail::gpu {
+
+inline constexpr std::int64_t kFloatRun = 4;
 
 // One side of a product, as a struct of product_code.hpp.
 struct Factor {
@@ -48,6 +51,8 @@ struct Product {
   std::int64_t layers = 1, rows = 0, columns = 0, depth = 0;
   // The result is [rows, layers, columns], as a convolution's is, and otherwise [layers, rows, columns].
   bool layers_are_channels = false;
+  // Where the rows start, if they are scattered through the result. Such a product is never cut into slices.
+  std::optional<Layout> row_places = std::nullopt;
 
   std::int64_t count() const { return layers * rows * columns; }
   // Too thin for tiles: the groups of a depthwise convolution.

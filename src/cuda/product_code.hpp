@@ -140,7 +140,7 @@ struct Cell {
     layer = peel(number, p.layers);
     column = peel(number, p.columns);
     row = number;
-    place = layer * p.layer_pitch + row * p.row_pitch + column;
+    place = layer * p.layer_pitch + p.row_place(Index(row)) + column;
     channel = layer * p.layer_channels + column;
   }
 };

@@ -44,6 +44,12 @@ struct View {
   std::int64_t extent(int axis) const { return layout.shape[axis]; }
   std::int64_t stride(int axis) const { return layout.strides[axis]; }
   std::int64_t numel() const { return layout.numel(); }
+
+  View narrowed(int axis, std::int64_t start, std::int64_t count, std::int64_t step) const {
+    const Layout part = layout.narrowed(axis, start, count, step);
+    const std::size_t skipped = static_cast<std::size_t>(part.offset) * dtype_size(dtype);
+    return {place, offset + skipped, alignment_of(alignment | skipped), dtype, {part.shape, part.strides}};
+  }
 };
 
 // A word of a launch's arguments that each call fills in.

@@ -78,7 +78,8 @@ struct Sums {
     publish<0>();
     each([&](int i, int j, int e) { pin(at[i][j][e]); });
     each([&](int i, int j, int e) {
-      T* const cell = table + row_in_line<kRows, kRunsOfA>(row(i, e)) * kPitch + row_in_line<kColumns, kRunsOfB>(column(j, e));
+      T* const cell = table + row_in_line<kRows, kRunsOfA>(row(i, e)) * kPitch +
+                      row_in_line<kColumns, kRunsOfB>(column(j, e));
       if (kRunsOfB == kAlongRows) {
         *cell = at[i][j][e];
       } else if (e % 2 == 0) {
@@ -92,10 +93,11 @@ struct Sums {
     const Index channel = tile.layer * p.layer_channels + tile.column + own;
     const Epilogue epilogue(p, channel);
     const auto product = prepare(channel);
-    origin += tile.layer * p.layer_pitch + tile.row * p.row_pitch + tile.column + own;
+    origin += tile.layer * p.layer_pitch + tile.column + own;
     #pragma unroll 4
     for (u32 r = threadIdx.x / kTeam; r < rows; r += kThreads / kTeam) {
-      epilogue.write(p, origin + r * p.row_pitch, product(r, load<kWidth, true>(table + r * kPitch + own)));
+      const Index place = origin + p.row_place(Index(tile.row + r));
+      epilogue.write(p, place, product(r, load<kWidth, true>(table + r * kPitch + own)));
     }
   }
 };
@@ -154,7 +156,9 @@ inline constexpr char kWarpgroupCoreCode[] = R"cuda(
 constexpr int kStepsUnrolled = 4;
 
 // Rows of 128 swizzled bytes, in blocks of eight that lie 1024 bytes apart.
-inline u64 tile_descriptor(u32 offset) { return shared_address(offset) >> 4 & 0x3FFF | 1ull << 16 | 64ull << 32 | 1ull << 62; }
+inline u64 tile_descriptor(u32 offset) {
+  return shared_address(offset) >> 4 & 0x3FFF | 1ull << 16 | 64ull << 32 | 1ull << 62;
+}
 
 template <class T>
 __forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
