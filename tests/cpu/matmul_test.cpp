@@ -84,6 +84,7 @@ TEST_CASE("matmul is right for vectors and thin matrices in either orientation")
   check_each_orientation(1, 301, 523);
   check_each_orientation(523, 301, 1);
   check_each_orientation(1, 3001, 1);
+  check_each_orientation(1, 530, 1003);
   check_each_orientation(7, 203, 411);
   check_each_orientation(411, 203, 7);
 }
@@ -130,6 +131,8 @@ TEST_CASE("matmul's epilogue is exact on every route") {
   check(matrix(3, 200, Order::rows, 1), matrix(200, 403, Order::columns, 2));
   check(matrix(2, 200, Order::rows, 1), matrix(200, 403, Order::rows, 2));
   check(matrix(403, 200, Order::columns, 1), matrix(200, 1, Order::rows, 2));
+  check(matrix(403, 700, Order::columns, 1), matrix(700, 1, Order::rows, 2));
+  check(matrix(5, 4100, Order::columns, 1), matrix(4100, 21, Order::rows, 2));
   check(matrix(4, 0, Order::rows, 1), matrix(0, 9, Order::rows, 2));
   check(strided({5, 7, 9}, {63, 9, 1}, 1), strided({5, 9, 18}, {162, 18, 1}, 2));
 }

@@ -4,7 +4,8 @@
 //   - few rows against a row-major b: tiles on b in place, a few of its rows at a time, so that memory is streamed;
 //   - a small row-major b: tiles on b in place;
 //   - otherwise: b packed by blocks.
-// The route depends on shapes and strides alone. Threads take whole matrices of a batch, else columns, else rows.
+// The route depends on shapes and strides alone. Threads take whole matrices of a batch, else columns, else rows, or
+// fixed slices of k.
 #include "cpu/float/float_kernels.hpp"
 #include "cpu/float/product.hpp"
 
@@ -51,6 +52,7 @@ class MatmulPlan {
     // Reading an operand from memory costs about as much as multiplying it by this many rows.
     constexpr Index kReadCost = 8;
     const Index threads = useful_threads(team, volume(batch_, k_ + kReadCost) * volume(m_ + kReadCost, n_ + kReadCost));
+    if (const Index slices = depth_slices(); slices > 1) return run_sliced(team, threads, slices);
     const Split batches(batch_, threads == 1 ? 1 : 4 * threads);
     const Index ways = batch_ >= 4 * threads || batch_ % threads == 0 ? 1 : threads;
     const Split columns = split_columns(ways);
@@ -105,6 +107,49 @@ class MatmulPlan {
       tiles_.depth_block = m_ == 1 ? kVectorDepth : m_ < 4 ? 16 : 32;
   }
 
+  // A small result of a long sum has too few rows and columns to share out, and a vector is best served by whole rows
+  // of b. Both are cut along k, by their shape alone.
+  Index depth_slices() const {
+    if (use_dots_ || batch_ > 1 || m_ * n_ > 16384 || m_ > kTaskRows) return 1;
+    const Index least = m_ == 1 ? std::max<Index>(64, 131072 / n_) : 2048;
+    Index slices = 1;
+    while (slices < 8 && 2 * slices * least <= k_) slices *= 2;
+    return slices;
+  }
+
+  void run_sliced(const Team& team, Index threads, Index slices) const {
+    const Split depths(k_, slices, kLineFloats), columns(n_, divide_up(threads, slices), isa_.panel);
+    const Index stride = round_up(n_, kLineFloats);
+    const Rows partials{team.scratch().take<float>(slices * m_ * stride), stride};
+    run_tasks(team, threads, slices * columns.parts(), [&](Index task, Scratch& scratch) {
+      const Index slice = task / columns.parts();
+      const Range depth = depths[slice], part = columns[task % columns.parts()];
+      Product product = tiles_of(a_.data + depth.first * a_.column_stride,
+                                 b_.data + depth.first * b_.row_stride + part.first * b_.column_stride, m_, part.count);
+      product.depth = depth.count;
+      multiply(isa_, product, partials.from(slice * m_, part.first), scratch);
+    });
+    for (Index slice = 1; slice < slices; ++slice)
+      isa_.add(partials.from(slice * m_, 0).data, stride, partials, m_, n_);
+    finish(partials, {0, n_, m_, n_, 0});
+  }
+
+  Product tiles_of(const float* a, const float* b, Index rows, Index columns) const {
+    Product product = tiles_;
+    product.a.data = a;
+    product.b.data = b;
+    product.panels = as_panels(isa_, b, b_.row_stride);
+    product.rows = rows;
+    product.columns = columns;
+    return product;
+  }
+
+  // A flipped product's one row is the output's one channel.
+  void finish(Rows sums, const Region& region) const {
+    if (flipped_) return output_.finish({sums.data, 1}, {region.offset, 1, region.columns, 1, 0});
+    output_.finish(sums, region);
+  }
+
   // Threads that share columns each pack them, so columns are dealt first, unless there are far more rows.
   Split split_columns(Index ways) const {
     const Index panels = divide_up(n_, isa_.panel);
@@ -131,16 +176,10 @@ class MatmulPlan {
     const Rows sums = output_.sums(region, scratch);
     if (use_dots_) {
       isa_.dots({a, b, a_.row_stride, b_.column_stride, sums, rows.count, k_, columns.count});
-      return output_.finish(sums, region);
+      return finish(sums, region);
     }
-    Product product = tiles_;
-    product.a.data = a;
-    product.b.data = b;
-    product.panels = as_panels(isa_, b, b_.row_stride);
-    product.rows = rows.count;
-    product.columns = columns.count;
-    multiply(isa_, product, sums, scratch, flipped_ ? nullptr : &output_, region);
-    if (flipped_) output_.finish({sums.data, 1}, {region.offset, 1, columns.count, 1, 0});
+    multiply(isa_, tiles_of(a, b, rows.count, columns.count), sums, scratch, flipped_ ? nullptr : &output_, region);
+    if (flipped_) finish(sums, region);
   }
 
   const Routines& isa_;
