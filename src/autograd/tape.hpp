@@ -43,7 +43,7 @@ class Tape : detail::Pinned {
   ~Tape();
 
   void stop();
-  // Forgets what was recorded, and records from here on.
+  // Forgets what was recorded. A tape that was recording goes on.
   void clear();
   // Follows a tensor that is not a parameter, so that gradients() can be asked about it.
   void watch(const Tensor& tensor);

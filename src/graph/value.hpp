@@ -52,6 +52,7 @@ struct Buffer : Pinned {
   std::shared_ptr<Node> producer;
   const Buffer* replaces = nullptr;  // a hint, never followed: this may be written over that buffer
   std::optional<IntegerBounds> bounds;
+  std::uint64_t origin = 0;  // the id of the recorded result that it was made for, if any
 
   // `data` points into one of these.
   MemoryBlock block;

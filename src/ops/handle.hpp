@@ -31,7 +31,8 @@ struct Substitutes {
 };
 
 struct TensorAccess {
-  static Tensor make(Value value);
+  static Tensor make(Value&& value);
+  static Tensor make(const Value& value) { return make(Value(value)); }
   // Without substitution; null when undefined. It is the key by which a state tensor is known.
   static Handle* identity(const Tensor& tensor) { return tensor.handle_.get(); }
 };
@@ -49,6 +50,8 @@ inline const Value& value_of(const Tensor& tensor, const char* op = "Tensor") { 
 
 // The present value under a new identity. Unlike detach() it is not an op, so a capture takes it for a constant.
 inline Tensor snapshot(const Tensor& tensor) { return TensorAccess::make(value_of(tensor)); }
+// The value itself, or a copy outside the pool in which it lives.
+Value lasting_value(const char* op, const Value& value);
 // A new parameter or buffer that starts as an alias of `initial`, computed and outside any pool.
 Tensor make_state(const Tensor& initial, Role role);
 // As assign(), but the shape, dtype and device may change, and the value may be a placeholder.

@@ -51,4 +51,16 @@ struct OpHooks {
 inline OpHooks& op_hooks() { return per_thread<OpHooks>(); }
 void remove_recorder(const Recorder* recorder) noexcept;
 
+// While it lives, the interceptor and the recorders that exist see nothing.
+class UnhookedScope : Pinned {
+ public:
+  [[nodiscard]] UnhookedScope()
+      : interceptor_(op_hooks().interceptor, nullptr),
+        recorders_(op_hooks().recorders, std::vector<std::shared_ptr<Recorder>>()) {}
+
+ private:
+  Override<Interceptor*> interceptor_;
+  Override<std::vector<std::shared_ptr<Recorder>>> recorders_;
+};
+
 }  // namespace torshq::detail

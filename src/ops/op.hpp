@@ -30,7 +30,8 @@ struct Lowering {
 
   bool has(std::size_t input) const { return inputs[input].defined(); }
   const Value& value(std::size_t input) const { return value_of(inputs[input], op); }
-  void give(Value result) { results.push_back(TensorAccess::make(std::move(result))); }
+  void give(Value&& result) { results.push_back(TensorAccess::make(std::move(result))); }
+  void give(const Value& result) { give(Value(result)); }
   void give(const Tensor& result) { give(value_of(result)); }
   void keep(Value field) { fields.push_back(TensorAccess::make(std::move(field))); }
   void keep(const Tensor& field) { keep(value_of(field)); }
@@ -43,6 +44,7 @@ class Derivation : Pinned {
   virtual const Tensor& grad(std::size_t result) = 0;
   const Tensor& grad() { return grad(0); }
   virtual std::size_t input_count() const = 0;
+  virtual std::size_t result_count() const = 0;
   virtual bool needs(std::size_t input) const = 0;
   virtual const Shape& shape(std::size_t input) const = 0;
   virtual Device device(std::size_t input) const = 0;
@@ -106,6 +108,8 @@ class OpOf : public Op {
 };
 
 Results apply_op(const Op& op, Span<Tensor> inputs);
+// The part of apply_op() between the interceptor and the recorders: lowers the op, and launches as the mode says.
+void issue_op(const Op& op, Lowering& call);
 inline Tensor apply_one(const Op& op, Span<Tensor> inputs) { return std::move(apply_op(op, inputs)[0]); }
 
 }  // namespace torshq::detail

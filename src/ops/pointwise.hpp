@@ -36,6 +36,7 @@ Tensor div(const TensorOrScalar& a, const TensorOrScalar& b);
 Tensor trunc_divide(const TensorOrScalar& a, const TensorOrScalar& b);
 Tensor fmod(const TensorOrScalar& a, const TensorOrScalar& b);       // has the sign of a
 Tensor remainder(const TensorOrScalar& a, const TensorOrScalar& b);  // has the sign of b
+// Of integers it gives f32, unless the exponent is a non-negative integer that is not a tensor.
 Tensor pow(const TensorOrScalar& base, const TensorOrScalar& exponent);
 Tensor minimum(const TensorOrScalar& a, const TensorOrScalar& b);
 Tensor maximum(const TensorOrScalar& a, const TensorOrScalar& b);
