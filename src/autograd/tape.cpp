@@ -131,14 +131,14 @@ void Tape::watch(const Tensor& tensor) {
 }
 
 void Tape::backward(const Tensor& loss, BackwardPath path) {
-  check_loss("backward", *log_, loss);
+  detail::check_loss("backward", *log_, loss);
   const std::vector<detail::Recording::Leaf>& leaves = log_->recording.leaves;
   std::vector<detail::VariableIndex> by;
   by.reserve(leaves.size());
   for (const auto& leaf : leaves) by.push_back(leaf.variable);
   const auto handle = [&](std::size_t leaf) { return detail::TensorAccess::identity(leaves[leaf].parameter); };
 
-  Tensors sums = run_backward(*log_, loss, by, path, [&](std::size_t leaf, const Tensor& gradient) {
+  Tensors sums = detail::run_backward(*log_, loss, by, path, [&](std::size_t leaf, const Tensor& gradient) {
     if (!gradient.defined()) return gradient;
     const Device device = handle(leaf)->value.device().device;  // it may have moved since the forward pass
     const Tensor term = gradient.device() == device ? gradient : gradient.to(device);
@@ -152,7 +152,7 @@ void Tape::backward(const Tensor& loss, BackwardPath path) {
 }
 
 Tensors Tape::gradients(const Tensor& loss, const Tensors& by, BackwardPath path) {
-  check_loss("gradients", *log_, loss);
+  detail::check_loss("gradients", *log_, loss);
   std::vector<detail::VariableIndex> variables;
   for (const Tensor& tensor : by) {
     variables.push_back(detail::handle_of(tensor, "gradients").requires_grad ? log_->follow(tensor)
@@ -162,9 +162,9 @@ Tensors Tape::gradients(const Tensor& loss, const Tensors& by, BackwardPath path
                    " is not a parameter or a recorded result; watch() it before using it");
     }
   }
-  Tensors gradients = run_backward(*log_, loss, variables, path, [&](std::size_t place, const Tensor& gradient) {
-    return gradient.defined() ? gradient : zeros_like(by[place]);
-  });
+  Tensors gradients = detail::run_backward(
+      *log_, loss, variables, path,
+      [&](std::size_t place, const Tensor& gradient) { return gradient.defined() ? gradient : zeros_like(by[place]); });
   stop();
   log_->forget();
   return gradients;
