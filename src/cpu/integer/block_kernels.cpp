@@ -15,8 +15,15 @@
 #include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/integer/tiles.inc"
 #include "cpu/isa/each.inc"
-#define TORSHQ_KERNEL_TEXT "cpu/integer/wide_products.inc"
-#include "cpu/isa/each.inc"
+
+#if TORSHQ_X86
+TORSHQ_BEGIN_AVX2
+namespace torshq::detail::avx2 {
+#include "cpu/integer/wide_products.inc"
+}  // namespace torshq::detail::avx2
+TORSHQ_END_TARGET
+#endif
+
 #define TORSHQ_KERNEL_TEXT "cpu/integer/block_products.inc"
 #include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/integer/weight_only.inc"

@@ -178,30 +178,28 @@ struct VexDotProduct : QuadProduct {
 
 TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) { return sum + x * w; }
 
-// One byte's product fits in 16 bits, where every vector unit can multiply; compilers turn these loops into that.
 struct AnyCodes : QuadProduct {
-  static constexpr int kRows = 2, kVectors = 2;
-  struct Shorts {
-    std::int16_t lanes[2 * kLanes];
-  };
-  static TORSHQ_INLINE I32 low_byte_products(I32 x, I32 w) {
-    Shorts product = bit_cast<Shorts>(x);
-    const auto factor = bit_cast<Shorts>(w);
-    for (int i = 0; i < 2 * kLanes; ++i)
-      product.lanes[i] = static_cast<std::int16_t>(product.lanes[i] * factor.lanes[i]);
-    const auto both = bit_cast<I32>(product);
-    return (both >> 16) + ((both << 16) >> 16);
-  }
-  static TORSHQ_INLINE I32 signed_high_bytes(I32 w) {
-    auto shorts = bit_cast<Shorts>(w);
-    for (std::int16_t& lane : shorts.lanes) lane = static_cast<std::int16_t>(lane >> 8);
-    return bit_cast<I32>(shorts);
+  static constexpr int kRows = 3, kVectors = 2;
+#if defined(__GNUC__) || defined(__clang__)
+  // One byte's product fits in 16 bits, where every vector unit can multiply.
+  using Shorts = std::int16_t __attribute__((vector_size(sizeof(I32))));
+  using Words = std::uint32_t __attribute__((vector_size(sizeof(I32))));
+  using Ints = std::int32_t __attribute__((vector_size(sizeof(I32))));
+  static TORSHQ_INLINE Words pair_sums(Shorts products) {
+    return bit_cast<Words>((bit_cast<Ints>(products) >> 16) + (bit_cast<Ints>(bit_cast<Words>(products) << 16) >> 16));
   }
   static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
-    const I32 low = splat(0x00FF00FF);
-    return sum + low_byte_products(x & low, signed_high_bytes(w << 8)) +
-           low_byte_products((x >> 8) & low, signed_high_bytes(w));
+    const auto bytes = bit_cast<Shorts>(x);
+    const Shorts even = (bytes & 0xFF) * (bit_cast<Shorts>(bit_cast<Words>(w) << 8) >> 8);
+    const Shorts odd = ((bytes >> 8) & 0xFF) * (bit_cast<Shorts>(w) >> 8);
+    return bit_cast<I32>(bit_cast<Words>(sum) + pair_sums(even) + pair_sums(odd));
   }
+#else
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
+    for (int shift = 0; shift < 32; shift += 8) sum = sum + ((x >> shift) & splat(0xFF)) * ((w << (24 - shift)) >> 24);
+    return sum;
+  }
+#endif
 };
 using PairSafe = AnyCodes;
 using LowBit = AnyCodes;

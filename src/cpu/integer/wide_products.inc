@@ -1,7 +1,6 @@
 // Any 8-bit codes on AVX2, for products with enough rows to pay for widening both operands to 16 bits. Winograd's inner
 // product (1968) halves the multiplies: a quad gives (x0 + w2)(x2 + w0) + (x1 + w3)(x3 + w1), which is the wanted sum
 // plus a term of the row alone, x0 x2 + x1 x3, and the like of the column. Sums may wrap on the way; the result fits.
-#if defined(TORSHQ_IN_AVX2)
 
 struct WideProduct : QuadProduct {
   static constexpr int kRows = 4, kVectors = 2;
@@ -95,5 +94,3 @@ inline void multiply_wide(const BlockProduct& block, const std::int32_t* row_ter
 }
 
 inline constexpr WideRoute kWideRoute = {widen_rows, widen_weights, multiply_wide};
-
-#endif
