@@ -1,8 +1,8 @@
-// From a block's sums to the outputs. Whole vectors under the usual stages take a loop that keeps each channel's
-// constants in registers; all else goes through finish_tile, which defines the bits.
+// From a block's sums to the outputs. The usual stages take a loop that keeps each channel's constants in registers;
+// all else goes through finish_tile, which defines the bits.
 
 // quantize(clip(v)) in fewer steps. The division stays. Rounding, clamping and dividing by a positive scale are all
-// monotonic, so the clip's ends can be quantized beforehand, and the clamp can come before the rounding.
+// monotonic, so the clip's ends can be quantized beforehand, and the clamp can come on either side of the rounding.
 struct ClippedQuantizer {
   static constexpr float kRounder = 0x1.8p23F;  // adding it rounds to even, into the low bits
 
@@ -16,32 +16,38 @@ struct ClippedQuantizer {
 
   TORSHQ_INLINE ClippedQuantizer(const BoundEpilogue& stages, F32 clip_lo, F32 clip_hi)
       : scale(splat(stages.code_scale)) {
-    const F32 zero_code = splat(stages.code_zero);
-    lo = quantize(clip_lo, scale, zero_code, splat(stages.code_lo), splat(stages.code_hi)) - zero_code;
-    hi = quantize(clip_hi, scale, zero_code, splat(stages.code_lo), splat(stages.code_hi)) - zero_code;
+    const F32 zero_code = splat(stages.code_zero), least = splat(stages.code_lo), most = splat(stages.code_hi);
+    lo = quantize(clip_lo, scale, zero_code, least, most) - zero_code;
+    hi = to_bits(quantize(clip_hi, scale, zero_code, least, most) - zero_code + splat(kRounder));
     zero = to_int(zero_code);
+    nan_is_least = !any(lo != zeros());
   }
 
-  // Only each lane's low byte is meaningful.
-  TORSHQ_INLINE I32 operator()(F32 v) const {
-    const F32 steps = select(is_nan(v), zeros(), min(max(v / scale, lo), hi));
-    return to_bits(steps + splat(kRounder)) + zero;
-  }
+  // Only each lane's low byte is meaningful. NaN gives the least code.
+  TORSHQ_INLINE I32 operator()(F32 v) const { return min(to_bits(max(v / scale, lo) + splat(kRounder)), hi) + zero; }
 
-  F32 scale, lo, hi;
-  I32 zero;
+  F32 scale, lo;
+  I32 hi, zero;
+  bool nan_is_least;  // as after a ReLU: the least code is the zero point
 };
+
+TORSHQ_INLINE F32 load_lanes(const float* from, int count) {
+  return count == kLanes ? load(from) : load_first(from, count);
+}
+
+template <class T, class Vector>
+TORSHQ_INLINE void store_lanes(T* to, Vector v, int count) {
+  count == kLanes ? store(to, v) : store_first(to, v, count);
+}
 
 // One vector of channels on its way down the rows.
 template <bool kValues, bool kCodes>
 struct ColumnFinisher {
   // Each result is a long chain of dependent steps, so several rows go through each stage together.
   template <int kRows>
-  TORSHQ_INLINE void finish_rows(const BoundEpilogue& stages, const BlockSums& block, const ClippedQuantizer& quantizer,
-                                 std::int64_t row) const {
-    const std::int64_t at = row * kBlockColumns + column, stride = block.place.output_stride;
-    const std::int64_t position = kept_in_a_register(block.place.position + row * stride + column);
-    F32 v[kRows];
+  TORSHQ_INLINE void compute(const BoundEpilogue& stages, const BlockSums& block, std::int64_t row, int count,
+                             F32 (&v)[kRows]) const {
+    const std::int64_t at = row * kBlockColumns + column;
     if (block.sums != nullptr) {
       TORSHQ_UNROLL
       for (int r = 0; r < kRows; ++r) v[r] = to_float(load(block.sums + at + r * kBlockColumns));
@@ -62,13 +68,37 @@ struct ColumnFinisher {
     }
     if (stages.residual != nullptr) {
       TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = v[r] + load(stages.residual + position + r * stride);
+      for (int r = 0; r < kRows; ++r) v[r] = v[r] + load_lanes(stages.residual + position(block, row + r), count);
     }
-    TORSHQ_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      if constexpr (kValues) store(stages.values + position + r * stride, min(hi, max(lo, v[r])));
-      if constexpr (kCodes) store(stages.codes + position + r * stride, quantizer(v[r]));
+  }
+
+  template <int kRows>
+  TORSHQ_INLINE void finish_rows(const BoundEpilogue& stages, const BlockSums& block, const ClippedQuantizer& quantizer,
+                                 std::int64_t row, int count) const {
+    row = kept_in_a_register(row);
+    F32 v[kRows];
+    compute(stages, block, row, count, v);
+    if constexpr (kValues) {
+      TORSHQ_UNROLL
+      for (int r = 0; r < kRows; ++r)
+        store_lanes(stages.values + position(block, row + r), min(hi, max(lo, v[r])), count);
     }
+    if constexpr (kCodes) {
+      if (quantizer.nan_is_least) {
+        TORSHQ_UNROLL
+        for (int r = 0; r < kRows; ++r) store_lanes(stages.codes + position(block, row + r), quantizer(v[r]), count);
+      } else {
+        TORSHQ_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          store_lanes(stages.codes + position(block, row + r), select(is_nan(v[r]), quantizer.zero, quantizer(v[r])),
+                      count);
+        }
+      }
+    }
+  }
+
+  TORSHQ_INLINE std::int64_t position(const BlockSums& block, std::int64_t row) const {
+    return block.place.position + column + row * block.place.output_stride;
   }
 
   std::int64_t column;
@@ -76,12 +106,12 @@ struct ColumnFinisher {
   F32 bias, scale, shift, lo, hi;
 };
 
-TORSHQ_INLINE F32 load_or(const float* stage, std::int64_t channel, float otherwise) {
-  return stage != nullptr ? load(stage + channel) : splat(otherwise);
+TORSHQ_INLINE F32 load_or(const float* stage, std::int64_t channel, int count, float otherwise) {
+  return stage != nullptr ? load_first(stage + channel, count) : splat(otherwise);
 }
 
 template <bool kValues, bool kCodes>
-TORSHQ_NOINLINE void finish_whole_vectors(const BoundEpilogue& epilogue, const BlockSums& sums, std::int64_t columns) {
+TORSHQ_NOINLINE void finish_usual_stages(const BoundEpilogue& epilogue, const BlockSums& sums) {
   constexpr int kRows = kIsa == Isa::portable ? 1 : 6;
   const BoundEpilogue stages = epilogue;
   const BlockSums block = sums;
@@ -89,44 +119,45 @@ TORSHQ_NOINLINE void finish_whole_vectors(const BoundEpilogue& epilogue, const B
   const F32 lo = splat(clips ? stages.clip_lo : -kInfiniteFloat), hi = splat(clips ? stages.clip_hi : kInfiniteFloat);
   const ClippedQuantizer quantizer(stages, lo, hi);
   const F32 shared_scale = splat(block.row_step == 0 ? *block.row_scales : 1.0F);
-  for (std::int64_t column = 0; column < columns; column += kLanes) {
-    // Adding -0 and multiplying by 1 change no bits.
+  for (std::int64_t column = 0; column < block.place.columns; column += kLanes) {
     const std::int64_t channel = block.place.channel + column;
+    const int count = lanes_for(block.place.columns - column);
+    // Adding -0 and multiplying by 1 change no bits.
     const ColumnFinisher<kValues, kCodes> finisher{column,
-                                                   shared_scale * load(block.column_scales + column),
-                                                   load_or(stages.bias, channel, -0.0F),
-                                                   load_or(stages.scale, channel, 1.0F),
-                                                   load_or(stages.shift, channel, -0.0F),
+                                                   shared_scale * load_first(block.column_scales + column, count),
+                                                   load_or(stages.bias, channel, count, -0.0F),
+                                                   load_or(stages.scale, channel, count, 1.0F),
+                                                   load_or(stages.shift, channel, count, -0.0F),
                                                    lo,
                                                    hi};
     std::int64_t row = 0;
-    for (; row + kRows <= block.place.rows; row += kRows)
-      finisher.template finish_rows<kRows>(stages, block, quantizer, row);
-    for (; kRows > 1 && row < block.place.rows; ++row) finisher.template finish_rows<1>(stages, block, quantizer, row);
+    for (; count == kLanes && row + kRows <= block.place.rows; row += kRows) {
+      finisher.template finish_rows<kRows>(stages, block, quantizer, row, kLanes);
+    }
+    for (; row < block.place.rows; ++row) finisher.template finish_rows<1>(stages, block, quantizer, row, count);
   }
 }
 
 inline void finish_integer_block(const BoundEpilogue& stages, const BlockSums& block) {
-  const bool usual = (stages.activation == Epilogue::Activation::none ||
-                      (stages.activation == Epilogue::Activation::clip && stages.clip_lo <= stages.clip_hi)) &&
-                     (stages.codes == nullptr || ClippedQuantizer::suits(stages));
-  const std::int64_t done = usual ? block.place.columns / kLanes * kLanes : 0;
-  if (done > 0) {
-    (stages.codes == nullptr    ? finish_whole_vectors<true, false>
-     : stages.values == nullptr ? finish_whole_vectors<false, true>
-                                : finish_whole_vectors<true, true>)(stages, block, done);
-  }
-  if (done == block.place.columns) return;
-  for (std::int64_t row = 0; row < block.place.rows; ++row) {
-    const F32 row_scale = splat(block.row_scales[row * block.row_step]);
-    for (std::int64_t column = done; column < block.place.columns; column += kLanes) {
-      const std::int64_t at = row * kBlockColumns + column;
-      const int count = lanes_for(block.place.columns - column);
-      const F32 sum =
-          block.sums != nullptr ? to_float(load_first(block.sums + at, count)) : load_first(block.totals + at, count);
-      store_first(block.totals + at, sum * (row_scale * load_first(block.column_scales + column, count)), count);
+  const bool clips = stages.activation == Epilogue::Activation::clip && stages.clip_lo <= stages.clip_hi;
+  if (clips || stages.activation == Epilogue::Activation::none) {
+    if (stages.codes == nullptr) return finish_usual_stages<true, false>(stages, block);
+    if (ClippedQuantizer::suits(stages)) {
+      return (stages.values == nullptr ? finish_usual_stages<false, true> : finish_usual_stages<true, true>)(stages,
+                                                                                                             block);
     }
   }
-  finish_tile(stages, {block.totals + done, kBlockColumns, block.place.rows, block.place.columns - done,
-                       block.place.channel + done, block.place.position + done, block.place.output_stride});
+  ProductTile tile = block.place;
+  tile.products = block.totals;
+  tile.stride = kBlockColumns;
+  for (std::int64_t column = 0; column < tile.columns; column += kLanes) {
+    const int count = lanes_for(tile.columns - column);
+    const F32 column_scale = load_first(block.column_scales + column, count);
+    for (std::int64_t row = 0; row < tile.rows; ++row) {
+      const std::int64_t at = row * kBlockColumns + column;
+      const F32 sum = block.sums != nullptr ? to_float(load(block.sums + at)) : load(block.totals + at);
+      store_lanes(block.totals + at, sum * (splat(block.row_scales[row * block.row_step]) * column_scale), count);
+    }
+  }
+  finish_tile(stages, tile);
 }

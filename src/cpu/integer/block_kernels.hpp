@@ -52,6 +52,7 @@ struct BlockRoute {
 };
 
 // Sums on their way to the outputs. Their product is f32(sum) * (row scale * column scale).
+// A whole vector may be read at the last column.
 struct BlockSums {
   const std::int32_t* sums;  // null when `totals` already holds the sums as f32
   float* totals;             // either way, free to be overwritten

@@ -66,8 +66,8 @@ class IntegerLayerTask {
         first_row_(first_row),
         spans_(layout_.groups * layout_.spans_per_group),
         scratch_(scratch),
-        sums_(scratch.take<std::int32_t>(plan.strip_rows * kBlockColumns)),
-        totals_(scratch.take<float>(plan.strip_rows * kBlockColumns)) {
+        sums_(scratch.take<std::int32_t>(plan.strip_rows * kBlockColumns + kMostLanes)),
+        totals_(scratch.take<float>(plan.strip_rows * kBlockColumns + kMostLanes)) {
     if (plan.has_zeros || plan.reads_fields) sum_rows();
     if (plan.reads_fields && layout_.quads % layout_.fields() != 0) pad_rows_to_units();
     if (plan.widens) {

@@ -46,19 +46,20 @@ class IntegerTile {
     for (I32& sum : sums_) sum = splat(0);
   }
 
-  // A span's sum starts from what the activations' zero point contributes.
-  TORSHQ_INLINE void open(const SpanFacts& facts, const InputRows& rows, std::int64_t first_row) {
+  // Adds what the activations' zero point contributes to a span.
+  TORSHQ_INLINE void lift(const SpanFacts& facts, const InputRows& rows, std::int64_t first_row) {
     I32 codes[kVectors];
     TORSHQ_UNROLL
     for (int v = 0; v < kVectors; ++v) codes[v] = facts.sums(v);
     const std::int32_t* const lifts = kept_in_a_register(rows.lifts + first_row * rows.step);
     if (rows.step == 0) {
       TORSHQ_UNROLL
-      for (int index = 0; index < kCount; ++index) sums_[index] = splat(*lifts) * codes[index % kVectors];
+      for (int index = 0; index < kCount; ++index)
+        sums_[index] = sums_[index] + splat(*lifts) * codes[index % kVectors];
     } else {
       TORSHQ_UNROLL
       for (int index = 0; index < kCount; ++index)
-        sums_[index] = splat(lifts[index / kVectors]) * codes[index % kVectors];
+        sums_[index] = sums_[index] + splat(lifts[index / kVectors]) * codes[index % kVectors];
     }
   }
 
@@ -74,10 +75,14 @@ class IntegerTile {
     }
   }
 
-  TORSHQ_INLINE void widen_onto(const std::int32_t* earlier) {
+  TORSHQ_INLINE void widen() {
     TORSHQ_UNROLL
-    for (int index = 0; index < kCount; ++index)
-      sums_[index] = Route::widened(sums_[index]) + load(earlier + place(index));
+    for (I32& sum : sums_) sum = Route::widened(sum);
+  }
+
+  TORSHQ_INLINE void add(const std::int32_t* earlier) {
+    TORSHQ_UNROLL
+    for (int index = 0; index < kCount; ++index) sums_[index] = sums_[index] + load(earlier + place(index));
   }
 
   TORSHQ_INLINE void write(std::int32_t* target) const {
@@ -138,11 +143,8 @@ TORSHQ_NOINLINE std::int64_t multiply_integer_tiles(const BlockProduct& block, s
     IntegerTile<Route, kRows, kVectors> tile;
     tile.clear_totals();
     for (const DepthRun* run = block.runs.begin(); run != block.runs.end(); ++run) {
-      if (!kNarrow || run->opens) {
-        tile.open(facts, block.rows, row);
-        if (kNarrow) tile.write(kept_in_a_register(block.sums + corner));
-      }
-      if (kNarrow) tile.clear();
+      tile.clear();
+      if (!kNarrow) tile.lift(facts, block.rows, row);
       for (;; ++run) {
         if constexpr (Route::kInputBytes == 0) {
           if (run->steps == 0) break;
@@ -158,7 +160,10 @@ TORSHQ_NOINLINE std::int64_t multiply_integer_tiles(const BlockProduct& block, s
         }
         if (run->flushes) break;
       }
-      if (kNarrow) tile.widen_onto(kept_in_a_register(block.sums + corner));
+      if constexpr (kNarrow) {
+        tile.widen();
+        run->opens ? tile.lift(facts, block.rows, row) : tile.add(kept_in_a_register(block.sums + corner));
+      }
       if (Route::kKeepsTotals || (run->closes && block.totals != nullptr)) {
         tile.fold(facts, kept_in_a_register(block.totals + corner));
       } else {
