@@ -9,6 +9,7 @@ void count_values(const float* x, int count, float width, std::int32_t bins, std
   int at = 0;
   for (; at < count; at += kLanes) {
     const F32 value = padded(load_up_to(x + at, count - at), count - at, splat(kInfiniteFloat));
+    prefetch_ahead(x + at, 4096);
     const I32 bin = to_int(min(max(floor(value / splat(width)), lowest), highest)) + splat(bins / 2);
     store(places + at, select(abs(value) < splat(kInfiniteFloat), bin, splat(bins)) + table);
   }

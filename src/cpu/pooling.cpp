@@ -14,7 +14,8 @@ struct PoolSpan {
   void* pooled;
   void* places;
   std::int64_t pixels, channels;
-  std::int64_t image_step;  // from one window to the next
+  std::int64_t image_step;      // from one window to the next
+  std::int64_t next_row_bytes;  // from a window to the one below
   const Tap* taps;
   std::int64_t tap_count;
   float divisor;
@@ -53,6 +54,8 @@ class PoolingRun {
     if (with_places.size() > 1) places_ = with_places[1];
     common_.channels = image_.extent(3);
     common_.image_step = pooling.window.stride[1] * common_.channels;
+    common_.next_row_bytes = pooling.window.stride[0] * image_.extent(2) * common_.channels *
+                             static_cast<std::int64_t>(dtype_size(image_.dtype));
     common_.places = places_.data;
     common_.wide_places = places_.dtype == DType::i32;
     common_.overwrites = tiles(0) && tiles(1);

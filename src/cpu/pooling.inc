@@ -10,20 +10,41 @@ TORSHQ_INLINE I32 load_places(const PoolSpan& span, std::int64_t at, std::int64_
   return load_up_to(static_cast<const std::uint8_t*>(span.places) + at, left);
 }
 
-template <class T>
+// A span's taps. With kCount fixed, for the common 2 x 2 window, they stay in registers and their loops unroll.
+template <int kCount>
+class SpanTaps {
+ public:
+  TORSHQ_INLINE explicit SpanTaps(const PoolSpan& span) : taps_(span.taps) {
+    TORSHQ_UNROLL
+    for (int tap = 0; tap < kCount; ++tap) fixed_[tap] = taps_[tap];
+  }
+  TORSHQ_INLINE PoolSpan::Tap operator[](std::int64_t tap) const { return kCount > 0 ? fixed_[tap] : taps_[tap]; }
+
+ private:
+  const PoolSpan::Tap* taps_;
+  PoolSpan::Tap fixed_[kCount + 1];
+};
+
+template <class T, int kTaps = 0>
 void pool_maxima(const PoolSpan& given) {
+  if (kTaps == 0 && sizeof(T) == 4 && given.tap_count == 4) return pool_maxima<float, 4>(given);
   const PoolSpan span = given;
+  const SpanTaps<kTaps> taps(given);
+  const std::int64_t tap_count = kTaps > 0 ? kTaps : span.tap_count;
   for (std::int64_t pixel = 0; pixel < span.pixels; ++pixel) {
     for (std::int64_t channel = 0; channel < span.channels; channel += kLanes) {
       const T* window = static_cast<const T*>(span.image) + pixel * span.image_step + channel;
       const std::int64_t at = pixel * span.channels + channel, left = span.channels - channel;
-      F32 best = load_pixels(window + span.taps[0].offset, left);
-      I32 place = splat(span.taps[0].place);
-      for (std::int64_t tap = 1; tap < span.tap_count; ++tap) {
-        const F32 next = load_pixels(window + span.taps[tap].offset, left);
+      F32 best = load_pixels(window + taps[0].offset, left);
+      I32 place = splat(taps[0].place);
+      prefetch_ahead(window + taps[0].offset, span.next_row_bytes);
+      TORSHQ_UNROLL_BY(3)
+      for (std::int64_t tap = 1; tap < tap_count; ++tap) {
+        const F32 next = load_pixels(window + taps[tap].offset, left);
+        prefetch_ahead(window + taps[tap].offset, span.next_row_bytes);
         const Mask stays = (next <= best) | is_nan(best);
         best = select(stays, best, next);
-        place = select(stays, place, splat(span.taps[tap].place));
+        place = select(stays, place, splat(taps[tap].place));
       }
       store_pixels(static_cast<T*>(span.pooled) + at, best, left);
       if (span.places == nullptr) continue;
@@ -66,9 +87,12 @@ void pool_averages(const PoolSpan& given) {
 }
 
 // Adds each pooled gradient to the winner of its window, or a share of it to every element.
-template <bool kToWinner>
+template <bool kToWinner, int kTaps = 0>
 void spread_gradients(const PoolSpan& given) {
+  if (kTaps == 0 && kToWinner && given.tap_count == 4) return spread_gradients<true, 4>(given);
   const PoolSpan span = given;
+  const SpanTaps<kTaps> taps(given);
+  const std::int64_t tap_count = kTaps > 0 ? kTaps : span.tap_count;
   for (std::int64_t pixel = 0; pixel < span.pixels; ++pixel) {
     for (std::int64_t channel = 0; channel < span.channels; channel += kLanes) {
       float* window = static_cast<float*>(span.image) + pixel * span.image_step + channel;
@@ -76,9 +100,11 @@ void spread_gradients(const PoolSpan& given) {
       const F32 gradient = load_up_to(static_cast<const float*>(span.pooled) + at, left);
       const F32 share = kToWinner ? gradient : gradient / splat(span.divisor);
       const I32 winner = kToWinner ? load_places(span, at, left) : splat(0);
-      for (std::int64_t tap = 0; tap < span.tap_count; ++tap) {
-        float* element = window + span.taps[tap].offset;
-        const F32 term = kToWinner ? select(winner == splat(span.taps[tap].place), share, zeros()) : share;
+      TORSHQ_UNROLL_BY(4)
+      for (std::int64_t tap = 0; tap < tap_count; ++tap) {
+        float* element = window + taps[tap].offset;
+        prefetch_ahead(element, span.next_row_bytes);
+        const F32 term = kToWinner ? select(winner == splat(taps[tap].place), share, zeros()) : share;
         store_up_to(element, (span.overwrites ? zeros() : load_up_to(element, left)) + term, left);
       }
     }

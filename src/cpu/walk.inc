@@ -4,12 +4,15 @@ TORSHQ_INLINE void transpose_tile(const float* from, std::int64_t from_stride, f
                                   int rows, int columns) {
   F32 tile[kLanes];
   TORSHQ_UNROLL
-  for (int column = 0; column < kLanes; ++column)
+  for (int column = 0; column < kLanes; ++column) {
     tile[column] = column < columns ? load_up_to(from + column * from_stride, rows) : zeros();
+    prefetch_ahead(from + column * from_stride, kTransposedBandRows * 4);
+  }
   transpose(tile);
   TORSHQ_UNROLL
   for (int row = 0; row < kLanes; ++row) {
     if (row < rows) store_up_to(to + row * to_stride, tile[row], columns);
+    prefetch_ahead(to + row * to_stride, 2 * kCacheLine);
   }
 }
 

@@ -329,6 +329,7 @@ double ulps_between(float got, double exact) {
 
 TEST_CASE("map: approximate functions are within a few ulp, and right at the special values") {
   std::vector<float> x = awkward_floats();
+  for (int turn = -70; turn < 70; ++turn) x.push_back(static_cast<float>(turn * std::acos(0.0)));
   for (const float reach : {1.5F, 12.0F, 110.0F}) {
     for (const float value : random_floats(20000, 1, -reach, reach)) x.push_back(value);
   }

@@ -117,8 +117,13 @@ TORSHQ_INLINE Mask operator&(Mask a, Mask b) { return {_kand_mask16(a.raw, b.raw
 TORSHQ_INLINE Mask operator|(Mask a, Mask b) { return {_kor_mask16(a.raw, b.raw)}; }
 TORSHQ_INLINE Mask operator~(Mask a) { return {_knot_mask16(a.raw)}; }
 TORSHQ_INLINE bool any(Mask a) { return a.raw != 0; }
-TORSHQ_INLINE F32 select(Mask where, F32 yes, F32 no) { return {_mm512_mask_blend_ps(where.raw, no.raw, yes.raw)}; }
-TORSHQ_INLINE I32 select(Mask where, I32 yes, I32 no) { return {_mm512_mask_blend_epi32(where.raw, no.raw, yes.raw)}; }
+// The compiler must not fold a load into the blend: on Zen 5, a masked load that misses the cache takes twice as long.
+TORSHQ_INLINE F32 select(Mask where, F32 yes, F32 no) {
+  __m512 chosen = yes.raw;
+  TORSHQ_OPAQUE("+v", chosen);
+  return {_mm512_mask_blend_ps(where.raw, no.raw, chosen)};
+}
+TORSHQ_INLINE I32 select(Mask where, I32 yes, I32 no) { return to_bits(select(where, from_bits(yes), from_bits(no))); }
 
 TORSHQ_INLINE float first_lane(F32 a) { return _mm512_cvtss_f32(a.raw); }
 TORSHQ_INLINE F32 swap_lanes(F32 a, int distance) {

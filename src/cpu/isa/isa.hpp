@@ -38,14 +38,15 @@
 #if defined(__GNUC__) || defined(__clang__)
 #define TORSHQ_INLINE inline __attribute__((always_inline))
 #define TORSHQ_NOINLINE __attribute__((noinline))
-#define TORSHQ_UNROLL TORSHQ_PRAGMA(GCC unroll 32)
+#define TORSHQ_UNROLL_BY(count) TORSHQ_PRAGMA(GCC unroll count)
 #define TORSHQ_OPAQUE(constraint, value) __asm__("" : constraint(value))
 #else
 #define TORSHQ_INLINE __forceinline
 #define TORSHQ_NOINLINE __declspec(noinline)
-#define TORSHQ_UNROLL
+#define TORSHQ_UNROLL_BY(count)
 #define TORSHQ_OPAQUE(constraint, value) static_cast<void>(value)
 #endif
+#define TORSHQ_UNROLL TORSHQ_UNROLL_BY(32)
 
 namespace torshq::detail {
 

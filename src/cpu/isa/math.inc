@@ -144,6 +144,23 @@ TORSHQ_INLINE F32 erf(F32 x) {
   return with_sign_of(select(size < splat(1.0F), central, outer), x);
 }
 
+// Beyond this, pi / 2 in three parts is too short.
+inline constexpr float kLargestReducedAngle = 100;
+
+// sin(x + quarter_turns * pi / 2), for |x| up to kLargestReducedAngle. Each part's product with `turns` is exact.
+TORSHQ_INLINE F32 turned_sine(F32 x, std::int32_t quarter_turns) {
+  constexpr float kSine[] = {-1.0F / 6, 1.0F / 120, -1.0F / 5040, 1.0F / 362880};
+  constexpr float kCosine[] = {1, -1.0F / 2, 1.0F / 24, -1.0F / 720, 1.0F / 40320, -1.0F / 3628800};
+  const F32 turns = round(x * splat(0.636619772F));
+  F32 rest = x;
+  for (const float part : {0x1.922p+0F, -0x1.2aefp-18F, 0x1.68c234p-39F}) rest = mul_add(turns, splat(-part), rest);
+  const I32 quadrant = to_int(turns) + splat(quarter_turns);
+  const F32 square = rest * rest;
+  const F32 sine = select(square == zeros(), x, mul_add(rest * square, polynomial(square, kSine), rest));
+  const F32 size = select((quadrant & splat(1)) == splat(0), sine, polynomial(square, kCosine));
+  return from_bits(to_bits(size) ^ ((quadrant & splat(2)) << 30));
+}
+
 // ---- Activations: x times a gate. Bounding x keeps a closed gate at -infinity from giving NaN. ----
 
 TORSHQ_INLINE F32 gated(F32 x, F32 gate) { return at_least(x, -128.0F) * gate; }

@@ -16,6 +16,19 @@ namespace torshq::detail {
 inline constexpr int kMostLanes = 16;
 inline constexpr float kInfiniteFloat = std::numeric_limits<float>::infinity();
 
+inline constexpr std::int64_t kCacheLine = 64;
+
+// Starts to load the cache line that lies `bytes` further on. It is only a hint, so that may be past the end.
+TORSHQ_INLINE void prefetch_ahead(const void* data, std::int64_t bytes) {
+  [[maybe_unused]] const auto* line =
+      reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(data) + static_cast<std::uintptr_t>(bytes));
+#if defined(__GNUC__) || defined(__clang__)
+  __builtin_prefetch(line);
+#elif TORSHQ_X86
+  _mm_prefetch(line, _MM_HINT_T0);
+#endif
+}
+
 }  // namespace torshq::detail
 
 #define TORSHQ_KERNEL_TEXT "cpu/isa/math.inc"

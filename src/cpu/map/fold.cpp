@@ -122,7 +122,7 @@ class FoldingMap {
     const std::int64_t batch = kMapBlock / (rows * width);
     share_items(team_, pieces_to_cover(map_.outer, batch), kMapBlock * (plan_.cost_per_position() + 4),
                 [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
-                  MapMachine machine(plan_, scratch, true);
+                  MapMachine machine(plan_, scratch, kMapBlock);
                   auto* results = scratch.take<std::byte>(kRegisterBytes);
                   for (std::int64_t outer = first * batch; outer < last * batch; outer += batch) {
                     const int groups = static_cast<int>(std::min(batch, map_.outer - outer));
@@ -139,7 +139,7 @@ class FoldingMap {
 
   // A unit is one segment of one strip of one value of `outer`.
   void run_units(std::int64_t first, std::int64_t last, Scratch& scratch) const {
-    MapMachine machine(plan_, scratch, strips_ == 1);
+    MapMachine machine(plan_, scratch, block_rows_ * map_.inner);
     auto* partials = scratch.take<std::byte>(outputs_.size() * kRegisterBytes);
     auto* own_totals = scratch.take<std::byte>(unit_bytes());
     for (std::int64_t unit = first; unit < last; ++unit) {

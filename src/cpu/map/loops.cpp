@@ -1,5 +1,7 @@
 #include "cpu/map/loops.hpp"
 
+#include <cmath>
+
 #include "base/error.hpp"
 #include "cpu/isa/vector.hpp"
 

@@ -62,6 +62,21 @@ TORSHQ_INLINE F32 cast_lanes(F32 a) {
   }
 }
 
+// The C library takes the angles that are too large.
+template <bool kCosine>
+TORSHQ_INLINE F32 sine_or_cosine(F32 a) {
+  const F32 result = turned_sine(a, kCosine ? 1 : 0);
+  if (!any(splat(kLargestReducedAngle) < abs(a))) return result;
+  float angles[kLanes], results[kLanes];
+  store(angles, a);
+  store(results, result);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (std::fabs(angles[lane]) > kLargestReducedAngle)
+      results[lane] = kCosine ? std::cos(angles[lane]) : std::sin(angles[lane]);
+  }
+  return load(results);
+}
+
 template <Opcode kOpcode>
 TORSHQ_INLINE F32 compute_lanes([[maybe_unused]] F32 a, [[maybe_unused]] F32 b, [[maybe_unused]] F32 c,
                                 [[maybe_unused]] F32 lo, [[maybe_unused]] F32 hi) {
@@ -80,6 +95,7 @@ TORSHQ_INLINE F32 compute_lanes([[maybe_unused]] F32 a, [[maybe_unused]] F32 b, 
   if constexpr (kOpcode == Opcode::log) return log(a);
   if constexpr (kOpcode == Opcode::log1p) return log1p(a);
   if constexpr (kOpcode == Opcode::expm1) return expm1(a);
+  if constexpr (kOpcode == Opcode::sin || kOpcode == Opcode::cos) return sine_or_cosine<kOpcode == Opcode::cos>(a);
   if constexpr (kOpcode == Opcode::tanh) return tanh(a);
   if constexpr (kOpcode == Opcode::erf) return erf(a);
   if constexpr (kOpcode == Opcode::sigmoid) return sigmoid(a);
@@ -224,6 +240,8 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
       TORSHQ_LOOP(log);
       TORSHQ_LOOP(log1p);
       TORSHQ_LOOP(expm1);
+      TORSHQ_LOOP(sin);
+      TORSHQ_LOOP(cos);
       TORSHQ_LOOP(tanh);
       TORSHQ_LOOP(erf);
       TORSHQ_LOOP(sigmoid);

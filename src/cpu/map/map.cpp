@@ -1,11 +1,17 @@
 #include <algorithm>
 
 #include "cpu/core_kernels.hpp"
+#include "cpu/isa/vector.hpp"
 #include "cpu/map/plan.hpp"
 
 namespace torshq::detail {
+namespace {
 
-MapMachine::MapMachine(const MapPlan& plan, Scratch& scratch, bool in_order)
+constexpr std::int64_t kLinesPerPrefetch = 8;
+
+}  // namespace
+
+MapMachine::MapMachine(const MapPlan& plan, Scratch& scratch, std::int64_t pace)
     : plan_(plan),
       addresses_(scratch.take<const void*>(plan.slots.size())),
       staged_(scratch.take<Staged>(plan.strided.size())) {
@@ -17,10 +23,40 @@ MapMachine::MapMachine(const MapPlan& plan, Scratch& scratch, bool in_order)
   for (int input = 0; input < plan.strided.size(); ++input) {
     constexpr std::int64_t kLargestBand = 1 << 18;
     const Walk& walk = plan.strided[input].walk;
-    const std::int64_t band = in_order && walk.band() <= kLargestBand ? walk.band() : 0;
+    const std::int64_t band = pace <= kMapBlock && walk.band() <= kLargestBand ? walk.band() : 0;
     const std::int64_t capacity = band > 0 ? band * pieces_to_cover(16 * kMapBlock, band) : kMapBlock;
     staged_[input] = {scratch.take<std::byte>(capacity * walk.element_size()), capacity, 0, 0};
   }
+  plan_prefetches(scratch, pace);
+}
+
+// Each step touches only some of the streams, or none, and the processor's own prefetcher stops whenever a stream does.
+// So the memory of a later block is asked for in equal shares between the steps.
+void MapMachine::plan_prefetches(Scratch& scratch, std::int64_t pace) {
+  constexpr std::int64_t kBlocksAhead = 3, kCachedPositions = 1 << 18;
+  const int stages = plan_.steps.size() + plan_.folds.size();
+  if (stages < 2 || plan_.count * plan_.streams.size() < kCachedPositions) return;
+  prefetches_.reserve(scratch, static_cast<std::size_t>(plan_.streams.size()) * kMapBlock * sizeof(std::int64_t) /
+                                   (kLinesPerPrefetch * kCacheLine));
+  for (const MapPlan::Stream& stream : plan_.streams) {
+    const auto same_memory = [&](const MapPlan::Stream& other) { return other.data == stream.data; };
+    if (std::any_of(plan_.streams.begin(), plan_.streams.begin() + (&stream - plan_.streams.begin()), same_memory))
+      continue;
+    for (std::int64_t bytes = 0; bytes < kMapBlock * stream.element_size; bytes += kLinesPerPrefetch * kCacheLine) {
+      prefetches_.push({stream.slot, kBlocksAhead * pace * stream.element_size + bytes});
+    }
+  }
+  prefetches_per_step_ =
+      static_cast<int>(pieces_to_cover(prefetches_.size(), plan_.steps.size() + (plan_.folds.size() > 0 ? 1 : 0)));
+}
+
+inline const MapMachine::Prefetch* MapMachine::prefetch_share(const Prefetch* next) const {
+  for (int taken = 0; taken < prefetches_per_step_ && next != prefetches_.end(); ++taken, ++next) {
+    TORSHQ_UNROLL
+    for (std::int64_t line = 0; line < kLinesPerPrefetch; ++line)
+      prefetch_ahead(addresses_[next->slot], next->bytes_ahead + line * kCacheLine);
+  }
+  return next;
 }
 
 // A transposed input is staged a band of rows at a time, and any other a block at a time.
@@ -46,9 +82,11 @@ void MapMachine::run(std::int64_t first, int count) {
   for (int input = 0; input < plan_.strided.size(); ++input) {
     addresses[plan_.strided[input].slot] = fetch(plan_.strided[input].walk, staged_[input], count);
   }
+  const Prefetch* next = prefetch_share(prefetches_.begin());
   for (const MapPlan::Step& step : plan_.steps) {
     step.loop(const_cast<void*>(addresses[step.out]), addresses[step.in[0]], addresses[step.in[1]],
               addresses[step.in[2]], count, step.settings);
+    next = prefetch_share(next);
   }
 }
 
@@ -65,7 +103,7 @@ void run_map(const Map& map, const Call& call) {
   if (plan.folds.size() > 0) return run_folding_map(map, plan, call.team);
   share_items(call.team, pieces_to_cover(count, kMapBlock), kMapBlock * plan.cost_per_position(),
               [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
-                MapMachine machine(plan, scratch, true);
+                MapMachine machine(plan, scratch, kMapBlock);
                 for (std::int64_t position = first * kMapBlock; position < last * kMapBlock; position += kMapBlock) {
                   machine.run(position, static_cast<int>(std::min<std::int64_t>(kMapBlock, count - position)));
                 }

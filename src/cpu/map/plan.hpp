@@ -82,8 +82,8 @@ bool plan_map(const Map& map, const Call& call, MapPlan& plan);
 // One thread's registers.
 class MapMachine {
  public:
-  // `in_order`: each block will start where the last one ended.
-  MapMachine(const MapPlan& plan, Scratch& scratch, bool in_order);
+  // Blocks will start `pace` positions apart. Beyond kMapBlock, they are strips of rows and leave gaps.
+  MapMachine(const MapPlan& plan, Scratch& scratch, std::int64_t pace);
 
   // Writes the plain outputs for up to kMapBlock positions.
   void run(std::int64_t first, int count);
@@ -95,11 +95,20 @@ class MapMachine {
     std::byte* data;
     std::int64_t capacity, first, last;
   };
+  // A few cache lines that a later block will need.
+  struct Prefetch {
+    int slot;
+    std::int64_t bytes_ahead;
+  };
+  void plan_prefetches(Scratch& scratch, std::int64_t pace);
+  const Prefetch* prefetch_share(const Prefetch* next) const;
   const void* fetch(const Walk& walk, Staged& staged, int count) const;
 
   const MapPlan& plan_;
   const void** addresses_;
   Staged* staged_;
+  ScratchList<Prefetch> prefetches_;
+  int prefetches_per_step_ = 0;
   std::int64_t position_ = 0;
 };
 

@@ -73,8 +73,6 @@ float integer_comparison(std::int64_t a, std::int64_t b) {
 template <Opcode kOpcode>
 float rare_function(float a) {
   switch (kOpcode) {
-    case Opcode::sin: return std::sin(a);
-    case Opcode::cos: return std::cos(a);
     case Opcode::tan: return std::tan(a);
     case Opcode::asin: return std::asin(a);
     case Opcode::acos: return std::acos(a);
@@ -171,8 +169,6 @@ MapLoop scalar_float_loop(const Instruction& instruction) {
     case Opcode::cast:
       if (instruction.type == DType::i32) return unary_scalar_loop<std::int64_t, float, truncated_float<std::int32_t>>;
       return unary_scalar_loop<std::int64_t, float, truncated_float<std::int64_t>>;
-    case Opcode::sin: return kRareFunctionLoop<Opcode::sin>;
-    case Opcode::cos: return kRareFunctionLoop<Opcode::cos>;
     case Opcode::tan: return kRareFunctionLoop<Opcode::tan>;
     case Opcode::asin: return kRareFunctionLoop<Opcode::asin>;
     case Opcode::acos: return kRareFunctionLoop<Opcode::acos>;

@@ -1,0 +1,58 @@
+#include "base/error.hpp"
+#include "support/map_builder.hpp"
+
+namespace harness {
+namespace {
+
+using torshq::detail::Epilogue;
+
+TEST_CASE("isa: any available one can be chosen, and another is refused by name") {
+  CHECK(torshq::available_cpu_isas().front() == "portable");
+  std::vector<std::string> seen;
+  for_each_isa([&] { seen.push_back(torshq::cpu_isa()); });
+  CHECK(seen == torshq::available_cpu_isas());
+  std::string choices;
+  for (const std::string& name : seen) choices += (choices.empty() ? "" : ", ") + name;
+  CHECK_THROWS_WITH_AS(
+      torshq::set_cpu_isa("mmx"),
+      ("set_cpu_isa: \"mmx\" is not an instruction set of this processor, which has " + choices).c_str(),
+      torshq::Error);
+}
+
+TEST_CASE("epilogue: gives exactly the bits of the same stages as a Map") {
+  const Shape shape{9, 37};
+  const Array a = random_array({9, 5}, 1), b = random_array({5, 37}, 2), y(shape, DType::f32);
+  const std::vector<Array> inputs{random_array({37}, 3),
+                                  random_array({37}, 4),
+                                  random_array({37}, 5),
+                                  random_array(shape, 6),
+                                  vector_of<float>({0.013F}),
+                                  vector_of<float>({20}),
+                                  a,
+                                  b};
+  const std::pair<Epilogue::Activation, Opcode> activations[] = {{Epilogue::Activation::clip, Opcode::clip},
+                                                                 {Epilogue::Activation::gelu, Opcode::gelu},
+                                                                 {Epilogue::Activation::gelu_tanh, Opcode::gelu_tanh},
+                                                                 {Epilogue::Activation::silu, Opcode::silu}};
+  for_each_isa([&] {
+    const Array product = run(torshq::detail::Matmul{}, {{}, {}, {}, {}, {}, {}, a, b}, {y, {}})[0];
+    for (const auto& [activation, opcode] : activations) {
+      MapBuilder builder(shape.numel());
+      const auto stage = [&](std::size_t input) { return builder.load(broadcast(inputs[input], shape)); };
+      Register v = builder.op(Opcode::add, {builder.load(product), stage(Epilogue::kBias)});
+      v = builder.op(Opcode::scale_shift, {v, stage(Epilogue::kScale), stage(Epilogue::kShift)});
+      v = builder.op(opcode, {builder.op(Opcode::add, {v, stage(Epilogue::kResidual)})}, 0, 1.5F);
+      builder.store(v);
+      builder.store(builder.cast(
+          builder.op(Opcode::quantize, {v, stage(Epilogue::kCodeScale), stage(Epilogue::kCodeZero)}, 0, 127),
+          DType::u8));
+      const std::vector<Array> apart = builder.run();
+      const std::vector<Array> fused =
+          run(torshq::detail::Matmul{{}, {activation, 0, 1.5F, 0, 127}}, inputs, {y, {shape, DType::u8}});
+      CHECK((fused[0].bytes == apart[0].bytes && fused[1].bytes == apart[1].bytes));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace harness
