@@ -26,6 +26,9 @@
 #define TORSHQ_VERSION_PATCH 0
 #define TORSHQ_VERSION (TORSHQ_VERSION_MAJOR * 10000 + TORSHQ_VERSION_MINOR * 100 + TORSHQ_VERSION_PATCH)
 
+#include "analysis/metric.hpp"
+#include "analysis/search.hpp"
+#include "analysis/sensitivity.hpp"
 #include "autograd/tape.hpp"
 #include "base/device.hpp"
 #include "base/dtype.hpp"
