@@ -13,15 +13,18 @@ namespace {
 
 template <class Integer>
 IntegerBounds bounds_of_integers(const void* host, std::int64_t count) {
-  Integer lo = std::numeric_limits<Integer>::max();
-  Integer hi = std::numeric_limits<Integer>::min();
+  IntegerBounds bounds{INT64_MAX, INT64_MIN, INT64_MAX, INT64_MIN};
   for (std::int64_t index = 0; index < count; ++index) {
     Integer element = 0;
     std::memcpy(&element, static_cast<const std::byte*>(host) + index * std::int64_t{sizeof element}, sizeof element);
-    lo = std::min(lo, element);
-    hi = std::max(hi, element);
+    const std::int64_t value = element;
+    if (value > bounds.lo_of_rest && value < bounds.hi_of_rest) continue;
+    if (value != bounds.lo) bounds.lo_of_rest = std::min(bounds.lo_of_rest, std::max(bounds.lo, value));
+    if (value != bounds.hi) bounds.hi_of_rest = std::max(bounds.hi_of_rest, std::min(bounds.hi, value));
+    bounds.lo = std::min(bounds.lo, value);
+    bounds.hi = std::max(bounds.hi, value);
   }
-  return {lo, hi};
+  return bounds;
 }
 
 std::optional<IntegerBounds> bounds_of_elements(const void* host, std::int64_t count, DType dtype) {

@@ -23,6 +23,8 @@ struct PoolState {
 // No element of an integer buffer lies outside [lo, hi]. It lets indices be checked without being read.
 struct IntegerBounds {
   std::int64_t lo = 0, hi = 0;
+  // The bounds of the elements other than lo, and other than hi: labels often mark "ignored" with an outlying value.
+  std::int64_t lo_of_rest = INT64_MIN, hi_of_rest = INT64_MAX;
 };
 
 struct Buffer : Pinned {

@@ -3,8 +3,8 @@
 #include <limits>
 
 #include "base/random.hpp"
+#include "ops/building_blocks.hpp"
 #include "ops/conversion_ops.hpp"
-#include "ops/lowering.hpp"
 #include "ops/pointwise_ops.hpp"
 #include "ops/views.hpp"
 
@@ -20,10 +20,6 @@ constexpr Rule activation(const char* name, Expr (*lower)(In), unsigned saves, T
   return {name, Rule::Gives::floating, lower, {saves}, derive};
 }
 
-Expr soft_relu(Expr x) {
-  const Expr tail = unary(Opcode::log1p, unary(Opcode::exp, -unary(Opcode::abs, x)));
-  return clip(x, 0, std::numeric_limits<float>::infinity()) + tail;
-}
 Expr hard_gate(Expr x) { return clip(x + 3, 0, 6) / 6; }
 Expr exponential_linear(Expr x, Expr alpha) { return choose(x > 0, x, unary(Opcode::expm1, x) * alpha); }
 Tensor where_between(const Tensor& x, double lo, double hi, const Tensor& inside) {

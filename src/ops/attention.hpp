@@ -8,12 +8,12 @@ namespace torshq {
 
 struct AttentionOptions {
   // Broadcasts to [..., queries, keys]. Boolean: true where a query may attend. Floating: added to the scores.
-  Tensor mask;
+  Tensor mask = {};
   // Aligned to the last key: query i sees keys up to i + keys - queries, as a key-value cache needs. PyTorch aligns to
   // the first, which is the same when there are as many queries as keys. It combines with a mask.
   bool causal = false;
-  float dropout = 0;           // applied whenever it is not 0
-  std::optional<float> scale;  // the default is 1 / sqrt(width)
+  float dropout = 0;                // applied whenever it is not 0
+  std::optional<float> scale = {};  // the default is 1 / sqrt(width)
 };
 
 // query [..., queries, width], key [..., keys, width] and value [..., keys, out] give [..., queries, out]. Leading axes

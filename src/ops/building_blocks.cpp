@@ -1,5 +1,7 @@
 #include "ops/building_blocks.hpp"
 
+#include <limits>
+
 namespace torshq::detail {
 namespace {
 
@@ -45,6 +47,11 @@ void require_optional_shape(const Lowering& call, std::size_t input, const char*
   const Value& value = call.value(input);
   require_floating(call.op, what, value);
   if (value.shape() != shape) fail(call.op, ": ", what, " has shape ", value.shape(), ", but must have ", shape);
+}
+
+Expr soft_relu(Expr x) {
+  const Expr tail = unary(Opcode::log1p, unary(Opcode::exp, -unary(Opcode::abs, x)));
+  return clip(x, 0, std::numeric_limits<float>::infinity()) + tail;
 }
 
 Value sole_result(MapBuilder& map, Expr value, DType dtype) {

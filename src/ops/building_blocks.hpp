@@ -20,6 +20,8 @@ inline void add_gradient(Derivation& step, std::size_t input, Value gradient) {
 void require_optional_shape(const Lowering& call, std::size_t input, const char* what, const Shape& shape);
 
 inline Expr load_real(MapBuilder& map, const Value& value) { return cast(map.load(value), DType::f32); }
+// log(1 + exp(x)), without overflow.
+Expr soft_relu(Expr x);
 // These two submit the map.
 Value sole_result(MapBuilder& map, Expr value, DType dtype = DType::f32);
 Value sole_sum(MapBuilder& map, Expr value);

@@ -80,7 +80,7 @@ class LossTerm : Pinned {
       case LossKind::quantile: return (output_ - target_) * by_output();
       case LossKind::binary: return (target_ - 1) * log_complement() - target_ * log_probability();
       case LossKind::binary_with_logits:
-        return (1 - target_) * softplus_of(output_) + extra_ * target_ * softplus_of(-output_);
+        return (1 - target_) * soft_relu(output_) + extra_ * target_ * soft_relu(-output_);
       case LossKind::kl: return zero_with_target(target_ * (unary(Opcode::log, target_) - output_));
       default: return unary(Opcode::exp, target_) * (target_ - output_);
     }
@@ -105,7 +105,7 @@ class LossTerm : Pinned {
   Expr by_target() const {
     switch (op_.kind) {
       case LossKind::binary: return log_complement() - log_probability();
-      case LossKind::binary_with_logits: return extra_ * softplus_of(-output_) - softplus_of(output_);
+      case LossKind::binary_with_logits: return extra_ * soft_relu(-output_) - soft_relu(output_);
       case LossKind::kl: return zero_with_target(unary(Opcode::log, target_) + 1 - output_);
       case LossKind::kl_with_log_target: return unary(Opcode::exp, target_) * (target_ + 1 - output_);
       default: return -by_output();
@@ -121,9 +121,6 @@ class LossTerm : Pinned {
   Expr log_probability() const { return clip(unary(Opcode::log, output_), -100, kUnboundedLoss); }
   Expr log_complement() const { return clip(unary(Opcode::log1p, -output_), -100, kUnboundedLoss); }
   Expr zero_with_target(Expr value) const { return choose(target_ == 0, constant_like(value, 0), value); }
-  static Expr softplus_of(Expr x) {
-    return clip(x, 0, kUnboundedLoss) + unary(Opcode::log1p, unary(Opcode::exp, -unary(Opcode::abs, x)));
-  }
 
   const ElementLossOp& op_;
   Expr output_, target_, extra_;
@@ -209,6 +206,11 @@ Value usable_labels(const LabelLossOp& op, const Value& labels, std::int64_t cla
     MapBuilder map({&labels});
     const Expr label = map.load(labels);
     usable = sole_result(map, choose(label == op.ignore_index, constant_like(label, 0), label), DType::i64);
+    if (bounds) {
+      const std::int64_t lo = bounds->lo == op.ignore_index ? bounds->lo_of_rest : bounds->lo;
+      const std::int64_t hi = bounds->hi == op.ignore_index ? bounds->hi_of_rest : bounds->hi;
+      usable.buffer->bounds = IntegerBounds{std::min<std::int64_t>(lo, 0), std::max<std::int64_t>(hi, 0)};
+    }
   }
   require_indices(op.name(), "the labels", usable, 0, classes - 1);
   return usable;
