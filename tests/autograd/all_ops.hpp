@@ -1,0 +1,17 @@
+// Every public op, and the tape, without the layers above them.
+#pragma once
+#include "autograd/tape.hpp"
+#include "base/random.hpp"
+#include "graph/modes.hpp"
+#include "ops/activations.hpp"
+#include "ops/attention.hpp"
+#include "ops/convolution.hpp"
+#include "ops/creation.hpp"
+#include "ops/indexing.hpp"
+#include "ops/losses.hpp"
+#include "ops/normalization.hpp"
+#include "ops/pointwise.hpp"
+#include "ops/pooling.hpp"
+#include "ops/products.hpp"
+#include "ops/reductions.hpp"
+#include "ops/views.hpp"
