@@ -83,6 +83,9 @@ endforeach()
 add_executable(resave EXCLUDE_FROM_ALL io/interop/resave.cpp)
 target_link_libraries(resave PRIVATE torshq_io)
 
+add_executable(compare_pytorch EXCLUDE_FROM_ALL pytorch/compare.cpp)
+target_link_libraries(compare_pytorch PRIVATE test_main ${support} torshq_nn)
+
 if(TORSHQ_CUDA)
   include(cuda/build.cmake)
 endif()
