@@ -1,0 +1,135 @@
+// What fuses, and that fusing changes no bits.
+#include <functional>
+#include <map>
+
+#include "ops/capture.hpp"
+#include "ops/custom_op.hpp"
+#include "support/graph_checks.hpp"
+
+namespace torshq::testing {
+namespace {
+
+std::int64_t kernels_for(const std::function<Tensors()>& program) {
+  const Tensors expected = program();
+  const ModeScope deferred(Mode::deferred);
+  const Tensors results = program();
+  drain();
+  const std::int64_t kernels = launch_stats().last_kernels;
+  for (std::size_t place = 0; place < results.size(); ++place) {
+    CHECK(results[place].to_vector() == expected[place].to_vector());
+  }
+  return kernels;
+}
+
+struct FusionOperands {
+  Tensor x = computed_randn({37, 50}), y = computed_randn({37, 50});
+  Tensor weight = computed_randn({19, 50}), bias = computed_randn({19}), residual = computed_randn({37, 19});
+};
+
+TEST_CASE_FIXTURE(FusionOperands, "a pointwise chain is one kernel, with its reductions") {
+  CHECK(kernels_for([&] { return Tensors{tanh(x * y + 1) / (abs(y) + 2)}; }) == 1);
+  CHECK(kernels_for([&] { return Tensors{sum(square(x - y), 0), amax(x, 0), amin(x, 0)}; }) == 1);
+  CHECK(kernels_for([&] { return Tensors{sum(x * y, 0), sum(x * y, 1)}; }) == 2);
+}
+
+TEST_CASE_FIXTURE(FusionOperands, "a result that is read at other positions ends the fusion") {
+  CHECK(kernels_for([&] { return Tensors{contiguous(transpose(x + 1, 0, 1))}; }) == 2);
+  CHECK(kernels_for([&] { return Tensors{x - sum(x, 1, true)}; }) == 2);
+  CHECK(kernels_for([&] { return Tensors{narrow(x * 2, 0, 1, 36) + narrow(y, 0, 0, 36)}; }) == 2);
+}
+
+TEST_CASE_FIXTURE(FusionOperands, "bias, residual and activation move into a product, in that order alone") {
+  CHECK(kernels_for([&] { return Tensors{relu(residual + (linear(x, weight) + bias))}; }) == 1);
+  CHECK(kernels_for([&] { return Tensors{gelu(linear(x, weight, bias))}; }) == 1);
+  CHECK(kernels_for([&] { return Tensors{silu(linear(x, weight, bias) + linear(y, weight))}; }) == 2);
+  CHECK(kernels_for([&] { return Tensors{relu(linear(x, weight)) + bias}; }) == 2);
+  CHECK(kernels_for([&] { return Tensors{linear(x, weight) + residual + bias}; }) == 2);
+  CHECK(kernels_for([&] {
+          const Tensor product = linear(x, weight);
+          return Tensors{product + product};
+        }) == 2);
+}
+
+TEST_CASE("a column added to a square product is not taken for its bias") {
+  const Tensor a = computed_randn({9, 9});
+  const Tensor column = computed_randn({9, 1});
+  CHECK(kernels_for([&] { return Tensors{matmul(a, a) + column}; }) == 2);
+  CHECK(kernels_for([&] { return Tensors{transpose(matmul(a, a), 0, 1) + flatten(column)}; }) == 2);
+}
+
+TEST_CASE("a chain longer than a kernel can hold is cut") {
+  Tensors terms;
+  for (int term = 0; term < 70; ++term) terms.push_back(computed_randn({5, 7}));
+  const std::int64_t kernels = kernels_for([&] {
+    Tensor total = terms[0];
+    for (const Tensor& term : terms) total = total * 0.5 + term;
+    return Tensors{total};
+  });
+  CHECK(kernels > 1);
+  CHECK(kernels < 6);
+}
+
+TEST_CASE_FIXTURE(FusionOperands, "the pending graph prints as Graphviz text, before and after fusion") {
+  const ModeScope deferred(Mode::deferred);
+  const Tensor result = sum(relu(linear(x, weight, bias)));
+  const std::string before = pending_graph_dot(Fusion::before);
+  const std::string after = pending_graph_dot(Fusion::after);
+  CHECK_FALSE(result.is_computed());
+  CHECK(before.find("digraph torshq {") == 0);
+  CHECK(before.find("label=\"relu\\nmap [37, 19]\"") != std::string::npos);
+  CHECK(before.find("d0k1 -> d0k2;") != std::string::npos);
+  CHECK(after.find("label=\"linear+relu\\nmatmul [37, 19]\"") != std::string::npos);
+  CHECK(after.find("d0k2") == std::string::npos);
+}
+
+TEST_CASE_FIXTURE(FusionOperands, "the profiler counts kernels under the ops that were fused into them") {
+  const Profiler profiler;
+  static_cast<void>(exp(x));
+  const ModeScope deferred(Mode::deferred);
+  for (int step = 0; step < 3; ++step) {
+    const Tensor result = relu(linear(x, weight, bias));
+    drain();
+  }
+  std::map<std::string, std::int64_t> calls;
+  for (const Profiler::Row& row : profiler.rows()) calls[row.kernel + ": " + row.ops] = row.calls;
+  CHECK(calls == std::map<std::string, std::int64_t>{{"map [37, 50]: exp", 1}, {"matmul [37, 19]: linear+relu", 3}});
+  CHECK(profiler.str().find("matmul [37, 19]: linear+relu") != std::string::npos);
+}
+
+TEST_CASE_FIXTURE(FusionOperands, "a capture replays on new inputs, with the parameters of the moment") {
+  Tensor w = parameter(weight);
+  const auto model = [&](const Tensors& inputs) { return Tensors{relu(linear(inputs[0], w, bias)), inputs[1] * 2}; };
+  const detail::Capture captured = detail::capture(model, {x, x});
+  REQUIRE(captured.calls.size() == 3);
+  CHECK(captured.downstream({true, false, false}) == std::vector<bool>{true, true, false});
+  w.assign(w * 3);
+  const Tensors replayed = captured.replay({y, x});
+  const Tensors expected = model({y, x});
+  CHECK(replayed[0].to_vector() == expected[0].to_vector());
+  CHECK(replayed[1].to_vector() == expected[1].to_vector());
+  CHECK_ERROR_SAYS(captured.replay({residual, x}), "input 0 was captured as f32 [37, 50] but is now f32 [37, 19]");
+}
+
+TEST_CASE("the first op to give a NaN is named, in every mode") {
+  const Tensor x = tensor({4, -1, 9}, {3}, test_device());
+  for (const Mode mode : {Mode::eager, Mode::deferred, Mode::checked}) {
+    const ModeScope scope(mode);
+    const Tensor tainted = log(x);
+    const NanCheckScope check;
+    CHECK_ERROR_SAYS(sum(exp(sqrt(x * 2))), "sqrt gave a NaN; none of its inputs has one");
+    CHECK_ERROR_SAYS(x + tainted, "add gave a NaN; its input 1 already had one");
+    CHECK(sqrt(abs(x)).to_vector() == Floats{2, 1, 3});
+  }
+}
+
+TEST_CASE("a tensor prints its elements, abridged when there are many") {
+  CHECK(tensor({1, -2.5F, 3, 40, 5, 6}, {2, 3}).str() ==
+        "tensor([[   1, -2.5,    3],\n        [  40,    5,    6]], shape [2, 3], f32, cpu)");
+  CHECK(arange(5000).str() == "tensor([   0,    1,    2, ..., 4997, 4998, 4999], shape [5000], i64, cpu)");
+  CHECK((ones({}) > 0).str() == "tensor(true, shape [], boolean, cpu)");
+  CHECK(zeros({0, 3}).str() == "tensor([], shape [0, 3], f32, cpu)");
+  CHECK(Tensor().str() == "tensor(undefined)");
+}
+
+}  // namespace
+}  // namespace torshq::testing
