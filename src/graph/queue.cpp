@@ -53,7 +53,7 @@ void prune_queue(GraphThread& thread) {
   auto& queue = thread.queue;
   queue.erase(std::remove_if(queue.begin(), queue.end(), [](const auto& entry) { return entry.expired(); }),
               queue.end());
-  thread.prune_at = 2 * queue.size() + 256;
+  thread.prune_at = queue.size() + queue.size() / 4 + 256;
 }
 
 }  // namespace

@@ -124,7 +124,7 @@ TEST_CASE("a queue that is never read drains itself") {
   reset_launch_stats();
   for (int step = 0; step < 100000; ++step) total = total + 1;
   CHECK(launches_at("deferred graph") >= 2);
-  CHECK(launch_stats().last_nodes < 70000);
+  CHECK(launch_stats().last_nodes < 50000);
   CHECK(total.item() == 100000);
 }
 
