@@ -1,5 +1,6 @@
 #include "autograd/backward_pass.hpp"
 
+#include "graph/queue.hpp"
 #include "ops/creation.hpp"
 #include "ops/pointwise.hpp"
 #include "ops/reduction_ops.hpp"
@@ -38,6 +39,7 @@ class BackwardPass final : public Derivation {
       if (!needs_any() || !has_gradient()) continue;
       if (entry.checkpoint != replayed_checkpoint_) replay_checkpoint(index);
       const Override naming(op_hooks().derivative_of, entry.op->name());
+      graph_thread().begin_op(entry.op->name());  // for kernels that the derivative submits itself
       entry.op->derive(*this);
       release_results();
     }

@@ -13,9 +13,6 @@ std::int64_t count_over(const Shape& shape, AxisMask axes);
 
 // Absent for an undefined tensor.
 inline Value optional_value(const Tensor& tensor) { return tensor.defined() ? value_of(tensor) : Value{}; }
-inline void add_gradient(Derivation& step, std::size_t input, Value gradient) {
-  step.add(input, TensorAccess::make(std::move(gradient)));
-}
 // Throws unless the input, if it is there, is floating and has this shape.
 void require_optional_shape(const Lowering& call, std::size_t input, const char* what, const Shape& shape);
 

@@ -34,6 +34,9 @@ Expr inverse_deviation(Expr variance, float epsilon) {
 
 // `value` times the weight plus the bias, each where present.
 Expr weighted(MapBuilder& map, Expr value, const Value& weight, const Value& bias = {}) {
+  if (weight.present() && bias.present()) {
+    return map.emit(Opcode::scale_shift, DType::f32, {value, map.load(weight), map.load(bias)});
+  }
   if (weight.present()) value = value * map.load(weight);
   return bias.present() ? value + map.load(bias) : value;
 }
@@ -59,8 +62,7 @@ void lower_frozen_batch_norm(const BatchNormOp& op, Lowering& call) {
   channels.submit();
 
   MapBuilder map({&x});
-  const Expr y = map.emit(Opcode::scale_shift, DType::f32, {map.load(x), map.load(scale), map.load(shift)});
-  call.give(sole_result(map, y, x.dtype));
+  call.give(sole_result(map, weighted(map, map.load(x), scale, shift), x.dtype));
   if (!call.differentiated) return;
   call.keep(mean);
   call.keep(kept);
@@ -251,9 +253,10 @@ void BatchNormOp::derive(Derivation& step) const {
   if (!step.needs(kX)) return;
 
   MapBuilder map({&leading});
-  Expr dx = map.load(dy) * map.load(scale);
-  if (through_statistics) dx = dx + weighted(map, map.load(x) - map.load(mean), slope, level);
-  add_gradient(step, kX, sole_result(map, dx));
+  if (!through_statistics) return add_gradient(step, kX, sole_result(map, weighted(map, map.load(dy), scale)));
+  const Expr indirect = weighted(map, map.load(x) - map.load(mean), slope, level);
+  add_gradient(step, kX,
+               sole_result(map, map.emit(Opcode::scale_shift, DType::f32, {map.load(dy), map.load(scale), indirect})));
 }
 
 void LayerNormOp::lower(Lowering& call) const {

@@ -7,7 +7,7 @@
 namespace torshq {
 
 // x is [n, c, ...]. In training it uses the batch's statistics, and assigns the running ones if they are defined, with
-// the unbiased variance. Otherwise it is x * a[c] + b[c], from the running ones.
+// the unbiased variance. Otherwise it is x * a[c] + b[c], from the running ones. Those get no gradient.
 Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight = {},
                   const Tensor& bias = {}, bool training = false, float momentum = 0.1F, float epsilon = 1e-5F);
 // Over the last axes, which must be `normalized_shape`.

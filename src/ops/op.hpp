@@ -110,6 +110,8 @@ class OpOf : public Op {
 Results apply_op(const Op& op, Span<Tensor> inputs);
 // The part of apply_op() between the interceptor and the recorders: lowers the op, and launches as the mode says.
 void issue_op(const Op& op, Lowering& call);
+// Hands over a gradient that a derivative made with kernels of its own, which no hook has seen.
+void add_gradient(Derivation& step, std::size_t input, Value gradient);
 inline Tensor apply_one(const Op& op, Span<Tensor> inputs) { return std::move(apply_op(op, inputs)[0]); }
 
 }  // namespace torshq::detail

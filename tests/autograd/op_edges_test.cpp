@@ -7,6 +7,8 @@
 #include <memory>
 
 #include "all_ops.hpp"
+#include "graph/inspect.hpp"
+#include "ops/custom_op.hpp"
 #include "ops/handle.hpp"
 #include "support/devices.hpp"
 
@@ -197,6 +199,30 @@ TEST_CASE("in evaluation, batch norm and ReLU run within the convolution") {
   drain();
   CHECK(launch_stats().last_kernels == 3);  // the channels' scales, the convolution, the pooling
   CHECK(detail::value_of(y).layout.memory_order() == Shape{0, 2, 3, 1});
+}
+
+TEST_CASE("a training step copies no image, and makes two passes for batch norm and ReLU each way") {
+  const ConvBlock block;
+  const Tensor x = permute(randn({40, 6, 10, 8}, test_device()), {0, 3, 1, 2});
+  const ModeScope deferred(Mode::deferred);
+  const Profiler profiler;
+  Tape tape;
+  tape.backward(sum(block(x, true)));
+  drain();
+  std::map<std::string, std::int64_t> passes;
+  for (const Profiler::Row& row : profiler.rows()) {
+    if (row.kernel == "map [40, 6, 10, 8]" || row.kernel == "reduce [1, 2400, 8]") passes[row.ops] += row.calls;
+  }
+  CHECK(passes ==
+        std::map<std::string, std::int64_t>{
+            {"batch_norm", 1}, {"batch_norm+relu", 1}, {"relu_gradient+batch_norm", 1}, {"batch_norm+conv2d", 1}});
+}
+
+TEST_CASE("the check for NaN sees the kernels of a derivative") {
+  const NanCheckScope checking;
+  Tape tape;
+  const Tensor loss = sum(sqrt(softmax(parameter(given({0, 1000})))));  // an infinite slope, times 0
+  CHECK_THROWS_WITH_AS(tape.backward(loss), doctest::Contains("NaN in the derivative of softmax"), Error);
 }
 
 }  // namespace
