@@ -35,6 +35,9 @@ IntegerKernels active_integer_kernels() {
 #if TORSHQ_AVX_VNNI
   using Dot = avx2::VexDotProduct;
   if (active_isa() == Isa::avx_vnni) return avx2::kIntegerKernelsOf<Dot, Dot, Dot>;
+#elif TORSHQ_NEON
+  using Dot = neon::SignedDotProduct;
+  if (active_isa() == Isa::neon_dot) return neon::kIntegerKernelsOf<Dot, Dot, Dot>;
 #endif
   return TORSHQ_DISPATCH(kIntegerKernels);
 }

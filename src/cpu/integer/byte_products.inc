@@ -204,6 +204,16 @@ struct AnyCodes : QuadProduct {
 using PairSafe = AnyCodes;
 using LowBit = AnyCodes;
 
+#if defined(TORSHQ_IN_NEON)
+// The instruction takes signed bytes alone, and x * w = (x - 128) * w - (-128 * w). A tile's rows share the last term.
+struct SignedDotProduct : QuadProduct {
+  static constexpr int kRows = 6, kVectors = 2;
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
+    return add_byte_products(sum, x ^ splat_byte(0x80), w) - add_byte_products(splat(0), splat_byte(0x80), w);
+  }
+};
+#endif
+
 #endif
 
 // A depthwise convolution's step: each lane has its own activation, and one code less its zero point.

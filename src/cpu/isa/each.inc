@@ -12,6 +12,14 @@ namespace torshq::detail::portable {
 }  // namespace torshq::detail::portable
 #undef TORSHQ_IN_PORTABLE
 
+#if TORSHQ_NEON
+#define TORSHQ_IN_NEON
+namespace torshq::detail::neon {
+#include TORSHQ_KERNEL_TEXT
+}  // namespace torshq::detail::neon
+#undef TORSHQ_IN_NEON
+#endif
+
 #if TORSHQ_X86
 #define TORSHQ_IN_AVX2
 TORSHQ_BEGIN_AVX2

@@ -8,13 +8,15 @@
 
 #if TORSHQ_X86 && defined(_MSC_VER) && !defined(__clang__)
 #include <intrin.h>
+#elif TORSHQ_NEON && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace torshq {
 namespace detail {
 namespace {
 
-constexpr const char* kIsaNames[] = {"portable", "neon", "avx2", "avx_vnni", "avx512"};
+constexpr const char* kIsaNames[] = {"portable", "neon", "neon_dot", "avx2", "avx_vnni", "avx512"};
 constexpr unsigned kIsaCount = sizeof kIsaNames / sizeof kIsaNames[0];
 
 constexpr unsigned isa_bit(Isa isa) { return 1U << static_cast<unsigned>(isa); }
@@ -63,6 +65,19 @@ unsigned detect_vector_isas() {
   }
   return found;
 }
+#elif TORSHQ_NEON
+bool has_dot_product() {
+#if defined(__ARM_FEATURE_DOTPROD)
+  return true;
+#elif defined(__linux__)
+  constexpr unsigned long kAsimdDotProduct = 1UL << 20U;
+  return (getauxval(AT_HWCAP) & kAsimdDotProduct) != 0;
+#else
+  return false;
+#endif
+}
+
+unsigned detect_vector_isas() { return isa_bit(Isa::neon) | (has_dot_product() ? isa_bit(Isa::neon_dot) : 0); }
 #else
 unsigned detect_vector_isas() { return 0; }
 #endif

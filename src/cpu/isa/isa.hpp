@@ -15,6 +15,12 @@
 #define TORSHQ_X86 0
 #endif
 
+#if defined(__aarch64__) && defined(__ARM_NEON) && !defined(__ARM_BIG_ENDIAN)
+#define TORSHQ_NEON 1
+#else
+#define TORSHQ_NEON 0
+#endif
+
 #define TORSHQ_PRAGMA(text) _Pragma(#text)
 
 // Functions defined between TORSHQ_BEGIN_* and TORSHQ_END_TARGET may use those instructions, whatever the flags.
@@ -31,7 +37,6 @@
 #endif
 
 #define TORSHQ_BEGIN_AVX2 TORSHQ_BEGIN_TARGET("avx2,fma,f16c")
-#define TORSHQ_BEGIN_AVX_VNNI TORSHQ_BEGIN_TARGET("avx2,fma,f16c,avxvnni")
 #define TORSHQ_BEGIN_AVX512 TORSHQ_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 
 // TORSHQ_OPAQUE hides from the compiler where the value in a vector register came from.
@@ -50,9 +55,9 @@
 
 namespace torshq::detail {
 
-// avx2 includes FMA and F16C; avx512 includes BW, DQ, VL and VNNI. avx_vnni runs avx2's code, except where a kernel
-// asks active_isa() and has something better.
-enum class Isa : std::uint8_t { portable, neon, avx2, avx_vnni, avx512 };
+// avx2 includes FMA and F16C; avx512 includes BW, DQ, VL and VNNI. avx_vnni runs avx2's code and neon_dot runs neon's,
+// except where a kernel asks active_isa() and has something better.
+enum class Isa : std::uint8_t { portable, neon, neon_dot, avx2, avx_vnni, avx512 };
 
 Isa active_isa();
 
@@ -62,11 +67,18 @@ T for_active_isa(T for_portable, T for_avx2, T for_avx512) {
   return isa == Isa::avx512 ? for_avx512 : isa >= Isa::avx2 ? for_avx2 : for_portable;
 }
 
+template <class T>
+T for_active_isa(T for_portable, T for_neon) {
+  return active_isa() == Isa::portable ? for_portable : for_neon;
+}
+
 }  // namespace torshq::detail
 
 // The active instruction set's version of a function or constant that a kernel text defines.
 #if TORSHQ_X86
 #define TORSHQ_DISPATCH(name) for_active_isa(portable::name, avx2::name, avx512::name)
+#elif TORSHQ_NEON
+#define TORSHQ_DISPATCH(name) for_active_isa(portable::name, neon::name)
 #else
 #define TORSHQ_DISPATCH(name) portable::name
 #endif

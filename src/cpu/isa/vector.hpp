@@ -9,6 +9,7 @@
 
 #include "cpu/isa/avx2.hpp"
 #include "cpu/isa/avx512.hpp"
+#include "cpu/isa/neon.hpp"
 #include "cpu/isa/portable.hpp"
 
 namespace torshq::detail {
