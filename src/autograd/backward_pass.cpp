@@ -137,7 +137,7 @@ class BackwardPass final : public Derivation {
         const bool is_kept = operand.saved.defined() || operand.variable == kNoVariable;
         replayed_.push_back(is_kept ? operand.saved : recomputed[operand.variable]);
       }
-      Lowering call{entry.op->name(), {replayed_.data() + replayed_.size() - entry.inputs, entry.inputs}, true, {}, {}};
+      Lowering call(entry.op->name(), {replayed_.data() + replayed_.size() - entry.inputs, entry.inputs}, true);
       issue_op(*entry.op, call);
       for (std::size_t place = 0; place < entry.results; ++place) {
         recomputed[operands[entry.inputs + place].variable] = call.results[place];

@@ -16,7 +16,7 @@ struct KernelTask {
   // Has all the operand positions that the kernel's descriptor names, each absent.
   KernelTask(DeviceState& home, Kernel descriptor);
   // An empty Map.
-  explicit KernelTask(DeviceState& home) : device(&home) {}
+  explicit KernelTask(DeviceState& home) : device(&home), kernel(blank_map()) {}
 
   void input(std::size_t position, Value value);
   // A new dense value. It may be used once the task is submitted.
@@ -29,6 +29,13 @@ struct KernelTask {
   SmallVector<Value, 2> inputs;
   SmallVector<Value, 1> outputs;
   SmallVector<Constant, 2> constants;  // a Map's, by the slots of its instructions
+
+ private:
+  // Value-initialization would clear the whole program, which takes a tenth of a tiny op's time.
+  static Map blank_map() {
+    Map map;
+    return map;
+  }
 };
 
 // A task that waits for a launch. It drops its inputs by being destroyed once it has run.

@@ -52,14 +52,6 @@ Value reshaped(const Value& value, const Shape& shape) {
   return layout ? value.viewed(*layout) : copied(value).viewed(Layout::dense(shape));
 }
 
-DType promoted(DType a, DType b) {
-  if (a == b) return a;
-  if (is_floating(a) && is_floating(b)) return DType::f32;
-  if (is_floating(a) || b == DType::boolean) return a;
-  if (is_floating(b) || a == DType::boolean) return b;
-  return a == DType::i64 || b == DType::i64 ? DType::i64 : DType::i32;
-}
-
 void require_floating(const char* op, const char* what, const Value& value) {
   if (!is_floating(value.dtype)) fail(op, ": ", what, " must be f32, f16 or bf16, but is ", value.dtype);
 }

@@ -21,7 +21,13 @@ Value reshaped(const Value& value, const Shape& shape);
 inline Value channels_last(const Value& images) { return dense(images.permuted({0, 2, 3, 1})); }
 inline Value channels_first(const Value& images) { return images.permuted({0, 3, 1, 2}); }
 
-DType promoted(DType a, DType b);
+constexpr DType promoted(DType a, DType b) {
+  if (a == b || b == DType::boolean) return a;
+  if (a == DType::boolean) return b;
+  if (is_floating(a) || is_floating(b)) return !is_floating(b) ? a : !is_floating(a) ? b : DType::f32;
+  return a == DType::i64 || b == DType::i64 ? DType::i64 : DType::i32;
+}
+
 void require_floating(const char* op, const char* what, const Value& value);
 void require_same_dtype(const char* op, const Value& a, const Value& b);
 // Throws unless `indices` are i32 or i64 in [lo, hi]. They are read only if their bounds do not settle it, and not at

@@ -81,7 +81,8 @@ Expr MapBuilder::emit(Opcode opcode, DType type, Span<Expr> operands, float lo, 
   instruction.type = type;
   instruction.lo = lo;
   instruction.hi = hi;
-  for (std::size_t place = 0; place < operands.size(); ++place) instruction.operands[place] = operands[place].index;
+  for (std::size_t place = 0; place < operands.size(); ++place)
+    instruction.operands[place] = static_cast<Register>(operands[place].index);
   return {this, static_cast<Register>(code.size() - 1), type};
 }
 
@@ -93,7 +94,7 @@ Expr MapBuilder::emit_slot(Opcode opcode, DType type, std::size_t slot) {
 
 Expr MapBuilder::load(const Value& value) {
   Layout& layout = task_.inputs.emplace_back(value).layout;
-  if (layout.shape != shape_) layout = layout.broadcast_to(shape_);
+  if (value.shape() != shape_) layout = layout.broadcast_to(shape_);
   if (!order_.empty()) layout = layout.permuted(order_);
   return emit_slot(Opcode::load, value.dtype, task_.inputs.size() - 1);
 }
@@ -122,11 +123,13 @@ Expr MapBuilder::uniform(std::uint64_t key) {
 }
 
 Value MapBuilder::add_output(Expr value, Fold kind, const Shape& shape) {
-  map().program.stores.push_back({value.index, kind});
-  if (order_.empty()) return task_.outputs.emplace_back(pending_value(shape, value.type, *task_.device));
-  const Shape in_memory = Layout{shape, shape, 0}.permuted(order_).shape;
-  return task_.outputs.emplace_back(pending_value(in_memory, value.type, *task_.device))
-      .permuted(inverse_order(order_));
+  map().program.stores.push_back({static_cast<Register>(value.index), kind});
+  Value output = order_.empty()
+                     ? pending_value(shape, value.type, *task_.device)
+                     : pending_value(Layout{shape, shape, 0}.permuted(order_).shape, value.type, *task_.device);
+  task_.outputs.emplace_back(output);
+  if (!order_.empty()) output.layout = output.layout.permuted(inverse_order(order_));
+  return output;
 }
 
 Value MapBuilder::store(Expr value) { return add_output(value, Fold::none, shape_); }

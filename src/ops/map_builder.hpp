@@ -17,7 +17,7 @@ class MapBuilder;
 // A register. Arithmetic is in i64 if all operands are integers, and otherwise in f32.
 struct Expr {
   MapBuilder* map;
-  Register index;
+  std::uint32_t index;
   DType type;
 };
 

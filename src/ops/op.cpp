@@ -75,14 +75,18 @@ void issue_op(const Op& op, Lowering& call) { issue_with_hooks(op, call, op_hook
 void add_gradient(Derivation& step, std::size_t input, Value gradient) {
   OpHooks& hooks = op_hooks();
   const Tensor result = TensorAccess::make(std::move(gradient));
-  if (hooks.checks_nan) refuse_nan({"a kernel", {&step.grad(), 1}, false, {result}, {}}, hooks);
+  if (hooks.checks_nan) {
+    Lowering call("a kernel", {&step.grad(), 1}, false);
+    call.results.push_back(result);
+    refuse_nan(call, hooks);
+  }
   step.add(input, result);
   graph_thread().begin_op(hooks.derivative_of);
 }
 
 Results apply_op(const Op& op, Span<Tensor> inputs) {
   OpHooks& hooks = op_hooks();
-  Lowering call{op.name(), inputs, false, {}, {}};
+  Lowering call(op.name(), inputs, false);
   if (hooks.in_lowering) {
     op.lower(call);
     return std::move(call.results);

@@ -22,6 +22,9 @@ using Results = SmallVector<Tensor, 2>;
 
 // One application of an op. Ops called from within a lowering are part of it: no hook sees them.
 struct Lowering {
+  Lowering(const char* name, Span<Tensor> operands, bool needs_fields)
+      : op(name), inputs(operands), differentiated(needs_fields) {}
+
   const char* op;
   Span<Tensor> inputs;  // an optional one is undefined
   bool differentiated;  // a tape will record it, so the fields are needed

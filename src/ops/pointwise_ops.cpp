@@ -60,9 +60,9 @@ void PointwiseOp::lower(Lowering& call) const {
   const DType common = common_dtype(*this, values, first);
 
   MapBuilder map(values);
-  Expr operands[3] = {};
+  PointwiseOperands operands{*this, {}, {}, {}};
   for (std::size_t place = 0; place < values.size(); ++place) {
-    Expr& operand = operands[place];
+    Expr& operand = place == 0 ? operands.a : place == 1 ? operands.b : operands.c;
     if (values[place] == nullptr) {
       operand = map.constant(*scalars[place], is_floating(common) ? DType::f32 : DType::i64);
     } else {
@@ -70,7 +70,7 @@ void PointwiseOp::lower(Lowering& call) const {
       if (place >= first && is_floating(common) && !is_floating(operand.type)) operand = cast(operand, DType::f32);
     }
   }
-  const Expr element = rule->lower({*this, operands[0], operands[1], operands[2]});
+  const Expr element = rule->lower(operands);
   Value result = map.store(cast(element, rule->gives == PointwiseRule::Gives::boolean ? DType::boolean : common));
   if (in_integer_lane(result.dtype)) result.buffer->bounds = bounds_of_sum(*this, values);
   map.submit();
