@@ -111,6 +111,24 @@ TEST_CASE("map: a product is rounded before it is added to, at every length") {
   }
 }
 
+TEST_CASE("map: neighbouring instructions that share a pass give the bits that they give apart") {
+  for (const Opcode first : {Opcode::add, Opcode::sub, Opcode::mul, Opcode::less, Opcode::less_equal}) {
+    MapBuilder builder(27 * 27);
+    const std::vector<Register> pair = load_pairs(builder, awkward_floats());
+    const Register c = builder.load(random_array({27 * 27}, 1)), fixed = builder.constant(-2.5F);
+    for (const Opcode second : {Opcode::add, Opcode::sub, Opcode::mul}) {
+      builder.store(builder.op(second, {builder.op(first, pair), c}));
+      builder.store(builder.op(second, {c, builder.op(first, {pair[0], c})}));
+    }
+    builder.store(builder.op(Opcode::select, {builder.op(first, pair), c, fixed}));
+    builder.store(builder.op(Opcode::select, {builder.op(first, pair), fixed, c}));
+    builder
+        .store(builder.op(Opcode::select, {builder.op(Opcode::less, {builder.index(), builder.integer(99)}), c, fixed}))
+        .shared_input = 2;
+    check_map(builder);
+  }
+}
+
 std::vector<Array> views_of_shape(const Shape& shape, DType dtype) {
   const auto filled = [&](const Shape& extents) {
     const std::int64_t bytes = extents.numel() * static_cast<std::int64_t>(dtype_size(dtype));

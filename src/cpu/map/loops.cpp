@@ -5,6 +5,12 @@
 #include "base/error.hpp"
 #include "cpu/isa/vector.hpp"
 
+namespace torshq::detail {
+
+enum class MapConversion : std::uint8_t { load, cast, store };
+
+}  // namespace torshq::detail
+
 #define TORSHQ_KERNEL_TEXT "cpu/map/loops.inc"
 #include "cpu/isa/each.inc"
 
@@ -22,14 +28,18 @@ MapLoop instruction_loop(const Instruction& instruction, DType source) {
   return loop;
 }
 
+MapLoop paired_loop(Opcode first, Opcode second, bool swapped) {
+  return TORSHQ_DISPATCH(find_paired_loop)(first, second, swapped);
+}
+
 MapLoop load_loop(DType type) {
   return in_integer_lane(type) ? integer_move_loop(type, DType::i64)
-                               : TORSHQ_DISPATCH(find_vector_loop)(Opcode::load, type);
+                               : TORSHQ_DISPATCH(find_conversion_loop)(MapConversion::load, type);
 }
 
 MapLoop store_loop(DType type) {
   return in_integer_lane(type) ? integer_move_loop(DType::i64, type)
-                               : TORSHQ_DISPATCH(find_vector_loop)(Opcode::constant, type);
+                               : TORSHQ_DISPATCH(find_conversion_loop)(MapConversion::store, type);
 }
 
 RowFoldLoop row_fold_loop(Fold fold, DType type) {

@@ -26,6 +26,9 @@ constexpr bool is_lane_type(DType type) { return type == DType::f32 || type == D
 
 // `source` is the type of the last operand. For index and uniform, `a` is the first position and `b` the key.
 MapLoop instruction_loop(const Instruction& instruction, DType source);
+// Two float instructions in one pass, each still rounding by itself: second(first(a, b), c), or with `swapped`,
+// second(c, first(a, b)). When the second is a select, its other choice is the settings' `lo`. Null for most pairs.
+MapLoop paired_loop(Opcode first, Opcode second, bool swapped);
 // From memory to a register, and back. For a lane type, both copy.
 MapLoop load_loop(DType type);
 MapLoop store_loop(DType type);

@@ -122,49 +122,69 @@ TORSHQ_INLINE F32 compute_lanes([[maybe_unused]] F32 a, [[maybe_unused]] F32 b, 
   }
 }
 
-// One vector of an instruction. `load` converts from kType, a cast rounds to it, and `constant` stands for a store.
-template <Opcode kOpcode, DType kType>
+// What a loop does to each vector, and the dtypes of the memory that it reads and writes.
+template <Opcode kOpcode>
+struct OneInstruction {
+  static constexpr DType kIn = DType::f32, kOut = DType::f32;
+  static constexpr int kOperands = operand_count(kOpcode);
+  static constexpr bool kUnrolls = kOpcode < Opcode::exp || kOpcode > Opcode::silu;
+  static TORSHQ_INLINE F32 apply(F32 a, F32 b, F32 c, F32 lo, F32 hi) {
+    return compute_lanes<kOpcode>(a, b, c, lo, hi);
+  }
+};
+
+template <Opcode kFirst, Opcode kSecond, bool kSwapped>
+struct TwoInstructions : OneInstruction<Opcode::select> {
+  static TORSHQ_INLINE F32 apply(F32 a, F32 b, F32 c, F32 lo, F32 hi) {
+    const F32 first = compute_lanes<kFirst>(a, b, c, lo, hi);
+    if (kSecond == Opcode::select) return compute_lanes<kSecond>(first, kSwapped ? lo : c, kSwapped ? c : lo, lo, hi);
+    return compute_lanes<kSecond>(kSwapped ? c : first, kSwapped ? first : c, c, lo, hi);
+  }
+};
+
+template <DType kFrom, DType kRounded, DType kTo>
+struct Conversion {
+  static constexpr DType kIn = kFrom, kOut = kTo;
+  static constexpr int kOperands = 1;
+  static constexpr bool kUnrolls = dtype_size(kFrom) != 2 && dtype_size(kRounded) != 2 && dtype_size(kTo) != 2;
+  static TORSHQ_INLINE F32 apply(F32 a, F32 /*b*/, F32 /*c*/, F32 /*lo*/, F32 /*hi*/) {
+    return cast_lanes<kRounded>(a);
+  }
+};
+
+template <class Work>
 TORSHQ_INLINE void run_lanes(std::byte* out, const std::byte* a, const std::byte* b, const std::byte* c, int count,
                              F32 lo, F32 hi) {
-  const F32 first = load_elements < kOpcode == Opcode::load ? kType : DType::f32 > (a, count);
-  if constexpr (kOpcode == Opcode::constant) {
-    store_elements<kType>(out, first, count);
-  } else if constexpr (kOpcode <= Opcode::cast) {
-    store_elements<DType::f32>(out, kOpcode == Opcode::cast ? cast_lanes<kType>(first) : first, count);
-  } else {
-    const F32 second = operand_count(kOpcode) > 1 ? load_elements<DType::f32>(b, count) : first;
-    const F32 third = operand_count(kOpcode) > 2 ? load_elements<DType::f32>(c, count) : first;
-    store_elements<DType::f32>(out, compute_lanes<kOpcode>(first, second, third, lo, hi), count);
-  }
+  const F32 first = load_elements<Work::kIn>(a, count);
+  const F32 second = Work::kOperands > 1 ? load_elements<DType::f32>(b, count) : first;
+  const F32 third = Work::kOperands > 2 ? load_elements<DType::f32>(c, count) : first;
+  store_elements<Work::kOut>(out, Work::apply(first, second, third, lo, hi), count);
 }
 
-template <Opcode kOpcode, DType kType = DType::f32>
+template <class Work>
 void vector_loop(void* out, const void* a, const void* b, const void* c, int count, const LoopSettings& settings) {
-  constexpr bool kLong = kOpcode >= Opcode::exp && kOpcode <= Opcode::silu;
-  constexpr int kGroup = kIsa == Isa::portable || dtype_size(kType) == 2 ? 1 : 4;
-  constexpr std::ptrdiff_t kFloats = kLanes * 4, kElements = kLanes * dtype_size(kType);
-  constexpr std::ptrdiff_t kIn = kOpcode == Opcode::load ? kElements : kFloats;
-  constexpr std::ptrdiff_t kOut = kOpcode == Opcode::constant ? kElements : kFloats;
+  constexpr int kGroup = kIsa == Isa::portable ? 1 : 4;
+  constexpr std::ptrdiff_t kIn = kLanes * dtype_size(Work::kIn), kOut = kLanes * dtype_size(Work::kOut);
   const F32 lo = splat(settings.lo), hi = splat(settings.hi);
-  const std::ptrdiff_t a_step = settings.moves[0] * kIn, b_step = settings.moves[1] * kIn,
-                       c_step = settings.moves[2] * kIn;
+  // An operand that is not used follows the first, and the compiler drops it.
+  const std::ptrdiff_t a_step = settings.moves[0] * kIn;
+  const std::ptrdiff_t b_step = Work::kOperands > 1 ? settings.moves[1] * kIn : a_step;
+  const std::ptrdiff_t c_step = Work::kOperands > 2 ? settings.moves[2] * kIn : a_step;
   auto* to = static_cast<std::byte*>(out);
-  const auto *x = static_cast<const std::byte*>(a), *y = static_cast<const std::byte*>(b),
-             *z = static_cast<const std::byte*>(c);
-  for (; !kLong && count >= kGroup * kLanes; count -= kGroup * kLanes) {
+  const auto* x = static_cast<const std::byte*>(a);
+  const auto* y = static_cast<const std::byte*>(Work::kOperands > 1 ? b : a);
+  const auto* z = static_cast<const std::byte*>(Work::kOperands > 2 ? c : a);
+  for (; Work::kUnrolls && count >= kGroup * kLanes; count -= kGroup * kLanes) {
     TORSHQ_UNROLL
-    for (int at = 0; at < kGroup; ++at) {
-      run_lanes<kOpcode, kType>(to + at * kOut, x + at * kIn, operand_count(kOpcode) > 1 ? y + at * kIn : y,
-                                operand_count(kOpcode) > 2 ? z + at * kIn : z, kLanes, lo, hi);
-    }
+    for (int at = 0; at < kGroup; ++at)
+      run_lanes<Work>(to + at * kOut, x + at * kIn, y + at * kIn, z + at * kIn, kLanes, lo, hi);
     to += kGroup * kOut;
     x += kGroup * a_step;
-    if (operand_count(kOpcode) > 1) y += kGroup * b_step;
-    if (operand_count(kOpcode) > 2) z += kGroup * c_step;
+    y += kGroup * b_step;
+    z += kGroup * c_step;
   }
   for (int at = 0; at * kLanes < count; ++at) {
-    run_lanes<kOpcode, kType>(to + at * kOut, x + at * a_step, operand_count(kOpcode) > 1 ? y + at * b_step : y,
-                              operand_count(kOpcode) > 2 ? z + at * c_step : z, count - at * kLanes, lo, hi);
+    run_lanes<Work>(to + at * kOut, x + at * a_step, y + at * b_step, z + at * c_step, count - at * kLanes, lo, hi);
   }
 }
 
@@ -204,27 +224,56 @@ void uniform_loop(void* out, const void* a, const void* b, const void* /*c*/, in
   }
 }
 
-template <Opcode kOpcode>
-MapLoop typed_loop(DType type) {
+template <DType kType>
+MapLoop conversion_loop(MapConversion conversion) {
+  constexpr DType kStored = dtype_size(kType) == 1 ? DType::u8 : kType;
+  if (conversion == MapConversion::load) return vector_loop<Conversion<kType, DType::f32, DType::f32>>;
+  if (conversion == MapConversion::store) return vector_loop<Conversion<DType::f32, DType::f32, kStored>>;
+  return vector_loop<Conversion<DType::f32, kType, DType::f32>>;
+}
+
+MapLoop find_conversion_loop(MapConversion conversion, DType type) {
   switch (type) {
-    case DType::f32: return vector_loop<Opcode::load>;
-    case DType::f16: return vector_loop<kOpcode, DType::f16>;
-    case DType::bf16: return vector_loop<kOpcode, DType::bf16>;
-    case DType::i8: return vector_loop < kOpcode, kOpcode == Opcode::constant ? DType::u8 : DType::i8 > ;
-    case DType::u8: return vector_loop<kOpcode, DType::u8>;
-    case DType::boolean: return vector_loop < kOpcode, kOpcode == Opcode::constant ? DType::u8 : DType::boolean > ;
+    case DType::f32: return conversion_loop<DType::f32>(conversion);
+    case DType::f16: return conversion_loop<DType::f16>(conversion);
+    case DType::bf16: return conversion_loop<DType::bf16>(conversion);
+    case DType::i8: return conversion_loop<DType::i8>(conversion);
+    case DType::u8: return conversion_loop<DType::u8>(conversion);
+    case DType::boolean: return conversion_loop<DType::boolean>(conversion);
     default: return nullptr;
   }
+}
+
+template <Opcode kFirst, Opcode kSecond>
+MapLoop ordered_pair_loop(bool swapped) {
+  return swapped ? vector_loop<TwoInstructions<kFirst, kSecond, true>>
+                 : vector_loop<TwoInstructions<kFirst, kSecond, false>>;
+}
+
+template <Opcode kFirst>
+MapLoop arithmetic_pair_loop(Opcode second, bool swapped) {
+  switch (second) {
+    case Opcode::add: return vector_loop<TwoInstructions<kFirst, Opcode::add, false>>;
+    case Opcode::mul: return vector_loop<TwoInstructions<kFirst, Opcode::mul, false>>;
+    case Opcode::sub: return ordered_pair_loop<kFirst, Opcode::sub>(swapped);
+    default: return nullptr;
+  }
+}
+
+MapLoop find_paired_loop(Opcode first, Opcode second, bool swapped) {
+  if (first == Opcode::sub) return arithmetic_pair_loop<Opcode::sub>(second, swapped);
+  if (first == Opcode::mul) return arithmetic_pair_loop<Opcode::mul>(second, swapped);
+  if (second != Opcode::select) return nullptr;
+  if (first == Opcode::less) return ordered_pair_loop<Opcode::less, Opcode::select>(swapped);
+  return first == Opcode::less_equal ? ordered_pair_loop<Opcode::less_equal, Opcode::select>(swapped) : nullptr;
 }
 
 // Null for what has no vector loop.
 MapLoop find_vector_loop(Opcode opcode, DType type) {
 #define TORSHQ_LOOP(name) \
-  case Opcode::name: return vector_loop<Opcode::name>
+  case Opcode::name: return vector_loop<OneInstruction<Opcode::name>>
   switch (opcode) {
-    case Opcode::load: return typed_loop<Opcode::load>(type);
-    case Opcode::constant: return typed_loop<Opcode::constant>(type);
-    case Opcode::cast: return typed_loop<Opcode::cast>(type);
+    case Opcode::cast: return find_conversion_loop(MapConversion::cast, type);
     case Opcode::uniform:
       return uniform_loop;
       TORSHQ_LOOP(neg);

@@ -38,6 +38,7 @@ class MapPlanner {
       return false;
     }
     reserve_lists();
+    write_formulas();
     find_last_uses();
     for (int at = 0; at < length_; ++at) {
       if (values_[at].last_use >= 0) schedule(at);
@@ -55,6 +56,14 @@ class MapPlanner {
     bool temporary;  // its slot is a buffer that can be used again
     int origin;      // the earlier register that it is another name for, or itself
     int last_use, slot;
+  };
+
+  // How a varying value is computed.
+  struct Formula {
+    MapLoop paired;  // null for its own instruction alone
+    int operands[3], operand_count;
+    float lo;
+    int readers;
   };
 
   bool one_block() const { return plan_.count <= kMapBlock; }
@@ -197,6 +206,41 @@ class MapPlanner {
     copy_stored_inputs();
   }
 
+  void write_formulas() {
+    for (int at = 0; at < length_; ++at) {
+      Formula& formula = formulas_[at] = {
+          nullptr, {}, values_[at].origin == at ? operand_count(code_[at].opcode) : 0, code_[at].lo, 0};
+      for (int place = 0; place < formula.operand_count; ++place)
+        ++formulas_[formula.operands[place] = origin_of(code_[at], place)].readers;
+    }
+    for (std::size_t place = 0; place < stores_.size(); ++place) ++formulas_[source_of(place)].readers;
+    for (int at = 0; at < length_; ++at) {
+      if (values_[at].level != Level::varying || formulas_[at].operand_count < 2 || in_integer_lane(code_[at].type))
+        continue;
+      const int* operands = formulas_[at].operands;
+      if (code_[at].opcode != Opcode::select) {
+        if (!pair_up(at, operands[0], operands[1], false)) pair_up(at, operands[1], operands[0], true);
+        continue;
+      }
+      const bool swapped = values_[operands[2]].level != Level::scalar;
+      const Value& fixed = values_[operands[swapped ? 1 : 2]];
+      if (fixed.level == Level::scalar && pair_up(at, operands[0], operands[swapped ? 2 : 1], swapped))
+        formulas_[at].lo = *static_cast<const float*>(fixed.data);
+    }
+  }
+
+  // Lets an instruction compute an operand that nothing else reads, and so saves a pass over the block.
+  bool pair_up(int at, int first, int other, bool swapped) {
+    const Formula& absorbed = formulas_[first];
+    if (values_[first].level != Level::varying || absorbed.readers != 1 || absorbed.paired != nullptr ||
+        in_integer_lane(operand_type(code_[first])))
+      return false;
+    const MapLoop loop = paired_loop(code_[first].opcode, code_[at].opcode, swapped);
+    if (loop != nullptr)
+      formulas_[at] = {loop, {absorbed.operands[0], absorbed.operands[1], other}, 3, 0, formulas_[at].readers};
+    return loop != nullptr;
+  }
+
   // Stores come after the last instruction. What nothing reads keeps a last use of -1.
   void find_last_uses() {
     for (std::size_t place = 0; place < stores_.size(); ++place) {
@@ -204,8 +248,8 @@ class MapPlanner {
     }
     for (int at = length_ - 1; at >= 0; --at) {
       if (values_[at].last_use < 0 || values_[at].level != Level::varying) continue;
-      for (int place = 0; place < operand_count(code_[at].opcode); ++place) {
-        Value& operand = values_[origin_of(code_[at], place)];
+      for (int place = 0; place < formulas_[at].operand_count; ++place) {
+        Value& operand = values_[formulas_[at].operands[place]];
         operand.last_use = std::max(operand.last_use, at);
       }
     }
@@ -262,18 +306,25 @@ class MapPlanner {
     } else if (instruction.opcode == Opcode::load) {
       schedule_load(at);
     } else {
-      MapPlan::Step step{instruction_loop(instruction, operand_type(instruction)), 0, {}, settings_for(instruction)};
-      if (instruction.opcode == Opcode::uniform) step.in[1] = add_slot({&call_.constants[instruction.slot], 0});
-      for (int place = 0; place < operand_count(instruction.opcode); ++place) {
-        const int origin = origin_of(instruction, place);
-        Value& operand = values_[origin];
-        step.in[place] = operand.slot;
-        if (operand.last_use == at && std::exchange(operand.temporary, false))
-          spare_slots(code_[origin].type).push(operand.slot);
-      }
-      value.slot = step.out = result_slot(at);
-      plan_.steps.push(step);
+      schedule_step(at);
     }
+  }
+
+  void schedule_step(int at) {
+    const Instruction& instruction = code_[at];
+    const Formula& formula = formulas_[at];
+    MapPlan::Step step{formula.paired, 0, {}, {{1, 1, 1}, formula.lo, instruction.hi}};
+    if (step.loop == nullptr) step.loop = instruction_loop(instruction, operand_type(instruction));
+    if (instruction.opcode == Opcode::uniform) step.in[1] = add_slot({&call_.constants[instruction.slot], 0});
+    for (int place = 0; place < formula.operand_count; ++place) {
+      Value& operand = values_[formula.operands[place]];
+      step.in[place] = operand.slot;
+      if (operand.level == Level::scalar) step.settings.moves[place] = 0;
+      if (operand.last_use == at && std::exchange(operand.temporary, false))
+        spare_slots(code_[operand.origin].type).push(operand.slot);
+    }
+    values_[at].slot = step.out = result_slot(at);
+    plan_.steps.push(step);
   }
 
   void schedule_load(int at) {
@@ -312,6 +363,7 @@ class MapPlanner {
   std::uint64_t written_outputs_ = 0;
   ScratchList<int> spare_[2];
   Value values_[Program::kMaxInstructions];
+  Formula formulas_[Program::kMaxInstructions];
 };
 
 }  // namespace
