@@ -20,15 +20,12 @@ TORSHQ_INLINE T kept_in_a_register(T value) {
   return value;
 }
 
-enum class Cache { first, second };
-
-// The address need not be valid.
-TORSHQ_INLINE void prefetch_from([[maybe_unused]] const void* base, [[maybe_unused]] std::int64_t bytes,
-                                 [[maybe_unused]] Cache cache) {
+// As prefetch_ahead, for what is wanted so much later that it should stay out of the nearest cache.
+TORSHQ_INLINE void prefetch_far_ahead(const void* data, std::int64_t bytes) {
 #if defined(__GNUC__) || defined(__clang__)
-  const auto* const address =
-      bit_cast<const void*>(bit_cast<std::uintptr_t>(base) + static_cast<std::uintptr_t>(bytes));
-  cache == Cache::first ? __builtin_prefetch(address, 0, 3) : __builtin_prefetch(address, 0, 2);
+  __builtin_prefetch(bit_cast<const void*>(bit_cast<std::uintptr_t>(data) + static_cast<std::uintptr_t>(bytes)), 0, 2);
+#else
+  prefetch_ahead(data, bytes);
 #endif
 }
 

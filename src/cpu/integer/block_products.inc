@@ -34,7 +34,7 @@ inline void expand_fields(const Panels& panels, std::uint8_t* weights) {
   const I32 lift = splat_byte(0x80 - panels.layout->field_offset());
   const std::uint8_t* const end = panels.codes + panels.count * panels.layout->codes_stride;
   for (const std::uint8_t* unit = panels.codes; unit != end; unit += kUnitBytes) {
-    prefetch_from(unit, kStreamAhead, Cache::first);
+    prefetch_ahead(unit, kStreamAhead);
     for (int shift = 0; shift < 8; shift += bits, weights += kUnitBytes) {
       TORSHQ_UNROLL
       for (int at = 0; at < kUnitBytes; at += 4 * kLanes) {
@@ -58,7 +58,7 @@ TORSHQ_INLINE void add_field_products(const std::uint8_t* x, const std::uint8_t*
     TORSHQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const std::uint8_t* const unit = codes + column_place(v * kLanes, stride);
-      if (v * kLanes % kPanelRows == 0) prefetch_from(unit, stream_lead(stride), Cache::first);
+      if (v * kLanes % kPanelRows == 0) prefetch_ahead(unit, stream_lead(stride));
       const I32 fields = load_quads(unit);
       TORSHQ_UNROLL
       for (int field = 0; field < 8 / kBits; ++field) {

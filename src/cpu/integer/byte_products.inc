@@ -205,12 +205,14 @@ using PairSafe = AnyCodes;
 using LowBit = AnyCodes;
 
 #if defined(TORSHQ_IN_NEON)
-// The instruction takes signed bytes alone, and x * w = (x - 128) * w - (-128 * w). A tile's rows share the last term.
+// The instruction takes signed bytes alone, so 128 comes off each activation and goes into its row's lift.
 struct SignedDotProduct : QuadProduct {
-  static constexpr int kRows = 6, kVectors = 2;
-  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
-    return add_byte_products(sum, x ^ splat_byte(0x80), w) - add_byte_products(splat(0), splat_byte(0x80), w);
+  static constexpr int kRows = 4, kVectors = 4;
+  static constexpr std::uint8_t kNeutral = 0x80;
+  static TORSHQ_INLINE I32 input(const std::uint8_t* from, int /*column*/) {
+    return splat_quad(from) ^ splat_byte(kNeutral);
   }
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return add_byte_products(sum, x, w); }
 };
 #endif
 

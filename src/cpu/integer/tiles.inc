@@ -25,8 +25,8 @@ class SpanFacts {
   TORSHQ_INLINE void prefetch_next_block(int vector) const {
     if (vector * kLanes % kPanelRows != 0) return;
     const int column = kBlockColumns + vector * kLanes;
-    prefetch_from(sums_, column_place(column, sums_stride_), Cache::second);
-    prefetch_from(scales_, column_place(column, scales_stride_), Cache::second);
+    prefetch_far_ahead(sums_, column_place(column, sums_stride_));
+    prefetch_far_ahead(scales_, column_place(column, scales_stride_));
   }
   TORSHQ_INLINE void advance(std::int64_t spans = 1) {
     sums_ = kept_in_a_register(sums_ + spans * sum_bytes_ * kPanelRows);
@@ -152,7 +152,7 @@ TORSHQ_NOINLINE std::int64_t multiply_integer_tiles(const BlockProduct& block, s
         } else {
           std::int64_t at = run->offset * (Route::kInputBytes / 4);
           for (const std::int64_t end = at + std::int64_t{run->steps} * Route::kInputBytes; at != end;) {
-            if (Route::kReadsPacked) prefetch_from(weights, ahead, Cache::second);
+            if (Route::kReadsPacked) prefetch_far_ahead(weights, ahead);
             tile.step(origins, at, weights, stride);
             weights += Route::kWeightBytes;
             at = kept_in_a_register(at + Route::kInputBytes);

@@ -66,7 +66,7 @@ TORSHQ_NOINLINE void multiply_decoded(const Panels& panels, const float* row, fl
         TORSHQ_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           const std::uint8_t* const codes = unit + column_place(v * kLanes, stride);
-          if (v * kLanes % kPanelRows == 0) prefetch_from(codes, stream_lead(stride), Cache::first);
+          if (v * kLanes % kPanelRows == 0) prefetch_ahead(codes, stream_lead(stride));
           F32 w[4];
           decoder.decode(load_quads(codes), shift, centres[v], w);
           sums[v] =

@@ -71,7 +71,7 @@ inline void widen_weights(const Panels& panels, std::uint8_t* weights, std::int3
     std::uint8_t* const target = weights + column_place(column, 2 * stride);
     I32 term = splat(0);
     for (std::int64_t at = 0; at < stride; at += kUnitBytes) {
-      prefetch_from(codes + at, kStreamAhead, Cache::first);
+      prefetch_ahead(codes + at, kStreamAhead);
       const auto [high_first, high_second] = raised_pairs(load_quads(codes + at));
       const I32 first{_mm256_srai_epi16(high_first.raw, 8)}, second{_mm256_srai_epi16(high_second.raw, 8)};
       store(reinterpret_cast<std::int32_t*>(target + 2 * at), first);
