@@ -62,14 +62,14 @@ BlockGrid::BlockGrid(std::int64_t rows, std::int64_t blocks, std::int64_t most_r
     column_parts_ = std::min(blocks, even_shares(pieces_of(wanted, row_parts_)));
   if (column_parts_ % threads == 0) return;
   row_parts_ =
-      std::min(even_shares(std::max(row_parts_, pieces_of(wanted, column_parts_))), pieces_of(rows, kStripRows));
+      std::min(even_shares(std::max(row_parts_, pieces_of(wanted, column_parts_))), pieces_of(rows, kSumStripRows));
 }
 
 BlockGrid::Task BlockGrid::operator[](std::int64_t index) const {
-  const std::int64_t strips = pieces_of(rows_, kStripRows);
+  const std::int64_t strips = pieces_of(rows_, kSumStripRows);
   const std::int64_t row_part = index / column_parts_, column_part = index % column_parts_;
-  const std::int64_t first = strips * row_part / row_parts_ * kStripRows;
-  const std::int64_t last = std::min(rows_, strips * (row_part + 1) / row_parts_ * kStripRows);
+  const std::int64_t first = strips * row_part / row_parts_ * kSumStripRows;
+  const std::int64_t last = std::min(rows_, strips * (row_part + 1) / row_parts_ * kSumStripRows);
   return {first, last - first, blocks_ * column_part / column_parts_, blocks_ * (column_part + 1) / column_parts_};
 }
 

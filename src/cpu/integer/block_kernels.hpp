@@ -11,7 +11,7 @@ namespace torshq::detail {
 
 inline constexpr int kBlockPanels = 4;
 inline constexpr int kBlockColumns = kBlockPanels * kPanelRows;
-inline constexpr int kStripRows = 12;  // a multiple of every tile's height
+inline constexpr int kSumStripRows = 12;  // a multiple of every tile's height
 
 // Stops the compiler from working out, ahead of a loop, every address that derives from this one.
 template <class T>
@@ -31,7 +31,7 @@ TORSHQ_INLINE void prefetch_far_ahead(const void* data, std::int64_t bytes) {
 
 // Sums of (x - x_zero) * code for some rows. Weight zero points enter only through the panels' own sums.
 struct BlockProduct {
-  Panels panels;
+  CodePanels panels;
   const std::uint8_t* weights;  // one unit for each step: a quad of signed codes, or a tap of i32
   std::int64_t weights_stride;  // between panels
   Span<DepthRun> runs;
@@ -62,7 +62,7 @@ struct BlockSums {
 // A faster way for any codes, where both operands are worth widening first. Rows must have one span.
 struct WideRoute {
   InputRows (*widen_rows)(const InputRows& rows, Span<DepthRun> runs, std::int32_t* row_terms, Scratch& scratch);
-  void (*widen_weights)(const Panels& panels, std::uint8_t* weights, std::int32_t* column_terms);
+  void (*widen_weights)(const CodePanels& panels, std::uint8_t* weights, std::int32_t* column_terms);
   void (*multiply)(const BlockProduct& block, const std::int32_t* row_terms, const std::int32_t* column_terms);
 };
 
@@ -70,7 +70,7 @@ struct IntegerKernels {
   std::uint8_t neutral;  // the activation byte that the multiply-add takes for zero
   BlockRoute any_codes, pair_safe, low_bit, depthwise;
   // Low-bit fields to a unit of signed codes for each quad.
-  void (*expand)(const Panels& panels, std::uint8_t* weights);
+  void (*expand)(const CodePanels& panels, std::uint8_t* weights);
   // block.weights to a unit of i32 for each tap, with the zero points taken off.
   void (*spread_taps)(const BlockProduct& block, std::int32_t* taps);
   // One row, of whole units, against fields as they are packed. Groups must be whole units too. `row_sums` has the
@@ -88,9 +88,9 @@ IntegerKernels active_integer_kernels();
 // wide.
 struct WeightOnlyKernels {
   // totals = x . weights, decoding as it goes.
-  void (*multiply_row)(const Panels& panels, const float* x, float* totals);
+  void (*multiply_row)(const CodePanels& panels, const float* x, float* totals);
   // The values of the quads [first, last).
-  void (*dequantize)(const Panels& panels, std::int64_t first, std::int64_t last, float* weights);
+  void (*dequantize)(const CodePanels& panels, std::int64_t first, std::int64_t last, float* weights);
   // totals += x * weights, over `width` columns or more.
   void (*add_products)(const float* x, std::int64_t stride, std::int64_t rows, const float* weights, std::int64_t depth,
                        int width, float* totals);
@@ -104,7 +104,7 @@ void run_weight_only_layer(const IntegerLayer& layer, const Call& call);
 // How a product of `rows` by `blocks` column blocks is cut into tasks.
 class BlockGrid {
  public:
-  // A task has about `most_rows` at most, which is kStripRows or more. `block_cost` is the cost of one row of one
+  // A task has about `most_rows` at most, which is kSumStripRows or more. `block_cost` is the cost of one row of one
   // block, in multiply-adds of bytes.
   BlockGrid(std::int64_t rows, std::int64_t blocks, std::int64_t most_rows, std::int64_t block_cost, int threads);
 

@@ -27,7 +27,7 @@ inline void spread_taps(const BlockProduct& block, std::int32_t* taps) {
 
 // ---- Low-bit fields ----
 
-inline void expand_fields(const Panels& panels, std::uint8_t* weights) {
+inline void expand_fields(const CodePanels& panels, std::uint8_t* weights) {
   const int bits = panels.layout->bits;
   const I32 mask = splat_byte((1 << bits) - 1);
   // Adding 128 - offset carries out of no byte, and flipping the top bit takes the 128 off again.

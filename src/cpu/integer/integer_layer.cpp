@@ -24,11 +24,11 @@ struct IntegerLayerPlan {
             group_columns + (conv_groups > 1 && group_columns % kPanelRows != 0 ? kPanelRows - 1 : 0), kBlockColumns)),
         deep(layout.spans_per_group > 1),
         has_zeros(!input.depthwise() &&
-                  Panels(layout, packed, 0, static_cast<int>(layout.panels)).any_has(PackedLayout::kHasZeros)),
+                  CodePanels(layout, packed, 0, static_cast<int>(layout.panels)).any_has(PackedLayout::kHasZeros)),
         reads_fields(!layer.convolution && layout.bits < 8 && !deep && input.rows() <= kMostFieldRows &&
                      (layout.groups <= 1 || layout.group_quads % layout.fields() == 0)),
         widens(kernels.wide != nullptr && is_worth_widening()),
-        strip_rows(layout.quads >= 64 ? kStripRows : 4 * kStripRows) {
+        strip_rows(layout.quads >= 64 ? kSumStripRows : 4 * kSumStripRows) {
     const bool low_bit = layout.bits < 8 && !input.depthwise();
     runs =
         input.runs(low_bit ? kernels.low_bit.nibble_steps << (4 - layout.bits) : 4 * kSpanQuads, call.team.scratch());
@@ -36,8 +36,8 @@ struct IntegerLayerPlan {
 
   bool is_worth_widening() const {
     if (layout.bits < 8 || layout.grouped || deep || input.depthwise() || conv_groups > 1) return false;
-    if (input.rows() < kStripRows || layout.rows < 2 * kPanelRows || layout.quads < 16) return false;
-    const Panels all(layout, packed, 0, static_cast<int>(layout.panels));
+    if (input.rows() < kSumStripRows || layout.rows < 2 * kPanelRows || layout.quads < 16) return false;
+    const CodePanels all(layout, packed, 0, static_cast<int>(layout.panels));
     const auto unsafe = [](std::uint8_t traits) { return (traits & PackedLayout::kPairsOverflow) != 0; };
     return 4 * std::count_if(all.traits, all.traits + all.count, unsafe) > all.count;
   }
@@ -79,8 +79,8 @@ class IntegerLayerTask {
   // Computes the columns [first, last), which lie in one block from `first_panel` on.
   void run(std::int64_t first_panel, std::int64_t first, std::int64_t last, bool more_follow) {
     const Scratch::Frame frame(scratch_);
-    const Panels panels(layout_, plan_.packed, first_panel,
-                        static_cast<int>(pieces_of(last, kPanelRows) - first_panel));
+    const CodePanels panels(layout_, plan_.packed, first_panel,
+                            static_cast<int>(pieces_of(last, kPanelRows) - first_panel));
     BlockProduct block{panels,
                        panels.codes,
                        layout_.codes_stride,

@@ -31,7 +31,7 @@ PackedLayout::PackedLayout(const CodeMatrix& matrix)
   bytes = traits_at + panels;
 }
 
-Panels::Panels(const PackedLayout& whole, const std::uint8_t* packed, std::int64_t first, int how_many)
+CodePanels::CodePanels(const PackedLayout& whole, const std::uint8_t* packed, std::int64_t first, int how_many)
     : layout(&whole),
       count(how_many),
       codes(packed + first * whole.codes_stride),
@@ -41,14 +41,14 @@ Panels::Panels(const PackedLayout& whole, const std::uint8_t* packed, std::int64
       zeros(whole.grouped ? nullptr
                           : reinterpret_cast<const std::int8_t*>(packed + whole.zeros_at) + first * kPanelRows) {}
 
-float Panels::scale(std::int64_t row, std::int64_t group) const {
+float CodePanels::scale(std::int64_t row, std::int64_t group) const {
   float value = 0;
   std::memcpy(&value, scales + row / kPanelRows * layout->scales_stride + (group * kPanelRows + row % kPanelRows) * 4,
               4);
   return value;
 }
 
-void Panels::read_row(std::int64_t row, std::int8_t* target) const {
+void CodePanels::read_row(std::int64_t row, std::int8_t* target) const {
   constexpr std::uint32_t kEachByte = 0x01010101U;
   constexpr std::uint32_t kSigns = 0x80U * kEachByte;
   const int bits = layout->bits;
@@ -268,7 +268,7 @@ void write_code_values(const std::int8_t* codes, std::int64_t count, int zero, f
   for (; index < count; ++index) values[index] = static_cast<float>(codes[index] - zero) * scale;
 }
 
-void unpack_one_row(const Panels& all, std::int64_t row, Span<Operand> outputs, std::int64_t position,
+void unpack_one_row(const CodePanels& all, std::int64_t row, Span<Operand> outputs, std::int64_t position,
                     Scratch& scratch) {
   const PackedLayout& layout = *all.layout;
   auto* const codes = outputs[UnpackWeights::kCodes].as<std::int8_t>();
@@ -305,8 +305,8 @@ void run_pack_weights(const PackWeights& kernel, const Call& call) {
 
 void run_unpack_weights(const UnpackWeights& kernel, const Call& call) {
   const PackedLayout layout(kernel.matrix);
-  const Panels all(layout, call.inputs[UnpackWeights::kPacked].as<const std::uint8_t>(), 0,
-                   static_cast<int>(layout.panels));
+  const CodePanels all(layout, call.inputs[UnpackWeights::kPacked].as<const std::uint8_t>(), 0,
+                       static_cast<int>(layout.panels));
   const Operand& indices = call.inputs[UnpackWeights::kRows];
   const std::int64_t count = indices.present() ? indices.numel() : layout.rows;
   for_each_share_of_codes(call.team, count, layout.depth, [&](std::int64_t position, Scratch& scratch) {

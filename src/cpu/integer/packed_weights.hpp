@@ -53,8 +53,8 @@ struct PackedLayout {
 };
 
 // Packed weights from some panel on.
-struct Panels {
-  Panels(const PackedLayout& whole, const std::uint8_t* packed, std::int64_t first, int how_many);
+struct CodePanels {
+  CodePanels(const PackedLayout& whole, const std::uint8_t* packed, std::int64_t first, int how_many);
 
   bool any_has(PackedLayout::Trait trait) const {
     return std::any_of(traits, traits + count, [trait](std::uint8_t found) { return (found & trait) != 0; });

@@ -8,7 +8,7 @@ TORSHQ_INLINE std::int64_t column_place(int column, std::int64_t stride, std::in
 // The sums of codes and the scales of some columns, a span after another. Vectors count from the first column.
 class SpanFacts {
  public:
-  TORSHQ_INLINE SpanFacts(const Panels& panels, int column)
+  TORSHQ_INLINE SpanFacts(const CodePanels& panels, int column)
       : sum_bytes_(panels.layout->short_sums ? 2 : 4),
         sums_stride_(panels.layout->sums_stride),
         scales_stride_(panels.layout->scales_stride),

@@ -6,7 +6,7 @@ class QuadDecoder {
   TORSHQ_INLINE explicit QuadDecoder(const PackedLayout& layout)
       : flip_(splat_byte(layout.bits == 8 ? 0x80 : 0)), mask_(splat_byte((1 << layout.bits) - 1)), bits_(layout.bits) {}
 
-  TORSHQ_INLINE F32 centre(const Panels& panels, int column) const {
+  TORSHQ_INLINE F32 centre(const CodePanels& panels, int column) const {
     const I32 zero = panels.zeros != nullptr ? load(panels.zeros + column) : splat(0);
     return to_float(zero + splat(1 << (bits_ - 1))) * splat(bits_ == 1 ? 0.5F : 1.0F) + splat(kByteCarrier);
   }
@@ -45,7 +45,7 @@ class TableDecoder : public QuadDecoder {
 #endif
 
 template <class Decoder, int kVectors = kStreamVectors>
-TORSHQ_NOINLINE void multiply_decoded(const Panels& panels, const float* row, float* totals, int column = 0) {
+TORSHQ_NOINLINE void multiply_decoded(const CodePanels& panels, const float* row, float* totals, int column = 0) {
   const PackedLayout& layout = *panels.layout;
   const Decoder decoder(layout);
   const std::int64_t stride = layout.codes_stride;
@@ -88,7 +88,7 @@ TORSHQ_NOINLINE void multiply_decoded(const Panels& panels, const float* row, fl
     multiply_decoded<Decoder, kPanelRows / kLanes>(panels, row, totals, column);
 }
 
-inline void multiply_real_row(const Panels& panels, const float* x, float* totals) {
+inline void multiply_real_row(const CodePanels& panels, const float* x, float* totals) {
 #if defined(TORSHQ_IN_AVX512)
   if (panels.layout->bits < 8 && !panels.any_has(PackedLayout::kHasZeros))
     return multiply_decoded<TableDecoder>(panels, x, totals);
@@ -96,7 +96,7 @@ inline void multiply_real_row(const Panels& panels, const float* x, float* total
   multiply_decoded<QuadDecoder>(panels, x, totals);
 }
 
-inline void dequantize_quads(const Panels& panels, std::int64_t first, std::int64_t last, float* weights) {
+inline void dequantize_quads(const CodePanels& panels, std::int64_t first, std::int64_t last, float* weights) {
   const PackedLayout& layout = *panels.layout;
   const QuadDecoder decoder(layout);
   for (int column = 0; column < panels.count * kPanelRows; column += kLanes) {

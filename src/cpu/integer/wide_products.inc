@@ -64,7 +64,7 @@ inline InputRows widen_rows(const InputRows& rows, Span<DepthRun> runs, std::int
   return {origins, rows.scales, rows.lifts, rows.step, rows.count};
 }
 
-inline void widen_weights(const Panels& panels, std::uint8_t* weights, std::int32_t* terms) {
+inline void widen_weights(const CodePanels& panels, std::uint8_t* weights, std::int32_t* terms) {
   const std::int64_t stride = panels.layout->codes_stride;
   for (int column = 0; column < panels.count * kPanelRows; column += kLanes) {
     const std::uint8_t* const codes = panels.codes + column_place(column, stride);
