@@ -102,12 +102,12 @@ int check_element_indices(const char* op, const Value& x, int given_axis, const 
   return axis;
 }
 
-Value gather_elements(const Value& x, int axis, const Value& indices) {
+Value gather_along(const Value& x, int axis, const Value& indices) {
   const Value source = corner_of(x, with_extent(indices.shape(), axis, x.shape()[axis]));
   return reshaped(gathered(split_at_axis(source, axis), split_at_axis(indices, axis)), indices.shape());
 }
 
-Value scatter_elements(const Value& source, int axis, const Value& indices, const Shape& shape) {
+Value scatter_along(const Value& source, int axis, const Value& indices, const Shape& shape) {
   const Value sums = scattered(split_at_axis(source, axis), split_at_axis(indices, axis), shape[axis]);
   return grown_to(reshaped(sums, with_extent(indices.shape(), axis, shape[axis])), shape);
 }
@@ -222,13 +222,13 @@ Tensor apply_triangle(const Tensor& x, bool upper, std::int64_t diagonal) {
 }  // namespace
 
 void GatherOp::lower(Lowering& call) const {
-  call.give(gather_elements(call.value(0), check_element_indices(call.op, call.value(0), axis, call.value(1)),
-                            call.value(1)));
+  call.give(
+      gather_along(call.value(0), check_element_indices(call.op, call.value(0), axis, call.value(1)), call.value(1)));
 }
 
 void GatherOp::derive(Derivation& step) const {
   const int along = checked_axis(name(), axis, step.shape(0));
-  add_gradient(step, 0, scatter_elements(value_of(step.grad()), along, value_of(step.input(1)), step.shape(0)));
+  add_gradient(step, 0, scatter_along(value_of(step.grad()), along, value_of(step.input(1)), step.shape(0)));
 }
 
 void IndexSelectOp::lower(Lowering& call) const {
@@ -270,7 +270,7 @@ void ScatterAddOp::lower(Lowering& call) const {
   bool fits = source.rank() == indices.rank();
   for (int each = 0; fits && each < x.rank(); ++each) fits = indices.shape()[each] <= source.shape()[each];
   if (!fits) fail(call.op, ": the source ", source.shape(), " does not cover the indices ", indices.shape());
-  const Value sums = scatter_elements(corner_of(source, indices.shape()), along, indices, x.shape());
+  const Value sums = scatter_along(corner_of(source, indices.shape()), along, indices, x.shape());
   MapBuilder map({&x});
   call.give(sole_result(map, map.load(x) + map.load(sums), x.dtype));
 }
@@ -279,8 +279,7 @@ void ScatterAddOp::derive(Derivation& step) const {
   if (step.needs(0)) step.add(0, step.grad());
   if (!step.needs(2)) return;
   const int along = checked_axis(name(), axis, step.shape(0));
-  add_gradient(step, 2,
-               grown_to(gather_elements(value_of(step.grad()), along, value_of(step.input(1))), step.shape(2)));
+  add_gradient(step, 2, grown_to(gather_along(value_of(step.grad()), along, value_of(step.input(1))), step.shape(2)));
 }
 
 void OneHotOp::lower(Lowering& call) const {
