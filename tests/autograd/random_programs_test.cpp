@@ -24,7 +24,7 @@ class RandomProgram {
   // Each round has the same structure and other numbers, so that later ones replay cached plans.
   std::vector<std::uint32_t> run() {
     manual_seed(seed_);
-    for (const Shape& shape : {Shape{2, 4, 3, 6}, Shape{6, 4}, Shape{4, 6}, Shape{4}}) {
+    for (const Shape& shape : {Shape{2, 4, 3, width_}, Shape{width_, 4}, Shape{4, width_}, Shape{4}}) {
       parameters_.push_back(parameter(randn(shape, device_)));
     }
     for (round_ = 0; round_ < 3; ++round_) {
@@ -97,7 +97,7 @@ class RandomProgram {
 
   // Dropping an operand is what lets the graph fuse it away, or write over it.
   void hold(const Tensor& result, const Tensor& operand) {
-    if (result.numel() > 2000) return;
+    if (result.numel() > 300 * width_) return;
     if (below(3) != 0 && held_.size() > 2 && held_.back().is_same(operand)) held_.pop_back();
     if (held_.size() > 6) held_.erase(held_.begin() + static_cast<std::ptrdiff_t>(place_in(held_)));
     held_.push_back(result.rank() == 0 ? unsqueeze(result, 0) : result);
@@ -170,7 +170,10 @@ class RandomProgram {
       case 0: return sum(x, axis);
       case 1: return x - mean(x, axis, true);
       case 2: return x - amax(x, axis, true);
-      case 3: return variance(x, axis, true) + sum(x, axis, true);
+      case 3: {
+        const Tensor spread = sum(abs(x), axis, true);
+        return spread + variance(x, axis_of(x), true);
+      }
       case 4: return x * tanh(mean(x));
       default: return softmax(x, axis);
     }
@@ -199,13 +202,16 @@ class RandomProgram {
       const bool training = below(2) == 0 && y.numel() > 4;
       y = batch_norm(y, parameters_[3].detach(), running_variance_, shaped({4}), {}, training);
     }
-    if (below(3) == 0) y = y + shaped(y.shape());
-    if (below(3) != 0) y = function_of(y);
-    return y.rank() == 4 && y.size(2) > 1 && below(2) == 0 ? max_pool2d(y, 2) : y;
+    if (below(6) == 0) y = transpose(y, 0, -1);
+    if (below(3) == 0) y = shaped(y.shape()) + y;
+    while (below(2) == 0) y = below(2) == 0 ? relu(y) : function_of(y);
+    return y.rank() == 4 && y.size(2) > 1 && y.size(3) > 1 && below(2) == 0 ? max_pool2d(y, 2) : y;
   }
 
   std::uint64_t seed_;
   bool switches_mode_;
+  // Kernels work in blocks, within which writing over an input would go unnoticed.
+  std::int64_t width_ = seed_ % 3 == 0 ? 130 : 6;
   std::uint64_t choices_ = 0;
   std::int64_t round_ = 0;
   Device device_ = test_device();
