@@ -34,6 +34,16 @@ Floats gradient_of(const Tensor& x, Tensor (*function)(const Tensor&)) {
   return tape.gradients(sum(function(x)), {x})[0].to_vector();
 }
 
+TEST_CASE("equal and allclose tell values, shapes, infinities and NaN apart") {
+  CHECK(equal(given({1, kInf}), given({1, kInf})));
+  CHECK_FALSE(equal(given({1, 2}), given({1, 2.001F})));
+  CHECK_FALSE(equal(given({1, 1}), given({1})));
+  CHECK(allclose(given({100, -kInf}), given({101, -kInf}), 0.01));
+  CHECK_FALSE(allclose(given({100}), given({102}), 0.01));
+  CHECK_FALSE(allclose(given({1}), given({kInf})));
+  CHECK_FALSE(allclose(given({kNan}), given({kNan})));
+}
+
 TEST_CASE("softmax of nothing but -infinity is zeros, and of very low scores is even") {
   CHECK(softmax(given({-kInf, -kInf})).to_vector() == Floats{0, 0});
   CHECK(log_softmax(given({-kInf, -kInf})).to_vector() == Floats{-kInf, -kInf});
