@@ -52,6 +52,10 @@ endfunction()
 
 # Time goes into the kernels and the graph, so the rest is compiled unoptimized unless a build type says otherwise.
 set(hot_layers base kernels cpu graph)
+if(NOT CMAKE_BUILD_TYPE)
+  file(GLOB hot_sources ${src}/quant/host/*.cpp)
+  set_source_files_properties(${hot_sources} PROPERTIES COMPILE_OPTIONS -O2)
+endif()
 set(below Threads::Threads)
 set(support "")
 foreach(layer base kernels cpu graph ops autograd io nn quant analysis onnx)

@@ -16,6 +16,7 @@ struct Bytes {
   const std::uint8_t* data = nullptr;
   std::size_t size = 0;
   std::shared_ptr<const void> owner;  // keeps them alive; null when they are the caller's, and must not be kept
+  bool mapped = false;                // a whole file, as map_file() gave it
 
   static Bytes borrowed(const void* first, std::size_t count) {
     return {static_cast<const std::uint8_t*>(first), count, nullptr};

@@ -55,6 +55,10 @@ Bytes contents_of_file(const std::string& path, bool may_map) {
 
 Bytes map_file(const std::string& path) { return contents_of_file(path, true); }
 
+void release_mapped_pages(const Bytes& file) {
+  if (file.mapped) system_file::release_pages(file);
+}
+
 std::string read_file(const std::string& path) { return std::string(contents_of_file(path, false).view()); }
 
 AtomicFile::AtomicFile(std::string path) : path_(std::move(path)) {

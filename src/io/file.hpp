@@ -13,6 +13,8 @@ namespace torshq::detail {
 // Maps the file, read-only, where it is large and the platform can; otherwise reads it, so pipes work too. Replacing or
 // deleting a mapped file is safe. Writing into it is not.
 Bytes map_file(const std::string& path);
+// Stops counting a mapped file's pages as this process's memory. They come back when read. Other bytes are left alone.
+void release_mapped_pages(const Bytes& file);
 // A private copy.
 std::string read_file(const std::string& path);
 

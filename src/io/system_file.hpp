@@ -28,6 +28,7 @@ Handle open_to_read(const std::string& path);
 std::uint64_t size_of(Handle handle);
 // No bytes where it cannot be done. The mapping outlives the handle.
 Bytes map(Handle handle, std::size_t size);
+void release_pages(const Bytes& mapping);
 // The count of bytes moved, which may be fewer than asked for, or -1.
 std::int64_t read_some(Handle handle, void* data, std::size_t size);
 std::int64_t write_some(Handle handle, const void* data, std::size_t size);

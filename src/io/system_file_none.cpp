@@ -9,6 +9,7 @@ std::string last_error() { return "this program was built with TORSHQ_NO_FILES";
 Handle open_to_read(const std::string&) { return kNoHandle; }
 std::uint64_t size_of(Handle) { return 0; }
 Bytes map(Handle, std::size_t) { return {}; }
+void release_pages(const Bytes&) {}
 std::int64_t read_some(Handle, void*, std::size_t) { return -1; }
 std::int64_t write_some(Handle, const void*, std::size_t) { return -1; }
 Handle open_stream_to_write(const std::string&) { return kNoHandle; }

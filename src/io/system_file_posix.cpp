@@ -52,7 +52,13 @@ Bytes map(Handle handle, std::size_t size) {
   void* const first = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor(handle), 0);
   if (first == MAP_FAILED) return {};
   const std::shared_ptr<void> owner(first, [size](void* mapping) { ::munmap(mapping, size); });
-  return {static_cast<const std::uint8_t*>(first), size, owner};
+  return {static_cast<const std::uint8_t*>(first), size, owner, true};
+}
+
+void release_pages([[maybe_unused]] const Bytes& mapping) {
+#if defined(MADV_DONTNEED) && !defined(__EMSCRIPTEN__)  // there a mapping is a copy
+  ::madvise(const_cast<std::uint8_t*>(mapping.data), mapping.size, MADV_DONTNEED);
+#endif
 }
 
 std::int64_t read_some(Handle handle, void* data, std::size_t size) {

@@ -70,8 +70,11 @@ Bytes map(Handle handle, std::size_t size) {
   CloseHandle(mapping);
   if (first == nullptr) return {};
   const std::shared_ptr<void> owner(first, [](void* view) { UnmapViewOfFile(view); });
-  return {static_cast<const std::uint8_t*>(first), size, owner};
+  return {static_cast<const std::uint8_t*>(first), size, owner, true};
 }
+
+// Unlocking pages that are not locked takes them out of the working set.
+void release_pages(const Bytes& mapping) { VirtualUnlock(const_cast<std::uint8_t*>(mapping.data), mapping.size); }
 
 std::int64_t read_some(Handle handle, void* data, std::size_t size) {
   DWORD count = 0;

@@ -326,6 +326,12 @@ std::string running_module_path() {
   return path;
 }
 
+bool owns_descendants_alone(const Module& model) {
+  return std::all_of(model.children_.begin(), model.children_.end(), [](const auto& child) {
+    return child.second.use_count() == 1 && owns_descendants_alone(*child.second);
+  });
+}
+
 std::string dotted(const std::string& path, const std::string& name) {
   return path.empty() || name.empty() ? path + name : path + '.' + name;
 }

@@ -11,11 +11,13 @@
 #include "ops/tensor.hpp"
 
 namespace torshq {
+class Module;
 namespace detail {
 class StateLoader;
+// Whether nothing but their parents keeps the module's descendants alive.
+bool owns_descendants_alone(const Module& model);
 }  // namespace detail
 
-class Module;
 using TensorMap = std::map<std::string, Tensor>;
 using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
 using NamedModules = std::vector<std::pair<std::string, Module*>>;
@@ -96,6 +98,7 @@ class Module : detail::Pinned {
  private:
   friend class ModuleModeScope;
   friend class detail::StateLoader;
+  friend bool detail::owns_descendants_alone(const Module& model);
   void require_new_name(const std::string& name) const;
   NamedTensors named_tensors(NamedTensors Module::*kind) const;
 

@@ -35,6 +35,7 @@ struct LayerSettings {
   float percentile = 99.99F;
 
   bool has_static_input() const { return !precision.activations.is_float() && !precision.dynamic; }
+  InputQuantization input_quantization() const;  // without its grid
   bool corrects_bias() const { return repairs.rounding || repairs.refit; }
   bool changes_weight() const { return corrects_bias() || repairs.smoothing; }
 };
@@ -86,5 +87,12 @@ InputClipping input_clipping(const LayerStatistics& statistics, const IntegerFor
 std::size_t layer_bytes(const Layer& layer, const LayerSettings& settings);
 // QuantizedModel::weight_bytes() under this recipe: the layers, with tied weights once, and every other tensor.
 std::size_t model_bytes(const LayerIndex& index, const Recipe& recipe);
+
+// The first layer whose codes are bound to be this one's; it may be the layer itself.
+std::size_t weight_twin(const LayerIndex& index, const Recipe& recipe, std::size_t layer);
+// Whether inference needs the parameter's float values.
+bool stays_float(const LayerIndex& index, const Recipe& recipe, std::size_t parameter);
+// Throws for a precision that no kernel runs, or a percentile that is none.
+void require_runnable(const Recipe& recipe, const std::string& asker);
 
 }  // namespace torshq::detail

@@ -44,6 +44,14 @@ struct LayerGeometry {
   Shape result_shape(const Shape& x, const Tensor& bias) const;
   // The float layer, with a weight of weight_shape and an optional bias [rows]. Not for embeddings.
   Tensor apply(const Tensor& x, const Tensor& weight, const Tensor& bias) const;
+  // The same through the layer's own op, which may be an embedding.
+  Tensor apply(const Op& op, const Tensor& x, const Tensor& weight, const Tensor& bias) const;
+  // One weight may meet several windows, as when the padding depends on the image.
+  bool has_window_of(const Op& op) const;
+  LayerGeometry with_window_of(const Op& op) const;
+  // A matrix times, or over, one factor for each of the input's channels.
+  Tensor columns_times(const Tensor& matrix, const Tensor& factors) const;
+  Tensor columns_over(const Tensor& matrix, const Tensor& factors) const;
 };
 
 // A linear or matmul layer's input as rows, and the way back for its result.
@@ -61,7 +69,8 @@ class InputRowsView {
  private:
   Value values_;
   int sample_axes_ = 0;
-  Shape order_;  // of the axes of values_; empty when they are x's own
+  Shape order_;                // of the axes of values_; empty when they are x's own
+  std::int64_t channels_ = 0;  // of one matrix
 };
 
 }  // namespace torshq::detail

@@ -55,6 +55,8 @@ struct IntegerForm {
   Tensor bias_offset = {};                       // optional, [rows]: added to the bias
 
   std::shared_ptr<const IntegerForm> to(Device device) const;
+  // With weights that are there already.
+  std::shared_ptr<const IntegerForm> to(Device device, std::shared_ptr<const PackedWeights> moved) const;
 };
 
 // What a capture of a quantized model holds for each layer with integer weights. It quantizes x as layer->input says,
@@ -75,8 +77,11 @@ struct IntegerLayerOp final : OpOf<IntegerLayerOp> {
 // `weight` is the op's own: only a form without integer weights needs it, and an embedding takes its dtype from it.
 Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const Tensor& x, const Tensor& bias = {},
                  const Tensor& weight = {});
-inline Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const LayerCall& call) {
-  return run_layer(layer, call.x, call.bias, call.weight);
-}
+Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const LayerCall& call);
+
+// The steps of run_layer() that training shares. Either of the last two arguments may be undefined.
+Tensor input_times_factors(const LayerGeometry& geometry, const Tensor& x, const Tensor& factors);
+Tensor bias_plus_offset(const Tensor& bias, const Tensor& offset);
+Tensor rounded_input(const LayerGeometry& geometry, const InputQuantization& input, const Tensor& x);
 
 }  // namespace torshq::detail

@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "graph/memory.hpp"
 #include "graph/modes.hpp"
 #include "nn/module.hpp"
 #include "ops/capture.hpp"
@@ -97,6 +98,13 @@ class LayerIndex {
   std::unordered_map<const Handle*, std::size_t> parameter_numbers_;
   std::unordered_map<const Module*, std::string> paths_;
 };
+
+// Computed, outside any pool, and fit to be assigned. An undefined tensor stays so.
+inline Tensor lasting(const Tensor& tensor) { return tensor.defined() ? make_state(tensor, Role::buffer) : tensor; }
+inline std::size_t stored_bytes(const Tensor& tensor) {
+  return static_cast<std::size_t>(tensor.numel()) * dtype_size(tensor.dtype());
+}
+std::string quoted_list(const std::vector<std::string>& names);
 
 // While it lives, `replace` is called for each layer op of this thread, in a forward or in a capture's replay. It gives
 // the op's result, or an undefined tensor to let the op run. It must outlive the scope.

@@ -4,9 +4,12 @@
 
 #include "ops/map_builder.hpp"
 #include "ops/op.hpp"
-#include "quant/scheme.hpp"
+#include "quant/observer.hpp"
 
 namespace torshq::detail {
+
+// Within these a scale and its inverse are both normal numbers.
+inline constexpr float kSmallestScale = 0x1p-126F, kLargestScale = 0x1p126F;
 
 // The codes of a scheme, as kernels see them.
 struct CodeRange {
@@ -28,6 +31,9 @@ struct Grid {
 struct GridExpr {
   Expr scale, zero;
 };
+inline GridExpr load_grid(MapBuilder& map, const Grid& grid) {
+  return {map.load(value_of(grid.scale)), map.load(value_of(grid.zero))};
+}
 // The one definition of the scale and zero point for a range with lo <= 0 <= hi.
 GridExpr grid_for(Expr lo, Expr hi, const CodeRange& codes);
 Grid grid_for(const Tensor& lo, const Tensor& hi, const CodeRange& codes);
@@ -37,6 +43,47 @@ Expr usable_scale(Expr scale);
 Expr finite_or_zero(Expr value);
 // The grid of each slice of x along the axes that are not in `axes`.
 Grid dynamic_grid(const Value& x, AxisMask axes, const CodeRange& codes);
+
+// x as it comes back from its code.
+Expr fake_quantized(Expr x, const GridExpr& grid, const CodeRange& codes);
+
+struct Bounds {
+  Value lo, hi;
+};
+// The least and the greatest of 0 and the finite values along `axes`, which remain with extent 1.
+Bounds bounds_along(const Value& x, AxisMask axes);
+constexpr AxisMask first_axes(int count) { return (1U << static_cast<unsigned>(count)) - 1; }
+inline Tensor as_tensor(Value value) { return TensorAccess::make(std::move(value)); }
+inline Grid grid_for(const Bounds& bounds, const CodeRange& codes) {
+  return grid_for(as_tensor(bounds.lo), as_tensor(bounds.hi), codes);
+}
+inline Expr load_f32(MapBuilder& map, const Value& value) { return cast(map.load(value), DType::f32); }
+// A fold keeps its axes, but a map over a single element may have none.
+inline Expr load_folded(MapBuilder& map, const Value& folded) {
+  return map.load(map.shape().empty() ? folded.viewed({}) : folded);
+}
+inline Expr load_f32(MapBuilder& map, const Tensor& tensor) { return load_f32(map, value_of(tensor)); }
+
+// A grid as host data, with codes that are centered on 0 unless affine.
+QParams qparams_of(const Grid& grid, const CodeRange& codes, const Shape& block);
+
+// Inputs: x, and optionally the earlier lo and hi. Results: lo, hi, scale, zero point; with no axes if all are folded.
+struct TrackRangeOp final : OpOf<TrackRangeOp> {
+  CodeRange codes;
+  AxisMask axes = 0;
+  float momentum = 0;  // 0: the range only widens
+
+  const char* name() const override { return "observe"; }
+  Form form() const override { return Form::composite; }
+  void lower(Lowering& call) const override;
+  bool differentiable() const override { return false; }
+};
+struct TrackedRange {
+  Tensor lo, hi;
+  Grid grid;
+};
+TrackedRange track_range(const Tensor& x, const Tensor& lo, const Tensor& hi, AxisMask axes, const CodeRange& codes,
+                         float momentum);
 
 // Inputs: x, scale, zero point. The result is u8, or i8 if codes.lo is negative.
 struct QuantizeOp final : OpOf<QuantizeOp> {
@@ -62,7 +109,7 @@ struct FakeQuantizeOp final : OpOf<FakeQuantizeOp> {
     learned,  // as masked, and to the scale
   };
   CodeRange codes;
-  Gradient gradient = Gradient::masked;
+  Gradient gradient = Gradient::masked;  // the scale's is divided by sqrt(n * qmax), for n values to a scale
 
   const char* name() const override { return "fake_quantize"; }
   void lower(Lowering& call) const override;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/span.hpp"
 #include "nn/dataset.hpp"
 #include "nn/module.hpp"
 #include "quant/observer.hpp"
@@ -13,6 +14,7 @@
 
 namespace torshq {
 namespace detail {
+struct Bytes;
 struct QuantizedState;
 }  // namespace detail
 
@@ -67,6 +69,8 @@ class QuantizedModel : public Module {
   void load(const std::string& path);
   void load(const void* bytes, std::size_t size);
 
+  Device device() const override;
+
  protected:
   Tensors forward_many(const Tensors& inputs) override;
   void before_mode_change(bool training) override;
@@ -75,7 +79,10 @@ class QuantizedModel : public Module {
   void load_own_state(const std::string& prefix, detail::StateLoader& loader) override;
 
  private:
-  void register_steps();
+  void register_tensors();
+  void plan_load(const std::string& manifest, const std::string& prefix, detail::StateLoader& loader,
+                 detail::FunctionRef<void()> consumed);
+  void load_bytes(const detail::Bytes& bytes, const std::string& name);
 
   std::unique_ptr<detail::QuantizedState> state_;
 };

@@ -1,0 +1,240 @@
+#include "quant/calibration.hpp"
+
+#include <algorithm>
+
+#include "ops/lowering.hpp"
+#include "quant/host/bit_packing.hpp"
+#include "quant/layer_state.hpp"
+#include "quant/range_statistics.hpp"
+#include "quant/repairs.hpp"
+#include "quant/weight_quantizer.hpp"
+
+namespace torshq::detail {
+namespace {
+
+LayerStatistics empty_statistics(const StatisticsWanted& wanted) {
+  LayerStatistics statistics;
+  if (wanted.range || wanted.histogram) {
+    statistics.input =
+        std::make_shared<RangeStatistics>(RangeStatistics::Options{wanted.histogram ? Distribution::kFineBins : 0});
+  }
+  if (wanted.channel_ranges || wanted.channel_histograms) {
+    statistics.channels = std::make_shared<RangeStatistics>(
+        RangeStatistics::Options{wanted.channel_histograms ? RangeStatistics::kChannelBins : 0, true});
+  }
+  if (wanted.moments) statistics.moments = std::make_shared<InputMoments>();
+  return statistics;
+}
+
+void observe_layer_input(LayerStatistics& statistics, const LayerGeometry& geometry, const Tensor& x,
+                         std::size_t batches) {
+  const Value& value = value_of(x);
+  require_floating(layer_kind_name(geometry.kind), "x", value);
+  geometry.result_shape(value.shape(), {});
+  if (statistics.input != nullptr) statistics.input->observe(value, first_axes(value.rank()));
+  if (statistics.channels != nullptr && geometry.kind == LayerKind::convolution) {
+    statistics.channels->observe(value, 0b1101U);
+  } else if (statistics.channels != nullptr) {
+    const InputRowsView rows(geometry, value);
+    statistics.channels->observe(rows.values(), first_axes(rows.sample_axes()));
+  }
+  if (statistics.moments != nullptr) statistics.moments->add(geometry, x, batches);
+}
+
+std::size_t weight_code_bytes(const Layer& layer, const LayerSettings& settings) {
+  const Scheme& scheme = settings.precision.weights;
+  const std::int64_t scales = WeightQuantizer(layer.geometry, settings).blocks().count();
+  return static_cast<std::size_t>(packed_code_bytes(layer.view.numel(), scheme.bits()) +
+                                  scales * (scheme.codes() == Scheme::Codes::affine ? 5 : 4));
+}
+
+std::size_t bytes_beside_weights(const Layer& layer, const LayerSettings& settings) {
+  return static_cast<std::size_t>((settings.has_static_input() ? 5 : 0) +
+                                  (settings.repairs.smoothing ? 4 * layer.geometry.input_channels() : 0) +
+                                  (settings.corrects_bias() ? 4 * layer.geometry.rows() : 0));
+}
+
+// Two layers with the same one have the same matrix.
+Layout matrix_view_of(const Layer& layer) {
+  const bool transposed = layer.geometry.kind == LayerKind::matmul && layer.view.rank() == 2;
+  return transposed ? layer.view.permuted({1, 0}) : layer.view;
+}
+
+void require_runnable_input(const Precision& precision, const std::string& whose) {
+  const Scheme& input = precision.activations;
+  if (input.granularity() == Scheme::Granularity::tensor && !has_sign_codes(input)) return;
+  fail(whose, ": activations cannot be ", input.name(),
+       ", since an integer product takes one scale for its input and needs a code for 0; they can be float32, "
+       "per_tensor_affine, or per_tensor_symmetric from 2 bits, and `dynamic` gives each row its own scale");
+}
+
+}  // namespace
+
+void require_runnable(const Recipe& recipe, const std::string& asker) {
+  require_runnable_input(recipe.others, asker);
+  for (const auto& [name, precision] : recipe.layers)
+    require_runnable_input(precision, text(asker, ": layer \"", name, "\""));
+  require_percentile(asker.c_str(), recipe.percentile);
+}
+
+InputQuantization LayerSettings::input_quantization() const {
+  if (precision.activations.is_float()) return {};
+  return {precision.dynamic ? InputQuantization::Mode::dynamic : InputQuantization::Mode::fixed,
+          CodeRange::of_input(precision.activations)};
+}
+
+LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
+  LayerSettings settings{recipe.precision_of(layer.name), recipe.repairs_of(layer.name), recipe.weight_range,
+                         recipe.activation_range, recipe.percentile};
+  Precision& precision = settings.precision;
+  const bool embedding = layer.geometry.kind == LayerKind::embedding;
+  if (embedding) precision.activations = Scheme::float32();
+  if (embedding || precision.weights.is_float()) settings.repairs = {};
+  require_runnable_input(precision, "layer \"" + layer.name + "\"");
+  require_percentile("Recipe", recipe.percentile);
+  precision.dynamic = precision.dynamic && !precision.activations.is_float();
+  precision.pair_safe =
+      precision.pair_safe && precision.weights.bits() == 8 && precision.weights.codes() == Scheme::Codes::symmetric;
+  return settings;
+}
+
+StatisticsWanted StatisticsWanted::by(const LayerSettings& settings) {
+  const bool histogram = settings.has_static_input() && RangeMethod{settings.activation_range}.needs_histogram();
+  const bool smoothing = settings.repairs.smoothing;
+  return {settings.has_static_input() && !smoothing, histogram && !smoothing, smoothing, histogram && smoothing,
+          settings.corrects_bias()};
+}
+
+StatisticsWanted& StatisticsWanted::operator|=(const StatisticsWanted& other) {
+  return *this = {range || other.range, histogram || other.histogram, channel_ranges || other.channel_ranges,
+                  channel_histograms || other.channel_histograms, moments || other.moments};
+}
+
+std::vector<LayerStatistics> gather_statistics(Module& model, LayerIndex& index, const Dataset& data,
+                                               FunctionRef<StatisticsWanted(const Layer&)> wanted) {
+  if (data.empty()) fail("calibrate: the dataset has no batches");
+  std::vector<LayerStatistics> statistics;
+  const auto cover_index = [&] {
+    while (statistics.size() < index.size()) {
+      const Layer& layer = index[statistics.size()];
+      statistics.push_back(layer.geometry.kind == LayerKind::embedding ? LayerStatistics()
+                                                                       : empty_statistics(wanted(layer)));
+    }
+  };
+  const auto observe = [&](const LayerCall& call) {
+    cover_index();
+    const LayerGeometry& geometry = index[call.layer].geometry;
+    if (geometry.kind != LayerKind::embedding) {
+      observe_layer_input(statistics[call.layer], geometry.with_window_of(call.op), call.x, data.size());
+    }
+    return Tensor();
+  };
+
+  const AsideScope aside;
+  const TrainingOverride in_eval(false);
+  const Device device = model.device();
+  for (const Batch& batch : data) {
+    const Batch inputs = Batch{batch.inputs, {}}.to(device);
+    {
+      const LayerScope scope(index, observe);
+      model.call(inputs.inputs);
+    }
+    drain();
+  }
+  cover_index();
+  return statistics;
+}
+
+std::shared_ptr<const IntegerForm> quantize_layer(const Layer& layer, const LayerStatistics& statistics,
+                                                  const LayerSettings& settings) {
+  if (settings.precision.is_float()) return nullptr;
+  LayerState state;
+  LayerQuantizer quantizer(layer, settings, state);
+  quantizer.fit(statistics);
+  return quantizer.form();
+}
+
+Tensor dequantized_weight(const IntegerForm& form) {
+  if (form.weights == nullptr) fail("dequantized_weight: the layer's weights are float");
+  const AsideScope aside;
+  const Tensor values = form.weights->values();
+  return snapshot(lasting(form.geometry.from_matrix(
+      form.input_factors.defined() ? form.geometry.columns_times(values, form.input_factors) : values)));
+}
+
+InputHistogram input_histogram(const LayerStatistics& statistics, std::size_t most_bins) {
+  if (statistics.input == nullptr || statistics.input->batches() == 0) return {};
+  const Distribution values = statistics.input->read().distribution(0);
+  if (values.bins.empty()) return {};
+  const std::int32_t first = values.bins.front().index;
+  const auto span = static_cast<std::size_t>(values.bins.back().index - first);
+  const std::size_t merged = span / std::max<std::size_t>(most_bins, 1) + 1;
+  InputHistogram histogram{first * values.width, values.width * static_cast<double>(merged),
+                           std::vector<std::int64_t>(span / merged + 1)};
+  for (const Distribution::Bin& bin : values.bins) {
+    histogram.counts[static_cast<std::size_t>(bin.index - first) / merged] += static_cast<std::int64_t>(bin.count);
+  }
+  return histogram;
+}
+
+InputClipping input_clipping(const LayerStatistics& statistics, const IntegerForm& form) {
+  const bool smoothed = form.input_factors.defined();
+  const RangeStatistics* seen = smoothed ? statistics.channels.get() : statistics.input.get();
+  if (form.input.mode != InputQuantization::Mode::fixed || seen == nullptr || seen->count() == 0) return {};
+  const Distribution values =
+      smoothed ? seen->read().distribution(form.input_factors.to_vector()) : seen->read().distribution(0);
+  const auto scale = form.input.grid.scale.item<double>();
+  const auto zero = form.input.grid.zero.item<double>();
+  const double lo = (form.input.codes.lo - zero) * scale;
+  const double hi = (form.input.codes.hi - zero) * scale;
+  return {lo, hi, values.count_outside(lo - scale * 0.501, hi + scale * 0.501) / values.total()};
+}
+
+std::size_t layer_bytes(const Layer& layer, const LayerSettings& settings) {
+  const std::size_t as_float = static_cast<std::size_t>(layer.view.numel()) * dtype_size(layer.source.dtype());
+  return bytes_beside_weights(layer, settings) +
+         (settings.precision.weights.is_float() ? as_float : weight_code_bytes(layer, settings));
+}
+
+std::size_t weight_twin(const LayerIndex& index, const Recipe& recipe, std::size_t layer) {
+  const Layer& ours = index[layer];
+  const LayerSettings settings = LayerSettings::of(recipe, ours);
+  if (settings.precision.weights.is_float() || settings.changes_weight()) return layer;
+  for (const std::size_t other : index.parameters()[ours.parameter].layers) {
+    const Layer& theirs = index[other];
+    const LayerSettings their = LayerSettings::of(recipe, theirs);
+    const bool same_kernel_matrix = theirs.geometry.kind == ours.geometry.kind
+                                        ? theirs.geometry.groups() == ours.geometry.groups()
+                                        : ours.view.rank() == 2;
+    if (same_kernel_matrix && matrix_view_of(theirs) == matrix_view_of(ours) && !their.changes_weight() &&
+        their.precision.weights == settings.precision.weights &&
+        their.precision.pair_safe == settings.precision.pair_safe) {
+      return other;
+    }
+  }
+  return layer;
+}
+
+bool stays_float(const LayerIndex& index, const Recipe& recipe, std::size_t parameter) {
+  const LayerIndex::Parameter& entry = index.parameters()[parameter];
+  return entry.other_use || entry.layers.empty() ||
+         std::any_of(entry.layers.begin(), entry.layers.end(),
+                     [&](std::size_t layer) { return recipe.precision_of(index[layer].name).weights.is_float(); });
+}
+
+std::size_t model_bytes(const LayerIndex& index, const Recipe& recipe) {
+  std::size_t bytes = index.buffer_bytes();
+  for (std::size_t parameter = 0; parameter < index.parameters().size(); ++parameter) {
+    if (stays_float(index, recipe, parameter)) bytes += stored_bytes(index.parameters()[parameter].tensor);
+  }
+  for (std::size_t layer = 0; layer < index.size(); ++layer) {
+    const LayerSettings settings = LayerSettings::of(recipe, index[layer]);
+    bytes += bytes_beside_weights(index[layer], settings);
+    if (!settings.precision.weights.is_float() && weight_twin(index, recipe, layer) == layer) {
+      bytes += weight_code_bytes(index[layer], settings);
+    }
+  }
+  return bytes;
+}
+
+}  // namespace torshq::detail

@@ -1,0 +1,88 @@
+// What a layer keeps until it is converted, and the three things done with it: fitting, training, and the integer form.
+#pragma once
+#include <memory>
+
+#include "quant/calibration.hpp"
+
+namespace torshq::detail {
+
+// Tells whether a tensor has been assigned since, without keeping its old value alive.
+class ValueStamp {
+ public:
+  ValueStamp() = default;
+  explicit ValueStamp(const Tensor& tensor);
+  bool matches(const Tensor& tensor) const;
+
+ private:
+  std::weak_ptr<Buffer> buffer_;
+  Layout layout_;
+};
+
+// All tensors live on the layer's device, and training assigns them there.
+struct QuantizerState {
+  Grid grid;      // undefined until there is one, and for weights whose scales are simply taken from them
+  Tensor lo, hi;  // while training tracks the range
+  Tensor step;    // a parameter, 0 at first: the scale's learned change
+
+  bool has_grid() const { return grid.scale.defined(); }
+  void set_grid(const Grid& value);
+  Grid current_grid() const;  // differentiable in the step
+};
+
+// Tied layers with the same settings share one.
+struct WeightState {
+  QuantizerState quantizer;
+  Tensor offset;  // [rows, depth]: what the repairs added to the weights
+
+  std::shared_ptr<const PackedWeights> packed;  // a cache
+  ValueStamp packed_from, packed_step;
+};
+
+struct LayerState {
+  std::shared_ptr<WeightState> weight;  // null for float weights
+  QuantizerState input;
+  Tensor input_factors, bias_offset;
+  // What training without calibrate() has seen, for a range method that only the host can apply.
+  std::shared_ptr<RangeStatistics> pending;
+
+  std::shared_ptr<const IntegerForm> form;  // a cache
+  ValueStamp form_step;
+};
+
+// Whether the statistics have all that these settings need.
+bool has_seen_data(const LayerStatistics& statistics, const LayerSettings& settings);
+
+class LayerQuantizer {
+ public:
+  LayerQuantizer(const Layer& layer, const LayerSettings& settings, LayerState& state, bool frozen = false)
+      : layer_(layer), settings_(settings), state_(state), frozen_(frozen) {}
+
+  // Sets the ranges and applies the repairs. A weight state that is there already is kept.
+  void fit(const LayerStatistics& statistics);
+  // The part of fit() that needs no data.
+  void start_weights();
+  // Fixes the grids at their present values, before they are frozen or learned.
+  void hold_weight_grid();
+  void settle_input_range();
+
+  Tensor train(const LayerCall& call);
+  const std::shared_ptr<const IntegerForm>& form();
+
+ private:
+  void fit_input(const LayerStatistics& statistics, const std::vector<float>& factors);
+  void repair_weights(InputMoments& moments);
+  bool weight_grid_is_held() const;
+  bool weight_range_is_tracked() const;
+  Tensor finite_matrix() const;
+  Tensor repaired(const Tensor& matrix) const;
+  Tensor trained_input(const Tensor& x);
+  Tensor trained_weight(const Tensor& weight);
+  void pack_weights();
+
+  const Layer& layer_;
+  const LayerSettings& settings_;
+  LayerState& state_;
+  bool frozen_;
+};
+
+}  // namespace torshq::detail

@@ -1,0 +1,357 @@
+#include "quant/quantized_model.hpp"
+
+#include <algorithm>
+#include <optional>
+#include <unordered_map>
+
+#include "graph/lock.hpp"
+#include "io/file.hpp"
+#include "io/safetensors.hpp"
+#include "io/tensor_files.hpp"
+#include "ops/creation.hpp"
+#include "quant/model_file.hpp"
+
+namespace torshq {
+namespace detail {
+
+// The model's own stand-ins for the wrapped model's parameters and buffers.
+class OwnTensors {
+ public:
+  struct Entry {
+    std::string name;  // a tied tensor has an entry for each name
+    Tensor wrapped, own;
+  };
+
+  explicit OwnTensors(Module& model) {
+    for (const auto& [path, module] : model.named_modules()) {
+      for (const auto& [name, tensor] : module->own_parameters()) add(dotted(path, name), tensor, Role::parameter);
+      for (const auto& [name, tensor] : module->own_buffers()) add(dotted(path, name), tensor, Role::buffer);
+    }
+  }
+
+  std::vector<Entry> entries;
+  std::unordered_map<const Handle*, Tensor> table;
+
+ private:
+  void add(std::string name, const Tensor& wrapped, Role role) {
+    Tensor& own = table[TensorAccess::identity(wrapped)];
+    if (!own.defined()) {
+      own = make_state(wrapped, role);
+      handle_of(own).requires_grad = handle_of(wrapped).requires_grad;
+    }
+    entries.push_back({std::move(name), wrapped, own});
+  }
+};
+
+// While it lives, the wrapped model uses the stand-ins.
+class SubstitutionScope : Pinned {
+ public:
+  explicit SubstitutionScope(const OwnTensors& tensors)
+      : substitutes_{tensors.table, op_hooks().substitutes}, installed_(op_hooks().substitutes, &substitutes_) {
+    if (substitutes_.outer != nullptr) fail("QuantizedModel: it cannot be a part of the model that another one wraps");
+  }
+
+ private:
+  Substitutes substitutes_;
+  Override<const Substitutes*> installed_;
+};
+
+struct QuantizedState {
+  QuantizedState(std::shared_ptr<Module> wrapped, const Recipe& recipe)
+      : model(std::move(wrapped)), tensors(*model), layers(recipe, fresh_index()), device(model->device()) {}
+
+  LayerIndex fresh_index() const {
+    const SubstitutionScope own(tensors);
+    return LayerIndex(*model);
+  }
+
+  void require_unconverted(const char* method) const {
+    if (layers.converted) fail(method, ": the model is converted, so it has no float weights and stays in eval()");
+  }
+
+  std::shared_ptr<Module> model;
+  OwnTensors tensors;
+  QuantizedLayers layers;
+  Device device;
+  // Until it is converted, even eval() discovers layers and fills caches.
+  GraphMutex mutex;
+};
+
+namespace {
+
+// The parameters whose float values a converted model does without.
+std::unordered_map<const Handle*, Tensor> dropped_parameters(const QuantizedLayers& layers) {
+  std::unordered_map<const Handle*, Tensor> dropped;
+  for (std::size_t parameter = 0; layers.converted && parameter < layers.index.parameters().size(); ++parameter) {
+    const Tensor& own = layers.index.parameters()[parameter].tensor;
+    if (!stays_float(layers.index, layers.recipe, parameter)) dropped[TensorAccess::identity(own)] = own;
+  }
+  return dropped;
+}
+
+void drop_values(Tensor parameter, Device device) {
+  parameter.clear_grad();
+  rebind(parameter, as_tensor(placeholder(parameter.shape(), parameter.dtype(), device_state(device))));
+}
+
+void release_float_weights(QuantizedState& state) {
+  const auto dropped = dropped_parameters(state.layers);
+  const bool sole_owner = state.model.use_count() == 1 && owns_descendants_alone(*state.model);
+  for (OwnTensors::Entry& entry : state.tensors.entries) {
+    if (state.layers.converted && entry.own.is_parameter()) entry.own.clear_grad();
+    if (dropped.count(TensorAccess::identity(entry.own)) == 0) continue;
+    drop_values(entry.own, state.device);
+    if (sole_owner) drop_values(entry.wrapped, entry.wrapped.device());
+  }
+}
+
+// An optimizer may hold the old steps, so they take the new values and stay.
+void keep_step_identities(QuantizedLayers& old_layers, QuantizedLayers& loaded) {
+  const auto keep = [](const QuantizerState& from, QuantizerState& to) {
+    if (!from.step.defined() || !to.step.defined() || from.step.shape() != to.step.shape()) return;
+    rebind(from.step, to.step);
+    to.step = from.step;
+  };
+  for (std::size_t layer = 0; layer < loaded.index.size(); ++layer) {
+    const std::size_t earlier = old_layers.index.find(loaded.index[layer].name);
+    if (earlier == LayerIndex::kNone) continue;
+    const LayerState& from = old_layers.slot(earlier).state;
+    LayerState& to = loaded.slot(layer).state;
+    keep(from.input, to.input);
+    if (from.weight != nullptr && to.weight != nullptr && old_layers.slot(earlier).twin == earlier) {
+      keep(from.weight->quantizer, to.weight->quantizer);
+    }
+  }
+}
+
+// Each under its first name alone, unless `every_name`.
+void add_float_tensors(const QuantizedState& state, const std::string& prefix, bool every_name, TensorMap& tensors) {
+  auto left_out = dropped_parameters(state.layers);
+  for (const OwnTensors::Entry& entry : state.tensors.entries) {
+    if (left_out.count(TensorAccess::identity(entry.own)) != 0) continue;
+    tensors[prefix + entry.name] = snapshot(entry.own);
+    if (!every_name) left_out[TensorAccess::identity(entry.own)] = entry.own;
+  }
+}
+
+std::shared_ptr<Module> checked_wrapped_model(std::shared_ptr<Module> model, const Recipe& recipe) {
+  if (model == nullptr) fail("QuantizedModel: the model is null");
+  require_runnable(recipe, "Recipe");
+  return model;
+}
+
+}  // namespace
+}  // namespace detail
+
+std::vector<std::string> layer_names(Module& model, const Tensors& example_inputs) {
+  detail::LayerIndex index(model);
+  index.discover(model, example_inputs);
+  return index.names();
+}
+
+QuantizedModel::QuantizedModel(std::shared_ptr<Module> model, const Recipe& recipe)
+    : state_(
+          std::make_unique<detail::QuantizedState>(detail::checked_wrapped_model(std::move(model), recipe), recipe)) {
+  register_tensors();
+}
+
+QuantizedModel::~QuantizedModel() = default;
+
+void QuantizedModel::register_tensors() {
+  while (!own_parameters().empty()) remove_tensor(std::string(own_parameters().back().first));
+  while (!own_buffers().empty()) remove_tensor(std::string(own_buffers().back().first));
+  const auto dropped = detail::dropped_parameters(state_->layers);
+  for (const detail::OwnTensors::Entry& entry : state_->tensors.entries) {
+    if (!entry.own.is_parameter()) {
+      add_buffer(entry.name, entry.own);
+    } else if (dropped.count(detail::TensorAccess::identity(entry.own)) == 0) {
+      add_parameter(entry.name, entry.own);
+    }
+  }
+  for (const auto& [name, step] : state_->layers.steps()) add_parameter(name, step);
+}
+
+Tensors QuantizedModel::forward_many(const Tensors& inputs) {
+  using detail::TrainingOverride;
+  detail::QuantizedLayers& layers = state_->layers;
+  const bool training = !layers.converted && is_training();
+  const TrainingOverride* outer = TrainingOverride::current();
+  const bool frozen = layers.batch_norm_frozen || (outer != nullptr && outer->freezes_statistics());
+  const detail::DeferScope defer;
+  Tensors outputs;
+  {
+    const detail::SubstitutionScope own(state_->tensors);
+    std::optional<detail::GraphLock> lock;
+    if (!layers.converted) lock.emplace(state_->mutex);
+    const TrainingOverride mode(
+        training, frozen ? TrainingOverride::Statistics::frozen : TrainingOverride::Statistics::follow_mode);
+    const auto replace = [&](const detail::LayerCall& call) { return layers.run(call, training); };
+    const detail::LayerScope scope(
+        layers.index, replace,
+        layers.converted ? detail::LayerScope::Discovery::off : detail::LayerScope::Discovery::on);
+    outputs = state_->model->call(inputs);
+    if (!layers.converted) layers.check_names();
+  }
+  defer.finish();
+  return outputs;
+}
+
+void QuantizedModel::calibrate(const Dataset& data) {
+  state_->require_unconverted("calibrate");
+  const detail::SubstitutionScope own(state_->tensors);
+  const Tensors changeable = parameters();
+  Tensors before;
+  for (const Tensor& parameter : changeable) before.push_back(detail::snapshot(parameter));
+  const detail::AtExit undo([&] {
+    for (std::size_t index = 0; index < before.size(); ++index)
+      detail::handle_of(changeable[index]).value = detail::value_of(before[index]);
+  });
+  detail::QuantizedLayers calibrated = state_->layers;
+  calibrated.calibrate(*state_->model, data);
+  state_->layers = std::move(calibrated);
+  before.clear();
+}
+
+bool QuantizedModel::is_calibrated() const {
+  const detail::GraphLock lock(state_->mutex);
+  detail::QuantizedLayers& layers = state_->layers;
+  for (std::size_t layer = 0; layer < layers.index.size(); ++layer) {
+    if (!layers.is_ready(layer)) return false;
+  }
+  return layers.index.size() > 0 || layers.index.unseen().empty();
+}
+
+void QuantizedModel::learn_steps(bool weights, bool activations) {
+  state_->require_unconverted("learn_steps");
+  const detail::AtExit registered([&] { register_tensors(); });
+  state_->layers.learn_steps(weights, activations);
+}
+
+void QuantizedModel::freeze_ranges(bool frozen) {
+  state_->require_unconverted("freeze_ranges");
+  state_->layers.freeze_ranges(frozen);
+}
+
+void QuantizedModel::freeze_batch_norm(bool frozen) {
+  state_->require_unconverted("freeze_batch_norm");
+  state_->layers.batch_norm_frozen = frozen;
+}
+
+bool QuantizedModel::ranges_frozen() const { return state_->layers.ranges_frozen; }
+bool QuantizedModel::batch_norm_frozen() const { return state_->layers.batch_norm_frozen; }
+bool QuantizedModel::is_converted() const { return state_->layers.converted; }
+Recipe QuantizedModel::recipe() const { return state_->layers.recipe; }
+Device QuantizedModel::device() const { return state_->device; }
+
+void QuantizedModel::convert() {
+  if (is_converted()) return;
+  state_->layers.convert();
+  eval();
+  detail::release_float_weights(*state_);
+  register_tensors();
+}
+
+std::vector<QuantizedLayerInfo> QuantizedModel::layers() const {
+  const detail::GraphLock lock(state_->mutex);
+  std::vector<QuantizedLayerInfo> all;
+  for (std::size_t layer = 0; layer < state_->layers.index.size(); ++layer) all.push_back(state_->layers.info(layer));
+  return all;
+}
+
+std::size_t QuantizedModel::weight_bytes() const {
+  const detail::GraphLock lock(state_->mutex);
+  return detail::model_bytes(state_->layers.index, state_->layers.recipe);
+}
+
+std::string QuantizedModel::summary() const {
+  const detail::GraphLock lock(state_->mutex);
+  return state_->layers.summary();
+}
+
+void QuantizedModel::before_mode_change(bool training) {
+  if (training) state_->require_unconverted("train");
+}
+
+void QuantizedModel::after_move(Device device) {
+  state_->layers.move_to(device);
+  state_->device = device;
+  for (const auto& entry : detail::dropped_parameters(state_->layers)) detail::drop_values(entry.second, device);
+}
+
+void QuantizedModel::save(const std::string& path) const {
+  const detail::GraphLock lock(state_->mutex);
+  detail::TensorFile file;
+  detail::add_float_tensors(*state_, "", false, file.tensors);
+  file.metadata[detail::kManifestKey] = detail::save_layers(state_->layers, "", file.tensors);
+  detail::save_safetensors(path, file);
+}
+
+// A state has no metadata, so the manifest goes as a tensor of bytes.
+void QuantizedModel::save_own_state(const std::string& prefix, TensorMap& state) const {
+  const detail::GraphLock lock(state_->mutex);
+  detail::add_float_tensors(*state_, prefix, true, state);
+  const std::string manifest = detail::save_layers(state_->layers, prefix, state);
+  state[prefix + detail::kManifestKey] =
+      from_memory(manifest.data(), {static_cast<std::int64_t>(manifest.size())}, DType::u8);
+}
+
+void QuantizedModel::plan_load(const std::string& manifest, const std::string& prefix, detail::StateLoader& loader,
+                               detail::FunctionRef<void()> consumed) {
+  const auto loaded = std::make_shared<detail::QuantizedLayers>(
+      detail::load_layers(manifest, state_->fresh_index(), device(), prefix, loader, consumed));
+  const auto dropped = detail::dropped_parameters(*loaded);
+  for (const detail::OwnTensors::Entry& entry : state_->tensors.entries) {
+    if (dropped.count(detail::TensorAccess::identity(entry.own)) == 0) loader.expect(prefix + entry.name, entry.own);
+  }
+  loader.on_commit([this, loaded] {
+    detail::keep_step_identities(state_->layers, *loaded);
+    state_->layers = std::move(*loaded);
+    if (is_converted()) eval();
+    detail::release_float_weights(*state_);
+    register_tensors();
+  });
+}
+
+void QuantizedModel::load_own_state(const std::string& prefix, detail::StateLoader& loader) {
+  const Tensor manifest = loader.take(prefix + detail::kManifestKey);
+  if (!manifest.defined()) {  // the float model's state
+    state_->require_unconverted("load_state");
+    for (const detail::OwnTensors::Entry& entry : state_->tensors.entries)
+      loader.expect(prefix + entry.name, entry.own);
+    return;
+  }
+  const detail::ErrorSubject subject("load_state");
+  const std::vector<std::uint8_t> bytes = manifest.to_vector<std::uint8_t>();
+  plan_load({bytes.begin(), bytes.end()}, prefix, loader, [] {});
+}
+
+void QuantizedModel::load_bytes(const detail::Bytes& bytes, const std::string& name) {
+  TensorMap tensors;
+  detail::StateLoader loader(tensors);
+  {
+    const detail::ErrorSubject subject(name);
+    if (!detail::is_safetensors(bytes)) detail::refuse_lookalikes(bytes);
+    const detail::ArrayFile file = detail::read_safetensors(bytes);
+    const auto manifest = file.metadata.find(detail::kManifestKey);
+    if (manifest == file.metadata.end()) {
+      detail::fail_on_input(
+          "it holds tensors, but not a quantized model; float weights go through load_tensors() and load_state()");
+    }
+    for (const auto& [key, array] : file.arrays) {
+      tensors[key] = wrap_memory(array.bytes.data, array.shape, array.dtype, array.bytes.owner);
+    }
+    plan_load(manifest->second, "", loader, [&] { detail::release_mapped_pages(bytes); });
+  }
+  loader.prepare(name);
+  loader.commit();
+  eval();
+}
+
+void QuantizedModel::load(const std::string& path) { load_bytes(detail::map_file(path), path); }
+
+void QuantizedModel::load(const void* bytes, std::size_t size) {
+  if (bytes == nullptr && size > 0) detail::fail("QuantizedModel::load: the bytes are null");
+  load_bytes(detail::Bytes::borrowed(bytes, size), "the model in memory");
+}
+
+}  // namespace torshq

@@ -1,0 +1,185 @@
+#include "quant/recipe.hpp"
+
+#include <algorithm>
+
+#include "io/file.hpp"
+#include "quant/recipe_json.hpp"
+
+namespace torshq {
+namespace detail {
+namespace {
+
+struct RepairField {
+  const char* name;
+  bool Repairs::*flag;
+};
+constexpr RepairField kRepairFields[] = {{"rounding", &Repairs::rounding},
+                                         {"refit", &Repairs::refit},
+                                         {"smoothing", &Repairs::smoothing},
+                                         {"equalization", &Repairs::equalization}};
+
+std::string short_weight_name(const Scheme& scheme) {
+  if (scheme.is_float()) return "float weights";
+  if (scheme == Scheme::ternary() || scheme == Scheme::binary()) return scheme.name();
+  if (scheme.granularity() == Scheme::Granularity::group)
+    return text("w", scheme.bits(), " group ", scheme.group_size());
+  return text("w", scheme.bits(), scheme.granularity() == Scheme::Granularity::tensor ? " tensor" : " channel",
+              scheme.codes() == Scheme::Codes::affine ? " affine" : "");
+}
+
+// `members` is a whole one, whose keys are all that are allowed.
+void require_known_members(const Json& json, const Json& members, const char* what) {
+  for (const std::string& key : json.keys(what)) {
+    if (members.find(key) != nullptr) continue;
+    std::string known;
+    for (const std::string& name : members.keys()) known += (known.empty() ? "" : ", ") + name;
+    fail_on_input(what, " has no member ", excerpt(key), "; its members are ", known);
+  }
+}
+
+Precision precision_from(const Json& json) {
+  if (json.is_string() && json.as_string() == "float32") return Precision::float32();
+  Precision precision;
+  require_known_members(json, json_of(precision), "a precision");
+  if (const Json* value = json.find("weights")) precision.weights = Scheme::parse(value->as_string("weights"));
+  if (const Json* value = json.find("activations")) {
+    precision.activations = Scheme::parse(value->as_string("activations"));
+  }
+  if (const Json* value = json.find("dynamic")) precision.dynamic = value->as_bool("dynamic");
+  if (const Json* value = json.find("pair_safe")) precision.pair_safe = value->as_bool("pair_safe");
+  return precision;
+}
+
+Repairs repairs_from(const Json& json) {
+  Repairs repairs;
+  for (const Json& entry : json.as_array("repairs")) {
+    const std::string& name = entry.as_string("a repair");
+    const auto* field = std::find_if(std::begin(kRepairFields), std::end(kRepairFields),
+                                     [&](const RepairField& known) { return name == known.name; });
+    if (field == std::end(kRepairFields)) {
+      fail_on_input(excerpt(name), " is not a repair; those are ", Repairs::all().name());
+    }
+    repairs.*field->flag = true;
+  }
+  return repairs;
+}
+
+template <class Entry>
+Json json_by_layer(const std::map<std::string, Entry>& entries) {
+  Json json = Json::object();
+  for (const auto& [layer, entry] : entries) json.add(layer, json_of(entry));
+  return json;
+}
+
+template <class Entry>
+std::map<std::string, Entry> by_layer_from(const Json& json, const char* what, Entry (*read)(const Json&)) {
+  std::map<std::string, Entry> entries;
+  for (std::size_t index = 0; index < json.keys(what).size(); ++index) {
+    const ErrorSubject subject("layer " + excerpt(json.keys()[index]));
+    entries[json.keys()[index]] = read(json.values()[index]);
+  }
+  return entries;
+}
+
+Recipe parse_recipe(const std::string& json_text, const std::string& source) {
+  const Json json = Json::parse(json_text, source);
+  const ErrorSubject subject(source);
+  return recipe_from(json);
+}
+
+}  // namespace
+
+Json json_of(const Precision& precision) {
+  Json json = Json::object();
+  json.add("weights", precision.weights.name()).add("activations", precision.activations.name());
+  return json.add("dynamic", precision.dynamic).add("pair_safe", precision.pair_safe);
+}
+
+Json json_of(const Repairs& repairs) {
+  Json json = Json::array();
+  for (const RepairField& field : kRepairFields) {
+    if (repairs.*field.flag) json.push(field.name);
+  }
+  return json;
+}
+
+Json json_of(const Recipe& recipe) {
+  Json json = Json::object();
+  json.add("others", json_of(recipe.others)).add("layers", json_by_layer(recipe.layers));
+  json.add("weight_range", range_name(recipe.weight_range));
+  json.add("activation_range", range_name(recipe.activation_range)).add("percentile", recipe.percentile);
+  return json.add("repairs", json_of(recipe.repairs)).add("layer_repairs", json_by_layer(recipe.layer_repairs));
+}
+
+Recipe recipe_from(const Json& json) {
+  Recipe recipe;
+  require_known_members(json, json_of(recipe), "a recipe");
+  if (const Json* value = json.find("others")) recipe.others = precision_from(*value);
+  if (const Json* value = json.find("layers")) recipe.layers = by_layer_from(*value, "layers", precision_from);
+  if (const Json* value = json.find("weight_range"))
+    recipe.weight_range = parse_range(value->as_string("weight_range"));
+  if (const Json* value = json.find("activation_range")) {
+    recipe.activation_range = parse_range(value->as_string("activation_range"));
+  }
+  if (const Json* value = json.find("percentile")) recipe.percentile = value->as_float("percentile");
+  if (const Json* value = json.find("repairs")) recipe.repairs = repairs_from(*value);
+  if (const Json* value = json.find("layer_repairs")) {
+    recipe.layer_repairs = by_layer_from(*value, "layer_repairs", repairs_from);
+  }
+  return recipe;
+}
+
+}  // namespace detail
+
+Precision Precision::float32() { return weight_only(Scheme::float32()); }
+Precision Precision::weight_only(Scheme weights) { return {weights, Scheme::float32()}; }
+
+std::string Precision::name() const {
+  if (is_float()) return "float32";
+  std::string words = detail::short_weight_name(weights);
+  if (!pair_safe && weights.bits() == 8 && weights.codes() == Scheme::Codes::symmetric) words += " full range";
+  if (activations.is_float()) return words;
+  return detail::text(words, ", a", activations.bits(),
+                      activations.codes() == Scheme::Codes::affine ? "" : " symmetric", dynamic ? " dynamic" : "");
+}
+
+bool Precision::operator==(const Precision& other) const {
+  return weights == other.weights && activations == other.activations && dynamic == other.dynamic &&
+         pair_safe == other.pair_safe;
+}
+
+std::string Repairs::name() const {
+  std::string words;
+  for (const detail::RepairField& field : detail::kRepairFields) {
+    if (this->*field.flag) words += detail::text(words.empty() ? "" : ", ", field.name);
+  }
+  return words.empty() ? "none" : words;
+}
+
+bool Repairs::operator==(const Repairs& other) const {
+  return rounding == other.rounding && refit == other.refit && smoothing == other.smoothing &&
+         equalization == other.equalization;
+}
+
+const Precision& Recipe::precision_of(const std::string& layer) const {
+  const auto found = layers.find(layer);
+  return found == layers.end() ? others : found->second;
+}
+
+const Repairs& Recipe::repairs_of(const std::string& layer) const {
+  const auto found = layer_repairs.find(layer);
+  return found == layer_repairs.end() ? repairs : found->second;
+}
+
+std::string Recipe::to_json() const { return detail::json_of(*this).dump(2) + "\n"; }
+Recipe Recipe::from_json(const std::string& text) { return detail::parse_recipe(text, "the recipe"); }
+void Recipe::save(const std::string& path) const { detail::write_file(path, to_json()); }
+Recipe Recipe::load(const std::string& path) { return detail::parse_recipe(detail::read_file(path), path); }
+
+bool Recipe::operator==(const Recipe& other) const {
+  return others == other.others && layers == other.layers && weight_range == other.weight_range &&
+         activation_range == other.activation_range && percentile == other.percentile && repairs == other.repairs &&
+         layer_repairs == other.layer_repairs;
+}
+
+}  // namespace torshq
