@@ -55,6 +55,7 @@
 #include "nn/stateless_layers.hpp"
 #include "nn/tft.hpp"
 #include "nn/transformer.hpp"
+#include "onnx/onnx.hpp"
 #include "ops/activations.hpp"
 #include "ops/attention.hpp"
 #include "ops/convolution.hpp"

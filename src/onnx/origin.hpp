@@ -1,0 +1,37 @@
+// Where a loaded model's parameters and layers are in its file, so that it can be written again as it came.
+#pragma once
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "onnx/onnx.hpp"
+#include "onnx/proto.hpp"
+
+namespace torshq::detail::onnx {
+
+struct Origin {
+  static constexpr std::size_t kNone = ~std::size_t{0};
+
+  // An initializer that became a parameter or a buffer.
+  struct State {
+    std::string initializer;
+    Tensor tensor;            // the one that the module has registered
+    bool transposed = false;  // the tensor is [out, in], and the initializer [in, out]
+  };
+  // A node that issues layers, as `module`: Conv, Gemm, MatMul, Gather, LSTM, GRU or RNN. A Gemm, and a MatMul with a
+  // matrix for its second input, issue linear().
+  struct Site {
+    const Module* module = nullptr;
+    std::size_t node = 0;           // among model.graph.nodes
+    std::size_t bias_node = kNone;  // the Add that has become a MatMul's bias
+  };
+
+  // As parsed, with external data read in. The initializers that are listed in `state` have no data.
+  Model model;
+  std::vector<State> state;
+  std::vector<Site> sites;  // of the main graph
+};
+
+const Origin& origin_of(const OnnxModel& model);
+
+}  // namespace torshq::detail::onnx
