@@ -73,7 +73,9 @@ class Parser {
 
  private:
   static std::string in_quotes(const std::string& text) {
-    return "'" + (text.size() > 40 ? text.substr(0, 40) + "..." : text) + "'";
+    std::size_t end = 40;
+    while (end < text.size() && static_cast<unsigned char>(text[end]) >> 6U == 2) ++end;  // not within a character
+    return "'" + text.substr(0, end) + (end < text.size() ? "...'" : "'");
   }
 
   std::string place(const Record& row, std::size_t column) const {
@@ -99,6 +101,7 @@ class Parser {
 
   // The header is the row above the first that holds values as most do. What lies above it is a title.
   void find_header_and_rows(std::vector<Record> records) {
+    if (records.empty()) throw Error("it is empty");
     std::vector<std::size_t> values;
     std::map<std::size_t, std::size_t> counts;
     for (const Record& record : records) {

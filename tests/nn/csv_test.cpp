@@ -91,7 +91,8 @@ TEST_CASE("a gap or a stray cell is named by row and column") {
   check_csv_error("x,x\n1,2\n", "used twice");
   check_csv_error("x,y\n1,\"2\n3,4\n", "row 2: a quote is never closed");
   check_csv_error("1,2\n3,4\n", "no row of column names");
-  check_csv_error("", "no row of numbers");
+  check_csv_error("\r\n", "empty");
+  check_csv_error("x,y\n", "no row of numbers");
   check_csv_error("PK\3\4", "workbook");
   CHECK_THROWS_WITH(csv::read("no such.csv"), "no such.csv: it cannot be opened");
 }
