@@ -71,6 +71,7 @@ struct SensitivityResults {
   std::optional<double> baseline = {};
   std::vector<LayerSensitivity> layers = {};  // in the model's order
   std::string metric = {};
+  bool metric_is_share = false;  // as accuracy is: reports then show percentages and points
   std::int64_t samples = 0;
 
   std::vector<std::string> most_sensitive(std::size_t count) const;  // by mean drop over the trials

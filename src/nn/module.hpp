@@ -41,6 +41,8 @@ class Module : detail::Pinned {
   void to(DType dtype);  // the float ones
   // That of the first parameter or buffer, or the CPU when there is none.
   virtual Device device() const;
+  // The module itself, or the one that a QuantizedModel wraps.
+  virtual Module& float_model() { return *this; }
 
   // The tensors themselves, in the order of registration, under dotted names as in PyTorch. One that is registered
   // twice (a tied weight) is listed once, under its first name.

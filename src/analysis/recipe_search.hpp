@@ -1,0 +1,16 @@
+// The search for a recipe: trials, a knapsack over them, and measurements of the recipes that it proposes.
+#pragma once
+#include <cstddef>
+#include <memory>
+
+#include "analysis/search.hpp"
+
+namespace torshq::detail {
+
+// The model, calibrated and not converted, and its report. Throws if the budget cannot be met.
+QuantizeResult find_recipe(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
+                           const Budget& budget, const SearchOptions& options);
+
+OperatingPoint operating_point(std::size_t bytes, const Comparison& comparison);
+
+}  // namespace torshq::detail
