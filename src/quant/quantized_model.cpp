@@ -242,6 +242,7 @@ bool QuantizedModel::batch_norm_frozen() const { return state_->layers.batch_nor
 bool QuantizedModel::is_converted() const { return state_->layers.converted; }
 Recipe QuantizedModel::recipe() const { return state_->layers.recipe; }
 Device QuantizedModel::device() const { return state_->device; }
+Module& QuantizedModel::float_model() { return *state_->model; }
 
 void QuantizedModel::convert() {
   if (is_converted()) return;

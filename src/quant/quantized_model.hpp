@@ -70,6 +70,7 @@ class QuantizedModel : public Module {
   void load(const void* bytes, std::size_t size);
 
   Device device() const override;
+  Module& float_model() override;
 
  protected:
   Tensors forward_many(const Tensors& inputs) override;
