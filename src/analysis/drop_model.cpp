@@ -47,10 +47,10 @@ double DropModel::error_of(const DropEvidence& evidence) const {
 
 DropBelief DropModel::belief(const DropEvidence& evidence) const {
   if (slope_ == 0 || evidence.divergence == 0) return {evidence.drop, evidence.standard_error};
-  const double expected = slope_ * evidence.divergence, error = error_of(evidence);
+  const double error = error_of(evidence);
   // A drop that is clearly above the proportion shows that the proportion does not hold for it.
-  const double scatter = kDropScatter * std::max(expected, evidence.drop - 2 * error);
-  const double prior = std::hypot(scatter, slope_error_ * evidence.divergence);
+  const double expected = std::max(slope_ * evidence.divergence, evidence.drop - 2 * error);
+  const double prior = std::hypot(kDropScatter * expected, slope_error_ * evidence.divergence);
   const double trust = prior * prior / (prior * prior + error * error);
   return {expected + trust * (evidence.drop - expected), std::sqrt(trust) * error};
 }

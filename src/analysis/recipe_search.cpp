@@ -7,6 +7,7 @@
 #include "analysis/drop_model.hpp"
 #include "analysis/knapsack.hpp"
 #include "analysis/trials.hpp"
+#include "base/host.hpp"
 
 namespace torshq::detail {
 namespace {
