@@ -104,8 +104,9 @@ TORSHQ_INLINE F32 operator*(F32 a, F32 b) {
 #endif
   return product;
 }
-// a * b + c, rounded once or twice, whichever is faster.
-TORSHQ_INLINE F32 mul_add(F32 a, F32 b, F32 c) { TORSHQ_LANEWISE(F32, a.raw[i] * b.raw[i] + c.raw[i]); }
+// Rounded twice here, and once in the other sets. It is never left to the compiler, which could choose anew in each
+// kernel.
+TORSHQ_INLINE F32 mul_add(F32 a, F32 b, F32 c) { return a * b + c; }
 TORSHQ_INLINE F32 sqrt(F32 a) { TORSHQ_LANEWISE(F32, std::sqrt(a.raw[i])); }
 TORSHQ_INLINE F32 floor(F32 a) { TORSHQ_LANEWISE(F32, std::floor(a.raw[i])); }
 TORSHQ_INLINE F32 ceil(F32 a) { TORSHQ_LANEWISE(F32, std::ceil(a.raw[i])); }
