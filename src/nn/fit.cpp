@@ -265,8 +265,7 @@ MemoryEstimate estimate_step_memory(Module& model, const Batch& batch, const Los
                                     const FitOptions& options) {
   const PoolScope outside_pools(nullptr);
   const ModeScope deferred(Mode::deferred);
-  const detail::StateRestorer parameters(model.parameters());
-  const detail::StateRestorer buffers(model.buffers());
+  const detail::ModuleRestorer of_model(model);
   const detail::StateRestorer trained(optimizer.parameters());
   const detail::OptimizerAccess::Restorer moments(optimizer);
   const detail::AtExit random([state = random_state()] { set_random_state(state); });

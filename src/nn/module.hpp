@@ -13,6 +13,7 @@
 namespace torshq {
 class Module;
 namespace detail {
+class ModuleRestorer;
 class StateLoader;
 // Whether nothing but their parents keeps the module's descendants alive.
 bool owns_descendants_alone(const Module& model);
@@ -96,8 +97,11 @@ class Module : detail::Pinned {
   virtual void after_move(Device /*device*/) {}
   virtual void save_own_state(const std::string& prefix, TensorMap& state) const;
   virtual void load_own_state(const std::string& prefix, detail::StateLoader& loader);
+  // Before a forward pass in train() that is only planned. Destroying the result undoes what that pass changed.
+  virtual std::shared_ptr<void> preserve_own_state() { return nullptr; }
 
  private:
+  friend class detail::ModuleRestorer;
   friend class ModuleModeScope;
   friend class detail::StateLoader;
   friend bool detail::owns_descendants_alone(const Module& model);

@@ -135,4 +135,8 @@ StateRestorer::~StateRestorer() {
   }
 }
 
+ModuleRestorer::ModuleRestorer(Module& model) : parameters_(model.parameters()), buffers_(model.buffers()) {
+  for (const auto& entry : model.named_modules()) of_modules_.push_back(entry.second->preserve_own_state());
+}
+
 }  // namespace torshq::detail

@@ -68,4 +68,14 @@ class StateRestorer : Pinned {
   std::vector<Saved> saved_;
 };
 
+// The same for all that a step of training changes in a model.
+class ModuleRestorer : Pinned {
+ public:
+  [[nodiscard]] explicit ModuleRestorer(Module& model);
+
+ private:
+  StateRestorer parameters_, buffers_;
+  std::vector<std::shared_ptr<void>> of_modules_;
+};
+
 }  // namespace torshq::detail

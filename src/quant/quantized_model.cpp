@@ -134,6 +134,37 @@ void add_float_tensors(const QuantizedState& state, const std::string& prefix, b
   }
 }
 
+// At its end, puts back the ranges that training tracks.
+class RangeRestorer {
+ public:
+  explicit RangeRestorer(QuantizedLayers& layers)
+      : layers_(layers, QuantizedLayers(layers)), values_(tracked(layers)) {}
+
+ private:
+  // The layers go on with copies of their weights' states, which training may add to.
+  static Tensors tracked(QuantizedLayers& layers) {
+    Tensors tensors;
+    const auto add = [&](const QuantizerState& state) {
+      for (const Tensor& tensor : {state.grid.scale, state.grid.zero, state.lo, state.hi}) {
+        if (tensor.defined()) tensors.push_back(tensor);
+      }
+    };
+    for (std::size_t layer = 0; layer < layers.index.size(); ++layer) {
+      LayerState& state = layers.slot(layer).state;
+      if (state.pending != nullptr)
+        fail("estimate_step_memory: the ranges are still being gathered; call calibrate() first");
+      add(state.input);
+      if (state.weight == nullptr) continue;
+      state.weight = std::make_shared<WeightState>(*state.weight);
+      add(state.weight->quantizer);
+    }
+    return tensors;
+  }
+
+  Override<QuantizedLayers> layers_;
+  StateRestorer values_;
+};
+
 std::shared_ptr<Module> checked_wrapped_model(std::shared_ptr<Module> model, const Recipe& recipe) {
   if (model == nullptr) fail("QuantizedModel: the model is null");
   require_runnable(recipe, "Recipe");
@@ -271,6 +302,13 @@ std::string QuantizedModel::summary() const {
 
 void QuantizedModel::before_mode_change(bool training) {
   if (training) state_->require_unconverted("train");
+}
+
+std::shared_ptr<void> QuantizedModel::preserve_own_state() {
+  // A first step computes its ranges at once, so it can be neither planned nor taken for a typical one.
+  if (!is_calibrated())
+    detail::fail("estimate_step_memory: the QuantizedModel has no ranges yet; call calibrate() first");
+  return std::make_shared<detail::RangeRestorer>(state_->layers);
 }
 
 void QuantizedModel::after_move(Device device) {
