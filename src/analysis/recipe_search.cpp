@@ -333,6 +333,7 @@ class RecipeSearch {
     if (!report.chosen.milliseconds) report.chosen.milliseconds = measure_latency(*outcome.model, latency_inputs_);
     report.frontier = predicted_points();
     report.measured = measured_;
+    report.latency_batch = Batch{latency_inputs_, {}}.samples();
     return report;
   }
 

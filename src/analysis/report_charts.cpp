@@ -57,10 +57,11 @@ class FrontierChart {
     std::string marks = predicted_line();
     for (const OperatingPoint& point : report_.measured) marks += marker("measured", point, 3.5);
     marks += marker("float", report_.original, 5) + marker("chosen", report_.chosen, 6.5);
-    return text("<svg viewBox='0 0 1040 290' role='img' aria-label='Drop against size'><clipPath id='plot'><rect x='",
-                kLeft, "' y='", kTop, "' width='", kRight - kLeft, "' height='", kBottom - kTop, "'/></clipPath>",
-                grid(), limits(), "<g clip-path='url(#plot)'>", marks, "</g>",
-                svg_label("middle", x_of(report_.original), y_(0) - 12, "float"), "</svg>");
+    return text(
+        "<svg viewBox='0 0 1040 290' role='img' aria-label='Drop against size'><clipPath id='plot'><rect x='", kLeft,
+        "' y='", kTop, "' width='", kRight - kLeft, "' height='", kBottom - kTop, "'/></clipPath>", grid(), limits(),
+        "<g clip-path='url(#plot)'>", marks, "</g>", svg_label("middle", x_of(report_.original), y_(0) - 12, "float"),
+        svg_label("chosen-label", x_of(report_.chosen) + 12, y_of(report_.chosen.drop) + 17, "chosen"), "</svg>");
   }
 
  private:

@@ -10,6 +10,15 @@ namespace torshq {
 namespace detail {
 namespace {
 
+std::string limits_in_words(const Budget& budget, const std::string& drop) {
+  std::string limits;
+  const auto add = [&](const std::string& limit) { limits += (limits.empty() ? "" : ", ") + limit; };
+  if (budget.max_drop()) add("a drop of at most " + drop);
+  if (const std::optional<std::size_t> bytes = budget.max_bytes()) add("at most " + byte_count(*bytes));
+  if (const std::optional<double> milliseconds = budget.max_milliseconds()) add(text("at most ", *milliseconds, " ms"));
+  return limits.empty() ? "no limits" : limits;
+}
+
 template <class Report>
 void save_report(const Report& report, const std::string& path) {
   const std::string extension = file_extension(path);
@@ -120,7 +129,16 @@ std::string times_smaller(const SearchReport& report, const OperatingPoint& poin
   return fixed(point.bytes == 0 ? 1 : static_cast<double>(report.original.bytes) / static_cast<double>(point.bytes), 1);
 }
 
+std::string budget_in_words(const SearchReport& report) {
+  const MetricFormat format(report.sensitivity);
+  return limits_in_words(report.budget, format.drop(report.budget.max_drop().value_or(0)) + format.drop_unit());
+}
+
+std::string latency_heading(const SearchReport& report) { return text("latency, batch ", report.latency_batch); }
+
 }  // namespace detail
+
+std::string Budget::str() const { return detail::limits_in_words(*this, detail::text(drop_.value_or(0))); }
 
 void SensitivityResults::save(const std::string& path) const { detail::save_report(*this, path); }
 void SearchReport::save(const std::string& path) const { detail::save_report(*this, path); }

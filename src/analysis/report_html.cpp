@@ -30,7 +30,8 @@ section{margin-top:14px}
 .scroll{overflow-x:auto}.scroll svg{min-width:640px}
 table{width:100%;border-spacing:3px}th,td{padding:6px 10px;text-align:center;white-space:nowrap;border-radius:6px}
 th{font-weight:600;vertical-align:top}.left{text-align:left}.right{text-align:right}
-.cell{background:linear-gradient(rgba(var(--heat),var(--h)),rgba(var(--heat),var(--h))),var(--page);--h:0}
+.cell{background:linear-gradient(rgba(var(--heat),var(--h)),rgba(var(--heat),var(--h))),var(--page);--h:0;
+width:96px}
 .noise,.failed{color:var(--faint)}.failed{font-style:italic}
 .picked{box-shadow:inset 0 0 0 2px var(--accent);font-weight:700;color:var(--ink)}
 svg{display:block;width:100%}svg text{fill:var(--faint);font-size:12px}.layers svg{margin:8px 0 2px}
@@ -40,6 +41,7 @@ svg{display:block;width:100%}svg text{fill:var(--faint);font-size:12px}.layers s
 .predicted{fill:none;stroke:var(--accent);stroke-width:2;stroke-linejoin:round;opacity:.6}
 .measured{fill:var(--card);stroke:var(--faint)}.measured .whisker{opacity:.4}.float{fill:var(--ink)}
 .chosen{fill:var(--accent);stroke:var(--accent);stroke-width:2}.chosen circle{stroke:var(--card)}
+svg .chosen-label{fill:var(--accent);font-weight:600}
 .bars{fill:var(--accent);opacity:.75}.covered{fill:var(--limit);opacity:.06}
 </style>)";
 
@@ -68,7 +70,7 @@ class ReportPage {
     const std::size_t layers = results_.layers.size();
     return text(kReportHead, "<title>", title, "</title></head><body><h1>", title, "</h1><p>torshq &middot; ", layers,
                 layers == 1 ? " layer" : " layers",
-                search_ != nullptr ? " &middot; budget: " + html_text(search_->budget.str()) : "", "</p>\n",
+                search_ != nullptr ? " &middot; budget: " + html_text(budget_in_words(*search_)) : "", "</p>\n",
                 search_ != nullptr ? tiles() : "", layers > 0 ? heat_map() : "", search_ != nullptr ? frontier() : "",
                 histograms(), "</body></html>\n");
   }
@@ -86,7 +88,7 @@ class ReportPage {
     }
     all += report_tile("drop", format_.drop(chosen.drop) + format_.drop_unit(), interval_words(chosen.interval));
     if (chosen.milliseconds && original.milliseconds) {
-      all += report_tile("latency", three_digits(*chosen.milliseconds) + " ms",
+      all += report_tile(latency_heading(*search_), three_digits(*chosen.milliseconds) + " ms",
                          "float takes " + three_digits(*original.milliseconds) + " ms");
     }
     return "<div class='tiles'>" + all + "</div>\n";
@@ -151,7 +153,7 @@ class ReportPage {
                     layer.float_bytes > 0 ? byte_count(bytes_at(layer, shown)) : "", "</td></tr>\n");
     }
     const char* legend = results_.samples > 0 && results_.method == SensitivityResults::Method::measured
-                             ? " Grey figures are within the sampling noise."
+                             ? " Grey is within the noise."
                              : "";
     return report_section("Sensitivity", sensitivity_caption(results_) + legend,
                           "<div class='scroll'><table>" + table + "</table></div>");

@@ -80,6 +80,7 @@ std::string SearchReport::json() const {
   all.add("budget", limits).add("recipe", detail::json_of(recipe));
   all.add("original", point_json(original)).add("chosen", point_json(chosen));
   all.add("calibrated", point_json(calibrated)).add("fine_tuned", point_json(fine_tuned));
+  all.add("latency_batch", latency_batch);
   all.add("frontier", detail::points_json(frontier)).add("measured", detail::points_json(measured));
   all.add("sensitivity", detail::sensitivity_json(sensitivity));
   return all.dump(2);

@@ -79,16 +79,16 @@ std::string SensitivityResults::str() const { return detail::sensitivity_table(*
 
 std::string SearchReport::str() const {
   const detail::MetricFormat format(sensitivity);
-  std::vector<detail::ReportRow> rows = {
-      {"model", detail::printable(sensitivity.metric), "drop (95% interval)", "size", "smaller", "latency"}};
+  std::vector<detail::ReportRow> rows = {{"model", detail::printable(sensitivity.metric), "drop (95% interval)", "size",
+                                          "smaller", detail::latency_heading(*this)}};
   for (const auto& [name, point] : detail::named_points(*this)) {
     rows.push_back({name, point.score ? format.score(*point.score) : "",
                     rows.size() == 1 ? "" : format.drop_with_interval(point), detail::byte_count(point.bytes),
                     detail::times_smaller(*this, point) + "x",
                     point.milliseconds ? detail::three_digits(*point.milliseconds) + " ms" : ""});
   }
-  return detail::text(detail::sensitivity_table(sensitivity, this), "\nBudget: ", budget.str(), ".\n\n",
-                      detail::aligned_rows(rows, "lrrrrr"));
+  return detail::text(detail::sensitivity_table(sensitivity, this), "\nBudget: ", detail::budget_in_words(*this),
+                      ".\n\n", detail::aligned_rows(rows, "lrrrrr"));
 }
 
 }  // namespace torshq

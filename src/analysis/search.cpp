@@ -59,15 +59,6 @@ Budget& Budget::max_milliseconds(double milliseconds) {
   return *this;
 }
 
-std::string Budget::str() const {
-  std::string limits;
-  const auto add = [&](const std::string& limit) { limits += (limits.empty() ? "" : ", ") + limit; };
-  if (drop_) add(detail::text("a drop of at most ", *drop_));
-  if (bytes_) add("at most " + detail::byte_count(*bytes_));
-  if (milliseconds_) add(detail::text("at most ", *milliseconds_, " ms"));
-  return limits.empty() ? "no limits" : limits;
-}
-
 Recipe search_recipe(Module& model, const Dataset& data, const Metric& metric, const Budget& budget,
                      const SearchOptions& options) {
   const std::shared_ptr<Module> borrowed(&model, [](Module*) {});

@@ -69,6 +69,7 @@ struct SearchReport {
   std::optional<OperatingPoint> calibrated, fine_tuned;
   std::vector<OperatingPoint> frontier;  // predicted from the trials, the smallest first
   std::vector<OperatingPoint> measured;  // every recipe that was run on the way
+  std::int64_t latency_batch = 0;        // the samples in the inputs that were timed
 
   std::string str() const;
   std::string json() const;
