@@ -64,6 +64,7 @@ struct CpuKernelRunner {
   void operator()(const Histogram& /*no fields*/) const { run_histogram(call); }
   void operator()(const Matmul& kernel) const { run_matmul(kernel, call); }
   void operator()(const Conv& kernel) const { run_conv(kernel, call); }
+  void operator()(const Attention& kernel) const { run_attention(kernel, call); }
   void operator()(const PackWeights& kernel) const { run_pack_weights(kernel, call); }
   void operator()(const UnpackWeights& kernel) const { run_unpack_weights(kernel, call); }
   void operator()(const IntegerLayer& kernel) const { run_integer_layer(kernel, call); }
@@ -79,6 +80,7 @@ class CpuBackend final : public Backend {
   }
   void download(void* host, const void* source, std::size_t bytes) override { upload(host, source, bytes); }
 
+  bool fused_attention() const override { return true; }
   std::size_t packed_bytes(const CodeMatrix& matrix) const override { return cpu_packed_bytes(matrix); }
 
   void execute(const Kernel& kernel, const Call& call) override {

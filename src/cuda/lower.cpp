@@ -1,6 +1,12 @@
 #include "cuda/lower.hpp"
 
+#include "base/error.hpp"
+
 namespace torshq::detail::gpu {
+
+void lower(const Attention& /*attention*/, Lowering& /*lowering*/) {
+  fail("CUDA runs attention as products and a softmax, but was given the fused kernel");
+}
 
 Routine lower(const Signature& signature, const Target& target) {
   Lowering lowering(signature, target);

@@ -17,6 +17,7 @@ void lower(const Histogram& histogram, Lowering& lowering);
 void lower(const PackWeights& pack, Lowering& lowering);
 void lower(const UnpackWeights& unpack, Lowering& lowering);
 void lower(const IntegerLayer& layer, Lowering& lowering);
+void lower(const Attention& attention, Lowering& lowering);
 
 // The view itself if it is dense, else a copy in the workspace.
 View made_dense(const View& view, Lowering& lowering);

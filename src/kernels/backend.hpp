@@ -84,6 +84,7 @@ class Backend : Pinned {
   virtual void synchronize() {}
 
   virtual bool half_matmul() const { return false; }
+  virtual bool fused_attention() const { return false; }
   virtual std::size_t packed_bytes(const CodeMatrix& matrix) const = 0;
 
   virtual void execute(const Kernel& kernel, const Call& call) = 0;

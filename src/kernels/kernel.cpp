@@ -37,6 +37,7 @@ class KeyWriter {
   }
   void operator()(const Softmax& softmax) { words(softmax.logarithmic); }
   void operator()(const Normalize& normalize) { words(normalize.centered, pair(normalize.epsilon, 0)); }
+  void operator()(const Attention& attention) { words(attention.causal, pair(attention.scale, 0)); }
   void operator()(const Gather& /*no fields*/) {}
   void operator()(const ScatterAdd& /*no fields*/) {}
   void operator()(const Histogram& /*no fields*/) {}
@@ -93,9 +94,9 @@ const char* opcode_name(Opcode opcode) {
 }
 
 const char* kernel_name(const Kernel& kernel) {
-  static constexpr const char* kNames[] = {"map",          "matmul",         "conv",         "pooling", "softmax",
-                                           "normalize",    "gather",         "scatter_add",  "paste",   "histogram",
-                                           "pack_weights", "unpack_weights", "integer_layer"};
+  static constexpr const char* kNames[] = {"map",          "matmul",         "conv",          "pooling",  "softmax",
+                                           "normalize",    "gather",         "scatter_add",   "paste",    "histogram",
+                                           "pack_weights", "unpack_weights", "integer_layer", "attention"};
   static_assert(std::size(kNames) == std::variant_size_v<Kernel>);
   return kNames[kernel.index()];
 }

@@ -98,6 +98,17 @@ struct Normalize {
   float epsilon = 0;
 };
 
+// softmax(query * scale @ key^T + mask) @ value in f32, without ever holding all the scores; only where the back end
+// has fused_attention(). Query [batch..., m, width], key [batch..., n, width], value [batch..., n, out] and the
+// optional mask [batch..., m, n] have the output's batch shape, and n and the width are not 0. The mask is f32, or
+// boolean and false for -infinity. With `causal`, query i sees the keys up to i + n - m. One that sees none gives
+// zeros.
+struct Attention {
+  enum Input { kQuery, kKey, kValue, kMask, kInputs };
+  float scale = 1;
+  bool causal = false;
+};
+
 // y[o, j, i] = source[o, indices[o, j, i], i], for any dtype. Indices are i32 or i64; zero strides make it an
 // embedding. An index outside the source is never followed: the CPU fails, and a device writes 0.
 struct Gather {
@@ -170,7 +181,7 @@ struct IntegerLayer {
 };
 
 using Kernel = std::variant<Map, Matmul, Conv, Pooling, Softmax, Normalize, Gather, ScatterAdd, Paste, Histogram,
-                            PackWeights, UnpackWeights, IntegerLayer>;
+                            PackWeights, UnpackWeights, IntegerLayer, Attention>;
 
 const char* kernel_name(const Kernel& kernel);
 

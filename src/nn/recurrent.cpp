@@ -1,5 +1,6 @@
 #include "nn/recurrent.hpp"
 
+#include "graph/modes.hpp"
 #include "nn/layer_support.hpp"
 #include "ops/activations.hpp"
 #include "ops/creation.hpp"
@@ -83,13 +84,16 @@ Tensors Recurrent::initial_state(const Tensors& inputs, const Tensor& sequence, 
 }
 
 Tensor Recurrent::scan(const Cell& cell, const Tensor& sequence, Tensors& state) const {
+  const detail::DeferScope defer;  // each step is then one product and one pointwise kernel, in eager mode too
   Tensors steps = unbind(linear(sequence, cell.weight_ih, cell.bias_ih), 0);
   for (std::size_t done = 0; done < steps.size(); ++done) {
     Tensor& step = steps[cell.reverse ? steps.size() - 1 - done : done];
     kind_.advance(step, linear(state[0], cell.weight_hh, cell.bias_hh), state);
     step = state[0];
   }
-  return stack(steps, 0);
+  Tensor outputs = stack(std::exchange(steps, {}), 0);
+  defer.finish();
+  return outputs;
 }
 
 Tensors Recurrent::forward_many(const Tensors& inputs) {

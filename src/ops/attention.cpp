@@ -7,6 +7,7 @@
 #include "ops/activations.hpp"
 #include "ops/attention_ops.hpp"
 #include "ops/building_blocks.hpp"
+#include "ops/hooks.hpp"
 #include "ops/pointwise.hpp"
 #include "ops/products.hpp"
 #include "ops/views.hpp"
@@ -16,7 +17,8 @@ namespace {
 
 Shape attention_batch(const Shape& operand) { return sub_shape(operand, 0, operand.rank() - 2); }
 
-void check_attention_operands(const Lowering& call) {
+// Returns the shape of the scores.
+Shape check_attention_operands(const Lowering& call) {
   const Shape& query = call.value(0).shape();
   const Shape& key = call.value(1).shape();
   require_floating(call.op, "the query", call.value(0));
@@ -26,13 +28,24 @@ void check_attention_operands(const Lowering& call) {
   }
   const Shape scores =
       joined(broadcast_shapes(call.op, attention_batch(query), attention_batch(key)), {query[-2], key[-2]});
-  if (!call.has(2)) return;
+  if (!call.has(2)) return scores;
   const Value& mask = call.value(2);
   if (mask.dtype != DType::boolean && !is_floating(mask.dtype))
     fail(call.op, ": the mask must be boolean or floating, but is ", mask.dtype);
   if (broadcast_shapes(call.op, scores, mask.shape()) != scores) {
     fail(call.op, ": the mask ", mask.shape(), " does not broadcast to the scores ", scores);
   }
+  return scores;
+}
+
+// Returns the shape of the result.
+Shape check_attention_values(const char* op, const Shape& scores, const Value& key, const Value& value) {
+  require_same_dtype(op, key, value);
+  if (value.rank() < 2 || value.shape()[-2] != scores[-1]) {
+    fail(op, ": the value ", value.shape(), " must have a row for each row of the key ", key.shape());
+  }
+  return joined(broadcast_shapes(op, attention_batch(scores), attention_batch(value.shape())),
+                {scores[-2], value.shape()[-1]});
 }
 
 Value causal_mask(DeviceState& device, std::int64_t queries, std::int64_t keys) {
@@ -52,18 +65,54 @@ Value masked_scores(const Value& scores, const Value& mask) {
 
 Tensor in_f32(const Tensor& x) { return TensorAccess::make(converted(value_of(x), DType::f32)); }
 
+float attention_scale(const char* name, const Tensor& query, const AttentionOptions& options) {
+  const Shape& shape = value_of(query, name).shape();
+  const auto width = static_cast<double>(shape.empty() ? 1 : std::max<std::int64_t>(shape[-1], 1));
+  return options.scale.value_or(static_cast<float>(1 / std::sqrt(width)));
+}
+
 Tensor weigh_keys(const char* name, const Tensor& query, const Tensor& key, const AttentionOptions& options) {
   if (!(options.dropout >= 0 && options.dropout <= 1))
     fail(name, ": dropout must be within [0, 1], but is ", options.dropout);
-  const Shape& shape = value_of(query, name).shape();
-  const auto width = static_cast<double>(shape.empty() ? 1 : std::max<std::int64_t>(shape[-1], 1));
   AttentionWeightsOp op;
   op.called_as = name;
   op.causal = options.causal;
-  op.scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(width)));
+  op.scale = attention_scale(name, query, options);
   const Tensor weights = apply_one(op, {query, key, options.mask});
   return options.dropout > 0 ? dropout(weights, options.dropout, true) : weights;
 }
+
+// Inputs: query, key, optional mask, value. It never forms the weights, so it serves only where nothing wants them.
+struct FusedAttentionOp final : OpOf<FusedAttentionOp> {
+  Attention kernel;
+
+  // Tapes and captures want the weights, and a value that is a parameter makes their product a layer.
+  static bool serves(const Value& key, const Tensor& value, const AttentionOptions& options) {
+    return key.device().backend.fused_attention() && key.numel() > 0 && options.dropout == 0 &&
+           op_hooks().recorders.empty() && !parameter_behind(value).defined();
+  }
+
+  const char* name() const override { return "scaled_dot_product_attention"; }
+  bool differentiable() const override { return false; }
+
+  void lower(Lowering& call) const override {
+    const Shape scores = check_attention_operands(call);
+    const Shape shape = check_attention_values(call.op, scores, call.value(1), call.value(3));
+    KernelTask task(call.value(0).device(), kernel);
+    const auto set = [&](Attention::Input position, const Value& operand, const Shape& matrices) {
+      const Value given = operand.dtype == DType::boolean ? operand : converted(operand, DType::f32);
+      task.input(position,
+                 given.viewed(given.layout.broadcast_to(joined(attention_batch(shape), {matrices[-2], matrices[-1]}))));
+    };
+    set(Attention::kQuery, call.value(0), call.value(0).shape());
+    set(Attention::kKey, call.value(1), call.value(1).shape());
+    set(Attention::kValue, call.value(3), call.value(3).shape());
+    if (call.has(2)) set(Attention::kMask, call.value(2), scores);
+    const Value result = task.output(0, shape, DType::f32);
+    task.submit();
+    call.give(converted(result, call.value(0).dtype));
+  }
+};
 
 }  // namespace
 
@@ -98,13 +147,13 @@ Tensor attention_weights(const Tensor& query, const Tensor& key, const Attention
 Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                                     const AttentionOptions& options) {
   const char* const name = "scaled_dot_product_attention";
-  const Tensor weights = detail::weigh_keys(name, query, key, options);
-  const Shape shape = detail::value_of(value, name).shape();
-  detail::require_same_dtype(name, detail::value_of(weights), detail::value_of(value));
-  if (shape.rank() < 2 || shape[-2] != weights.size(-1)) {
-    detail::fail(name, ": the value ", shape, " must have a row for each row of the key ", key.shape());
+  if (detail::FusedAttentionOp::serves(detail::value_of(key, name), value, options)) {
+    detail::FusedAttentionOp op;
+    op.kernel = {detail::attention_scale(name, query, options), options.causal};
+    return apply_one(op, {query, key, options.mask, value});
   }
-  detail::broadcast_shapes(name, detail::attention_batch(weights.shape()), detail::attention_batch(shape));
+  const Tensor weights = detail::weigh_keys(name, query, key, options);
+  detail::check_attention_values(name, weights.shape(), detail::value_of(key), detail::value_of(value, name));
   return matmul(weights, value);
 }
 

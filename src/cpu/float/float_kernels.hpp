@@ -6,5 +6,6 @@ namespace torshq::detail {
 
 void run_matmul(const Matmul& matmul, const Call& call);
 void run_conv(const Conv& conv, const Call& call);
+void run_attention(const Attention& attention, const Call& call);
 
 }  // namespace torshq::detail
