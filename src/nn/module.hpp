@@ -17,6 +17,11 @@ class ModuleRestorer;
 class StateLoader;
 // Whether nothing but their parents keeps the module's descendants alive.
 bool owns_descendants_alone(const Module& model);
+// Null for a module of another class. It knows the classes that override class_tag().
+template <class Class>
+Class* module_as(Module& module);
+template <class Class>
+inline char module_class_tag = 0;  // not const, so that no linker folds two of them
 }  // namespace detail
 
 using TensorMap = std::map<std::string, Tensor>;
@@ -105,6 +110,9 @@ class Module : detail::Pinned {
   friend class ModuleModeScope;
   friend class detail::StateLoader;
   friend bool detail::owns_descendants_alone(const Module& model);
+  template <class Class>
+  friend Class* detail::module_as(Module& module);
+  virtual const void* class_tag() const { return nullptr; }
   void require_new_name(const std::string& name) const;
   NamedTensors named_tensors(NamedTensors Module::*kind) const;
 
@@ -124,6 +132,11 @@ class ModuleModeScope : detail::Pinned {
 };
 
 namespace detail {
+
+template <class Class>
+Class* module_as(Module& module) {
+  return module.class_tag() == &module_class_tag<Class> ? static_cast<Class*>(&module) : nullptr;
+}
 
 // While it lives, is_training() of every module gives this answer on this thread. No module is changed, so it suits a
 // model that others share. The innermost one counts.

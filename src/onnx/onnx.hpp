@@ -46,6 +46,7 @@ class OnnxModel : public Module {
   friend class detail::onnx::Importer;
   friend struct detail::onnx::Program;
   OnnxModel();
+  const void* class_tag() const final { return &detail::module_class_tag<OnnxModel>; }
 
   std::unique_ptr<detail::onnx::Program> program_;
 };

@@ -57,4 +57,10 @@ class QuantizedLayers {
   bool names_checked_ = false;
 };
 
+struct QuantizedAccess {
+  static QuantizedLayers& layers(QuantizedModel& model);
+  // What stands in for a parameter or a buffer of the wrapped model.
+  static const Tensor& own(QuantizedModel& model, const Tensor& wrapped);
+};
+
 }  // namespace torshq::detail

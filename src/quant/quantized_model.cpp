@@ -172,6 +172,13 @@ std::shared_ptr<Module> checked_wrapped_model(std::shared_ptr<Module> model, con
 }
 
 }  // namespace
+
+QuantizedLayers& QuantizedAccess::layers(QuantizedModel& model) { return model.state_->layers; }
+
+const Tensor& QuantizedAccess::own(QuantizedModel& model, const Tensor& wrapped) {
+  return model.state_->tensors.table.at(TensorAccess::identity(wrapped));
+}
+
 }  // namespace detail
 
 std::vector<std::string> layer_names(Module& model, const Tensors& example_inputs) {

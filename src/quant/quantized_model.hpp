@@ -15,6 +15,7 @@
 namespace torshq {
 namespace detail {
 struct Bytes;
+struct QuantizedAccess;
 struct QuantizedState;
 }  // namespace detail
 
@@ -81,6 +82,8 @@ class QuantizedModel : public Module {
   void load_own_state(const std::string& prefix, detail::StateLoader& loader) override;
 
  private:
+  friend struct detail::QuantizedAccess;
+  const void* class_tag() const final { return &detail::module_class_tag<QuantizedModel>; }
   void register_tensors();
   void plan_load(const std::string& manifest, const std::string& prefix, detail::StateLoader& loader,
                  detail::FunctionRef<void()> consumed);
