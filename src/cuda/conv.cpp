@@ -1,4 +1,5 @@
 // The three passes of a convolution, as products whose factors are windows of images.
+#include <algorithm>
 #include <numeric>
 
 #include "cuda/lower.hpp"
@@ -7,31 +8,40 @@
 namespace torshq::detail::gpu {
 namespace {
 
-// The weight [o, c / groups, kh, kw] as a dense factor, with its axes [group, o, c, kh, kw] in this order.
-Factor weight_factor(View weight, std::int64_t groups, const Shape& order, Lowering& lowering) {
-  const Layout& layout = weight.layout;
-  const std::int64_t group_outputs = layout.shape[0] / groups;
-  weight.layout = Layout{joined({groups, group_outputs}, sub_shape(layout.shape, 1, 4)),
-                         joined({group_outputs * layout.strides[0]}, layout.strides)}
-                      .permuted(order);
+// Neighbouring taps read nearly the same pixels, which are still in the cache if each takes only a tile's depth.
+Patching patching_of(const Conv& conv, const View& images) {
+  constexpr std::int64_t kBlock = 32;
+  const std::int64_t channels = images.extent(3) / conv.groups;
+  return {conv.window, conv.groups, channels % kBlock == 0 ? kBlock : std::max<std::int64_t>(channels, 1),
+          conv.pass == Conv::Pass::input_gradient};
+}
+
+// The weight [o, c / groups, kh, kw] as a dense factor whose depth is in the order of the patches.
+Factor weight_factor(View weight, const Patching& patches, Lowering& lowering) {
+  const Shape extents = {weight.extent(0) / patches.groups, weight.extent(1)};
+  const int summed = patches.backward ? 0 : 1, kept = 1 - summed;
+  weight.layout = {{patches.groups, extents[kept], extents[summed] / patches.block, weight.extent(2), weight.extent(3),
+                    patches.block},
+                   {extents[0] * weight.stride(0), weight.stride(kept), patches.block * weight.stride(summed),
+                    weight.stride(2), weight.stride(3), weight.stride(summed)}};
   weight = made_dense(weight, lowering);
-  weight.layout = Layout::dense({groups, weight.extent(1), sub_shape(weight.layout.shape, 2, 5).numel()});
+  weight.layout = Layout::dense({patches.groups, extents[kept], extents[summed] * patches.taps()});
   return matrix_factor(weight, kFloatRun);
 }
 
 // A row for each pixel of `grid`, which is y going forward and dx going backward.
 Product windowed_product(const Conv& conv, const View& weight, const Shape& grid, Lowering& lowering) {
   const View& images = lowering.inputs[Conv::kFirst];
-  const bool backward = conv.pass == Conv::Pass::input_gradient;
+  const Patching patches = patching_of(conv, images);
   const std::int64_t rows = sub_shape(grid, 0, 3).numel(), columns = grid[3] / conv.groups;
-  const std::int64_t depth = weight.extent(2) * weight.extent(3) * images.extent(3) / conv.groups;
+  const std::int64_t depth = patches.taps() * images.extent(3) / conv.groups;
   if (depth == 0) {
     View nothing = images;
     nothing.layout = {{0, 0}, {0, 0}};
     return {matrix_factor(nothing, kFloatRun), matrix_factor(nothing, kFloatRun), conv.groups, rows, columns, 0, true};
   }
-  return {patch_factor(images, grid, conv.window, conv.groups, backward, kFloatRun),
-          weight_factor(weight, conv.groups, backward ? Shape{0, 2, 3, 4, 1} : Shape{0, 1, 3, 4, 2}, lowering),
+  return {patch_factor(images, grid, patches, kFloatRun),
+          weight_factor(weight, patches, lowering),
           conv.groups,
           rows,
           columns,
@@ -44,12 +54,17 @@ void lower_weight_gradient(const Conv& conv, Lowering& lowering) {
   View dy = lowering.inputs[Conv::kFirst];
   const Shape grid = dy.layout.shape;
   const std::int64_t pixels = sub_shape(grid, 0, 3).numel(), rows = grid[3] / conv.groups;
-  const std::int64_t taps = dweight.extent(2) * dweight.extent(3);
+  const View& x = lowering.inputs[Conv::kSecond];
+  const Patching patches = patching_of(conv, x);
   dy.layout = {{conv.groups, rows, pixels}, {rows, 1, grid[3]}};
-  const Factor patches = patch_factor(lowering.inputs[Conv::kSecond], grid, conv.window, conv.groups, false, kFloatRun);
-  const Product product{
-      matrix_factor(dy, kFloatRun), transposed(patches), conv.groups, rows, taps * dweight.extent(1), pixels};
-  lower_float_product(product, conv.precision, Destination(dweight), lowering, taps);
+
+  const Product product{matrix_factor(dy, kFloatRun),
+                        transposed(patch_factor(x, grid, patches, kFloatRun)),
+                        conv.groups,
+                        rows,
+                        patches.taps() * dweight.extent(1),
+                        pixels};
+  lower_float_product(product, conv.precision, Destination(dweight), lowering, patches);
 }
 
 // Keeps the places of dx that are `phase` modulo the stride, and the taps that reach them.

@@ -153,7 +153,8 @@ __forceinline__ void run(const Arguments& p) {
   const Index place = (Index(blockIdx.x) * kTeam + threadIdx.x % kTeam) * kWidth, lane = threadIdx.x / kTeam;
   Index row = place;
   const Index channel = peel(row, p.channels);
-  const Index source = place - channel + channel % kTaps * (Index(p.channels.value) / kTaps) + channel / kTaps;
+  const Index input = channel / kTaps, tap = channel % kTaps;
+  const Index source = place - channel + (input / kBlock * kTaps + tap) * kBlock + input % kBlock;
   Pack<f32, kWidth> sum;
   for (f32& each : sum.at) each = -0.0f;
   const auto add = [&](const Pack<f32, kWidth>& term) {

@@ -43,18 +43,19 @@ int resident_blocks(const Tiling& tiling) {
 }
 
 // `partials` is [slices, results], and a result has `channels` in a row.
-void lower_finish(const View& partials, std::int64_t channels, std::int64_t taps, const Destination& destination,
+void lower_finish(const View& partials, std::int64_t channels, const Patching& patches, const Destination& destination,
                   Lowering& lowering) {
   const std::int64_t slices = partials.extent(0), count = partials.extent(1);
   const std::int64_t lanes = slices > 64 && count < 16384 ? 32 : slices > 16 ? 8 : 1;
   Draft draft = lowering.draft("finish");
   draft.fixed("kLanes", lanes);
-  draft.fixed("kTaps", taps);
+  draft.fixed("kTaps", patches.taps());
+  draft.fixed("kBlock", patches.block);
   draft.index("count", count);
   draft.index("slices", slices);
   draft.divisor("channels", channels);
   draft.pointer("partials", partials);
-  const std::int64_t width = destination.declare(draft, taps == 1 ? channels : 1);
+  const std::int64_t width = destination.declare(draft, patches.taps() == 1 ? channels : 1);
   draft.code(kFinishCode);
   lowering.add(draft.finish_for(count / width * lanes));
 }
@@ -99,14 +100,14 @@ bool lower_with_blas(const Product& product, MatmulPrecision precision, const De
   for (const View* view : {&a, &b, &std::as_const(c), &workspace}) task.bind(*view);
   lowering.add(std::move(task));
   c.layout = Layout::dense({1, product.count()});
-  if (destination.has_stages()) lower_finish(c, product.columns, 1, destination, lowering);
+  if (destination.has_stages()) lower_finish(c, product.columns, {}, destination, lowering);
   return true;
 }
 
 }  // namespace
 
 void lower_float_product(const Product& product, MatmulPrecision precision, const Destination& destination,
-                         Lowering& lowering, std::int64_t taps) {
+                         Lowering& lowering, const Patching& patches) {
   const Target& target = lowering.target;
   if (!target.has_tensor_cores()) precision = MatmulPrecision::f32;
   const int lanes = product.has_few_rows() && product.a.deep && product.b.deep ? 32 : 1;
@@ -120,7 +121,7 @@ void lower_float_product(const Product& product, MatmulPrecision precision, cons
       product.row_places ? 1 : best_slices(blocks, turns, std::int64_t{target.multiprocessors} * resident);
   const std::int64_t slice_depth = std::max<std::int64_t>(divide_up(turns, wanted), 1) * turn;
   const std::int64_t slices = std::max<std::int64_t>(divide_up(product.depth, slice_depth), 1);
-  const bool direct = slices == 1 && taps == 1;
+  const bool direct = slices == 1 && patches.taps() == 1;
   const View partials = direct ? View{} : lowering.temporary(DType::f32, {slices, product.count()});
 
   Draft draft = cells ? lowering.draft("float_cells") : lowering.draft("float_tiles", tiling.threads());
@@ -138,7 +139,7 @@ void lower_float_product(const Product& product, MatmulPrecision precision, cons
     lowering.add(draft.finish(blocks, slices, tiling.shared_bytes(2), resident));
   }
   if (direct) return;
-  lower_finish(partials, product.columns * (product.layers_are_channels ? product.layers : 1), taps, destination,
+  lower_finish(partials, product.columns * (product.layers_are_channels ? product.layers : 1), patches, destination,
                lowering);
 }
 

@@ -137,9 +137,10 @@ void lower(const IntegerLayer& layer, Lowering& lowering) {
   const CodeMatrix& matrix = layer.matrix;
   const Destination destination(layer.epilogue, lowering);
   const std::int64_t run = x.dtype == DType::f32 ? kFloatRun : kCodeRun;
-  const Product product{layer.convolution ? patch_factor(x, destination.result().layout.shape, layer.window,
-                                                         matrix.conv_groups, false, run)
-                                          : matrix_factor(x, run),
+  const Product product{layer.convolution
+                            ? patch_factor(x, destination.result().layout.shape,
+                                           {layer.window, matrix.conv_groups, matrix.depth / matrix.taps}, run)
+                            : matrix_factor(x, run),
                         packed_factor(lowering.inputs[IntegerLayer::kPacked], matrix),
                         matrix.conv_groups,
                         destination.result().numel() / matrix.rows,

@@ -83,12 +83,13 @@ Factor matrix_factor(const View& view, std::int64_t run) {
   return factor;
 }
 
-Factor patch_factor(const View& images, const Shape& grid, const Window& window, std::int64_t groups, bool backward,
-                    std::int64_t run) {
-  const std::int64_t group_channels = images.extent(3) / groups;
+Factor patch_factor(const View& images, const Shape& grid, const Patching& patching, std::int64_t run) {
+  const std::int64_t group_channels = images.extent(3) / patching.groups;
+  const Window& window = patching.window;
   Factor factor;
   factor.type = text("Patches<", device_type(images.dtype), ", ", axis_type(window, 0), ", ", axis_type(window, 1),
-                     ", ", images.extent(3), ", ", std::max<std::int64_t>(group_channels, 1), ", ", int{backward}, ">");
+                     ", ", images.extent(3), ", ", group_channels, ", ", std::max<std::int64_t>(patching.block, 1),
+                     ", ", int{patching.backward}, ">");
   if (group_channels % run == 0 && is_aligned(images, run)) factor.runs = Factor::Runs::along_depth;
   factor.put_words = [=](Draft& draft) {
     draft.put_address(images);

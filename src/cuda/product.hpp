@@ -24,9 +24,17 @@ struct Factor {
 
 // `view` is [layers..., rows, depth]. Runs are `run` elements long.
 Factor matrix_factor(const View& view, std::int64_t run);
+// How the windows of images make a factor's depth.
+struct Patching {
+  Window window;
+  std::int64_t groups = 1;
+  std::int64_t block = 1;  // the channels that a tap takes before the next tap does
+  bool backward = false;
+
+  std::int64_t taps() const { return std::int64_t{window.size[0]} * window.size[1]; }
+};
 // The windows of dense `images` [n, h, w, c] for each pixel of `grid` [n, gh, gw, any].
-Factor patch_factor(const View& images, const Shape& grid, const Window& window, std::int64_t groups, bool backward,
-                    std::int64_t run);
+Factor patch_factor(const View& images, const Shape& grid, const Patching& patching, std::int64_t run);
 Factor transposed(Factor factor);
 
 // The operands of an Epilogue, at its positions.
@@ -82,8 +90,8 @@ struct Tiling {
   void declare(Draft& draft, const Product& product) const;
 };
 
-// Results lie [tap, channel] within a row, and are written [channel, tap], when there is more than one tap.
+// Columns that are the depth of `patches` are written in the order [channel, tap].
 void lower_float_product(const Product& product, MatmulPrecision precision, const Destination& destination,
-                         Lowering& lowering, std::int64_t taps = 1);
+                         Lowering& lowering, const Patching& patches = {});
 
 }  // namespace torshq::detail::gpu

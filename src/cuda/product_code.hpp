@@ -47,9 +47,10 @@ struct Matrix {
   const T* address(Spot spot) const { return first + spot.offset; }
 };
 
-// Dense [n, height, width, kChannels] images, seen as a row for each pixel of a grid and a depth of [tap, channel].
+// Dense [n, height, width, kChannels] images, seen as a row for each pixel of a grid and a depth of [block, tap, channel
+// in the block].
 // Forward, the grid is the convolution's output. Backward, it is the input, and the images are the output's gradient.
-template <class T, class Down, class Across, int kChannels, int kGroupChannels, bool kBackward>
+template <class T, class Down, class Across, int kChannels, int kGroupChannels, int kBlock, bool kBackward>
 struct Patches {
   const T* first;
   u64 pixels, height, width;
@@ -69,9 +70,11 @@ struct Patches {
                 origin<Across>(x), pixel < u32(pixels));
   }
   Spot at_depth(u32, u32 k) const {
-    const int tap = k / kGroupChannels, direction = kBackward ? -1 : 1;
-    return spot(k % kGroupChannels, direction * Down::dilation * int(u32(tap) / Across::size),
-                direction * Across::dilation * int(u32(tap) % Across::size), tap < Down::size * Across::size);
+    constexpr u32 kTaps = Down::size * Across::size;
+    const u32 tap = k / kBlock % kTaps, channel = k / (kBlock * kTaps) * kBlock + k % kBlock;
+    const int direction = kBackward ? -1 : 1;
+    return spot(channel, direction * Down::dilation * int(tap / Across::size),
+                direction * Across::dilation * int(tap % Across::size), k < kGroupChannels * kTaps);
   }
   bool holds(Spot spot) const {
     const u32 y = spot.y, x = spot.x;
