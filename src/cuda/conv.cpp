@@ -17,15 +17,19 @@ Patching patching_of(const Conv& conv, const View& images) {
 }
 
 // The weight [o, c / groups, kh, kw] as a dense factor whose depth is in the order of the patches.
-Factor weight_factor(View weight, const Patching& patches, Lowering& lowering) {
+Factor weight_factor(View weight, const Patching& patches, bool groups_last, Lowering& lowering) {
   const Shape extents = {weight.extent(0) / patches.groups, weight.extent(1)};
   const int summed = patches.backward ? 0 : 1, kept = 1 - summed;
   weight.layout = {{patches.groups, extents[kept], extents[summed] / patches.block, weight.extent(2), weight.extent(3),
                     patches.block},
                    {extents[0] * weight.stride(0), weight.stride(kept), patches.block * weight.stride(summed),
                     weight.stride(2), weight.stride(3), weight.stride(summed)}};
+  const Shape shape = {patches.groups, extents[kept], extents[summed] * patches.taps()};
+  // Neighbouring threads of a thin product take neighbouring groups.
+  if (groups_last) weight.layout = weight.layout.permuted({1, 2, 3, 4, 5, 0});
   weight = made_dense(weight, lowering);
-  weight.layout = Layout::dense({patches.groups, extents[kept], extents[summed] * patches.taps()});
+  weight.layout =
+      groups_last ? Layout::dense({shape[1], shape[2], shape[0]}).permuted({2, 0, 1}) : Layout::dense(shape);
   return matrix_factor(weight, kFloatRun);
 }
 
@@ -33,20 +37,22 @@ Factor weight_factor(View weight, const Patching& patches, Lowering& lowering) {
 Product windowed_product(const Conv& conv, const View& weight, const Shape& grid, Lowering& lowering) {
   const View& images = lowering.inputs[Conv::kFirst];
   const Patching patches = patching_of(conv, images);
-  const std::int64_t rows = sub_shape(grid, 0, 3).numel(), columns = grid[3] / conv.groups;
-  const std::int64_t depth = patches.taps() * images.extent(3) / conv.groups;
-  if (depth == 0) {
+  Product product{{},
+                  {},
+                  conv.groups,
+                  sub_shape(grid, 0, 3).numel(),
+                  grid[3] / conv.groups,
+                  patches.taps() * images.extent(3) / conv.groups,
+                  true};
+  if (product.depth == 0) {
     View nothing = images;
     nothing.layout = {{0, 0}, {0, 0}};
-    return {matrix_factor(nothing, kFloatRun), matrix_factor(nothing, kFloatRun), conv.groups, rows, columns, 0, true};
+    product.a = product.b = matrix_factor(nothing, kFloatRun);
+  } else {
+    product.a = patch_factor(images, grid, patches, kFloatRun);
+    product.b = weight_factor(weight, patches, product.is_thin(), lowering);
   }
-  return {patch_factor(images, grid, patches, kFloatRun),
-          weight_factor(weight, patches, lowering),
-          conv.groups,
-          rows,
-          columns,
-          depth,
-          true};
+  return product;
 }
 
 void lower_weight_gradient(const Conv& conv, Lowering& lowering) {

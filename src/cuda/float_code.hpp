@@ -131,9 +131,11 @@ __forceinline__ void run(const Arguments& p) {
   const Cell cell(p);
   if (cell.row >= p.rows) return;
   const Spot row = p.a.at_row(cell.layer, cell.row), column = p.b.at_row(cell.layer, cell.column);
-  const u32 first = blockIdx.y * p.slice_depth, last = min(first + u32(p.slice_depth), u32(p.depth));
+  const u32 first = kShortDepth > 0 ? 0 : blockIdx.y * p.slice_depth;
+  const u32 last = kShortDepth > 0 ? kShortDepth : min(first + u32(p.slice_depth), u32(p.depth));
+  constexpr int kUnrolled = kShortDepth > 0 ? kShortDepth : 4;
   f32 sum = 0;
-  #pragma unroll 4
+  #pragma unroll kUnrolled
   for (u32 k = first + cell.lane * kShare; k < last; k += kLanes * kShare) {
     for (int run = 0; run < kShare; run += kRun) {
       const auto a = values_at<kRun>(p.a, row + p.a.at_depth(cell.layer, k + run));

@@ -130,6 +130,9 @@ void lower_float_product(const Product& product, MatmulPrecision precision, cons
   (direct ? destination : Destination(partials)).declare(draft, cells ? 1 : product.columns);
   if (cells) {
     draft.fixed("kLanes", lanes);
+    // A depthwise window is unrolled whole.
+    draft.fixed("kShortDepth",
+                product.layers_are_channels && lanes == 1 && product.depth <= 2 * kTileDepth ? product.depth : 0);
     draft.code(std::string(kCellCode) + kFloatCellCode);
     lowering.add(draft.finish(blocks, slices));
   } else {
