@@ -1,0 +1,175 @@
+#!/usr/bin/env python3
+"""Times torshq and PyTorch on the same GPU, turn and turn about, and prints a table of the medians."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torchvision
+from torch import nn
+from torch.ao.quantization import get_default_qat_qconfig_mapping
+from torch.ao.quantization.quantize_fx import prepare_qat_fx
+
+Work = Callable[[], object]
+Timer = Callable[[int], float]
+SIDE = 8192
+ROUNDS = 7
+ROUND_MILLISECONDS = 40
+
+
+def mlp() -> nn.Module:
+    return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
+def cnn() -> nn.Module:
+    def stage(inputs: int, outputs: int) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)]
+
+    head = [nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(), nn.Linear(128, 10)]
+    return nn.Sequential(*stage(1, 32), *stage(32, 64), *head)
+
+
+def captured(work: Work) -> Work:
+    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        work()
+    return lambda: (graph.replay(), work)  # type: ignore[no-untyped-call]  # the graph needs the tensors alive
+
+
+def training_steps(network: Callable[[], nn.Module], shape: tuple[int, ...], quantized: bool) -> list[Work]:
+    """One for each memory format. A float step is a CUDA graph; a quantization-aware one is FX's, and eager."""
+
+    def step_in(memory_format: torch.memory_format) -> Work:
+        model = network().train()
+        if quantized:
+            model = prepare_qat_fx(model, get_default_qat_qconfig_mapping("x86"), (torch.randn(shape),))
+        model.cuda().to(memory_format=memory_format)  # type: ignore[call-overload]
+        x = torch.randn(shape, device="cuda").contiguous(memory_format=memory_format)
+        labels = torch.randint(10, shape[:1], device="cuda")
+        optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True, capturable=not quantized)
+
+        def step() -> None:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x), labels).backward()  # type: ignore[no-untyped-call]
+            optimizer.step()
+
+        return step if quantized else captured(step)
+
+    formats = [torch.contiguous_format, torch.channels_last] if len(shape) == 4 else [torch.contiguous_format]
+    return [step_in(memory_format) for memory_format in formats]
+
+
+def device_copy() -> list[Work]:
+    x, y = torch.randn(2, SIDE, SIDE, device="cuda")
+    return [lambda: y.copy_(x)]
+
+
+def learned_scale() -> list[Work]:
+    x = torch.randn(SIDE, SIDE, device="cuda", requires_grad=True)
+    upstream = torch.randn_like(x)
+    scale = torch.tensor([0.02], device="cuda", requires_grad=True)
+    zero = torch.tensor([128.0], device="cuda")
+
+    def both_passes() -> object:
+        y = torch._fake_quantize_learnable_per_tensor_affine(x, scale, zero, 0, 255, 1.0)
+        return torch.autograd.grad(y, (x, scale), upstream)
+
+    return [both_passes]
+
+
+def int8_matmul() -> list[Work]:
+    a, b = torch.randint(-128, 128, (2, 4096, 4096), device="cuda", dtype=torch.int8)
+    return [lambda: torch._int_mm(a, b.t())]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    peer: str
+    prepare: Callable[[], list[Work]]  # PyTorch's ways of doing it, of which the fastest counts
+    goal: float  # for PyTorch's time over torshq's
+
+
+MLP = partial(training_steps, mlp, (64, 784))
+CNN = partial(training_steps, cnn, (128, 1, 28, 28))
+RESNET = partial(training_steps, torchvision.models.resnet18, (64, 3, 224, 224))
+WORKLOADS = [
+    Workload("fake_quantize_tensor", "device copy", device_copy, 1 / 1.15),
+    Workload("fake_quantize_channel", "device copy", device_copy, 1 / 1.15),
+    Workload("learned_scale", "learnable fake quantization", learned_scale, 1.7),
+    Workload("int8_matmul", "torch._int_mm", int8_matmul, 0.9),
+    Workload("mlp_float", "CUDA graph", partial(MLP, False), 1 / 1.3),
+    Workload("mlp_qat", "FX, eager", partial(MLP, True), 10),
+    Workload("cnn_float", "CUDA graph", partial(CNN, False), 1 / 1.3),
+    Workload("cnn_qat", "FX, eager", partial(CNN, True), 4),
+    Workload("resnet18_float", "CUDA graph", partial(RESNET, False), 1 / 1.3),
+    Workload("resnet18_qat", "FX, eager", partial(RESNET, True), 1),
+]
+
+
+def time_pytorch(work: Work, calls: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e3 / calls
+
+
+def time_torshq(program: subprocess.Popen[str], name: str, calls: int) -> float:
+    assert program.stdin is not None and program.stdout is not None
+    print(name, calls, file=program.stdin, flush=True)
+    answer = program.stdout.readline()
+    if not answer:
+        sys.exit(f"torshq's program stopped at {name}")
+    return float(answer)
+
+
+def medians(timers: list[Timer]) -> list[float]:
+    for timer in timers:
+        timer(5)
+    calls = [max(3, round(ROUND_MILLISECONDS / timer(3))) for timer in timers]
+    rounds = [[timer(count) for timer, count in zip(timers, calls)] for _ in range(ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("program", help="workloads.cpp, built")
+    parser.add_argument("names", nargs="*", help="run only the workloads whose names hold one of these")
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", module="torch|__main__")  # FX quantization is deprecated
+    torch.backends.cuda.matmul.allow_tf32 = True
+    torch.backends.cudnn.allow_tf32 = True
+    torch.backends.cudnn.benchmark = True
+
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
+    print("| workload | torshq, ms | PyTorch, ms | PyTorch's way | speed ratio | goal |\n" + "| --- " * 6 + "|")
+    with subprocess.Popen([options.program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as program:
+        for workload in WORKLOADS:
+            if options.names and not any(name in workload.name for name in options.names):
+                continue
+            peers: list[Timer] = [partial(time_pytorch, work) for work in workload.prepare()]
+            ours, *theirs = medians([partial(time_torshq, program, workload.name), *peers])
+            ratio = min(theirs) / ours
+            goal = f"{workload.goal:.2f}" + ("" if ratio >= workload.goal else ", missed")
+            cells = [workload.name, f"{ours:.3f}", f"{min(theirs):.3f}", workload.peer, f"{ratio:.2f}", goal]
+            print("| " + " | ".join(cells) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

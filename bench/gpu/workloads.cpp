@@ -1,0 +1,174 @@
+// Times torshq on a GPU for compare.py. Each line read is a workload's name and a number of calls; each line written is
+// the milliseconds that one of those calls took, from the host's clock, with the GPU's work finished.
+#include <chrono>
+#include <functional>
+#include <iostream>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "torshq.hpp"
+
+namespace {
+
+using namespace torshq;
+using Work = std::function<void()>;
+
+class Mlp : public Module {
+  Module& fc1 = add<nn::Linear>("fc1", 784, 256);
+  Module& fc2 = add<nn::Linear>("fc2", 256, 128);
+  Module& fc3 = add<nn::Linear>("fc3", 128, 10);
+
+  Tensor forward(const Tensor& x) override { return fc3(relu(fc2(relu(fc1(x))))); }
+};
+
+class ConvNorm : public Module {
+ public:
+  ConvNorm(int in, int out, int kernel, int stride, bool bias = false)
+      : conv(add<nn::Conv2d>("conv", in, out, kernel, stride, kernel / 2, 1, 1, bias)),
+        norm(add<nn::BatchNorm2d>("norm", out)) {}
+
+ private:
+  Tensor forward(const Tensor& x) override { return norm(conv(x)); }
+  Module &conv, &norm;
+};
+
+class Cnn : public Module {
+  Module& first = add<ConvNorm>("first", 1, 32, 3, 1, true);
+  Module& second = add<ConvNorm>("second", 32, 64, 3, 1, true);
+  Module& fc1 = add<nn::Linear>("fc1", 3136, 128);
+  Module& fc2 = add<nn::Linear>("fc2", 128, 10);
+
+  Tensor forward(const Tensor& x) override {
+    return fc2(relu(fc1(flatten(max_pool2d(relu(second(max_pool2d(relu(first(x)), 2))), 2), 1))));
+  }
+};
+
+class Residual : public Module {
+ public:
+  Residual(int in, int out)
+      : first(add<ConvNorm>("first", in, out, 3, out / in)),
+        second(add<ConvNorm>("second", out, out, 3, 1)),
+        shortcut(in == out ? nullptr : &add<ConvNorm>("shortcut", in, out, 1, 2)) {}
+
+ private:
+  Tensor forward(const Tensor& x) override { return relu(second(relu(first(x))) + (shortcut ? (*shortcut)(x) : x)); }
+  Module &first, &second, *shortcut;
+};
+
+class ResNet18 : public Module {
+ public:
+  ResNet18() {
+    int in = 64;
+    for (const int out : {64, 64, 128, 128, 256, 256, 512, 512}) {
+      blocks.push_back(&add<Residual>("block" + std::to_string(blocks.size()), std::exchange(in, out), out));
+    }
+  }
+
+ private:
+  Tensor forward(const Tensor& images) override {
+    Tensor x = max_pool2d(relu(stem(images)), 3, 2, 1);
+    for (Module* block : blocks) x = (*block)(x);
+    return fc(flatten(adaptive_avg_pool2d(x, 1), 1));
+  }
+  Module& stem = add<ConvNorm>("stem", 3, 64, 7, 2);
+  Module& fc = add<nn::Linear>("fc", 512, 1000);
+  std::vector<Module*> blocks;
+};
+
+// Forward, cross-entropy, backward and Adam, on batches that lie at different addresses.
+template <class Network>
+Work training_step(const Shape& inputs, bool quantized) {
+  std::shared_ptr<Module> model = std::make_shared<Network>();
+  model->to(Device::cuda());
+  if (quantized) {
+    Recipe recipe;
+    recipe.activation_range = Range::moving_average;
+    model = std::make_shared<QuantizedModel>(model, recipe);
+  }
+  std::vector<Batch> batches(4);
+  for (Batch& batch : batches) batch = {{randn(inputs, Device::cuda())}, randint(0, 10, {inputs[0]}, Device::cuda())};
+  const auto optimizer = std::make_shared<Adam>(model->parameters(), 1e-3F);
+  return [=, step = std::size_t{0}, loss = Tensor()]() mutable {
+    const ModeScope deferred(Mode::deferred);
+    const Batch& batch = batches[step++ % batches.size()];
+    Tape tape;
+    loss = cross_entropy((*model)(batch.inputs), batch.target);
+    tape.backward(loss);
+    optimizer->step();
+    optimizer->zero_grad();
+    drain();
+  };
+}
+
+constexpr std::int64_t kSide = 8192;
+
+QParams codes_of(std::size_t scales) {
+  QParams qparams{std::vector<float>(scales, 0.02F), std::vector<std::int32_t>(scales, 128)};
+  if (scales > 1) qparams.block = {1, 0};
+  return qparams;
+}
+
+Work fake_quantization(std::size_t scales) {
+  return [fake = FakeQuantize(codes_of(scales)), x = randn({kSide, kSide}, Device::cuda())] { fake(x); };
+}
+
+// The result is written out before backward starts, and both gradients after it.
+Work learned_scale() {
+  const LearnedFakeQuantize fake(codes_of(1), Device::cuda());
+  const Tensor x = parameter(randn({kSide, kSide}, Device::cuda())), upstream = randn({kSide, kSide}, Device::cuda());
+  return [=] {
+    const ModeScope deferred(Mode::deferred);
+    Tape tape;
+    const Tensor y = fake(x);
+    drain();
+    const Tensors gradients = tape.gradients(sum(y * upstream), {x, fake.step()});
+    drain();
+  };
+}
+
+// From floats to floats, so it includes quantizing the input and scaling the sums.
+Work integer_layer() {
+  const Tensor x = randn({4096, 4096}, Device::cuda());
+  const auto layer = std::make_shared<nn::Sequential>();
+  layer->append<nn::Linear>(4096, 4096);
+  layer->to(Device::cuda());
+  const auto model = std::make_shared<QuantizedModel>(layer);
+  model->calibrate(Dataset({Batch{{x}, {}}}));
+  model->convert();
+  return [=] { (*model)(x); };
+}
+
+Work prepare(const std::string& name) {
+  const bool quantized = name.find("qat") != std::string::npos;
+  const auto is = [&](const char* prefix) { return name.rfind(prefix, 0) == 0; };
+  if (is("mlp")) return training_step<Mlp>({64, 784}, quantized);
+  if (is("cnn")) return training_step<Cnn>({128, 1, 28, 28}, quantized);
+  if (is("resnet18")) return training_step<ResNet18>({64, 3, 224, 224}, quantized);
+  if (is("fake_quantize_tensor")) return fake_quantization(1);
+  if (is("fake_quantize_channel")) return fake_quantization(kSide);
+  if (is("learned_scale")) return learned_scale();
+  if (is("int8_matmul")) return integer_layer();
+  throw Error("there is no workload " + name);
+}
+
+}  // namespace
+
+int main() try {
+  set_matmul_precision(MatmulPrecision::tf32);
+  std::map<std::string, Work> prepared;
+  std::string name;
+  for (int calls = 0; std::cin >> name >> calls;) {
+    Work& work = prepared[name];
+    if (!work) work = prepare(name);
+    synchronize(Device::cuda());
+    const auto start = std::chrono::steady_clock::now();
+    for (int call = 0; call < calls; ++call) work();
+    synchronize(Device::cuda());
+    std::cout << std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count() / calls
+              << std::endl;
+  }
+} catch (const Error& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
