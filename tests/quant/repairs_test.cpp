@@ -1,0 +1,165 @@
+#include <numeric>
+
+#include "quant/calibration.hpp"
+#include "quant/models.hpp"
+
+namespace torshq::testing {
+namespace {
+
+const Repairs kRounding{true}, kRefit{false, true}, kRoundingAndRefit{true, true};
+const Repairs kSmoothing{false, false, true}, kEqualization{false, false, false, true};
+
+// Rows that lie near a subspace, away from the origin, as real activations do.
+Tensor correlated_rows(std::int64_t count, std::int64_t width) {
+  return matmul(noise({count, width / 8}), noise({width / 8, width})) + noise({count, width}) * 0.3F + 2;
+}
+
+// On data that calibration never saw.
+struct HeldOut {
+  double operator()(const Recipe& recipe) const {
+    const Tensors halves = chunk(data, 2);
+    QuantizedModel quantized(model, recipe);
+    quantized.calibrate(Dataset(halves[0], {}, halves[0].size(0) / 3));
+    quantized.convert();
+    return decibels((*model)(halves[1]), quantized(halves[1]));
+  }
+  std::shared_ptr<Module> model;
+  Tensor data;
+};
+
+TEST_CASE("rounding and the refit each lower a linear layer's error") {
+  manual_seed(1);
+  const HeldOut quality{linear_layer(noise({37, 300})), correlated_rows(2400, 300)};
+  for (const Scheme& scheme :
+       {Scheme::binary(), Scheme::ternary(), Scheme::per_tensor_symmetric(3), Scheme::per_channel_affine(2),
+        Scheme::per_group(4, 32), Scheme::per_channel_symmetric()}) {
+    INFO(scheme.name());
+    const Precision precision = Precision::weight_only(scheme);
+    const double refitted = quality(recipe_for(precision, kRefit));
+    const double rounded = quality(recipe_for(precision, kRounding));
+    CHECK(refitted > quality({precision}));
+    CHECK(rounded > refitted + 3);
+    CHECK(quality(recipe_for(precision, kRoundingAndRefit)) > rounded - 0.1);
+  }
+}
+
+TEST_CASE("rounding lowers a grouped, strided convolution's error") {
+  manual_seed(2);
+  const auto model = formula({{"weight", noise({6, 4, 3, 2})}}, [](const Tensor& x, const Tensors& p) {
+    return conv2d(x, p[0], {}, {2, 1}, {1, 0}, 1, 2);
+  });
+  const HeldOut quality{model, reshape(noise({240, 2, 1, 1, 1}) + noise({240, 2, 4, 40, 36}) * 0.1F, {240, 8, 40, 36})};
+  const Precision precision{Scheme::per_channel_symmetric(3)};
+  CHECK(quality(recipe_for(precision, kRoundingAndRefit)) > quality(recipe_for(precision, kRefit)) + 5);
+}
+
+TEST_CASE("the refit is the least-squares scale and bias") {
+  manual_seed(3);
+  const Tensor x = correlated_rows(6000, 16);
+  const auto model = linear_layer(noise({3, 16}), noise({3}));
+  const Tensor y = (*calibrated(model, x, recipe_for(Precision::weight_only(Scheme::binary()), kRefit)))(x);
+  const Tensor miss = (*model)(x)-y;
+  const Tensor centered = y - mean(y, 0);
+  CHECK(amax(abs(mean(miss, 0))).item() < 1e-3);
+  CHECK(amax(abs(mean(miss * centered, 0) / mean(square(centered), 0))).item() < 0.03);
+}
+
+TEST_CASE("smoothing takes outlier channels out of the input's range") {
+  manual_seed(4);
+  const Tensor loud = where(arange(48, test_device()) < 2, 100.0F, ones({48}, test_device()));
+  const HeldOut quality{linear_layer(noise({20, 48}) / sqrt(loud) / sqrt(loud)), noise({1200, 48}) * loud};
+  for (const Range range : {Range::min_max, Range::moving_average, Range::mse}) {
+    for (const bool dynamic : {false, true}) {
+      Recipe recipe{{Scheme::per_channel_symmetric(), Scheme::per_tensor_affine(), dynamic}, {}, Range::min_max, range};
+      const double plain = quality(recipe);
+      recipe.repairs = kSmoothing;
+      CHECK(quality(recipe) > plain + 12);
+    }
+  }
+}
+
+TEST_CASE("equalization evens out channels, and keeps the float function") {
+  const auto model = small_cnn();
+  const Tensor uneven = exp(noise({7}) * 2.5F);
+  const auto scale = [&](const char* name, const Tensor& by) {
+    model->get_parameter(name).assign(model->get_parameter(name) * by);
+  };
+  scale("conv2.weight", reshape(uneven, {7, 1, 1, 1}));
+  scale("conv2.bias", uneven);
+  scale("fc1.weight", reshape(expand(reshape(1 / uneven, {7, 1}), {7, 12}), {84}));
+  const HeldOut quality{model, images(120)};
+  const Precision precision{Scheme::per_tensor_symmetric()};
+  CHECK(quality(recipe_for(precision, kEqualization)) > quality({precision}) + 10);
+
+  const auto equalized = calibrated(model, quality.data, recipe_for(precision, kEqualization));
+  const auto copy = small_cnn(2);
+  for (const auto& [name, parameter] : equalized->named_parameters()) copy->get_parameter(name).assign(parameter);
+  CHECK_FALSE(equal(copy->get_parameter("norm.weight"), model->get_parameter("norm.weight")));
+  CHECK(decibels((*model)(quality.data), (*copy)(quality.data)) > 100);
+}
+
+TEST_CASE("equalization leaves alone what something else reads") {
+  const auto model =
+      formula({{"a", noise({4, 3}) * exp(noise({4, 1}))}, {"b", noise({4, 4})}}, [](const Tensor& x, const Tensors& p) {
+        const Tensor hidden = relu(linear(x, p[0]));
+        return linear(hidden, p[1]) + hidden;
+      });
+  CHECK(
+      equal(calibrated(model, noise({5, 3}), recipe_for({}, kEqualization))->parameters()[0], model->parameters()[0]));
+}
+
+TEST_CASE("calibration is repeatable, and one that fails changes nothing") {
+  const Tensor x = images(30);
+  const auto quantized = calibrated(small_cnn(), x, recipe_for({Scheme::ternary()}, {true, true, true}));
+  const Tensor first = (*quantized)(x);
+  quantized->calibrate(one_batch(x * 5));
+  CHECK_FALSE(equal((*quantized)(x), first));
+  quantized->calibrate(one_batch(x));
+  CHECK(equal((*quantized)(x), first));
+
+  const auto equalized = calibrated(small_cnn(), x, recipe_for({}, Repairs::all()));
+  const Tensor expected = (*equalized)(x);
+  CHECK_THROWS_AS(equalized->calibrate(Dataset({Batch{{x * 9}, {}}, Batch{{noise({2, 3})}, {}}})), Error);
+  CHECK_FAILS_WITH(equalized->calibrate(Dataset(std::vector<Batch>())), "no batches");
+  CHECK(equal((*equalized)(x), expected));
+  CHECK_FAILS_WITH(QuantizedModel(small_cnn(), recipe_for({}, kRefit))(x), "applies its repairs");
+}
+
+TEST_CASE("statistics gathered once give the layers that calibrate() gives") {
+  using namespace detail;
+  const auto model = small_cnn();
+  const Tensor x = images(24);
+  const Dataset data(x, {}, 10);
+  LayerIndex index(*model);
+  const auto statistics = gather_statistics(*model, index, data, [](const Layer&) { return StatisticsWanted::all(); });
+  const Capture captured = capture([&](const Tensors& inputs) { return model->call(inputs); }, {x});
+  const std::vector<std::size_t> layer_of_call = index.discover(captured);
+  CHECK(layer_of_call.front() == 0);
+  CHECK(layer_of_call.back() == 3);
+
+  for (const Repairs& repairs : {Repairs(), kRoundingAndRefit, Repairs{true, true, true}}) {
+    Recipe recipe = recipe_for({Scheme::per_channel_symmetric(3), Scheme::per_tensor_affine(4)}, repairs);
+    recipe.activation_range = Range::mse;
+    std::vector<std::shared_ptr<const IntegerForm>> forms;
+    for (std::size_t layer = 0; layer < index.size(); ++layer) {
+      forms.push_back(quantize_layer(index[layer], statistics[layer], LayerSettings::of(recipe, index[layer])));
+    }
+    QuantizedModel quantized(model, recipe);
+    quantized.calibrate(data);
+    quantized.eval();
+    const Tensor expected = quantized(x);
+    const InputClipping clipping = input_clipping(statistics[0], *forms[0]);
+    CHECK(clipping.share > 0);
+    CHECK(clipping.share < 0.05);
+    CHECK(decibels(model->get_parameter("conv2.weight"), dequantized_weight(*forms[1])) > 5);
+    const auto replace = [&](const LayerCall& call) { return run_layer(forms[call.layer], call); };
+    const LayerScope scope(index, replace);
+    CHECK(equal(captured.replay({x})[0], expected));
+  }
+  const InputHistogram histogram = input_histogram(statistics[0], 20);
+  CHECK(histogram.counts.size() <= 20);
+  CHECK(std::accumulate(histogram.counts.begin(), histogram.counts.end(), std::int64_t{0}) == x.numel());
+}
+
+}  // namespace
+}  // namespace torshq::testing
