@@ -202,13 +202,16 @@ void IntegerLayerOp::lower(Lowering& call) const {
   call.give(x.dtype == DType::f32 ? std::move(y) : converted(y, x.dtype));
 }
 
-Tensor input_times_factors(const LayerGeometry& geometry, const Tensor& x, const Tensor& factors) {
-  if (!factors.defined()) return x;
-  geometry.result_shape(x.shape(), {});
-  const Value spread = reshaped(value_of(factors), geometry.over_input(x.rank()));
-  Tensor scaled = x * as_tensor(spread);
-  if (scaled.dtype() != x.dtype()) scaled = scaled.to(x.dtype());
-  return scaled;
+Tensor with_input_factors(const LayerGeometry& geometry, const Tensor& x, const Tensor& factors,
+                          FunctionRef<Tensor(const Tensor&)> layer) {
+  if (!factors.defined()) return layer(x);
+  const Shape result = geometry.result_shape(x.shape(), {});
+  // Each matrix of a stack has its own factors, so a vector cannot stay one.
+  const bool spreads = x.rank() == 1 && geometry.weight_shape.rank() > 2;
+  const Tensor matrix = spreads ? unsqueeze(x, geometry.kind == LayerKind::matmul ? 0 : 1) : x;
+  const Tensor scaled = matrix * as_tensor(reshaped(value_of(factors), geometry.over_input(matrix.rank())));
+  const Tensor y = layer(scaled.dtype() == x.dtype() ? scaled : scaled.to(x.dtype()));
+  return spreads ? reshape(y, result) : y;
 }
 
 Tensor bias_plus_offset(const Tensor& bias, const Tensor& offset) {
@@ -229,16 +232,16 @@ Tensor rounded_input(const LayerGeometry& geometry, const InputQuantization& inp
 Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const Tensor& x, const Tensor& bias,
                  const Tensor& weight) {
   const LayerGeometry& geometry = layer->geometry;
-  const Tensor input = input_times_factors(geometry, x, layer->input_factors);
   const Tensor total_bias = bias_plus_offset(bias, layer->bias_offset);
-  if (layer->weights == nullptr)
-    return geometry.apply(rounded_input(geometry, layer->input, input), weight, total_bias);
-  IntegerLayerOp op;
-  op.layer = layer;
-  Tensor y = apply_one(op, {input, total_bias});
-  if (geometry.kind == LayerKind::embedding && weight.defined() && weight.dtype() != DType::f32)
-    y = y.to(weight.dtype());
-  return y;
+  const Tensor y = with_input_factors(geometry, x, layer->input_factors, [&](const Tensor& input) {
+    if (layer->weights == nullptr)
+      return geometry.apply(rounded_input(geometry, layer->input, input), weight, total_bias);
+    IntegerLayerOp op;
+    op.layer = layer;
+    return apply_one(op, {input, total_bias});
+  });
+  const bool narrows = geometry.kind == LayerKind::embedding && weight.defined() && weight.dtype() != DType::f32;
+  return narrows ? y.to(weight.dtype()) : y;
 }
 
 Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const LayerCall& call) {

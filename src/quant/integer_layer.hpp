@@ -79,8 +79,9 @@ Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const Tensor& 
                  const Tensor& weight = {});
 Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const LayerCall& call);
 
-// The steps of run_layer() that training shares. Either of the last two arguments may be undefined.
-Tensor input_times_factors(const LayerGeometry& geometry, const Tensor& x, const Tensor& factors);
+// The steps of run_layer() that training shares. The factors, the bias and the offset may be undefined.
+Tensor with_input_factors(const LayerGeometry& geometry, const Tensor& x, const Tensor& factors,
+                          FunctionRef<Tensor(const Tensor&)> layer);
 Tensor bias_plus_offset(const Tensor& bias, const Tensor& offset);
 Tensor rounded_input(const LayerGeometry& geometry, const InputQuantization& input, const Tensor& x);
 

@@ -240,8 +240,11 @@ Tensor LayerQuantizer::trained_weight(const Tensor& weight) {
 Tensor LayerQuantizer::train(const LayerCall& call) {
   const LayerGeometry& geometry = layer_.geometry;
   state_.form = nullptr;
-  const Tensor x = trained_input(input_times_factors(geometry, call.x, state_.input_factors));
-  return geometry.apply(call.op, x, trained_weight(call.weight), bias_plus_offset(call.bias, state_.bias_offset));
+  return with_input_factors(geometry, call.x, state_.input_factors, [&](const Tensor& input) {
+    const Tensor x = trained_input(input);
+    const Tensor weight = trained_weight(call.weight);
+    return geometry.apply(call.op, x, weight, bias_plus_offset(call.bias, state_.bias_offset));
+  });
 }
 
 void LayerQuantizer::pack_weights() {

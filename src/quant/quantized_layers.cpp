@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "nn/state_loader.hpp"
 #include "ops/creation.hpp"
 #include "quant/repairs.hpp"
 #include "quant/weight_quantizer.hpp"
@@ -17,18 +18,6 @@ bool names_equalization(const Recipe& recipe) {
 
 void add_step(QuantizerState& state) {
   if (!state.step.defined()) state.step = parameter(zeros_like(state.grid.scale));
-}
-
-void move_state_tensors(std::initializer_list<const Tensor*> tensors, Device device) {
-  for (const Tensor* tensor : tensors) {
-    if (tensor->defined() && tensor->device() != device) {
-      rebind(*tensor, as_tensor(transferred("to", value_of(*tensor), device_state(device))));
-    }
-  }
-}
-
-void move_quantizer_state(const QuantizerState& state, Device device) {
-  move_state_tensors({&state.grid.scale, &state.grid.zero, &state.lo, &state.hi}, device);
 }
 
 using SummaryRow = std::array<std::string, 6>;
@@ -202,12 +191,25 @@ void QuantizedLayers::move_to(Device device) {
       const std::size_t twin = slots_[layer].twin;
       state.form = twin == layer ? state.form->to(device) : state.form->to(device, slots_[twin].state.form->weights);
     }
-    move_quantizer_state(state.input, device);
-    move_state_tensors({&state.input_factors, &state.bias_offset}, device);
-    if (state.weight == nullptr) continue;
-    move_quantizer_state(state.weight->quantizer, device);
-    move_state_tensors({&state.weight->offset}, device);
   }
+  for (const Tensor& tensor : state_tensors()) rebind(tensor, settled(tensor, tensor.dtype(), device));
+}
+
+Tensors QuantizedLayers::state_tensors() const {
+  Tensors found;
+  const auto add = [&](const QuantizerState& state) {
+    found.insert(found.end(), {state.grid.scale, state.grid.zero, state.lo, state.hi});
+  };
+  for (const LayerSlot& entry : slots_) {
+    add(entry.state.input);
+    found.insert(found.end(), {entry.state.input_factors, entry.state.bias_offset});
+    if (entry.state.weight == nullptr) continue;
+    add(entry.state.weight->quantizer);
+    found.push_back(entry.state.weight->offset);
+  }
+  found.erase(std::remove_if(found.begin(), found.end(), [](const Tensor& tensor) { return !tensor.defined(); }),
+              found.end());
+  return found;
 }
 
 NamedTensors QuantizedLayers::steps() {

@@ -41,6 +41,7 @@ class QuantizedLayers {
 
   // The learned steps, under the names that they have as parameters.
   NamedTensors steps();
+  Tensors state_tensors() const;  // all others
   QuantizedLayerInfo info(std::size_t layer);
   std::string summary();
 

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "graph/lock.hpp"
+#include "graph/queue.hpp"
 #include "io/file.hpp"
 #include "io/safetensors.hpp"
 #include "io/tensor_files.hpp"
@@ -143,22 +144,14 @@ class RangeRestorer {
  private:
   // The layers go on with copies of their weights' states, which training may add to.
   static Tensors tracked(QuantizedLayers& layers) {
-    Tensors tensors;
-    const auto add = [&](const QuantizerState& state) {
-      for (const Tensor& tensor : {state.grid.scale, state.grid.zero, state.lo, state.hi}) {
-        if (tensor.defined()) tensors.push_back(tensor);
-      }
-    };
     for (std::size_t layer = 0; layer < layers.index.size(); ++layer) {
       LayerState& state = layers.slot(layer).state;
-      if (state.pending != nullptr)
+      if (state.pending != nullptr) {
         fail("estimate_step_memory: the ranges are still being gathered; call calibrate() first");
-      add(state.input);
-      if (state.weight == nullptr) continue;
-      state.weight = std::make_shared<WeightState>(*state.weight);
-      add(state.weight->quantizer);
+      }
+      if (state.weight != nullptr) state.weight = std::make_shared<WeightState>(*state.weight);
     }
-    return tensors;
+    return layers.state_tensors();
   }
 
   Override<QuantizedLayers> layers_;
@@ -372,6 +365,7 @@ void QuantizedModel::load_own_state(const std::string& prefix, detail::StateLoad
 }
 
 void QuantizedModel::load_bytes(const detail::Bytes& bytes, const std::string& name) {
+  const detail::Override with_values(detail::graph_thread().shapes_only, false);
   TensorMap tensors;
   detail::StateLoader loader(tensors);
   {

@@ -76,10 +76,10 @@ class QuantizedModel : public Module {
  protected:
   Tensors forward_many(const Tensors& inputs) override;
   void before_mode_change(bool training) override;
-  std::shared_ptr<void> preserve_own_state() override;
   void after_move(Device device) override;
   void save_own_state(const std::string& prefix, TensorMap& state) const override;
   void load_own_state(const std::string& prefix, detail::StateLoader& loader) override;
+  std::shared_ptr<void> preserve_own_state() override;
 
  private:
   friend struct detail::QuantizedAccess;

@@ -126,9 +126,8 @@ TEST_CASE("a load never holds float weights") {
   {
     const ShapesOnlyScope shapes_only;
     loaded = std::make_unique<QuantizedModel>(wide());
-    CHECK_FAILS_WITH(loaded->load(saved.path), "ShapesOnlyScope");
+    loaded->load(saved.path);
   }
-  loaded->load(saved.path);
   CHECK(equal((*loaded)(x), (*quantized)(x)));
   CHECK(memory_stats(test_device()).peak_bytes - before < 2'400'000);
 }

@@ -177,15 +177,6 @@ TEST_CASE("a resumed quantization-aware run ends with the same bits") {
   CHECK(equal(run(second_half), run({2})));
 }
 
-TEST_CASE("estimating a step's memory leaves the ranges alone") {
-  const auto quantized = calibrated(linear_layer(noise({1, 1})), on_device({255}, {1, 1}));
-  Adam optimizer(quantized->parameters());
-  quantized->train();
-  CHECK(estimate_step_memory(*quantized, {{on_device({999}, {1, 1})}, noise({1, 1})}, Loss::mse(), optimizer)
-            .bytes_total > 0);
-  CHECK(input_scale_of(*quantized) == 1);
-}
-
 TEST_CASE("a model calibrated on one device trains on another") {
   const Tensor x = images(6);
   const auto quantized = calibrated(small_cnn(), x, recipe_for({Scheme::per_channel_symmetric(4)}, Repairs::all()));

@@ -114,9 +114,28 @@ Interval search_range(const Distribution& values, const CodeSteps& codes,
     const double factor = best_shrinkage([&](double by) { return cost_of(least * by, greatest * by); });
     return {static_cast<float>(least * factor), static_cast<float>(greatest * factor)};
   }
-  for (int sweep = 0; sweep < 2; ++sweep) {
-    hi = greatest * best_shrinkage([&](double by) { return cost_of(lo, greatest * by); });
-    lo = least * best_shrinkage([&](double by) { return cost_of(least * by, hi); });
+  hi = greatest * best_shrinkage([&](double by) { return cost_of(lo, greatest * by); });
+  lo = least * best_shrinkage([&](double by) { return cost_of(least * by, hi); });
+
+  // The zero point is whole, so moving one end at a time gets stuck. Walk the zero point, with the best step for each.
+  double lowest = cost_of(lo, hi);
+  const auto improves = [&](double zero) {
+    if (zero < 0 || zero > codes.steps) return false;
+    const double above = codes.steps - zero;
+    const double widest = std::max(-least / std::max(zero, 1.0), greatest / std::max(above, 1.0));
+    const double step =
+        widest * best_shrinkage([&](double by) { return cost_of(-zero * widest * by, above * widest * by); });
+    const double found = cost_of(-zero * step, above * step);
+    if (found >= lowest || codes.steps * step > std::numeric_limits<float>::max()) return false;
+    lowest = found;
+    lo = -zero * step;
+    hi = above * step;
+    return true;
+  };
+  const double start = std::floor(-lo / (hi - lo) * codes.steps + 0.5);
+  improves(start);
+  for (const double direction : {-1.0, 1.0}) {
+    for (double zero = start + direction; improves(zero);) zero += direction;
   }
   return {static_cast<float>(lo), static_cast<float>(hi)};
 }
