@@ -53,6 +53,7 @@ void copy_plane(const PlaneCopy& plane, std::int64_t size) {
   if (size == 4 && plane.to.column_stride == 1) {
     if (plane.from.column_stride <= 1) return TORSHQ_DISPATCH(copy_word_rows)(plane);
     if (plane.from.row_stride == 1 && plane.rows > 1) return TORSHQ_DISPATCH(transpose_words)(plane);
+    if (plane.from.column_stride == 2) return TORSHQ_DISPATCH(copy_alternate_words)(plane);
   }
   switch (size) {
     case 1: return copy_plane_elements<1>(plane);

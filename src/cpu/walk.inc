@@ -37,6 +37,24 @@ void transpose_words(const PlaneCopy& plane) {
   }
 }
 
+// Every other word, as in the halves of pairs. A fixed count lets the compiler make it two loads and a shuffle.
+void copy_alternate_words(const PlaneCopy& plane) {
+  const PlaneCopy local = plane;
+  for (std::int64_t row = 0; row < local.rows; ++row) {
+    const std::byte* from = local.from.data + row * local.from.row_stride * 4;
+    std::byte* to = local.to.data + row * local.to.row_stride * 4;
+    std::int64_t at = 0;
+    for (; at + kLanes < local.columns; at += kLanes) {  // the word after a row's last may not exist
+      std::uint64_t pairs[kLanes];
+      std::uint32_t firsts[kLanes];
+      std::memcpy(pairs, from + at * 8, sizeof pairs);
+      for (int lane = 0; lane < kLanes; ++lane) std::memcpy(&firsts[lane], &pairs[lane], 4);
+      std::memcpy(to + at * 4, firsts, sizeof firsts);
+    }
+    for (; at < local.columns; ++at) std::memcpy(to + at * 4, from + at * 8, 4);
+  }
+}
+
 // Each row of the source is consecutive, or one repeated element.
 void copy_word_rows(const PlaneCopy& plane) {
   const PlaneCopy local = plane;

@@ -3,6 +3,7 @@
 #include "io/tensor_files.hpp"
 #include "nn/fit.hpp"
 #include "quant/models.hpp"
+#include "support/mutate.hpp"
 #include "support/temporary_folder.hpp"
 
 namespace torshq::testing {
@@ -161,6 +162,41 @@ TEST_CASE("a file that does not fit is refused by its cause, and changes nothing
   CHECK_FAILS_WITH(target->load("no such model"), "no such model");
   CHECK_FALSE(target->is_converted());
   CHECK(equal((*target)(x), expected));
+}
+
+// These two files never change: every later version must load them.
+TEST_CASE("files of format version 1 give the bits that they always gave") {
+  const Tensor x = (reshape(fmod(arange(144) * 7, 17) - 8, {1, 3, 8, 6}) / 4).to(test_device());
+  for (const std::string stage : {"trainable", "converted"}) {
+    const auto loaded = empty_cnn();
+    loaded->load(TORSHQ_TESTS_DIR "/quant/data/version1-" + stage + ".safetensors");
+    CHECK(loaded->is_converted() == (stage == "converted"));
+    CHECK(loaded->recipe() == mixed_recipe());
+    CHECK((*loaded)(x).to_vector() ==
+          Floats{-0x1.85b23p-7F, -0x1.b9e3ecp-4F, 0x1.6682aep-5F, -0x1.0eaaap-3F, 0x1.a57d62p-6F});
+  }
+}
+
+TEST_CASE("a damaged file loads and runs, or is refused") {
+  const Tensor x = images(1);
+  for (const std::string stage : {"trainable", "converted"}) {
+    const std::string whole = detail::read_file(TORSHQ_TESTS_DIR "/quant/data/version1-" + stage + ".safetensors");
+    int refused = 0;
+    for (std::uint64_t seed = 0; seed < 200; ++seed) {
+      const std::size_t header = whole.rfind("]}}") + 3;
+      std::string bytes = mutated(whole.substr(0, seed % 2 == 0 ? header : whole.size()), seed);
+      if (bytes.size() < whole.size()) bytes += whole.substr(bytes.size());
+      const auto loaded = empty_cnn();
+      try {
+        loaded->load(bytes.data(), bytes.size());
+        CHECK((*loaded)(x).shape() == Shape{1, 5});
+      } catch (const Error&) {
+        ++refused;
+      }
+    }
+    CHECK(refused > 50);
+    CHECK(refused < 200);
+  }
 }
 
 TEST_CASE("a state holds the quantization, and a float state loads too") {
