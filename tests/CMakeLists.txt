@@ -90,6 +90,9 @@ target_link_libraries(resave PRIVATE torshq_io)
 add_executable(compare_pytorch EXCLUDE_FROM_ALL pytorch/compare.cpp)
 target_link_libraries(compare_pytorch PRIVATE test_main ${support} torshq_nn)
 
+add_executable(onnx_cases EXCLUDE_FROM_ALL onnx/peers/run_cases.cpp)
+target_link_libraries(onnx_cases PRIVATE torshq_onnx)
+
 if(TORSHQ_CUDA)
   include(cuda/build.cmake)
 endif()

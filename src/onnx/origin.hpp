@@ -26,7 +26,7 @@ struct Origin {
     std::size_t bias_node = kNone;  // the Add that has become a MatMul's bias
   };
 
-  // As parsed, with external data read in. The initializers that are listed in `state` have no data.
+  // As parsed, with external data read in and without what nothing reads. All of `state` are initializers with no data.
   Model model;
   std::vector<State> state;
   std::vector<Site> sites;  // of the main graph

@@ -158,6 +158,8 @@ TensorProto read_tensor_proto(const FieldReader& start) {
     }
   }
   if (!external) tensor.external.clear();
+  // A small tensor does not keep the whole file alive.
+  if (raw && tensor.data.size < 4096) tensor.data = owned_copy(tensor.data.data, tensor.data.size);
   if (!raw && !external) tensor.data = read_listed_elements(start, tensor.type);
   return tensor;
 }

@@ -111,7 +111,7 @@ struct Model {
   Graph graph = {};
 };
 
-// Raw tensor data refers to `bytes`. Errors come from fail_on_input().
+// The data of large tensors refers to `bytes`. Errors come from fail_on_input().
 Model parse(const Bytes& bytes);
 // Throws, having written nothing, for a model that is too large for the format (2 GB).
 void serialize(const Model& model, ByteSink& sink);
