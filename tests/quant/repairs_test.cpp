@@ -43,6 +43,13 @@ TEST_CASE("rounding and the refit each lower a linear layer's error") {
   }
 }
 
+TEST_CASE("rounding trusts the correlations in as few samples as there are inputs") {
+  manual_seed(1);
+  const HeldOut quality{linear_layer(noise({37, 300})), correlated_rows(600, 300)};
+  const Precision precision = Precision::weight_only(Scheme::binary());
+  CHECK(quality(recipe_for(precision, kRoundingAndRefit)) - quality(recipe_for(precision, kRefit)) > 8);
+}
+
 TEST_CASE("rounding lowers a grouped, strided convolution's error") {
   manual_seed(2);
   const auto model = formula({{"weight", noise({6, 4, 3, 2})}}, [](const Tensor& x, const Tensors& p) {

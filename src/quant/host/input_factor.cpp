@@ -12,7 +12,7 @@ constexpr std::size_t kCholeskyBlock = 64;
 // Added to the diagonal, as a share of its mean. It bounds the condition number, which f32 needs.
 constexpr double kDamping = 0.01;
 // The fewer samples there are for each input, the more of the correlations is noise, and the less they are trusted.
-constexpr double kShrinkage = 0.25;
+constexpr double kShrinkage = 0.03;
 
 // Factors the leading square of `panel` as R^T R in doubles, writes R over it, and gives the inverse of R^T.
 std::vector<float> factor_diagonal_block(float* panel, std::size_t size, std::size_t stride) {
