@@ -237,11 +237,18 @@ class RecipeSearch {
     return first;
   }
 
+  // The first point after `point` with at most this share of its cost; or `last`.
+  static std::size_t first_cheaper(const KnapsackFrontier& points, std::size_t point, std::size_t last, double share) {
+    const double cost = share * points.total(point).cost;
+    return first_point(point + 1, last, [&](std::size_t later) { return points.total(later).cost <= cost; });
+  }
+
   // Layers interact, so the costs only say where to look: each measurement corrects their scale for the next guess,
   // and halving takes over if that is slow to close in. `last` is taken to pass.
   std::size_t smallest_within_drop(const KnapsackFrontier& points, std::size_t last, double max_drop) {
     constexpr std::size_t kGuesses = 4;
     constexpr double kWorthAProbe = 0.005;  // of the model's bytes
+    constexpr double kDistinctCost = 0.9;   // measuring the likes of a recipe that failed would only wait for luck
     std::size_t first = 0;
     double drop_per_cost = 1;
     for (std::size_t probes = 0; first < last && probes < kMostProbes; ++probes) {
@@ -254,7 +261,7 @@ class RecipeSearch {
       if (drop <= max_drop) {
         last = point;
       } else {
-        first = point + 1;
+        first = first_cheaper(points, point, last, kDistinctCost);
       }
       if (drop > 0 && points.total(point).cost > 0) drop_per_cost = drop / points.total(point).cost;
     }
@@ -274,8 +281,7 @@ class RecipeSearch {
       Outcome outcome = build(points.choice(point));
       if (assured_drop(outcome.measurement) <= max_drop && outcome.point.bytes <= max_bytes) return outcome;
       if (point == last) give_up(outcome);
-      const double cost = kRepairStep * points.total(point).cost;
-      point = first_point(point + 1, last, [&](std::size_t later) { return points.total(later).cost <= cost; });
+      point = first_cheaper(points, point, last, kRepairStep);
     }
   }
 
