@@ -8,6 +8,7 @@
 #include "nn/state_loader.hpp"
 #include "ops/creation.hpp"
 #include "ops/handle.hpp"
+#include "ops/lowering.hpp"
 #include "ops/pointwise.hpp"
 #include "ops/reductions.hpp"
 
@@ -27,6 +28,28 @@ Tensor in_dtype(const Tensor& x, DType dtype) { return x.dtype() == dtype ? x : 
 Tensor with_weight_decay(const Tensor& gradient, const Tensor& value, double decay) {
   return decay == 0 ? gradient : gradient + value * decay;
 }
+
+// Value, gradient and both moments -> the new value and moments. As a dozen ops for each parameter, issuing them would
+// be most of a small model's step on a GPU.
+struct AdamUpdateOp : detail::OpOf<AdamUpdateOp> {
+  const char* name() const override { return "adam"; }
+  bool differentiable() const override { return false; }
+  void lower(detail::Lowering& call) const override {
+    detail::MapBuilder map({&call.value(0)});
+    const detail::Expr value = map.load(call.value(0)), plain = map.load(call.value(1));
+    const detail::Expr gradient = decay ? plain + value * *decay : plain;
+    const detail::Expr gradient_sum = map.load(call.value(2)) * beta1 + gradient;
+    const detail::Expr square_sum = map.load(call.value(3)) * beta2 + gradient * gradient;
+    const detail::Expr start = shrink ? value * *shrink : value;
+    call.give(map.store(start - gradient_sum * rate / (unary(detail::Opcode::sqrt, square_sum) + eps)));
+    call.give(map.store(gradient_sum));
+    call.give(map.store(square_sum));
+    map.submit();
+  }
+
+  double beta1 = 0, beta2 = 0, eps = 0, rate = 0;
+  std::optional<double> decay, shrink;
+};
 
 // Each once, however often its parameter is listed.
 std::vector<Tensor*> present_gradients(const Tensors& parameters) {
@@ -185,18 +208,23 @@ AdamW::AdamW(const Tensors& parameters, float learning_rate, const AdamOptions& 
 // The moments are decayed sums rather than averages. The factors that make them averages and correct their bias fold
 // into two constants, which leaves ten ops and one division.
 Tensor Adam::updated(const Update& update) const {
-  const bool decoupled = decay_ == Decay::decoupled && update.weight_decay != 0;
-  const Tensor gradient = with_weight_decay(update.gradient, update.value, decoupled ? 0 : update.weight_decay);
-  const Tensor& gradient_sum = update.moments[0] = update.moments[0] * options_.beta1 + gradient;
-  const Tensor& square_sum = update.moments[1] = update.moments[1] * options_.beta2 + gradient * gradient;
-
   const auto total_weight = [&](double beta) {
     return (1 - std::pow(beta, static_cast<double>(update.step))) / (1 - beta);
   };
   const double root = std::sqrt(total_weight(options_.beta2));
-  const double rate = update.learning_rate * root / total_weight(options_.beta1);
-  const Tensor start = decoupled ? update.value * (1 - update.learning_rate * update.weight_decay) : update.value;
-  return start - gradient_sum * rate / (sqrt(square_sum) + options_.eps * root);
+  AdamUpdateOp op;
+  op.beta1 = options_.beta1;
+  op.beta2 = options_.beta2;
+  op.eps = options_.eps * root;
+  op.rate = update.learning_rate * root / total_weight(options_.beta1);
+  if (update.weight_decay != 0) {
+    if (decay_ == Decay::decoupled) op.shrink = 1 - update.learning_rate * update.weight_decay;
+    if (decay_ == Decay::in_gradient) op.decay = update.weight_decay;
+  }
+  detail::Results results = detail::apply_op(op, {update.value, update.gradient, update.moments[0], update.moments[1]});
+  update.moments[0] = std::move(results[1]);
+  update.moments[1] = std::move(results[2]);
+  return std::move(results[0]);
 }
 
 RMSprop::RMSprop(const Tensors& parameters, float learning_rate, const RmsPropOptions& options)
