@@ -60,6 +60,28 @@ Layout matrix_view_of(const Layer& layer) {
   return transposed ? layer.view.permuted({1, 0}) : layer.view;
 }
 
+bool is_table(const Layer& layer) { return layer.geometry.kind == LayerKind::embedding; }
+
+// Of two layers of one parameter, before any repairs.
+bool have_same_codes(const Recipe& recipe, const Layer& ours, const Layer& theirs) {
+  const Precision our = LayerSettings::of(recipe, ours).precision;
+  const Precision their = LayerSettings::of(recipe, theirs).precision;
+  const bool same_kernel_matrix = theirs.geometry.kind == ours.geometry.kind
+                                      ? theirs.geometry.groups() == ours.geometry.groups()
+                                      : ours.view.rank() == 2;
+  return !our.weights.is_float() && same_kernel_matrix && matrix_view_of(theirs) == matrix_view_of(ours) &&
+         their.weights == our.weights && their.pair_safe == our.pair_safe;
+}
+
+// The parameter's first layer that is no embedding, if it has repairs and the codes of an embedding before it.
+std::size_t tied_head(const LayerIndex& index, const Recipe& recipe, std::size_t parameter) {
+  const std::vector<std::size_t>& layers = index.parameters()[parameter].layers;
+  const auto head = std::find_if(layers.begin(), layers.end(), [&](std::size_t at) { return !is_table(index[at]); });
+  if (head == layers.end() || !LayerSettings::of(recipe, index[*head]).changes_weight()) return LayerIndex::kNone;
+  const auto shares = [&](std::size_t table) { return have_same_codes(recipe, index[*head], index[table]); };
+  return std::any_of(layers.begin(), head, shares) ? *head : LayerIndex::kNone;
+}
+
 void require_runnable_input(const Precision& precision, const std::string& whose) {
   const Scheme& input = precision.activations;
   if (input.granularity() == Scheme::Granularity::tensor && !has_sign_codes(input)) return;
@@ -198,21 +220,22 @@ std::size_t layer_bytes(const Layer& layer, const LayerSettings& settings) {
 
 std::size_t weight_twin(const LayerIndex& index, const Recipe& recipe, std::size_t layer) {
   const Layer& ours = index[layer];
-  const LayerSettings settings = LayerSettings::of(recipe, ours);
-  if (settings.precision.weights.is_float() || settings.changes_weight()) return layer;
+  const std::size_t head = tied_head(index, recipe, ours.parameter);
+  const bool reads_table = layer == head || is_table(ours);
+  if (!reads_table && LayerSettings::of(recipe, ours).changes_weight()) return layer;
   for (const std::size_t other : index.parameters()[ours.parameter].layers) {
+    if (other == layer) break;
     const Layer& theirs = index[other];
-    const LayerSettings their = LayerSettings::of(recipe, theirs);
-    const bool same_kernel_matrix = theirs.geometry.kind == ours.geometry.kind
-                                        ? theirs.geometry.groups() == ours.geometry.groups()
-                                        : ours.view.rank() == 2;
-    if (same_kernel_matrix && matrix_view_of(theirs) == matrix_view_of(ours) && !their.changes_weight() &&
-        their.precision.weights == settings.precision.weights &&
-        their.precision.pair_safe == settings.precision.pair_safe) {
-      return other;
-    }
+    if (!have_same_codes(recipe, ours, theirs) || LayerSettings::of(recipe, theirs).changes_weight()) continue;
+    if (reads_table || weight_repairer(index, recipe, other) == other) return other;
   }
   return layer;
+}
+
+std::size_t weight_repairer(const LayerIndex& index, const Recipe& recipe, std::size_t layer) {
+  if (!is_table(index[layer])) return layer;
+  const std::size_t head = tied_head(index, recipe, index[layer].parameter);
+  return head != LayerIndex::kNone && have_same_codes(recipe, index[layer], index[head]) ? head : layer;
 }
 
 bool stays_float(const LayerIndex& index, const Recipe& recipe, std::size_t parameter) {
@@ -229,7 +252,10 @@ std::size_t model_bytes(const LayerIndex& index, const Recipe& recipe) {
   }
   for (std::size_t layer = 0; layer < index.size(); ++layer) {
     const LayerSettings settings = LayerSettings::of(recipe, index[layer]);
-    bytes += bytes_beside_weights(index[layer], settings);
+    LayerSettings stored = settings;  // an embedding keeps a copy of its head's input factors
+    stored.repairs.smoothing =
+        LayerSettings::of(recipe, index[weight_repairer(index, recipe, layer)]).repairs.smoothing;
+    bytes += bytes_beside_weights(index[layer], stored);
     if (!settings.precision.weights.is_float() && weight_twin(index, recipe, layer) == layer) {
       bytes += weight_code_bytes(index[layer], settings);
     }

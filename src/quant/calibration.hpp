@@ -8,7 +8,7 @@
 //   const LayerScope scope(index, replace);  // and run the model, or replay a capture of it
 //
 // QuantizedModel::calibrate() does just this, so it gives the same bits. Only equalization, which changes the float
-// weights of two layers beforehand, is left out.
+// weights of two layers beforehand, is left out, and what a tied head's repairs do to its embedding.
 #pragma once
 #include <cstddef>
 #include <cstdint>
@@ -90,6 +90,9 @@ std::size_t model_bytes(const LayerIndex& index, const Recipe& recipe);
 
 // The first layer whose codes are bound to be this one's; it may be the layer itself.
 std::size_t weight_twin(const LayerIndex& index, const Recipe& recipe, std::size_t layer);
+// The layer whose repairs shape this one's codes. That is the layer itself, except that an embedding reads what its
+// tied head's repairs leave, so that the matrix is still stored once.
+std::size_t weight_repairer(const LayerIndex& index, const Recipe& recipe, std::size_t layer);
 // Whether inference needs the parameter's float values.
 bool stays_float(const LayerIndex& index, const Recipe& recipe, std::size_t parameter);
 // Throws for a precision that no kernel runs, or a percentile that is none.

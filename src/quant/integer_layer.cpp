@@ -205,6 +205,10 @@ void IntegerLayerOp::lower(Lowering& call) const {
 Tensor with_input_factors(const LayerGeometry& geometry, const Tensor& x, const Tensor& factors,
                           FunctionRef<Tensor(const Tensor&)> layer) {
   if (!factors.defined()) return layer(x);
+  if (geometry.kind == LayerKind::embedding) {
+    const Tensor rows = layer(x);
+    return (rows * factors).to(rows.dtype());
+  }
   const Shape result = geometry.result_shape(x.shape(), {});
   // Each matrix of a stack has its own factors, so a vector cannot stay one.
   const bool spreads = x.rank() == 1 && geometry.weight_shape.rank() > 2;

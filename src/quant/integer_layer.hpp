@@ -51,8 +51,8 @@ struct IntegerForm {
   LayerGeometry geometry;
   InputQuantization input;
   std::shared_ptr<const PackedWeights> weights;  // null: the float weight, with a rounded input
-  Tensor input_factors = {};                     // optional, [input_channels]: x is multiplied by them first
-  Tensor bias_offset = {};                       // optional, [rows]: added to the bias
+  Tensor input_factors = {};  // optional, [input_channels]: x, or an embedding's result, is times these
+  Tensor bias_offset = {};    // optional, [rows]: added to the bias
 
   std::shared_ptr<const IntegerForm> to(Device device) const;
   // With weights that are there already.

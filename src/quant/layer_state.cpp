@@ -95,7 +95,8 @@ bool has_seen_data(const LayerStatistics& statistics, const LayerSettings& setti
 bool LayerQuantizer::weight_grid_is_held() const {
   const bool searched =
       RangeMethod{settings_.weight_range}.needs_histogram() && !has_sign_codes(settings_.precision.weights);
-  return frozen_ || searched || settings_.corrects_bias() || state_.weight->quantizer.step.defined();
+  return frozen_ || searched || settings_.corrects_bias() || state_.weight->offset.defined() ||
+         state_.weight->quantizer.step.defined();
 }
 
 bool LayerQuantizer::weight_range_is_tracked() const {

@@ -143,11 +143,12 @@ class LayerWriter {
 
 class LayerReader {
  public:
-  LayerReader(const Layer& layer, const LayerSettings& settings, const std::string& prefix, Device device,
-              StateLoader& loader)
-      : geometry_(layer.geometry),
-        settings_(settings),
-        prefix_(prefix + layer.name + "/"),
+  // Every layer's slot must exist.
+  LayerReader(QuantizedLayers& layers, std::size_t layer, const std::string& prefix, Device device, StateLoader& loader)
+      : geometry_(layers.index[layer].geometry),
+        settings_(layers.slot(layer).settings),
+        repairer_(layers.slot(weight_repairer(layers.index, layers.recipe, layer))),
+        prefix_(prefix + layers.index[layer].name + "/"),
         device_(device),
         loader_(loader) {}
 
@@ -176,13 +177,13 @@ class LayerReader {
 
   LayerState read_state(bool calibrated, bool with_weights) {
     LayerState state;
-    if (calibrated) read_repairs(state);
+    if (repairer_.calibrated) read_repairs(state);
     if (settings_.has_static_input()) {
       state.input = read_quantizer("input_", {}, settings_.input_quantization().codes, calibrated);
     }
     if (settings_.precision.weights.is_float() || !with_weights) return state;
     const WeightQuantizer quantizer(geometry_, settings_);
-    const bool repaired = calibrated && settings_.corrects_bias();
+    const bool repaired = repairer_.calibrated && repairer_.settings.corrects_bias();
     WeightState weight;
     weight.quantizer = read_quantizer("weight_", quantizer.blocks().grid_shape(), quantizer.codes(), repaired);
     if (repaired) weight.offset = read("weight_offset", {geometry_.rows(), geometry_.depth()});
@@ -241,12 +242,14 @@ class LayerReader {
   }
 
   void read_repairs(LayerState& state) {
-    if (settings_.repairs.smoothing) state.input_factors = read_positive("input_factors", {geometry_.input_channels()});
+    if (repairer_.settings.repairs.smoothing)
+      state.input_factors = read_positive("input_factors", {geometry_.input_channels()});
     if (settings_.corrects_bias()) state.bias_offset = read("bias_offset", {geometry_.rows()});
   }
 
   const LayerGeometry& geometry_;
   const LayerSettings& settings_;
+  const LayerSlot& repairer_;
   std::string prefix_;
   Device device_;
   StateLoader& loader_;
@@ -274,7 +277,7 @@ void load_forms(QuantizedLayers& layers, Device device, const std::string& prefi
   for (const std::size_t layer : order) {
     LayerSlot& slot = layers.slot(layer);
     if (slot.settings.precision.is_float()) continue;
-    LayerReader reader(index[layer], slot.settings, prefix, device, loader);
+    LayerReader reader(layers, layer, prefix, device, loader);
     std::shared_ptr<const PackedWeights> weights;
     if (slot.twin != layer) {
       weights = layers.slot(slot.twin).state.form->weights;
@@ -331,11 +334,11 @@ QuantizedLayers load_layers(const std::string& manifest_text, LayerIndex index, 
 
   const AsideScope aside;
   for (std::size_t layer = 0; layer < entries.size(); ++layer) {
+    layers.slot(layer).calibrated = entries[layer].at("calibrated").as_bool("calibrated");
+  }
+  for (std::size_t layer = 0; !layers.converted && layer < entries.size(); ++layer) {
     LayerSlot& slot = layers.slot(layer);
-    slot.calibrated = entries[layer].at("calibrated").as_bool("calibrated");
-    if (layers.converted) continue;
-    slot.state = LayerReader(layers.index[layer], slot.settings, prefix, device, loader)
-                     .read_state(slot.calibrated, slot.twin == layer);
+    slot.state = LayerReader(layers, layer, prefix, device, loader).read_state(slot.calibrated, slot.twin == layer);
     if (slot.twin != layer) slot.state.weight = layers.slot(slot.twin).state.weight;
   }
   if (layers.converted) load_forms(layers, device, prefix, loader, consumed);

@@ -71,6 +71,7 @@ LayerQuantizer QuantizedLayers::quantizer(std::size_t layer) {
   LayerSlot& owner = slots_[entry.twin];
   LayerQuantizer(index[entry.twin], owner.settings, owner.state, ranges_frozen).start_weights();
   entry.state.weight = owner.state.weight;
+  entry.state.input_factors = owner.state.input_factors;
   return result;
 }
 
@@ -106,7 +107,7 @@ void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
     const LayerStatistics seen = std::move(statistics[layer]);  // and freed before the next
     if (entry.settings.precision.is_float() || !has_seen_data(seen, entry.settings)) continue;
     const LayerState earlier = std::exchange(entry.state, {});
-    if (entry.twin != layer) entry.state.weight = slots_[entry.twin].state.weight;
+    if (entry.twin != layer && !entry.settings.changes_weight()) entry.state.weight = slots_[entry.twin].state.weight;
     LayerQuantizer fitting(index[layer], entry.settings, entry.state, ranges_frozen);
     fitting.fit(seen);
     entry.calibrated = true;
@@ -120,6 +121,15 @@ void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
          {entry.state.input.step, entry.state.weight ? entry.state.weight->quantizer.step : Tensor()}) {
       if (step.defined()) rebind(step, lasting(zeros_like(step)));
     }
+  }
+  share_repairs();
+}
+
+void QuantizedLayers::share_repairs() {
+  for (std::size_t table = 0; table < index.size(); ++table) {
+    const std::size_t head = weight_repairer(index, recipe, table);
+    if (head == table || !slots_[head].calibrated) continue;
+    slots_[table].state = {slots_[head].state.weight, {}, slots_[head].state.input_factors, {}, {}, {}, {}};
   }
 }
 

@@ -52,6 +52,7 @@ class QuantizedLayers {
  private:
   LayerSlot& add_slots(std::size_t layer);
   void require_ready(std::size_t layer);
+  void share_repairs();  // of tied heads, with their embeddings
   void drop_caches();
 
   std::vector<LayerSlot> slots_;

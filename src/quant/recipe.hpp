@@ -24,7 +24,7 @@ struct Precision {
 };
 
 // What calibrate() does about the quantization error, without labels. They apply to layers with quantized weights,
-// other than embeddings.
+// other than embeddings. An embedding that is tied to a head, with the same scheme, reads the head's repaired codes.
 struct Repairs {
   static Repairs all() { return {true, true, true, true}; }
 

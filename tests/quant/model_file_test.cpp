@@ -115,6 +115,45 @@ TEST_CASE("tied codes are saved once") {
   CHECK(equal(loaded(ids), (*quantized)(ids)));
 }
 
+TEST_CASE("an embedding reads its tied head's repaired codes, which are saved once") {
+  manual_seed(3);
+  const Tensor ids = arange(11, test_device());
+  const Tensor outliers = on_device({1, 60, 1, 1, 1, 1});
+  const Tensor table = noise({11, 6});
+  const auto tied = [&] {
+    return formula({{"table", table}}, [&](const Tensor& x, const Tensors& p) {
+      const Tensor rows = embedding(x, p[0]);
+      return concat({rows, linear(rows * outliers, p[0]), matmul(rows, transpose(p[0], 0, 1))}, 1);
+    });
+  };
+  const Tensor exact = (*tied())(ids);
+  for (const Repairs& repairs : {Repairs{true}, Repairs{false, false, true}, Repairs::all()}) {
+    INFO(repairs.name());
+    Recipe recipe;
+    recipe.layer_repairs[":table#2"] = repairs;
+    const auto quantized = calibrated(tied(), ids, recipe);
+    quantized->learn_steps();
+    quantized->calibrate(one_batch(ids));
+    const Tensor expected = (*quantized)(ids);
+    CHECK(decibels(narrow(exact, 1, 0, 6), narrow(expected, 1, 0, 6)) > 20);
+    CHECK(decibels(narrow(exact, 1, 17, 11), narrow(expected, 1, 17, 11)) > 20);
+    quantized->train();
+    CHECK(decibels(expected, (*quantized)(ids)) > 100);
+
+    for (const bool converted : {false, true}) {
+      if (converted) quantized->convert();
+      const SavedModel saved(*quantized);
+      QuantizedModel loaded(tied());
+      loaded.load(saved.path);
+      CHECK(equal(loaded(ids), expected));
+      if (!converted) continue;
+      CHECK(saved.tensor_bytes() == loaded.weight_bytes());
+      CHECK(load_tensors(saved.path).count(":table#2/codes") == 0);
+      CHECK(load_tensors(saved.path).count(":table#3/codes") == 1);  // it asked for no repairs
+    }
+  }
+}
+
 TEST_CASE("a load never holds float weights") {
   const auto wide = [] { return linear_layer(zeros({1100, 1000}, test_device())); };
   const Tensor x = noise({1, 1000});
