@@ -1,0 +1,168 @@
+// Text files: UTF-8, and as much of JSON as config.json and vocab.json need.
+#pragma once
+#include <cerrno>
+#include <charconv>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace gpt2 {
+
+using torshq::Error;
+
+// Decodes the character at `at` and steps past it.
+inline char32_t next_character(std::string_view text, std::size_t& at) {
+  constexpr char32_t kLeast[] = {0, 0x80, 0x800, 0x10000};
+  const auto byte = [&](std::size_t index) -> char32_t {
+    return index < text.size() ? static_cast<unsigned char>(text[index]) : 0U;
+  };
+  const char32_t lead = byte(at);
+  const std::size_t extra = lead < 0xC0 ? 0 : lead < 0xE0 ? 1 : lead < 0xF0 ? 2 : 3;
+  char32_t code = extra == 0 ? lead : lead & (0x3FU >> extra);
+  bool valid = lead < 0x80 || (extra > 0 && lead < 0xF8);
+  for (std::size_t index = 1; index <= extra; ++index) {
+    valid = valid && (byte(at + index) & 0xC0U) == 0x80;
+    code = code << 6U | (byte(at + index) & 0x3FU);
+  }
+  if (!valid || code < kLeast[extra] || code > 0x10FFFF || (code >= 0xD800 && code <= 0xDFFF)) {
+    throw Error("the text is not UTF-8 at byte " + std::to_string(at));
+  }
+  at += extra + 1;
+  return code;
+}
+
+inline void append_character(std::string& text, char32_t code) {
+  constexpr char32_t kLeads[] = {0, 0xC0, 0xE0, 0xF0};
+  unsigned extra = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
+  text += static_cast<char>(kLeads[extra] | code >> (6 * extra));
+  while (extra-- > 0) text += static_cast<char>(0x80U | (code >> (6 * extra) & 0x3FU));
+}
+
+// Gives the file's text, less a byte-order mark, to `parse`, whose errors then name the file.
+template <class Parse>
+auto parse_file(const std::string& path, const Parse& parse) {
+  const auto close = [](std::FILE* open) { std::fclose(open); };
+  const std::unique_ptr<std::FILE, decltype(close)> file(std::fopen(path.c_str(), "rb"), close);
+  std::string text;
+  char piece[4096];
+  while (file != nullptr && std::feof(file.get()) == 0 && std::ferror(file.get()) == 0) {
+    text.append(piece, std::fread(piece, 1, sizeof piece, file.get()));
+  }
+  if (file == nullptr || std::ferror(file.get()) != 0) throw Error(path + ": " + std::strerror(errno));
+  try {
+    return parse(std::string_view(text).substr(text.compare(0, 3, "\xEF\xBB\xBF") == 0 ? 3 : 0));
+  } catch (const Error& error) {
+    throw Error(path + ": " + error.what());
+  }
+}
+
+inline std::int64_t whole_number(const std::string& what, std::string_view text, std::int64_t least,
+                                 std::int64_t most = 1 << 24) {
+  std::int64_t value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size() || value < least || value > most) {
+    throw Error(what + " must be a whole number from " + std::to_string(least) + " to " + std::to_string(most) +
+                ", but is '" + std::string(text) + "'");
+  }
+  return value;
+}
+
+inline float real_number(const std::string& what, const std::string& text) {
+  char* end = nullptr;
+  const float value = std::strtof(text.c_str(), &end);
+  if (text.empty() || *end != 0 || !(value >= 0 && value <= 1e6F)) {
+    throw Error(what + " must be a number from 0 to 1000000, but is '" + text + "'");
+  }
+  return value;
+}
+
+// Steps through one JSON object. A member's value is given as its text, so strings keep their quotes.
+class JsonMembers {
+ public:
+  explicit JsonMembers(std::string_view text) : text_(text) { expect('{'); }
+
+  bool next() {
+    if (take('}')) return false;
+    if (!value.empty()) expect(',');
+    key = read_string();
+    expect(':');
+    skip_spaces();
+    const std::size_t first = at_;
+    skip_value();
+    value = text_.substr(first, at_ - first);
+    if (value.empty()) refuse("a value");
+    return true;
+  }
+
+  std::string key;
+  std::string_view value;
+
+ private:
+  [[noreturn]] void refuse(const std::string& wanted) const {
+    throw Error("invalid JSON: expected " + wanted + " at byte " + std::to_string(at_));
+  }
+  char peek() const {
+    if (at_ == text_.size()) refuse("more");
+    return text_[at_];
+  }
+  bool next_is_one_of(std::string_view marks) const { return marks.find(peek()) != std::string_view::npos; }
+  void skip_spaces() {
+    while (next_is_one_of(" \t\r\n")) ++at_;
+  }
+  bool take(char mark) {
+    skip_spaces();
+    if (peek() != mark) return false;
+    ++at_;
+    return true;
+  }
+  void expect(char mark) {
+    if (!take(mark)) refuse({'\'', mark, '\''});
+  }
+
+  void skip_value() {
+    for (int depth = 0; depth > 0 || !next_is_one_of(",}] \t\r\n");) {
+      if (peek() == '"') {
+        read_string();
+      } else {
+        depth += next_is_one_of("{[") ? 1 : next_is_one_of("}]") ? -1 : 0;
+        ++at_;
+      }
+    }
+  }
+
+  std::string read_string() {
+    std::string text;
+    for (expect('"'); peek() != '"';) {
+      const char byte = text_[at_++];
+      if (byte == '\\') {
+        append_character(text, read_escape());
+      } else {
+        text += byte;
+      }
+    }
+    ++at_;
+    return text;
+  }
+
+  // The halves of a surrogate pair stay apart: a byte-level vocabulary has no such character.
+  char32_t read_escape() {
+    const std::size_t simple = std::string_view("\"\\/bfnrt").find(peek());
+    if (simple != std::string_view::npos) return ++at_, U"\"\\/\b\f\n\r\t"[simple];
+    const std::string_view digits = text_.substr(at_ + 1, 4);
+    std::uint32_t code = 0;
+    if (peek() != 'u' ||
+        std::from_chars(digits.data(), digits.data() + digits.size(), code, 16).ptr - digits.data() != 4)
+      refuse("an escape");
+    at_ += 5;
+    return code;
+  }
+
+  std::string_view text_;
+  std::size_t at_ = 0;
+};
+
+}  // namespace gpt2

@@ -1,0 +1,126 @@
+// Scoring and generating text, with a float GPT-2 or a quantized one.
+#pragma once
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "model.hpp"
+#include "tokenizer.hpp"
+
+namespace gpt2 {
+
+// The first `count` windows of the text, which do not overlap, one to a batch.
+inline torshq::Dataset windows_of(Tokens tokens, std::int64_t count, std::int64_t length) {
+  const auto needed = static_cast<std::size_t>(count * length);
+  if (tokens.size() < needed) {
+    throw Error("the text has " + std::to_string(tokens.size()) + " tokens, but " + std::to_string(count) +
+                " windows of " + std::to_string(length) + " need " + std::to_string(needed));
+  }
+  tokens.resize(needed);
+  return {torshq::index_tensor(tokens, {count, length}), Tensor(), 1};
+}
+
+// Each token of a window but its first is predicted from those before it.
+inline double perplexity(Module& model, const torshq::Dataset& windows) {
+  const torshq::ModeScope deferred(torshq::Mode::deferred);
+  double total = 0;
+  for (const torshq::Batch& window : windows) {
+    const Tensor tokens = window.inputs[0].to(model.device());
+    const Tensor loss = cross_entropy(slice(select(model(tokens), 0, 0), 0, 0, -1), slice(select(tokens, 0, 0), 0, 1));
+    total += loss.item<double>();
+  }
+  return std::exp(total / static_cast<double>(windows.size()));
+}
+
+// A sequence that grows, and its key-value cache.
+class Sequence {
+ public:
+  Sequence(Module& model, const Config& config, std::int64_t capacity) : model_(model), capacity_(capacity) {
+    if (capacity > config.context) {
+      throw Error("the prompt and the new tokens need " + std::to_string(capacity) + " positions, but the model has " +
+                  std::to_string(config.context));
+    }
+    cache_ = Model::empty_cache(config, capacity, model.device());
+  }
+
+  // Gives the logits of the token that follows these.
+  std::vector<float> extend(const Tokens& tokens) {
+    constexpr std::int64_t kPiece = 64;  // bounds the memory that a long prompt needs
+    const auto count = static_cast<std::int64_t>(tokens.size());
+    if (count == 0 || length_ + count > capacity_) {
+      throw Error("a sequence with room for " + std::to_string(capacity_ - length_) + " more tokens cannot take " +
+                  std::to_string(count));
+    }
+    const torshq::ModeScope deferred(torshq::Mode::deferred);
+    auto first = tokens.begin();
+    for (; tokens.end() - first > kPiece; first += kPiece) {
+      step({first, first + kPiece});
+      torshq::drain();  // nobody holds these logits, so the head does not run
+    }
+    return step({first, tokens.end()}).to_vector();
+  }
+
+ private:
+  // The old cache is let go before anything runs, so the new one takes over its memory.
+  Tensor step(const Tokens& tokens) {
+    const auto count = static_cast<std::int64_t>(tokens.size());
+    Tokens positions(tokens.size());
+    std::iota(positions.begin(), positions.end(), length_);
+    Tensors inputs = {torshq::index_tensor(tokens, {1, count}, model_.device()),
+                      torshq::index_tensor(positions, {count}, model_.device())};
+    inputs.insert(inputs.end(), cache_.begin(), cache_.end());
+    const Tensors outputs = model_.call(inputs);
+    cache_.assign(outputs.begin() + 1, outputs.end());
+    length_ += count;
+    return outputs[0];
+  }
+
+  Module& model_;
+  std::int64_t capacity_, length_ = 0;
+  Tensors cache_;
+};
+
+// Draws from the `top_k` likeliest tokens. At temperature 0 it takes the likeliest.
+class Sampler {
+ public:
+  Sampler(float temperature, std::int64_t top_k, std::uint64_t seed)
+      : temperature_(temperature), top_k_(temperature > 0 ? static_cast<std::size_t>(top_k) : 1), random_(seed) {}
+
+  std::int64_t operator()(const std::vector<float>& logits) {
+    // The likeliest so far, as a heap with the least of them on top. Of equals, the earlier token wins.
+    using Entry = std::pair<float, std::int64_t>;
+    std::priority_queue<Entry, std::vector<Entry>, std::greater<>> kept;
+    float bar = -HUGE_VALF;
+    for (std::size_t token = 0; token < logits.size(); ++token) {
+      if (logits[token] <= bar) continue;
+      if (!std::isfinite(logits[token])) throw Error("the model gave a logit that is NaN or infinite");
+      kept.emplace(logits[token], -static_cast<std::int64_t>(token));
+      if (kept.size() > top_k_) kept.pop();
+      if (kept.size() == top_k_) bar = kept.top().first;
+    }
+    // The largest logit after Gumbel noise is a draw from the softmax.
+    std::pair<double, std::int64_t> best(-HUGE_VAL, 0);
+    for (; !kept.empty(); kept.pop()) {
+      const double uniform = (static_cast<double>(random_() >> 12U) + 0.5) * 0x1p-52;
+      best = std::max(best, {kept.top().first - temperature_ * std::log(-std::log(uniform)), kept.top().second});
+    }
+    return -best.second;
+  }
+
+ private:
+  float temperature_;
+  std::size_t top_k_;
+  std::mt19937_64 random_;
+};
+
+// Gives up to `count` new tokens to `accept`, which returns whether to go on.
+inline void generate(Module& model, const Config& config, const Tokens& prompt, std::int64_t count, Sampler sampler,
+                     const std::function<bool(std::int64_t)>& accept) {
+  Sequence sequence(model, config, static_cast<std::int64_t>(prompt.size()) + count - 1);
+  for (Tokens unread = prompt; count > 0; --count) {
+    unread = {sampler(sequence.extend(unread))};
+    if (!accept(unread[0])) return;
+  }
+}
+
+}  // namespace gpt2
