@@ -20,6 +20,7 @@ include(cmake/cuda.cmake)
 
 string(COMPARE EQUAL "${PROJECT_SOURCE_DIR}" "${CMAKE_SOURCE_DIR}" torshq_is_top_level)
 option(TORSHQ_INSTALL "Install the header and the CMake package" ${torshq_is_top_level})
+option(TORSHQ_BUILD_CLI "Build the torshq program" ${torshq_is_top_level})
 option(TORSHQ_BUILD_TESTS "Compile src/ file by file, and the tests" OFF)
 
 if(TORSHQ_INSTALL)
@@ -38,4 +39,8 @@ endif()
 if(TORSHQ_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
+endif()
+
+if(TORSHQ_BUILD_CLI)
+  add_subdirectory(examples/cli)
 endif()

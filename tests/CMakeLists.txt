@@ -93,6 +93,10 @@ target_link_libraries(compare_pytorch PRIVATE test_main ${support} torshq_nn)
 add_executable(onnx_cases EXCLUDE_FROM_ALL onnx/peers/run_cases.cpp)
 target_link_libraries(onnx_cases PRIVATE torshq_onnx)
 
+file(GLOB op_table CONFIGURE_DEPENDS autograd/op_cases*.cpp)
+add_executable(write_export_cases EXCLUDE_FROM_ALL onnx/export_peers/write_cases.cpp ${op_table})
+target_link_libraries(write_export_cases PRIVATE torshq_onnx)
+
 if(TORSHQ_CUDA)
   include(cuda/build.cmake)
 endif()

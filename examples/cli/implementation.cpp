@@ -1,0 +1,2 @@
+#define TORSHQ_IMPLEMENTATION
+#include <torshq.hpp>

@@ -1,0 +1,232 @@
+// The commands that leave a model as it is: info, run and bench.
+#include <algorithm>
+#include <chrono>
+
+#include "commands.hpp"
+#include "data.hpp"
+
+namespace cli {
+namespace {
+
+using namespace torshq;
+
+const Option kAxesOption = {"--axes", "NAME=N,...", "sizes of dynamic axes; default: 1 for a first axis, else 128"};
+
+// Adds a row for each, and gives them as JSON.
+Json describe(const char* kind, const std::vector<OnnxValueInfo>& values, Table& rows) {
+  std::vector<Json> described;
+  for (const OnnxValueInfo& value : values) {
+    std::vector<Json> shape;
+    for (std::size_t axis = 0; axis < value.shape.size(); ++axis) {
+      const std::string& name = value.axis_names[axis];
+      shape.push_back(value.shape[axis] >= 0 ? Json::integer(value.shape[axis])
+                      : name.empty()         ? Json()
+                                             : Json::string(name));
+    }
+    rows.push_back({kind, value.name + ": " + type_of(value)});
+    described.push_back(Json::object({{"name", Json::string(value.name)},
+                                      {"dtype", Json::string(dtype_name(value.dtype))},
+                                      {"shape", value.has_shape ? Json::array(shape) : Json()}}));
+  }
+  return Json::array(described);
+}
+
+Json describe(const char* kind, const std::vector<std::string>& names, const Tensors& tensors, Table& rows) {
+  std::vector<OnnxValueInfo> values;
+  for (std::size_t index = 0; index < names.size(); ++index) {
+    const Shape shape = tensors[index].shape();
+    values.push_back({names[index],
+                      tensors[index].dtype(),
+                      true,
+                      {shape.begin(), shape.end()},
+                      std::vector<std::string>(shape.size())});
+  }
+  return describe(kind, values, rows);
+}
+
+// Layers are found as the model runs. The rest of what info says is of use even if it cannot.
+std::optional<std::vector<QuantizedLayerInfo>> float_layers(const std::shared_ptr<OnnxModel>& model,
+                                                            const Arguments& arguments) {
+  try {
+    QuantizedModel listed(model, Recipe{Precision::float32()});
+    listed.eval();
+    const ModeScope unread(Mode::deferred);
+    listed.call(made_up_inputs(*model, arguments.sizes("--axes")));
+    return listed.layers();
+  } catch (const Error& error) {
+    if (arguments.has("--axes")) throw;
+    print_warning(std::string("the layers are not listed, as the model does not run on made-up inputs (see --axes): ") +
+                  error.what());
+    return std::nullopt;
+  }
+}
+
+void info(const Arguments& arguments) {
+  arguments.sizes("--axes");
+  ProgressLog progress(arguments);
+  const std::shared_ptr<OnnxModel> model = open_model(arguments, progress);
+  std::uint64_t bytes = 0;
+  for (const Tensor& parameter : model->parameters())
+    bytes += static_cast<std::uint64_t>(parameter.numel()) * dtype_size(parameter.dtype());
+  Table rows = {{"opset", std::to_string(model->opset())}};
+  const Json inputs = describe("input", model->inputs(), rows);
+  const Json outputs = describe("output", model->outputs(), rows);
+  rows.push_back({"float parameters", std::to_string(model->parameter_count()) + " (" + byte_size(bytes) + ")"});
+
+  const auto layers = float_layers(model, arguments);
+  Table layer_rows = {{"float layer", "weight", "bytes"}};
+  std::vector<Json> listed;
+  for (const QuantizedLayerInfo& layer : layers.value_or(std::vector<QuantizedLayerInfo>())) {
+    std::vector<Json> shape;
+    for (const std::int64_t extent : layer.weight_shape) shape.push_back(Json::integer(extent));
+    layer_rows.push_back({layer.name, layer.weight_shape.str(), byte_size(layer.bytes)});
+    listed.push_back(Json::object(
+        {{"name", Json::string(layer.name)}, {"shape", Json::array(shape)}, {"bytes", Json::integer(layer.bytes)}}));
+  }
+  print_result(arguments, aligned(rows) + (listed.empty() ? "" : '\n' + aligned(layer_rows)),
+               Json::object({{"opset", Json::integer(model->opset())},
+                             {"inputs", inputs},
+                             {"outputs", outputs},
+                             {"parameters", Json::integer(model->parameter_count())},
+                             {"parameter_bytes", Json::integer(bytes)},
+                             {"layers", layers ? Json::array(listed) : Json()}}));
+}
+
+Tensors computed_outputs(Module& model, const Tensors& inputs) {
+  const ModeScope fused(Mode::deferred);
+  Tensors outputs = model.call(inputs);
+  drain();
+  return outputs;
+}
+
+Tensors outputs_in_batches(OnnxModel& model, const Dataset& data, ProgressLog& progress) {
+  std::vector<Tensors> pieces(model.outputs().size());
+  for (std::size_t index = 0; index < data.size(); ++index) {
+    const Batch batch = data[index].to(model.device());
+    const Tensors outputs = computed_outputs(model, batch.inputs);
+    for (std::size_t output = 0; output < outputs.size(); ++output) {
+      if (data.size() > 1 && (outputs[output].rank() == 0 || outputs[output].size(0) != batch.samples())) {
+        throw Error("the output \"" + model.outputs()[output].name + "\" is " + outputs[output].shape().str() +
+                    " for " + std::to_string(batch.samples()) +
+                    " samples, so batches of it cannot be joined; run one batch");
+      }
+      pieces[output].push_back(outputs[output].to(Device::cpu()));
+    }
+    progress.report("running", static_cast<std::int64_t>(index + 1), static_cast<std::int64_t>(data.size()));
+  }
+  Tensors whole;
+  for (const Tensors& output : pieces) whole.push_back(output.size() == 1 ? output[0] : concat(output, 0));
+  return whole;
+}
+
+void run(const Arguments& arguments) {
+  const std::optional<std::int64_t> batch_size = arguments.count("--batch-size");
+  const std::string path = *arguments.text("--output");
+  const std::string extension = extension_of(path);
+  if (extension != ".safetensors" && extension != ".npz" && extension != ".npy") {
+    arguments.refuse("--output", "a name that ends in .safetensors, .npz or .npy");
+  }
+  check_destination(path, {arguments.operand(0), arguments.operand(1)});
+  ProgressLog progress(arguments);
+  const std::shared_ptr<OnnxModel> model = open_model(arguments, progress);
+  const std::vector<std::string> names = model->output_names();
+  if (extension == ".npy" && names.size() != 1) {
+    throw Error("a .npy file holds one tensor, but the model gives " + joined(names) + "; write .npz or .safetensors");
+  }
+  const Samples samples(arguments.operand(1), *model);
+  progress.report("running");
+  const Tensors outputs = !batch_size && samples.fit_at_once()
+                              ? computed_outputs(*model, Batch{samples.all().inputs, {}}.to(model->device()).inputs)
+                              : outputs_in_batches(*model, samples.batches(batch_size), progress);
+  TensorMap named;
+  for (std::size_t output = 0; output < names.size(); ++output) named[names[output]] = outputs[output];
+  save_tensors(path, named);
+  Table rows = {{"wrote", path}};
+  const Json described = describe("output", names, outputs, rows);
+  print_result(arguments, aligned(rows), Json::object({{"path", Json::string(path)}, {"outputs", described}}));
+}
+
+// In milliseconds, from the least. Reading the first output waits for the device.
+std::vector<double> time_runs(Module& model, const Tensors& inputs, double seconds) {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::size_t kWarmUp = 2, kLeastRuns = 5;
+  std::vector<double> times;
+  for (double spent = 0; times.size() < kWarmUp + kLeastRuns || spent < seconds * 1000;) {
+    const auto start = Clock::now();
+    const Tensors outputs = computed_outputs(model, inputs);
+    if (!model.device().is_cpu()) outputs[0].to(Device::cpu()).to_vector();
+    times.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
+    if (times.size() > kWarmUp) spent += times.back();
+  }
+  times.erase(times.begin(), times.begin() + kWarmUp);
+  std::sort(times.begin(), times.end());
+  return times;
+}
+
+void bench(const Arguments& arguments) {
+  const double seconds = arguments.positive("--seconds").value_or(2);
+  const auto sizes = arguments.sizes("--axes");
+  if (arguments.has("--axes") && arguments.has("--inputs"))
+    throw Misuse("--inputs has its own sizes, so leave out --axes");
+  ProgressLog progress(arguments);
+  const std::shared_ptr<OnnxModel> model = open_model(arguments, progress);
+  const Tensors inputs =
+      arguments.has("--inputs")
+          ? Batch{Samples(*arguments.text("--inputs"), *model).all().inputs, {}}.to(model->device()).inputs
+          : made_up_inputs(*model, sizes);
+  progress.report("timing");
+  const std::vector<double> times = time_runs(*model, inputs, seconds);
+  const double median = times[times.size() / 2];
+  const double slow = times[times.size() * 9 / 10];
+  const std::string device = model->device().str();
+  Table rows;
+  const Json described = describe("input", model->input_names(), inputs, rows);
+  rows.insert(rows.end(), {{"device", device},
+                           {"threads", std::to_string(num_threads())},
+                           {"runs", std::to_string(times.size())},
+                           {"median", figure(median) + " ms"},
+                           {"fastest", figure(times[0]) + " ms"},
+                           {"90th percentile", figure(slow) + " ms"}});
+  print_result(arguments, aligned(rows),
+               Json::object({{"inputs", described},
+                             {"device", Json::string(device)},
+                             {"threads", Json::integer(num_threads())},
+                             {"runs", Json::integer(times.size())},
+                             {"median_ms", Json::real(median)},
+                             {"min_ms", Json::real(times[0])},
+                             {"p90_ms", Json::real(slow)}}));
+}
+
+}  // namespace
+
+Command info_command() {
+  return {"info",
+          {"MODEL"},
+          "Describe a model's inputs, outputs and layers",
+          "Layers are listed under the names that recipes and reports use.",
+          {kAxesOption},
+          info};
+}
+
+Command run_command() {
+  return {"run",
+          {"MODEL", "INPUTS"},
+          "Run a model on the tensors in a file",
+          "INPUTS is a safetensors, .npz or .npy file, keyed by the model's input names.",
+          {{"--output", "OUTPUTS", "the .safetensors, .npz or .npy file to write", true, "-o"},
+           {"--batch-size", "N", "samples to run at a time, along the first axis; default: all"}},
+          run};
+}
+
+Command bench_command() {
+  return {"bench",
+          {"MODEL"},
+          "Time a model's forward pass",
+          "Unless --inputs is given, float inputs are random and the others are ones.",
+          {kAxesOption,
+           {"--inputs", "INPUTS", "time it on the tensors in this file"},
+           {"--seconds", "S", "how long to go on timing; default: 2"}},
+          bench};
+}
+
+}  // namespace cli

@@ -1,0 +1,288 @@
+#include "onnx/export_rewrite.hpp"
+
+#include <algorithm>
+
+#include "onnx/origin.hpp"
+#include "ops/creation.hpp"
+#include "ops/pointwise.hpp"
+#include "ops/views.hpp"
+#include "quant/quantized_layers.hpp"
+
+namespace torshq::detail::onnx::exporting {
+namespace {
+
+std::int64_t integer_or(const Node& node, const char* name, std::int64_t otherwise) {
+  const Attribute* attribute = node.find(name);
+  return attribute != nullptr ? attribute->integers[0] : otherwise;
+}
+
+float real_or_one(const Node& node, const char* name) {
+  const Attribute* attribute = node.find(name);
+  return attribute != nullptr ? attribute->reals[0] : 1;
+}
+
+bool has_input(const Node& node, std::size_t position) {
+  return position < node.inputs.size() && !node.inputs[position].empty();
+}
+
+// Puts each quantized layer's nodes around the node that issues it.
+class LayerRewriter {
+ public:
+  LayerRewriter(const Origin& origin, QuantizedModel& quantized, Graph& graph, Findings& widened)
+      : origin_(origin),
+        layers_(QuantizedAccess::layers(quantized)),
+        graph_(graph),
+        out_(graph),
+        qdq_(out_, widened),
+        widened_(widened),
+        written_(layers_.index.size()) {
+    std::map<std::string, const TensorProto*> initializers;
+    for (const TensorProto& initializer : origin.model.graph.initializers)
+      initializers[initializer.name] = &initializer;
+    for (const Origin::State& state : origin.state) {
+      files_[TensorAccess::identity(QuantizedAccess::own(quantized, state.tensor))] =
+          initializers.at(state.initializer);
+    }
+  }
+
+  void run() {
+    std::map<std::size_t, const Origin::Site*> sites;
+    for (const Origin::Site& site : origin_.sites) sites[site.node] = &site;
+    nodes_ = std::exchange(graph_.nodes, {});
+    for (std::size_t number = 0; number < nodes_.size(); ++number) {
+      const auto site = sites.find(number);
+      if (site != sites.end()) {
+        rewrite(*site->second);
+      } else {
+        graph_.nodes.push_back(nodes_[number]);
+      }
+    }
+    for (std::size_t layer = 0; layer < written_.size(); ++layer) {
+      if (!written_[layer] && is_quantized(layer)) {
+        refused_.add("a layer inside a branch or a loop cannot be written quantized; make it float32 in the recipe",
+                     layers_.index[layer].name);
+      }
+    }
+    refused_.throw_if_any();
+  }
+
+ private:
+  bool is_quantized(std::size_t layer) { return !layers_.slot(layer).settings.precision.is_float(); }
+  const TensorProto& file_of(std::size_t layer) const {
+    return *files_.at(TensorAccess::identity(layers_.index[layer].source));
+  }
+
+  // The initializer that `name` is, or is a rearrangement of.
+  std::string source_of(std::string name, std::size_t before) const {
+    while (before-- > 0) {
+      const Node& node = nodes_[before];
+      if (node.inputs.empty() || std::count(node.outputs.begin(), node.outputs.end(), name) == 0) continue;
+      name = node.inputs[0];
+    }
+    return name;
+  }
+
+  // Those whose weight is in this input of the node, in the order in which they lie in it.
+  std::vector<std::size_t> layers_at(const Origin::Site& site, std::size_t position) const {
+    const std::string source = source_of(nodes_[site.node].inputs[position], site.node);
+    std::vector<std::size_t> found;
+    for (std::size_t layer = 0; layer < layers_.index.size(); ++layer) {
+      if (layers_.index[layer].module == site.module && file_of(layer).name == source) found.push_back(layer);
+    }
+    std::sort(found.begin(), found.end(), [&](std::size_t a, std::size_t b) {
+      return layers_.index[a].view.offset < layers_.index[b].view.offset;
+    });
+    return found;
+  }
+
+  void rewrite(const Origin::Site& site) {
+    Node node = nodes_[site.node];
+    if (node.op == "LSTM" || node.op == "GRU" || node.op == "RNN") return rewrite_recurrent(site, std::move(node));
+    std::size_t weight = node.op == "Gather" ? 0 : 1;
+    if (node.op == "MatMul" && layers_at(site, weight).empty()) weight = 0;
+    const std::vector<std::size_t> found = layers_at(site, weight);
+    if (std::none_of(found.begin(), found.end(), [&](std::size_t layer) { return is_quantized(layer); })) {
+      return graph_.nodes.push_back(std::move(node));
+    }
+    for (const std::size_t layer : found) written_[layer] = true;
+    if (found.size() > 1) {
+      refused_.add("several layers are views of one weight, and cannot be told apart; make them float32 in the recipe",
+                   layers_.index[found[0]].name);
+    }
+    rewrite_layer(site, found[0], std::move(node), weight);
+  }
+
+  void rewrite_layer(const Origin::Site& site, std::size_t layer, Node node, std::size_t weight) {
+    const std::string& name = layers_.index[layer].name;
+    const IntegerForm& form = *layers_.form(layer);
+    const Element type = file_of(layer).type;
+    out_.set_scope(name);
+    if (form.geometry.kind == LayerKind::embedding) {
+      return finish(node.outputs[0], out_.cast(qdq_.rows(name, *form.weights, {node.inputs[1], Element::i64}), type));
+    }
+    const Attribute* kernel = node.find("kernel_shape");
+    const bool one_dimensional =
+        node.op == "Conv" && (kernel != nullptr ? kernel->integers.size() == 1 : file_of(layer).dims.size() == 3);
+    std::string& input = node.inputs[1 - weight];
+    input = out_.cast(rounded_input_of(name, form, node, {input, type}, one_dimensional), type).name;
+    if (form.weights != nullptr) {
+      const bool as_columns = form.geometry.kind == LayerKind::linear && integer_or(node, "transB", 0) == 0;
+      const Wire values =
+          as_columns ? qdq_.matrix(name, *form.weights, true) : qdq_.weight(name, form, one_dimensional);
+      node.inputs[weight] = out_.cast(values, type).name;
+    }
+    if (!form.bias_offset.defined()) return graph_.nodes.push_back(std::move(node));
+    append_with_offset(site, name, form, std::move(node), type);
+  }
+
+  Wire rounded_input_of(const std::string& name, const IntegerForm& form, const Node& node, Wire x,
+                        bool one_dimensional) {
+    if (!form.input_factors.defined() && form.input.mode == InputQuantization::Mode::none) return x;
+    const LayerGeometry& geometry = form.geometry;
+    const int rank = std::max(geometry.weight_shape.rank(), 2);
+    Shape spread = geometry.over_input(rank);
+    std::vector<std::int64_t> axes = axes_in(geometry.dynamic_axes(rank), rank);
+    if (one_dimensional || integer_or(node, "transA", 0) != 0) {
+      spread = {geometry.input_channels(), 1};
+      axes = one_dimensional ? std::vector<std::int64_t>{-2, -1} : std::vector<std::int64_t>{-2};
+    }
+    x = out_.cast(x, Element::f32);
+    if (form.input_factors.defined()) {
+      x = out_.node("Mul", {x, out_.constant(dotted(name, "input_factors"), reshape(form.input_factors, spread))});
+    }
+    return qdq_.rounded(name, x, form.input, axes);
+  }
+
+  Wire offset_constant(const std::string& name, const Tensor& offset, Element type) {
+    return out_.constant(dotted(name, "bias_offset"), type, dims_of(offset.shape()), bytes_as(offset, type));
+  }
+
+  void add_to_bias(Node& node, std::size_t position, const Wire& offset) {
+    const Wire sum =
+        has_input(node, position) ? out_.node("Add", {{node.inputs[position], offset.type}, offset}) : offset;
+    node.inputs.resize(std::max(node.inputs.size(), position + 1));
+    node.inputs[position] = sum.name;
+  }
+
+  // Into the bias where there is one, so that the sums round as they do here.
+  void append_with_offset(const Origin::Site& site, const std::string& name, const IntegerForm& form, Node node,
+                          Element type) {
+    if (node.op != "MatMul" && real_or_one(node, "alpha") == real_or_one(node, "beta")) {
+      add_to_bias(node, 2, offset_constant(name, form.bias_offset, type));
+      return graph_.nodes.push_back(std::move(node));
+    }
+    const Shape spread =
+        form.geometry.kind == LayerKind::linear ? form.bias_offset.shape() : form.geometry.over_result(2);
+    const Wire offset = offset_constant(name, reshape(form.bias_offset, spread) * real_or_one(node, "alpha"), type);
+    const std::string result = node.outputs[0];
+    if (site.bias_node != Origin::kNone) {
+      Node& sum = nodes_[site.bias_node];
+      const std::size_t bias = sum.inputs[0] == result ? 1 : 0;
+      if (is_initializer(sum.inputs[bias])) {
+        add_to_bias(sum, bias, offset);
+        return graph_.nodes.push_back(std::move(node));
+      }
+    }
+    node.outputs[0] = out_.fresh_name(result);
+    graph_.nodes.push_back(node);
+    finish(result, out_.node("Add", {{node.outputs[0], type}, offset}));
+  }
+
+  bool is_initializer(const std::string& name) const {
+    return std::any_of(graph_.initializers.begin(), graph_.initializers.end(),
+                       [&](const TensorProto& initializer) { return initializer.name == name; });
+  }
+
+  void finish(const std::string& result, const Wire& value) {
+    graph_.nodes.push_back({"Identity", {value.name}, {result}});
+  }
+
+  // A layer's part of a recurrent node's weights, [rows, depth], with the input factors in it.
+  Wire recurrent_part(std::size_t layer, Tensors& offsets) {
+    const Layer& known = layers_.index[layer];
+    const IntegerForm plain{known.geometry, {}, nullptr};
+    const IntegerForm& form = is_quantized(layer) ? *layers_.form(layer) : plain;
+    written_[layer] = true;
+    out_.set_scope(known.name);
+    if (form.input.mode != InputQuantization::Mode::none) {
+      widened_.add("ONNX's recurrent ops have no quantized inputs, so those are widened to float", known.name);
+    }
+    offsets.push_back(form.bias_offset.defined() ? form.bias_offset.to(Device::cpu()) : zeros({known.geometry.rows()}));
+    if (form.weights == nullptr) return out_.constant(dotted(known.name, "weight"), known.matrix());
+    const Wire values = qdq_.matrix(known.name, *form.weights, false);
+    if (!form.input_factors.defined()) return values;
+    return out_.node("Mul", {values, out_.constant(dotted(known.name, "input_factors"), form.input_factors)});
+  }
+
+  // The node's weights, of the input and of the state, are [directions, gates, depth]. Its bias has both halves.
+  void rewrite_recurrent(const Origin::Site& site, Node node) {
+    Tensors halves(2);
+    Element type = Element::f32;
+    bool has_offset = false;
+    for (const std::size_t position : {1U, 2U}) {
+      const std::vector<std::size_t> found = layers_at(site, position);
+      if (std::none_of(found.begin(), found.end(), [&](std::size_t layer) { return is_quantized(layer); })) continue;
+      std::vector<Wire> parts;
+      Tensors offsets;
+      for (const std::size_t layer : found) {
+        parts.push_back(recurrent_part(layer, offsets));
+        has_offset = has_offset || layers_.slot(layer).settings.corrects_bias();
+      }
+      const std::string direction = node.find("direction") != nullptr ? node.find("direction")->strings[0] : "";
+      const std::int64_t directions = direction == "bidirectional" ? 2 : 1;
+      const Wire rows = parts.size() == 1 ? parts[0] : out_.node("Concat", parts, {integer_attribute("axis", 0)});
+      type = file_of(found[0]).type;
+      node.inputs[position] =
+          out_.cast(out_.reshape(rows, {directions, -1, layers_.index[found[0]].geometry.depth()}), type).name;
+      halves[position - 1] = reshape(concat(offsets, 0), {directions, -1});
+    }
+    if (has_offset) {
+      for (std::size_t half = 0; half < 2; ++half) {
+        if (!halves[half].defined()) halves[half] = zeros_like(halves[1 - half]);
+      }
+      add_to_bias(node, 3, offset_constant(node.name, concat(halves, 1), type));
+    }
+    graph_.nodes.push_back(std::move(node));
+  }
+
+  const Origin& origin_;
+  QuantizedLayers& layers_;
+  Graph& graph_;
+  Writer out_;
+  QdqWriter qdq_;
+  Findings& widened_;
+  Findings refused_;
+  std::vector<Node> nodes_;
+  std::vector<bool> written_;
+  std::map<const Handle*, const TensorProto*> files_;
+};
+
+}  // namespace
+
+Model rewritten_model(const OnnxModel& loaded, QuantizedModel* quantized, Findings& widened) {
+  const Origin& origin = origin_of(loaded);
+  Model model = origin.model;
+  if (quantized != nullptr) {
+    QuantizedAccess::layers(*quantized).require_complete("save_onnx");
+    LayerRewriter(origin, *quantized, model.graph, widened).run();
+    raise_opset(model);
+  }
+  remove_unused(model.graph);
+
+  std::map<std::string, const Origin::State*> states;
+  for (const Origin::State& state : origin.state) states[state.initializer] = &state;
+  for (TensorProto& initializer : model.graph.initializers) {
+    const auto found = states.find(initializer.name);
+    if (found == states.end()) continue;
+    const Origin::State& state = *found->second;
+    const Tensor& tensor = quantized != nullptr ? QuantizedAccess::own(*quantized, state.tensor) : state.tensor;
+    if (is_placeholder(tensor)) {
+      fail("save_onnx: the graph reads \"", initializer.name, "\" as floats, which the model no longer has; ",
+           "save it before convert()");
+    }
+    initializer.data = bytes_as(state.transposed ? transpose(tensor, 0, 1) : tensor, initializer.type);
+  }
+  return model;
+}
+
+}  // namespace torshq::detail::onnx::exporting

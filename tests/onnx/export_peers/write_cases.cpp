@@ -1,0 +1,79 @@
+// write_cases FOLDER: exports every op case and some models, each with our outputs at another size than the example's.
+#include <cstdio>
+
+#include "autograd/op_cases.hpp"
+#include "onnx/export_models.hpp"
+
+namespace {
+
+using namespace torshq;
+
+void write_expected(const std::string& stem, Module& model, const Tensors& inputs) {
+  const ModuleModeScope evaluating(model, false);
+  TensorMap tensors;
+  const Tensors outputs = model.call(inputs);
+  for (std::size_t index = 0; index < inputs.size(); ++index) tensors["input" + std::to_string(index)] = inputs[index];
+  for (std::size_t index = 0; index < outputs.size(); ++index)
+    tensors["output" + std::to_string(index)] = outputs[index];
+  save_tensors(stem + ".npz", tensors);
+}
+
+Tensors inputs_of(const op_cases::Case& item, std::int64_t batch) {
+  Tensors inputs;
+  for (const op_cases::Input& input : item.inputs) {
+    Shape shape;
+    for (const std::int64_t extent : input.shape) shape.push_back(extent == op_cases::kBatch ? batch : extent);
+    const bool real = is_floating(input.dtype);
+    const Tensor spread = rand(shape) * (input.hi - input.lo + (real ? 0 : 1));
+    inputs.push_back(((real ? spread : floor(spread)) + input.lo).to(input.dtype));
+  }
+  return inputs;
+}
+
+// Prints the file's number, the case's name and any refusal, on one line.
+void write_op_case(const std::string& folder, std::size_t number, const op_cases::Case& item) {
+  export_models::Function model([&](const Tensors& inputs, const Tensors&) { return Tensors{item.call(inputs)}; });
+  SaveOnnxOptions options;
+  for (const op_cases::Input& input : item.inputs) {
+    const std::string name = options.input_names.emplace_back("x" + std::to_string(options.input_names.size()));
+    for (int axis = 0; axis < input.shape.rank(); ++axis) {
+      if (input.shape[axis] == op_cases::kBatch) options.dynamic_axes[name][axis] = "batch";
+    }
+  }
+  const std::string stem = folder + "/" + std::to_string(number);
+  std::string refusal;
+  try {
+    save_onnx(stem + ".onnx", model, inputs_of(item, 3), options);
+    write_expected(stem, model, inputs_of(item, 4));
+  } catch (const Error& error) {
+    for (const char letter : std::string(error.what())) refusal += letter == '\n' ? ' ' : letter;
+  }
+  std::printf("op\t%zu\t%s\t%s\n", number, item.name.c_str(), refusal.c_str());
+}
+
+void write_model(const std::string& folder, const char* kind, const std::string& name, Module& model,
+                 const export_models::Subject& subject) {
+  save_onnx(folder + "/" + name + ".onnx", model, {subject.example}, options_for(subject));
+  write_expected(folder + "/" + name, model, {subject.other});
+  std::printf("%s\t%s\t%s\t\n", kind, name.c_str(), name.c_str());
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  if (argc != 2) return 2;
+  op_cases::Table table;
+  add_pointwise_cases(table);
+  add_arrangement_cases(table);
+  add_layer_cases(table);
+  for (std::size_t number = 0; number < table.cases.size(); ++number)
+    write_op_case(argv[1], number, table.cases[number]);
+  for (const export_models::Subject& subject : export_models::subjects()) {
+    write_model(argv[1], "float", subject.name, *subject.model, subject);
+    for (const auto& [name, recipe] : export_models::recipes()) {
+      const auto quantized = export_models::calibrated(subject.model, recipe, subject.other);
+      quantized->convert();
+      write_model(argv[1], "quantized", subject.name + "-" + name, *quantized, subject);
+    }
+  }
+}
