@@ -29,7 +29,10 @@ def save_model(path, opset, nodes, inputs, output, weights, dtype=np.float32):
     graph = helper.make_graph(
         nodes,
         "model",
-        [helper.make_tensor_value_info(name, onnx.TensorProto.INT64 if name == "ids" else element, shape) for name, shape in inputs.items()],
+        [
+            helper.make_tensor_value_info(name, onnx.TensorProto.INT64 if name == "ids" else element, shape)
+            for name, shape in inputs.items()
+        ],
         [helper.make_tensor_value_info("y", element, output)],
         [numpy_helper.from_array((normal(*shape) * 0.3).astype(dtype), name) for name, shape in weights.items()],
     )
@@ -258,11 +261,16 @@ class Commands(Case):
             for recipe in recipes:
                 with self.subTest(model=model, recipe=recipe):
                     Path("recipe.json").write_text(json.dumps(recipe))
-                    done = self.call(f"quantize {model}.onnx --data {model}.npz -o q.onnx --recipe recipe.json --json", 0)
+                    done = self.call(
+                        f"quantize {model}.onnx --data {model}.npz -o q.onnx --recipe recipe.json --json", 0
+                    )
                     onnx.checker.check_model("q.onnx", full_check=True)
                     self.assertEqual(onnx.load("q.onnx").graph.input, onnx.load(f"{model}.onnx").graph.input)
                     quantized = runtime_output("q.onnx", inputs)
-                    ratio = divergence(runtime_output(f"{model}.onnx", inputs), quantized) / json.loads(done.stdout)["score"]
+                    ratio = (
+                        divergence(runtime_output(f"{model}.onnx", inputs), quantized)
+                        / json.loads(done.stdout)["score"]
+                    )
                     self.assertEqual("widened to float" in done.stderr, model == "text")
                     self.assertTrue((0.3 if model == "text" else 0.95) < ratio < 1.05, ratio)
                     self.result(f"run q.onnx {model}.npz -o y.npy")
