@@ -157,12 +157,11 @@ class MapWriter {
     lowering_.add(draft.finish(geometry.blocks, geometry.slices));
     if (geometry.slices == 1) return;
 
-    Draft merge = lowering_.draft("merge");
-    merge.index("count", results);
+    Draft merge = lowering_.draft("merge", geometry.slices <= 64 ? 32 : kBlockThreads);
     merge.index("slices", geometry.slices);
     write_totals(merge, partials);
     merge.code(kMergeCode);
-    lowering_.add(merge.finish_for(results * 32));
+    lowering_.add(merge.finish(results));
   }
 
   // A word for each fold.

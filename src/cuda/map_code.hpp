@@ -91,9 +91,16 @@ __forceinline__ void run(const Arguments& p) {
 
 // Follows Totals.
 inline constexpr char kShuffleCode[] = R"cuda(
-// Merges the totals of a warp's lanes whose numbers differ in the bits from `first` up to `last`.
-inline void merge_lanes(Totals& totals, u32 first, u32 last) {
-  for (u32 distance = first; distance < last; distance *= 2) totals.merge(totals.of_lane(distance));
+// A team is `columns` x rows threads, both powers of two. Its first row gets the totals of each column.
+inline void merge_rows(Totals& totals, u32 columns, u32 team) {
+  for (u32 distance = columns; distance < min(team, 32u); distance *= 2) totals.merge(totals.of_lane(distance));
+  if (team <= 32) return;
+  __shared__ Totals of_thread[kThreads];
+  __syncthreads();
+  of_thread[threadIdx.x] = totals;
+  __syncthreads();
+  if ((threadIdx.x & (team - 1)) >= columns) return;
+  for (u32 other = 32; other < team; other += 32) totals.merge(of_thread[threadIdx.x + other]);
 }
 )cuda";
 
@@ -124,17 +131,10 @@ __forceinline__ void run(const Arguments& p) {
     }
   }
 
-  __shared__ Totals of_thread[kThreads];
   #pragma unroll
   for (int kept = 0; kept < kKept; ++kept) {
     Totals& own = totals[kept];
-    merge_lanes(own, columns, min(team, 32u));
-    if (team > 32) {
-      if (kept > 0) __syncthreads();
-      of_thread[threadIdx.x] = own;
-      __syncthreads();
-      for (u32 other = 32; row == 0 && other < team; other += 32) own.merge(of_thread[threadIdx.x + other]);
-    }
+    merge_rows(own, columns, team);
     if (!live || row != 0) continue;
     const Index place = outer * p.inner + column + kept;
     if (gridDim.y == 1) {
@@ -146,18 +146,18 @@ __forceinline__ void run(const Arguments& p) {
 }
 )cuda";
 
-// A warp merges the slices of one result.
+// A block merges the slices of one result.
 inline constexpr char kMergeCode[] = R"cuda(
 __forceinline__ void run(const Arguments& p) {
-  const Index place = thread_number<Index>() / 32;
-  if (place >= p.count) return;
-  const Totals* partials = static_cast<const Totals*>(p.partials) + place * p.slices;
+  const Totals* partials = static_cast<const Totals*>(p.partials) + blockIdx.x * p.slices;
   Totals totals;
   totals.clear();
-  #pragma unroll 8
-  for (Index slice = threadIdx.x % 32; slice < p.slices; slice += 32) totals.merge(partials[slice]);
-  merge_lanes(totals, 1, 32);
-  if (threadIdx.x % 32 == 0) totals.write(p, place);
+  for (Index slice = threadIdx.x; slice < p.slices; slice += kThreads) {
+    const Totals partial = partials[slice];
+    totals.merge(partial);
+  }
+  merge_rows(totals, 1, kThreads);
+  if (threadIdx.x == 0) totals.write(p, blockIdx.x);
 }
 )cuda";
 
