@@ -124,4 +124,15 @@ class Tower : public Module {
   bool checkpointed_;
 };
 
+// One step. Returns the loss.
+inline Tensor train_on(const Batch& batch, Module& model, Optimizer& optimizer) {
+  Tape tape;
+  Tensor loss = cross_entropy(model(batch.inputs), batch.target);
+  tape.backward(loss);
+  optimizer.step();
+  optimizer.zero_grad();
+  drain();
+  return loss;
+}
+
 }  // namespace networks

@@ -94,14 +94,7 @@ Work training(const Request& request) {
   return [=, mode = request.says("eager") ? Mode::eager : Mode::deferred] {
     const ModeScope scope(mode);
     Tensor loss;
-    for (const Batch& batch : data) {
-      Tape tape;
-      loss = cross_entropy((*model)(batch.inputs), batch.target);
-      tape.backward(loss);
-      optimizer->step();
-      optimizer->zero_grad();
-      drain();
-    }
+    for (const Batch& batch : data) loss = networks::train_on(batch, *model, *optimizer);
     return loss;
   };
 }

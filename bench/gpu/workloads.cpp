@@ -1,5 +1,5 @@
-// Times torshq on a GPU for compare.py. Each line read is a workload's name and a number of calls; each line written is
-// the milliseconds that one of those calls took, from the host's clock, with the GPU's work finished.
+// Times torshq on a GPU for beside_pytorch.py. Each line read is a workload's name and a number of calls; each line
+// written is the milliseconds that one of those calls took, from the host's clock, with the GPU's work finished.
 #include <chrono>
 #include <functional>
 #include <iostream>
@@ -7,74 +7,12 @@
 #include <memory>
 #include <string>
 
-#include "torshq.hpp"
+#include "../networks.hpp"
 
 namespace {
 
-using namespace torshq;
+using namespace networks;
 using Work = std::function<void()>;
-
-class Mlp : public Module {
-  Module& fc1 = add<nn::Linear>("fc1", 784, 256);
-  Module& fc2 = add<nn::Linear>("fc2", 256, 128);
-  Module& fc3 = add<nn::Linear>("fc3", 128, 10);
-
-  Tensor forward(const Tensor& x) override { return fc3(relu(fc2(relu(fc1(x))))); }
-};
-
-class ConvNorm : public Module {
- public:
-  ConvNorm(int in, int out, int kernel, int stride, bool bias = false)
-      : conv(add<nn::Conv2d>("conv", in, out, kernel, stride, kernel / 2, 1, 1, bias)),
-        norm(add<nn::BatchNorm2d>("norm", out)) {}
-
- private:
-  Tensor forward(const Tensor& x) override { return norm(conv(x)); }
-  Module &conv, &norm;
-};
-
-class Cnn : public Module {
-  Module& first = add<ConvNorm>("first", 1, 32, 3, 1, true);
-  Module& second = add<ConvNorm>("second", 32, 64, 3, 1, true);
-  Module& fc1 = add<nn::Linear>("fc1", 3136, 128);
-  Module& fc2 = add<nn::Linear>("fc2", 128, 10);
-
-  Tensor forward(const Tensor& x) override {
-    return fc2(relu(fc1(flatten(max_pool2d(relu(second(max_pool2d(relu(first(x)), 2))), 2), 1))));
-  }
-};
-
-class Residual : public Module {
- public:
-  Residual(int in, int out)
-      : first(add<ConvNorm>("first", in, out, 3, out / in)),
-        second(add<ConvNorm>("second", out, out, 3, 1)),
-        shortcut(in == out ? nullptr : &add<ConvNorm>("shortcut", in, out, 1, 2)) {}
-
- private:
-  Tensor forward(const Tensor& x) override { return relu(second(relu(first(x))) + (shortcut ? (*shortcut)(x) : x)); }
-  Module &first, &second, *shortcut;
-};
-
-class ResNet18 : public Module {
- public:
-  ResNet18() {
-    int in = 64;
-    for (const int out : {64, 64, 128, 128, 256, 256, 512, 512}) {
-      blocks.push_back(&add<Residual>("block" + std::to_string(blocks.size()), std::exchange(in, out), out));
-    }
-  }
-
- private:
-  Tensor forward(const Tensor& images) override {
-    Tensor x = max_pool2d(relu(stem(images)), 3, 2, 1);
-    for (Module* block : blocks) x = (*block)(x);
-    return fc(flatten(adaptive_avg_pool2d(x, 1), 1));
-  }
-  Module& stem = add<ConvNorm>("stem", 3, 64, 7, 2);
-  Module& fc = add<nn::Linear>("fc", 512, 1000);
-  std::vector<Module*> blocks;
-};
 
 // Forward, cross-entropy, backward and Adam, on batches that lie at different addresses.
 template <class Network>
@@ -90,14 +28,9 @@ Work training_step(const Shape& inputs, bool quantized) {
   for (Batch& batch : batches) batch = {{randn(inputs, Device::cuda())}, randint(0, 10, {inputs[0]}, Device::cuda())};
   const auto optimizer = std::make_shared<Adam>(model->parameters(), 1e-3F);
   return [=, step = std::size_t{0}, loss = Tensor()]() mutable {
-    const ModeScope deferred(Mode::deferred);
     const Batch& batch = batches[step++ % batches.size()];
-    Tape tape;
-    loss = cross_entropy((*model)(batch.inputs), batch.target);
-    tape.backward(loss);
-    optimizer->step();
-    optimizer->zero_grad();
-    drain();
+    const ModeScope deferred(Mode::deferred);
+    loss = train_on(batch, *model, *optimizer);
   };
 }
 

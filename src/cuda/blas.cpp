@@ -3,18 +3,13 @@
 
 #include "base/error.hpp"
 #include "base/half.hpp"
-#include "base/host.hpp"
 
 namespace torshq::detail::gpu {
 namespace {
 
-void check_blas(cublasStatus_t status, const char* action) {
-  if (status != CUBLAS_STATUS_SUCCESS) fail("cuda: ", action, " failed: ", cublasLtGetStatusString(status));
-}
-
 template <class Set, class Descriptor, class Attribute, class Value>
 void set_attribute(Set set, const Descriptor& descriptor, Attribute attribute, Value value) {
-  check_blas(set(descriptor.get(), attribute, &value, sizeof value), "describing a matmul to cuBLASLt");
+  check(set(descriptor.get(), attribute, &value, sizeof value), "describing a matmul to cuBLASLt");
 }
 
 cublasComputeType_t compute_type(const BlasShape& shape) {
@@ -29,13 +24,9 @@ cublasComputeType_t compute_type(const BlasShape& shape) {
 
 }  // namespace
 
-void check_quietly(cublasStatus_t status, const char* action) noexcept {
-  if (status != CUBLAS_STATUS_SUCCESS) warn(text("cuda: ", action, " failed: ", cublasLtGetStatusString(status)));
-}
-
 BlasHandle make_blas_handle() {
   cublasLtHandle_t handle = nullptr;
-  check_blas(cublasLtCreate(&handle), "starting cuBLASLt");
+  check(cublasLtCreate(&handle), "starting cuBLASLt");
   return BlasHandle(handle);
 }
 
@@ -45,7 +36,7 @@ BlasProduct::BlasProduct(cublasLtHandle_t handle, const BlasShape& shape)
       b_(transposed_layout(shape, shape.b, shape.k, shape.n)),
       c_(transposed_layout(shape, shape.c, shape.m, shape.n)) {
   cublasLtMatmulDesc_t operation = nullptr;
-  check_blas(cublasLtMatmulDescCreate(&operation, compute_type(shape), CUDA_R_32F), "describing a matmul to cuBLASLt");
+  check(cublasLtMatmulDescCreate(&operation, compute_type(shape), CUDA_R_32F), "describing a matmul to cuBLASLt");
   operation_.reset(operation);
   const auto set = cublasLtMatmulDescSetAttribute;
   set_attribute(set, operation_, CUBLASLT_MATMUL_DESC_TRANSA, shape.b.by_rows ? CUBLAS_OP_N : CUBLAS_OP_T);
@@ -59,9 +50,9 @@ BlasProduct::MatrixLayout BlasProduct::transposed_layout(const BlasShape& shape,
                             : shape.dtype == DType::bf16 ? CUDA_R_16BF
                                                          : CUDA_R_32F;
   cublasLtMatrixLayout_t created = nullptr;
-  check_blas(cublasLtMatrixLayoutCreate(&created, type, static_cast<std::uint64_t>(matrix.by_rows ? columns : rows),
-                                        static_cast<std::uint64_t>(matrix.by_rows ? rows : columns), matrix.pitch),
-             "describing a matrix to cuBLASLt");
+  check(cublasLtMatrixLayoutCreate(&created, type, static_cast<std::uint64_t>(matrix.by_rows ? columns : rows),
+                                   static_cast<std::uint64_t>(matrix.by_rows ? rows : columns), matrix.pitch),
+        "describing a matrix to cuBLASLt");
   MatrixLayout layout(created);
   const auto set = cublasLtMatrixLayoutSetAttribute;
   set_attribute(set, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<std::int32_t>(shape.batch));
@@ -71,8 +62,8 @@ BlasProduct::MatrixLayout BlasProduct::transposed_layout(const BlasShape& shape,
 
 void BlasProduct::choose_algorithm(const BlasShape& shape) {
   cublasLtMatmulPreference_t created = nullptr;
-  check_blas(cublasLtMatmulPreferenceCreate(&created), "describing a matmul to cuBLASLt");
-  const BlasOwned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> preference(created);
+  check(cublasLtMatmulPreferenceCreate(&created), "describing a matmul to cuBLASLt");
+  const Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> preference(created);
   const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
     set_attribute(cublasLtMatmulPreferenceSetAttribute, preference, attribute, value);
   };
@@ -84,9 +75,9 @@ void BlasProduct::choose_algorithm(const BlasShape& shape) {
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, static_cast<std::uint32_t>(shape.c.alignment));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, static_cast<std::uint32_t>(shape.c.alignment));
   int found = 0;
-  check_blas(cublasLtMatmulAlgoGetHeuristic(handle_, operation_.get(), b_.get(), a_.get(), c_.get(), c_.get(), created,
-                                            1, &choice_, &found),
-             "choosing a cuBLASLt algorithm");
+  check(cublasLtMatmulAlgoGetHeuristic(handle_, operation_.get(), b_.get(), a_.get(), c_.get(), c_.get(), created, 1,
+                                       &choice_, &found),
+        "choosing a cuBLASLt algorithm");
   if (found == 0) {
     fail("cuda: cuBLASLt has no algorithm for ", shape.batch, " ", shape.dtype, " products of [", shape.m, ", ",
          shape.k, "] and [", shape.k, ", ", shape.n, "]");
@@ -96,9 +87,9 @@ void BlasProduct::choose_algorithm(const BlasShape& shape) {
 void BlasProduct::launch(const std::uint64_t* addresses, cudaStream_t stream) const {
   const float one = 1, zero = 0;
   const auto at = [&](int place) { return bit_cast<void*>(addresses[place]); };
-  check_blas(cublasLtMatmul(handle_, operation_.get(), &one, at(1), b_.get(), at(0), a_.get(), &zero, at(2), c_.get(),
-                            at(2), c_.get(), &choice_.algo, at(3), choice_.workspaceSize, stream),
-             "a cuBLASLt matmul");
+  check(cublasLtMatmul(handle_, operation_.get(), &one, at(1), b_.get(), at(0), a_.get(), &zero, at(2), c_.get(), at(2),
+                       c_.get(), &choice_.algo, at(3), choice_.workspaceSize, stream),
+        "a cuBLASLt matmul");
 }
 
 }  // namespace torshq::detail::gpu

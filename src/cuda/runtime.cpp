@@ -20,6 +20,14 @@ void check_quietly(cudaError_t status, const char* action) noexcept {
   warn(text("cuda: ", action, " failed: ", describe(status)));
 }
 
+void check(cublasStatus_t status, const char* action) {
+  if (status != CUBLAS_STATUS_SUCCESS) fail("cuda: ", action, " failed: ", cublasLtGetStatusString(status));
+}
+
+void check_quietly(cublasStatus_t status, const char* action) noexcept {
+  if (status != CUBLAS_STATUS_SUCCESS) warn(text("cuda: ", action, " failed: ", cublasLtGetStatusString(status)));
+}
+
 Stream make_stream(unsigned flags) {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, flags), "creating a stream");

@@ -1,5 +1,6 @@
-// The CUDA runtime's statuses and handles.
+// The statuses and handles of the CUDA runtime and cuBLASLt.
 #pragma once
+#include <cublasLt.h>
 #include <cuda_runtime_api.h>
 
 #include <memory>
@@ -17,8 +18,10 @@ namespace torshq::detail::gpu {
 // Also clears the runtime's last error, which the program around us would otherwise take for its own.
 std::string describe(cudaError_t status);
 void check(cudaError_t status, const char* action);
+void check(cublasStatus_t status, const char* action);
 // For clean-up, which cannot throw: a failure goes to the log sink.
 void check_quietly(cudaError_t status, const char* action) noexcept;
+void check_quietly(cublasStatus_t status, const char* action) noexcept;
 
 template <auto kDestroy>
 struct Destroyer {

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import networks
 import torch
-import torchvision
 from torch import nn
 from torch.ao.quantization import get_default_qat_qconfig_mapping
 from torch.ao.quantization.quantize_fx import prepare_qat_fx
@@ -26,18 +26,6 @@ ROUNDS = 7
 ROUND_MILLISECONDS = 40
 
 
-def mlp() -> nn.Module:
-    return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10))
-
-
-def cnn() -> nn.Module:
-    def stage(inputs: int, outputs: int) -> list[nn.Module]:
-        return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)]
-
-    head = [nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(), nn.Linear(128, 10)]
-    return nn.Sequential(*stage(1, 32), *stage(32, 64), *head)
-
-
 def captured(work: Work) -> Work:
     stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
     torch.cuda.synchronize()
@@ -47,7 +35,11 @@ def captured(work: Work) -> Work:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         work()
-    return lambda: (graph.replay(), work)  # type: ignore[no-untyped-call]  # the graph needs the tensors alive
+
+    def replay(_owner_of_its_tensors: Work = work) -> None:
+        graph.replay()
+
+    return replay
 
 
 def training_steps(network: Callable[[], nn.Module], shape: tuple[int, ...], quantized: bool) -> list[Work]:
@@ -57,7 +49,7 @@ def training_steps(network: Callable[[], nn.Module], shape: tuple[int, ...], qua
         model = network().train()
         if quantized:
             model = prepare_qat_fx(model, get_default_qat_qconfig_mapping("x86"), (torch.randn(shape),))
-        model.cuda().to(memory_format=memory_format)  # type: ignore[call-overload]
+        model.cuda().to(memory_format=memory_format)
         x = torch.randn(shape, device="cuda").contiguous(memory_format=memory_format)
         labels = torch.randint(10, shape[:1], device="cuda")
         optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True, capturable=not quantized)
@@ -104,9 +96,9 @@ class Workload:
     goal: float  # for PyTorch's time over torshq's
 
 
-MLP = partial(training_steps, mlp, (64, 784))
-CNN = partial(training_steps, cnn, (128, 1, 28, 28))
-RESNET = partial(training_steps, torchvision.models.resnet18, (64, 3, 224, 224))
+MLP = partial(training_steps, networks.mlp, (64, 784))
+CNN = partial(training_steps, networks.cnn, (128, 1, 28, 28))
+RESNET = partial(training_steps, networks.resnet18, (64, 3, 224, 224))
 WORKLOADS = [
     Workload("fake_quantize_tensor", "device copy", device_copy, 1 / 1.15),
     Workload("fake_quantize_channel", "device copy", device_copy, 1 / 1.15),
