@@ -50,7 +50,7 @@ struct Translation {
   std::vector<Named> values = {};  // for each slot
 };
 
-// Replaces what exporters spell out: linear layers, GELU, SiLU, layer norm, attention.
+// Replaces what exporters spell out: linear layers, GELU, SiLU, layer and group norm, log-softmax, attention.
 void recognise_patterns(Translation& translation);
 // Gives integer weights to the layers whose weights are dequantized constants.
 void recognise_integer_layers(Translation& translation);

@@ -83,6 +83,7 @@ void run_gather_nd(Call& call) {
 
 // Row i of the updates replaces row targets[i] of x, or is added to it.
 Tensor scattered_rows(const Call& call, const Tensor& x, const Integers& targets, const Tensor& updates) {
+  if (x.numel() == 0) return x;
   const std::int64_t rows = x.size(0), count = updates.size(0);
   if (call.string("reduction", "none") == "add") {
     const Tensor places = index_tensor(targets, {count, 1}, call.device);
@@ -203,11 +204,10 @@ class Resampler {
  private:
   double source_of(double place) const {
     const auto from = static_cast<double>(from_), to = static_cast<double>(to_);
-    const double exact_extent = scale_ * from;
     if (coordinates_ == "asymmetric") return place / scale_;
     if (coordinates_ == "align_corners") return to_ == 1 ? 0 : place * (from - 1) / (to - 1);
     if (coordinates_ == "pytorch_half_pixel" && to_ == 1) return 0;
-    const double shift = coordinates_ == "half_pixel_symmetric" ? from / 2 * (1 - to / exact_extent) : 0;
+    const double shift = coordinates_ == "half_pixel_symmetric" ? from / 2 * (1 - to / (scale_ * from)) : 0;
     return shift + (place + 0.5) / scale_ - 0.5;
   }
   double nearest_to(double source) const {

@@ -175,7 +175,7 @@ std::string average_pool_refusal(const Node& node) {
   const Attribute* dilations = node.find("dilations");
   const bool dilated = dilations != nullptr && std::any_of(dilations->integers.begin(), dilations->integers.end(),
                                                            [](std::int64_t dilation) { return dilation != 1; });
-  return dilated ? "the attribute 'dilations' other than 1" : "";
+  return dilated ? "dilations other than 1" : "";
 }
 
 std::vector<int> axes_from(int first, int rank) {
@@ -230,11 +230,39 @@ void run_group_norm(Call& call) {
   call.give(group_norm(call.input(0), groups, by_channel(call.input(1)), by_channel(call.input(2)), epsilon_of(call)));
 }
 
+// Inputs: x, an optional scale and bias that broadcast, and the shape that the graph gives the normalized groups.
+void run_spelled_group_norm(Call& call) {
+  const std::int64_t groups = call.integer("num_groups");
+  const Shape shape = checked_shape(call.integers(3));
+  const auto is_by_channel = [&](std::size_t position) {
+    return call.has(position) && call.shape(position).rank() == shape.rank() - 1 &&
+           call.shape(position)[0] == shape[1] && call.shape(position).numel() == shape[1];
+  };
+  const bool fits = shape == call.shape(0) && shape.rank() > 1 && shape[1] % groups == 0;
+  if (fits && is_by_channel(1) && is_by_channel(2)) {
+    return call.give(
+        group_norm(call.input(0), groups, flatten(call.input(1)), flatten(call.input(2)), epsilon_of(call)));
+  }
+  Tensor y = reshape(
+      group_norm(reshape(call.input(0), {call.shape(0)[0], groups, -1}), groups, {}, {}, epsilon_of(call)), shape);
+  if (call.has(1)) y = y * call.input(1);
+  call.give(call.has(2) ? y + call.input(2) : y);
+}
+
 void run_lp_normalization(Call& call) {
   const Tensor x = call.input(0);
   const int axis = call.axis(-1);
   const Tensor length = call.integer("p", 2) == 1 ? sum(torshq::abs(x), axis, true) : torshq::norm(x, axis, true);
   call.give(x / where(length == 0, 1, length));
+}
+
+// ONNX asks for a small relative error also in the logarithm of a probability near 1. That comes from the sum of the
+// others, which adding it to 1 would round away.
+Tensor precise_log_softmax(const Tensor& x, int axis) {
+  const Tensor logs = log_softmax(in_dtype(x, DType::f32), axis);
+  const Tensor dominates = logs > -0.5;
+  const Tensor others = sum(where(dominates, 0, torshq::exp(logs)), axis, true);
+  return in_dtype(where(dominates, torshq::log1p(-clamp_max(others, 0.5)), logs), x.dtype());
 }
 
 // Before opset 13 it runs over all the axes from `axis` on.
@@ -286,6 +314,7 @@ void run_dequantize_linear(Call& call) {
 
 constexpr OpSpec kLayerOpSpecs[] = {
     {":linear", run_linear},
+    {":grouped", run_spelled_group_norm},
     {"MatMul", [](Call& call) { call.give(matmul(layer_input(call), call.input(1))); }, 2, 2},
     {"Gemm", run_gemm, 2, 3, "alpha:f beta:f transA transB"},
     {"Conv", run_conv, 2, 3, TORSHQ_WINDOW_ATTRIBUTES "kernel_shape:W group"},
@@ -304,7 +333,7 @@ constexpr OpSpec kLayerOpSpecs[] = {
     {"InstanceNormalization", run_group_norm, 3, 3, "epsilon:f"},
     {"LpNormalization", run_lp_normalization, 1, 1, "axis p=1|2"},
     {"Softmax", run_softmax<softmax>, 1, 1, "axis"},
-    {"LogSoftmax", run_softmax<log_softmax>, 1, 1, "axis"},
+    {"LogSoftmax", run_softmax<precise_log_softmax>, 1, 1, "axis"},
     {"QuantizeLinear", run_quantize_linear, 2, 3, "axis block_size saturate output_dtype=0|2|3|21|22 precision=0|1"},
     {"DequantizeLinear", run_dequantize_linear, 2, 3, "axis block_size output_dtype=0|1|10|16"},
 };

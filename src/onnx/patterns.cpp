@@ -18,10 +18,13 @@ class PatternMatcher {
     if (entry.is("MatMul")) match_attention(entry);
     if (entry.is("Mul")) match_activation(entry);
     if (entry.is("Div")) match_layer_norm(entry);
+    if (entry.is("Reshape")) match_group_norm(entry);
+    if (entry.is("Sub")) match_log_softmax(entry);
     for (std::size_t side = 0; side < 2; ++side) {
       if (entry.is("Add")) absorb(entry, side, ":linear", 2);
-      if (entry.is("Mul")) absorb(entry, side, "LayerNormalization", 1);
-      if (entry.is("Add")) absorb(entry, side, "LayerNormalization", 2);
+      for (const char* norm : {"LayerNormalization", ":grouped"}) {
+        if (entry.is("Mul") || entry.is("Add")) absorb(entry, side, norm, entry.is("Mul") ? 1 : 2);
+      }
     }
   }
 
@@ -114,11 +117,12 @@ class PatternMatcher {
   void absorb(Entry& entry, std::size_t side, const char* op, std::size_t position) const {
     const Entry* inner = graph_.sole_producer(entry.step.inputs[side], op);
     const Slot extra = entry.step.inputs[1 - side];
-    if (inner == nullptr || inner->step.outputs.size() != 1 || !is_float_of_rank(extra, 1)) return;
+    if (inner == nullptr || inner->step.outputs.size() != 1 || !graph_.is_float_constant(extra)) return;
+    if (graph_.constant_shape(extra).empty() || (!inner->is(":grouped") && !is_float_of_rank(extra, 1))) return;
     if (inner->step.input(position) != kNoSlot || inner->step.input(2) != kNoSlot) return;
     if (inner->is(":linear") && !is_bias_of(extra, inner->step.inputs[1], inner->step.transposed)) return;
     Entry whole = *inner;
-    whole.step.inputs.resize(3, kNoSlot);
+    if (whole.step.inputs.size() < 3) whole.step.inputs.resize(3, kNoSlot);
     whole.step.inputs[position] = extra;
     whole.step.outputs = entry.step.outputs;
     whole.bias_position = entry.position;
@@ -152,16 +156,51 @@ class PatternMatcher {
     }
   }
 
-  // x, if the slot is its mean along the last axis.
-  Slot averaged(Slot slot) const {
-    const Entry* entry = graph_.producer(slot, "ReduceMean");
-    if (entry == nullptr || entry->step.integer_or("keepdims", 1) == 0) return kNoSlot;
+  // The axis along which this op has reduced to give the slot, if there is just one and it has been kept.
+  std::optional<std::int64_t> reduced_axis(Slot slot, const char* op) const {
+    const Entry* entry = graph_.producer(slot, op);
+    if (entry == nullptr || entry->step.integer_or("keepdims", 1) == 0) return std::nullopt;
     const Attribute* listed = entry->step.node.find("axes");
     const Numbers* given = graph_.program.constants[entry->step.input(1)].known.get();
-    const bool is_last = entry->step.input(1) == kNoSlot
-                             ? listed != nullptr && listed->integers == Integers{-1}
-                             : given != nullptr && given->values.size() == 1 && given->values[0].integer() == -1;
-    return is_last ? entry->step.inputs[0] : kNoSlot;
+    if (given != nullptr && given->values.size() == 1) return given->values[0].integer();
+    if (entry->step.input(1) != kNoSlot || listed == nullptr || listed->integers.size() != 1) return std::nullopt;
+    return listed->integers[0];
+  }
+  // x, if the slot is its mean along the last axis.
+  Slot averaged(Slot slot) const {
+    return reduced_axis(slot, "ReduceMean") == -1 ? argument(slot, "ReduceMean") : kNoSlot;
+  }
+
+  bool is_known_within(Slot slot, double lo, double hi) const {
+    const Numbers* known = graph_.program.constants[slot].known.get();
+    return known != nullptr && std::all_of(known->values.begin(), known->values.end(),
+                                           [&](Scalar value) { return value.real() >= lo && value.real() <= hi; });
+  }
+
+  // An instance normalization, with no weights of its own, of x as [n, groups, rest].
+  void match_group_norm(Entry& entry) const {
+    const Entry* inner = graph_.sole_producer(entry.step.inputs[0], "InstanceNormalization");
+    if (inner == nullptr || !is_known_within(inner->step.inputs[1], 1, 1) ||
+        !is_known_within(inner->step.inputs[2], 0, 0))
+      return;
+    const Slot grouped = inner->step.inputs[0], x = argument(grouped, "Reshape");
+    const Numbers* shape = graph_.program.constants[argument(grouped, "Reshape", 1)].known.get();
+    if (shape == nullptr || shape->values.size() != 3 || shape->values[0].real() != 0 || shape->values[1].integer() < 1)
+      return;
+    const Slot restored = entry.step.inputs[1];
+    if (argument(restored, "Shape") != x && !is_known_within(restored, 1, HUGE_VAL)) return;
+    entry.step.node = inner->step.node;
+    entry.step.node.attributes.push_back(Attribute::of_integer("num_groups", shape->values[1].integer()));
+    replace(entry, ":grouped", {x, kNoSlot, kNoSlot, restored}, entry.step.node.attributes);
+  }
+
+  // x - log(sum(exp(x)))
+  void match_log_softmax(Entry& entry) const {
+    const Slot x = entry.step.inputs[0], total = argument(entry.step.inputs[1], "Log");
+    const std::optional<std::int64_t> axis = reduced_axis(total, "ReduceSum");
+    if (!axis || argument(argument(total, "ReduceSum"), "Exp") != x) return;
+    if (graph_.program.opset >= 13 || axis == -1)
+      replace(entry, "LogSoftmax", {x}, {Attribute::of_integer("axis", *axis)});
   }
 
   void match_layer_norm(Entry& entry) const {

@@ -215,7 +215,7 @@ void run_attention(Call& call) {
 
 std::string attention_refusal(const Node& node) {
   const Attribute* cap = node.find("softcap");
-  return cap != nullptr && cap->reals[0] != 0 ? "the attribute 'softcap' other than 0" : "";
+  return cap != nullptr && cap->reals[0] != 0 ? "a softcap other than 0" : "";
 }
 
 void run_rotary_embedding(Call& call) {

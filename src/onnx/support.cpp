@@ -27,7 +27,7 @@ struct AttributeRule {
     constexpr std::string_view kLetters = "?fistgFIS";  // in the order of Kind
     const bool is_number_choice = kind == '=' && choices[0] < 'A';
     const char letter = kind == 'W' ? 'I' : kind != '=' ? kind : is_number_choice ? 'i' : 's';
-    const std::string label = "the attribute '" + name + "'";
+    const std::string label = "the attribute " + excerpt(name);
     if (attribute.kind != static_cast<Kind>(kLetters.find(letter))) return label + " with a value of this type";
     if (kind == 'W' && attribute.integers.size() > 2) return text("a window of ", attribute.integers.size(), " axes");
     if (kind != '=') return {};
@@ -133,7 +133,7 @@ class SupportCheck {
       known = known && what.empty();
     };
     for (const AttributeRule& rule : rules) {
-      if (rule.required && node.find(rule.name) == nullptr) refuse_unless_empty("leaving out '" + rule.name + "'");
+      if (rule.required && node.find(rule.name) == nullptr) refuse_unless_empty("leaving out " + excerpt(rule.name));
     }
     for (const Attribute& attribute : node.attributes) {
       const auto rule = std::find_if(rules.begin(), rules.end(),

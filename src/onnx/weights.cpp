@@ -41,6 +41,7 @@ constexpr WeightRoles kWeightRoles[] = {
     {"BatchNormalization", false, {nullptr, "weight", "bias", "running_mean", "running_var"}},
     {"LayerNormalization", false, {nullptr, "weight", "bias"}},
     {"GroupNormalization", false, {nullptr, "weight", "bias"}},
+    {":grouped", false, {nullptr, "weight", "bias"}},
     {"RMSNormalization", false, {nullptr, "weight"}},
     {"InstanceNormalization", false, {nullptr, "weight", "bias"}},
     {"PRelu", false, {nullptr, "weight"}},

@@ -1,0 +1,111 @@
+// Builds the models of the importer's tests.
+#pragma once
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "onnx/program.hpp"
+#include "ops/creation.hpp"
+#include "ops/pointwise.hpp"
+#include "ops/reductions.hpp"
+#include "support/devices.hpp"
+
+namespace torshq::detail::onnx::importing {
+
+using Names = std::vector<std::string>;
+
+class Builder {
+ public:
+  explicit Builder(std::int64_t opset = 21) { model.opsets = {{"", opset}}; }
+
+  // An extent of -1 is dynamic.
+  std::string input(const std::string& name, const Integers& extents, Element type = Element::f32) {
+    ValueInfo& info = model.graph.inputs.emplace_back(ValueInfo{name, type, true});
+    for (const std::int64_t extent : extents) {
+      info.shape.push_back({extent, extent < 0 ? text("axis", info.shape.size()) : ""});
+    }
+    return name;
+  }
+  std::string stored(const std::string& name, const Tensor& values) {
+    std::string bytes(static_cast<std::size_t>(values.numel()) * dtype_size(values.dtype()), '\0');
+    values.copy_to(bytes.data());
+    return stored(name, element_of_dtype(values.dtype()), values.shape(), bytes);
+  }
+  std::string nibbles(const std::string& name, Element type, const Tensor& codes) {
+    const std::vector<int> values = codes.to_vector<int>();
+    std::string bytes((values.size() + 1) / 2, '\0');
+    for (std::size_t at = 0; at < values.size(); ++at) {
+      bytes[at / 2] = static_cast<char>(bytes[at / 2] | (values[at] & 15) << (at % 2 * 4));
+    }
+    return stored(name, type, codes.shape(), bytes);
+  }
+  std::string number(Scalar value, DType dtype = DType::f32) { return stored(fresh(), full({}, value, dtype)); }
+  std::string list(const Integers& values) {
+    return op("Constant", {}, {Attribute::of_integers("value_ints", values)});
+  }
+
+  std::string op(const std::string& type, Names inputs, std::vector<Attribute> attributes = {}, std::string name = {}) {
+    model.graph.nodes.push_back({type, std::move(inputs), {fresh()}, std::move(attributes), std::move(name)});
+    return model.graph.nodes.back().outputs[0];
+  }
+  Builder& output(const std::string& name, Element type = Element::f32) {
+    model.graph.outputs.push_back({name, type});
+    return *this;
+  }
+
+  std::shared_ptr<OnnxModel> load() const {
+    const std::string bytes = serialize(model);
+    std::shared_ptr<OnnxModel> loaded = load_onnx(bytes.data(), bytes.size());
+    loaded->to(testing::test_device());
+    return loaded;
+  }
+
+  Model model{10};
+
+ private:
+  std::string fresh() { return text("val_", count_++); }
+  std::string stored(const std::string& name, Element type, const Shape& shape, const std::string& bytes) {
+    model.graph.initializers.push_back(
+        make_tensor(name, type, {shape.begin(), shape.end()}, bytes.data(), bytes.size()));
+    return name;
+  }
+
+  int count_ = 0;
+};
+
+inline Attribute whole(const char* name, std::int64_t value) { return Attribute::of_integer(name, value); }
+inline Attribute wholes(const char* name, const Integers& values) { return Attribute::of_integers(name, values); }
+inline Tensor placed(const Tensor& x) { return x.to(testing::test_device()); }
+
+inline void check_close(const Tensor& given, const Tensor& expected, double tolerance = 1e-5) {
+  REQUIRE(given.shape() == expected.shape());
+  const Tensor truth = expected.to(Device::cpu()).to(DType::f32);
+  const Tensor error = amax(torshq::abs(given.to(Device::cpu()).to(DType::f32) - truth));
+  CHECK(error.item<double>() <= tolerance * amax(torshq::abs(truth)).item<double>());
+}
+
+// The ops that are left to run.
+inline Names steps_of(const OnnxModel& model) {
+  Names ops;
+  for (const Step& step : Program::of(model).steps) {
+    if (step.op != nullptr) ops.push_back(step.op->name + std::string(step.integer != nullptr ? " integer" : ""));
+  }
+  return ops;
+}
+
+// In the parts, an apostrophe stands for a quotation mark too.
+inline void check_refused(FunctionRef<void()> action, const Names& parts) {
+  try {
+    action();
+    FAIL("it was not refused: ", parts[0]);
+  } catch (const Error& error) {
+    std::string message = error.what();
+    std::replace(message.begin(), message.end(), '"', '\'');
+    for (const std::string& part : parts)
+      CHECK_MESSAGE(message.find(part) != std::string::npos, part, " in: ", message);
+  }
+}
+
+}  // namespace torshq::detail::onnx::importing
