@@ -138,9 +138,12 @@ class BackwardPass final : public Derivation {
         replayed_.push_back(is_kept ? operand.saved : recomputed[operand.variable]);
       }
       Lowering call(entry.op->name(), {replayed_.data() + replayed_.size() - entry.inputs, entry.inputs}, true);
-      issue_op(*entry.op, call);
+      const bool kept_results = entry.op->form() == Op::Form::user_defined;
+      if (!kept_results) issue_op(*entry.op, call);
       for (std::size_t place = 0; place < entry.results; ++place) {
-        recomputed[operands[entry.inputs + place].variable] = call.results[place];
+        const Recording::Operand& result = operands[entry.inputs + place];
+        if (kept_results) call.results.push_back(result.saved);
+        recomputed[result.variable] = call.results[place];
       }
       replayed_.insert(replayed_.end(), call.results.begin(), call.results.end());
       replayed_.insert(replayed_.end(), call.fields.begin(), call.fields.end());

@@ -74,12 +74,14 @@ void TapeLog::record(const Op& op, const Lowering& call) {
     add_operand(call.inputs[input], variables[input],
                 in_checkpoint ? !is_recomputed(variables[input]) : op.saves_input(input, needs));
   }
+  // The user's code may draw random numbers or keep state, so a checkpoint never runs it again.
+  const bool saves_results = in_checkpoint ? op.form() == Op::Form::user_defined : op.saves_results();
   for (const Tensor& result : call.results) {
     const Handle& handle = handle_of(result);
     const VariableIndex variable = is_float(result) ? follow(result) : kNoVariable;
     if (variable != kNoVariable && handle.value.buffer.use_count() == 1) handle.value.buffer->origin = handle.id;
     if (variable != kNoVariable && in_checkpoint) checkpoint_results_.push_back(variable);
-    add_operand(result, variable, !in_checkpoint && op.saves_results());
+    add_operand(result, variable, saves_results);
   }
   for (const Tensor& field : call.fields)
     recording.operands.push_back({kNoVariable, 0, in_checkpoint ? Tensor() : field});

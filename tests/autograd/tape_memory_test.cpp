@@ -3,6 +3,7 @@
 
 #include "autograd/tape.hpp"
 #include "base/random.hpp"
+#include "ops/custom_op.hpp"
 #include "ops/losses.hpp"
 #include "ops/normalization.hpp"
 #include "ops/pooling.hpp"
@@ -150,6 +151,19 @@ TEST_CASE("checkpoints give the same gradients and masks, feed statistics once, 
       CHECK(checkpointed.peak < plain.peak * 2 / 3);
     }
   }
+}
+
+TEST_CASE("a checkpoint does not run a user-defined op again, so its noise is that of the forward pass") {
+  const CustomOp noisy{"noisy",
+                       [](const Tensors& in) {
+                         return Tensors{in[0] + rand({2, 3}, test_device())};
+                       },
+                       [](const Tensors&, const Tensors&, const Tensors& gradients) { return gradients; }};
+  const Tensor w = parameter(counting_tensor({2, 3}));
+  Tensor noised;
+  Tape tape;
+  tape.backward(sum(checkpoint([&](const Tensor& x) { return square(noised = noisy({-x})[0]); }, w)));
+  CHECK(w.grad()->to_vector() == (noised * -2).to_vector());
 }
 
 TEST_CASE("a checkpoint recomputes with the weights that it ran with") {
