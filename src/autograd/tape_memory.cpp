@@ -9,11 +9,16 @@ namespace torshq {
 detail::TapeHoldings detail::holdings_of(const Recording& recording) {
   TapeHoldings holdings;
   holdings.ops.reserve(recording.entries.size());
+  std::vector<bool> is_result(recording.variables.size());  // a watched tensor may be a result of another tape
+  const auto made_here = [&](const Buffer& buffer) {
+    const auto found = recording.variables.find(buffer.origin);
+    return found != recording.variables.end() && is_result[found->second];
+  };
   const auto hold = [&](const Tensor& tensor, bool is_field) {
     const Buffer& buffer = *TensorAccess::identity(tensor)->value.buffer;
-    const HeldBuffer::Kind kind = recording.variables.count(buffer.origin) != 0 ? HeldBuffer::Kind::snapshot
-                                  : is_field                                    ? HeldBuffer::Kind::field
-                                                                                : HeldBuffer::Kind::input;
+    const HeldBuffer::Kind kind = made_here(buffer) ? HeldBuffer::Kind::snapshot
+                                  : is_field        ? HeldBuffer::Kind::field
+                                                    : HeldBuffer::Kind::input;
     holdings.buffers.push_back({&buffer, buffer.bytes, kind, holdings.ops.size() - 1});
   };
   auto leaf = recording.leaves.begin();  // in the order of their variables, which is that of their first use
@@ -22,6 +27,7 @@ detail::TapeHoldings detail::holdings_of(const Recording& recording) {
     const Recording::Operand* operands = recording.operands_of(entry);
     for (std::size_t place = 0; place < entry.inputs + entry.results + entry.fields; ++place) {
       const Recording::Operand& operand = operands[place];
+      if (place >= entry.inputs && operand.variable != kNoVariable) is_result[operand.variable] = true;
       if (operand.saved.defined()) hold(operand.saved, place >= entry.inputs + entry.results);
       for (; operand.variable != kNoVariable && leaf != recording.leaves.end() && leaf->variable <= operand.variable;
            ++leaf) {

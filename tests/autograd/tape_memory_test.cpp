@@ -56,6 +56,16 @@ TEST_CASE("a buffer counts once, by where it came from, whatever holds it and in
   }
 }
 
+TEST_CASE("a watched result of another tape is an input") {
+  const Tape earlier;
+  const Tensor x = -parameter(counting_tensor({3, 5}));
+  Tape tape;
+  tape.watch(x);
+  square(x);
+  CHECK(tape.memory().bytes_inputs == 60);
+  CHECK(tape.memory().bytes_snapshots == 0);
+}
+
 TEST_CASE("what only a derivative needs is a field") {
   const Tensor images = parameter(computed_randn({2, 3, 4, 6}));
   const Tape tape;
