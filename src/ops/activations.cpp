@@ -74,8 +74,9 @@ constexpr Rule kGelu = activation(
 constexpr Rule kGeluTanh = activation(
     "gelu_tanh", [](In v) { return unary(Opcode::gelu_tanh, v.a); }, Rule::kA,
     [](At d) {
-      const Tensor cubic = square(d.x()) * kGeluCubic;
-      const Tensor scaled = d.x() * kRootTwoOverPi;
+      const Tensor x = d.x().to(DType::f32);  // in f16 the square overflows at 256, and the slope would be NaN
+      const Tensor cubic = square(x) * kGeluCubic;
+      const Tensor scaled = x * kRootTwoOverPi;
       const Tensor gate = tanh(scaled * (cubic + 1));
       return d.g * (gate + 1 + (1 - square(gate)) * scaled * (cubic * 3 + 1)) * 0.5;
     });

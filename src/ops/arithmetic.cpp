@@ -238,6 +238,8 @@ Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value) {
   if (detail::broadcast_shapes("masked_fill", shape, mask.shape()) != shape) {
     detail::fail("masked_fill: a mask of shape ", mask.shape(), " does not broadcast to ", shape);
   }
+  // A real number would take the integers that stay through f32.
+  if (!is_floating(x.dtype()) && !value.is_integer()) return where(mask, full({}, value, x.dtype(), x.device()), x);
   const Tensor result = where(mask, value, x);
   return result.dtype() == x.dtype() ? result : result.to(x.dtype());
 }

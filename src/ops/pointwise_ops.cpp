@@ -64,7 +64,9 @@ void PointwiseOp::lower(Lowering& call) const {
   for (std::size_t place = 0; place < values.size(); ++place) {
     Expr& operand = place == 0 ? operands.a : place == 1 ? operands.b : operands.c;
     if (values[place] == nullptr) {
-      operand = map.constant(*scalars[place], is_floating(common) ? DType::f32 : DType::i64);
+      // A comparison rounds the number as the tensor's elements were rounded, so that an f16 0.1 equals 0.1.
+      const DType real = rule->gives == PointwiseRule::Gives::boolean ? common : DType::f32;
+      operand = map.constant(*scalars[place], is_floating(common) ? real : DType::i64);
     } else {
       operand = map.load(*values[place]);
       if (place >= first && is_floating(common) && !is_floating(operand.type)) operand = cast(operand, DType::f32);

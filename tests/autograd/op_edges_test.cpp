@@ -119,6 +119,22 @@ TEST_CASE("derivatives are finite at the corners where PyTorch's are") {
         Floats{0, 3});
 }
 
+TEST_CASE("half precision compares with a number as it would store it, and keeps its derivatives right") {
+  for (const DType dtype : {DType::f16, DType::bf16}) {
+    CHECK((given({0.1F, 0.2F}).to(dtype) == 0.1).to_vector() == Floats{1, 0});
+    CHECK(gradient_of(given({-2, 0, 2}).to(dtype), [](const Tensor& x) {
+            return hardtanh(x, -0.1F, 0.1F) + hardtanh(x, -0.7F, 0.7F);
+          }) == Floats{0, 2, 0});
+    CHECK(gradient_of(given({-300, 300}).to(dtype), [](const Tensor& x) { return gelu(x, GeluForm::tanh); }) ==
+          Floats{0, 1});
+  }
+}
+
+TEST_CASE("filling integers with a real number leaves the others exact") {
+  const Tensor ids = labels({16777217, -1});
+  CHECK(masked_fill(ids, ids < 0, 7.0).to_vector<std::int64_t>() == std::vector<std::int64_t>{16777217, 7});
+}
+
 TEST_CASE("losses stay finite at their extremes") {
   CHECK(binary_cross_entropy(given({0, 1, 0, 1}), given({0, 1, 1, 0}), Reduction::none).to_vector() ==
         Floats{0, 0, 100, 100});
