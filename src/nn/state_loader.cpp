@@ -2,7 +2,7 @@
 
 #include "autograd/tape.hpp"
 #include "graph/memory.hpp"
-#include "graph/modes.hpp"
+#include "graph/queue.hpp"
 #include "ops/handle.hpp"
 #include "ops/views.hpp"
 
@@ -98,10 +98,7 @@ std::string StateLoader::report() {
 void StateLoader::prepare(const std::string& what) {
   const std::string lines = report();
   if (!lines.empty()) fail(what, ": the tensors do not fit, so nothing was loaded", lines);
-  for (Slot& slot : slots_) {
-    slot.value = settled(slot.value, slot.target.dtype(), slot.target.device());
-    if (is_placeholder(slot.value)) fail(what, ": '", slot.name, "' cannot be converted inside a ShapesOnlyScope");
-  }
+  for (Slot& slot : slots_) slot.value = settled(slot.value, slot.target.dtype(), slot.target.device());
 }
 
 void StateLoader::commit() {
@@ -114,6 +111,7 @@ Tensor settled(const Tensor& source, DType dtype, Device device) {
   const NoGradScope unrecorded;
   const PoolScope outside_pools(nullptr);
   const ModeScope at_once(Mode::eager);
+  const Override with_values(graph_thread().shapes_only, false);
   Tensor value = snapshot(source);
   if (!value_of(value).layout.is_dense()) value = contiguous(value);
   if (value.dtype() != dtype) value = value.to(dtype);

@@ -360,7 +360,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   op.momentum = momentum;
   op.epsilon = epsilon;
   const detail::Results results = detail::apply_op(op, {x, weight, bias, running_mean, running_var});
-  if (results.size() > 1) {
+  if (results.size() > 1 && !detail::is_placeholder(results[1])) {
     Tensor(running_mean).assign(results[1]);
     Tensor(running_var).assign(results[2]);
   }

@@ -60,6 +60,9 @@ void Tensor::assign(const Tensor& value) {
     detail::fail("assign: a tensor that is ", old.dtype, " ", old.shape(), " on ", old.device().device,
                  " cannot take a value that is ", next.dtype, " ", next.shape(), " on ", next.device().device);
   }
+  if (detail::is_placeholder(value) && !detail::is_placeholder(*this)) {
+    detail::fail("assign: the new value has a shape but no values, as if made in a ShapesOnlyScope; the old one stays");
+  }
   detail::rebind(*this, value);
 }
 

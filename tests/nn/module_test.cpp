@@ -147,6 +147,22 @@ TEST_CASE("a model built of shapes alone takes no memory until a load fills it")
   CHECK(equal((*empty)(x), (*trained)(x)));
 }
 
+TEST_CASE("values that exist survive a ShapesOnlyScope, and can be loaded and converted inside one") {
+  const auto trained = small_network();
+  const TensorMap before = trained->state();
+  nn::Linear converted(values({1, 2, 3, 4, 5, 6}, {2, 3}));
+  std::optional<nn::Linear> loaded;
+  {
+    const ShapesOnlyScope scope;
+    CHECK((*trained)(noise({4, 6})).shape() == Shape{4, 3});
+    check_error([&] { converted.weight().assign(converted.weight() * 2); }, {"assign", "no values"});
+    converted.to(DType::f16);
+    loaded.emplace(3, 2, false).load_state(converted.state());
+  }
+  CHECK(same_bits(trained->state(), before));
+  CHECK(loaded->weight().to_vector() == Floats{1, 2, 3, 4, 5, 6});
+}
+
 TEST_CASE("moving or converting a model keeps identities, values and gradients") {
   nn::Linear layer(tensor({1, 2, 3, 4, 5, 6}, {2, 3}));
   const Tensor weight = layer.weight();
