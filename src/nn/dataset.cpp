@@ -6,6 +6,7 @@
 #include "base/random.hpp"
 #include "base/span.hpp"
 #include "graph/memory.hpp"
+#include "graph/modes.hpp"
 #include "nn/state_loader.hpp"
 #include "ops/creation.hpp"
 #include "ops/handle.hpp"
@@ -138,7 +139,11 @@ std::vector<std::int64_t> Dataset::item_numbers(std::int64_t first, std::int64_t
 }
 
 Batch Dataset::load(std::int64_t first, std::int64_t count) const {
-  if (source_->stream) return source_->stream(item_numbers(first, count));
+  if (source_->stream) {
+    // The library's loops defer unasked, but a loader may wrap memory that is gone once it returns.
+    const ModeScope at_once(current_mode() == Mode::deferred ? Mode::eager : current_mode());
+    return source_->stream(item_numbers(first, count));
+  }
   if (!source_->holds_samples())
     return batch_snapshot(source_->batches[static_cast<std::size_t>(item_numbers(first, 1)[0])]);
   if (order_ == nullptr) {

@@ -82,6 +82,18 @@ TEST_CASE("a streamed dataset loads only what is asked for, and shuffles whole b
   check_error([&] { data.rebatched(3); }, {"rebatched", "whole batches"});
 }
 
+TEST_CASE("a loader's ops have run when it returns, so it may reuse the memory that they read") {
+  Floats buffer(6);
+  const Dataset data(2, [&](std::size_t index) {
+    buffer.assign(6, static_cast<float>(index + 1));
+    return Batch{{wrap_memory(buffer.data(), {2, 3}, DType::f32) * 10}, {}};
+  });
+  const ModeScope deferred(Mode::deferred);
+  const Batch first = data[0], second = data[1];
+  CHECK(first.inputs[0].to_vector() == Floats(6, 10));
+  CHECK(second.inputs[0].to_vector() == Floats(6, 20));
+}
+
 TEST_CASE("maps apply in order, after shuffling too, and leave the original alone") {
   const Dataset data = ten_in_memory().take(1);
   const auto affine = [](int factor, int offset) {
