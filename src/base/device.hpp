@@ -9,7 +9,8 @@ struct DeviceAccess;
 
 class Device {
  public:
-  static Device cpu() { return {Kind::cpu, 0}; }
+  Device() = default;  // the CPU
+  static Device cpu() { return {}; }
   // Throws when torshq_cuda.cu is not linked or there is no such GPU.
   static Device cuda(int index = 0);
   static Device cuda_if_available(int index = 0);
@@ -27,8 +28,8 @@ class Device {
   enum class Kind { cpu, cuda, custom };
   Device(Kind kind, int index) : kind_(kind), index_(index) {}
 
-  Kind kind_;
-  int index_;
+  Kind kind_ = Kind::cpu;
+  int index_ = 0;
 };
 
 }  // namespace torshq

@@ -43,6 +43,9 @@ class Sequential : public ModuleList {
 
  protected:
   Tensors forward_many(const Tensors& inputs) override;
+
+ private:
+  bool one_input_enters_forward() const final { return true; }
 };
 
 }  // namespace torshq::nn

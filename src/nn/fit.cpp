@@ -241,13 +241,16 @@ void require_usable_fit_options(const Dataset& data, const FitOptions& options) 
 
 }  // namespace
 
-Loss Loss::cross_entropy() {
-  return [](const Tensor& logits, const Tensor& labels) { return torshq::cross_entropy(logits, labels); };
+Loss::Loss(Tensor (*reducible)(const Tensor&, const Tensor&, Reduction))
+    : Loss([reducible](const Tensor& output, const Tensor& target) {
+        return reducible(output, target, Reduction::mean);
+      }) {
+  if (reducible == nullptr) detail::fail("Loss: the function is null");
 }
 
-Loss Loss::mse() {
-  return [](const Tensor& output, const Tensor& target) { return mse_loss(output, target); };
-}
+Loss Loss::cross_entropy() { return {torshq::cross_entropy}; }
+
+Loss Loss::mse() { return {mse_loss}; }
 
 Loss Loss::quantile(std::vector<float> quantiles) {
   return [levels = std::move(quantiles)](const Tensor& output, const Tensor& target) {

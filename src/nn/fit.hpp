@@ -13,6 +13,7 @@
 #include "nn/module.hpp"
 #include "nn/optimizers.hpp"
 #include "nn/schedule.hpp"
+#include "ops/losses.hpp"
 
 namespace torshq {
 
@@ -31,6 +32,8 @@ class Loss {
                                           std::is_invocable<Function&, const Tensor&, const Batch&>>,
                        int> = 0>
   Loss(Function of_batch) : function_(std::move(of_batch)) {}
+  // The library's own, by name: mse_loss, l1_loss, cross_entropy, nll_loss.
+  Loss(Tensor (*reducible)(const Tensor& output, const Tensor& target, Reduction reduction));
   static Loss cross_entropy();
   static Loss mse();
   static Loss quantile(std::vector<float> quantiles);

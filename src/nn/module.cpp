@@ -21,9 +21,10 @@ class ModuleCall : detail::Pinned {
   }
   ~ModuleCall() { innermost = outer; }
 
-  static inline thread_local const ModuleCall* innermost = nullptr;
+  static inline thread_local ModuleCall* innermost = nullptr;
   Module& model;
-  const ModuleCall* outer;
+  ModuleCall* outer;
+  Tensors later_outputs;  // those after the first, which Module::forward() cannot return
 
  private:
   detail::Override<const Module*> module_hook_;
@@ -93,17 +94,30 @@ Tensor Module::operator()(const Tensor& x) {
 
 Tensor Module::operator()(const Tensors& inputs) {
   const ModuleCall running(*this);
-  return first_module_output(forward_many(inputs));
+  return first_module_output(enter(inputs));
 }
 
 Tensors Module::call(const Tensors& inputs) {
   const ModuleCall running(*this);
-  return forward_many(inputs);
+  return enter(inputs);
+}
+
+Tensors Module::enter(const Tensors& inputs) {
+  if (inputs.size() != 1 || !one_input_enters_forward()) return forward_many(inputs);
+  Tensors outputs = {forward(inputs[0])};
+  const Tensors& later = ModuleCall::innermost->later_outputs;
+  outputs.insert(outputs.end(), later.begin(), later.end());
+  return outputs;
 }
 
 Tensor Module::forward(const Tensor& x) {
   const detail::Override<const Module*> here(module_in_default_forward, this);
-  return first_module_output(forward_many({x}));
+  Tensors outputs = forward_many({x});
+  ModuleCall* running = ModuleCall::innermost;
+  if (!outputs.empty() && running != nullptr && &running->model == this) {
+    running->later_outputs.assign(outputs.begin() + 1, outputs.end());
+  }
+  return first_module_output(std::move(outputs));
 }
 
 Tensors Module::forward_many(const Tensors& inputs) {

@@ -113,6 +113,10 @@ class Module : detail::Pinned {
   template <class Class>
   friend Class* detail::module_as(Module& module);
   virtual const void* class_tag() const { return nullptr; }
+  // True for the library's layers that override forward_many(). One input then enters by forward(), which a class
+  // derived from such a layer may override in its turn.
+  virtual bool one_input_enters_forward() const { return false; }
+  Tensors enter(const Tensors& inputs);
   void require_new_name(const std::string& name) const;
   NamedTensors named_tensors(NamedTensors Module::*kind) const;
 

@@ -40,6 +40,7 @@ class LayerNorm : public WeightedLayer {
   explicit LayerNorm(std::int64_t width, float eps = 1e-5F, bool affine = true, bool bias = true)
       : LayerNorm(Shape{width}, eps, affine, bias) {}
   explicit LayerNorm(const Shape& normalized_shape, float eps = 1e-5F, bool affine = true, bool bias = true);
+  LayerNorm(LayerNorm&) = delete;  // were it const, GCC would find LayerNorm({4, 5}) ambiguous
 
  protected:
   Tensor forward(const Tensor& x) override;
@@ -53,6 +54,7 @@ class RMSNorm : public WeightedLayer {
  public:
   explicit RMSNorm(std::int64_t width, float eps = 0x1p-23F, bool affine = true) : RMSNorm(Shape{width}, eps, affine) {}
   explicit RMSNorm(const Shape& normalized_shape, float eps = 0x1p-23F, bool affine = true);
+  RMSNorm(RMSNorm&) = delete;  // as in LayerNorm
 
  protected:
   Tensor forward(const Tensor& x) override;

@@ -36,6 +36,7 @@ class Recurrent : public Module {
     Tensor weight_ih, weight_hh, bias_ih, bias_hh;
     bool reverse;
   };
+  bool one_input_enters_forward() const final { return true; }
   void check_inputs(const Tensors& inputs) const;
   Tensors initial_state(const Tensors& inputs, const Tensor& sequence, std::size_t cell) const;
   Tensor scan(const Cell& cell, const Tensor& sequence, Tensors& state) const;

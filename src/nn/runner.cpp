@@ -82,10 +82,12 @@ Runner::Runner(Module& model, const Tensors& example_inputs) {
   plan_ = std::make_unique<detail::FrozenPlan>(symbols, results, example_data.data());
 }
 
+Runner::Runner(Runner&& other) noexcept = default;
+Runner& Runner::operator=(Runner&& other) noexcept = default;
 Runner::~Runner() = default;
 
 bool Runner::run(const void* const* inputs, void* const* outputs) noexcept {
-  if (!are_usable_buffers(inputs, inputs_) || !are_usable_buffers(outputs, outputs_)) return false;
+  if (plan_ == nullptr || !are_usable_buffers(inputs, inputs_) || !are_usable_buffers(outputs, outputs_)) return false;
 #if defined(__cpp_exceptions) || defined(_CPPUNWIND)
   try {
     plan_->run(inputs, outputs);

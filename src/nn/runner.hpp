@@ -13,7 +13,7 @@ class FrozenPlan;
 
 // A CPU model in eval(), frozen at fixed shapes with the weights that it has now. Runners share the weights, and keep
 // them alive. Each belongs to one thread at a time.
-class Runner : detail::Pinned {
+class Runner {
  public:
   struct Port {
     Shape shape;
@@ -23,6 +23,8 @@ class Runner : detail::Pinned {
 
   // Throws if the model reads a tensor that depends on the inputs, or assigns one to its own state.
   Runner(Module& model, const Tensors& example_inputs);
+  Runner(Runner&& other) noexcept;
+  Runner& operator=(Runner&& other) noexcept;
   ~Runner();
 
   const std::vector<Port>& inputs() const { return inputs_; }

@@ -34,10 +34,12 @@ class Dropout : public Module {
   float probability_;
 };
 
+// Were the deleted copy's argument const, GCC would find MaxPool2d({2, 3}) ambiguous.
 #define TORSHQ_LAYER(Name, parameters, result)                                              \
   class Name : public Lambda {                                                              \
    public:                                                                                  \
     explicit Name parameters : Lambda([=](const Tensor& x) -> Tensor { return result; }) {} \
+    Name(Name&) = delete;                                                                   \
   }
 
 TORSHQ_LAYER(Identity, (), x);

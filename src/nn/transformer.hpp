@@ -29,6 +29,7 @@ class MultiheadAttention : public Module {
   Tensors forward_many(const Tensors& inputs) override;
 
  private:
+  bool one_input_enters_forward() const final { return true; }
   void check_sequences(const Tensors& sequences) const;
   Tensors projected(const Tensors& sequences) const;
   Tensor split_heads(const Tensor& sequence) const;
@@ -61,6 +62,8 @@ class TransformerEncoderLayer : public Module {
   Tensors forward_many(const Tensors& inputs) override;
 
  private:
+  bool one_input_enters_forward() const final { return true; }
+
   TransformerLayerOptions options_;
   Module &self_attn_, &linear1_, &linear2_, &norm1_, &norm2_;
 };

@@ -80,6 +80,14 @@ TEST_CASE("each epoch has an order of its own, and a loss can see the batch") {
   CHECK(result.epochs[1].loss == doctest::Approx(4));
 }
 
+TEST_CASE("a loss of the library can be given by its name") {
+  const auto score = [](const Loss& loss, const Tensor& target) {
+    return loss(values({3, 3}, {1, 2}), {{}, target}).item();
+  };
+  CHECK(score(l1_loss, values({1, 7}, {1, 2})) == 3);
+  CHECK(score(cross_entropy, index_tensor({1}, {1}, test_device())) == doctest::Approx(std::log(2)));
+}
+
 TEST_CASE("the mean loss of a long epoch keeps its digits") {
   const auto model = on_device<nn::Linear>(1, 1, false);
   SGD optimizer(model->parameters(), 0);

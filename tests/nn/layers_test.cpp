@@ -69,6 +69,12 @@ TEST_CASE("layer, RMS and group norm start as the bare normalization") {
   CHECK(nn::LayerNorm({4}).weight().shape() == Shape{4});
 }
 
+TEST_CASE("a layer's only argument may be a braced list of sizes") {
+  CHECK(nn::LayerNorm({4, 5}).weight().shape() == Shape{4, 5});
+  CHECK(nn::RMSNorm({4, 5}).weight().shape() == Shape{4, 5});
+  CHECK(nn::MaxPool2d({2, 3})(ones({1, 1, 6, 6}, Device())).shape() == Shape{1, 1, 3, 2});
+}
+
 TEST_CASE("dropout acts only in train()") {
   nn::Dropout layer(0.75F);
   const Tensor x = ones({50, 40}, test_device());

@@ -2,6 +2,7 @@
 
 #include "graph/memory.hpp"
 #include "nn/helpers.hpp"
+#include "nn/recurrent.hpp"
 #include "nn/state_loader.hpp"
 #include "ops/custom_op.hpp"
 #include "ops/hooks.hpp"
@@ -41,6 +42,25 @@ TEST_CASE("every way of calling reaches whichever forward is overridden") {
   OpenModule neither;
   check_error([&] { neither(a); }, {"overrides neither"});
   check_error([&] { neither.call({a}); }, {"overrides neither"});
+}
+
+template <class Layer>
+struct Residual : Layer {
+  using Layer::Layer;
+  Tensor forward(const Tensor& x) override { return x + Layer::forward(x); }
+};
+
+TEST_CASE("every way of calling reaches a forward() that overrides a layer's") {
+  nn::Sequential outer;
+  auto& block = outer.append<Residual<nn::Sequential>>();
+  block.append<nn::ReLU>();
+  const Tensor x = values({1, -2}, {1, 2});
+  for (const Tensor& y : {block(x), block(Tensors{x}), block.call({x})[0], outer(x)}) {
+    CHECK(y.to_vector() == Floats{2, -2});
+  }
+  const Tensors outputs = on_device<Residual<nn::GRU>>(2, 2)->call({x});
+  REQUIRE(outputs.size() == 2);
+  CHECK(equal(outputs[0], x + outputs[1]));
 }
 
 TEST_CASE("names are dotted paths, in the order of registration") {

@@ -71,7 +71,10 @@ TEST_CASE("runners share the weights as they were, outlive the model, and run si
   auto model = std::make_unique<nn::Linear>(ones({300, 400}));
   Runner first(*model, {zeros({1, 400})});
   const std::size_t in_use = memory_stats().bytes_in_use;
-  Runner second(*model, {zeros({1, 400})});
+  std::vector<Runner> others;
+  others.emplace_back(*model, Tensors{zeros({1, 400})});
+  Runner second = std::move(others[0]);
+  CHECK_FALSE(others[0].run(nullptr, nullptr));
   CHECK(memory_stats().bytes_in_use - in_use < 300 * 400);
   model->weight().assign(zeros({300, 400}));
   model.reset();
