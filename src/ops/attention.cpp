@@ -86,10 +86,11 @@ Tensor weigh_keys(const char* name, const Tensor& query, const Tensor& key, cons
 struct FusedAttentionOp final : OpOf<FusedAttentionOp> {
   Attention kernel;
 
-  // Tapes and captures want the weights, and a value that is a parameter makes their product a layer.
+  // Tapes and captures want the weights, and a value that is a parameter makes their product a layer. Half
+  // precision rounds the weights, and must not give another result for want of a tape.
   static bool serves(const Value& key, const Tensor& value, const AttentionOptions& options) {
-    return key.device().backend.fused_attention() && key.numel() > 0 && options.dropout == 0 &&
-           op_hooks().recorders.empty() && !parameter_behind(value).defined();
+    return key.device().backend.fused_attention() && key.dtype == DType::f32 && key.numel() > 0 &&
+           options.dropout == 0 && op_hooks().recorders.empty() && !parameter_behind(value).defined();
   }
 
   const char* name() const override { return "scaled_dot_product_attention"; }
@@ -110,7 +111,7 @@ struct FusedAttentionOp final : OpOf<FusedAttentionOp> {
     if (call.has(2)) set(Attention::kMask, call.value(2), scores);
     const Value result = task.output(0, shape, DType::f32);
     task.submit();
-    call.give(converted(result, call.value(0).dtype));
+    call.give(result);
   }
 };
 
