@@ -47,8 +47,8 @@ double percent_right(Module& model, const Dataset& data) {
 
 // The same for the control and for every quantized model.
 void fine_tune(Module& model, const Dataset& data, std::uint64_t seed) {
-  Adam optimizer(model.parameters(), 1e-4F);
-  fit(model, data, Loss::cross_entropy(), optimizer, {1, 100 + seed});
+  Adam optimizer(model.parameters(), 5e-4F);
+  fit(model, data, Loss::cross_entropy(), optimizer, {1, 100 + seed, Schedule::cosine()});
 }
 
 struct Row {
@@ -71,7 +71,7 @@ void measure(Row& row, const std::shared_ptr<Module>& model, const Dataset& trai
   quantized.calibrate(samples);
   quantized.eval();
   const double calibrated = percent_right(plain, scoring), repaired = percent_right(quantized, scoring);
-  quantized.learn_steps();
+  if (row.precision.weights != Scheme::binary()) quantized.learn_steps();
   fine_tune(quantized, train, seed);
   quantized.convert();
   const double tuned = percent_right(quantized, scoring);

@@ -102,26 +102,28 @@ void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
   check_names();
 
   const AsideScope aside;
+  Tensors learned;
   for (std::size_t layer = 0; layer < index.size(); ++layer) {
     LayerSlot& entry = slot(layer);
     const LayerStatistics seen = std::move(statistics[layer]);  // and freed before the next
+    // A repaired head fits its own weights, which its embedding then takes.
+    const bool has_twin = entry.twin != layer && !entry.settings.changes_weight();
+    if (has_twin) entry.state.weight = slots_[entry.twin].state.weight;
     if (entry.settings.precision.is_float() || !has_seen_data(seen, entry.settings)) continue;
     const LayerState earlier = std::exchange(entry.state, {});
-    if (entry.twin != layer && !entry.settings.changes_weight()) entry.state.weight = slots_[entry.twin].state.weight;
     LayerQuantizer fitting(index[layer], entry.settings, entry.state, ranges_frozen);
+    if (has_twin) entry.state.weight = earlier.weight;
     fitting.fit(seen);
     entry.calibrated = true;
+    if (has_twin) slots_[entry.twin].state.weight = entry.state.weight;
     // An optimizer may hold the steps, so they stay the same parameters.
-    entry.state.input.step = earlier.input.step;
-    if (earlier.weight != nullptr && earlier.weight->quantizer.step.defined()) {
+    if (earlier.input.step.defined()) learned.push_back(entry.state.input.step = earlier.input.step);
+    if (!has_twin && earlier.weight != nullptr && earlier.weight->quantizer.step.defined()) {
       fitting.hold_weight_grid();
-      entry.state.weight->quantizer.step = earlier.weight->quantizer.step;
-    }
-    for (const Tensor& step :
-         {entry.state.input.step, entry.state.weight ? entry.state.weight->quantizer.step : Tensor()}) {
-      if (step.defined()) rebind(step, lasting(zeros_like(step)));
+      learned.push_back(entry.state.weight->quantizer.step = earlier.weight->quantizer.step);
     }
   }
+  for (const Tensor& step : learned) rebind(step, lasting(zeros_like(step)));
   share_repairs();
 }
 

@@ -177,6 +177,38 @@ TEST_CASE("a resumed quantization-aware run ends with the same bits") {
   CHECK(equal(run(second_half), run({2})));
 }
 
+TEST_CASE("recomputation gives the same gradients, and feeds a range once") {
+  const Tensor x = noise({6, 4});
+  const NamedTensors weights = {{"a", noise({5, 4})}, {"b", noise({3, 5})}};
+  const auto after_two_steps = [&](bool recomputes) {
+    const auto model = formula(weights, [=](const Tensor& input, const Tensors& p) {
+      const auto block = [&](const Tensor& in) { return linear(relu(linear(in, p[0])), p[1]); };
+      return recomputes ? checkpoint(block, input) : block(input);
+    });
+    QuantizedModel quantized(model, {{}, {}, Range::min_max, Range::moving_average});
+    Adam optimizer(quantized.parameters());
+    train_one_step(quantized, optimizer, x);
+    train_one_step(quantized, optimizer, x * 50);
+    return std::pair(quantized.parameters()[0].grad()->to_vector(), *quantized.layers()[1].input);
+  };
+  CHECK(after_two_steps(true) == after_two_steps(false));
+}
+
+TEST_CASE("calibrating again resets the learned steps, which stay the optimizer's") {
+  const Tensor ids = index_tensor({3, 10, 1}, {3}, test_device());
+  const auto quantized = calibrated(std::make_shared<TiedModel>(), ids, {{Scheme::per_channel_symmetric(4)}});
+  const Tensor before = (*quantized)(ids);
+  quantized->learn_steps();
+  Tensor step = quantized->get_parameter("table/weight_step");
+  for (int round = 0; round < 2; ++round) {
+    step.assign(step + 0.02F);
+    CHECK(quantized->layers()[0].weights == quantized->layers()[1].weights);
+    CHECK_FALSE(equal((*quantized)(ids), before));
+    quantized->calibrate(one_batch(ids));
+    CHECK(equal((*quantized)(ids), before));
+  }
+}
+
 TEST_CASE("a model calibrated on one device trains on another") {
   const Tensor x = images(6);
   const auto quantized = calibrated(small_cnn(), x, recipe_for({Scheme::per_channel_symmetric(4)}, Repairs::all()));
