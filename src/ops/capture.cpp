@@ -1,5 +1,6 @@
 #include "ops/capture.hpp"
 
+#include <algorithm>
 #include <unordered_map>
 
 namespace torshq::detail {
@@ -12,7 +13,10 @@ class CaptureRecorder final : public Recorder {
   void record(const Op& op, const Lowering& call) override {
     Capture::Call captured{op.clone(), {}, {}, op_hooks().module};
     for (const Tensor& input : call.inputs) captured.inputs.push_back(number_of(input));
-    for (const Tensor& result : call.results) captured.results.push_back(add(result));
+    for (const Tensor& result : call.results) {
+      captured.results.push_back(add(result));
+      note_made(value_of(result), call.inputs, captured.results.back());
+    }
     captured_.calls.push_back(std::move(captured));
   }
 
@@ -24,6 +28,9 @@ class CaptureRecorder final : public Recorder {
   std::size_t number_of(const Tensor& tensor) {
     if (!tensor.defined()) return Capture::kAbsent;
     const auto known = numbers_.find(handle_of(tensor).id);
+    if (known != numbers_.end() && handle_of(tensor).role != Role::buffer) return known->second;
+    // assign() is no op, so what was assigned a result is known only by its value.
+    if (const Made* made = made_as(value_of(tensor))) return made->number;
     if (known != numbers_.end()) return known->second;
     const std::size_t number = add(tensor);
     captured_.tensors[number].constant =
@@ -35,7 +42,35 @@ class CaptureRecorder final : public Recorder {
   Capture& captured() { return captured_; }
 
  private:
+  struct Made {
+    std::weak_ptr<Buffer> buffer;
+    Layout layout;
+    std::size_t number;
+  };
+
+  // A view of an input or of a constant is left out: a constant could have that very value.
+  void note_made(const Value& value, Span<Tensor> inputs, std::size_t number) {
+    const auto [first, end] = made_.equal_range(value.buffer.get());
+    const bool of_result = std::any_of(first, end, [](const auto& entry) { return !entry.second.buffer.expired(); });
+    const bool is_view = std::any_of(inputs.begin(), inputs.end(), [&](const Tensor& input) {
+      return input.defined() && value_of(input).buffer == value.buffer;
+    });
+    if (!of_result) made_.erase(first, end);
+    if (of_result || !is_view) made_.emplace(value.buffer.get(), Made{value.buffer, value.layout, number});
+  }
+
+  const Made* made_as(const Value& value) const {
+    const Made* earliest = nullptr;
+    for (auto [entry, end] = made_.equal_range(value.buffer.get()); entry != end; ++entry) {
+      const Made& made = entry->second;
+      if (made.buffer.expired() || !(made.layout == value.layout)) continue;
+      if (earliest == nullptr || made.number < earliest->number) earliest = &made;
+    }
+    return earliest;
+  }
+
   Capture captured_;
+  std::unordered_multimap<const Buffer*, Made> made_;
   std::unordered_map<std::uint64_t, std::size_t> numbers_;
 };
 
