@@ -6,6 +6,7 @@
 // is read off the float outputs, by adding noise of several strengths to them.
 #include <cmath>
 #include <map>
+#include <numeric>
 
 #include "analysis/trials.hpp"
 #include "autograd/tape.hpp"
@@ -98,6 +99,11 @@ double projected_error(const std::vector<TracedCall>& calls, const FormPointer& 
   return error;
 }
 
+double summed_divergence(const Metric& metric, const Tensor& output, const Tensor& reference, const Batch& batch) {
+  const SampleScores scores = divergence_for(metric).rule().scores(output, reference, batch);
+  return std::accumulate(scores.sums.begin(), scores.sums.end(), 0.0);
+}
+
 // A forward and a backward pass over one batch.
 struct GradientTrace {
   GradientTrace(Module& model, LayerIndex& index, const Tensors& inputs, bool logits, std::uint64_t draw) {
@@ -160,7 +166,14 @@ void TrialSet::estimate(const Dataset& data, const Metric& metric) {
       for (std::size_t number = 0; number < forms_[layer].size(); ++number) {
         Trial& trial = results_.layers[layer].trials[number];
         attempt(trial, [&] {
-          trial.divergence = trial.divergence.value_or(0) + projected_error(calls, forms_[layer][number]);
+          double error = projected_error(calls, forms_[layer][number]);
+          // No gradient passes a detach(), an assign() or a read, but the error does.
+          if (error == 0 && !calls.empty() && forms_[layer][number] != nullptr) {
+            std::vector<FormPointer> alone(forms_.size());
+            alone[layer] = forms_[layer][number];
+            error = summed_divergence(metric, run(alone, batch.inputs), trace.output, batch);
+          }
+          trial.divergence = trial.divergence.value_or(0) + error;
         });
       }
     }

@@ -35,6 +35,7 @@ void attempt(Trial& trial, FunctionRef<void()> action) {
 TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& recipe,
                    const std::vector<Precision>& candidates, ProgressReporter& progress)
     : model_(required_float_model(model)),
+      buffers_(model.buffers()),
       index_(model),
       recipe_(recipe),
       candidates_(candidates),

@@ -7,6 +7,7 @@
 #include "analysis/progress.hpp"
 #include "analysis/replay.hpp"
 #include "analysis/scoring.hpp"
+#include "nn/state_loader.hpp"
 #include "quant/calibration.hpp"
 
 namespace torshq::detail {
@@ -56,6 +57,7 @@ class TrialSet : Pinned {
   void finish(const Comparison& unchanged);
 
   Module& model_;
+  StateRestorer buffers_;  // a forward may assign them even in eval()
   LayerIndex index_;
   Recipe recipe_;
   std::vector<Precision> candidates_;

@@ -43,6 +43,24 @@ class ReadingModel : public Module {
   Module& rare_ = add<nn::Linear>("rare", 7, 5);
 };
 
+// Its activations travel through assign(), which no tape follows, and it counts its calls in a buffer.
+class AssigningModel : public Module {
+ public:
+  Tensor forward(const Tensor& x) override {
+    calls_.assign(calls_ + 1);
+    Tensor hidden = zeros({x.size(0), 7}, x.device());
+    hidden.assign(reshape(relu(first_(x)), {-1, 7}));
+    centre_.assign(mean(second_(hidden), 0));
+    return last_(x) - centre_ * 9;
+  }
+
+ private:
+  Module& first_ = add<nn::Linear>("first", 12, 7);
+  Module& second_ = add<nn::Linear>("second", 7, 5);
+  Module& last_ = add<nn::Linear>("last", 12, 5);
+  Tensor calls_ = add_buffer("calls", zeros({1})), centre_ = add_buffer("centre", zeros({5}));
+};
+
 void check_against_quantized_models(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
                                     const SensitivityOptions& options, std::size_t layers) {
   const SensitivityResults results = SensitivityAnalyzer(data, metric, options).analyze(*model);
@@ -130,6 +148,22 @@ TEST_CASE("analysis leaves the model exactly as it was") {
   CHECK(model->is_training());
   CHECK(random_state().seed == random.seed);
   CHECK(random_state().draws == random.draws);
+}
+
+TEST_CASE("a layer's error is followed through assign(), and assigned buffers are put back") {
+  const auto model = seeded_model<AssigningModel>();
+  const Dataset data(randn({30, 12}), {}, 20);
+  const SensitivityOptions options{{kBinary}};
+  const SensitivityAnalyzer analyzer(data, Metric::divergence(), options);
+  const SensitivityResults measured = analyzer.analyze(*model);
+  const SensitivityResults estimated = analyzer.estimate(*model);
+  for (const Tensor& buffer : model->buffers()) CHECK(equal(buffer, zeros_like(buffer)));
+  for (const std::size_t layer : {0U, 1U}) {
+    CHECK(measured.layers[layer].trials[0].drop > 0.01);
+    CHECK(estimated.layers[layer].trials[0].divergence.value() ==
+          doctest::Approx(measured.layers[layer].trials[0].drop));
+  }
+  check_against_quantized_models(model, data, Metric::divergence(), options, 3);
 }
 
 TEST_CASE("a trial that fails is recorded, and the rest go on") {
