@@ -118,7 +118,7 @@ class RecipeSearch {
   void count_bytes() {
     Recipe recipe = recipe_of(least(&Option::bytes));
     for (std::size_t layer = 0; layer < menu_.size(); ++layer) {
-      Precision& precision = recipe.layers[trials_.index()[layer].name];
+      Precision& precision = recipe.layers.emplace(trials_.index()[layer].name, recipe.others).first->second;
       const Override restored(precision, Precision(precision));
       std::size_t smallest = std::numeric_limits<std::size_t>::max();
       for (Option& option : menu_[layer]) {
@@ -144,7 +144,9 @@ class RecipeSearch {
     Recipe recipe = options_.recipe;
     recipe.others = Precision::float32();  // a layer that the data never reached has not been tried
     for (std::size_t layer = 0; layer < menu_.size(); ++layer) {
-      recipe.layers[trials_.index()[layer].name] = menu_[layer][choice[layer]].precision;
+      // With no choice it is pinned, or float like the others. Calibration may never meet it, and then refuses its
+      // name.
+      if (menu_[layer].size() > 1) recipe.layers[trials_.index()[layer].name] = menu_[layer][choice[layer]].precision;
     }
     return recipe;
   }

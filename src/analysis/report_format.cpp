@@ -117,9 +117,15 @@ std::vector<std::string> heading_lines(const Precision& precision) {
           comma == std::string::npos ? "" : name.substr(comma + 2)};
 }
 
+// A weight that only training reads as a float has to be kept as one, so fine-tuning can add bytes.
+bool keeps_fine_tuning(const SearchReport& report) {
+  return report.calibrated && report.fine_tuned && report.fine_tuned->drop <= report.calibrated->drop &&
+         report.fine_tuned->bytes <= report.budget.max_bytes().value_or(report.fine_tuned->bytes);
+}
+
 std::vector<std::pair<std::string, OperatingPoint>> named_points(const SearchReport& report) {
   if (!report.calibrated || !report.fine_tuned) return {{"float", report.original}, {"chosen", report.chosen}};
-  const bool kept = report.fine_tuned->drop <= report.calibrated->drop;
+  const bool kept = keeps_fine_tuning(report);
   return {{"float", report.original},
           {kept ? "calibrated" : "calibrated (chosen)", *report.calibrated},
           {kept ? "fine-tuned (chosen)" : "fine-tuned", *report.fine_tuned}};

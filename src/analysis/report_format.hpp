@@ -44,6 +44,7 @@ std::vector<std::string> heading_lines(const Precision& precision);
 
 // The float model, then the calibrated and the fine-tuned one, or else the chosen one.
 std::vector<std::pair<std::string, OperatingPoint>> named_points(const SearchReport& report);
+bool keeps_fine_tuning(const SearchReport& report);
 std::string times_smaller(const SearchReport& report, const OperatingPoint& point);
 std::string budget_in_words(const SearchReport& report);
 std::string latency_heading(const SearchReport& report);

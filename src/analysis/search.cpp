@@ -4,6 +4,7 @@
 
 #include "analysis/progress.hpp"
 #include "analysis/recipe_search.hpp"
+#include "analysis/report_format.hpp"
 #include "analysis/scoring.hpp"
 #include "quant/distillation.hpp"
 
@@ -77,7 +78,7 @@ QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data
     report.fine_tuned =
         detail::operating_point(result.model->weight_bytes(), compare(*model, *result.model, data, metric));
     report.fine_tuned->milliseconds = report.chosen.milliseconds;
-    if (report.fine_tuned->drop <= report.calibrated->drop) {
+    if (detail::keeps_fine_tuning(report)) {
       report.chosen = *report.fine_tuned;
     } else {
       result.model = std::make_shared<QuantizedModel>(model, report.recipe);

@@ -96,7 +96,7 @@ struct QuantizeResult {
 };
 
 // The whole job: calibrates, analyses, searches, fine-tunes if asked, and converts. The recipe meets the budget before
-// fine-tuning, which is kept unless it makes the score on `data` worse. `model` is left as it is.
+// fine-tuning, which is kept unless it makes the score on `data` worse or breaks max_bytes. `model` is left as it is.
 QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data, const Metric& metric,
                               const Budget& budget, const QuantizeOptions& options = {});
 

@@ -16,6 +16,19 @@ class TiedLanguageModel : public Module {
   Module& mix_ = add<nn::Linear>("mix", 16, 16);
 };
 
+// Only batches of 3 reach its weight's second use, and only training reads the weight as a float.
+class SeldomModel : public Module {
+ public:
+  Tensor forward(const Tensor& x) override {
+    const Tensor y = linear(x, weight_);
+    if (x.size(0) == 3) return linear(matmul(y, weight_), weight_);
+    return is_training() ? y + 0 * mean(weight_) : y;
+  }
+
+ private:
+  Tensor weight_ = add_parameter("weight", randn({40, 12}));
+};
+
 struct SearchFixture {
   std::shared_ptr<SmallClassifier> model = seeded_model<SmallClassifier>();
   Dataset data = classifier_data(*model, 900, 300);
@@ -132,6 +145,30 @@ TEST_CASE_FIXTURE(SearchFixture, "fine-tuning is kept when it helps, and undone 
   const QuantizeResult harmed = quantize_model(model, data, kl, Budget().max_bytes(1600), options);
   CHECK(harmed.report.fine_tuned.value().drop > harmed.report.calibrated.value().drop);
   CHECK(evaluate(*harmed.model, data, kl) == harmed.report.calibrated.value().drop);
+}
+
+TEST_CASE("a layer that the calibration data never reaches is left float") {
+  const auto model = seeded_model<SeldomModel>();
+  const Dataset data(randn({23, 12}), {}, 10);
+  QuantizeOptions options;
+  options.calibration = data.take(2);
+  const QuantizeResult result = quantize_model(model, data, Metric::divergence(), Budget().max_drop(0.1), options);
+  REQUIRE(result.model->layers().size() == 2);
+  CHECK(result.model->layers()[1].precision.is_float());
+  CHECK(evaluate(*result.model, data, Metric::divergence()) <= 0.1);
+}
+
+TEST_CASE("fine-tuning that would break the limit on bytes is undone") {
+  const Dataset data(randn({400, 12}), zeros({400, 40}), 20);
+  QuantizeOptions options;
+  options.recipe.repairs = {};
+  options.candidates = {{Scheme::per_tensor_symmetric(2)}};
+  options.fine_tuning = FineTuning{data, 1, 5e-2F, Loss::mse()};
+  const QuantizeResult result =
+      quantize_model(seeded_model<SeldomModel>(), data, Metric::mse(), Budget().max_bytes(500), options);
+  REQUIRE(result.report.fine_tuned.value().drop < result.report.calibrated.value().drop);
+  CHECK(result.model->weight_bytes() <= 500);
+  CHECK(contains(result.report.str(), "calibrated (chosen)"));
 }
 
 TEST_CASE_FIXTURE(SearchFixture, "bad arguments to a search are refused before any work") {
