@@ -125,6 +125,18 @@ void keep_step_identities(QuantizedLayers& old_layers, QuantizedLayers& loaded) 
   }
 }
 
+// Repairs fit the weights that they were made for, and the ranges fit the repairs, so both are to be made again.
+void forget_repairs(QuantizedLayers& layers) {
+  bool repaired = false;
+  for (std::size_t layer = 0; layer < layers.index.size(); ++layer) {
+    repaired = repaired || layers.slot(layer).settings.repairs.any();
+  }
+  for (std::size_t layer = 0; repaired && layer < layers.index.size(); ++layer) {
+    layers.slot(layer).state = {};
+    layers.slot(layer).calibrated = false;
+  }
+}
+
 // Each under its first name alone, unless `every_name`.
 void add_float_tensors(const QuantizedState& state, const std::string& prefix, bool every_name, TensorMap& tensors) {
   auto left_out = dropped_parameters(state.layers);
@@ -357,6 +369,10 @@ void QuantizedModel::load_own_state(const std::string& prefix, detail::StateLoad
     state_->require_unconverted("load_state");
     for (const detail::OwnTensors::Entry& entry : state_->tensors.entries)
       loader.expect(prefix + entry.name, entry.own);
+    loader.on_commit([this] {
+      detail::forget_repairs(state_->layers);
+      register_tensors();
+    });
     return;
   }
   const detail::ErrorSubject subject("load_state");

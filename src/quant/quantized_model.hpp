@@ -34,8 +34,8 @@ struct QuantizedLayerInfo {
   std::optional<QParams> input;    // empty unless the input has a static range
 };
 
-// train() is quantization-aware, and eval() always runs the integer kernels. It has its own parameters, buffers and
-// mode, which start as the wrapped model's. Several threads may run a converted one at once.
+// train() is quantization-aware, and eval() always runs the integer kernels. It has its own parameters and buffers,
+// which start as the wrapped model's, and starts in train(). Several threads may run a converted one at once.
 class QuantizedModel : public Module {
  public:
   explicit QuantizedModel(std::shared_ptr<Module> model, const Recipe& recipe = {});  // leaves `model` as it is

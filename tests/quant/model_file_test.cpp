@@ -238,6 +238,18 @@ TEST_CASE("a damaged file loads and runs, or is refused") {
   }
 }
 
+TEST_CASE("new float weights do not inherit the old ones' repairs") {
+  const Tensor x = images(30);
+  const Recipe recipe = recipe_for({Scheme::per_channel_symmetric(4)}, Repairs::all());
+  const auto quantized = calibrated(small_cnn(), x, recipe);
+  quantized->learn_steps();
+  quantized->load_state(small_cnn(3)->state());
+  CHECK_FAILS_WITH((*quantized)(x), "Call calibrate()");
+  CHECK(quantized->parameters().size() == small_cnn()->parameters().size());
+  quantized->calibrate(one_batch(x));
+  CHECK(equal((*quantized)(x), (*calibrated(small_cnn(3), x, recipe))(x)));
+}
+
 TEST_CASE("a state holds the quantization, and a float state loads too") {
   const Tensor x = images(3);
   const auto source = calibrated(small_cnn(2), x, mixed_recipe());
