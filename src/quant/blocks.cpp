@@ -39,6 +39,13 @@ Shape Blocks::block_of(const Scheme& scheme, int rank, int channel_axis) {
   return block;
 }
 
+Shape Blocks::spelled_out(Shape block, const Shape& shape) {
+  for (int axis = 0; axis < block.rank(); ++axis) {
+    if (block[axis] == 0) block[axis] = shape[axis];
+  }
+  return block;
+}
+
 Tensor Blocks::split(const Tensor& x, float padding) const {
   if (split_ == shape_) return x;
   if (padded_ == shape_) return reshape(x, split_);

@@ -11,6 +11,8 @@ class Blocks {
   Blocks(const Shape& shape, const Shape& block);
   // The block of a scheme. Groups run along the last axis.
   static Shape block_of(const Scheme& scheme, int rank, int channel_axis);
+  // With the extent of `shape` for each 0.
+  static Shape spelled_out(Shape block, const Shape& shape);
 
   // Differentiable. Short blocks are filled up with `padding`, which join() cuts off.
   Tensor split(const Tensor& x, float padding = 0) const;

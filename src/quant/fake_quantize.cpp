@@ -120,7 +120,14 @@ Tensor dequantize(const Tensor& codes, const QParams& qparams) {
 FakeQuantize::FakeQuantize(const QParams& qparams)
     : placed_(std::make_shared<detail::PlacedQParams>("FakeQuantize", qparams)) {}
 
-FakeQuantize FakeQuantize::from_observer(const Observer& observer) { return FakeQuantize(observer.qparams()); }
+// A channel's scale serves tensors of any size, not only of the size that was observed.
+FakeQuantize FakeQuantize::from_observer(const Observer& observer) {
+  QParams qparams = observer.qparams();
+  const ObserverConfig& config = observer.config();
+  const int rank = qparams.block.rank();
+  qparams.block = detail::Blocks::block_of(config.scheme, rank, config.axis < 0 ? config.axis + rank : config.axis);
+  return FakeQuantize(qparams);
+}
 
 const QParams& FakeQuantize::qparams() const { return placed_->qparams(); }
 

@@ -40,6 +40,13 @@ struct Observer::State {
                  ", but these would have shape ", other_grid);
   }
 
+  void add_extents(const Shape& shape) {
+    if (extents.rank() != shape.rank()) extents = shape;
+    for (int axis = 0; axis < shape.rank(); ++axis) {
+      if (extents[axis] != shape[axis]) extents[axis] = 0;
+    }
+  }
+
   void add_magnitudes(const detail::Value& rows) {
     const std::vector<float> values = detail::as_tensor(rows).to_vector();
     const auto length = static_cast<std::size_t>(rows.shape()[1]);
@@ -53,6 +60,7 @@ struct Observer::State {
   detail::RangeStatistics statistics;
   std::vector<detail::MagnitudeSums> magnitudes;  // for binary and ternary codes, on the host
   Shape block, grid;
+  Shape extents;  // of the batches; 0 on an axis where they differ
   std::int64_t values_given = 0;
 };
 
@@ -90,6 +98,7 @@ void Observer::observe(const Tensor& x) {
   }
   state_->block = block;
   state_->grid = blocks.grid_shape();
+  state_->add_extents(value.shape());
   state_->values_given += value.numel();
   defer.finish();
 }
@@ -109,6 +118,7 @@ void Observer::merge(const Observer& other) {
   if (state_->magnitudes.empty()) state_->magnitudes = theirs.magnitudes;
   state_->block = theirs.block;
   state_->grid = theirs.grid;
+  state_->add_extents(theirs.extents);
   state_->values_given += theirs.values_given;
 }
 
@@ -136,7 +146,8 @@ QParams Observer::qparams() const {
   }
   const detail::AsideScope aside;
   const detail::Bounds bounds = detail::upload_ranges(ranges, state_->grid, detail::device_state(Device::cpu()));
-  return detail::qparams_of(detail::grid_for(bounds, codes), codes, state_->block);
+  return detail::qparams_of(detail::grid_for(bounds, codes), codes,
+                            detail::Blocks::spelled_out(state_->block, state_->extents));
 }
 
 }  // namespace torshq

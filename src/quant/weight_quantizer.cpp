@@ -201,7 +201,8 @@ WeightCodes WeightQuantizer::encode(const Tensor& blocked, const Grid& grid) con
 
 QParams WeightQuantizer::qparams(const WeightCodes& encoded) const {
   const Tensor zeros = codes_.affine ? (encoded.zeros + shift()) / stretch() : zeros_like(encoded.scales);
-  return qparams_of({encoded.scales * stretch(), zeros}, codes_, Blocks::block_of(scheme_, 2, 0));
+  return qparams_of({encoded.scales * stretch(), zeros}, codes_,
+                    Blocks::spelled_out(Blocks::block_of(scheme_, 2, 0), matrix_shape_));
 }
 
 }  // namespace torshq::detail

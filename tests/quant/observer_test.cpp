@@ -143,6 +143,19 @@ TEST_CASE("channels and groups have their own scales") {
   CHECK_FAILS_WITH(groups.observe(noise({3, 5})), "[2, 3, 1]");
 }
 
+TEST_CASE("a block is the extent of the values that share a scale") {
+  const ObserverConfig columns{Scheme::per_channel_affine(), Range::min_max, -1};
+  CHECK(having_seen({noise({3, 5})}, {Scheme::per_channel_affine()}).qparams().block == Shape{1, 5});
+  CHECK(having_seen({noise({3, 5})}, {Scheme::per_group(4, 2)}).qparams().block == Shape{1, 2});
+  CHECK(having_seen({noise({3, 5})}, {}).qparams().block.empty());
+  Observer observer = having_seen({noise({3, 2, 5})}, columns);
+  CHECK(observer.qparams().block == Shape{3, 2, 1});
+  CHECK(FakeQuantize::from_observer(observer)(noise({7, 4, 5})).shape() == Shape{7, 4, 5});
+  observer.merge(having_seen({noise({4, 2, 5})}, columns));
+  observer.observe(noise({3, 2, 5}));
+  CHECK(observer.qparams().block == Shape{0, 2, 1});
+}
+
 TEST_CASE("binary and ternary scales have the least squared error") {
   const Tensor x = on_device({1, -3, 0, 4, 0.1F, -2, 2.5F, -0.2F}, {2, 4});
   const QParams binary = having_seen({x}, {Scheme::binary()}).qparams();
