@@ -135,7 +135,7 @@ Wire reduce_keeping_axes(const ReduceOp& op, Call& call, const Wire& x, const st
   Writer& out = call.out;
   const Wire along = out.integers(axes);
   if (op.kind == Kind::argmax || op.kind == Kind::argmin) {
-    return out.node(op.kind == Kind::argmax ? "ArgMax" : "ArgMin", {x}, {integer_attribute("axis", axes[0])});
+    return out.node(op.kind == Kind::argmax ? "ArgMax" : "ArgMin", {x}, {{"axis", axes[0]}});
   }
   if (op.kind == Kind::any || op.kind == Kind::all) {
     const Wire truths = out.cast(out.cast(x, Element::boolean), Element::i64);

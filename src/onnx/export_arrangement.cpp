@@ -20,7 +20,7 @@ Series combined(Series a, const Series& b, double times) {
 Wire translate_reshape(Call& call) {
   std::vector<Series> shape = call.extents(Call::kResult);
   if (call.entry(Call::kResult).shape.numel() == 0) {
-    return call.out.node("Reshape", {call.input(0), call.sizes(shape)}, {integer_attribute("allowzero", 1)});
+    return call.out.node("Reshape", {call.input(0), call.sizes(shape)}, {{"allowzero", 1}});
   }
   Series* open = nullptr;
   for (int axis = 0; axis < call.rank(Call::kResult); ++axis) {
@@ -80,7 +80,7 @@ Wire translate_concat(const ConcatOp& op, Call& call) {
   for (std::size_t piece = 0; piece < call.input_count(); ++piece) {
     pieces.push_back(call.input(piece, lane_of(call.entry(Call::kResult).dtype)));
   }
-  return call.out.node("Concat", pieces, {integer_attribute("axis", op.axis)});
+  return call.out.node("Concat", pieces, {{"axis", op.axis}});
 }
 
 Wire translate_slice_update(const SliceUpdateOp& op, Call& call) {
@@ -93,15 +93,14 @@ Wire translate_slice_update(const SliceUpdateOp& op, Call& call) {
   const Wire places =
       out.formula("Expand(Reshape(Add(Mul(a, b), c), d), Shape(e))",
                   {counting_to(call, call.extents(1, op.axis)), stride, start, out.integers(along), call.input(1)});
-  return out.node("ScatterElements", {call.input(0), places, call.input(1)}, {integer_attribute("axis", op.axis)});
+  return out.node("ScatterElements", {call.input(0), places, call.input(1)}, {{"axis", op.axis}});
 }
 
 Wire translate_scatter_add(const ScatterAddOp& op, Call& call) {
   Writer& out = call.out;
   const std::vector<std::int64_t> corner(static_cast<std::size_t>(call.rank(0)));
   const Wire source = out.formula("Slice(a, b, Shape(c))", {call.input(2), out.integers(corner), call.input(1)});
-  return out.node("ScatterElements", {call.input(0), call.input(1), source},
-                  {integer_attribute("axis", op.axis), Attribute::of_string("reduction", "add")});
+  return out.node("ScatterElements", {call.input(0), call.input(1), source}, {{"axis", op.axis}, {"reduction", "add"}});
 }
 
 Wire translate_pad(const PadOp& op, Call& call) {
@@ -116,7 +115,7 @@ Wire translate_pad(const PadOp& op, Call& call) {
   const Wire x = call.numbers(0);
   return call.out.node("Pad",
                        {x, call.sizes(pads), op.mode == PadMode::constant ? call.out.number(op.value, x.type) : Wire()},
-                       {Attribute::of_string("mode", kModes[static_cast<int>(op.mode)])});
+                       {{"mode", kModes[static_cast<int>(op.mode)]}});
 }
 
 Wire translate_flip(const FlipOp& op, Call& call) {
@@ -134,23 +133,23 @@ Wire translate_roll(const RollOp& op, Call& call) {
   const Wire shift = call.sizes({call.series(op, [](const RollOp& each) { return each.shift; })});
   const Wire sources =
       call.out.formula("Mod(Sub(a, b), Max(c, 1))", {counting_to(call, extent), shift, call.sizes({extent})});
-  return call.out.node("Gather", {call.input(0), sources}, {integer_attribute("axis", op.axis)});
+  return call.out.node("Gather", {call.input(0), sources}, {{"axis", op.axis}});
 }
 
 Wire translate_triangle(const TriangleOp& op, Call& call) {
   const Wire diagonal =
       call.scalar(call.series(op, [](const TriangleOp& each) { return each.diagonal; }), Element::i64);
-  return call.out.node("Trilu", {call.numbers(0), diagonal}, {integer_attribute("upper", op.upper ? 1 : 0)});
+  return call.out.node("Trilu", {call.numbers(0), diagonal}, {{"upper", op.upper ? 1 : 0}});
 }
 
 std::vector<Wire> translate_indexing(Call& call) {
   const Op& op = call.op();
   Writer& out = call.out;
   if (const auto* gather = op.as<GatherOp>()) {
-    return {out.node("GatherElements", {call.input(0), call.input(1)}, {integer_attribute("axis", gather->axis)})};
+    return {out.node("GatherElements", {call.input(0), call.input(1)}, {{"axis", gather->axis}})};
   }
   if (const auto* select = op.as<IndexSelectOp>()) {
-    return {out.node("Gather", {call.input(0), call.input(1)}, {integer_attribute("axis", select->axis)})};
+    return {out.node("Gather", {call.input(0), call.input(1)}, {{"axis", select->axis}})};
   }
   if (op.as<OneHotOp>() != nullptr) {
     return {out.formula("Equal(Unsqueeze(a, b), c)",
@@ -174,7 +173,7 @@ std::vector<Wire> translate_arrangement(Call& call) {
   if (op.as<ExpandOp>() != nullptr) return {translate_expand(call)};
   if (op.as<ContiguousOp>() != nullptr) return {call.input(0)};
   if (const auto* permute = op.as<PermuteOp>()) {
-    return {permute->order.empty() ? call.input(0) : call.out.transpose(call.input(0), dims_of(permute->order))};
+    return {permute->order.empty() ? call.input(0) : call.out.transpose(call.input(0), permute->order)};
   }
   if (const auto* slice = op.as<SliceOp>()) return {translate_slice(*slice, call)};
   if (const auto* split = op.as<SplitOp>()) return translate_split(*split, call);

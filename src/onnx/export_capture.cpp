@@ -38,7 +38,7 @@ class CaptureExporter {
 
   void run() {
     for (std::size_t input = 0; input < captured_.inputs.size(); ++input) {
-      define(captured_.inputs[input], {graph_.inputs[input].name, graph_.inputs[input].type});
+      define(captured_.inputs[input], out_.existing(graph_.inputs[input].name, graph_.inputs[input].type));
     }
     const std::vector<bool> matters = calls_that_matter(captured_);
     for (std::size_t call = 0; call < matters.size(); ++call) {
@@ -98,7 +98,7 @@ class CaptureExporter {
     out_.set_scope("");
     write_if_constant(tensor, "");
     const Wire value = out_.cast(shared_.wires[tensor], declared.type);
-    graph_.nodes.push_back({"Identity", {value.name}, {declared.name}, {}, out_.fresh_name("Identity")});
+    out_.alias(value, declared.name);
     for (int axis = 0; axis < captured_.tensors[tensor].shape.rank(); ++axis) {
       declared.shape.push_back(dimension_of(shared_.traces.extents(tensor, axis), text(declared.name, "_axis", axis)));
     }
@@ -155,7 +155,7 @@ Wire Call::sizes(Span<Series> list) {
     if (!parts.back().present()) return refuse(kUnfollowedSize);
   }
   if (steady.size() == list.size()) return out.integers(steady);
-  return parts.size() == 1 ? parts[0] : out.node("Concat", parts, {integer_attribute("axis", 0)});
+  return parts.size() == 1 ? parts[0] : out.node("Concat", parts, {{"axis", 0}});
 }
 
 Wire Call::scalar(const Series& series, Element type) {

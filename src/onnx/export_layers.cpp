@@ -17,11 +17,11 @@ struct WindowPlace {
 constexpr std::size_t kPadsAttribute = 3;
 
 template <class Class, class Getter>
-std::vector<Attribute> window_attributes(Call& call, const Class& op, const Getter& place_of) {
+std::vector<Setting> window_attributes(Call& call, const Class& op, const Getter& place_of) {
   constexpr const char* kNames[] = {"kernel_shape", "strides", "dilations", "pads", "pads"};
-  std::vector<Attribute> attributes;
+  std::vector<Setting> attributes;
   for (std::size_t field = 0; field < 5; ++field) {
-    if (field <= kPadsAttribute) attributes.push_back(integers_attribute(kNames[field], {}));
+    if (field <= kPadsAttribute) attributes.push_back({kNames[field], Shape{}});
     for (int axis = 0; axis < 2; ++axis) {
       const Series values = call.series(op, [&](const Class& each) {
         const auto& [window, far_padding] = place_of(each);
@@ -42,10 +42,10 @@ const ConvOp& convolution_in(const Op& op) {
 }
 
 Wire convolve(Call& call, const Wire& x, const Wire& weight, const Wire& bias) {
-  std::vector<Attribute> attributes = window_attributes(call, call.op(), [](const Op& each) {
+  std::vector<Setting> attributes = window_attributes(call, call.op(), [](const Op& each) {
     return WindowPlace{convolution_in(each).window, convolution_in(each).far_padding};
   });
-  attributes.push_back(integer_attribute("group", convolution_in(call.op()).groups));
+  attributes.push_back({"group", convolution_in(call.op()).groups});
   return call.out.node("Conv", {x, weight, bias}, attributes);
 }
 
@@ -58,7 +58,7 @@ Wire affine(Writer& out, const Wire& x, const Wire& weight, const Wire& bias) {
 }
 
 Wire gemm(Writer& out, const Wire& x, const Wire& weight, const Wire& bias) {
-  return out.node("Gemm", {x, weight, bias}, {integer_attribute("transB", 1)});
+  return out.node("Gemm", {x, weight, bias}, {{"transB", 1}});
 }
 
 Wire translate_linear(Call& call) {
@@ -111,21 +111,21 @@ std::vector<Wire> translate_quantization(Call& call) {
 }
 
 Wire translate_conv_transpose(const ConvTransposeOp& op, Call& call) {
-  std::vector<Attribute> attributes = window_attributes(call, op, [](const ConvTransposeOp& each) {
+  std::vector<Setting> attributes = window_attributes(call, op, [](const ConvTransposeOp& each) {
     return WindowPlace{each.window, each.far_padding};
   });
   for (const int axis : {0, 1}) {
     call.require_steady(call.series(op, [&](const ConvTransposeOp& each) { return each.output_padding[axis]; }),
                         "padding");
   }
-  attributes.push_back(integer_attribute("group", op.groups));
+  attributes.push_back({"group", op.groups});
   Writer& out = call.out;
   if (op.output_padding[0] < op.window.stride[0] && op.output_padding[1] < op.window.stride[1]) {
-    attributes.push_back(integers_attribute("output_padding", {op.output_padding[0], op.output_padding[1]}));
+    attributes.push_back({"output_padding", Shape{op.output_padding[0], op.output_padding[1]}});
     return out.node("ConvTranspose", {call.input(0), call.input(1), call.input(2)}, attributes);
   }
   // Runtimes refuse the larger padding that dilation allows, so the far ends are cut or extended afterwards.
-  attributes[kPadsAttribute] = integers_attribute("pads", {op.window.padding[0], op.window.padding[1], 0, 0});
+  attributes[kPadsAttribute] = {"pads", Shape{op.window.padding[0], op.window.padding[1], 0, 0}};
   const Wire ends = out.integers(
       {0, 0, 0, 0, 0, 0, op.output_padding[0] - op.far_padding[0], op.output_padding[1] - op.far_padding[1]});
   const Wire y = out.node("Pad", {out.node("ConvTranspose", {call.input(0), call.input(1)}, attributes), ends});
@@ -155,23 +155,22 @@ Wire translate_pool(const PoolOp& op, Call& call) {
     if (is_one(2) && is_one(3)) return out.node("GlobalAveragePool", {x});
     return out.formula("MatMul(b, MatMul(a, Transpose(c)))", {x, averaging_matrix(call, 2), averaging_matrix(call, 3)});
   }
-  std::vector<Attribute> attributes = window_attributes(call, op, [](const PoolOp& each) {
+  std::vector<Setting> attributes = window_attributes(call, op, [](const PoolOp& each) {
     return WindowPlace{each.pooling.window, each.far_padding};
   });
-  if (op.ceil_mode) attributes.push_back(integer_attribute("ceil_mode", 1));
+  if (op.ceil_mode) attributes.push_back({"ceil_mode", 1});
   if (op.pooling.kind == Pooling::Kind::max) return out.node("MaxPool", {x}, attributes);
-  attributes.push_back(integer_attribute("count_include_pad", op.pooling.counts_padding ? 1 : 0));
+  attributes.push_back({"count_include_pad", op.pooling.counts_padding ? 1 : 0});
   return out.node("AveragePool", {x}, attributes);
 }
 
 Wire translate_interpolate(const InterpolateOp& op, Call& call) {
   const bool floors = op.mode == Interpolation::nearest;
-  const std::vector<Attribute> attributes = {
-      Attribute::of_string("mode", op.mode == Interpolation::bilinear ? "linear" : "nearest"),
-      Attribute::of_string("coordinate_transformation_mode", op.align_corners ? "align_corners"
-                                                             : floors         ? "asymmetric"
-                                                                              : "half_pixel"),
-      Attribute::of_string("nearest_mode", floors ? "floor" : "round_prefer_ceil")};
+  const std::vector<Setting> attributes = {{"mode", op.mode == Interpolation::bilinear ? "linear" : "nearest"},
+                                           {"coordinate_transformation_mode", op.align_corners ? "align_corners"
+                                                                              : floors         ? "asymmetric"
+                                                                                               : "half_pixel"},
+                                           {"nearest_mode", floors ? "floor" : "round_prefer_ceil"}};
   const Wire x = call.input(0, Element::f32);
   if (op.scale_factors.empty()) {
     return call.out.node("Resize", {x, {}, {}, call.sizes(call.extents(Call::kResult))}, attributes);
@@ -197,7 +196,7 @@ Wire translate_batch_norm(const BatchNormOp& op, Call& call) {
                        {call.input(0), input_or_filled(call, BatchNormOp::kWeight, 1, {channels}),
                         input_or_filled(call, BatchNormOp::kBias, 0, {channels}), call.input(BatchNormOp::kRunningMean),
                         call.input(BatchNormOp::kRunningVariance)},
-                       {Attribute::of_real("epsilon", op.epsilon)});
+                       {{"epsilon", op.epsilon}});
 }
 
 Wire translate_layer_norm(const LayerNormOp& op, Call& call) {
@@ -212,7 +211,7 @@ Wire translate_layer_norm(const LayerNormOp& op, Call& call) {
   const std::vector<Series> shape = call.extents(0);
   const Wire weight = input_or_filled(call, 1, 1, Span<Series>(shape).from(shape.size() - op.normalized_shape.size()));
   return out.node("LayerNormalization", {call.input(0), weight, call.input(2)},
-                  {integer_attribute("axis", -axes), Attribute::of_real("epsilon", op.epsilon)});
+                  {{"axis", -axes}, {"epsilon", op.epsilon}});
 }
 
 Wire translate_group_norm(const GroupNormOp& op, Call& call) {
@@ -221,7 +220,7 @@ Wire translate_group_norm(const GroupNormOp& op, Call& call) {
   const std::vector<float> ones(static_cast<std::size_t>(op.groups), 1), zeros(ones.size());
   const Wire groups = out.node("InstanceNormalization",
                                {out.reshape(call.input(0), {0, op.groups, -1}), out.reals(ones), out.reals(zeros)},
-                               {Attribute::of_real("epsilon", op.epsilon)});
+                               {{"epsilon", op.epsilon}});
   std::vector<std::int64_t> per_channel(static_cast<std::size_t>(call.rank(0) - 1), 1);
   per_channel[0] = -1;
   const auto spread = [&](std::size_t input) {
@@ -262,8 +261,7 @@ std::vector<Wire> translate_layer(Call& call) {
   if (op.as<EmbeddingOp>() != nullptr) return {out.node("Gather", {call.input(1), call.input(0)})};
   if (op.as<ConvOp>() != nullptr) return {convolve(call, call.input(0), call.input(1), call.input(2))};
   if (const auto* softmax = op.as<SoftmaxOp>()) {
-    return {out.node(softmax->logarithmic ? "LogSoftmax" : "Softmax", {call.input(0)},
-                     {integer_attribute("axis", softmax->axis)})};
+    return {out.node(softmax->logarithmic ? "LogSoftmax" : "Softmax", {call.input(0)}, {{"axis", softmax->axis}})};
   }
   if (const auto* transposed = op.as<ConvTransposeOp>()) return {translate_conv_transpose(*transposed, call)};
   if (const auto* pool = op.as<PoolOp>()) return {translate_pool(*pool, call)};

@@ -42,7 +42,7 @@ class OpsetRaiser {
 
   void move_to_input(Node& node, const char* name) {
     const Attribute list = take(node, name);
-    if (!list.integers.empty()) node.inputs.push_back(out_.integers(list.integers).name);
+    if (!list.integers.empty()) node.inputs.emplace_back(out_.integers(list.integers).name);
   }
 
   void move_attributes(Node& node) {
@@ -51,7 +51,7 @@ class OpsetRaiser {
     if (op == "Split" && from_ < 18) {
       move_to_input(node, "split");
       if (node.inputs.size() == 1 || node.inputs[1].empty()) {
-        node.attributes.push_back(integer_attribute("num_outputs", static_cast<std::int64_t>(node.outputs.size())));
+        node.attributes.push_back(Attribute::of_integer("num_outputs", static_cast<std::int64_t>(node.outputs.size())));
       }
     }
     if (op == "Dropout" && from_ < 12) take(node, "ratio");  // it does nothing outside training
@@ -77,7 +77,7 @@ class OpsetRaiser {
     node.outputs[0] = out_.fresh_name(y + "/flat");
     raised.push_back({"Shape", {x}, {shape}});
     raised.push_back(
-        {"Flatten", {x}, node.inputs, {integer_attribute("axis", axis.integers.empty() ? 1 : axis.integers[0])}});
+        {"Flatten", {x}, node.inputs, {Attribute::of_integer("axis", axis.integers.empty() ? 1 : axis.integers[0])}});
     raised.push_back(node);
     raised.push_back({"Reshape", {node.outputs[0], shape}, {y}});
   }

@@ -83,13 +83,13 @@ const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const Packe
   if (transposed) given.codes = transpose(given.codes, 0, 1);
 
   const std::string stem = dotted(layer, "weight");
-  std::vector<Attribute> attributes;
+  std::vector<Setting> attributes;
   if (given.group_size != 0) {
-    attributes = {integer_attribute("axis", transposed ? 0 : 1), integer_attribute("block_size", given.group_size)};
+    attributes = {{"axis", transposed ? 0 : 1}, {"block_size", given.group_size}};
     if (transposed) given.scales = transpose(given.scales, 0, 1);
   } else {
     const Shape shape = given.scales.numel() == 1 ? Shape() : Shape{given.scales.numel()};
-    if (!shape.empty()) attributes = {integer_attribute("axis", transposed ? 1 : 0)};
+    if (!shape.empty()) attributes = {{"axis", transposed ? 1 : 0}};
     given.scales = reshape(given.scales, shape);
     entry.zeros =
         code_constant(stem + "_zero_point", given.zeros.defined() ? reshape(given.zeros, shape) : zeros(shape), type);

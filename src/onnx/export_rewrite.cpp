@@ -118,13 +118,15 @@ class LayerRewriter {
     const Element type = file_of(layer).type;
     out_.set_scope(name);
     if (form.geometry.kind == LayerKind::embedding) {
-      return finish(node.outputs[0], out_.cast(qdq_.rows(name, *form.weights, {node.inputs[1], Element::i64}), type));
+      const Wire rows = qdq_.rows(name, *form.weights, out_.existing(node.inputs[1], Element::i64));
+      const Wire scaled = times_factors(name, rows, form, {form.geometry.depth()});
+      return out_.alias(out_.cast(scaled, type), node.outputs[0]);
     }
     const Attribute* kernel = node.find("kernel_shape");
     const bool one_dimensional =
         node.op == "Conv" && (kernel != nullptr ? kernel->integers.size() == 1 : file_of(layer).dims.size() == 3);
     std::string& input = node.inputs[1 - weight];
-    input = out_.cast(rounded_input_of(name, form, node, {input, type}, one_dimensional), type).name;
+    input = out_.cast(rounded_input_of(name, form, node, out_.existing(input, type), one_dimensional), type).name;
     if (form.weights != nullptr) {
       const bool as_columns = form.geometry.kind == LayerKind::linear && integer_or(node, "transB", 0) == 0;
       const Wire values =
@@ -146,11 +148,12 @@ class LayerRewriter {
       spread = {geometry.input_channels(), 1};
       axes = one_dimensional ? std::vector<std::int64_t>{-2, -1} : std::vector<std::int64_t>{-2};
     }
-    x = out_.cast(x, Element::f32);
-    if (form.input_factors.defined()) {
-      x = out_.node("Mul", {x, out_.constant(dotted(name, "input_factors"), reshape(form.input_factors, spread))});
-    }
-    return qdq_.rounded(name, x, form.input, axes);
+    return qdq_.rounded(name, times_factors(name, out_.cast(x, Element::f32), form, spread), form.input, axes);
+  }
+
+  Wire times_factors(const std::string& name, const Wire& x, const IntegerForm& form, const Shape& spread) {
+    if (!form.input_factors.defined()) return x;
+    return out_.node("Mul", {x, out_.constant(dotted(name, "input_factors"), reshape(form.input_factors, spread))});
   }
 
   Wire offset_constant(const std::string& name, const Tensor& offset, Element type) {
@@ -158,8 +161,9 @@ class LayerRewriter {
   }
 
   void add_to_bias(Node& node, std::size_t position, const Wire& offset) {
-    const Wire sum =
-        has_input(node, position) ? out_.node("Add", {{node.inputs[position], offset.type}, offset}) : offset;
+    const Wire sum = has_input(node, position)
+                         ? out_.node("Add", {out_.existing(node.inputs[position], offset.type), offset})
+                         : offset;
     node.inputs.resize(std::max(node.inputs.size(), position + 1));
     node.inputs[position] = sum.name;
   }
@@ -185,16 +189,12 @@ class LayerRewriter {
     }
     node.outputs[0] = out_.fresh_name(result);
     graph_.nodes.push_back(node);
-    finish(result, out_.node("Add", {{node.outputs[0], type}, offset}));
+    out_.alias(out_.node("Add", {out_.existing(node.outputs[0], type), offset}), result);
   }
 
   bool is_initializer(const std::string& name) const {
     return std::any_of(graph_.initializers.begin(), graph_.initializers.end(),
                        [&](const TensorProto& initializer) { return initializer.name == name; });
-  }
-
-  void finish(const std::string& result, const Wire& value) {
-    graph_.nodes.push_back({"Identity", {value.name}, {result}});
   }
 
   // A layer's part of a recurrent node's weights, [rows, depth], with the input factors in it.
@@ -209,9 +209,7 @@ class LayerRewriter {
     }
     offsets.push_back(form.bias_offset.defined() ? form.bias_offset.to(Device::cpu()) : zeros({known.geometry.rows()}));
     if (form.weights == nullptr) return out_.constant(dotted(known.name, "weight"), known.matrix());
-    const Wire values = qdq_.matrix(known.name, *form.weights, false);
-    if (!form.input_factors.defined()) return values;
-    return out_.node("Mul", {values, out_.constant(dotted(known.name, "input_factors"), form.input_factors)});
+    return times_factors(known.name, qdq_.matrix(known.name, *form.weights, false), form, {known.geometry.depth()});
   }
 
   // The node's weights, of the input and of the state, are [directions, gates, depth]. Its bias has both halves.
@@ -230,7 +228,7 @@ class LayerRewriter {
       }
       const std::string direction = node.find("direction") != nullptr ? node.find("direction")->strings[0] : "";
       const std::int64_t directions = direction == "bidirectional" ? 2 : 1;
-      const Wire rows = parts.size() == 1 ? parts[0] : out_.node("Concat", parts, {integer_attribute("axis", 0)});
+      const Wire rows = parts.size() == 1 ? parts[0] : out_.node("Concat", parts, {{"axis", 0}});
       type = file_of(found[0]).type;
       node.inputs[position] =
           out_.cast(out_.reshape(rows, {directions, -1, layers_.index[found[0]].geometry.depth()}), type).name;

@@ -134,8 +134,7 @@ void SizeSolver::learn(const Series& extents, const Wire& tensor, int axis) {
 }
 
 Wire SizeSolver::read(const Known& known) {
-  return out_.node("Shape", {known.tensor},
-                   {integer_attribute("start", known.axis), integer_attribute("end", known.axis + 1)});
+  return out_.node("Shape", {known.tensor}, {{"start", known.axis}, {"end", known.axis + 1}});
 }
 
 // wanted = (basis * rise + offset) / run, with nothing left over.

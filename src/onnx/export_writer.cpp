@@ -28,12 +28,18 @@ void collect_names(const Graph& graph, std::set<std::string>& names) {
   }
 }
 
-Element type_given_by(const std::string& op, Span<Wire> inputs) {
+Element type_given_by(std::string_view op, Span<Wire> inputs) {
   for (const char* predicate : {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"}) {
     if (op == predicate) return Element::boolean;
   }
   if (op == "Shape" || op == "ArgMax" || op == "ArgMin") return Element::i64;
   return inputs[op == "Where" ? 1 : 0].type;
+}
+
+Attribute attribute_from(const Setting& setting) {
+  if (setting.kind == Attribute::Kind::real) return Attribute::of_real(setting.name, setting.real);
+  if (setting.kind == Attribute::Kind::string) return Attribute::of_string(setting.name, setting.word);
+  return {setting.name, setting.kind, {}, {setting.integers.begin(), setting.integers.end()}};
 }
 
 std::string key_of_node(const Node& node) {
@@ -62,12 +68,6 @@ Element element_for(DType dtype) {
   return kElements[static_cast<int>(dtype)];
 }
 
-Attribute integer_attribute(const char* name, std::int64_t value) { return Attribute::of_integer(name, value); }
-
-Attribute integers_attribute(const char* name, Span<std::int64_t> values) {
-  return Attribute::of_integers(name, {values.begin(), values.end()});
-}
-
 Bytes bytes_as(const Tensor& tensor, Element type) {
   if (type == Element::f64) {
     const std::vector<double> values = tensor.to_vector<double>();
@@ -86,29 +86,33 @@ Bytes bytes_as(const Tensor& tensor, Element type) {
 
 Writer::Writer(Graph& graph) : graph_(graph), names_{""} { collect_names(graph, names_); }
 
-std::string Writer::fresh_name(const std::string& stem) {
+const std::string& Writer::fresh_name(const std::string& stem) {
   std::string name = stem;
-  while (!names_.insert(name).second) name = stem + '_' + std::to_string(++repeats_[stem]);
-  return name;
+  while (names_.count(name) != 0) name = text(stem, '_', ++repeats_[stem]);
+  return *names_.insert(name).first;
 }
 
-Wire Writer::node(const std::string& op, Span<Wire> inputs, Span<Attribute> attributes, Element type) {
-  Node added{op};
-  for (const Wire& input : inputs) added.inputs.push_back(input.name);
+Wire Writer::node(std::string_view op, Span<Wire> inputs, Span<Setting> settings, Element type) {
+  Node added{std::string(op)};
+  for (const Wire& input : inputs) added.inputs.emplace_back(input.name);
   while (added.inputs.back().empty()) added.inputs.pop_back();
-  added.attributes.assign(attributes.begin(), attributes.end());
+  for (const Setting& setting : settings) added.attributes.push_back(attribute_from(setting));
   Wire& result = written_[key_of_node(added)];
   if (result.present()) return result;
-  added.name = fresh_name(scope_.empty() ? op : scope_ + '/' + op);
-  added.outputs = {added.name};
-  result = {added.name, type != Element::undefined ? type : type_given_by(op, inputs)};
+  result = {fresh_name(scope_.empty() ? added.op : scope_ + '/' + added.op),
+            type != Element::undefined ? type : type_given_by(op, inputs)};
+  added.name = added.outputs.emplace_back(result.name);
   graph_.nodes.push_back(std::move(added));
   return result;
 }
 
+void Writer::alias(const Wire& value, const std::string& name) {
+  graph_.nodes.push_back({"Identity", {std::string(value.name)}, {name}, {}, fresh_name("Identity")});
+}
+
 Wire Writer::parse_call(std::string_view& text, Span<Wire> operands) {
   text.remove_prefix(text.find_first_not_of(' '));
-  const std::string word(text.substr(0, text.find_first_of("(),")));
+  const std::string_view word = text.substr(0, text.find_first_of("(),"));
   text.remove_prefix(word.size());
   if (word[0] >= 'a') return operands[static_cast<std::size_t>(word[0] - 'a')];
   if (word[0] < 'A') return number(decimal_to_double(word), operands[0].type);
@@ -118,8 +122,8 @@ Wire Writer::parse_call(std::string_view& text, Span<Wire> operands) {
     inputs.push_back(parse_call(text, operands));
   }
   text.remove_prefix(1);
-  if (word == "Fmod") return node("Mod", inputs, {integer_attribute("fmod", 1)});
-  if (word == "GeluTanh") return node("Gelu", inputs, {Attribute::of_string("approximate", "tanh")});
+  if (word == "Fmod") return node("Mod", inputs, {{"fmod", 1}});
+  if (word == "GeluTanh") return node("Gelu", inputs, {{"approximate", "tanh"}});
   return word == "Float" ? cast(inputs[0], Element::f32) : node(word, inputs);
 }
 
@@ -127,23 +131,21 @@ Wire Writer::formula(std::string_view text, Span<Wire> operands) { return parse_
 
 Wire Writer::cast(const Wire& x, Element type) {
   if (!x.present() || x.type == type) return x;
-  return node("Cast", {x}, {integer_attribute("to", static_cast<std::int64_t>(type))}, type);
+  return node("Cast", {x}, {{"to", static_cast<std::int64_t>(type)}}, type);
 }
 
-Wire Writer::transpose(const Wire& x, Span<std::int64_t> order) {
-  return node("Transpose", {x}, {integers_attribute("perm", order)});
-}
+Wire Writer::transpose(const Wire& x, const Shape& order) { return node("Transpose", {x}, {{"perm", order}}); }
 
 Wire Writer::swap_last_axes(const Wire& x, int rank) {
   Shape order;
   for (int axis = 0; axis < rank; ++axis) order.push_back(axis);
   std::swap(order[-1], order[-2]);
-  return transpose(x, dims_of(order));
+  return transpose(x, order);
 }
 
-Wire Writer::constant(const std::string& name, Element type, std::vector<std::int64_t> dims, Bytes data) {
-  graph_.initializers.push_back({fresh_name(name), type, std::move(dims), std::move(data)});
-  return {graph_.initializers.back().name, type};
+Wire Writer::constant(const std::string& name, Element type, Span<std::int64_t> dims, Bytes data) {
+  graph_.initializers.push_back({fresh_name(name), type, {dims.begin(), dims.end()}, std::move(data)});
+  return existing(graph_.initializers.back().name, type);
 }
 
 Wire Writer::constant(const std::string& name, const Tensor& tensor) {
@@ -151,10 +153,10 @@ Wire Writer::constant(const std::string& name, const Tensor& tensor) {
   return constant(name, type, dims_of(tensor.shape()), bytes_as(tensor, type));
 }
 
-Wire Writer::small_constant(Element type, std::vector<std::int64_t> dims, const void* data, std::size_t bytes) {
+Wire Writer::small_constant(Element type, Span<std::int64_t> dims, const void* data, std::size_t bytes) {
   Bytes copy = make_tensor("", type, {}, data, bytes).data;
   Wire& result = written_[text(static_cast<int>(type), ' ', dims.size(), ' ', std::string(copy.view()))];
-  if (!result.present()) result = constant("constant", type, std::move(dims), std::move(copy));
+  if (!result.present()) result = constant("constant", type, dims, std::move(copy));
   return result;
 }
 

@@ -69,7 +69,7 @@ TEST_CASE("an exported quantized model gives its outputs, whether it was written
     const std::shared_ptr<Module> loaded = load_onnx(folder / "float.onnx");
     for (const auto& entry : export_models::recipes()) {
       for (const bool by_hand : {true, false}) {
-        INFO(subject.name, ", ", entry.first, by_hand ? ", by hand" : ", loaded");
+        INFO(subject.name, ", ", entry.first, ", by hand: ", by_hand);
         const auto quantized = calibrated(by_hand ? subject.model : loaded, entry.second, subject.other);
         quantized->convert();
         save_onnx(folder / "model.onnx", *quantized, {subject.example},
