@@ -105,6 +105,8 @@ ArrayFile read_safetensors(const Bytes& file) {
   for (const SafetensorsEntry& entry : entries) {
     const ErrorSubject subject("tensor " + excerpt(*entry.name));
     result.arrays[*entry.name] = load_array(entry.layout, entry.stored);
+    // A file whose tensors are all misaligned, as GPT-2's are, would otherwise be in memory twice.
+    if (result.arrays[*entry.name].bytes.owner != file.owner) release_mapped_pages(file);
   }
   return result;
 }

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "io/helpers.hpp"
+#include "support/temporary_folder.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -63,6 +64,20 @@ TEST_CASE("a large tensor is used in place when it is aligned, and copied when i
     CHECK(elements<float>(array) == values);
   }
 }
+
+#if defined(__linux__)
+TEST_CASE("the mapped pages of tensors that were copied do not stay in memory") {
+  const testing::TemporaryFolder folder;
+  const Floats values(1 << 20, 1.5F);
+  std::string header = "{\"w\":" + entry("F32", "[1048576]", 0, 4 << 20) + "}";
+  header.resize(header.size() | 1U, ' ');
+  write_file(folder / "odd.safetensors", safetensors_file(header, raw_bytes(values)));
+  const Bytes file = map_file(folder / "odd.safetensors");
+  CHECK(elements<float>(read_safetensors(file).arrays.at("w")) == values);
+  const std::string mappings = read_file("/proc/self/smaps");
+  CHECK(std::stoi(mappings.substr(mappings.find("Rss:", mappings.find("odd.safetensors")) + 4)) == 0);
+}
+#endif
 
 TEST_CASE("safetensors entries may come in any order, with null metadata and empty tensors between") {
   const std::string header = text(R"({"__metadata__":null,"b":)", entry("U8", "[2]", 1, 3), R"(,"none":)",
