@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/lowering.hpp"
+#include "ops/pointwise.hpp"
 #include "quant/host/bit_packing.hpp"
 #include "quant/layer_state.hpp"
 #include "quant/range_statistics.hpp"
@@ -49,9 +50,9 @@ std::size_t weight_code_bytes(const Layer& layer, const LayerSettings& settings)
 }
 
 std::size_t bytes_beside_weights(const Layer& layer, const LayerSettings& settings) {
-  return static_cast<std::size_t>((settings.has_static_input() ? 5 : 0) +
-                                  (settings.repairs.smoothing ? 4 * layer.geometry.input_channels() : 0) +
-                                  (settings.corrects_bias() ? 4 * layer.geometry.rows() : 0));
+  return static_cast<std::size_t>(
+      (settings.has_static_input() ? 5 : 0) + (settings.repairs.smoothing ? 4 * layer.geometry.input_channels() : 0) +
+      (settings.centred ? 4 * layer.geometry.depth() : 0) + (settings.corrects_bias() ? 4 * layer.geometry.rows() : 0));
 }
 
 // Two layers with the same one have the same matrix.
@@ -120,6 +121,13 @@ LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
   return settings;
 }
 
+LayerSettings LayerSettings::of(const Recipe& recipe, const LayerIndex& index, std::size_t layer) {
+  LayerSettings settings = of(recipe, index[layer]);
+  settings.centred = settings.repairs.smoothing && index[layer].geometry.kind != LayerKind::matmul_left &&
+                     tied_head(index, recipe, index[layer].parameter) == layer;
+  return settings;
+}
+
 StatisticsWanted StatisticsWanted::by(const LayerSettings& settings) {
   const bool histogram = settings.has_static_input() && RangeMethod{settings.activation_range}.needs_histogram();
   const bool smoothing = settings.repairs.smoothing;
@@ -180,8 +188,9 @@ Tensor dequantized_weight(const IntegerForm& form) {
   if (form.weights == nullptr) fail("dequantized_weight: the layer's weights are float");
   const AsideScope aside;
   const Tensor values = form.weights->values();
-  return snapshot(lasting(form.geometry.from_matrix(
-      form.input_factors.defined() ? form.geometry.columns_times(values, form.input_factors) : values)));
+  const Tensor scaled = form.input_factors.defined() ? form.geometry.columns_times(values, form.input_factors) : values;
+  return snapshot(
+      lasting(form.geometry.from_matrix(form.column_means.defined() ? scaled + form.column_means : scaled)));
 }
 
 InputHistogram input_histogram(const LayerStatistics& statistics, std::size_t most_bins) {
@@ -252,9 +261,10 @@ std::size_t model_bytes(const LayerIndex& index, const Recipe& recipe) {
   }
   for (std::size_t layer = 0; layer < index.size(); ++layer) {
     const LayerSettings settings = LayerSettings::of(recipe, index[layer]);
-    LayerSettings stored = settings;  // an embedding keeps a copy of its head's input factors
-    stored.repairs.smoothing =
-        LayerSettings::of(recipe, index[weight_repairer(index, recipe, layer)]).repairs.smoothing;
+    const LayerSettings repairing = LayerSettings::of(recipe, index, weight_repairer(index, recipe, layer));
+    LayerSettings stored = settings;  // an embedding keeps a copy of its head's factors and means
+    stored.repairs.smoothing = repairing.repairs.smoothing;
+    stored.centred = repairing.centred;
     bytes += bytes_beside_weights(index[layer], stored);
     if (!settings.precision.weights.is_float() && weight_twin(index, recipe, layer) == layer) {
       bytes += weight_code_bytes(index[layer], settings);

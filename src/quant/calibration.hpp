@@ -28,11 +28,16 @@ class InputMoments;
 struct LayerSettings {
   // Throws for a precision that no kernel runs.
   static LayerSettings of(const Recipe& recipe, const Layer& layer);
+  // With what follows from its ties to the layers before it.
+  static LayerSettings of(const Recipe& recipe, const LayerIndex& index, std::size_t layer);
 
   Precision precision;
   Repairs repairs;
   Range weight_range = Range::min_max, activation_range = Range::min_max;
   float percentile = 99.99F;
+  // Its columns' means are kept aside, in f32. A tied head's loudest inputs meet columns that are nearly constant, and
+  // smoothing would otherwise enlarge those until they left the embedding few of its bits.
+  bool centred = false;
 
   bool has_static_input() const { return !precision.activations.is_float() && !precision.dynamic; }
   InputQuantization input_quantization() const;  // without its grid

@@ -2,6 +2,7 @@
 
 #include "ops/lowering.hpp"
 #include "ops/pointwise.hpp"
+#include "ops/reductions.hpp"
 #include "ops/views.hpp"
 
 namespace torshq::detail {
@@ -170,7 +171,8 @@ std::shared_ptr<const IntegerForm> IntegerForm::to(Device device) const {
 std::shared_ptr<const IntegerForm> IntegerForm::to(Device device, std::shared_ptr<const PackedWeights> moved) const {
   auto form = std::make_shared<IntegerForm>(*this);
   form->weights = std::move(moved);
-  for (Tensor* part : {&form->input.grid.scale, &form->input.grid.zero, &form->input_factors, &form->bias_offset}) {
+  for (Tensor* part : {&form->input.grid.scale, &form->input.grid.zero, &form->input_factors, &form->bias_offset,
+                       &form->column_means}) {
     *part = moved_if_defined(*part, device);
   }
   return form;
@@ -203,11 +205,11 @@ void IntegerLayerOp::lower(Lowering& call) const {
 }
 
 Tensor with_input_factors(const LayerGeometry& geometry, const Tensor& x, const Tensor& factors,
-                          FunctionRef<Tensor(const Tensor&)> layer) {
+                          const Tensor& column_means, FunctionRef<Tensor(const Tensor&)> layer) {
   if (!factors.defined()) return layer(x);
   if (geometry.kind == LayerKind::embedding) {
     const Tensor rows = layer(x);
-    return (rows * factors).to(rows.dtype());
+    return (column_means.defined() ? rows * factors + column_means : rows * factors).to(rows.dtype());
   }
   const Shape result = geometry.result_shape(x.shape(), {});
   // Each matrix of a stack has its own factors, so a vector cannot stay one.
@@ -215,6 +217,7 @@ Tensor with_input_factors(const LayerGeometry& geometry, const Tensor& x, const 
   const Tensor matrix = spreads ? unsqueeze(x, geometry.kind == LayerKind::matmul ? 0 : 1) : x;
   const Tensor scaled = matrix * as_tensor(reshaped(value_of(factors), geometry.over_input(matrix.rank())));
   const Tensor y = layer(scaled.dtype() == x.dtype() ? scaled : scaled.to(x.dtype()));
+  if (column_means.defined()) return (y + sum(x * column_means, -1, true)).to(y.dtype());
   return spreads ? reshape(y, result) : y;
 }
 
@@ -237,7 +240,7 @@ Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const Tensor& 
                  const Tensor& weight) {
   const LayerGeometry& geometry = layer->geometry;
   const Tensor total_bias = bias_plus_offset(bias, layer->bias_offset);
-  const Tensor y = with_input_factors(geometry, x, layer->input_factors, [&](const Tensor& input) {
+  const Tensor y = with_input_factors(geometry, x, layer->input_factors, layer->column_means, [&](const Tensor& input) {
     if (layer->weights == nullptr)
       return geometry.apply(rounded_input(geometry, layer->input, input), weight, total_bias);
     IntegerLayerOp op;

@@ -53,6 +53,7 @@ struct IntegerForm {
   std::shared_ptr<const PackedWeights> weights;  // null: the float weight, with a rounded input
   Tensor input_factors = {};  // optional, [input_channels]: x, or an embedding's result, is times these
   Tensor bias_offset = {};    // optional, [rows]: added to the bias
+  Tensor column_means = {};   // optional, [depth], beside input factors: each row of weights lacks these
 
   std::shared_ptr<const IntegerForm> to(Device device) const;
   // With weights that are there already.
@@ -79,9 +80,9 @@ Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const Tensor& 
                  const Tensor& weight = {});
 Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const LayerCall& call);
 
-// The steps of run_layer() that training shares. The factors, the bias and the offset may be undefined.
+// The steps of run_layer() that training shares. The factors, the means, the bias and the offset may be undefined.
 Tensor with_input_factors(const LayerGeometry& geometry, const Tensor& x, const Tensor& factors,
-                          FunctionRef<Tensor(const Tensor&)> layer);
+                          const Tensor& column_means, FunctionRef<Tensor(const Tensor&)> layer);
 Tensor bias_plus_offset(const Tensor& bias, const Tensor& offset);
 Tensor rounded_input(const LayerGeometry& geometry, const InputQuantization& input, const Tensor& x);
 

@@ -112,9 +112,13 @@ Tensor LayerQuantizer::finite_matrix() const {
   return matrix;
 }
 
+Tensor LayerQuantizer::centred(const Tensor& matrix) const {
+  return state_.column_means.defined() ? matrix - state_.column_means : matrix;
+}
+
 Tensor LayerQuantizer::repaired(const Tensor& matrix) const {
   const Tensor& factors = state_.input_factors;
-  const Tensor smoothed = factors.defined() ? layer_.geometry.columns_over(matrix, factors) : matrix;
+  const Tensor smoothed = factors.defined() ? layer_.geometry.columns_over(centred(matrix), factors) : matrix;
   return state_.weight->offset.defined() ? smoothed + state_.weight->offset : smoothed;
 }
 
@@ -167,7 +171,7 @@ void LayerQuantizer::repair_weights(InputMoments& moments) {
   WeightState& weight = *state_.weight;
   const Tensor matrix = layer_.matrix();
   const RepairedWeights result =
-      repair_rounding(layer_, settings_, matrix, state_.input_factors, weight.quantizer.grid, moments);
+      repair_rounding(layer_, settings_, centred(matrix), state_.input_factors, weight.quantizer.grid, moments);
   weight.offset = lasting(result.matrix - repaired(matrix));
   weight.quantizer.grid.scale = lasting(result.scale);
   state_.bias_offset = lasting(result.bias_offset);
@@ -178,7 +182,8 @@ void LayerQuantizer::fit(const LayerStatistics& statistics) {
   const AsideScope aside;
   std::vector<float> factors;
   if (settings_.repairs.smoothing) {
-    factors = smoothing_factors(layer_.geometry, settings_, finite_matrix(), *statistics.channels);
+    if (settings_.centred) state_.column_means = lasting(mean(finite_matrix(), 0));
+    factors = smoothing_factors(layer_.geometry, settings_, centred(finite_matrix()), *statistics.channels);
     state_.input_factors = lasting(tensor(factors, {layer_.geometry.input_channels()}, layer_.source.device()));
   }
   if (settings_.has_static_input()) fit_input(statistics, factors);
@@ -241,7 +246,7 @@ Tensor LayerQuantizer::trained_weight(const Tensor& weight) {
 Tensor LayerQuantizer::train(const LayerCall& call) {
   const LayerGeometry& geometry = layer_.geometry;
   state_.form = nullptr;
-  return with_input_factors(geometry, call.x, state_.input_factors, [&](const Tensor& input) {
+  return with_input_factors(geometry, call.x, state_.input_factors, state_.column_means, [&](const Tensor& input) {
     const Tensor x = trained_input(input);
     const Tensor weight = trained_weight(call.weight);
     return geometry.apply(call.op, x, weight, bias_plus_offset(call.bias, state_.bias_offset));
@@ -277,8 +282,9 @@ const std::shared_ptr<const IntegerForm>& LayerQuantizer::form() {
   InputQuantization input = settings_.input_quantization();
   const Grid grid = state_.input.current_grid();
   input.grid = {frozen_value(grid.scale), frozen_value(grid.zero)};
-  state_.form = std::make_shared<IntegerForm>(IntegerForm{
-      layer_.geometry, input, packed, frozen_value(state_.input_factors), frozen_value(state_.bias_offset)});
+  state_.form =
+      std::make_shared<IntegerForm>(IntegerForm{layer_.geometry, input, packed, frozen_value(state_.input_factors),
+                                                frozen_value(state_.bias_offset), frozen_value(state_.column_means)});
   state_.form_step = ValueStamp(state_.input.step);
   return state_.form;
 }

@@ -41,7 +41,7 @@ struct WeightState {
 struct LayerState {
   std::shared_ptr<WeightState> weight;  // null for float weights
   QuantizerState input;
-  Tensor input_factors, bias_offset;
+  Tensor input_factors, column_means, bias_offset;
   // What training without calibrate() has seen, for a range method that only the host can apply.
   std::shared_ptr<RangeStatistics> pending;
 
@@ -74,6 +74,7 @@ class LayerQuantizer {
   bool weight_grid_is_held() const;
   bool weight_range_is_tracked() const;
   Tensor finite_matrix() const;
+  Tensor centred(const Tensor& matrix) const;
   Tensor repaired(const Tensor& matrix) const;
   Tensor trained_input(const Tensor& x);
   Tensor trained_weight(const Tensor& weight);

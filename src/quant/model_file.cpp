@@ -104,6 +104,7 @@ class LayerWriter {
   void write_form(const IntegerForm& form, bool with_codes) {
     if (form.input.mode == InputQuantization::Mode::fixed) put_grid("input_", form.input.grid, DType::u8);
     put("input_factors", form.input_factors);
+    put("column_means", form.column_means);
     put("bias_offset", form.bias_offset);
     if (form.weights == nullptr || !with_codes) return;
     const WeightCodes weights = form.weights->unpacked();
@@ -114,6 +115,7 @@ class LayerWriter {
   void write_state(const LayerState& state, bool with_weights) {
     put_quantizer("input_", state.input);
     put("input_factors", state.input_factors);
+    put("column_means", state.column_means);
     put("bias_offset", state.bias_offset);
     if (state.weight == nullptr || !with_weights) return;
     put_quantizer("weight_", state.weight->quantizer);
@@ -172,7 +174,7 @@ class LayerReader {
     InputQuantization input = settings_.input_quantization();
     if (settings_.has_static_input()) input.grid = read_grid("input_", {}, input.codes);
     return std::make_shared<IntegerForm>(
-        IntegerForm{geometry_, input, std::move(weights), state.input_factors, state.bias_offset});
+        IntegerForm{geometry_, input, std::move(weights), state.input_factors, state.bias_offset, state.column_means});
   }
 
   LayerState read_state(bool calibrated, bool with_weights) {
@@ -244,6 +246,7 @@ class LayerReader {
   void read_repairs(LayerState& state) {
     if (repairer_.settings.repairs.smoothing)
       state.input_factors = read_positive("input_factors", {geometry_.input_channels()});
+    if (repairer_.settings.centred) state.column_means = read("column_means", {geometry_.depth()});
     if (settings_.corrects_bias()) state.bias_offset = read("bias_offset", {geometry_.rows()});
   }
 

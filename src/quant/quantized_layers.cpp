@@ -46,7 +46,7 @@ std::string summary_table(const std::vector<SummaryRow>& rows) {
 LayerSlot& QuantizedLayers::add_slots(std::size_t layer) {
   while (slots_.size() <= layer) {
     const std::size_t next = slots_.size();
-    slots_.push_back({LayerSettings::of(recipe, index[next]), weight_twin(index, recipe, next)});
+    slots_.push_back({LayerSettings::of(recipe, index, next), weight_twin(index, recipe, next)});
   }
   return slots_[layer];
 }
@@ -72,6 +72,7 @@ LayerQuantizer QuantizedLayers::quantizer(std::size_t layer) {
   LayerQuantizer(index[entry.twin], owner.settings, owner.state, ranges_frozen).start_weights();
   entry.state.weight = owner.state.weight;
   entry.state.input_factors = owner.state.input_factors;
+  entry.state.column_means = owner.state.column_means;
   return result;
 }
 
@@ -131,7 +132,10 @@ void QuantizedLayers::share_repairs() {
   for (std::size_t table = 0; table < index.size(); ++table) {
     const std::size_t head = weight_repairer(index, recipe, table);
     if (head == table || !slots_[head].calibrated) continue;
-    slots_[table].state = {slots_[head].state.weight, {}, slots_[head].state.input_factors, {}, {}, {}, {}};
+    LayerState& state = slots_[table].state = {};
+    state.weight = slots_[head].state.weight;
+    state.input_factors = slots_[head].state.input_factors;
+    state.column_means = slots_[head].state.column_means;
   }
 }
 
@@ -214,7 +218,7 @@ Tensors QuantizedLayers::state_tensors() const {
   };
   for (const LayerSlot& entry : slots_) {
     add(entry.state.input);
-    found.insert(found.end(), {entry.state.input_factors, entry.state.bias_offset});
+    found.insert(found.end(), {entry.state.input_factors, entry.state.column_means, entry.state.bias_offset});
     if (entry.state.weight == nullptr) continue;
     add(entry.state.weight->quantizer);
     found.push_back(entry.state.weight->offset);

@@ -154,6 +154,21 @@ TEST_CASE("an embedding reads its tied head's repaired codes, which are saved on
   }
 }
 
+TEST_CASE("smoothing a tied head whose loud input meets a constant column leaves the embedding its bits") {
+  manual_seed(4);
+  const Tensor ids = arange(40, test_device());
+  const Tensor loud = on_device({0, 1, 0, 0, 0, 0});
+  const auto model = formula({{"table", noise({40, 6}) * (1 - loud) + loud}}, [&](const Tensor& x, const Tensors& p) {
+    const Tensor rows = embedding(x, p[0]);
+    return concat({rows, linear(rows + loud * 400, p[0]) - 401}, 1);
+  });
+  const Tensors exact = split_with_sizes((*model)(ids), {6, 40}, 1);
+  const Tensors rounded =
+      split_with_sizes((*calibrated(model, ids, recipe_for({}, {false, false, true})))(ids), {6, 40}, 1);
+  CHECK(decibels(exact[0], rounded[0]) > 38);
+  CHECK(decibels(exact[1], rounded[1]) > 30);
+}
+
 TEST_CASE("a load never holds float weights") {
   const auto wide = [] { return linear_layer(zeros({1100, 1000}, test_device())); };
   const Tensor x = noise({1, 1000});
