@@ -27,7 +27,7 @@ huggingface.co/openai-community/gpt2 has them. With --model, the last is not nee
     --out FILE
     --bits N           of the blocks' weights: 4 or 8 (4)
     --recipe FILE      a recipe in JSON, in place of --bits
-    --windows N        how many to calibrate on, from the text's start (16)
+    --windows N        how many to calibrate on, from the text's start (8)
     --length N         tokens in a window (the model's context)
   generate   continues a prompt, until the model ends the text or there are enough tokens
     --model FILE       what quantize saved (the float model)
@@ -37,7 +37,8 @@ huggingface.co/openai-community/gpt2 has them. With --model, the last is not nee
     --top-k N          draws from this many of the likeliest (40)
     --seed N           (1)
   score      prints the perplexity of a text
-    --text FILE, --model FILE, --windows N, --length N    as above
+    --text FILE, --model FILE, --length N    as above
+    --windows N        how many to score, from the text's start (16)
   tokenize   prints the tokens of a text, one to a line
     --text FILE
 )";
@@ -82,8 +83,8 @@ Tokens read_tokens(const Options& options) {
   return parse_file(options.required("--text"), [&](std::string_view text) { return tokenizer.encode(text); });
 }
 
-torshq::Dataset read_windows(const Options& options, const Config& config) {
-  return windows_of(read_tokens(options), options.number("--windows", 16, 1),
+torshq::Dataset read_windows(const Options& options, const Config& config, std::int64_t usual_count) {
+  return windows_of(read_tokens(options), options.number("--windows", usual_count, 1),
                     options.number("--length", config.context, 2, config.context));
 }
 
@@ -118,7 +119,7 @@ void run_quantize(const Options& options) {
   const std::string path = output_path(options);
   const torshq::Recipe recipe = chosen_recipe(options);
   const Config config = Config::load(options.folder);
-  const torshq::Dataset windows = read_windows(options, config);
+  const torshq::Dataset windows = read_windows(options, config, 8);
   torshq::QuantizedModel model(load_float(config, options.float_weights()), recipe);
   std::fprintf(stderr, "calibrating on %zu windows\n", windows.size());
   model.calibrate(windows);
@@ -155,7 +156,7 @@ void run_generate(const Options& options) {
 
 void run_score(const Options& options) {
   const Config config = Config::load(options.folder);
-  const torshq::Dataset windows = read_windows(options, config);
+  const torshq::Dataset windows = read_windows(options, config, 16);
   std::printf("perplexity %.4f\n", perplexity(*chosen_model(options, config), windows));
 }
 

@@ -44,7 +44,7 @@ struct Config {
   static Config load(const std::string& folder) { return parse_file(folder + "/config.json", parse); }
 };
 
-// A linear layer whose weight is [in, out], as GPT-2's files have it, so that loading copies nothing.
+// A linear layer whose weight is [in, out], as GPT-2's files have it.
 class Projection : public Module {
  public:
   Projection(std::int64_t in, std::int64_t out)

@@ -4,7 +4,7 @@
 
 namespace gpt2 {
 
-// A few channels of GPT-2's activations are a hundred times the rest, so ranges are taken for each token, after
+// A few channels of GPT-2's activations are far larger than the rest, so ranges are taken for each token, after
 // smoothing. The head and the token table are one matrix, which is stored once, at 8 bits.
 inline torshq::Recipe recipe_for(int block_bits) {
   torshq::Precision bytes;
