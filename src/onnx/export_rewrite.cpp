@@ -117,6 +117,9 @@ class LayerRewriter {
     const IntegerForm& form = *layers_.form(layer);
     const Element type = file_of(layer).type;
     out_.set_scope(name);
+    if (form.column_means.defined() || (form.geometry.kind == LayerKind::embedding && form.input_factors.defined())) {
+      refused_.add("a smoothed head and its tied embedding cannot be written; give the head no smoothing", name);
+    }
     if (form.geometry.kind == LayerKind::embedding) {
       const Wire rows = qdq_.rows(name, *form.weights, out_.existing(node.inputs[1], Element::i64));
       const Wire scaled = times_factors(name, rows, form, {form.geometry.depth()});
