@@ -18,12 +18,13 @@ namespace {
 
 // Module::to(DType) converts the weights, and not the graph's other constants. So a layer follows its weight.
 Tensor layer_input(const Call& call) {
+  if (call.step.integer != nullptr) return in_dtype(call.input(0), DType::f32);
   const bool follows = call.step.module != nullptr && is_floating(call.dtype(0)) && is_floating(call.dtype(1));
   return follows ? in_dtype(call.input(0), call.dtype(1)) : call.input(0);
 }
 
 void run_linear(Call& call) {
-  if (call.step.integer != nullptr) return call.give(run_layer(call.integer_form(), call.input(0), call.input(2)));
+  if (call.step.integer != nullptr) return call.give(run_layer(call.integer_form(), layer_input(call), call.input(2)));
   const Tensor weight = call.input(1);
   call.give(linear(layer_input(call), call.step.transposed ? transpose(weight, 0, 1) : weight, call.input(2)));
 }
@@ -127,7 +128,7 @@ void run_conv(Call& call) {
     conv.window.padding[axis] = window.before[axis];
     conv.far_padding[axis] = window.after[axis];
   }
-  call.give(window.result(run_layer(form, SlidingWindow::as_image(call.input(0)), call.input(2))));
+  call.give(window.result(run_layer(form, SlidingWindow::as_image(layer_input(call)), call.input(2))));
 }
 
 void run_conv_transpose(Call& call) {

@@ -45,8 +45,8 @@ std::string difference(const Tensor& given, const Tensor& expected, double rtol,
   }
   if (!is_floating(given.dtype()))
     return given.to_vector<std::int64_t>() == expected.to_vector<std::int64_t>() ? "" : "other integers";
-  // Half-precision references round after every step, so they are held to a few units in the last place.
-  if (given.dtype() != DType::f32) rtol = std::max(rtol, given.dtype() == DType::f16 ? 0x1p-8 : 0x1p-5);
+  // Two units in the last place, which is what ONNX's own runner allows bf16.
+  if (given.dtype() != DType::f32) rtol = std::max(rtol, given.dtype() == DType::f16 ? 0x1p-9 : 0x1p-6);
   const std::vector<double> ours = given.to_vector<double>(), theirs = expected.to_vector<double>();
   double largest = 0, error = 0;
   for (std::size_t index = 0; index < ours.size(); ++index) {
