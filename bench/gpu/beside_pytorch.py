@@ -133,7 +133,7 @@ def time_torshq(program: subprocess.Popen[str], name: str, calls: int) -> float:
 
 def medians(timers: list[Timer]) -> list[float]:
     for timer in timers:
-        timer(5)
+        timer(8)
     calls = [max(3, round(ROUND_MILLISECONDS / timer(3))) for timer in timers]
     rounds = [[timer(count) for timer, count in zip(timers, calls)] for _ in range(ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds)]

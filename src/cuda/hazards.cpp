@@ -1,6 +1,8 @@
 #include "cuda/hazards.hpp"
 
 #include <algorithm>
+#include <iterator>
+#include <utility>
 
 namespace torshq::detail::gpu {
 namespace {
@@ -27,25 +29,38 @@ struct SlotHistory {
 
 }  // namespace
 
+// Few slots move between two launches, and only a pair that holds one of them can be new.
 bool Hazards::note(Span<ByteRange> ranges) {
-  by_address_.clear();
+  moved_.clear();
   for (std::size_t slot = 0; slot < slots_; ++slot) {
-    if (ranges[slot].begin < ranges[slot].end) by_address_.push_back(slot);
+    const ByteRange &range = ranges[slot], before = std::exchange(ranges_[slot], range);
+    if (range.begin < range.end && (range.begin != before.begin || range.end != before.end))
+      moved_.push_back({slot, range, 0});
   }
-  std::sort(by_address_.begin(), by_address_.end(),
-            [&](std::size_t a, std::size_t b) { return ranges[a].begin < ranges[b].begin; });
+  std::sort(moved_.begin(), moved_.end(), [](const Moved& a, const Moved& b) { return a.range.begin < b.range.begin; });
+  std::uint64_t furthest = 0;
+  for (Moved& moved : moved_) moved.furthest_end = furthest = std::max(furthest, moved.range.end);
+
   bool found = false;
-  for (auto low = by_address_.begin(); low != by_address_.end(); ++low) {
-    for (auto high = low + 1; high != by_address_.end() && ranges[*high].begin < ranges[*low].end; ++high) {
-      if (overlaps_[*low * slots_ + *high]) continue;
-      overlaps_[*low * slots_ + *high] = true;
-      overlaps_[*high * slots_ + *low] = true;
-      aliases_[*low].push_back(*high);
-      aliases_[*high].push_back(*low);
-      found = true;
+  for (std::size_t slot = 0; slot < slots_; ++slot) {
+    const ByteRange& range = ranges[slot];
+    if (range.begin >= range.end) continue;
+    const auto starts_before_end = [&](const Moved& moved) { return moved.range.begin < range.end; };
+    auto other = std::make_reverse_iterator(std::partition_point(moved_.begin(), moved_.end(), starts_before_end));
+    for (; other != moved_.rend() && other->furthest_end > range.begin; ++other) {
+      if (other->slot != slot && other->range.end > range.begin) found |= note_overlap(slot, other->slot);
     }
   }
   return found;
+}
+
+bool Hazards::note_overlap(std::size_t a, std::size_t b) {
+  if (overlaps_[a * slots_ + b]) return false;
+  overlaps_[a * slots_ + b] = true;
+  overlaps_[b * slots_ + a] = true;
+  aliases_[a].push_back(b);
+  aliases_[b].push_back(a);
+  return true;
 }
 
 std::vector<std::vector<std::size_t>> Hazards::order(Span<std::vector<Access>> launches) const {

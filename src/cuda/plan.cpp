@@ -34,10 +34,23 @@ std::size_t offset_in_bytes(const SlotUse& use) {
   return static_cast<std::size_t>(use.layout.offset) * dtype_size(use.dtype);
 }
 
+// Numbers a step's constants from 0, so that like steps share a routine. Returns the launch's slot for each.
+std::vector<std::uint32_t> localize_constants(Step& step) {
+  std::vector<std::uint32_t> launch_slots;
+  Map* map = std::get_if<Map>(&step.kernel);
+  if (map == nullptr) return launch_slots;
+  for (Instruction& instruction : map->program.code) {
+    if (instruction.opcode != Opcode::constant && instruction.opcode != Opcode::uniform) continue;
+    launch_slots.push_back(std::exchange(instruction.slot, static_cast<std::uint32_t>(launch_slots.size())));
+  }
+  return launch_slots;
+}
+
 class CudaPlan final : public Executable {
  public:
   CudaPlan(Card& card, std::vector<Step> steps) : card_(card), steps_(std::move(steps)) {
-    for (const Step& step : steps_) {
+    for (Step& step : steps_) {
+      constant_slots_.push_back(localize_constants(step));
       for (const auto* uses : {&step.inputs, &step.outputs}) {
         for (const SlotUse& use : *uses)
           alignments_.resize(std::max(alignments_.size(), static_cast<std::size_t>(use.slot + 1)), kVectorBytes);
@@ -48,7 +61,7 @@ class CudaPlan final : public Executable {
   }
 
   void run(Launch& launch) override {
-    constexpr std::size_t kFewestWorthAGraph = 3;
+    constexpr std::size_t kFewestWorthAGraph = 3, kRunsBeforeAGraph = 2;
     const Card::Turn turn(card_);
     for (std::size_t slot = 0; slot < alignments_.size(); ++slot) {
       const std::size_t alignment = alignment_of(bit_cast<std::uint64_t>(launch.slots[slot]));
@@ -58,7 +71,7 @@ class CudaPlan final : public Executable {
     if (!prepared_) prepare();
     locate(launch);
     fill_words(launch);
-    if (!std::exchange(has_run_, true) || nodes_.size() < kFewestWorthAGraph) {
+    if (++runs_ <= kRunsBeforeAGraph || nodes_.size() < kFewestWorthAGraph) {
       for (const Node& node : nodes_) {
         launch.steps_started = node.step + 1;
         card_.launch(*node.task, node.words.data());
@@ -127,7 +140,10 @@ class CudaPlan final : public Executable {
     Node& node = nodes_.emplace_back(Node{&task, step, task.bindings, task.words});
     std::vector<Access>& accesses = accesses_.emplace_back();
     for (Binding& binding : node.bindings) {
-      if (binding.kind != Binding::Kind::address) continue;
+      if (binding.kind != Binding::Kind::address) {
+        binding.index = constant_slots_[step][binding.index];
+        continue;
+      }
       const bool writes = binding.index >= inputs.size();
       if (binding.index == inputs.size() + outputs.size()) {
         binding.index = alignments_.size() + step;
@@ -226,9 +242,11 @@ class CudaPlan final : public Executable {
   }
 
   Card& card_;
-  const std::vector<Step> steps_;
-  std::vector<std::size_t> alignments_;  // of each of the launch's slots
-  bool prepared_ = false, has_run_ = false;
+  std::vector<Step> steps_;
+  std::vector<std::vector<std::uint32_t>> constant_slots_;  // of each step
+  std::vector<std::size_t> alignments_;                     // of each of the launch's slots
+  bool prepared_ = false;
+  std::size_t runs_ = 0;
 
   std::vector<std::shared_ptr<const Routine>> routines_;
   std::vector<Node> nodes_;

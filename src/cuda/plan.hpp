@@ -8,8 +8,8 @@
 
 namespace torshq::detail::gpu {
 
-// The first run launches the steps one by one, since many plans never run again. The second builds a graph in which
-// independent launches are parallel branches. Later ones rewrite the arguments that changed, and launch it.
+// The first two runs launch the steps one by one, since many plans run no more than that. The third builds a graph in
+// which independent launches are parallel branches. Later ones rewrite the arguments that changed, and launch it.
 std::unique_ptr<Executable> make_plan(Card& card, std::vector<Step> steps);
 
 }  // namespace torshq::detail::gpu

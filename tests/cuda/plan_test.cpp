@@ -29,6 +29,8 @@ TEST_CASE("launches wait only for those that touch their memory") {
   CHECK(hazards.note({ByteRange{0, 8}, {8, 16}, {16, 24}, {23, 32}}));
   CHECK((hazards.order(launches) == Parents{{}, {0}, {0}, {2}, {2, 1}}));
   CHECK_FALSE(hazards.note({ByteRange{100, 108}, {8, 16}, {16, 24}, {16, 20}}));
+  CHECK(hazards.note({ByteRange{0, 200}, {8, 16}, {16, 24}, {16, 20}}));
+  CHECK((hazards.order(launches) == Parents{{}, {0}, {1}, {2}, {3}}));
 }
 
 constexpr std::int64_t kSide = 512, kCount = kSide * kSide;
