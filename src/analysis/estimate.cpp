@@ -4,7 +4,12 @@
 // be the gradient of v . output by a layer's result. If the layer errs by e, the mean of (g . e)^2 is the divergence
 // that e causes, to second order. One backward pass gives g for every layer. How much of the metric a divergence costs
 // is read off the float outputs, by adding noise of several strengths to them.
+//
+// A classifier's accuracy turns on the margin between its two largest logits. With v along that margin, g . e is how
+// far each sample's margin moves, so the very samples that change class can be told.
+#include <algorithm>
 #include <cmath>
+#include <limits>
 #include <map>
 #include <numeric>
 
@@ -27,8 +32,6 @@ Tensor private_noise(const Tensor& like, std::uint64_t draw) {
   set_random_state({0x5E751717E, draw});
   return randn(like.shape(), like.device());
 }
-
-double total_of(const Tensor& values) { return sum(values).item<double>(); }
 
 class DropByDivergence {
  public:
@@ -84,19 +87,19 @@ struct TracedCall {
   Tensor result, gradient;
 };
 
-// The sum over samples of (g . e)^2. A sample's errors in repeated calls add up before they are squared.
-double projected_error(const std::vector<TracedCall>& calls, const FormPointer& form) {
-  std::map<std::int64_t, Tensor> by_samples;
+// g . e for each sample, by the extent of the calls' first axis. A sample's errors in repeated calls add up.
+using ProjectedErrors = std::map<std::int64_t, Tensor>;
+
+ProjectedErrors projected_errors(const std::vector<TracedCall>& calls, const FormPointer& form) {
+  ProjectedErrors by_samples;
   for (const TracedCall& call : calls) {
     const Tensor terms = ((call.sample.run(form) - call.result) * call.gradient).to(DType::f32);
     const std::int64_t samples = terms.rank() < 2 ? 1 : terms.size(0);
-    const Tensor sums = sum(reshape(terms, {samples, -1}), 1);
+    const Tensor sums = sum(reshape(terms, {samples, -1}), 1, true);
     Tensor& total = by_samples[samples];
     total = total.defined() ? total + sums : sums;
   }
-  double error = 0;
-  for (const auto& entry : by_samples) error += total_of(square(entry.second));
-  return error;
+  return by_samples;
 }
 
 double summed_divergence(const Metric& metric, const Tensor& output, const Tensor& reference, const Batch& batch) {
@@ -106,7 +109,7 @@ double summed_divergence(const Metric& metric, const Tensor& output, const Tenso
 
 // A forward and a backward pass over one batch.
 struct GradientTrace {
-  GradientTrace(Module& model, LayerIndex& index, const Tensors& inputs, bool logits, std::uint64_t draw) {
+  GradientTrace(Module& model, LayerIndex& index, const Tensors& inputs, const MetricRule& metric, std::uint64_t draw) {
     Tape tape;
     std::vector<LayerSample> samples;
     Tensors results;
@@ -126,22 +129,50 @@ struct GradientTrace {
     output = traced.detach();
     calls.resize(index.size());
     if (results.empty()) return;
-    const Tensor finite = isfinite(output);
-    const Tensors gradients = tape.gradients(sum(where(finite, traced, 0) * direction(logits, draw)), results);
+    const auto by_sample = [&](const Tensor& result) { return result.rank() > 1 && result.size(0) == output.size(0); };
+    if (metric.by_top_class && output.rank() == 2 && std::all_of(results.begin(), results.end(), by_sample)) {
+      find_margin();
+    }
+    const Tensor direction = margin.defined() ? margin : random_direction(metric, draw);
+    const Tensors gradients = tape.gradients(sum(where(isfinite(output), traced, 0) * direction), results);
     for (std::size_t call = 0; call < samples.size(); ++call) {
       calls[samples[call].layer()].push_back({samples[call], results[call], gradients[call]});
     }
   }
 
   // For logits its covariance is (diag(p) - p p^T) / 2.
-  Tensor direction(bool logits, std::uint64_t draw) const {
+  Tensor random_direction(const MetricRule& metric, std::uint64_t draw) const {
     Tensor signs = sign(private_noise(output, draw));
-    if (!logits) return signs;
+    if (metric.output == MetricRule::Output::values) return signs;
     const Tensor p = softmax(output), scaled = sqrt(p / 2) * signs;
     return scaled - p * sum(scaled, -1, true);
   }
 
+  void find_margin() {
+    const Tensor classes = arange(output.size(1), output.device());
+    const Tensor first = classes == argmax(output, 1, true);
+    const Tensor second = classes == argmax(where(first, -std::numeric_limits<float>::infinity(), output), 1, true);
+    margin = first.to(DType::f32) - second.to(DType::f32);
+    const Tensor p = softmax(output);
+    const Tensor p1 = sum(where(first, p, 0), 1, true), p2 = sum(where(second, p, 0), 1, true);
+    margin_curvature = p1 * p2 / (2 * (p1 + p2));
+  }
+
+  double divergence_sum(const ProjectedErrors& errors) const {
+    double total = 0;
+    for (const auto& entry : errors) {
+      const Tensor squares = square(entry.second);
+      total += sum(margin.defined() ? squares * margin_curvature : squares).item<double>();
+    }
+    return total;
+  }
+
+  Tensor moved_along_margin(const ProjectedErrors& errors) const {
+    return errors.empty() ? output : output + margin * errors.begin()->second / 2;
+  }
+
   Tensor output;
+  Tensor margin, margin_curvature;             // undefined for a random direction
   std::vector<std::vector<TracedCall>> calls;  // by layer
 };
 
@@ -149,31 +180,37 @@ struct GradientTrace {
 
 void TrialSet::estimate(const Dataset& data, const Metric& metric) {
   begin(SensitivityResults::Method::estimated, metric);
-  const bool logits = metric.rule().output == MetricRule::Output::logits;
   MeasurementTally unchanged;
   DropByDivergence exchange;
+  std::vector<std::vector<MeasurementTally>> moved = tallies_by_trial();
+  bool all_by_margin = true;
   for (std::size_t index = 0; index < data.size(); ++index) {
     const Batch batch = batch_for(model_, data, index);
-    const GradientTrace trace(model_, index_, batch.inputs, logits, 2 * index);
+    const GradientTrace trace(model_, index_, batch.inputs, metric.rule(), 2 * index);
     drain();
     const ReferenceBatch reference(metric, batch, trace.output);
     unchanged.add(reference, trace.output);
     exchange.add(reference, trace.output, 2 * index + 1);
+    all_by_margin = all_by_margin && trace.margin.defined();
     add_uncalibrated_layers();
-    for (std::size_t layer = 0; layer < forms_.size(); ++layer) {
+    for (std::size_t layer = 0; layer < moved.size(); ++layer) {
       const std::vector<TracedCall>& calls = trace.calls[layer];
       if (!calls.empty()) measure_snr(calls.front().sample);
-      for (std::size_t number = 0; number < forms_[layer].size(); ++number) {
+      for (std::size_t number = 0; number < moved[layer].size(); ++number) {
         Trial& trial = results_.layers[layer].trials[number];
         attempt(trial, [&] {
-          double error = projected_error(calls, forms_[layer][number]);
+          const ProjectedErrors errors = projected_errors(calls, forms_[layer][number]);
+          double error = trace.divergence_sum(errors);
+          Tensor output = all_by_margin ? trace.moved_along_margin(errors) : Tensor();
           // No gradient passes a detach(), an assign() or a read, but the error does.
           if (error == 0 && !calls.empty() && forms_[layer][number] != nullptr) {
             std::vector<FormPointer> alone(forms_.size());
             alone[layer] = forms_[layer][number];
-            error = summed_divergence(metric, run(alone, batch.inputs), trace.output, batch);
+            output = run(alone, batch.inputs);
+            error = summed_divergence(metric, output, trace.output, batch);
           }
           trial.divergence = trial.divergence.value_or(0) + error;
+          if (all_by_margin) moved[layer][number].add(reference, output);
         });
       }
     }
@@ -183,12 +220,14 @@ void TrialSet::estimate(const Dataset& data, const Metric& metric) {
 
   finish(unchanged.measurement(metric).comparison);
   exchange.finish(metric);
-  for (LayerSensitivity& layer : results_.layers) {
-    for (Trial& trial : layer.trials) {
+  for (std::size_t layer = 0; layer < moved.size(); ++layer) {
+    for (std::size_t number = 0; number < moved[layer].size(); ++number) {
+      Trial& trial = results_.layers[layer].trials[number];
       if (trial.failed()) continue;
       const double divergence = unchanged.divergence_of(trial.divergence.value_or(0));
       trial.divergence = divergence;
-      trial.drop = exchange.drop_at(divergence);
+      trial.drop =
+          all_by_margin ? moved[layer][number].measurement(metric).comparison.drop : exchange.drop_at(divergence);
       if (!std::isfinite(divergence)) mark_failed(trial, "the layer's output or its gradient is NaN or infinite");
     }
   }

@@ -154,7 +154,7 @@ Metric Metric::accuracy(int top) {
     return detail::top_k_scores(top, output, batch);
   };
   return Metric({top == 1 ? "accuracy" : detail::text("top", top), Better::higher, scores,
-                 detail::MetricRule::Output::logits, detail::MetricRule::Scale::share});
+                 detail::MetricRule::Output::logits, detail::MetricRule::Scale::share, false, top == 1});
 }
 
 Metric Metric::cross_entropy() {
@@ -196,7 +196,7 @@ Metric Metric::kl_divergence() {
 
 Metric Metric::agreement() {
   return Metric({"agreement", Better::higher, detail::agreement_scores, detail::MetricRule::Output::logits,
-                 detail::MetricRule::Scale::share, true});
+                 detail::MetricRule::Scale::share, true, true});
 }
 
 Metric Metric::parse(const std::string& name) {

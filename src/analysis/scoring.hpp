@@ -26,6 +26,7 @@ struct MetricRule {
   Output output = Output::values;
   Scale scale = Scale::plain;
   bool needs_reference = false;
+  bool by_top_class = false;  // it depends only on which logit is the largest
 };
 
 // What Trial::divergence is measured with under this metric.

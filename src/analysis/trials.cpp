@@ -127,6 +127,12 @@ void TrialSet::measure_snr(const LayerSample& call) {
   }
 }
 
+std::vector<std::vector<MeasurementTally>> TrialSet::tallies_by_trial() const {
+  std::vector<std::vector<MeasurementTally>> tallies;
+  for (const std::vector<FormPointer>& forms : forms_) tallies.emplace_back(forms.size());
+  return tallies;
+}
+
 void TrialSet::begin(SensitivityResults::Method method, const Metric& metric) {
   results_.method = method;
   results_.metric = metric.name();
@@ -148,8 +154,7 @@ void TrialSet::finish(const Comparison& unchanged) {
 void TrialSet::measure(const Dataset& data, const Metric& metric) {
   begin(SensitivityResults::Method::measured, metric);
   MeasurementTally unchanged;
-  std::vector<std::vector<MeasurementTally>> tallies;
-  for (const std::vector<FormPointer>& forms : forms_) tallies.emplace_back(forms.size());
+  std::vector<std::vector<MeasurementTally>> tallies = tallies_by_trial();
 
   for (std::size_t index = 0; index < data.size(); ++index) {
     const Batch batch = batch_for(model_, data, index);

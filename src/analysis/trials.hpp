@@ -53,6 +53,7 @@ class TrialSet : Pinned {
   void add_layer(const LayerStatistics* statistics);
   void add_uncalibrated_layers();
   void measure_snr(const LayerSample& call);
+  std::vector<std::vector<MeasurementTally>> tallies_by_trial() const;
   void begin(SensitivityResults::Method method, const Metric& metric);
   void finish(const Comparison& unchanged);
 

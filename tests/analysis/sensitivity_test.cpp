@@ -233,10 +233,25 @@ TEST_CASE("the estimate is close to the measurement, without labels for the grad
 
 TEST_CASE("the estimate is in the metric's unit") {
   const auto model = seeded_model<SmallClassifier>();
-  const SensitivityAnalyzer analyzer(classifier_data(*model, 4000, 1000), Metric::accuracy(), {{kBinary}});
+  Metric metric = Metric::accuracy();
+  SUBCASE("by the margin") {}
+  SUBCASE("by noise on the outputs") { metric = Metric::accuracy(2); }
+  const SensitivityAnalyzer analyzer(classifier_data(*model, 4000, 1000), metric, {{kBinary}});
   const double measured = analyzer.analyze(*model).layers[2].trials[0].drop;
   CHECK(measured > 0.03);
   CHECK(analyzer.estimate(*model).layers[2].trials[0].drop == doctest::Approx(measured).epsilon(0.6).scale(0));
+}
+
+TEST_CASE("the estimate of accuracy tells which samples change class") {
+  const auto model = seeded_model<SmallClassifier>();
+  const Precision int6{Scheme::per_channel_symmetric(6)};
+  const SensitivityAnalyzer analyzer(classifier_data(*model, 6000, 2500), Metric::agreement(), {{int6}});
+  const SensitivityResults measured = analyzer.analyze(*model), estimated = analyzer.estimate(*model);
+  for (std::size_t layer = 0; layer < 3; ++layer) {
+    const double changed = 6000 * measured.layers[layer].trials[0].drop;
+    CHECK(changed > 10);
+    CHECK(std::abs(6000 * estimated.layers[layer].trials[0].drop - changed) < 2.5);
+  }
 }
 
 TEST_CASE("no layers give an empty result, and a quantized model is refused") {
