@@ -255,6 +255,7 @@ class Commands(Case):
             {},
             {"others": {"weights": "per_group(4, 16)", "dynamic": True}},
             {"others": {"weights": "per_channel_affine(3)"}, "repairs": repairs},
+            {"others": {"weights": "per_channel_symmetric(4)", "activations": "float32"}, "repairs": repairs},
         ]
         for model in ("mlp", "half", "old", "text"):
             inputs = dict(np.load(f"{model}.npz"))
@@ -271,8 +272,9 @@ class Commands(Case):
                         divergence(runtime_output(f"{model}.onnx", inputs), quantized)
                         / json.loads(done.stdout)["score"]
                     )
-                    self.assertEqual("widened to float" in done.stderr, model == "text")
-                    self.assertTrue((0.3 if model == "text" else 0.95) < ratio < 1.05, ratio)
+                    widened = model == "text" and recipe is not recipes[-1]
+                    self.assertEqual("widened to float" in done.stderr, widened)
+                    self.assertTrue((0.3 if widened else 0.95) < ratio < 1.05, ratio)
                     self.result(f"run q.onnx {model}.npz -o y.npy")
                     self.assertLess(divergence(quantized, np.load("y.npy")), 1e-5)
 
