@@ -117,14 +117,29 @@ class LayerRewriter {
     const IntegerForm& form = *layers_.form(layer);
     const Element type = file_of(layer).type;
     out_.set_scope(name);
-    if (form.column_means.defined() || (form.geometry.kind == LayerKind::embedding && form.input_factors.defined())) {
-      refused_.add("a smoothed head and its tied embedding cannot be written; give the head no smoothing", name);
-    }
+    const auto means_constant = [&](const Tensor& means) { return out_.constant(dotted(name, "column_means"), means); };
     if (form.geometry.kind == LayerKind::embedding) {
       const Wire rows = qdq_.rows(name, *form.weights, out_.existing(node.inputs[1], Element::i64));
-      const Wire scaled = times_factors(name, rows, form, {form.geometry.depth()});
+      Wire scaled = times_factors(name, rows, form, {form.geometry.depth()});
+      if (form.column_means.defined()) scaled = out_.node("Add", {scaled, means_constant(form.column_means)});
       return out_.alias(out_.cast(scaled, type), node.outputs[0]);
     }
+    if (!form.column_means.defined()) return rewrite_product(site, layer, std::move(node), weight);
+
+    Wire x = out_.cast(out_.existing(node.inputs[1 - weight], type), Element::f32);
+    if (integer_or(node, "transA", 0) != 0) x = out_.node("Transpose", {x});
+    const Wire means = means_constant(unsqueeze(form.column_means, 1) * real_or_one(node, "alpha"));
+    const Wire common = out_.cast(out_.node("MatMul", {x, means}), type);
+    const std::string result = node.outputs[0];
+    const std::string centred = node.outputs[0] = out_.fresh_name(result);
+    rewrite_product(site, layer, std::move(node), weight);
+    out_.alias(out_.node("Add", {out_.existing(centred, type), common}), result);
+  }
+
+  void rewrite_product(const Origin::Site& site, std::size_t layer, Node node, std::size_t weight) {
+    const std::string& name = layers_.index[layer].name;
+    const IntegerForm& form = *layers_.form(layer);
+    const Element type = file_of(layer).type;
     const Attribute* kernel = node.find("kernel_shape");
     const bool one_dimensional =
         node.op == "Conv" && (kernel != nullptr ? kernel->integers.size() == 1 : file_of(layer).dims.size() == 3);
