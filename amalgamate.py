@@ -231,6 +231,19 @@ def leaked_macros(tree: Tree) -> Iterator[str]:
                 yield line.complaint(f"{macro} would leak: give it the TORSHQ_ prefix, or #undef it in this file")
 
 
+def exposed_helpers(tree: Tree) -> Iterator[str]:
+    """Their names would collide with those of a program that holds the implementation and uses the namespace."""
+    for lines in tree.files.values():
+        inside: list[str] = []
+        for line in lines:
+            if opened := re.fullmatch(r"namespace ([\w:]*) ?\{", line.text):
+                if inside == ["torshq"] and not opened[1]:
+                    yield line.complaint("users would see these names: put them inside namespace detail")
+                inside.append(opened[1])
+            elif line.text.startswith("}  // namespace") and inside:
+                inside.pop()
+
+
 def heavy_public_includes(tree: Tree) -> Iterator[str]:
     paster = Paster(tree)
     paster.section([UMBRELLA])
@@ -254,7 +267,7 @@ def main() -> int:
         print(error, file=sys.stderr)
         return 1
 
-    problems = [*layer_violations(tree), *leaked_macros(tree), *heavy_public_includes(tree)]
+    problems = [*layer_violations(tree), *leaked_macros(tree), *exposed_helpers(tree), *heavy_public_includes(tree)]
     for name, text in outputs.items():
         path = options.out / name
         if path.exists() and path.read_text(encoding="utf-8") == text:

@@ -31,9 +31,10 @@ struct detail::DatasetOrder {
   Tensor beside_samples;  // the same on the samples' device, so that taking a batch uploads nothing
 };
 
+namespace detail {
 namespace {
 
-Batch with_each_tensor(const Batch& batch, detail::FunctionRef<Tensor(const Tensor&)> change) {
+Batch with_each_tensor(const Batch& batch, FunctionRef<Tensor(const Tensor&)> change) {
   Batch changed;
   changed.inputs.reserve(batch.inputs.size());
   for (const Tensor& input : batch.inputs) changed.inputs.push_back(input.defined() ? change(input) : input);
@@ -42,29 +43,30 @@ Batch with_each_tensor(const Batch& batch, detail::FunctionRef<Tensor(const Tens
 }
 
 Batch batch_snapshot(const Batch& batch) {
-  return with_each_tensor(batch, [](const Tensor& tensor) { return detail::snapshot(tensor); });
+  return with_each_tensor(batch, [](const Tensor& tensor) { return snapshot(tensor); });
 }
 
 std::int64_t checked_batch_size(std::int64_t batch_size) {
-  if (batch_size < 1) detail::fail("Dataset: the batch size must be at least 1, not ", batch_size);
+  if (batch_size < 1) fail("Dataset: the batch size must be at least 1, not ", batch_size);
   return batch_size;
 }
 
 void require_equal_sample_counts(const Batch& samples) {
-  if (samples.inputs.empty()) detail::fail("Dataset: there are no inputs");
+  if (samples.inputs.empty()) fail("Dataset: there are no inputs");
   const auto check = [&](const std::string& what, const Tensor& tensor) {
-    if (!tensor.defined()) detail::fail("Dataset: ", what, " is undefined");
-    if (tensor.rank() == 0) detail::fail("Dataset: ", what, " has shape [], with no axis for the samples");
+    if (!tensor.defined()) fail("Dataset: ", what, " is undefined");
+    if (tensor.rank() == 0) fail("Dataset: ", what, " has shape [], with no axis for the samples");
     if (tensor.size(0) == samples.inputs[0].size(0)) return;
-    detail::fail("Dataset: ", what, " has ", tensor.size(0), " samples, but input 0 has ", samples.inputs[0].size(0));
+    fail("Dataset: ", what, " has ", tensor.size(0), " samples, but input 0 has ", samples.inputs[0].size(0));
   };
   for (std::size_t index = 0; index < samples.inputs.size(); ++index) {
-    check(detail::text("input ", index), samples.inputs[index]);
+    check(text("input ", index), samples.inputs[index]);
   }
   if (samples.target.defined()) check("the target", samples.target);
 }
 
 }  // namespace
+}  // namespace detail
 
 std::int64_t Batch::samples() const {
   if (inputs.empty() || !inputs[0].defined()) detail::fail("Batch: it has no input");
@@ -72,27 +74,27 @@ std::int64_t Batch::samples() const {
 }
 
 Batch Batch::to(Device device) const {
-  return with_each_tensor(*this,
-                          [&](const Tensor& tensor) { return tensor.device() == device ? tensor : tensor.to(device); });
+  return detail::with_each_tensor(
+      *this, [&](const Tensor& tensor) { return tensor.device() == device ? tensor : tensor.to(device); });
 }
 
 Dataset::Dataset(detail::DatasetSource&& source, std::int64_t items, std::int64_t items_per_batch)
     : source_(std::make_shared<detail::DatasetSource>(std::move(source))),
       items_(items),
-      items_per_batch_(checked_batch_size(items_per_batch)) {}
+      items_per_batch_(detail::checked_batch_size(items_per_batch)) {}
 
 Dataset::Dataset(std::vector<Batch> batches) : items_(static_cast<std::int64_t>(batches.size())) {
   const auto source = std::make_shared<detail::DatasetSource>();
-  for (Batch& batch : batches) batch = batch_snapshot(batch);
+  for (Batch& batch : batches) batch = detail::batch_snapshot(batch);
   source->batches = std::move(batches);
   source_ = source;
 }
 
 Dataset::Dataset(const Tensors& inputs, const Tensor& targets, std::int64_t batch_size)
-    : items_per_batch_(checked_batch_size(batch_size)) {
+    : items_per_batch_(detail::checked_batch_size(batch_size)) {
   const auto source = std::make_shared<detail::DatasetSource>();
-  source->samples = batch_snapshot({inputs, targets});
-  require_equal_sample_counts(source->samples);
+  source->samples = detail::batch_snapshot({inputs, targets});
+  detail::require_equal_sample_counts(source->samples);
   source->knows_samples = true;
   items_ = source->samples.samples();
   source_ = source;
@@ -145,12 +147,13 @@ Batch Dataset::load(std::int64_t first, std::int64_t count) const {
     return source_->stream(item_numbers(first, count));
   }
   if (!source_->holds_samples())
-    return batch_snapshot(source_->batches[static_cast<std::size_t>(item_numbers(first, 1)[0])]);
+    return detail::batch_snapshot(source_->batches[static_cast<std::size_t>(item_numbers(first, 1)[0])]);
   if (order_ == nullptr) {
-    return with_each_tensor(source_->samples, [&](const Tensor& all) { return narrow(all, 0, first_ + first, count); });
+    return detail::with_each_tensor(source_->samples,
+                                    [&](const Tensor& all) { return narrow(all, 0, first_ + first, count); });
   }
   const Tensor rows = narrow(order_->beside_samples, 0, first_ + first, count);
-  return with_each_tensor(source_->samples, [&](const Tensor& all) {
+  return detail::with_each_tensor(source_->samples, [&](const Tensor& all) {
     return index_select(all, 0, all.device() == rows.device() ? rows : rows.to(all.device()));
   });
 }
@@ -210,7 +213,7 @@ void Dataset::require_samples(const char* method) const {
 Dataset Dataset::rebatched(std::int64_t batch_size) const {
   require_samples("rebatched");
   Dataset result = *this;
-  result.items_per_batch_ = checked_batch_size(batch_size);
+  result.items_per_batch_ = detail::checked_batch_size(batch_size);
   return result;
 }
 
@@ -233,8 +236,8 @@ Dataset Dataset::map(std::function<Batch(const Batch&)> transform) const {
 Dataset Dataset::to(Device device) const {
   if (source_->stream || source_->transform) return map([device](const Batch& batch) { return batch.to(device); });
   const auto moved = [&](const Batch& batch) {
-    return with_each_tensor(batch,
-                            [&](const Tensor& tensor) { return detail::settled(tensor, tensor.dtype(), device); });
+    return detail::with_each_tensor(
+        batch, [&](const Tensor& tensor) { return detail::settled(tensor, tensor.dtype(), device); });
   };
   if (source_->holds_samples()) {
     const Batch all = moved(load(0, items_));

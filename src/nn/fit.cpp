@@ -17,13 +17,13 @@
 #include "ops/views.hpp"
 
 namespace torshq {
+namespace detail {
 namespace {
 
 // The mean loss over samples. It is summed on the device, and moved to a double before f32 would lose digits.
 class LossMeter {
  public:
-  LossMeter(Device device, const detail::LossTotals& start)
-      : totals_(start), recent_(tensor({start.recent}, {}, device)) {}
+  LossMeter(Device device, const LossTotals& start) : totals_(start), recent_(tensor({start.recent}, {}, device)) {}
 
   std::int64_t batches() const { return totals_.batches; }
 
@@ -44,30 +44,30 @@ class LossMeter {
     recent_ = tensor({0}, {}, recent_.device());
   }
 
-  detail::LossTotals read() const {
-    detail::LossTotals totals = totals_;
+  LossTotals read() const {
+    LossTotals totals = totals_;
     totals.recent = recent_.item();
     if (!std::isfinite(totals.recent)) {
-      detail::fail("fit: the loss is ", totals.recent, " within the first ", totals.batches,
-                   " batches of a pass over the data; a NanCheckScope names the op that makes a NaN");
+      fail("fit: the loss is ", totals.recent, " within the first ", totals.batches,
+           " batches of a pass over the data; a NanCheckScope names the op that makes a NaN");
     }
     return totals;
   }
 
   double mean() const {
-    const detail::LossTotals totals = read();
+    const LossTotals totals = read();
     return (totals.settled + totals.recent) / static_cast<double>(std::max<std::int64_t>(1, totals.samples));
   }
 
  private:
-  detail::LossTotals totals_;
+  LossTotals totals_;
   Tensor recent_;
 };
 
 Tensor loss_of_batch(Module& model, const Loss& loss, const Batch& batch) {
   Tensor value = loss(model(batch.inputs), batch);
-  if (!value.defined()) detail::fail("fit: the loss function gave an undefined tensor");
-  if (value.numel() != 1) detail::fail("fit: the loss must have one element, but has shape ", value.shape());
+  if (!value.defined()) fail("fit: the loss function gave an undefined tensor");
+  if (value.numel() != 1) fail("fit: the loss must have one element, but has shape ", value.shape());
   return value;
 }
 
@@ -88,7 +88,7 @@ class TrainingStep {
 
   Tensor issue(const Batch& batch, float learning_rate) {
     clear_gradients();
-    const detail::AtExit clean_up([this, base_rate = optimizer_.learning_rate()] {
+    const AtExit clean_up([this, base_rate = optimizer_.learning_rate()] {
       clear_gradients();
       optimizer_.set_learning_rate(base_rate);
     });
@@ -107,8 +107,8 @@ class TrainingStep {
     tape.backward(value);
     const auto has_gradient = [](const Tensor& tensor) { return tensor.grad().has_value(); };
     if (std::none_of(trained_.begin(), trained_.end(), has_gradient)) {
-      detail::fail("fit: the loss depends on none of the optimizer's ", trained_.size(),
-                   " parameters; they are frozen, or belong to another model");
+      fail("fit: the loss depends on none of the optimizer's ", trained_.size(),
+           " parameters; they are frozen, or belong to another model");
     }
     return value;
   }
@@ -131,7 +131,7 @@ class FitRun {
   FitRun(Module& model, const Dataset& data, const Loss& loss, Optimizer& optimizer, const FitOptions& options)
       : model_(model), data_(data), loss_(loss), optimizer_(optimizer), options_(options) {
     position_.batches_per_epoch = static_cast<std::int64_t>(data.size());
-    if (!options.resume_from.empty()) detail::read_checkpoint(options.resume_from, model, optimizer, &position_);
+    if (!options.resume_from.empty()) read_checkpoint(options.resume_from, model, optimizer, &position_);
   }
 
   FitResult run() {
@@ -164,16 +164,15 @@ class FitRun {
   bool run_batches(TrainingStep& step, LossMeter& meter) {
     const std::int64_t batches = position_.batches_per_epoch;
     const auto seed = options_.shuffle_seed;
-    const Dataset data = seed ? data_.shuffled(detail::mix_bits(*seed, static_cast<std::uint64_t>(epoch()))) : data_;
+    const Dataset data = seed ? data_.shuffled(mix_bits(*seed, static_cast<std::uint64_t>(epoch()))) : data_;
     const Device device = model_.device();
     const std::string label = options_.label.empty() ? "epoch" : options_.label;
-    detail::ProgressBar bar(options_.progress, detail::text(label, ' ', epoch() + 1, '/', options_.epochs),
-                            meter.batches(), batches);
+    ProgressBar bar(options_.progress, text(label, ' ', epoch() + 1, '/', options_.epochs), meter.batches(), batches);
     while (meter.batches() < batches) {
       if (options_.should_stop && options_.should_stop()) return false;
       const StepReport report = run_step(step, data, device, meter);
       meter.settle_if_due();
-      if (bar.is_due(meter.batches())) bar.draw(meter.batches(), "loss " + detail::fixed(meter.mean(), 4));
+      if (bar.is_due(meter.batches())) bar.draw(meter.batches(), "loss " + fixed(meter.mean(), 4));
       if (options_.on_step) options_.on_step(report);
       const bool due = options_.checkpoint_steps > 0 && report.step % options_.checkpoint_steps == 0;
       if (due && meter.batches() < batches) save(meter.read());
@@ -186,7 +185,7 @@ class FitRun {
     const std::int64_t total = options_.epochs * position_.batches_per_epoch;
     StepReport report{
         epoch(), done + 1, total, static_cast<float>(optimizer_.learning_rate() * options_.schedule(done, total)), {}};
-    const detail::DeferScope deferred;
+    const DeferScope deferred;
     {
       const Batch batch = data[static_cast<std::size_t>(meter.batches())].to(device);
       report.loss = step.issue(batch, report.learning_rate);
@@ -199,7 +198,7 @@ class FitRun {
   double validation_loss() {
     const ModuleModeScope evaluating(model_, false);
     const NoGradScope unrecorded;
-    const detail::DeferScope deferred;
+    const DeferScope deferred;
     const Device device = model_.device();
     LossMeter meter(device, {});
     for (std::size_t index = 0; index < options_.validation->size(); ++index) {
@@ -213,10 +212,9 @@ class FitRun {
     return meter.mean();
   }
 
-  void save(const detail::LossTotals& this_epoch) {
+  void save(const LossTotals& this_epoch) {
     position_.this_epoch = this_epoch;
-    if (!options_.checkpoint_path.empty())
-      detail::write_checkpoint(options_.checkpoint_path, model_, optimizer_, &position_);
+    if (!options_.checkpoint_path.empty()) write_checkpoint(options_.checkpoint_path, model_, optimizer_, &position_);
   }
 
   Module& model_;
@@ -224,22 +222,23 @@ class FitRun {
   const Loss& loss_;
   Optimizer& optimizer_;
   const FitOptions& options_;
-  detail::FitPosition position_;
+  FitPosition position_;
 };
 
 void require_usable_fit_options(const Dataset& data, const FitOptions& options) {
-  if (data.empty()) detail::fail("fit: the dataset is empty");
-  if (options.validation && options.validation->empty()) detail::fail("fit: the validation dataset is empty");
+  if (data.empty()) fail("fit: the dataset is empty");
+  if (options.validation && options.validation->empty()) fail("fit: the validation dataset is empty");
   if (options.epochs < 0 || options.epochs > INT64_MAX / static_cast<std::int64_t>(data.size())) {
-    detail::fail("fit: cannot count ", options.epochs, " epochs of ", data.size(), " batches");
+    fail("fit: cannot count ", options.epochs, " epochs of ", data.size(), " batches");
   }
-  if (options.checkpoint_steps < 0) detail::fail("fit: checkpoint_steps is ", options.checkpoint_steps);
+  if (options.checkpoint_steps < 0) fail("fit: checkpoint_steps is ", options.checkpoint_steps);
   if (options.checkpoint_steps > 0 && options.checkpoint_path.empty()) {
-    detail::fail("fit: checkpoint_steps is set, but checkpoint_path is not");
+    fail("fit: checkpoint_steps is set, but checkpoint_path is not");
   }
 }
 
 }  // namespace
+}  // namespace detail
 
 Loss::Loss(Tensor (*reducible)(const Tensor&, const Tensor&, Reduction))
     : Loss([reducible](const Tensor& output, const Tensor& target) {
@@ -259,9 +258,9 @@ Loss Loss::quantile(std::vector<float> quantiles) {
 }
 
 FitResult fit(Module& model, const Dataset& data, const Loss& loss, Optimizer& optimizer, const FitOptions& options) {
-  require_usable_fit_options(data, options);
+  detail::require_usable_fit_options(data, options);
   const PoolScope outside_pools(nullptr);
-  return FitRun(model, data, loss, optimizer, options).run();
+  return detail::FitRun(model, data, loss, optimizer, options).run();
 }
 
 MemoryEstimate estimate_step_memory(Module& model, const Batch& batch, const Loss& loss, Optimizer& optimizer,
@@ -273,7 +272,7 @@ MemoryEstimate estimate_step_memory(Module& model, const Batch& batch, const Los
   const detail::OptimizerAccess::Restorer moments(optimizer);
   const detail::AtExit random([state = random_state()] { set_random_state(state); });
   const Tensor held_loss =
-      TrainingStep(model, loss, optimizer, options).issue(batch.to(model.device()), optimizer.learning_rate());
+      detail::TrainingStep(model, loss, optimizer, options).issue(batch.to(model.device()), optimizer.learning_rate());
   return detail::pending_memory_without_snapshots();
 }
 

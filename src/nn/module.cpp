@@ -7,16 +7,17 @@
 #include "ops/hooks.hpp"
 
 namespace torshq {
+namespace detail {
 namespace {
 
 // One call of a module. They form this thread's stack.
-class ModuleCall : detail::Pinned {
+class ModuleCall : Pinned {
  public:
   explicit ModuleCall(Module& running)
       : model(running),
         outer(innermost),
-        module_hook_(detail::op_hooks().module, &running),
-        path_hook_(detail::op_hooks().module_path, &detail::running_module_path) {
+        module_hook_(op_hooks().module, &running),
+        path_hook_(op_hooks().module_path, &running_module_path) {
     innermost = this;
   }
   ~ModuleCall() { innermost = outer; }
@@ -27,27 +28,27 @@ class ModuleCall : detail::Pinned {
   Tensors later_outputs;  // those after the first, which Module::forward() cannot return
 
  private:
-  detail::Override<const Module*> module_hook_;
-  detail::Override<std::string (*)()> path_hook_;
+  Override<const Module*> module_hook_;
+  Override<std::string (*)()> path_hook_;
 };
 
-thread_local const detail::TrainingOverride* innermost_training_override = nullptr;
+thread_local const TrainingOverride* innermost_training_override = nullptr;
 thread_local const Module* module_in_default_forward = nullptr;
 
 // Under every path, so a module that is adopted twice is visited twice.
 void visit_module_tree(const Module& root, const std::string& path,
-                       detail::FunctionRef<void(const std::string&, const Module&)> visit) {
+                       FunctionRef<void(const std::string&, const Module&)> visit) {
   visit(path, root);
-  for (const auto& [name, child] : root.named_children()) visit_module_tree(*child, detail::dotted(path, name), visit);
+  for (const auto& [name, child] : root.named_children()) visit_module_tree(*child, dotted(path, name), visit);
 }
 
 std::string running_module_label() {
-  const std::string path = detail::running_module_path();
+  const std::string path = running_module_path();
   return path.empty() ? "Module" : "Module '" + path + "'";
 }
 
 Tensor first_module_output(Tensors outputs) {
-  if (outputs.empty()) detail::fail(running_module_label(), ": forward_many() gave no output");
+  if (outputs.empty()) fail(running_module_label(), ": forward_many() gave no output");
   return std::move(outputs[0]);
 }
 
@@ -63,68 +64,70 @@ auto find_by_name(Entries& entries, const std::string& name) {
 }
 
 // Makes every new value before it changes any.
-void convert_module_tensors(const Module& model, detail::FunctionRef<Tensor(const Tensor&)> convert) {
+void convert_module_tensors(const Module& model, FunctionRef<Tensor(const Tensor&)> convert) {
   Tensors targets = model.parameters();
   for (const Tensor& buffer : model.buffers()) targets.push_back(buffer);
   Tensors values, gradients;
   for (const Tensor& target : targets) {
-    const Tensor& gradient = detail::handle_of(target).grad;
+    const Tensor& gradient = handle_of(target).grad;
     values.push_back(convert(target));
     gradients.push_back(gradient.defined() ? convert(gradient) : Tensor());
   }
   for (std::size_t index = 0; index < targets.size(); ++index) {
-    detail::rebind(targets[index], values[index]);
-    detail::handle_of(targets[index]).grad = gradients[index];
+    rebind(targets[index], values[index]);
+    handle_of(targets[index]).grad = gradients[index];
   }
 }
 
-Tensor registered_as(detail::Role role, const std::string& name, const Tensor& initial) {
-  if (!initial.defined()) detail::fail("Module: the tensor given for '", name, "' is undefined");
-  return detail::TensorAccess::identity(initial)->role == role ? initial : detail::make_state(initial, role);
+Tensor registered_as(Role role, const std::string& name, const Tensor& initial) {
+  if (!initial.defined()) fail("Module: the tensor given for '", name, "' is undefined");
+  return TensorAccess::identity(initial)->role == role ? initial : make_state(initial, role);
 }
 
 }  // namespace
+}  // namespace detail
 
 Module::~Module() = default;
 
 Tensor Module::operator()(const Tensor& x) {
-  const ModuleCall running(*this);
+  const detail::ModuleCall running(*this);
   return forward(x);
 }
 
 Tensor Module::operator()(const Tensors& inputs) {
-  const ModuleCall running(*this);
-  return first_module_output(enter(inputs));
+  const detail::ModuleCall running(*this);
+  return detail::first_module_output(enter(inputs));
 }
 
 Tensors Module::call(const Tensors& inputs) {
-  const ModuleCall running(*this);
+  const detail::ModuleCall running(*this);
   return enter(inputs);
 }
 
 Tensors Module::enter(const Tensors& inputs) {
   if (inputs.size() != 1 || !one_input_enters_forward()) return forward_many(inputs);
   Tensors outputs = {forward(inputs[0])};
-  const Tensors& later = ModuleCall::innermost->later_outputs;
+  const Tensors& later = detail::ModuleCall::innermost->later_outputs;
   outputs.insert(outputs.end(), later.begin(), later.end());
   return outputs;
 }
 
 Tensor Module::forward(const Tensor& x) {
-  const detail::Override<const Module*> here(module_in_default_forward, this);
+  const detail::Override<const Module*> here(detail::module_in_default_forward, this);
   Tensors outputs = forward_many({x});
-  ModuleCall* running = ModuleCall::innermost;
+  detail::ModuleCall* running = detail::ModuleCall::innermost;
   if (!outputs.empty() && running != nullptr && &running->model == this) {
     running->later_outputs.assign(outputs.begin() + 1, outputs.end());
   }
-  return first_module_output(std::move(outputs));
+  return detail::first_module_output(std::move(outputs));
 }
 
 Tensors Module::forward_many(const Tensors& inputs) {
-  if (module_in_default_forward == this) {
-    detail::fail(running_module_label(), ": it overrides neither forward() nor forward_many()");
+  if (detail::module_in_default_forward == this) {
+    detail::fail(detail::running_module_label(), ": it overrides neither forward() nor forward_many()");
   }
-  if (inputs.size() != 1) detail::fail(running_module_label(), ": it takes 1 input, but was given ", inputs.size());
+  if (inputs.size() != 1)
+    detail::fail(detail::running_module_label(), ": it takes 1 input, but was given ", inputs.size());
   return {forward(inputs[0])};
 }
 
@@ -135,17 +138,17 @@ void Module::train(bool training) {
 }
 
 bool Module::is_training() const {
-  return innermost_training_override != nullptr ? innermost_training_override->training() : training_;
+  return detail::innermost_training_override != nullptr ? detail::innermost_training_override->training() : training_;
 }
 
 void Module::to(Device device) {
-  convert_module_tensors(*this, [&](const Tensor& old) { return detail::settled(old, old.dtype(), device); });
+  detail::convert_module_tensors(*this, [&](const Tensor& old) { return detail::settled(old, old.dtype(), device); });
   for (const auto& entry : named_modules()) entry.second->after_move(device);
 }
 
 void Module::to(DType dtype) {
   if (!is_floating(dtype)) detail::fail("Module::to: parameters are floats, so they cannot become ", dtype);
-  convert_module_tensors(*this, [&](const Tensor& old) {
+  detail::convert_module_tensors(*this, [&](const Tensor& old) {
     return detail::settled(old, is_floating(old.dtype()) ? dtype : old.dtype(), old.device());
   });
 }
@@ -164,7 +167,7 @@ Device Module::device() const {
 NamedTensors Module::named_tensors(NamedTensors Module::*kind) const {
   NamedTensors found;
   std::unordered_set<const void*> seen;
-  visit_module_tree(*this, "", [&](const std::string& path, const Module& owner) {
+  detail::visit_module_tree(*this, "", [&](const std::string& path, const Module& owner) {
     for (const auto& [name, tensor] : owner.*kind) {
       if (!seen.insert(detail::TensorAccess::identity(tensor)).second) continue;
       found.emplace_back(detail::dotted(path, name), tensor);
@@ -175,8 +178,8 @@ NamedTensors Module::named_tensors(NamedTensors Module::*kind) const {
 
 NamedTensors Module::named_parameters() const { return named_tensors(&Module::parameters_); }
 NamedTensors Module::named_buffers() const { return named_tensors(&Module::buffers_); }
-Tensors Module::parameters() const { return without_names(named_parameters()); }
-Tensors Module::buffers() const { return without_names(named_buffers()); }
+Tensors Module::parameters() const { return detail::without_names(named_parameters()); }
+Tensors Module::buffers() const { return detail::without_names(named_buffers()); }
 
 std::int64_t Module::parameter_count() const {
   std::int64_t count = 0;
@@ -221,7 +224,7 @@ NamedModules Module::named_modules() {
 
 Module& Module::submodule(const std::string& path) {
   Module* found = path.empty() ? this : nullptr;
-  visit_module_tree(*this, "", [&](const std::string& parent_path, const Module& parent) {
+  detail::visit_module_tree(*this, "", [&](const std::string& parent_path, const Module& parent) {
     for (const auto& [name, child] : parent.children_) {
       if (detail::dotted(parent_path, name) == path) found = child.get();
     }
@@ -232,7 +235,7 @@ Module& Module::submodule(const std::string& path) {
 
 Tensor Module::get_parameter(const std::string& name) const {
   Tensor found;
-  visit_module_tree(*this, "", [&](const std::string& path, const Module& owner) {
+  detail::visit_module_tree(*this, "", [&](const std::string& path, const Module& owner) {
     for (const auto& [own_name, tensor] : owner.parameters_) {
       if (detail::dotted(path, own_name) == name) found = tensor;
     }
@@ -243,7 +246,7 @@ Tensor Module::get_parameter(const std::string& name) const {
 
 TensorMap Module::state() const {
   TensorMap found;
-  visit_module_tree(*this, "", [&](const std::string& path, const Module& owner) {
+  detail::visit_module_tree(*this, "", [&](const std::string& path, const Module& owner) {
     owner.save_own_state(path.empty() ? path : path + '.', found);
   });
   return found;
@@ -273,8 +276,9 @@ void Module::load_own_state(const std::string& prefix, detail::StateLoader& load
 
 void Module::require_new_name(const std::string& name) const {
   if (name.empty()) detail::fail("Module: a parameter, buffer or child needs a name");
-  if (find_by_name(parameters_, name) != parameters_.end() || find_by_name(buffers_, name) != buffers_.end() ||
-      find_by_name(children_, name) != children_.end()) {
+  if (detail::find_by_name(parameters_, name) != parameters_.end() ||
+      detail::find_by_name(buffers_, name) != buffers_.end() ||
+      detail::find_by_name(children_, name) != children_.end()) {
     detail::fail("Module: the name '", name, "' is taken");
   }
 }
@@ -294,17 +298,17 @@ Tensor Module::add_parameter(const std::string& name, const Tensor& initial) {
   if (initial.defined() && !is_floating(initial.dtype())) {
     detail::fail("Module: the parameter '", name, "' must be a float tensor, not ", initial.dtype());
   }
-  return parameters_.emplace_back(name, registered_as(detail::Role::parameter, name, initial)).second;
+  return parameters_.emplace_back(name, detail::registered_as(detail::Role::parameter, name, initial)).second;
 }
 
 Tensor Module::add_buffer(const std::string& name, const Tensor& initial) {
   require_new_name(name);
-  return buffers_.emplace_back(name, registered_as(detail::Role::buffer, name, initial)).second;
+  return buffers_.emplace_back(name, detail::registered_as(detail::Role::buffer, name, initial)).second;
 }
 
 void Module::remove_tensor(const std::string& name) {
   for (NamedTensors* kind : {&parameters_, &buffers_}) {
-    const auto found = find_by_name(*kind, name);
+    const auto found = detail::find_by_name(*kind, name);
     if (found == kind->end()) continue;
     kind->erase(found);
     return;
@@ -324,15 +328,16 @@ ModuleModeScope::~ModuleModeScope() {
 namespace detail {
 
 TrainingOverride::TrainingOverride(bool training, Statistics statistics)
-    : training_(training), statistics_(statistics), outer_(std::exchange(innermost_training_override, this)) {}
+    : training_(training), statistics_(statistics), outer_(std::exchange(detail::innermost_training_override, this)) {}
 
-TrainingOverride::~TrainingOverride() { innermost_training_override = outer_; }
+TrainingOverride::~TrainingOverride() { detail::innermost_training_override = outer_; }
 
-const TrainingOverride* TrainingOverride::current() { return innermost_training_override; }
+const TrainingOverride* TrainingOverride::current() { return detail::innermost_training_override; }
 
 std::string running_module_path() {
   std::string path;
-  for (const ModuleCall* running = ModuleCall::innermost; running != nullptr; running = running->outer) {
+  for (const detail::ModuleCall* running = detail::ModuleCall::innermost; running != nullptr;
+       running = running->outer) {
     for (const auto& [name, descendant] : running->model.named_modules()) {
       if (descendant == op_hooks().module) path = name;
     }

@@ -13,14 +13,15 @@
 #include "ops/reductions.hpp"
 
 namespace torshq {
+namespace detail {
 namespace {
 
 void require_not_negative(const char* who, const char* what, double value) {
-  if (!(value >= 0) || std::isinf(value)) detail::fail(who, ": ", what, " must be finite and at least 0, not ", value);
+  if (!(value >= 0) || std::isinf(value)) fail(who, ": ", what, " must be finite and at least 0, not ", value);
 }
 
 void require_decay_factor(const char* who, const char* what, double value) {
-  if (!(value >= 0 && value < 1)) detail::fail(who, ": ", what, " must be in [0, 1), not ", value);
+  if (!(value >= 0 && value < 1)) fail(who, ": ", what, " must be in [0, 1), not ", value);
 }
 
 Tensor in_dtype(const Tensor& x, DType dtype) { return x.dtype() == dtype ? x : x.to(dtype); }
@@ -31,17 +32,17 @@ Tensor with_weight_decay(const Tensor& gradient, const Tensor& value, double dec
 
 // Value, gradient and both moments -> the new value and moments. As a dozen ops for each parameter, issuing them would
 // be most of a small model's step on a GPU.
-struct AdamUpdateOp : detail::OpOf<AdamUpdateOp> {
+struct AdamUpdateOp : OpOf<AdamUpdateOp> {
   const char* name() const override { return "adam"; }
   bool differentiable() const override { return false; }
-  void lower(detail::Lowering& call) const override {
-    detail::MapBuilder map({&call.value(0)});
-    const detail::Expr value = map.load(call.value(0)), plain = map.load(call.value(1));
-    const detail::Expr gradient = decay ? plain + value * *decay : plain;
-    const detail::Expr gradient_sum = map.load(call.value(2)) * beta1 + gradient;
-    const detail::Expr square_sum = map.load(call.value(3)) * beta2 + gradient * gradient;
-    const detail::Expr start = shrink ? value * *shrink : value;
-    call.give(map.store(start - gradient_sum * rate / (unary(detail::Opcode::sqrt, square_sum) + eps)));
+  void lower(Lowering& call) const override {
+    MapBuilder map({&call.value(0)});
+    const Expr value = map.load(call.value(0)), plain = map.load(call.value(1));
+    const Expr gradient = decay ? plain + value * *decay : plain;
+    const Expr gradient_sum = map.load(call.value(2)) * beta1 + gradient;
+    const Expr square_sum = map.load(call.value(3)) * beta2 + gradient * gradient;
+    const Expr start = shrink ? value * *shrink : value;
+    call.give(map.store(start - gradient_sum * rate / (unary(Opcode::sqrt, square_sum) + eps)));
     call.give(map.store(gradient_sum));
     call.give(map.store(square_sum));
     map.submit();
@@ -56,13 +57,13 @@ std::vector<Tensor*> present_gradients(const Tensors& parameters) {
   std::vector<Tensor*> gradients;
   std::unordered_set<const void*> seen;
   for (const Tensor& tensor : parameters) {
-    Tensor& gradient = detail::handle_of(tensor, "clip").grad;
+    Tensor& gradient = handle_of(tensor, "clip").grad;
     if (gradient.defined() && seen.insert(&gradient).second) gradients.push_back(&gradient);
   }
   return gradients;
 }
 
-std::vector<std::string> rmsprop_moment_names(const RmsPropOptions& options) {
+std::vector<std::string> rmsprop_moment_names(const RMSpropOptions& options) {
   std::vector<std::string> names = {"square_sum"};
   if (options.centered) names.emplace_back("gradient_sum");
   if (options.momentum != 0) names.emplace_back("momentum");
@@ -70,6 +71,7 @@ std::vector<std::string> rmsprop_moment_names(const RmsPropOptions& options) {
 }
 
 }  // namespace
+}  // namespace detail
 
 Optimizer::Optimizer(const char* name, const Tensors& parameters, float learning_rate, float weight_decay,
                      std::vector<std::string> moment_names)
@@ -81,14 +83,14 @@ Optimizer::Optimizer(const char* name, const Tensors& parameters, float learning
 Optimizer::~Optimizer() = default;
 
 void Optimizer::set_learning_rate(float rate) {
-  require_not_negative(name_, "the learning rate", rate);
+  detail::require_not_negative(name_, "the learning rate", rate);
   learning_rate_ = rate;
 }
 
 void Optimizer::add_group(const ParameterGroup& group) {
   const float decay = group.weight_decay.value_or(weight_decay_);
-  require_not_negative(name_, "the weight decay", decay);
-  require_not_negative(name_, "the learning rate's factor", group.learning_rate_factor);
+  detail::require_not_negative(name_, "the weight decay", decay);
+  detail::require_not_negative(name_, "the learning rate's factor", group.learning_rate_factor);
   std::unordered_set<const void*> seen;
   for (const Slot& slot : slots_) seen.insert(detail::TensorAccess::identity(slot.parameter));
   for (std::size_t index = 0; index < group.parameters.size(); ++index) {
@@ -126,10 +128,11 @@ void Optimizer::update(Slot& slot) const {
     if (moment.device() != device) moment = detail::settled(moment, DType::f32, device);
   }
   Tensors moments = slot.moments;
-  const Tensor value = updated({in_dtype(slot.parameter, DType::f32),
-                                in_dtype(detail::handle_of(slot.parameter).grad, DType::f32), moments, slot.steps + 1,
-                                static_cast<double>(learning_rate_) * slot.learning_rate_factor, slot.weight_decay});
-  slot.parameter.assign(in_dtype(value, slot.parameter.dtype()));
+  const Tensor value =
+      updated({detail::in_dtype(slot.parameter, DType::f32),
+               detail::in_dtype(detail::handle_of(slot.parameter).grad, DType::f32), moments, slot.steps + 1,
+               static_cast<double>(learning_rate_) * slot.learning_rate_factor, slot.weight_decay});
+  slot.parameter.assign(detail::in_dtype(value, slot.parameter.dtype()));
   for (std::size_t index = 0; index < moments.size(); ++index) slot.moments[index].assign(moments[index]);
   ++slot.steps;
 }
@@ -172,16 +175,16 @@ void Optimizer::load_state(const TensorMap& state) {
   loader.commit();
 }
 
-SGD::SGD(const Tensors& parameters, float learning_rate, const SgdOptions& options)
+SGD::SGD(const Tensors& parameters, float learning_rate, const SGDOptions& options)
     : Optimizer("SGD", parameters, learning_rate, options.weight_decay,
                 std::vector<std::string>(options.momentum != 0 ? 1 : 0, "momentum")),
       options_(options) {
-  require_not_negative("SGD", "the momentum", options.momentum);
+  detail::require_not_negative("SGD", "the momentum", options.momentum);
   if (options.nesterov && options.momentum == 0) detail::fail("SGD: Nesterov's method needs a momentum above 0");
 }
 
 Tensor SGD::updated(const Update& update) const {
-  Tensor direction = with_weight_decay(update.gradient, update.value, update.weight_decay);
+  Tensor direction = detail::with_weight_decay(update.gradient, update.value, update.weight_decay);
   if (options_.momentum != 0) {
     const Tensor& velocity = update.moments[0] = update.moments[0] * options_.momentum + direction;
     direction = options_.nesterov ? direction + velocity * options_.momentum : velocity;
@@ -194,9 +197,9 @@ Adam::Adam(Decay decay, const Tensors& parameters, float learning_rate, const Ad
                 options.weight_decay.value_or(decay == Decay::decoupled ? 0.01F : 0), {"gradient_sum", "square_sum"}),
       options_(options),
       decay_(decay) {
-  require_decay_factor("Adam", "beta1", options.beta1);
-  require_decay_factor("Adam", "beta2", options.beta2);
-  require_not_negative("Adam", "eps", options.eps);
+  detail::require_decay_factor("Adam", "beta1", options.beta1);
+  detail::require_decay_factor("Adam", "beta2", options.beta2);
+  detail::require_not_negative("Adam", "eps", options.eps);
 }
 
 Adam::Adam(const Tensors& parameters, float learning_rate, const AdamOptions& options)
@@ -212,7 +215,7 @@ Tensor Adam::updated(const Update& update) const {
     return (1 - std::pow(beta, static_cast<double>(update.step))) / (1 - beta);
   };
   const double root = std::sqrt(total_weight(options_.beta2));
-  AdamUpdateOp op;
+  detail::AdamUpdateOp op;
   op.beta1 = options_.beta1;
   op.beta2 = options_.beta2;
   op.eps = options_.eps * root;
@@ -227,17 +230,17 @@ Tensor Adam::updated(const Update& update) const {
   return std::move(results[0]);
 }
 
-RMSprop::RMSprop(const Tensors& parameters, float learning_rate, const RmsPropOptions& options)
-    : Optimizer("RMSprop", parameters, learning_rate, options.weight_decay, rmsprop_moment_names(options)),
+RMSprop::RMSprop(const Tensors& parameters, float learning_rate, const RMSpropOptions& options)
+    : Optimizer("RMSprop", parameters, learning_rate, options.weight_decay, detail::rmsprop_moment_names(options)),
       options_(options) {
-  require_decay_factor("RMSprop", "alpha", options.alpha);
-  require_not_negative("RMSprop", "eps", options.eps);
-  require_not_negative("RMSprop", "the momentum", options.momentum);
+  detail::require_decay_factor("RMSprop", "alpha", options.alpha);
+  detail::require_not_negative("RMSprop", "eps", options.eps);
+  detail::require_not_negative("RMSprop", "the momentum", options.momentum);
 }
 
 // Decayed sums, as in Adam.
 Tensor RMSprop::updated(const Update& update) const {
-  const Tensor gradient = with_weight_decay(update.gradient, update.value, update.weight_decay);
+  const Tensor gradient = detail::with_weight_decay(update.gradient, update.value, update.weight_decay);
   Tensor spread = update.moments[0] = update.moments[0] * options_.alpha + gradient * gradient;
   if (options_.centered) {
     const Tensor& gradient_sum = update.moments[1] = update.moments[1] * options_.alpha + gradient;
@@ -253,16 +256,16 @@ Tensor clip_grad_norm(const Tensors& parameters, float max_norm) {
   if (!(max_norm > 0)) detail::fail("clip_grad_norm: the limit must be above 0, not ", max_norm);
   const NoGradScope unrecorded;
   const PoolScope outside_pools(nullptr);
-  const std::vector<Tensor*> gradients = present_gradients(parameters);
+  const std::vector<Tensor*> gradients = detail::present_gradients(parameters);
   if (gradients.empty()) return zeros({}, parameters.empty() ? Device::cpu() : parameters[0].device());
   Tensor squares;
   for (const Tensor* gradient : gradients) {
-    const Tensor part = sum(square(in_dtype(*gradient, DType::f32)));
+    const Tensor part = sum(square(detail::in_dtype(*gradient, DType::f32)));
     squares = squares.defined() ? squares + part : part;
   }
   Tensor total = sqrt(squares);
   const Tensor factor = clamp_max(max_norm / (total + 1e-6), 1);
-  for (Tensor* gradient : gradients) *gradient = in_dtype(*gradient * factor, gradient->dtype());
+  for (Tensor* gradient : gradients) *gradient = detail::in_dtype(*gradient * factor, gradient->dtype());
   return total;
 }
 
@@ -270,7 +273,7 @@ void clip_grad_value(const Tensors& parameters, float max_value) {
   if (!(max_value > 0)) detail::fail("clip_grad_value: the limit must be above 0, not ", max_value);
   const NoGradScope unrecorded;
   const PoolScope outside_pools(nullptr);
-  for (Tensor* gradient : present_gradients(parameters)) *gradient = clamp(*gradient, -max_value, max_value);
+  for (Tensor* gradient : detail::present_gradients(parameters)) *gradient = clamp(*gradient, -max_value, max_value);
 }
 
 }  // namespace torshq

@@ -69,18 +69,18 @@ class Optimizer : detail::Pinned {
   std::vector<Slot> slots_;
 };
 
-struct SgdOptions {
+struct SGDOptions {
   float momentum = 0;
   float weight_decay = 0;
   bool nesterov = false;
 };
 class SGD : public Optimizer {
  public:
-  SGD(const Tensors& parameters, float learning_rate, const SgdOptions& options = {});
+  SGD(const Tensors& parameters, float learning_rate, const SGDOptions& options = {});
 
  private:
   Tensor updated(const Update& update) const override;
-  SgdOptions options_;
+  SGDOptions options_;
 };
 
 struct AdamOptions {
@@ -106,7 +106,7 @@ class AdamW : public Adam {
   explicit AdamW(const Tensors& parameters, float learning_rate = 1e-3F, const AdamOptions& options = {});
 };
 
-struct RmsPropOptions {
+struct RMSpropOptions {
   double alpha = 0.99;
   double eps = 1e-8;
   float momentum = 0;
@@ -115,11 +115,11 @@ struct RmsPropOptions {
 };
 class RMSprop : public Optimizer {
  public:
-  explicit RMSprop(const Tensors& parameters, float learning_rate = 1e-2F, const RmsPropOptions& options = {});
+  explicit RMSprop(const Tensors& parameters, float learning_rate = 1e-2F, const RMSpropOptions& options = {});
 
  private:
   Tensor updated(const Update& update) const override;
-  RmsPropOptions options_;
+  RMSpropOptions options_;
 };
 
 // Scales the gradients so that their joint Euclidean norm is at most `max_norm`, and returns the norm that they had.

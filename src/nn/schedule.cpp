@@ -7,6 +7,7 @@
 #include "base/error.hpp"
 
 namespace torshq {
+namespace detail {
 namespace {
 
 // From `from` to `to` along half a cosine, as `done` goes from 0 to `length`.
@@ -16,6 +17,7 @@ double along_half_cosine(double from, double to, double done, double length) {
 }
 
 }  // namespace
+}  // namespace detail
 
 Schedule::Schedule(Function factor) : factor_(std::move(factor)) {}
 
@@ -31,7 +33,7 @@ Schedule Schedule::step(std::int64_t period, double gamma) {
 Schedule Schedule::cosine(double final_factor) {
   if (!(final_factor >= 0)) detail::fail("Schedule::cosine: the final factor must be at least 0, not ", final_factor);
   return Schedule([=](std::int64_t done, std::int64_t total) {
-    return along_half_cosine(1, final_factor, static_cast<double>(done), static_cast<double>(total));
+    return detail::along_half_cosine(1, final_factor, static_cast<double>(done), static_cast<double>(total));
   });
 }
 
@@ -53,8 +55,9 @@ Schedule Schedule::one_cycle(double rising_fraction, double divisor, double fina
   return Schedule([=](std::int64_t done, std::int64_t total) {
     const auto position = static_cast<double>(done);
     const double peak = std::max(0.0, rising_fraction * static_cast<double>(total) - 1);
-    if (position <= peak) return along_half_cosine(1 / divisor, 1, position, peak);
-    return along_half_cosine(1, 1 / (divisor * final_divisor), position - peak, static_cast<double>(total) - 1 - peak);
+    if (position <= peak) return detail::along_half_cosine(1 / divisor, 1, position, peak);
+    return detail::along_half_cosine(1, 1 / (divisor * final_divisor), position - peak,
+                                     static_cast<double>(total) - 1 - peak);
   });
 }
 

@@ -8,18 +8,18 @@
 #include "ops/pointwise.hpp"
 
 namespace torshq {
+namespace detail {
 namespace {
 
 Tensor teacher_output(Module& teacher, const Batch& batch, Device device) {
   const NoGradScope unrecorded;
-  const detail::TrainingOverride in_eval(false);
+  const TrainingOverride in_eval(false);
   return teacher(Batch{batch.inputs, {}}.to(teacher.device()).inputs).to(device);
 }
 
 Tensor teacher_mismatch(const Tensor& output, const Tensor& taught, const DistillationOptions& options) {
   if (output.shape() != taught.shape()) {
-    detail::fail("distillation_loss: the output has shape ", output.shape(), ", but the teacher's has ",
-                 taught.shape());
+    fail("distillation_loss: the output has shape ", output.shape(), ", but the teacher's has ", taught.shape());
   }
   if (options.match == DistillationOptions::Match::values) return mse_loss(output, taught);
   const float heat = options.temperature;
@@ -28,6 +28,7 @@ Tensor teacher_mismatch(const Tensor& output, const Tensor& taught, const Distil
 }
 
 }  // namespace
+}  // namespace detail
 
 Loss distillation_loss(std::shared_ptr<Module> teacher, const DistillationOptions& options) {
   if (teacher == nullptr) detail::fail("distillation_loss: the teacher is null");
@@ -38,7 +39,8 @@ Loss distillation_loss(std::shared_ptr<Module> teacher, const DistillationOption
     detail::fail("distillation_loss: the weight must be from 0 to 1, not ", options.weight);
   }
   return [teacher = std::move(teacher), options](const Tensor& output, const Batch& batch) {
-    const Tensor mismatch = teacher_mismatch(output, teacher_output(*teacher, batch, output.device()), options);
+    const Tensor mismatch =
+        detail::teacher_mismatch(output, detail::teacher_output(*teacher, batch, output.device()), options);
     return options.task ? (*options.task)(output, batch) * (1 - options.weight) + mismatch * options.weight : mismatch;
   };
 }

@@ -8,31 +8,33 @@
 #include "quant/range_statistics.hpp"
 
 namespace torshq {
+namespace detail {
 namespace {
 
 int observer_bins(const Scheme& scheme) {
-  if (scheme.granularity() == Scheme::Granularity::tensor) return detail::Distribution::kFineBins;
-  return scheme.granularity() == Scheme::Granularity::channel ? detail::RangeStatistics::kChannelBins
-                                                              : detail::RangeStatistics::kGroupBins;
+  if (scheme.granularity() == Scheme::Granularity::tensor) return Distribution::kFineBins;
+  return scheme.granularity() == Scheme::Granularity::channel ? RangeStatistics::kChannelBins
+                                                              : RangeStatistics::kGroupBins;
 }
 
-detail::RangeStatistics::Options checked_observer_options(const ObserverConfig& config) {
-  if (config.scheme.is_float()) detail::fail("Observer: float32 has no range to observe");
+RangeStatistics::Options checked_observer_options(const ObserverConfig& config) {
+  if (config.scheme.is_float()) fail("Observer: float32 has no range to observe");
   if (config.calibration_batches < 1) {
-    detail::fail("Observer: calibration_batches must be at least 1, not ", config.calibration_batches);
+    fail("Observer: calibration_batches must be at least 1, not ", config.calibration_batches);
   }
   if (!(config.momentum > 0 && config.momentum <= 1)) {
-    detail::fail("Observer: the momentum must be above 0 and at most 1, not ", config.momentum);
+    fail("Observer: the momentum must be above 0 and at most 1, not ", config.momentum);
   }
-  detail::require_percentile("Observer", config.percentile);
-  const bool histogram = detail::RangeMethod{config.range}.needs_histogram() && !detail::has_sign_codes(config.scheme);
+  require_percentile("Observer", config.percentile);
+  const bool histogram = RangeMethod{config.range}.needs_histogram() && !has_sign_codes(config.scheme);
   return {histogram ? observer_bins(config.scheme) : 0, false, config.momentum};
 }
 
 }  // namespace
+}  // namespace detail
 
 struct Observer::State {
-  explicit State(const ObserverConfig& given) : config(given), statistics(checked_observer_options(given)) {}
+  explicit State(const ObserverConfig& given) : config(given), statistics(detail::checked_observer_options(given)) {}
 
   void require_same_blocks(const char* op, const Shape& other_block, const Shape& other_grid) const {
     if (statistics.batches() == 0 || block.empty() || (block == other_block && grid == other_grid)) return;

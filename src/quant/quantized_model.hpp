@@ -84,6 +84,7 @@ class QuantizedModel : public Module {
  private:
   friend struct detail::QuantizedAccess;
   const void* class_tag() const final { return &detail::module_class_tag<QuantizedModel>; }
+  bool one_input_enters_forward() const final { return true; }
   void register_tensors();
   void plan_load(const std::string& manifest, const std::string& prefix, detail::StateLoader& loader,
                  detail::FunctionRef<void()> consumed);

@@ -6,6 +6,7 @@
 #include "io/bytes.hpp"
 
 namespace torshq {
+namespace detail {
 namespace {
 
 constexpr const char* kRangeNames[] = {"min_max", "moving_average", "percentile", "mse", "entropy"};
@@ -22,6 +23,7 @@ int read_scheme_argument(const std::string& name, std::size_t& position) {
 }
 
 }  // namespace
+}  // namespace detail
 
 Scheme::Scheme(Codes codes, Granularity granularity, int bits, int group_size)
     : codes_(codes == Codes::symmetric && bits == 1 ? Codes::binary : codes),
@@ -59,9 +61,9 @@ Scheme Scheme::parse(const std::string& name) {
   const std::string kind = name.substr(0, name.find('('));
   std::size_t position = kind.size() + 1;
   const bool bare = kind.size() == name.size();
-  const int bits = bare ? 8 : read_scheme_argument(name, position);
+  const int bits = bare ? 8 : detail::read_scheme_argument(name, position);
   const bool has_size = !bare && bits > 0 && name[position - 1] == ',';
-  const int size = has_size ? read_scheme_argument(name, position) : 0;
+  const int size = has_size ? detail::read_scheme_argument(name, position) : 0;
   if (bare || (position == name.size() && name.back() == ')')) {
     if (has_size && kind == "per_group") return per_group(bits, size);
     if (!has_size && kind == "per_tensor_affine") return per_tensor_affine(bits);
@@ -86,11 +88,11 @@ std::int32_t Scheme::qmax() const {
   return codes_ == Codes::symmetric ? (1 << (bits_ - 1)) - 1 : 1;
 }
 
-const char* range_name(Range range) { return kRangeNames[static_cast<std::size_t>(range)]; }
+const char* range_name(Range range) { return detail::kRangeNames[static_cast<std::size_t>(range)]; }
 
 Range parse_range(const std::string& name) {
-  for (std::size_t index = 0; index < std::size(kRangeNames); ++index) {
-    if (name == kRangeNames[index]) return static_cast<Range>(index);
+  for (std::size_t index = 0; index < std::size(detail::kRangeNames); ++index) {
+    if (name == detail::kRangeNames[index]) return static_cast<Range>(index);
   }
   detail::fail_on_input(detail::excerpt(name),
                         " is not a range method; those are min_max, moving_average, percentile, mse and entropy");

@@ -121,6 +121,13 @@ class AmalgamateTest(unittest.TestCase):
         self.header()
         self.assert_refused({"base/b.cpp": "#define SQUARE(x) x * x\n"}, "SQUARE would leak")
 
+    def test_helper_in_the_public_namespace_is_refused(self):
+        helper = "namespace {\nstruct Step {};\n}  // namespace\n"
+        self.write({"base/b.cpp": f"namespace torshq::detail {{\n{helper}}}  // namespace torshq::detail\n"})
+        self.header()
+        exposed = f"namespace torshq {{\n{helper}}}  // namespace torshq\n"
+        self.assert_refused({"base/b.cpp": exposed}, "src/base/b.cpp:2: users would see these names")
+
     def test_heavy_public_include_is_refused(self):
         self.assert_refused({"onnx/load.hpp": "#include <regex>\n"}, "src/onnx/load.hpp:1: <regex> is too heavy")
 

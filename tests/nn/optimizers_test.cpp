@@ -51,7 +51,7 @@ MakeOptimizer maker(const Options& options) {
 }
 
 TEST_CASE("SGD follows its rule, with the same bits in every mode") {
-  for (const SgdOptions options : {SgdOptions{}, SgdOptions{0.9F, 0.1F}, SgdOptions{0.5F, 0, true}}) {
+  for (const SGDOptions options : {SGDOptions{}, SGDOptions{0.9F, 0.1F}, SGDOptions{0.5F, 0, true}}) {
     check_rule(maker<SGD>(options), [&](Element& x, double gradient, double rate, int) {
       gradient += options.weight_decay * x.value;
       x.velocity = options.momentum * x.velocity + gradient;
@@ -80,7 +80,7 @@ TEST_CASE("Adam and AdamW follow their rules, with the same bits in every mode")
 }
 
 TEST_CASE("RMSprop follows its rule, with the same bits in every mode") {
-  for (const RmsPropOptions options : {RmsPropOptions{}, RmsPropOptions{0.9, 0.01, 0.5F, 0.1F, true}}) {
+  for (const RMSpropOptions options : {RMSpropOptions{}, RMSpropOptions{0.9, 0.01, 0.5F, 0.1F, true}}) {
     check_rule(maker<RMSprop>(options), [&](Element& x, double gradient, double rate, int) {
       gradient += options.weight_decay * x.value;
       x.second = options.alpha * x.second + (1 - options.alpha) * gradient * gradient;

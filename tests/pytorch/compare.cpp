@@ -267,13 +267,13 @@ void check_optimizer(Group& group, const std::string& name, Clip clip, const Set
 TEST_CASE("optimizers and clipping take PyTorch's steps") {
   Group group("optimizer");
   check_optimizer<SGD>(group, "SGD", nullptr, 0.1F);
-  check_optimizer<SGD>(group, "SGD with momentum", nullptr, 0.1F, SgdOptions{0.9F, 0.05F});
-  check_optimizer<SGD>(group, "SGD by Nesterov", nullptr, 0.1F, SgdOptions{0.8F, 0, true});
+  check_optimizer<SGD>(group, "SGD with momentum", nullptr, 0.1F, SGDOptions{0.9F, 0.05F});
+  check_optimizer<SGD>(group, "SGD by Nesterov", nullptr, 0.1F, SGDOptions{0.8F, 0, true});
   check_optimizer<Adam>(group, "Adam", nullptr);
   check_optimizer<Adam>(group, "Adam with decay", nullptr, 0.02F, AdamOptions{0.8, 0.9, 1e-3, 0.1F});
   check_optimizer<AdamW>(group, "AdamW", nullptr, 0.05F);
   check_optimizer<RMSprop>(group, "RMSprop", nullptr);
-  check_optimizer<RMSprop>(group, "RMSprop centered", nullptr, 0.01F, RmsPropOptions{0.9, 1e-3, 0.5F, 0.05F, true});
+  check_optimizer<RMSprop>(group, "RMSprop centered", nullptr, 0.01F, RMSpropOptions{0.9, 1e-3, 0.5F, 0.05F, true});
   check_optimizer<SGD>(
       group, "clip_grad_norm", [](const Tensors& all, float limit) { clip_grad_norm(all, limit); }, 0.5F);
   check_optimizer<SGD>(group, "clip_grad_value", clip_grad_value, 0.5F);
