@@ -6,6 +6,7 @@
 //
 // Built with CUDA (docs/cuda.md), it also takes `--device cuda`.
 #define TORSHQ_IMPLEMENTATION
+#define TORSHQ_NO_ONNX  // not needed here, so it need not be compiled
 #include "../torshq.hpp"
 
 #include <cstdio>
