@@ -71,6 +71,7 @@ ROWS = [
     Row("quantization-aware step, CNN", "train cnn quantized", partial(CNN, True), 2.7),
     Row("quantization-aware step, MLP", "train mlp quantized", partial(MLP, True), 4.5),
     Row("int8 CNN, batch 1", "infer cnn", partial(peers.inference, "cnn", 1), 1.7),
+    Row("int8 CNN, batch 1, Runner", "infer cnn runner", partial(peers.inference, "cnn", 1), 1.7),
     Row("int8 CNN, batch 128", "infer cnn", partial(peers.inference, "cnn", 128), 1.5),
     Row("int8 ResNet-18, batch 1", "infer resnet18", partial(peers.inference, "resnet18", 1), 1.3),
     Row(

@@ -114,6 +114,17 @@ Work inference(const Request& request) {
     quantized->convert();
     model = quantized;
   }
+  if (request.says("runner")) {
+    const auto runner = std::make_shared<Runner>(*model, Tensors{x});
+    const auto output = std::make_shared<std::vector<float>>(runner->outputs()[0].bytes / sizeof(float));
+    return [runner, output, input = x.to_vector(),
+            y = wrap_memory(output->data(), runner->outputs()[0].shape, DType::f32)] {
+      const void* from = input.data();
+      void* to = output->data();
+      if (!runner->run(&from, &to)) throw Error("the runner refused its buffers");
+      return y;
+    };
+  }
   return [=] {
     const ModeScope deferred(Mode::deferred);
     Tensor y = (*model)(x);
