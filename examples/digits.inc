@@ -1,6 +1,7 @@
 // "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak (1998), UCI Machine Learning Repository,
 // licensed under CC BY 4.0: the 1,797 images that scikit-learn ships as load_digits(), written here as text.
 // Each line has a label, a space, and 8x8 pixels from 'a' (blank) to 'q' (full ink).
+// clang-format off
 "0 aafnjbaaaanpkpfaadpcaliaaemaaiiaafiaajiaaelabmhaacofkmaaaagnkaaa",
 "1 aaamnfaaaaalqjaaaadpqgaaahpqqcaaaabqqdaaaabqqgaaaabqqgaaaaalqkaa",
 "2 aaaepmaaaadqpoaaaainiqaaaabgplaaabinpbaaajqqfaaaadnqqlfaaaadlqja",
