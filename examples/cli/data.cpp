@@ -20,7 +20,7 @@ Device device_from(const Arguments& arguments) {
 
 std::string quoted(const std::string& name) { return '"' + name + '"'; }
 
-std::string type_of(const Tensor& tensor) { return dtype_name(tensor.dtype()) + (' ' + tensor.shape().str()); }
+std::string dtype_and_shape(const Tensor& tensor) { return dtype_name(tensor.dtype()) + (' ' + tensor.shape().str()); }
 
 std::string keys_of(const TensorMap& tensors) {
   constexpr std::size_t kShown = 8;
@@ -33,8 +33,7 @@ std::string keys_of(const TensorMap& tensors) {
 
 [[noreturn]] void refuse_keys(const std::string& path, const TensorMap& tensors, const OnnxModel& model) {
   std::vector<std::string> wanted;
-  for (const OnnxValueInfo& input : model.inputs())
-    wanted.push_back(quoted(input.name) + " (" + cli::type_of(input) + ")");
+  for (const OnnxValueInfo& input : model.inputs()) wanted.push_back(quoted(input.name) + " (" + type_of(input) + ")");
   throw Error(path + " holds " + (tensors.count("") != 0 ? "one array with no name" : keys_of(tensors)) +
               ", but the model takes " + joined(wanted) +
               "; save the tensors under those names, in .npz or safetensors");
@@ -53,8 +52,8 @@ bool has_declared_shape(const Tensor& tensor, const OnnxValueInfo& input) {
 
 Tensor as_declared(const std::string& path, const Tensor& tensor, const OnnxValueInfo& input) {
   const auto refuse = [&](const std::string& advice) {
-    throw Error(path + ": " + quoted(input.name) + " is " + type_of(tensor) + ", but the model takes " +
-                cli::type_of(input) + advice);
+    throw Error(path + ": " + quoted(input.name) + " is " + dtype_and_shape(tensor) + ", but the model takes " +
+                type_of(input) + advice);
   };
   if (!has_declared_shape(tensor, input)) {
     refuse(tensor.shape().size() + 1 == input.shape.size() ? "; samples go along a first axis" : "");

@@ -197,6 +197,17 @@ QuantizeResult apply_recipe(const Job& job, const std::optional<FineTuning>& tun
   return result;
 }
 
+// With what a search would have found out on its way.
+void complete_report(const Job& job, QuantizeResult& result, ProgressLog& progress) {
+  SearchReport& report = result.report;
+  report.sensitivity =
+      SensitivityAnalyzer(job.data, job.metric, sensitivity_options(job, progress)).analyze(*job.model);
+  const Batch first = job.data[0];
+  report.latency_batch = first.samples();
+  report.original.milliseconds = measure_latency(*job.model, first.inputs);
+  report.chosen.milliseconds = measure_latency(*result.model, first.inputs);
+}
+
 // The size of the file that the model gives, from a copy beside `path`.
 std::size_t size_on_disk(Module& model, const std::string& path) {
   struct Trial {
@@ -238,10 +249,13 @@ QuantizeResult search(const Job& job, const Budget& budget, const std::optional<
   progress.report("sizing the graph");
   std::size_t rest = bytes_beside_weights(job, options.candidates, path);
   for (;;) {
+    if (rest >= limit) {
+      throw Error("no recipe meets the budget: --max-bytes allows " + byte_size(limit) + ", and the file takes " +
+                  byte_size(rest) + " without its weights");
+    }
     QuantizeResult result;
     try {
-      result = quantize_model(job.model, job.data, job.metric, Budget(budget).max_bytes(limit - std::min(limit, rest)),
-                              options);
+      result = quantize_model(job.model, job.data, job.metric, Budget(budget).max_bytes(limit - rest), options);
     } catch (const Error& error) {
       throw Error(error.what() + (" (those bytes are the weights'; the rest of the file takes " + std::to_string(rest) +
                                   " of --max-bytes)"));
@@ -311,10 +325,7 @@ void quantize(const Arguments& arguments) {
                   " points of accuracy; half a point is 0.005, or 0.5%");
   }
   QuantizeResult result = budget ? search(job, *budget, tuning, path, progress) : apply_recipe(job, tuning, progress);
-  if (!budget && arguments.has("--report")) {
-    result.report.sensitivity =
-        SensitivityAnalyzer(job.data, job.metric, sensitivity_options(job, progress)).analyze(*job.model);
-  }
+  if (!budget && arguments.has("--report")) complete_report(job, result, progress);
   progress.report("writing " + path);
   save_onnx(path, *result.model, {});
   if (arguments.has("--save-recipe")) result.report.recipe.save(*arguments.text("--save-recipe"));
