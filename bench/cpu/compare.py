@@ -27,7 +27,7 @@ from safetensors.torch import load_file, save_file
 from threadpoolctl import threadpool_limits
 
 ROUND_MILLISECONDS = 40
-SETTLE_SECONDS = 0.05  # between turns, for the other side's workers to stop spinning
+SETTLE_SECONDS = 0.2  # between turns, for the other side's workers to stop spinning
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ def take_turns(timers: dict[str, Callable[[int], float]], rounds: int) -> dict[s
         for name, timer in timers.items():
             time.sleep(SETTLE_SECONDS if torch.get_num_threads() > 1 else 0)
             if calls[name] > 1:
-                timer(1)  # wakes its workers, and brings its weights back into the cache
+                timer(calls[name])  # its workers wake and spread over the cores, and its weights return to the cache
             times[name].append(timer(calls[name]))
     return times
 
