@@ -43,7 +43,10 @@ inline torshq::Dataset fashion_mnist_part(const std::string& folder, const std::
   if (labels.shape() != torshq::Shape{images.size(0)} || amax(labels).item() > 9) {
     throw torshq::Error(label_file + ": expected a label from 0 to 9 for each image of " + image_file);
   }
-  return {unsqueeze(images, 1) / 255, labels.to(torshq::DType::i64), 128};
+  // The images stay bytes until their batch is wanted, which takes a quarter of the memory.
+  return torshq::Dataset(unsqueeze(images, 1), labels.to(torshq::DType::i64), 128).map([](const torshq::Batch& batch) {
+    return torshq::Batch{{batch.inputs[0] / 255}, batch.target};
+  });
 }
 
 inline Task fashion_mnist(const std::string& folder) {

@@ -9,6 +9,26 @@ namespace {
 
 constexpr std::int64_t kLinesPerPrefetch = 8;
 
+// The commonest eager op, one f32 instruction on dense inputs, takes less time to run than to plan.
+bool run_lone_instruction(const Program& program, const Call& call, int count) {
+  const Instruction& last = program.code.back();
+  const auto operands = static_cast<std::size_t>(operand_count(last.opcode));
+  if (last.opcode <= Opcode::cast || program.code.size() != operands + 1 || last.type != DType::f32 ||
+      program.stores.size() != 1 || program.stores[0].source != operands || program.stores[0].fold != Fold::none ||
+      !call.outputs[0].present()) {
+    return false;
+  }
+  const void* in[3] = {};
+  for (std::size_t place = 0; place < operands; ++place) {
+    const Instruction& load = program.code[last.operands[place]];
+    if (load.opcode != Opcode::load || load.type != DType::f32 || !call.inputs[load.slot].layout->is_dense())
+      return false;
+    in[place] = call.inputs[load.slot].data;
+  }
+  instruction_loop(last, DType::f32)(call.outputs[0].data, in[0], in[1], in[2], count, {{1, 1, 1}, last.lo, last.hi});
+  return true;
+}
+
 }  // namespace
 
 MapMachine::MapMachine(const MapPlan& plan, Scratch& scratch, std::int64_t pace)
@@ -98,6 +118,7 @@ void run_map(const Map& map, const Call& call) {
       program.stores[0].fold == Fold::none && count > kMapBlock) {
     return read_all(call.team, Walk(call.inputs[program.code[0].slot]), count, call.outputs[0].data);
   }
+  if (count <= kMapBlock && run_lone_instruction(program, call, static_cast<int>(count))) return;
   MapPlan plan;
   if (!plan_map(map, call, plan)) return;
   if (plan.folds.size() > 0) return run_folding_map(map, plan, call.team);
