@@ -27,7 +27,7 @@ def pytorch_job(folder: Path) -> None:
             )
             for name in ("images-idx3", "labels-idx1")
         )
-        return list(zip(images[16:].view(-1, 1, 28, 28).split(128), labels[8:].long().split(128)))
+        return list(zip(torch.split(images[16:].view(-1, 1, 28, 28), 128), torch.split(labels[8:].long(), 128)))
 
     def run_epoch(network: Any, optimizer: torch.optim.Optimizer) -> None:
         for images, labels in train:

@@ -92,7 +92,7 @@ def integer_matmul(m: int, k: int, n: int, tolerance: float = 0.03) -> Case:
     quantized = torch.quantize_per_channel(weight, scales, torch.zeros(n, dtype=torch.long), 0, torch.qint8)
     packed = torch.ops.quantized.linear_prepack(quantized, None)
     fbgemm = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32
-    ways = {
+    ways: dict[str, Work] = {
         "ORT u8s8": session_of_nodes(nodes, common | signed, x),
         "ORT u8u8": session_of_nodes(nodes, common | unsigned, x),
         "PyTorch fbgemm": partial(fbgemm, x, x_scale, x_zero, packed),
@@ -206,9 +206,9 @@ def inference(network: str, batch_size: int, dynamic: bool = False) -> Case:
 def rounded(weight: Tensor, bits: int, per_channel: bool) -> Tensor:
     rows = weight.reshape(len(weight) if per_channel else 1, -1)
     if bits == 1:
-        return (torch.where(rows >= 0, 1, -1) * rows.abs().mean(1, keepdim=True)).view(weight.shape)
+        return torch.mul(torch.where(rows >= 0, 1, -1), rows.abs().mean(1, keepdim=True)).view(weight.shape)
     scales = rows.abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)
-    return ((rows / scales).round() * scales).view(weight.shape)
+    return torch.mul((rows / scales).round(), scales).view(weight.shape)
 
 
 def sweep() -> Case:
@@ -227,7 +227,7 @@ def sweep() -> Case:
             original = layer.weight.clone()
             for bits, per_channel in ((8, False), (8, True), (4, False), (4, True), (1, True)):
                 layer.weight.copy_(rounded(original, bits, per_channel))
-                predicted = torch.cat([model(images).argmax(1) for images in x.split(125)])
+                predicted = torch.cat([model(images).argmax(1) for images in torch.split(x, 125)])
                 scores.append((predicted == labels).float().mean())
             layer.weight.copy_(original)
         return torch.stack(scores)

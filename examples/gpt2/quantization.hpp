@@ -30,7 +30,7 @@ inline double bits_per_block_weight(const torshq::QuantizedModel& model) {
 
 // The float weights never exist.
 inline std::shared_ptr<torshq::QuantizedModel> load_quantized(const Config& config, const std::string& path) {
-  const auto model = std::make_shared<torshq::QuantizedModel>(empty_model(config));
+  auto model = std::make_shared<torshq::QuantizedModel>(empty_model(config));
   model->load(path);
   return model;
 }

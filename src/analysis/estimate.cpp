@@ -115,7 +115,7 @@ struct GradientTrace {
     Tensors results;
     const auto trace = [&](const LayerCall& call) {
       LayerSample sample(index, call.layer, call.op.clone(), Tensors(call.inputs.begin(), call.inputs.end()));
-      const Tensor result = sample.run(nullptr);
+      Tensor result = sample.run(nullptr);
       if (result.numel() == 0) return result;
       tape.watch(result);
       samples.push_back(std::move(sample));

@@ -173,7 +173,7 @@ void run_spelled_attention(Call& call) {
 
 // As [batch, heads, time, width].
 Tensor split_into_heads(const Call& call, std::size_t position, const char* attribute) {
-  const Tensor x = call.input(position);
+  Tensor x = call.input(position);
   if (x.rank() == 4) return x;
   if (x.rank() != 3 || call.integer(attribute) < 1) fail("an input of shape ", x.shape(), " needs ", attribute);
   return transpose(unflatten(x, 2, {call.integer(attribute), -1}), 1, 2);
@@ -189,7 +189,7 @@ Tensor attention_mask_of(const Call& call, std::int64_t queries, std::int64_t ke
   if (mask.defined() && mask.size(-1) < keys) mask = pad(mask, {0, keys - mask.size(-1)}, PadMode::constant, hidden());
   if (call.integer("is_causal") == 0) return mask;
   const std::int64_t past = call.has(4) ? call.shape(4)[2] : 0;
-  const Tensor seen = tril(full({queries, keys}, 1, DType::boolean, call.device), past);
+  Tensor seen = tril(full({queries, keys}, 1, DType::boolean, call.device), past);
   if (!mask.defined()) return seen;
   return is_floating(mask.dtype()) ? where(seen, mask, hidden()) : logical_and(seen, mask);
 }

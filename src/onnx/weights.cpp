@@ -234,7 +234,7 @@ class WeightRegistry {
 
   // Gives the path of the module that has taken it. A second layer of one module gets a numbered name.
   std::string register_state(Slot slot, const std::string& wanted, bool is_buffer, const Step* user) {
-    const std::string path = unused_name(path_part(wanted), true);
+    std::string path = unused_name(path_part(wanted), true);
     const std::string name = own_part(unused_name(dotted(path, own_part(wanted)), false));
     Operand& constant = graph_.program.constants[slot];
     const bool is_new = owners_.count(slot) == 0;

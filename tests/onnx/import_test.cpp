@@ -107,7 +107,7 @@ TEST_CASE("a loaded model trains, and batch norm follows its mode") {
     losses.push_back(loss.item());
   }
   CHECK(losses.back() < losses.front() / 5);
-  for (const auto& [name, now] : model->state()) CHECK_MESSAGE(!equal(now, before.at(name)), name);
+  for (const auto& now : model->state()) CHECK_MESSAGE(!equal(now.second, before.at(now.first)), now.first);
 }
 
 TEST_CASE("a loaded model can be quantized, frozen by a Runner, halved and moved") {

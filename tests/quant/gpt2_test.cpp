@@ -53,7 +53,7 @@ class TinyVocabulary : public TemporaryFolder {
 // With weights large enough for every part to matter.
 std::shared_ptr<gpt2::Model> tiny_gpt2(const gpt2::Config& config, Device device = test_device()) {
   manual_seed(5);
-  const auto model = std::make_shared<gpt2::Model>(config);
+  auto model = std::make_shared<gpt2::Model>(config);
   for (Tensor parameter : model->parameters()) {
     parameter.assign(randn(parameter.shape()) * 0.25 + (parameter.rank() == 1 ? parameter : zeros({1})));
   }

@@ -55,7 +55,7 @@ std::shared_ptr<Module> model_of(const LayerCase& layer) {
 // The integer kernels agree with training's simulation, and converting changes no bit.
 Tensor checked_output(const std::shared_ptr<Module>& model, const Tensor& x, const Recipe& recipe) {
   const auto quantized = calibrated(model, x, recipe);
-  const Tensor integer = (*quantized)(x);
+  Tensor integer = (*quantized)(x);
   quantized->freeze_ranges();
   quantized->freeze_batch_norm();
   quantized->train();
