@@ -18033,6 +18033,26 @@ namespace {
 
 constexpr std::int64_t kLinesPerPrefetch = 8;
 
+// The commonest eager op, one f32 instruction on dense inputs, takes less time to run than to plan.
+bool run_lone_instruction(const Program& program, const Call& call, int count) {
+  const Instruction& last = program.code.back();
+  const auto operands = static_cast<std::size_t>(operand_count(last.opcode));
+  if (last.opcode <= Opcode::cast || program.code.size() != operands + 1 || last.type != DType::f32 ||
+      program.stores.size() != 1 || program.stores[0].source != operands || program.stores[0].fold != Fold::none ||
+      !call.outputs[0].present()) {
+    return false;
+  }
+  const void* in[3] = {};
+  for (std::size_t place = 0; place < operands; ++place) {
+    const Instruction& load = program.code[last.operands[place]];
+    if (load.opcode != Opcode::load || load.type != DType::f32 || !call.inputs[load.slot].layout->is_dense())
+      return false;
+    in[place] = call.inputs[load.slot].data;
+  }
+  instruction_loop(last, DType::f32)(call.outputs[0].data, in[0], in[1], in[2], count, {{1, 1, 1}, last.lo, last.hi});
+  return true;
+}
+
 }  // namespace
 
 MapMachine::MapMachine(const MapPlan& plan, Scratch& scratch, std::int64_t pace)
@@ -18122,6 +18142,7 @@ void run_map(const Map& map, const Call& call) {
       program.stores[0].fold == Fold::none && count > kMapBlock) {
     return read_all(call.team, Walk(call.inputs[program.code[0].slot]), count, call.outputs[0].data);
   }
+  if (count <= kMapBlock && run_lone_instruction(program, call, static_cast<int>(count))) return;
   MapPlan plan;
   if (!plan_map(map, call, plan)) return;
   if (plan.folds.size() > 0) return run_folding_map(map, plan, call.team);
@@ -40674,7 +40695,7 @@ struct GradientTrace {
     Tensors results;
     const auto trace = [&](const LayerCall& call) {
       LayerSample sample(index, call.layer, call.op.clone(), Tensors(call.inputs.begin(), call.inputs.end()));
-      const Tensor result = sample.run(nullptr);
+      Tensor result = sample.run(nullptr);
       if (result.numel() == 0) return result;
       tape.watch(result);
       samples.push_back(std::move(sample));
@@ -48296,7 +48317,7 @@ void run_spelled_attention(Call& call) {
 
 // As [batch, heads, time, width].
 Tensor split_into_heads(const Call& call, std::size_t position, const char* attribute) {
-  const Tensor x = call.input(position);
+  Tensor x = call.input(position);
   if (x.rank() == 4) return x;
   if (x.rank() != 3 || call.integer(attribute) < 1) fail("an input of shape ", x.shape(), " needs ", attribute);
   return transpose(unflatten(x, 2, {call.integer(attribute), -1}), 1, 2);
@@ -48312,7 +48333,7 @@ Tensor attention_mask_of(const Call& call, std::int64_t queries, std::int64_t ke
   if (mask.defined() && mask.size(-1) < keys) mask = pad(mask, {0, keys - mask.size(-1)}, PadMode::constant, hidden());
   if (call.integer("is_causal") == 0) return mask;
   const std::int64_t past = call.has(4) ? call.shape(4)[2] : 0;
-  const Tensor seen = tril(full({queries, keys}, 1, DType::boolean, call.device), past);
+  Tensor seen = tril(full({queries, keys}, 1, DType::boolean, call.device), past);
   if (!mask.defined()) return seen;
   return is_floating(mask.dtype()) ? where(seen, mask, hidden()) : logical_and(seen, mask);
 }
@@ -49363,7 +49384,7 @@ class WeightRegistry {
 
   // Gives the path of the module that has taken it. A second layer of one module gets a numbered name.
   std::string register_state(Slot slot, const std::string& wanted, bool is_buffer, const Step* user) {
-    const std::string path = unused_name(path_part(wanted), true);
+    std::string path = unused_name(path_part(wanted), true);
     const std::string name = own_part(unused_name(dotted(path, own_part(wanted)), false));
     Operand& constant = graph_.program.constants[slot];
     const bool is_new = owners_.count(slot) == 0;

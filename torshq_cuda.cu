@@ -2214,7 +2214,7 @@ int architecture_limit(int card_architecture) {
   if (setting.size() > 3 || setting.find_first_not_of("0123456789") != std::string::npos) {
     fail("TORSHQ_CUDA_ARCH is \"", setting, "\", not a number such as 80");
   }
-  return std::atoi(setting.c_str());
+  return std::stoi(setting);
 }
 
 Backend* open_card(int index, std::string& why_not) {

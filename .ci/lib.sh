@@ -56,7 +56,8 @@ need_python() {
 
 # sources PATTERN...: the files of the checkout that match, less the generated ones, each ending in a NUL.
 sources() {
-  git ls-files -z --cached --others --exclude-standard -- "$@" ':!/torshq.hpp' ':!/torshq_cuda.cu'
+  # Git 2.39 misreads exclusions when all the patterns share a folder, so one more is given that matches nothing.
+  git ls-files -z --cached --others --exclude-standard -- .nothing "$@" ':!/torshq.hpp' ':!/torshq_cuda.cu'
 }
 
 # build_targets [TARGET...]: builds these targets of tests/CMakeLists.txt, or all, in the folder $build. The steps share

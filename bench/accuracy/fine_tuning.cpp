@@ -84,10 +84,10 @@ void measure(Row& row, const std::shared_ptr<Module>& model, const Dataset& trai
 
 std::vector<Row> rows_named(const std::string& only) {
   const Scheme int4 = Scheme::per_channel_symmetric(4);
-  const std::vector<Row> rows = {{"int4", {int4}},
-                                 {"ternary", {Scheme::ternary()}},
-                                 {"binary", {Scheme::binary()}},
-                                 {"w4a4", {int4, Scheme::per_tensor_affine(4)}}};
+  std::vector<Row> rows = {{"int4", {int4}},
+                           {"ternary", {Scheme::ternary()}},
+                           {"binary", {Scheme::binary()}},
+                           {"w4a4", {int4, Scheme::per_tensor_affine(4)}}};
   if (only.empty()) return rows;
   for (const Row& row : rows) {
     if (row.name == only) return {row};

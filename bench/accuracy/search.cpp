@@ -31,7 +31,12 @@ std::vector<float> logits_of(Module& model, const Dataset& data) {
 
 double different_bits(const std::vector<float>& a, const std::vector<float>& b) {
   double count = 0;
-  for (std::size_t place = 0; place < a.size(); ++place) count += std::memcmp(&a[place], &b[place], sizeof(float)) != 0;
+  const auto bits = [](float value) {
+    std::uint32_t word = 0;
+    std::memcpy(&word, &value, sizeof word);
+    return word;
+  };
+  for (std::size_t place = 0; place < a.size(); ++place) count += bits(a[place]) != bits(b[place]);
   return count;
 }
 
