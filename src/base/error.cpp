@@ -4,6 +4,7 @@
 
 #include "base/device.hpp"
 #include "base/dtype.hpp"
+#include "base/host.hpp"
 #include "base/shape.hpp"
 
 namespace torshq::detail {
@@ -23,24 +24,42 @@ std::string with_decimal_point(const char* printed) {
   return result;
 }
 
-}  // namespace
-
-Piece::Piece(double value) {
+std::string shortened(double value) {
   char printed[48];
   std::snprintf(printed, sizeof printed, "%g", value);
-  text = with_decimal_point(printed);
+  return with_decimal_point(printed);
 }
-Piece::Piece(const Shape& value) : text(value.str()) {}
-Piece::Piece(const Device& value) : text(value.str()) {}
-Piece::Piece(DType value) : text(dtype_name(value)) {}
+
+}  // namespace
+
+void Piece::append_to(std::string& message) const {
+  switch (kind_) {
+    case Kind::literal: message += static_cast<const char*>(address_); break;
+    case Kind::string: message += *static_cast<const std::string*>(address_); break;
+    case Kind::shape: message += static_cast<const Shape*>(address_)->str(); break;
+    case Kind::device: message += static_cast<const Device*>(address_)->str(); break;
+    case Kind::real: message += shortened(real_); break;
+    case Kind::character: message += static_cast<char>(whole_); break;
+    case Kind::dtype: message += dtype_name(static_cast<DType>(whole_)); break;
+    case Kind::integer: message += std::to_string(static_cast<std::int64_t>(whole_)); break;
+    case Kind::natural: message += std::to_string(whole_); break;
+  }
+}
 
 std::string join_pieces(std::initializer_list<Piece> pieces) {
   std::string joined;
-  for (const Piece& piece : pieces) joined += piece.text;
+  for (const Piece& piece : pieces) piece.append_to(joined);
   return joined;
 }
 
-void raise(std::initializer_list<Piece> pieces) { throw Error(join_pieces(pieces)); }
+void raise(std::initializer_list<Piece> pieces) {
+  const std::string message = join_pieces(pieces);
+#if defined(__cpp_exceptions) || defined(_CPPUNWIND)
+  throw Error(message);
+#else
+  stop_with_error(message);
+#endif
+}
 
 std::string fixed(double value, int decimals) {
   char printed[400];

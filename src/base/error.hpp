@@ -20,18 +20,31 @@ enum class DType;
 
 namespace detail {
 
-// One part of a message. Numbers are written the same way in every locale.
-struct Piece {
-  Piece(const char* value) : text(value) {}
-  Piece(const std::string& value) : text(value) {}
-  Piece(char value) : text(1, value) {}
-  Piece(double value);
-  Piece(const Shape& value);
-  Piece(const Device& value);
-  Piece(DType value);
+// One part of a message. It only refers to its value, which keeps the code at each of the many calls small. Numbers are
+// written the same way in every locale.
+class Piece {
+ public:
+  Piece(const char* value) : kind_(Kind::literal), address_(value) {}
+  Piece(const std::string& value) : kind_(Kind::string), address_(&value) {}
+  Piece(const Shape& value) : kind_(Kind::shape), address_(&value) {}
+  Piece(const Device& value) : kind_(Kind::device), address_(&value) {}
+  Piece(double value) : kind_(Kind::real), real_(value) {}
+  Piece(char value) : kind_(Kind::character), whole_(static_cast<unsigned char>(value)) {}
+  Piece(DType value) : kind_(Kind::dtype), whole_(static_cast<std::uint64_t>(value)) {}
   template <class Integer, std::enable_if_t<std::is_integral_v<Integer>, int> = 0>
-  Piece(Integer value) : text(std::to_string(value)) {}
-  std::string text;
+  Piece(Integer value)
+      : kind_(std::is_signed_v<Integer> ? Kind::integer : Kind::natural), whole_(static_cast<std::uint64_t>(+value)) {}
+
+  void append_to(std::string& message) const;
+
+ private:
+  enum class Kind { literal, string, shape, device, real, character, dtype, integer, natural };
+  Kind kind_;
+  union {
+    const void* address_;
+    double real_;
+    std::uint64_t whole_;
+  };
 };
 
 std::string join_pieces(std::initializer_list<Piece> pieces);

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <new>
 #include <utility>
@@ -32,7 +33,8 @@ void install_hook(std::atomic<const InstalledHook<Hook>*>& latest, Hook hook) {
 }
 
 std::atomic<const InstalledHook<Allocator>*> latest_allocator{nullptr};
-std::atomic<const InstalledHook<std::function<void(const std::string&)>>*> latest_log_sink{nullptr};
+using MessageHook = InstalledHook<std::function<void(const std::string&)>>;
+std::atomic<const MessageHook*> latest_log_sink{nullptr}, latest_error_handler{nullptr};
 
 // Lies just before the memory that host_allocate returns.
 struct HostBlockHeader {
@@ -82,6 +84,16 @@ void warn(const std::string& message) {
   if (sink != nullptr && sink->hook) sink->hook(message);
 }
 
+void stop_with_error(const std::string& message) {
+  const auto* handler = latest_error_handler.load(std::memory_order_acquire);
+  if (handler != nullptr && handler->hook) {
+    handler->hook(message);
+  } else {
+    std::fprintf(stderr, "torshq: %s\n", message.c_str());
+  }
+  std::abort();
+}
+
 std::string environment_variable(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
@@ -98,6 +110,10 @@ void set_allocator(Allocator allocator) {
 
 void set_log_sink(std::function<void(const std::string& message)> sink) {
   detail::install_hook(detail::latest_log_sink, std::move(sink));
+}
+
+void set_error_handler(std::function<void(const std::string& message)> handler) {
+  detail::install_hook(detail::latest_error_handler, std::move(handler));
 }
 
 }  // namespace torshq

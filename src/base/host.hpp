@@ -1,4 +1,4 @@
-// What the library asks of the program that hosts it: memory, and somewhere to put warnings.
+// What the library asks of the program that hosts it: memory, and somewhere to put warnings and errors.
 #pragma once
 #include <cstddef>
 #include <functional>
@@ -17,6 +17,11 @@ void set_allocator(Allocator allocator);
 // Receives warnings. There is no sink by default: the library prints nothing unasked.
 void set_log_sink(std::function<void(const std::string& message)> sink);
 
+// Where the implementation is compiled without exceptions, this receives the message that an Error would have carried,
+// perhaps on a worker thread. The call that failed cannot go on: the program aborts if the handler returns. Without a
+// handler, the message goes to stderr first. With exceptions it is never called.
+void set_error_handler(std::function<void(const std::string& message)> handler);
+
 namespace detail {
 
 inline constexpr std::size_t kAlignment = 64;
@@ -28,6 +33,7 @@ void* host_allocate(std::size_t bytes);
 void host_release(void* memory) noexcept;
 
 void warn(const std::string& message);
+[[noreturn]] void stop_with_error(const std::string& message);
 
 // Empty when the variable is not set.
 std::string environment_variable(const char* name);
