@@ -129,7 +129,7 @@ void train(Module& model, const Dataset& windows, std::int64_t steps, float rate
   FitOptions options;
   options.epochs = (steps + batches - 1) / batches;
   options.schedule = Schedule([=](std::int64_t step, std::int64_t) { return Schedule::one_cycle(0.15)(step, steps); });
-  options.max_gradient_norm = 1.0F;
+  options.max_grad_norm = 1.0F;
   options.progress = true;
   options.label = label;
   options.should_stop = [left = steps]() mutable { return left-- == 0; };

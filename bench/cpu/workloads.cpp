@@ -179,7 +179,7 @@ int main(int count, char** arguments) try {
     const auto start = std::chrono::steady_clock::now();
     for (int call = 0; call < calls; ++call) work();
     const std::chrono::duration<double, std::milli> time = std::chrono::steady_clock::now() - start;
-    std::cout << time.count() / calls << ' ' << memory_stats().peak_bytes << std::endl;
+    std::cout << time.count() / calls << ' ' << memory_stats().bytes_peak << std::endl;
   }
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

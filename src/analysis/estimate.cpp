@@ -103,7 +103,7 @@ ProjectedErrors projected_errors(const std::vector<TracedCall>& calls, const For
 }
 
 double summed_divergence(const Metric& metric, const Tensor& output, const Tensor& reference, const Batch& batch) {
-  const SampleScores scores = divergence_for(metric).rule().scores(output, reference, batch);
+  const SampleScores scores = rule_of(divergence_for(metric)).scores(output, reference, batch);
   return std::accumulate(scores.sums.begin(), scores.sums.end(), 0.0);
 }
 
@@ -186,7 +186,7 @@ void TrialSet::estimate(const Dataset& data, const Metric& metric) {
   bool all_by_margin = true;
   for (std::size_t index = 0; index < data.size(); ++index) {
     const Batch batch = batch_for(model_, data, index);
-    const GradientTrace trace(model_, index_, batch.inputs, metric.rule(), 2 * index);
+    const GradientTrace trace(model_, index_, batch.inputs, rule_of(metric), 2 * index);
     drain();
     const ReferenceBatch reference(metric, batch, trace.output);
     unchanged.add(reference, trace.output);

@@ -146,6 +146,8 @@ struct TensorDifference {
 }  // namespace
 }  // namespace detail
 
+const detail::MetricRule& detail::rule_of(const Metric& metric) { return *metric.rule_; }
+
 Metric::Metric(detail::MetricRule rule) : rule_(std::make_shared<detail::MetricRule>(std::move(rule))) {}
 
 Metric Metric::accuracy(int top) {

@@ -9,8 +9,11 @@
 #include "nn/module.hpp"
 
 namespace torshq {
+class Metric;
+
 namespace detail {
 struct MetricRule;
+const MetricRule& rule_of(const Metric& metric);
 }  // namespace detail
 
 // Judges a model's first output. Logits have their classes on the last axis, as in [batch, time, classes]. Labels lack
@@ -44,9 +47,8 @@ class Metric {
   Better better() const;
   bool needs_float_model() const;
 
-  const detail::MetricRule& rule() const { return *rule_; }
-
  private:
+  friend const detail::MetricRule& detail::rule_of(const Metric& metric);
   explicit Metric(detail::MetricRule rule);
 
   std::shared_ptr<const detail::MetricRule> rule_;

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "graph/devices.hpp"
+#include "quant/quantized_model.hpp"
 
 namespace torshq {
 namespace detail {
@@ -18,7 +19,7 @@ Tensors inputs_on(Device device, const Tensors& inputs) { return Batch{inputs, {
 }  // namespace
 
 Metric divergence_for(const Metric& metric) {
-  return metric.rule().output == MetricRule::Output::logits ? Metric::kl_divergence() : Metric::divergence();
+  return rule_of(metric).output == MetricRule::Output::logits ? Metric::kl_divergence() : Metric::divergence();
 }
 
 void PairedTally::add(const SampleScores& baseline, const SampleScores& changed) {
@@ -74,17 +75,17 @@ ReferenceBatch::ReferenceBatch(const Metric& metric, Batch batch, Tensor output)
       divergence_(divergence_for(metric)),
       batch_(std::move(batch)),
       output_(std::move(output)),
-      scores_(metric.rule().scores(output_, output_, batch_)) {}
+      scores_(rule_of(metric).scores(output_, output_, batch_)) {}
 
 void MeasurementTally::add(const ReferenceBatch& reference, const Tensor& output) {
-  metric_.add(reference.scores_, reference.metric_.rule().scores(output, reference.output_, reference.batch_));
-  const SampleScores divergence = reference.divergence_.rule().scores(output, reference.output_, reference.batch_);
+  metric_.add(reference.scores_, rule_of(reference.metric_).scores(output, reference.output_, reference.batch_));
+  const SampleScores divergence = rule_of(reference.divergence_).scores(output, reference.output_, reference.batch_);
   divergence_ = std::accumulate(divergence.sums.begin(), divergence.sums.end(), divergence_);
   divergence_weight_ = std::accumulate(divergence.weights.begin(), divergence.weights.end(), divergence_weight_);
 }
 
 Measurement MeasurementTally::measurement(const Metric& metric) const {
-  return {metric_.comparison(metric.rule()), divergence_of(divergence_)};
+  return {metric_.comparison(rule_of(metric)), divergence_of(divergence_)};
 }
 
 void require_batches(const char* asker, const Dataset& data) {
@@ -131,16 +132,16 @@ double median_milliseconds(FunctionRef<Tensors()> run, Device device, double mil
 
 double evaluate(Module& model, const Dataset& data, const Metric& metric) {
   detail::require_batches("evaluate", data);
-  if (metric.needs_float_model()) return compare(model.float_model(), model, data, metric).score;
+  if (metric.needs_float_model()) return compare(detail::float_model_of(model), model, data, metric).score;
   const detail::InferenceScope inference;
   detail::PairedTally tally;
   for (std::size_t index = 0; index < data.size(); ++index) {
     const Batch batch = detail::batch_for(model, data, index);
     const Tensor output = model(batch.inputs);
-    const detail::SampleScores scores = metric.rule().scores(output, {}, batch);
+    const detail::SampleScores scores = detail::rule_of(metric).scores(output, {}, batch);
     tally.add(scores, scores);
   }
-  return tally.comparison(metric.rule()).score;
+  return tally.comparison(detail::rule_of(metric)).score;
 }
 
 Comparison compare(Module& original, Module& changed, const Dataset& data, const Metric& metric) {

@@ -24,7 +24,7 @@ void fine_tune(QuantizedModel& quantized, const std::shared_ptr<Module>& teacher
                const QuantizeOptions& options) {
   const FineTuning& tuning = *options.fine_tuning;
   DistillationOptions distillation;
-  if (metric.rule().output == MetricRule::Output::values) distillation.match = DistillationOptions::Match::values;
+  if (rule_of(metric).output == MetricRule::Output::values) distillation.match = DistillationOptions::Match::values;
   ProgressReporter progress(options.progress, options.on_progress);
   FitOptions fitting;
   fitting.epochs = tuning.epochs;

@@ -1,4 +1,5 @@
 #include "analysis/trials.hpp"
+#include "quant/quantized_model.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -9,7 +10,7 @@ namespace torshq::detail {
 namespace {
 
 Module& required_float_model(Module& model) {
-  if (&model.float_model() != &model) fail("sensitivity: it takes a float model, but this one is quantized already");
+  if (&float_model_of(model) != &model) fail("sensitivity: it takes a float model, but this one is quantized already");
   return model;
 }
 
@@ -136,7 +137,7 @@ std::vector<std::vector<MeasurementTally>> TrialSet::tallies_by_trial() const {
 void TrialSet::begin(SensitivityResults::Method method, const Metric& metric) {
   results_.method = method;
   results_.metric = metric.name();
-  results_.metric_is_share = metric.rule().scale == MetricRule::Scale::share;
+  results_.metric_is_share = rule_of(metric).scale == MetricRule::Scale::share;
 }
 
 void TrialSet::finish(const Comparison& unchanged) {

@@ -4,6 +4,10 @@
 
 namespace torshq::detail {
 
+// The bases of public classes live apart, so that argument-dependent lookup never brings the rest of detail into a
+// user's calls.
+namespace bases {
+
 class Pinned {
  public:
   Pinned(const Pinned&) = delete;
@@ -13,6 +17,9 @@ class Pinned {
   Pinned() = default;
   ~Pinned() = default;
 };
+
+}  // namespace bases
+using bases::Pinned;
 
 // Gives a variable another value until the end of the scope.
 template <class T>

@@ -55,7 +55,7 @@ void BlockCache::acquire(MemoryBlock& block) {
   }
   ++shelf.lent;
   stats_.bytes_in_use += block.bytes_;
-  stats_.peak_bytes = std::max(stats_.peak_bytes, stats_.bytes_in_use);
+  stats_.bytes_peak = std::max(stats_.bytes_peak, stats_.bytes_in_use);
   most_ever_in_use_ = std::max(most_ever_in_use_, stats_.bytes_in_use);
 }
 
@@ -110,7 +110,7 @@ MemoryStats BlockCache::stats() {
 
 void BlockCache::reset_peak() {
   const GraphLock lock(mutex_);
-  stats_.peak_bytes = stats_.bytes_in_use;
+  stats_.bytes_peak = stats_.bytes_in_use;
 }
 
 void BlockCache::release_idle() {

@@ -15,7 +15,7 @@ struct PoolState;
 // For all threads together. Wrapped memory, mapped files and CPU tensors of up to 64 bytes are not counted.
 struct MemoryStats {
   std::size_t bytes_in_use = 0;  // tensors, pools, and the temporaries of launches that are running
-  std::size_t peak_bytes = 0;    // the most in use since reset_peak_memory()
+  std::size_t bytes_peak = 0;    // the most in use since reset_peak_memory()
   std::size_t bytes_cached = 0;  // free, and kept for reuse
   std::int64_t allocations = 0;  // blocks asked of the system so far
 };

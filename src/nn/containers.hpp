@@ -45,7 +45,7 @@ class Sequential : public ModuleList {
   Tensors forward_many(const Tensors& inputs) override;
 
  private:
-  bool one_input_enters_forward() const final { return true; }
+  detail::ModuleEntry entry_of_one_input() const final { return detail::ModuleEntry::forward; }
 };
 
 }  // namespace torshq::nn

@@ -67,7 +67,6 @@ class Dataset {
     using pointer = void;
     using reference = Batch;
 
-    Iterator(const Dataset& data, std::size_t index) : data_(&data), index_(index) {}
     Batch operator*() const { return (*data_)[index_]; }
     Iterator& operator++() {
       ++index_;
@@ -78,6 +77,9 @@ class Dataset {
     bool operator!=(const Iterator& other) const { return index_ != other.index_; }
 
    private:
+    friend class Dataset;
+    Iterator(const Dataset& data, std::size_t index) : data_(&data), index_(index) {}
+
     const Dataset* data_;
     std::size_t index_;
   };

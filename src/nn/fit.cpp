@@ -93,8 +93,8 @@ class TrainingStep {
       optimizer_.set_learning_rate(base_rate);
     });
     Tensor value = differentiated_loss(batch);
-    if (options_.max_gradient_value) clip_grad_value(trained_, *options_.max_gradient_value);
-    if (options_.max_gradient_norm) clip_grad_norm(trained_, *options_.max_gradient_norm);
+    if (options_.max_grad_value) clip_grad_value(trained_, *options_.max_grad_value);
+    if (options_.max_grad_norm) clip_grad_norm(trained_, *options_.max_grad_norm);
     optimizer_.set_learning_rate(learning_rate);
     optimizer_.step();
     return value;

@@ -62,7 +62,7 @@ struct FitOptions {
   // Epoch e goes through data.shuffled() with a seed made of this one and e. Empty keeps the data's order.
   std::optional<std::uint64_t> shuffle_seed = 0;
   Schedule schedule = {};  // of the optimizer's rate, which fit() puts back at its end
-  std::optional<float> max_gradient_norm = {}, max_gradient_value = {};
+  std::optional<float> max_grad_norm = {}, max_grad_value = {};
   std::optional<Dataset> validation = {};  // scored in eval() after each epoch
 
   bool progress = false;  // a bar on standard error, if that is a terminal

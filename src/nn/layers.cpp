@@ -7,6 +7,22 @@
 #include "ops/products.hpp"
 #include "ops/views.hpp"
 
+namespace torshq::detail::bases {
+
+void WeightedLayer::add_weights(const Tensor& weight, const Tensor& bias) {
+  if (weight.defined()) weight_ = add_parameter("weight", weight);
+  if (bias.defined()) bias_ = add_parameter("bias", bias);
+}
+
+void WeightedLayer::add_random_weights(const Shape& weight_shape, std::int64_t bias_size) {
+  check_extents("a layer's weight", weight_shape);
+  const std::int64_t fan_in = weight_shape.numel() / weight_shape[0];
+  const Tensor initial = uniform_for_fan_in(fan_in, weight_shape);
+  add_weights(initial, bias_size > 0 ? uniform_for_fan_in(fan_in, {bias_size}) : Tensor());
+}
+
+}  // namespace torshq::detail::bases
+
 namespace torshq::nn {
 namespace {
 
@@ -41,18 +57,6 @@ Tensor initial_embedding(std::int64_t rows, std::int64_t width, std::int64_t pad
 }
 
 }  // namespace
-
-void WeightedLayer::add_weights(const Tensor& weight, const Tensor& bias) {
-  if (weight.defined()) weight_ = add_parameter("weight", weight);
-  if (bias.defined()) bias_ = add_parameter("bias", bias);
-}
-
-void WeightedLayer::add_random_weights(const Shape& weight_shape, std::int64_t bias_size) {
-  detail::check_extents("a layer's weight", weight_shape);
-  const std::int64_t fan_in = weight_shape.numel() / weight_shape[0];
-  const Tensor initial = detail::uniform_for_fan_in(fan_in, weight_shape);
-  add_weights(initial, bias_size > 0 ? detail::uniform_for_fan_in(fan_in, {bias_size}) : Tensor());
-}
 
 Linear::Linear(std::int64_t in, std::int64_t out, bool bias) {
   add_random_weights(

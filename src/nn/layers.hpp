@@ -5,7 +5,7 @@
 #include "nn/module.hpp"
 #include "ops/window_sizes.hpp"
 
-namespace torshq::nn {
+namespace torshq::detail::bases {
 
 // A layer whose parameters are "weight" and "bias". One that it lacks is undefined.
 class WeightedLayer : public Module {
@@ -20,10 +20,16 @@ class WeightedLayer : public Module {
   void add_random_weights(const Shape& weight_shape, std::int64_t bias_size);
 
  private:
+  ModuleEntry entry_of_one_input() const final { return ModuleEntry::forward_many; }
+
   Tensor weight_, bias_;
 };
 
-class Linear : public WeightedLayer {  // weight [out, in]
+}  // namespace torshq::detail::bases
+
+namespace torshq::nn {
+
+class Linear : public detail::bases::WeightedLayer {  // weight [out, in]
  public:
   Linear(std::int64_t in, std::int64_t out, bool bias = true);
   // Given another layer's parameter, the two are tied.
@@ -33,7 +39,7 @@ class Linear : public WeightedLayer {  // weight [out, in]
   Tensor forward(const Tensor& x) override;
 };
 
-class Conv1d : public WeightedLayer {  // weight [out, in / groups, k]
+class Conv1d : public detail::bases::WeightedLayer {  // weight [out, in / groups, k]
  public:
   Conv1d(std::int64_t in, std::int64_t out, int kernel, int stride = 1, Padding1d padding = 0, int dilation = 1,
          int groups = 1, bool bias = true);
@@ -47,7 +53,7 @@ class Conv1d : public WeightedLayer {  // weight [out, in / groups, k]
   int dilation_, groups_;
 };
 
-class Conv2d : public WeightedLayer {  // weight [out, in / groups, kh, kw]
+class Conv2d : public detail::bases::WeightedLayer {  // weight [out, in / groups, kh, kw]
  public:
   Conv2d(std::int64_t in, std::int64_t out, Size2d kernel, Size2d stride = 1, Padding2d padding = 0,
          Size2d dilation = 1, int groups = 1, bool bias = true);
@@ -62,7 +68,7 @@ class Conv2d : public WeightedLayer {  // weight [out, in / groups, kh, kw]
   int groups_;
 };
 
-class ConvTranspose2d : public WeightedLayer {  // weight [in, out / groups, kh, kw]
+class ConvTranspose2d : public detail::bases::WeightedLayer {  // weight [in, out / groups, kh, kw]
  public:
   ConvTranspose2d(std::int64_t in, std::int64_t out, Size2d kernel, Size2d stride = 1, Padding2d padding = 0,
                   Size2d output_padding = 0, int groups = 1, bool bias = true, Size2d dilation = 1);
@@ -77,7 +83,7 @@ class ConvTranspose2d : public WeightedLayer {  // weight [in, out / groups, kh,
   int groups_;
 };
 
-class Embedding : public WeightedLayer {  // weight [rows, width]
+class Embedding : public detail::bases::WeightedLayer {  // weight [rows, width]
  public:
   // The row `padding_index`, unless that is -1, starts as zeros and gets no gradient.
   Embedding(std::int64_t rows, std::int64_t width, std::int64_t padding_index = -1);

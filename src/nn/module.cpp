@@ -91,7 +91,8 @@ Module::~Module() = default;
 
 Tensor Module::operator()(const Tensor& x) {
   const detail::ModuleCall running(*this);
-  return forward(x);
+  if (entry_of_one_input() != detail::ModuleEntry::forward_many) return forward(x);
+  return detail::first_module_output(forward_many({x}));
 }
 
 Tensor Module::operator()(const Tensors& inputs) {
@@ -105,7 +106,7 @@ Tensors Module::call(const Tensors& inputs) {
 }
 
 Tensors Module::enter(const Tensors& inputs) {
-  if (inputs.size() != 1 || !one_input_enters_forward()) return forward_many(inputs);
+  if (inputs.size() != 1 || entry_of_one_input() != detail::ModuleEntry::forward) return forward_many(inputs);
   Tensors outputs = {forward(inputs[0])};
   const Tensors& later = detail::ModuleCall::innermost->later_outputs;
   outputs.insert(outputs.end(), later.begin(), later.end());

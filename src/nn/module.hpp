@@ -13,8 +13,12 @@
 namespace torshq {
 class Module;
 namespace detail {
+struct ModuleAccess;
 class ModuleRestorer;
 class StateLoader;
+// Which function a lone input goes to. A layer of the library names the one that it does not override: the default then
+// leads to the other, so a class derived from the layer may override either.
+enum class ModuleEntry { as_called, forward, forward_many };
 // Whether nothing but their parents keeps the module's descendants alive.
 bool owns_descendants_alone(const Module& model);
 // Null for a module of another class. It knows the classes that override class_tag().
@@ -47,8 +51,6 @@ class Module : detail::Pinned {
   void to(DType dtype);  // the float ones
   // That of the first parameter or buffer, or the CPU when there is none.
   virtual Device device() const;
-  // The module itself, or the one that a QuantizedModel wraps.
-  virtual Module& float_model() { return *this; }
 
   // The tensors themselves, in the order of registration, under dotted names as in PyTorch. One that is registered
   // twice (a tied weight) is listed once, under its first name.
@@ -94,18 +96,9 @@ class Module : detail::Pinned {
   // To start from its value instead, pass its detach(). Names may hold dots.
   Tensor add_parameter(const std::string& name, const Tensor& initial);
   Tensor add_buffer(const std::string& name, const Tensor& initial);
-  void remove_tensor(const std::string& name);  // a parameter or buffer of this module's own
-
-  // For a module that keeps more than its registered tensors. Each is called on every module of the tree, parents
-  // first, and deals with that module alone. `prefix` is empty or ends in a dot.
-  virtual void before_mode_change(bool /*training*/) {}  // may throw, and then no mode changes
-  virtual void after_move(Device /*device*/) {}
-  virtual void save_own_state(const std::string& prefix, TensorMap& state) const;
-  virtual void load_own_state(const std::string& prefix, detail::StateLoader& loader);
-  // Before a forward pass in train() that is only planned. Destroying the result undoes what that pass changed.
-  virtual std::shared_ptr<void> preserve_own_state() { return nullptr; }
 
  private:
+  friend struct detail::ModuleAccess;
   friend class detail::ModuleRestorer;
   friend class ModuleModeScope;
   friend class detail::StateLoader;
@@ -113,9 +106,18 @@ class Module : detail::Pinned {
   template <class Class>
   friend Class* detail::module_as(Module& module);
   virtual const void* class_tag() const { return nullptr; }
-  // True for the library's layers that override forward_many(). One input then enters by forward(), which a class
-  // derived from such a layer may override in its turn.
-  virtual bool one_input_enters_forward() const { return false; }
+  virtual detail::ModuleEntry entry_of_one_input() const { return detail::ModuleEntry::as_called; }
+
+  // For the library's modules that keep more than their registered tensors. Each is called on every module of the tree,
+  // parents first, and deals with that module alone. `prefix` is empty or ends in a dot.
+  virtual void before_mode_change(bool /*training*/) {}  // may throw, and then no mode changes
+  virtual void after_move(Device /*device*/) {}
+  virtual void save_own_state(const std::string& prefix, TensorMap& state) const;
+  virtual void load_own_state(const std::string& prefix, detail::StateLoader& loader);
+  // Before a forward pass in train() that is only planned. Destroying the result undoes what that pass changed.
+  virtual std::shared_ptr<void> preserve_own_state() { return nullptr; }
+
+  void remove_tensor(const std::string& name);
   Tensors enter(const Tensors& inputs);
   void require_new_name(const std::string& name) const;
   NamedTensors named_tensors(NamedTensors Module::*kind) const;
@@ -136,6 +138,11 @@ class ModuleModeScope : detail::Pinned {
 };
 
 namespace detail {
+
+struct ModuleAccess {
+  // A parameter or buffer of the module's own.
+  static void remove_tensor(Module& module, const std::string& name) { module.remove_tensor(name); }
+};
 
 template <class Class>
 Class* module_as(Module& module) {

@@ -4,6 +4,30 @@
 #include "ops/creation.hpp"
 #include "ops/normalization.hpp"
 
+namespace torshq::detail::bases {
+
+BatchNorm::BatchNorm(int spatial_axes, std::int64_t channels, float eps, float momentum, bool affine)
+    : spatial_axes_(spatial_axes), eps_(eps), momentum_(momentum) {
+  const Shape shape = {positive_size("BatchNorm", "the channels", channels)};
+  if (affine) add_weights(ones(shape), zeros(shape));
+  running_mean_ = add_buffer("running_mean", zeros(shape));
+  running_var_ = add_buffer("running_var", ones(shape));
+}
+
+Tensor BatchNorm::forward(const Tensor& x) {
+  if (spatial_axes_ == 1 && x.rank() != 2 && x.rank() != 3) {
+    fail(running_layer("BatchNorm1d"), ": it takes [n, c] or [n, c, length], not ", x.shape());
+  }
+  if (spatial_axes_ == 2 && x.rank() != 4) {
+    fail(running_layer("BatchNorm2d"), ": it takes [n, c, h, w], not ", x.shape());
+  }
+  const TrainingOverride* overridden = TrainingOverride::current();
+  const bool uses_batch = is_training() && (overridden == nullptr || !overridden->freezes_statistics());
+  return batch_norm(x, running_mean_, running_var_, weight(), bias(), uses_batch, momentum_, eps_);
+}
+
+}  // namespace torshq::detail::bases
+
 namespace torshq::nn {
 namespace {
 
@@ -14,26 +38,6 @@ const Shape& checked_normalized_shape(const char* layer, const Shape& shape) {
 }
 
 }  // namespace
-
-BatchNorm::BatchNorm(int spatial_axes, std::int64_t channels, float eps, float momentum, bool affine)
-    : spatial_axes_(spatial_axes), eps_(eps), momentum_(momentum) {
-  const Shape shape = {detail::positive_size("BatchNorm", "the channels", channels)};
-  if (affine) add_weights(ones(shape), zeros(shape));
-  running_mean_ = add_buffer("running_mean", zeros(shape));
-  running_var_ = add_buffer("running_var", ones(shape));
-}
-
-Tensor BatchNorm::forward(const Tensor& x) {
-  if (spatial_axes_ == 1 && x.rank() != 2 && x.rank() != 3) {
-    detail::fail(detail::running_layer("BatchNorm1d"), ": it takes [n, c] or [n, c, length], not ", x.shape());
-  }
-  if (spatial_axes_ == 2 && x.rank() != 4) {
-    detail::fail(detail::running_layer("BatchNorm2d"), ": it takes [n, c, h, w], not ", x.shape());
-  }
-  const detail::TrainingOverride* overridden = detail::TrainingOverride::current();
-  const bool uses_batch = is_training() && (overridden == nullptr || !overridden->freezes_statistics());
-  return batch_norm(x, running_mean_, running_var_, weight(), bias(), uses_batch, momentum_, eps_);
-}
 
 LayerNorm::LayerNorm(const Shape& normalized_shape, float eps, bool affine, bool bias)
     : normalized_shape_(checked_normalized_shape("LayerNorm", normalized_shape)), eps_(eps) {

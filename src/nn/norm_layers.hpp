@@ -4,7 +4,7 @@
 
 #include "nn/layers.hpp"
 
-namespace torshq::nn {
+namespace torshq::detail::bases {
 
 // Buffers: running_mean, running_var.
 class BatchNorm : public WeightedLayer {
@@ -22,19 +22,23 @@ class BatchNorm : public WeightedLayer {
   Tensor running_mean_, running_var_;
 };
 
-class BatchNorm1d : public BatchNorm {  // [n, c] or [n, c, length]
+}  // namespace torshq::detail::bases
+
+namespace torshq::nn {
+
+class BatchNorm1d : public detail::bases::BatchNorm {  // [n, c] or [n, c, length]
  public:
   explicit BatchNorm1d(std::int64_t channels, float eps = 1e-5F, float momentum = 0.1F, bool affine = true)
       : BatchNorm(1, channels, eps, momentum, affine) {}
 };
 
-class BatchNorm2d : public BatchNorm {  // [n, c, h, w]
+class BatchNorm2d : public detail::bases::BatchNorm {  // [n, c, h, w]
  public:
   explicit BatchNorm2d(std::int64_t channels, float eps = 1e-5F, float momentum = 0.1F, bool affine = true)
       : BatchNorm(2, channels, eps, momentum, affine) {}
 };
 
-class LayerNorm : public WeightedLayer {
+class LayerNorm : public detail::bases::WeightedLayer {
  public:
   // The size of the last axis, or a Shape for several.
   explicit LayerNorm(std::int64_t width, float eps = 1e-5F, bool affine = true, bool bias = true)
@@ -50,7 +54,7 @@ class LayerNorm : public WeightedLayer {
   float eps_;
 };
 
-class RMSNorm : public WeightedLayer {
+class RMSNorm : public detail::bases::WeightedLayer {
  public:
   explicit RMSNorm(std::int64_t width, float eps = 0x1p-23F, bool affine = true) : RMSNorm(Shape{width}, eps, affine) {}
   explicit RMSNorm(const Shape& normalized_shape, float eps = 0x1p-23F, bool affine = true);
@@ -64,7 +68,7 @@ class RMSNorm : public WeightedLayer {
   float eps_;
 };
 
-class GroupNorm : public WeightedLayer {
+class GroupNorm : public detail::bases::WeightedLayer {
  public:
   GroupNorm(std::int64_t groups, std::int64_t channels, float eps = 1e-5F, bool affine = true);
 

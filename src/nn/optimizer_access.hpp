@@ -8,7 +8,7 @@
 namespace torshq::detail {
 
 struct OptimizerAccess {
-  static const char* name(const Optimizer& optimizer) { return optimizer.name_; }
+  static const std::string& name(const Optimizer& optimizer) { return optimizer.name_; }
   static void plan_load(Optimizer& optimizer, const std::string& prefix, StateLoader& loader) {
     optimizer.plan_load(prefix, loader);
   }

@@ -16,7 +16,7 @@ namespace torshq {
 namespace detail {
 namespace {
 
-void require_not_negative(const char* who, const char* what, double value) {
+void require_not_negative(const std::string& who, const char* what, double value) {
   if (!(value >= 0) || std::isinf(value)) fail(who, ": ", what, " must be finite and at least 0, not ", value);
 }
 
@@ -73,9 +73,9 @@ std::vector<std::string> rmsprop_moment_names(const RMSpropOptions& options) {
 }  // namespace
 }  // namespace detail
 
-Optimizer::Optimizer(const char* name, const Tensors& parameters, float learning_rate, float weight_decay,
+Optimizer::Optimizer(std::string name, const Tensors& parameters, float learning_rate, float weight_decay,
                      std::vector<std::string> moment_names)
-    : name_(name), weight_decay_(weight_decay), moment_names_(std::move(moment_names)) {
+    : name_(std::move(name)), weight_decay_(weight_decay), moment_names_(std::move(moment_names)) {
   set_learning_rate(learning_rate);
   add_group({parameters});
 }

@@ -47,7 +47,7 @@ class Optimizer : detail::Pinned {
   };
 
   // `moment_names` are the tensors that it keeps for each parameter.
-  Optimizer(const char* name, const Tensors& parameters, float learning_rate, float weight_decay,
+  Optimizer(std::string name, const Tensors& parameters, float learning_rate, float weight_decay,
             std::vector<std::string> moment_names);
   // The parameter's new value. All tensors are f32, whatever the parameter's dtype.
   virtual Tensor updated(const Update& update) const = 0;
@@ -63,7 +63,7 @@ class Optimizer : detail::Pinned {
   void update(Slot& slot) const;
   void plan_load(const std::string& prefix, detail::StateLoader& loader);
 
-  const char* name_;
+  std::string name_;
   float learning_rate_ = 0, weight_decay_;
   std::vector<std::string> moment_names_;
   std::vector<Slot> slots_;
@@ -92,11 +92,10 @@ class Adam : public Optimizer {
  public:
   explicit Adam(const Tensors& parameters, float learning_rate = 1e-3F, const AdamOptions& options = {});
 
- protected:
+ private:
+  friend class AdamW;
   enum class Decay { in_gradient, decoupled };
   Adam(Decay decay, const Tensors& parameters, float learning_rate, const AdamOptions& options);
-
- private:
   Tensor updated(const Update& update) const override;
   AdamOptions options_;
   Decay decay_;

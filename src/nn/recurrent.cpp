@@ -8,42 +8,22 @@
 #include "ops/products.hpp"
 #include "ops/views.hpp"
 
-namespace torshq::nn {
-namespace {
+namespace torshq::detail::bases {
 
-// The gates are input, forget, candidate, output.
-void advance_lstm(const Tensor& from_input, const Tensor& from_hidden, Tensors& state) {
-  const Tensors gates = chunk(from_hidden + from_input, 4, 1);
-  const Tensor kept = sigmoid(gates[1]) * state[1];
-  state[1] = kept + sigmoid(gates[0]) * tanh(gates[2]);
-  state[0] = sigmoid(gates[3]) * tanh(state[1]);
-}
-
-// The gates are reset, update, candidate.
-void advance_gru(const Tensor& from_input, const Tensor& from_hidden, Tensors& state) {
-  const Tensors x = chunk(from_input, 3, 1);
-  const Tensors h = chunk(from_hidden, 3, 1);
-  const Tensor candidate = tanh(x[2] + sigmoid(x[0] + h[0]) * h[2]);
-  state[0] = candidate + sigmoid(x[1] + h[1]) * (state[0] - candidate);
-}
-
-}  // namespace
-
-Recurrent::Recurrent(const Kind& kind, std::int64_t in, std::int64_t hidden, const RecurrentOptions& options)
+Recurrent::Recurrent(const Kind& kind, std::int64_t in, std::int64_t hidden, const nn::RecurrentOptions& options)
     : kind_(kind),
-      in_(detail::positive_size(kind.name, "the input size", in)),
-      hidden_(detail::positive_size(kind.name, "the hidden size", hidden)),
+      in_(positive_size(kind.name, "the input size", in)),
+      hidden_(positive_size(kind.name, "the hidden size", hidden)),
       options_(options) {
-  detail::positive_size(kind.name, "the layers", options.layers);
-  detail::dropout_probability(kind.name, options.dropout);
+  positive_size(kind.name, "the layers", options.layers);
+  dropout_probability(kind.name, options.dropout);
   const int directions = options.bidirectional ? 2 : 1;
   const std::int64_t rows = kind.gates * hidden;
   for (int index = 0; index < options.layers * directions; ++index) {
     const int layer = index / directions;
     const bool reverse = index % directions == 1;
     const auto added = [&](const char* name, const Shape& shape) {
-      return add_parameter(detail::text(name, "_l", layer, reverse ? "_reverse" : ""),
-                           detail::uniform_for_fan_in(hidden, shape));
+      return add_parameter(text(name, "_l", layer, reverse ? "_reverse" : ""), uniform_for_fan_in(hidden, shape));
     };
     cells_.push_back({added("weight_ih", {rows, layer == 0 ? in : directions * hidden}),
                       added("weight_hh", {rows, hidden}), options.bias ? added("bias_ih", {rows}) : Tensor(),
@@ -52,23 +32,23 @@ Recurrent::Recurrent(const Kind& kind, std::int64_t in, std::int64_t hidden, con
 }
 
 void Recurrent::check_inputs(const Tensors& inputs) const {
-  const auto refuse = [&](const std::string& cause) { detail::fail(detail::running_layer(kind_.name), ": ", cause); };
+  const auto refuse = [&](const std::string& cause) { fail(running_layer(kind_.name), ": ", cause); };
   if (inputs.size() != 1 && inputs.size() != 1 + kind_.states) {
-    refuse(detail::text("it takes 1 input, or ", 1 + kind_.states, " with the state, but was given ", inputs.size()));
+    refuse(text("it takes 1 input, or ", 1 + kind_.states, " with the state, but was given ", inputs.size()));
   }
   const Shape shape = inputs[0].shape();
   if ((shape.rank() != 2 && shape.rank() != 3) || shape[-1] != in_) {
-    refuse(detail::text("it takes ", options_.batch_first ? "[batch, time, " : "[time, batch, ", in_, "] or [time, ",
-                        in_, "], not ", shape));
+    refuse(text("it takes ", options_.batch_first ? "[batch, time, " : "[time, batch, ", in_, "] or [time, ", in_,
+                "], not ", shape));
   }
   const int time_axis = shape.rank() == 3 && options_.batch_first ? 1 : 0;
-  if (shape[time_axis] == 0) refuse(detail::text("the sequence of shape ", shape, " has no time step"));
+  if (shape[time_axis] == 0) refuse(text("the sequence of shape ", shape, " has no time step"));
   Shape expected = {static_cast<std::int64_t>(cells_.size())};
   if (shape.rank() == 3) expected.push_back(shape[1 - time_axis]);
   expected.push_back(hidden_);
   for (std::size_t index = 1; index < inputs.size(); ++index) {
     if (!inputs[index].defined() || inputs[index].shape() == expected) continue;
-    refuse(detail::text("the state must have shape ", expected, ", not ", inputs[index].shape()));
+    refuse(text("the state must have shape ", expected, ", not ", inputs[index].shape()));
   }
 }
 
@@ -76,7 +56,7 @@ Tensors Recurrent::initial_state(const Tensors& inputs, const Tensor& sequence, 
   const Shape shape = {sequence.size(1), hidden_};
   Tensors state;
   for (std::size_t index = 0; index < kind_.states; ++index) {
-    const Tensor given = detail::optional_input(inputs, 1 + index);
+    const Tensor given = optional_input(inputs, 1 + index);
     state.push_back(given.defined() ? reshape(select(given, 0, static_cast<std::int64_t>(cell)), shape)
                                     : full(shape, 0, sequence.dtype(), sequence.device()));
   }
@@ -84,7 +64,7 @@ Tensors Recurrent::initial_state(const Tensors& inputs, const Tensor& sequence, 
 }
 
 Tensor Recurrent::scan(const Cell& cell, const Tensor& sequence, Tensors& state) const {
-  const detail::DeferScope defer;  // each step is then one product and one pointwise kernel, in eager mode too
+  const DeferScope defer;  // each step is then one product and one pointwise kernel, in eager mode too
   Tensors steps = unbind(linear(sequence, cell.weight_ih, cell.bias_ih), 0);
   for (std::size_t done = 0; done < steps.size(); ++done) {
     Tensor& step = steps[cell.reverse ? steps.size() - 1 - done : done];
@@ -115,6 +95,29 @@ Tensors Recurrent::forward_many(const Tensors& inputs) {
   for (const Tensors& of_cells : final_states) outputs.push_back(batched ? stack(of_cells, 0) : concat(of_cells, 0));
   return outputs;
 }
+
+}  // namespace torshq::detail::bases
+
+namespace torshq::nn {
+namespace {
+
+// The gates are input, forget, candidate, output.
+void advance_lstm(const Tensor& from_input, const Tensor& from_hidden, Tensors& state) {
+  const Tensors gates = chunk(from_hidden + from_input, 4, 1);
+  const Tensor kept = sigmoid(gates[1]) * state[1];
+  state[1] = kept + sigmoid(gates[0]) * tanh(gates[2]);
+  state[0] = sigmoid(gates[3]) * tanh(state[1]);
+}
+
+// The gates are reset, update, candidate.
+void advance_gru(const Tensor& from_input, const Tensor& from_hidden, Tensors& state) {
+  const Tensors x = chunk(from_input, 3, 1);
+  const Tensors h = chunk(from_hidden, 3, 1);
+  const Tensor candidate = tanh(x[2] + sigmoid(x[0] + h[0]) * h[2]);
+  state[0] = candidate + sigmoid(x[1] + h[1]) * (state[0] - candidate);
+}
+
+}  // namespace
 
 LSTM::LSTM(std::int64_t in, std::int64_t hidden, const RecurrentOptions& options)
     : Recurrent({"LSTM", 4, 2, advance_lstm}, in, hidden, options) {}

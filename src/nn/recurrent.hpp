@@ -16,8 +16,10 @@ struct RecurrentOptions {
   bool bidirectional = false;
 };
 
-// Takes a sequence, and optionally the state to start from. Gives the last layer's outputs, then the final state. Each
-// state tensor is [layers * directions, batch, hidden]. The batch axis may be left out of all of them.
+}  // namespace torshq::nn
+
+namespace torshq::detail::bases {
+
 class Recurrent : public Module {
  protected:
   struct Kind {
@@ -28,7 +30,7 @@ class Recurrent : public Module {
     void (*advance)(const Tensor& from_input, const Tensor& from_hidden, Tensors& state);
   };
 
-  Recurrent(const Kind& kind, std::int64_t in, std::int64_t hidden, const RecurrentOptions& options);
+  Recurrent(const Kind& kind, std::int64_t in, std::int64_t hidden, const nn::RecurrentOptions& options);
   Tensors forward_many(const Tensors& inputs) override;
 
  private:
@@ -36,23 +38,29 @@ class Recurrent : public Module {
     Tensor weight_ih, weight_hh, bias_ih, bias_hh;
     bool reverse;
   };
-  bool one_input_enters_forward() const final { return true; }
+  ModuleEntry entry_of_one_input() const final { return ModuleEntry::forward; }
   void check_inputs(const Tensors& inputs) const;
   Tensors initial_state(const Tensors& inputs, const Tensor& sequence, std::size_t cell) const;
   Tensor scan(const Cell& cell, const Tensor& sequence, Tensors& state) const;
 
   Kind kind_;
   std::int64_t in_, hidden_;
-  RecurrentOptions options_;
+  nn::RecurrentOptions options_;
   std::vector<Cell> cells_;
 };
 
-class LSTM : public Recurrent {  // {x} or {x, h, c} gives {y, h, c}
+}  // namespace torshq::detail::bases
+
+namespace torshq::nn {
+
+// Each takes a sequence, and optionally the state to start from. It gives the last layer's outputs, then the final
+// state. Each state tensor is [layers * directions, batch, hidden]. The batch axis may be left out of all of them.
+class LSTM : public detail::bases::Recurrent {  // {x} or {x, h, c} gives {y, h, c}
  public:
   LSTM(std::int64_t in, std::int64_t hidden, const RecurrentOptions& options = {});
 };
 
-class GRU : public Recurrent {  // {x} or {x, h} gives {y, h}
+class GRU : public detail::bases::Recurrent {  // {x} or {x, h} gives {y, h}
  public:
   GRU(std::int64_t in, std::int64_t hidden, const RecurrentOptions& options = {});
 };

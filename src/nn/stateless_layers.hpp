@@ -20,6 +20,8 @@ class Lambda : public Module {
   Tensor forward(const Tensor& x) override { return function_(x); }
 
  private:
+  detail::ModuleEntry entry_of_one_input() const final { return detail::ModuleEntry::forward_many; }
+
   std::function<Tensor(const Tensor&)> function_;
 };
 
@@ -31,6 +33,8 @@ class Dropout : public Module {
   Tensor forward(const Tensor& x) override { return dropout(x, probability_, is_training()); }
 
  private:
+  detail::ModuleEntry entry_of_one_input() const final { return detail::ModuleEntry::forward_many; }
+
   float probability_;
 };
 

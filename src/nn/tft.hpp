@@ -41,6 +41,7 @@ class TemporalFusionTransformer : public Module {
   Tensors forward_many(const Tensors& inputs) override;
 
  private:
+  detail::ModuleEntry entry_of_one_input() const final { return detail::ModuleEntry::forward; }
   void check_inputs(const Tensors& inputs) const;
   Tensor locally_processed(const Tensor& of_static, const Tensor& of_past, const Tensor& of_future);
 

@@ -16,7 +16,7 @@ namespace torshq::detail {
 namespace {
 
 // A linear layer for each variable, as one batched product: weight [variables, in, out].
-class PerVariableLinear : public nn::WeightedLayer {
+class PerVariableLinear : public bases::WeightedLayer {
  public:
   PerVariableLinear(std::int64_t variables, std::int64_t in, std::int64_t out) {
     const Tensor initial = uniform_for_fan_in(in, {variables, in, out});
@@ -27,7 +27,7 @@ class PerVariableLinear : public nn::WeightedLayer {
   Tensor forward(const Tensor& x) override { return matmul(x, weight()) + bias(); }
 };
 
-class PerVariableLayerNorm : public nn::WeightedLayer {
+class PerVariableLayerNorm : public bases::WeightedLayer {
  public:
   PerVariableLayerNorm(std::int64_t variables, std::int64_t width) {
     add_weights(ones({variables, 1, width}), zeros({variables, 1, width}));

@@ -29,7 +29,7 @@ class MultiheadAttention : public Module {
   Tensors forward_many(const Tensors& inputs) override;
 
  private:
-  bool one_input_enters_forward() const final { return true; }
+  detail::ModuleEntry entry_of_one_input() const final { return detail::ModuleEntry::forward; }
   void check_sequences(const Tensors& sequences) const;
   Tensors projected(const Tensors& sequences) const;
   Tensor split_heads(const Tensor& sequence) const;
@@ -62,7 +62,7 @@ class TransformerEncoderLayer : public Module {
   Tensors forward_many(const Tensors& inputs) override;
 
  private:
-  bool one_input_enters_forward() const final { return true; }
+  detail::ModuleEntry entry_of_one_input() const final { return detail::ModuleEntry::forward; }
 
   TransformerLayerOptions options_;
   Module &self_attn_, &linear1_, &linear2_, &norm1_, &norm2_;

@@ -7,6 +7,7 @@
 #include "onnx/export_capture.hpp"
 #include "onnx/export_names.hpp"
 #include "onnx/export_rewrite.hpp"
+#include "quant/quantized_model.hpp"
 
 namespace torshq {
 namespace detail::onnx::exporting {
@@ -35,7 +36,7 @@ std::int64_t opset_for(const Graph& graph) {
 }
 
 Model model_for(Module& model, const Tensors& inputs, const SaveOnnxOptions& options, Findings& widened) {
-  const OnnxModel* loaded = module_as<OnnxModel>(model.float_model());
+  const OnnxModel* loaded = module_as<OnnxModel>(float_model_of(model));
   if (loaded == nullptr) {
     Graph graph = graph_from_capture(model, inputs, options, widened);
     return {kIrVersion, {{"", opset_for(graph)}}, {}, {}, {}, std::move(graph)};

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "onnx/export_names.hpp"
+#include "quant/quantized_model.hpp"
 
 namespace torshq::detail::onnx::exporting {
 namespace {
@@ -33,7 +34,7 @@ class CaptureExporter {
     for (const NamedTensors& state : {model.named_parameters(), model.named_buffers()}) {
       for (const auto& [name, tensor] : state) state_names_[TensorAccess::identity(tensor)] = name;
     }
-    for (const auto& [path, module] : model.float_model().named_modules()) paths_[module] = path;
+    for (const auto& [path, module] : float_model_of(model).named_modules()) paths_[module] = path;
   }
 
   void run() {

@@ -196,22 +196,20 @@ Wire translate_batch_norm(const BatchNormOp& op, Call& call) {
                        {call.input(0), input_or_filled(call, BatchNormOp::kWeight, 1, {channels}),
                         input_or_filled(call, BatchNormOp::kBias, 0, {channels}), call.input(BatchNormOp::kRunningMean),
                         call.input(BatchNormOp::kRunningVariance)},
-                       {{"epsilon", op.epsilon}});
+                       {{"epsilon", op.eps}});
 }
 
 Wire translate_layer_norm(const LayerNormOp& op, Call& call) {
   Writer& out = call.out;
   const int axes = op.normalized_shape.rank();
   if (!op.centered) {
-    const Wire scaled =
-        out.formula("Div(a, Sqrt(Add(ReduceMean(Mul(a, a), b), c)))",
-                    {call.input(0), out.integers(axes_in(first_axes(axes), axes)), out.number(op.epsilon)});
+    const Wire scaled = out.formula("Div(a, Sqrt(Add(ReduceMean(Mul(a, a), b), c)))",
+                                    {call.input(0), out.integers(axes_in(first_axes(axes), axes)), out.number(op.eps)});
     return affine(out, scaled, call.input(1), call.input(2));
   }
   const std::vector<Series> shape = call.extents(0);
   const Wire weight = input_or_filled(call, 1, 1, Span<Series>(shape).from(shape.size() - op.normalized_shape.size()));
-  return out.node("LayerNormalization", {call.input(0), weight, call.input(2)},
-                  {{"axis", -axes}, {"epsilon", op.epsilon}});
+  return out.node("LayerNormalization", {call.input(0), weight, call.input(2)}, {{"axis", -axes}, {"epsilon", op.eps}});
 }
 
 Wire translate_group_norm(const GroupNormOp& op, Call& call) {
@@ -220,7 +218,7 @@ Wire translate_group_norm(const GroupNormOp& op, Call& call) {
   const std::vector<float> ones(static_cast<std::size_t>(op.groups), 1), zeros(ones.size());
   const Wire groups = out.node("InstanceNormalization",
                                {out.reshape(call.input(0), {0, op.groups, -1}), out.reals(ones), out.reals(zeros)},
-                               {{"epsilon", op.epsilon}});
+                               {{"epsilon", op.eps}});
   std::vector<std::int64_t> per_channel(static_cast<std::size_t>(call.rank(0) - 1), 1);
   per_channel[0] = -1;
   const auto spread = [&](std::size_t input) {

@@ -25,7 +25,7 @@ struct OnnxValueInfo {
 };
 
 // An ONNX graph, run with the library's own ops. It starts in eval().
-class OnnxModel : public Module {
+class OnnxModel final : public Module {
  public:
   ~OnnxModel() override;
 
@@ -35,17 +35,17 @@ class OnnxModel : public Module {
   std::vector<std::string> input_names() const;
   std::vector<std::string> output_names() const;
   int opset() const;
+  // Every output, by name. An input that is missing, or that the model does not have, throws.
+  TensorMap run(const TensorMap& named_inputs);
 
   Device device() const override;
-
- protected:
-  Tensors forward_many(const Tensors& inputs) override;
-  void after_move(Device device) override;
 
  private:
   friend class detail::onnx::Importer;
   friend struct detail::onnx::Program;
   OnnxModel();
+  Tensors forward_many(const Tensors& inputs) override;
+  void after_move(Device device) override;
   const void* class_tag() const final { return &detail::module_class_tag<OnnxModel>; }
 
   std::unique_ptr<detail::onnx::Program> program_;

@@ -317,6 +317,28 @@ std::vector<std::string> OnnxModel::input_names() const { return detail::onnx::n
 std::vector<std::string> OnnxModel::output_names() const { return detail::onnx::names_of_values(outputs()); }
 int OnnxModel::opset() const { return program_->opset; }
 
+TensorMap OnnxModel::run(const TensorMap& named_inputs) {
+  const std::vector<std::string> names = input_names();
+  const auto refuse = [&](const std::string& name, const char* cause) {
+    std::string listed;
+    for (const std::string& known : names) listed += (listed.empty() ? "" : ", ") + detail::excerpt(known);
+    detail::fail("OnnxModel::run: the input ", detail::excerpt(name), cause, "; the model takes ",
+                 names.empty() ? "none" : listed);
+  };
+  for (const auto& entry : named_inputs) {
+    if (std::find(names.begin(), names.end(), entry.first) == names.end()) refuse(entry.first, " is not known");
+  }
+  Tensors ordered;
+  for (const std::string& name : names) {
+    if (named_inputs.count(name) == 0) refuse(name, " is missing");
+    ordered.push_back(named_inputs.at(name));
+  }
+  const Tensors results = call(ordered);
+  TensorMap named;
+  for (std::size_t index = 0; index < results.size(); ++index) named[outputs()[index].name] = results[index];
+  return named;
+}
+
 Device OnnxModel::device() const {
   const auto& state = program_->origin.state;
   return state.empty() ? program_->device : state[0].tensor.device();

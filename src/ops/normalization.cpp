@@ -13,11 +13,11 @@ bool norm_saves(std::size_t input, Span<bool> needs) {
   return input == 0 ? needs[0] || needs[1] : input == 1 && needs[0];
 }
 
-void check_norm_operands(const Lowering& call, const Shape& parameter_shape, float epsilon) {
+void check_norm_operands(const Lowering& call, const Shape& parameter_shape, float eps) {
   require_floating(call.op, "x", call.value(0));
   require_optional_shape(call, 1, "the weight", parameter_shape);
   require_optional_shape(call, 2, "the bias", parameter_shape);
-  if (!(epsilon >= 0)) fail(call.op, ": epsilon must be at least 0, but is ", epsilon);
+  if (!(eps >= 0)) fail(call.op, ": eps must be at least 0, but is ", eps);
 }
 
 std::int64_t channel_count(const Lowering& call) {
@@ -26,9 +26,9 @@ std::int64_t channel_count(const Lowering& call) {
   return shape[1];
 }
 
-// A channel with no spread and no epsilon gets 0, so that it gives its bias.
-Expr inverse_deviation(Expr variance, float epsilon) {
-  const Expr spread = clip(variance, 0, std::numeric_limits<float>::infinity()) + epsilon;
+// A channel with no spread and no eps gets 0, so that it gives its bias.
+Expr inverse_deviation(Expr variance, float eps) {
+  const Expr spread = clip(variance, 0, std::numeric_limits<float>::infinity()) + eps;
   return choose(spread == 0, constant_like(spread, 0), 1 / unary(Opcode::sqrt, spread));
 }
 
@@ -53,7 +53,7 @@ void lower_frozen_batch_norm(const BatchNormOp& op, Lowering& call) {
   const Value bias = input(BatchNormOp::kBias);
 
   MapBuilder channels({&mean});
-  const Expr inverse = inverse_deviation(load_real(channels, input(BatchNormOp::kRunningVariance)), op.epsilon);
+  const Expr inverse = inverse_deviation(load_real(channels, input(BatchNormOp::kRunningVariance)), op.eps);
   const Expr factor = weighted(channels, inverse, input(BatchNormOp::kWeight));
   const Expr offset = channels.load(mean) * factor;
   const Value scale = channels.store(factor);
@@ -102,7 +102,7 @@ void lower_training_batch_norm(const BatchNormOp& op, Lowering& call) {
   const Expr batch_mean = channels.load(sums.pivot) + offset;
   const Expr variance =
       clip(channels.load(sums.sum_of_squares) / values - offset * offset, 0, std::numeric_limits<float>::infinity());
-  const Expr inverse = inverse_deviation(variance, op.epsilon);
+  const Expr inverse = inverse_deviation(variance, op.eps);
   const Value mean = channels.store(batch_mean);
   const Value scale = channels.store(weighted(channels, inverse, input(BatchNormOp::kWeight)));
   const Value kept = call.differentiated ? channels.store(inverse) : Value{};
@@ -177,11 +177,11 @@ struct ChannelGroups {
   Shape shape;
 };
 
-Tensor apply_layer_norm(Span<Tensor> inputs, const Shape& normalized_shape, bool centered, float epsilon) {
+Tensor apply_layer_norm(Span<Tensor> inputs, const Shape& normalized_shape, bool centered, float eps) {
   LayerNormOp op;
   op.normalized_shape = normalized_shape;
   op.centered = centered;
-  op.epsilon = epsilon;
+  op.eps = eps;
   return apply_one(op, inputs);
 }
 
@@ -196,7 +196,7 @@ Tensor apply_softmax(const Tensor& x, int axis, bool logarithmic) {
 
 void BatchNormOp::lower(Lowering& call) const {
   const Shape channels = {channel_count(call)};
-  check_norm_operands(call, channels, epsilon);
+  check_norm_operands(call, channels, eps);
   require_optional_shape(call, kRunningMean, "the running mean", channels);
   require_optional_shape(call, kRunningVariance, "the running variance", channels);
   if (call.has(kRunningMean) != call.has(kRunningVariance) || (!training && !call.has(kRunningMean))) {
@@ -265,12 +265,12 @@ void LayerNormOp::lower(Lowering& call) const {
   if (normalized_shape.empty() || first < 0 || sub_shape(x.shape(), first, x.rank()) != normalized_shape) {
     fail(call.op, ": x has shape ", x.shape(), ", which does not end with the normalized shape ", normalized_shape);
   }
-  check_norm_operands(call, normalized_shape, epsilon);
+  check_norm_operands(call, normalized_shape, eps);
   const Shape rows = {sub_shape(x.shape(), 0, first).numel(), normalized_shape.numel()};
   Shape statistics = x.shape();
   for (int axis = first; axis < x.rank(); ++axis) statistics[axis] = std::min<std::int64_t>(statistics[axis], 1);
 
-  KernelTask task(x.device(), Normalize{centered, epsilon});
+  KernelTask task(x.device(), Normalize{centered, eps});
   task.input(Normalize::kX, reshaped(dense_f32(x), rows));
   if (call.has(1)) task.input(Normalize::kWeight, reshaped(dense_f32(call.value(1)), {rows[1]}));
   if (call.has(2)) task.input(Normalize::kBias, reshaped(dense_f32(call.value(2)), {rows[1]}));
@@ -299,7 +299,7 @@ void LayerNormOp::derive(Derivation& step) const {
 
 void GroupNormOp::lower(Lowering& call) const {
   const std::int64_t channels = channel_count(call);
-  check_norm_operands(call, {channels}, epsilon);
+  check_norm_operands(call, {channels}, eps);
   if (groups < 1 || channels % groups != 0)
     fail(call.op, ": ", channels, " channels cannot be divided into ", groups, " groups");
   const ChannelGroups grouped(call.value(0).shape(), groups);
@@ -313,7 +313,7 @@ void GroupNormOp::lower(Lowering& call) const {
   const Expr distance = squares.load(x) - squares.load(mean);
   const Value sum_of_squares = sole_sum(squares, distance * distance);
   MapBuilder deviations({&sum_of_squares});
-  const Value inverse = sole_result(deviations, inverse_deviation(deviations.load(sum_of_squares) / count, epsilon));
+  const Value inverse = sole_result(deviations, inverse_deviation(deviations.load(sum_of_squares) / count, eps));
 
   MapBuilder map({&x});
   const Expr standardized = weighted(map, map.load(x) - map.load(mean), inverse);
@@ -354,11 +354,11 @@ void SoftmaxOp::derive(Derivation& step) const {
 namespace torshq {
 
 Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight,
-                  const Tensor& bias, bool training, float momentum, float epsilon) {
+                  const Tensor& bias, bool training, float momentum, float eps) {
   detail::BatchNormOp op;
   op.training = training;
   op.momentum = momentum;
-  op.epsilon = epsilon;
+  op.eps = eps;
   const detail::Results results = detail::apply_op(op, {x, weight, bias, running_mean, running_var});
   if (results.size() > 1 && !detail::is_placeholder(results[1])) {
     Tensor(running_mean).assign(results[1]);
@@ -367,19 +367,18 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   return results[0];
 }
 
-Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
-                  float epsilon) {
-  return detail::apply_layer_norm({x, weight, bias}, normalized_shape, true, epsilon);
+Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias, float eps) {
+  return detail::apply_layer_norm({x, weight, bias}, normalized_shape, true, eps);
 }
 
-Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, float epsilon) {
-  return detail::apply_layer_norm({x, weight, Tensor()}, normalized_shape, false, epsilon);
+Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, float eps) {
+  return detail::apply_layer_norm({x, weight, Tensor()}, normalized_shape, false, eps);
 }
 
-Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& weight, const Tensor& bias, float epsilon) {
+Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& weight, const Tensor& bias, float eps) {
   detail::GroupNormOp op;
   op.groups = groups;
-  op.epsilon = epsilon;
+  op.eps = eps;
   return detail::apply_one(op, {x, weight, bias});
 }
 

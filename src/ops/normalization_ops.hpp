@@ -10,7 +10,7 @@ struct BatchNormOp final : OpOf<BatchNormOp> {
   enum Input : std::size_t { kX, kWeight, kBias, kRunningMean, kRunningVariance };
   bool training = false;
   float momentum = 0.1F;
-  float epsilon = 1e-5F;
+  float eps = 1e-5F;
 
   const char* name() const override { return "batch_norm"; }
   Form form() const override { return Form::composite; }
@@ -23,7 +23,7 @@ struct BatchNormOp final : OpOf<BatchNormOp> {
 struct LayerNormOp final : OpOf<LayerNormOp> {
   Shape normalized_shape;
   bool centered = true;  // false: rms_norm
-  float epsilon = 1e-5F;
+  float eps = 1e-5F;
 
   const char* name() const override { return centered ? "layer_norm" : "rms_norm"; }
   void lower(Lowering& call) const override;
@@ -34,7 +34,7 @@ struct LayerNormOp final : OpOf<LayerNormOp> {
 // Inputs: x, optional weight, optional bias.
 struct GroupNormOp final : OpOf<GroupNormOp> {
   std::int64_t groups = 1;
-  float epsilon = 1e-5F;
+  float eps = 1e-5F;
 
   const char* name() const override { return "group_norm"; }
   Form form() const override { return Form::composite; }

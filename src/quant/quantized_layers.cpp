@@ -255,7 +255,7 @@ QuantizedLayerInfo QuantizedLayers::info(std::size_t layer) {
   const IntegerForm& shipped = *form(layer);
   if (shipped.weights != nullptr)
     result.weights = WeightQuantizer(known.geometry, settings).qparams(shipped.weights->unpacked());
-  if (settings.has_static_input()) result.input = qparams_of(shipped.input.grid, shipped.input.codes, {});
+  if (settings.has_static_input()) result.activations = qparams_of(shipped.input.grid, shipped.input.codes, {});
   return result;
 }
 

@@ -178,6 +178,11 @@ std::shared_ptr<Module> checked_wrapped_model(std::shared_ptr<Module> model, con
 
 }  // namespace
 
+Module& float_model_of(Module& model) {
+  const QuantizedModel* quantized = module_as<QuantizedModel>(model);
+  return quantized != nullptr ? *quantized->state_->model : model;
+}
+
 QuantizedLayers& QuantizedAccess::layers(QuantizedModel& model) { return model.state_->layers; }
 
 const Tensor& QuantizedAccess::own(QuantizedModel& model, const Tensor& wrapped) {
@@ -201,8 +206,9 @@ QuantizedModel::QuantizedModel(std::shared_ptr<Module> model, const Recipe& reci
 QuantizedModel::~QuantizedModel() = default;
 
 void QuantizedModel::register_tensors() {
-  while (!own_parameters().empty()) remove_tensor(std::string(own_parameters().back().first));
-  while (!own_buffers().empty()) remove_tensor(std::string(own_buffers().back().first));
+  for (const NamedTensors* kind : {&own_parameters(), &own_buffers()}) {
+    while (!kind->empty()) detail::ModuleAccess::remove_tensor(*this, std::string(kind->back().first));
+  }
   const auto dropped = detail::dropped_parameters(state_->layers);
   for (const detail::OwnTensors::Entry& entry : state_->tensors.entries) {
     if (!entry.own.is_parameter()) {
@@ -285,7 +291,6 @@ bool QuantizedModel::batch_norm_frozen() const { return state_->layers.batch_nor
 bool QuantizedModel::is_converted() const { return state_->layers.converted; }
 Recipe QuantizedModel::recipe() const { return state_->layers.recipe; }
 Device QuantizedModel::device() const { return state_->device; }
-Module& QuantizedModel::float_model() { return *state_->model; }
 
 void QuantizedModel::convert() {
   if (is_converted()) return;

@@ -17,6 +17,8 @@ namespace detail {
 struct Bytes;
 struct QuantizedAccess;
 struct QuantizedState;
+// The module itself, or the one that a QuantizedModel wraps.
+Module& float_model_of(Module& model);
 }  // namespace detail
 
 // The layers that these inputs reach, in the order in which they first run. A layer is a linear, matmul, convolution or
@@ -29,9 +31,9 @@ struct QuantizedLayerInfo {
   Precision precision;
   Repairs repairs;
   Shape weight_shape;
-  std::size_t bytes = 0;           // its weight's codes and scales, and its input's
-  std::optional<QParams> weights;  // of the weight as a matrix [channels, contracted]; empty for a float one
-  std::optional<QParams> input;    // empty unless the input has a static range
+  std::size_t bytes = 0;               // its weight's codes and scales, and its input's
+  std::optional<QParams> weights;      // of the weight as a matrix [channels, contracted]; empty for a float one
+  std::optional<QParams> activations;  // empty unless the input has a static range
 };
 
 // train() is quantization-aware, and eval() always runs the integer kernels. It has its own parameters and buffers,
@@ -71,20 +73,21 @@ class QuantizedModel : public Module {
   void load(const void* bytes, std::size_t size);
 
   Device device() const override;
-  Module& float_model() override;
 
  protected:
   Tensors forward_many(const Tensors& inputs) override;
-  void before_mode_change(bool training) override;
-  void after_move(Device device) override;
-  void save_own_state(const std::string& prefix, TensorMap& state) const override;
-  void load_own_state(const std::string& prefix, detail::StateLoader& loader) override;
-  std::shared_ptr<void> preserve_own_state() override;
 
  private:
   friend struct detail::QuantizedAccess;
+  friend Module& detail::float_model_of(Module& model);
   const void* class_tag() const final { return &detail::module_class_tag<QuantizedModel>; }
-  bool one_input_enters_forward() const final { return true; }
+  detail::ModuleEntry entry_of_one_input() const final { return detail::ModuleEntry::forward; }
+  void before_mode_change(bool training) final;
+  void after_move(Device device) final;
+  void save_own_state(const std::string& prefix, TensorMap& state) const final;
+  void load_own_state(const std::string& prefix, detail::StateLoader& loader) final;
+  std::shared_ptr<void> preserve_own_state() final;
+
   void register_tensors();
   void plan_load(const std::string& manifest, const std::string& prefix, detail::StateLoader& loader,
                  detail::FunctionRef<void()> consumed);

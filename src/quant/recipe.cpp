@@ -171,9 +171,9 @@ const Repairs& Recipe::repairs_of(const std::string& layer) const {
   return found == layer_repairs.end() ? repairs : found->second;
 }
 
-std::string Recipe::to_json() const { return detail::json_of(*this).dump(2) + "\n"; }
+std::string Recipe::json() const { return detail::json_of(*this).dump(2) + "\n"; }
 Recipe Recipe::from_json(const std::string& text) { return detail::parse_recipe(text, "the recipe"); }
-void Recipe::save(const std::string& path) const { detail::write_file(path, to_json()); }
+void Recipe::save(const std::string& path) const { detail::write_file(path, json()); }
 Recipe Recipe::load(const std::string& path) { return detail::parse_recipe(detail::read_file(path), path); }
 
 bool Recipe::operator==(const Recipe& other) const {

@@ -57,7 +57,7 @@ struct Recipe {
   const Repairs& repairs_of(const std::string& layer) const;
 
   // A member that the text leaves out keeps its default, and one that is not known is an error.
-  std::string to_json() const;
+  std::string json() const;
   static Recipe from_json(const std::string& text);
   void save(const std::string& path) const;
   static Recipe load(const std::string& path);

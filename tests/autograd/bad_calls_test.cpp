@@ -107,7 +107,7 @@ const BadCall kLayerCalls[] = {
     TORSHQ_BAD(batch_norm, "[3]|channels", floats({3}), floats({3}), floats({3})),
     TORSHQ_BAD(layer_norm, "[2, 3]|[2]", matrix(), {2}),
     TORSHQ_BAD(layer_norm, "bias|[2]|[3]", matrix(), {3}, {}, floats({2})),
-    TORSHQ_BAD(rms_norm, "epsilon|-1", matrix(), {3}, {}, -1),
+    TORSHQ_BAD(rms_norm, "eps must|-1", matrix(), {3}, {}, -1),
     TORSHQ_BAD(group_norm, "4 channels|3 groups", images(), 3),
     TORSHQ_BAD(softmax, "axis 2|[2, 3]", matrix(), 2),
     TORSHQ_BAD(log_softmax, "i64", places({1})),

@@ -138,7 +138,7 @@ struct BlockStack {
     y = mean(square(y));
     tape.backward(y, path);
     drain();
-    peak = memory_stats(test_device()).peak_bytes - before;
+    peak = memory_stats(test_device()).bytes_peak - before;
     std::vector<Floats> results;
     for (const Tensor& weight : weights) results.push_back(weight.grad()->to_vector());
     results.push_back(running_mean.to_vector());

@@ -173,7 +173,7 @@ TEST_CASE("the memory estimate runs nothing, changes nothing, and is what a step
   const std::size_t in_use = memory_stats(test_device()).bytes_in_use;
   fit(model, data, Loss::cross_entropy(), optimizer, options);
   CHECK(estimate.bytes_results < 1024);
-  CHECK(static_cast<double>(memory_stats(test_device()).peak_bytes - in_use) ==
+  CHECK(static_cast<double>(memory_stats(test_device()).bytes_peak - in_use) ==
         doctest::Approx(static_cast<double>(estimate.bytes_temporaries)).epsilon(0.05));
 }
 

@@ -15,7 +15,6 @@ struct OpenModule : Module {
   using Module::add_buffer;
   using Module::add_parameter;
   using Module::adopt;
-  using Module::remove_tensor;
 };
 
 struct TiedModel : Module {
@@ -63,6 +62,26 @@ TEST_CASE("every way of calling reaches a forward() that overrides a layer's") {
   CHECK(equal(outputs[0], x + outputs[1]));
 }
 
+template <class Layer>
+struct Doubled : Layer {
+  using Layer::Layer;
+  Tensors forward_many(const Tensors& inputs) override { return {Layer::forward_many(inputs)[0] * 2, inputs[0]}; }
+};
+
+TEST_CASE("every way of calling reaches a forward_many() that overrides a layer's") {
+  const Tensor x = values({1, 3}, {1, 2});
+  Doubled<nn::Linear> identity(values({1, 0, 0, 1}, {2, 2}));
+  Doubled<nn::ReLU> rectifier;
+  Doubled<nn::Dropout> keeper(0.0F);
+  Doubled<nn::Sequential> empty;
+  for (Module* layer : std::initializer_list<Module*>{&identity, &rectifier, &keeper, &empty}) {
+    for (const Tensor& y : {(*layer)(x), (*layer)(Tensors{x}), layer->call({x})[0]}) {
+      CHECK(y.to_vector() == Floats{2, 6});
+    }
+    CHECK(layer->call({x}).size() == 2);
+  }
+}
+
 TEST_CASE("names are dotted paths, in the order of registration") {
   OpenModule root;
   root.add_parameter("scale", ones({2}));
@@ -76,7 +95,7 @@ TEST_CASE("names are dotted paths, in the order of registration") {
   CHECK(root.submodule("body.4").own_parameters()[1].second.is_same(root.get_parameter("body.4.bias")));
   check_error([&] { root.submodule("body.5"); }, {"'body.5'"});
   check_error([&] { root.get_parameter("body.1.running_var"); }, {"'body.1.running_var'"});
-  root.remove_tensor("scale");
+  detail::ModuleAccess::remove_tensor(root, "scale");
   CHECK(root.state().size() == 8);
 }
 
@@ -89,7 +108,7 @@ TEST_CASE("a registration that makes no sense is refused") {
   check_error([&] { root->add_parameter("w", arange(3)); }, {"'w'", "i64"});
   check_error([&] { root->adopt("none", nullptr); }, {"'none'", "null"});
   check_error([&] { child.adopt("parent", root); }, {"its own descendant"});
-  check_error([&] { root->remove_tensor("child"); }, {"'child'"});
+  check_error([&] { detail::ModuleAccess::remove_tensor(*root, "child"); }, {"'child'"});
   CHECK(root->state().empty());
 }
 

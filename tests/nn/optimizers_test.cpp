@@ -114,7 +114,7 @@ TEST_CASE("a deferred update is one kernel, in place, and a new rate reuses its 
     if (step < 2) continue;
     CHECK(launch_stats().last_kernels == 1);
     CHECK(launch_stats().plans_built == 0);
-    CHECK(memory_stats(test_device()).peak_bytes == in_use);
+    CHECK(memory_stats(test_device()).bytes_peak == in_use);
   }
 }
 

@@ -45,6 +45,20 @@ struct SmallNetwork : Builder {
   Tensor head = randn({2, 7});
 };
 
+TEST_CASE("run() takes inputs by name, and gives every output by name") {
+  Builder graph;
+  const std::string z = graph.input("z", {2}), a = graph.input("a", {2});
+  const std::string difference = graph.op("Sub", {z, a}), product = graph.op("Mul", {z, a});
+  const auto model = graph.output(product).output(difference).load();
+  const Tensor tens = placed(tensor({10, 20}, {2})), units = placed(tensor({1, 2}, {2}));
+  const TensorMap outputs = model->run({{"a", units}, {"z", tens}});
+  REQUIRE(outputs.size() == 2);
+  CHECK(outputs.at(difference).to_vector() == std::vector<float>{9, 18});
+  CHECK(outputs.at(product).to_vector() == std::vector<float>{10, 40});
+  check_refused([&] { model->run({{"z", tens}}); }, {"'a' is missing", "takes 'z', 'a'"});
+  check_refused([&] { model->run({{"a", units}, {"y", tens}}); }, {"'y' is not known", "takes 'z', 'a'"});
+}
+
 TEST_CASE("a loaded model has its file's inputs, PyTorch's names and shapes, and any batch size") {
   const SmallNetwork network;
   const auto model = network.load();

@@ -33,7 +33,7 @@ TEST_CASE("fused attention never holds all the scores") {
   const std::size_t before = memory_stats().bytes_in_use;
   reset_peak_memory();
   static_cast<void>(scaled_dot_product_attention(x, x, x, {{}, true}));
-  CHECK(memory_stats().peak_bytes - before == sizeof(float) * 2048 * 4);
+  CHECK(memory_stats().bytes_peak - before == sizeof(float) * 2048 * 4);
 }
 
 }  // namespace

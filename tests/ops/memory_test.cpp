@@ -141,7 +141,7 @@ TEST_CASE("temporaries share the arena by lifetime, and the estimate is the peak
   const std::size_t before = memory_stats(test_device()).bytes_in_use;
   reset_peak_memory(test_device());
   drain();
-  CHECK(memory_stats(test_device()).peak_bytes - before == estimate.bytes_total - estimate.bytes_inputs);
+  CHECK(memory_stats(test_device()).bytes_peak - before == estimate.bytes_total - estimate.bytes_inputs);
 }
 
 TEST_CASE("freed blocks are reused, and the cache of them stays in proportion") {

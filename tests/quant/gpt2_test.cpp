@@ -166,7 +166,7 @@ TEST_CASE("GPT-2's cache gives the whole sequence's logits, in place and by one 
   const std::size_t before = memory_stats(test_device()).bytes_in_use;
   sequence.extend({tokens.back()});
   CHECK(launch_stats().plans_built == 0);
-  CHECK(memory_stats(test_device()).peak_bytes - before < 78 * 24 * sizeof(float));
+  CHECK(memory_stats(test_device()).bytes_peak - before < 78 * 24 * sizeof(float));
   CHECK_REFUSED(sequence.extend({1}), "room for 0 more");
   CHECK_REFUSED(gpt2::Sequence(*model, config, 81), "the model has 80");
 }

@@ -98,7 +98,7 @@ TEST_CASE("every scheme gives the product of its codes") {
     const Recipe recipe{{scheme, Scheme::per_tensor_affine(6), false, false}};
     const QuantizedLayerInfo info = calibrated(linear_layer(weight), x, recipe)->layers()[0];
     CHECK(*info.weights == observer.qparams());
-    const Tensor expected = linear(FakeQuantize(*info.input)(x), FakeQuantize(*info.weights)(weight));
+    const Tensor expected = linear(FakeQuantize(*info.activations)(x), FakeQuantize(*info.weights)(weight));
     CHECK(decibels(expected, checked_output(linear_layer(weight), x, recipe)) > 100);
   }
 }
@@ -114,7 +114,7 @@ TEST_CASE("every range method applies to weights and to activations") {
     quantized.calibrate(data);
     const QuantizedLayerInfo info = quantized.layers()[0];
     for (const QuantizedLayerInfo& other : found) {
-      CHECK(info.input != other.input);
+      CHECK(info.activations != other.activations);
       CHECK((info.weights != other.weights || range == Range::moving_average));  // of one value, until it is trained
     }
     found.push_back(info);
@@ -134,7 +134,7 @@ TEST_CASE("padding is real zero") {
   const auto model = formula({{"weight", on_device({127, 127, 127}, {1, 1, 3})}},
                              [](const Tensor& x, const Tensors& p) { return conv1d(x, p[0], {}, 1, 1) / 127; });
   const auto quantized = calibrated(model, on_device({-128, 0, 127}, {1, 1, 3}), {kFullRange});
-  CHECK(*quantized->layers()[0].input == QParams{{1}, {128}});
+  CHECK(*quantized->layers()[0].activations == QParams{{1}, {128}});
   CHECK((*quantized)(on_device({1, 2, 3}, {1, 1, 3})).to_vector() == Floats{3, 6, 5});
 }
 

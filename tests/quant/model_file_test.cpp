@@ -184,7 +184,7 @@ TEST_CASE("a load never holds float weights") {
     loaded->load(saved.path);
   }
   CHECK(equal((*loaded)(x), (*quantized)(x)));
-  CHECK(memory_stats(test_device()).peak_bytes - before < 2'400'000);
+  CHECK(memory_stats(test_device()).bytes_peak - before < 2'400'000);
 }
 
 TEST_CASE("a file that does not fit is refused by its cause, and changes nothing") {

@@ -7,7 +7,7 @@
 namespace torshq::testing {
 namespace {
 
-float input_scale_of(const QuantizedModel& model) { return model.layers()[0].input->scale[0]; }
+float input_scale_of(const QuantizedModel& model) { return model.layers()[0].activations->scale[0]; }
 
 void train_one_step(Module& model, Optimizer& optimizer, const Tensor& x) {
   const ModeScope deferred(Mode::deferred);
@@ -121,11 +121,11 @@ TEST_CASE("learned steps start from the calibrated model, move, and stop when fr
   Adam optimizer(quantized->parameters());
   train_one_step(*quantized, optimizer, x);
   const QuantizedLayerInfo moved = quantized->layers()[2];
-  CHECK(moved.input != first.input);
+  CHECK(moved.activations != first.activations);
   CHECK(moved.weights != first.weights);
   quantized->freeze_ranges();
   train_one_step(*quantized, optimizer, x);
-  CHECK(quantized->layers()[2].input == moved.input);
+  CHECK(quantized->layers()[2].activations == moved.activations);
   CHECK(quantized->layers()[2].weights == moved.weights);
   CHECK_FAILS_WITH(QuantizedModel(small_cnn()).learn_steps(), "never saw data");
 }
@@ -189,7 +189,7 @@ TEST_CASE("recomputation gives the same gradients, and feeds a range once") {
     Adam optimizer(quantized.parameters());
     train_one_step(quantized, optimizer, x);
     train_one_step(quantized, optimizer, x * 50);
-    return std::pair(quantized.parameters()[0].grad()->to_vector(), *quantized.layers()[1].input);
+    return std::pair(quantized.parameters()[0].grad()->to_vector(), *quantized.layers()[1].activations);
   };
   CHECK(after_two_steps(true) == after_two_steps(false));
 }
