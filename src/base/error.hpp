@@ -6,6 +6,8 @@
 #include <string>
 #include <type_traits>
 
+#include "base/inline.hpp"
+
 namespace torshq {
 
 // what() names the op, layer or file, the cause, and the values.
@@ -28,7 +30,7 @@ class Piece {
   Piece(const std::string& value) : kind_(Kind::string), address_(&value) {}
   Piece(const Shape& value) : kind_(Kind::shape), address_(&value) {}
   Piece(const Device& value) : kind_(Kind::device), address_(&value) {}
-  Piece(double value) : kind_(Kind::real), real_(value) {}
+  TORSHQ_INLINE Piece(double value) : kind_(Kind::real), real_(value) {}
   Piece(char value) : kind_(Kind::character), whole_(static_cast<unsigned char>(value)) {}
   Piece(DType value) : kind_(Kind::dtype), whole_(static_cast<std::uint64_t>(value)) {}
   template <class Integer, std::enable_if_t<std::is_integral_v<Integer>, int> = 0>

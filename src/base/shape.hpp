@@ -6,17 +6,19 @@
 #include <string>
 #include <vector>
 
+#include "base/inline.hpp"
+
 namespace torshq {
 
 class Shape {
  public:
   static constexpr int kMaxRank = 8;
 
-  Shape() = default;
-  Shape(std::initializer_list<std::int64_t> extents) {
+  TORSHQ_INLINE Shape() = default;
+  TORSHQ_INLINE Shape(std::initializer_list<std::int64_t> extents) {
     for (const std::int64_t extent : extents) push_back(extent);
   }
-  Shape(const std::vector<std::int64_t>& extents) {
+  TORSHQ_INLINE Shape(const std::vector<std::int64_t>& extents) {
     for (const std::int64_t extent : extents) push_back(extent);
   }
 

@@ -260,6 +260,8 @@ void Module::load_state(const TensorMap& state) {
   loader.commit();
 }
 
+std::shared_ptr<void> Module::preserve_own_state() { return nullptr; }
+
 void Module::save_own_state(const std::string& prefix, TensorMap& state) const {
   for (const NamedTensors* kind : {&parameters_, &buffers_}) {
     for (const auto& [name, tensor] : *kind) {

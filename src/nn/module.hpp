@@ -115,7 +115,7 @@ class Module : detail::Pinned {
   virtual void save_own_state(const std::string& prefix, TensorMap& state) const;
   virtual void load_own_state(const std::string& prefix, detail::StateLoader& loader);
   // Before a forward pass in train() that is only planned. Destroying the result undoes what that pass changed.
-  virtual std::shared_ptr<void> preserve_own_state() { return nullptr; }
+  virtual std::shared_ptr<void> preserve_own_state();
 
   void remove_tensor(const std::string& name);
   Tensors enter(const Tensors& inputs);

@@ -158,10 +158,11 @@ void run_top_k(Call& call) {
   for (std::size_t first = 0; first < values.size(); first += order.size()) {
     const Scalar* row = &values[first];
     std::iota(order.begin(), order.end(), 0);
-    std::partial_sort(order.begin(), order.begin() + count, order.end(), [&](std::int64_t a, std::int64_t b) {
+    const auto cut = order.begin() + static_cast<std::ptrdiff_t>(count);
+    std::partial_sort(order.begin(), cut, order.end(), [&](std::int64_t a, std::int64_t b) {
       return below(row[a], row[b]) ? !largest : below(row[b], row[a]) ? largest : a < b;
     });
-    chosen.insert(chosen.end(), order.begin(), order.begin() + count);
+    chosen.insert(chosen.end(), order.begin(), cut);
   }
   Shape shape = rows.shape();
   shape[-1] = count;

@@ -90,10 +90,10 @@ Tensor cosh(const Tensor& x);
 Tensor tanh(const Tensor& x);
 Tensor erf(const Tensor& x);
 
-#define TORSHQ_OPERATOR(symbol, function)                                                    \
-  inline Tensor operator symbol(const Tensor& a, const Tensor& b) { return function(a, b); } \
-  inline Tensor operator symbol(const Tensor& a, Scalar b) { return function(a, b); }        \
-  inline Tensor operator symbol(Scalar a, const Tensor& b) { return function(a, b); }
+#define TORSHQ_OPERATOR(symbol, function)                                                           \
+  TORSHQ_INLINE Tensor operator symbol(const Tensor& a, const Tensor& b) { return function(a, b); } \
+  TORSHQ_INLINE Tensor operator symbol(const Tensor& a, Scalar b) { return function(a, b); }        \
+  TORSHQ_INLINE Tensor operator symbol(Scalar a, const Tensor& b) { return function(a, b); }
 TORSHQ_OPERATOR(+, add)
 TORSHQ_OPERATOR(-, sub)
 TORSHQ_OPERATOR(*, mul)
@@ -105,6 +105,6 @@ TORSHQ_OPERATOR(<=, le)
 TORSHQ_OPERATOR(>, gt)
 TORSHQ_OPERATOR(>=, ge)
 #undef TORSHQ_OPERATOR
-inline Tensor operator-(const Tensor& x) { return neg(x); }
+TORSHQ_INLINE Tensor operator-(const Tensor& x) { return neg(x); }
 
 }  // namespace torshq

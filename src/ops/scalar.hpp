@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/inline.hpp"
+
 namespace torshq {
 
 // A number beside a tensor. As in PyTorch it takes the tensor's dtype, except that a real number makes the result of an
@@ -13,12 +15,13 @@ namespace torshq {
 class Scalar {
  public:
   template <class Number, std::enable_if_t<std::is_arithmetic_v<Number>, int> = 0>
-  constexpr Scalar(Number value) : real_(static_cast<double>(value)), is_integer_(std::is_integral_v<Number>) {
+  TORSHQ_INLINE constexpr Scalar(Number value)
+      : real_(static_cast<double>(value)), is_integer_(std::is_integral_v<Number>) {
     if constexpr (std::is_integral_v<Number>) integer_ = static_cast<std::int64_t>(value);
   }
 
   constexpr bool is_integer() const { return is_integer_; }
-  constexpr double real() const { return real_; }
+  TORSHQ_INLINE constexpr double real() const { return real_; }
   constexpr std::int64_t integer() const { return integer_; }  // 0 for a real number
 
  private:

@@ -40,6 +40,9 @@ Tensor Tensor::to(DType dtype) const {
 
 Tensor Tensor::detach() const { return apply_one(detail::DetachOp(), {*this}); }
 
+template std::vector<float> Tensor::read_through<float, float>(DType dtype) const;
+template std::vector<std::int64_t> Tensor::read_through<std::int64_t, std::int64_t>(DType dtype) const;
+
 void Tensor::read_as(DType dtype, void* memory) const {
   read_value("read", detail::value_of(*this, "read"), dtype, memory);
 }

@@ -87,6 +87,9 @@ std::vector<T> Tensor::read_through(DType dtype) const {
   }
 }
 
+extern template std::vector<float> Tensor::read_through<float, float>(DType dtype) const;
+extern template std::vector<std::int64_t> Tensor::read_through<std::int64_t, std::int64_t>(DType dtype) const;
+
 template <class T>
 std::vector<T> Tensor::to_vector() const {
   static_assert(std::is_arithmetic_v<T>, "a tensor's elements are read as numbers");

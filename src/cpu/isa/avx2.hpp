@@ -6,16 +6,9 @@
 #include "cpu/isa/isa.hpp"
 
 #if TORSHQ_X86
-// GCC 12 reports the deliberately undefined vectors within its own intrinsics.
-#if defined(__GNUC__) && !defined(__clang__)
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
+TORSHQ_BEGIN_INTRINSICS
 #include <immintrin.h>
-#if defined(__GNUC__) && !defined(__clang__)
-#pragma GCC diagnostic pop
-#endif
+TORSHQ_END_INTRINSICS
 
 TORSHQ_BEGIN_AVX2
 namespace torshq::detail::avx2 {

@@ -5,6 +5,7 @@
 #include "cpu/isa/avx2.hpp"
 
 #if TORSHQ_X86
+TORSHQ_BEGIN_INTRINSICS
 TORSHQ_BEGIN_AVX512
 namespace torshq::detail::avx512 {
 
@@ -150,4 +151,5 @@ TORSHQ_INLINE void transpose(F32 (&rows)[kLanes]) {
 
 }  // namespace torshq::detail::avx512
 TORSHQ_END_TARGET
+TORSHQ_END_INTRINSICS
 #endif

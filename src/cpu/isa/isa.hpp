@@ -3,6 +3,8 @@
 #pragma once
 #include <cstdint>
 
+#include "base/inline.hpp"
+
 #if defined(__FAST_MATH__) || defined(_M_FP_FAST) || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__) || \
     (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
 #error \
@@ -39,14 +41,25 @@
 #define TORSHQ_BEGIN_AVX2 TORSHQ_BEGIN_TARGET("avx2,fma,f16c")
 #define TORSHQ_BEGIN_AVX512 TORSHQ_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 
+// GCC 12 reports the deliberately undefined vectors within its own intrinsics, unless the warning is off where they are
+// defined or where they are called. The host may have included their header first.
+#if defined(__GNUC__) && !defined(__clang__)
+#define TORSHQ_BEGIN_INTRINSICS                           \
+  TORSHQ_PRAGMA(GCC diagnostic push)                      \
+  TORSHQ_PRAGMA(GCC diagnostic ignored "-Wuninitialized") \
+      TORSHQ_PRAGMA(GCC diagnostic ignored "-Wmaybe-uninitialized")
+#define TORSHQ_END_INTRINSICS TORSHQ_PRAGMA(GCC diagnostic pop)
+#else
+#define TORSHQ_BEGIN_INTRINSICS
+#define TORSHQ_END_INTRINSICS
+#endif
+
 // TORSHQ_OPAQUE hides from the compiler where the value in a vector register came from.
 #if defined(__GNUC__) || defined(__clang__)
-#define TORSHQ_INLINE inline __attribute__((always_inline))
 #define TORSHQ_NOINLINE __attribute__((noinline))
 #define TORSHQ_UNROLL_BY(count) TORSHQ_PRAGMA(GCC unroll count)
 #define TORSHQ_OPAQUE(constraint, value) __asm__("" : constraint(value))
 #else
-#define TORSHQ_INLINE __forceinline
 #define TORSHQ_NOINLINE __declspec(noinline)
 #define TORSHQ_UNROLL_BY(count)
 #define TORSHQ_OPAQUE(constraint, value) static_cast<void>(value)
