@@ -110,6 +110,17 @@ Samples::Samples(const std::string& path, const OnnxModel& model) : path_(path),
   if (first.has_shape && first.shape[0] > 0) fixed_batch_ = first.shape[0];
 }
 
+void Samples::require_numbers() const {
+  for (std::size_t index = 0; index <= names_.size(); ++index) {
+    const Tensor& values = index < names_.size() ? all_.inputs[index] : all_.target;
+    if (!values.defined() || !is_floating(values.dtype()) || values.rank() == 0 || values.numel() == 0) continue;
+    const Tensor spoilt = any(reshape(isnan(values), {values.size(0), -1}), 1);
+    if (!any(spoilt).item<bool>()) continue;
+    throw Error(path_ + ": " + quoted(index < names_.size() ? names_[index] : "target") + " has a NaN in sample " +
+                std::to_string(argmax(spoilt.to(DType::i32), 0).item<std::int64_t>()) + ", counting from 0");
+  }
+}
+
 Dataset Samples::batches(std::optional<std::int64_t> size) const {
   if (names_.empty()) throw Error("the model has no input, so it cannot take " + path_);
   Tensors tensors = all_.inputs;

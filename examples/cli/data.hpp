@@ -25,6 +25,7 @@ class Samples {
 
   const torshq::Batch& all() const { return all_; }
   bool fit_at_once() const { return !fixed_batch_ || *fixed_batch_ == all_.samples(); }
+  void require_numbers() const;  // no NaN, which would spoil every score
   // Along the first axis. Without a size it is the one that the model fixes, or else 32.
   torshq::Dataset batches(std::optional<std::int64_t> size) const;
 

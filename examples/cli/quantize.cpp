@@ -72,6 +72,16 @@ Metric metric_for(const std::optional<Metric>& asked, const Tensor& target, cons
   return is_floating(target.dtype()) ? Metric::mse() : Metric::accuracy();
 }
 
+// Now, and not after calibrating.
+void require_fitting_labels(const Job& job, const std::string& path) {
+  try {
+    evaluate(*job.model, job.data.take(1), job.metric);
+  } catch (const Error& error) {
+    throw Error(path + ": \"target\" does not fit the model's first output. " + error.what() +
+                ". Change it, or choose a --metric; divergence needs no labels");
+  }
+}
+
 Job open_job(const Arguments& arguments, ProgressLog& progress) {
   const std::optional<Metric> asked = metric_asked_for(arguments);
   const std::optional<std::int64_t> batch_size = arguments.count("--batch-size");
@@ -81,18 +91,21 @@ Job open_job(const Arguments& arguments, ProgressLog& progress) {
   const std::shared_ptr<OnnxModel> model = open_model(arguments, progress);
   const std::string path = *arguments.text("--data");
   const Samples samples(path, *model);
+  samples.require_numbers();
   Job job{model,  samples.batches(batch_size), {}, metric_for(asked, samples.all().target, path),
           recipe, samples.all().samples()};
-  if (arguments.has("--calibration"))
-    job.calibration = Samples(*arguments.text("--calibration"), *model).batches(batch_size);
+  if (arguments.has("--calibration")) {
+    const Samples calibration(*arguments.text("--calibration"), *model);
+    calibration.require_numbers();
+    job.calibration = calibration.batches(batch_size);
+  }
 
   const Batch first = job.data[0].to(model->device());
   if (layer_names(*model, first.inputs).empty()) {
     throw Error(arguments.operand(0) +
                 " has no float layer to quantize; if it is quantized already, start from the float model");
   }
-  // Labels that do not fit the output should fail now.
-  if (!job.metric.needs_float_model()) evaluate(*model, job.data.take(1), job.metric);
+  if (!job.metric.needs_float_model()) require_fitting_labels(job, path);
   return job;
 }
 
@@ -185,6 +198,10 @@ QuantizeResult apply_recipe(const Job& job, const std::optional<FineTuning>& tun
   result.model = calibrated_model(job, report.recipe, progress);
   report.original.bytes = QuantizedModel(job.model, Recipe{Precision::float32()}).weight_bytes();
   report.chosen = measured_point(job, *result.model, report.original, progress);
+  if (!std::isfinite(report.chosen.drop)) {
+    throw Error("the " + job.metric.name() +
+                " is NaN or infinite, so the model cannot be judged; see whether the float model's outputs are finite");
+  }
   if (!tuning) return result;
   report.calibrated = report.chosen;
   fine_tune(job, *result.model, *tuning, progress);

@@ -63,8 +63,7 @@ class OpsetRaiser {
 
   static bool flattens_its_input(const Node& node) {
     const Attribute* axis = node.find("axis");
-    return (node.op == "Softmax" || node.op == "LogSoftmax" || node.op == "Hardmax") &&
-           (axis == nullptr || axis->integers[0] != -1);
+    return (node.op == "Softmax" || node.op == "LogSoftmax") && (axis == nullptr || axis->integers[0] != -1);
   }
 
   // These went over all the axes from theirs on.

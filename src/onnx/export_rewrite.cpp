@@ -46,21 +46,22 @@ class LayerRewriter {
   }
 
   void run() {
-    std::map<std::size_t, const Origin::Site*> sites;
-    for (const Origin::Site& site : origin_.sites) sites[site.node] = &site;
     nodes_ = std::exchange(graph_.nodes, {});
+    std::vector<const Origin::Site*> sites(nodes_.size());
+    for (const Origin::Site& site : origin_.sites) sites[site.node] = &site;
     for (std::size_t number = 0; number < nodes_.size(); ++number) {
-      const auto site = sites.find(number);
-      if (site != sites.end()) {
-        rewrite(*site->second);
+      if (sites[number] != nullptr) {
+        rewrite(*sites[number], sites);
       } else {
         graph_.nodes.push_back(nodes_[number]);
       }
     }
     for (std::size_t layer = 0; layer < written_.size(); ++layer) {
       if (!written_[layer] && is_quantized(layer)) {
-        refused_.add("a layer inside a branch or a loop cannot be written quantized; make it float32 in the recipe",
-                     layers_.index[layer].name);
+        refused_.add(
+            "a layer cannot be written quantized if it lies in an If or an Einsum, or if the inputs' values choose its "
+            "weight; make it float32 in the recipe",
+            layers_.index[layer].name);
       }
     }
     refused_.throw_if_any();
@@ -68,6 +69,9 @@ class LayerRewriter {
 
  private:
   bool is_quantized(std::size_t layer) { return !layers_.slot(layer).settings.precision.is_float(); }
+  bool is_any_quantized(const std::vector<std::size_t>& layers) {
+    return std::any_of(layers.begin(), layers.end(), [&](std::size_t layer) { return is_quantized(layer); });
+  }
   const TensorProto& file_of(std::size_t layer) const {
     return *files_.at(TensorAccess::identity(layers_.index[layer].source));
   }
@@ -82,41 +86,92 @@ class LayerRewriter {
     return name;
   }
 
-  // Those whose weight is in this input of the node, in the order in which they lie in it.
+  // Those whose weight may be in this input of the node, in the order in which they run.
   std::vector<std::size_t> layers_at(const Origin::Site& site, std::size_t position) const {
-    const std::string source = source_of(nodes_[site.node].inputs[position], site.node);
+    const Node& node = nodes_[site.node];
+    const std::string source = source_of(node.inputs[position], site.node);
     std::vector<std::size_t> found;
     for (std::size_t layer = 0; layer < layers_.index.size(); ++layer) {
-      if (layers_.index[layer].module == site.module && file_of(layer).name == source) found.push_back(layer);
+      const Layer& known = layers_.index[layer];
+      const bool is_table = known.geometry.kind == LayerKind::embedding;
+      const bool comes_first = is_table || known.geometry.kind == LayerKind::matmul_left;
+      if (known.module == site.module && is_table == (node.op == "Gather") && comes_first == (position == 0) &&
+          file_of(layer).name == source) {
+        found.push_back(layer);
+      }
     }
-    std::sort(found.begin(), found.end(), [&](std::size_t a, std::size_t b) {
-      return layers_.index[a].view.offset < layers_.index[b].view.offset;
-    });
     return found;
   }
 
-  void rewrite(const Origin::Site& site) {
-    Node node = nodes_[site.node];
-    if (node.op == "LSTM" || node.op == "GRU" || node.op == "RNN") return rewrite_recurrent(site, std::move(node));
-    std::size_t weight = node.op == "Gather" ? 0 : 1;
-    if (node.op == "MatMul" && layers_at(site, weight).empty()) weight = 0;
-    const std::vector<std::size_t> found = layers_at(site, weight);
-    if (std::none_of(found.begin(), found.end(), [&](std::size_t layer) { return is_quantized(layer); })) {
-      return graph_.nodes.push_back(std::move(node));
+  // Several nodes may read one parameter in different ways: in slices, or transposed. Each way is a layer.
+  std::size_t layer_among(const std::vector<std::size_t>& found, const Origin::Site& site,
+                          const std::vector<const Origin::Site*>& sites) {
+    const std::size_t weight = site.weight;
+    const auto way_of = [&](const Node& node) {
+      return text(node.op, integer_or(node, weight == 0 ? "transA" : "transB", 0), ' ', node.inputs[weight]);
+    };
+    const auto may_view = [&](const Origin::Site& other) { return other.viewed && other.module == site.module; };
+    if (found.size() == 1 && std::none_of(origin_.sites.begin(), origin_.sites.end(), may_view)) return found[0];
+    std::vector<std::string> ways;
+    bool viewed = false;
+    for (const Origin::Site* other : sites) {
+      if (other == nullptr || other->module != site.module || layers_at(*other, other->weight) != found) continue;
+      const std::string way = way_of(nodes_[other->node]);
+      if (std::find(ways.begin(), ways.end(), way) == ways.end()) ways.push_back(way);
+      viewed = viewed || other->viewed;
     }
-    for (const std::size_t layer : found) written_[layer] = true;
-    if (found.size() > 1) {
-      refused_.add("several layers are views of one weight, and cannot be told apart; make them float32 in the recipe",
-                   layers_.index[found[0]].name);
+    if (ways.size() == found.size()) {
+      const auto own = std::find(ways.begin(), ways.end(), way_of(nodes_[site.node]));
+      return found[static_cast<std::size_t>(own - ways.begin())];
     }
-    rewrite_layer(site, found[0], std::move(node), weight);
+    if (found.size() == 1 && !viewed) return found[0];
+    for (const std::size_t layer : found) {
+      written_[layer] = true;
+      refused_.add("the views of one weight cannot be told apart; make their layers float32 in the recipe",
+                   layers_.index[layer].name);
+    }
+    return LayerIndex::kNone;
   }
 
-  void rewrite_layer(const Origin::Site& site, std::size_t layer, Node node, std::size_t weight) {
+  void rewrite(const Origin::Site& site, const std::vector<const Origin::Site*>& sites) {
+    Node node = nodes_[site.node];
+    if (node.op == "LSTM" || node.op == "GRU" || node.op == "RNN") return rewrite_recurrent(site, std::move(node));
+    const std::vector<std::size_t> found = layers_at(site, site.weight);
+    const std::size_t layer = is_any_quantized(found) ? layer_among(found, site, sites) : LayerIndex::kNone;
+    if (layer == LayerIndex::kNone || !is_quantized(layer)) return graph_.nodes.push_back(std::move(node));
+    written_[layer] = true;
+    const Layer& known = layers_.index[layer];
+    out_.set_scope(known.name);
+    if (site.viewed && known.view.numel() != known.source.numel()) {
+      widened_.add("a weight that the graph slices by its inputs' shapes is written as calibration saw it", known.name);
+    }
+    if (node.op == "Gemm" && known.geometry.is_matmul()) return rewrite_gemm(site, layer, node);
+    rewrite_layer(site, layer, std::move(node));
+  }
+
+  // One that is more than a linear layer is spelled out as it is run: a product, a factor and a sum.
+  void rewrite_gemm(const Origin::Site& site, std::size_t layer, const Node& node) {
+    const Element type = file_of(layer).type;
+    const auto operand = [&](std::size_t position, const char* transposed) {
+      const Wire given = out_.existing(node.inputs[position], type);
+      return std::string(integer_or(node, transposed, 0) != 0 ? out_.node("Transpose", {given}).name : given.name);
+    };
+    const auto times = [&](const std::string& name, float factor) {
+      const Wire x = out_.existing(name, type);
+      return factor == 1 ? x : out_.node("Mul", {x, out_.cast(out_.number(factor), type)});
+    };
+    const std::string product = out_.fresh_name(node.outputs[0]);
+    rewrite_layer(site, layer, {"MatMul", {operand(0, "transA"), operand(1, "transB")}, {product}, {}, node.name});
+    Wire result = times(product, real_or_one(node, "alpha"));
+    const float beta = real_or_one(node, "beta");
+    if (has_input(node, 2) && beta != 0) result = out_.node("Add", {result, times(node.inputs[2], beta)});
+    out_.alias(result, node.outputs[0]);
+  }
+
+  void rewrite_layer(const Origin::Site& site, std::size_t layer, Node node) {
     const std::string& name = layers_.index[layer].name;
     const IntegerForm& form = *layers_.form(layer);
     const Element type = file_of(layer).type;
-    out_.set_scope(name);
     const auto means_constant = [&](const Tensor& means) { return out_.constant(dotted(name, "column_means"), means); };
     if (form.geometry.kind == LayerKind::embedding) {
       const Wire rows = qdq_.rows(name, *form.weights, out_.existing(node.inputs[1], Element::i64));
@@ -124,47 +179,52 @@ class LayerRewriter {
       if (form.column_means.defined()) scaled = out_.node("Add", {scaled, means_constant(form.column_means)});
       return out_.alias(out_.cast(scaled, type), node.outputs[0]);
     }
-    if (!form.column_means.defined()) return rewrite_product(site, layer, std::move(node), weight);
+    if (!form.column_means.defined()) return rewrite_product(site, layer, std::move(node));
 
-    Wire x = out_.cast(out_.existing(node.inputs[1 - weight], type), Element::f32);
-    if (integer_or(node, "transA", 0) != 0) x = out_.node("Transpose", {x});
-    const Wire means = means_constant(unsqueeze(form.column_means, 1) * real_or_one(node, "alpha"));
+    const Wire x = out_.cast(out_.existing(node.inputs[1 - site.weight], type), Element::f32);
+    const Wire means = means_constant(unsqueeze(form.column_means, 1));
     const Wire common = out_.cast(out_.node("MatMul", {x, means}), type);
     const std::string result = node.outputs[0];
     const std::string centred = node.outputs[0] = out_.fresh_name(result);
-    rewrite_product(site, layer, std::move(node), weight);
+    rewrite_product(site, layer, std::move(node));
     out_.alias(out_.node("Add", {out_.existing(centred, type), common}), result);
   }
 
-  void rewrite_product(const Origin::Site& site, std::size_t layer, Node node, std::size_t weight) {
+  void rewrite_product(const Origin::Site& site, std::size_t layer, Node node) {
     const std::string& name = layers_.index[layer].name;
     const IntegerForm& form = *layers_.form(layer);
     const Element type = file_of(layer).type;
     const Attribute* kernel = node.find("kernel_shape");
-    const bool one_dimensional =
-        node.op == "Conv" && (kernel != nullptr ? kernel->integers.size() == 1 : file_of(layer).dims.size() == 3);
-    std::string& input = node.inputs[1 - weight];
-    input = out_.cast(rounded_input_of(name, form, node, out_.existing(input, type), one_dimensional), type).name;
+    const std::vector<std::int64_t>& dims = file_of(layer).dims;
+    std::vector<std::int64_t> window;
+    if (node.op == "Conv")
+      window = kernel != nullptr ? kernel->integers : decltype(window)(dims.begin() + 2, dims.end());
+    const bool one_dimensional = window.size() == 1;
+    if (window.size() == 3 && (form.input_factors.defined() || form.input.mode == InputQuantization::Mode::dynamic)) {
+      return refused_.add("a convolution over three axes cannot be written with smoothing or a dynamic range", name);
+    }
+    std::string& input = node.inputs[1 - site.weight];
+    input = out_.cast(rounded_input_of(name, form, out_.existing(input, type), one_dimensional), type).name;
     if (form.weights != nullptr) {
       const bool as_columns = form.geometry.kind == LayerKind::linear && integer_or(node, "transB", 0) == 0;
-      const Wire values =
-          as_columns ? qdq_.matrix(name, *form.weights, true) : qdq_.weight(name, form, one_dimensional);
-      node.inputs[weight] = out_.cast(values, type).name;
+      Wire values = as_columns ? qdq_.matrix(name, *form.weights, true) : qdq_.weight(name, form, one_dimensional);
+      if (window.size() == 3)
+        values = out_.reshape(values, {form.geometry.rows(), -1, window[0], window[1], window[2]});
+      node.inputs[site.weight] = out_.cast(values, type).name;
     }
     if (!form.bias_offset.defined()) return graph_.nodes.push_back(std::move(node));
     append_with_offset(site, name, form, std::move(node), type);
   }
 
-  Wire rounded_input_of(const std::string& name, const IntegerForm& form, const Node& node, Wire x,
-                        bool one_dimensional) {
+  Wire rounded_input_of(const std::string& name, const IntegerForm& form, Wire x, bool one_dimensional) {
     if (!form.input_factors.defined() && form.input.mode == InputQuantization::Mode::none) return x;
     const LayerGeometry& geometry = form.geometry;
     const int rank = std::max(geometry.weight_shape.rank(), 2);
     Shape spread = geometry.over_input(rank);
     std::vector<std::int64_t> axes = axes_in(geometry.dynamic_axes(rank), rank);
-    if (one_dimensional || integer_or(node, "transA", 0) != 0) {
+    if (one_dimensional) {
       spread = {geometry.input_channels(), 1};
-      axes = one_dimensional ? std::vector<std::int64_t>{-2, -1} : std::vector<std::int64_t>{-2};
+      axes = {-2, -1};
     }
     return qdq_.rounded(name, times_factors(name, out_.cast(x, Element::f32), form, spread), form.input, axes);
   }
@@ -189,13 +249,13 @@ class LayerRewriter {
   // Into the bias where there is one, so that the sums round as they do here.
   void append_with_offset(const Origin::Site& site, const std::string& name, const IntegerForm& form, Node node,
                           Element type) {
-    if (node.op != "MatMul" && real_or_one(node, "alpha") == real_or_one(node, "beta")) {
+    if (node.op != "MatMul") {
       add_to_bias(node, 2, offset_constant(name, form.bias_offset, type));
       return graph_.nodes.push_back(std::move(node));
     }
     const Shape spread =
         form.geometry.kind == LayerKind::linear ? form.bias_offset.shape() : form.geometry.over_result(2);
-    const Wire offset = offset_constant(name, reshape(form.bias_offset, spread) * real_or_one(node, "alpha"), type);
+    const Wire offset = offset_constant(name, reshape(form.bias_offset, spread), type);
     const std::string result = node.outputs[0];
     if (site.bias_node != Origin::kNone) {
       Node& sum = nodes_[site.bias_node];
@@ -237,7 +297,7 @@ class LayerRewriter {
     bool has_offset = false;
     for (const std::size_t position : {1U, 2U}) {
       const std::vector<std::size_t> found = layers_at(site, position);
-      if (std::none_of(found.begin(), found.end(), [&](std::size_t layer) { return is_quantized(layer); })) continue;
+      if (!is_any_quantized(found)) continue;
       std::vector<Wire> parts;
       Tensors offsets;
       for (const std::size_t layer : found) {

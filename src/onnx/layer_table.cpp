@@ -5,6 +5,7 @@
 #include "onnx/program.hpp"
 #include "ops/convolution.hpp"
 #include "ops/creation.hpp"
+#include "ops/indexing.hpp"
 #include "ops/normalization.hpp"
 #include "ops/pointwise.hpp"
 #include "ops/pooling.hpp"
@@ -39,16 +40,19 @@ void run_gemm(Call& call) {
   call.give(call.has(2) && beta != 0 ? y + call.input(2) * beta : y);
 }
 
-// A sliding window over two axes. One over a single axis has a height of 1.
+// A sliding window over two axes. One over a single axis has a height of 1. One over three is taken apart: into the
+// plane of its last two, and its first, the depth, as a single axis.
 class SlidingWindow {
  public:
   using Pair = std::array<int, 2>;
+  enum class Part : std::uint8_t { plane, depth };
 
   // The shape of a weight as an image, or none to take the size from the attribute.
-  SlidingWindow(const Call& call, const Shape& weight) : call_(call), axes_(call.shape(0).rank() - 2) {
-    if (axes_ != 1 && axes_ != 2) fail("only one or two spatial axes are supported, and x has shape ", call.shape(0));
+  SlidingWindow(const Call& call, const Shape& weight, Part part = Part::plane)
+      : call_(call), axes_(call.shape(0).rank() - 2), last_(part == Part::depth ? 0 : axes_ - 1) {
     const Shape x = call.shape(0);
-    extent = {axes_ == 1 ? 1 : x[2], x[-1]};
+    if (axes_ < 1 || axes_ > 3) fail("only one to three spatial axes are supported, and x has shape ", x);
+    extent = {last_ == 0 ? 1 : x[last_ + 1], x[last_ + 2]};
     size = listed("kernel_shape", 1);
     if (!weight.empty()) {
       const Pair own = {window_size("a kernel's size", weight[2]), window_size("a kernel's size", weight[3])};
@@ -68,8 +72,8 @@ class SlidingWindow {
     const auto axes = static_cast<std::size_t>(axes_);
     const Integers values = call_.list(attribute, Integers(axes * parts, otherwise));
     if (values.size() != axes * parts) fail(attribute, " has ", values.size(), " numbers, not ", axes * parts);
-    return {axes == 1 ? otherwise : window_size(attribute, values[axes * part]),
-            window_size(attribute, values[axes * part + axes - 1])};
+    const std::size_t last = axes * part + static_cast<std::size_t>(last_);
+    return {last_ == 0 ? otherwise : window_size(attribute, values[last - 1]), window_size(attribute, values[last])};
   }
 
   std::string padding_mode() const { return call_.string("auto_pad", "NOTSET"); }
@@ -99,7 +103,7 @@ class SlidingWindow {
 
  private:
   const Call& call_;
-  int axes_;
+  int axes_, last_;  // of the node's spatial axes: how many, and the one that the width runs along
 };
 
 Tensor convolution_weight(const Call& call) {
@@ -109,15 +113,38 @@ Tensor convolution_weight(const Call& call) {
   return SlidingWindow::as_image(call.input(1));
 }
 
+Tensor convolved(const Call& call, const SlidingWindow& window, const Tensor& image, const Tensor& weight) {
+  return conv2d(image, weight, call.input(2), SlidingWindow::both(window.stride), window.padding(),
+                SlidingWindow::both(window.dilation), window_size("group", call.integer("group", 1)));
+}
+
+// Each plane of the result is an image, whose channels are the planes under the kernel. So it is one layer.
+Tensor convolved_volume(const Call& call, const Tensor& weight) {
+  SlidingWindow depth(call, {1, 1, 1, weight.size(2)}, SlidingWindow::Part::depth);
+  SlidingWindow plane(call, sub_shape(weight.shape(), 1, 5));
+  depth.with_automatic_padding();
+  const Tensor x = pad(layer_input(call), {0, 0, 0, 0, depth.before[1], depth.after[1]});
+  const std::int64_t starts = x.size(2) - depth.reach(1) + 1;
+  if (starts < 1 || depth.size[1] == 0 || depth.dilation[1] == 0) {
+    fail("a weight of shape ", weight.shape(), " does not fit the depth of an input of shape ", call.shape(0));
+  }
+  Tensors taps;
+  for (std::int64_t first = 0; first < depth.reach(1); first += depth.dilation[1]) {
+    taps.push_back(transpose(slice(x, 2, first, first + starts, depth.stride[1]), 1, 2));
+  }
+  const Tensor images = flatten(flatten(stack(taps, 3), 2, 3), 0, 1);
+  const Tensor planes = convolved(call, plane.with_automatic_padding(), images, flatten(weight, 1, 2));
+  return transpose(unflatten(planes, 0, sub_shape(taps[0].shape(), 0, 2)), 1, 2);
+}
+
 void run_conv(Call& call) {
   const bool is_integer = call.step.integer != nullptr;
   const Tensor weight = is_integer ? Tensor() : convolution_weight(call);
+  if (!is_integer && weight.rank() == 5) return call.give(convolved_volume(call, weight));
   SlidingWindow window(call, is_integer ? call.step.integer->geometry.weight_shape : weight.shape());
   window.with_automatic_padding();
   if (!is_integer) {
-    return call.give(window.result(conv2d(
-        SlidingWindow::as_image(layer_input(call)), weight, call.input(2), SlidingWindow::both(window.stride),
-        window.padding(), SlidingWindow::both(window.dilation), window_size("group", call.integer("group", 1)))));
+    return call.give(window.result(convolved(call, window, SlidingWindow::as_image(layer_input(call)), weight)));
   }
   const auto form = std::make_shared<IntegerForm>(*call.integer_form());
   ConvOp& conv = form->geometry.conv;
@@ -131,8 +158,16 @@ void run_conv(Call& call) {
   call.give(window.result(run_layer(form, SlidingWindow::as_image(layer_input(call)), call.input(2))));
 }
 
+std::string conv_transpose_refusal(const Node& node) {
+  for (const char* sizes : {"kernel_shape", "strides", "dilations", "output_padding", "output_shape"}) {
+    if (node.find(sizes) != nullptr && node.find(sizes)->integers.size() == 3) return "a window of 3 axes";
+  }
+  return {};
+}
+
 void run_conv_transpose(Call& call) {
   const Tensor weight = convolution_weight(call);
+  if (weight.rank() == 5) fail("a window of 3 axes is not supported");
   SlidingWindow window(call, weight.shape());
   SlidingWindow::Pair extra = window.listed("output_padding", 0);
   const bool has_shape = call.step.node.find("output_shape") != nullptr;
@@ -154,23 +189,34 @@ bool rounds_extent_up(const Call& call) {
   return call.integer("ceil_mode") != 0 && call.string("auto_pad", "NOTSET") == "NOTSET";
 }
 
-void run_max_pool(Call& call) {
+// Both kinds of pool are separable, so a volume is pooled plane by plane and then along its depth.
+Tensor pooled(const Call& call, const Tensor& x, Tensor (*pool)(const Call&, const SlidingWindow&, const Tensor&)) {
   SlidingWindow window(call, {});
   window.with_automatic_padding();
-  const DType dtype = call.dtype(0);
-  const Tensor x = SlidingWindow::as_image(dtype_size(dtype) == 1 ? call.input(0).to(DType::f32) : call.input(0));
-  const Tensor y = max_pool2d(x, SlidingWindow::both(window.size), SlidingWindow::both(window.stride), window.padding(),
-                              SlidingWindow::both(window.dilation), rounds_extent_up(call));
-  call.give(in_dtype(window.result(y), dtype));
+  if (x.rank() != 5) return window.result(pool(call, window, SlidingWindow::as_image(x)));
+  const Tensor planes = unflatten(pool(call, window, flatten(x, 1, 2)), 1, sub_shape(x.shape(), 1, 3));
+  SlidingWindow depth(call, {}, SlidingWindow::Part::depth);
+  const Tensor columns = pool(call, depth.with_automatic_padding(), transpose(flatten(planes, 3), 2, 3));
+  return unflatten(transpose(columns, 2, 3), 3, sub_shape(planes.shape(), 3, 5));
 }
 
-void run_average_pool(Call& call) {
-  SlidingWindow window(call, {});
-  window.with_automatic_padding();
-  call.give(window.result(avg_pool2d(SlidingWindow::as_image(call.input(0)), SlidingWindow::both(window.size),
-                                     SlidingWindow::both(window.stride), window.padding(), rounds_extent_up(call),
-                                     call.integer("count_include_pad") != 0)));
+Tensor window_maxima(const Call& call, const SlidingWindow& window, const Tensor& image) {
+  return max_pool2d(image, SlidingWindow::both(window.size), SlidingWindow::both(window.stride), window.padding(),
+                    SlidingWindow::both(window.dilation), rounds_extent_up(call));
 }
+
+Tensor window_means(const Call& call, const SlidingWindow& window, const Tensor& image) {
+  return avg_pool2d(image, SlidingWindow::both(window.size), SlidingWindow::both(window.stride), window.padding(),
+                    rounds_extent_up(call), call.integer("count_include_pad") != 0);
+}
+
+void run_max_pool(Call& call) {
+  const DType dtype = call.dtype(0);
+  const Tensor x = dtype_size(dtype) == 1 ? call.input(0).to(DType::f32) : call.input(0);
+  call.give(in_dtype(pooled(call, x, window_maxima), dtype));
+}
+
+void run_average_pool(Call& call) { call.give(pooled(call, call.input(0), window_means)); }
 
 std::string average_pool_refusal(const Node& node) {
   const Attribute* dilations = node.find("dilations");
@@ -320,7 +366,7 @@ constexpr OpSpec kLayerOpSpecs[] = {
     {"Gemm", run_gemm, 2, 3, "alpha:f beta:f transA transB"},
     {"Conv", run_conv, 2, 3, TORSHQ_WINDOW_ATTRIBUTES "kernel_shape:W group"},
     {"ConvTranspose", run_conv_transpose, 2, 3,
-     TORSHQ_WINDOW_ATTRIBUTES "kernel_shape:W group output_padding:W output_shape:W"},
+     TORSHQ_WINDOW_ATTRIBUTES "kernel_shape:W group output_padding:W output_shape:W", 1, conv_transpose_refusal},
     // storage_order concerns only the indices, which are refused.
     {"MaxPool", run_max_pool, 1, 1, TORSHQ_WINDOW_ATTRIBUTES "!kernel_shape:W ceil_mode storage_order"},
     {"AveragePool", run_average_pool, 1, 1, TORSHQ_WINDOW_ATTRIBUTES "!kernel_shape:W ceil_mode count_include_pad", 1,

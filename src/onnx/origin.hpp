@@ -18,12 +18,14 @@ struct Origin {
     Tensor tensor;            // the one that the module has registered
     bool transposed = false;  // the tensor is [out, in], and the initializer [in, out]
   };
-  // A node that issues layers, as `module`: Conv, Gemm, MatMul, Gather, LSTM, GRU or RNN. A Gemm, and a MatMul with a
-  // matrix for its second input, issue linear().
+  // A node that issues layers, as `module`: Conv, Gemm, MatMul, Gather, LSTM, GRU or RNN. A Gemm or a MatMul issues
+  // linear() if it was recognised as such, and otherwise matmul().
   struct Site {
     const Module* module = nullptr;
     std::size_t node = 0;           // among model.graph.nodes
     std::size_t bias_node = kNone;  // the Add that has become a MatMul's bias
+    std::size_t weight = 1;         // among the node's inputs; the first of a recurrent node's two
+    bool viewed = false;            // its weight is a view of a parameter, taken at each run
   };
 
   // As parsed, with external data read in and without what nothing reads. All of `state` are initializers with no data.

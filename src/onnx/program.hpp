@@ -55,7 +55,7 @@ struct OpSpec {
   void (*run)(Call&);
   std::uint8_t least_inputs = 1, most_inputs = 1;
   // Those that it understands, between spaces. "axis" is an integer. "alpha:f" is a real, and likewise :s a string,
-  // :t a tensor, :g a graph, :I, :F and :S lists, and :W the sizes of a window of one or two axes. "mode=a|b" is a
+  // :t a tensor, :g a graph, :I, :F and :S lists, and :W the sizes of a window of up to three axes. "mode=a|b" is a
   // string or an integer that is one of these. "!axis" is required.
   const char* attributes = "";
   std::uint8_t most_outputs = 1;

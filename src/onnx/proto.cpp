@@ -454,20 +454,11 @@ Attribute Attribute::of_integer(std::string name, std::int64_t value) {
 Attribute Attribute::of_string(std::string name, std::string value) {
   return {std::move(name), Kind::string, {}, {}, {std::move(value)}};
 }
-Attribute Attribute::of_tensor(std::string name, TensorProto value) {
-  return {std::move(name), Kind::tensor, {}, {}, {}, std::make_shared<TensorProto>(std::move(value))};
-}
 Attribute Attribute::of_graph(std::string name, Graph value) {
   return {std::move(name), Kind::graph, {}, {}, {}, nullptr, std::make_shared<Graph>(std::move(value))};
 }
-Attribute Attribute::of_reals(std::string name, std::vector<float> values) {
-  return {std::move(name), Kind::reals, std::move(values)};
-}
 Attribute Attribute::of_integers(std::string name, std::vector<std::int64_t> values) {
   return {std::move(name), Kind::integers, {}, std::move(values)};
-}
-Attribute Attribute::of_strings(std::string name, std::vector<std::string> values) {
-  return {std::move(name), Kind::strings, {}, {}, std::move(values)};
 }
 
 const Attribute* Node::find(const std::string& attribute) const {

@@ -52,11 +52,8 @@ struct Attribute {
   static Attribute of_real(std::string name, float value);
   static Attribute of_integer(std::string name, std::int64_t value);
   static Attribute of_string(std::string name, std::string value);
-  static Attribute of_tensor(std::string name, TensorProto value);
   static Attribute of_graph(std::string name, Graph value);
-  static Attribute of_reals(std::string name, std::vector<float> values);
   static Attribute of_integers(std::string name, std::vector<std::int64_t> values);
-  static Attribute of_strings(std::string name, std::vector<std::string> values);
 
   std::string name;
   Kind kind = Kind::undefined;

@@ -29,7 +29,7 @@ struct AttributeRule {
     const char letter = kind == 'W' ? 'I' : kind != '=' ? kind : is_number_choice ? 'i' : 's';
     const std::string label = "the attribute " + excerpt(name);
     if (attribute.kind != static_cast<Kind>(kLetters.find(letter))) return label + " with a value of this type";
-    if (kind == 'W' && attribute.integers.size() > 2) return text("a window of ", attribute.integers.size(), " axes");
+    if (kind == 'W' && attribute.integers.size() > 3) return text("a window of ", attribute.integers.size(), " axes");
     if (kind != '=') return {};
     const std::string value = is_number_choice ? text(attribute.integers[0]) : attribute.strings[0];
     const bool is_choice =
@@ -103,10 +103,13 @@ class SupportCheck {
 
  private:
   void refuse(const Node& node, const std::string& what) {
+    if (std::find(said_of_node_.begin(), said_of_node_.end(), what) != said_of_node_.end()) return;
+    said_of_node_.push_back(what);
     note(node.domain + '.' + node.op + ' ' + what, node_label(node) + ": " + what);
   }
 
   void look_at(const Node& node) {
+    said_of_node_.clear();
     const OpSpec* spec = is_standard_domain(node.domain) && node.op[0] != ':' ? find_op_spec(node.op) : nullptr;
     if (spec == nullptr) return refuse(node, "the op");
     const std::size_t inputs = given_count(node.inputs), outputs = given_count(node.outputs);
@@ -148,6 +151,7 @@ class SupportCheck {
 
   std::vector<std::pair<std::string, std::size_t>> lines_;  // each with the number of further cases
   std::map<std::string, std::size_t> line_of_kind_;
+  std::vector<std::string> said_of_node_;
 };
 
 }  // namespace

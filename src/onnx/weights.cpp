@@ -117,6 +117,7 @@ class WeightRegistry {
     for (const Slot slot : loose_weights_) {
       if (owners_.count(slot) == 0) register_state(slot, sources_[slot], false, nullptr);
     }
+    register_layers_of_views();
   }
 
  private:
@@ -228,7 +229,41 @@ class WeightRegistry {
       if (is_lead && owners_.at(slot).turned) step.transposed = false;
     }
     if (step.module != nullptr && roles->issues_layers && entry.position != Translation::kNone) {
-      origin_.sites.push_back({step.module, entry.position, entry.bias_position});
+      const bool leads = entry.is("Gather") || (entry.is("MatMul") && !can_be_state(step.inputs[1]));
+      origin_.sites.push_back({step.module, entry.position, entry.bias_position, leads ? 0U : 1U});
+    }
+  }
+
+  // A weight that is cut out of a parameter by the inputs' shapes, as nn.MultiheadAttention cuts its projections for
+  // cross-attention, cannot be folded. Its layer belongs to the parameter's module.
+  void register_layers_of_views() {
+    const auto is_among = [](const Entry& entry, Span<const char*> ops) {
+      return std::any_of(ops.begin(), ops.end(), [&](const char* op) { return entry.is(op); });
+    };
+    std::vector<const Module*> owner(sources_.size());
+    std::vector<bool> follows_values(sources_.size());
+    for (const auto& [slot, state] : owners_) owner[slot] = module_at(state.path);
+    for (const Slot slot : graph_.program.input_slots) follows_values[slot] = true;
+    for (Entry& entry : graph_.entries) {
+      Step& step = entry.step;
+      if (!entry.runs() || step.op == nullptr) continue;
+      bool varies = entry.position == Translation::kNone;  // within a branch
+      for (const Slot slot : step.inputs) varies = varies || follows_values[slot];
+      const bool views =
+          is_among(entry, {"Slice", "Split", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Identity"});
+      for (const Slot slot : step.outputs) {
+        if (slot == kNoSlot) continue;
+        follows_values[slot] = varies && !is_among(entry, {"Shape", "Size"});
+        if (views && !varies) owner[slot] = owner[step.inputs[0]];
+      }
+      const bool is_product = is_among(entry, {"MatMul", "Gemm"});
+      const bool has_weight =
+          is_product || entry.is(":linear") || (entry.is("Conv") && step.node.find("kernel_shape") != nullptr);
+      if (!has_weight || step.module != nullptr || entry.position == Translation::kNone) continue;
+      const std::size_t weight = is_product && owner[step.inputs[1]] == nullptr ? 0 : 1;
+      step.module = owner[step.inputs[weight]];
+      if (step.module == nullptr) continue;
+      origin_.sites.push_back({step.module, entry.position, entry.bias_position, weight, true});
     }
   }
 

@@ -89,6 +89,39 @@ def setUpModule():
     ]
     weights = {"words.weight": (30, 24), "lstm.W": (2, 96, 24), "lstm.R": (2, 96, 24), "lstm.B": (2, 192)}
     save_model("text.onnx", 14, text, {"ids": ["batch", "time"]}, ["batch", 30], weights)
+    # Products that are not plain linear layers, and weights that are read in several ways.
+    products = [
+        node("Gemm", ["x", "scaled.weight", "scaled.bias"], ["a"], transB=1, alpha=2.0),
+        node("Gemm", ["a", "residual.weight", "x"], ["b"], transB=1),
+        node("Gemm", ["b", "tied.weight"], ["c"], transB=1),
+        node("Gemm", ["c", "tied.weight"], ["d"]),
+        node("Gemm", ["left.weight", "d"], ["e"], transA=1, transB=1),
+        node("MatMul", ["twice.weight", "e"], ["f"]),
+        node("MatMul", ["twice.weight", "f"], ["g"]),
+        node("Transpose", ["g"], ["y"]),
+    ]
+    weights = {f"{name}.weight": (16, 16) for name in ("scaled", "residual", "tied", "left", "twice")}
+    save_model("products.onnx", 17, products, {"x": ["batch", 16]}, ["batch", 16], weights | {"scaled.bias": (16,)})
+    # As the TorchScript exporter writes cross-attention's projections.
+    sliced = [
+        node("Shape", ["x"], ["width"], start=1),
+        node("Sub", ["width", "width"], ["zero"]),
+        node("Add", ["width", "width"], ["end"]),
+        node("Slice", ["attn.in_proj_weight", "width", "end"], ["second"]),
+        node("Gemm", ["x", "second"], ["a"], transB=1),
+        node("Slice", ["attn.in_proj_weight", "zero", "width"], ["first"]),
+        node("Transpose", ["first"], ["turned"]),
+        node("MatMul", ["a", "turned"], ["y"]),
+    ]
+    save_model("sliced.onnx", 17, sliced, {"x": ["batch", 16]}, ["batch", 16], {"attn.in_proj_weight": (32, 16)})
+    window = {"strides": [2, 1, 2], "pads": [1, 0, 1, 0, 1, 1]}
+    volume = [
+        node("Conv", ["x", "conv.weight", "conv.bias"], ["a"], dilations=[2, 1, 1], group=2, **window),
+        node("MaxPool", ["a"], ["b"], kernel_shape=[2, 3, 2], **window),
+        node("AveragePool", ["b"], ["y"], kernel_shape=[3, 2, 2], pads=[1, 0, 1, 1, 1, 0]),
+    ]
+    weights = {"conv.weight": (6, 2, 3, 2, 4), "conv.bias": (6,)}
+    save_model("volume.onnx", 17, volume, {"x": ["batch", 4, 13, 6, 9]}, ["batch", 6, 3, 5, 3], weights)
 
     x = normal(256, 64)
     np.save("x.npy", x)
@@ -97,6 +130,9 @@ def setUpModule():
     np.savez("half.npz", x=x.astype(np.float16))
     np.savez("old.npz", x=normal(64, 6, 9))
     np.savez("text.npz", ids=rng.integers(0, 30, (64, 5)))
+    np.savez("products.npz", x=normal(64, 16))
+    np.savez("sliced.npz", x=normal(64, 16))
+    np.savez("volume.npz", x=normal(8, 4, 13, 6, 9))
 
 
 class Case(unittest.TestCase):
@@ -161,6 +197,10 @@ class CommandLine(Case):
         np.savez("classes.npz", x=x, target=np.full(256, 9))
         np.savez("six.npz", x=x[:6])
         np.savez("none.npz", x=x[:0])
+        np.savez("real.npz", x=x, target=np.zeros(256))
+        for name, value in (("nan", np.nan), ("infinite", np.inf)):
+            x[70, 3] = value
+            np.savez(f"{name}.npz", x=x)
         Path("cut.onnx").write_bytes(Path("mlp.onnx").read_bytes()[:999])
         Path("unknown.json").write_text('{"layers": {"fc9": {}}}')
         Path("kept.onnx").write_text("as it was")
@@ -177,6 +217,10 @@ class CommandLine(Case):
             "bench mlp.onnx --axes time=3": "it has batch",
             f"{quantize} uneven.npz": '"target" is [7]',
             f"{quantize} classes.npz": "9",
+            f"{quantize} real.npz": "choose a --metric",
+            f"{quantize} nan.npz": 'nan.npz: "x" has a NaN in sample 70',
+            f"{quantize} x.npy --calibration nan.npz": 'nan.npz: "x" has a NaN in sample 70',
+            f"{quantize} infinite.npz": "NaN or infinite",
             f"{quantize} none.npz": "holds no samples",
             f"{quantize} x.npy --metric accuracy": "needs labels",
             f"{quantize} x.npy --recipe unknown.json": 'no layer "fc9"',
@@ -249,6 +293,26 @@ class Commands(Case):
         written = divergence(runtime_output("mlp.onnx", inputs), runtime_output("q.onnx", inputs))
         self.assertAlmostEqual(written / after, 1, delta=0.01)
 
+    def test_slices_of_a_weight_are_layers_of_its_module(self):
+        names = [layer["name"] for layer in self.result("info sliced.onnx")["layers"]]
+        self.assertEqual(names, ["attn:in_proj_weight[16:32]", "attn:in_proj_weight[0:16]"])
+        errors = self.call("quantize sliced.onnx --data sliced.npz -o q.onnx", 0).stderr
+        self.assertIn("as calibration saw it", errors)
+
+    def test_windows_of_three_axes(self):
+        inputs = dict(np.load("volume.npz"))
+        expected = runtime_output("volume.onnx", inputs)
+        self.result("run volume.onnx volume.npz -o y.npy")
+        np.testing.assert_allclose(np.load("y.npy"), expected, atol=1e-5)
+        line = "quantize volume.onnx --data volume.npz -o q.onnx --recipe recipe.json"
+        Path("recipe.json").write_text('{"others": {"weights": "per_group(4, 16)"}, "repairs": ["rounding", "refit"]}')
+        for more in ("", "--finetune --epochs 8"):
+            score = self.result(f"{line} {more}")["score"]
+            onnx.checker.check_model("q.onnx", full_check=True)
+            self.assertAlmostEqual(divergence(expected, runtime_output("q.onnx", inputs)) / score, 1, delta=0.01)
+        Path("recipe.json").write_text('{"others": {"dynamic": true}}')
+        self.refused(line, 1, "three axes cannot be written with smoothing or a dynamic range")
+
     def test_what_is_written_is_what_was_measured(self):
         repairs = ["rounding", "refit", "smoothing"]
         recipes = [
@@ -257,7 +321,7 @@ class Commands(Case):
             {"others": {"weights": "per_channel_affine(3)"}, "repairs": repairs},
             {"others": {"weights": "per_channel_symmetric(4)", "activations": "float32"}, "repairs": repairs},
         ]
-        for model in ("mlp", "half", "old", "text"):
+        for model in ("mlp", "half", "old", "text", "products", "sliced"):
             inputs = dict(np.load(f"{model}.npz"))
             for recipe in recipes:
                 with self.subTest(model=model, recipe=recipe):

@@ -41,7 +41,8 @@ TEST_CASE("one error lists all that is not supported, each with a node's name") 
   x = graph.op("Loop", {graph.op("Loop", {x}, {}, "first loop")});
   x = graph.op("Relu", {x}, {whole("slope", 1)}, "odd relu");
   x = graph.op("Resize", {x}, {whole("antialias", 1), whole("mode", 3)}, "smooth");
-  x = graph.op("Conv", {x, x}, {wholes("kernel_shape", {3, 3, 3})}, "volume");
+  x = graph.op("ConvTranspose", {x, x}, {wholes("kernel_shape", {3, 3, 3})}, "volume");
+  x = graph.op("Conv", {x, x}, {wholes("kernel_shape", {3, 3, 3, 3}), wholes("strides", {1, 1, 1, 1})}, "film");
   x = graph.op("Cast", {x}, {whole("to", 8)}, "words");
   x = graph.op("Concat", {x}, {}, "joint");
   x = graph.op("Gelu", {x}, {}, "theirs");
@@ -50,9 +51,10 @@ TEST_CASE("one error lists all that is not supported, each with a node's name") 
   check_refused([&] { graph.load(); },
                 {"opset 10", "the input 'x': the type double", "Loop node 'first loop': the op (and 1 more)",
                  "Relu node 'odd relu': the attribute 'slope'", "Resize node 'smooth': the attribute 'antialias' = 1",
-                 "the attribute 'mode' with a value of this type", "Conv node 'volume': a window of 3 axes",
-                 "Cast node 'words': a cast to string", "Concat node 'joint': leaving out 'axis'",
-                 "com.microsoft.Gelu node 'theirs': the op", "Add node 'lonely': 1 inputs"});
+                 "the attribute 'mode' with a value of this type", "ConvTranspose node 'volume': a window of 3 axes",
+                 "Conv node 'film': a window of 4 axes\n", "Cast node 'words': a cast to string",
+                 "Concat node 'joint': leaving out 'axis'", "com.microsoft.Gelu node 'theirs': the op",
+                 "Add node 'lonely': 1 inputs"});
 }
 
 TEST_CASE("a broken graph is refused with the cause") {
