@@ -5,6 +5,9 @@
 #include <cmath>
 #include <exception>
 #include <limits>
+#include <new>
+
+#include "base/out_of_memory.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -25,6 +28,10 @@ void attempt(Trial& trial, FunctionRef<void()> action) {
 #if defined(__cpp_exceptions) || defined(_CPPUNWIND)
   try {
     action();
+  } catch (const std::bad_alloc&) {
+    throw;  // a recipe must not depend on how much memory was free
+  } catch (const OutOfMemory&) {
+    throw;
   } catch (const std::exception& error) {
     mark_failed(trial, error.what());
   }

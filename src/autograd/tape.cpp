@@ -2,6 +2,7 @@
 
 #include "autograd/backward_pass.hpp"
 #include "base/host.hpp"
+#include "base/instances.hpp"
 #include "graph/lock.hpp"
 #include "graph/queue.hpp"
 #include "ops/creation.hpp"
@@ -34,7 +35,7 @@ std::string reason_for_failure(FunctionRef<void()> build) {
   try {
     build();
   } catch (const std::exception& error) {
-    auto& settings = process_wide<BackwardSettings>();
+    auto& settings = process_instance<BackwardSettings>();
     const GraphLock lock(settings.mutex);
     if (settings.is_strict()) fail("backward: strict mode forbids falling back from the graph after: ", error.what());
     return text("error: ", error.what());
@@ -83,7 +84,7 @@ Tensors run_backward(TapeLog& log, const Tensor& loss, const std::vector<Variabl
 
   log.last_path = reason.empty() ? "graph" : "closures (" + reason + ")";
   if (!reason.empty() && path != BackwardPath::closures) {
-    auto& settings = process_wide<BackwardSettings>();
+    auto& settings = process_instance<BackwardSettings>();
     const GraphLock lock(settings.mutex);
     ++settings.fallbacks[log.last_path];
   }
@@ -193,13 +194,13 @@ Tensor checkpoint(const std::function<Tensor(const Tensor&)>& function, const Te
 }
 
 std::map<std::string, std::int64_t> backward_fallbacks(bool reset) {
-  auto& settings = detail::process_wide<detail::BackwardSettings>();
+  auto& settings = detail::process_instance<detail::BackwardSettings>();
   const detail::GraphLock lock(settings.mutex);
   return reset ? std::exchange(settings.fallbacks, {}) : settings.fallbacks;
 }
 
 bool set_backward_strict(bool strict) {
-  auto& settings = detail::process_wide<detail::BackwardSettings>();
+  auto& settings = detail::process_instance<detail::BackwardSettings>();
   const detail::GraphLock lock(settings.mutex);
   const bool before = settings.is_strict();
   settings.strict = strict;

@@ -45,23 +45,4 @@ class AtExit : Pinned {
   Action action_;
 };
 
-// The one T of the process. It is never destroyed, so that the destructors of globals can still use it.
-template <class T>
-T& process_wide() {
-  static T* const instance = new T;
-  return *instance;
-}
-
-// This thread's T. One that is asked for after the thread's clean-up (from the destructor of a global) is made again
-// and left to the operating system.
-template <class T>
-T& per_thread() {
-  static thread_local T* instance = nullptr;
-  if (instance == nullptr) {
-    instance = new T;
-    static thread_local const AtExit cleanup([] { delete std::exchange(instance, nullptr); });
-  }
-  return *instance;
-}
-
 }  // namespace torshq::detail

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "base/error.hpp"
 #include "base/host.hpp"
+#include "base/out_of_memory.hpp"
 
 namespace torshq::detail {
 
@@ -12,7 +12,7 @@ Scratch::~Scratch() {
 }
 
 void* Scratch::take_bytes(std::size_t bytes) {
-  if (bytes > SIZE_MAX / 2) fail("out of memory: a kernel needs ", byte_count(bytes), " to work in");
+  if (bytes > SIZE_MAX / 2) fail_for_memory("out of memory: a kernel needs ", byte_count(bytes), " to work in");
   bytes = aligned_size(bytes);
   for (std::size_t block = block_, used = used_; block < blocks_.size(); ++block, used = 0) {
     if (bytes <= blocks_[block].bytes - used) {
@@ -26,7 +26,7 @@ void* Scratch::take_bytes(std::size_t bytes) {
   const std::size_t size = std::max(bytes, blocks_.empty() ? kFirstBlock : aligned_size(blocks_.back().bytes / 2 * 3));
   blocks_.reserve(blocks_.size() + 1);
   auto* memory = static_cast<std::byte*>(host_allocate(size));
-  if (memory == nullptr) fail("out of memory: a kernel needs ", byte_count(size), " to work in");
+  if (memory == nullptr) fail_for_memory("out of memory: a kernel needs ", byte_count(size), " to work in");
   blocks_.push_back({memory, size});
   block_ = blocks_.size() - 1;
   used_ = bytes;

@@ -11,8 +11,9 @@ template <class T, std::size_t kInPlace>
 class SmallVector {
  public:
   SmallVector() {}  // NOLINT(modernize-use-equals-default): value-initialization must not clear the storage
-  SmallVector(std::initializer_list<T> values) { append(values); }
-  SmallVector(const SmallVector& other) { append(other); }
+  // These delegate, so that the destructor runs if they throw.
+  SmallVector(std::initializer_list<T> values) : SmallVector() { append(values); }
+  SmallVector(const SmallVector& other) : SmallVector() { append(other); }
   SmallVector(SmallVector&& other) noexcept { take(other); }
   SmallVector& operator=(SmallVector other) noexcept {
     release();

@@ -6,6 +6,7 @@
 
 #include "base/error.hpp"
 #include "base/host.hpp"
+#include "base/instances.hpp"
 
 #if !defined(TORSHQ_NO_THREADS)
 #include <cfenv>
@@ -318,7 +319,7 @@ bool run_on_workers(std::int64_t count, TeamTask task, Scratch& scratch) {
 
 }  // namespace
 
-Team::Team() : scratch_(per_thread<Scratch>()), size_(thread_count()) {}
+Team::Team() : scratch_(thread_instance<Scratch>()), size_(thread_count()) {}
 
 void Team::run(std::int64_t count, FunctionRef<void(std::int64_t, Scratch&)> task) const {
   if (size_ > 1 && count > 1 && run_on_workers(count, task, scratch_)) return;

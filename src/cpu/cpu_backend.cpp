@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/host.hpp"
+#include "base/instances.hpp"
 #include "cpu/core_kernels.hpp"
 #include "cpu/float/float_kernels.hpp"
 #include "cpu/integer/integer_kernels.hpp"
@@ -92,6 +93,6 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-Backend& cpu_backend() { return process_wide<CpuBackend>(); }
+Backend& cpu_backend() { return process_instance<CpuBackend>(); }
 
 }  // namespace torshq::detail

@@ -4,6 +4,7 @@
 
 #include "base/error.hpp"
 #include "base/half.hpp"
+#include "base/out_of_memory.hpp"
 
 namespace torshq::detail::gpu {
 namespace {
@@ -111,7 +112,7 @@ std::uint64_t Card::workspace(std::size_t bytes) {
     const std::size_t rounded = (bytes + kUnit - 1) / kUnit * kUnit;
     workspace_.reset(allocate_on_card(rounded));
     if (workspace_ == nullptr)
-      fail("cuda:", index_, " is out of memory: a kernel needs ", byte_count(rounded), " to work in");
+      fail_for_memory("cuda:", index_, " is out of memory: a kernel needs ", byte_count(rounded), " to work in");
     workspace_bytes_ = rounded;
   }
   return bit_cast<std::uint64_t>(workspace_.get());

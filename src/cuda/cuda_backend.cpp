@@ -7,6 +7,7 @@
 #include "base/error.hpp"
 #include "base/half.hpp"
 #include "base/host.hpp"
+#include "base/instances.hpp"
 #include "cuda/draft.hpp"
 #include "cuda/plan.hpp"
 
@@ -174,7 +175,7 @@ struct OpenCards {
 }  // namespace gpu
 
 Backend* cuda_backend(int index, std::string& why_not) {
-  auto& cards = process_wide<gpu::OpenCards>();
+  auto& cards = process_instance<gpu::OpenCards>();
   const std::lock_guard<std::mutex> lock(cards.mutex);
   Backend*& backend = cards.by_index[index];
   if (backend == nullptr) backend = gpu::open_card(index, why_not);

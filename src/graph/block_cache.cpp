@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "base/error.hpp"
 #include "base/host.hpp"
+#include "base/out_of_memory.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -37,7 +37,8 @@ BlockCache::Shelf& BlockCache::shelf_for(const MemoryBlock& block) {
 }
 
 void BlockCache::acquire(MemoryBlock& block) {
-  if (block.bytes_ > ~std::size_t{0} / 4) fail("out of memory on ", device_, ": ", byte_count(block.bytes_), " needed");
+  if (block.bytes_ > ~std::size_t{0} / 4)
+    fail_for_memory("out of memory on ", device_, ": ", byte_count(block.bytes_), " needed");
   const GraphLock lock(mutex_);
   Shelf& shelf = shelf_for(block);
   const auto fits = [&](const Idle& idle) { return idle.capacity >= block.bytes_; };
@@ -70,8 +71,8 @@ std::byte* BlockCache::allocate(std::size_t capacity) {
     memory = backend_.allocate(capacity);
   }
   if (memory == nullptr) {
-    fail("out of memory on ", device_, ": ", byte_count(capacity), " needed, with ", byte_count(stats_.bytes_in_use),
-         " in use");
+    fail_for_memory("out of memory on ", device_, ": ", byte_count(capacity), " needed, with ",
+                    byte_count(stats_.bytes_in_use), " in use");
   }
   ++stats_.allocations;
   return static_cast<std::byte*>(memory);
@@ -116,6 +117,11 @@ void BlockCache::reset_peak() {
 void BlockCache::release_idle() {
   const GraphLock lock(mutex_);
   shrink_to(0);
+  const auto release_list = [](Shelf& shelf) {
+    if (shelf.lent == 0) shelf = Shelf();
+  };
+  std::for_each(size_classes_.begin(), size_classes_.end(), release_list);
+  release_list(arenas_);
 }
 
 MemoryBlock::MemoryBlock(DeviceState& device, std::size_t bytes, Use use)

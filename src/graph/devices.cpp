@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/error.hpp"
+#include "base/instances.hpp"
 #include "cpu/cpu_backend.hpp"
 #include "graph/block_cache.hpp"
 
@@ -43,7 +44,7 @@ struct OtherDevices {
 
 bool open_cuda(int index, std::string& why_not) {
 #ifdef TORSHQ_CUDA
-  auto& devices = process_wide<OtherDevices>();
+  auto& devices = process_instance<OtherDevices>();
   const GraphLock lock(devices.mutex);
   const Device device = DeviceAccess::cuda(index);
   if (devices.find(device) != nullptr) return true;
@@ -60,14 +61,14 @@ bool open_cuda(int index, std::string& why_not) {
 }  // namespace
 
 DeviceState& device_state(Device device) {
-  if (device.is_cpu()) return process_wide<HostDevice>().state;
-  auto& devices = process_wide<OtherDevices>();
+  if (device.is_cpu()) return process_instance<HostDevice>().state;
+  auto& devices = process_instance<OtherDevices>();
   const GraphLock lock(devices.mutex);
   return *devices.find(device);  // a Device is made only by opening it
 }
 
 Device register_backend(Backend& backend) {
-  auto& devices = process_wide<OtherDevices>();
+  auto& devices = process_instance<OtherDevices>();
   const GraphLock lock(devices.mutex);
   const Device device = DeviceAccess::custom(devices.custom_count++);
   devices.open.push_back(std::make_unique<OpenDevice>(device, backend));

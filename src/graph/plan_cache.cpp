@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/instances.hpp"
 #include "graph/lock.hpp"
 #include "graph/profile.hpp"
 
@@ -51,7 +52,7 @@ Plan make_plan(Backend& backend, Draft draft, bool profiled) {
 
 std::shared_ptr<const Plan> find_plan(const std::vector<std::int64_t>& key) {
   const std::uint64_t hash = hash_plan_key(key);
-  auto& cache = process_wide<PlanCache>();
+  auto& cache = process_instance<PlanCache>();
   const GraphLock lock(cache.mutex);
   for (auto entry = cache.entries.rbegin(); entry != cache.entries.rend(); ++entry) {
     if (entry->hash != hash || entry->key != key) continue;
@@ -62,7 +63,7 @@ std::shared_ptr<const Plan> find_plan(const std::vector<std::int64_t>& key) {
 }
 
 void keep_plan(std::vector<std::int64_t> key, std::shared_ptr<const Plan> plan) {
-  auto& cache = process_wide<PlanCache>();
+  auto& cache = process_instance<PlanCache>();
   const GraphLock lock(cache.mutex);
   const std::uint64_t hash = hash_plan_key(key);
   cache.entries.push_back({hash, std::move(key), std::move(plan)});
@@ -74,8 +75,15 @@ void keep_plan(std::vector<std::int64_t> key, std::shared_ptr<const Plan> plan) 
   }
 }
 
+void forget_cached_plans() {
+  auto& cache = process_instance<PlanCache>();
+  const GraphLock lock(cache.mutex);
+  cache.entries.clear();
+  cache.key_words = 0;
+}
+
 std::size_t cached_plan_count() {
-  auto& cache = process_wide<PlanCache>();
+  auto& cache = process_instance<PlanCache>();
   const GraphLock lock(cache.mutex);
   return cache.entries.size();
 }

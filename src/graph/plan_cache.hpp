@@ -24,6 +24,7 @@ inline constexpr std::size_t kMostCachedPlans = 256;
 std::shared_ptr<const Plan> find_plan(const std::vector<std::int64_t>& key);
 // Drops the plans that were used longest ago, if there are then too many or they are too large.
 void keep_plan(std::vector<std::int64_t> key, std::shared_ptr<const Plan> plan);
+void forget_cached_plans();
 std::size_t cached_plan_count();
 
 }  // namespace torshq::detail

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/instances.hpp"
 #include "graph/inspect.hpp"
 #include "graph/modes.hpp"
 #include "graph/task.hpp"
@@ -48,7 +49,7 @@ struct GraphThread : Pinned {
   LaunchStats stats;              // but for by_site
 };
 
-inline GraphThread& graph_thread() { return per_thread<GraphThread>(); }
+inline GraphThread& graph_thread() { return thread_instance<GraphThread>(); }
 
 // Computes those of the buffers that are pending, and what they need, in one launch for each device. They are usable.
 void compute(Span<Buffer*> buffers, LaunchSite site = LaunchSite::deferred_graph);

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/host.hpp"
+#include "base/out_of_memory.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -44,7 +45,7 @@ std::uint64_t Bytes::little_endian(std::uint64_t offset, std::size_t width, std:
 Bytes allocate_bytes(std::uint64_t size, std::uint8_t*& writable) {
   const auto count = static_cast<std::size_t>(size);
   void* const memory = size <= SIZE_MAX / 2 ? host_allocate(std::max<std::size_t>(count, 1)) : nullptr;
-  if (memory == nullptr) fail_on_input("out of memory for ", byte_count(size));
+  if (memory == nullptr) fail_for_memory(ErrorSubject::prefix(), "out of memory for ", byte_count(size));
   writable = static_cast<std::uint8_t*>(memory);
   return {writable, count, std::shared_ptr<void>(memory, host_release)};
 }

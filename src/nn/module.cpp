@@ -309,16 +309,6 @@ Tensor Module::add_buffer(const std::string& name, const Tensor& initial) {
   return buffers_.emplace_back(name, detail::registered_as(detail::Role::buffer, name, initial)).second;
 }
 
-void Module::remove_tensor(const std::string& name) {
-  for (NamedTensors* kind : {&parameters_, &buffers_}) {
-    const auto found = detail::find_by_name(*kind, name);
-    if (found == kind->end()) continue;
-    kind->erase(found);
-    return;
-  }
-  detail::fail("Module: it has no parameter or buffer named '", name, "'");
-}
-
 ModuleModeScope::ModuleModeScope(Module& model, bool training) {
   for (const auto& entry : model.named_modules()) saved_.emplace_back(entry.second, entry.second->training_);
   model.train(training);

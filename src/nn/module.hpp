@@ -13,7 +13,6 @@
 namespace torshq {
 class Module;
 namespace detail {
-struct ModuleAccess;
 class ModuleRestorer;
 class StateLoader;
 // Which function a lone input goes to. A layer of the library names the one that it does not override: the default then
@@ -98,7 +97,6 @@ class Module : detail::Pinned {
   Tensor add_buffer(const std::string& name, const Tensor& initial);
 
  private:
-  friend struct detail::ModuleAccess;
   friend class detail::ModuleRestorer;
   friend class ModuleModeScope;
   friend class detail::StateLoader;
@@ -117,7 +115,6 @@ class Module : detail::Pinned {
   // Before a forward pass in train() that is only planned. Destroying the result undoes what that pass changed.
   virtual std::shared_ptr<void> preserve_own_state();
 
-  void remove_tensor(const std::string& name);
   Tensors enter(const Tensors& inputs);
   void require_new_name(const std::string& name) const;
   NamedTensors named_tensors(NamedTensors Module::*kind) const;
@@ -138,11 +135,6 @@ class ModuleModeScope : detail::Pinned {
 };
 
 namespace detail {
-
-struct ModuleAccess {
-  // A parameter or buffer of the module's own.
-  static void remove_tensor(Module& module, const std::string& name) { module.remove_tensor(name); }
-};
 
 template <class Class>
 Class* module_as(Module& module) {

@@ -80,6 +80,20 @@ void StateLoader::complain(const std::string& problem) { problems_.push_back(pro
 
 void StateLoader::on_commit(std::function<void()> action) { actions_.push_back(std::move(action)); }
 
+void StateLoader::replace_tensors(Module& model, NamedTensors parameters, NamedTensors buffers) {
+  on_commit([&model, parameters = std::move(parameters), buffers = std::move(buffers)]() mutable {
+    model.parameters_ = std::move(parameters);
+    model.buffers_ = std::move(buffers);
+  });
+}
+
+void StateLoader::leave_in_eval(Module& model) {
+  for (const auto& entry : model.named_modules()) {
+    entry.second->before_mode_change(false);
+    on_commit([changed = entry.second] { changed->training_ = false; });
+  }
+}
+
 std::string StateLoader::report() {
   for (const Slot& slot : slots_) {
     if (!slot.value.defined()) missing_.push_back(slot.name);

@@ -27,8 +27,11 @@ class StateLoader : Pinned {
   // As take(), but a name that is missing or has another shape is a complaint, and gives an undefined tensor.
   Tensor require(const std::string& name, const Shape& shape);
   void complain(const std::string& problem);
-  // Runs after the expected tensors have their values. It must not fail.
+  // Runs after the expected tensors have their values. It must not fail, so it may not allocate.
   void on_commit(std::function<void()> action);
+  // These too take effect at the commit.
+  void replace_tensors(Module& model, NamedTensors parameters, NamedTensors buffers);
+  void leave_in_eval(Module& model);
 
   // Throws one Error, beginning with `what`, that lists every problem and every name that nobody took. Otherwise
   // converts the tensors for their targets. Changes nothing.

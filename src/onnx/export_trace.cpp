@@ -6,6 +6,7 @@
 #include <numeric>
 #include <optional>
 
+#include "base/out_of_memory.hpp"
 #include "graph/modes.hpp"
 #include "ops/creation.hpp"
 
@@ -38,6 +39,8 @@ std::optional<std::string> failure_of(FunctionRef<void()> work) {
 #if defined(__cpp_exceptions) || defined(_CPPUNWIND)
   try {
     work();
+  } catch (const OutOfMemory&) {
+    throw;
   } catch (const Error& error) {
     return error.what();
   }

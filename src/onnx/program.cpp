@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/out_of_memory.hpp"
 #include "graph/modes.hpp"
 #include "io/arrays.hpp"
 #include "ops/creation.hpp"
@@ -162,6 +163,8 @@ void Call::run() {
 #if defined(__cpp_exceptions) || defined(_CPPUNWIND)
   try {
     step.op->run(*this);
+  } catch (const OutOfMemory& error) {
+    fail_for_memory(ErrorSubject::prefix(), node_label(step.node), ": ", error.what());
   } catch (const Error& error) {
     fail_on_input(node_label(step.node), ": ", error.what());
   }

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/half.hpp"
+#include "base/scoped.hpp"
 #include "base/span.hpp"
 
 namespace torshq::detail::onnx {
@@ -13,7 +14,9 @@ constexpr unsigned kWireVarint = 0, kWireFixed64 = 1, kWireSized = 2, kWireFixed
 // Steps through the fields of one message.
 class FieldReader {
  public:
-  FieldReader(Bytes message, std::size_t& entries) : bytes_(std::move(message)), entries_(entries) {}
+  FieldReader(Bytes message, std::size_t& entries) : bytes_(std::move(message)), entries_(entries) {
+    if (bytes_.size / 2 > kMaxEntries) FieldReader(*this).refuse_too_many_fields();
+  }
 
   bool next() {
     if (at_ == bytes_.size) return false;
@@ -80,6 +83,11 @@ class FieldReader {
   std::uint64_t number = 0;
 
  private:
+  // Counts without building anything, as a node takes a hundred times the room in memory that it can take in a file.
+  void refuse_too_many_fields() {
+    const Override uncounted(entries_, std::size_t{entries_});
+    while (next()) count_entries(wire_ == kWireSized ? 1 : 0);
+  }
   Bytes payload() const { return bytes_.slice(start_, at_ - start_, "a field"); }
   void expect(unsigned wire) const {
     if (wire_ != wire) fail_on_input("not an ONNX model: field ", number, " has wire type ", wire_, ", not ", wire);

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "base/instances.hpp"
 #include "graph/lock.hpp"
 #include "ops/hooks.hpp"
 
@@ -15,7 +16,7 @@ struct UserOpNames {
 };
 
 const char* lasting_op_name(const std::string& name) {
-  auto& known = process_wide<UserOpNames>();
+  auto& known = process_instance<UserOpNames>();
   const GraphLock lock(known.mutex);
   return known.names.insert(name).first->c_str();
 }

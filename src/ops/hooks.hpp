@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "base/instances.hpp"
 #include "ops/op.hpp"
 
 namespace torshq {
@@ -48,7 +49,7 @@ struct OpHooks {
   bool in_lowering = false;
 };
 
-inline OpHooks& op_hooks() { return per_thread<OpHooks>(); }
+inline OpHooks& op_hooks() { return thread_instance<OpHooks>(); }
 void remove_recorder(const Recorder* recorder) noexcept;
 
 // While it lives, the interceptor and the recorders that exist see nothing.

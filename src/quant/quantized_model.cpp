@@ -75,7 +75,7 @@ struct QuantizedState {
   QuantizedLayers layers;
   Device device;
   // Until it is converted, even eval() discovers layers and fills caches.
-  GraphMutex mutex;
+  GraphMutex mutex{MutexHold::around_user_code};
 };
 
 namespace {
@@ -90,27 +90,55 @@ std::unordered_map<const Handle*, Tensor> dropped_parameters(const QuantizedLaye
   return dropped;
 }
 
-void drop_values(Tensor parameter, Device device) {
-  parameter.clear_grad();
-  rebind(parameter, as_tensor(placeholder(parameter.shape(), parameter.dtype(), device_state(device))));
+Tensor without_values(const Tensor& parameter, Device device) {
+  return as_tensor(placeholder(parameter.shape(), parameter.dtype(), device_state(device)));
 }
 
-void release_float_weights(QuantizedState& state) {
-  const auto dropped = dropped_parameters(state.layers);
+void plan_drop_of_values(Tensor parameter, Device device, StateLoader& loader) {
+  loader.on_commit([parameter, nothing = without_values(parameter, device)]() mutable {
+    parameter.clear_grad();
+    rebind(parameter, nothing);
+  });
+}
+
+void plan_release_of_float_weights(const QuantizedState& state, const QuantizedLayers& converted, StateLoader& loader) {
+  const auto dropped = dropped_parameters(converted);
   const bool sole_owner = state.model.use_count() == 1 && owns_descendants_alone(*state.model);
-  for (OwnTensors::Entry& entry : state.tensors.entries) {
-    if (state.layers.converted && entry.own.is_parameter()) entry.own.clear_grad();
+  for (const OwnTensors::Entry& entry : state.tensors.entries) {
+    if (entry.own.is_parameter()) loader.on_commit([own = entry.own]() mutable { own.clear_grad(); });
     if (dropped.count(TensorAccess::identity(entry.own)) == 0) continue;
-    drop_values(entry.own, state.device);
-    if (sole_owner) drop_values(entry.wrapped, entry.wrapped.device());
+    plan_drop_of_values(entry.own, state.device, loader);
+    if (sole_owner) plan_drop_of_values(entry.wrapped, entry.wrapped.device(), loader);
   }
 }
 
+// Lists the tensors that the model has with these layers.
+void plan_registration(Module& model, const OwnTensors& tensors, QuantizedLayers& layers, StateLoader& loader) {
+  const auto dropped = dropped_parameters(layers);
+  NamedTensors parameters, buffers;
+  for (const OwnTensors::Entry& entry : tensors.entries) {
+    if (dropped.count(TensorAccess::identity(entry.own)) != 0) continue;
+    (entry.own.is_parameter() ? parameters : buffers).emplace_back(entry.name, entry.own);
+  }
+  for (auto& step : layers.steps()) parameters.push_back(std::move(step));
+  loader.replace_tensors(model, std::move(parameters), std::move(buffers));
+}
+
+void plan_new_layers(Module& model, QuantizedState& state, QuantizedLayers layers, StateLoader& loader) {
+  plan_registration(model, state.tensors, layers, loader);
+  if (layers.converted) {
+    loader.leave_in_eval(model);
+    plan_release_of_float_weights(state, layers, loader);
+  }
+  loader.on_commit(
+      [&state, next = std::make_shared<QuantizedLayers>(std::move(layers))] { state.layers = std::move(*next); });
+}
+
 // An optimizer may hold the old steps, so they take the new values and stay.
-void keep_step_identities(QuantizedLayers& old_layers, QuantizedLayers& loaded) {
-  const auto keep = [](const QuantizerState& from, QuantizerState& to) {
+void keep_step_identities(QuantizedLayers& old_layers, QuantizedLayers& loaded, StateLoader& loader) {
+  const auto keep = [&](const QuantizerState& from, QuantizerState& to) {
     if (!from.step.defined() || !to.step.defined() || from.step.shape() != to.step.shape()) return;
-    rebind(from.step, to.step);
+    loader.on_commit([kept = from.step, value = to.step] { rebind(kept, value); });
     to.step = from.step;
   };
   for (std::size_t layer = 0; layer < loaded.index.size(); ++layer) {
@@ -206,18 +234,10 @@ QuantizedModel::QuantizedModel(std::shared_ptr<Module> model, const Recipe& reci
 QuantizedModel::~QuantizedModel() = default;
 
 void QuantizedModel::register_tensors() {
-  for (const NamedTensors* kind : {&own_parameters(), &own_buffers()}) {
-    while (!kind->empty()) detail::ModuleAccess::remove_tensor(*this, std::string(kind->back().first));
-  }
-  const auto dropped = detail::dropped_parameters(state_->layers);
-  for (const detail::OwnTensors::Entry& entry : state_->tensors.entries) {
-    if (!entry.own.is_parameter()) {
-      add_buffer(entry.name, entry.own);
-    } else if (dropped.count(detail::TensorAccess::identity(entry.own)) == 0) {
-      add_parameter(entry.name, entry.own);
-    }
-  }
-  for (const auto& [name, step] : state_->layers.steps()) add_parameter(name, step);
+  const TensorMap none;
+  detail::StateLoader change(none);
+  detail::plan_registration(*this, state_->tensors, state_->layers, change);
+  change.commit();
 }
 
 Tensors QuantizedModel::forward_many(const Tensors& inputs) {
@@ -272,8 +292,8 @@ bool QuantizedModel::is_calibrated() const {
 
 void QuantizedModel::learn_steps(bool weights, bool activations) {
   state_->require_unconverted("learn_steps");
-  const detail::AtExit registered([&] { register_tensors(); });
   state_->layers.learn_steps(weights, activations);
+  register_tensors();
 }
 
 void QuantizedModel::freeze_ranges(bool frozen) {
@@ -294,10 +314,12 @@ Device QuantizedModel::device() const { return state_->device; }
 
 void QuantizedModel::convert() {
   if (is_converted()) return;
-  state_->layers.convert();
-  eval();
-  detail::release_float_weights(*state_);
-  register_tensors();
+  detail::QuantizedLayers converted = state_->layers;
+  converted.convert();
+  const TensorMap none;
+  detail::StateLoader change(none);
+  detail::plan_new_layers(*this, *state_, std::move(converted), change);
+  change.commit();
 }
 
 std::vector<QuantizedLayerInfo> QuantizedModel::layers() const {
@@ -331,7 +353,9 @@ std::shared_ptr<void> QuantizedModel::preserve_own_state() {
 void QuantizedModel::after_move(Device device) {
   state_->layers.move_to(device);
   state_->device = device;
-  for (const auto& entry : detail::dropped_parameters(state_->layers)) detail::drop_values(entry.second, device);
+  for (const auto& entry : detail::dropped_parameters(state_->layers)) {
+    detail::rebind(entry.second, detail::without_values(entry.second, device));
+  }
 }
 
 void QuantizedModel::save(const std::string& path) const {
@@ -353,19 +377,14 @@ void QuantizedModel::save_own_state(const std::string& prefix, TensorMap& state)
 
 void QuantizedModel::plan_load(const std::string& manifest, const std::string& prefix, detail::StateLoader& loader,
                                detail::FunctionRef<void()> consumed) {
-  const auto loaded = std::make_shared<detail::QuantizedLayers>(
-      detail::load_layers(manifest, state_->fresh_index(), device(), prefix, loader, consumed));
-  const auto dropped = detail::dropped_parameters(*loaded);
+  detail::QuantizedLayers loaded =
+      detail::load_layers(manifest, state_->fresh_index(), device(), prefix, loader, consumed);
+  const auto dropped = detail::dropped_parameters(loaded);
   for (const detail::OwnTensors::Entry& entry : state_->tensors.entries) {
     if (dropped.count(detail::TensorAccess::identity(entry.own)) == 0) loader.expect(prefix + entry.name, entry.own);
   }
-  loader.on_commit([this, loaded] {
-    detail::keep_step_identities(state_->layers, *loaded);
-    state_->layers = std::move(*loaded);
-    if (is_converted()) eval();
-    detail::release_float_weights(*state_);
-    register_tensors();
-  });
+  detail::keep_step_identities(state_->layers, loaded, loader);
+  detail::plan_new_layers(*this, *state_, std::move(loaded), loader);
 }
 
 void QuantizedModel::load_own_state(const std::string& prefix, detail::StateLoader& loader) {
@@ -374,10 +393,9 @@ void QuantizedModel::load_own_state(const std::string& prefix, detail::StateLoad
     state_->require_unconverted("load_state");
     for (const detail::OwnTensors::Entry& entry : state_->tensors.entries)
       loader.expect(prefix + entry.name, entry.own);
-    loader.on_commit([this] {
-      detail::forget_repairs(state_->layers);
-      register_tensors();
-    });
+    detail::QuantizedLayers unrepaired = state_->layers;
+    detail::forget_repairs(unrepaired);
+    detail::plan_new_layers(*this, *state_, std::move(unrepaired), loader);
     return;
   }
   const detail::ErrorSubject subject("load_state");
@@ -403,9 +421,9 @@ void QuantizedModel::load_bytes(const detail::Bytes& bytes, const std::string& n
     }
     plan_load(manifest->second, "", loader, [&] { detail::release_mapped_pages(bytes); });
   }
+  loader.leave_in_eval(*this);
   loader.prepare(name);
   loader.commit();
-  eval();
 }
 
 void QuantizedModel::load(const std::string& path) { load_bytes(detail::map_file(path), path); }

@@ -57,7 +57,7 @@ class QuantizedModel : public Module {
   bool ranges_frozen() const;
   bool batch_norm_frozen() const;
 
-  // Keeps only the packed weights, in eval() for good. The outputs' bits do not change.
+  // Keeps only the packed weights, in eval() for good. The outputs' bits do not change. If it throws, nothing has.
   void convert();
   bool is_converted() const;
 

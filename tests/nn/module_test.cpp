@@ -95,8 +95,7 @@ TEST_CASE("names are dotted paths, in the order of registration") {
   CHECK(root.submodule("body.4").own_parameters()[1].second.is_same(root.get_parameter("body.4.bias")));
   check_error([&] { root.submodule("body.5"); }, {"'body.5'"});
   check_error([&] { root.get_parameter("body.1.running_var"); }, {"'body.1.running_var'"});
-  detail::ModuleAccess::remove_tensor(root, "scale");
-  CHECK(root.state().size() == 8);
+  CHECK(root.state().size() == 9);
 }
 
 TEST_CASE("a registration that makes no sense is refused") {
@@ -108,7 +107,6 @@ TEST_CASE("a registration that makes no sense is refused") {
   check_error([&] { root->add_parameter("w", arange(3)); }, {"'w'", "i64"});
   check_error([&] { root->adopt("none", nullptr); }, {"'none'", "null"});
   check_error([&] { child.adopt("parent", root); }, {"its own descendant"});
-  check_error([&] { detail::ModuleAccess::remove_tensor(*root, "child"); }, {"'child'"});
   CHECK(root->state().empty());
 }
 

@@ -6,6 +6,7 @@
 
 #include "base/error.hpp"
 #include "base/host.hpp"
+#include "base/instances.hpp"
 #include "cpu/cpu_backend.hpp"
 #include "graph/devices.hpp"
 
@@ -75,7 +76,7 @@ class MockBackend final : public detail::Backend {
   }
 };
 
-MockBackend& mock() { return detail::process_wide<MockBackend>(); }
+MockBackend& mock() { return detail::process_instance<MockBackend>(); }
 
 }  // namespace
 

@@ -83,7 +83,8 @@ unsigned detect_vector_isas() { return 0; }
 #endif
 
 bool isa_is_available(unsigned isa) {
-  static const unsigned available = isa_bit(Isa::portable) | detect_vector_isas();
+  static std::atomic<unsigned> available{0};  // a guarded static could hang a child process
+  if (available == 0) available = isa_bit(Isa::portable) | detect_vector_isas();
   return (available >> isa & 1U) != 0;
 }
 
