@@ -130,6 +130,8 @@ class Parser {
       throw Error("row " + std::to_string(records[0].line) + ": the data has no row of column names above it");
     header_ = records[first - 1];
     width_ = header_.cells.size();
+    if (records.size() - first > kMostCells / width_)
+      throw Error("it has more than " + std::to_string(kMostCells) + " cells");
     for (; first < records.size(); ++first) {
       if (records[first].cells != header_.cells && !is_comment(records[first])) add_row(std::move(records[first]));
     }

@@ -12,6 +12,9 @@ struct Error : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// Reading takes time for each cell of the whole rectangle, however few bytes a ragged file spends on it.
+inline constexpr std::size_t kMostColumns = 16'384, kMostCells = 100'000'000;
+
 inline void append_utf8(std::string& text, std::uint32_t code) {
   const unsigned extra = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
   text += static_cast<char>(extra == 0 ? code : (0xFF80U >> extra) | (code >> (6 * extra)));
@@ -106,6 +109,8 @@ inline std::vector<Record> split_records(std::string_view text, char separator) 
   for (std::size_t line = 1; !in.rest.empty(); ++line) {
     Record record{line, {}};
     do {
+      if (record.cells.size() == kMostColumns)
+        throw Error("row " + std::to_string(line) + ": it has more than " + std::to_string(kMostColumns) + " columns");
       in.take_run(' ', ' ');
       std::string cell = in.take("\"") ? take_quoted(in, line) : "";
       const std::string_view bare = in.rest.substr(0, in.rest.find_first_of({ends, 2}));
