@@ -49,7 +49,7 @@ bool run_on_workers(std::int64_t /*count*/, TeamTask /*task*/, Scratch& /*scratc
 
 #else
 
-#if defined(__linux__)
+#if defined(__linux__) && !defined(TORSHQ_NO_FILES)
 // What follows `prefix` on the first line that starts with it; empty when there is none.
 std::string line_of_system_file(const std::string& path, const std::string& prefix = "") {
   std::FILE* file = std::fopen(path.c_str(), "re");
@@ -89,6 +89,8 @@ int usable_cores() {
 #if defined(__linux__)
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
+#endif
+#if defined(__linux__) && !defined(TORSHQ_NO_FILES)
   cores = std::min(cores, cores_in_control_group());
 #endif
   return static_cast<int>(std::clamp<long long>(cores, 1, kMostThreads));

@@ -11,6 +11,7 @@
 #include <cstdlib>
 
 #include "cnn.hpp"
+#include "torshq.hpp"  // a second time, as in any larger program
 
 namespace {
 
