@@ -83,7 +83,8 @@ ArrayFile read_safetensors(const Bytes& file) {
   if (!is_safetensors(file)) refuse_lookalikes(file);
   const std::uint64_t header_size = file.little_endian(0, 8, "the header's length");
   if (header_size > kMaxSafetensorsHeader) {
-    fail_on_input("its header claims ", header_size, " bytes, but safetensors allows at most ", kMaxSafetensorsHeader);
+    fail_on_input("it is not safetensors, or is damaged: its header claims ", header_size, " bytes, and the most is ",
+                  kMaxSafetensorsHeader);
   }
   const Json header = Json::parse(file.slice(8, header_size, "the header").view(), "the header");
   const Bytes data = file.slice(8 + header_size, file.size - 8 - header_size, "the data");

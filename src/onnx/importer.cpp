@@ -6,6 +6,9 @@
 #include <set>
 
 #include "io/file.hpp"
+#include "io/inflate.hpp"
+#include "io/safetensors.hpp"
+#include "io/zip.hpp"
 #include "quant/layers.hpp"
 
 namespace torshq {
@@ -156,9 +159,19 @@ void describe_state(Origin& origin) {
   graph.inputs.erase(std::remove_if(graph.inputs.begin(), graph.inputs.end(), is_stored), graph.inputs.end());
 }
 
+// None of these can begin a model.
+void refuse_other_formats(const Bytes& bytes) {
+  const char* advice = "; export the model with torch.onnx.export";
+  if (is_zip(bytes)) fail_on_input("not an ONNX model, but a zip archive, as torch.save writes", advice);
+  if (is_safetensors(bytes))
+    fail_on_input("not an ONNX model, but safetensors, which has weights and no graph", advice);
+  if (is_gzip(bytes)) fail_on_input("it is gzipped; unpack it");
+  refuse_lookalikes(bytes);
+}
+
 std::shared_ptr<OnnxModel> load_model_bytes(const Bytes& bytes, const std::string& path) {
   const ErrorSubject subject(path.empty() ? "load_onnx" : path);
-  refuse_lookalikes(bytes);
+  refuse_other_formats(bytes);
   std::shared_ptr<OnnxModel> model = Importer::build(parse(bytes), path);
   release_mapped_pages(bytes);
   return model;

@@ -88,9 +88,4 @@ Tensor parameter_behind(const Tensor& tensor) {
 
 bool is_placeholder(const Tensor& tensor) { return value_of(tensor).buffer->is(Buffer::State::placeholder); }
 
-Tensor placeholder_like(const Tensor& tensor) {
-  const Value& value = value_of(tensor);
-  return TensorAccess::make(placeholder(value.shape(), value.dtype, value.device()));
-}
-
 }  // namespace torshq::detail

@@ -60,6 +60,5 @@ void rebind(const Tensor& target, const Tensor& value);
 Tensor parameter_behind(const Tensor& tensor);
 
 bool is_placeholder(const Tensor& tensor);
-Tensor placeholder_like(const Tensor& tensor);
 
 }  // namespace torshq::detail

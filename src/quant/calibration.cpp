@@ -184,15 +184,6 @@ std::shared_ptr<const IntegerForm> quantize_layer(const Layer& layer, const Laye
   return quantizer.form();
 }
 
-Tensor dequantized_weight(const IntegerForm& form) {
-  if (form.weights == nullptr) fail("dequantized_weight: the layer's weights are float");
-  const AsideScope aside;
-  const Tensor values = form.weights->values();
-  const Tensor scaled = form.input_factors.defined() ? form.geometry.columns_times(values, form.input_factors) : values;
-  return snapshot(
-      lasting(form.geometry.from_matrix(form.column_means.defined() ? scaled + form.column_means : scaled)));
-}
-
 InputHistogram input_histogram(const LayerStatistics& statistics, std::size_t most_bins) {
   if (statistics.input == nullptr || statistics.input->batches() == 0) return {};
   const Distribution values = statistics.input->read().distribution(0);

@@ -70,10 +70,6 @@ std::vector<LayerStatistics> gather_statistics(Module& model, LayerIndex& index,
 std::shared_ptr<const IntegerForm> quantize_layer(const Layer& layer, const LayerStatistics& statistics,
                                                   const LayerSettings& settings);
 
-// The float weight that the form amounts to, input factors included, in the shape in which the layer's op takes it.
-// It needs integer weights.
-Tensor dequantized_weight(const IntegerForm& form);
-
 // Bin i counts the values in [first + i * width, first + (i + 1) * width). It needs StatisticsWanted::histogram.
 struct InputHistogram {
   double first = 0, width = 0;

@@ -409,7 +409,6 @@ void QuantizedModel::load_bytes(const detail::Bytes& bytes, const std::string& n
   detail::StateLoader loader(tensors);
   {
     const detail::ErrorSubject subject(name);
-    if (!detail::is_safetensors(bytes)) detail::refuse_lookalikes(bytes);
     const detail::ArrayFile file = detail::read_safetensors(bytes);
     const auto manifest = file.metadata.find(detail::kManifestKey);
     if (manifest == file.metadata.end()) {

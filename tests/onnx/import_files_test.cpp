@@ -94,6 +94,9 @@ TEST_CASE("external data is read from inside the model's folder, and from nowher
 TEST_CASE("what is not a model, or is beyond the limits, is refused") {
   const auto load = [](const std::string& bytes) { load_onnx(bytes.data(), bytes.size()); };
   check_refused([&] { load("version https://git-lfs.github.com/spec/v1\n"); }, {"LFS"});
+  check_refused([&] { load("PK\3\4archive/data.pkl"); }, {"zip archive", "torch.onnx.export"});
+  check_refused([&] { load(std::string("\2\0\0\0\0\0\0\0{}", 10)); }, {"safetensors", "torch.onnx.export"});
+  check_refused([&] { load("\x1F\x8B\x08"); }, {"gzipped"});
   check_refused([&] { load("\x08\x07"); }, {"it has no graph"});
   check_refused([&] { load(read_file(sample_path("tokens")).substr(0, 99)); }, {"truncated"});
 

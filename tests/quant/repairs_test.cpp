@@ -158,7 +158,6 @@ TEST_CASE("statistics gathered once give the layers that calibrate() gives") {
     const InputClipping clipping = input_clipping(statistics[0], *forms[0]);
     CHECK(clipping.share > 0);
     CHECK(clipping.share < 0.05);
-    CHECK(decibels(model->get_parameter("conv2.weight"), dequantized_weight(*forms[1])) > 5);
     const auto replace = [&](const LayerCall& call) { return run_layer(forms[call.layer], call); };
     const LayerScope scope(index, replace);
     CHECK(equal(captured.replay({x})[0], expected));
