@@ -77,7 +77,7 @@ TEST_CASE("hostile tensor files are refused by their cause" * doctest::skip(kSan
   const auto check = [](const std::string& file, const char* cause) {
     check_refused_within_1gb(as_tensors, file, cause);
   };
-  check(detail::patched(tensor_of("1", "1"), 0, 2'000'000'000, 8), "at most 100000000");
+  check(detail::patched(tensor_of("1", "1"), 0, 2'000'000'000, 8), "the most is 100000000");
   check(tensor_of("2000000000", "2000000000"), "truncated");
   check(tensor_of("1,1,1,1,1,1,1,1,1", "1"), "more than 8 axes");
   check(tensor_of(repeated("[", 100'000), "1"), "nested more than 64 deep");
