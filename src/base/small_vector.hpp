@@ -15,7 +15,14 @@ class SmallVector {
   SmallVector(std::initializer_list<T> values) : SmallVector() { append(values); }
   SmallVector(const SmallVector& other) : SmallVector() { append(other); }
   SmallVector(SmallVector&& other) noexcept { take(other); }
-  SmallVector& operator=(SmallVector other) noexcept {
+  // Not one by-value noexcept form: Clang would make an owner's copy assignment noexcept too, though the copy can
+  // throw.
+  SmallVector& operator=(const SmallVector& other) {
+    if (this != &other) *this = SmallVector(other);
+    return *this;
+  }
+  SmallVector& operator=(SmallVector&& other) noexcept {
+    if (this == &other) return *this;
     release();
     take(other);
     return *this;

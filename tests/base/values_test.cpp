@@ -63,8 +63,20 @@ TEST_CASE("small vector: elements survive growing, copying and moving, and are d
     const auto moved = std::move(copy);
     CHECK((moved.back() == element));
     CHECK(element.use_count() == 1 + 2 * count);
+    copy = moved;
+    CHECK(element.use_count() == 1 + 3 * count);
+    original = std::move(copy);
+    CHECK(element.use_count() == 1 + 2 * count);
   }
   CHECK(element.use_count() == 1);
+}
+
+TEST_CASE("small vector: its owner's copy assignment may throw, and its move assignment may not") {
+  struct Owner {
+    SmallVector<int, 2> numbers;
+  };
+  CHECK_FALSE(std::is_nothrow_copy_assignable_v<Owner>);
+  CHECK(std::is_nothrow_move_assignable_v<Owner>);
 }
 
 }  // namespace

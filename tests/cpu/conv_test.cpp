@@ -72,6 +72,7 @@ struct Passes {
     const Shape& strides = weight.layout.strides;
     const std::int64_t inputs = dw.shape[1], taps = dw.shape[2] * dw.shape[3], tap = i * dw.shape[3] + j;
     const std::int64_t input_step = strides[1];
+    if (inputs == 0) return;  // there is no memory to point into
     for (std::int64_t output = 0; output < layer.outputs; ++output) {
       const std::int64_t y_at = y_pixel * layer.outputs + output;
       const std::int64_t x_at = x_pixel * layer.x[3] + output / (layer.outputs / layer.groups) * inputs;

@@ -66,7 +66,7 @@ TEST_CASE("layer, RMS and group norm start as the bare normalization") {
   check_near((*on_device<nn::GroupNorm>(2, 2))(x), {-1, 1, -1, 1});
   CHECK(names_of(nn::LayerNorm(4, 1e-5F, true, false).state()) == Names{"weight"});
   CHECK(nn::GroupNorm(2, 4, 1e-5F, false).state().empty());
-  CHECK(nn::LayerNorm({4}).weight().shape() == Shape{4});
+  CHECK(nn::LayerNorm(Shape{4}).weight().shape() == Shape{4});
 }
 
 TEST_CASE("a layer's only argument may be a braced list of sizes") {

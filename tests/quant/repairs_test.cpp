@@ -11,7 +11,10 @@ const Repairs kSmoothing{false, false, true}, kEqualization{false, false, false,
 
 // Rows that lie near a subspace, away from the origin, as real activations do.
 Tensor correlated_rows(std::int64_t count, std::int64_t width) {
-  return matmul(noise({count, width / 8}), noise({width / 8, width})) + noise({count, width}) * 0.3F + 2;
+  // One draw to a statement, since compilers evaluate arguments in different orders.
+  const Tensor scatter = noise({count, width});
+  const Tensor basis = noise({width / 8, width});
+  return matmul(noise({count, width / 8}), basis) + scatter * 0.3F + 2;
 }
 
 // On data that calibration never saw.
@@ -63,7 +66,8 @@ TEST_CASE("rounding lowers a grouped, strided convolution's error") {
 TEST_CASE("the refit is the least-squares scale and bias") {
   manual_seed(3);
   const Tensor x = correlated_rows(6000, 16);
-  const auto model = linear_layer(noise({3, 16}), noise({3}));
+  const Tensor bias = noise({3});
+  const auto model = linear_layer(noise({3, 16}), bias);
   const Tensor y = (*calibrated(model, x, recipe_for(Precision::weight_only(Scheme::binary()), kRefit)))(x);
   const Tensor miss = (*model)(x)-y;
   const Tensor centered = y - mean(y, 0);

@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "base/error.hpp"
@@ -28,9 +29,15 @@ class MockBackend final : public detail::Backend {
     if (strikes(counts.allocations, MockFailure::Of::allocation)) return nullptr;
     void* memory = cpu_backend().allocate(bytes);
     if (memory != nullptr) std::memset(memory, 0xFF, bytes);  // NaN, for whatever reads before it writes
+    const std::lock_guard lock(mutex);
+    if (memory != nullptr) blocks_.insert(memory);
     return flipped(memory);
   }
-  void release(void* memory) noexcept override { cpu_backend().release(flipped(memory)); }
+  void release(void* memory) noexcept override {
+    const std::lock_guard lock(mutex);
+    blocks_.erase(flipped(memory));
+    cpu_backend().release(flipped(memory));
+  }
 
   void upload(void* target, const void* host, std::size_t bytes) override {
     count_or_fail(counts.uploads, MockFailure::Of::any_call);
@@ -74,6 +81,8 @@ class MockBackend final : public detail::Backend {
   void count_or_fail(std::int64_t& count, MockFailure::Of call) {
     if (strikes(count, call)) detail::fail("mock status 700");
   }
+
+  std::set<void*> blocks_;  // a leak checker cannot follow the flipped addresses that the block cache keeps
 };
 
 MockBackend& mock() { return detail::process_instance<MockBackend>(); }
