@@ -114,6 +114,17 @@ constexpr bool is_floating(DType dtype) { return dtype == DType::f32 || dtype ==
 
 }  // namespace torshq
 
+// ---- base/inline.hpp ------------------------------------------------------------------------------------------------
+// A linker keeps one copy of an inline function for the whole program, perhaps that of a file which was built for a
+// newer processor. So a public function that touches floats or blocks of memory is forced inline, and leaves no copy,
+// or is defined in the implementation.
+
+#if defined(__GNUC__) || defined(__clang__)
+#define TORSHQ_INLINE inline __attribute__((always_inline))
+#else
+#define TORSHQ_INLINE __forceinline
+#endif
+
 // ---- base/error.hpp -------------------------------------------------------------------------------------------------
 // Errors, and the text that goes into them.
 
@@ -131,18 +142,31 @@ enum class DType;
 
 namespace detail {
 
-// One part of a message. Numbers are written the same way in every locale.
-struct Piece {
-  Piece(const char* value) : text(value) {}
-  Piece(const std::string& value) : text(value) {}
-  Piece(char value) : text(1, value) {}
-  Piece(double value);
-  Piece(const Shape& value);
-  Piece(const Device& value);
-  Piece(DType value);
+// One part of a message. It only refers to its value, which keeps the code at each of the many calls small. Numbers are
+// written the same way in every locale.
+class Piece {
+ public:
+  Piece(const char* value) : kind_(Kind::literal), address_(value) {}
+  Piece(const std::string& value) : kind_(Kind::string), address_(&value) {}
+  Piece(const Shape& value) : kind_(Kind::shape), address_(&value) {}
+  Piece(const Device& value) : kind_(Kind::device), address_(&value) {}
+  TORSHQ_INLINE Piece(double value) : kind_(Kind::real), real_(value) {}
+  Piece(char value) : kind_(Kind::character), whole_(static_cast<unsigned char>(value)) {}
+  Piece(DType value) : kind_(Kind::dtype), whole_(static_cast<std::uint64_t>(value)) {}
   template <class Integer, std::enable_if_t<std::is_integral_v<Integer>, int> = 0>
-  Piece(Integer value) : text(std::to_string(value)) {}
-  std::string text;
+  Piece(Integer value)
+      : kind_(std::is_signed_v<Integer> ? Kind::integer : Kind::natural), whole_(static_cast<std::uint64_t>(+value)) {}
+
+  void append_to(std::string& message) const;
+
+ private:
+  enum class Kind { literal, string, shape, device, real, character, dtype, integer, natural };
+  Kind kind_;
+  union {
+    const void* address_;
+    double real_;
+    std::uint64_t whole_;
+  };
 };
 
 std::string join_pieces(std::initializer_list<Piece> pieces);
@@ -176,11 +200,11 @@ class Shape {
  public:
   static constexpr int kMaxRank = 8;
 
-  Shape() = default;
-  Shape(std::initializer_list<std::int64_t> extents) {
+  TORSHQ_INLINE Shape() = default;
+  TORSHQ_INLINE Shape(std::initializer_list<std::int64_t> extents) {
     for (const std::int64_t extent : extents) push_back(extent);
   }
-  Shape(const std::vector<std::int64_t>& extents) {
+  TORSHQ_INLINE Shape(const std::vector<std::int64_t>& extents) {
     for (const std::int64_t extent : extents) push_back(extent);
   }
 
@@ -251,12 +275,13 @@ namespace torshq {
 class Scalar {
  public:
   template <class Number, std::enable_if_t<std::is_arithmetic_v<Number>, int> = 0>
-  constexpr Scalar(Number value) : real_(static_cast<double>(value)), is_integer_(std::is_integral_v<Number>) {
+  TORSHQ_INLINE constexpr Scalar(Number value)
+      : real_(static_cast<double>(value)), is_integer_(std::is_integral_v<Number>) {
     if constexpr (std::is_integral_v<Number>) integer_ = static_cast<std::int64_t>(value);
   }
 
   constexpr bool is_integer() const { return is_integer_; }
-  constexpr double real() const { return real_; }
+  TORSHQ_INLINE constexpr double real() const { return real_; }
   constexpr std::int64_t integer() const { return integer_; }  // 0 for a real number
 
  private:
@@ -356,6 +381,9 @@ std::vector<T> Tensor::read_through(DType dtype) const {
   }
 }
 
+extern template std::vector<float> Tensor::read_through<float, float>(DType dtype) const;
+extern template std::vector<std::int64_t> Tensor::read_through<std::int64_t, std::int64_t>(DType dtype) const;
+
 template <class T>
 std::vector<T> Tensor::to_vector() const {
   static_assert(std::is_arithmetic_v<T>, "a tensor's elements are read as numbers");
@@ -440,7 +468,6 @@ class Dataset {
     using pointer = void;
     using reference = Batch;
 
-    Iterator(const Dataset& data, std::size_t index) : data_(&data), index_(index) {}
     Batch operator*() const { return (*data_)[index_]; }
     Iterator& operator++() {
       ++index_;
@@ -451,6 +478,9 @@ class Dataset {
     bool operator!=(const Iterator& other) const { return index_ != other.index_; }
 
    private:
+    friend class Dataset;
+    Iterator(const Dataset& data, std::size_t index) : data_(&data), index_(index) {}
+
     const Dataset* data_;
     std::size_t index_;
   };
@@ -478,6 +508,10 @@ class Dataset {
 
 namespace torshq::detail {
 
+// The bases of public classes live apart, so that argument-dependent lookup never brings the rest of detail into a
+// user's calls.
+namespace bases {
+
 class Pinned {
  public:
   Pinned(const Pinned&) = delete;
@@ -487,6 +521,9 @@ class Pinned {
   Pinned() = default;
   ~Pinned() = default;
 };
+
+}  // namespace bases
+using bases::Pinned;
 
 // Gives a variable another value until the end of the scope.
 template <class T>
@@ -512,25 +549,6 @@ class AtExit : Pinned {
   Action action_;
 };
 
-// The one T of the process. It is never destroyed, so that the destructors of globals can still use it.
-template <class T>
-T& process_wide() {
-  static T* const instance = new T;
-  return *instance;
-}
-
-// This thread's T. One that is asked for after the thread's clean-up (from the destructor of a global) is made again
-// and left to the operating system.
-template <class T>
-T& per_thread() {
-  static thread_local T* instance = nullptr;
-  if (instance == nullptr) {
-    instance = new T;
-    static thread_local const AtExit cleanup([] { delete std::exchange(instance, nullptr); });
-  }
-  return *instance;
-}
-
 }  // namespace torshq::detail
 
 // ---- nn/module.hpp --------------------------------------------------------------------------------------------------
@@ -541,6 +559,9 @@ class Module;
 namespace detail {
 class ModuleRestorer;
 class StateLoader;
+// Which function a lone input goes to. A layer of the library names the one that it does not override: the default then
+// leads to the other, so a class derived from the layer may override either.
+enum class ModuleEntry { as_called, forward, forward_many };
 // Whether nothing but their parents keeps the module's descendants alive.
 bool owns_descendants_alone(const Module& model);
 // Null for a module of another class. It knows the classes that override class_tag().
@@ -573,8 +594,6 @@ class Module : detail::Pinned {
   void to(DType dtype);  // the float ones
   // That of the first parameter or buffer, or the CPU when there is none.
   virtual Device device() const;
-  // The module itself, or the one that a QuantizedModel wraps.
-  virtual Module& float_model() { return *this; }
 
   // The tensors themselves, in the order of registration, under dotted names as in PyTorch. One that is registered
   // twice (a tied weight) is listed once, under its first name.
@@ -620,16 +639,6 @@ class Module : detail::Pinned {
   // To start from its value instead, pass its detach(). Names may hold dots.
   Tensor add_parameter(const std::string& name, const Tensor& initial);
   Tensor add_buffer(const std::string& name, const Tensor& initial);
-  void remove_tensor(const std::string& name);  // a parameter or buffer of this module's own
-
-  // For a module that keeps more than its registered tensors. Each is called on every module of the tree, parents
-  // first, and deals with that module alone. `prefix` is empty or ends in a dot.
-  virtual void before_mode_change(bool /*training*/) {}  // may throw, and then no mode changes
-  virtual void after_move(Device /*device*/) {}
-  virtual void save_own_state(const std::string& prefix, TensorMap& state) const;
-  virtual void load_own_state(const std::string& prefix, detail::StateLoader& loader);
-  // Before a forward pass in train() that is only planned. Destroying the result undoes what that pass changed.
-  virtual std::shared_ptr<void> preserve_own_state() { return nullptr; }
 
  private:
   friend class detail::ModuleRestorer;
@@ -639,9 +648,17 @@ class Module : detail::Pinned {
   template <class Class>
   friend Class* detail::module_as(Module& module);
   virtual const void* class_tag() const { return nullptr; }
-  // True for the library's layers that override forward_many(). One input then enters by forward(), which a class
-  // derived from such a layer may override in its turn.
-  virtual bool one_input_enters_forward() const { return false; }
+  virtual detail::ModuleEntry entry_of_one_input() const { return detail::ModuleEntry::as_called; }
+
+  // For the library's modules that keep more than their registered tensors. Each is called on every module of the tree,
+  // parents first, and deals with that module alone. `prefix` is empty or ends in a dot.
+  virtual void before_mode_change(bool /*training*/) {}  // may throw, and then no mode changes
+  virtual void after_move(Device /*device*/) {}
+  virtual void save_own_state(const std::string& prefix, TensorMap& state) const;
+  virtual void load_own_state(const std::string& prefix, detail::StateLoader& loader);
+  // Before a forward pass in train() that is only planned. Destroying the result undoes what that pass changed.
+  virtual std::shared_ptr<void> preserve_own_state();
+
   Tensors enter(const Tensors& inputs);
   void require_new_name(const std::string& name) const;
   NamedTensors named_tensors(NamedTensors Module::*kind) const;
@@ -700,8 +717,11 @@ std::string dotted(const std::string& path, const std::string& name);
 // Scoring a model on data, and comparing tensors.
 
 namespace torshq {
+class Metric;
+
 namespace detail {
 struct MetricRule;
+const MetricRule& rule_of(const Metric& metric);
 }  // namespace detail
 
 // Judges a model's first output. Logits have their classes on the last axis, as in [batch, time, classes]. Labels lack
@@ -735,9 +755,8 @@ class Metric {
   Better better() const;
   bool needs_float_model() const;
 
-  const detail::MetricRule& rule() const { return *rule_; }
-
  private:
+  friend const detail::MetricRule& detail::rule_of(const Metric& metric);
   explicit Metric(detail::MetricRule rule);
 
   std::shared_ptr<const detail::MetricRule> rule_;
@@ -887,7 +906,7 @@ struct Recipe {
   const Repairs& repairs_of(const std::string& layer) const;
 
   // A member that the text leaves out keeps its default, and one that is not known is an error.
-  std::string to_json() const;
+  std::string json() const;
   static Recipe from_json(const std::string& text);
   void save(const std::string& path) const;
   static Recipe load(const std::string& path);
@@ -1090,7 +1109,7 @@ class Optimizer : detail::Pinned {
   };
 
   // `moment_names` are the tensors that it keeps for each parameter.
-  Optimizer(const char* name, const Tensors& parameters, float learning_rate, float weight_decay,
+  Optimizer(std::string name, const Tensors& parameters, float learning_rate, float weight_decay,
             std::vector<std::string> moment_names);
   // The parameter's new value. All tensors are f32, whatever the parameter's dtype.
   virtual Tensor updated(const Update& update) const = 0;
@@ -1106,7 +1125,7 @@ class Optimizer : detail::Pinned {
   void update(Slot& slot) const;
   void plan_load(const std::string& prefix, detail::StateLoader& loader);
 
-  const char* name_;
+  std::string name_;
   float learning_rate_ = 0, weight_decay_;
   std::vector<std::string> moment_names_;
   std::vector<Slot> slots_;
@@ -1135,11 +1154,10 @@ class Adam : public Optimizer {
  public:
   explicit Adam(const Tensors& parameters, float learning_rate = 1e-3F, const AdamOptions& options = {});
 
- protected:
+ private:
+  friend class AdamW;
   enum class Decay { in_gradient, decoupled };
   Adam(Decay decay, const Tensors& parameters, float learning_rate, const AdamOptions& options);
-
- private:
   Tensor updated(const Update& update) const override;
   AdamOptions options_;
   Decay decay_;
@@ -1298,7 +1316,7 @@ struct FitOptions {
   // Epoch e goes through data.shuffled() with a seed made of this one and e. Empty keeps the data's order.
   std::optional<std::uint64_t> shuffle_seed = 0;
   Schedule schedule = {};  // of the optimizer's rate, which fit() puts back at its end
-  std::optional<float> max_gradient_norm = {}, max_gradient_value = {};
+  std::optional<float> max_grad_norm = {}, max_grad_value = {};
   std::optional<Dataset> validation = {};  // scored in eval() after each epoch
 
   bool progress = false;  // a bar on standard error, if that is a terminal
@@ -1450,6 +1468,8 @@ namespace detail {
 struct Bytes;
 struct QuantizedAccess;
 struct QuantizedState;
+// The module itself, or the one that a QuantizedModel wraps.
+Module& float_model_of(Module& model);
 }  // namespace detail
 
 // The layers that these inputs reach, in the order in which they first run. A layer is a linear, matmul, convolution or
@@ -1462,9 +1482,9 @@ struct QuantizedLayerInfo {
   Precision precision;
   Repairs repairs;
   Shape weight_shape;
-  std::size_t bytes = 0;           // its weight's codes and scales, and its input's
-  std::optional<QParams> weights;  // of the weight as a matrix [channels, contracted]; empty for a float one
-  std::optional<QParams> input;    // empty unless the input has a static range
+  std::size_t bytes = 0;               // its weight's codes and scales, and its input's
+  std::optional<QParams> weights;      // of the weight as a matrix [channels, contracted]; empty for a float one
+  std::optional<QParams> activations;  // empty unless the input has a static range
 };
 
 // train() is quantization-aware, and eval() always runs the integer kernels. It has its own parameters and buffers,
@@ -1488,7 +1508,7 @@ class QuantizedModel : public Module {
   bool ranges_frozen() const;
   bool batch_norm_frozen() const;
 
-  // Keeps only the packed weights, in eval() for good. The outputs' bits do not change.
+  // Keeps only the packed weights, in eval() for good. The outputs' bits do not change. If it throws, nothing has.
   void convert();
   bool is_converted() const;
 
@@ -1504,20 +1524,21 @@ class QuantizedModel : public Module {
   void load(const void* bytes, std::size_t size);
 
   Device device() const override;
-  Module& float_model() override;
 
  protected:
   Tensors forward_many(const Tensors& inputs) override;
-  void before_mode_change(bool training) override;
-  void after_move(Device device) override;
-  void save_own_state(const std::string& prefix, TensorMap& state) const override;
-  void load_own_state(const std::string& prefix, detail::StateLoader& loader) override;
-  std::shared_ptr<void> preserve_own_state() override;
 
  private:
   friend struct detail::QuantizedAccess;
+  friend Module& detail::float_model_of(Module& model);
   const void* class_tag() const final { return &detail::module_class_tag<QuantizedModel>; }
-  bool one_input_enters_forward() const final { return true; }
+  detail::ModuleEntry entry_of_one_input() const final { return detail::ModuleEntry::forward; }
+  void before_mode_change(bool training) final;
+  void after_move(Device device) final;
+  void save_own_state(const std::string& prefix, TensorMap& state) const final;
+  void load_own_state(const std::string& prefix, detail::StateLoader& loader) final;
+  std::shared_ptr<void> preserve_own_state() final;
+
   void register_tensors();
   void plan_load(const std::string& manifest, const std::string& prefix, detail::StateLoader& loader,
                  detail::FunctionRef<void()> consumed);
@@ -1695,7 +1716,7 @@ bool set_backward_strict(bool strict);
 }  // namespace torshq
 
 // ---- base/host.hpp --------------------------------------------------------------------------------------------------
-// What the library asks of the program that hosts it: memory, and somewhere to put warnings.
+// What the library asks of the program that hosts it: memory, and somewhere to put warnings and errors.
 
 namespace torshq {
 
@@ -1710,6 +1731,11 @@ void set_allocator(Allocator allocator);
 // Receives warnings. There is no sink by default: the library prints nothing unasked.
 void set_log_sink(std::function<void(const std::string& message)> sink);
 
+// Where the implementation is compiled without exceptions, this receives the message that an Error would have carried,
+// perhaps on a worker thread. The call that failed cannot go on: the program aborts if the handler returns. Without a
+// handler, the message goes to stderr first. With exceptions it is never called.
+void set_error_handler(std::function<void(const std::string& message)> handler);
+
 namespace detail {
 
 inline constexpr std::size_t kAlignment = 64;
@@ -1721,6 +1747,7 @@ void* host_allocate(std::size_t bytes);
 void host_release(void* memory) noexcept;
 
 void warn(const std::string& message);
+[[noreturn]] void stop_with_error(const std::string& message);
 
 // Empty when the variable is not set.
 std::string environment_variable(const char* name);
@@ -1888,7 +1915,7 @@ struct PoolState;
 // For all threads together. Wrapped memory, mapped files and CPU tensors of up to 64 bytes are not counted.
 struct MemoryStats {
   std::size_t bytes_in_use = 0;  // tensors, pools, and the temporaries of launches that are running
-  std::size_t peak_bytes = 0;    // the most in use since reset_peak_memory()
+  std::size_t bytes_peak = 0;    // the most in use since reset_peak_memory()
   std::size_t bytes_cached = 0;  // free, and kept for reuse
   std::int64_t allocations = 0;  // blocks asked of the system so far
 };
@@ -2068,7 +2095,7 @@ class Sequential : public ModuleList {
   Tensors forward_many(const Tensors& inputs) override;
 
  private:
-  bool one_input_enters_forward() const final { return true; }
+  detail::ModuleEntry entry_of_one_input() const final { return detail::ModuleEntry::forward; }
 };
 
 }  // namespace torshq::nn
@@ -2108,7 +2135,7 @@ struct Padding2d {
 // ---- nn/layers.hpp --------------------------------------------------------------------------------------------------
 // Linear, convolution and embedding layers, with PyTorch's weight layouts and initial values.
 
-namespace torshq::nn {
+namespace torshq::detail::bases {
 
 // A layer whose parameters are "weight" and "bias". One that it lacks is undefined.
 class WeightedLayer : public Module {
@@ -2123,10 +2150,16 @@ class WeightedLayer : public Module {
   void add_random_weights(const Shape& weight_shape, std::int64_t bias_size);
 
  private:
+  ModuleEntry entry_of_one_input() const final { return ModuleEntry::forward_many; }
+
   Tensor weight_, bias_;
 };
 
-class Linear : public WeightedLayer {  // weight [out, in]
+}  // namespace torshq::detail::bases
+
+namespace torshq::nn {
+
+class Linear : public detail::bases::WeightedLayer {  // weight [out, in]
  public:
   Linear(std::int64_t in, std::int64_t out, bool bias = true);
   // Given another layer's parameter, the two are tied.
@@ -2136,7 +2169,7 @@ class Linear : public WeightedLayer {  // weight [out, in]
   Tensor forward(const Tensor& x) override;
 };
 
-class Conv1d : public WeightedLayer {  // weight [out, in / groups, k]
+class Conv1d : public detail::bases::WeightedLayer {  // weight [out, in / groups, k]
  public:
   Conv1d(std::int64_t in, std::int64_t out, int kernel, int stride = 1, Padding1d padding = 0, int dilation = 1,
          int groups = 1, bool bias = true);
@@ -2150,7 +2183,7 @@ class Conv1d : public WeightedLayer {  // weight [out, in / groups, k]
   int dilation_, groups_;
 };
 
-class Conv2d : public WeightedLayer {  // weight [out, in / groups, kh, kw]
+class Conv2d : public detail::bases::WeightedLayer {  // weight [out, in / groups, kh, kw]
  public:
   Conv2d(std::int64_t in, std::int64_t out, Size2d kernel, Size2d stride = 1, Padding2d padding = 0,
          Size2d dilation = 1, int groups = 1, bool bias = true);
@@ -2165,7 +2198,7 @@ class Conv2d : public WeightedLayer {  // weight [out, in / groups, kh, kw]
   int groups_;
 };
 
-class ConvTranspose2d : public WeightedLayer {  // weight [in, out / groups, kh, kw]
+class ConvTranspose2d : public detail::bases::WeightedLayer {  // weight [in, out / groups, kh, kw]
  public:
   ConvTranspose2d(std::int64_t in, std::int64_t out, Size2d kernel, Size2d stride = 1, Padding2d padding = 0,
                   Size2d output_padding = 0, int groups = 1, bool bias = true, Size2d dilation = 1);
@@ -2180,7 +2213,7 @@ class ConvTranspose2d : public WeightedLayer {  // weight [in, out / groups, kh,
   int groups_;
 };
 
-class Embedding : public WeightedLayer {  // weight [rows, width]
+class Embedding : public detail::bases::WeightedLayer {  // weight [rows, width]
  public:
   // The row `padding_index`, unless that is -1, starts as zeros and gets no gradient.
   Embedding(std::int64_t rows, std::int64_t width, std::int64_t padding_index = -1);
@@ -2199,7 +2232,7 @@ class Embedding : public WeightedLayer {  // weight [rows, width]
 // ---- nn/norm_layers.hpp ---------------------------------------------------------------------------------------------
 // Normalization layers. Weights start as ones and biases as zeros; without `affine` there are neither.
 
-namespace torshq::nn {
+namespace torshq::detail::bases {
 
 // Buffers: running_mean, running_var.
 class BatchNorm : public WeightedLayer {
@@ -2217,19 +2250,23 @@ class BatchNorm : public WeightedLayer {
   Tensor running_mean_, running_var_;
 };
 
-class BatchNorm1d : public BatchNorm {  // [n, c] or [n, c, length]
+}  // namespace torshq::detail::bases
+
+namespace torshq::nn {
+
+class BatchNorm1d : public detail::bases::BatchNorm {  // [n, c] or [n, c, length]
  public:
   explicit BatchNorm1d(std::int64_t channels, float eps = 1e-5F, float momentum = 0.1F, bool affine = true)
       : BatchNorm(1, channels, eps, momentum, affine) {}
 };
 
-class BatchNorm2d : public BatchNorm {  // [n, c, h, w]
+class BatchNorm2d : public detail::bases::BatchNorm {  // [n, c, h, w]
  public:
   explicit BatchNorm2d(std::int64_t channels, float eps = 1e-5F, float momentum = 0.1F, bool affine = true)
       : BatchNorm(2, channels, eps, momentum, affine) {}
 };
 
-class LayerNorm : public WeightedLayer {
+class LayerNorm : public detail::bases::WeightedLayer {
  public:
   // The size of the last axis, or a Shape for several.
   explicit LayerNorm(std::int64_t width, float eps = 1e-5F, bool affine = true, bool bias = true)
@@ -2245,7 +2282,7 @@ class LayerNorm : public WeightedLayer {
   float eps_;
 };
 
-class RMSNorm : public WeightedLayer {
+class RMSNorm : public detail::bases::WeightedLayer {
  public:
   explicit RMSNorm(std::int64_t width, float eps = 0x1p-23F, bool affine = true) : RMSNorm(Shape{width}, eps, affine) {}
   explicit RMSNorm(const Shape& normalized_shape, float eps = 0x1p-23F, bool affine = true);
@@ -2259,7 +2296,7 @@ class RMSNorm : public WeightedLayer {
   float eps_;
 };
 
-class GroupNorm : public WeightedLayer {
+class GroupNorm : public detail::bases::WeightedLayer {
  public:
   GroupNorm(std::int64_t groups, std::int64_t channels, float eps = 1e-5F, bool affine = true);
 
@@ -2286,8 +2323,10 @@ struct RecurrentOptions {
   bool bidirectional = false;
 };
 
-// Takes a sequence, and optionally the state to start from. Gives the last layer's outputs, then the final state. Each
-// state tensor is [layers * directions, batch, hidden]. The batch axis may be left out of all of them.
+}  // namespace torshq::nn
+
+namespace torshq::detail::bases {
+
 class Recurrent : public Module {
  protected:
   struct Kind {
@@ -2298,7 +2337,7 @@ class Recurrent : public Module {
     void (*advance)(const Tensor& from_input, const Tensor& from_hidden, Tensors& state);
   };
 
-  Recurrent(const Kind& kind, std::int64_t in, std::int64_t hidden, const RecurrentOptions& options);
+  Recurrent(const Kind& kind, std::int64_t in, std::int64_t hidden, const nn::RecurrentOptions& options);
   Tensors forward_many(const Tensors& inputs) override;
 
  private:
@@ -2306,23 +2345,29 @@ class Recurrent : public Module {
     Tensor weight_ih, weight_hh, bias_ih, bias_hh;
     bool reverse;
   };
-  bool one_input_enters_forward() const final { return true; }
+  ModuleEntry entry_of_one_input() const final { return ModuleEntry::forward; }
   void check_inputs(const Tensors& inputs) const;
   Tensors initial_state(const Tensors& inputs, const Tensor& sequence, std::size_t cell) const;
   Tensor scan(const Cell& cell, const Tensor& sequence, Tensors& state) const;
 
   Kind kind_;
   std::int64_t in_, hidden_;
-  RecurrentOptions options_;
+  nn::RecurrentOptions options_;
   std::vector<Cell> cells_;
 };
 
-class LSTM : public Recurrent {  // {x} or {x, h, c} gives {y, h, c}
+}  // namespace torshq::detail::bases
+
+namespace torshq::nn {
+
+// Each takes a sequence, and optionally the state to start from. It gives the last layer's outputs, then the final
+// state. Each state tensor is [layers * directions, batch, hidden]. The batch axis may be left out of all of them.
+class LSTM : public detail::bases::Recurrent {  // {x} or {x, h, c} gives {y, h, c}
  public:
   LSTM(std::int64_t in, std::int64_t hidden, const RecurrentOptions& options = {});
 };
 
-class GRU : public Recurrent {  // {x} or {x, h} gives {y, h}
+class GRU : public detail::bases::Recurrent {  // {x} or {x, h} gives {y, h}
  public:
   GRU(std::int64_t in, std::int64_t hidden, const RecurrentOptions& options = {});
 };
@@ -2404,15 +2449,15 @@ namespace torshq {
 // x is [n, c, ...]. In training it uses the batch's statistics, and assigns the running ones if they are defined, with
 // the unbiased variance. Otherwise it is x * a[c] + b[c], from the running ones. Those get no gradient.
 Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight = {},
-                  const Tensor& bias = {}, bool training = false, float momentum = 0.1F, float epsilon = 1e-5F);
+                  const Tensor& bias = {}, bool training = false, float momentum = 0.1F, float eps = 1e-5F);
 // Over the last axes, which must be `normalized_shape`.
 Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight = {}, const Tensor& bias = {},
-                  float epsilon = 1e-5F);
-// The default epsilon is f32's, as in PyTorch.
-Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight = {}, float epsilon = 0x1p-23F);
+                  float eps = 1e-5F);
+// The default eps is f32's, as in PyTorch.
+Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight = {}, float eps = 0x1p-23F);
 // x is [n, c, ...]; the weight and the bias are [c]. With c groups it is instance normalization.
 Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& weight = {}, const Tensor& bias = {},
-                  float epsilon = 1e-5F);
+                  float eps = 1e-5F);
 
 // Where every element along the axis is -infinity, softmax gives zeros and log_softmax -infinity.
 Tensor softmax(const Tensor& x, int axis = -1);
@@ -2508,10 +2553,10 @@ Tensor cosh(const Tensor& x);
 Tensor tanh(const Tensor& x);
 Tensor erf(const Tensor& x);
 
-#define TORSHQ_OPERATOR(symbol, function)                                                    \
-  inline Tensor operator symbol(const Tensor& a, const Tensor& b) { return function(a, b); } \
-  inline Tensor operator symbol(const Tensor& a, Scalar b) { return function(a, b); }        \
-  inline Tensor operator symbol(Scalar a, const Tensor& b) { return function(a, b); }
+#define TORSHQ_OPERATOR(symbol, function)                                                           \
+  TORSHQ_INLINE Tensor operator symbol(const Tensor& a, const Tensor& b) { return function(a, b); } \
+  TORSHQ_INLINE Tensor operator symbol(const Tensor& a, Scalar b) { return function(a, b); }        \
+  TORSHQ_INLINE Tensor operator symbol(Scalar a, const Tensor& b) { return function(a, b); }
 TORSHQ_OPERATOR(+, add)
 TORSHQ_OPERATOR(-, sub)
 TORSHQ_OPERATOR(*, mul)
@@ -2523,7 +2568,7 @@ TORSHQ_OPERATOR(<=, le)
 TORSHQ_OPERATOR(>, gt)
 TORSHQ_OPERATOR(>=, ge)
 #undef TORSHQ_OPERATOR
-inline Tensor operator-(const Tensor& x) { return neg(x); }
+TORSHQ_INLINE Tensor operator-(const Tensor& x) { return neg(x); }
 
 }  // namespace torshq
 
@@ -2617,6 +2662,8 @@ class Lambda : public Module {
   Tensor forward(const Tensor& x) override { return function_(x); }
 
  private:
+  detail::ModuleEntry entry_of_one_input() const final { return detail::ModuleEntry::forward_many; }
+
   std::function<Tensor(const Tensor&)> function_;
 };
 
@@ -2628,6 +2675,8 @@ class Dropout : public Module {
   Tensor forward(const Tensor& x) override { return dropout(x, probability_, is_training()); }
 
  private:
+  detail::ModuleEntry entry_of_one_input() const final { return detail::ModuleEntry::forward_many; }
+
   float probability_;
 };
 
@@ -2723,6 +2772,7 @@ class TemporalFusionTransformer : public Module {
   Tensors forward_many(const Tensors& inputs) override;
 
  private:
+  detail::ModuleEntry entry_of_one_input() const final { return detail::ModuleEntry::forward; }
   void check_inputs(const Tensors& inputs) const;
   Tensor locally_processed(const Tensor& of_static, const Tensor& of_past, const Tensor& of_future);
 
@@ -2762,7 +2812,7 @@ class MultiheadAttention : public Module {
   Tensors forward_many(const Tensors& inputs) override;
 
  private:
-  bool one_input_enters_forward() const final { return true; }
+  detail::ModuleEntry entry_of_one_input() const final { return detail::ModuleEntry::forward; }
   void check_sequences(const Tensors& sequences) const;
   Tensors projected(const Tensors& sequences) const;
   Tensor split_heads(const Tensor& sequence) const;
@@ -2795,7 +2845,7 @@ class TransformerEncoderLayer : public Module {
   Tensors forward_many(const Tensors& inputs) override;
 
  private:
-  bool one_input_enters_forward() const final { return true; }
+  detail::ModuleEntry entry_of_one_input() const final { return detail::ModuleEntry::forward; }
 
   TransformerLayerOptions options_;
   Module &self_attn_, &linear1_, &linear2_, &norm1_, &norm2_;
@@ -2823,7 +2873,7 @@ struct OnnxValueInfo {
 };
 
 // An ONNX graph, run with the library's own ops. It starts in eval().
-class OnnxModel : public Module {
+class OnnxModel final : public Module {
  public:
   ~OnnxModel() override;
 
@@ -2833,17 +2883,17 @@ class OnnxModel : public Module {
   std::vector<std::string> input_names() const;
   std::vector<std::string> output_names() const;
   int opset() const;
+  // Every output, by name. An input that is missing, or that the model does not have, throws.
+  TensorMap run(const TensorMap& named_inputs);
 
   Device device() const override;
-
- protected:
-  Tensors forward_many(const Tensors& inputs) override;
-  void after_move(Device device) override;
 
  private:
   friend class detail::onnx::Importer;
   friend struct detail::onnx::Program;
   OnnxModel();
+  Tensors forward_many(const Tensors& inputs) override;
+  void after_move(Device device) override;
   const void* class_tag() const final { return &detail::module_class_tag<OnnxModel>; }
 
   std::unique_ptr<detail::onnx::Program> program_;
@@ -3221,24 +3271,42 @@ std::string with_decimal_point(const char* printed) {
   return result;
 }
 
-}  // namespace
-
-Piece::Piece(double value) {
+std::string shortened(double value) {
   char printed[48];
   std::snprintf(printed, sizeof printed, "%g", value);
-  text = with_decimal_point(printed);
+  return with_decimal_point(printed);
 }
-Piece::Piece(const Shape& value) : text(value.str()) {}
-Piece::Piece(const Device& value) : text(value.str()) {}
-Piece::Piece(DType value) : text(dtype_name(value)) {}
+
+}  // namespace
+
+void Piece::append_to(std::string& message) const {
+  switch (kind_) {
+    case Kind::literal: message += static_cast<const char*>(address_); break;
+    case Kind::string: message += *static_cast<const std::string*>(address_); break;
+    case Kind::shape: message += static_cast<const Shape*>(address_)->str(); break;
+    case Kind::device: message += static_cast<const Device*>(address_)->str(); break;
+    case Kind::real: message += shortened(real_); break;
+    case Kind::character: message += static_cast<char>(whole_); break;
+    case Kind::dtype: message += dtype_name(static_cast<DType>(whole_)); break;
+    case Kind::integer: message += std::to_string(static_cast<std::int64_t>(whole_)); break;
+    case Kind::natural: message += std::to_string(whole_); break;
+  }
+}
 
 std::string join_pieces(std::initializer_list<Piece> pieces) {
   std::string joined;
-  for (const Piece& piece : pieces) joined += piece.text;
+  for (const Piece& piece : pieces) piece.append_to(joined);
   return joined;
 }
 
-void raise(std::initializer_list<Piece> pieces) { throw Error(join_pieces(pieces)); }
+void raise(std::initializer_list<Piece> pieces) {
+  const std::string message = join_pieces(pieces);
+#if defined(__cpp_exceptions) || defined(_CPPUNWIND)
+  throw Error(message);
+#else
+  stop_with_error(message);
+#endif
+}
 
 std::string fixed(double value, int decimals) {
   char printed[400];
@@ -3284,7 +3352,8 @@ void install_hook(std::atomic<const InstalledHook<Hook>*>& latest, Hook hook) {
 }
 
 std::atomic<const InstalledHook<Allocator>*> latest_allocator{nullptr};
-std::atomic<const InstalledHook<std::function<void(const std::string&)>>*> latest_log_sink{nullptr};
+using MessageHook = InstalledHook<std::function<void(const std::string&)>>;
+std::atomic<const MessageHook*> latest_log_sink{nullptr}, latest_error_handler{nullptr};
 
 // Lies just before the memory that host_allocate returns.
 struct HostBlockHeader {
@@ -3334,6 +3403,16 @@ void warn(const std::string& message) {
   if (sink != nullptr && sink->hook) sink->hook(message);
 }
 
+void stop_with_error(const std::string& message) {
+  const auto* handler = latest_error_handler.load(std::memory_order_acquire);
+  if (handler != nullptr && handler->hook) {
+    handler->hook(message);
+  } else {
+    std::fprintf(stderr, "torshq: %s\n", message.c_str());
+  }
+  std::abort();
+}
+
 std::string environment_variable(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
@@ -3352,7 +3431,98 @@ void set_log_sink(std::function<void(const std::string& message)> sink) {
   detail::install_hook(detail::latest_log_sink, std::move(sink));
 }
 
+void set_error_handler(std::function<void(const std::string& message)> handler) {
+  detail::install_hook(detail::latest_error_handler, std::move(handler));
+}
+
 }  // namespace torshq
+
+// ---- base/instances.hpp ---------------------------------------------------------------------------------------------
+// The library's shared state. It is made at first use and outlasts the host's own, so that the constructors and
+// destructors of globals and of thread_local variables can use it.
+
+namespace torshq::detail {
+
+// The one T of the process, never destroyed. Threads that race may each make one, and all but one are dropped: a child
+// process would wait for ever at the guard of a static that another thread was initializing.
+template <class T>
+T& process_instance() {
+  static std::atomic<T*> instance{nullptr};
+  T* known = instance.load(std::memory_order_acquire);
+  if (known != nullptr) return *known;
+  auto fresh = std::make_unique<T>();
+  return instance.compare_exchange_strong(known, fresh.get()) ? *fresh.release() : *known;
+}
+
+struct ThreadOwned : Pinned {
+  virtual ~ThreadOwned() = default;
+  ThreadOwned* older = nullptr;
+};
+// Deletes it when this thread ends, unless the process ends with it.
+void give_to_thread(ThreadOwned* owned) noexcept;
+
+// This thread's T.
+template <class T>
+T& thread_instance() {
+  static thread_local T* instance = nullptr;
+  if (instance == nullptr) {
+    struct Holder final : ThreadOwned {
+      Holder() { instance = &value; }
+      ~Holder() override { instance = nullptr; }
+      T value;
+    };
+    give_to_thread(new Holder);
+  }
+  return *instance;
+}
+
+}  // namespace torshq::detail
+
+// ---- base/instances.cpp ---------------------------------------------------------------------------------------------
+
+#if !defined(TORSHQ_NO_THREADS) && (defined(__unix__) || defined(__APPLE__))
+#include <pthread.h>
+#endif
+
+namespace torshq::detail {
+namespace {
+
+void delete_thread_owned(void* newest) {
+  for (auto* owned = static_cast<ThreadOwned*>(newest); owned != nullptr;) delete std::exchange(owned, owned->older);
+}
+
+#if !defined(TORSHQ_NO_THREADS) && (defined(__unix__) || defined(__APPLE__))
+// A key's destructor runs after those of the thread_local variables, and not at all in the thread that calls exit().
+bool give_to_thread_key(ThreadOwned* owned) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  static pthread_key_t key;
+  static bool has_key = false;
+  pthread_once(&once, [] { has_key = pthread_key_create(&key, delete_thread_owned) == 0; });
+  if (!has_key) return false;
+  owned->older = static_cast<ThreadOwned*>(pthread_getspecific(key));
+  return pthread_setspecific(key, owned) == 0;
+}
+#else
+bool give_to_thread_key(ThreadOwned* /*owned*/) { return false; }
+#endif
+
+// The thread that constructs the globals is taken for the one that will destroy them.
+thread_local bool thread_made_globals = false;
+[[maybe_unused]] const bool kGlobalsThreadIsMarked = thread_made_globals = true;
+
+thread_local ThreadOwned* owned_without_key = nullptr;
+
+}  // namespace
+
+void give_to_thread(ThreadOwned* owned) noexcept {
+  // Until this has run, a shared library stays loaded, and with it the code of the key's destructor.
+  static thread_local const AtExit at_end([] {
+    if (!thread_made_globals) delete_thread_owned(std::exchange(owned_without_key, nullptr));
+  });
+  if (!give_to_thread_key(owned)) owned->older = std::exchange(owned_without_key, owned);
+}
+
+}  // namespace torshq::detail
 
 // ---- base/random.cpp ------------------------------------------------------------------------------------------------
 
@@ -3398,6 +3568,27 @@ std::uint64_t detail::next_random_key() {
 
 }  // namespace torshq
 
+// ---- base/out_of_memory.hpp -----------------------------------------------------------------------------------------
+// The error that says nothing about the work that met it, so that code which records failures and goes on lets it by.
+
+namespace torshq::detail {
+
+class OutOfMemory : public Error {
+ public:
+  using Error::Error;
+};
+
+template <class... Parts>
+[[noreturn]] void fail_for_memory(const Parts&... parts) {
+#if defined(__cpp_exceptions) || defined(_CPPUNWIND)
+  throw OutOfMemory(text(parts...));
+#else
+  fail(parts...);
+#endif
+}
+
+}  // namespace torshq::detail
+
 // ---- base/scratch.cpp -----------------------------------------------------------------------------------------------
 
 namespace torshq::detail {
@@ -3407,7 +3598,7 @@ Scratch::~Scratch() {
 }
 
 void* Scratch::take_bytes(std::size_t bytes) {
-  if (bytes > SIZE_MAX / 2) fail("out of memory: a kernel needs ", byte_count(bytes), " to work in");
+  if (bytes > SIZE_MAX / 2) fail_for_memory("out of memory: a kernel needs ", byte_count(bytes), " to work in");
   bytes = aligned_size(bytes);
   for (std::size_t block = block_, used = used_; block < blocks_.size(); ++block, used = 0) {
     if (bytes <= blocks_[block].bytes - used) {
@@ -3421,7 +3612,7 @@ void* Scratch::take_bytes(std::size_t bytes) {
   const std::size_t size = std::max(bytes, blocks_.empty() ? kFirstBlock : aligned_size(blocks_.back().bytes / 2 * 3));
   blocks_.reserve(blocks_.size() + 1);
   auto* memory = static_cast<std::byte*>(host_allocate(size));
-  if (memory == nullptr) fail("out of memory: a kernel needs ", byte_count(size), " to work in");
+  if (memory == nullptr) fail_for_memory("out of memory: a kernel needs ", byte_count(size), " to work in");
   blocks_.push_back({memory, size});
   block_ = blocks_.size() - 1;
   used_ = bytes;
@@ -3535,7 +3726,7 @@ bool run_on_workers(std::int64_t /*count*/, TeamTask /*task*/, Scratch& /*scratc
 
 #else
 
-#if defined(__linux__)
+#if defined(__linux__) && !defined(TORSHQ_NO_FILES)
 // What follows `prefix` on the first line that starts with it; empty when there is none.
 std::string line_of_system_file(const std::string& path, const std::string& prefix = "") {
   std::FILE* file = std::fopen(path.c_str(), "re");
@@ -3575,6 +3766,8 @@ int usable_cores() {
 #if defined(__linux__)
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
+#endif
+#if defined(__linux__) && !defined(TORSHQ_NO_FILES)
   cores = std::min(cores, cores_in_control_group());
 #endif
   return static_cast<int>(std::clamp<long long>(cores, 1, kMostThreads));
@@ -3805,7 +3998,7 @@ bool run_on_workers(std::int64_t count, TeamTask task, Scratch& scratch) {
 
 }  // namespace
 
-Team::Team() : scratch_(per_thread<Scratch>()), size_(thread_count()) {}
+Team::Team() : scratch_(thread_instance<Scratch>()), size_(thread_count()) {}
 
 void Team::run(std::int64_t count, FunctionRef<void(std::int64_t, Scratch&)> task) const {
   if (size_ > 1 && count > 1 && run_on_workers(count, task, scratch_)) return;
@@ -3875,10 +4068,18 @@ template <class T, std::size_t kInPlace>
 class SmallVector {
  public:
   SmallVector() {}  // NOLINT(modernize-use-equals-default): value-initialization must not clear the storage
-  SmallVector(std::initializer_list<T> values) { append(values); }
-  SmallVector(const SmallVector& other) { append(other); }
+  // These delegate, so that the destructor runs if they throw.
+  SmallVector(std::initializer_list<T> values) : SmallVector() { append(values); }
+  SmallVector(const SmallVector& other) : SmallVector() { append(other); }
   SmallVector(SmallVector&& other) noexcept { take(other); }
-  SmallVector& operator=(SmallVector other) noexcept {
+  // Not one by-value noexcept form: Clang would make an owner's copy assignment noexcept too, though the copy can
+  // throw.
+  SmallVector& operator=(const SmallVector& other) {
+    if (this != &other) *this = SmallVector(other);
+    return *this;
+  }
+  SmallVector& operator=(SmallVector&& other) noexcept {
+    if (this == &other) return *this;
     release();
     take(other);
     return *this;
@@ -4798,14 +4999,25 @@ void run_integer_layer(const IntegerLayer& layer, const Call& call);
 #define TORSHQ_BEGIN_AVX2 TORSHQ_BEGIN_TARGET("avx2,fma,f16c")
 #define TORSHQ_BEGIN_AVX512 TORSHQ_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 
+// GCC 12 reports the deliberately undefined vectors within its own intrinsics, unless the warning is off where they are
+// defined or where they are called. The host may have included their header first.
+#if defined(__GNUC__) && !defined(__clang__)
+#define TORSHQ_BEGIN_INTRINSICS                           \
+  TORSHQ_PRAGMA(GCC diagnostic push)                      \
+  TORSHQ_PRAGMA(GCC diagnostic ignored "-Wuninitialized") \
+      TORSHQ_PRAGMA(GCC diagnostic ignored "-Wmaybe-uninitialized")
+#define TORSHQ_END_INTRINSICS TORSHQ_PRAGMA(GCC diagnostic pop)
+#else
+#define TORSHQ_BEGIN_INTRINSICS
+#define TORSHQ_END_INTRINSICS
+#endif
+
 // TORSHQ_OPAQUE hides from the compiler where the value in a vector register came from.
 #if defined(__GNUC__) || defined(__clang__)
-#define TORSHQ_INLINE inline __attribute__((always_inline))
 #define TORSHQ_NOINLINE __attribute__((noinline))
 #define TORSHQ_UNROLL_BY(count) TORSHQ_PRAGMA(GCC unroll count)
 #define TORSHQ_OPAQUE(constraint, value) __asm__("" : constraint(value))
 #else
-#define TORSHQ_INLINE __forceinline
 #define TORSHQ_NOINLINE __declspec(noinline)
 #define TORSHQ_UNROLL_BY(count)
 #define TORSHQ_OPAQUE(constraint, value) static_cast<void>(value)
@@ -4927,7 +5139,7 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-Backend& cpu_backend() { return process_wide<CpuBackend>(); }
+Backend& cpu_backend() { return process_instance<CpuBackend>(); }
 
 }  // namespace torshq::detail
 
@@ -6368,16 +6580,9 @@ const Index* progression(Index count, Index stride, Scratch& scratch) {
 // The vector vocabulary for AVX2. portable.hpp says what each name means.
 
 #if TORSHQ_X86
-// GCC 12 reports the deliberately undefined vectors within its own intrinsics.
-#if defined(__GNUC__) && !defined(__clang__)
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
+TORSHQ_BEGIN_INTRINSICS
 #include <immintrin.h>
-#if defined(__GNUC__) && !defined(__clang__)
-#pragma GCC diagnostic pop
-#endif
+TORSHQ_END_INTRINSICS
 
 TORSHQ_BEGIN_AVX2
 namespace torshq::detail::avx2 {
@@ -6531,6 +6736,7 @@ TORSHQ_END_TARGET
 // The vector vocabulary for AVX-512. portable.hpp says what each name means.
 
 #if TORSHQ_X86
+TORSHQ_BEGIN_INTRINSICS
 TORSHQ_BEGIN_AVX512
 namespace torshq::detail::avx512 {
 
@@ -6676,6 +6882,7 @@ TORSHQ_INLINE void transpose(F32 (&rows)[kLanes]) {
 
 }  // namespace torshq::detail::avx512
 TORSHQ_END_TARGET
+TORSHQ_END_INTRINSICS
 #endif
 
 // ---- cpu/isa/neon.hpp -----------------------------------------------------------------------------------------------
@@ -16044,7 +16251,8 @@ unsigned detect_vector_isas() { return 0; }
 #endif
 
 bool isa_is_available(unsigned isa) {
-  static const unsigned available = isa_bit(Isa::portable) | detect_vector_isas();
+  static std::atomic<unsigned> available{0};  // a guarded static could hang a child process
+  if (available == 0) available = isa_bit(Isa::portable) | detect_vector_isas();
   return (available >> isa & 1U) != 0;
 }
 
@@ -20614,7 +20822,7 @@ struct GraphThread : Pinned {
   LaunchStats stats;              // but for by_site
 };
 
-inline GraphThread& graph_thread() { return per_thread<GraphThread>(); }
+inline GraphThread& graph_thread() { return thread_instance<GraphThread>(); }
 
 // Computes those of the buffers that are pending, and what they need, in one launch for each device. They are usable.
 void compute(Span<Buffer*> buffers, LaunchSite site = LaunchSite::deferred_graph);
@@ -20834,21 +21042,51 @@ std::int64_t Binding::op_count() const {
 }  // namespace torshq::detail
 
 // ---- graph/lock.hpp -------------------------------------------------------------------------------------------------
-// The lock that guards what threads share: caches and counters.
+// The lock that guards what threads share: caches and counters. No child process inherits one that is taken for good.
 #ifndef TORSHQ_NO_THREADS
 #include <mutex>
 #endif
 
 namespace torshq::detail {
 
+// fork() waits for a mutex that is held briefly. One that is held while the user's code runs could keep it waiting for
+// ever, so it is left as it is, and if another thread had it, locking it in the child throws.
+enum class MutexHold { brief, around_user_code };
+
 #ifdef TORSHQ_NO_THREADS
-struct GraphMutex {};
+struct GraphMutex {
+  GraphMutex() = default;
+  explicit GraphMutex(MutexHold /*hold*/) {}
+};
 struct GraphLock {
   explicit GraphLock(GraphMutex& /*mutex*/) {}
 };
 #else
-using GraphMutex = std::mutex;
-using GraphLock = std::lock_guard<std::mutex>;
+class GraphMutex : Pinned {
+ public:
+  GraphMutex() : GraphMutex(MutexHold::brief) {}
+  explicit GraphMutex(MutexHold hold);
+  ~GraphMutex();
+
+  void lock() {
+    if (orphaned_) refuse_orphan();
+    mutex_.lock();
+  }
+  void unlock() {
+    if (orphaned_) orphaned_ = false;  // it was this thread that forked while holding it
+    mutex_.unlock();
+  }
+
+ private:
+  friend class MutexRegistry;
+  [[noreturn]] static void refuse_orphan();
+
+  std::mutex mutex_;
+  MutexHold hold_;
+  bool orphaned_ = false;
+  GraphMutex *previous_ = nullptr, *next_ = nullptr;
+};
+using GraphLock = std::lock_guard<GraphMutex>;
 #endif
 
 }  // namespace torshq::detail
@@ -20933,7 +21171,8 @@ BlockCache::Shelf& BlockCache::shelf_for(const MemoryBlock& block) {
 }
 
 void BlockCache::acquire(MemoryBlock& block) {
-  if (block.bytes_ > ~std::size_t{0} / 4) fail("out of memory on ", device_, ": ", byte_count(block.bytes_), " needed");
+  if (block.bytes_ > ~std::size_t{0} / 4)
+    fail_for_memory("out of memory on ", device_, ": ", byte_count(block.bytes_), " needed");
   const GraphLock lock(mutex_);
   Shelf& shelf = shelf_for(block);
   const auto fits = [&](const Idle& idle) { return idle.capacity >= block.bytes_; };
@@ -20951,7 +21190,7 @@ void BlockCache::acquire(MemoryBlock& block) {
   }
   ++shelf.lent;
   stats_.bytes_in_use += block.bytes_;
-  stats_.peak_bytes = std::max(stats_.peak_bytes, stats_.bytes_in_use);
+  stats_.bytes_peak = std::max(stats_.bytes_peak, stats_.bytes_in_use);
   most_ever_in_use_ = std::max(most_ever_in_use_, stats_.bytes_in_use);
 }
 
@@ -20966,8 +21205,8 @@ std::byte* BlockCache::allocate(std::size_t capacity) {
     memory = backend_.allocate(capacity);
   }
   if (memory == nullptr) {
-    fail("out of memory on ", device_, ": ", byte_count(capacity), " needed, with ", byte_count(stats_.bytes_in_use),
-         " in use");
+    fail_for_memory("out of memory on ", device_, ": ", byte_count(capacity), " needed, with ",
+                    byte_count(stats_.bytes_in_use), " in use");
   }
   ++stats_.allocations;
   return static_cast<std::byte*>(memory);
@@ -21006,12 +21245,17 @@ MemoryStats BlockCache::stats() {
 
 void BlockCache::reset_peak() {
   const GraphLock lock(mutex_);
-  stats_.peak_bytes = stats_.bytes_in_use;
+  stats_.bytes_peak = stats_.bytes_in_use;
 }
 
 void BlockCache::release_idle() {
   const GraphLock lock(mutex_);
   shrink_to(0);
+  const auto release_list = [](Shelf& shelf) {
+    if (shelf.lent == 0) shelf = Shelf();
+  };
+  std::for_each(size_classes_.begin(), size_classes_.end(), release_list);
+  release_list(arenas_);
 }
 
 MemoryBlock::MemoryBlock(DeviceState& device, std::size_t bytes, Use use)
@@ -21060,7 +21304,7 @@ struct OtherDevices {
 
 bool open_cuda(int index, std::string& why_not) {
 #ifdef TORSHQ_CUDA
-  auto& devices = process_wide<OtherDevices>();
+  auto& devices = process_instance<OtherDevices>();
   const GraphLock lock(devices.mutex);
   const Device device = DeviceAccess::cuda(index);
   if (devices.find(device) != nullptr) return true;
@@ -21077,14 +21321,14 @@ bool open_cuda(int index, std::string& why_not) {
 }  // namespace
 
 DeviceState& device_state(Device device) {
-  if (device.is_cpu()) return process_wide<HostDevice>().state;
-  auto& devices = process_wide<OtherDevices>();
+  if (device.is_cpu()) return process_instance<HostDevice>().state;
+  auto& devices = process_instance<OtherDevices>();
   const GraphLock lock(devices.mutex);
   return *devices.find(device);  // a Device is made only by opening it
 }
 
 Device register_backend(Backend& backend) {
-  auto& devices = process_wide<OtherDevices>();
+  auto& devices = process_instance<OtherDevices>();
   const GraphLock lock(devices.mutex);
   const Device device = DeviceAccess::custom(devices.custom_count++);
   devices.open.push_back(std::make_unique<OpenDevice>(device, backend));
@@ -21293,6 +21537,7 @@ inline constexpr std::size_t kMostCachedPlans = 256;
 std::shared_ptr<const Plan> find_plan(const std::vector<std::int64_t>& key);
 // Drops the plans that were used longest ago, if there are then too many or they are too large.
 void keep_plan(std::vector<std::int64_t> key, std::shared_ptr<const Plan> plan);
+void forget_cached_plans();
 std::size_t cached_plan_count();
 
 }  // namespace torshq::detail
@@ -22040,6 +22285,94 @@ void launch_on_one_device(Nodes nodes, LaunchSite site) {
 
 }  // namespace torshq::detail
 
+// ---- graph/lock.cpp -------------------------------------------------------------------------------------------------
+
+#ifndef TORSHQ_NO_THREADS
+#include <atomic>
+#if defined(__unix__) || defined(__APPLE__)
+#include <pthread.h>
+#endif
+#include <thread>
+
+namespace torshq::detail {
+
+// Every GraphMutex that exists, for the handlers of fork().
+class MutexRegistry {
+ public:
+  static bool watch_forks() {
+#if (defined(__unix__) || defined(__APPLE__)) && !defined(__EMSCRIPTEN__)
+    static std::atomic<bool> watching{false};
+    if (watching.exchange(true)) return true;
+    pthread_atfork([] { process_instance<MutexRegistry>().lock_all(); },
+                   [] { process_instance<MutexRegistry>().unlock_before(nullptr); },
+                   [] { process_instance<MutexRegistry>().resume_in_child(); });
+#endif
+    return true;
+  }
+
+  void add(GraphMutex& mutex) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    mutex.next_ = std::exchange(first_, &mutex);
+    if (mutex.next_ != nullptr) mutex.next_->previous_ = &mutex;
+  }
+
+  void remove(GraphMutex& mutex) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    (mutex.previous_ != nullptr ? mutex.previous_->next_ : first_) = mutex.next_;
+    if (mutex.next_ != nullptr) mutex.next_->previous_ = mutex.previous_;
+  }
+
+ private:
+  // All or none, since the holder of one may be waiting for another.
+  void lock_all() {
+    for (;; std::this_thread::yield()) {
+      mutex_.lock();
+      GraphMutex* at = first_;
+      while (at != nullptr && (at->hold_ != MutexHold::brief || at->mutex_.try_lock())) at = at->next_;
+      if (at == nullptr) return;
+      unlock_before(at);
+    }
+  }
+
+  void unlock_before(const GraphMutex* end) {
+    for (GraphMutex* at = first_; at != end; at = at->next_) {
+      if (at->hold_ == MutexHold::brief) at->mutex_.unlock();
+    }
+    mutex_.unlock();
+  }
+
+  void resume_in_child() {
+    for (GraphMutex* at = first_; at != nullptr; at = at->next_) {
+      if (at->hold_ == MutexHold::brief) continue;
+      at->orphaned_ = !at->mutex_.try_lock();
+      if (!at->orphaned_) at->mutex_.unlock();
+    }
+    unlock_before(nullptr);
+  }
+
+  std::mutex mutex_;
+  GraphMutex* first_ = nullptr;
+};
+
+namespace {
+// At start-up as well as at first use, because a fork() that is under way ignores new handlers.
+[[maybe_unused]] const bool kForksAreWatched = MutexRegistry::watch_forks();
+}  // namespace
+
+GraphMutex::GraphMutex(MutexHold hold) : hold_(hold) {
+  MutexRegistry::watch_forks();
+  process_instance<MutexRegistry>().add(*this);
+}
+
+GraphMutex::~GraphMutex() { process_instance<MutexRegistry>().remove(*this); }
+
+void GraphMutex::refuse_orphan() {
+  fail("this model was in use when the process forked, so the child cannot use it; convert() it before fork()");
+}
+
+}  // namespace torshq::detail
+#endif
+
 // ---- graph/modes.cpp ------------------------------------------------------------------------------------------------
 
 namespace torshq {
@@ -22273,7 +22606,7 @@ Plan make_plan(Backend& backend, Draft draft, bool profiled) {
 
 std::shared_ptr<const Plan> find_plan(const std::vector<std::int64_t>& key) {
   const std::uint64_t hash = hash_plan_key(key);
-  auto& cache = process_wide<PlanCache>();
+  auto& cache = process_instance<PlanCache>();
   const GraphLock lock(cache.mutex);
   for (auto entry = cache.entries.rbegin(); entry != cache.entries.rend(); ++entry) {
     if (entry->hash != hash || entry->key != key) continue;
@@ -22284,7 +22617,7 @@ std::shared_ptr<const Plan> find_plan(const std::vector<std::int64_t>& key) {
 }
 
 void keep_plan(std::vector<std::int64_t> key, std::shared_ptr<const Plan> plan) {
-  auto& cache = process_wide<PlanCache>();
+  auto& cache = process_instance<PlanCache>();
   const GraphLock lock(cache.mutex);
   const std::uint64_t hash = hash_plan_key(key);
   cache.entries.push_back({hash, std::move(key), std::move(plan)});
@@ -22296,8 +22629,15 @@ void keep_plan(std::vector<std::int64_t> key, std::shared_ptr<const Plan> plan) 
   }
 }
 
+void forget_cached_plans() {
+  auto& cache = process_instance<PlanCache>();
+  const GraphLock lock(cache.mutex);
+  cache.entries.clear();
+  cache.key_words = 0;
+}
+
 std::size_t cached_plan_count() {
-  auto& cache = process_wide<PlanCache>();
+  auto& cache = process_instance<PlanCache>();
   const GraphLock lock(cache.mutex);
   return cache.entries.size();
 }
@@ -22990,7 +23330,6 @@ void rebind(const Tensor& target, const Tensor& value);
 Tensor parameter_behind(const Tensor& tensor);
 
 bool is_placeholder(const Tensor& tensor);
-Tensor placeholder_like(const Tensor& tensor);
 
 }  // namespace torshq::detail
 
@@ -23792,7 +24131,7 @@ struct OpHooks {
   bool in_lowering = false;
 };
 
-inline OpHooks& op_hooks() { return per_thread<OpHooks>(); }
+inline OpHooks& op_hooks() { return thread_instance<OpHooks>(); }
 void remove_recorder(const Recorder* recorder) noexcept;
 
 // While it lives, the interceptor and the recorders that exist see nothing.
@@ -24845,7 +25184,7 @@ struct UserOpNames {
 };
 
 const char* lasting_op_name(const std::string& name) {
-  auto& known = process_wide<UserOpNames>();
+  auto& known = process_instance<UserOpNames>();
   const GraphLock lock(known.mutex);
   return known.names.insert(name).first->c_str();
 }
@@ -25108,11 +25447,6 @@ Tensor parameter_behind(const Tensor& tensor) {
 }
 
 bool is_placeholder(const Tensor& tensor) { return value_of(tensor).buffer->is(Buffer::State::placeholder); }
-
-Tensor placeholder_like(const Tensor& tensor) {
-  const Value& value = value_of(tensor);
-  return TensorAccess::make(placeholder(value.shape(), value.dtype, value.device()));
-}
 
 }  // namespace torshq::detail
 
@@ -26351,7 +26685,7 @@ struct BatchNormOp final : OpOf<BatchNormOp> {
   enum Input : std::size_t { kX, kWeight, kBias, kRunningMean, kRunningVariance };
   bool training = false;
   float momentum = 0.1F;
-  float epsilon = 1e-5F;
+  float eps = 1e-5F;
 
   const char* name() const override { return "batch_norm"; }
   Form form() const override { return Form::composite; }
@@ -26364,7 +26698,7 @@ struct BatchNormOp final : OpOf<BatchNormOp> {
 struct LayerNormOp final : OpOf<LayerNormOp> {
   Shape normalized_shape;
   bool centered = true;  // false: rms_norm
-  float epsilon = 1e-5F;
+  float eps = 1e-5F;
 
   const char* name() const override { return centered ? "layer_norm" : "rms_norm"; }
   void lower(Lowering& call) const override;
@@ -26375,7 +26709,7 @@ struct LayerNormOp final : OpOf<LayerNormOp> {
 // Inputs: x, optional weight, optional bias.
 struct GroupNormOp final : OpOf<GroupNormOp> {
   std::int64_t groups = 1;
-  float epsilon = 1e-5F;
+  float eps = 1e-5F;
 
   const char* name() const override { return "group_norm"; }
   Form form() const override { return Form::composite; }
@@ -26406,11 +26740,11 @@ bool norm_saves(std::size_t input, Span<bool> needs) {
   return input == 0 ? needs[0] || needs[1] : input == 1 && needs[0];
 }
 
-void check_norm_operands(const Lowering& call, const Shape& parameter_shape, float epsilon) {
+void check_norm_operands(const Lowering& call, const Shape& parameter_shape, float eps) {
   require_floating(call.op, "x", call.value(0));
   require_optional_shape(call, 1, "the weight", parameter_shape);
   require_optional_shape(call, 2, "the bias", parameter_shape);
-  if (!(epsilon >= 0)) fail(call.op, ": epsilon must be at least 0, but is ", epsilon);
+  if (!(eps >= 0)) fail(call.op, ": eps must be at least 0, but is ", eps);
 }
 
 std::int64_t channel_count(const Lowering& call) {
@@ -26419,9 +26753,9 @@ std::int64_t channel_count(const Lowering& call) {
   return shape[1];
 }
 
-// A channel with no spread and no epsilon gets 0, so that it gives its bias.
-Expr inverse_deviation(Expr variance, float epsilon) {
-  const Expr spread = clip(variance, 0, std::numeric_limits<float>::infinity()) + epsilon;
+// A channel with no spread and no eps gets 0, so that it gives its bias.
+Expr inverse_deviation(Expr variance, float eps) {
+  const Expr spread = clip(variance, 0, std::numeric_limits<float>::infinity()) + eps;
   return choose(spread == 0, constant_like(spread, 0), 1 / unary(Opcode::sqrt, spread));
 }
 
@@ -26446,7 +26780,7 @@ void lower_frozen_batch_norm(const BatchNormOp& op, Lowering& call) {
   const Value bias = input(BatchNormOp::kBias);
 
   MapBuilder channels({&mean});
-  const Expr inverse = inverse_deviation(load_real(channels, input(BatchNormOp::kRunningVariance)), op.epsilon);
+  const Expr inverse = inverse_deviation(load_real(channels, input(BatchNormOp::kRunningVariance)), op.eps);
   const Expr factor = weighted(channels, inverse, input(BatchNormOp::kWeight));
   const Expr offset = channels.load(mean) * factor;
   const Value scale = channels.store(factor);
@@ -26495,7 +26829,7 @@ void lower_training_batch_norm(const BatchNormOp& op, Lowering& call) {
   const Expr batch_mean = channels.load(sums.pivot) + offset;
   const Expr variance =
       clip(channels.load(sums.sum_of_squares) / values - offset * offset, 0, std::numeric_limits<float>::infinity());
-  const Expr inverse = inverse_deviation(variance, op.epsilon);
+  const Expr inverse = inverse_deviation(variance, op.eps);
   const Value mean = channels.store(batch_mean);
   const Value scale = channels.store(weighted(channels, inverse, input(BatchNormOp::kWeight)));
   const Value kept = call.differentiated ? channels.store(inverse) : Value{};
@@ -26570,11 +26904,11 @@ struct ChannelGroups {
   Shape shape;
 };
 
-Tensor apply_layer_norm(Span<Tensor> inputs, const Shape& normalized_shape, bool centered, float epsilon) {
+Tensor apply_layer_norm(Span<Tensor> inputs, const Shape& normalized_shape, bool centered, float eps) {
   LayerNormOp op;
   op.normalized_shape = normalized_shape;
   op.centered = centered;
-  op.epsilon = epsilon;
+  op.eps = eps;
   return apply_one(op, inputs);
 }
 
@@ -26589,7 +26923,7 @@ Tensor apply_softmax(const Tensor& x, int axis, bool logarithmic) {
 
 void BatchNormOp::lower(Lowering& call) const {
   const Shape channels = {channel_count(call)};
-  check_norm_operands(call, channels, epsilon);
+  check_norm_operands(call, channels, eps);
   require_optional_shape(call, kRunningMean, "the running mean", channels);
   require_optional_shape(call, kRunningVariance, "the running variance", channels);
   if (call.has(kRunningMean) != call.has(kRunningVariance) || (!training && !call.has(kRunningMean))) {
@@ -26658,12 +26992,12 @@ void LayerNormOp::lower(Lowering& call) const {
   if (normalized_shape.empty() || first < 0 || sub_shape(x.shape(), first, x.rank()) != normalized_shape) {
     fail(call.op, ": x has shape ", x.shape(), ", which does not end with the normalized shape ", normalized_shape);
   }
-  check_norm_operands(call, normalized_shape, epsilon);
+  check_norm_operands(call, normalized_shape, eps);
   const Shape rows = {sub_shape(x.shape(), 0, first).numel(), normalized_shape.numel()};
   Shape statistics = x.shape();
   for (int axis = first; axis < x.rank(); ++axis) statistics[axis] = std::min<std::int64_t>(statistics[axis], 1);
 
-  KernelTask task(x.device(), Normalize{centered, epsilon});
+  KernelTask task(x.device(), Normalize{centered, eps});
   task.input(Normalize::kX, reshaped(dense_f32(x), rows));
   if (call.has(1)) task.input(Normalize::kWeight, reshaped(dense_f32(call.value(1)), {rows[1]}));
   if (call.has(2)) task.input(Normalize::kBias, reshaped(dense_f32(call.value(2)), {rows[1]}));
@@ -26692,7 +27026,7 @@ void LayerNormOp::derive(Derivation& step) const {
 
 void GroupNormOp::lower(Lowering& call) const {
   const std::int64_t channels = channel_count(call);
-  check_norm_operands(call, {channels}, epsilon);
+  check_norm_operands(call, {channels}, eps);
   if (groups < 1 || channels % groups != 0)
     fail(call.op, ": ", channels, " channels cannot be divided into ", groups, " groups");
   const ChannelGroups grouped(call.value(0).shape(), groups);
@@ -26706,7 +27040,7 @@ void GroupNormOp::lower(Lowering& call) const {
   const Expr distance = squares.load(x) - squares.load(mean);
   const Value sum_of_squares = sole_sum(squares, distance * distance);
   MapBuilder deviations({&sum_of_squares});
-  const Value inverse = sole_result(deviations, inverse_deviation(deviations.load(sum_of_squares) / count, epsilon));
+  const Value inverse = sole_result(deviations, inverse_deviation(deviations.load(sum_of_squares) / count, eps));
 
   MapBuilder map({&x});
   const Expr standardized = weighted(map, map.load(x) - map.load(mean), inverse);
@@ -26747,11 +27081,11 @@ void SoftmaxOp::derive(Derivation& step) const {
 namespace torshq {
 
 Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight,
-                  const Tensor& bias, bool training, float momentum, float epsilon) {
+                  const Tensor& bias, bool training, float momentum, float eps) {
   detail::BatchNormOp op;
   op.training = training;
   op.momentum = momentum;
-  op.epsilon = epsilon;
+  op.eps = eps;
   const detail::Results results = detail::apply_op(op, {x, weight, bias, running_mean, running_var});
   if (results.size() > 1 && !detail::is_placeholder(results[1])) {
     Tensor(running_mean).assign(results[1]);
@@ -26760,19 +27094,18 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   return results[0];
 }
 
-Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
-                  float epsilon) {
-  return detail::apply_layer_norm({x, weight, bias}, normalized_shape, true, epsilon);
+Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias, float eps) {
+  return detail::apply_layer_norm({x, weight, bias}, normalized_shape, true, eps);
 }
 
-Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, float epsilon) {
-  return detail::apply_layer_norm({x, weight, Tensor()}, normalized_shape, false, epsilon);
+Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, float eps) {
+  return detail::apply_layer_norm({x, weight, Tensor()}, normalized_shape, false, eps);
 }
 
-Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& weight, const Tensor& bias, float epsilon) {
+Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& weight, const Tensor& bias, float eps) {
   detail::GroupNormOp op;
   op.groups = groups;
-  op.epsilon = epsilon;
+  op.eps = eps;
   return detail::apply_one(op, {x, weight, bias});
 }
 
@@ -28007,6 +28340,9 @@ Tensor Tensor::to(DType dtype) const {
 
 Tensor Tensor::detach() const { return apply_one(detail::DetachOp(), {*this}); }
 
+template std::vector<float> Tensor::read_through<float, float>(DType dtype) const;
+template std::vector<std::int64_t> Tensor::read_through<std::int64_t, std::int64_t>(DType dtype) const;
+
 void Tensor::read_as(DType dtype, void* memory) const {
   read_value("read", detail::value_of(*this, "read"), dtype, memory);
 }
@@ -28646,7 +28982,7 @@ std::string reason_for_failure(FunctionRef<void()> build) {
   try {
     build();
   } catch (const std::exception& error) {
-    auto& settings = process_wide<BackwardSettings>();
+    auto& settings = process_instance<BackwardSettings>();
     const GraphLock lock(settings.mutex);
     if (settings.is_strict()) fail("backward: strict mode forbids falling back from the graph after: ", error.what());
     return text("error: ", error.what());
@@ -28695,7 +29031,7 @@ Tensors run_backward(TapeLog& log, const Tensor& loss, const std::vector<Variabl
 
   log.last_path = reason.empty() ? "graph" : "closures (" + reason + ")";
   if (!reason.empty() && path != BackwardPath::closures) {
-    auto& settings = process_wide<BackwardSettings>();
+    auto& settings = process_instance<BackwardSettings>();
     const GraphLock lock(settings.mutex);
     ++settings.fallbacks[log.last_path];
   }
@@ -28805,13 +29141,13 @@ Tensor checkpoint(const std::function<Tensor(const Tensor&)>& function, const Te
 }
 
 std::map<std::string, std::int64_t> backward_fallbacks(bool reset) {
-  auto& settings = detail::process_wide<detail::BackwardSettings>();
+  auto& settings = detail::process_instance<detail::BackwardSettings>();
   const detail::GraphLock lock(settings.mutex);
   return reset ? std::exchange(settings.fallbacks, {}) : settings.fallbacks;
 }
 
 bool set_backward_strict(bool strict) {
-  auto& settings = detail::process_wide<detail::BackwardSettings>();
+  auto& settings = detail::process_instance<detail::BackwardSettings>();
   const detail::GraphLock lock(settings.mutex);
   const bool before = settings.is_strict();
   settings.strict = strict;
@@ -29351,7 +29687,7 @@ std::uint64_t Bytes::little_endian(std::uint64_t offset, std::size_t width, std:
 Bytes allocate_bytes(std::uint64_t size, std::uint8_t*& writable) {
   const auto count = static_cast<std::size_t>(size);
   void* const memory = size <= SIZE_MAX / 2 ? host_allocate(std::max<std::size_t>(count, 1)) : nullptr;
-  if (memory == nullptr) fail_on_input("out of memory for ", byte_count(size));
+  if (memory == nullptr) fail_for_memory(ErrorSubject::prefix(), "out of memory for ", byte_count(size));
   writable = static_cast<std::uint8_t*>(memory);
   return {writable, count, std::shared_ptr<void>(memory, host_release)};
 }
@@ -31053,7 +31389,8 @@ ArrayFile read_safetensors(const Bytes& file) {
   if (!is_safetensors(file)) refuse_lookalikes(file);
   const std::uint64_t header_size = file.little_endian(0, 8, "the header's length");
   if (header_size > kMaxSafetensorsHeader) {
-    fail_on_input("its header claims ", header_size, " bytes, but safetensors allows at most ", kMaxSafetensorsHeader);
+    fail_on_input("it is not safetensors, or is damaged: its header claims ", header_size, " bytes, and the most is ",
+                  kMaxSafetensorsHeader);
   }
   const Json header = Json::parse(file.slice(8, header_size, "the header").view(), "the header");
   const Bytes data = file.slice(8 + header_size, file.size - 8 - header_size, "the data");
@@ -31843,8 +32180,11 @@ class StateLoader : Pinned {
   // As take(), but a name that is missing or has another shape is a complaint, and gives an undefined tensor.
   Tensor require(const std::string& name, const Shape& shape);
   void complain(const std::string& problem);
-  // Runs after the expected tensors have their values. It must not fail.
+  // Runs after the expected tensors have their values. It must not fail, so it may not allocate.
   void on_commit(std::function<void()> action);
+  // These too take effect at the commit.
+  void replace_tensors(Module& model, NamedTensors parameters, NamedTensors buffers);
+  void leave_in_eval(Module& model);
 
   // Throws one Error, beginning with `what`, that lists every problem and every name that nobody took. Otherwise
   // converts the tensors for their targets. Changes nothing.
@@ -31902,7 +32242,7 @@ class ModuleRestorer : Pinned {
 namespace torshq::detail {
 
 struct OptimizerAccess {
-  static const char* name(const Optimizer& optimizer) { return optimizer.name_; }
+  static const std::string& name(const Optimizer& optimizer) { return optimizer.name_; }
   static void plan_load(Optimizer& optimizer, const std::string& prefix, StateLoader& loader) {
     optimizer.plan_load(prefix, loader);
   }
@@ -32419,8 +32759,8 @@ class TrainingStep {
       optimizer_.set_learning_rate(base_rate);
     });
     Tensor value = differentiated_loss(batch);
-    if (options_.max_gradient_value) clip_grad_value(trained_, *options_.max_gradient_value);
-    if (options_.max_gradient_norm) clip_grad_norm(trained_, *options_.max_gradient_norm);
+    if (options_.max_grad_value) clip_grad_value(trained_, *options_.max_grad_value);
+    if (options_.max_grad_norm) clip_grad_norm(trained_, *options_.max_grad_norm);
     optimizer_.set_learning_rate(learning_rate);
     optimizer_.step();
     return value;
@@ -32662,6 +33002,22 @@ std::string running_layer(const char* kind) {
 
 // ---- nn/layers.cpp --------------------------------------------------------------------------------------------------
 
+namespace torshq::detail::bases {
+
+void WeightedLayer::add_weights(const Tensor& weight, const Tensor& bias) {
+  if (weight.defined()) weight_ = add_parameter("weight", weight);
+  if (bias.defined()) bias_ = add_parameter("bias", bias);
+}
+
+void WeightedLayer::add_random_weights(const Shape& weight_shape, std::int64_t bias_size) {
+  check_extents("a layer's weight", weight_shape);
+  const std::int64_t fan_in = weight_shape.numel() / weight_shape[0];
+  const Tensor initial = uniform_for_fan_in(fan_in, weight_shape);
+  add_weights(initial, bias_size > 0 ? uniform_for_fan_in(fan_in, {bias_size}) : Tensor());
+}
+
+}  // namespace torshq::detail::bases
+
 namespace torshq::nn {
 namespace {
 
@@ -32696,18 +33052,6 @@ Tensor initial_embedding(std::int64_t rows, std::int64_t width, std::int64_t pad
 }
 
 }  // namespace
-
-void WeightedLayer::add_weights(const Tensor& weight, const Tensor& bias) {
-  if (weight.defined()) weight_ = add_parameter("weight", weight);
-  if (bias.defined()) bias_ = add_parameter("bias", bias);
-}
-
-void WeightedLayer::add_random_weights(const Shape& weight_shape, std::int64_t bias_size) {
-  detail::check_extents("a layer's weight", weight_shape);
-  const std::int64_t fan_in = weight_shape.numel() / weight_shape[0];
-  const Tensor initial = detail::uniform_for_fan_in(fan_in, weight_shape);
-  add_weights(initial, bias_size > 0 ? detail::uniform_for_fan_in(fan_in, {bias_size}) : Tensor());
-}
 
 Linear::Linear(std::int64_t in, std::int64_t out, bool bias) {
   add_random_weights(
@@ -32854,7 +33198,8 @@ Module::~Module() = default;
 
 Tensor Module::operator()(const Tensor& x) {
   const detail::ModuleCall running(*this);
-  return forward(x);
+  if (entry_of_one_input() != detail::ModuleEntry::forward_many) return forward(x);
+  return detail::first_module_output(forward_many({x}));
 }
 
 Tensor Module::operator()(const Tensors& inputs) {
@@ -32868,7 +33213,7 @@ Tensors Module::call(const Tensors& inputs) {
 }
 
 Tensors Module::enter(const Tensors& inputs) {
-  if (inputs.size() != 1 || !one_input_enters_forward()) return forward_many(inputs);
+  if (inputs.size() != 1 || entry_of_one_input() != detail::ModuleEntry::forward) return forward_many(inputs);
   Tensors outputs = {forward(inputs[0])};
   const Tensors& later = detail::ModuleCall::innermost->later_outputs;
   outputs.insert(outputs.end(), later.begin(), later.end());
@@ -33022,6 +33367,8 @@ void Module::load_state(const TensorMap& state) {
   loader.commit();
 }
 
+std::shared_ptr<void> Module::preserve_own_state() { return nullptr; }
+
 void Module::save_own_state(const std::string& prefix, TensorMap& state) const {
   for (const NamedTensors* kind : {&parameters_, &buffers_}) {
     for (const auto& [name, tensor] : *kind) {
@@ -33069,16 +33416,6 @@ Tensor Module::add_buffer(const std::string& name, const Tensor& initial) {
   return buffers_.emplace_back(name, detail::registered_as(detail::Role::buffer, name, initial)).second;
 }
 
-void Module::remove_tensor(const std::string& name) {
-  for (NamedTensors* kind : {&parameters_, &buffers_}) {
-    const auto found = detail::find_by_name(*kind, name);
-    if (found == kind->end()) continue;
-    kind->erase(found);
-    return;
-  }
-  detail::fail("Module: it has no parameter or buffer named '", name, "'");
-}
-
 ModuleModeScope::ModuleModeScope(Module& model, bool training) {
   for (const auto& entry : model.named_modules()) saved_.emplace_back(entry.second, entry.second->training_);
   model.train(training);
@@ -33123,6 +33460,30 @@ std::string dotted(const std::string& path, const std::string& name) {
 
 // ---- nn/norm_layers.cpp ---------------------------------------------------------------------------------------------
 
+namespace torshq::detail::bases {
+
+BatchNorm::BatchNorm(int spatial_axes, std::int64_t channels, float eps, float momentum, bool affine)
+    : spatial_axes_(spatial_axes), eps_(eps), momentum_(momentum) {
+  const Shape shape = {positive_size("BatchNorm", "the channels", channels)};
+  if (affine) add_weights(ones(shape), zeros(shape));
+  running_mean_ = add_buffer("running_mean", zeros(shape));
+  running_var_ = add_buffer("running_var", ones(shape));
+}
+
+Tensor BatchNorm::forward(const Tensor& x) {
+  if (spatial_axes_ == 1 && x.rank() != 2 && x.rank() != 3) {
+    fail(running_layer("BatchNorm1d"), ": it takes [n, c] or [n, c, length], not ", x.shape());
+  }
+  if (spatial_axes_ == 2 && x.rank() != 4) {
+    fail(running_layer("BatchNorm2d"), ": it takes [n, c, h, w], not ", x.shape());
+  }
+  const TrainingOverride* overridden = TrainingOverride::current();
+  const bool uses_batch = is_training() && (overridden == nullptr || !overridden->freezes_statistics());
+  return batch_norm(x, running_mean_, running_var_, weight(), bias(), uses_batch, momentum_, eps_);
+}
+
+}  // namespace torshq::detail::bases
+
 namespace torshq::nn {
 namespace {
 
@@ -33133,26 +33494,6 @@ const Shape& checked_normalized_shape(const char* layer, const Shape& shape) {
 }
 
 }  // namespace
-
-BatchNorm::BatchNorm(int spatial_axes, std::int64_t channels, float eps, float momentum, bool affine)
-    : spatial_axes_(spatial_axes), eps_(eps), momentum_(momentum) {
-  const Shape shape = {detail::positive_size("BatchNorm", "the channels", channels)};
-  if (affine) add_weights(ones(shape), zeros(shape));
-  running_mean_ = add_buffer("running_mean", zeros(shape));
-  running_var_ = add_buffer("running_var", ones(shape));
-}
-
-Tensor BatchNorm::forward(const Tensor& x) {
-  if (spatial_axes_ == 1 && x.rank() != 2 && x.rank() != 3) {
-    detail::fail(detail::running_layer("BatchNorm1d"), ": it takes [n, c] or [n, c, length], not ", x.shape());
-  }
-  if (spatial_axes_ == 2 && x.rank() != 4) {
-    detail::fail(detail::running_layer("BatchNorm2d"), ": it takes [n, c, h, w], not ", x.shape());
-  }
-  const detail::TrainingOverride* overridden = detail::TrainingOverride::current();
-  const bool uses_batch = is_training() && (overridden == nullptr || !overridden->freezes_statistics());
-  return batch_norm(x, running_mean_, running_var_, weight(), bias(), uses_batch, momentum_, eps_);
-}
 
 LayerNorm::LayerNorm(const Shape& normalized_shape, float eps, bool affine, bool bias)
     : normalized_shape_(checked_normalized_shape("LayerNorm", normalized_shape)), eps_(eps) {
@@ -33186,7 +33527,7 @@ namespace torshq {
 namespace detail {
 namespace {
 
-void require_not_negative(const char* who, const char* what, double value) {
+void require_not_negative(const std::string& who, const char* what, double value) {
   if (!(value >= 0) || std::isinf(value)) fail(who, ": ", what, " must be finite and at least 0, not ", value);
 }
 
@@ -33243,9 +33584,9 @@ std::vector<std::string> rmsprop_moment_names(const RMSpropOptions& options) {
 }  // namespace
 }  // namespace detail
 
-Optimizer::Optimizer(const char* name, const Tensors& parameters, float learning_rate, float weight_decay,
+Optimizer::Optimizer(std::string name, const Tensors& parameters, float learning_rate, float weight_decay,
                      std::vector<std::string> moment_names)
-    : name_(name), weight_decay_(weight_decay), moment_names_(std::move(moment_names)) {
+    : name_(std::move(name)), weight_decay_(weight_decay), moment_names_(std::move(moment_names)) {
   set_learning_rate(learning_rate);
   add_group({parameters});
 }
@@ -33530,42 +33871,22 @@ std::string progress_line(const std::string& label, std::int64_t done, std::int6
 
 // ---- nn/recurrent.cpp -----------------------------------------------------------------------------------------------
 
-namespace torshq::nn {
-namespace {
+namespace torshq::detail::bases {
 
-// The gates are input, forget, candidate, output.
-void advance_lstm(const Tensor& from_input, const Tensor& from_hidden, Tensors& state) {
-  const Tensors gates = chunk(from_hidden + from_input, 4, 1);
-  const Tensor kept = sigmoid(gates[1]) * state[1];
-  state[1] = kept + sigmoid(gates[0]) * tanh(gates[2]);
-  state[0] = sigmoid(gates[3]) * tanh(state[1]);
-}
-
-// The gates are reset, update, candidate.
-void advance_gru(const Tensor& from_input, const Tensor& from_hidden, Tensors& state) {
-  const Tensors x = chunk(from_input, 3, 1);
-  const Tensors h = chunk(from_hidden, 3, 1);
-  const Tensor candidate = tanh(x[2] + sigmoid(x[0] + h[0]) * h[2]);
-  state[0] = candidate + sigmoid(x[1] + h[1]) * (state[0] - candidate);
-}
-
-}  // namespace
-
-Recurrent::Recurrent(const Kind& kind, std::int64_t in, std::int64_t hidden, const RecurrentOptions& options)
+Recurrent::Recurrent(const Kind& kind, std::int64_t in, std::int64_t hidden, const nn::RecurrentOptions& options)
     : kind_(kind),
-      in_(detail::positive_size(kind.name, "the input size", in)),
-      hidden_(detail::positive_size(kind.name, "the hidden size", hidden)),
+      in_(positive_size(kind.name, "the input size", in)),
+      hidden_(positive_size(kind.name, "the hidden size", hidden)),
       options_(options) {
-  detail::positive_size(kind.name, "the layers", options.layers);
-  detail::dropout_probability(kind.name, options.dropout);
+  positive_size(kind.name, "the layers", options.layers);
+  dropout_probability(kind.name, options.dropout);
   const int directions = options.bidirectional ? 2 : 1;
   const std::int64_t rows = kind.gates * hidden;
   for (int index = 0; index < options.layers * directions; ++index) {
     const int layer = index / directions;
     const bool reverse = index % directions == 1;
     const auto added = [&](const char* name, const Shape& shape) {
-      return add_parameter(detail::text(name, "_l", layer, reverse ? "_reverse" : ""),
-                           detail::uniform_for_fan_in(hidden, shape));
+      return add_parameter(text(name, "_l", layer, reverse ? "_reverse" : ""), uniform_for_fan_in(hidden, shape));
     };
     cells_.push_back({added("weight_ih", {rows, layer == 0 ? in : directions * hidden}),
                       added("weight_hh", {rows, hidden}), options.bias ? added("bias_ih", {rows}) : Tensor(),
@@ -33574,23 +33895,23 @@ Recurrent::Recurrent(const Kind& kind, std::int64_t in, std::int64_t hidden, con
 }
 
 void Recurrent::check_inputs(const Tensors& inputs) const {
-  const auto refuse = [&](const std::string& cause) { detail::fail(detail::running_layer(kind_.name), ": ", cause); };
+  const auto refuse = [&](const std::string& cause) { fail(running_layer(kind_.name), ": ", cause); };
   if (inputs.size() != 1 && inputs.size() != 1 + kind_.states) {
-    refuse(detail::text("it takes 1 input, or ", 1 + kind_.states, " with the state, but was given ", inputs.size()));
+    refuse(text("it takes 1 input, or ", 1 + kind_.states, " with the state, but was given ", inputs.size()));
   }
   const Shape shape = inputs[0].shape();
   if ((shape.rank() != 2 && shape.rank() != 3) || shape[-1] != in_) {
-    refuse(detail::text("it takes ", options_.batch_first ? "[batch, time, " : "[time, batch, ", in_, "] or [time, ",
-                        in_, "], not ", shape));
+    refuse(text("it takes ", options_.batch_first ? "[batch, time, " : "[time, batch, ", in_, "] or [time, ", in_,
+                "], not ", shape));
   }
   const int time_axis = shape.rank() == 3 && options_.batch_first ? 1 : 0;
-  if (shape[time_axis] == 0) refuse(detail::text("the sequence of shape ", shape, " has no time step"));
+  if (shape[time_axis] == 0) refuse(text("the sequence of shape ", shape, " has no time step"));
   Shape expected = {static_cast<std::int64_t>(cells_.size())};
   if (shape.rank() == 3) expected.push_back(shape[1 - time_axis]);
   expected.push_back(hidden_);
   for (std::size_t index = 1; index < inputs.size(); ++index) {
     if (!inputs[index].defined() || inputs[index].shape() == expected) continue;
-    refuse(detail::text("the state must have shape ", expected, ", not ", inputs[index].shape()));
+    refuse(text("the state must have shape ", expected, ", not ", inputs[index].shape()));
   }
 }
 
@@ -33598,7 +33919,7 @@ Tensors Recurrent::initial_state(const Tensors& inputs, const Tensor& sequence, 
   const Shape shape = {sequence.size(1), hidden_};
   Tensors state;
   for (std::size_t index = 0; index < kind_.states; ++index) {
-    const Tensor given = detail::optional_input(inputs, 1 + index);
+    const Tensor given = optional_input(inputs, 1 + index);
     state.push_back(given.defined() ? reshape(select(given, 0, static_cast<std::int64_t>(cell)), shape)
                                     : full(shape, 0, sequence.dtype(), sequence.device()));
   }
@@ -33606,7 +33927,7 @@ Tensors Recurrent::initial_state(const Tensors& inputs, const Tensor& sequence, 
 }
 
 Tensor Recurrent::scan(const Cell& cell, const Tensor& sequence, Tensors& state) const {
-  const detail::DeferScope defer;  // each step is then one product and one pointwise kernel, in eager mode too
+  const DeferScope defer;  // each step is then one product and one pointwise kernel, in eager mode too
   Tensors steps = unbind(linear(sequence, cell.weight_ih, cell.bias_ih), 0);
   for (std::size_t done = 0; done < steps.size(); ++done) {
     Tensor& step = steps[cell.reverse ? steps.size() - 1 - done : done];
@@ -33637,6 +33958,29 @@ Tensors Recurrent::forward_many(const Tensors& inputs) {
   for (const Tensors& of_cells : final_states) outputs.push_back(batched ? stack(of_cells, 0) : concat(of_cells, 0));
   return outputs;
 }
+
+}  // namespace torshq::detail::bases
+
+namespace torshq::nn {
+namespace {
+
+// The gates are input, forget, candidate, output.
+void advance_lstm(const Tensor& from_input, const Tensor& from_hidden, Tensors& state) {
+  const Tensors gates = chunk(from_hidden + from_input, 4, 1);
+  const Tensor kept = sigmoid(gates[1]) * state[1];
+  state[1] = kept + sigmoid(gates[0]) * tanh(gates[2]);
+  state[0] = sigmoid(gates[3]) * tanh(state[1]);
+}
+
+// The gates are reset, update, candidate.
+void advance_gru(const Tensor& from_input, const Tensor& from_hidden, Tensors& state) {
+  const Tensors x = chunk(from_input, 3, 1);
+  const Tensors h = chunk(from_hidden, 3, 1);
+  const Tensor candidate = tanh(x[2] + sigmoid(x[0] + h[0]) * h[2]);
+  state[0] = candidate + sigmoid(x[1] + h[1]) * (state[0] - candidate);
+}
+
+}  // namespace
 
 LSTM::LSTM(std::int64_t in, std::int64_t hidden, const RecurrentOptions& options)
     : Recurrent({"LSTM", 4, 2, advance_lstm}, in, hidden, options) {}
@@ -33884,6 +34228,20 @@ bool StateLoader::fits(const std::string& name, const Tensor& value, const Shape
 void StateLoader::complain(const std::string& problem) { problems_.push_back(problem); }
 
 void StateLoader::on_commit(std::function<void()> action) { actions_.push_back(std::move(action)); }
+
+void StateLoader::replace_tensors(Module& model, NamedTensors parameters, NamedTensors buffers) {
+  on_commit([&model, parameters = std::move(parameters), buffers = std::move(buffers)]() mutable {
+    model.parameters_ = std::move(parameters);
+    model.buffers_ = std::move(buffers);
+  });
+}
+
+void StateLoader::leave_in_eval(Module& model) {
+  for (const auto& entry : model.named_modules()) {
+    entry.second->before_mode_change(false);
+    on_commit([changed = entry.second] { changed->training_ = false; });
+  }
+}
 
 std::string StateLoader::report() {
   for (const Slot& slot : slots_) {
@@ -34167,7 +34525,7 @@ namespace torshq::detail {
 namespace {
 
 // A linear layer for each variable, as one batched product: weight [variables, in, out].
-class PerVariableLinear : public nn::WeightedLayer {
+class PerVariableLinear : public bases::WeightedLayer {
  public:
   PerVariableLinear(std::int64_t variables, std::int64_t in, std::int64_t out) {
     const Tensor initial = uniform_for_fan_in(in, {variables, in, out});
@@ -34178,7 +34536,7 @@ class PerVariableLinear : public nn::WeightedLayer {
   Tensor forward(const Tensor& x) override { return matmul(x, weight()) + bias(); }
 };
 
-class PerVariableLayerNorm : public nn::WeightedLayer {
+class PerVariableLayerNorm : public bases::WeightedLayer {
  public:
   PerVariableLayerNorm(std::int64_t variables, std::int64_t width) {
     add_weights(ones({variables, 1, width}), zeros({variables, 1, width}));
@@ -35031,10 +35389,6 @@ std::vector<LayerStatistics> gather_statistics(Module& model, LayerIndex& index,
 std::shared_ptr<const IntegerForm> quantize_layer(const Layer& layer, const LayerStatistics& statistics,
                                                   const LayerSettings& settings);
 
-// The float weight that the form amounts to, input factors included, in the shape in which the layer's op takes it.
-// It needs integer weights.
-Tensor dequantized_weight(const IntegerForm& form);
-
 // Bin i counts the values in [first + i * width, first + (i + 1) * width). It needs StatisticsWanted::histogram.
 struct InputHistogram {
   double first = 0, width = 0;
@@ -35607,15 +35961,6 @@ std::shared_ptr<const IntegerForm> quantize_layer(const Layer& layer, const Laye
   LayerQuantizer quantizer(layer, settings, state);
   quantizer.fit(statistics);
   return quantizer.form();
-}
-
-Tensor dequantized_weight(const IntegerForm& form) {
-  if (form.weights == nullptr) fail("dequantized_weight: the layer's weights are float");
-  const AsideScope aside;
-  const Tensor values = form.weights->values();
-  const Tensor scaled = form.input_factors.defined() ? form.geometry.columns_times(values, form.input_factors) : values;
-  return snapshot(
-      lasting(form.geometry.from_matrix(form.column_means.defined() ? scaled + form.column_means : scaled)));
 }
 
 InputHistogram input_histogram(const LayerStatistics& statistics, std::size_t most_bins) {
@@ -38821,7 +39166,7 @@ QuantizedLayerInfo QuantizedLayers::info(std::size_t layer) {
   const IntegerForm& shipped = *form(layer);
   if (shipped.weights != nullptr)
     result.weights = WeightQuantizer(known.geometry, settings).qparams(shipped.weights->unpacked());
-  if (settings.has_static_input()) result.input = qparams_of(shipped.input.grid, shipped.input.codes, {});
+  if (settings.has_static_input()) result.activations = qparams_of(shipped.input.grid, shipped.input.codes, {});
   return result;
 }
 
@@ -38935,7 +39280,7 @@ struct QuantizedState {
   QuantizedLayers layers;
   Device device;
   // Until it is converted, even eval() discovers layers and fills caches.
-  GraphMutex mutex;
+  GraphMutex mutex{MutexHold::around_user_code};
 };
 
 namespace {
@@ -38950,27 +39295,55 @@ std::unordered_map<const Handle*, Tensor> dropped_parameters(const QuantizedLaye
   return dropped;
 }
 
-void drop_values(Tensor parameter, Device device) {
-  parameter.clear_grad();
-  rebind(parameter, as_tensor(placeholder(parameter.shape(), parameter.dtype(), device_state(device))));
+Tensor without_values(const Tensor& parameter, Device device) {
+  return as_tensor(placeholder(parameter.shape(), parameter.dtype(), device_state(device)));
 }
 
-void release_float_weights(QuantizedState& state) {
-  const auto dropped = dropped_parameters(state.layers);
+void plan_drop_of_values(Tensor parameter, Device device, StateLoader& loader) {
+  loader.on_commit([parameter, nothing = without_values(parameter, device)]() mutable {
+    parameter.clear_grad();
+    rebind(parameter, nothing);
+  });
+}
+
+void plan_release_of_float_weights(const QuantizedState& state, const QuantizedLayers& converted, StateLoader& loader) {
+  const auto dropped = dropped_parameters(converted);
   const bool sole_owner = state.model.use_count() == 1 && owns_descendants_alone(*state.model);
-  for (OwnTensors::Entry& entry : state.tensors.entries) {
-    if (state.layers.converted && entry.own.is_parameter()) entry.own.clear_grad();
+  for (const OwnTensors::Entry& entry : state.tensors.entries) {
+    if (entry.own.is_parameter()) loader.on_commit([own = entry.own]() mutable { own.clear_grad(); });
     if (dropped.count(TensorAccess::identity(entry.own)) == 0) continue;
-    drop_values(entry.own, state.device);
-    if (sole_owner) drop_values(entry.wrapped, entry.wrapped.device());
+    plan_drop_of_values(entry.own, state.device, loader);
+    if (sole_owner) plan_drop_of_values(entry.wrapped, entry.wrapped.device(), loader);
   }
 }
 
+// Lists the tensors that the model has with these layers.
+void plan_registration(Module& model, const OwnTensors& tensors, QuantizedLayers& layers, StateLoader& loader) {
+  const auto dropped = dropped_parameters(layers);
+  NamedTensors parameters, buffers;
+  for (const OwnTensors::Entry& entry : tensors.entries) {
+    if (dropped.count(TensorAccess::identity(entry.own)) != 0) continue;
+    (entry.own.is_parameter() ? parameters : buffers).emplace_back(entry.name, entry.own);
+  }
+  for (auto& step : layers.steps()) parameters.push_back(std::move(step));
+  loader.replace_tensors(model, std::move(parameters), std::move(buffers));
+}
+
+void plan_new_layers(Module& model, QuantizedState& state, QuantizedLayers layers, StateLoader& loader) {
+  plan_registration(model, state.tensors, layers, loader);
+  if (layers.converted) {
+    loader.leave_in_eval(model);
+    plan_release_of_float_weights(state, layers, loader);
+  }
+  loader.on_commit(
+      [&state, next = std::make_shared<QuantizedLayers>(std::move(layers))] { state.layers = std::move(*next); });
+}
+
 // An optimizer may hold the old steps, so they take the new values and stay.
-void keep_step_identities(QuantizedLayers& old_layers, QuantizedLayers& loaded) {
-  const auto keep = [](const QuantizerState& from, QuantizerState& to) {
+void keep_step_identities(QuantizedLayers& old_layers, QuantizedLayers& loaded, StateLoader& loader) {
+  const auto keep = [&](const QuantizerState& from, QuantizerState& to) {
     if (!from.step.defined() || !to.step.defined() || from.step.shape() != to.step.shape()) return;
-    rebind(from.step, to.step);
+    loader.on_commit([kept = from.step, value = to.step] { rebind(kept, value); });
     to.step = from.step;
   };
   for (std::size_t layer = 0; layer < loaded.index.size(); ++layer) {
@@ -39038,6 +39411,11 @@ std::shared_ptr<Module> checked_wrapped_model(std::shared_ptr<Module> model, con
 
 }  // namespace
 
+Module& float_model_of(Module& model) {
+  const QuantizedModel* quantized = module_as<QuantizedModel>(model);
+  return quantized != nullptr ? *quantized->state_->model : model;
+}
+
 QuantizedLayers& QuantizedAccess::layers(QuantizedModel& model) { return model.state_->layers; }
 
 const Tensor& QuantizedAccess::own(QuantizedModel& model, const Tensor& wrapped) {
@@ -39061,17 +39439,10 @@ QuantizedModel::QuantizedModel(std::shared_ptr<Module> model, const Recipe& reci
 QuantizedModel::~QuantizedModel() = default;
 
 void QuantizedModel::register_tensors() {
-  while (!own_parameters().empty()) remove_tensor(std::string(own_parameters().back().first));
-  while (!own_buffers().empty()) remove_tensor(std::string(own_buffers().back().first));
-  const auto dropped = detail::dropped_parameters(state_->layers);
-  for (const detail::OwnTensors::Entry& entry : state_->tensors.entries) {
-    if (!entry.own.is_parameter()) {
-      add_buffer(entry.name, entry.own);
-    } else if (dropped.count(detail::TensorAccess::identity(entry.own)) == 0) {
-      add_parameter(entry.name, entry.own);
-    }
-  }
-  for (const auto& [name, step] : state_->layers.steps()) add_parameter(name, step);
+  const TensorMap none;
+  detail::StateLoader change(none);
+  detail::plan_registration(*this, state_->tensors, state_->layers, change);
+  change.commit();
 }
 
 Tensors QuantizedModel::forward_many(const Tensors& inputs) {
@@ -39126,8 +39497,8 @@ bool QuantizedModel::is_calibrated() const {
 
 void QuantizedModel::learn_steps(bool weights, bool activations) {
   state_->require_unconverted("learn_steps");
-  const detail::AtExit registered([&] { register_tensors(); });
   state_->layers.learn_steps(weights, activations);
+  register_tensors();
 }
 
 void QuantizedModel::freeze_ranges(bool frozen) {
@@ -39145,14 +39516,15 @@ bool QuantizedModel::batch_norm_frozen() const { return state_->layers.batch_nor
 bool QuantizedModel::is_converted() const { return state_->layers.converted; }
 Recipe QuantizedModel::recipe() const { return state_->layers.recipe; }
 Device QuantizedModel::device() const { return state_->device; }
-Module& QuantizedModel::float_model() { return *state_->model; }
 
 void QuantizedModel::convert() {
   if (is_converted()) return;
-  state_->layers.convert();
-  eval();
-  detail::release_float_weights(*state_);
-  register_tensors();
+  detail::QuantizedLayers converted = state_->layers;
+  converted.convert();
+  const TensorMap none;
+  detail::StateLoader change(none);
+  detail::plan_new_layers(*this, *state_, std::move(converted), change);
+  change.commit();
 }
 
 std::vector<QuantizedLayerInfo> QuantizedModel::layers() const {
@@ -39186,7 +39558,9 @@ std::shared_ptr<void> QuantizedModel::preserve_own_state() {
 void QuantizedModel::after_move(Device device) {
   state_->layers.move_to(device);
   state_->device = device;
-  for (const auto& entry : detail::dropped_parameters(state_->layers)) detail::drop_values(entry.second, device);
+  for (const auto& entry : detail::dropped_parameters(state_->layers)) {
+    detail::rebind(entry.second, detail::without_values(entry.second, device));
+  }
 }
 
 void QuantizedModel::save(const std::string& path) const {
@@ -39208,19 +39582,14 @@ void QuantizedModel::save_own_state(const std::string& prefix, TensorMap& state)
 
 void QuantizedModel::plan_load(const std::string& manifest, const std::string& prefix, detail::StateLoader& loader,
                                detail::FunctionRef<void()> consumed) {
-  const auto loaded = std::make_shared<detail::QuantizedLayers>(
-      detail::load_layers(manifest, state_->fresh_index(), device(), prefix, loader, consumed));
-  const auto dropped = detail::dropped_parameters(*loaded);
+  detail::QuantizedLayers loaded =
+      detail::load_layers(manifest, state_->fresh_index(), device(), prefix, loader, consumed);
+  const auto dropped = detail::dropped_parameters(loaded);
   for (const detail::OwnTensors::Entry& entry : state_->tensors.entries) {
     if (dropped.count(detail::TensorAccess::identity(entry.own)) == 0) loader.expect(prefix + entry.name, entry.own);
   }
-  loader.on_commit([this, loaded] {
-    detail::keep_step_identities(state_->layers, *loaded);
-    state_->layers = std::move(*loaded);
-    if (is_converted()) eval();
-    detail::release_float_weights(*state_);
-    register_tensors();
-  });
+  detail::keep_step_identities(state_->layers, loaded, loader);
+  detail::plan_new_layers(*this, *state_, std::move(loaded), loader);
 }
 
 void QuantizedModel::load_own_state(const std::string& prefix, detail::StateLoader& loader) {
@@ -39229,10 +39598,9 @@ void QuantizedModel::load_own_state(const std::string& prefix, detail::StateLoad
     state_->require_unconverted("load_state");
     for (const detail::OwnTensors::Entry& entry : state_->tensors.entries)
       loader.expect(prefix + entry.name, entry.own);
-    loader.on_commit([this] {
-      detail::forget_repairs(state_->layers);
-      register_tensors();
-    });
+    detail::QuantizedLayers unrepaired = state_->layers;
+    detail::forget_repairs(unrepaired);
+    detail::plan_new_layers(*this, *state_, std::move(unrepaired), loader);
     return;
   }
   const detail::ErrorSubject subject("load_state");
@@ -39246,7 +39614,6 @@ void QuantizedModel::load_bytes(const detail::Bytes& bytes, const std::string& n
   detail::StateLoader loader(tensors);
   {
     const detail::ErrorSubject subject(name);
-    if (!detail::is_safetensors(bytes)) detail::refuse_lookalikes(bytes);
     const detail::ArrayFile file = detail::read_safetensors(bytes);
     const auto manifest = file.metadata.find(detail::kManifestKey);
     if (manifest == file.metadata.end()) {
@@ -39258,9 +39625,9 @@ void QuantizedModel::load_bytes(const detail::Bytes& bytes, const std::string& n
     }
     plan_load(manifest->second, "", loader, [&] { detail::release_mapped_pages(bytes); });
   }
+  loader.leave_in_eval(*this);
   loader.prepare(name);
   loader.commit();
-  eval();
 }
 
 void QuantizedModel::load(const std::string& path) { load_bytes(detail::map_file(path), path); }
@@ -39678,9 +40045,9 @@ const Repairs& Recipe::repairs_of(const std::string& layer) const {
   return found == layer_repairs.end() ? repairs : found->second;
 }
 
-std::string Recipe::to_json() const { return detail::json_of(*this).dump(2) + "\n"; }
+std::string Recipe::json() const { return detail::json_of(*this).dump(2) + "\n"; }
 Recipe Recipe::from_json(const std::string& text) { return detail::parse_recipe(text, "the recipe"); }
-void Recipe::save(const std::string& path) const { detail::write_file(path, to_json()); }
+void Recipe::save(const std::string& path) const { detail::write_file(path, json()); }
 Recipe Recipe::load(const std::string& path) { return detail::parse_recipe(detail::read_file(path), path); }
 
 bool Recipe::operator==(const Recipe& other) const {
@@ -40683,7 +41050,7 @@ ProjectedErrors projected_errors(const std::vector<TracedCall>& calls, const For
 }
 
 double summed_divergence(const Metric& metric, const Tensor& output, const Tensor& reference, const Batch& batch) {
-  const SampleScores scores = divergence_for(metric).rule().scores(output, reference, batch);
+  const SampleScores scores = rule_of(divergence_for(metric)).scores(output, reference, batch);
   return std::accumulate(scores.sums.begin(), scores.sums.end(), 0.0);
 }
 
@@ -40766,7 +41133,7 @@ void TrialSet::estimate(const Dataset& data, const Metric& metric) {
   bool all_by_margin = true;
   for (std::size_t index = 0; index < data.size(); ++index) {
     const Batch batch = batch_for(model_, data, index);
-    const GradientTrace trace(model_, index_, batch.inputs, metric.rule(), 2 * index);
+    const GradientTrace trace(model_, index_, batch.inputs, rule_of(metric), 2 * index);
     drain();
     const ReferenceBatch reference(metric, batch, trace.output);
     unchanged.add(reference, trace.output);
@@ -41056,6 +41423,8 @@ struct TensorDifference {
 
 }  // namespace
 }  // namespace detail
+
+const detail::MetricRule& detail::rule_of(const Metric& metric) { return *metric.rule_; }
 
 Metric::Metric(detail::MetricRule rule) : rule_(std::make_shared<detail::MetricRule>(std::move(rule))) {}
 
@@ -42405,7 +42774,7 @@ Tensors inputs_on(Device device, const Tensors& inputs) { return Batch{inputs, {
 }  // namespace
 
 Metric divergence_for(const Metric& metric) {
-  return metric.rule().output == MetricRule::Output::logits ? Metric::kl_divergence() : Metric::divergence();
+  return rule_of(metric).output == MetricRule::Output::logits ? Metric::kl_divergence() : Metric::divergence();
 }
 
 void PairedTally::add(const SampleScores& baseline, const SampleScores& changed) {
@@ -42461,17 +42830,17 @@ ReferenceBatch::ReferenceBatch(const Metric& metric, Batch batch, Tensor output)
       divergence_(divergence_for(metric)),
       batch_(std::move(batch)),
       output_(std::move(output)),
-      scores_(metric.rule().scores(output_, output_, batch_)) {}
+      scores_(rule_of(metric).scores(output_, output_, batch_)) {}
 
 void MeasurementTally::add(const ReferenceBatch& reference, const Tensor& output) {
-  metric_.add(reference.scores_, reference.metric_.rule().scores(output, reference.output_, reference.batch_));
-  const SampleScores divergence = reference.divergence_.rule().scores(output, reference.output_, reference.batch_);
+  metric_.add(reference.scores_, rule_of(reference.metric_).scores(output, reference.output_, reference.batch_));
+  const SampleScores divergence = rule_of(reference.divergence_).scores(output, reference.output_, reference.batch_);
   divergence_ = std::accumulate(divergence.sums.begin(), divergence.sums.end(), divergence_);
   divergence_weight_ = std::accumulate(divergence.weights.begin(), divergence.weights.end(), divergence_weight_);
 }
 
 Measurement MeasurementTally::measurement(const Metric& metric) const {
-  return {metric_.comparison(metric.rule()), divergence_of(divergence_)};
+  return {metric_.comparison(rule_of(metric)), divergence_of(divergence_)};
 }
 
 void require_batches(const char* asker, const Dataset& data) {
@@ -42518,16 +42887,16 @@ double median_milliseconds(FunctionRef<Tensors()> run, Device device, double mil
 
 double evaluate(Module& model, const Dataset& data, const Metric& metric) {
   detail::require_batches("evaluate", data);
-  if (metric.needs_float_model()) return compare(model.float_model(), model, data, metric).score;
+  if (metric.needs_float_model()) return compare(detail::float_model_of(model), model, data, metric).score;
   const detail::InferenceScope inference;
   detail::PairedTally tally;
   for (std::size_t index = 0; index < data.size(); ++index) {
     const Batch batch = detail::batch_for(model, data, index);
     const Tensor output = model(batch.inputs);
-    const detail::SampleScores scores = metric.rule().scores(output, {}, batch);
+    const detail::SampleScores scores = detail::rule_of(metric).scores(output, {}, batch);
     tally.add(scores, scores);
   }
-  return tally.comparison(metric.rule()).score;
+  return tally.comparison(detail::rule_of(metric)).score;
 }
 
 Comparison compare(Module& original, Module& changed, const Dataset& data, const Metric& metric) {
@@ -42566,7 +42935,7 @@ void fine_tune(QuantizedModel& quantized, const std::shared_ptr<Module>& teacher
                const QuantizeOptions& options) {
   const FineTuning& tuning = *options.fine_tuning;
   DistillationOptions distillation;
-  if (metric.rule().output == MetricRule::Output::values) distillation.match = DistillationOptions::Match::values;
+  if (rule_of(metric).output == MetricRule::Output::values) distillation.match = DistillationOptions::Match::values;
   ProgressReporter progress(options.progress, options.on_progress);
   FitOptions fitting;
   fitting.epochs = tuning.epochs;
@@ -42797,7 +43166,7 @@ namespace torshq::detail {
 namespace {
 
 Module& required_float_model(Module& model) {
-  if (&model.float_model() != &model) fail("sensitivity: it takes a float model, but this one is quantized already");
+  if (&float_model_of(model) != &model) fail("sensitivity: it takes a float model, but this one is quantized already");
   return model;
 }
 
@@ -42812,6 +43181,10 @@ void attempt(Trial& trial, FunctionRef<void()> action) {
 #if defined(__cpp_exceptions) || defined(_CPPUNWIND)
   try {
     action();
+  } catch (const std::bad_alloc&) {
+    throw;  // a recipe must not depend on how much memory was free
+  } catch (const OutOfMemory&) {
+    throw;
   } catch (const std::exception& error) {
     mark_failed(trial, error.what());
   }
@@ -42924,7 +43297,7 @@ std::vector<std::vector<MeasurementTally>> TrialSet::tallies_by_trial() const {
 void TrialSet::begin(SensitivityResults::Method method, const Metric& metric) {
   results_.method = method;
   results_.metric = metric.name();
-  results_.metric_is_share = metric.rule().scale == MetricRule::Scale::share;
+  results_.metric_is_share = rule_of(metric).scale == MetricRule::Scale::share;
 }
 
 void TrialSet::finish(const Comparison& unchanged) {
@@ -43055,11 +43428,8 @@ struct Attribute {
   static Attribute of_real(std::string name, float value);
   static Attribute of_integer(std::string name, std::int64_t value);
   static Attribute of_string(std::string name, std::string value);
-  static Attribute of_tensor(std::string name, TensorProto value);
   static Attribute of_graph(std::string name, Graph value);
-  static Attribute of_reals(std::string name, std::vector<float> values);
   static Attribute of_integers(std::string name, std::vector<std::int64_t> values);
-  static Attribute of_strings(std::string name, std::vector<std::string> values);
 
   std::string name;
   Kind kind = Kind::undefined;
@@ -43456,7 +43826,7 @@ std::int64_t opset_for(const Graph& graph) {
 }
 
 Model model_for(Module& model, const Tensors& inputs, const SaveOnnxOptions& options, Findings& widened) {
-  const OnnxModel* loaded = module_as<OnnxModel>(model.float_model());
+  const OnnxModel* loaded = module_as<OnnxModel>(float_model_of(model));
   if (loaded == nullptr) {
     Graph graph = graph_from_capture(model, inputs, options, widened);
     return {kIrVersion, {{"", opset_for(graph)}}, {}, {}, {}, std::move(graph)};
@@ -43954,7 +44324,7 @@ class CaptureExporter {
     for (const NamedTensors& state : {model.named_parameters(), model.named_buffers()}) {
       for (const auto& [name, tensor] : state) state_names_[TensorAccess::identity(tensor)] = name;
     }
-    for (const auto& [path, module] : model.float_model().named_modules()) paths_[module] = path;
+    for (const auto& [path, module] : float_model_of(model).named_modules()) paths_[module] = path;
   }
 
   void run() {
@@ -44317,22 +44687,20 @@ Wire translate_batch_norm(const BatchNormOp& op, Call& call) {
                        {call.input(0), input_or_filled(call, BatchNormOp::kWeight, 1, {channels}),
                         input_or_filled(call, BatchNormOp::kBias, 0, {channels}), call.input(BatchNormOp::kRunningMean),
                         call.input(BatchNormOp::kRunningVariance)},
-                       {{"epsilon", op.epsilon}});
+                       {{"epsilon", op.eps}});
 }
 
 Wire translate_layer_norm(const LayerNormOp& op, Call& call) {
   Writer& out = call.out;
   const int axes = op.normalized_shape.rank();
   if (!op.centered) {
-    const Wire scaled =
-        out.formula("Div(a, Sqrt(Add(ReduceMean(Mul(a, a), b), c)))",
-                    {call.input(0), out.integers(axes_in(first_axes(axes), axes)), out.number(op.epsilon)});
+    const Wire scaled = out.formula("Div(a, Sqrt(Add(ReduceMean(Mul(a, a), b), c)))",
+                                    {call.input(0), out.integers(axes_in(first_axes(axes), axes)), out.number(op.eps)});
     return affine(out, scaled, call.input(1), call.input(2));
   }
   const std::vector<Series> shape = call.extents(0);
   const Wire weight = input_or_filled(call, 1, 1, Span<Series>(shape).from(shape.size() - op.normalized_shape.size()));
-  return out.node("LayerNormalization", {call.input(0), weight, call.input(2)},
-                  {{"axis", -axes}, {"epsilon", op.epsilon}});
+  return out.node("LayerNormalization", {call.input(0), weight, call.input(2)}, {{"axis", -axes}, {"epsilon", op.eps}});
 }
 
 Wire translate_group_norm(const GroupNormOp& op, Call& call) {
@@ -44341,7 +44709,7 @@ Wire translate_group_norm(const GroupNormOp& op, Call& call) {
   const std::vector<float> ones(static_cast<std::size_t>(op.groups), 1), zeros(ones.size());
   const Wire groups = out.node("InstanceNormalization",
                                {out.reshape(call.input(0), {0, op.groups, -1}), out.reals(ones), out.reals(zeros)},
-                               {{"epsilon", op.epsilon}});
+                               {{"epsilon", op.eps}});
   std::vector<std::int64_t> per_channel(static_cast<std::size_t>(call.rank(0) - 1), 1);
   per_channel[0] = -1;
   const auto spread = [&](std::size_t input) {
@@ -44461,8 +44829,7 @@ class OpsetRaiser {
 
   static bool flattens_its_input(const Node& node) {
     const Attribute* axis = node.find("axis");
-    return (node.op == "Softmax" || node.op == "LogSoftmax" || node.op == "Hardmax") &&
-           (axis == nullptr || axis->integers[0] != -1);
+    return (node.op == "Softmax" || node.op == "LogSoftmax") && (axis == nullptr || axis->integers[0] != -1);
   }
 
   // These went over all the axes from theirs on.
@@ -44692,12 +45059,14 @@ struct Origin {
     Tensor tensor;            // the one that the module has registered
     bool transposed = false;  // the tensor is [out, in], and the initializer [in, out]
   };
-  // A node that issues layers, as `module`: Conv, Gemm, MatMul, Gather, LSTM, GRU or RNN. A Gemm, and a MatMul with a
-  // matrix for its second input, issue linear().
+  // A node that issues layers, as `module`: Conv, Gemm, MatMul, Gather, LSTM, GRU or RNN. A Gemm or a MatMul issues
+  // linear() if it was recognised as such, and otherwise matmul().
   struct Site {
     const Module* module = nullptr;
     std::size_t node = 0;           // among model.graph.nodes
     std::size_t bias_node = kNone;  // the Add that has become a MatMul's bias
+    std::size_t weight = 1;         // among the node's inputs; the first of a recurrent node's two
+    bool viewed = false;            // its weight is a view of a parameter, taken at each run
   };
 
   // As parsed, with external data read in and without what nothing reads. All of `state` are initializers with no data.
@@ -44752,21 +45121,22 @@ class LayerRewriter {
   }
 
   void run() {
-    std::map<std::size_t, const Origin::Site*> sites;
-    for (const Origin::Site& site : origin_.sites) sites[site.node] = &site;
     nodes_ = std::exchange(graph_.nodes, {});
+    std::vector<const Origin::Site*> sites(nodes_.size());
+    for (const Origin::Site& site : origin_.sites) sites[site.node] = &site;
     for (std::size_t number = 0; number < nodes_.size(); ++number) {
-      const auto site = sites.find(number);
-      if (site != sites.end()) {
-        rewrite(*site->second);
+      if (sites[number] != nullptr) {
+        rewrite(*sites[number], sites);
       } else {
         graph_.nodes.push_back(nodes_[number]);
       }
     }
     for (std::size_t layer = 0; layer < written_.size(); ++layer) {
       if (!written_[layer] && is_quantized(layer)) {
-        refused_.add("a layer inside a branch or a loop cannot be written quantized; make it float32 in the recipe",
-                     layers_.index[layer].name);
+        refused_.add(
+            "a layer cannot be written quantized if it lies in an If or an Einsum, or if the inputs' values choose its "
+            "weight; make it float32 in the recipe",
+            layers_.index[layer].name);
       }
     }
     refused_.throw_if_any();
@@ -44774,6 +45144,9 @@ class LayerRewriter {
 
  private:
   bool is_quantized(std::size_t layer) { return !layers_.slot(layer).settings.precision.is_float(); }
+  bool is_any_quantized(const std::vector<std::size_t>& layers) {
+    return std::any_of(layers.begin(), layers.end(), [&](std::size_t layer) { return is_quantized(layer); });
+  }
   const TensorProto& file_of(std::size_t layer) const {
     return *files_.at(TensorAccess::identity(layers_.index[layer].source));
   }
@@ -44788,41 +45161,92 @@ class LayerRewriter {
     return name;
   }
 
-  // Those whose weight is in this input of the node, in the order in which they lie in it.
+  // Those whose weight may be in this input of the node, in the order in which they run.
   std::vector<std::size_t> layers_at(const Origin::Site& site, std::size_t position) const {
-    const std::string source = source_of(nodes_[site.node].inputs[position], site.node);
+    const Node& node = nodes_[site.node];
+    const std::string source = source_of(node.inputs[position], site.node);
     std::vector<std::size_t> found;
     for (std::size_t layer = 0; layer < layers_.index.size(); ++layer) {
-      if (layers_.index[layer].module == site.module && file_of(layer).name == source) found.push_back(layer);
+      const Layer& known = layers_.index[layer];
+      const bool is_table = known.geometry.kind == LayerKind::embedding;
+      const bool comes_first = is_table || known.geometry.kind == LayerKind::matmul_left;
+      if (known.module == site.module && is_table == (node.op == "Gather") && comes_first == (position == 0) &&
+          file_of(layer).name == source) {
+        found.push_back(layer);
+      }
     }
-    std::sort(found.begin(), found.end(), [&](std::size_t a, std::size_t b) {
-      return layers_.index[a].view.offset < layers_.index[b].view.offset;
-    });
     return found;
   }
 
-  void rewrite(const Origin::Site& site) {
-    Node node = nodes_[site.node];
-    if (node.op == "LSTM" || node.op == "GRU" || node.op == "RNN") return rewrite_recurrent(site, std::move(node));
-    std::size_t weight = node.op == "Gather" ? 0 : 1;
-    if (node.op == "MatMul" && layers_at(site, weight).empty()) weight = 0;
-    const std::vector<std::size_t> found = layers_at(site, weight);
-    if (std::none_of(found.begin(), found.end(), [&](std::size_t layer) { return is_quantized(layer); })) {
-      return graph_.nodes.push_back(std::move(node));
+  // Several nodes may read one parameter in different ways: in slices, or transposed. Each way is a layer.
+  std::size_t layer_among(const std::vector<std::size_t>& found, const Origin::Site& site,
+                          const std::vector<const Origin::Site*>& sites) {
+    const std::size_t weight = site.weight;
+    const auto way_of = [&](const Node& node) {
+      return text(node.op, integer_or(node, weight == 0 ? "transA" : "transB", 0), ' ', node.inputs[weight]);
+    };
+    const auto may_view = [&](const Origin::Site& other) { return other.viewed && other.module == site.module; };
+    if (found.size() == 1 && std::none_of(origin_.sites.begin(), origin_.sites.end(), may_view)) return found[0];
+    std::vector<std::string> ways;
+    bool viewed = false;
+    for (const Origin::Site* other : sites) {
+      if (other == nullptr || other->module != site.module || layers_at(*other, other->weight) != found) continue;
+      const std::string way = way_of(nodes_[other->node]);
+      if (std::find(ways.begin(), ways.end(), way) == ways.end()) ways.push_back(way);
+      viewed = viewed || other->viewed;
     }
-    for (const std::size_t layer : found) written_[layer] = true;
-    if (found.size() > 1) {
-      refused_.add("several layers are views of one weight, and cannot be told apart; make them float32 in the recipe",
-                   layers_.index[found[0]].name);
+    if (ways.size() == found.size()) {
+      const auto own = std::find(ways.begin(), ways.end(), way_of(nodes_[site.node]));
+      return found[static_cast<std::size_t>(own - ways.begin())];
     }
-    rewrite_layer(site, found[0], std::move(node), weight);
+    if (found.size() == 1 && !viewed) return found[0];
+    for (const std::size_t layer : found) {
+      written_[layer] = true;
+      refused_.add("the views of one weight cannot be told apart; make their layers float32 in the recipe",
+                   layers_.index[layer].name);
+    }
+    return LayerIndex::kNone;
   }
 
-  void rewrite_layer(const Origin::Site& site, std::size_t layer, Node node, std::size_t weight) {
+  void rewrite(const Origin::Site& site, const std::vector<const Origin::Site*>& sites) {
+    Node node = nodes_[site.node];
+    if (node.op == "LSTM" || node.op == "GRU" || node.op == "RNN") return rewrite_recurrent(site, std::move(node));
+    const std::vector<std::size_t> found = layers_at(site, site.weight);
+    const std::size_t layer = is_any_quantized(found) ? layer_among(found, site, sites) : LayerIndex::kNone;
+    if (layer == LayerIndex::kNone || !is_quantized(layer)) return graph_.nodes.push_back(std::move(node));
+    written_[layer] = true;
+    const Layer& known = layers_.index[layer];
+    out_.set_scope(known.name);
+    if (site.viewed && known.view.numel() != known.source.numel()) {
+      widened_.add("a weight that the graph slices by its inputs' shapes is written as calibration saw it", known.name);
+    }
+    if (node.op == "Gemm" && known.geometry.is_matmul()) return rewrite_gemm(site, layer, node);
+    rewrite_layer(site, layer, std::move(node));
+  }
+
+  // One that is more than a linear layer is spelled out as it is run: a product, a factor and a sum.
+  void rewrite_gemm(const Origin::Site& site, std::size_t layer, const Node& node) {
+    const Element type = file_of(layer).type;
+    const auto operand = [&](std::size_t position, const char* transposed) {
+      const Wire given = out_.existing(node.inputs[position], type);
+      return std::string(integer_or(node, transposed, 0) != 0 ? out_.node("Transpose", {given}).name : given.name);
+    };
+    const auto times = [&](const std::string& name, float factor) {
+      const Wire x = out_.existing(name, type);
+      return factor == 1 ? x : out_.node("Mul", {x, out_.cast(out_.number(factor), type)});
+    };
+    const std::string product = out_.fresh_name(node.outputs[0]);
+    rewrite_layer(site, layer, {"MatMul", {operand(0, "transA"), operand(1, "transB")}, {product}, {}, node.name});
+    Wire result = times(product, real_or_one(node, "alpha"));
+    const float beta = real_or_one(node, "beta");
+    if (has_input(node, 2) && beta != 0) result = out_.node("Add", {result, times(node.inputs[2], beta)});
+    out_.alias(result, node.outputs[0]);
+  }
+
+  void rewrite_layer(const Origin::Site& site, std::size_t layer, Node node) {
     const std::string& name = layers_.index[layer].name;
     const IntegerForm& form = *layers_.form(layer);
     const Element type = file_of(layer).type;
-    out_.set_scope(name);
     const auto means_constant = [&](const Tensor& means) { return out_.constant(dotted(name, "column_means"), means); };
     if (form.geometry.kind == LayerKind::embedding) {
       const Wire rows = qdq_.rows(name, *form.weights, out_.existing(node.inputs[1], Element::i64));
@@ -44830,47 +45254,52 @@ class LayerRewriter {
       if (form.column_means.defined()) scaled = out_.node("Add", {scaled, means_constant(form.column_means)});
       return out_.alias(out_.cast(scaled, type), node.outputs[0]);
     }
-    if (!form.column_means.defined()) return rewrite_product(site, layer, std::move(node), weight);
+    if (!form.column_means.defined()) return rewrite_product(site, layer, std::move(node));
 
-    Wire x = out_.cast(out_.existing(node.inputs[1 - weight], type), Element::f32);
-    if (integer_or(node, "transA", 0) != 0) x = out_.node("Transpose", {x});
-    const Wire means = means_constant(unsqueeze(form.column_means, 1) * real_or_one(node, "alpha"));
+    const Wire x = out_.cast(out_.existing(node.inputs[1 - site.weight], type), Element::f32);
+    const Wire means = means_constant(unsqueeze(form.column_means, 1));
     const Wire common = out_.cast(out_.node("MatMul", {x, means}), type);
     const std::string result = node.outputs[0];
     const std::string centred = node.outputs[0] = out_.fresh_name(result);
-    rewrite_product(site, layer, std::move(node), weight);
+    rewrite_product(site, layer, std::move(node));
     out_.alias(out_.node("Add", {out_.existing(centred, type), common}), result);
   }
 
-  void rewrite_product(const Origin::Site& site, std::size_t layer, Node node, std::size_t weight) {
+  void rewrite_product(const Origin::Site& site, std::size_t layer, Node node) {
     const std::string& name = layers_.index[layer].name;
     const IntegerForm& form = *layers_.form(layer);
     const Element type = file_of(layer).type;
     const Attribute* kernel = node.find("kernel_shape");
-    const bool one_dimensional =
-        node.op == "Conv" && (kernel != nullptr ? kernel->integers.size() == 1 : file_of(layer).dims.size() == 3);
-    std::string& input = node.inputs[1 - weight];
-    input = out_.cast(rounded_input_of(name, form, node, out_.existing(input, type), one_dimensional), type).name;
+    const std::vector<std::int64_t>& dims = file_of(layer).dims;
+    std::vector<std::int64_t> window;
+    if (node.op == "Conv")
+      window = kernel != nullptr ? kernel->integers : decltype(window)(dims.begin() + 2, dims.end());
+    const bool one_dimensional = window.size() == 1;
+    if (window.size() == 3 && (form.input_factors.defined() || form.input.mode == InputQuantization::Mode::dynamic)) {
+      return refused_.add("a convolution over three axes cannot be written with smoothing or a dynamic range", name);
+    }
+    std::string& input = node.inputs[1 - site.weight];
+    input = out_.cast(rounded_input_of(name, form, out_.existing(input, type), one_dimensional), type).name;
     if (form.weights != nullptr) {
       const bool as_columns = form.geometry.kind == LayerKind::linear && integer_or(node, "transB", 0) == 0;
-      const Wire values =
-          as_columns ? qdq_.matrix(name, *form.weights, true) : qdq_.weight(name, form, one_dimensional);
-      node.inputs[weight] = out_.cast(values, type).name;
+      Wire values = as_columns ? qdq_.matrix(name, *form.weights, true) : qdq_.weight(name, form, one_dimensional);
+      if (window.size() == 3)
+        values = out_.reshape(values, {form.geometry.rows(), -1, window[0], window[1], window[2]});
+      node.inputs[site.weight] = out_.cast(values, type).name;
     }
     if (!form.bias_offset.defined()) return graph_.nodes.push_back(std::move(node));
     append_with_offset(site, name, form, std::move(node), type);
   }
 
-  Wire rounded_input_of(const std::string& name, const IntegerForm& form, const Node& node, Wire x,
-                        bool one_dimensional) {
+  Wire rounded_input_of(const std::string& name, const IntegerForm& form, Wire x, bool one_dimensional) {
     if (!form.input_factors.defined() && form.input.mode == InputQuantization::Mode::none) return x;
     const LayerGeometry& geometry = form.geometry;
     const int rank = std::max(geometry.weight_shape.rank(), 2);
     Shape spread = geometry.over_input(rank);
     std::vector<std::int64_t> axes = axes_in(geometry.dynamic_axes(rank), rank);
-    if (one_dimensional || integer_or(node, "transA", 0) != 0) {
+    if (one_dimensional) {
       spread = {geometry.input_channels(), 1};
-      axes = one_dimensional ? std::vector<std::int64_t>{-2, -1} : std::vector<std::int64_t>{-2};
+      axes = {-2, -1};
     }
     return qdq_.rounded(name, times_factors(name, out_.cast(x, Element::f32), form, spread), form.input, axes);
   }
@@ -44895,13 +45324,13 @@ class LayerRewriter {
   // Into the bias where there is one, so that the sums round as they do here.
   void append_with_offset(const Origin::Site& site, const std::string& name, const IntegerForm& form, Node node,
                           Element type) {
-    if (node.op != "MatMul" && real_or_one(node, "alpha") == real_or_one(node, "beta")) {
+    if (node.op != "MatMul") {
       add_to_bias(node, 2, offset_constant(name, form.bias_offset, type));
       return graph_.nodes.push_back(std::move(node));
     }
     const Shape spread =
         form.geometry.kind == LayerKind::linear ? form.bias_offset.shape() : form.geometry.over_result(2);
-    const Wire offset = offset_constant(name, reshape(form.bias_offset, spread) * real_or_one(node, "alpha"), type);
+    const Wire offset = offset_constant(name, reshape(form.bias_offset, spread), type);
     const std::string result = node.outputs[0];
     if (site.bias_node != Origin::kNone) {
       Node& sum = nodes_[site.bias_node];
@@ -44943,7 +45372,7 @@ class LayerRewriter {
     bool has_offset = false;
     for (const std::size_t position : {1U, 2U}) {
       const std::vector<std::size_t> found = layers_at(site, position);
-      if (std::none_of(found.begin(), found.end(), [&](std::size_t layer) { return is_quantized(layer); })) continue;
+      if (!is_any_quantized(found)) continue;
       std::vector<Wire> parts;
       Tensors offsets;
       for (const std::size_t layer : found) {
@@ -45042,6 +45471,8 @@ std::optional<std::string> failure_of(FunctionRef<void()> work) {
 #if defined(__cpp_exceptions) || defined(_CPPUNWIND)
   try {
     work();
+  } catch (const OutOfMemory&) {
+    throw;
   } catch (const Error& error) {
     return error.what();
   }
@@ -45445,7 +45876,7 @@ struct OpSpec {
   void (*run)(Call&);
   std::uint8_t least_inputs = 1, most_inputs = 1;
   // Those that it understands, between spaces. "axis" is an integer. "alpha:f" is a real, and likewise :s a string,
-  // :t a tensor, :g a graph, :I, :F and :S lists, and :W the sizes of a window of one or two axes. "mode=a|b" is a
+  // :t a tensor, :g a graph, :I, :F and :S lists, and :W the sizes of a window of up to three axes. "mode=a|b" is a
   // string or an integer that is one of these. "!axis" is required.
   const char* attributes = "";
   std::uint8_t most_outputs = 1;
@@ -45786,9 +46217,19 @@ void describe_state(Origin& origin) {
   graph.inputs.erase(std::remove_if(graph.inputs.begin(), graph.inputs.end(), is_stored), graph.inputs.end());
 }
 
+// None of these can begin a model.
+void refuse_other_formats(const Bytes& bytes) {
+  const char* advice = "; export the model with torch.onnx.export";
+  if (is_zip(bytes)) fail_on_input("not an ONNX model, but a zip archive, as torch.save writes", advice);
+  if (is_safetensors(bytes))
+    fail_on_input("not an ONNX model, but safetensors, which has weights and no graph", advice);
+  if (is_gzip(bytes)) fail_on_input("it is gzipped; unpack it");
+  refuse_lookalikes(bytes);
+}
+
 std::shared_ptr<OnnxModel> load_model_bytes(const Bytes& bytes, const std::string& path) {
   const ErrorSubject subject(path.empty() ? "load_onnx" : path);
-  refuse_lookalikes(bytes);
+  refuse_other_formats(bytes);
   std::shared_ptr<OnnxModel> model = Importer::build(parse(bytes), path);
   release_mapped_pages(bytes);
   return model;
@@ -45991,10 +46432,11 @@ void run_top_k(Call& call) {
   for (std::size_t first = 0; first < values.size(); first += order.size()) {
     const Scalar* row = &values[first];
     std::iota(order.begin(), order.end(), 0);
-    std::partial_sort(order.begin(), order.begin() + count, order.end(), [&](std::int64_t a, std::int64_t b) {
+    const auto cut = order.begin() + static_cast<std::ptrdiff_t>(count);
+    std::partial_sort(order.begin(), cut, order.end(), [&](std::int64_t a, std::int64_t b) {
       return below(row[a], row[b]) ? !largest : below(row[b], row[a]) ? largest : a < b;
     });
-    chosen.insert(chosen.end(), order.begin(), order.begin() + count);
+    chosen.insert(chosen.end(), order.begin(), cut);
   }
   Shape shape = rows.shape();
   shape[-1] = count;
@@ -46306,16 +46748,19 @@ void run_gemm(Call& call) {
   call.give(call.has(2) && beta != 0 ? y + call.input(2) * beta : y);
 }
 
-// A sliding window over two axes. One over a single axis has a height of 1.
+// A sliding window over two axes. One over a single axis has a height of 1. One over three is taken apart: into the
+// plane of its last two, and its first, the depth, as a single axis.
 class SlidingWindow {
  public:
   using Pair = std::array<int, 2>;
+  enum class Part : std::uint8_t { plane, depth };
 
   // The shape of a weight as an image, or none to take the size from the attribute.
-  SlidingWindow(const Call& call, const Shape& weight) : call_(call), axes_(call.shape(0).rank() - 2) {
-    if (axes_ != 1 && axes_ != 2) fail("only one or two spatial axes are supported, and x has shape ", call.shape(0));
+  SlidingWindow(const Call& call, const Shape& weight, Part part = Part::plane)
+      : call_(call), axes_(call.shape(0).rank() - 2), last_(part == Part::depth ? 0 : axes_ - 1) {
     const Shape x = call.shape(0);
-    extent = {axes_ == 1 ? 1 : x[2], x[-1]};
+    if (axes_ < 1 || axes_ > 3) fail("only one to three spatial axes are supported, and x has shape ", x);
+    extent = {last_ == 0 ? 1 : x[last_ + 1], x[last_ + 2]};
     size = listed("kernel_shape", 1);
     if (!weight.empty()) {
       const Pair own = {window_size("a kernel's size", weight[2]), window_size("a kernel's size", weight[3])};
@@ -46335,8 +46780,8 @@ class SlidingWindow {
     const auto axes = static_cast<std::size_t>(axes_);
     const Integers values = call_.list(attribute, Integers(axes * parts, otherwise));
     if (values.size() != axes * parts) fail(attribute, " has ", values.size(), " numbers, not ", axes * parts);
-    return {axes == 1 ? otherwise : window_size(attribute, values[axes * part]),
-            window_size(attribute, values[axes * part + axes - 1])};
+    const std::size_t last = axes * part + static_cast<std::size_t>(last_);
+    return {last_ == 0 ? otherwise : window_size(attribute, values[last - 1]), window_size(attribute, values[last])};
   }
 
   std::string padding_mode() const { return call_.string("auto_pad", "NOTSET"); }
@@ -46366,7 +46811,7 @@ class SlidingWindow {
 
  private:
   const Call& call_;
-  int axes_;
+  int axes_, last_;  // of the node's spatial axes: how many, and the one that the width runs along
 };
 
 Tensor convolution_weight(const Call& call) {
@@ -46376,15 +46821,38 @@ Tensor convolution_weight(const Call& call) {
   return SlidingWindow::as_image(call.input(1));
 }
 
+Tensor convolved(const Call& call, const SlidingWindow& window, const Tensor& image, const Tensor& weight) {
+  return conv2d(image, weight, call.input(2), SlidingWindow::both(window.stride), window.padding(),
+                SlidingWindow::both(window.dilation), window_size("group", call.integer("group", 1)));
+}
+
+// Each plane of the result is an image, whose channels are the planes under the kernel. So it is one layer.
+Tensor convolved_volume(const Call& call, const Tensor& weight) {
+  SlidingWindow depth(call, {1, 1, 1, weight.size(2)}, SlidingWindow::Part::depth);
+  SlidingWindow plane(call, sub_shape(weight.shape(), 1, 5));
+  depth.with_automatic_padding();
+  const Tensor x = pad(layer_input(call), {0, 0, 0, 0, depth.before[1], depth.after[1]});
+  const std::int64_t starts = x.size(2) - depth.reach(1) + 1;
+  if (starts < 1 || depth.size[1] == 0 || depth.dilation[1] == 0) {
+    fail("a weight of shape ", weight.shape(), " does not fit the depth of an input of shape ", call.shape(0));
+  }
+  Tensors taps;
+  for (std::int64_t first = 0; first < depth.reach(1); first += depth.dilation[1]) {
+    taps.push_back(transpose(slice(x, 2, first, first + starts, depth.stride[1]), 1, 2));
+  }
+  const Tensor images = flatten(flatten(stack(taps, 3), 2, 3), 0, 1);
+  const Tensor planes = convolved(call, plane.with_automatic_padding(), images, flatten(weight, 1, 2));
+  return transpose(unflatten(planes, 0, sub_shape(taps[0].shape(), 0, 2)), 1, 2);
+}
+
 void run_conv(Call& call) {
   const bool is_integer = call.step.integer != nullptr;
   const Tensor weight = is_integer ? Tensor() : convolution_weight(call);
+  if (!is_integer && weight.rank() == 5) return call.give(convolved_volume(call, weight));
   SlidingWindow window(call, is_integer ? call.step.integer->geometry.weight_shape : weight.shape());
   window.with_automatic_padding();
   if (!is_integer) {
-    return call.give(window.result(conv2d(
-        SlidingWindow::as_image(layer_input(call)), weight, call.input(2), SlidingWindow::both(window.stride),
-        window.padding(), SlidingWindow::both(window.dilation), window_size("group", call.integer("group", 1)))));
+    return call.give(window.result(convolved(call, window, SlidingWindow::as_image(layer_input(call)), weight)));
   }
   const auto form = std::make_shared<IntegerForm>(*call.integer_form());
   ConvOp& conv = form->geometry.conv;
@@ -46398,8 +46866,16 @@ void run_conv(Call& call) {
   call.give(window.result(run_layer(form, SlidingWindow::as_image(layer_input(call)), call.input(2))));
 }
 
+std::string conv_transpose_refusal(const Node& node) {
+  for (const char* sizes : {"kernel_shape", "strides", "dilations", "output_padding", "output_shape"}) {
+    if (node.find(sizes) != nullptr && node.find(sizes)->integers.size() == 3) return "a window of 3 axes";
+  }
+  return {};
+}
+
 void run_conv_transpose(Call& call) {
   const Tensor weight = convolution_weight(call);
+  if (weight.rank() == 5) fail("a window of 3 axes is not supported");
   SlidingWindow window(call, weight.shape());
   SlidingWindow::Pair extra = window.listed("output_padding", 0);
   const bool has_shape = call.step.node.find("output_shape") != nullptr;
@@ -46421,23 +46897,34 @@ bool rounds_extent_up(const Call& call) {
   return call.integer("ceil_mode") != 0 && call.string("auto_pad", "NOTSET") == "NOTSET";
 }
 
-void run_max_pool(Call& call) {
+// Both kinds of pool are separable, so a volume is pooled plane by plane and then along its depth.
+Tensor pooled(const Call& call, const Tensor& x, Tensor (*pool)(const Call&, const SlidingWindow&, const Tensor&)) {
   SlidingWindow window(call, {});
   window.with_automatic_padding();
-  const DType dtype = call.dtype(0);
-  const Tensor x = SlidingWindow::as_image(dtype_size(dtype) == 1 ? call.input(0).to(DType::f32) : call.input(0));
-  const Tensor y = max_pool2d(x, SlidingWindow::both(window.size), SlidingWindow::both(window.stride), window.padding(),
-                              SlidingWindow::both(window.dilation), rounds_extent_up(call));
-  call.give(in_dtype(window.result(y), dtype));
+  if (x.rank() != 5) return window.result(pool(call, window, SlidingWindow::as_image(x)));
+  const Tensor planes = unflatten(pool(call, window, flatten(x, 1, 2)), 1, sub_shape(x.shape(), 1, 3));
+  SlidingWindow depth(call, {}, SlidingWindow::Part::depth);
+  const Tensor columns = pool(call, depth.with_automatic_padding(), transpose(flatten(planes, 3), 2, 3));
+  return unflatten(transpose(columns, 2, 3), 3, sub_shape(planes.shape(), 3, 5));
 }
 
-void run_average_pool(Call& call) {
-  SlidingWindow window(call, {});
-  window.with_automatic_padding();
-  call.give(window.result(avg_pool2d(SlidingWindow::as_image(call.input(0)), SlidingWindow::both(window.size),
-                                     SlidingWindow::both(window.stride), window.padding(), rounds_extent_up(call),
-                                     call.integer("count_include_pad") != 0)));
+Tensor window_maxima(const Call& call, const SlidingWindow& window, const Tensor& image) {
+  return max_pool2d(image, SlidingWindow::both(window.size), SlidingWindow::both(window.stride), window.padding(),
+                    SlidingWindow::both(window.dilation), rounds_extent_up(call));
 }
+
+Tensor window_means(const Call& call, const SlidingWindow& window, const Tensor& image) {
+  return avg_pool2d(image, SlidingWindow::both(window.size), SlidingWindow::both(window.stride), window.padding(),
+                    rounds_extent_up(call), call.integer("count_include_pad") != 0);
+}
+
+void run_max_pool(Call& call) {
+  const DType dtype = call.dtype(0);
+  const Tensor x = dtype_size(dtype) == 1 ? call.input(0).to(DType::f32) : call.input(0);
+  call.give(in_dtype(pooled(call, x, window_maxima), dtype));
+}
+
+void run_average_pool(Call& call) { call.give(pooled(call, call.input(0), window_means)); }
 
 std::string average_pool_refusal(const Node& node) {
   const Attribute* dilations = node.find("dilations");
@@ -46587,7 +47074,7 @@ constexpr OpSpec kLayerOpSpecs[] = {
     {"Gemm", run_gemm, 2, 3, "alpha:f beta:f transA transB"},
     {"Conv", run_conv, 2, 3, TORSHQ_WINDOW_ATTRIBUTES "kernel_shape:W group"},
     {"ConvTranspose", run_conv_transpose, 2, 3,
-     TORSHQ_WINDOW_ATTRIBUTES "kernel_shape:W group output_padding:W output_shape:W"},
+     TORSHQ_WINDOW_ATTRIBUTES "kernel_shape:W group output_padding:W output_shape:W", 1, conv_transpose_refusal},
     // storage_order concerns only the indices, which are refused.
     {"MaxPool", run_max_pool, 1, 1, TORSHQ_WINDOW_ATTRIBUTES "!kernel_shape:W ceil_mode storage_order"},
     {"AveragePool", run_average_pool, 1, 1, TORSHQ_WINDOW_ATTRIBUTES "!kernel_shape:W ceil_mode count_include_pad", 1,
@@ -47453,6 +47940,8 @@ void Call::run() {
 #if defined(__cpp_exceptions) || defined(_CPPUNWIND)
   try {
     step.op->run(*this);
+  } catch (const OutOfMemory& error) {
+    fail_for_memory(ErrorSubject::prefix(), node_label(step.node), ": ", error.what());
   } catch (const Error& error) {
     fail_on_input(node_label(step.node), ": ", error.what());
   }
@@ -47608,6 +48097,28 @@ std::vector<std::string> OnnxModel::input_names() const { return detail::onnx::n
 std::vector<std::string> OnnxModel::output_names() const { return detail::onnx::names_of_values(outputs()); }
 int OnnxModel::opset() const { return program_->opset; }
 
+TensorMap OnnxModel::run(const TensorMap& named_inputs) {
+  const std::vector<std::string> names = input_names();
+  const auto refuse = [&](const std::string& name, const char* cause) {
+    std::string listed;
+    for (const std::string& known : names) listed += (listed.empty() ? "" : ", ") + detail::excerpt(known);
+    detail::fail("OnnxModel::run: the input ", detail::excerpt(name), cause, "; the model takes ",
+                 names.empty() ? "none" : listed);
+  };
+  for (const auto& entry : named_inputs) {
+    if (std::find(names.begin(), names.end(), entry.first) == names.end()) refuse(entry.first, " is not known");
+  }
+  Tensors ordered;
+  for (const std::string& name : names) {
+    if (named_inputs.count(name) == 0) refuse(name, " is missing");
+    ordered.push_back(named_inputs.at(name));
+  }
+  const Tensors results = call(ordered);
+  TensorMap named;
+  for (std::size_t index = 0; index < results.size(); ++index) named[outputs()[index].name] = results[index];
+  return named;
+}
+
 Device OnnxModel::device() const {
   const auto& state = program_->origin.state;
   return state.empty() ? program_->device : state[0].tensor.device();
@@ -47642,7 +48153,9 @@ constexpr unsigned kWireVarint = 0, kWireFixed64 = 1, kWireSized = 2, kWireFixed
 // Steps through the fields of one message.
 class FieldReader {
  public:
-  FieldReader(Bytes message, std::size_t& entries) : bytes_(std::move(message)), entries_(entries) {}
+  FieldReader(Bytes message, std::size_t& entries) : bytes_(std::move(message)), entries_(entries) {
+    if (bytes_.size / 2 > kMaxEntries) FieldReader(*this).refuse_too_many_fields();
+  }
 
   bool next() {
     if (at_ == bytes_.size) return false;
@@ -47709,6 +48222,11 @@ class FieldReader {
   std::uint64_t number = 0;
 
  private:
+  // Counts without building anything, as a node takes a hundred times the room in memory that it can take in a file.
+  void refuse_too_many_fields() {
+    const Override uncounted(entries_, std::size_t{entries_});
+    while (next()) count_entries(wire_ == kWireSized ? 1 : 0);
+  }
   Bytes payload() const { return bytes_.slice(start_, at_ - start_, "a field"); }
   void expect(unsigned wire) const {
     if (wire_ != wire) fail_on_input("not an ONNX model: field ", number, " has wire type ", wire_, ", not ", wire);
@@ -48083,20 +48601,11 @@ Attribute Attribute::of_integer(std::string name, std::int64_t value) {
 Attribute Attribute::of_string(std::string name, std::string value) {
   return {std::move(name), Kind::string, {}, {}, {std::move(value)}};
 }
-Attribute Attribute::of_tensor(std::string name, TensorProto value) {
-  return {std::move(name), Kind::tensor, {}, {}, {}, std::make_shared<TensorProto>(std::move(value))};
-}
 Attribute Attribute::of_graph(std::string name, Graph value) {
   return {std::move(name), Kind::graph, {}, {}, {}, nullptr, std::make_shared<Graph>(std::move(value))};
 }
-Attribute Attribute::of_reals(std::string name, std::vector<float> values) {
-  return {std::move(name), Kind::reals, std::move(values)};
-}
 Attribute Attribute::of_integers(std::string name, std::vector<std::int64_t> values) {
   return {std::move(name), Kind::integers, {}, std::move(values)};
-}
-Attribute Attribute::of_strings(std::string name, std::vector<std::string> values) {
-  return {std::move(name), Kind::strings, {}, {}, std::move(values)};
 }
 
 const Attribute* Node::find(const std::string& attribute) const {
@@ -48798,7 +49307,7 @@ struct AttributeRule {
     const char letter = kind == 'W' ? 'I' : kind != '=' ? kind : is_number_choice ? 'i' : 's';
     const std::string label = "the attribute " + excerpt(name);
     if (attribute.kind != static_cast<Kind>(kLetters.find(letter))) return label + " with a value of this type";
-    if (kind == 'W' && attribute.integers.size() > 2) return text("a window of ", attribute.integers.size(), " axes");
+    if (kind == 'W' && attribute.integers.size() > 3) return text("a window of ", attribute.integers.size(), " axes");
     if (kind != '=') return {};
     const std::string value = is_number_choice ? text(attribute.integers[0]) : attribute.strings[0];
     const bool is_choice =
@@ -48872,10 +49381,13 @@ class SupportCheck {
 
  private:
   void refuse(const Node& node, const std::string& what) {
+    if (std::find(said_of_node_.begin(), said_of_node_.end(), what) != said_of_node_.end()) return;
+    said_of_node_.push_back(what);
     note(node.domain + '.' + node.op + ' ' + what, node_label(node) + ": " + what);
   }
 
   void look_at(const Node& node) {
+    said_of_node_.clear();
     const OpSpec* spec = is_standard_domain(node.domain) && node.op[0] != ':' ? find_op_spec(node.op) : nullptr;
     if (spec == nullptr) return refuse(node, "the op");
     const std::size_t inputs = given_count(node.inputs), outputs = given_count(node.outputs);
@@ -48917,6 +49429,7 @@ class SupportCheck {
 
   std::vector<std::pair<std::string, std::size_t>> lines_;  // each with the number of further cases
   std::map<std::string, std::size_t> line_of_kind_;
+  std::vector<std::string> said_of_node_;
 };
 
 }  // namespace
@@ -49267,6 +49780,7 @@ class WeightRegistry {
     for (const Slot slot : loose_weights_) {
       if (owners_.count(slot) == 0) register_state(slot, sources_[slot], false, nullptr);
     }
+    register_layers_of_views();
   }
 
  private:
@@ -49378,7 +49892,41 @@ class WeightRegistry {
       if (is_lead && owners_.at(slot).turned) step.transposed = false;
     }
     if (step.module != nullptr && roles->issues_layers && entry.position != Translation::kNone) {
-      origin_.sites.push_back({step.module, entry.position, entry.bias_position});
+      const bool leads = entry.is("Gather") || (entry.is("MatMul") && !can_be_state(step.inputs[1]));
+      origin_.sites.push_back({step.module, entry.position, entry.bias_position, leads ? 0U : 1U});
+    }
+  }
+
+  // A weight that is cut out of a parameter by the inputs' shapes, as nn.MultiheadAttention cuts its projections for
+  // cross-attention, cannot be folded. Its layer belongs to the parameter's module.
+  void register_layers_of_views() {
+    const auto is_among = [](const Entry& entry, Span<const char*> ops) {
+      return std::any_of(ops.begin(), ops.end(), [&](const char* op) { return entry.is(op); });
+    };
+    std::vector<const Module*> owner(sources_.size());
+    std::vector<bool> follows_values(sources_.size());
+    for (const auto& [slot, state] : owners_) owner[slot] = module_at(state.path);
+    for (const Slot slot : graph_.program.input_slots) follows_values[slot] = true;
+    for (Entry& entry : graph_.entries) {
+      Step& step = entry.step;
+      if (!entry.runs() || step.op == nullptr) continue;
+      bool varies = entry.position == Translation::kNone;  // within a branch
+      for (const Slot slot : step.inputs) varies = varies || follows_values[slot];
+      const bool views =
+          is_among(entry, {"Slice", "Split", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Identity"});
+      for (const Slot slot : step.outputs) {
+        if (slot == kNoSlot) continue;
+        follows_values[slot] = varies && !is_among(entry, {"Shape", "Size"});
+        if (views && !varies) owner[slot] = owner[step.inputs[0]];
+      }
+      const bool is_product = is_among(entry, {"MatMul", "Gemm"});
+      const bool has_weight =
+          is_product || entry.is(":linear") || (entry.is("Conv") && step.node.find("kernel_shape") != nullptr);
+      if (!has_weight || step.module != nullptr || entry.position == Translation::kNone) continue;
+      const std::size_t weight = is_product && owner[step.inputs[1]] == nullptr ? 0 : 1;
+      step.module = owner[step.inputs[weight]];
+      if (step.module == nullptr) continue;
+      origin_.sites.push_back({step.module, entry.position, entry.bias_position, weight, true});
     }
   }
 
