@@ -44,10 +44,9 @@
 // GCC 12 reports the deliberately undefined vectors within its own intrinsics, unless the warning is off where they are
 // defined or where they are called. The host may have included their header first.
 #if defined(__GNUC__) && !defined(__clang__)
-#define TORSHQ_BEGIN_INTRINSICS                           \
-  TORSHQ_PRAGMA(GCC diagnostic push)                      \
-  TORSHQ_PRAGMA(GCC diagnostic ignored "-Wuninitialized") \
-      TORSHQ_PRAGMA(GCC diagnostic ignored "-Wmaybe-uninitialized")
+#define TORSHQ_IGNORE(warning) TORSHQ_PRAGMA(GCC diagnostic ignored warning)
+#define TORSHQ_BEGIN_INTRINSICS \
+  TORSHQ_PRAGMA(GCC diagnostic push) TORSHQ_IGNORE("-Wuninitialized") TORSHQ_IGNORE("-Wmaybe-uninitialized")
 #define TORSHQ_END_INTRINSICS TORSHQ_PRAGMA(GCC diagnostic pop)
 #else
 #define TORSHQ_BEGIN_INTRINSICS
