@@ -47,9 +47,9 @@ need_python() {
     (($# > 0)) || set -- $(sed -n 's/==.*//p' .ci/requirements.txt)
     if [[ " $* " == *" torch "* ]] && ! "${pip[@]}" show torch &>/dev/null; then
       # The CPU build is a tenth of the size, but not every index has it.
-      "${pip[@]}" install "$(grep '^torch==' .ci/requirements.txt)+cpu" 2>/dev/null || echo "Taking the full PyTorch"
+      "${pip[@]}" install --no-compile "$(grep '^torch==' .ci/requirements.txt)+cpu" 2>/dev/null || echo "Taking the full PyTorch"
     fi
-    "${pip[@]}" install --constraint .ci/requirements.txt "$@"
+    "${pip[@]}" install --no-compile --constraint .ci/requirements.txt "$@"
   fi
   export PATH=$environment/bin:$PATH
 }
