@@ -1,7 +1,7 @@
 // Forecasts one column of a CSV file with a Temporal Fusion Transformer: trains it, finds its sensitive layers,
 // fine-tunes it with quantization, and runs the integer model. See docs/forecasting.md.
 //
-//     c++ -O2 -pthread examples/forecast.cpp -o forecast && ./forecast ETTh1.csv --rows 14400
+//     c++ -std=c++17 -O2 -pthread examples/forecast.cpp -o forecast && ./forecast ETTh1.csv --rows 14400
 #define TORSHQ_IMPLEMENTATION
 #include <algorithm>
 #include <chrono>

@@ -1,7 +1,7 @@
 // GPT-2 from its published weights: scores text, quantizes the model, and generates from the integer one.
 // See docs/gpt2.md.
 //
-//     c++ -O2 -pthread examples/gpt2.cpp -o gpt2 && ./gpt2 --help
+//     c++ -std=c++17 -O2 -pthread examples/gpt2.cpp -o gpt2 && ./gpt2 --help
 #define TORSHQ_IMPLEMENTATION
 #include <chrono>
 #include <cstdio>

@@ -1,6 +1,6 @@
 // From a float CNN to a small integer one: train, analyse, choose precisions, fine-tune, save, load and run.
 //
-//   c++ -O2 -pthread examples/quickstart.cpp -o quickstart
+//   c++ -std=c++17 -O2 -pthread examples/quickstart.cpp -o quickstart
 //   ./quickstart           the bundled 8x8 digits
 //   ./quickstart FOLDER    Fashion-MNIST, from the folder that holds its four .gz files
 //

@@ -2,7 +2,7 @@
 // plug-in ships: it loads the model from bytes in memory, and runs it on the host's buffers with no allocation, lock or
 // system call.
 //
-//     c++ -O2 -pthread examples/realtime.cpp -o realtime && ./realtime
+//     c++ -std=c++17 -O2 -pthread examples/realtime.cpp -o realtime && ./realtime
 #define TORSHQ_IMPLEMENTATION
 #include <algorithm>
 #include <chrono>

@@ -5,7 +5,7 @@
 //     #define TORSHQ_IMPLEMENTATION
 //     #include "torshq.hpp"
 //
-// and build with `c++ -O2 -pthread`. No -m flag is needed: the kernels are chosen at run time.
+// and build with `c++ -std=c++17 -O2 -pthread`. No -m flag is needed: the kernels are chosen at run time.
 //
 //     torshq::QuantizedModel quantized(model);  // model: a shared_ptr to any torshq::Module
 //     quantized.calibrate(samples);
@@ -20,6 +20,10 @@
 //     TORSHQ_NO_FILES    makes no file call; models still load from memory
 //     TORSHQ_NO_THREADS  starts no thread
 #pragma once
+
+#if __cplusplus < 201703L && !(defined(_MSVC_LANG) && _MSVC_LANG >= 201703L)
+#error "torshq needs C++17 or later: add -std=c++17 (MSVC: /std:c++17)"
+#endif
 
 #define TORSHQ_VERSION_MAJOR 0
 #define TORSHQ_VERSION_MINOR 1

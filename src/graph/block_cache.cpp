@@ -52,6 +52,8 @@ void BlockCache::acquire(MemoryBlock& block) {
     while (!shelf.idle.empty()) release_oldest(shelf);  // arenas that were outgrown
     if (shelf.idle.capacity() <= shelf.lent) shelf.idle.reserve(2 * shelf.lent + 1);
     block.capacity_ = SizeClass(block.bytes_).capacity;
+    ++shelf.lent;  // holds its room on the shelf meanwhile
+    const AtExit uncount([&] { --shelf.lent; });
     block.data_ = allocate(block.capacity_);
   }
   ++shelf.lent;
@@ -65,10 +67,14 @@ std::byte* BlockCache::allocate(std::size_t capacity) {
   constexpr std::size_t kAlwaysKept = std::size_t{16} << 20U;
   const std::size_t wanted = stats_.bytes_in_use + capacity;
   shrink_to(2 * std::max(most_ever_in_use_, wanted) - wanted + kAlwaysKept);
-  void* memory = backend_.allocate(capacity);
+  const auto ask = [&] {
+    const GraphUnlock unlocked(mutex_);
+    return backend_.allocate(capacity);
+  };
+  void* memory = ask();
   if (memory == nullptr && stats_.bytes_cached > 0) {
     shrink_to(0);
-    memory = backend_.allocate(capacity);
+    memory = ask();
   }
   if (memory == nullptr) {
     fail_for_memory("out of memory on ", device_, ": ", byte_count(capacity), " needed, with ",
@@ -88,9 +94,11 @@ void BlockCache::give_back(const MemoryBlock& block) noexcept {
 }
 
 void BlockCache::release_oldest(Shelf& shelf) {
-  backend_.release(shelf.idle.front().data);
-  stats_.bytes_cached -= shelf.idle.front().capacity;
+  const Idle oldest = shelf.idle.front();
+  stats_.bytes_cached -= oldest.capacity;
   shelf.idle.erase(shelf.idle.begin());
+  const GraphUnlock unlocked(mutex_);
+  backend_.release(oldest.data);
 }
 
 void BlockCache::shrink_to(std::size_t bytes_cached) {

@@ -34,6 +34,8 @@ class BlockCache : Pinned {
   };
 
   Shelf& shelf_for(const MemoryBlock& block);
+  // These let go of the mutex around each call to the back end. The host's allocator may be waiting for a fork(), which
+  // in its turn waits for the mutex.
   std::byte* allocate(std::size_t capacity);
   void release_oldest(Shelf& shelf);
   void shrink_to(std::size_t bytes_cached);

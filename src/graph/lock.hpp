@@ -16,6 +16,8 @@ enum class MutexHold { brief, around_user_code };
 struct GraphMutex {
   GraphMutex() = default;
   explicit GraphMutex(MutexHold /*hold*/) {}
+  void lock() {}
+  void unlock() {}
 };
 struct GraphLock {
   explicit GraphLock(GraphMutex& /*mutex*/) {}
@@ -47,5 +49,15 @@ class GraphMutex : Pinned {
 };
 using GraphLock = std::lock_guard<GraphMutex>;
 #endif
+
+// Lets go of a mutex that this thread holds, for as long as it lives.
+class GraphUnlock : Pinned {
+ public:
+  explicit GraphUnlock(GraphMutex& mutex) : mutex_(mutex) { mutex_.unlock(); }
+  ~GraphUnlock() { mutex_.lock(); }
+
+ private:
+  GraphMutex& mutex_;
+};
 
 }  // namespace torshq::detail

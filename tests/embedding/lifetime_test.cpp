@@ -1,7 +1,10 @@
 // The library before main(), after it, at the end of a thread, and across fork().
+#include <pthread.h>
+
 #include <atomic>
 #include <cstdlib>
 #include <functional>
+#include <mutex>
 #include <thread>
 
 #include "embedding/child_process.hpp"
@@ -101,11 +104,12 @@ TEST_CASE("a child can use the library and a converted model, whatever other thr
   }
 }
 
-TEST_CASE("a fork waits for a thread that is inside the memory cache" * doctest::skip(kSanitizer)) {
+TEST_CASE("a child can allocate although another thread was inside the allocator at the fork" *
+          doctest::skip(kSanitizer)) {
   std::atomic<bool> inside{false};
   release_cached_memory();
   set_allocator({[&](std::size_t bytes, std::size_t alignment) {
-                   // Long enough that a fork which did not wait would copy the lock as taken.
+                   // Long enough that the fork happens meanwhile.
                    if (!inside.exchange(true)) std::this_thread::sleep_for(std::chrono::milliseconds(200));
                    return std::aligned_alloc(alignment, bytes);
                  },
@@ -115,6 +119,47 @@ TEST_CASE("a fork waits for a thread that is inside the memory cache" * doctest:
   while (!inside) std::this_thread::yield();
   check_in_child([] { return some_work() == kResultBeforeMain; });
   other.join();
+}
+
+TEST_CASE("a fork goes through while the host's own handler holds up a thread inside its allocator" *
+          doctest::skip(kSanitizer)) {
+  static std::mutex pool;
+  static std::atomic<bool> forking{false}, waiting{false};
+  const auto wait_for_pool = [] {
+    waiting = forking.load();
+    const std::lock_guard lock(pool);
+  };
+  const auto allocate = [] { tensor(std::vector<float>(5000), {5000}); };
+  const auto release = [] { release_cached_memory(); };
+  for (void (*use_allocator)() : {+allocate, +release}) {
+    check_in_child([&] {
+      alarm(30);
+      release_cached_memory();
+      set_allocator({[&](std::size_t bytes, std::size_t alignment) {
+                       wait_for_pool();
+                       return std::aligned_alloc(alignment, bytes);
+                     },
+                     [&](void* memory, std::size_t /*bytes*/) {
+                       wait_for_pool();
+                       std::free(memory);
+                     }});
+      tensor(std::vector<float>(1000), {1000});  // leaves a block in the cache
+      const auto before_fork = [] {
+        pool.lock();
+        for (forking = true; !waiting;) std::this_thread::yield();
+      };
+      pthread_atfork(
+          before_fork, [] { pool.unlock(); }, [] { pool.unlock(); });
+      std::thread other([&] {
+        while (!forking) std::this_thread::yield();
+        use_allocator();
+      });
+      const pid_t child = fork();
+      if (child == 0) _exit(0);
+      other.join();
+      return waitpid(child, nullptr, 0) == child;
+    });
+  }
 }
 
 TEST_CASE("an unconverted model that another thread was running at the fork is refused in the child" *

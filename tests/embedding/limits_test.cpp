@@ -94,6 +94,13 @@ TEST_CASE("hostile tensor files are refused by their cause" * doctest::skip(kSan
   const std::size_t entry = sink.bytes.find("PK\1\2");
   check(detail::patched(detail::patched(sink.bytes, entry + 10, 8, 2), entry + 55, 2'000'000'000, 8), "cannot hold");
 
+  // The directory's one entry over and over, with the 64-bit end record and its locator brought into line.
+  const std::size_t end = sink.bytes.find("PK\6\6");
+  const std::string directory = repeated(sink.bytes.substr(entry, end - entry), 1'000'001);
+  const std::string tail = detail::patched(sink.bytes.substr(end), 40, directory.size(), 8);
+  check(sink.bytes.substr(0, entry) + directory + detail::patched(tail, 64, entry + directory.size(), 8),
+        "more than 1000000 members");
+
   const std::string gzip("\x1F\x8B\x08\0\0\0\0\0\0\0", 10);
   check_refused_within_1gb(as_idx, gzip + deflate_bomb({"\0\0\x08\1\0\0\0\1x", 9}), "needs 1 bytes");
   check_refused_within_1gb(as_idx, {"\0\0\x08\1\x7F\0\0\0x", 9}, "needs 2130706432 bytes");

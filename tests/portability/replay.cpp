@@ -25,7 +25,7 @@ using namespace torshq;
 void load(QuantizedModel& model, const char* path) {
 #if defined(TORSHQ_NO_FILES)
   std::FILE* file = std::fopen(path, "rb");
-  if (file == nullptr) stop("cannot open the model", 1);
+  if (file == nullptr) return model.load(path);  // which must say that it was built without files
   std::vector<char> bytes(1U << 20U);
   bytes.resize(std::fread(bytes.data(), 1, bytes.size(), file));
   std::fclose(file);
@@ -47,6 +47,10 @@ std::vector<float> one_by_one(Module& model, const std::vector<float>& pixels) {
   return scores;
 }
 
+bool same_bits(const std::vector<float>& a, const std::vector<float>& b) {
+  return a.size() == b.size() && std::memcmp(a.data(), b.data(), a.size() * sizeof(float)) == 0;
+}
+
 void replay(const char* path) {
 #if !defined(TORSHQ_NO_THREADS)
   set_num_threads(3);
@@ -58,8 +62,8 @@ void replay(const char* path) {
   for (const std::string& isa : available_cpu_isas()) {
     set_cpu_isa(isa);
     load(model, path);
-    if (model(batch).to_vector() != scores) stop("a batch differs on " + isa, 1);
-    if (one_by_one(model, batch.to_vector()) != scores) stop("single images differ on " + isa, 1);
+    if (!same_bits(model(batch).to_vector(), scores)) stop("a batch differs on " + isa, 1);
+    if (!same_bits(one_by_one(model, batch.to_vector()), scores)) stop("single images differ on " + isa, 1);
     std::fprintf(stderr, "%s ", isa.c_str());
   }
   print_bits(scores);
