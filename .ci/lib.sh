@@ -34,6 +34,12 @@ need_packages() {
 # need_command COMMAND [PACKAGE]: installs the package unless the command is there, from wherever it came.
 need_command() { have "$1" || need_packages "${2:-$1}"; }
 
+# need_clang_runtime NAME: Clang, with the library of this sanitizer or of the fuzzer.
+need_clang_runtime() {
+  need_command clang++ clang
+  ls "$(clang++ -print-runtime-dir)/libclang_rt.$1"* &>/dev/null || need_packages libclang-rt-dev
+}
+
 # need_python [NAME...]: puts a cached Python environment first on the PATH. It holds these packages of
 # .ci/requirements.txt, or all of them. TORSHQ_PYTHON_ENV names an environment to use as it is instead.
 need_python() {
@@ -71,6 +77,9 @@ build_targets() {
   cmake -S . -B "$build" -DTORSHQ_BUILD_TESTS=ON -DTORSHQ_TEST_AMALGAMATED=ON -DTORSHQ_DOCTEST_DIR="$doctest_dir"
   cmake --build "$build" --parallel "$jobs" ${1:+--target "$@"}
 }
+
+# Prints the object file of the single header's implementation, once the target torshq_amalgamated is built.
+implementation_object() { find "$build/tests/CMakeFiles/torshq_amalgamated.dir" -name '*.o'; }
 
 # Sets doctest_dir to the folder that holds doctest/doctest.h, or to nothing if the compiler finds that by itself.
 need_doctest() {
