@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # A layer may include itself and the layers of earlier rows.
-LAYER_ROWS = [row.split("|") for row in "base kernels cpu|cuda graph ops autograd io nn quant analysis onnx".split()]
+LAYER_ORDER = "base kernels cpu|cuda plan tensor ops formats io graph runtime autograd nn train quant search report onnx"
+LAYER_ROWS = [row.split("|") for row in LAYER_ORDER.split()]
 ROW_OF_LAYER = {layer: row for row, layers in enumerate(LAYER_ROWS) for layer in layers}
 OMITTED_UNDER = {"onnx": "TORSHQ_NO_ONNX"}
 UMBRELLA = "torshq.hpp"

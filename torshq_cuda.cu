@@ -621,7 +621,7 @@ void append_key(const Layout& layout, std::vector<std::int64_t>& key);
 
 namespace torshq::detail::gpu {
 
-class Module;
+class CompiledCode;
 
 // The card that code is generated for.
 struct Target {
@@ -664,7 +664,7 @@ struct View {
 };
 
 // A word of a launch's arguments that each call fills in.
-struct Binding {
+struct AddressSlot {
   enum class Kind : std::uint8_t { address, real, integer };
   Kind kind;
   std::size_t word;
@@ -694,17 +694,17 @@ struct Task {
   unsigned blocks[2] = {1, 1};
   unsigned threads = 0;
   std::size_t shared_bytes = 0;
-  std::shared_ptr<const Module> module;
+  std::shared_ptr<const CompiledCode> module;
 
   std::shared_ptr<const BlasShape> blas_shape;
   std::shared_ptr<const BlasProduct> blas;
 
   std::vector<std::uint64_t> words;
-  std::vector<Binding> bindings;
+  std::vector<AddressSlot> bindings;
 
   // Appends a word for the view's address.
   void bind(const View& view) {
-    bindings.push_back({Binding::Kind::address, words.size(), static_cast<std::size_t>(view.place), view.offset});
+    bindings.push_back({AddressSlot::Kind::address, words.size(), static_cast<std::size_t>(view.place), view.offset});
     words.push_back(0);
   }
 };
@@ -1120,9 +1120,9 @@ Target choose_target(int card_architecture, int limit, int multiprocessors);
 std::string compile_task(const Task& task, const Target& target);
 
 // One kernel, loaded on one card.
-class Module : Pinned {
+class CompiledCode : Pinned {
  public:
-  Module(const std::string& image, const Task& task, int card);
+  CompiledCode(const std::string& image, const Task& task, int card);
   void* function() const { return kernel_; }
 
  private:
@@ -1143,7 +1143,7 @@ class ModuleCache : Pinned {
  private:
   Target target_;
   int card_;
-  std::unordered_map<std::string, std::shared_ptr<const Module>> modules_;  // by source
+  std::unordered_map<std::string, std::shared_ptr<const CompiledCode>> modules_;  // by source
 };
 
 }  // namespace torshq::detail::gpu
@@ -1160,7 +1160,7 @@ void* allocate_on_card(std::size_t bytes);
 View view_of(std::size_t place, DType dtype, const Layout& layout, std::size_t alignment);
 
 // The word that a binding to a constant stands for.
-std::uint64_t constant_word(const Binding& binding, Span<Constant> constants);
+std::uint64_t constant_word(const AddressSlot& binding, Span<Constant> constants);
 
 // All work goes through one stream, in the order in which threads get a Turn.
 class Card : Pinned {
@@ -1268,10 +1268,10 @@ View view_of(std::size_t place, DType dtype, const Layout& layout, std::size_t a
   return {static_cast<std::int32_t>(place), 0, alignment, dtype, {layout.shape, layout.strides}};
 }
 
-std::uint64_t constant_word(const Binding& binding, Span<Constant> constants) {
+std::uint64_t constant_word(const AddressSlot& binding, Span<Constant> constants) {
   const Constant& constant = constants[binding.index];
-  return binding.kind == Binding::Kind::real ? bit_cast<std::uint32_t>(constant.real)
-                                             : static_cast<std::uint64_t>(constant.integer);
+  return binding.kind == AddressSlot::Kind::real ? bit_cast<std::uint32_t>(constant.real)
+                                                 : static_cast<std::uint64_t>(constant.integer);
 }
 
 // The stream is a blocking one, so the program's own work on the default stream stays in order with ours.
@@ -1663,7 +1663,7 @@ std::string compile_task(const Task& task, const Target& target) {
                        : product_of(program, nvrtcGetPTXSize, nvrtcGetPTX);
 }
 
-Module::Module(const std::string& image, const Task& task, int card) {
+CompiledCode::CompiledCode(const std::string& image, const Task& task, int card) {
   cudaLibrary_t library = nullptr;
   check(cudaLibraryLoadData(&library, image.data(), nullptr, nullptr, 0, nullptr, nullptr, 0), "loading a kernel");
   library_.reset(library);
@@ -1691,7 +1691,7 @@ void ModuleCache::attach(Span<Task*> tasks) {
     images[static_cast<std::size_t>(index)] = compile_task(*fresh[static_cast<std::size_t>(index)], target_);
   });
   for (std::size_t index = 0; index < fresh.size(); ++index) {
-    modules_.emplace(fresh[index]->source, std::make_shared<const Module>(images[index], *fresh[index], card_));
+    modules_.emplace(fresh[index]->source, std::make_shared<const CompiledCode>(images[index], *fresh[index], card_));
   }
   for (Task* task : tasks) {
     if (task->source.empty()) continue;
@@ -1708,7 +1708,7 @@ void ModuleCache::trim() {
 
 }  // namespace torshq::detail::gpu
 
-// ---- cuda/draft.hpp -------------------------------------------------------------------------------------------------
+// ---- cuda/launch_list.hpp -------------------------------------------------------------------------------------------
 // Writes the source of one device kernel, and its arguments beside it.
 //
 // What belongs to a model (windows, channels, programs) is compiled in, and what belongs to a batch is an argument, so
@@ -1744,9 +1744,9 @@ std::string axis_type(const Window& window, int axis);
 
 // Device code defines `void run(const Arguments& p)`. It sees the prelude, `Index` (32 bits unless the extents need
 // more), `kThreads`, and whatever is declared here.
-class Draft {
+class LaunchList {
  public:
-  Draft(const char* name, bool wide_index, int threads = kBlockThreads);
+  LaunchList(const char* name, bool wide_index, int threads = kBlockThreads);
 
   void fixed(const std::string& name, std::int64_t value);
   void alias(const std::string& name, const std::string& type);
@@ -1782,15 +1782,15 @@ class Draft {
 };
 
 // The lowering of one kernel.
-class Lowering {
+class KernelLowering {
  public:
-  Lowering(const Signature& signature, const Target& card);
+  KernelLowering(const Signature& signature, const Target& card);
 
   const std::vector<View>& inputs;
   const std::vector<View>& outputs;
   const Target& target;
 
-  Draft draft(const char* name, int threads = kBlockThreads) const { return {name, wide_index_, threads}; }
+  LaunchList draft(const char* name, int threads = kBlockThreads) const { return {name, wide_index_, threads}; }
   // Dense, and valid until the routine's end.
   View temporary(DType dtype, const Shape& shape);
   void add(Task task) { routine_.tasks.push_back(std::move(task)); }
@@ -1808,23 +1808,23 @@ class Lowering {
 
 namespace torshq::detail::gpu {
 
-void lower(const Map& map, Lowering& lowering);
-void lower(const Matmul& matmul, Lowering& lowering);
-void lower(const Conv& conv, Lowering& lowering);
-void lower(const Pooling& pooling, Lowering& lowering);
-void lower(const Softmax& softmax, Lowering& lowering);
-void lower(const Normalize& normalize, Lowering& lowering);
-void lower(const Gather& gather, Lowering& lowering);
-void lower(const ScatterAdd& scatter, Lowering& lowering);
-void lower(const Paste& paste, Lowering& lowering);
-void lower(const Histogram& histogram, Lowering& lowering);
-void lower(const PackWeights& pack, Lowering& lowering);
-void lower(const UnpackWeights& unpack, Lowering& lowering);
-void lower(const IntegerLayer& layer, Lowering& lowering);
-void lower(const Attention& attention, Lowering& lowering);
+void lower(const Map& map, KernelLowering& lowering);
+void lower(const Matmul& matmul, KernelLowering& lowering);
+void lower(const Conv& conv, KernelLowering& lowering);
+void lower(const Pooling& pooling, KernelLowering& lowering);
+void lower(const Softmax& softmax, KernelLowering& lowering);
+void lower(const Normalize& normalize, KernelLowering& lowering);
+void lower(const Gather& gather, KernelLowering& lowering);
+void lower(const ScatterAdd& scatter, KernelLowering& lowering);
+void lower(const Paste& paste, KernelLowering& lowering);
+void lower(const Histogram& histogram, KernelLowering& lowering);
+void lower(const PackWeights& pack, KernelLowering& lowering);
+void lower(const UnpackWeights& unpack, KernelLowering& lowering);
+void lower(const IntegerLayer& layer, KernelLowering& lowering);
+void lower(const Attention& attention, KernelLowering& lowering);
 
 // The view itself if it is dense, else a copy in the workspace.
-View made_dense(const View& view, Lowering& lowering);
+View made_dense(const View& view, KernelLowering& lowering);
 
 }  // namespace torshq::detail::gpu
 
@@ -1842,7 +1842,7 @@ struct Factor {
   std::string type;
   Runs runs = Runs::none;
   bool deep = false;  // neighbours in depth are neighbours in memory, whatever their alignment
-  std::function<void(Draft&)> put_words;
+  std::function<void(LaunchList&)> put_words;
   const char* type_code = "";  // defines the type, if product_code.hpp does not
 };
 
@@ -1868,17 +1868,17 @@ struct Destination {
   View outputs[Epilogue::kOutputs];
 
   // Those of the kernel being lowered.
-  Destination(const Epilogue& stages, const Lowering& lowering);
+  Destination(const Epilogue& stages, const KernelLowering& lowering);
   // No stage at all.
   explicit Destination(const View& values) { outputs[Epilogue::kValues] = values; }
 
   const View& result() const { return outputs[outputs[Epilogue::kValues].present() ? 0 : 1]; }
   bool has_stages() const;
   // `run` channels of a result lie together. Returns kWidth, the channels that a thread writes at once.
-  std::int64_t declare(Draft& draft, std::int64_t run) const;
+  std::int64_t declare(LaunchList& draft, std::int64_t run) const;
 };
 
-struct Product {
+struct DeviceProduct {
   Factor a, b;
   std::int64_t layers = 1, rows = 0, columns = 0, depth = 0;
   // The result is [rows, layers, columns], as a convolution's is, and otherwise [layers, rows, columns].
@@ -1891,7 +1891,7 @@ struct Product {
   bool is_thin() const;
   // So few that the time goes into reading the other factor once.
   bool has_few_rows() const { return layers == 1 && rows <= 4; }
-  void declare(Draft& draft) const;
+  void declare(LaunchList& draft) const;
 };
 
 // The rows and columns that a block computes, and the cores that it uses.
@@ -1904,19 +1904,19 @@ struct Tiling {
   int rows = 0, columns = 0;
 
   // Halves the tile while there are fewer than `wanted` of them.
-  Tiling(Operands types, const Product& product, std::int64_t wanted, const Target& target);
+  Tiling(Operands types, const DeviceProduct& product, std::int64_t wanted, const Target& target);
 
   int warp_rows() const;
   int warp_columns() const;
   int threads() const { return rows / warp_rows() * (columns / warp_columns()) * 32; }
-  std::int64_t tiles(const Product& product) const;
+  std::int64_t tiles(const DeviceProduct& product) const;
   std::size_t shared_bytes(int stages) const;
-  void declare(Draft& draft, const Product& product) const;
+  void declare(LaunchList& draft, const DeviceProduct& product) const;
 };
 
 // Columns that are the depth of `patches` are written in the order [channel, tap].
-void lower_float_product(const Product& product, MatmulPrecision precision, const Destination& destination,
-                         Lowering& lowering, const Patching& patches = {});
+void lower_float_product(const DeviceProduct& product, MatmulPrecision precision, const Destination& destination,
+                         KernelLowering& lowering, const Patching& patches = {});
 
 }  // namespace torshq::detail::gpu
 
@@ -1935,7 +1935,7 @@ Patching patching_of(const Conv& conv, const View& images) {
 }
 
 // The weight [o, c / groups, kh, kw] as a dense factor whose depth is in the order of the patches.
-Factor weight_factor(View weight, const Patching& patches, bool groups_last, Lowering& lowering) {
+Factor weight_factor(View weight, const Patching& patches, bool groups_last, KernelLowering& lowering) {
   const Shape extents = {weight.extent(0) / patches.groups, weight.extent(1)};
   const int summed = patches.backward ? 0 : 1, kept = 1 - summed;
   weight.layout = {{patches.groups, extents[kept], extents[summed] / patches.block, weight.extent(2), weight.extent(3),
@@ -1952,16 +1952,16 @@ Factor weight_factor(View weight, const Patching& patches, bool groups_last, Low
 }
 
 // A row for each pixel of `grid`, which is y going forward and dx going backward.
-Product windowed_product(const Conv& conv, const View& weight, const Shape& grid, Lowering& lowering) {
+DeviceProduct windowed_product(const Conv& conv, const View& weight, const Shape& grid, KernelLowering& lowering) {
   const View& images = lowering.inputs[Conv::kFirst];
   const Patching patches = patching_of(conv, images);
-  Product product{{},
-                  {},
-                  conv.groups,
-                  sub_shape(grid, 0, 3).numel(),
-                  grid[3] / conv.groups,
-                  patches.taps() * images.extent(3) / conv.groups,
-                  true};
+  DeviceProduct product{{},
+                        {},
+                        conv.groups,
+                        sub_shape(grid, 0, 3).numel(),
+                        grid[3] / conv.groups,
+                        patches.taps() * images.extent(3) / conv.groups,
+                        true};
   if (product.depth == 0) {
     View nothing = images;
     nothing.layout = {{0, 0}, {0, 0}};
@@ -1973,7 +1973,7 @@ Product windowed_product(const Conv& conv, const View& weight, const Shape& grid
   return product;
 }
 
-void lower_weight_gradient(const Conv& conv, Lowering& lowering) {
+void lower_weight_gradient(const Conv& conv, KernelLowering& lowering) {
   const View& dweight = lowering.outputs[0];
   View dy = lowering.inputs[Conv::kFirst];
   const Shape grid = dy.layout.shape;
@@ -1982,12 +1982,12 @@ void lower_weight_gradient(const Conv& conv, Lowering& lowering) {
   const Patching patches = patching_of(conv, x);
   dy.layout = {{conv.groups, rows, pixels}, {rows, 1, grid[3]}};
 
-  const Product product{matrix_factor(dy, kFloatRun),
-                        transposed(patch_factor(x, grid, patches, kFloatRun)),
-                        conv.groups,
-                        rows,
-                        patches.taps() * dweight.extent(1),
-                        pixels};
+  const DeviceProduct product{matrix_factor(dy, kFloatRun),
+                              transposed(patch_factor(x, grid, patches, kFloatRun)),
+                              conv.groups,
+                              rows,
+                              patches.taps() * dweight.extent(1),
+                              pixels};
   lower_float_product(product, conv.precision, Destination(dweight), lowering, patches);
 }
 
@@ -2007,14 +2007,14 @@ void select_phase(int axis, int phase, Window& window, View& weight, View& dx) {
 }
 
 // With strides, most taps miss any one pixel of dx. Each phase is a smaller convolution in which none does.
-void lower_phases(const Conv& conv, Lowering& lowering) {
+void lower_phases(const Conv& conv, KernelLowering& lowering) {
   for (int phase = 0; phase < conv.window.stride[0] * conv.window.stride[1]; ++phase) {
     Conv part = conv;
     View weight = lowering.inputs[Conv::kSecond], dx = lowering.outputs[0];
     select_phase(0, phase / conv.window.stride[1], part.window, weight, dx);
     select_phase(1, phase % conv.window.stride[1], part.window, weight, dx);
     if (dx.numel() == 0) continue;
-    Product product = windowed_product(part, weight, dx.layout.shape, lowering);
+    DeviceProduct product = windowed_product(part, weight, dx.layout.shape, lowering);
     product.row_places = Layout{sub_shape(dx.layout.shape, 0, 3), sub_shape(dx.layout.strides, 0, 3)};
     lower_float_product(product, conv.precision, Destination(dx), lowering);
   }
@@ -2022,14 +2022,14 @@ void lower_phases(const Conv& conv, Lowering& lowering) {
 
 }  // namespace
 
-void lower(const Conv& conv, Lowering& lowering) {
+void lower(const Conv& conv, KernelLowering& lowering) {
   constexpr std::int64_t kMostPhases = 16;  // each is a kernel to compile
   if (conv.pass == Conv::Pass::weight_gradient) return lower_weight_gradient(conv, lowering);
   const std::int64_t phases = std::int64_t{conv.window.stride[0]} * conv.window.stride[1];
   if (conv.pass == Conv::Pass::input_gradient && phases > 1 && phases <= kMostPhases)
     return lower_phases(conv, lowering);
   const Destination destination(conv.epilogue, lowering);
-  const Product product =
+  const DeviceProduct product =
       windowed_product(conv, lowering.inputs[Conv::kSecond], destination.result().layout.shape, lowering);
   lower_float_product(product, conv.precision, destination, lowering);
 }
@@ -2100,7 +2100,7 @@ struct Operand {
 };
 
 // The arguments of one kernel.
-struct Call {
+struct KernelCall {
   Span<Operand> inputs, outputs;
   Span<Constant> constants;  // on the host
   const Team& team;
@@ -2156,7 +2156,7 @@ class Backend : Pinned {
   virtual bool fused_attention() const { return false; }
   virtual std::size_t packed_bytes(const CodeMatrix& matrix) const = 0;
 
-  virtual void execute(const Kernel& kernel, const Call& call) = 0;
+  virtual void execute(const Kernel& kernel, const KernelCall& call) = 0;
   // Does whatever can fail and be retried. The default runs execute() on each step.
   virtual std::unique_ptr<Executable> compile(std::vector<Step> steps);
 };
@@ -2259,7 +2259,7 @@ class CudaBackend final : public Backend {
   bool half_matmul() const override { return true; }
   std::size_t packed_bytes(const CodeMatrix& matrix) const override { return packed_size(matrix); }
 
-  void execute(const Kernel& kernel, const Call& call) override {
+  void execute(const Kernel& kernel, const KernelCall& call) override {
     Signature signature{&kernel, {}, {}};
     SmallVector<std::uint64_t, Program::kMaxOperands + 1> addresses;
     const auto add_views = [&](Span<Operand> operands, std::vector<View>& views) {
@@ -2280,9 +2280,9 @@ class CudaBackend final : public Backend {
     addresses.push_back(card_.workspace(routine->workspace_bytes));
     for (const Task& task : routine->tasks) {
       words_ = task.words;
-      for (const Binding& binding : task.bindings) {
-        words_[binding.word] = binding.kind == Binding::Kind::address ? addresses[binding.index] + binding.offset
-                                                                      : constant_word(binding, call.constants);
+      for (const AddressSlot& binding : task.bindings) {
+        words_[binding.word] = binding.kind == AddressSlot::Kind::address ? addresses[binding.index] + binding.offset
+                                                                          : constant_word(binding, call.constants);
       }
       card_.launch(task, words_.data());
     }
@@ -2355,163 +2355,6 @@ Backend* cuda_backend(int index, std::string& why_not) {
 }
 
 }  // namespace torshq::detail
-
-// ---- cuda/draft.cpp -------------------------------------------------------------------------------------------------
-
-namespace torshq::detail::gpu {
-namespace {
-
-// Division by multiplication holds below 2^31, and a block may count a little past the end.
-constexpr std::int64_t kNarrowLimit = (std::int64_t{1} << 31) - (1 << 22);
-constexpr std::int64_t kWorkspaceAlignment = 256;
-
-}  // namespace
-
-Layout batch_axes(const Layout& layout) {
-  return Layout{sub_shape(layout.shape, 0, layout.rank() - 2), sub_shape(layout.strides, 0, layout.rank() - 2)}
-      .coalesced();
-}
-
-std::int64_t reach(const Layout& layout) {
-  if (layout.numel() == 0) return 0;
-  std::int64_t last = 0;
-  for (int axis = 0; axis < layout.rank(); ++axis) last += (layout.shape[axis] - 1) * layout.strides[axis];
-  return last + 1;
-}
-
-bool is_aligned(const View& view, std::int64_t run) {
-  return !view.present() ||
-         view.alignment >= std::min(kVectorBytes, static_cast<std::size_t>(run) * dtype_size(view.dtype));
-}
-
-bool has_runs(const View& view, int axis, std::int64_t run) {
-  if (axis < 0) axis += view.layout.rank();
-  if (view.stride(axis) != 1 || view.extent(axis) % run != 0) return false;
-  for (int other = 0; other < view.layout.rank(); ++other) {
-    if (other != axis && view.extent(other) > 1 && view.stride(other) % run != 0) return false;
-  }
-  return is_aligned(view, run);
-}
-
-const char* device_type(DType dtype) { return dtype == DType::boolean ? "u8" : dtype_name(dtype); }
-
-std::string axis_type(const Window& window, int axis) {
-  return text("Axis<", window.size[axis], ", ", window.stride[axis], ", ", window.padding[axis], ", ",
-              window.dilation[axis], ">");
-}
-
-Draft::Draft(const char* name, bool wide_index, int threads) {
-  task_.name = name;
-  task_.threads = static_cast<unsigned>(threads);
-  alias("Index", wide_index ? "u64" : "u32");
-  fixed("kThreads", threads);
-}
-
-void Draft::fixed(const std::string& name, std::int64_t value) {
-  definitions_ += text("constexpr auto ", name, " = ", value, ";\n");
-}
-
-void Draft::alias(const std::string& name, const std::string& type) {
-  definitions_ += text("using ", name, " = ", type, ";\n");
-}
-
-void Draft::member(const std::string& declaration) { members_ += text("  alignas(8) ", declaration, ";\n"); }
-
-void Draft::index(const std::string& name, std::int64_t value) {
-  member("Index " + name);
-  put(value);
-}
-
-void Draft::real(const std::string& name, float value) {
-  member("f32 " + name);
-  put(bit_cast<std::uint32_t>(value));
-}
-
-void Draft::divisor(const std::string& name, std::int64_t value) {
-  member("Divisor " + name);
-  put_divisor(value);
-}
-
-// Granlund and Montgomery's multiplier, which 32-bit indices use.
-void Draft::put_divisor(std::int64_t value) {
-  const auto divisor = static_cast<std::uint64_t>(std::max<std::int64_t>(value, 1));
-  const auto shift = static_cast<unsigned>(log2_up(value));
-  const std::uint64_t multiplier = (((std::uint64_t{1} << shift) - divisor) << 32U) / divisor + 1;
-  task_.words.push_back(std::uint64_t{shift} << 32U | static_cast<std::uint32_t>(multiplier));
-  task_.words.push_back(divisor);
-}
-
-void Draft::walk(const std::string& name, const Layout& layout) {
-  const Layout coalesced = layout.coalesced();
-  const int outer_axes = std::max(coalesced.rank() - 1, 0);
-  member(text("Walk<", outer_axes, "> ", name));
-  put_walk(coalesced, outer_axes);
-}
-
-// Each outer axis corrects the offset that the axes inside it would reach by running on, so no remainder is needed.
-void Draft::put_walk(const Layout& coalesced, int outer_axes) {
-  put(coalesced.rank() == 0 ? 0 : coalesced.strides[-1]);
-  std::int64_t span = 1;
-  for (int inner = coalesced.rank() - 1; outer_axes > 0; --inner, --outer_axes) {
-    if (inner > 0) span *= coalesced.shape[inner];
-    put_divisor(span);
-    put(inner > 0 ? coalesced.strides[inner - 1] - coalesced.shape[inner] * coalesced.strides[inner] : 0);
-  }
-}
-
-void Draft::pointer(const std::string& name, const View& view, const char* type) {
-  members_ += text("  static constexpr bool has_", name, " = ", view.present() ? "true" : "false", ";\n");
-  member(text(type != nullptr ? type : device_type(view.dtype), "* ", name));
-  if (view.present()) {
-    put_address(view);
-  } else {
-    put(0);
-  }
-}
-
-void Draft::constant(const std::string& name, std::uint32_t slot, bool integer) {
-  member((integer ? "i64 " : "f32 ") + name);
-  task_.bindings.push_back({integer ? Binding::Kind::integer : Binding::Kind::real, task_.words.size(), slot, 0});
-  put(0);
-}
-
-Task Draft::finish(std::int64_t blocks, std::int64_t slices, std::size_t shared_bytes, int resident) {
-  if (blocks > std::numeric_limits<std::int32_t>::max()) {
-    fail("cuda: ", task_.name, " needs ", blocks, " blocks, more than one launch can have");
-  }
-  task_.blocks[0] = static_cast<unsigned>(std::max<std::int64_t>(blocks, 1));
-  task_.blocks[1] = static_cast<unsigned>(slices);
-  task_.shared_bytes = shared_bytes;
-  task_.source =
-      text(definitions_, "struct Arguments {\n", members_,
-           "};\nstatic_assert(sizeof(Arguments) == ", task_.words.size() * sizeof(std::uint64_t), ");\n", code_,
-           "\nextern \"C\" __global__ void __launch_bounds__(kThreads", resident > 1 ? text(", ", resident) : "",
-           ") torshq_", task_.name, "(const __grid_constant__ Arguments p) { run(p); }\n");
-  return std::move(task_);
-}
-
-Lowering::Lowering(const Signature& signature, const Target& card)
-    : inputs(signature.inputs), outputs(signature.outputs), target(card) {
-  for (const std::vector<View>* views : {&inputs, &outputs}) {
-    for (const View& view : *views) {
-      wide_index_ |= view.present() && std::max(view.numel(), reach(view.layout)) > kNarrowLimit;
-    }
-  }
-  if (const Map* map = std::get_if<Map>(signature.kernel)) wide_index_ |= map->count() > kNarrowLimit;
-}
-
-View Lowering::temporary(DType dtype, const Shape& shape) {
-  View view;
-  view.place = static_cast<std::int32_t>(inputs.size() + outputs.size());
-  view.offset = routine_.workspace_bytes;
-  view.dtype = dtype;
-  view.layout = Layout::dense(shape);
-  const std::int64_t bytes = shape.numel() * static_cast<std::int64_t>(dtype_size(dtype));
-  routine_.workspace_bytes += static_cast<std::size_t>(round_up(bytes, kWorkspaceAlignment));
-  return view;
-}
-
-}  // namespace torshq::detail::gpu
 
 // ---- cuda/float_code.hpp --------------------------------------------------------------------------------------------
 // Device code of float products.
@@ -2893,10 +2736,10 @@ int resident_blocks(const Tiling& tiling) {
 
 // `partials` is [slices, results], and a result has `channels` in a row.
 void lower_finish(const View& partials, std::int64_t channels, const Patching& patches, const Destination& destination,
-                  Lowering& lowering) {
+                  KernelLowering& lowering) {
   const std::int64_t slices = partials.extent(0), count = partials.extent(1);
   const std::int64_t lanes = slices > 64 && count < 16384 ? 32 : slices > 16 ? 8 : 1;
-  Draft draft = lowering.draft("finish");
+  LaunchList draft = lowering.draft("finish");
   draft.fixed("kLanes", lanes);
   draft.fixed("kTaps", patches.taps());
   draft.fixed("kBlock", patches.block);
@@ -2925,8 +2768,8 @@ std::optional<BlasShape::Matrix> blas_matrix(const View& view) {
 }
 
 // False when the product is small, or has strides that cuBLASLt cannot express.
-bool lower_with_blas(const Product& product, MatmulPrecision precision, const Destination& destination,
-                     Lowering& lowering) {
+bool lower_with_blas(const DeviceProduct& product, MatmulPrecision precision, const Destination& destination,
+                     KernelLowering& lowering) {
   constexpr double kWorthALibraryCall = 1 << 27;
   constexpr std::int64_t kMostLayers = 65535, kWorkspaceBytes = 32 << 20;
   const View& a = lowering.inputs[Matmul::kA];
@@ -2955,8 +2798,8 @@ bool lower_with_blas(const Product& product, MatmulPrecision precision, const De
 
 }  // namespace
 
-void lower_float_product(const Product& product, MatmulPrecision precision, const Destination& destination,
-                         Lowering& lowering, const Patching& patches) {
+void lower_float_product(const DeviceProduct& product, MatmulPrecision precision, const Destination& destination,
+                         KernelLowering& lowering, const Patching& patches) {
   const Target& target = lowering.target;
   if (!target.has_tensor_cores()) precision = MatmulPrecision::f32;
   const int lanes = product.has_few_rows() && product.a.deep && product.b.deep ? 32 : 1;
@@ -2973,7 +2816,7 @@ void lower_float_product(const Product& product, MatmulPrecision precision, cons
   const bool direct = slices == 1 && patches.taps() == 1;
   const View partials = direct ? View{} : lowering.temporary(DType::f32, {slices, product.count()});
 
-  Draft draft = cells ? lowering.draft("float_cells") : lowering.draft("float_tiles", tiling.threads());
+  LaunchList draft = cells ? lowering.draft("float_cells") : lowering.draft("float_tiles", tiling.threads());
   product.declare(draft);
   draft.index("slice_depth", slice_depth);
   (direct ? destination : Destination(partials)).declare(draft, cells ? 1 : product.columns);
@@ -2995,17 +2838,17 @@ void lower_float_product(const Product& product, MatmulPrecision precision, cons
                lowering);
 }
 
-void lower(const Matmul& matmul, Lowering& lowering) {
+void lower(const Matmul& matmul, KernelLowering& lowering) {
   const View& a = lowering.inputs[Matmul::kA];
   View b = lowering.inputs[Matmul::kB];
   std::swap(b.layout.shape[-1], b.layout.shape[-2]);
   std::swap(b.layout.strides[-1], b.layout.strides[-2]);
-  const Product product{matrix_factor(a, kFloatRun),
-                        matrix_factor(b, kFloatRun),
-                        sub_shape(a.layout.shape, 0, a.layout.rank() - 2).numel(),
-                        a.extent(-2),
-                        b.extent(-2),
-                        a.extent(-1)};
+  const DeviceProduct product{matrix_factor(a, kFloatRun),
+                              matrix_factor(b, kFloatRun),
+                              sub_shape(a.layout.shape, 0, a.layout.rank() - 2).numel(),
+                              a.extent(-2),
+                              b.extent(-2),
+                              a.extent(-1)};
   const MatmulPrecision precision = a.dtype == DType::f16    ? MatmulPrecision::f16
                                     : a.dtype == DType::bf16 ? MatmulPrecision::bf16
                                                              : matmul.precision;
@@ -3264,7 +3107,7 @@ struct PastedPiece {
 };
 
 // In one launch, so the windows must not overlap.
-void paste_together(Span<PastedPiece> pieces, const Paste* moving, Lowering& lowering) {
+void paste_together(Span<PastedPiece> pieces, const Paste* moving, KernelLowering& lowering) {
   constexpr std::int64_t kElementsPerThread = 4, kMostBlocks = 4096;
   int outer_axes = 0;
   std::int64_t longest = 0;
@@ -3273,7 +3116,7 @@ void paste_together(Span<PastedPiece> pieces, const Paste* moving, Lowering& low
         std::max({outer_axes, piece.source.layout.coalesced().rank() - 1, piece.window.coalesced().rank() - 1});
     longest = std::max(longest, piece.window.numel());
   }
-  Draft draft = lowering.draft("paste");
+  LaunchList draft = lowering.draft("paste");
   draft.fixed("kIsBase", moving == nullptr);
   draft.alias("Element", bits_type(lowering.outputs[0].dtype));
   draft.alias("Piece", text("struct { Element* source; u64 first, count; Walk<", outer_axes, "> from, to; }"));
@@ -3299,11 +3142,11 @@ void paste_together(Span<PastedPiece> pieces, const Paste* moving, Lowering& low
 
 }  // namespace
 
-void lower(const Gather& /*gather*/, Lowering& lowering) {
+void lower(const Gather& /*gather*/, KernelLowering& lowering) {
   const View& source = lowering.inputs[Gather::kSource];
   const View& indices = lowering.inputs[Gather::kIndices];
   const View& y = lowering.outputs[0];
-  Draft draft = lowering.draft("gather");
+  LaunchList draft = lowering.draft("gather");
   draft.alias("Element", bits_type(y.dtype));
   draft.index("count", y.numel());
   draft.index("choices", source.extent(1));
@@ -3317,12 +3160,12 @@ void lower(const Gather& /*gather*/, Lowering& lowering) {
   lowering.add(draft.finish_for(y.numel()));
 }
 
-void lower(const ScatterAdd& /*scatter*/, Lowering& lowering) {
+void lower(const ScatterAdd& /*scatter*/, KernelLowering& lowering) {
   constexpr std::int64_t kEnoughThreads = 1 << 17;
   const View& y = lowering.outputs[0];
   const std::int64_t columns = y.extent(0) * y.extent(2);
   const std::int64_t shares = std::int64_t{1} << log2_up(std::min(y.extent(1), divide_up(kEnoughThreads, columns)));
-  Draft draft = lowering.draft("scatter_add");
+  LaunchList draft = lowering.draft("scatter_add");
   draft.index("outer", y.extent(0));
   draft.index("targets", y.extent(1));
   draft.index("terms", lowering.inputs[ScatterAdd::kSource].extent(1));
@@ -3338,7 +3181,7 @@ void lower(const ScatterAdd& /*scatter*/, Lowering& lowering) {
   lowering.add(draft.finish_for(columns * shares));
 }
 
-void lower(const Paste& paste, Lowering& lowering) {
+void lower(const Paste& paste, KernelLowering& lowering) {
   constexpr std::size_t kPiecesPerLaunch = 32;
   const View& base = lowering.inputs[Paste::kBase];
   const std::int64_t count = lowering.outputs[0].numel();
@@ -3358,13 +3201,13 @@ void lower(const Paste& paste, Lowering& lowering) {
   }
 }
 
-void lower(const Histogram& /*histogram*/, Lowering& lowering) {
+void lower(const Histogram& /*histogram*/, KernelLowering& lowering) {
   constexpr std::int64_t kMostLocalBins = 8192, kUnroll = 8, kEnoughBlocks = 1024;
   const View& x = lowering.inputs[Histogram::kX];
   const View& counts = lowering.outputs[0];
   const std::int64_t rows = counts.extent(0), bins = counts.extent(1), length = x.extent(1);
   const auto start = [&](const char* name, const char* code) {
-    Draft draft = lowering.draft(name);
+    LaunchList draft = lowering.draft(name);
     draft.index("bins", bins);
     draft.pointer("counts", counts, "u64");
     draft.pointer("width", lowering.inputs[Histogram::kWidth]);
@@ -3372,7 +3215,7 @@ void lower(const Histogram& /*histogram*/, Lowering& lowering) {
     return draft;
   };
 
-  Draft rebin = start("rebin", kRebinCode);
+  LaunchList rebin = start("rebin", kRebinCode);
   rebin.pointer("earlier", lowering.inputs[Histogram::kEarlierCounts], "u64");
   rebin.pointer("earlier_width", lowering.inputs[Histogram::kEarlierWidth]);
   lowering.add(rebin.finish(rows));
@@ -3383,7 +3226,7 @@ void lower(const Histogram& /*histogram*/, Lowering& lowering) {
       std::max(std::min(divide_up(length, 4 * kUnroll * kBlockThreads), divide_up(kEnoughBlocks, rows)),
                divide_up(length, std::int64_t{1} << 31));
   const bool local = bins <= kMostLocalBins;
-  Draft count = start("histogram", kCountCode);
+  LaunchList count = start("histogram", kCountCode);
   count.fixed("kLocal", local);
   count.fixed("kUnroll", kUnroll);
   count.index("length", length);
@@ -3773,8 +3616,8 @@ constexpr std::int64_t kStepDepth = 32, kCodeRun = 16;
 
 // Where the parts of packed weights lie, in bytes: a flag for zero points, the codes row by row in 1, 2, 4 or 8 bits,
 // then scales [groups, rows], zero points [rows] and the sums of codes [groups, rows].
-struct PackedLayout {
-  explicit PackedLayout(const CodeMatrix& matrix)
+struct DeviceLayout {
+  explicit DeviceLayout(const CodeMatrix& matrix)
       : bits(1 << log2_up(matrix.bits)), row_words(round_up(matrix.depth, kStepDepth) * bits / 32) {
     const auto bytes_of = [&](std::int64_t words_per_row) { return round_up(4 * matrix.rows * words_per_row, 16); };
     scales_at = codes_at + bytes_of(row_words);
@@ -3789,13 +3632,13 @@ struct PackedLayout {
 
 Factor packed_factor(const View& packed, const CodeMatrix& matrix) {
   if (packed.alignment < kVectorBytes) fail("cuda: packed weights must be aligned to ", kVectorBytes, " bytes");
-  const PackedLayout layout(matrix);
+  const DeviceLayout layout(matrix);
   Factor factor;
   factor.type = text("Packed<", layout.bits, ", ", int{matrix.group_size != 0}, ">");
   factor.type_code = kPackedCode;
   factor.deep = true;
   if (matrix.depth % 4 == 0 && matrix.group_size % 4 == 0) factor.runs = Factor::Runs::along_depth;
-  factor.put_words = [=](Draft& draft) {
+  factor.put_words = [=](LaunchList& draft) {
     draft.put_address(packed);
     for (const std::int64_t word :
          {matrix.rows, matrix.rows / matrix.conv_groups, matrix.depth, layout.row_words, matrix.scales_per_row(),
@@ -3807,22 +3650,23 @@ Factor packed_factor(const View& packed, const CodeMatrix& matrix) {
   return factor;
 }
 
-Draft draft_with_weights(const char* name, const View& packed, const CodeMatrix& matrix, const Lowering& lowering) {
+LaunchList draft_with_weights(const char* name, const View& packed, const CodeMatrix& matrix,
+                              const KernelLowering& lowering) {
   const Factor weights = packed_factor(packed, matrix);
-  Draft draft = lowering.draft(name);
+  LaunchList draft = lowering.draft(name);
   draft.types(text(kFactorCode, weights.type_code));
   draft.member(weights.type + " weights");
   weights.put_words(draft);
   return draft;
 }
 
-Draft draft_of_layer(const char* name, int threads, const Product& product, const Lowering& lowering) {
+LaunchList draft_of_layer(const char* name, int threads, const DeviceProduct& product, const KernelLowering& lowering) {
   const View& scale = lowering.inputs[IntegerLayer::kXScale];
   const View& zero = lowering.inputs[IntegerLayer::kXZero];
   const auto stride_of = [](const View& view) {
     return reach(view.layout) > 1 ? view.layout.coalesced().strides[0] : 0;
   };
-  Draft draft = lowering.draft(name, threads);
+  LaunchList draft = lowering.draft(name, threads);
   product.declare(draft);
   draft.fixed("kPerSample", stride_of(scale) + stride_of(zero) > 0);
   draft.divisor("sample_rows", product.rows / lowering.inputs[IntegerLayer::kX].extent(0));
@@ -3834,8 +3678,8 @@ Draft draft_of_layer(const char* name, int threads, const Product& product, cons
   return draft;
 }
 
-void lower_tiles(const IntegerLayer& layer, const Product& product, const Destination& destination,
-                 Lowering& lowering) {
+void lower_tiles(const IntegerLayer& layer, const DeviceProduct& product, const Destination& destination,
+                 KernelLowering& lowering) {
   constexpr std::size_t kBytesPerRow = 16;
   const bool grouped = layer.matrix.group_size != 0;
   // Groups take their sums out every few steps, which would stall a warpgroup.
@@ -3846,7 +3690,7 @@ void lower_tiles(const IntegerLayer& layer, const Product& product, const Destin
   const std::size_t rows_at =
       tiling.shared_bytes(static_cast<int>(std::min<std::int64_t>(stages, divide_up(product.depth, 128))));
 
-  Draft draft = draft_of_layer("integer_tiles", tiling.threads(), product, lowering);
+  LaunchList draft = draft_of_layer("integer_tiles", tiling.threads(), product, lowering);
   draft.fixed("kStages", stages);
   draft.fixed("kAsynchronous", target.has_tensor_cores());
   draft.fixed("kPadded", layer.convolution);
@@ -3859,10 +3703,10 @@ void lower_tiles(const IntegerLayer& layer, const Product& product, const Destin
 
 }  // namespace
 
-std::size_t packed_size(const CodeMatrix& matrix) { return static_cast<std::size_t>(PackedLayout(matrix).bytes); }
+std::size_t packed_size(const CodeMatrix& matrix) { return static_cast<std::size_t>(DeviceLayout(matrix).bytes); }
 
-void lower(const PackWeights& pack, Lowering& lowering) {
-  Draft draft = draft_with_weights("pack_weights", lowering.outputs[0], pack.matrix, lowering);
+void lower(const PackWeights& pack, KernelLowering& lowering) {
+  LaunchList draft = draft_with_weights("pack_weights", lowering.outputs[0], pack.matrix, lowering);
   draft.pointer("codes", lowering.inputs[PackWeights::kCodes]);
   draft.pointer("scales", lowering.inputs[PackWeights::kScales]);
   draft.pointer("zeros", lowering.inputs[PackWeights::kZeros]);
@@ -3870,13 +3714,14 @@ void lower(const PackWeights& pack, Lowering& lowering) {
   lowering.add(draft.finish_for(pack.matrix.rows * 32));
 }
 
-void lower(const UnpackWeights& unpack, Lowering& lowering) {
+void lower(const UnpackWeights& unpack, KernelLowering& lowering) {
   const View& chosen = lowering.inputs[UnpackWeights::kRows];
   const std::int64_t lines = chosen.present() ? chosen.numel() : unpack.matrix.rows;
   const bool whole =
       lowering.outputs[UnpackWeights::kCodes].present() || lowering.outputs[UnpackWeights::kValues].present();
   const std::int64_t length = std::max<std::int64_t>(whole ? unpack.matrix.depth : unpack.matrix.scales_per_row(), 1);
-  Draft draft = draft_with_weights("unpack_weights", lowering.inputs[UnpackWeights::kPacked], unpack.matrix, lowering);
+  LaunchList draft =
+      draft_with_weights("unpack_weights", lowering.inputs[UnpackWeights::kPacked], unpack.matrix, lowering);
   draft.index("lines", lines);
   draft.divisor("line_length", length);
   draft.pointer("chosen", chosen);
@@ -3888,22 +3733,22 @@ void lower(const UnpackWeights& unpack, Lowering& lowering) {
   lowering.add(draft.finish_for(lines * length));
 }
 
-void lower(const IntegerLayer& layer, Lowering& lowering) {
+void lower(const IntegerLayer& layer, KernelLowering& lowering) {
   constexpr std::int64_t kDeepestIn32Bits = 32768;  // 255 * 255 of them stay below 2^31
   const View& x = lowering.inputs[IntegerLayer::kX];
   const CodeMatrix& matrix = layer.matrix;
   const Destination destination(layer.epilogue, lowering);
   const std::int64_t run = x.dtype == DType::f32 ? kFloatRun : kCodeRun;
-  const Product product{layer.convolution
-                            ? patch_factor(x, destination.result().layout.shape,
-                                           {layer.window, matrix.conv_groups, matrix.depth / matrix.taps}, run)
-                            : matrix_factor(x, run),
-                        packed_factor(lowering.inputs[IntegerLayer::kPacked], matrix),
-                        matrix.conv_groups,
-                        destination.result().numel() / matrix.rows,
-                        matrix.rows / matrix.conv_groups,
-                        matrix.depth,
-                        true};
+  const DeviceProduct product{layer.convolution
+                                  ? patch_factor(x, destination.result().layout.shape,
+                                                 {layer.window, matrix.conv_groups, matrix.depth / matrix.taps}, run)
+                                  : matrix_factor(x, run),
+                              packed_factor(lowering.inputs[IntegerLayer::kPacked], matrix),
+                              matrix.conv_groups,
+                              destination.result().numel() / matrix.rows,
+                              matrix.rows / matrix.conv_groups,
+                              matrix.depth,
+                              true};
   if (x.dtype == DType::f32) return lower_float_product(product, MatmulPrecision::f32, destination, lowering);
 
   const std::int64_t summed = matrix.group_size != 0 ? matrix.group_size : matrix.depth;
@@ -3913,7 +3758,7 @@ void lower(const IntegerLayer& layer, Lowering& lowering) {
   if (!dots && in_32_bits && !product.is_thin() && matrix.group_size % kStepDepth == 0) {
     return lower_tiles(layer, product, destination, lowering);
   }
-  Draft draft = draft_of_layer(dots ? "integer_dots" : "integer_cells", kBlockThreads, product, lowering);
+  LaunchList draft = draft_of_layer(dots ? "integer_dots" : "integer_cells", kBlockThreads, product, lowering);
   const int lanes = dots ? 32 : 1;
   draft.fixed("kLanes", lanes);
   destination.declare(draft, 1);
@@ -3923,16 +3768,174 @@ void lower(const IntegerLayer& layer, Lowering& lowering) {
 
 }  // namespace torshq::detail::gpu
 
+// ---- cuda/launch_list.cpp -------------------------------------------------------------------------------------------
+
+namespace torshq::detail::gpu {
+namespace {
+
+// Division by multiplication holds below 2^31, and a block may count a little past the end.
+constexpr std::int64_t kNarrowLimit = (std::int64_t{1} << 31) - (1 << 22);
+constexpr std::int64_t kWorkspaceAlignment = 256;
+
+}  // namespace
+
+Layout batch_axes(const Layout& layout) {
+  return Layout{sub_shape(layout.shape, 0, layout.rank() - 2), sub_shape(layout.strides, 0, layout.rank() - 2)}
+      .coalesced();
+}
+
+std::int64_t reach(const Layout& layout) {
+  if (layout.numel() == 0) return 0;
+  std::int64_t last = 0;
+  for (int axis = 0; axis < layout.rank(); ++axis) last += (layout.shape[axis] - 1) * layout.strides[axis];
+  return last + 1;
+}
+
+bool is_aligned(const View& view, std::int64_t run) {
+  return !view.present() ||
+         view.alignment >= std::min(kVectorBytes, static_cast<std::size_t>(run) * dtype_size(view.dtype));
+}
+
+bool has_runs(const View& view, int axis, std::int64_t run) {
+  if (axis < 0) axis += view.layout.rank();
+  if (view.stride(axis) != 1 || view.extent(axis) % run != 0) return false;
+  for (int other = 0; other < view.layout.rank(); ++other) {
+    if (other != axis && view.extent(other) > 1 && view.stride(other) % run != 0) return false;
+  }
+  return is_aligned(view, run);
+}
+
+const char* device_type(DType dtype) { return dtype == DType::boolean ? "u8" : dtype_name(dtype); }
+
+std::string axis_type(const Window& window, int axis) {
+  return text("Axis<", window.size[axis], ", ", window.stride[axis], ", ", window.padding[axis], ", ",
+              window.dilation[axis], ">");
+}
+
+LaunchList::LaunchList(const char* name, bool wide_index, int threads) {
+  task_.name = name;
+  task_.threads = static_cast<unsigned>(threads);
+  alias("Index", wide_index ? "u64" : "u32");
+  fixed("kThreads", threads);
+}
+
+void LaunchList::fixed(const std::string& name, std::int64_t value) {
+  definitions_ += text("constexpr auto ", name, " = ", value, ";\n");
+}
+
+void LaunchList::alias(const std::string& name, const std::string& type) {
+  definitions_ += text("using ", name, " = ", type, ";\n");
+}
+
+void LaunchList::member(const std::string& declaration) { members_ += text("  alignas(8) ", declaration, ";\n"); }
+
+void LaunchList::index(const std::string& name, std::int64_t value) {
+  member("Index " + name);
+  put(value);
+}
+
+void LaunchList::real(const std::string& name, float value) {
+  member("f32 " + name);
+  put(bit_cast<std::uint32_t>(value));
+}
+
+void LaunchList::divisor(const std::string& name, std::int64_t value) {
+  member("Divisor " + name);
+  put_divisor(value);
+}
+
+// Granlund and Montgomery's multiplier, which 32-bit indices use.
+void LaunchList::put_divisor(std::int64_t value) {
+  const auto divisor = static_cast<std::uint64_t>(std::max<std::int64_t>(value, 1));
+  const auto shift = static_cast<unsigned>(log2_up(value));
+  const std::uint64_t multiplier = (((std::uint64_t{1} << shift) - divisor) << 32U) / divisor + 1;
+  task_.words.push_back(std::uint64_t{shift} << 32U | static_cast<std::uint32_t>(multiplier));
+  task_.words.push_back(divisor);
+}
+
+void LaunchList::walk(const std::string& name, const Layout& layout) {
+  const Layout coalesced = layout.coalesced();
+  const int outer_axes = std::max(coalesced.rank() - 1, 0);
+  member(text("Walk<", outer_axes, "> ", name));
+  put_walk(coalesced, outer_axes);
+}
+
+// Each outer axis corrects the offset that the axes inside it would reach by running on, so no remainder is needed.
+void LaunchList::put_walk(const Layout& coalesced, int outer_axes) {
+  put(coalesced.rank() == 0 ? 0 : coalesced.strides[-1]);
+  std::int64_t span = 1;
+  for (int inner = coalesced.rank() - 1; outer_axes > 0; --inner, --outer_axes) {
+    if (inner > 0) span *= coalesced.shape[inner];
+    put_divisor(span);
+    put(inner > 0 ? coalesced.strides[inner - 1] - coalesced.shape[inner] * coalesced.strides[inner] : 0);
+  }
+}
+
+void LaunchList::pointer(const std::string& name, const View& view, const char* type) {
+  members_ += text("  static constexpr bool has_", name, " = ", view.present() ? "true" : "false", ";\n");
+  member(text(type != nullptr ? type : device_type(view.dtype), "* ", name));
+  if (view.present()) {
+    put_address(view);
+  } else {
+    put(0);
+  }
+}
+
+void LaunchList::constant(const std::string& name, std::uint32_t slot, bool integer) {
+  member((integer ? "i64 " : "f32 ") + name);
+  task_.bindings.push_back(
+      {integer ? AddressSlot::Kind::integer : AddressSlot::Kind::real, task_.words.size(), slot, 0});
+  put(0);
+}
+
+Task LaunchList::finish(std::int64_t blocks, std::int64_t slices, std::size_t shared_bytes, int resident) {
+  if (blocks > std::numeric_limits<std::int32_t>::max()) {
+    fail("cuda: ", task_.name, " needs ", blocks, " blocks, more than one launch can have");
+  }
+  task_.blocks[0] = static_cast<unsigned>(std::max<std::int64_t>(blocks, 1));
+  task_.blocks[1] = static_cast<unsigned>(slices);
+  task_.shared_bytes = shared_bytes;
+  task_.source =
+      text(definitions_, "struct Arguments {\n", members_,
+           "};\nstatic_assert(sizeof(Arguments) == ", task_.words.size() * sizeof(std::uint64_t), ");\n", code_,
+           "\nextern \"C\" __global__ void __launch_bounds__(kThreads", resident > 1 ? text(", ", resident) : "",
+           ") torshq_", task_.name, "(const __grid_constant__ Arguments p) { run(p); }\n");
+  return std::move(task_);
+}
+
+KernelLowering::KernelLowering(const Signature& signature, const Target& card)
+    : inputs(signature.inputs), outputs(signature.outputs), target(card) {
+  for (const std::vector<View>* views : {&inputs, &outputs}) {
+    for (const View& view : *views) {
+      wide_index_ |= view.present() && std::max(view.numel(), reach(view.layout)) > kNarrowLimit;
+    }
+  }
+  if (const Map* map = std::get_if<Map>(signature.kernel)) wide_index_ |= map->count() > kNarrowLimit;
+}
+
+View KernelLowering::temporary(DType dtype, const Shape& shape) {
+  View view;
+  view.place = static_cast<std::int32_t>(inputs.size() + outputs.size());
+  view.offset = routine_.workspace_bytes;
+  view.dtype = dtype;
+  view.layout = Layout::dense(shape);
+  const std::int64_t bytes = shape.numel() * static_cast<std::int64_t>(dtype_size(dtype));
+  routine_.workspace_bytes += static_cast<std::size_t>(round_up(bytes, kWorkspaceAlignment));
+  return view;
+}
+
+}  // namespace torshq::detail::gpu
+
 // ---- cuda/lower.cpp -------------------------------------------------------------------------------------------------
 
 namespace torshq::detail::gpu {
 
-void lower(const Attention& /*attention*/, Lowering& /*lowering*/) {
+void lower(const Attention& /*attention*/, KernelLowering& /*lowering*/) {
   fail("CUDA runs attention as products and a softmax, but was given the fused kernel");
 }
 
 Routine lower(const Signature& signature, const Target& target) {
-  Lowering lowering(signature, target);
+  KernelLowering lowering(signature, target);
   std::visit([&](const auto& kernel) { lower(kernel, lowering); }, *signature.kernel);
   return lowering.finish();
 }
@@ -4141,7 +4144,7 @@ std::string function_name(Opcode opcode) {
 }
 
 // The value of instruction `number` at lane `i` of a pack. Declares the arguments that it needs.
-std::string expression(const Instruction& step, std::size_t number, Draft& draft) {
+std::string expression(const Instruction& step, std::size_t number, LaunchList& draft) {
   const auto operand = [&](int place) { return text("r", step.operands[place]); };
   const std::string a = operand(0), b = operand(1), c = operand(2), own = text("c", number);
   switch (step.opcode) {
@@ -4215,7 +4218,7 @@ struct FoldGeometry {
 
 class MapWriter {
  public:
-  MapWriter(const Map& map, const std::vector<View>& inputs, const std::vector<View>& outputs, Lowering& lowering)
+  MapWriter(const Map& map, const std::vector<View>& inputs, const std::vector<View>& outputs, KernelLowering& lowering)
       : map_(map), stores_(map.program.stores), inputs_(inputs), outputs_(outputs), lowering_(lowering) {}
 
   void write() {
@@ -4230,7 +4233,7 @@ class MapWriter {
     constexpr std::int64_t kFillsTheCard = 1 << 21;
     const std::int64_t width = map_.count() % kMapWidth == 0 ? kMapWidth : 1;
     const std::int64_t unroll = map_.count() < kFillsTheCard ? 1 : width == 1 ? 4 : 2;
-    Draft draft = lowering_.draft("map");
+    LaunchList draft = lowering_.draft("map");
     draft.fixed("kUnroll", unroll);
     draft.index("count", map_.count());
     draft.code("struct Totals;\n");
@@ -4243,7 +4246,7 @@ class MapWriter {
     const FoldGeometry geometry(map_);
     const std::int64_t results = map_.outer * map_.inner;
     const View partials = lowering_.temporary(DType::i64, {geometry.slices > 1 ? results : 0, geometry.slices, folds});
-    Draft draft = lowering_.draft("fold");
+    LaunchList draft = lowering_.draft("fold");
     draft.fixed("kAcross", geometry.across);
     draft.fixed("kUnroll", inputs_.size() <= 3 && map_.program.code.size() <= 24 ? 4 : 2);
     draft.index("outer", map_.outer);
@@ -4258,7 +4261,7 @@ class MapWriter {
     lowering_.add(draft.finish(geometry.blocks, geometry.slices));
     if (geometry.slices == 1) return;
 
-    Draft merge = lowering_.draft("merge", geometry.slices <= 64 ? 32 : kBlockThreads);
+    LaunchList merge = lowering_.draft("merge", geometry.slices <= 64 ? 32 : kBlockThreads);
     merge.index("slices", geometry.slices);
     write_totals(merge, partials);
     merge.code(kMergeCode);
@@ -4266,7 +4269,7 @@ class MapWriter {
   }
 
   // A word for each fold.
-  void write_totals(Draft& draft, const View& partials) const {
+  void write_totals(LaunchList& draft, const View& partials) const {
     std::string fields, clear, merge, shuffle, write;
     for (std::size_t place = 0; place < stores_.size(); ++place) {
       const Fold fold = stores_[place].fold;
@@ -4287,7 +4290,7 @@ class MapWriter {
                     "}; }\nvoid write(const Arguments& p, Index place) const {\n", write, "}\n};\n", kShuffleCode));
   }
 
-  void write_program(Draft& draft, std::int64_t width) const {
+  void write_program(LaunchList& draft, std::int64_t width) const {
     draft.fixed("kWidth", width);
     draft.code(kOpcodeCode);
     std::string fields, reads;
@@ -4302,7 +4305,7 @@ class MapWriter {
   }
 
   // The earliest input with the same walk lends its own, so that the offset is computed once.
-  std::string walk_of(std::size_t place, Draft& draft) const {
+  std::string walk_of(std::size_t place, LaunchList& draft) const {
     const Layout layout = inputs_[place].layout.coalesced();
     std::size_t owner = 0;
     while (!(inputs_[owner].layout.coalesced() == layout)) ++owner;
@@ -4310,7 +4313,7 @@ class MapWriter {
     return text("p.walk", owner);
   }
 
-  std::string read_expression(std::size_t place, std::int64_t width, Draft& draft) const {
+  std::string read_expression(std::size_t place, std::int64_t width, LaunchList& draft) const {
     View view = inputs_[place];
     view.layout = view.layout.coalesced();
     const std::string first = text("p.x", place);
@@ -4322,7 +4325,7 @@ class MapWriter {
     return text("load<kWidth, ", int{has_runs(view, -1, width)}, ">(", first, " + ", walk, "(position))");
   }
 
-  void write_evaluate(Draft& draft, std::int64_t width) const {
+  void write_evaluate(LaunchList& draft, std::int64_t width) const {
     std::string packs, body, writes;
     for (std::size_t number = 0; number < map_.program.code.size(); ++number) {
       const Instruction& step = map_.program.code[number];
@@ -4349,14 +4352,16 @@ class MapWriter {
   const decltype(Program::stores)& stores_;
   const std::vector<View>& inputs_;
   const std::vector<View>& outputs_;
-  Lowering& lowering_;
+  KernelLowering& lowering_;
 };
 
 }  // namespace
 
-void lower(const Map& map, Lowering& lowering) { MapWriter(map, lowering.inputs, lowering.outputs, lowering).write(); }
+void lower(const Map& map, KernelLowering& lowering) {
+  MapWriter(map, lowering.inputs, lowering.outputs, lowering).write();
+}
 
-View made_dense(const View& view, Lowering& lowering) {
+View made_dense(const View& view, KernelLowering& lowering) {
   if (view.layout.is_dense()) return view;
   const View dense = lowering.temporary(view.dtype, view.layout.shape);
   Map copy;
@@ -4375,10 +4380,10 @@ namespace torshq::detail::gpu {
 namespace {
 
 // A launch within the plan. Its address bindings name slots.
-struct Node {
+struct LaunchNode {
   const Task* task;
   std::size_t step;
-  std::vector<Binding> bindings;
+  std::vector<AddressSlot> bindings;
   std::vector<std::uint64_t> words;
   bool stale = false;  // the graph has other words
   cudaGraphNode_t handle = nullptr;
@@ -4435,7 +4440,7 @@ class CudaPlan final : public Executable {
     locate(launch);
     fill_words(launch);
     if (++runs_ <= kRunsBeforeAGraph || nodes_.size() < kFewestWorthAGraph) {
-      for (const Node& node : nodes_) {
+      for (const LaunchNode& node : nodes_) {
         launch.steps_started = node.step + 1;
         card_.launch(*node.task, node.words.data());
       }
@@ -4500,10 +4505,10 @@ class CudaPlan final : public Executable {
   void add_node(std::size_t step, const Task& task, std::size_t workspace_offset) {
     const std::vector<SlotUse>& inputs = steps_[step].inputs;
     const std::vector<SlotUse>& outputs = steps_[step].outputs;
-    Node& node = nodes_.emplace_back(Node{&task, step, task.bindings, task.words});
+    LaunchNode& node = nodes_.emplace_back(LaunchNode{&task, step, task.bindings, task.words});
     std::vector<Access>& accesses = accesses_.emplace_back();
-    for (Binding& binding : node.bindings) {
-      if (binding.kind != Binding::Kind::address) {
+    for (AddressSlot& binding : node.bindings) {
+      if (binding.kind != AddressSlot::Kind::address) {
         binding.index = constant_slots_[step][binding.index];
         continue;
       }
@@ -4533,10 +4538,11 @@ class CudaPlan final : public Executable {
   }
 
   void fill_words(const Launch& launch) {
-    for (Node& node : nodes_) {
-      for (const Binding& binding : node.bindings) {
-        const std::uint64_t word = binding.kind == Binding::Kind::address ? addresses_[binding.index] + binding.offset
-                                                                          : constant_word(binding, launch.constants);
+    for (LaunchNode& node : nodes_) {
+      for (const AddressSlot& binding : node.bindings) {
+        const std::uint64_t word = binding.kind == AddressSlot::Kind::address
+                                       ? addresses_[binding.index] + binding.offset
+                                       : constant_word(binding, launch.constants);
         node.stale |= std::exchange(node.words[binding.word], word) != word;
       }
     }
@@ -4555,7 +4561,7 @@ class CudaPlan final : public Executable {
     }
     moved_ = false;
     if (runnable == nullptr) runnable = build_graph();
-    for (Node& node : nodes_) {
+    for (LaunchNode& node : nodes_) {
       if (std::exchange(node.stale, false)) patch(runnable.get(), node);
     }
     runnable_ = std::move(runnable);
@@ -4579,7 +4585,7 @@ class CudaPlan final : public Executable {
     return Owned<cudaGraphExec_t, cudaGraphExecDestroy>(runnable);
   }
 
-  void add_to_graph(Node& node, const std::vector<cudaGraphNode_t>& after) {
+  void add_to_graph(LaunchNode& node, const std::vector<cudaGraphNode_t>& after) {
     node.stale = false;
     if (node.task->blas != nullptr) {
       const Graph child = card_.record(*node.task, node.words.data());
@@ -4593,7 +4599,7 @@ class CudaPlan final : public Executable {
   }
 
   // Launches already under way keep their arguments.
-  void patch(cudaGraphExec_t runnable, Node& node) const {
+  void patch(cudaGraphExec_t runnable, LaunchNode& node) const {
     if (node.task->blas != nullptr) {
       const Graph child = card_.record(*node.task, node.words.data());
       return check(cudaGraphExecChildGraphNodeSetParams(runnable, node.handle, child.get()),
@@ -4612,7 +4618,7 @@ class CudaPlan final : public Executable {
   std::size_t runs_ = 0;
 
   std::vector<std::shared_ptr<const Routine>> routines_;
-  std::vector<Node> nodes_;
+  std::vector<LaunchNode> nodes_;
   std::vector<std::vector<Access>> accesses_;  // of each node
   std::size_t workspace_bytes_ = 0;
 
@@ -4738,7 +4744,7 @@ __forceinline__ void run(const Arguments& p) {
 
 }  // namespace
 
-void lower(const Pooling& pooling, Lowering& lowering) {
+void lower(const Pooling& pooling, KernelLowering& lowering) {
   const bool max = pooling.kind == Pooling::Kind::max || pooling.kind == Pooling::Kind::max_gradient;
   const bool gradient = pooling.kind == Pooling::Kind::max_gradient || pooling.kind == Pooling::Kind::average_gradient;
   const View& source = lowering.inputs[0];
@@ -4751,7 +4757,7 @@ void lower(const Pooling& pooling, Lowering& lowering) {
       target.extent(3) % 4 == 0 && is_aligned(source, 4) && is_aligned(target, 4) && is_aligned(places, 4);
   const std::int64_t width = in_fours ? 4 : 1;
 
-  Draft draft = lowering.draft(gradient ? "pool_gradient" : "pool");
+  LaunchList draft = lowering.draft(gradient ? "pool_gradient" : "pool");
   draft.fixed("kMax", max);
   draft.fixed("kGradient", gradient);
   draft.fixed("kAdaptive", pooling.adaptive);
@@ -5021,7 +5027,7 @@ Factor matrix_factor(const View& view, std::int64_t run) {
   factor.type = text("Matrix<", device_type(view.dtype), ", ", outer_axes, ">");
   if (view.dtype != DType::u8 && has_runs(view, -2, run)) factor.runs = Factor::Runs::along_rows;
   if (has_runs(view, -1, run)) factor.runs = Factor::Runs::along_depth;
-  factor.put_words = [=](Draft& draft) {
+  factor.put_words = [=](LaunchList& draft) {
     draft.put_address(view);
     for (const std::int64_t word : {view.extent(-2), view.extent(-1), view.stride(-2), view.stride(-1)})
       draft.put(word);
@@ -5038,7 +5044,7 @@ Factor patch_factor(const View& images, const Shape& grid, const Patching& patch
                      ", ", images.extent(3), ", ", group_channels, ", ", std::max<std::int64_t>(patching.block, 1),
                      ", ", int{patching.backward}, ">");
   if (group_channels % run == 0 && is_aligned(images, run)) factor.runs = Factor::Runs::along_depth;
-  factor.put_words = [=](Draft& draft) {
+  factor.put_words = [=](LaunchList& draft) {
     draft.put_address(images);
     for (const std::int64_t word : {grid[0] * grid[1] * grid[2], images.extent(1), images.extent(2)}) draft.put(word);
     draft.put_divisor(grid[1]);
@@ -5053,7 +5059,7 @@ Factor transposed(Factor factor) {
   return factor;
 }
 
-Destination::Destination(const Epilogue& stages, const Lowering& lowering) : epilogue(stages) {
+Destination::Destination(const Epilogue& stages, const KernelLowering& lowering) : epilogue(stages) {
   std::copy_n(lowering.inputs.begin(), Epilogue::kInputs, inputs);
   std::copy_n(lowering.outputs.begin(), std::min<std::size_t>(lowering.outputs.size(), Epilogue::kOutputs), outputs);
 }
@@ -5063,7 +5069,7 @@ bool Destination::has_stages() const {
          std::any_of(std::begin(inputs), std::end(inputs), [](const View& view) { return view.present(); });
 }
 
-std::int64_t Destination::declare(Draft& draft, std::int64_t run) const {
+std::int64_t Destination::declare(LaunchList& draft, std::int64_t run) const {
   static constexpr const char* kInputNames[] = {"bias", "scale", "shift", "residual", "code_scale", "code_zero"};
   bool in_fours = run % 4 == 0 && is_aligned(outputs[Epilogue::kValues], 4) && is_aligned(outputs[Epilogue::kCodes], 4);
   for (int place = 0; place < Epilogue::kInputs; ++place) {
@@ -5084,11 +5090,11 @@ std::int64_t Destination::declare(Draft& draft, std::int64_t run) const {
   return width;
 }
 
-bool Product::is_thin() const {
+bool DeviceProduct::is_thin() const {
   return layers > 1 && (layers_are_channels ? columns <= 2 : rows <= 2 && columns <= 64);
 }
 
-void Product::declare(Draft& draft) const {
+void DeviceProduct::declare(LaunchList& draft) const {
   constexpr std::int64_t kLongest = (std::int64_t{1} << 31) - 1024;
   if (std::max({layers, rows, columns, depth}) > kLongest) {
     fail("cuda: a product of ", layers, " x [", rows, ", ", depth, "] and [", depth, ", ", columns,
@@ -5110,7 +5116,8 @@ void Product::declare(Draft& draft) const {
   draft.index("layer_channels", layers_are_channels ? columns : 0);
 }
 
-Tiling::Tiling(Operands types, const Product& product, std::int64_t wanted, const Target& target) : operands(types) {
+Tiling::Tiling(Operands types, const DeviceProduct& product, std::int64_t wanted, const Target& target)
+    : operands(types) {
   if (operands != Operands::f32 && target.has_tensor_cores())
     core = target.has_warpgroups() ? Core::warpgroup : Core::warp;
   const int fewest_rows = core == Core::warpgroup ? 64 : 32;
@@ -5127,7 +5134,7 @@ int Tiling::warp_rows() const { return core == Core::warpgroup ? 16 : rows / 2; 
 
 int Tiling::warp_columns() const { return core == Core::warpgroup ? columns : std::min(columns / 2, 32); }
 
-std::int64_t Tiling::tiles(const Product& product) const {
+std::int64_t Tiling::tiles(const DeviceProduct& product) const {
   return product.layers * divide_up(product.rows, rows) * divide_up(product.columns, columns);
 }
 
@@ -5135,7 +5142,7 @@ std::size_t Tiling::shared_bytes(int stages) const {
   return static_cast<std::size_t>(std::max(stages * (rows + columns) * 128, rows * (columns + 8) * 4));
 }
 
-void Tiling::declare(Draft& draft, const Product& product) const {
+void Tiling::declare(LaunchList& draft, const DeviceProduct& product) const {
   draft.fixed("kSteps", operands == Operands::bf16 || operands == Operands::f16 ? 2 : 4);
   draft.fixed("kRows", rows);
   draft.fixed("kColumns", columns);
@@ -5238,12 +5245,12 @@ __forceinline__ void run(const Arguments& p) {
 )cuda";
 
 template <class Declare>
-void lower_rows(const char* name, const char* code, Lowering& lowering, Declare declare) {
+void lower_rows(const char* name, const char* code, KernelLowering& lowering, Declare declare) {
   const View& x = lowering.inputs[0];
   const std::int64_t length = x.layout.rank() == 0 ? 1 : x.extent(-1);
   const std::int64_t rows = x.layout.rank() == 0 ? 1 : sub_shape(x.layout.shape, 0, x.layout.rank() - 1).numel();
   const int team = length <= 16 ? 8 : length <= 512 ? 32 : length <= 8192 ? kBlockThreads : 1024;
-  Draft draft = lowering.draft(name, team > kBlockThreads ? team : kBlockThreads);
+  LaunchList draft = lowering.draft(name, team > kBlockThreads ? team : kBlockThreads);
   draft.fixed("kTeam", team);
   draft.index("rows", rows);
   draft.index("length", length);
@@ -5257,13 +5264,13 @@ void lower_rows(const char* name, const char* code, Lowering& lowering, Declare 
 
 }  // namespace
 
-void lower(const Softmax& softmax, Lowering& lowering) {
+void lower(const Softmax& softmax, KernelLowering& lowering) {
   lower_rows("softmax", kSoftmaxCode, lowering,
-             [&](Draft& draft) { draft.fixed("kLogarithmic", softmax.logarithmic); });
+             [&](LaunchList& draft) { draft.fixed("kLogarithmic", softmax.logarithmic); });
 }
 
-void lower(const Normalize& normalize, Lowering& lowering) {
-  lower_rows("normalize", kNormalizeCode, lowering, [&](Draft& draft) {
+void lower(const Normalize& normalize, KernelLowering& lowering) {
+  lower_rows("normalize", kNormalizeCode, lowering, [&](LaunchList& draft) {
     draft.fixed("kCentered", normalize.centered);
     draft.real("epsilon", normalize.epsilon);
     draft.pointer("weight", lowering.inputs[Normalize::kWeight]);

@@ -10,7 +10,7 @@ endif()
 
 if(TORSHQ_BUILD_TESTS)
   target_include_directories(torshq_cli PRIVATE ${PROJECT_SOURCE_DIR}/src)
-  target_link_libraries(torshq_cli PRIVATE torshq_onnx)
+  target_link_libraries(torshq_cli PRIVATE torshq_sources)
 else()
   target_sources(torshq_cli PRIVATE implementation.cpp)
   target_link_libraries(torshq_cli PRIVATE torshq::torshq)

@@ -1,9 +1,9 @@
 #include "autograd/backward_pass.hpp"
 
-#include "graph/queue.hpp"
-#include "ops/creation.hpp"
-#include "ops/pointwise.hpp"
-#include "ops/reduction_ops.hpp"
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/pointwise/reduction_ops.hpp"
+#include "ops/shape/creation.hpp"
+#include "plan/queue.hpp"
 
 namespace torshq::detail {
 namespace {

@@ -3,11 +3,11 @@
 #include "autograd/backward_pass.hpp"
 #include "base/host.hpp"
 #include "base/instances.hpp"
-#include "graph/lock.hpp"
-#include "graph/queue.hpp"
-#include "ops/creation.hpp"
-#include "ops/lowering.hpp"
-#include "ops/pointwise.hpp"
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/shape/creation.hpp"
+#include "plan/lock.hpp"
+#include "plan/queue.hpp"
+#include "tensor/lowering.hpp"
 
 namespace torshq {
 namespace detail {
@@ -176,9 +176,6 @@ std::string Tape::backward_path() const { return log_->last_path; }
 TapeMemory Tape::memory() const {
   return memory_report(log_->released ? *log_->released : holdings_of(log_->recording));
 }
-
-NoGradScope::NoGradScope() { ++detail::op_hooks().no_grad_depth; }
-NoGradScope::~NoGradScope() { --detail::op_hooks().no_grad_depth; }
 
 Tensors checkpoint(const std::function<Tensors(const Tensors&)>& function, const Tensors& inputs) {
   const auto recorders = detail::op_hooks().recorders;

@@ -9,7 +9,8 @@
 #include <vector>
 
 #include "base/scoped.hpp"
-#include "ops/tensor.hpp"
+#include "tensor/no_grad.hpp"
+#include "tensor/tensor.hpp"
 
 namespace torshq {
 namespace detail {
@@ -59,13 +60,6 @@ class Tape : detail::Pinned {
 
  private:
   std::shared_ptr<detail::TapeLog> log_;
-};
-
-// Tapes that exist record nothing while it lives. One made inside it records as usual.
-class NoGradScope : detail::Pinned {
- public:
-  [[nodiscard]] NoGradScope();
-  ~NoGradScope();
 };
 
 // Calls `function` once. A tape keeps only what enters it, and recomputes the rest during backward by running the

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "autograd/tape.hpp"
-#include "ops/hooks.hpp"
+#include "tensor/hooks.hpp"
 
 namespace torshq::detail {
 

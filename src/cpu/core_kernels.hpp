@@ -7,14 +7,14 @@
 
 namespace torshq::detail {
 
-void run_map(const Map& map, const Call& call);
-void run_pooling(const Pooling& pooling, const Call& call);
-void run_softmax(const Softmax& softmax, const Call& call);
-void run_normalize(const Normalize& normalize, const Call& call);
-void run_gather(const Call& call);
-void run_scatter_add(const Call& call);
-void run_paste(const Paste& paste, const Call& call);
-void run_histogram(const Call& call);
+void run_map(const Map& map, const KernelCall& call);
+void run_pooling(const Pooling& pooling, const KernelCall& call);
+void run_softmax(const Softmax& softmax, const KernelCall& call);
+void run_normalize(const Normalize& normalize, const KernelCall& call);
+void run_gather(const KernelCall& call);
+void run_scatter_add(const KernelCall& call);
+void run_paste(const Paste& paste, const KernelCall& call);
+void run_histogram(const KernelCall& call);
 
 constexpr std::int64_t pieces_to_cover(std::int64_t total, std::int64_t piece) { return (total + piece - 1) / piece; }
 

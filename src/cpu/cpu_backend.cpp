@@ -53,7 +53,7 @@ class IeeeFloatMode : Pinned {
 };
 
 struct CpuKernelRunner {
-  const Call& call;
+  const KernelCall& call;
 
   void operator()(const Map& kernel) const { run_map(kernel, call); }
   void operator()(const Pooling& kernel) const { run_pooling(kernel, call); }
@@ -84,7 +84,7 @@ class CpuBackend final : public Backend {
   bool fused_attention() const override { return true; }
   std::size_t packed_bytes(const CodeMatrix& matrix) const override { return cpu_packed_bytes(matrix); }
 
-  void execute(const Kernel& kernel, const Call& call) override {
+  void execute(const Kernel& kernel, const KernelCall& call) override {
     const IeeeFloatMode mode;
     const Scratch::Frame frame(call.team.scratch());
     std::visit(CpuKernelRunner{call}, kernel);

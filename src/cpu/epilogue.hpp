@@ -9,7 +9,7 @@ namespace torshq::detail {
 
 // An Epilogue with its operands. Absent ones are null.
 struct BoundEpilogue : Epilogue {
-  BoundEpilogue(const Epilogue& epilogue, const Call& call)
+  BoundEpilogue(const Epilogue& epilogue, const KernelCall& call)
       : Epilogue(epilogue),
         bias(call.inputs[kBias].as<float>()),
         scale(call.inputs[kScale].as<float>()),

@@ -22,7 +22,7 @@ constexpr std::int32_t histogram_table_length(std::int32_t bins) { return bins +
 namespace torshq::detail {
 namespace {
 
-void carry_earlier_counts(const Call& call, std::int64_t row, std::int64_t bins, std::int64_t* counts) {
+void carry_earlier_counts(const KernelCall& call, std::int64_t row, std::int64_t bins, std::int64_t* counts) {
   std::fill_n(counts, bins, 0);
   if (!call.inputs[Histogram::kEarlierCounts].present()) return;
   const std::int64_t* earlier = call.inputs[Histogram::kEarlierCounts].as<std::int64_t>() + row * bins;
@@ -60,7 +60,7 @@ void count_positions(const Walk& x, std::int64_t first, std::int64_t last, float
 
 }  // namespace
 
-void run_histogram(const Call& call) {
+void run_histogram(const KernelCall& call) {
   constexpr std::int64_t kMostBins = 1 << 24, kLeastPart = 1 << 15;
   const Operand& output = call.outputs[0];
   const std::int64_t rows = output.extent(0), bins = output.extent(1), length = call.inputs[Histogram::kX].extent(1);

@@ -33,7 +33,7 @@ struct IndexedAxes {
 };
 
 template <std::int64_t kSize>
-void gather_elements(const Call& call) {
+void gather_elements(const KernelCall& call) {
   const IndexedAxes source(call.inputs[Gather::kSource]), indices(call.inputs[Gather::kIndices]);
   const Operand& output = call.outputs[0];
   const std::int64_t extent = source.operand.extent(1), picks = output.extent(1), width = output.extent(2);
@@ -72,7 +72,7 @@ void paste_piece(const Team& team, const Walk& piece, const Walk& window, std::i
 
 }  // namespace
 
-void run_gather(const Call& call) {
+void run_gather(const KernelCall& call) {
   switch (dtype_size(call.outputs[0].dtype)) {
     case 1: return gather_elements<1>(call);
     case 2: return gather_elements<2>(call);
@@ -82,7 +82,7 @@ void run_gather(const Call& call) {
 }
 
 // A thread owns a range of the output's rows, and passes over the indices that belong to other threads.
-void run_scatter_add(const Call& call) {
+void run_scatter_add(const KernelCall& call) {
   const IndexedAxes source(call.inputs[ScatterAdd::kSource]), indices(call.inputs[ScatterAdd::kIndices]);
   const Operand& output = call.outputs[0];
   const std::int64_t extent = output.extent(1), picks = source.operand.extent(1), width = output.extent(2);
@@ -113,7 +113,7 @@ void run_scatter_add(const Call& call) {
               });
 }
 
-void run_paste(const Paste& paste, const Call& call) {
+void run_paste(const Paste& paste, const KernelCall& call) {
   const Operand &base = call.inputs[Paste::kBase], &output = call.outputs[0];
   const std::int64_t offset = call.inputs[Paste::kOffset].present() ? index_element(call.inputs[Paste::kOffset], 0) : 0;
   if (offset < 0 || offset > paste.last_offset)

@@ -44,7 +44,7 @@ struct PoolReach {
 
 class PoolingRun {
  public:
-  PoolingRun(const Pooling& pooling, const Call& call)
+  PoolingRun(const Pooling& pooling, const KernelCall& call)
       : pooling_(pooling),
         team_(call.team),
         backward_(pooling.kind == Pooling::Kind::max_gradient || pooling.kind == Pooling::Kind::average_gradient),
@@ -170,6 +170,6 @@ class PoolingRun {
 
 }  // namespace
 
-void run_pooling(const Pooling& pooling, const Call& call) { PoolingRun(pooling, call).run(); }
+void run_pooling(const Pooling& pooling, const KernelCall& call) { PoolingRun(pooling, call).run(); }
 
 }  // namespace torshq::detail

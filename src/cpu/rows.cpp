@@ -20,7 +20,7 @@ struct RowMoments {
 namespace torshq::detail {
 namespace {
 
-void share_last_axis_rows(const Call& call, FunctionRef<void(std::int64_t row, std::int64_t length)> run_row) {
+void share_last_axis_rows(const KernelCall& call, FunctionRef<void(std::int64_t row, std::int64_t length)> run_row) {
   const Shape& shape = call.inputs[0].layout->shape;
   const std::int64_t length = shape.empty() ? 1 : shape[-1];
   std::int64_t rows = 1;
@@ -32,7 +32,7 @@ void share_last_axis_rows(const Call& call, FunctionRef<void(std::int64_t row, s
 
 }  // namespace
 
-void run_softmax(const Softmax& softmax, const Call& call) {
+void run_softmax(const Softmax& softmax, const KernelCall& call) {
   const auto run_row = TORSHQ_DISPATCH(softmax_row);
   share_last_axis_rows(call, [&](std::int64_t row, std::int64_t length) {
     run_row(call.inputs[0].as<float>() + row * length, call.outputs[0].as<float>() + row * length, length,
@@ -40,7 +40,7 @@ void run_softmax(const Softmax& softmax, const Call& call) {
   });
 }
 
-void run_normalize(const Normalize& normalize, const Call& call) {
+void run_normalize(const Normalize& normalize, const KernelCall& call) {
   const auto run_row = TORSHQ_DISPATCH(normalize_row);
   share_last_axis_rows(call, [&](std::int64_t row, std::int64_t length) { run_row(normalize, call, row, length); });
 }

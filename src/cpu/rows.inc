@@ -52,7 +52,7 @@ TORSHQ_INLINE RowMoments row_moments(const float* x, std::int64_t length, float 
 }
 
 // The second pass finds what rounding left of the mean, so a mean far from zero costs no accuracy.
-void normalize_row(const Normalize& normalize, const Call& call, std::int64_t row, std::int64_t length) {
+void normalize_row(const Normalize& normalize, const KernelCall& call, std::int64_t row, std::int64_t length) {
   const float* x = call.inputs[Normalize::kX].as<float>() + row * length;
   const float* weight = call.inputs[Normalize::kWeight].as<float>();
   const float* bias = call.inputs[Normalize::kBias].as<float>();

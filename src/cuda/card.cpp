@@ -43,10 +43,10 @@ View view_of(std::size_t place, DType dtype, const Layout& layout, std::size_t a
   return {static_cast<std::int32_t>(place), 0, alignment, dtype, {layout.shape, layout.strides}};
 }
 
-std::uint64_t constant_word(const Binding& binding, Span<Constant> constants) {
+std::uint64_t constant_word(const AddressSlot& binding, Span<Constant> constants) {
   const Constant& constant = constants[binding.index];
-  return binding.kind == Binding::Kind::real ? bit_cast<std::uint32_t>(constant.real)
-                                             : static_cast<std::uint64_t>(constant.integer);
+  return binding.kind == AddressSlot::Kind::real ? bit_cast<std::uint32_t>(constant.real)
+                                                 : static_cast<std::uint64_t>(constant.integer);
 }
 
 // The stream is a blocking one, so the program's own work on the default stream stays in order with ours.

@@ -19,7 +19,7 @@ void* allocate_on_card(std::size_t bytes);
 View view_of(std::size_t place, DType dtype, const Layout& layout, std::size_t alignment);
 
 // The word that a binding to a constant stands for.
-std::uint64_t constant_word(const Binding& binding, Span<Constant> constants);
+std::uint64_t constant_word(const AddressSlot& binding, Span<Constant> constants);
 
 // All work goes through one stream, in the order in which threads get a Turn.
 class Card : Pinned {

@@ -64,7 +64,7 @@ std::string compile_task(const Task& task, const Target& target) {
                        : product_of(program, nvrtcGetPTXSize, nvrtcGetPTX);
 }
 
-Module::Module(const std::string& image, const Task& task, int card) {
+CompiledCode::CompiledCode(const std::string& image, const Task& task, int card) {
   cudaLibrary_t library = nullptr;
   check(cudaLibraryLoadData(&library, image.data(), nullptr, nullptr, 0, nullptr, nullptr, 0), "loading a kernel");
   library_.reset(library);
@@ -92,7 +92,7 @@ void ModuleCache::attach(Span<Task*> tasks) {
     images[static_cast<std::size_t>(index)] = compile_task(*fresh[static_cast<std::size_t>(index)], target_);
   });
   for (std::size_t index = 0; index < fresh.size(); ++index) {
-    modules_.emplace(fresh[index]->source, std::make_shared<const Module>(images[index], *fresh[index], card_));
+    modules_.emplace(fresh[index]->source, std::make_shared<const CompiledCode>(images[index], *fresh[index], card_));
   }
   for (Task* task : tasks) {
     if (task->source.empty()) continue;

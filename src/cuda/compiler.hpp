@@ -19,9 +19,9 @@ Target choose_target(int card_architecture, int limit, int multiprocessors);
 std::string compile_task(const Task& task, const Target& target);
 
 // One kernel, loaded on one card.
-class Module : Pinned {
+class CompiledCode : Pinned {
  public:
-  Module(const std::string& image, const Task& task, int card);
+  CompiledCode(const std::string& image, const Task& task, int card);
   void* function() const { return kernel_; }
 
  private:
@@ -42,7 +42,7 @@ class ModuleCache : Pinned {
  private:
   Target target_;
   int card_;
-  std::unordered_map<std::string, std::shared_ptr<const Module>> modules_;  // by source
+  std::unordered_map<std::string, std::shared_ptr<const CompiledCode>> modules_;  // by source
 };
 
 }  // namespace torshq::detail::gpu

@@ -17,7 +17,7 @@ Patching patching_of(const Conv& conv, const View& images) {
 }
 
 // The weight [o, c / groups, kh, kw] as a dense factor whose depth is in the order of the patches.
-Factor weight_factor(View weight, const Patching& patches, bool groups_last, Lowering& lowering) {
+Factor weight_factor(View weight, const Patching& patches, bool groups_last, KernelLowering& lowering) {
   const Shape extents = {weight.extent(0) / patches.groups, weight.extent(1)};
   const int summed = patches.backward ? 0 : 1, kept = 1 - summed;
   weight.layout = {{patches.groups, extents[kept], extents[summed] / patches.block, weight.extent(2), weight.extent(3),
@@ -34,16 +34,16 @@ Factor weight_factor(View weight, const Patching& patches, bool groups_last, Low
 }
 
 // A row for each pixel of `grid`, which is y going forward and dx going backward.
-Product windowed_product(const Conv& conv, const View& weight, const Shape& grid, Lowering& lowering) {
+DeviceProduct windowed_product(const Conv& conv, const View& weight, const Shape& grid, KernelLowering& lowering) {
   const View& images = lowering.inputs[Conv::kFirst];
   const Patching patches = patching_of(conv, images);
-  Product product{{},
-                  {},
-                  conv.groups,
-                  sub_shape(grid, 0, 3).numel(),
-                  grid[3] / conv.groups,
-                  patches.taps() * images.extent(3) / conv.groups,
-                  true};
+  DeviceProduct product{{},
+                        {},
+                        conv.groups,
+                        sub_shape(grid, 0, 3).numel(),
+                        grid[3] / conv.groups,
+                        patches.taps() * images.extent(3) / conv.groups,
+                        true};
   if (product.depth == 0) {
     View nothing = images;
     nothing.layout = {{0, 0}, {0, 0}};
@@ -55,7 +55,7 @@ Product windowed_product(const Conv& conv, const View& weight, const Shape& grid
   return product;
 }
 
-void lower_weight_gradient(const Conv& conv, Lowering& lowering) {
+void lower_weight_gradient(const Conv& conv, KernelLowering& lowering) {
   const View& dweight = lowering.outputs[0];
   View dy = lowering.inputs[Conv::kFirst];
   const Shape grid = dy.layout.shape;
@@ -64,12 +64,12 @@ void lower_weight_gradient(const Conv& conv, Lowering& lowering) {
   const Patching patches = patching_of(conv, x);
   dy.layout = {{conv.groups, rows, pixels}, {rows, 1, grid[3]}};
 
-  const Product product{matrix_factor(dy, kFloatRun),
-                        transposed(patch_factor(x, grid, patches, kFloatRun)),
-                        conv.groups,
-                        rows,
-                        patches.taps() * dweight.extent(1),
-                        pixels};
+  const DeviceProduct product{matrix_factor(dy, kFloatRun),
+                              transposed(patch_factor(x, grid, patches, kFloatRun)),
+                              conv.groups,
+                              rows,
+                              patches.taps() * dweight.extent(1),
+                              pixels};
   lower_float_product(product, conv.precision, Destination(dweight), lowering, patches);
 }
 
@@ -89,14 +89,14 @@ void select_phase(int axis, int phase, Window& window, View& weight, View& dx) {
 }
 
 // With strides, most taps miss any one pixel of dx. Each phase is a smaller convolution in which none does.
-void lower_phases(const Conv& conv, Lowering& lowering) {
+void lower_phases(const Conv& conv, KernelLowering& lowering) {
   for (int phase = 0; phase < conv.window.stride[0] * conv.window.stride[1]; ++phase) {
     Conv part = conv;
     View weight = lowering.inputs[Conv::kSecond], dx = lowering.outputs[0];
     select_phase(0, phase / conv.window.stride[1], part.window, weight, dx);
     select_phase(1, phase % conv.window.stride[1], part.window, weight, dx);
     if (dx.numel() == 0) continue;
-    Product product = windowed_product(part, weight, dx.layout.shape, lowering);
+    DeviceProduct product = windowed_product(part, weight, dx.layout.shape, lowering);
     product.row_places = Layout{sub_shape(dx.layout.shape, 0, 3), sub_shape(dx.layout.strides, 0, 3)};
     lower_float_product(product, conv.precision, Destination(dx), lowering);
   }
@@ -104,14 +104,14 @@ void lower_phases(const Conv& conv, Lowering& lowering) {
 
 }  // namespace
 
-void lower(const Conv& conv, Lowering& lowering) {
+void lower(const Conv& conv, KernelLowering& lowering) {
   constexpr std::int64_t kMostPhases = 16;  // each is a kernel to compile
   if (conv.pass == Conv::Pass::weight_gradient) return lower_weight_gradient(conv, lowering);
   const std::int64_t phases = std::int64_t{conv.window.stride[0]} * conv.window.stride[1];
   if (conv.pass == Conv::Pass::input_gradient && phases > 1 && phases <= kMostPhases)
     return lower_phases(conv, lowering);
   const Destination destination(conv.epilogue, lowering);
-  const Product product =
+  const DeviceProduct product =
       windowed_product(conv, lowering.inputs[Conv::kSecond], destination.result().layout.shape, lowering);
   lower_float_product(product, conv.precision, destination, lowering);
 }

@@ -8,7 +8,7 @@
 #include "base/half.hpp"
 #include "base/host.hpp"
 #include "base/instances.hpp"
-#include "cuda/draft.hpp"
+#include "cuda/launch_list.hpp"
 #include "cuda/plan.hpp"
 
 namespace torshq::detail {
@@ -87,7 +87,7 @@ class CudaBackend final : public Backend {
   bool half_matmul() const override { return true; }
   std::size_t packed_bytes(const CodeMatrix& matrix) const override { return packed_size(matrix); }
 
-  void execute(const Kernel& kernel, const Call& call) override {
+  void execute(const Kernel& kernel, const KernelCall& call) override {
     Signature signature{&kernel, {}, {}};
     SmallVector<std::uint64_t, Program::kMaxOperands + 1> addresses;
     const auto add_views = [&](Span<Operand> operands, std::vector<View>& views) {
@@ -108,9 +108,9 @@ class CudaBackend final : public Backend {
     addresses.push_back(card_.workspace(routine->workspace_bytes));
     for (const Task& task : routine->tasks) {
       words_ = task.words;
-      for (const Binding& binding : task.bindings) {
-        words_[binding.word] = binding.kind == Binding::Kind::address ? addresses[binding.index] + binding.offset
-                                                                      : constant_word(binding, call.constants);
+      for (const AddressSlot& binding : task.bindings) {
+        words_[binding.word] = binding.kind == AddressSlot::Kind::address ? addresses[binding.index] + binding.offset
+                                                                          : constant_word(binding, call.constants);
       }
       card_.launch(task, words_.data());
     }

@@ -44,10 +44,10 @@ int resident_blocks(const Tiling& tiling) {
 
 // `partials` is [slices, results], and a result has `channels` in a row.
 void lower_finish(const View& partials, std::int64_t channels, const Patching& patches, const Destination& destination,
-                  Lowering& lowering) {
+                  KernelLowering& lowering) {
   const std::int64_t slices = partials.extent(0), count = partials.extent(1);
   const std::int64_t lanes = slices > 64 && count < 16384 ? 32 : slices > 16 ? 8 : 1;
-  Draft draft = lowering.draft("finish");
+  LaunchList draft = lowering.draft("finish");
   draft.fixed("kLanes", lanes);
   draft.fixed("kTaps", patches.taps());
   draft.fixed("kBlock", patches.block);
@@ -76,8 +76,8 @@ std::optional<BlasShape::Matrix> blas_matrix(const View& view) {
 }
 
 // False when the product is small, or has strides that cuBLASLt cannot express.
-bool lower_with_blas(const Product& product, MatmulPrecision precision, const Destination& destination,
-                     Lowering& lowering) {
+bool lower_with_blas(const DeviceProduct& product, MatmulPrecision precision, const Destination& destination,
+                     KernelLowering& lowering) {
   constexpr double kWorthALibraryCall = 1 << 27;
   constexpr std::int64_t kMostLayers = 65535, kWorkspaceBytes = 32 << 20;
   const View& a = lowering.inputs[Matmul::kA];
@@ -106,8 +106,8 @@ bool lower_with_blas(const Product& product, MatmulPrecision precision, const De
 
 }  // namespace
 
-void lower_float_product(const Product& product, MatmulPrecision precision, const Destination& destination,
-                         Lowering& lowering, const Patching& patches) {
+void lower_float_product(const DeviceProduct& product, MatmulPrecision precision, const Destination& destination,
+                         KernelLowering& lowering, const Patching& patches) {
   const Target& target = lowering.target;
   if (!target.has_tensor_cores()) precision = MatmulPrecision::f32;
   const int lanes = product.has_few_rows() && product.a.deep && product.b.deep ? 32 : 1;
@@ -124,7 +124,7 @@ void lower_float_product(const Product& product, MatmulPrecision precision, cons
   const bool direct = slices == 1 && patches.taps() == 1;
   const View partials = direct ? View{} : lowering.temporary(DType::f32, {slices, product.count()});
 
-  Draft draft = cells ? lowering.draft("float_cells") : lowering.draft("float_tiles", tiling.threads());
+  LaunchList draft = cells ? lowering.draft("float_cells") : lowering.draft("float_tiles", tiling.threads());
   product.declare(draft);
   draft.index("slice_depth", slice_depth);
   (direct ? destination : Destination(partials)).declare(draft, cells ? 1 : product.columns);
@@ -146,17 +146,17 @@ void lower_float_product(const Product& product, MatmulPrecision precision, cons
                lowering);
 }
 
-void lower(const Matmul& matmul, Lowering& lowering) {
+void lower(const Matmul& matmul, KernelLowering& lowering) {
   const View& a = lowering.inputs[Matmul::kA];
   View b = lowering.inputs[Matmul::kB];
   std::swap(b.layout.shape[-1], b.layout.shape[-2]);
   std::swap(b.layout.strides[-1], b.layout.strides[-2]);
-  const Product product{matrix_factor(a, kFloatRun),
-                        matrix_factor(b, kFloatRun),
-                        sub_shape(a.layout.shape, 0, a.layout.rank() - 2).numel(),
-                        a.extent(-2),
-                        b.extent(-2),
-                        a.extent(-1)};
+  const DeviceProduct product{matrix_factor(a, kFloatRun),
+                              matrix_factor(b, kFloatRun),
+                              sub_shape(a.layout.shape, 0, a.layout.rank() - 2).numel(),
+                              a.extent(-2),
+                              b.extent(-2),
+                              a.extent(-1)};
   const MatmulPrecision precision = a.dtype == DType::f16    ? MatmulPrecision::f16
                                     : a.dtype == DType::bf16 ? MatmulPrecision::bf16
                                                              : matmul.precision;

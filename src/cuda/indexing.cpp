@@ -110,7 +110,7 @@ struct PastedPiece {
 };
 
 // In one launch, so the windows must not overlap.
-void paste_together(Span<PastedPiece> pieces, const Paste* moving, Lowering& lowering) {
+void paste_together(Span<PastedPiece> pieces, const Paste* moving, KernelLowering& lowering) {
   constexpr std::int64_t kElementsPerThread = 4, kMostBlocks = 4096;
   int outer_axes = 0;
   std::int64_t longest = 0;
@@ -119,7 +119,7 @@ void paste_together(Span<PastedPiece> pieces, const Paste* moving, Lowering& low
         std::max({outer_axes, piece.source.layout.coalesced().rank() - 1, piece.window.coalesced().rank() - 1});
     longest = std::max(longest, piece.window.numel());
   }
-  Draft draft = lowering.draft("paste");
+  LaunchList draft = lowering.draft("paste");
   draft.fixed("kIsBase", moving == nullptr);
   draft.alias("Element", bits_type(lowering.outputs[0].dtype));
   draft.alias("Piece", text("struct { Element* source; u64 first, count; Walk<", outer_axes, "> from, to; }"));
@@ -145,11 +145,11 @@ void paste_together(Span<PastedPiece> pieces, const Paste* moving, Lowering& low
 
 }  // namespace
 
-void lower(const Gather& /*gather*/, Lowering& lowering) {
+void lower(const Gather& /*gather*/, KernelLowering& lowering) {
   const View& source = lowering.inputs[Gather::kSource];
   const View& indices = lowering.inputs[Gather::kIndices];
   const View& y = lowering.outputs[0];
-  Draft draft = lowering.draft("gather");
+  LaunchList draft = lowering.draft("gather");
   draft.alias("Element", bits_type(y.dtype));
   draft.index("count", y.numel());
   draft.index("choices", source.extent(1));
@@ -163,12 +163,12 @@ void lower(const Gather& /*gather*/, Lowering& lowering) {
   lowering.add(draft.finish_for(y.numel()));
 }
 
-void lower(const ScatterAdd& /*scatter*/, Lowering& lowering) {
+void lower(const ScatterAdd& /*scatter*/, KernelLowering& lowering) {
   constexpr std::int64_t kEnoughThreads = 1 << 17;
   const View& y = lowering.outputs[0];
   const std::int64_t columns = y.extent(0) * y.extent(2);
   const std::int64_t shares = std::int64_t{1} << log2_up(std::min(y.extent(1), divide_up(kEnoughThreads, columns)));
-  Draft draft = lowering.draft("scatter_add");
+  LaunchList draft = lowering.draft("scatter_add");
   draft.index("outer", y.extent(0));
   draft.index("targets", y.extent(1));
   draft.index("terms", lowering.inputs[ScatterAdd::kSource].extent(1));
@@ -184,7 +184,7 @@ void lower(const ScatterAdd& /*scatter*/, Lowering& lowering) {
   lowering.add(draft.finish_for(columns * shares));
 }
 
-void lower(const Paste& paste, Lowering& lowering) {
+void lower(const Paste& paste, KernelLowering& lowering) {
   constexpr std::size_t kPiecesPerLaunch = 32;
   const View& base = lowering.inputs[Paste::kBase];
   const std::int64_t count = lowering.outputs[0].numel();
@@ -204,13 +204,13 @@ void lower(const Paste& paste, Lowering& lowering) {
   }
 }
 
-void lower(const Histogram& /*histogram*/, Lowering& lowering) {
+void lower(const Histogram& /*histogram*/, KernelLowering& lowering) {
   constexpr std::int64_t kMostLocalBins = 8192, kUnroll = 8, kEnoughBlocks = 1024;
   const View& x = lowering.inputs[Histogram::kX];
   const View& counts = lowering.outputs[0];
   const std::int64_t rows = counts.extent(0), bins = counts.extent(1), length = x.extent(1);
   const auto start = [&](const char* name, const char* code) {
-    Draft draft = lowering.draft(name);
+    LaunchList draft = lowering.draft(name);
     draft.index("bins", bins);
     draft.pointer("counts", counts, "u64");
     draft.pointer("width", lowering.inputs[Histogram::kWidth]);
@@ -218,7 +218,7 @@ void lower(const Histogram& /*histogram*/, Lowering& lowering) {
     return draft;
   };
 
-  Draft rebin = start("rebin", kRebinCode);
+  LaunchList rebin = start("rebin", kRebinCode);
   rebin.pointer("earlier", lowering.inputs[Histogram::kEarlierCounts], "u64");
   rebin.pointer("earlier_width", lowering.inputs[Histogram::kEarlierWidth]);
   lowering.add(rebin.finish(rows));
@@ -229,7 +229,7 @@ void lower(const Histogram& /*histogram*/, Lowering& lowering) {
       std::max(std::min(divide_up(length, 4 * kUnroll * kBlockThreads), divide_up(kEnoughBlocks, rows)),
                divide_up(length, std::int64_t{1} << 31));
   const bool local = bins <= kMostLocalBins;
-  Draft count = start("histogram", kCountCode);
+  LaunchList count = start("histogram", kCountCode);
   count.fixed("kLocal", local);
   count.fixed("kUnroll", kUnroll);
   count.index("length", length);

@@ -4,12 +4,12 @@
 
 namespace torshq::detail::gpu {
 
-void lower(const Attention& /*attention*/, Lowering& /*lowering*/) {
+void lower(const Attention& /*attention*/, KernelLowering& /*lowering*/) {
   fail("CUDA runs attention as products and a softmax, but was given the fused kernel");
 }
 
 Routine lower(const Signature& signature, const Target& target) {
-  Lowering lowering(signature, target);
+  KernelLowering lowering(signature, target);
   std::visit([&](const auto& kernel) { lower(kernel, lowering); }, *signature.kernel);
   return lowering.finish();
 }

@@ -1,25 +1,25 @@
 // How each kind of kernel becomes launches.
 #pragma once
-#include "cuda/draft.hpp"
+#include "cuda/launch_list.hpp"
 
 namespace torshq::detail::gpu {
 
-void lower(const Map& map, Lowering& lowering);
-void lower(const Matmul& matmul, Lowering& lowering);
-void lower(const Conv& conv, Lowering& lowering);
-void lower(const Pooling& pooling, Lowering& lowering);
-void lower(const Softmax& softmax, Lowering& lowering);
-void lower(const Normalize& normalize, Lowering& lowering);
-void lower(const Gather& gather, Lowering& lowering);
-void lower(const ScatterAdd& scatter, Lowering& lowering);
-void lower(const Paste& paste, Lowering& lowering);
-void lower(const Histogram& histogram, Lowering& lowering);
-void lower(const PackWeights& pack, Lowering& lowering);
-void lower(const UnpackWeights& unpack, Lowering& lowering);
-void lower(const IntegerLayer& layer, Lowering& lowering);
-void lower(const Attention& attention, Lowering& lowering);
+void lower(const Map& map, KernelLowering& lowering);
+void lower(const Matmul& matmul, KernelLowering& lowering);
+void lower(const Conv& conv, KernelLowering& lowering);
+void lower(const Pooling& pooling, KernelLowering& lowering);
+void lower(const Softmax& softmax, KernelLowering& lowering);
+void lower(const Normalize& normalize, KernelLowering& lowering);
+void lower(const Gather& gather, KernelLowering& lowering);
+void lower(const ScatterAdd& scatter, KernelLowering& lowering);
+void lower(const Paste& paste, KernelLowering& lowering);
+void lower(const Histogram& histogram, KernelLowering& lowering);
+void lower(const PackWeights& pack, KernelLowering& lowering);
+void lower(const UnpackWeights& unpack, KernelLowering& lowering);
+void lower(const IntegerLayer& layer, KernelLowering& lowering);
+void lower(const Attention& attention, KernelLowering& lowering);
 
 // The view itself if it is dense, else a copy in the workspace.
-View made_dense(const View& view, Lowering& lowering);
+View made_dense(const View& view, KernelLowering& lowering);
 
 }  // namespace torshq::detail::gpu

@@ -40,7 +40,7 @@ std::string function_name(Opcode opcode) {
 }
 
 // The value of instruction `number` at lane `i` of a pack. Declares the arguments that it needs.
-std::string expression(const Instruction& step, std::size_t number, Draft& draft) {
+std::string expression(const Instruction& step, std::size_t number, LaunchList& draft) {
   const auto operand = [&](int place) { return text("r", step.operands[place]); };
   const std::string a = operand(0), b = operand(1), c = operand(2), own = text("c", number);
   switch (step.opcode) {
@@ -114,7 +114,7 @@ struct FoldGeometry {
 
 class MapWriter {
  public:
-  MapWriter(const Map& map, const std::vector<View>& inputs, const std::vector<View>& outputs, Lowering& lowering)
+  MapWriter(const Map& map, const std::vector<View>& inputs, const std::vector<View>& outputs, KernelLowering& lowering)
       : map_(map), stores_(map.program.stores), inputs_(inputs), outputs_(outputs), lowering_(lowering) {}
 
   void write() {
@@ -129,7 +129,7 @@ class MapWriter {
     constexpr std::int64_t kFillsTheCard = 1 << 21;
     const std::int64_t width = map_.count() % kMapWidth == 0 ? kMapWidth : 1;
     const std::int64_t unroll = map_.count() < kFillsTheCard ? 1 : width == 1 ? 4 : 2;
-    Draft draft = lowering_.draft("map");
+    LaunchList draft = lowering_.draft("map");
     draft.fixed("kUnroll", unroll);
     draft.index("count", map_.count());
     draft.code("struct Totals;\n");
@@ -142,7 +142,7 @@ class MapWriter {
     const FoldGeometry geometry(map_);
     const std::int64_t results = map_.outer * map_.inner;
     const View partials = lowering_.temporary(DType::i64, {geometry.slices > 1 ? results : 0, geometry.slices, folds});
-    Draft draft = lowering_.draft("fold");
+    LaunchList draft = lowering_.draft("fold");
     draft.fixed("kAcross", geometry.across);
     draft.fixed("kUnroll", inputs_.size() <= 3 && map_.program.code.size() <= 24 ? 4 : 2);
     draft.index("outer", map_.outer);
@@ -157,7 +157,7 @@ class MapWriter {
     lowering_.add(draft.finish(geometry.blocks, geometry.slices));
     if (geometry.slices == 1) return;
 
-    Draft merge = lowering_.draft("merge", geometry.slices <= 64 ? 32 : kBlockThreads);
+    LaunchList merge = lowering_.draft("merge", geometry.slices <= 64 ? 32 : kBlockThreads);
     merge.index("slices", geometry.slices);
     write_totals(merge, partials);
     merge.code(kMergeCode);
@@ -165,7 +165,7 @@ class MapWriter {
   }
 
   // A word for each fold.
-  void write_totals(Draft& draft, const View& partials) const {
+  void write_totals(LaunchList& draft, const View& partials) const {
     std::string fields, clear, merge, shuffle, write;
     for (std::size_t place = 0; place < stores_.size(); ++place) {
       const Fold fold = stores_[place].fold;
@@ -186,7 +186,7 @@ class MapWriter {
                     "}; }\nvoid write(const Arguments& p, Index place) const {\n", write, "}\n};\n", kShuffleCode));
   }
 
-  void write_program(Draft& draft, std::int64_t width) const {
+  void write_program(LaunchList& draft, std::int64_t width) const {
     draft.fixed("kWidth", width);
     draft.code(kOpcodeCode);
     std::string fields, reads;
@@ -201,7 +201,7 @@ class MapWriter {
   }
 
   // The earliest input with the same walk lends its own, so that the offset is computed once.
-  std::string walk_of(std::size_t place, Draft& draft) const {
+  std::string walk_of(std::size_t place, LaunchList& draft) const {
     const Layout layout = inputs_[place].layout.coalesced();
     std::size_t owner = 0;
     while (!(inputs_[owner].layout.coalesced() == layout)) ++owner;
@@ -209,7 +209,7 @@ class MapWriter {
     return text("p.walk", owner);
   }
 
-  std::string read_expression(std::size_t place, std::int64_t width, Draft& draft) const {
+  std::string read_expression(std::size_t place, std::int64_t width, LaunchList& draft) const {
     View view = inputs_[place];
     view.layout = view.layout.coalesced();
     const std::string first = text("p.x", place);
@@ -221,7 +221,7 @@ class MapWriter {
     return text("load<kWidth, ", int{has_runs(view, -1, width)}, ">(", first, " + ", walk, "(position))");
   }
 
-  void write_evaluate(Draft& draft, std::int64_t width) const {
+  void write_evaluate(LaunchList& draft, std::int64_t width) const {
     std::string packs, body, writes;
     for (std::size_t number = 0; number < map_.program.code.size(); ++number) {
       const Instruction& step = map_.program.code[number];
@@ -248,14 +248,16 @@ class MapWriter {
   const decltype(Program::stores)& stores_;
   const std::vector<View>& inputs_;
   const std::vector<View>& outputs_;
-  Lowering& lowering_;
+  KernelLowering& lowering_;
 };
 
 }  // namespace
 
-void lower(const Map& map, Lowering& lowering) { MapWriter(map, lowering.inputs, lowering.outputs, lowering).write(); }
+void lower(const Map& map, KernelLowering& lowering) {
+  MapWriter(map, lowering.inputs, lowering.outputs, lowering).write();
+}
 
-View made_dense(const View& view, Lowering& lowering) {
+View made_dense(const View& view, KernelLowering& lowering) {
   if (view.layout.is_dense()) return view;
   const View dense = lowering.temporary(view.dtype, view.layout.shape);
   Map copy;

@@ -5,17 +5,17 @@
 #include <utility>
 
 #include "base/half.hpp"
-#include "cuda/draft.hpp"
 #include "cuda/hazards.hpp"
+#include "cuda/launch_list.hpp"
 
 namespace torshq::detail::gpu {
 namespace {
 
 // A launch within the plan. Its address bindings name slots.
-struct Node {
+struct LaunchNode {
   const Task* task;
   std::size_t step;
-  std::vector<Binding> bindings;
+  std::vector<AddressSlot> bindings;
   std::vector<std::uint64_t> words;
   bool stale = false;  // the graph has other words
   cudaGraphNode_t handle = nullptr;
@@ -72,7 +72,7 @@ class CudaPlan final : public Executable {
     locate(launch);
     fill_words(launch);
     if (++runs_ <= kRunsBeforeAGraph || nodes_.size() < kFewestWorthAGraph) {
-      for (const Node& node : nodes_) {
+      for (const LaunchNode& node : nodes_) {
         launch.steps_started = node.step + 1;
         card_.launch(*node.task, node.words.data());
       }
@@ -137,10 +137,10 @@ class CudaPlan final : public Executable {
   void add_node(std::size_t step, const Task& task, std::size_t workspace_offset) {
     const std::vector<SlotUse>& inputs = steps_[step].inputs;
     const std::vector<SlotUse>& outputs = steps_[step].outputs;
-    Node& node = nodes_.emplace_back(Node{&task, step, task.bindings, task.words});
+    LaunchNode& node = nodes_.emplace_back(LaunchNode{&task, step, task.bindings, task.words});
     std::vector<Access>& accesses = accesses_.emplace_back();
-    for (Binding& binding : node.bindings) {
-      if (binding.kind != Binding::Kind::address) {
+    for (AddressSlot& binding : node.bindings) {
+      if (binding.kind != AddressSlot::Kind::address) {
         binding.index = constant_slots_[step][binding.index];
         continue;
       }
@@ -170,10 +170,11 @@ class CudaPlan final : public Executable {
   }
 
   void fill_words(const Launch& launch) {
-    for (Node& node : nodes_) {
-      for (const Binding& binding : node.bindings) {
-        const std::uint64_t word = binding.kind == Binding::Kind::address ? addresses_[binding.index] + binding.offset
-                                                                          : constant_word(binding, launch.constants);
+    for (LaunchNode& node : nodes_) {
+      for (const AddressSlot& binding : node.bindings) {
+        const std::uint64_t word = binding.kind == AddressSlot::Kind::address
+                                       ? addresses_[binding.index] + binding.offset
+                                       : constant_word(binding, launch.constants);
         node.stale |= std::exchange(node.words[binding.word], word) != word;
       }
     }
@@ -192,7 +193,7 @@ class CudaPlan final : public Executable {
     }
     moved_ = false;
     if (runnable == nullptr) runnable = build_graph();
-    for (Node& node : nodes_) {
+    for (LaunchNode& node : nodes_) {
       if (std::exchange(node.stale, false)) patch(runnable.get(), node);
     }
     runnable_ = std::move(runnable);
@@ -216,7 +217,7 @@ class CudaPlan final : public Executable {
     return Owned<cudaGraphExec_t, cudaGraphExecDestroy>(runnable);
   }
 
-  void add_to_graph(Node& node, const std::vector<cudaGraphNode_t>& after) {
+  void add_to_graph(LaunchNode& node, const std::vector<cudaGraphNode_t>& after) {
     node.stale = false;
     if (node.task->blas != nullptr) {
       const Graph child = card_.record(*node.task, node.words.data());
@@ -230,7 +231,7 @@ class CudaPlan final : public Executable {
   }
 
   // Launches already under way keep their arguments.
-  void patch(cudaGraphExec_t runnable, Node& node) const {
+  void patch(cudaGraphExec_t runnable, LaunchNode& node) const {
     if (node.task->blas != nullptr) {
       const Graph child = card_.record(*node.task, node.words.data());
       return check(cudaGraphExecChildGraphNodeSetParams(runnable, node.handle, child.get()),
@@ -249,7 +250,7 @@ class CudaPlan final : public Executable {
   std::size_t runs_ = 0;
 
   std::vector<std::shared_ptr<const Routine>> routines_;
-  std::vector<Node> nodes_;
+  std::vector<LaunchNode> nodes_;
   std::vector<std::vector<Access>> accesses_;  // of each node
   std::size_t workspace_bytes_ = 0;
 

@@ -102,7 +102,7 @@ __forceinline__ void run(const Arguments& p) {
 
 }  // namespace
 
-void lower(const Pooling& pooling, Lowering& lowering) {
+void lower(const Pooling& pooling, KernelLowering& lowering) {
   const bool max = pooling.kind == Pooling::Kind::max || pooling.kind == Pooling::Kind::max_gradient;
   const bool gradient = pooling.kind == Pooling::Kind::max_gradient || pooling.kind == Pooling::Kind::average_gradient;
   const View& source = lowering.inputs[0];
@@ -115,7 +115,7 @@ void lower(const Pooling& pooling, Lowering& lowering) {
       target.extent(3) % 4 == 0 && is_aligned(source, 4) && is_aligned(target, 4) && is_aligned(places, 4);
   const std::int64_t width = in_fours ? 4 : 1;
 
-  Draft draft = lowering.draft(gradient ? "pool_gradient" : "pool");
+  LaunchList draft = lowering.draft(gradient ? "pool_gradient" : "pool");
   draft.fixed("kMax", max);
   draft.fixed("kGradient", gradient);
   draft.fixed("kAdaptive", pooling.adaptive);

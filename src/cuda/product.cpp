@@ -74,7 +74,7 @@ Factor matrix_factor(const View& view, std::int64_t run) {
   factor.type = text("Matrix<", device_type(view.dtype), ", ", outer_axes, ">");
   if (view.dtype != DType::u8 && has_runs(view, -2, run)) factor.runs = Factor::Runs::along_rows;
   if (has_runs(view, -1, run)) factor.runs = Factor::Runs::along_depth;
-  factor.put_words = [=](Draft& draft) {
+  factor.put_words = [=](LaunchList& draft) {
     draft.put_address(view);
     for (const std::int64_t word : {view.extent(-2), view.extent(-1), view.stride(-2), view.stride(-1)})
       draft.put(word);
@@ -91,7 +91,7 @@ Factor patch_factor(const View& images, const Shape& grid, const Patching& patch
                      ", ", images.extent(3), ", ", group_channels, ", ", std::max<std::int64_t>(patching.block, 1),
                      ", ", int{patching.backward}, ">");
   if (group_channels % run == 0 && is_aligned(images, run)) factor.runs = Factor::Runs::along_depth;
-  factor.put_words = [=](Draft& draft) {
+  factor.put_words = [=](LaunchList& draft) {
     draft.put_address(images);
     for (const std::int64_t word : {grid[0] * grid[1] * grid[2], images.extent(1), images.extent(2)}) draft.put(word);
     draft.put_divisor(grid[1]);
@@ -106,7 +106,7 @@ Factor transposed(Factor factor) {
   return factor;
 }
 
-Destination::Destination(const Epilogue& stages, const Lowering& lowering) : epilogue(stages) {
+Destination::Destination(const Epilogue& stages, const KernelLowering& lowering) : epilogue(stages) {
   std::copy_n(lowering.inputs.begin(), Epilogue::kInputs, inputs);
   std::copy_n(lowering.outputs.begin(), std::min<std::size_t>(lowering.outputs.size(), Epilogue::kOutputs), outputs);
 }
@@ -116,7 +116,7 @@ bool Destination::has_stages() const {
          std::any_of(std::begin(inputs), std::end(inputs), [](const View& view) { return view.present(); });
 }
 
-std::int64_t Destination::declare(Draft& draft, std::int64_t run) const {
+std::int64_t Destination::declare(LaunchList& draft, std::int64_t run) const {
   static constexpr const char* kInputNames[] = {"bias", "scale", "shift", "residual", "code_scale", "code_zero"};
   bool in_fours = run % 4 == 0 && is_aligned(outputs[Epilogue::kValues], 4) && is_aligned(outputs[Epilogue::kCodes], 4);
   for (int place = 0; place < Epilogue::kInputs; ++place) {
@@ -137,11 +137,11 @@ std::int64_t Destination::declare(Draft& draft, std::int64_t run) const {
   return width;
 }
 
-bool Product::is_thin() const {
+bool DeviceProduct::is_thin() const {
   return layers > 1 && (layers_are_channels ? columns <= 2 : rows <= 2 && columns <= 64);
 }
 
-void Product::declare(Draft& draft) const {
+void DeviceProduct::declare(LaunchList& draft) const {
   constexpr std::int64_t kLongest = (std::int64_t{1} << 31) - 1024;
   if (std::max({layers, rows, columns, depth}) > kLongest) {
     fail("cuda: a product of ", layers, " x [", rows, ", ", depth, "] and [", depth, ", ", columns,
@@ -163,7 +163,8 @@ void Product::declare(Draft& draft) const {
   draft.index("layer_channels", layers_are_channels ? columns : 0);
 }
 
-Tiling::Tiling(Operands types, const Product& product, std::int64_t wanted, const Target& target) : operands(types) {
+Tiling::Tiling(Operands types, const DeviceProduct& product, std::int64_t wanted, const Target& target)
+    : operands(types) {
   if (operands != Operands::f32 && target.has_tensor_cores())
     core = target.has_warpgroups() ? Core::warpgroup : Core::warp;
   const int fewest_rows = core == Core::warpgroup ? 64 : 32;
@@ -180,7 +181,7 @@ int Tiling::warp_rows() const { return core == Core::warpgroup ? 16 : rows / 2; 
 
 int Tiling::warp_columns() const { return core == Core::warpgroup ? columns : std::min(columns / 2, 32); }
 
-std::int64_t Tiling::tiles(const Product& product) const {
+std::int64_t Tiling::tiles(const DeviceProduct& product) const {
   return product.layers * divide_up(product.rows, rows) * divide_up(product.columns, columns);
 }
 
@@ -188,7 +189,7 @@ std::size_t Tiling::shared_bytes(int stages) const {
   return static_cast<std::size_t>(std::max(stages * (rows + columns) * 128, rows * (columns + 8) * 4));
 }
 
-void Tiling::declare(Draft& draft, const Product& product) const {
+void Tiling::declare(LaunchList& draft, const DeviceProduct& product) const {
   draft.fixed("kSteps", operands == Operands::bf16 || operands == Operands::f16 ? 2 : 4);
   draft.fixed("kRows", rows);
   draft.fixed("kColumns", columns);

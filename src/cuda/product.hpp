@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "cuda/draft.hpp"
+#include "cuda/launch_list.hpp"
 
 namespace torshq::detail::gpu {
 
@@ -18,7 +18,7 @@ struct Factor {
   std::string type;
   Runs runs = Runs::none;
   bool deep = false;  // neighbours in depth are neighbours in memory, whatever their alignment
-  std::function<void(Draft&)> put_words;
+  std::function<void(LaunchList&)> put_words;
   const char* type_code = "";  // defines the type, if product_code.hpp does not
 };
 
@@ -44,17 +44,17 @@ struct Destination {
   View outputs[Epilogue::kOutputs];
 
   // Those of the kernel being lowered.
-  Destination(const Epilogue& stages, const Lowering& lowering);
+  Destination(const Epilogue& stages, const KernelLowering& lowering);
   // No stage at all.
   explicit Destination(const View& values) { outputs[Epilogue::kValues] = values; }
 
   const View& result() const { return outputs[outputs[Epilogue::kValues].present() ? 0 : 1]; }
   bool has_stages() const;
   // `run` channels of a result lie together. Returns kWidth, the channels that a thread writes at once.
-  std::int64_t declare(Draft& draft, std::int64_t run) const;
+  std::int64_t declare(LaunchList& draft, std::int64_t run) const;
 };
 
-struct Product {
+struct DeviceProduct {
   Factor a, b;
   std::int64_t layers = 1, rows = 0, columns = 0, depth = 0;
   // The result is [rows, layers, columns], as a convolution's is, and otherwise [layers, rows, columns].
@@ -67,7 +67,7 @@ struct Product {
   bool is_thin() const;
   // So few that the time goes into reading the other factor once.
   bool has_few_rows() const { return layers == 1 && rows <= 4; }
-  void declare(Draft& draft) const;
+  void declare(LaunchList& draft) const;
 };
 
 // The rows and columns that a block computes, and the cores that it uses.
@@ -80,18 +80,18 @@ struct Tiling {
   int rows = 0, columns = 0;
 
   // Halves the tile while there are fewer than `wanted` of them.
-  Tiling(Operands types, const Product& product, std::int64_t wanted, const Target& target);
+  Tiling(Operands types, const DeviceProduct& product, std::int64_t wanted, const Target& target);
 
   int warp_rows() const;
   int warp_columns() const;
   int threads() const { return rows / warp_rows() * (columns / warp_columns()) * 32; }
-  std::int64_t tiles(const Product& product) const;
+  std::int64_t tiles(const DeviceProduct& product) const;
   std::size_t shared_bytes(int stages) const;
-  void declare(Draft& draft, const Product& product) const;
+  void declare(LaunchList& draft, const DeviceProduct& product) const;
 };
 
 // Columns that are the depth of `patches` are written in the order [channel, tap].
-void lower_float_product(const Product& product, MatmulPrecision precision, const Destination& destination,
-                         Lowering& lowering, const Patching& patches = {});
+void lower_float_product(const DeviceProduct& product, MatmulPrecision precision, const Destination& destination,
+                         KernelLowering& lowering, const Patching& patches = {});
 
 }  // namespace torshq::detail::gpu

@@ -10,7 +10,7 @@
 
 namespace torshq::detail::gpu {
 
-class Module;
+class CompiledCode;
 
 // The card that code is generated for.
 struct Target {
@@ -53,7 +53,7 @@ struct View {
 };
 
 // A word of a launch's arguments that each call fills in.
-struct Binding {
+struct AddressSlot {
   enum class Kind : std::uint8_t { address, real, integer };
   Kind kind;
   std::size_t word;
@@ -83,17 +83,17 @@ struct Task {
   unsigned blocks[2] = {1, 1};
   unsigned threads = 0;
   std::size_t shared_bytes = 0;
-  std::shared_ptr<const Module> module;
+  std::shared_ptr<const CompiledCode> module;
 
   std::shared_ptr<const BlasShape> blas_shape;
   std::shared_ptr<const BlasProduct> blas;
 
   std::vector<std::uint64_t> words;
-  std::vector<Binding> bindings;
+  std::vector<AddressSlot> bindings;
 
   // Appends a word for the view's address.
   void bind(const View& view) {
-    bindings.push_back({Binding::Kind::address, words.size(), static_cast<std::size_t>(view.place), view.offset});
+    bindings.push_back({AddressSlot::Kind::address, words.size(), static_cast<std::size_t>(view.place), view.offset});
     words.push_back(0);
   }
 };

@@ -82,12 +82,12 @@ __forceinline__ void run(const Arguments& p) {
 )cuda";
 
 template <class Declare>
-void lower_rows(const char* name, const char* code, Lowering& lowering, Declare declare) {
+void lower_rows(const char* name, const char* code, KernelLowering& lowering, Declare declare) {
   const View& x = lowering.inputs[0];
   const std::int64_t length = x.layout.rank() == 0 ? 1 : x.extent(-1);
   const std::int64_t rows = x.layout.rank() == 0 ? 1 : sub_shape(x.layout.shape, 0, x.layout.rank() - 1).numel();
   const int team = length <= 16 ? 8 : length <= 512 ? 32 : length <= 8192 ? kBlockThreads : 1024;
-  Draft draft = lowering.draft(name, team > kBlockThreads ? team : kBlockThreads);
+  LaunchList draft = lowering.draft(name, team > kBlockThreads ? team : kBlockThreads);
   draft.fixed("kTeam", team);
   draft.index("rows", rows);
   draft.index("length", length);
@@ -101,13 +101,13 @@ void lower_rows(const char* name, const char* code, Lowering& lowering, Declare 
 
 }  // namespace
 
-void lower(const Softmax& softmax, Lowering& lowering) {
+void lower(const Softmax& softmax, KernelLowering& lowering) {
   lower_rows("softmax", kSoftmaxCode, lowering,
-             [&](Draft& draft) { draft.fixed("kLogarithmic", softmax.logarithmic); });
+             [&](LaunchList& draft) { draft.fixed("kLogarithmic", softmax.logarithmic); });
 }
 
-void lower(const Normalize& normalize, Lowering& lowering) {
-  lower_rows("normalize", kNormalizeCode, lowering, [&](Draft& draft) {
+void lower(const Normalize& normalize, KernelLowering& lowering) {
+  lower_rows("normalize", kNormalizeCode, lowering, [&](LaunchList& draft) {
     draft.fixed("kCentered", normalize.centered);
     draft.real("epsilon", normalize.epsilon);
     draft.pointer("weight", lowering.inputs[Normalize::kWeight]);

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "base/bytes.hpp"
 #include "base/dtype.hpp"
 #include "base/shape.hpp"
-#include "io/bytes.hpp"
 
 namespace torshq::detail {
 

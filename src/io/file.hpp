@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "io/bytes.hpp"
+#include "base/bytes.hpp"
 
 namespace torshq::detail {
 

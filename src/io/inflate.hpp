@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "io/bytes.hpp"
+#include "base/bytes.hpp"
 
 namespace torshq::detail {
 

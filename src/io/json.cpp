@@ -5,8 +5,8 @@
 #include <climits>
 #include <cmath>
 
+#include "base/bytes.hpp"
 #include "base/half.hpp"
-#include "io/bytes.hpp"
 #include "io/decimal.hpp"
 
 namespace torshq::detail {

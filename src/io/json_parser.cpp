@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "io/bytes.hpp"
+#include "base/bytes.hpp"
 #include "io/decimal.hpp"
 #include "io/json.hpp"
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "io/bytes.hpp"
+#include "base/bytes.hpp"
 
 namespace torshq::detail::system_file {
 

@@ -6,7 +6,7 @@
 #include "io/npy.hpp"
 #include "io/safetensors.hpp"
 #include "io/zip.hpp"
-#include "ops/creation.hpp"
+#include "ops/shape/creation.hpp"
 
 namespace torshq {
 namespace detail {

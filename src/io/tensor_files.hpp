@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "ops/tensor.hpp"
+#include "tensor/tensor.hpp"
 
 namespace torshq {
 

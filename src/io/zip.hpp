@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "io/bytes.hpp"
+#include "base/bytes.hpp"
 
 namespace torshq::detail {
 

@@ -31,7 +31,7 @@ struct Operand {
 };
 
 // The arguments of one kernel.
-struct Call {
+struct KernelCall {
   Span<Operand> inputs, outputs;
   Span<Constant> constants;  // on the host
   const Team& team;
@@ -87,7 +87,7 @@ class Backend : Pinned {
   virtual bool fused_attention() const { return false; }
   virtual std::size_t packed_bytes(const CodeMatrix& matrix) const = 0;
 
-  virtual void execute(const Kernel& kernel, const Call& call) = 0;
+  virtual void execute(const Kernel& kernel, const KernelCall& call) = 0;
   // Does whatever can fail and be retried. The default runs execute() on each step.
   virtual std::unique_ptr<Executable> compile(std::vector<Step> steps);
 };

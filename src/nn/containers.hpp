@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "nn/module.hpp"
+#include "runtime/module.hpp"
 
 namespace torshq::nn {
 

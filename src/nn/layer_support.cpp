@@ -2,10 +2,10 @@
 
 #include <cmath>
 
-#include "graph/memory.hpp"
-#include "graph/modes.hpp"
-#include "ops/creation.hpp"
-#include "ops/pointwise.hpp"
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/shape/creation.hpp"
+#include "plan/memory.hpp"
+#include "plan/modes.hpp"
 
 namespace torshq::detail {
 

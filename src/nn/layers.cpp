@@ -1,11 +1,11 @@
 #include "nn/layers.hpp"
 
 #include "nn/layer_support.hpp"
-#include "ops/convolution.hpp"
-#include "ops/creation.hpp"
-#include "ops/indexing.hpp"
-#include "ops/products.hpp"
-#include "ops/views.hpp"
+#include "ops/layers/convolution.hpp"
+#include "ops/layers/products.hpp"
+#include "ops/shape/creation.hpp"
+#include "ops/shape/indexing.hpp"
+#include "ops/shape/views.hpp"
 
 namespace torshq::detail::bases {
 

@@ -2,8 +2,8 @@
 #pragma once
 #include <cstdint>
 
-#include "nn/module.hpp"
-#include "ops/window_sizes.hpp"
+#include "ops/layers/window_sizes.hpp"
+#include "runtime/module.hpp"
 
 namespace torshq::detail::bases {
 

@@ -1,8 +1,8 @@
 #include "nn/norm_layers.hpp"
 
 #include "nn/layer_support.hpp"
-#include "ops/creation.hpp"
-#include "ops/normalization.hpp"
+#include "ops/layers/normalization.hpp"
+#include "ops/shape/creation.hpp"
 
 namespace torshq::detail::bases {
 

@@ -1,12 +1,12 @@
 #include "nn/recurrent.hpp"
 
-#include "graph/modes.hpp"
 #include "nn/layer_support.hpp"
-#include "ops/activations.hpp"
-#include "ops/creation.hpp"
-#include "ops/pointwise.hpp"
-#include "ops/products.hpp"
-#include "ops/views.hpp"
+#include "ops/layers/products.hpp"
+#include "ops/pointwise/activations.hpp"
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/shape/creation.hpp"
+#include "ops/shape/views.hpp"
+#include "plan/modes.hpp"
 
 namespace torshq::detail::bases {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "nn/module.hpp"
+#include "runtime/module.hpp"
 
 namespace torshq::nn {
 

@@ -2,12 +2,12 @@
 #pragma once
 #include <functional>
 
-#include "nn/module.hpp"
-#include "ops/activations.hpp"
-#include "ops/normalization.hpp"
-#include "ops/pointwise.hpp"
-#include "ops/pooling.hpp"
-#include "ops/views.hpp"
+#include "ops/layers/normalization.hpp"
+#include "ops/layers/pooling.hpp"
+#include "ops/pointwise/activations.hpp"
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/shape/views.hpp"
+#include "runtime/module.hpp"
 
 namespace torshq::nn {
 

@@ -4,7 +4,7 @@
 #include "nn/layers.hpp"
 #include "nn/recurrent.hpp"
 #include "nn/tft_blocks.hpp"
-#include "ops/views.hpp"
+#include "ops/shape/views.hpp"
 
 namespace torshq::nn {
 namespace {

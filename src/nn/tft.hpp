@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "nn/module.hpp"
+#include "runtime/module.hpp"
 
 namespace torshq::nn {
 

@@ -3,14 +3,14 @@
 #include "nn/layer_support.hpp"
 #include "nn/layers.hpp"
 #include "nn/norm_layers.hpp"
-#include "ops/activations.hpp"
-#include "ops/attention.hpp"
-#include "ops/creation.hpp"
-#include "ops/normalization.hpp"
-#include "ops/pointwise.hpp"
-#include "ops/products.hpp"
-#include "ops/reductions.hpp"
-#include "ops/views.hpp"
+#include "ops/layers/attention.hpp"
+#include "ops/layers/normalization.hpp"
+#include "ops/layers/products.hpp"
+#include "ops/pointwise/activations.hpp"
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/pointwise/reductions.hpp"
+#include "ops/shape/creation.hpp"
+#include "ops/shape/views.hpp"
 
 namespace torshq::detail {
 namespace {

@@ -6,13 +6,13 @@
 #include "nn/layer_support.hpp"
 #include "nn/layers.hpp"
 #include "nn/norm_layers.hpp"
-#include "ops/activations.hpp"
-#include "ops/attention.hpp"
-#include "ops/creation.hpp"
-#include "ops/pointwise.hpp"
-#include "ops/products.hpp"
-#include "ops/reductions.hpp"
-#include "ops/views.hpp"
+#include "ops/layers/attention.hpp"
+#include "ops/layers/products.hpp"
+#include "ops/pointwise/activations.hpp"
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/pointwise/reductions.hpp"
+#include "ops/shape/creation.hpp"
+#include "ops/shape/views.hpp"
 
 namespace torshq::nn {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "nn/module.hpp"
+#include "runtime/module.hpp"
 
 namespace torshq {
 namespace detail::onnx {

@@ -2,7 +2,7 @@
 #pragma once
 #include <cstdint>
 
-#include "ops/lowering.hpp"
+#include "tensor/lowering.hpp"
 
 namespace torshq::detail {
 

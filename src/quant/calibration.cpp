@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "ops/lowering.hpp"
-#include "ops/pointwise.hpp"
-#include "quant/host/bit_packing.hpp"
-#include "quant/layer_state.hpp"
-#include "quant/range_statistics.hpp"
-#include "quant/repairs.hpp"
+#include "formats/bit_packing.hpp"
+#include "ops/pointwise/pointwise.hpp"
+#include "quant/observe/range_statistics.hpp"
+#include "quant/passes/repairs.hpp"
+#include "quant/qat/layer_quantizer.hpp"
 #include "quant/weight_quantizer.hpp"
+#include "tensor/lowering.hpp"
 
 namespace torshq::detail {
 namespace {

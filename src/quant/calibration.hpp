@@ -15,9 +15,10 @@
 #include <memory>
 #include <vector>
 
-#include "nn/dataset.hpp"
-#include "quant/integer_layer.hpp"
+#include "formats/integer_layer.hpp"
+#include "quant/layer_index.hpp"
 #include "quant/recipe.hpp"
+#include "train/dataset.hpp"
 
 namespace torshq::detail {
 

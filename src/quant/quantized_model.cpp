@@ -4,13 +4,13 @@
 #include <optional>
 #include <unordered_map>
 
-#include "graph/lock.hpp"
-#include "graph/queue.hpp"
 #include "io/file.hpp"
 #include "io/safetensors.hpp"
 #include "io/tensor_files.hpp"
-#include "ops/creation.hpp"
-#include "quant/model_file.hpp"
+#include "ops/shape/creation.hpp"
+#include "plan/lock.hpp"
+#include "plan/queue.hpp"
+#include "quant/state_file.hpp"
 
 namespace torshq {
 namespace detail {

@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "base/span.hpp"
-#include "nn/dataset.hpp"
-#include "nn/module.hpp"
-#include "quant/observer.hpp"
+#include "quant/observe/observer.hpp"
 #include "quant/recipe.hpp"
+#include "runtime/module.hpp"
+#include "train/dataset.hpp"
 
 namespace torshq {
 namespace detail {

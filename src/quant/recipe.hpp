@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "quant/scheme.hpp"
+#include "formats/scheme.hpp"
 
 namespace torshq {
 

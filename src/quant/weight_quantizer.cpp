@@ -2,11 +2,11 @@
 
 #include <limits>
 
-#include "ops/creation.hpp"
-#include "ops/lowering.hpp"
-#include "ops/pointwise.hpp"
-#include "ops/views.hpp"
-#include "quant/range_statistics.hpp"
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/shape/creation.hpp"
+#include "ops/shape/views.hpp"
+#include "quant/observe/range_statistics.hpp"
+#include "tensor/lowering.hpp"
 
 namespace torshq::detail {
 namespace {

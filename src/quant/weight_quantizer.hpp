@@ -1,6 +1,6 @@
 // Scales and codes for a layer's matrix of weights.
 #pragma once
-#include "quant/blocks.hpp"
+#include "formats/blocks.hpp"
 #include "quant/calibration.hpp"
 
 namespace torshq::detail {

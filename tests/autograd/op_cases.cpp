@@ -94,7 +94,7 @@ Array log_softmax_of(const Array& x, int axis) {
   return generate(x.shape, [&](const Index& i) { return std::isinf(x(i)) ? x(i) : x(i) - totals(i); });
 }
 
-void Table::add(const std::string& name, std::initializer_list<Input> inputs, const Call& call,
+void Table::add(const std::string& name, std::initializer_list<Input> inputs, const KernelCall& call,
                 const Reference& reference, std::optional<DType> dtype) {
   cases.push_back({name, inputs, call, reference, dtype});
 }

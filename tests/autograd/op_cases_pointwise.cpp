@@ -2,10 +2,10 @@
 #include <algorithm>
 
 #include "op_cases.hpp"
-#include "ops/activations.hpp"
-#include "ops/creation.hpp"
-#include "ops/pointwise.hpp"
-#include "ops/reductions.hpp"
+#include "ops/pointwise/activations.hpp"
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/pointwise/reductions.hpp"
+#include "ops/shape/creation.hpp"
 
 namespace torshq::op_cases {
 namespace {

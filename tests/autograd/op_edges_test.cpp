@@ -7,10 +7,10 @@
 #include <memory>
 
 #include "all_ops.hpp"
-#include "graph/inspect.hpp"
-#include "ops/custom_op.hpp"
-#include "ops/handle.hpp"
+#include "plan/inspect.hpp"
 #include "support/devices.hpp"
+#include "tensor/custom_op.hpp"
+#include "tensor/handle.hpp"
 
 namespace torshq {
 namespace {

@@ -7,12 +7,12 @@
 #include "autograd/tape.hpp"
 #include "base/random.hpp"
 #include "cpu/cpu_isa.hpp"
-#include "graph/modes.hpp"
 #include "op_cases.hpp"
-#include "ops/creation.hpp"
-#include "ops/pointwise.hpp"
-#include "ops/reductions.hpp"
-#include "ops/views.hpp"
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/pointwise/reductions.hpp"
+#include "ops/shape/creation.hpp"
+#include "ops/shape/views.hpp"
+#include "plan/modes.hpp"
 #include "support/devices.hpp"
 
 namespace torshq::op_cases {

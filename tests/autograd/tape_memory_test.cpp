@@ -3,11 +3,11 @@
 
 #include "autograd/tape.hpp"
 #include "base/random.hpp"
-#include "ops/custom_op.hpp"
-#include "ops/losses.hpp"
-#include "ops/normalization.hpp"
-#include "ops/pooling.hpp"
+#include "ops/layers/normalization.hpp"
+#include "ops/layers/pooling.hpp"
+#include "ops/losses/losses.hpp"
 #include "support/graph_checks.hpp"
+#include "tensor/custom_op.hpp"
 
 namespace torshq::testing {
 namespace {

@@ -1,10 +1,10 @@
 // What a tape records, and the two ways of running it backwards.
 #include "autograd/tape.hpp"
 
-#include "ops/custom_op.hpp"
-#include "ops/losses.hpp"
-#include "ops/op.hpp"
+#include "ops/losses/losses.hpp"
 #include "support/graph_checks.hpp"
+#include "tensor/custom_op.hpp"
+#include "tensor/op.hpp"
 
 #if __has_include(<pthread.h>)
 #include <pthread.h>

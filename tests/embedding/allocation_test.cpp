@@ -4,7 +4,7 @@
 #include "embedding/child_process.hpp"
 #include "embedding/heap.hpp"
 #include "embedding/job.hpp"
-#include "graph/plan_cache.hpp"
+#include "plan/plan_cache.hpp"
 #include "support/temporary_folder.hpp"
 
 namespace torshq::testing {

@@ -8,7 +8,7 @@
 #include "io/tensor_files.hpp"
 #include "io/zip.hpp"
 #include "onnx/onnx.hpp"
-#include "onnx/proto.hpp"
+#include "onnx/proto/proto.hpp"
 
 namespace torshq::testing {
 namespace {

@@ -1,10 +1,10 @@
 // What must hold for any bytes at all that are given as an ONNX model.
 #pragma once
 #include "fuzz/io_properties.hpp"
-#include "graph/modes.hpp"
 #include "onnx/onnx.hpp"
-#include "onnx/proto.hpp"
-#include "ops/creation.hpp"
+#include "onnx/proto/proto.hpp"
+#include "ops/shape/creation.hpp"
+#include "plan/modes.hpp"
 
 namespace torshq::detail::properties {
 

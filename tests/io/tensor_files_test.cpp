@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "io/helpers.hpp"
-#include "ops/creation.hpp"
-#include "ops/views.hpp"
+#include "ops/shape/creation.hpp"
+#include "ops/shape/views.hpp"
 #include "support/temporary_folder.hpp"
 
 namespace torshq::detail {

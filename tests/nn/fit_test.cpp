@@ -1,6 +1,6 @@
-#include "graph/memory.hpp"
 #include "nn/helpers.hpp"
-#include "nn/progress_bar.hpp"
+#include "plan/memory.hpp"
+#include "train/progress_bar.hpp"
 
 namespace torshq {
 namespace {

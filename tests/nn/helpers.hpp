@@ -9,17 +9,17 @@
 
 #include "autograd/tape.hpp"
 #include "base/random.hpp"
-#include "graph/modes.hpp"
 #include "nn/containers.hpp"
-#include "nn/fit.hpp"
 #include "nn/layers.hpp"
 #include "nn/norm_layers.hpp"
 #include "nn/stateless_layers.hpp"
-#include "ops/creation.hpp"
-#include "ops/losses.hpp"
-#include "ops/products.hpp"
-#include "ops/reductions.hpp"
+#include "ops/layers/products.hpp"
+#include "ops/losses/losses.hpp"
+#include "ops/pointwise/reductions.hpp"
+#include "ops/shape/creation.hpp"
+#include "plan/modes.hpp"
 #include "support/devices.hpp"
+#include "train/fit.hpp"
 
 namespace torshq {
 

@@ -1,6 +1,6 @@
 #include "nn/helpers.hpp"
 #include "nn/recurrent.hpp"
-#include "ops/convolution.hpp"
+#include "ops/layers/convolution.hpp"
 
 namespace torshq {
 namespace {

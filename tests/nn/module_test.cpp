@@ -1,11 +1,11 @@
 #include <thread>
 
-#include "graph/memory.hpp"
 #include "nn/helpers.hpp"
 #include "nn/recurrent.hpp"
-#include "nn/state_loader.hpp"
-#include "ops/custom_op.hpp"
-#include "ops/hooks.hpp"
+#include "plan/memory.hpp"
+#include "runtime/state_loader.hpp"
+#include "tensor/custom_op.hpp"
+#include "tensor/hooks.hpp"
 
 namespace torshq {
 namespace {

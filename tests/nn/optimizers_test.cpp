@@ -1,5 +1,5 @@
-#include "graph/memory.hpp"
 #include "nn/helpers.hpp"
+#include "plan/memory.hpp"
 
 namespace torshq {
 namespace {

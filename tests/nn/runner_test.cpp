@@ -1,12 +1,12 @@
-#include "nn/runner.hpp"
+#include "runtime/runner.hpp"
 
 #include <thread>
 
 #include "base/host.hpp"
-#include "graph/memory.hpp"
 #include "nn/helpers.hpp"
 #include "nn/recurrent.hpp"
 #include "nn/tft.hpp"
+#include "plan/memory.hpp"
 
 namespace torshq {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "nn/helpers.hpp"
 #include "nn/tft_blocks.hpp"
-#include "ops/indexing.hpp"
+#include "ops/shape/indexing.hpp"
 
 namespace torshq {
 namespace {

@@ -1,7 +1,7 @@
 #include "nn/transformer.hpp"
 
 #include "nn/helpers.hpp"
-#include "ops/indexing.hpp"
+#include "ops/shape/indexing.hpp"
 
 namespace torshq {
 namespace {

@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "onnx/program.hpp"
-#include "ops/creation.hpp"
-#include "ops/pointwise.hpp"
-#include "ops/reductions.hpp"
+#include "onnx/import/program.hpp"
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/pointwise/reductions.hpp"
+#include "ops/shape/creation.hpp"
 #include "support/devices.hpp"
 
 namespace torshq::detail::onnx::importing {
@@ -43,10 +43,11 @@ class Builder {
   }
   std::string number(Scalar value, DType dtype = DType::f32) { return stored(fresh(), full({}, value, dtype)); }
   std::string list(const Integers& values) {
-    return op("Constant", {}, {Attribute::of_integers("value_ints", values)});
+    return op("Constant", {}, {AttributeProto::of_integers("value_ints", values)});
   }
 
-  std::string op(const std::string& type, Names inputs, std::vector<Attribute> attributes = {}, std::string name = {}) {
+  std::string op(const std::string& type, Names inputs, std::vector<AttributeProto> attributes = {},
+                 std::string name = {}) {
     model.graph.nodes.push_back({type, std::move(inputs), {fresh()}, std::move(attributes), std::move(name)});
     return model.graph.nodes.back().outputs[0];
   }
@@ -62,7 +63,7 @@ class Builder {
     return loaded;
   }
 
-  Model model{10};
+  ModelProto model{10};
 
  private:
   std::string fresh() { return text("val_", count_++); }
@@ -75,8 +76,10 @@ class Builder {
   int count_ = 0;
 };
 
-inline Attribute whole(const char* name, std::int64_t value) { return Attribute::of_integer(name, value); }
-inline Attribute wholes(const char* name, const Integers& values) { return Attribute::of_integers(name, values); }
+inline AttributeProto whole(const char* name, std::int64_t value) { return AttributeProto::of_integer(name, value); }
+inline AttributeProto wholes(const char* name, const Integers& values) {
+  return AttributeProto::of_integers(name, values);
+}
 inline Tensor placed(const Tensor& x) { return x.to(testing::test_device()); }
 
 inline void check_close(const Tensor& given, const Tensor& expected, double tolerance = 1e-5) {

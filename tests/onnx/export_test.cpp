@@ -4,7 +4,7 @@
 
 #include "io/file.hpp"
 #include "onnx/export_models.hpp"
-#include "onnx/proto.hpp"
+#include "onnx/proto/proto.hpp"
 #include "support/temporary_folder.hpp"
 
 namespace torshq {

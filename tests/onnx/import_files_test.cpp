@@ -1,7 +1,7 @@
 #include "fuzz/onnx_property.hpp"
 #include "io/file.hpp"
 #include "onnx/builder.hpp"
-#include "ops/products.hpp"
+#include "ops/layers/products.hpp"
 #include "support/mutate.hpp"
 #include "support/temporary_folder.hpp"
 
@@ -12,7 +12,7 @@ std::string sample_path(const std::string& name) { return TORSHQ_TESTS_DIR "/onn
 
 TEST_CASE("a file from the onnx package is parsed, with elements that are listed one by one") {
   const std::string bytes = read_file(sample_path("images"));
-  const Model model = parse(properties::bytes_of(bytes));
+  const ModelProto model = parse(properties::bytes_of(bytes));
   CHECK(model.ir_version == 10);
   CHECK(model.opsets.at(0).version == 21);
   CHECK(model.graph.inputs.at(0).shape.at(0).name == "n");
@@ -100,9 +100,9 @@ TEST_CASE("what is not a model, or is beyond the limits, is refused") {
   check_refused([&] { load("\x08\x07"); }, {"it has no graph"});
   check_refused([&] { load(read_file(sample_path("tokens")).substr(0, 99)); }, {"truncated"});
 
-  Model nested;
+  ModelProto nested;
   for (int depth = 0; depth <= kMaxGraphNesting; ++depth) {
-    nested.graph = {"", {{"If", {}, {}, {Attribute::of_graph("then_branch", nested.graph)}}}};
+    nested.graph = {"", {{"If", {}, {}, {AttributeProto::of_graph("then_branch", nested.graph)}}}};
   }
   check_refused([&] { load(serialize(nested)); }, {"nested more than 16 deep"});
   std::string producers;

@@ -1,17 +1,17 @@
 #include "autograd/tape.hpp"
-#include "graph/modes.hpp"
-#include "nn/optimizers.hpp"
-#include "nn/runner.hpp"
 #include "onnx/builder.hpp"
-#include "ops/activations.hpp"
-#include "ops/attention.hpp"
-#include "ops/convolution.hpp"
-#include "ops/indexing.hpp"
-#include "ops/losses.hpp"
-#include "ops/normalization.hpp"
-#include "ops/products.hpp"
-#include "ops/views.hpp"
+#include "ops/layers/attention.hpp"
+#include "ops/layers/convolution.hpp"
+#include "ops/layers/normalization.hpp"
+#include "ops/layers/products.hpp"
+#include "ops/losses/losses.hpp"
+#include "ops/pointwise/activations.hpp"
+#include "ops/shape/indexing.hpp"
+#include "ops/shape/views.hpp"
+#include "plan/modes.hpp"
 #include "quant/quantized_model.hpp"
+#include "runtime/runner.hpp"
+#include "train/optimizers.hpp"
 
 namespace torshq::detail::onnx::importing {
 namespace {
@@ -356,7 +356,7 @@ TEST_CASE("convolutions and embeddings in QDQ form run on the integer kernels, a
     const std::string input = graph.op("DequantizeLinear", {graph.input("x", {2, 12, 5, 6}, Element::u8),
                                                             graph.number(0.3), graph.number(9, DType::u8)});
     graph.output(
-        graph.op("Conv", {input, weight}, {whole("group", 2), Attribute::of_string("auto_pad", "SAME_LOWER")}));
+        graph.op("Conv", {input, weight}, {whole("group", 2), AttributeProto::of_string("auto_pad", "SAME_LOWER")}));
     const std::string words = graph.op("DequantizeLinear", {graph.stored("t", table.to(DType::i8)), graph.number(0.5)});
     const auto model = graph.output(graph.op("Gather", {words, graph.input("rows", {3}, Element::i64)})).load();
     CHECK(steps_of(*model) ==

@@ -2,9 +2,9 @@
 #include <thread>
 
 #include "base/random.hpp"
-#include "graph/plan_cache.hpp"
-#include "ops/handle.hpp"
+#include "plan/plan_cache.hpp"
 #include "support/graph_checks.hpp"
+#include "tensor/handle.hpp"
 
 namespace torshq::testing {
 namespace {

@@ -1,6 +1,6 @@
 // The CPU's attention kernel, against the products and softmax that it stands for.
 #include "base/threads.hpp"
-#include "ops/attention.hpp"
+#include "ops/layers/attention.hpp"
 #include "support/graph_checks.hpp"
 
 namespace torshq::testing {

@@ -2,9 +2,9 @@
 #include <functional>
 #include <map>
 
-#include "ops/capture.hpp"
-#include "ops/custom_op.hpp"
+#include "graph/capture.hpp"
 #include "support/graph_checks.hpp"
+#include "tensor/custom_op.hpp"
 
 namespace torshq::testing {
 namespace {

@@ -1,6 +1,6 @@
 // Pools, the arena, and updates in place.
-#include "ops/handle.hpp"
 #include "support/graph_checks.hpp"
+#include "tensor/handle.hpp"
 
 namespace torshq::testing {
 namespace {

@@ -13,12 +13,12 @@
 #include "nn/containers.hpp"
 #include "nn/layers.hpp"
 #include "nn/norm_layers.hpp"
-#include "nn/optimizers.hpp"
 #include "nn/recurrent.hpp"
-#include "nn/schedule.hpp"
 #include "nn/stateless_layers.hpp"
 #include "nn/transformer.hpp"
 #include "support/devices.hpp"
+#include "train/optimizers.hpp"
+#include "train/schedule.hpp"
 
 namespace torshq {
 namespace {

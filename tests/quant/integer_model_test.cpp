@@ -1,9 +1,9 @@
 #include <thread>
 
-#include "graph/inspect.hpp"
-#include "nn/runner.hpp"
+#include "plan/inspect.hpp"
 #include "quant/calibration.hpp"
 #include "quant/models.hpp"
+#include "runtime/runner.hpp"
 
 namespace torshq::testing {
 namespace {

@@ -1,10 +1,10 @@
-#include "graph/memory.hpp"
 #include "io/file.hpp"
 #include "io/tensor_files.hpp"
-#include "nn/fit.hpp"
+#include "plan/memory.hpp"
 #include "quant/models.hpp"
 #include "support/mutate.hpp"
 #include "support/temporary_folder.hpp"
+#include "train/fit.hpp"
 
 namespace torshq::testing {
 namespace {

@@ -1,7 +1,7 @@
 #include <limits>
 #include <set>
 
-#include "graph/memory.hpp"
+#include "plan/memory.hpp"
 #include "quant/models.hpp"
 
 namespace torshq::testing {

@@ -6,11 +6,11 @@
 
 #include "autograd/tape.hpp"
 #include "base/random.hpp"
-#include "nn/fit.hpp"
-#include "nn/runner.hpp"
-#include "ops/losses.hpp"
+#include "ops/losses/losses.hpp"
 #include "quant/quantized_model.hpp"
+#include "runtime/runner.hpp"
 #include "support/graph_checks.hpp"
+#include "train/fit.hpp"
 
 namespace torshq {
 namespace {

@@ -1,8 +1,8 @@
-#include "nn/fit.hpp"
 #include "nn/tft.hpp"
-#include "quant/distillation.hpp"
 #include "quant/models.hpp"
+#include "quant/qat/distillation.hpp"
 #include "support/temporary_folder.hpp"
+#include "train/fit.hpp"
 
 namespace torshq::testing {
 namespace {

@@ -9,7 +9,7 @@
 #include "base/host.hpp"
 #include "base/instances.hpp"
 #include "cpu/cpu_backend.hpp"
-#include "graph/devices.hpp"
+#include "plan/devices.hpp"
 
 namespace torshq::testing {
 namespace {
@@ -52,7 +52,7 @@ class MockBackend final : public detail::Backend {
     return cpu_backend().packed_bytes(matrix);
   }
 
-  void execute(const detail::Kernel& kernel, const detail::Call& call) override {
+  void execute(const detail::Kernel& kernel, const detail::KernelCall& call) override {
     count_or_fail(counts.kernels, MockFailure::Of::kernel);
     cpu_backend().execute(kernel, {on_host(call.inputs), on_host(call.outputs), call.constants, call.team});
   }

@@ -5,15 +5,15 @@
 #include <string>
 #include <vector>
 
-#include "graph/inspect.hpp"
-#include "graph/memory.hpp"
-#include "graph/modes.hpp"
-#include "ops/activations.hpp"
-#include "ops/creation.hpp"
-#include "ops/pointwise.hpp"
-#include "ops/products.hpp"
-#include "ops/reductions.hpp"
-#include "ops/views.hpp"
+#include "ops/layers/products.hpp"
+#include "ops/pointwise/activations.hpp"
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/pointwise/reductions.hpp"
+#include "ops/shape/creation.hpp"
+#include "ops/shape/views.hpp"
+#include "plan/inspect.hpp"
+#include "plan/memory.hpp"
+#include "plan/modes.hpp"
 #include "support/devices.hpp"
 
 namespace torshq::testing {

@@ -21,7 +21,7 @@ struct AttentionMatrix {
 
 class AttentionBlock {
  public:
-  AttentionBlock(const Attention& attention, const Call& call, Scratch& scratch, std::int64_t matrix,
+  AttentionBlock(const Attention& attention, const KernelCall& call, Scratch& scratch, std::int64_t matrix,
                  std::int64_t first_query, std::int64_t queries)
       : attention_(attention),
         call_(call),
@@ -114,14 +114,14 @@ class AttentionBlock {
   }
 
   const Attention& attention_;
-  const Call& call_;
+  const KernelCall& call_;
   Team team_;
   std::int64_t matrix_, first_query_, queries_;
 };
 
 }  // namespace
 
-void run_attention(const Attention& attention, const Call& call) {
+void run_attention(const Attention& attention, const KernelCall& call) {
   // Fewer queries than this would not repay packing the keys.
   constexpr std::int64_t kFewestQueries = 48, kScoresInCache = 96 * 1024;
   const Operand& output = call.outputs[0];

@@ -52,14 +52,14 @@ class DirectPlan {
   struct Share {
     Box box;
     Index group;
-    Range columns;
+    IndexRange columns;
   };
 
-  Range inputs_of(const Share& share) const {
-    return correlation_.depthwise ? share.columns : Range{share.group * correlation_.inputs, correlation_.inputs};
+  IndexRange inputs_of(const Share& share) const {
+    return correlation_.depthwise ? share.columns : IndexRange{share.group * correlation_.inputs, correlation_.inputs};
   }
 
-  Range outputs_of(const Share& share) const {
+  IndexRange outputs_of(const Share& share) const {
     return {share.group * correlation_.outputs + share.columns.first, share.columns.count};
   }
 
@@ -106,14 +106,14 @@ class DirectPlan {
     const Split columns(outputs, threads, isa_.panel);
     run_tasks(team, threads, groups * columns.parts(), [&](Index task, Scratch&) {
       const Index group = task / columns.parts();
-      const Range part = columns[task % columns.parts()];
+      const IndexRange part = columns[task % columns.parts()];
       isa_.pack(weight_of(group).from(0, part.first), panels_from(isa_, shared_weights_[group], 0, part.first), depth_,
                 part.count);
     });
   }
 
   // A window of one tap, with no padding under it, needs no copy.
-  Band band_of(const Box& box, Range channels, Scratch& scratch) const {
+  Band band_of(const Box& box, IndexRange channels, Scratch& scratch) const {
     const Axis &y = correlation_.y, &x = correlation_.x;
     const auto inside = [](const Axis& axis) {
       return axis.first >= 0 && axis.first + axis.reach(axis.positions) <= axis.extent;
@@ -220,7 +220,7 @@ void select_phase(Correlation& correlation, const Window& window, int dimension,
   axis.target_step *= stride;
 }
 
-void input_gradient(const Routines& isa, const Conv& conv, const Call& call, const Output& output) {
+void input_gradient(const Routines& isa, const Conv& conv, const KernelCall& call, const Output& output) {
   const Operand &dy = call.inputs[Conv::kFirst], &weight = call.inputs[Conv::kSecond], &dx = call.outputs[0];
   Correlation whole = between_images(dy, dx.layout->shape, conv.groups);
   whole.weight = weight.as<const float>();
@@ -244,7 +244,7 @@ void input_gradient(const Routines& isa, const Conv& conv, const Call& call, con
   }
 }
 
-void convolve(const Conv& conv, const Call& call, const Output& output) {
+void convolve(const Conv& conv, const KernelCall& call, const Output& output) {
   const Routines& isa = routines();
   const Operand &first = call.inputs[Conv::kFirst], &second = call.inputs[Conv::kSecond];
   const Operand& values = call.outputs[Epilogue::kValues];
@@ -266,7 +266,7 @@ void convolve(const Conv& conv, const Call& call, const Output& output) {
 
 namespace torshq::detail {
 
-void run_conv(const Conv& conv, const Call& call) {
+void run_conv(const Conv& conv, const KernelCall& call) {
   f32::with_output(conv.epilogue, call, [&](const f32::Output& output) { f32::convolve(conv, call, output); });
 }
 

@@ -15,7 +15,7 @@ void clear_floats(float* data, Index count) {
 }
 
 // The source indices under some positions, less the padding.
-Range source_under(const Axis& axis, Range positions) {
+IndexRange source_under(const Axis& axis, IndexRange positions) {
   const Index start = positions.first * axis.stride + axis.lowest();
   const Index first = std::clamp<Index>(start, 0, axis.extent);
   return {first, std::clamp<Index>(start + axis.reach(positions.count), 0, axis.extent) - first};
@@ -35,7 +35,8 @@ Box Boxes::operator[](Index index) const {
   return {images_[line / rows_.parts()], rows_[line % rows_.parts()], columns_[index % columns_.parts()]};
 }
 
-Band copy_band(const Routines& isa, const Correlation& correlation, const Box& box, Range channels, Scratch& scratch) {
+Band copy_band(const Routines& isa, const Correlation& correlation, const Box& box, IndexRange channels,
+               Scratch& scratch) {
   const Axis &y = correlation.y, &x = correlation.x;
   const Index height = y.reach(box.rows.count), width = x.reach(box.columns.count);
   // Pixels a large power of two apart would compete for a few cache sets.
@@ -44,7 +45,7 @@ Band copy_band(const Routines& isa, const Correlation& correlation, const Box& b
   float* const band = scratch.take<float>(box.images.count * image_floats + kLineFloats);
 
   const Index top = box.rows.first * y.stride + y.lowest(), left = box.columns.first * x.stride + x.lowest();
-  const Range rows = source_under(y, box.rows), columns = source_under(x, box.columns);
+  const IndexRange rows = source_under(y, box.rows), columns = source_under(x, box.columns);
   const Index source_pixel = correlation.source_channels();
   float* cleared = band;  // padding runs on from one row to the next, and is cleared in one piece
   for (Index image = 0; image < box.images.count && columns.count > 0; ++image) {
@@ -61,9 +62,9 @@ Band copy_band(const Routines& isa, const Correlation& correlation, const Box& b
   return {band, image_floats, row_floats, pixel};
 }
 
-void add_band_to_lookahead(const Correlation& correlation, const Box& box, Range channels, Lookahead& ahead) {
+void add_band_to_lookahead(const Correlation& correlation, const Box& box, IndexRange channels, Lookahead& ahead) {
   const Axis &y = correlation.y, &x = correlation.x;
-  const Range rows = source_under(y, box.rows), columns = source_under(x, box.columns);
+  const IndexRange rows = source_under(y, box.rows), columns = source_under(x, box.columns);
   const Index pixel = correlation.source_channels();
   for (Index image = box.images.first; image < box.images.end(); ++image) {
     for (Index row = rows.first; row < rows.end() && columns.count > 0; ++row) {
@@ -107,13 +108,13 @@ const Index* weight_offsets(const Correlation& correlation, bool channels_outer,
                         : nested_offsets(0, down, across, deep, scratch);
 }
 
-Region target_row(const Correlation& correlation, Index image, Index row, Range columns, Range channels) {
+Region target_row(const Correlation& correlation, Index image, Index row, IndexRange columns, IndexRange channels) {
   const Index offset = correlation.target_origin + image * correlation.target_image_step +
                        row * correlation.y.target_step + columns.first * correlation.x.target_step + channels.first;
   return {offset, correlation.x.target_step, columns.count, channels.count, channels.first};
 }
 
-void finish_box(const Correlation& correlation, const Box& box, Range channels, Rows sums, const Output& output) {
+void finish_box(const Correlation& correlation, const Box& box, IndexRange channels, Rows sums, const Output& output) {
   for (Index image = box.images.first; image < box.images.end(); ++image) {
     for (Index row = box.rows.first; row < box.rows.end(); ++row, sums = sums.from(box.columns.count, 0)) {
       output.finish(sums, target_row(correlation, image, row, box.columns, channels));

@@ -46,7 +46,7 @@ struct Correlation {
 
 // Whole images, whole rows of one image, or part of one row: so its positions are consecutive.
 struct Box {
-  Range images, rows, columns;
+  IndexRange images, rows, columns;
 
   Index positions() const { return images.count * rows.count * columns.count; }
 };
@@ -70,8 +70,9 @@ struct Band {
 };
 
 // A copy, in which any pixel's channels may be read in whole vectors.
-Band copy_band(const Routines& isa, const Correlation& correlation, const Box& box, Range channels, Scratch& scratch);
-void add_band_to_lookahead(const Correlation& correlation, const Box& box, Range channels, Lookahead& ahead);
+Band copy_band(const Routines& isa, const Correlation& correlation, const Box& box, IndexRange channels,
+               Scratch& scratch);
+void add_band_to_lookahead(const Correlation& correlation, const Box& box, IndexRange channels, Lookahead& ahead);
 const Index* position_offsets(const Correlation& correlation, const Box& box, const Band& band, Scratch& scratch);
 
 // One level of a nest of loops.
@@ -87,8 +88,8 @@ const Index* tap_offsets(const Correlation& correlation, const Band& band, Loop 
 const Index* weight_offsets(const Correlation& correlation, bool channels_outer, Scratch& scratch);
 
 // Where one row of a box goes in the target, for some of the target's channels.
-Region target_row(const Correlation& correlation, Index image, Index row, Range columns, Range channels);
+Region target_row(const Correlation& correlation, Index image, Index row, IndexRange columns, IndexRange channels);
 // Hands on the sums of a box, a row for each position.
-void finish_box(const Correlation& correlation, const Box& box, Range channels, Rows sums, const Output& output);
+void finish_box(const Correlation& correlation, const Box& box, IndexRange channels, Rows sums, const Output& output);
 
 }  // namespace torshq::detail::f32

@@ -4,8 +4,8 @@
 
 namespace torshq::detail {
 
-void run_matmul(const Matmul& matmul, const Call& call);
-void run_conv(const Conv& conv, const Call& call);
-void run_attention(const Attention& attention, const Call& call);
+void run_matmul(const Matmul& matmul, const KernelCall& call);
+void run_conv(const Conv& conv, const KernelCall& call);
+void run_attention(const Attention& attention, const KernelCall& call);
 
 }  // namespace torshq::detail

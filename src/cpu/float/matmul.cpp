@@ -25,7 +25,7 @@ MatrixOperand last_two_axes(const Operand& operand) {
 
 class MatmulPlan {
  public:
-  MatmulPlan(const Call& call, const Output& output)
+  MatmulPlan(const KernelCall& call, const Output& output)
       : isa_(routines()),
         output_(output),
         a_layout_(*call.inputs[Matmul::kA].layout),
@@ -59,9 +59,9 @@ class MatmulPlan {
     const Split rows(m_, round_up(divide_up(m_, kTaskRows), divide_up(ways, columns.parts())), kTileRows);
     const Index parts = rows.parts() * columns.parts();
     run_tasks(team, threads, batches.parts() * parts, [&](Index task, Scratch& scratch) {
-      const Range matrices = batches[task / parts];
-      const Range row_range = rows[task % parts / columns.parts()];
-      const Range column_range = columns[task % columns.parts()];
+      const IndexRange matrices = batches[task / parts];
+      const IndexRange row_range = rows[task % parts / columns.parts()];
+      const IndexRange column_range = columns[task % columns.parts()];
       for (Index matrix = matrices.first; matrix < matrices.end(); ++matrix) {
         compute(matrix, row_range, column_range, scratch);
       }
@@ -123,7 +123,7 @@ class MatmulPlan {
     const Rows partials{team.scratch().take<float>(slices * m_ * stride), stride};
     run_tasks(team, threads, slices * columns.parts(), [&](Index task, Scratch& scratch) {
       const Index slice = task / columns.parts();
-      const Range depth = depths[slice], part = columns[task % columns.parts()];
+      const IndexRange depth = depths[slice], part = columns[task % columns.parts()];
       Product product = tiles_of(a_.data + depth.first * a_.column_stride,
                                  b_.data + depth.first * b_.row_stride + part.first * b_.column_stride, m_, part.count);
       product.depth = depth.count;
@@ -160,7 +160,7 @@ class MatmulPlan {
     return {n_, std::min(ways, panels), panels % ways == 0 ? isa_.panel : kLineFloats};
   }
 
-  void compute(Index matrix, Range rows, Range columns, Scratch& scratch) const {
+  void compute(Index matrix, IndexRange rows, IndexRange columns, Scratch& scratch) const {
     const Scratch::Frame frame(scratch);
     Index offsets[2] = {0, 0};
     Index rest = matrix;
@@ -198,7 +198,7 @@ class MatmulPlan {
 
 namespace torshq::detail {
 
-void run_matmul(const Matmul& matmul, const Call& call) {
+void run_matmul(const Matmul& matmul, const KernelCall& call) {
   f32::with_output(matmul.epilogue, call,
                    [&](const f32::Output& output) { f32::MatmulPlan(call, output).run(call.team); });
 }

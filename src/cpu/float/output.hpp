@@ -15,7 +15,7 @@ struct Region {
   Index rows = 0, columns = 0;
   Index channel = 0;  // of the first column
 
-  Region part(Range some_rows, Range some_columns) const {
+  Region part(IndexRange some_rows, IndexRange some_columns) const {
     return {offset + some_rows.first * stride + some_columns.first, stride, some_rows.count, some_columns.count,
             channel + some_columns.first};
   }
@@ -37,6 +37,6 @@ class Output {
 };
 
 // Runs `body` with a call's output. The epilogue's own type stays out of sight, because it brings in the intrinsics.
-void with_output(const Epilogue& epilogue, const Call& call, FunctionRef<void(const Output&)> body);
+void with_output(const Epilogue& epilogue, const KernelCall& call, FunctionRef<void(const Output&)> body);
 
 }  // namespace torshq::detail::f32

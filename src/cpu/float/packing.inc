@@ -51,8 +51,8 @@ inline void pack_squares(const f32::Right from, const f32::Panels to, f32::Index
 }
 
 // Any operand. Steps that lie within one vector of the first, such as a filter's taps, are transposed together.
-TORSHQ_NOINLINE inline void pack_runs(const f32::Right from, const f32::Panels to, f32::Range depth,
-                                      f32::Range columns) {
+TORSHQ_NOINLINE inline void pack_runs(const f32::Right from, const f32::Panels to, f32::IndexRange depth,
+                                      f32::IndexRange columns) {
   for (f32::Index k = depth.first, end = k; k < depth.end(); k = end) {
     const f32::Index first = from.steps[k];
     for (++end; end < depth.end() && from.steps[end] > from.steps[end - 1] && from.steps[end] < first + kLanes;) ++end;

@@ -35,7 +35,7 @@ struct Sweep {
   const Region& region;
 
   // All rows and all of the depth, against one block of columns.
-  void run(Range columns, Range next_columns, bool pack, Scratch& scratch) const {
+  void run(IndexRange columns, IndexRange next_columns, bool pack, Scratch& scratch) const {
     const Scratch::Frame frame(scratch);
     const Split depths = Split::by_size(product.depth, product.depth_block, std::min(product.depth_block, kLineFloats));
     const Panels buffer = pack ? take_panels(isa, depths.largest(), columns.count, scratch) : Panels{};
@@ -44,7 +44,7 @@ struct Sweep {
     std::optional<Lookahead> own;
 
     for (Index part = 0; part < depths.parts(); ++part) {
-      const Range depth = depths[part];
+      const IndexRange depth = depths[part];
       const bool last = part + 1 == depths.parts();
       if (pack) isa.pack(product.b.from(depth.first, columns.first), buffer, depth.count, columns.count);
       Block block;
@@ -62,14 +62,14 @@ struct Sweep {
     }
   }
 
-  Lookahead* look_at(Range depth, Range columns, const Block& during, Lookahead& ahead) const {
+  Lookahead* look_at(IndexRange depth, IndexRange columns, const Block& during, Lookahead& ahead) const {
     ahead.clear();
     add_to_lookahead(product.b.from(depth.first, columns.first), depth.count, columns.count, ahead);
     ahead.spread_over(tile_count(isa, product.rows, during.columns), during.depth);
     return ahead.if_any();
   }
 
-  void run_strips(Block& block, Index k, Range columns, const StripPacker* packer, bool finish) const {
+  void run_strips(Block& block, Index k, IndexRange columns, const StripPacker* packer, bool finish) const {
     for (Index row = 0; row < product.rows; row += kStripRows) {
       block.rows = std::min(kStripRows, product.rows - row);
       block.a = product.a.from(row, k);
@@ -99,7 +99,7 @@ void multiply(const Routines& isa, const Product& product, Rows sums, Scratch& s
   const Index block = round_up(std::min(isa.block_floats / depth, widest), isa.panel);
   const Split blocks = Split::by_size(columns, block, isa.panel);
   for (Index part = 0; part < blocks.parts(); ++part) {
-    sweep.run(blocks[part], part + 1 < blocks.parts() ? blocks[part + 1] : Range{},
+    sweep.run(blocks[part], part + 1 < blocks.parts() ? blocks[part + 1] : IndexRange{},
               product.reading == Product::Reading::pack, scratch);
   }
 }

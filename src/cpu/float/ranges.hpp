@@ -14,7 +14,7 @@ inline constexpr Index kLineFloats = 16;  // a cache line, and the widest vector
 constexpr Index divide_up(Index value, Index unit) { return (value + unit - 1) / unit; }
 constexpr Index round_up(Index value, Index unit) { return divide_up(value, unit) * unit; }
 
-struct Range {
+struct IndexRange {
   Index first = 0, count = 0;
 
   Index end() const { return first + count; }
@@ -34,7 +34,7 @@ class Split {
 
   Index parts() const { return parts_; }
   Index largest() const { return std::min(total_, divide_up(units_, parts_) * unit_); }
-  Range operator[](Index part) const {
+  IndexRange operator[](Index part) const {
     if (parts_ == 1) return {0, total_};
     return {start(part), start(part + 1) - start(part)};
   }

@@ -47,7 +47,7 @@ void Output::finish(Rows sums, const Region& region) const {
   }
 }
 
-void with_output(const Epilogue& epilogue, const Call& call, FunctionRef<void(const Output&)> body) {
+void with_output(const Epilogue& epilogue, const KernelCall& call, FunctionRef<void(const Output&)> body) {
   const BoundEpilogue stages(epilogue, call);
   body(Output(stages));
 }

@@ -83,7 +83,7 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
 
 // Rows past the block's end repeat its last, and store the same values over it.
 template <int kRows, int kVectors, bool kLanewise = false>
-TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::Range rows, f32::Range columns) {
+TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::IndexRange rows, f32::IndexRange columns) {
   for (f32::Index row = rows.first; row < rows.end(); row += kRows) {
     const float* a[kRows];
     TORSHQ_UNROLL
@@ -97,7 +97,7 @@ TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::Range rows, f3
 
 // The columns are whole panels of kVectors, or one narrower panel.
 template <int kVectors>
-void multiply_panels(const f32::Block& block, f32::Range columns) {
+void multiply_panels(const f32::Block& block, f32::IndexRange columns) {
   if constexpr (kVectors > 1) {
     if (columns.count <= (kVectors - 1) * kLanes) return multiply_panels<kVectors - 1>(block, columns);
   }
@@ -164,7 +164,7 @@ TORSHQ_INLINE void add_dot_terms(F32 (&sums)[kRows * kDotColumns], const float* 
 
 template <int kRows>
 TORSHQ_INLINE void dot_tile(const DotOperands& operands, const float* const (&wide)[kDotColumns], f32::Index row,
-                            f32::Range depth, float* result, f32::Index columns) {
+                            f32::IndexRange depth, float* result, f32::Index columns) {
   const float* thin[kRows];
   F32 sums[kRows * kDotColumns];
   TORSHQ_UNROLL
@@ -200,7 +200,7 @@ inline void multiply_dots(const f32::Dots& dots) {
     }
     float* const result = dots.c.data + column * operands.wide_step;
     for (f32::Index k = 0; k < dots.depth; k += kDotDepth) {
-      const f32::Range depth{k, std::min(kDotDepth, dots.depth - k)};
+      const f32::IndexRange depth{k, std::min(kDotDepth, dots.depth - k)};
       f32::Index row = 0;
       for (; row + kDotRows <= operands.thin_count; row += kDotRows) {
         dot_tile<kDotRows>(operands, wide, row, depth, result, columns);

@@ -45,9 +45,9 @@ class WeightGradientPlan {
 
  private:
   struct Channels {
-    Range inputs;   // within the group
-    Range source;   // of x
-    Range outputs;  // of dy
+    IndexRange inputs;   // within the group
+    IndexRange source;   // of x
+    IndexRange outputs;  // of dy
   };
 
   // Enough tasks for many threads, each long enough to pay for adding up its partial sums.
@@ -61,14 +61,14 @@ class WeightGradientPlan {
 
   Channels channels_of(Index block) const {
     const Index line = block / inputs_.parts(), group = line / outputs_.parts();
-    const Range inputs = inputs_[block % inputs_.parts()], outputs = outputs_[line % outputs_.parts()];
-    const Range source =
-        correlation_.depthwise ? outputs : Range{group * correlation_.inputs + inputs.first, inputs.count};
+    const IndexRange inputs = inputs_[block % inputs_.parts()], outputs = outputs_[line % outputs_.parts()];
+    const IndexRange source =
+        correlation_.depthwise ? outputs : IndexRange{group * correlation_.inputs + inputs.first, inputs.count};
     return {inputs, source, {group * correlation_.outputs + outputs.first, outputs.count}};
   }
 
   // Leaves rows [tap, input] of outputs.
-  void sum_slice(const Channels& channels, Range slice, float* partial, Scratch& scratch) const {
+  void sum_slice(const Channels& channels, IndexRange slice, float* partial, Scratch& scratch) const {
     const Rows sums{partial, stride_};
     const Scratch::Frame frame(scratch);
     if (winograd_) {

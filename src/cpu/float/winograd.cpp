@@ -30,7 +30,7 @@ struct Planes {
 };
 
 // Transforms the patch under each position of a box into a row of planes.
-Planes spread_box(const Routines& isa, Transform spread, const Correlation& tiles, const Box& box, Range channels,
+Planes spread_box(const Routines& isa, Transform spread, const Correlation& tiles, const Box& box, IndexRange channels,
                   Scratch& scratch) {
   const Planes planes(box.positions(), channels.count, scratch);
   const Scratch::Frame frame(scratch);
@@ -95,7 +95,8 @@ class WinogradPlan {
     });
   }
 
-  void spread_weights(Index group, Range outputs, Range inputs, const Planes& planes, Scratch& scratch) const {
+  void spread_weights(Index group, IndexRange outputs, IndexRange inputs, const Planes& planes,
+                      Scratch& scratch) const {
     const Scratch::Frame frame(scratch);
     float* const taps = scratch.take<float>(kLineFloats * 9 * planes.stride);
     // Taps that run backwards over the source are read backwards.
@@ -111,9 +112,9 @@ class WinogradPlan {
   }
 
   // While one block is multiplied: the next block's weights, and, in the last block, the output and the next source.
-  Lookahead* look_past(const Box& box, const Box& next, Index group, Range output_parts, Index input_part,
+  Lookahead* look_past(const Box& box, const Box& next, Index group, IndexRange output_parts, Index input_part,
                        Lookahead& ahead) const {
-    const Range outputs = outputs_[output_parts.first];
+    const IndexRange outputs = outputs_[output_parts.first];
     const bool last_input = input_part + 1 == inputs_.parts(), last = last_input && output_parts.count == 1;
     ahead.clear();
     if (!last) add_weights(group, output_parts.first + (last_input ? 1 : 0), last_input ? 0 : input_part + 1, ahead);
@@ -130,22 +131,22 @@ class WinogradPlan {
 
   void add_weights(Index group, Index output_part, Index input_part, Lookahead& ahead) const {
     if (shared_weights_ != nullptr) return ahead.add(shared_block(group, output_part, input_part).data, block_floats());
-    const Range outputs = outputs_[output_part], inputs = inputs_[input_part];
+    const IndexRange outputs = outputs_[output_part], inputs = inputs_[input_part];
     add_to_lookahead(weight_of(group).from(9 * inputs.first, outputs.first), 9 * inputs.count, outputs.count, ahead);
   }
 
   Right weight_of(Index group) const {
     return {correlation_.weight + group * correlation_.group_step, weight_steps_, correlation_.output_step};
   }
-  Range channels_of(Index group, Range outputs) const {
+  IndexRange channels_of(Index group, IndexRange outputs) const {
     return {group * correlation_.outputs + outputs.first, outputs.count};
   }
-  Range pixel_columns(const Box& box) const {
+  IndexRange pixel_columns(const Box& box) const {
     return {2 * box.columns.first, std::min(2 * box.columns.count, correlation_.x.positions - 2 * box.columns.first)};
   }
 
-  void compute(const Box& box, const Box& next, Index group, Range output_parts, Scratch& scratch) const {
-    const Range channels{group * correlation_.inputs, correlation_.inputs};
+  void compute(const Box& box, const Box& next, Index group, IndexRange output_parts, Scratch& scratch) const {
+    const IndexRange channels{group * correlation_.inputs, correlation_.inputs};
     const Planes data = spread_box(isa_, isa_.spread_input, tiles_, box, channels, scratch);
     const Planes sums(box.positions(), outputs_.largest(), scratch);
     float* const own_weights = shared_weights_ == nullptr ? scratch.take<float>(block_floats()) : nullptr;
@@ -154,10 +155,10 @@ class WinogradPlan {
     block.a = {nullptr, progression(box.positions(), data.stride, scratch), channel_steps_};
     block.rows = box.positions();
     for (Index output_part = output_parts.first; output_part < output_parts.end(); ++output_part) {
-      const Range outputs = outputs_[output_part];
+      const IndexRange outputs = outputs_[output_part];
       block.columns = round_up(outputs.count, isa_.width);
       for (Index input_part = 0; input_part < inputs_.parts(); ++input_part) {
-        const Range inputs = inputs_[input_part];
+        const IndexRange inputs = inputs_[input_part];
         const Planes weights =
             own_weights != nullptr ? block_at(own_weights) : shared_block(group, output_part, input_part);
         if (own_weights != nullptr) spread_weights(group, outputs, inputs, weights, scratch);
@@ -176,11 +177,11 @@ class WinogradPlan {
   }
 
   // Folds each row of tiles into two rows of pixels, and hands on those that exist.
-  void finish(const Box& box, const Planes& sums, Range channels, Scratch& scratch) const {
+  void finish(const Box& box, const Planes& sums, IndexRange channels, Scratch& scratch) const {
     const Scratch::Frame frame(scratch);
     const Index line = 2 * box.columns.count * sums.stride;
     float* const pixels = scratch.take<float>(2 * line);
-    const Range columns = pixel_columns(box);
+    const IndexRange columns = pixel_columns(box);
     Index tile = 0;
     for (Index image = box.images.first; image < box.images.end(); ++image) {
       for (Index row = 2 * box.rows.first; row < 2 * box.rows.end(); row += 2, tile += box.columns.count) {
@@ -236,7 +237,7 @@ void correlate_winograd(const Routines& isa, const Correlation& correlation, con
 }
 
 void winograd_weight_gradient(const Routines& isa, const Correlation& correlation, const float* dy, const Boxes& boxes,
-                              Range slice, Range inputs, Range outputs, Rows sums, Scratch& scratch) {
+                              IndexRange slice, IndexRange inputs, IndexRange outputs, Rows sums, Scratch& scratch) {
   const Correlation x_tiles = winograd_tiles(correlation), dy_tiles = gradient_tiles(correlation, dy);
   const Planes totals(inputs.count, outputs.count, scratch);
   Lookahead ahead(scratch);

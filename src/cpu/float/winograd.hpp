@@ -21,6 +21,6 @@ void correlate_winograd(const Routines& isa, const Correlation& correlation, con
 // The sum over some boxes of tiles of a block of the weight's gradient, as rows [tap, input] of outputs. Channels are
 // those of the source and of dy.
 void winograd_weight_gradient(const Routines& isa, const Correlation& correlation, const float* dy, const Boxes& boxes,
-                              Range slice, Range inputs, Range outputs, Rows sums, Scratch& scratch);
+                              IndexRange slice, IndexRange inputs, IndexRange outputs, Rows sums, Scratch& scratch);
 
 }  // namespace torshq::detail::f32

@@ -99,7 +99,7 @@ struct WeightOnlyKernels {
 WeightOnlyKernels active_weight_only_kernels();
 
 // A linear layer on f32 activations.
-void run_weight_only_layer(const IntegerLayer& layer, const Call& call);
+void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call);
 
 // How a product of `rows` by `blocks` column blocks is cut into tasks.
 class BlockGrid {

@@ -11,7 +11,7 @@ namespace {
 
 // What all tasks of one layer share.
 struct IntegerLayerPlan {
-  IntegerLayerPlan(const IntegerLayer& layer, const Call& call)
+  IntegerLayerPlan(const IntegerLayer& layer, const KernelCall& call)
       : kernels(active_integer_kernels()),
         layout(layer.matrix),
         packed(call.inputs[IntegerLayer::kPacked].as<const std::uint8_t>()),
@@ -239,7 +239,7 @@ void run_integer_task(const IntegerLayerPlan& plan, const BlockGrid::Task& task,
 
 }  // namespace
 
-void run_integer_layer(const IntegerLayer& layer, const Call& call) {
+void run_integer_layer(const IntegerLayer& layer, const KernelCall& call) {
   if (call.inputs[IntegerLayer::kX].dtype == DType::f32) return run_weight_only_layer(layer, call);
   constexpr std::int64_t kEpilogueDepth = 64;  // an output's epilogue costs about as much as this many products
   const IntegerLayerPlan plan(layer, call);

@@ -13,7 +13,8 @@ constexpr std::int64_t kInputSlack = 16;
 
 }  // namespace
 
-LayerInput::LayerInput(const IntegerLayer& kernel, const PackedLayout& layout, const Call& call, std::uint8_t neutral)
+LayerInput::LayerInput(const IntegerLayer& kernel, const PackedLayout& layout, const KernelCall& call,
+                       std::uint8_t neutral)
     : layout_(layout),
       x_(call.inputs[IntegerLayer::kX].as<const std::uint8_t>()),
       scale_(call.inputs[IntegerLayer::kXScale]),

@@ -33,7 +33,7 @@ struct InputRows {
 class LayerInput {
  public:
   // `neutral` is the byte that the multiply-add takes for zero.
-  LayerInput(const IntegerLayer& kernel, const PackedLayout& layout, const Call& call, std::uint8_t neutral);
+  LayerInput(const IntegerLayer& kernel, const PackedLayout& layout, const KernelCall& call, std::uint8_t neutral);
 
   std::int64_t rows() const { return images_ * out_height_ * out_width_; }
   bool depthwise() const { return depthwise_; }

@@ -89,7 +89,7 @@ void for_each_share_of_codes(const Team& team, std::int64_t count, std::int64_t 
 // Packs one panel. The loops over a unit have a fixed length so that compilers vectorize them unasked.
 class PanelPacker {
  public:
-  PanelPacker(const CodeMatrix& matrix, const PackedLayout& layout, const Call& call, std::int64_t panel)
+  PanelPacker(const CodeMatrix& matrix, const PackedLayout& layout, const KernelCall& call, std::int64_t panel)
       : layout_(layout),
         bits_(matrix.bits),
         panel_(panel),
@@ -244,7 +244,7 @@ class PanelPacker {
   int bits_;
   std::int64_t panel_, first_row_, rows_;
   const std::int8_t* codes_;
-  const Call& call_;
+  const KernelCall& call_;
   std::uint8_t* packed_;
   std::int8_t zeros_[kPanelRows] = {};
   std::uint8_t traits_ = 0;
@@ -293,7 +293,7 @@ void unpack_one_row(const CodePanels& all, std::int64_t row, Span<Operand> outpu
 
 std::size_t cpu_packed_bytes(const CodeMatrix& matrix) { return static_cast<std::size_t>(PackedLayout(matrix).bytes); }
 
-void run_pack_weights(const PackWeights& kernel, const Call& call) {
+void run_pack_weights(const PackWeights& kernel, const KernelCall& call) {
   const PackedLayout layout(kernel.matrix);
   if (layout.grouped && call.inputs[PackWeights::kZeros].present()) {
     fail("pack_weights: groups of ", kernel.matrix.group_size, " cannot have zero points");
@@ -303,7 +303,7 @@ void run_pack_weights(const PackWeights& kernel, const Call& call) {
       [&](std::int64_t panel, Scratch& scratch) { PanelPacker(kernel.matrix, layout, call, panel).pack(scratch); });
 }
 
-void run_unpack_weights(const UnpackWeights& kernel, const Call& call) {
+void run_unpack_weights(const UnpackWeights& kernel, const KernelCall& call) {
   const PackedLayout layout(kernel.matrix);
   const CodePanels all(layout, call.inputs[UnpackWeights::kPacked].as<const std::uint8_t>(), 0,
                        static_cast<int>(layout.panels));

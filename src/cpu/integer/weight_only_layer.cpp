@@ -39,7 +39,7 @@ void multiply_dequantized(const WeightOnlyKernels& kernels, const CodePanels& pa
 
 }  // namespace
 
-void run_weight_only_layer(const IntegerLayer& layer, const Call& call) {
+void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call) {
   if (layer.convolution) fail("integer_layer: a convolution takes u8 codes, not f32");
   constexpr std::int64_t kMostDecodingRows = 2;
   constexpr std::int64_t kFloatCost = 8;  // in multiply-adds of bytes

@@ -211,7 +211,7 @@ std::int64_t empty_integer_fold(Fold fold, DType type) {
 
 void run_folding_map(const Map& map, const MapPlan& plan, const Team& team) { FoldingMap(map, plan, team).run(); }
 
-void fill_empty_folds(const Map& map, const Call& call) {
+void fill_empty_folds(const Map& map, const KernelCall& call) {
   for (std::size_t place = 0; place < call.outputs.size(); ++place) {
     const Operand& output = call.outputs[place];
     const Fold fold = map.program.stores[place].fold;

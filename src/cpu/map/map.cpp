@@ -10,7 +10,7 @@ namespace {
 constexpr std::int64_t kLinesPerPrefetch = 8;
 
 // The commonest eager op, one f32 instruction on dense inputs, takes less time to run than to plan.
-bool run_lone_instruction(const Program& program, const Call& call, int count) {
+bool run_lone_instruction(const Program& program, const KernelCall& call, int count) {
   const Instruction& last = program.code.back();
   const auto operands = static_cast<std::size_t>(operand_count(last.opcode));
   if (last.opcode <= Opcode::cast || program.code.size() != operands + 1 || last.type != DType::f32 ||
@@ -110,7 +110,7 @@ void MapMachine::run(std::int64_t first, int count) {
   }
 }
 
-void run_map(const Map& map, const Call& call) {
+void run_map(const Map& map, const KernelCall& call) {
   const Program& program = map.program;
   const std::int64_t count = map.count();
   if (count == 0) return fill_empty_folds(map, call);

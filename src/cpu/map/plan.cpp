@@ -17,7 +17,7 @@ bool cast_changes_nothing(DType from, DType to) {
 
 class MapPlanner {
  public:
-  MapPlanner(const Map& map, const Call& call, MapPlan& plan)
+  MapPlanner(const Map& map, const KernelCall& call, MapPlan& plan)
       : code_(map.program.code.data()),
         length_(static_cast<int>(map.program.code.size())),
         stores_(map.program.stores),
@@ -356,7 +356,7 @@ class MapPlanner {
   const Instruction* code_;
   int length_;
   Span<Store> stores_;
-  const Call& call_;
+  const KernelCall& call_;
   Scratch& scratch_;
   MapPlan& plan_;
   int table_length_ = 0;
@@ -368,6 +368,6 @@ class MapPlanner {
 
 }  // namespace
 
-bool plan_map(const Map& map, const Call& call, MapPlan& plan) { return MapPlanner(map, call, plan).plan(); }
+bool plan_map(const Map& map, const KernelCall& call, MapPlan& plan) { return MapPlanner(map, call, plan).plan(); }
 
 }  // namespace torshq::detail

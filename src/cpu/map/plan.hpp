@@ -77,7 +77,7 @@ struct MapPlan {
 };
 
 // False when there is nothing left to run: a Map of one block with no fold is finished in the planning.
-bool plan_map(const Map& map, const Call& call, MapPlan& plan);
+bool plan_map(const Map& map, const KernelCall& call, MapPlan& plan);
 
 // One thread's registers.
 class MapMachine {
@@ -114,6 +114,6 @@ class MapMachine {
 
 void run_folding_map(const Map& map, const MapPlan& plan, const Team& team);
 // The results of folding no elements.
-void fill_empty_folds(const Map& map, const Call& call);
+void fill_empty_folds(const Map& map, const KernelCall& call);
 
 }  // namespace torshq::detail

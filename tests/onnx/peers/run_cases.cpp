@@ -10,7 +10,7 @@
 #include <set>
 
 #include "io/file.hpp"
-#include "onnx/program.hpp"
+#include "onnx/import/program.hpp"
 #include "quant/quantized_model.hpp"
 
 namespace {

@@ -1,0 +1,264 @@
+#include "formats/integer_layer.hpp"
+
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/pointwise/reductions.hpp"
+#include "ops/shape/views.hpp"
+#include "tensor/lowering.hpp"
+
+namespace torshq::detail {
+namespace {
+
+CodeMatrix code_matrix_of(const LayerGeometry& geometry, const WeightCodes& codes) {
+  CodeMatrix matrix;
+  matrix.rows = geometry.rows();
+  matrix.depth = geometry.depth();
+  matrix.bits = codes.bits;
+  matrix.group_size = codes.group_size < matrix.depth ? codes.group_size : 0;
+  matrix.taps = static_cast<std::int32_t>(geometry.taps());
+  matrix.conv_groups = static_cast<std::int32_t>(geometry.groups());
+  return matrix;
+}
+
+void check_weight_codes(const CodeMatrix& matrix, const WeightCodes& codes) {
+  if (matrix.bits < 1 || matrix.bits > 8 || matrix.group_size < 0) {
+    fail("integer weights cannot have ", matrix.bits, " bits in groups of ", matrix.group_size);
+  }
+  const Shape shape = {matrix.rows, matrix.depth};
+  if (codes.codes.dtype() != DType::i8 || codes.codes.shape() != shape) {
+    fail("integer weights: the codes are ", codes.codes.dtype(), " ", codes.codes.shape(), ", not i8 ", shape);
+  }
+  const Shape scales = {matrix.rows, matrix.scales_per_row()};
+  if (codes.scales.shape() != scales && codes.scales.shape() != Shape{1, 1}) {
+    fail("integer weights: the scales have shape ", codes.scales.shape(), ", not ", scales, " or [1, 1]");
+  }
+  if (codes.zeros.defined() && (matrix.group_size != 0 || codes.zeros.shape() != codes.scales.shape())) {
+    fail("integer weights: zero points must have the scales' shape ", codes.scales.shape(), ", and no groups");
+  }
+}
+
+Value spread_f32(const Tensor& tensor, const Shape& shape) {
+  const Value& value = value_of(tensor);
+  return dense_f32(value.viewed(value.layout.broadcast_to(shape)));
+}
+
+// All rows, or those of `indices`.
+Value unpack_values(const PackedWeights& weights, const Value& indices) {
+  KernelTask task(weights.packed().device(), UnpackWeights{weights.matrix()});
+  task.input(UnpackWeights::kPacked, weights.packed());
+  task.input(UnpackWeights::kRows, indices);
+  const std::int64_t rows = indices.present() ? indices.numel() : weights.matrix().rows;
+  Value values = task.output(UnpackWeights::kValues, {rows, weights.matrix().depth}, DType::f32);
+  task.submit();
+  return values;
+}
+
+Value look_up_rows(const char* op, const PackedWeights& weights, const Value& indices) {
+  require_indices(op, "the indices", indices, 0, weights.matrix().rows - 1);
+  const Value values = unpack_values(weights, reshaped(dense(indices), {indices.numel()}));
+  return reshaped(values, joined(indices.shape(), {weights.matrix().depth}));
+}
+
+// Runs the kernel on x, whose first `sample_axes` axes count samples and whose order is the kernel's.
+class IntegerProduct {
+ public:
+  IntegerProduct(const IntegerForm& layer, const Value& x, int sample_axes) : layer_(layer) {
+    const InputQuantization& input = layer.input;
+    if (input.mode == InputQuantization::Mode::none) {
+      x_ = dense_f32(x);
+      return;
+    }
+    const bool dynamic = input.mode == InputQuantization::Mode::dynamic;
+    const Grid grid =
+        dynamic ? dynamic_grid(x, first_axes(x.rank()) & ~first_axes(sample_axes), input.codes) : input.grid;
+    const auto flat = [](const Tensor& tensor) { return value_of(tensor).viewed(Layout::dense({tensor.numel()})); };
+    scale_ = flat(grid.scale);
+    zero_ = flat(grid.zero);
+    MapBuilder map(x.device(), x.shape());
+    const Expr value = load_f32(map, x);
+    const Expr scale = map.load(dynamic ? value_of(grid.scale) : scale_);
+    const Expr zero = map.load(dynamic ? value_of(grid.zero) : zero_);
+    x_ = map.store(map.emit(Opcode::quantize, DType::u8, {value, scale, zero}, input.codes.lo, input.codes.hi));
+    map.submit();
+  }
+
+  Value run(const Shape& x_shape, const Shape& y_shape, const Window& window, const Tensor& bias) {
+    KernelTask task(x_.device(), IntegerLayer{layer_.weights->matrix(), x_shape.rank() == 4, window, {}});
+    const std::int64_t offset = x_.layout.offset;
+    x_.layout = Layout::dense(x_shape);
+    x_.layout.offset = offset;
+    task.input(IntegerLayer::kX, std::move(x_));
+    task.input(IntegerLayer::kXScale, std::move(scale_));
+    task.input(IntegerLayer::kXZero, std::move(zero_));
+    task.input(IntegerLayer::kPacked, layer_.weights->packed());
+    if (bias.defined()) task.input(Epilogue::kBias, dense_f32(value_of(bias)));
+    Value y = task.output(Epilogue::kValues, y_shape, DType::f32);
+    task.submit();
+    return y;
+  }
+
+ private:
+  const IntegerForm& layer_;
+  Value x_, scale_, zero_;
+};
+
+Value integer_convolution(const IntegerForm& layer, const Value& x, const Tensor& bias, const Shape& result) {
+  const Value images = x.permuted({0, 2, 3, 1});
+  return channels_first(
+      IntegerProduct(layer, images, 1)
+          .run(images.shape(), {result[0], result[2], result[3], result[1]}, layer.geometry.conv.window, bias));
+}
+
+// A stack of matrices is one grouped convolution, over images of one pixel.
+Value integer_rows(const IntegerForm& layer, const Value& x, const Tensor& bias, const Shape& result) {
+  const CodeMatrix& matrix = layer.weights->matrix();
+  const InputRowsView rows(layer.geometry, x);
+  const Shape samples = matrix.conv_groups == 1 ? Shape{rows.count()} : Shape{rows.count(), 1, 1};
+  const Value product =
+      IntegerProduct(layer, rows.values(), rows.sample_axes())
+          .run(joined(samples, {matrix.conv_groups * matrix.depth}), joined(samples, {matrix.rows}), Window(), bias);
+  return rows.result(product, result);
+}
+
+Tensor moved_if_defined(const Tensor& tensor, Device device) {
+  return tensor.defined() ? as_tensor(transferred("to", value_of(tensor), device_state(device))) : tensor;
+}
+
+}  // namespace
+
+PackedWeights::PackedWeights(const LayerGeometry& geometry, const WeightCodes& codes)
+    : PackedWeights(code_matrix_of(geometry, codes), codes) {}
+
+PackedWeights::PackedWeights(const CodeMatrix& matrix, const WeightCodes& codes)
+    : matrix_(matrix), one_scale_(codes.scales.numel() == 1), has_zeros_(codes.zeros.defined()) {
+  check_weight_codes(matrix, codes);
+  const AsideScope aside;
+  DeviceState& device = value_of(codes.codes).device();
+  KernelTask task(device, PackWeights{matrix});
+  task.input(PackWeights::kCodes, dense(value_of(codes.codes)));
+  task.input(PackWeights::kScales, spread_f32(codes.scales, {matrix.rows, matrix.scales_per_row()}));
+  if (has_zeros_) task.input(PackWeights::kZeros, reshaped(spread_f32(codes.zeros, {matrix.rows, 1}), {matrix.rows}));
+  const Value pending = task.output(0, {static_cast<std::int64_t>(device.backend.packed_bytes(matrix))}, DType::u8);
+  task.submit();
+  packed_ = value_of(lasting(as_tensor(pending)));
+}
+
+WeightCodes PackedWeights::unpacked() const {
+  const AsideScope aside;
+  KernelTask task(packed_.device(), UnpackWeights{matrix_});
+  task.input(UnpackWeights::kPacked, packed_);
+  const Value codes = task.output(UnpackWeights::kCodes, {matrix_.rows, matrix_.depth}, DType::i8);
+  const Value scales = task.output(UnpackWeights::kScales, {matrix_.rows, matrix_.scales_per_row()}, DType::f32);
+  const Value zeros = has_zeros_ ? task.output(UnpackWeights::kZeros, {matrix_.rows}, DType::f32) : Value();
+  task.submit();
+  const Layout layout = Layout::dense(one_scale_ ? Shape{1, 1} : scales.shape());
+  return {matrix_.bits, matrix_.group_size, as_tensor(codes), as_tensor(scales.viewed(layout)),
+          has_zeros_ ? as_tensor(zeros.viewed(layout)) : Tensor()};
+}
+
+Tensor PackedWeights::values() const { return as_tensor(unpack_values(*this, {})); }
+
+std::shared_ptr<const PackedWeights> PackedWeights::to(Device device) const {
+  if (packed_.device().device == device) return std::make_shared<PackedWeights>(*this);
+  WeightCodes codes = unpacked();
+  for (Tensor* part : {&codes.codes, &codes.scales, &codes.zeros}) *part = moved_if_defined(*part, device);
+  return std::make_shared<PackedWeights>(PackedWeights(matrix_, codes));
+}
+
+std::shared_ptr<const IntegerForm> IntegerForm::to(Device device) const {
+  return to(device, weights != nullptr ? weights->to(device) : nullptr);
+}
+
+std::shared_ptr<const IntegerForm> IntegerForm::to(Device device, std::shared_ptr<const PackedWeights> moved) const {
+  auto form = std::make_shared<IntegerForm>(*this);
+  form->weights = std::move(moved);
+  for (Tensor* part : {&form->input.grid.scale, &form->input.grid.zero, &form->input_factors, &form->bias_offset,
+                       &form->column_means}) {
+    *part = moved_if_defined(*part, device);
+  }
+  return form;
+}
+
+const char* IntegerLayerOp::name() const {
+  constexpr const char* kNames[] = {"integer_linear", "integer_matmul", "integer_matmul", "integer_conv",
+                                    "integer_embedding"};
+  return kNames[static_cast<std::size_t>(layer->geometry.kind)];
+}
+
+void IntegerLayerOp::lower(Lowering& call) const {
+  const LayerGeometry& geometry = layer->geometry;
+  const Value& x = call.value(0);
+  if (geometry.kind == LayerKind::embedding) return call.give(look_up_rows(call.op, *layer->weights, x));
+
+  require_floating(call.op, "x", x);
+  const Tensor& bias = call.inputs[1];
+  const Shape result = geometry.result_shape(x.shape(), bias);
+  const bool convolution = geometry.kind == LayerKind::convolution;
+  Value y;
+  if (layer->input.mode == InputQuantization::Mode::none && (convolution || layer->weights->matrix().conv_groups > 1)) {
+    // Float inputs meet packed weights only in the linear kernel. Here the weights are widened for the one call.
+    const Tensor weight = geometry.from_matrix(layer->weights->values());
+    y = value_of(geometry.apply(as_tensor(converted(x, DType::f32)), weight, bias));
+  } else {
+    y = convolution ? integer_convolution(*layer, x, bias, result) : integer_rows(*layer, x, bias, result);
+  }
+  call.give(x.dtype == DType::f32 ? std::move(y) : converted(y, x.dtype));
+}
+
+Tensor with_input_factors(const LayerGeometry& geometry, const Tensor& x, const Tensor& factors,
+                          const Tensor& column_means, FunctionRef<Tensor(const Tensor&)> layer) {
+  if (!factors.defined()) return layer(x);
+  if (geometry.kind == LayerKind::embedding) {
+    const Tensor rows = layer(x);
+    return (column_means.defined() ? rows * factors + column_means : rows * factors).to(rows.dtype());
+  }
+  const Shape result = geometry.result_shape(x.shape(), {});
+  // Each matrix of a stack has its own factors, so a vector cannot stay one.
+  const bool spreads = x.rank() == 1 && geometry.weight_shape.rank() > 2;
+  const Tensor matrix = spreads ? unsqueeze(x, geometry.kind == LayerKind::matmul ? 0 : 1) : x;
+  const Tensor scaled = matrix * as_tensor(reshaped(value_of(factors), geometry.over_input(matrix.rank())));
+  const Tensor y = layer(scaled.dtype() == x.dtype() ? scaled : scaled.to(x.dtype()));
+  if (column_means.defined()) return (y + sum(x * column_means, -1, true)).to(y.dtype());
+  return spreads ? reshape(y, result) : y;
+}
+
+Tensor bias_plus_offset(const Tensor& bias, const Tensor& offset) {
+  if (!offset.defined()) return bias;
+  return bias.defined() ? bias + offset : offset;
+}
+
+Tensor rounded_input(const LayerGeometry& geometry, const InputQuantization& input, const Tensor& x) {
+  if (input.mode == InputQuantization::Mode::none) return x;
+  if (input.mode == InputQuantization::Mode::fixed) return fake_quantized(x, input.grid, input.codes);
+  geometry.result_shape(x.shape(), {});
+  DynamicFakeQuantizeOp op;
+  op.codes = input.codes;
+  op.axes = geometry.dynamic_axes(x.rank());
+  return apply_one(op, {x});
+}
+
+Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const Tensor& x, const Tensor& bias,
+                 const Tensor& weight) {
+  const LayerGeometry& geometry = layer->geometry;
+  const Tensor total_bias = bias_plus_offset(bias, layer->bias_offset);
+  const Tensor y = with_input_factors(geometry, x, layer->input_factors, layer->column_means, [&](const Tensor& input) {
+    if (layer->weights == nullptr)
+      return geometry.apply(rounded_input(geometry, layer->input, input), weight, total_bias);
+    IntegerLayerOp op;
+    op.layer = layer;
+    return apply_one(op, {input, total_bias});
+  });
+  const bool narrows = geometry.kind == LayerKind::embedding && weight.defined() && weight.dtype() != DType::f32;
+  return narrows ? y.to(weight.dtype()) : y;
+}
+
+Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const Op& op, Span<Tensor> inputs) {
+  const LayerGeometry& geometry = layer->geometry;
+  const Tensor &x = inputs[geometry.input_position()], &weight = inputs[geometry.weight_position()];
+  const Tensor bias = inputs.size() > 2 ? inputs[2] : Tensor();
+  if (geometry.has_window_of(op)) return run_layer(layer, x, bias, weight);
+  const auto windowed = std::make_shared<IntegerForm>(*layer);
+  windowed->geometry = geometry.with_window_of(op);
+  return run_layer(windowed, x, bias, weight);
+}
+
+}  // namespace torshq::detail

@@ -1,0 +1,60 @@
+// Quantized weights and inputs as QuantizeLinear and DequantizeLinear nodes.
+#pragma once
+#include <map>
+#include <string>
+#include <vector>
+
+#include "formats/integer_layer.hpp"
+#include "onnx/export/writer.hpp"
+#include "quant/layer_index.hpp"
+
+namespace torshq::detail::onnx::exporting {
+
+// Causes, each with the names that it applies to, for one message.
+class Findings {
+ public:
+  void add(const std::string& cause, const std::string& name);
+  bool empty() const { return entries_.empty(); }
+  std::vector<std::string> lines() const;
+  void throw_if_any() const;
+
+ private:
+  std::map<std::string, std::vector<std::string>> entries_;
+};
+
+// `layer` names the nodes, the initializers and the warnings. All floats are f32.
+class QdqWriter {
+ public:
+  QdqWriter(Writer& writer, Findings& widened) : out_(writer), widened_(widened) {}
+
+  // [rows, depth], or [depth, rows].
+  Wire matrix(const std::string& layer, const PackedWeights& weights, bool transposed);
+  // As the layer's op takes it, but that a convolution's may lack the height.
+  Wire weight(const std::string& layer, const IntegerForm& form, bool one_dimensional = false);
+  Wire rows(const std::string& layer, const PackedWeights& weights, const Wire& indices);
+
+  // x as it comes back from its codes. `axes` share a dynamic range.
+  Wire rounded(const std::string& layer, const Wire& x, const InputQuantization& input, Span<std::int64_t> axes);
+  // In ordinary ops, for scales that broadcast in any way.
+  Wire codes(const Wire& x, const Wire& scale, const Wire& zero, const CodeRange& range);
+  Wire rounded(const Wire& x, const Wire& scale, const Wire& zero, const CodeRange& range);
+
+ private:
+  struct Stored {
+    Wire codes, scales, zeros, values;
+    bool transposed = false;
+  };
+  const Stored& stored(const std::string& layer, const PackedWeights& weights, bool transposed,
+                       const LayerGeometry* convolution = nullptr, bool one_dimensional = false);
+  Wire code_constant(const std::string& name, const Tensor& codes, Element type);
+  Wire dynamically_rounded(const Wire& x, const CodeRange& range, Span<std::int64_t> axes);
+
+  Writer& out_;
+  Findings& widened_;
+  std::map<std::pair<const PackedWeights*, std::size_t>, Stored> stored_;  // by the rank of the codes too
+};
+
+// The axes of a mask, counted from the end.
+std::vector<std::int64_t> axes_in(AxisMask mask, int rank);
+
+}  // namespace torshq::detail::onnx::exporting

@@ -1,0 +1,88 @@
+// Adds nodes and constants to an ONNX graph.
+#pragma once
+#include <cstdint>
+#include <map>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/span.hpp"
+#include "onnx/proto/proto.hpp"
+#include "tensor/tensor.hpp"
+
+namespace torshq::detail::onnx::exporting {
+
+// The first with 4-bit integers and blocked scales. What is written here is valid from this opset on.
+inline constexpr std::int64_t kOpset = 21, kIrVersion = 10;
+
+// A value of the graph. Its name belongs to the Writer, and is empty for an optional input that is left out.
+struct Wire {
+  std::string_view name = {};
+  Element type = Element::undefined;
+
+  bool present() const { return !name.empty(); }
+};
+
+// An attribute that owns no memory. With hundreds of nodes to describe, that keeps the code small.
+struct Setting {
+  Setting(const char* key, std::int64_t value) : name(key), kind(AttributeProto::Kind::integer), integers{value} {}
+  Setting(const char* key, int value) : Setting(key, std::int64_t{value}) {}
+  Setting(const char* key, const Shape& values) : name(key), kind(AttributeProto::Kind::integers), integers(values) {}
+  Setting(const char* key, float value) : name(key), kind(AttributeProto::Kind::real), real(value) {}
+  Setting(const char* key, const char* value) : name(key), kind(AttributeProto::Kind::string), word(value) {}
+
+  const char* name;
+  AttributeProto::Kind kind;
+  Shape integers;
+  float real = 0;
+  const char* word = "";
+};
+
+Element element_for(DType dtype);
+inline Span<std::int64_t> dims_of(const Shape& shape) { return {shape.begin(), shape.size()}; }
+// The tensor's elements in row-major order, converted to `type`.
+Bytes bytes_as(const Tensor& tensor, Element type);
+
+// A node or a small constant that has been written before is not written again.
+class Writer {
+ public:
+  explicit Writer(GraphProto& graph);  // it avoids the names that are there already
+
+  const std::string& fresh_name(const std::string& stem);
+  Wire existing(const std::string& name, Element type) { return {*names_.insert(name).first, type}; }
+  void set_scope(std::string scope) { scope_ = std::move(scope); }  // begins the names of the next nodes
+
+  // The result has the type of the first input, unless the op or `type` says otherwise.
+  Wire node(std::string_view op, Span<Wire> inputs, Span<Setting> settings = {}, Element type = Element::undefined);
+  // Nested calls, as in "Mul(a, Add(b, 0.5))". The letters stand for the operands, and numbers have a's type.
+  Wire formula(std::string_view text, Span<Wire> operands);
+  // Gives the value a name that was chosen beforehand.
+  void alias(const Wire& value, const std::string& name);
+  Wire cast(const Wire& x, Element type);
+  Wire reshape(const Wire& x, Span<std::int64_t> dims) { return node("Reshape", {x, integers(dims)}); }
+  Wire transpose(const Wire& x, const Shape& order);
+  Wire swap_last_axes(const Wire& x, int rank);
+
+  Wire constant(const std::string& name, Element type, Span<std::int64_t> dims, Bytes data);
+  Wire constant(const std::string& name, const Tensor& tensor);
+  // With no axes. The type is f32, i64 or u8.
+  Wire number(Scalar value, Element type = Element::f32);
+  Wire integers(Span<std::int64_t> values);
+  Wire reals(Span<float> values);
+
+ private:
+  Wire small_constant(Element type, Span<std::int64_t> dims, const void* data, std::size_t bytes);
+  Wire parse_call(std::string_view& text, Span<Wire> operands);
+
+  GraphProto& graph_;
+  std::string scope_;
+  std::set<std::string> names_;
+  std::map<std::string, int> repeats_;
+  std::map<std::string, Wire> written_;
+};
+
+// Removes the nodes and the initializers that no output needs.
+void remove_unused(GraphProto& graph);
+
+}  // namespace torshq::detail::onnx::exporting

@@ -1,0 +1,266 @@
+// Each pattern replaces the last step of what it has matched. The others die, unless something else reads them.
+#include <algorithm>
+#include <cmath>
+
+#include "onnx/import/importer.hpp"
+
+namespace torshq::detail::onnx {
+namespace {
+
+class PatternMatcher {
+ public:
+  using Entry = Translation::Entry;
+
+  explicit PatternMatcher(Translation& translation) : graph_(translation) {}
+
+  void match(Entry& entry) const {
+    if (entry.is("MatMul") || entry.is("Gemm")) match_linear(entry);
+    if (entry.is("MatMul")) match_attention(entry);
+    if (entry.is("Mul")) match_activation(entry);
+    if (entry.is("Div")) match_layer_norm(entry);
+    if (entry.is("Reshape")) match_group_norm(entry);
+    if (entry.is("Sub")) match_log_softmax(entry);
+    for (std::size_t side = 0; side < 2; ++side) {
+      if (entry.is("Add")) absorb(entry, side, ":linear", 2);
+      for (const char* norm : {"LayerNormalization", ":grouped"}) {
+        if (entry.is("Mul") || entry.is("Add")) absorb(entry, side, norm, entry.is("Mul") ? 1 : 2);
+      }
+    }
+  }
+
+ private:
+  // A number times some values.
+  struct Product {
+    double factor = 1;
+    std::vector<Slot> terms;
+
+    bool is(double expected, const std::vector<Slot>& others) const {
+      return is_near(factor, expected) && terms == others;
+    }
+  };
+
+  static bool is_near(std::optional<double> value, double expected) {
+    return value && std::fabs(*value - expected) <= 1e-5 * std::fabs(expected);
+  }
+  static void replace(Entry& entry, const char* op, std::vector<Slot> inputs,
+                      std::vector<AttributeProto> attributes = {}) {
+    entry.step.op = find_op_spec(op);
+    entry.step.inputs = std::move(inputs);
+    entry.step.node.attributes = std::move(attributes);
+  }
+
+  std::optional<double> number(Slot slot) const {
+    const Numbers* known = graph_.program.constants[slot].known.get();
+    if (known == nullptr || !known->shape.empty() || !is_floating(known->dtype)) return std::nullopt;
+    return known->values[0].real();
+  }
+  bool is_float_of_rank(Slot slot, int rank) const {
+    return graph_.is_float_constant(slot) && graph_.constant_shape(slot).rank() == rank;
+  }
+  // The first input of the op that gives the slot, or kNoSlot. So a chain of these ends in kNoSlot if any link fails.
+  Slot argument(Slot slot, const char* op, std::size_t position = 0) const {
+    const Entry* entry = graph_.producer(slot, op);
+    return entry != nullptr ? entry->step.input(position) : kNoSlot;
+  }
+  // x, if the slot is x + a number, which is stored.
+  Slot addend(Slot slot, std::optional<double>& added) const {
+    for (std::size_t side = 0; side < 2; ++side) {
+      added = number(argument(slot, "Add", side));
+      if (added) return argument(slot, "Add", 1 - side);
+    }
+    return kNoSlot;
+  }
+
+  void gather_factors(Slot slot, Product& product, int depth) const {
+    const auto through = [&](const char* op) { return depth < 4 ? graph_.sole_producer(slot, op) : nullptr; };
+    if (const std::optional<double> value = number(slot)) {
+      product.factor *= *value;
+    } else if (const Entry* times = through("Mul")) {
+      for (const Slot input : times->step.inputs) gather_factors(input, product, depth + 1);
+    } else if (const Entry* over = through("Div"); over != nullptr && number(over->step.inputs[1])) {
+      product.factor /= number(over->step.inputs[1]).value_or(1);
+      gather_factors(over->step.inputs[0], product, depth + 1);
+    } else if (const Entry* power = through("Pow"); power != nullptr && number(power->step.inputs[1]) == 3.0) {
+      product.terms.insert(product.terms.end(), 3, power->step.inputs[0]);
+    } else {
+      product.terms.push_back(slot);
+    }
+  }
+  Product product_of(const std::vector<Slot>& factors) const {
+    Product product;
+    for (const Slot slot : factors) gather_factors(slot, product, 0);
+    return product;
+  }
+
+  void match_linear(Entry& entry) const {
+    Step& step = entry.step;
+    Slot weight = step.inputs[1];
+    if (!is_float_of_rank(weight, 2)) return;
+    bool transposed = step.integer_or("transB", 0) == 0;
+    const Slot bias = step.input(2);
+    if (step.integer_or("transA", 0) != 0 || step.real_or("alpha", 1) != 1 || step.real_or("beta", 1) != 1) return;
+    if (bias != kNoSlot && !is_bias_of(bias, weight, transposed)) return;
+    // The weight behind a transpose keeps its name, and stays tied to its other uses.
+    if (const Entry* turned = graph_.producer(weight, "Transpose")) {
+      const AttributeProto* order = turned->step.node.find("perm");
+      transposed = transposed != (order == nullptr || axis_among(order->integers[0], 2) == 1);
+      weight = turned->step.inputs[0];
+    }
+    replace(entry, ":linear", {step.inputs[0], weight, bias});
+    step.transposed = transposed;
+  }
+  bool is_bias_of(Slot bias, Slot weight, bool transposed) const {
+    return is_float_of_rank(bias, 1) &&
+           graph_.constant_shape(bias)[0] == graph_.constant_shape(weight)[transposed ? 1 : 0];
+  }
+
+  // Makes the constant on one side of an Add or a Mul the input `position` of the op on the other.
+  void absorb(Entry& entry, std::size_t side, const char* op, std::size_t position) const {
+    const Entry* inner = graph_.sole_producer(entry.step.inputs[side], op);
+    const Slot extra = entry.step.inputs[1 - side];
+    if (inner == nullptr || inner->step.outputs.size() != 1 || !graph_.is_float_constant(extra)) return;
+    if (graph_.constant_shape(extra).empty() || (!inner->is(":grouped") && !is_float_of_rank(extra, 1))) return;
+    if (inner->step.input(position) != kNoSlot || inner->step.input(2) != kNoSlot) return;
+    if (inner->is(":linear") && !is_bias_of(extra, inner->step.inputs[1], inner->step.transposed)) return;
+    Entry whole = *inner;
+    if (whole.step.inputs.size() < 3) whole.step.inputs.resize(3, kNoSlot);
+    whole.step.inputs[position] = extra;
+    whole.step.outputs = entry.step.outputs;
+    whole.bias_position = entry.position;
+    entry = std::move(whole);
+  }
+
+  // x + 0.044715 x^3
+  bool is_gelu_cubic(Slot slot, Slot x) const {
+    const Slot a = argument(slot, "Add"), b = argument(slot, "Add", 1);
+    return (a == x || b == x) && product_of({a == x ? b : a}).is(0.044715, {x, x, x});
+  }
+
+  void match_activation(Entry& entry) const {
+    const Product product = product_of(entry.step.inputs);
+    for (std::size_t side = 0; side < 2 && product.terms.size() == 2; ++side) {
+      const Slot x = product.terms[side], gate = product.terms[1 - side];
+      if (product.factor == 1 && argument(gate, "Sigmoid") == x) return replace(entry, "Swish", {x});
+      if (const Entry* hard = graph_.producer(gate, "HardSigmoid");
+          hard != nullptr && product.factor == 1 && hard->step.inputs[0] == x &&
+          is_near(hard->step.real_or("alpha", 0), 1.0 / 6) && hard->step.real_or("beta", 0.5F) == 0.5F) {
+        return replace(entry, "HardSwish", {x});
+      }
+      std::optional<double> one;
+      const Slot curve = addend(gate, one);
+      if (product.factor != 0.5 || one != 1.0) continue;
+      if (product_of({argument(curve, "Erf")}).is(std::sqrt(0.5), {x})) return replace(entry, "Gelu", {x});
+      const Product inner = product_of({argument(curve, "Tanh")});
+      if (is_near(inner.factor, 0.7978845608) && inner.terms.size() == 1 && is_gelu_cubic(inner.terms[0], x)) {
+        return replace(entry, "Gelu", {x}, {AttributeProto::of_string("approximate", "tanh")});
+      }
+    }
+  }
+
+  // The axis along which this op has reduced to give the slot, if there is just one and it has been kept.
+  std::optional<std::int64_t> reduced_axis(Slot slot, const char* op) const {
+    const Entry* entry = graph_.producer(slot, op);
+    if (entry == nullptr || entry->step.integer_or("keepdims", 1) == 0) return std::nullopt;
+    const AttributeProto* listed = entry->step.node.find("axes");
+    const Numbers* given = graph_.program.constants[entry->step.input(1)].known.get();
+    if (given != nullptr && given->values.size() == 1) return given->values[0].integer();
+    if (entry->step.input(1) != kNoSlot || listed == nullptr || listed->integers.size() != 1) return std::nullopt;
+    return listed->integers[0];
+  }
+  // x, if the slot is its mean along the last axis.
+  Slot averaged(Slot slot) const {
+    return reduced_axis(slot, "ReduceMean") == -1 ? argument(slot, "ReduceMean") : kNoSlot;
+  }
+
+  bool is_known_within(Slot slot, double lo, double hi) const {
+    const Numbers* known = graph_.program.constants[slot].known.get();
+    return known != nullptr && std::all_of(known->values.begin(), known->values.end(),
+                                           [&](Scalar value) { return value.real() >= lo && value.real() <= hi; });
+  }
+
+  // An instance normalization, with no weights of its own, of x as [n, groups, rest].
+  void match_group_norm(Entry& entry) const {
+    const Entry* inner = graph_.sole_producer(entry.step.inputs[0], "InstanceNormalization");
+    if (inner == nullptr || !is_known_within(inner->step.inputs[1], 1, 1) ||
+        !is_known_within(inner->step.inputs[2], 0, 0))
+      return;
+    const Slot grouped = inner->step.inputs[0], x = argument(grouped, "Reshape");
+    const Numbers* shape = graph_.program.constants[argument(grouped, "Reshape", 1)].known.get();
+    if (shape == nullptr || shape->values.size() != 3 || shape->values[0].real() != 0 || shape->values[1].integer() < 1)
+      return;
+    const Slot restored = entry.step.inputs[1];
+    if (argument(restored, "Shape") != x && !is_known_within(restored, 1, HUGE_VAL)) return;
+    entry.step.node = inner->step.node;
+    entry.step.node.attributes.push_back(AttributeProto::of_integer("num_groups", shape->values[1].integer()));
+    replace(entry, ":grouped", {x, kNoSlot, kNoSlot, restored}, entry.step.node.attributes);
+  }
+
+  // x - log(sum(exp(x)))
+  void match_log_softmax(Entry& entry) const {
+    const Slot x = entry.step.inputs[0], total = argument(entry.step.inputs[1], "Log");
+    const std::optional<std::int64_t> axis = reduced_axis(total, "ReduceSum");
+    if (!axis || argument(argument(total, "ReduceSum"), "Exp") != x) return;
+    if (graph_.program.opset >= 13 || axis == -1)
+      replace(entry, "LogSoftmax", {x}, {AttributeProto::of_integer("axis", *axis)});
+  }
+
+  void match_layer_norm(Entry& entry) const {
+    const Slot centered = entry.step.inputs[0], x = argument(centered, "Sub");
+    std::optional<double> epsilon;
+    const Slot squares = averaged(addend(argument(entry.step.inputs[1], "Sqrt"), epsilon));
+    const bool is_square = (argument(squares, "Pow") == centered && number(argument(squares, "Pow", 1)) == 2.0) ||
+                           (argument(squares, "Mul") == centered && argument(squares, "Mul", 1) == centered);
+    if (!is_square || !epsilon || x == kNoSlot || averaged(argument(centered, "Sub", 1)) != x) return;
+    replace(entry, "LayerNormalization", {x}, {AttributeProto::of_real("epsilon", static_cast<float>(*epsilon))});
+  }
+
+  // p, if the slot is p with zeros for NaN: how exporters make a row that may attend to nothing give zeros.
+  Slot unguarded(Slot slot) const {
+    const Slot weights = argument(slot, "Where", 2);
+    const Numbers* filler = graph_.program.constants[argument(slot, "Where", 1)].known.get();
+    const bool is_guard = filler != nullptr && filler->shape.rank() <= 1 && filler->values.size() == 1 &&
+                          filler->values[0].real() == 0 && argument(argument(slot, "Where"), "IsNaN") == weights;
+    return is_guard && graph_.values[slot].uses == 1 && graph_.values[weights].uses == 2 ? weights : kNoSlot;
+  }
+
+  bool match_scores(Entry& entry, Slot scores, Slot mask, std::int64_t axis) const {
+    const Product scaled = product_of({scores});
+    const Entry* product = scaled.terms.size() == 1 ? graph_.sole_producer(scaled.terms[0], "MatMul") : nullptr;
+    if (product == nullptr) return false;
+    const Slot query = product->step.inputs[0], keys = product->step.inputs[1];
+    if (graph_.is_constant(query) || graph_.is_constant(keys)) return false;
+    replace(entry, ":attention", {query, keys, entry.step.inputs[1], mask},
+            {AttributeProto::of_real("scale", static_cast<float>(scaled.factor)),
+             AttributeProto::of_integer("axis", axis)});
+    return true;
+  }
+
+  void match_attention(Entry& entry) const {
+    const Slot weights = entry.step.inputs[0];
+    const Entry* normalizer = graph_.sole_producer(weights, "Softmax");
+    if (normalizer == nullptr) normalizer = graph_.producer(unguarded(weights), "Softmax");
+    if (normalizer == nullptr || graph_.is_constant(entry.step.inputs[1])) return;
+    const bool flattens = graph_.program.opset < 13;
+    const std::int64_t axis = normalizer->step.integer_or("axis", flattens ? 1 : -1);
+    if (flattens && axis != -1) return;
+    const Slot scores = normalizer->step.inputs[0];
+    if (match_scores(entry, scores, kNoSlot, axis)) return;
+    const Entry* masked = graph_.sole_producer(scores, "Add");
+    for (std::size_t side = 0; masked != nullptr && side < 2; ++side) {
+      if (match_scores(entry, masked->step.inputs[side], masked->step.inputs[1 - side], axis)) return;
+    }
+  }
+
+  Translation& graph_;
+};
+
+}  // namespace
+
+void recognise_patterns(Translation& translation) {
+  const PatternMatcher matcher(translation);
+  for (Translation::Entry& entry : translation.entries) {
+    if (entry.runs()) matcher.match(entry);
+  }
+}
+
+}  // namespace torshq::detail::onnx

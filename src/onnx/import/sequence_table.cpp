@@ -1,0 +1,351 @@
+// The ops of recurrent networks and transformers.
+#include <algorithm>
+#include <limits>
+
+#include "onnx/import/program.hpp"
+#include "ops/layers/attention.hpp"
+#include "ops/layers/layer_ops.hpp"
+#include "ops/layers/normalization.hpp"
+#include "ops/layers/products.hpp"
+#include "ops/pointwise/activations.hpp"
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/pointwise/reductions.hpp"
+#include "ops/shape/creation.hpp"
+#include "ops/shape/indexing.hpp"
+#include "ops/shape/views.hpp"
+
+namespace torshq::detail::onnx {
+namespace {
+
+using Squash = Tensor (*)(const Tensor&);
+
+Squash squash_named(const std::string& name) {
+  if (name == "Sigmoid") return sigmoid;
+  if (name == "Tanh") return torshq::tanh;
+  return name == "Relu" ? relu : nullptr;
+}
+
+std::string recurrent_refusal(const NodeProto& node) {
+  const AttributeProto* activations = node.find("activations");
+  if (activations == nullptr) return {};
+  const auto unknown = std::find_if_not(activations->strings.begin(), activations->strings.end(), squash_named);
+  return unknown == activations->strings.end() ? "" : "the activation " + excerpt(*unknown);
+}
+
+// One direction of an RNN, a GRU or an LSTM, which have 1, 3 and 4 gates.
+class RecurrentPass {
+ public:
+  enum Input : std::size_t { kX, kW, kR, kB, kLengths, kHidden, kCell, kPeepholes };
+
+  RecurrentPass(const Call& call, int gates, std::int64_t direction, const Tensor& x)
+      : call_(call), gates_(gates), direction_(direction), x_(x), recurrence_(own(kR)), width_(recurrence_.size(-1)) {
+    if (recurrence_.shape() != Shape{gates * width_, width_} || call.integer("hidden_size", width_) != width_) {
+      fail("a recurrence of shape ", call.shape(kR), " does not fit the hidden size");
+    }
+    if (call.has(kB)) biases_ = split_with_sizes(own(kB), {gates * width_, gates * width_});
+    if (call.has(kPeepholes)) peepholes_ = split_with_sizes(own(kPeepholes), {width_, width_, width_});
+    squashes_ = {gates == 1 ? squash_named("Tanh") : sigmoid, torshq::tanh, torshq::tanh};
+    if (const AttributeProto* names = call.step.node.find("activations")) {
+      const auto each = static_cast<std::size_t>(std::max(gates - 1, 1));
+      const std::size_t first = each * static_cast<std::size_t>(direction);
+      if (names->strings.size() < first + each) fail("it has too few activations");
+      for (std::size_t at = 0; at < each; ++at) squashes_[at] = squash_named(names->strings[first + at]);
+    }
+    hidden = initial(kHidden);
+    if (gates == 4) cell = initial(kCell);
+  }
+
+  // [time, batch, width]. Past its length a sample gives zeros, and keeps its state.
+  Tensor run(bool reversed) {
+    const Tensor lengths = call_.has(kLengths) ? unsqueeze(call_.input(kLengths), 1) : Tensor();
+    Tensors steps = unbind(linear(in_dtype(x_, recurrence_.dtype()), own(kW), biases_[0]));
+    for (std::size_t done = 0; done < steps.size(); ++done) {
+      const std::size_t time = reversed ? steps.size() - 1 - done : done;
+      const Tensor old_hidden = hidden, old_cell = cell;
+      advance(steps[time]);
+      steps[time] = hidden;
+      if (!lengths.defined()) continue;
+      const Tensor running = lengths > time;
+      steps[time] = where(running, hidden, 0);
+      hidden = where(running, hidden, old_hidden);
+      if (cell.defined()) cell = where(running, cell, old_cell);
+    }
+    return stack(steps);
+  }
+
+  Tensor hidden, cell;
+
+ private:
+  Tensor own(Input input) const { return select(call_.input(input), 0, direction_); }
+  Tensor initial(Input input) const {
+    const Shape shape = {x_.size(1), width_};
+    if (!call_.has(input)) return full(shape, 0, recurrence_.dtype(), call_.device);
+    const Tensor state = select(call_.input(input), call_.integer("layout") != 0 ? 1 : 0, direction_);
+    if (state.shape() != shape) fail("an initial state of shape ", call_.shape(input), " does not fit ", shape);
+    return in_dtype(state, recurrence_.dtype());
+  }
+  Tensor gate(const Tensor& all, int first, int count = 1) const {
+    return narrow(all, 1, first * width_, count * width_);
+  }
+  Tensor recurred(const Tensor& state, int first, int count) const {
+    const auto rows = [&](const Tensor& all) {
+      return count == gates_ || !all.defined() ? all : narrow(all, 0, first * width_, count * width_);
+    };
+    return linear(state, rows(recurrence_), rows(biases_[1]));
+  }
+
+  void advance(const Tensor& input) {
+    if (gates_ == 3) return advance_gru(input);
+    const Tensor sums = input + recurred(hidden, 0, gates_);
+    if (gates_ == 1) {
+      hidden = squashes_[0](sums);
+      return;
+    }
+    // The gates are input, output and forget, and then comes the candidate.
+    const auto opening = [&](int number) {
+      const Tensor own_sum = gate(sums, number);
+      return squashes_[0](peepholes_.empty() ? own_sum : own_sum + peepholes_[static_cast<std::size_t>(number)] * cell);
+    };
+    cell = opening(2) * cell + opening(0) * squashes_[1](gate(sums, 3));
+    hidden = opening(1) * squashes_[2](cell);
+  }
+
+  // The gates are update and reset, and then comes the candidate.
+  void advance_gru(const Tensor& input) {
+    const bool resets_last = call_.integer("linear_before_reset") != 0;
+    const Tensor sums = recurred(hidden, 0, resets_last ? 3 : 2);
+    const Tensor openings = squashes_[0](gate(input, 0, 2) + gate(sums, 0, 2));
+    const Tensor update = gate(openings, 0), reset = gate(openings, 1);
+    const Tensor carried = resets_last ? reset * gate(sums, 2) : recurred(reset * hidden, 2, 1);
+    const Tensor candidate = squashes_[1](gate(input, 2) + carried);
+    hidden = candidate + update * (hidden - candidate);
+  }
+
+  const Call& call_;
+  int gates_;
+  std::int64_t direction_;
+  Tensor x_, recurrence_;
+  std::int64_t width_;
+  Tensors biases_ = Tensors(2), peepholes_;
+  std::vector<Squash> squashes_;
+};
+
+void give_recurrent(Call& call, int gates) {
+  const bool batch_first = call.integer("layout") != 0;
+  const std::string direction = call.string("direction", "forward");
+  const std::int64_t directions = direction == "bidirectional" ? 2 : 1;
+  if (call.shape(0).rank() != 3 || call.shape(1).rank() != 3 || call.shape(1)[0] != directions) {
+    fail("an input of shape ", call.shape(0), " and weights of shape ", call.shape(1), " do not make a ", direction,
+         " layer");
+  }
+  const Tensor x = batch_first ? transpose(call.input(0), 0, 1) : call.input(0);
+  Tensors sequences, hiddens, cells;
+  for (std::int64_t number = 0; number < directions; ++number) {
+    RecurrentPass pass(call, gates, number, x);
+    sequences.push_back(pass.run(number == 1 || direction == "reverse"));
+    hiddens.push_back(pass.hidden);
+    cells.push_back(pass.cell);
+  }
+  const auto stacked = [](const Tensors& each, int axis) {
+    return each.size() == 1 ? unsqueeze(each[0], axis) : stack(each, axis);
+  };
+  call.give(batch_first ? permute(stacked(sequences, 1), {2, 0, 1, 3}) : stacked(sequences, 1));
+  if (call.wants(1)) call.give(stacked(hiddens, batch_first ? 1 : 0), 1);
+  if (call.wants(2)) call.give(stacked(cells, batch_first ? 1 : 0), 2);
+}
+
+// Inputs: query, transposed key, value, optional additive mask. Only now is it known whether the shapes are
+// attention's.
+void run_spelled_attention(Call& call) {
+  const Tensor query = call.input(0), keys = call.input(1), value = call.input(2);
+  AttentionOptions options;
+  options.mask = call.input(3);
+  options.scale = call.real("scale", 1);
+  const Shape scores = MatmulOp::result_shape(query.shape(), keys.shape());
+  const bool fits = std::min({query.rank(), keys.rank(), value.rank()}) >= 2 &&
+                    axis_among(call.integer("axis"), scores.rank()) == scores.rank() - 1 &&
+                    (!call.has(3) || broadcast_shapes("add", scores, call.shape(3)) == scores);
+  if (fits) return call.give(scaled_dot_product_attention(query, transpose(keys, -2, -1), value, options));
+  Tensor sums = matmul(query, keys) * *options.scale;
+  if (call.has(3)) sums = sums + options.mask;
+  call.give(matmul(softmax(sums, axis_among(call.integer("axis"), sums.rank())), value));
+}
+
+// As [batch, heads, time, width].
+Tensor split_into_heads(const Call& call, std::size_t position, const char* attribute) {
+  Tensor x = call.input(position);
+  if (x.rank() == 4) return x;
+  if (x.rank() != 3 || call.integer(attribute) < 1) fail("an input of shape ", x.shape(), " needs ", attribute);
+  return transpose(unflatten(x, 2, {call.integer(attribute), -1}), 1, 2);
+}
+
+Tensor joined_like_input(const Call& call, const Tensor& heads) {
+  return call.shape(0).rank() == 4 ? heads : flatten(transpose(heads, 1, 2), 2);
+}
+
+Tensor attention_mask_of(const Call& call, std::int64_t queries, std::int64_t keys) {
+  Tensor mask = call.input(3);
+  const auto hidden = [&] { return is_floating(mask.dtype()) ? -std::numeric_limits<double>::infinity() : 0.0; };
+  if (mask.defined() && mask.size(-1) < keys) mask = pad(mask, {0, keys - mask.size(-1)}, PadMode::constant, hidden());
+  if (call.integer("is_causal") == 0) return mask;
+  const std::int64_t past = call.has(4) ? call.shape(4)[2] : 0;
+  Tensor seen = tril(full({queries, keys}, 1, DType::boolean, call.device), past);
+  if (!mask.defined()) return seen;
+  return is_floating(mask.dtype()) ? where(seen, mask, hidden()) : logical_and(seen, mask);
+}
+
+void run_attention(Call& call) {
+  const Tensor query = split_into_heads(call, 0, "q_num_heads");
+  Tensor remembered[2];
+  for (std::size_t which = 0; which < 2; ++which) {
+    Tensor x = split_into_heads(call, 1 + which, "kv_num_heads");
+    if (call.has(4 + which)) x = concat({call.input(4 + which), x}, 2);
+    call.give(x, 1 + which);
+    const std::int64_t heads = x.size(1);
+    if (heads > 1 && heads < query.size(1)) {
+      x = flatten(expand(unsqueeze(x, 2), {-1, -1, query.size(1) / heads, -1, -1}), 1, 2);
+    }
+    remembered[which] = x;
+  }
+  AttentionOptions options;
+  options.mask = attention_mask_of(call, query.size(2), remembered[0].size(2));
+  if (call.step.node.find("scale") != nullptr) options.scale = call.real("scale", 1);
+  call.give(joined_like_input(call, scaled_dot_product_attention(query, remembered[0], remembered[1], options)));
+}
+
+std::string attention_refusal(const NodeProto& node) {
+  const AttributeProto* cap = node.find("softcap");
+  return cap != nullptr && cap->reals[0] != 0 ? "a softcap other than 0" : "";
+}
+
+void run_rotary_embedding(Call& call) {
+  const Tensor x = split_into_heads(call, 0, "num_heads");
+  const std::int64_t given = call.integer("rotary_embedding_dim"), turned = given == 0 ? x.size(3) : given;
+  const auto table = [&](std::size_t position) {
+    return unsqueeze(call.has(3) ? index_select(call.input(position), 0, call.input(3)) : call.input(position), 1);
+  };
+  const Tensor cosines = table(1), sines = table(2);
+  const int pair_axis = call.integer("interleaved") != 0 ? 4 : 3;
+  const Tensor pairs = unflatten(narrow(x, 3, 0, turned), 3, pair_axis == 4 ? Shape{-1, 2} : Shape{2, -1});
+  const Tensor a = select(pairs, pair_axis, 0), b = select(pairs, pair_axis, 1);
+  const Tensor rotated = flatten(stack({a * cosines - b * sines, a * sines + b * cosines}, pair_axis), 3);
+  call.give(joined_like_input(call, turned == x.size(3) ? rotated : concat({rotated, slice(x, 3, turned)}, 3)));
+}
+
+// A tensor with a letter for each axis.
+struct Lettered {
+  Tensor values;
+  std::string letters;
+
+  bool has(char letter) const { return letters.find(letter) != std::string::npos; }
+  // With these letters in this order. An axis that it lacks has extent 1, and one that they lack is summed.
+  Tensor arranged(const std::string& order) const {
+    Lettered rest = *this;
+    for (std::size_t axis = letters.size(); axis-- > 0;) {
+      if (order.find(letters[axis]) != std::string::npos) continue;
+      rest.values = sum(rest.values, static_cast<int>(axis));
+      rest.letters.erase(axis, 1);
+    }
+    std::vector<int> axes;
+    for (const char letter : order) {
+      if (!rest.has(letter)) rest = {unsqueeze(rest.values, -1), rest.letters + letter};
+      axes.push_back(static_cast<int>(rest.letters.find(letter)));
+    }
+    return permute(rest.values, axes);
+  }
+};
+
+// One matrix product, which sums the letters that are not `needed` later.
+Lettered contracted(const Lettered& a, const Lettered& b, const std::string& needed) {
+  std::string shared, rows, summed, columns;
+  const auto is_needed = [&](char letter) { return needed.find(letter) != std::string::npos; };
+  for (const char letter : a.letters) {
+    if (b.has(letter) || is_needed(letter)) (!b.has(letter) ? rows : is_needed(letter) ? shared : summed) += letter;
+  }
+  for (const char letter : b.letters) {
+    if (!a.has(letter) && is_needed(letter)) columns += letter;
+  }
+  const Tensor left = a.arranged(shared + rows + summed), right = b.arranged(shared + summed + columns);
+  const auto lead = static_cast<int>(shared.size()), depth = static_cast<int>(summed.size());
+  const Shape down = sub_shape(left.shape(), lead, left.rank() - depth);
+  const Shape inner = sub_shape(right.shape(), lead, lead + depth),
+              across = sub_shape(right.shape(), lead + depth, right.rank());
+  if (inner != sub_shape(left.shape(), left.rank() - depth, left.rank()))
+    fail("the axes '", summed, "' differ in extent");
+  const Tensor product =
+      matmul(reshape(left, joined(sub_shape(left.shape(), 0, lead), {down.numel(), inner.numel()})),
+             reshape(right, joined(sub_shape(right.shape(), 0, lead), {inner.numel(), across.numel()})));
+  return {reshape(product, joined(joined(sub_shape(product.shape(), 0, lead), down), across)), shared + rows + columns};
+}
+
+// The axes of an ellipsis are lettered with digits, counted from its end.
+std::string einsum_letters(std::string term, std::size_t rank) {
+  const std::string digits = "76543210";
+  if (const std::size_t dots = term.find("..."); dots != std::string::npos && rank + 3 >= term.size()) {
+    term.replace(dots, 3, digits.substr(digits.size() - std::min(rank + 3 - term.size(), digits.size())));
+  }
+  if (term.size() != rank) fail("the term ", excerpt(term), " does not fit ", rank, " axes");
+  for (const char letter : term) {
+    if (term.find(letter) != term.rfind(letter)) fail("the term ", excerpt(term), " repeats a letter");
+  }
+  return term;
+}
+
+void run_einsum(Call& call) {
+  std::string equation = call.string("equation", "");
+  equation.erase(std::remove(equation.begin(), equation.end(), ' '), equation.end());
+  const std::size_t arrow = equation.find("->");
+  std::string terms = equation.substr(0, arrow) + ',', all, result;
+  std::vector<Lettered> operands;
+  for (const Tensor& input : call.inputs()) {
+    const std::size_t comma = terms.find(',');
+    if (comma == std::string::npos) fail("the equation has too few terms");
+    operands.push_back({input, einsum_letters(terms.substr(0, comma), input.shape().size())});
+    all += operands.back().letters;
+    terms.erase(0, comma + 1);
+  }
+  if (!terms.empty()) fail("the equation has too many terms");
+  for (char digit = '7'; digit >= '0'; --digit) result.append(all.find(digit) != std::string::npos ? 1 : 0, digit);
+  if (arrow != std::string::npos) {
+    const std::string term = equation.substr(arrow + 2);
+    result =
+        einsum_letters(term, term.find("...") == std::string::npos ? term.size() : term.size() - 3 + result.size());
+  } else {
+    for (char letter = 'A'; letter <= 'z'; ++letter)
+      result.append(std::count(all.begin(), all.end(), letter) == 1 ? 1 : 0, letter);
+  }
+  if (result.find_first_not_of(all) != std::string::npos) fail("the result has a letter that no term has");
+  Lettered total = operands[0];
+  all.erase(0, total.letters.size());
+  for (std::size_t next = 1; next < operands.size(); ++next) {
+    all.erase(0, operands[next].letters.size());
+    total = contracted(total, operands[next], result + all);
+  }
+  call.give(in_dtype(total.arranged(result), call.dtype(0)));
+}
+
+#define TORSHQ_RECURRENT_ATTRIBUTES "hidden_size direction=forward|reverse|bidirectional layout=0|1 activations:S"
+
+constexpr OpSpec kSequenceOpSpecs[] = {
+    {"RNN", [](Call& call) { give_recurrent(call, 1); }, 3, 6, TORSHQ_RECURRENT_ATTRIBUTES, 2, recurrent_refusal},
+    {"GRU", [](Call& call) { give_recurrent(call, 3); }, 3, 6, TORSHQ_RECURRENT_ATTRIBUTES " linear_before_reset", 2,
+     recurrent_refusal},
+    {"LSTM", [](Call& call) { give_recurrent(call, 4); }, 3, 8, TORSHQ_RECURRENT_ATTRIBUTES " input_forget=0", 3,
+     recurrent_refusal},
+    {":attention", run_spelled_attention},
+    // qk_matmul_output_mode concerns only the fourth output, which is refused.
+    {"Attention", run_attention, 3, 6,
+     "is_causal q_num_heads kv_num_heads scale:f softcap:f softmax_precision=1 qk_matmul_output_mode "
+     "left_window_size=-1 right_window_size=-1",
+     3, attention_refusal},
+    {"RotaryEmbedding", run_rotary_embedding, 3, 4, "interleaved num_heads rotary_embedding_dim"},
+    {"Einsum", run_einsum, 1, OpSpec::kMany, "!equation:s"},
+};
+
+#undef TORSHQ_RECURRENT_ATTRIBUTES
+
+}  // namespace
+
+Span<OpSpec> sequence_op_specs() { return {kSequenceOpSpecs, std::size(kSequenceOpSpecs)}; }
+
+}  // namespace torshq::detail::onnx

@@ -1,0 +1,161 @@
+#include "ops/layers/attention.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "ops/building_blocks.hpp"
+#include "ops/layers/attention_ops.hpp"
+#include "ops/layers/products.hpp"
+#include "ops/pointwise/activations.hpp"
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/shape/views.hpp"
+#include "tensor/hooks.hpp"
+
+namespace torshq::detail {
+namespace {
+
+Shape attention_batch(const Shape& operand) { return sub_shape(operand, 0, operand.rank() - 2); }
+
+// Returns the shape of the scores.
+Shape check_attention_operands(const Lowering& call) {
+  const Shape& query = call.value(0).shape();
+  const Shape& key = call.value(1).shape();
+  require_floating(call.op, "the query", call.value(0));
+  require_same_dtype(call.op, call.value(0), call.value(1));
+  if (query.rank() < 2 || key.rank() < 2 || query[-1] != key[-1]) {
+    fail(call.op, ": the query ", query, " and the key ", key, " must be [..., queries, width] and [..., keys, width]");
+  }
+  const Shape scores =
+      joined(broadcast_shapes(call.op, attention_batch(query), attention_batch(key)), {query[-2], key[-2]});
+  if (!call.has(2)) return scores;
+  const Value& mask = call.value(2);
+  if (mask.dtype != DType::boolean && !is_floating(mask.dtype))
+    fail(call.op, ": the mask must be boolean or floating, but is ", mask.dtype);
+  if (broadcast_shapes(call.op, scores, mask.shape()) != scores) {
+    fail(call.op, ": the mask ", mask.shape(), " does not broadcast to the scores ", scores);
+  }
+  return scores;
+}
+
+// Returns the shape of the result.
+Shape check_attention_values(const char* op, const Shape& scores, const Value& key, const Value& value) {
+  require_same_dtype(op, key, value);
+  if (value.rank() < 2 || value.shape()[-2] != scores[-1]) {
+    fail(op, ": the value ", value.shape(), " must have a row for each row of the key ", key.shape());
+  }
+  return joined(broadcast_shapes(op, attention_batch(scores), attention_batch(value.shape())),
+                {scores[-2], value.shape()[-1]});
+}
+
+Value causal_mask(DeviceState& device, std::int64_t queries, std::int64_t keys) {
+  const Value rows = along_axis(counting(device, queries), 0, 2);
+  const Value columns = counting(device, keys);
+  MapBuilder map(device, {queries, keys});
+  return sole_result(map, map.load(columns) - map.load(rows) <= keys - queries, DType::boolean);
+}
+
+Value masked_scores(const Value& scores, const Value& mask) {
+  MapBuilder map({&scores});
+  const Expr score = map.load(scores);
+  const Expr entry = map.load(mask);
+  if (mask.dtype != DType::boolean) return sole_result(map, score + entry);
+  return sole_result(map, choose(entry, score, map.constant(-std::numeric_limits<float>::infinity())));
+}
+
+Tensor in_f32(const Tensor& x) { return TensorAccess::make(converted(value_of(x), DType::f32)); }
+
+float attention_scale(const char* name, const Tensor& query, const AttentionOptions& options) {
+  const Shape& shape = value_of(query, name).shape();
+  const auto width = static_cast<double>(shape.empty() ? 1 : std::max<std::int64_t>(shape[-1], 1));
+  return options.scale.value_or(static_cast<float>(1 / std::sqrt(width)));
+}
+
+Tensor weigh_keys(const char* name, const Tensor& query, const Tensor& key, const AttentionOptions& options) {
+  if (!(options.dropout >= 0 && options.dropout <= 1))
+    fail(name, ": dropout must be within [0, 1], but is ", options.dropout);
+  AttentionWeightsOp op;
+  op.called_as = name;
+  op.causal = options.causal;
+  op.scale = attention_scale(name, query, options);
+  const Tensor weights = apply_one(op, {query, key, options.mask});
+  return options.dropout > 0 ? dropout(weights, options.dropout, true) : weights;
+}
+
+// Inputs: query, key, optional mask, value. It never forms the weights, so it serves only where nothing wants them.
+struct FusedAttentionOp final : OpOf<FusedAttentionOp> {
+  Attention kernel;
+
+  // Tapes and captures want the weights, and a value that is a parameter makes their product a layer. Half
+  // precision rounds the weights, and must not give another result for want of a tape.
+  static bool serves(const Value& key, const Tensor& value, const AttentionOptions& options) {
+    return key.device().backend.fused_attention() && key.dtype == DType::f32 && key.numel() > 0 &&
+           options.dropout == 0 && op_hooks().recorders.empty() && !parameter_behind(value).defined();
+  }
+
+  const char* name() const override { return "scaled_dot_product_attention"; }
+  bool differentiable() const override { return false; }
+
+  void lower(Lowering& call) const override {
+    const Shape scores = check_attention_operands(call);
+    const Shape shape = check_attention_values(call.op, scores, call.value(1), call.value(3));
+    KernelTask task(call.value(0).device(), kernel);
+    const auto set = [&](Attention::Input position, const Value& operand, const Shape& matrices) {
+      const Value given = operand.dtype == DType::boolean ? operand : converted(operand, DType::f32);
+      task.input(position,
+                 given.viewed(given.layout.broadcast_to(joined(attention_batch(shape), {matrices[-2], matrices[-1]}))));
+    };
+    set(Attention::kQuery, call.value(0), call.value(0).shape());
+    set(Attention::kKey, call.value(1), call.value(1).shape());
+    set(Attention::kValue, call.value(3), call.value(3).shape());
+    if (call.has(2)) set(Attention::kMask, call.value(2), scores);
+    const Value result = task.output(0, shape, DType::f32);
+    task.submit();
+    call.give(result);
+  }
+};
+
+}  // namespace
+
+void AttentionWeightsOp::lower(Lowering& call) const {
+  check_attention_operands(call);
+  Value scores = value_of(matmul(in_f32(call.inputs[0]) * scale, transpose(in_f32(call.inputs[1]), -2, -1)));
+  const Shape shape = scores.shape();
+  // A single query is the last one, and sees every key.
+  const Value order = causal && shape[-2] > 1 ? causal_mask(scores.device(), shape[-2], shape[-1]) : Value{};
+  if (call.has(2)) scores = masked_scores(scores, call.value(2));
+  if (order.present()) scores = masked_scores(scores, order);
+  call.give(converted(softmax_values(scores, shape.rank() - 1, false), call.value(0).dtype));
+}
+
+void AttentionWeightsOp::derive(Derivation& step) const {
+  const Value& weights = value_of(step.result(0));
+  const Tensor by_scores =
+      TensorAccess::make(softmax_gradient(weights, value_of(step.grad()), weights.rank() - 1, false));
+  if (step.needs(2)) step.add(2, by_scores);
+  if (step.needs(0)) step.add(0, matmul(by_scores, in_f32(step.input(1))) * scale);
+  if (step.needs(1)) step.add(1, matmul(transpose(by_scores, -2, -1), in_f32(step.input(0))) * scale);
+}
+
+}  // namespace torshq::detail
+
+namespace torshq {
+
+Tensor attention_weights(const Tensor& query, const Tensor& key, const AttentionOptions& options) {
+  return detail::weigh_keys("attention_weights", query, key, options);
+}
+
+Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                                    const AttentionOptions& options) {
+  const char* const name = "scaled_dot_product_attention";
+  if (detail::FusedAttentionOp::serves(detail::value_of(key, name), value, options)) {
+    detail::FusedAttentionOp op;
+    op.kernel = {detail::attention_scale(name, query, options), options.causal};
+    return apply_one(op, {query, key, options.mask, value});
+  }
+  const Tensor weights = detail::weigh_keys(name, query, key, options);
+  detail::check_attention_values(name, weights.shape(), detail::value_of(key), detail::value_of(value, name));
+  return matmul(weights, value);
+}
+
+}  // namespace torshq

@@ -1,0 +1,91 @@
+#include "plan/plan_cache.hpp"
+
+#include <algorithm>
+
+#include "base/instances.hpp"
+#include "plan/lock.hpp"
+#include "plan/profile.hpp"
+
+namespace torshq::detail {
+namespace {
+
+struct PlanCache {
+  static constexpr std::size_t kMostKeyWords = std::size_t{4} << 20U;  // a plan's size goes with its key's
+
+  struct Entry {
+    std::uint64_t hash;
+    std::vector<std::int64_t> key;
+    std::shared_ptr<const Plan> plan;
+  };
+
+  GraphMutex mutex;
+  std::vector<Entry> entries;  // the last used comes last
+  std::size_t key_words = 0;
+};
+
+// Fletcher's sums, which need no multiplication for each word. Keys are compared in full anyway.
+std::uint64_t hash_plan_key(const std::vector<std::int64_t>& key) {
+  std::uint64_t sum = 0;
+  std::uint64_t sum_of_sums = 0;
+  for (const std::int64_t word : key) {
+    sum += static_cast<std::uint64_t>(word);
+    sum_of_sums += sum;
+  }
+  return sum * 0x9E3779B97F4A7C15ULL + sum_of_sums;
+}
+
+}  // namespace
+
+Plan make_plan(Backend& backend, Draft draft, bool profiled) {
+  optimize(draft);
+  Plan plan{place_results(draft), nullptr, draft.step_count()};
+  if (profiled) {
+    plan.executable = profiled_executable(backend, std::move(draft));
+  } else {
+    std::vector<Step> steps;
+    steps.reserve(draft.steps.size());
+    for (Step& step : draft.steps) steps.push_back(std::move(step));
+    plan.executable = backend.compile(std::move(steps));
+  }
+  return plan;
+}
+
+std::shared_ptr<const Plan> find_plan(const std::vector<std::int64_t>& key) {
+  const std::uint64_t hash = hash_plan_key(key);
+  auto& cache = process_instance<PlanCache>();
+  const GraphLock lock(cache.mutex);
+  for (auto entry = cache.entries.rbegin(); entry != cache.entries.rend(); ++entry) {
+    if (entry->hash != hash || entry->key != key) continue;
+    std::rotate(std::prev(entry.base()), entry.base(), cache.entries.end());
+    return cache.entries.back().plan;
+  }
+  return nullptr;
+}
+
+void keep_plan(std::vector<std::int64_t> key, std::shared_ptr<const Plan> plan) {
+  auto& cache = process_instance<PlanCache>();
+  const GraphLock lock(cache.mutex);
+  const std::uint64_t hash = hash_plan_key(key);
+  cache.entries.push_back({hash, std::move(key), std::move(plan)});
+  cache.key_words += cache.entries.back().key.size();
+  while (cache.entries.size() > kMostCachedPlans ||
+         (cache.key_words > PlanCache::kMostKeyWords && cache.entries.size() > 1)) {
+    cache.key_words -= cache.entries.front().key.size();
+    cache.entries.erase(cache.entries.begin());
+  }
+}
+
+void forget_cached_plans() {
+  auto& cache = process_instance<PlanCache>();
+  const GraphLock lock(cache.mutex);
+  cache.entries.clear();
+  cache.key_words = 0;
+}
+
+std::size_t cached_plan_count() {
+  auto& cache = process_instance<PlanCache>();
+  const GraphLock lock(cache.mutex);
+  return cache.entries.size();
+}
+
+}  // namespace torshq::detail

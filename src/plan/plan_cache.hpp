@@ -1,0 +1,30 @@
+// Finished plans, and the bounded cache through which all threads share them.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "plan/placement.hpp"
+
+namespace torshq::detail {
+
+struct Plan {
+  Placement placement;
+  std::unique_ptr<Executable> executable;
+  std::int64_t kernels = 0;
+};
+
+// Fuses, places and compiles.
+Plan make_plan(Backend& backend, Draft draft, bool profiled);
+
+inline constexpr std::size_t kMostCachedPlans = 256;
+
+// Null when there is none.
+std::shared_ptr<const Plan> find_plan(const std::vector<std::int64_t>& key);
+// Drops the plans that were used longest ago, if there are then too many or they are too large.
+void keep_plan(std::vector<std::int64_t> key, std::shared_ptr<const Plan> plan);
+void forget_cached_plans();
+std::size_t cached_plan_count();
+
+}  // namespace torshq::detail

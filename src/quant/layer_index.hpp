@@ -1,0 +1,124 @@
+// Recognising a model's layers as their ops are issued, and running something else in their place.
+#pragma once
+#include <cstddef>
+#include <deque>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "formats/integer_layer.hpp"
+#include "graph/capture.hpp"
+#include "plan/memory.hpp"
+#include "plan/modes.hpp"
+#include "runtime/module.hpp"
+
+namespace torshq::detail {
+
+struct Layer {
+  std::string name;
+  LayerGeometry geometry;
+  const Module* module = nullptr;  // that issues it
+  std::size_t parameter = 0;       // among LayerIndex::parameters()
+  Layout view;                     // the weight, within the parameter laid out densely
+  Tensor source;                   // the parameter
+
+  // The present float weight as f32 [rows, depth].
+  Tensor matrix() const;
+};
+
+// One call of a layer.
+struct LayerCall {
+  std::size_t layer;
+  const Op& op;
+  Span<Tensor> inputs;
+  const Tensor &x, &weight;
+  Tensor bias;  // may be undefined
+};
+
+inline Tensor run_layer(const std::shared_ptr<const IntegerForm>& form, const LayerCall& call) {
+  return run_layer(form, call.op, call.inputs);
+}
+
+// The layers of one model, numbered in the order in which they were first seen.
+class LayerIndex {
+ public:
+  static constexpr std::size_t kNone = ~std::size_t{0};
+
+  struct Parameter {
+    std::string name;
+    Tensor tensor;
+    std::vector<std::size_t> layers = {};
+    bool other_use = false;  // an op has read it other than as a layer's weight
+  };
+
+  // Under substitution it knows the substitutes.
+  explicit LayerIndex(Module& model);
+
+  std::size_t size() const { return layers_.size(); }
+  const Layer& operator[](std::size_t layer) const { return layers_[layer]; }
+  std::vector<std::string> names() const;
+  std::size_t find(const std::string& name) const;
+  const std::vector<Parameter>& parameters() const { return parameters_; }
+  std::size_t buffer_bytes() const;
+
+  // The layer that this op is, among those known, or kNone. Of the inputs only the weight need be defined.
+  std::size_t find(const Op& op, Span<Tensor> inputs, const Module* module) const;
+  // The same, but it adds a new layer, and notes which parameters any other op reads.
+  std::size_t discover(const Op& op, Span<Tensor> inputs, const Module* module);
+  // The layer of each call, or kNone.
+  std::vector<std::size_t> discover(const Capture& capture);
+  // Runs the model as in eval(), computing only what its forward reads.
+  void discover(Module& model, const Tensors& inputs);
+
+  // Parameters of two or more axes that no op has read, under the names that their owners' layers would have.
+  std::vector<std::string> unseen() const;
+  // Throws, listing the layers, unless the name is a layer's or an unseen one's.
+  void require_layer(const std::string& name, const char* asker) const;
+
+  // For saved models.
+  const std::string& path_of(const Module* module) const;
+  void restore(std::string name, const LayerGeometry& geometry, const std::string& module_path,
+               const std::string& parameter, const Layout& view);
+  void restore_other_use(const std::string& parameter);
+
+ private:
+  struct Site {
+    LayerKind kind;
+    std::size_t parameter;
+    Layout view;
+  };
+  std::optional<Site> site_of(const Op& op, Span<Tensor> inputs) const;
+  std::size_t find(const Site& site, const Op& op, const Module* module) const;
+  std::size_t parameter_of(const Tensor& tensor) const;
+  std::size_t parameter_named(const std::string& name) const;
+  std::string name_for(const Module* module, const Site& site) const;
+  void add(Layer layer);
+
+  const Module* root_;
+  std::deque<Layer> layers_;
+  std::vector<Parameter> parameters_;
+  Tensors buffers_;
+  std::unordered_map<const Handle*, std::size_t> parameter_numbers_;
+  std::unordered_map<const Module*, std::string> paths_;
+};
+
+// While it lives, `replace` is called for each layer op of this thread, in a forward or in a capture's replay. It gives
+// the op's result, or an undefined tensor to let the op run. It must outlive the scope.
+class LayerScope final : Interceptor {
+ public:
+  using Replace = FunctionRef<Tensor(const LayerCall&)>;
+  enum class Discovery { on, off };  // off: the index is only read, so threads may share it
+
+  [[nodiscard]] LayerScope(LayerIndex& index, Replace replace, Discovery discovery = Discovery::on);
+
+ private:
+  bool intercept(const Op& op, Span<Tensor> inputs, Results& results) override;
+
+  LayerIndex& index_;
+  Replace replace_;
+  Discovery discovery_;
+  Override<Interceptor*> installed_;
+};
+
+}  // namespace torshq::detail

@@ -1,0 +1,306 @@
+#include "quant/model_state.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "base/bytes.hpp"
+#include "ops/shape/creation.hpp"
+#include "quant/passes/repairs.hpp"
+#include "quant/weight_quantizer.hpp"
+#include "runtime/state_loader.hpp"
+
+namespace torshq::detail {
+namespace {
+
+bool names_equalization(const Recipe& recipe) {
+  return recipe.repairs.equalization || std::any_of(recipe.layer_repairs.begin(), recipe.layer_repairs.end(),
+                                                    [](const auto& entry) { return entry.second.equalization; });
+}
+
+void add_step(QuantizerState& state) {
+  if (!state.step.defined()) state.step = parameter(zeros_like(state.grid.scale));
+}
+
+using SummaryRow = std::array<std::string, 6>;
+
+std::string summary_table(const std::vector<SummaryRow>& rows) {
+  constexpr std::size_t kBytesColumn = 4;
+  std::array<std::size_t, 6> widths{};
+  for (const SummaryRow& row : rows) {
+    for (std::size_t column = 0; column < row.size(); ++column)
+      widths[column] = std::max(widths[column], row[column].size());
+  }
+  std::string table;
+  for (const SummaryRow& row : rows) {
+    for (std::size_t column = 0; column < row.size(); ++column) {
+      const std::string fill(widths[column] - row[column].size(), ' ');
+      table += (column == kBytesColumn ? fill + row[column] : row[column] + fill) + "  ";
+    }
+    table.erase(table.find_last_not_of(' ') + 1);
+    table += '\n';
+  }
+  return table;
+}
+
+}  // namespace
+
+LayerSlot& QuantizedLayers::add_slots(std::size_t layer) {
+  while (slots_.size() <= layer) {
+    const std::size_t next = slots_.size();
+    slots_.push_back({LayerSettings::of(recipe, index, next), weight_twin(index, recipe, next)});
+  }
+  return slots_[layer];
+}
+
+bool QuantizedLayers::is_ready(std::size_t layer) {
+  const LayerSlot& entry = slot(layer);
+  return converted || ((entry.calibrated || !entry.settings.repairs.any()) &&
+                       (entry.state.input.has_grid() || !entry.settings.has_static_input()));
+}
+
+void QuantizedLayers::require_ready(std::size_t layer) {
+  if (is_ready(layer)) return;
+  fail("QuantizedModel: layer \"", index[layer].name, "\" is not calibrated: it never saw data. Call calibrate()",
+       slot(layer).settings.repairs.any() ? ", which also applies its repairs" : ", or train it");
+}
+
+LayerQuantizer QuantizedLayers::quantizer(std::size_t layer) {
+  LayerSlot& entry = slot(layer);
+  if (entry.settings.repairs.any()) require_ready(layer);
+  LayerQuantizer result(index[layer], entry.settings, entry.state, ranges_frozen);
+  if (entry.state.weight != nullptr) return result;
+  LayerSlot& owner = slots_[entry.twin];
+  LayerQuantizer(index[entry.twin], owner.settings, owner.state, ranges_frozen).start_weights();
+  entry.state.weight = owner.state.weight;
+  entry.state.input_factors = owner.state.input_factors;
+  entry.state.column_means = owner.state.column_means;
+  return result;
+}
+
+const std::shared_ptr<const IntegerForm>& QuantizedLayers::form(std::size_t layer) {
+  if (converted) return slots_[layer].state.form;
+  require_ready(layer);
+  return quantizer(layer).form();
+}
+
+Tensor QuantizedLayers::run(const LayerCall& call, bool training) {
+  if (slot(call.layer).settings.precision.is_float()) return {};
+  return training ? quantizer(call.layer).train(call) : run_layer(form(call.layer), call);
+}
+
+void QuantizedLayers::check_names() {
+  if (names_checked_) return;
+  for (const auto& entry : recipe.layers) index.require_layer(entry.first, "Recipe");
+  for (const auto& entry : recipe.layer_repairs) index.require_layer(entry.first, "Recipe");
+  names_checked_ = true;
+}
+
+void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
+  if (!data.empty() && names_equalization(recipe)) {
+    equalize_layers(model, index, recipe, Batch{data[0].inputs, {}}.to(model.device()).inputs);
+  }
+  std::vector<LayerStatistics> statistics = gather_statistics(
+      model, index, data, [&](const Layer& layer) { return StatisticsWanted::by(LayerSettings::of(recipe, layer)); });
+  check_names();
+
+  const AsideScope aside;
+  Tensors learned;
+  for (std::size_t layer = 0; layer < index.size(); ++layer) {
+    LayerSlot& entry = slot(layer);
+    const LayerStatistics seen = std::move(statistics[layer]);  // and freed before the next
+    // A repaired head fits its own weights, which its embedding then takes.
+    const bool has_twin = entry.twin != layer && !entry.settings.changes_weight();
+    if (has_twin) entry.state.weight = slots_[entry.twin].state.weight;
+    if (entry.settings.precision.is_float() || !has_seen_data(seen, entry.settings)) continue;
+    const LayerState earlier = std::exchange(entry.state, {});
+    LayerQuantizer fitting(index[layer], entry.settings, entry.state, ranges_frozen);
+    if (has_twin) entry.state.weight = earlier.weight;
+    fitting.fit(seen);
+    entry.calibrated = true;
+    if (has_twin) slots_[entry.twin].state.weight = entry.state.weight;
+    // An optimizer may hold the steps, so they stay the same parameters.
+    if (earlier.input.step.defined()) learned.push_back(entry.state.input.step = earlier.input.step);
+    if (!has_twin && earlier.weight != nullptr && earlier.weight->quantizer.step.defined()) {
+      fitting.hold_weight_grid();
+      learned.push_back(entry.state.weight->quantizer.step = earlier.weight->quantizer.step);
+    }
+  }
+  for (const Tensor& step : learned) rebind(step, lasting(zeros_like(step)));
+  share_repairs();
+}
+
+void QuantizedLayers::share_repairs() {
+  for (std::size_t table = 0; table < index.size(); ++table) {
+    const std::size_t head = weight_repairer(index, recipe, table);
+    if (head == table || !slots_[head].calibrated) continue;
+    LayerState& state = slots_[table].state = {};
+    state.weight = slots_[head].state.weight;
+    state.input_factors = slots_[head].state.input_factors;
+    state.column_means = slots_[head].state.column_means;
+  }
+}
+
+void QuantizedLayers::require_complete(const char* asker) {
+  std::vector<std::string> lacking;
+  for (std::size_t layer = 0; layer < index.size(); ++layer) {
+    if (!is_ready(layer)) lacking.push_back(index[layer].name);
+  }
+  for (const std::string& name : index.unseen()) {
+    if (!recipe.precision_of(name).is_float()) lacking.push_back(name);
+  }
+  if (!lacking.empty()) {
+    fail(asker, ": these layers never saw data: ", quoted_list(lacking),
+         ". Call calibrate() with data that reaches them, or make them float32 in the recipe");
+  }
+  check_names();
+}
+
+void QuantizedLayers::learn_steps(bool weights, bool activations) {
+  require_complete("learn_steps");
+  const AsideScope aside;
+  for (std::size_t layer = 0; layer < index.size(); ++layer) {
+    LayerQuantizer holding = quantizer(layer);
+    LayerState& state = slots_[layer].state;
+    if (weights && state.weight != nullptr) {
+      holding.hold_weight_grid();
+      add_step(state.weight->quantizer);
+    }
+    if (activations && state.input.has_grid()) {
+      holding.settle_input_range();
+      add_step(state.input);
+    }
+  }
+}
+
+void QuantizedLayers::drop_caches() {
+  for (LayerSlot& entry : slots_) {
+    entry.state.form = nullptr;
+    if (entry.state.weight != nullptr) entry.state.weight->packed = nullptr;
+  }
+}
+
+void QuantizedLayers::freeze_ranges(bool frozen) {
+  if (frozen == ranges_frozen) return;
+  for (std::size_t layer = 0; frozen && layer < slots_.size(); ++layer) {
+    LayerQuantizer holding(index[layer], slots_[layer].settings, slots_[layer].state);
+    holding.hold_weight_grid();
+    holding.settle_input_range();
+  }
+  ranges_frozen = frozen;
+  drop_caches();
+}
+
+void QuantizedLayers::convert() {
+  require_complete("convert");
+  std::vector<LayerState> shipped(index.size());
+  for (std::size_t layer = 0; layer < index.size(); ++layer) {
+    if (!slot(layer).settings.precision.is_float()) shipped[layer].form = form(layer);
+  }
+  for (std::size_t layer = 0; layer < index.size(); ++layer) slots_[layer].state = std::move(shipped[layer]);
+  converted = true;
+}
+
+void QuantizedLayers::move_to(Device device) {
+  if (!converted) drop_caches();
+  for (std::size_t layer = 0; layer < slots_.size(); ++layer) {
+    LayerState& state = slots_[layer].state;
+    if (state.form != nullptr) {
+      const std::size_t twin = slots_[layer].twin;
+      state.form = twin == layer ? state.form->to(device) : state.form->to(device, slots_[twin].state.form->weights);
+    }
+  }
+  for (const Tensor& tensor : state_tensors()) rebind(tensor, settled(tensor, tensor.dtype(), device));
+}
+
+Tensors QuantizedLayers::state_tensors() const {
+  Tensors found;
+  const auto add = [&](const QuantizerState& state) {
+    found.insert(found.end(), {state.grid.scale, state.grid.zero, state.lo, state.hi});
+  };
+  for (const LayerSlot& entry : slots_) {
+    add(entry.state.input);
+    found.insert(found.end(), {entry.state.input_factors, entry.state.column_means, entry.state.bias_offset});
+    if (entry.state.weight == nullptr) continue;
+    add(entry.state.weight->quantizer);
+    found.push_back(entry.state.weight->offset);
+  }
+  found.erase(std::remove_if(found.begin(), found.end(), [](const Tensor& tensor) { return !tensor.defined(); }),
+              found.end());
+  return found;
+}
+
+NamedTensors QuantizedLayers::steps() {
+  NamedTensors found;
+  for (std::size_t layer = 0; layer < slots_.size(); ++layer) {
+    const LayerState& state = slots_[layer].state;
+    if (state.weight != nullptr && slots_[layer].twin == layer && state.weight->quantizer.step.defined()) {
+      found.emplace_back(index[layer].name + "/weight_step", state.weight->quantizer.step);
+    }
+    if (state.input.step.defined()) found.emplace_back(index[layer].name + "/input_step", state.input.step);
+  }
+  return found;
+}
+
+QuantizedLayerInfo QuantizedLayers::info(std::size_t layer) {
+  const Layer& known = index[layer];
+  const LayerSettings settings = slot(layer).settings;
+  QuantizedLayerInfo result{known.name,
+                            recipe.precision_of(known.name),
+                            settings.repairs,
+                            known.geometry.weight_shape,
+                            layer_bytes(known, settings),
+                            {},
+                            {}};
+  if (settings.precision.is_float() || !is_ready(layer)) return result;
+  const AsideScope aside;
+  const IntegerForm& shipped = *form(layer);
+  if (shipped.weights != nullptr)
+    result.weights = WeightQuantizer(known.geometry, settings).qparams(shipped.weights->unpacked());
+  if (settings.has_static_input()) result.activations = qparams_of(shipped.input.grid, shipped.input.codes, {});
+  return result;
+}
+
+std::string QuantizedLayers::summary() {
+  std::vector<SummaryRow> rows = {{"layer", "kind", "weight", "precision", "bytes", "notes"}};
+  for (std::size_t layer = 0; layer < index.size(); ++layer) {
+    const Layer& known = index[layer];
+    const LayerSlot& entry = slot(layer);
+    std::string notes;
+    const auto note = [&](const std::string& words) { notes += (notes.empty() ? "" : "; ") + words; };
+    if (entry.settings.precision.weights.is_float()) {
+      note("float by the recipe");
+    } else if (stays_float(index, recipe, known.parameter)) {
+      note("its float weight is kept too, for another use");
+    }
+    if (entry.twin != layer) note("shares the codes of \"" + index[entry.twin].name + "\"");
+    if (entry.settings.repairs.any()) note(entry.settings.repairs.name());
+    if (!is_ready(layer)) note("not calibrated");
+    Precision shown = entry.settings.precision;
+    shown.pair_safe = recipe.precision_of(known.name).pair_safe;
+    rows.push_back({known.name.empty() ? "(the model)" : known.name, layer_kind_name(known.geometry.kind),
+                    known.geometry.weight_shape.str(), shown.name(), byte_count(layer_bytes(known, entry.settings)),
+                    notes});
+  }
+  std::size_t small_bytes = index.buffer_bytes();
+  std::size_t float_bytes = index.buffer_bytes();
+  for (const LayerIndex::Parameter& parameter : index.parameters()) {
+    const std::size_t bytes = stored_bytes(parameter.tensor);
+    float_bytes += bytes;
+    if (!parameter.layers.empty()) continue;
+    if (parameter.tensor.rank() < 2) {
+      small_bytes += bytes;
+      continue;
+    }
+    rows.push_back({parameter.name, "", parameter.tensor.shape().str(), "float32", byte_count(bytes),
+                    parameter.other_use ? "float: not the weight of a linear, matmul, convolution or embedding op"
+                                        : "float: no op has read it yet"});
+  }
+  rows.push_back({"(the rest)", "", "", "float32", byte_count(small_bytes), "biases, norms and buffers"});
+  const std::size_t total = model_bytes(index, recipe);
+  const double ratio = static_cast<double>(float_bytes) / static_cast<double>(std::max<std::size_t>(total, 1));
+  rows.push_back(
+      {"total", "", "", "", byte_count(total), text(fixed(ratio, 1), "x smaller than ", byte_count(float_bytes))});
+  return summary_table(rows);
+}
+
+}  // namespace torshq::detail

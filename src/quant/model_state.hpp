@@ -1,0 +1,68 @@
+// All of a QuantizedModel that a load replaces, other than its parameters and buffers.
+#pragma once
+#include <string>
+#include <vector>
+
+#include "quant/qat/layer_quantizer.hpp"
+#include "quant/quantized_model.hpp"
+
+namespace torshq::detail {
+
+struct LayerSlot {
+  LayerSettings settings;
+  std::size_t twin = 0;     // the layer whose codes it uses
+  bool calibrated = false;  // by calibrate(), so its repairs are in place
+  LayerState state = {};    // once converted, only the form
+};
+
+class QuantizedLayers {
+ public:
+  QuantizedLayers(Recipe given, LayerIndex known) : recipe(std::move(given)), index(std::move(known)) {}
+
+  LayerSlot& slot(std::size_t layer) { return layer < slots_.size() ? slots_[layer] : add_slots(layer); }
+  // These throw, naming the layer, if it lacks the data that it needs.
+  LayerQuantizer quantizer(std::size_t layer);
+  const std::shared_ptr<const IntegerForm>& form(std::size_t layer);
+  bool is_ready(std::size_t layer);
+
+  // The result of a layer's op, or nothing for a float layer.
+  Tensor run(const LayerCall& call, bool training);
+
+  // `model` must be under the substitution that the index was made in.
+  void calibrate(Module& model, const Dataset& data);
+  void learn_steps(bool weights, bool activations);
+  void freeze_ranges(bool frozen);
+  void convert();
+  void move_to(Device device);
+  // Throws for a name in the recipe that is no layer's.
+  void check_names();
+  // Throws unless every layer that is to be quantized has been seen and is ready.
+  void require_complete(const char* asker);
+
+  // The learned steps, under the names that they have as parameters.
+  NamedTensors steps();
+  Tensors state_tensors() const;  // all others
+  QuantizedLayerInfo info(std::size_t layer);
+  std::string summary();
+
+  Recipe recipe;
+  LayerIndex index;
+  bool converted = false, ranges_frozen = false, batch_norm_frozen = false;
+
+ private:
+  LayerSlot& add_slots(std::size_t layer);
+  void require_ready(std::size_t layer);
+  void share_repairs();  // of tied heads, with their embeddings
+  void drop_caches();
+
+  std::vector<LayerSlot> slots_;
+  bool names_checked_ = false;
+};
+
+struct QuantizedAccess {
+  static QuantizedLayers& layers(QuantizedModel& model);
+  // What stands in for a parameter or a buffer of the wrapped model.
+  static const Tensor& own(QuantizedModel& model, const Tensor& wrapped);
+};
+
+}  // namespace torshq::detail

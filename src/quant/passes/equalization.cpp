@@ -1,0 +1,178 @@
+// Cross-layer equalization: between two layers joined only by ops that commute with a positive factor on each channel,
+// that factor can be moved from one to the other.
+#include <algorithm>
+#include <optional>
+#include <string_view>
+
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/pointwise/reductions.hpp"
+#include "ops/shape/views.hpp"
+#include "quant/passes/repairs.hpp"
+
+namespace torshq::detail {
+namespace {
+
+bool is_named(const Op& op, std::initializer_list<std::string_view> names) {
+  return std::find(names.begin(), names.end(), op.name()) != names.end();
+}
+
+struct EqualizedPair {
+  const Layer *first = nullptr, *second = nullptr;
+  // What makes the channels: the first layer's rows and bias, or the weight and bias of a batch norm after it.
+  Tensor norm_weight, bias;
+};
+
+class PairFinder {
+ public:
+  PairFinder(const Capture& captured, LayerIndex& index, const Recipe& recipe)
+      : capture_(captured),
+        index_(index),
+        recipe_(recipe),
+        layer_of_(index.discover(captured)),
+        readers_(captured.tensors.size()) {
+    for (std::size_t call = 0; call < captured.calls.size(); ++call) {
+      for (const std::size_t input : captured.calls[call].inputs) {
+        if (input != Capture::kAbsent) readers_[input].push_back(call);
+      }
+    }
+    for (const std::size_t output : captured.outputs) {
+      if (output != Capture::kAbsent) readers_[output].push_back(Capture::kAbsent);
+    }
+  }
+
+  std::optional<EqualizedPair> pair_from(std::size_t start) const {
+    EqualizedPair pair{rescalable_layer(start), nullptr, {}, sole_parameter(start, 2)};
+    if (pair.first == nullptr) return std::nullopt;
+    bool movable = pair.bias.defined() || capture_.calls[start].inputs[2] == Capture::kAbsent;
+    const std::int64_t channels = pair.first->geometry.rows();
+    std::size_t tensor = capture_.calls[start].results[0];
+    // Channels lie on axis 1, each perhaps over several neighbouring places, unless they are a linear layer's last.
+    const bool on_second_axis = pair.first->geometry.kind == LayerKind::convolution || shape_of(tensor).rank() == 2;
+    for (std::size_t call = sole_reader(tensor); call != Capture::kAbsent; call = sole_reader(tensor)) {
+      const Capture::Call& step = capture_.calls[call];
+      if (step.inputs[0] != tensor) break;
+      if (layer_of_[call] != LayerIndex::kNone) {
+        pair.second = rescalable_layer(call);
+        if (pair.second == nullptr || !movable) break;
+        const bool reads_second_axis =
+            pair.second->geometry.kind == LayerKind::convolution || shape_of(tensor).rank() == 2;
+        if (reads_second_axis == on_second_axis) return pair;
+        break;
+      }
+      if (is_named(*step.op, {"batch_norm"}) && on_second_axis && shape_of(tensor)[1] == channels) {
+        pair.norm_weight = sole_parameter(call, 1);
+        pair.bias = sole_parameter(call, 2);
+        movable = pair.norm_weight.defined() && pair.bias.defined();
+      } else if (!keeps_channels(step, on_second_axis, channels)) {
+        break;
+      }
+      tensor = step.results[0];
+    }
+    return std::nullopt;
+  }
+
+ private:
+  const Shape& shape_of(std::size_t tensor) const { return capture_.tensors[tensor].shape; }
+  std::size_t sole_reader(std::size_t tensor) const {
+    return readers_[tensor].size() == 1 ? readers_[tensor][0] : Capture::kAbsent;
+  }
+
+  // The parameter at this input, or behind a reshape there, if nothing else reads it.
+  Tensor sole_parameter(std::size_t call, std::size_t position) const {
+    const std::vector<std::size_t>& inputs = capture_.calls[call].inputs;
+    if (position >= inputs.size() || inputs[position] == Capture::kAbsent || sole_reader(inputs[position]) != call)
+      return {};
+    const Tensor& constant = capture_.tensors[inputs[position]].constant;
+    if (constant.defined()) return constant.is_parameter() ? constant : Tensor();
+    for (std::size_t earlier = 0; earlier < call; ++earlier) {
+      const Capture::Call& view = capture_.calls[earlier];
+      if (is_reshape(*view.op) && view.results[0] == inputs[position] && position == 1)
+        return sole_parameter(earlier, 0);
+    }
+    return {};
+  }
+
+  const Layer* rescalable_layer(std::size_t call) const {
+    if (layer_of_[call] == LayerIndex::kNone) return nullptr;
+    const Layer& layer = index_[layer_of_[call]];
+    const bool fits = layer.geometry.kind == LayerKind::linear || layer.geometry.kind == LayerKind::convolution;
+    return fits && LayerSettings::of(recipe_, layer).repairs.equalization && sole_parameter(call, 1).defined()
+               ? &layer
+               : nullptr;
+  }
+
+  static bool is_reshape(const Op& op) { return is_named(op, {"reshape", "flatten", "squeeze", "unsqueeze"}); }
+
+  bool keeps_channels(const Capture::Call& step, bool on_second_axis, std::int64_t channels) const {
+    if (is_named(*step.op, {"relu", "leaky_relu", "contiguous"})) return true;
+    const Shape& before = shape_of(step.inputs[0]);
+    const Shape& after = shape_of(step.results[0]);
+    const bool pools = is_named(*step.op, {"max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d",
+                                           "adaptive_avg_pool1d", "adaptive_avg_pool2d"});
+    if (pools) return on_second_axis && before.rank() == 4;
+    return on_second_axis && is_reshape(*step.op) && after.rank() > 1 && after[0] == before[0] &&
+           after[1] % channels == 0;
+  }
+
+  const Capture& capture_;
+  const LayerIndex& index_;
+  const Recipe& recipe_;
+  std::vector<std::size_t> layer_of_;
+  std::vector<std::vector<std::size_t>> readers_;  // of each tensor; an output has one more
+};
+
+void assign_rescaled(Tensor parameter, const Tensor& value) {
+  parameter.assign(lasting(contiguous(reshape(value, parameter.shape())).to(parameter.dtype())));
+}
+
+// How large each channel is where it is made. A bias counts too, or a channel that has little else would be blown up.
+Tensor made_magnitudes(const EqualizedPair& pair) {
+  const Tensor bias = pair.bias.defined() ? pair.bias.to(DType::f32) : Tensor();
+  if (pair.norm_weight.defined()) return sqrt(square(pair.norm_weight.to(DType::f32)) + square(bias));
+  const Tensor peaks = amax(abs(pair.first->matrix()), 1);
+  return bias.defined() ? maximum(peaks, abs(bias) / pair.first->geometry.depth()) : peaks;
+}
+
+void equalize_pair(const EqualizedPair& pair) {
+  constexpr float kLargestMove = 5;  // as a logarithm
+  const LayerGeometry& second = pair.second->geometry;
+  const std::int64_t channels = pair.first->geometry.rows();
+  const std::int64_t places = second.input_channels() / channels;
+  const Tensor columns =
+      reshape(pair.second->matrix(), {second.groups(), -1, second.input_channels() / second.groups()});
+  const Tensor used = amax(reshape(amax(abs(columns), 1), {channels, places}), 1);
+
+  const Tensor ratios = log(made_magnitudes(pair) / used) / 2;
+  const Tensor alive = isfinite(ratios);
+  const Tensor center = sum(where(alive, ratios, 0)) / clamp_min(sum(alive), 1);
+  const Tensor factors = lasting(exp(where(alive, clamp(ratios - center, -kLargestMove, kLargestMove), 0)));
+
+  if (pair.norm_weight.defined()) {
+    assign_rescaled(pair.norm_weight, pair.norm_weight / factors);
+  } else {
+    assign_rescaled(pair.first->source, pair.first->geometry.from_matrix(pair.first->matrix() / unsqueeze(factors, 1)));
+  }
+  if (pair.bias.defined()) assign_rescaled(pair.bias, pair.bias / factors);
+  const Tensor by_input = expand(unsqueeze(factors, 1), {channels, places});
+  assign_rescaled(pair.second->source, second.from_matrix(second.columns_times(pair.second->matrix(), by_input)));
+}
+
+}  // namespace
+
+void equalize_layers(Module& model, LayerIndex& index, const Recipe& recipe, const Tensors& example_inputs) {
+  const AsideScope aside;
+  const TrainingOverride in_eval(false);
+  const Capture captured = capture([&](const Tensors& inputs) { return model.call(inputs); }, example_inputs);
+  const PairFinder finder(captured, index, recipe);
+  std::vector<EqualizedPair> pairs;
+  for (std::size_t call = 0; call < captured.calls.size(); ++call) {
+    if (const std::optional<EqualizedPair> pair = finder.pair_from(call)) pairs.push_back(*pair);
+  }
+  // A layer in two pairs is moved by both, so chains take several sweeps to settle.
+  constexpr int kSweeps = 8;
+  for (int sweep = 0; sweep < kSweeps; ++sweep) {
+    for (const EqualizedPair& pair : pairs) equalize_pair(pair);
+  }
+}
+
+}  // namespace torshq::detail

@@ -1,0 +1,116 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "quant/passes/host_product.hpp"
+#include "quant/passes/rounding.hpp"
+
+namespace torshq::detail {
+namespace {
+
+constexpr std::size_t kCholeskyBlock = 64;
+// Added to the diagonal, as a share of its mean. It bounds the condition number, which f32 needs.
+constexpr double kDamping = 0.01;
+// The fewer samples there are for each input, the more of the correlations is noise, and the less they are trusted.
+constexpr double kShrinkage = 0.03;
+
+// Factors the leading square of `panel` as R^T R in doubles, writes R over it, and gives the inverse of R^T.
+std::vector<float> factor_diagonal_block(float* panel, std::size_t size, std::size_t stride) {
+  std::vector<double> factor(size * size);
+  for (std::size_t row = 0; row < size; ++row) {
+    double* const line = &factor[row * size];
+    std::copy(panel + row * stride + row, panel + row * stride + size, line + row);
+    for (std::size_t above = 0; above < row; ++above) {
+      const double* const earlier = &factor[above * size];
+      for (std::size_t column = row; column < size; ++column) line[column] -= earlier[row] * earlier[column];
+    }
+    line[row] = std::max(line[row], kDamping / 2);  // only rounding can take a pivot below the damping
+    const double root = std::sqrt(line[row]);
+    for (std::size_t column = row; column < size; ++column) {
+      line[column] /= root;
+      panel[row * stride + column] = static_cast<float>(line[column]);
+    }
+  }
+  std::vector<double> inverse(size * size);
+  for (std::size_t row = 0; row < size; ++row) {
+    double* const line = &inverse[row * size];
+    line[row] = 1;
+    for (std::size_t above = 0; above < row; ++above) {
+      const double entry = factor[above * size + row];
+      for (std::size_t column = 0; column <= above; ++column) line[column] -= entry * inverse[above * size + column];
+    }
+    for (std::size_t column = 0; column <= row; ++column) line[column] /= factor[row * size + row];
+  }
+  std::vector<float> narrowed(inverse.size());
+  std::transform(inverse.begin(), inverse.end(), narrowed.begin(),
+                 [](double value) { return static_cast<float>(value); });
+  return narrowed;
+}
+
+// In place, on the upper triangle, a block of rows at a time: nearly all the work is in the two products.
+void cholesky_upper(float* matrix, std::size_t size) {
+  const Team team;
+  std::vector<float> product(std::min(kCholeskyBlock, size) * size);
+  for (std::size_t first = 0; first < size; first += kCholeskyBlock) {
+    const std::size_t rows = std::min(kCholeskyBlock, size - first);
+    const std::size_t width = size - first;
+    float* const panel = matrix + first * size + first;
+    if (first > 0) {
+      host_product(HostMatrix(matrix + first, first, rows, size).transposed(), {matrix + first, first, width, size},
+                   product.data(), team);
+      for (std::size_t row = 0; row < rows; ++row) {
+        for (std::size_t column = row; column < width; ++column)
+          panel[row * size + column] -= product[row * width + column];
+      }
+    }
+    const std::vector<float> inverse = factor_diagonal_block(panel, rows, size);
+    const std::size_t rest = width - rows;
+    if (rest == 0) break;
+    host_product({inverse.data(), rows, rows, rows}, {panel + rows, rows, rest, size}, product.data(), team);
+    for (std::size_t row = 0; row < rows; ++row) std::copy_n(&product[row * rest], rest, panel + row * size + rows);
+  }
+}
+
+}  // namespace
+
+InputFactor::InputFactor(Span<const float*> panels, std::size_t width, Span<float> sums, Span<float> shift,
+                         double samples) {
+  const std::size_t size = sums.size();
+  const auto covariance = [&](std::size_t a, std::size_t b) {
+    const std::size_t row = std::max(a, b);
+    const std::size_t panel = row / width;
+    const float products = panels[panel][(row - panel * width) * std::min(size, (panel + 1) * width) + std::min(a, b)];
+    return products - static_cast<double>(sums[a]) * sums[b] / samples;
+  };
+  std::vector<double> variance(size);
+  for (std::size_t input = 0; input < size; ++input) {
+    variance[input] = std::max(covariance(input, input), 0.0);
+    mean.push_back(shift[input] + sums[input] / samples);
+    order.push_back(input);
+  }
+  const double typical = std::accumulate(variance.begin(), variance.end(), 0.0) / static_cast<double>(size);
+  finite = std::isfinite(typical);
+  if (!finite) return;
+  std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
+    return variance[a] != variance[b] ? variance[a] < variance[b] : a < b;
+  });
+
+  const double unit = typical > 0 ? 1 / typical : 0;
+  const double trust = 1 / (1 + kShrinkage * static_cast<double>(size) / samples);
+  upper.resize(size * size);
+  Team().run(static_cast<std::int64_t>(size), [&](std::int64_t index, Scratch&) {
+    const auto row = static_cast<std::size_t>(index);
+    upper[row * size + row] = static_cast<float>(variance[order[row]] * unit + kDamping);
+    for (std::size_t column = row + 1; column < size; ++column) {
+      upper[row * size + column] = static_cast<float>(covariance(order[row], order[column]) * unit * trust);
+    }
+  });
+  cholesky_upper(upper.data(), size);
+  for (std::size_t row = 0; row < size; ++row) {
+    const float root = upper[row * size + row];
+    pivots.push_back(root * root);
+    for (std::size_t column = row; column < size; ++column) upper[row * size + column] /= root;
+  }
+}
+
+}  // namespace torshq::detail

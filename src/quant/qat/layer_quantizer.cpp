@@ -1,0 +1,292 @@
+#include "quant/qat/layer_quantizer.hpp"
+
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/pointwise/reductions.hpp"
+#include "ops/shape/creation.hpp"
+#include "ops/shape/views.hpp"
+#include "quant/observe/range_statistics.hpp"
+#include "quant/passes/repairs.hpp"
+#include "quant/weight_quantizer.hpp"
+#include "tensor/lowering.hpp"
+
+namespace torshq::detail {
+namespace {
+
+// scale = base * |1 + kStepGain * step|. At the weights' learning rate a scale then moves, for its size, about as fast
+// as a weight does, whether it is an 8-bit weight's or a 2-bit activation's.
+constexpr float kStepGain = 16;
+
+// Inputs: step, base scale.
+struct LearnedScaleOp final : OpOf<LearnedScaleOp> {
+  const char* name() const override { return "learned_scale"; }
+  bool saves_input(std::size_t /*input*/, Span<bool> /*needs*/) const override { return true; }
+
+  void lower(Lowering& call) const override {
+    MapBuilder map({&call.value(0)});
+    const Expr factor = unary(Opcode::abs, load_f32(map, call.value(0)) * kStepGain + 1);
+    call.give(map.store(clip(factor * map.load(call.value(1)), kSmallestScale, kLargestScale)));
+    map.submit();
+  }
+
+  void derive(Derivation& step) const override {
+    MapBuilder map({&value_of(step.grad())});
+    const Expr side = unary(Opcode::sign, load_f32(map, step.input(0)) * kStepGain + 1);
+    const Value gradient = map.store(load_f32(map, step.grad()) * load_f32(map, step.input(1)) * side * kStepGain);
+    map.submit();
+    step.add(0, as_tensor(gradient));
+  }
+};
+
+// The first time it is computed at once, since the state must outlive any pool and any failed step.
+void update_state_tensor(Tensor& state, const Tensor& value) {
+  if (state.defined()) {
+    state.assign(value);
+  } else {
+    state = lasting(value);
+  }
+}
+
+void track_state_range(QuantizerState& state, const Tensor& x, AxisMask axes, const CodeRange& codes, Range method) {
+  const float momentum = method == Range::moving_average ? kRangeMomentum : 0;
+  const TrackedRange next = track_range(x, state.lo, state.hi, axes, codes, momentum);
+  update_state_tensor(state.grid.scale, next.grid.scale);
+  update_state_tensor(state.grid.zero, next.grid.zero);
+  update_state_tensor(state.lo, next.lo);
+  update_state_tensor(state.hi, next.hi);
+}
+
+Tensor frozen_value(const Tensor& tensor) { return tensor.defined() ? snapshot(lasting(tensor)) : tensor; }
+
+Grid training_grid(const QuantizerState& state, bool frozen) {
+  Grid grid = state.current_grid();
+  if (frozen && state.step.defined()) grid.scale = grid.scale.detach();
+  return grid;
+}
+
+FakeQuantizeOp::Gradient gradient_for(const QuantizerState& state, bool frozen) {
+  return state.step.defined() && !frozen ? FakeQuantizeOp::Gradient::learned : FakeQuantizeOp::Gradient::masked;
+}
+
+}  // namespace
+
+ValueStamp::ValueStamp(const Tensor& tensor) {
+  if (!tensor.defined()) return;
+  buffer_ = value_of(tensor).buffer;
+  layout_ = value_of(tensor).layout;
+}
+
+bool ValueStamp::matches(const Tensor& tensor) const {
+  return !tensor.defined() || (buffer_.lock() == value_of(tensor).buffer && layout_ == value_of(tensor).layout);
+}
+
+void QuantizerState::set_grid(const Grid& value) { grid = {lasting(value.scale), lasting(value.zero)}; }
+
+Grid QuantizerState::current_grid() const {
+  return step.defined() ? Grid{apply_one(LearnedScaleOp(), {step, grid.scale}), grid.zero} : grid;
+}
+
+bool has_seen_data(const LayerStatistics& statistics, const LayerSettings& settings) {
+  const StatisticsWanted wanted = StatisticsWanted::by(settings);
+  const auto has_batches = [](const auto& gathered) { return gathered != nullptr && gathered->batches() > 0; };
+  return (!wanted.range || has_batches(statistics.input)) && (!wanted.moments || has_batches(statistics.moments)) &&
+         (!wanted.channel_ranges || has_batches(statistics.channels));
+}
+
+bool LayerQuantizer::weight_grid_is_held() const {
+  const bool searched =
+      RangeMethod{settings_.weight_range}.needs_histogram() && !has_sign_codes(settings_.precision.weights);
+  return frozen_ || searched || settings_.corrects_bias() || state_.weight->offset.defined() ||
+         state_.weight->quantizer.step.defined();
+}
+
+bool LayerQuantizer::weight_range_is_tracked() const {
+  return settings_.weight_range == Range::moving_average && !has_sign_codes(settings_.precision.weights);
+}
+
+Tensor LayerQuantizer::finite_matrix() const {
+  if (is_placeholder(layer_.source)) {
+    fail("layer \"", layer_.name, "\" has no weights yet: it was made in a ShapesOnlyScope, and nothing was loaded");
+  }
+  Tensor matrix = layer_.matrix();
+  if (!all(isfinite(matrix)).item<bool>()) fail("layer \"", layer_.name, "\" has a weight that is NaN or infinite");
+  return matrix;
+}
+
+Tensor LayerQuantizer::centred(const Tensor& matrix) const {
+  return state_.column_means.defined() ? matrix - state_.column_means : matrix;
+}
+
+Tensor LayerQuantizer::repaired(const Tensor& matrix) const {
+  const Tensor& factors = state_.input_factors;
+  const Tensor smoothed = factors.defined() ? layer_.geometry.columns_over(centred(matrix), factors) : matrix;
+  return state_.weight->offset.defined() ? smoothed + state_.weight->offset : smoothed;
+}
+
+void LayerQuantizer::start_weights() {
+  if (state_.weight != nullptr || settings_.precision.weights.is_float()) return;
+  const AsideScope aside;
+  LayerState fresh = state_;
+  fresh.weight = std::make_shared<WeightState>();
+  const LayerQuantizer starting(layer_, settings_, fresh, frozen_);
+  const WeightQuantizer quantizer(layer_.geometry, settings_);
+  if (starting.weight_grid_is_held()) {
+    fresh.weight->quantizer.set_grid(quantizer.choose(starting.repaired(finite_matrix())));
+  } else if (weight_range_is_tracked()) {
+    track_state_range(fresh.weight->quantizer, quantizer.blocks().split(starting.repaired(finite_matrix())),
+                      quantizer.blocks().shared_axes(), quantizer.codes(), Range::moving_average);
+  }
+  state_.weight = fresh.weight;
+}
+
+void LayerQuantizer::hold_weight_grid() {
+  if (state_.weight == nullptr) return;
+  QuantizerState& weights = state_.weight->quantizer;
+  if (weights.has_grid() && (weight_grid_is_held() || weight_range_is_tracked())) return;
+  const AsideScope aside;
+  weights.set_grid(WeightQuantizer(layer_.geometry, settings_).choose(repaired(finite_matrix())));
+}
+
+void LayerQuantizer::fit_input(const LayerStatistics& statistics, const std::vector<float>& factors) {
+  const RangeStatistics& seen = factors.empty() ? *statistics.input : *statistics.channels;
+  if (seen.count() == 0) fail("layer \"", layer_.name, "\" saw no finite input, so it has no range");
+  const RangeMethod method{settings_.activation_range, settings_.percentile};
+  const CodeRange codes = CodeRange::of_input(settings_.precision.activations);
+  const Interval range =
+      factors.empty() ? seen.read().range(0, method, codes) : seen.read().range(factors, method, codes);
+  const Bounds bounds = upload_ranges({range}, {}, value_of(layer_.source).device());
+  QuantizerState& input = state_.input;
+  input.set_grid(grid_for(bounds, codes));
+  input.lo = method.needs_histogram() ? Tensor() : lasting(as_tensor(bounds.lo));
+  input.hi = method.needs_histogram() ? Tensor() : lasting(as_tensor(bounds.hi));
+}
+
+void LayerQuantizer::settle_input_range() {
+  if (state_.pending == nullptr) return;
+  const AsideScope aside;
+  fit_input({state_.pending, nullptr, nullptr}, {});
+  state_.pending = nullptr;
+}
+
+void LayerQuantizer::repair_weights(InputMoments& moments) {
+  WeightState& weight = *state_.weight;
+  const Tensor matrix = layer_.matrix();
+  const RepairedWeights result =
+      repair_rounding(layer_, settings_, centred(matrix), state_.input_factors, weight.quantizer.grid, moments);
+  weight.offset = lasting(result.matrix - repaired(matrix));
+  weight.quantizer.grid.scale = lasting(result.scale);
+  state_.bias_offset = lasting(result.bias_offset);
+}
+
+void LayerQuantizer::fit(const LayerStatistics& statistics) {
+  if (!has_seen_data(statistics, settings_)) fail("layer \"", layer_.name, "\" never saw data");
+  const AsideScope aside;
+  std::vector<float> factors;
+  if (settings_.repairs.smoothing) {
+    if (settings_.centred) state_.column_means = lasting(mean(finite_matrix(), 0));
+    factors = smoothing_factors(layer_.geometry, settings_, centred(finite_matrix()), *statistics.channels);
+    state_.input_factors = lasting(tensor(factors, {layer_.geometry.input_channels()}, layer_.source.device()));
+  }
+  if (settings_.has_static_input()) fit_input(statistics, factors);
+  start_weights();
+  if (settings_.corrects_bias()) repair_weights(*statistics.moments);
+}
+
+Tensor LayerQuantizer::trained_input(const Tensor& x) {
+  const InputQuantization rounding = settings_.input_quantization();
+  if (!settings_.has_static_input()) return rounded_input(layer_.geometry, rounding, x);
+  require_floating(layer_kind_name(layer_.geometry.kind), "x", value_of(x));
+  if (x.numel() == 0) return x;
+  QuantizerState& input = state_.input;
+  if (!input.has_grid() || (input.lo.defined() && !input.step.defined() && !frozen_)) {
+    const AxisMask axes = first_axes(x.rank());
+    if (x.device() != layer_.source.device()) {
+      fail("layer \"", layer_.name, "\" is on ", layer_.source.device(), ", but its input is on ", x.device());
+    }
+    if (RangeMethod{settings_.activation_range}.needs_histogram()) {
+      if (state_.pending == nullptr) {
+        state_.pending = std::make_shared<RangeStatistics>(RangeStatistics::Options{Distribution::kFineBins});
+      }
+      state_.pending->observe(value_of(x), axes);
+    }
+    track_state_range(input, x, axes, rounding.codes, settings_.activation_range);
+  }
+  return fake_quantized(x, training_grid(input, frozen_), rounding.codes, gradient_for(input, frozen_));
+}
+
+Tensor LayerQuantizer::trained_weight(const Tensor& weight) {
+  if (state_.weight == nullptr) return weight;
+  state_.weight->packed = nullptr;
+  const WeightQuantizer quantizer(layer_.geometry, settings_);
+  const Blocks& blocks = quantizer.blocks();
+  const DType dtype = weight.dtype();
+  const Tensor blocked =
+      blocks.split(repaired(layer_.geometry.to_matrix(dtype == DType::f32 ? weight : weight.to(DType::f32))));
+
+  QuantizerState& state = state_.weight->quantizer;
+  FakeQuantizeOp::Gradient gradient = gradient_for(state, frozen_);
+  Grid grid;
+  if (weight_grid_is_held() || weight_range_is_tracked()) {
+    if (!weight_grid_is_held()) {
+      track_state_range(state, blocked, blocks.shared_axes(), quantizer.codes(), Range::moving_average);
+    }
+    grid = quantizer.pair_safe(blocked, training_grid(state, frozen_));
+  } else if (settings_.precision.weights.codes() == Scheme::Codes::ternary) {
+    if (!state.has_grid()) hold_weight_grid();
+    grid = quantizer.follow(blocked, state.grid);
+    state.grid.scale.assign(grid.scale);
+  } else {
+    grid = quantizer.follow(blocked);
+    gradient = FakeQuantizeOp::Gradient::whole;
+  }
+  const Tensor rounded =
+      layer_.geometry.from_matrix(blocks.join(fake_quantized(blocked, grid, quantizer.codes(), gradient)));
+  return dtype == DType::f32 ? rounded : rounded.to(dtype);
+}
+
+Tensor LayerQuantizer::train(const LayerCall& call) {
+  const LayerGeometry& geometry = layer_.geometry;
+  state_.form = nullptr;
+  return with_input_factors(geometry, call.x, state_.input_factors, state_.column_means, [&](const Tensor& input) {
+    const Tensor x = trained_input(input);
+    const Tensor weight = trained_weight(call.weight);
+    return geometry.apply(call.op, x, weight, bias_plus_offset(call.bias, state_.bias_offset));
+  });
+}
+
+void LayerQuantizer::pack_weights() {
+  WeightState& weight = *state_.weight;
+  if (weight.packed != nullptr && weight.packed_from.matches(layer_.source) &&
+      weight.packed_step.matches(weight.quantizer.step)) {
+    return;
+  }
+  const AsideScope aside;
+  const WeightQuantizer quantizer(layer_.geometry, settings_);
+  const Tensor matrix = repaired(finite_matrix());
+  const Tensor blocked = quantizer.blocks().split(matrix);
+  const Grid grid = weight_grid_is_held() || weight_range_is_tracked()
+                        ? quantizer.pair_safe(blocked, weight.quantizer.current_grid())
+                        : quantizer.choose(matrix);
+  weight.packed = std::make_shared<PackedWeights>(layer_.geometry, quantizer.encode(blocked, grid));
+  weight.packed_from = ValueStamp(layer_.source);
+  weight.packed_step = ValueStamp(weight.quantizer.step);
+}
+
+const std::shared_ptr<const IntegerForm>& LayerQuantizer::form() {
+  if (state_.weight != nullptr) pack_weights();
+  const std::shared_ptr<const PackedWeights> packed = state_.weight != nullptr ? state_.weight->packed : nullptr;
+  if (state_.form != nullptr && state_.form->weights == packed && state_.form_step.matches(state_.input.step)) {
+    return state_.form;
+  }
+  const AsideScope aside;
+  settle_input_range();
+  InputQuantization input = settings_.input_quantization();
+  const Grid grid = state_.input.current_grid();
+  input.grid = {frozen_value(grid.scale), frozen_value(grid.zero)};
+  state_.form =
+      std::make_shared<IntegerForm>(IntegerForm{layer_.geometry, input, packed, frozen_value(state_.input_factors),
+                                                frozen_value(state_.bias_offset), frozen_value(state_.column_means)});
+  state_.form_step = ValueStamp(state_.input.step);
+  return state_.form;
+}
+
+}  // namespace torshq::detail

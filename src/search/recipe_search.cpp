@@ -1,0 +1,383 @@
+#include "search/recipe_search.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "base/host.hpp"
+#include "search/drop_model.hpp"
+#include "search/knapsack.hpp"
+#include "search/trials.hpp"
+
+namespace torshq::detail {
+namespace {
+
+constexpr std::size_t kMostProbes = 12, kTimeSteps = 256;
+
+std::vector<Precision> search_candidates(const SearchOptions& options) {
+  if (!options.candidates.empty()) return options.candidates;
+  std::vector<Precision> candidates;
+  for (const int bits : {8, 6, 5, 4, 3}) candidates.push_back({Scheme::per_channel_symmetric(bits)});
+  candidates.push_back({Scheme::ternary()});
+  candidates.push_back({Scheme::binary()});
+  return candidates;
+}
+
+// What calibrates the trials, and what scores them. Repairs fit their data, and would look too good on it.
+std::pair<Dataset, Dataset> search_parts(const Dataset& data, const SearchOptions& options) {
+  if (options.calibration) return {*options.calibration, data};
+  bool fitted = options.recipe.repairs.any();
+  for (const auto& entry : options.recipe.layer_repairs) fitted = fitted || entry.second.any();
+  if (!fitted) return {data, data};
+  std::pair<Dataset, Dataset> parts = data.shuffled(0).split(1.0 / 3);
+  if (!parts.first.empty()) return parts;
+  warn("search: the data cannot be split, so repairs are scored on the data that they were fitted to");
+  return {data, data};
+}
+
+Tensors latency_inputs_of(const Module& model, const Dataset& data, const SearchOptions& options) {
+  return (options.latency_inputs.empty() ? data[0] : Batch{options.latency_inputs, {}}).to(model.device()).inputs;
+}
+
+DropEvidence evidence_of(const Trial& trial) {
+  return {trial.drop, standard_error(trial.interval), trial.divergence.value_or(0)};
+}
+
+DropModel drop_model_of(const SensitivityResults& results) {
+  std::vector<DropEvidence> evidence;
+  for (const LayerSensitivity& layer : results.layers) {
+    for (const Trial& trial : layer.trials) {
+      if (!trial.failed()) evidence.push_back(evidence_of(trial));
+    }
+  }
+  return DropModel(evidence);
+}
+
+class RecipeSearch {
+ public:
+  RecipeSearch(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric, const Budget& budget,
+               const SearchOptions& options)
+      : model_(model),
+        data_(data),
+        metric_(metric),
+        budget_(budget),
+        options_(options),
+        parts_(search_parts(data, options)),
+        latency_inputs_(latency_inputs_of(*model, data, options)),
+        progress_(options.progress, options.on_progress),
+        trials_(*model, parts_.first, options.recipe, search_candidates(options), progress_) {}
+
+  QuantizeResult run() {
+    trials_.measure(parts_.second, metric_);
+    drops_ = drop_model_of(trials_.results());
+    list_options(budget_.max_milliseconds() ? trials_.time_layers(latency_inputs_) : std::vector<double>());
+    count_bytes();
+    Outcome outcome = budget_.max_milliseconds() ? choose_in_time(*budget_.max_milliseconds()) : choose(frontier());
+    progress_.report("searching", kMostProbes, kMostProbes);
+    return {outcome.model, report_of(outcome)};
+  }
+
+ private:
+  struct Option {
+    Precision precision;
+    FormPointer form;
+    double cost, milliseconds;
+    std::size_t bytes;
+  };
+  using Choice = std::vector<std::size_t>;  // an option for each layer
+  struct Outcome {
+    Choice choice;
+    std::shared_ptr<QuantizedModel> model;
+    Measurement measurement;
+    OperatingPoint point;
+  };
+
+  void list_options(const std::vector<double>& float_times) {
+    for (const LayerSensitivity& layer : trials_.results().layers) {
+      const std::size_t number = menu_.size();
+      std::vector<Option>& options = menu_.emplace_back();
+      const bool pinned = options_.recipe.layers.count(layer.layer) != 0;
+      if (pinned && layer.trials[0].failed()) {
+        fail("search: the layer \"", layer.layer, "\" cannot run as the recipe says: ", layer.trials[0].failure);
+      }
+      if (!pinned) {
+        options.push_back(
+            {Precision::float32(), nullptr, 0, float_times.empty() ? 0 : float_times[number], layer.float_bytes});
+      }
+      for (std::size_t place = 0; place < layer.trials.size(); ++place) {
+        const Trial& trial = layer.trials[place];
+        if (trial.failed()) continue;
+        options.push_back({trial.precision, trials_.form(number, place), drops_.cost(evidence_of(trial)),
+                           trial.milliseconds.value_or(0), trial.bytes});
+      }
+    }
+  }
+
+  // A weight that is tied, or read by other ops, may stay although its layer is quantized. So an option's bytes are
+  // what it adds to the whole model, beside the other layers' smallest.
+  void count_bytes() {
+    Recipe recipe = recipe_of(least(&Option::bytes));
+    for (std::size_t layer = 0; layer < menu_.size(); ++layer) {
+      Precision& precision = recipe.layers.emplace(trials_.index()[layer].name, recipe.others).first->second;
+      const Override restored(precision, Precision(precision));
+      std::size_t smallest = std::numeric_limits<std::size_t>::max();
+      for (Option& option : menu_[layer]) {
+        precision = option.precision;
+        smallest = std::min(smallest, option.bytes = model_bytes(trials_.index(), recipe));
+      }
+      for (Option& option : menu_[layer]) option.bytes -= smallest;
+    }
+  }
+
+  template <class Number>
+  Choice least(Number Option::*field) const {
+    Choice choice;
+    for (const std::vector<Option>& options : menu_) {
+      const auto best = std::min_element(options.begin(), options.end(),
+                                         [&](const Option& a, const Option& b) { return a.*field < b.*field; });
+      choice.push_back(static_cast<std::size_t>(best - options.begin()));
+    }
+    return choice;
+  }
+
+  Recipe recipe_of(const Choice& choice) const {
+    Recipe recipe = options_.recipe;
+    recipe.others = Precision::float32();  // a layer that the data never reached has not been tried
+    for (std::size_t layer = 0; layer < menu_.size(); ++layer) {
+      // With no choice it is pinned, or float like the others. Calibration may never meet it, and then refuses its
+      // name.
+      if (menu_[layer].size() > 1) recipe.layers[trials_.index()[layer].name] = menu_[layer][choice[layer]].precision;
+    }
+    return recipe;
+  }
+
+  std::vector<FormPointer> forms_of(const Choice& choice) const {
+    std::vector<FormPointer> forms;
+    for (std::size_t layer = 0; layer < menu_.size(); ++layer) forms.push_back(menu_[layer][choice[layer]].form);
+    return forms;
+  }
+
+  std::size_t bytes_of(const Choice& choice) const { return model_bytes(trials_.index(), recipe_of(choice)); }
+
+  double layer_time_of(const Choice& choice) const {
+    double total = 0;
+    for (std::size_t layer = 0; layer < menu_.size(); ++layer) total += menu_[layer][choice[layer]].milliseconds;
+    return total;
+  }
+
+  // Of the recipes whose layers take at most `slack` milliseconds more than the fastest's.
+  KnapsackFrontier frontier(std::optional<double> slack = {}) const {
+    const Choice fastest = least(&Option::milliseconds);
+    const bool bytes_matter = budget_.max_drop() || budget_.max_bytes() || !slack;
+    std::vector<std::vector<KnapsackItem>> groups(menu_.size());
+    for (std::size_t layer = 0; layer < menu_.size(); ++layer) {
+      for (const Option& option : menu_[layer]) {
+        const double extra = option.milliseconds - menu_[layer][fastest[layer]].milliseconds;
+        double steps = 0;
+        if (slack && extra > 0) steps = extra > *slack ? kTimeSteps + 1 : std::round(extra / *slack * kTimeSteps);
+        groups[layer].push_back({bytes_matter ? option.bytes : 0, option.cost, static_cast<std::size_t>(steps)});
+      }
+    }
+    return {groups, slack ? kTimeSteps : 0};
+  }
+
+  // What the drop stays below on other data, as surely as asked. The measurement itself must be within the limit too.
+  double assured_drop(const Measurement& measured) const {
+    if (!measured.is_finite()) return std::numeric_limits<double>::infinity();
+    const Comparison& change = measured.comparison;
+    const DropBelief belief = drops_.belief({change.drop, standard_error(change.interval), measured.divergence});
+    return std::max(change.drop, belief.bound(options_.confidence));
+  }
+
+  void note(const OperatingPoint& point) {
+    measured_.push_back(point);
+    progress_.report("searching", std::min(measured_.size(), kMostProbes - 1), kMostProbes);
+  }
+
+  // From the trials' forms, on the part of the data that did not make them.
+  double probe(const Choice& choice) {
+    const std::vector<FormPointer> forms = forms_of(choice);
+    const auto forward = [&](const Tensors& inputs) { return trials_.run(forms, inputs); };
+    const Measurement measured = measure_against(*model_, forward, parts_.second, metric_);
+    note(operating_point(bytes_of(choice), measured.comparison));
+    return assured_drop(measured);
+  }
+
+  // As the user will: a QuantizedModel, calibrated, on all of the data.
+  Outcome build(const Choice& choice) {
+    const auto quantized = std::make_shared<QuantizedModel>(model_, recipe_of(choice));
+    quantized->calibrate(options_.calibration.value_or(data_));
+    quantized->eval();
+    const auto forward = [&](const Tensors& inputs) { return (*quantized)(inputs); };
+    const Measurement measured = measure_against(*model_, forward, data_, metric_);
+    OperatingPoint point = operating_point(quantized->weight_bytes(), measured.comparison);
+    if (budget_.max_milliseconds()) point.milliseconds = measure_latency(*quantized, latency_inputs_);
+    note(point);
+    return {choice, quantized, measured, point};
+  }
+
+  [[noreturn]] void give_up(const Outcome& nearest) const {
+    const OperatingPoint& point = nearest.point;
+    const double assured = assured_drop(nearest.measurement);
+    const bool only_unsure = budget_.max_drop() && point.drop <= *budget_.max_drop() && assured > *budget_.max_drop();
+    fail("search: no recipe meets the budget (", budget_.str(), "); the nearest reached has ", point.bytes, " bytes",
+         point.milliseconds ? text(", takes ", *point.milliseconds, " ms") : "", " and a drop in ", metric_.name(),
+         " of ", point.drop,
+         only_unsure ? text(", which may be ", assured, " on other data: more data would narrow that") : "");
+  }
+
+  // The first point in [first, end) for which `holds`, which is false and then true; or `end`.
+  static std::size_t first_point(std::size_t first, std::size_t end, FunctionRef<bool(std::size_t)> holds) {
+    while (first < end) {
+      const std::size_t middle = first + (end - first) / 2;
+      if (holds(middle)) {
+        end = middle;
+      } else {
+        first = middle + 1;
+      }
+    }
+    return first;
+  }
+
+  // The first point after `point` with at most this share of its cost; or `last`.
+  static std::size_t first_cheaper(const KnapsackFrontier& points, std::size_t point, std::size_t last, double share) {
+    const double cost = share * points.total(point).cost;
+    return first_point(point + 1, last, [&](std::size_t later) { return points.total(later).cost <= cost; });
+  }
+
+  // Layers interact, so the costs only say where to look: each measurement corrects their scale for the next guess,
+  // and halving takes over if that is slow to close in. `last` is taken to pass.
+  std::size_t smallest_within_drop(const KnapsackFrontier& points, std::size_t last, double max_drop) {
+    constexpr std::size_t kGuesses = 4;
+    constexpr double kWorthAProbe = 0.005;  // of the model's bytes
+    constexpr double kDistinctCost = 0.9;   // measuring the likes of a recipe that failed would only wait for luck
+    std::size_t first = 0;
+    double drop_per_cost = 1;
+    for (std::size_t probes = 0; first < last && probes < kMostProbes; ++probes) {
+      const auto bytes = static_cast<double>(bytes_of(points.choice(last)));
+      if (static_cast<double>(points.total(last).bytes - points.total(first).bytes) < kWorthAProbe * bytes) break;
+      const auto looks_fine = [&](std::size_t point) { return points.total(point).cost * drop_per_cost <= max_drop; };
+      const std::size_t point =
+          probes < kGuesses ? first_point(first, last - 1, looks_fine) : first + (last - first) / 2;
+      const double drop = probe(points.choice(point));
+      if (drop <= max_drop) {
+        last = point;
+      } else {
+        first = first_cheaper(points, point, last, kDistinctCost);
+      }
+      if (drop > 0 && points.total(point).cost > 0) drop_per_cost = drop / points.total(point).cost;
+    }
+    return last;
+  }
+
+  Outcome choose(const KnapsackFrontier& points) {
+    constexpr double kRepairStep = 0.7;  // of the cost
+    const std::size_t max_bytes = budget_.max_bytes().value_or(std::numeric_limits<std::size_t>::max());
+    const std::size_t end =
+        first_point(0, points.size(), [&](std::size_t point) { return bytes_of(points.choice(point)) > max_bytes; });
+    if (end == 0) give_up(build(points.choice(0)));
+    const std::size_t last = end - 1;
+    const double max_drop = budget_.max_drop().value_or(std::numeric_limits<double>::max());
+    std::size_t point = budget_.max_drop() ? smallest_within_drop(points, last, max_drop) : last;
+    for (;;) {
+      Outcome outcome = build(points.choice(point));
+      if (assured_drop(outcome.measurement) <= max_drop && outcome.point.bytes <= max_bytes) return outcome;
+      if (point == last) give_up(outcome);
+      point = first_cheaper(points, point, last, kRepairStep);
+    }
+  }
+
+  // What a forward takes beside its layers' own times. Fusion makes that depend on the recipe.
+  double time_outside_layers(const Choice& choice) {
+    constexpr double kMilliseconds = 20;
+    const std::vector<FormPointer> forms = forms_of(choice);
+    const auto forward = [&] { return Tensors{trials_.run(forms, latency_inputs_)}; };
+    return median_milliseconds(forward, model_->device(), kMilliseconds) - layer_time_of(choice);
+  }
+
+  // It starts from a hopeful limit on the layers' times, and lowers it by what each result takes too long.
+  Outcome choose_in_time(double max_milliseconds) {
+    constexpr int kAttempts = 6;
+    const Choice fastest = least(&Option::milliseconds);
+    const double outside = std::min(time_outside_layers(fastest), time_outside_layers(least(&Option::cost)));
+    double slack = max_milliseconds - outside - layer_time_of(fastest);
+    for (int attempt = 1;; ++attempt) {
+      if (slack < 0 || attempt == kAttempts) slack = 0;
+      Outcome outcome = choose(frontier(slack));
+      const double excess = outcome.point.milliseconds.value_or(0) - max_milliseconds;
+      if (excess <= 0) return outcome;
+      if (slack == 0) give_up(outcome);
+      slack = 0.95 * (layer_time_of(outcome.choice) - layer_time_of(fastest) - excess);
+    }
+  }
+
+  // No more points than a chart can show.
+  std::vector<OperatingPoint> predicted_points() const {
+    constexpr double kGrowth = 1.01;
+    const KnapsackFrontier points = frontier();
+    std::vector<OperatingPoint> predicted;
+    const auto smallest = static_cast<double>(bytes_of(points.choice(0)));
+    double next = 0;
+    for (std::size_t point = 0; point < points.size(); ++point) {
+      const double bytes = smallest + static_cast<double>(points.total(point).bytes);
+      if (bytes < next && point + 1 < points.size()) continue;
+      predicted.push_back({bytes_of(points.choice(point)), points.total(point).cost});
+      next = bytes * kGrowth;
+    }
+    return predicted;
+  }
+
+  SearchReport report_of(const Outcome& outcome) const {
+    SearchReport report;
+    report.budget = budget_;
+    report.sensitivity = trials_.results();
+    recommend_precisions(report.sensitivity, std::numeric_limits<std::size_t>::max(),
+                         budget_.max_drop().value_or(SensitivityOptions().max_drop));
+    report.recipe = recipe_of(outcome.choice);
+    report.original = {model_bytes(trials_.index(), {Precision::float32()}), 0,
+                       outcome.measurement.comparison.baseline};
+    report.original.milliseconds = measure_latency(*model_, latency_inputs_);
+    report.chosen = outcome.point;
+    if (!report.chosen.milliseconds) report.chosen.milliseconds = measure_latency(*outcome.model, latency_inputs_);
+    report.frontier = predicted_points();
+    report.measured = measured_;
+    report.latency_batch = Batch{latency_inputs_, {}}.samples();
+    return report;
+  }
+
+  std::shared_ptr<Module> model_;
+  const Dataset& data_;
+  const Metric& metric_;
+  const Budget& budget_;
+  const SearchOptions& options_;
+  std::pair<Dataset, Dataset> parts_;
+  Tensors latency_inputs_;
+  ProgressReporter progress_;
+  TrialSet trials_;
+  DropModel drops_{std::vector<DropEvidence>()};
+  std::vector<std::vector<Option>> menu_;  // by layer
+  std::vector<OperatingPoint> measured_;
+};
+
+}  // namespace
+
+QuantizeResult find_recipe(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
+                           const Budget& budget, const SearchOptions& options) {
+  require_batches("search", data);
+  if (!(options.confidence >= 0.5 && options.confidence < 1)) {
+    fail("search: the confidence must be from 0.5 up to, but not, 1; it is ", options.confidence);
+  }
+  const InferenceScope inference;
+  return RecipeSearch(model, data, metric, budget, options).run();
+}
+
+bool keeps_fine_tuning(const SearchReport& report) {
+  return report.calibrated && report.fine_tuned && report.fine_tuned->drop <= report.calibrated->drop &&
+         report.fine_tuned->bytes <= report.budget.max_bytes().value_or(report.fine_tuned->bytes);
+}
+
+OperatingPoint operating_point(std::size_t bytes, const Comparison& comparison) {
+  return {bytes, comparison.drop, comparison.score, comparison.interval};
+}
+
+}  // namespace torshq::detail

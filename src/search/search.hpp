@@ -1,0 +1,103 @@
+// Choosing each layer's precision under a budget.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "quant/quantized_model.hpp"
+#include "search/sensitivity.hpp"
+#include "train/fit.hpp"
+
+namespace torshq {
+
+// Limits, which chain. With max_drop the search minimizes bytes; without it, the drop.
+class Budget {
+ public:
+  Budget() = default;
+  Budget& max_drop(double drop);                  // in the metric's unit: 0.005 is half a point of accuracy
+  Budget& max_bytes(std::size_t bytes);           // of QuantizedModel::weight_bytes()
+  Budget& max_milliseconds(double milliseconds);  // of measure_latency(), on SearchOptions::latency_inputs
+
+  std::optional<double> max_drop() const { return drop_; }
+  std::optional<std::size_t> max_bytes() const { return bytes_; }
+  std::optional<double> max_milliseconds() const { return milliseconds_; }
+  std::string str() const;  // "a drop of at most 0.005, at most 100.0 KB"
+
+ private:
+  std::optional<double> drop_, milliseconds_;
+  std::optional<std::size_t> bytes_;
+};
+
+struct SearchOptions {
+  // Float is always one. Empty: 8-bit inputs, with weights of 8, 6, 5, 4 and 3 bits per channel, ternary and binary.
+  std::vector<Precision> candidates = {};
+  // Gives the range methods and the repairs. The layers that it names keep the precision that it gives them.
+  Recipe recipe = {{}, {}, Range::min_max, Range::min_max, 99.99F, {true, true}};
+  // For ranges and repairs. Empty: a third of the data while searching, so that the rest is unseen, and then all of it.
+  std::optional<Dataset> calibration = {};
+  // How sure the search must be that max_drop also holds on other data of the same kind: from 0.5 up to, but not, 1.
+  double confidence = 0.9;
+  Tensors latency_inputs = {};  // empty: the data's first batch
+  bool progress = false;        // a bar on standard error, if that is a terminal
+  std::function<void(const Progress&)> on_progress = {};
+};
+
+// Throws if the budget cannot be met, giving the nearest point reached. Calibrating with the result on the same data
+// (options.calibration, if there is one) gives the model that it measured.
+Recipe search_recipe(Module& model, const Dataset& data, const Metric& metric, const Budget& budget,
+                     const SearchOptions& options = {});
+
+// A whole model under one recipe.
+struct OperatingPoint {
+  std::size_t bytes = 0;
+  double drop = 0;
+  std::optional<double> score = {};  // only if it was measured
+  std::optional<ConfidenceInterval> interval = {};
+  std::optional<double> milliseconds = {};
+};
+
+struct SearchReport {
+  Budget budget;
+  SensitivityResults sensitivity;
+  Recipe recipe;
+  OperatingPoint original, chosen;  // the float model and the returned one, on all of the data
+  // With fine-tuning: the model before it and after it. `chosen` is the one with the smaller drop.
+  std::optional<OperatingPoint> calibrated, fine_tuned;
+  std::vector<OperatingPoint> frontier;  // predicted from the trials, the smallest first
+  std::vector<OperatingPoint> measured;  // every recipe that was run on the way
+  std::int64_t latency_batch = 0;        // the samples in the inputs that were timed
+
+  std::string str() const;
+  std::string json() const;
+  std::string html() const;                  // one page that needs nothing else
+  void save(const std::string& path) const;  // as the extension says: .html, .json or .txt
+};
+
+// Quantization-aware training with Adam, at a rate that falls to 0 along a cosine.
+struct FineTuning {
+  Dataset data;
+  std::int64_t epochs = 1;
+  float learning_rate = 1e-4F;
+  std::optional<Loss> loss = {};  // empty: distillation from the float model, which needs no labels
+};
+
+struct QuantizeOptions : SearchOptions {
+  std::optional<FineTuning> fine_tuning = {};
+  bool convert = true;
+};
+
+struct QuantizeResult {
+  std::shared_ptr<QuantizedModel> model;
+  SearchReport report;
+};
+
+// The whole job: calibrates, analyses, searches, fine-tunes if asked, and converts. The recipe meets the budget before
+// fine-tuning, which is kept unless it makes the score on `data` worse or breaks max_bytes. `model` is left as it is.
+QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data, const Metric& metric,
+                              const Budget& budget, const QuantizeOptions& options = {});
+
+}  // namespace torshq
