@@ -1,9 +1,9 @@
 #include "quant/model_state.hpp"
 
 #include <algorithm>
-#include <array>
 
 #include "base/bytes.hpp"
+#include "base/text_table.hpp"
 #include "ops/shape/creation.hpp"
 #include "quant/passes/repairs.hpp"
 #include "quant/weight_quantizer.hpp"
@@ -19,27 +19,6 @@ bool names_equalization(const Recipe& recipe) {
 
 void add_step(QuantizerState& state) {
   if (!state.step.defined()) state.step = parameter(zeros_like(state.grid.scale));
-}
-
-using SummaryRow = std::array<std::string, 6>;
-
-std::string summary_table(const std::vector<SummaryRow>& rows) {
-  constexpr std::size_t kBytesColumn = 4;
-  std::array<std::size_t, 6> widths{};
-  for (const SummaryRow& row : rows) {
-    for (std::size_t column = 0; column < row.size(); ++column)
-      widths[column] = std::max(widths[column], row[column].size());
-  }
-  std::string table;
-  for (const SummaryRow& row : rows) {
-    for (std::size_t column = 0; column < row.size(); ++column) {
-      const std::string fill(widths[column] - row[column].size(), ' ');
-      table += (column == kBytesColumn ? fill + row[column] : row[column] + fill) + "  ";
-    }
-    table.erase(table.find_last_not_of(' ') + 1);
-    table += '\n';
-  }
-  return table;
 }
 
 }  // namespace
@@ -261,7 +240,7 @@ QuantizedLayerInfo QuantizedLayers::info(std::size_t layer) {
 }
 
 std::string QuantizedLayers::summary() {
-  std::vector<SummaryRow> rows = {{"layer", "kind", "weight", "precision", "bytes", "notes"}};
+  std::vector<TextRow> rows = {{"layer", "kind", "weight", "precision", "bytes", "notes"}};
   for (std::size_t layer = 0; layer < index.size(); ++layer) {
     const Layer& known = index[layer];
     const LayerSlot& entry = slot(layer);
@@ -300,7 +279,7 @@ std::string QuantizedLayers::summary() {
   const double ratio = static_cast<double>(float_bytes) / static_cast<double>(std::max<std::size_t>(total, 1));
   rows.push_back(
       {"total", "", "", "", byte_count(total), text(fixed(ratio, 1), "x smaller than ", byte_count(float_bytes))});
-  return summary_table(rows);
+  return text_table(rows, "llllrl");
 }
 
 }  // namespace torshq::detail

@@ -1,44 +1,15 @@
 // The report as tables for a terminal.
-#include <algorithm>
-
+#include "base/text_table.hpp"
 #include "report/wording.hpp"
 
 namespace torshq {
 namespace detail {
 namespace {
 
-using ReportRow = std::vector<std::string>;
-
-std::size_t characters_in(const std::string& utf8) {
-  return static_cast<std::size_t>(
-      std::count_if(utf8.begin(), utf8.end(), [](char byte) { return (static_cast<unsigned char>(byte) >> 6U) != 2; }));
-}
-
-// `alignment` has an 'l' or an 'r' for each column. Blank rows are left out.
-std::string aligned_rows(const std::vector<ReportRow>& rows, const std::string& alignment) {
-  std::vector<std::size_t> widths(alignment.size());
-  for (const ReportRow& row : rows) {
-    for (std::size_t column = 0; column < row.size(); ++column) {
-      widths[column] = std::max(widths[column], characters_in(row[column]));
-    }
-  }
-  std::string table;
-  for (const ReportRow& row : rows) {
-    std::string line;
-    for (std::size_t column = 0; column < row.size(); ++column) {
-      const std::string padding(widths[column] - characters_in(row[column]), ' ');
-      line += (alignment[column] == 'l' ? row[column] + padding : padding + row[column]) + "  ";
-    }
-    line.erase(line.find_last_not_of(' ') + 1);
-    if (!line.empty()) table += line + "\n";
-  }
-  return table;
-}
-
 std::string sensitivity_table(const SensitivityResults& results, const SearchReport* search) {
   if (results.layers.empty()) return "No layers to quantize.\n";
   const std::vector<Precision> precisions = tried_precisions(results);
-  std::vector<ReportRow> rows = {{"layer"}, {""}, {""}};
+  std::vector<TextRow> rows = {{"layer"}, {""}, {""}};
   for (const Precision& precision : precisions) {
     const std::vector<std::string> lines = heading_lines(precision);
     for (std::size_t line = 0; line < lines.size(); ++line) rows[line].push_back(lines[line]);
@@ -50,7 +21,7 @@ std::string sensitivity_table(const SensitivityResults& results, const SearchRep
   std::string failures;
   bool any_noise = false;
   for (const LayerSensitivity& layer : results.layers) {
-    ReportRow& row = rows.emplace_back(ReportRow{printable(layer.layer)});
+    TextRow& row = rows.emplace_back(TextRow{printable(layer.layer)});
     for (const Precision& precision : precisions) {
       const LayerSensitivity::Trial* trial = trial_at(layer, precision);
       if (trial == nullptr) {
@@ -67,8 +38,7 @@ std::string sensitivity_table(const SensitivityResults& results, const SearchRep
     row.push_back(shown.name());
     if (layer.float_bytes > 0) row.push_back(byte_count(bytes_at(layer, shown)));
   }
-  return text(sensitivity_caption(results), "\n\n",
-              aligned_rows(rows, "l" + std::string(precisions.size(), 'r') + "lr"),
+  return text(sensitivity_caption(results), "\n\n", text_table(rows, "l" + std::string(precisions.size(), 'r') + "lr"),
               any_noise ? "~ within the sampling noise, at 95%\n" : "", failures);
 }
 
@@ -79,8 +49,8 @@ std::string SensitivityResults::str() const { return detail::sensitivity_table(*
 
 std::string SearchReport::str() const {
   const detail::MetricFormat format(sensitivity);
-  std::vector<detail::ReportRow> rows = {{"model", detail::printable(sensitivity.metric), "drop (95% interval)", "size",
-                                          "smaller", detail::latency_heading(*this)}};
+  std::vector<detail::TextRow> rows = {{"model", detail::printable(sensitivity.metric), "drop (95% interval)", "size",
+                                        "smaller", detail::latency_heading(*this)}};
   for (const auto& [name, point] : detail::named_points(*this)) {
     rows.push_back({name, point.score ? format.score(*point.score) : "",
                     rows.size() == 1 ? "" : format.drop_with_interval(point), detail::byte_count(point.bytes),
@@ -88,7 +58,7 @@ std::string SearchReport::str() const {
                     point.milliseconds ? detail::three_digits(*point.milliseconds) + " ms" : ""});
   }
   return detail::text(detail::sensitivity_table(sensitivity, this), "\nBudget: ", detail::budget_in_words(*this),
-                      ".\n\n", detail::aligned_rows(rows, "lrrrrr"));
+                      ".\n\n", detail::text_table(rows, "lrrrrr"));
 }
 
 }  // namespace torshq
