@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "formats/number_format.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "tensor/lowering.hpp"
 
@@ -57,8 +58,9 @@ void derive_learned_step(Derivation& step, const CodeRange& codes) {
 }  // namespace
 
 CodeRange CodeRange::of(const Scheme& scheme) {
-  return {static_cast<float>(scheme.qmin()), static_cast<float>(scheme.qmax()), scheme.codes() == Scheme::Codes::affine,
-          0, scheme.codes() == Scheme::Codes::binary};
+  const NumberFormat& format = NumberFormat::of(scheme);
+  return {static_cast<float>(scheme.qmin()), static_cast<float>(scheme.qmax()), format.scales.zero_points, 0,
+          format.levels.kind == Scheme::Codes::binary};
 }
 
 CodeRange CodeRange::of_input(const Scheme& scheme) {

@@ -1,9 +1,11 @@
 #include "formats/scheme.hpp"
 
+#include <algorithm>
 #include <iterator>
 
 #include "base/bytes.hpp"
 #include "base/error.hpp"
+#include "formats/number_format.hpp"
 
 namespace torshq {
 namespace detail {
@@ -22,70 +24,77 @@ int read_scheme_argument(const std::string& name, std::size_t& position) {
   return number;
 }
 
+Scheme scheme_in_family(const std::string& family, int bits, int group_size = 0) {
+  int fewest = 32, most = 0;
+  for (const NumberFormat& format : NumberFormat::all()) {
+    if (family != format.family) continue;
+    if (bits >= format.fewest_bits && bits <= format.most_bits) return format.scheme(bits, group_size);
+    fewest = std::min(fewest, format.fewest_bits);
+    most = std::max(most, format.most_bits);
+  }
+  fail("Scheme: bits must be from ", fewest, " to ", most, ", not ", bits);
+}
+
+std::string scheme_names() {
+  std::string names;
+  for (const NumberFormat& format : NumberFormat::all()) {
+    const std::string name =
+        *format.word != 0 ? format.word : text(format.family, format.has_groups() ? "(bits, size)" : "(bits)");
+    if (names.find(name) == std::string::npos) names += (names.empty() ? "" : ", ") + name;
+  }
+  return names.replace(names.rfind(", "), 2, " and ");
+}
+
 }  // namespace
 }  // namespace detail
 
-Scheme::Scheme(Codes codes, Granularity granularity, int bits, int group_size)
-    : codes_(codes == Codes::symmetric && bits == 1 ? Codes::binary : codes),
-      granularity_(granularity),
-      bits_(bits),
-      group_size_(group_size) {
-  if (codes != Codes::none && (bits < 1 || bits > 8)) detail::fail("Scheme: bits must be from 1 to 8, not ", bits);
-  if (granularity == Granularity::group && group_size < 1) {
-    detail::fail("Scheme: the group size must be positive, not ", group_size);
-  }
+Scheme::Scheme(const detail::NumberFormat& format, int bits, int group_size)
+    : format_(&format), bits_(bits), group_size_(group_size) {
+  if (format.has_groups() && group_size < 1) detail::fail("Scheme: the group size must be positive, not ", group_size);
 }
 
-Scheme Scheme::float32() { return {Codes::none, Granularity::tensor, 32}; }
-Scheme Scheme::per_tensor_affine(int bits) { return {Codes::affine, Granularity::tensor, bits}; }
-Scheme Scheme::per_tensor_symmetric(int bits) { return {Codes::symmetric, Granularity::tensor, bits}; }
-Scheme Scheme::per_channel_affine(int bits) { return {Codes::affine, Granularity::channel, bits}; }
-Scheme Scheme::per_channel_symmetric(int bits) { return {Codes::symmetric, Granularity::channel, bits}; }
-Scheme Scheme::per_group(int bits, int group_size) { return {Codes::symmetric, Granularity::group, bits, group_size}; }
-Scheme Scheme::ternary() { return {Codes::ternary, Granularity::channel, 2}; }
-Scheme Scheme::binary() { return {Codes::binary, Granularity::channel, 1}; }
+Scheme Scheme::float32() { return detail::NumberFormat::all()[0].scheme(32); }
+Scheme Scheme::per_tensor_affine(int bits) { return detail::scheme_in_family("per_tensor_affine", bits); }
+Scheme Scheme::per_tensor_symmetric(int bits) { return detail::scheme_in_family("per_tensor_symmetric", bits); }
+Scheme Scheme::per_channel_affine(int bits) { return detail::scheme_in_family("per_channel_affine", bits); }
+Scheme Scheme::per_channel_symmetric(int bits) { return detail::scheme_in_family("per_channel_symmetric", bits); }
+Scheme Scheme::per_group(int bits, int group_size) { return detail::scheme_in_family("per_group", bits, group_size); }
+Scheme Scheme::ternary() { return parse("ternary"); }
+Scheme Scheme::binary() { return parse("binary"); }
+
+Scheme::Codes Scheme::codes() const { return format_->levels.kind; }
+Scheme::Granularity Scheme::granularity() const { return format_->scales.granularity; }
 
 std::string Scheme::name() const {
-  if (is_float()) return "float32";
-  if (*this == ternary()) return "ternary";
-  if (*this == binary()) return "binary";
-  if (granularity_ == Granularity::group) return detail::text("per_group(", bits_, ", ", group_size_, ")");
-  return detail::text(granularity_ == Granularity::tensor ? "per_tensor_" : "per_channel_",
-                      codes_ == Codes::affine ? "affine(" : "symmetric(", bits_, ")");
+  if (*format_->word != 0) return format_->word;
+  return detail::text(format_->family, "(", bits_, format_->has_groups() ? detail::text(", ", group_size_) : "", ")");
 }
 
 Scheme Scheme::parse(const std::string& name) {
-  for (const Scheme& plain : {float32(), ternary(), binary()}) {
-    if (name == plain.name()) return plain;
-  }
-  const std::string kind = name.substr(0, name.find('('));
-  std::size_t position = kind.size() + 1;
-  const bool bare = kind.size() == name.size();
+  const std::string family = name.substr(0, name.find('('));
+  std::size_t position = family.size() + 1;
+  const bool bare = family.size() == name.size();
   const int bits = bare ? 8 : detail::read_scheme_argument(name, position);
   const bool has_size = !bare && bits > 0 && name[position - 1] == ',';
   const int size = has_size ? detail::read_scheme_argument(name, position) : 0;
-  if (bare || (position == name.size() && name.back() == ')')) {
-    if (has_size && kind == "per_group") return per_group(bits, size);
-    if (!has_size && kind == "per_tensor_affine") return per_tensor_affine(bits);
-    if (!has_size && kind == "per_tensor_symmetric") return per_tensor_symmetric(bits);
-    if (!has_size && kind == "per_channel_affine") return per_channel_affine(bits);
-    if (!has_size && kind == "per_channel_symmetric") return per_channel_symmetric(bits);
+  const bool well_formed = !family.empty() && (bare || (position == name.size() && name.back() == ')'));
+  for (const detail::NumberFormat& format : detail::NumberFormat::all()) {
+    if (well_formed && name == format.word) return format.scheme(format.most_bits);
+    if (well_formed && family == format.family && has_size == format.has_groups()) {
+      return detail::scheme_in_family(family, bits, size);
+    }
   }
-  detail::fail_on_input(detail::excerpt(name),
-                        " is not a scheme; those are float32, per_tensor_affine(bits), per_tensor_symmetric(bits), "
-                        "per_channel_affine(bits), per_channel_symmetric(bits), per_group(bits, size), ternary and "
-                        "binary");
+  detail::fail_on_input(detail::excerpt(name), " is not a scheme; those are ", detail::scheme_names());
 }
 
 std::int32_t Scheme::qmin() const {
-  if (codes_ == Codes::affine) return 0;
-  return codes_ == Codes::symmetric && bits_ < 8 ? -qmax() - 1 : -qmax();
+  if (is_float()) detail::fail("Scheme: float32 has no codes");
+  return format_->levels.least(bits_);
 }
 
 std::int32_t Scheme::qmax() const {
   if (is_float()) detail::fail("Scheme: float32 has no codes");
-  if (codes_ == Codes::affine) return (1 << bits_) - 1;
-  return codes_ == Codes::symmetric ? (1 << (bits_ - 1)) - 1 : 1;
+  return format_->levels.greatest(bits_);
 }
 
 const char* range_name(Range range) { return detail::kRangeNames[static_cast<std::size_t>(range)]; }

@@ -4,6 +4,9 @@
 #include <string>
 
 namespace torshq {
+namespace detail {
+struct NumberFormat;
+}
 
 // Bits run from 1 to 8. Affine codes are 0 to 2^bits - 1 with a zero point. Symmetric ones have zero point 0, and at
 // one bit are the sign.
@@ -28,24 +31,23 @@ class Scheme {
   int bits() const { return bits_; }  // of a stored code: 2 for ternary, 32 for float32
   // "float32", "per_channel_symmetric(8)", "per_group(4, 32)", "ternary": the call that makes it.
   std::string name() const;
-  Codes codes() const { return codes_; }
-  Granularity granularity() const { return granularity_; }
+  Codes codes() const;
+  Granularity granularity() const;
   int group_size() const { return group_size_; }  // 0 without groups
-  bool is_float() const { return codes_ == Codes::none; }
+  bool is_float() const { return codes() == Codes::none; }
   std::int32_t qmin() const;
   std::int32_t qmax() const;
 
   bool operator==(const Scheme& other) const {
-    return codes_ == other.codes_ && granularity_ == other.granularity_ && bits_ == other.bits_ &&
-           group_size_ == other.group_size_;
+    return format_ == other.format_ && bits_ == other.bits_ && group_size_ == other.group_size_;
   }
   bool operator!=(const Scheme& other) const { return !(*this == other); }
 
  private:
-  Scheme(Codes codes, Granularity granularity, int bits, int group_size = 0);
+  friend struct detail::NumberFormat;
+  Scheme(const detail::NumberFormat& format, int bits, int group_size);
 
-  Codes codes_;
-  Granularity granularity_;
+  const detail::NumberFormat* format_;
   int bits_, group_size_;
 };
 

@@ -85,7 +85,7 @@ std::size_t tied_head(const LayerIndex& index, const Recipe& recipe, std::size_t
 
 void require_runnable_input(const Precision& precision, const std::string& whose) {
   const Scheme& input = precision.activations;
-  if (input.granularity() == Scheme::Granularity::tensor && !has_sign_codes(input)) return;
+  if (NumberFormat::of(input).kernels.input) return;
   fail(whose, ": activations cannot be ", input.name(),
        ", since an integer product takes one scale for its input and needs a code for 0; they can be float32, "
        "per_tensor_affine, or per_tensor_symmetric from 2 bits, and `dynamic` gives each row its own scale");

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/number_format.hpp"
 #include "io/file.hpp"
 #include "quant/recipe_json.hpp"
 
@@ -20,11 +21,9 @@ constexpr RepairField kRepairFields[] = {{"rounding", &Repairs::rounding},
 
 std::string short_weight_name(const Scheme& scheme) {
   if (scheme.is_float()) return "float weights";
-  if (scheme == Scheme::ternary() || scheme == Scheme::binary()) return scheme.name();
-  if (scheme.granularity() == Scheme::Granularity::group)
-    return text("w", scheme.bits(), " group ", scheme.group_size());
-  return text("w", scheme.bits(), scheme.granularity() == Scheme::Granularity::tensor ? " tensor" : " channel",
-              scheme.codes() == Scheme::Codes::affine ? " affine" : "");
+  const NumberFormat& format = NumberFormat::of(scheme);
+  if (*format.word != 0) return format.word;
+  return text("w", scheme.bits(), " ", format.label, format.has_groups() ? text(" ", scheme.group_size()) : "");
 }
 
 // `members` is a whole one, whose keys are all that are allowed.
@@ -137,10 +136,11 @@ Precision Precision::weight_only(Scheme weights) { return {weights, Scheme::floa
 std::string Precision::name() const {
   if (is_float()) return "float32";
   std::string words = detail::short_weight_name(weights);
-  if (!pair_safe && weights.bits() == 8 && weights.codes() == Scheme::Codes::symmetric) words += " full range";
+  if (!pair_safe && detail::can_be_pair_safe(weights)) words += " full range";
   if (activations.is_float()) return words;
   return detail::text(words, ", a", activations.bits(),
-                      activations.codes() == Scheme::Codes::affine ? "" : " symmetric", dynamic ? " dynamic" : "");
+                      detail::NumberFormat::of(activations).scales.zero_points ? "" : " symmetric",
+                      dynamic ? " dynamic" : "");
 }
 
 bool Precision::operator==(const Precision& other) const {

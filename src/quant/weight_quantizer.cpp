@@ -40,15 +40,12 @@ struct WeightPeaks {
   Value singles, pairs;
 };
 
-// Inputs: blocked weights, and a tensor that the rule may need. Results: scale, zero point.
+// Inputs: blocked weights; then for mean_magnitude an optional mask of those that count, and for kept_magnitude the
+// scale at which codes are told from 0. Results: scale, zero point.
 struct WeightScaleOp final : OpOf<WeightScaleOp> {
-  enum class Rule : std::uint8_t {
-    min_max,
-    pair_floor,      // the least pair-safe scale
-    mean_magnitude,  // of the weights where the second input, if any, is 1
-    ternary,         // the mean magnitude of the weights whose code is not 0 at the second input's scale
-  };
-  Rule rule = Rule::min_max;
+  using Rule = NumberFormat::ScaleRule;
+  Rule rule = Rule::range;   // by min-max
+  bool floor_alone = false;  // the least pair-safe scale
   CodeRange codes;
   AxisMask axes = 0;
   bool pair_safe = false;
@@ -60,15 +57,15 @@ struct WeightScaleOp final : OpOf<WeightScaleOp> {
 
   void lower(Lowering& call) const override {
     MapBuilder map(call.value(0).device(), grid_shape);
-    call.give(map.store(rule == Rule::min_max || rule == Rule::pair_floor ? by_peaks(map, call) : by_mean(map, call)));
+    call.give(map.store(rule == Rule::range ? by_peaks(map, call) : by_mean(map, call)));
     call.give(map.store(map.constant(0)));
     map.submit();
   }
 
   Expr by_peaks(MapBuilder& map, const Lowering& call) const {
-    const WeightPeaks peaks(call.value(0), axes, rule == Rule::min_max, pair_safe);
+    const WeightPeaks peaks(call.value(0), axes, !floor_alone, pair_safe);
     const Expr floor = peaks.pairs.present() ? load_folded(map, peaks.pairs) / kPairSafeSteps : map.constant(0);
-    if (rule == Rule::pair_floor) return binary(Opcode::min, floor, map.constant(kLargestScale));
+    if (floor_alone) return binary(Opcode::min, floor, map.constant(kLargestScale));
     return usable_scale(binary(Opcode::max, load_folded(map, peaks.singles) / codes.steps(), floor));
   }
 
@@ -77,21 +74,23 @@ struct WeightScaleOp final : OpOf<WeightScaleOp> {
     MapBuilder sums({&weights}, axes);
     const Expr magnitude = magnitude_of(sums.load(weights));
     Expr counted = call.has(1) ? sums.load(call.value(1)) : sums.constant(1);
-    if (rule == Rule::ternary) counted = cast(magnitude * 2 > counted, DType::f32);
+    if (rule == Rule::kept_magnitude) counted = cast(magnitude * 2 > counted, DType::f32);
     const Value total = sums.fold(magnitude * counted, Fold::sum);
     const Value count = sums.fold(counted, Fold::sum);
     sums.submit();
     const Expr mean = load_folded(map, total) / load_folded(map, count);
     // Where every weight has shrunk to code 0, so must the scale.
-    return clip(rule == Rule::ternary ? choose(load_folded(map, count) == 0, map.load(call.value(1)) / 2, mean) : mean,
-                kSmallestScale, kLargestScale);
+    return clip(
+        rule == Rule::kept_magnitude ? choose(load_folded(map, count) == 0, map.load(call.value(1)) / 2, mean) : mean,
+        kSmallestScale, kLargestScale);
   }
 };
 
-Grid scale_by_rule(WeightScaleOp::Rule rule, const WeightQuantizer& quantizer, bool pair_safe, const Tensor& blocked,
-                   const Tensor& extra) {
+Grid scale_by_rule(const Scheme& scheme, const WeightQuantizer& quantizer, bool pair_safe, const Tensor& blocked,
+                   const Tensor& extra, bool floor_alone = false) {
   WeightScaleOp op;
-  op.rule = rule;
+  op.rule = NumberFormat::of(scheme).scales.rule;
+  op.floor_alone = floor_alone;
   op.codes = quantizer.codes();
   op.axes = quantizer.blocks().shared_axes();
   op.pair_safe = pair_safe;
@@ -117,18 +116,18 @@ Shape WeightQuantizer::scales_shape() const {
 }
 
 Grid WeightQuantizer::follow(const Tensor& blocked, const Grid& earlier) const {
-  using Rule = WeightScaleOp::Rule;
   if (codes_.affine) return track_range(blocked, {}, {}, blocks_.shared_axes(), codes_, 0).grid;
-  if (!has_sign_codes(scheme_)) return scale_by_rule(Rule::min_max, *this, pair_safe_, blocked, {});
-  if (!codes_.binary) return scale_by_rule(Rule::ternary, *this, false, blocked, earlier.scale);
-  const Tensor real = blocks_.padding() > 0 ? blocks_.split(ones(matrix_shape_, blocked.device())) : Tensor();
-  return scale_by_rule(Rule::mean_magnitude, *this, false, blocked, real);
+  const NumberFormat::ScaleRule rule = NumberFormat::of(scheme_).scales.rule;
+  Tensor extra = rule == NumberFormat::ScaleRule::kept_magnitude ? earlier.scale : Tensor();
+  if (rule == NumberFormat::ScaleRule::mean_magnitude && blocks_.padding() > 0) {
+    extra = blocks_.split(ones(matrix_shape_, blocked.device()));
+  }
+  return scale_by_rule(scheme_, *this, pair_safe_, blocked, extra);
 }
 
 Grid WeightQuantizer::pair_safe(const Tensor& blocked, const Grid& grid) const {
   if (!pair_safe_) return grid;
-  return {maximum(grid.scale, scale_by_rule(WeightScaleOp::Rule::pair_floor, *this, true, blocked, {}).scale),
-          grid.zero};
+  return {maximum(grid.scale, scale_by_rule(scheme_, *this, true, blocked, {}, true).scale), grid.zero};
 }
 
 // Tries shrinking each block's range, further the fewer codes there are, and keeps what errs least.
@@ -166,8 +165,8 @@ Grid WeightQuantizer::grid_from_host(const Tensor& matrix) const {
   std::vector<Interval> ranges;
   for (std::size_t first = 0; first < values.size(); first += length) {
     const Span<float> block(&values[first], length);
-    if (has_sign_codes(scheme_)) {
-      MagnitudeSums sums(codes_.binary ? 1 : Distribution::kFineBins / 4);
+    if (!is_scaled_by_range(scheme_)) {
+      MagnitudeSums sums = magnitude_sums_for(scheme_, Distribution::kFineBins / 4);
       sums.add(block);
       ranges.push_back(sign_range(sums, scheme_));
     } else {
@@ -178,7 +177,7 @@ Grid WeightQuantizer::grid_from_host(const Tensor& matrix) const {
 }
 
 Grid WeightQuantizer::choose(const Tensor& matrix) const {
-  if (has_sign_codes(scheme_)) return grid_from_host(matrix);
+  if (!is_scaled_by_range(scheme_)) return grid_from_host(matrix);
   const Tensor blocked = blocks_.split(matrix);
   if (!RangeMethod{range_}.needs_histogram()) return follow(blocked);
   return pair_safe(blocked, range_ == Range::mse ? least_error_grid(blocked) : grid_from_host(matrix));

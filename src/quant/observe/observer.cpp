@@ -11,12 +11,6 @@ namespace torshq {
 namespace detail {
 namespace {
 
-int observer_bins(const Scheme& scheme) {
-  if (scheme.granularity() == Scheme::Granularity::tensor) return Distribution::kFineBins;
-  return scheme.granularity() == Scheme::Granularity::channel ? RangeStatistics::kChannelBins
-                                                              : RangeStatistics::kGroupBins;
-}
-
 RangeStatistics::Options checked_observer_options(const ObserverConfig& config) {
   if (config.scheme.is_float()) fail("Observer: float32 has no range to observe");
   if (config.calibration_batches < 1) {
@@ -26,8 +20,10 @@ RangeStatistics::Options checked_observer_options(const ObserverConfig& config) 
     fail("Observer: the momentum must be above 0 and at most 1, not ", config.momentum);
   }
   require_percentile("Observer", config.percentile);
-  const bool histogram = RangeMethod{config.range}.needs_histogram() && !has_sign_codes(config.scheme);
-  return {histogram ? observer_bins(config.scheme) : 0, false, config.momentum};
+  const bool histogram = RangeMethod{config.range}.needs_histogram() && is_scaled_by_range(config.scheme);
+  constexpr int kBinsByGranularity[] = {Distribution::kFineBins, RangeStatistics::kChannelBins,
+                                        RangeStatistics::kGroupBins};
+  return {histogram ? kBinsByGranularity[static_cast<int>(config.scheme.granularity())] : 0, false, config.momentum};
 }
 
 }  // namespace
@@ -52,9 +48,8 @@ struct Observer::State {
   void add_magnitudes(const detail::Value& rows) {
     const std::vector<float> values = detail::as_tensor(rows).to_vector();
     const auto length = static_cast<std::size_t>(rows.shape()[1]);
-    const bool ternary = config.scheme.codes() == Scheme::Codes::ternary;
     magnitudes.resize(values.size() / length,
-                      detail::MagnitudeSums(ternary ? detail::RangeStatistics::kChannelBins : 1));
+                      detail::magnitude_sums_for(config.scheme, detail::RangeStatistics::kChannelBins));
     for (std::size_t row = 0; row < magnitudes.size(); ++row) magnitudes[row].add({&values[row * length], length});
   }
 
@@ -95,7 +90,7 @@ void Observer::observe(const Tensor& x) {
   {
     const detail::AsideScope aside;
     const detail::Value blocked = detail::value_of(blocks.split(x, std::numeric_limits<float>::quiet_NaN()));
-    if (detail::has_sign_codes(scheme)) state_->add_magnitudes(blocks.as_rows(blocked));
+    if (!detail::is_scaled_by_range(scheme)) state_->add_magnitudes(blocks.as_rows(blocked));
     state_->statistics.observe(blocked, blocks.shared_axes());
   }
   state_->block = block;

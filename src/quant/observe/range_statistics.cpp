@@ -76,8 +76,12 @@ Bounds upload_ranges(const std::vector<Interval>& ranges, const Shape& shape, De
   return {uploaded(lo.data(), shape, DType::f32, device), uploaded(hi.data(), shape, DType::f32, device)};
 }
 
+MagnitudeSums magnitude_sums_for(const Scheme& scheme, std::size_t bins) {
+  return MagnitudeSums(NumberFormat::of(scheme).scales.rule == NumberFormat::ScaleRule::kept_magnitude ? bins : 1);
+}
+
 Interval sign_range(const MagnitudeSums& sums, const Scheme& scheme) {
-  if (scheme.codes() == Scheme::Codes::ternary) return {0, sums.ternary_scale()};
+  if (NumberFormat::of(scheme).scales.rule == NumberFormat::ScaleRule::kept_magnitude) return {0, sums.ternary_scale()};
   // No binary code stands for 0, so a channel of zeros needs the smallest scale rather than 1.
   return {0, std::max(sums.binary_scale(), std::numeric_limits<float>::min())};
 }

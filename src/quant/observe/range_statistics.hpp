@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "formats/number_format.hpp"
 #include "formats/quantize_ops.hpp"
 #include "quant/observe/distribution.hpp"
 
@@ -22,11 +23,9 @@ void require_percentile(const char* asker, float percentile);
 
 // One range for each element of `shape`.
 Bounds upload_ranges(const std::vector<Interval>& ranges, const Shape& shape, DeviceState& device);
-// The range that gives a binary or ternary scheme its scale.
+// For a scheme that is not scaled by range: the sums that its rule needs, and the range that gives it its scale.
+MagnitudeSums magnitude_sums_for(const Scheme& scheme, std::size_t bins);
 Interval sign_range(const MagnitudeSums& sums, const Scheme& scheme);
-inline bool has_sign_codes(const Scheme& scheme) {
-  return scheme.codes() == Scheme::Codes::ternary || scheme.codes() == Scheme::Codes::binary;
-}
 
 // The statistics on the host, one element for each row. Ranges hold 0.
 struct RangeSummary {

@@ -64,7 +64,7 @@ std::vector<float> geometric_steps(double first, double last, int count) {
 std::vector<float> scale_multipliers(const LayerSettings& settings) {
   const Scheme& scheme = settings.precision.weights;
   if (!settings.repairs.rounding || scheme.bits() > 6) return {1};
-  if (has_sign_codes(scheme)) return geometric_steps(1, scheme.bits() == 1 ? 3.2 : 2.2, 7);
+  if (!is_scaled_by_range(scheme)) return geometric_steps(1, scheme.bits() == 1 ? 3.2 : 2.2, 7);
   if (RangeMethod{settings.weight_range}.needs_histogram()) {
     return scheme.bits() > 3 ? geometric_steps(1, 1.2, 3) : geometric_steps(1, 2, 7);
   }

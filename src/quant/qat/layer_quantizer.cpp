@@ -94,13 +94,13 @@ bool has_seen_data(const LayerStatistics& statistics, const LayerSettings& setti
 
 bool LayerQuantizer::weight_grid_is_held() const {
   const bool searched =
-      RangeMethod{settings_.weight_range}.needs_histogram() && !has_sign_codes(settings_.precision.weights);
+      RangeMethod{settings_.weight_range}.needs_histogram() && is_scaled_by_range(settings_.precision.weights);
   return frozen_ || searched || settings_.corrects_bias() || state_.weight->offset.defined() ||
          state_.weight->quantizer.step.defined();
 }
 
 bool LayerQuantizer::weight_range_is_tracked() const {
-  return settings_.weight_range == Range::moving_average && !has_sign_codes(settings_.precision.weights);
+  return settings_.weight_range == Range::moving_average && is_scaled_by_range(settings_.precision.weights);
 }
 
 Tensor LayerQuantizer::finite_matrix() const {
@@ -230,7 +230,7 @@ Tensor LayerQuantizer::trained_weight(const Tensor& weight) {
       track_state_range(state, blocked, blocks.shared_axes(), quantizer.codes(), Range::moving_average);
     }
     grid = quantizer.pair_safe(blocked, training_grid(state, frozen_));
-  } else if (settings_.precision.weights.codes() == Scheme::Codes::ternary) {
+  } else if (NumberFormat::of(settings_.precision.weights).scales.rule == NumberFormat::ScaleRule::kept_magnitude) {
     if (!state.has_grid()) hold_weight_grid();
     grid = quantizer.follow(blocked, state.grid);
     state.grid.scale.assign(grid.scale);
