@@ -1,6 +1,7 @@
 #include "autograd/tape.hpp"
 
 #include "autograd/backward_pass.hpp"
+#include "base/bytes.hpp"
 #include "base/host.hpp"
 #include "base/instances.hpp"
 #include "ops/pointwise/pointwise.hpp"
@@ -14,8 +15,7 @@ namespace detail {
 namespace {
 
 bool strict_by_environment() {
-  std::string setting = environment_variable("TORSHQ_BACKWARD_STRICT");
-  for (char& letter : setting) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  const std::string setting = lower_case(environment_variable("TORSHQ_BACKWARD_STRICT"));
   if (setting.empty() || setting == "0" || setting == "false" || setting == "off" || setting == "no") return false;
   if (setting == "1" || setting == "true" || setting == "on" || setting == "yes") return true;
   fail("TORSHQ_BACKWARD_STRICT must be 0 or 1, but is \"", setting, "\"");

@@ -5,6 +5,7 @@
 #include <limits>
 #include <tuple>
 
+#include "base/bytes.hpp"
 #include "search/trials.hpp"
 
 namespace torshq {
@@ -35,10 +36,8 @@ SensitivityResults run_trials(const char* asker, TrialMethod method, Module& mod
   return results;
 }
 
-Trial guess_from_name(std::string name) {
-  for (char& letter : name) {
-    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
-  }
+Trial guess_from_name(const std::string& given) {
+  const std::string name = lower_case(given);
   const auto has = [&](const char* word) { return name.find(word) != std::string::npos; };
   const Precision per_tensor{Scheme::per_tensor_symmetric()}, per_channel{Scheme::per_channel_symmetric()};
   const Precision int4{Scheme::per_channel_symmetric(4)};
