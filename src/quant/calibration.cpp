@@ -2,11 +2,10 @@
 
 #include <algorithm>
 
-#include "formats/bit_packing.hpp"
+#include "formats/number_format.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "quant/observe/range_statistics.hpp"
 #include "quant/passes/repairs.hpp"
-#include "quant/qat/layer_quantizer.hpp"
 #include "quant/weight_quantizer.hpp"
 #include "tensor/lowering.hpp"
 
@@ -40,19 +39,6 @@ void observe_layer_input(LayerStatistics& statistics, const LayerGeometry& geome
     statistics.channels->observe(rows.values(), first_axes(rows.sample_axes()));
   }
   if (statistics.moments != nullptr) statistics.moments->add(geometry, x, batches);
-}
-
-std::size_t weight_code_bytes(const Layer& layer, const LayerSettings& settings) {
-  const Scheme& scheme = settings.precision.weights;
-  const std::int64_t scales = WeightQuantizer(layer.geometry, settings).blocks().count();
-  return static_cast<std::size_t>(packed_code_bytes(layer.view.numel(), scheme.bits()) +
-                                  scales * (scheme.codes() == Scheme::Codes::affine ? 5 : 4));
-}
-
-std::size_t bytes_beside_weights(const Layer& layer, const LayerSettings& settings) {
-  return static_cast<std::size_t>(
-      (settings.has_static_input() ? 5 : 0) + (settings.repairs.smoothing ? 4 * layer.geometry.input_channels() : 0) +
-      (settings.centred ? 4 * layer.geometry.depth() : 0) + (settings.corrects_bias() ? 4 * layer.geometry.rows() : 0));
 }
 
 // Two layers with the same one have the same matrix.
@@ -93,6 +79,11 @@ void require_runnable_input(const Precision& precision, const std::string& whose
 
 }  // namespace
 
+bool asks_for(const Recipe& recipe, bool Repairs::*repair) {
+  return recipe.repairs.*repair || std::any_of(recipe.layer_repairs.begin(), recipe.layer_repairs.end(),
+                                               [&](const auto& entry) { return entry.second.*repair; });
+}
+
 void require_runnable(const Recipe& recipe, const std::string& asker) {
   require_runnable_input(recipe.others, asker);
   for (const auto& [name, precision] : recipe.layers)
@@ -116,8 +107,7 @@ LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
   require_runnable_input(precision, "layer \"" + layer.name + "\"");
   require_percentile("Recipe", recipe.percentile);
   precision.dynamic = precision.dynamic && !precision.activations.is_float();
-  precision.pair_safe =
-      precision.pair_safe && precision.weights.bits() == 8 && precision.weights.codes() == Scheme::Codes::symmetric;
+  precision.pair_safe = precision.pair_safe && can_be_pair_safe(precision.weights);
   return settings;
 }
 
@@ -175,15 +165,6 @@ std::vector<LayerStatistics> gather_statistics(Module& model, LayerIndex& index,
   return statistics;
 }
 
-std::shared_ptr<const IntegerForm> quantize_layer(const Layer& layer, const LayerStatistics& statistics,
-                                                  const LayerSettings& settings) {
-  if (settings.precision.is_float()) return nullptr;
-  LayerState state;
-  LayerQuantizer quantizer(layer, settings, state);
-  quantizer.fit(statistics);
-  return quantizer.form();
-}
-
 InputHistogram input_histogram(const LayerStatistics& statistics, std::size_t most_bins) {
   if (statistics.input == nullptr || statistics.input->batches() == 0) return {};
   const Distribution values = statistics.input->read().distribution(0);
@@ -212,10 +193,12 @@ InputClipping input_clipping(const LayerStatistics& statistics, const IntegerFor
   return {lo, hi, values.count_outside(lo - scale * 0.501, hi + scale * 0.501) / values.total()};
 }
 
-std::size_t layer_bytes(const Layer& layer, const LayerSettings& settings) {
-  const std::size_t as_float = static_cast<std::size_t>(layer.view.numel()) * dtype_size(layer.source.dtype());
-  return bytes_beside_weights(layer, settings) +
-         (settings.precision.weights.is_float() ? as_float : weight_code_bytes(layer, settings));
+std::vector<std::size_t> tied_layers(const LayerIndex& index, std::size_t layer) {
+  std::vector<std::size_t> tied;
+  for (const std::size_t other : index.parameters()[index[layer].parameter].layers) {
+    if (matrix_view_of(index[other]) == matrix_view_of(index[layer])) tied.push_back(other);
+  }
+  return tied;
 }
 
 std::size_t weight_twin(const LayerIndex& index, const Recipe& recipe, std::size_t layer) {
@@ -245,22 +228,42 @@ bool stays_float(const LayerIndex& index, const Recipe& recipe, std::size_t para
                      [&](std::size_t layer) { return recipe.precision_of(index[layer].name).weights.is_float(); });
 }
 
+std::size_t added_bytes(const LayerIndex& index, const Recipe& recipe, std::size_t layer) {
+  constexpr std::int64_t kFloat = sizeof(float);
+  const LayerGeometry& geometry = index[layer].geometry;
+  const LayerSettings settings = LayerSettings::of(recipe, index[layer]);
+  const Precision& precision = settings.precision;
+  std::int64_t bytes = settings.corrects_bias() ? kFloat * geometry.rows() : 0;
+  if (!precision.weights.is_float() && weight_twin(index, recipe, layer) == layer) {
+    bytes += scheme_bytes(precision.weights, index[layer].view.numel(),
+                          WeightQuantizer(geometry, settings).blocks().count());
+  }
+  if (settings.has_static_input()) {  // with a zero point even if symmetric, since its codes are unsigned
+    const NumberFormat& input = NumberFormat::of(precision.activations);
+    bytes += static_cast<std::int64_t>(dtype_size(input.scales.type) + dtype_size(*input.kernels.input));
+  }
+  // An embedding keeps a copy of its head's factors and means.
+  const LayerSettings repairer = LayerSettings::of(recipe, index, weight_repairer(index, recipe, layer));
+  if (repairer.repairs.smoothing) bytes += kFloat * geometry.input_channels();
+  if (repairer.centred) bytes += kFloat * geometry.depth();
+  return static_cast<std::size_t>(bytes);
+}
+
+std::size_t layer_bytes(const LayerIndex& index, const Recipe& recipe, std::size_t layer) {
+  const std::vector<std::size_t> tied = tied_layers(index, layer);
+  const auto first_float = std::find_if(tied.begin(), tied.end(), [&](std::size_t other) {
+    return recipe.precision_of(index[other].name).weights.is_float();
+  });
+  const bool holds_floats = first_float != tied.end() && *first_float == layer;
+  return added_bytes(index, recipe, layer) + (holds_floats ? float_weight_bytes(index[layer]) : 0);
+}
+
 std::size_t model_bytes(const LayerIndex& index, const Recipe& recipe) {
   std::size_t bytes = index.buffer_bytes();
   for (std::size_t parameter = 0; parameter < index.parameters().size(); ++parameter) {
     if (stays_float(index, recipe, parameter)) bytes += stored_bytes(index.parameters()[parameter].tensor);
   }
-  for (std::size_t layer = 0; layer < index.size(); ++layer) {
-    const LayerSettings settings = LayerSettings::of(recipe, index[layer]);
-    const LayerSettings repairing = LayerSettings::of(recipe, index, weight_repairer(index, recipe, layer));
-    LayerSettings stored = settings;  // an embedding keeps a copy of its head's factors and means
-    stored.repairs.smoothing = repairing.repairs.smoothing;
-    stored.centred = repairing.centred;
-    bytes += bytes_beside_weights(index[layer], stored);
-    if (!settings.precision.weights.is_float() && weight_twin(index, recipe, layer) == layer) {
-      bytes += weight_code_bytes(index[layer], settings);
-    }
-  }
+  for (std::size_t layer = 0; layer < index.size(); ++layer) bytes += added_bytes(index, recipe, layer);
   return bytes;
 }
 

@@ -1,14 +1,4 @@
-// From a float model and data to each layer's integer form. Statistics are gathered once, from the float activations,
-// and then serve any number of settings:
-//
-//   LayerIndex index(model);
-//   auto statistics = gather_statistics(model, index, data, [](const Layer&) { return StatisticsWanted::all(); });
-//   auto form = quantize_layer(index[i], statistics[i], LayerSettings::of(recipe, index[i]));
-//   const auto replace = [&](const LayerCall& call) { return call.layer == i ? run_layer(form, call) : Tensor(); };
-//   const LayerScope scope(index, replace);  // and run the model, or replay a capture of it
-//
-// QuantizedModel::calibrate() does just this, so it gives the same bits. Only equalization, which changes the float
-// weights of two layers beforehand, is left out, and what a tied head's repairs do to its embedding.
+// What a recipe means for each layer: its settings, the statistics that they need, its ties and its bytes.
 #pragma once
 #include <cstddef>
 #include <cstdint>
@@ -67,10 +57,6 @@ struct LayerStatistics {
 std::vector<LayerStatistics> gather_statistics(Module& model, LayerIndex& index, const Dataset& data,
                                                FunctionRef<StatisticsWanted(const Layer&)> wanted);
 
-// Null for float32. Factorizations are kept in the statistics, so later calls cost less than the first.
-std::shared_ptr<const IntegerForm> quantize_layer(const Layer& layer, const LayerStatistics& statistics,
-                                                  const LayerSettings& settings);
-
 // Bin i counts the values in [first + i * width, first + (i + 1) * width). It needs StatisticsWanted::histogram.
 struct InputHistogram {
   double first = 0, width = 0;
@@ -85,11 +71,18 @@ struct InputClipping {
 };
 InputClipping input_clipping(const LayerStatistics& statistics, const IntegerForm& form);
 
-// What a saved model holds for this layer alone: its weight, float or not, and all that quantizing adds. No bias.
-std::size_t layer_bytes(const Layer& layer, const LayerSettings& settings);
+inline std::size_t float_weight_bytes(const Layer& layer) {
+  return static_cast<std::size_t>(layer.view.numel()) * dtype_size(layer.source.dtype());
+}
+// What quantizing a layer adds to a saved model. Codes that layers share count for the first.
+std::size_t added_bytes(const LayerIndex& index, const Recipe& recipe, std::size_t layer);
+// The layer's share of model_bytes(): those, and its float weight unless an earlier layer holds it. No bias.
+std::size_t layer_bytes(const LayerIndex& index, const Recipe& recipe, std::size_t layer);
 // QuantizedModel::weight_bytes() under this recipe: the layers, with tied weights once, and every other tensor.
 std::size_t model_bytes(const LayerIndex& index, const Recipe& recipe);
 
+// The layers with this one's matrix, itself included. Equalization aside, no others bear on its form.
+std::vector<std::size_t> tied_layers(const LayerIndex& index, std::size_t layer);
 // The first layer whose codes are bound to be this one's; it may be the layer itself.
 std::size_t weight_twin(const LayerIndex& index, const Recipe& recipe, std::size_t layer);
 // The layer whose repairs shape this one's codes. That is the layer itself, except that an embedding reads what its
@@ -97,6 +90,7 @@ std::size_t weight_twin(const LayerIndex& index, const Recipe& recipe, std::size
 std::size_t weight_repairer(const LayerIndex& index, const Recipe& recipe, std::size_t layer);
 // Whether inference needs the parameter's float values.
 bool stays_float(const LayerIndex& index, const Recipe& recipe, std::size_t parameter);
+bool asks_for(const Recipe& recipe, bool Repairs::*repair);  // of any layer
 // Throws for a precision that no kernel runs, or a percentile that is none.
 void require_runnable(const Recipe& recipe, const std::string& asker);
 

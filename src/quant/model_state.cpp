@@ -12,11 +12,6 @@
 namespace torshq::detail {
 namespace {
 
-bool names_equalization(const Recipe& recipe) {
-  return recipe.repairs.equalization || std::any_of(recipe.layer_repairs.begin(), recipe.layer_repairs.end(),
-                                                    [](const auto& entry) { return entry.second.equalization; });
-}
-
 void add_step(QuantizerState& state) {
   if (!state.step.defined()) state.step = parameter(zeros_like(state.grid.scale));
 }
@@ -75,13 +70,17 @@ void QuantizedLayers::check_names() {
 }
 
 void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
-  if (!data.empty() && names_equalization(recipe)) {
+  if (!data.empty() && asks_for(recipe, &Repairs::equalization)) {
     equalize_layers(model, index, recipe, Batch{data[0].inputs, {}}.to(model.device()).inputs);
   }
   std::vector<LayerStatistics> statistics = gather_statistics(
       model, index, data, [&](const Layer& layer) { return StatisticsWanted::by(LayerSettings::of(recipe, layer)); });
   check_names();
+  fit(std::move(statistics));
+}
 
+void QuantizedLayers::fit(std::vector<LayerStatistics> statistics) {
+  statistics.resize(index.size());
   const AsideScope aside;
   Tensors learned;
   for (std::size_t layer = 0; layer < index.size(); ++layer) {
@@ -171,11 +170,10 @@ void QuantizedLayers::freeze_ranges(bool frozen) {
 
 void QuantizedLayers::convert() {
   require_complete("convert");
-  std::vector<LayerState> shipped(index.size());
   for (std::size_t layer = 0; layer < index.size(); ++layer) {
-    if (!slot(layer).settings.precision.is_float()) shipped[layer].form = form(layer);
+    if (!slot(layer).settings.precision.is_float()) form(layer);
   }
-  for (std::size_t layer = 0; layer < index.size(); ++layer) slots_[layer].state = std::move(shipped[layer]);
+  for (LayerSlot& entry : slots_) entry.state.form = std::exchange(entry.state, {}).form;
   converted = true;
 }
 
@@ -227,7 +225,7 @@ QuantizedLayerInfo QuantizedLayers::info(std::size_t layer) {
                             recipe.precision_of(known.name),
                             settings.repairs,
                             known.geometry.weight_shape,
-                            layer_bytes(known, settings),
+                            layer_bytes(index, recipe, layer),
                             {},
                             {}};
   if (settings.precision.is_float() || !is_ready(layer)) return result;
@@ -257,7 +255,7 @@ std::string QuantizedLayers::summary() {
     Precision shown = entry.settings.precision;
     shown.pair_safe = recipe.precision_of(known.name).pair_safe;
     rows.push_back({known.name.empty() ? "(the model)" : known.name, layer_kind_name(known.geometry.kind),
-                    known.geometry.weight_shape.str(), shown.name(), byte_count(layer_bytes(known, entry.settings)),
+                    known.geometry.weight_shape.str(), shown.name(), byte_count(layer_bytes(index, recipe, layer)),
                     notes});
   }
   std::size_t small_bytes = index.buffer_bytes();

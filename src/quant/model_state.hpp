@@ -30,6 +30,9 @@ class QuantizedLayers {
 
   // `model` must be under the substitution that the index was made in.
   void calibrate(Module& model, const Dataset& data);
+  // The part of calibrate() that the search shares, and the only way from statistics to forms. A layer that lacks its
+  // statistics is left as it is. Factorizations are kept in them, so later fits cost less than the first.
+  void fit(std::vector<LayerStatistics> statistics);
   void learn_steps(bool weights, bool activations);
   void freeze_ranges(bool frozen);
   void convert();
@@ -48,6 +51,7 @@ class QuantizedLayers {
   Recipe recipe;
   LayerIndex index;
   bool converted = false, ranges_frozen = false, batch_norm_frozen = false;
+  bool from_elsewhere = false;  // loaded, and not known to stem from the wrapped model's weights
 
  private:
   LayerSlot& add_slots(std::size_t layer);

@@ -24,7 +24,11 @@ std::vector<Precision> search_candidates(const SearchOptions& options) {
 }
 
 // What calibrates the trials, and what scores them. Repairs fit their data, and would look too good on it.
-std::pair<Dataset, Dataset> search_parts(const Dataset& data, const SearchOptions& options) {
+std::pair<Dataset, Dataset> checked_search_parts(const Dataset& data, const SearchOptions& options) {
+  require_batches("search", data);
+  if (!(options.confidence >= 0.5 && options.confidence < 1)) {
+    fail("search: the confidence must be from 0.5 up to, but not, 1; it is ", options.confidence);
+  }
   if (options.calibration) return {*options.calibration, data};
   bool fitted = options.recipe.repairs.any();
   for (const auto& entry : options.recipe.layer_repairs) fitted = fitted || entry.second.any();
@@ -62,29 +66,30 @@ class RecipeSearch {
         metric_(metric),
         budget_(budget),
         options_(options),
-        parts_(search_parts(data, options)),
+        parts_(checked_search_parts(data, options)),
         latency_inputs_(latency_inputs_of(*model, data, options)),
         progress_(options.progress, options.on_progress),
         trials_(*model, parts_.first, options.recipe, search_candidates(options), progress_) {}
 
-  QuantizeResult run() {
-    trials_.measure(parts_.second, metric_);
-    drops_ = drop_model_of(trials_.results());
-    list_options(budget_.max_milliseconds() ? trials_.time_layers(latency_inputs_) : std::vector<double>());
-    count_bytes();
-    Outcome outcome = budget_.max_milliseconds() ? choose_in_time(*budget_.max_milliseconds()) : choose(frontier());
-    progress_.report("searching", kMostProbes, kMostProbes);
+  Recipe recipe() { return search().model->recipe(); }
+
+  QuantizeResult model_and_report() {
+    const Outcome outcome = search();
     return {outcome.model, report_of(outcome)};
   }
 
  private:
   struct Option {
     Precision precision;
-    FormPointer form;
-    double cost, milliseconds;
-    std::size_t bytes;
+    double cost = 0, milliseconds = 0;
+    std::size_t bytes = 0;
   };
-  using Choice = std::vector<std::size_t>;  // an option for each layer
+  // Layers that take one precision together.
+  struct Group {
+    std::vector<std::size_t> layers;
+    std::vector<Option> options = {};
+  };
+  using Choice = std::vector<std::size_t>;  // an option for each group
   struct Outcome {
     Choice choice;
     std::shared_ptr<QuantizedModel> model;
@@ -92,47 +97,78 @@ class RecipeSearch {
     OperatingPoint point;
   };
 
-  void list_options(const std::vector<double>& float_times) {
-    for (const LayerSensitivity& layer : trials_.results().layers) {
-      const std::size_t number = menu_.size();
-      std::vector<Option>& options = menu_.emplace_back();
-      const bool pinned = options_.recipe.layers.count(layer.layer) != 0;
-      if (pinned && layer.trials[0].failed()) {
-        fail("search: the layer \"", layer.layer, "\" cannot run as the recipe says: ", layer.trials[0].failure);
-      }
-      if (!pinned) {
-        options.push_back(
-            {Precision::float32(), nullptr, 0, float_times.empty() ? 0 : float_times[number], layer.float_bytes});
-      }
-      for (std::size_t place = 0; place < layer.trials.size(); ++place) {
-        const Trial& trial = layer.trials[place];
-        if (trial.failed()) continue;
-        options.push_back({trial.precision, trials_.form(number, place), drops_.cost(evidence_of(trial)),
-                           trial.milliseconds.value_or(0), trial.bytes});
-      }
+  Outcome search() {
+    trials_.measure(parts_.second, metric_);
+    drops_ = drop_model_of(trials_.results());
+    const std::vector<double> float_times =
+        budget_.max_milliseconds() ? trials_.time_layers(latency_inputs_) : std::vector<double>(trials_.index().size());
+    group_layers();
+    for (Group& group : menu_) list_options(group, float_times);
+    count_bytes();
+    Outcome outcome = budget_.max_milliseconds() ? choose_in_time(*budget_.max_milliseconds()) : choose(frontier());
+    progress_.report("searching", kMostProbes, kMostProbes);
+    return outcome;
+  }
+
+  const std::string& name_of(std::size_t layer) const { return trials_.index()[layer].name; }
+  bool is_pinned(std::size_t layer) const { return options_.recipe.layers.count(name_of(layer)) != 0; }
+  bool bytes_matter() const { return budget_.max_drop() || budget_.max_bytes() || !budget_.max_milliseconds(); }
+
+  // Layers that can share their codes go together: two sets of codes are larger than the wider one alone.
+  void group_layers() {
+    Recipe uniform = options_.recipe;
+    uniform.others = {};
+    uniform.layers.clear();
+    std::vector<std::size_t> group_of;
+    for (std::size_t layer = 0; layer < trials_.index().size(); ++layer) {
+      const std::size_t twin = weight_twin(trials_.index(), uniform, layer);
+      const bool joins = twin != layer && bytes_matter() && !is_pinned(layer) && !is_pinned(twin);
+      group_of.push_back(joins ? group_of[twin] : menu_.size());
+      if (!joins) menu_.emplace_back();
+      menu_[group_of[layer]].layers.push_back(layer);
     }
   }
 
-  // A weight that is tied, or read by other ops, may stay although its layer is quantized. So an option's bytes are
-  // what it adds to the whole model, beside the other layers' smallest.
+  void list_options(Group& group, const std::vector<double>& float_times) {
+    const std::size_t first = group.layers[0];
+    const std::vector<Trial>& trials = trials_.results().layers[first].trials;
+    if (!is_pinned(first)) {
+      Option& unchanged = group.options.emplace_back(Option{Precision::float32()});
+      for (const std::size_t layer : group.layers) {
+        unchanged.milliseconds += float_times[layer];
+        unchanged.bytes += trials_.results().layers[layer].float_bytes;
+      }
+    } else if (trials[0].failed()) {
+      fail("search: the layer \"", name_of(first), "\" cannot run as the recipe says: ", trials[0].failure);
+    }
+    for (std::size_t place = 0; place < trials.size(); ++place) {
+      const Trial trial = trials_.together(group.layers, place, parts_.second, metric_);
+      if (trial.failed()) continue;
+      group.options.push_back(
+          {trial.precision, drops_.cost(evidence_of(trial)), trial.milliseconds.value_or(0), trial.bytes});
+    }
+  }
+
+  // A weight that other layers or ops read may stay although its layer is quantized. So an option's bytes are what it
+  // adds to the whole model, beside the other groups' smallest.
   void count_bytes() {
-    Recipe recipe = recipe_of(least(&Option::bytes));
-    for (std::size_t layer = 0; layer < menu_.size(); ++layer) {
-      Precision& precision = recipe.layers.emplace(trials_.index()[layer].name, recipe.others).first->second;
-      const Override restored(precision, Precision(precision));
+    const Recipe others = recipe_of(least(&Option::bytes));
+    for (Group& group : menu_) {
+      Recipe recipe = others;
       std::size_t smallest = std::numeric_limits<std::size_t>::max();
-      for (Option& option : menu_[layer]) {
-        precision = option.precision;
+      for (Option& option : group.options) {
+        for (const std::size_t layer : group.layers) recipe.layers[name_of(layer)] = option.precision;
         smallest = std::min(smallest, option.bytes = model_bytes(trials_.index(), recipe));
       }
-      for (Option& option : menu_[layer]) option.bytes -= smallest;
+      for (Option& option : group.options) option.bytes -= smallest;
     }
   }
 
   template <class Number>
   Choice least(Number Option::*field) const {
     Choice choice;
-    for (const std::vector<Option>& options : menu_) {
+    for (const Group& group : menu_) {
+      const std::vector<Option>& options = group.options;
       const auto best = std::min_element(options.begin(), options.end(),
                                          [&](const Option& a, const Option& b) { return a.*field < b.*field; });
       choice.push_back(static_cast<std::size_t>(best - options.begin()));
@@ -143,39 +179,36 @@ class RecipeSearch {
   Recipe recipe_of(const Choice& choice) const {
     Recipe recipe = options_.recipe;
     recipe.others = Precision::float32();  // a layer that the data never reached has not been tried
-    for (std::size_t layer = 0; layer < menu_.size(); ++layer) {
+    for (std::size_t group = 0; group < menu_.size(); ++group) {
       // With no choice it is pinned, or float like the others. Calibration may never meet it, and then refuses its
       // name.
-      if (menu_[layer].size() > 1) recipe.layers[trials_.index()[layer].name] = menu_[layer][choice[layer]].precision;
+      if (menu_[group].options.size() == 1) continue;
+      for (const std::size_t layer : menu_[group].layers)
+        recipe.layers[name_of(layer)] = option_in(choice, group).precision;
     }
     return recipe;
   }
 
-  std::vector<FormPointer> forms_of(const Choice& choice) const {
-    std::vector<FormPointer> forms;
-    for (std::size_t layer = 0; layer < menu_.size(); ++layer) forms.push_back(menu_[layer][choice[layer]].form);
-    return forms;
-  }
-
+  const Option& option_in(const Choice& choice, std::size_t group) const { return menu_[group].options[choice[group]]; }
   std::size_t bytes_of(const Choice& choice) const { return model_bytes(trials_.index(), recipe_of(choice)); }
 
   double layer_time_of(const Choice& choice) const {
     double total = 0;
-    for (std::size_t layer = 0; layer < menu_.size(); ++layer) total += menu_[layer][choice[layer]].milliseconds;
+    for (std::size_t group = 0; group < menu_.size(); ++group) total += option_in(choice, group).milliseconds;
     return total;
   }
 
   // Of the recipes whose layers take at most `slack` milliseconds more than the fastest's.
   KnapsackFrontier frontier(std::optional<double> slack = {}) const {
     const Choice fastest = least(&Option::milliseconds);
-    const bool bytes_matter = budget_.max_drop() || budget_.max_bytes() || !slack;
     std::vector<std::vector<KnapsackItem>> groups(menu_.size());
-    for (std::size_t layer = 0; layer < menu_.size(); ++layer) {
-      for (const Option& option : menu_[layer]) {
-        const double extra = option.milliseconds - menu_[layer][fastest[layer]].milliseconds;
+    for (std::size_t group = 0; group < menu_.size(); ++group) {
+      for (const Option& option : menu_[group].options) {
+        const double extra = option.milliseconds - option_in(fastest, group).milliseconds;
         double steps = 0;
         if (slack && extra > 0) steps = extra > *slack ? kTimeSteps + 1 : std::round(extra / *slack * kTimeSteps);
-        groups[layer].push_back({bytes_matter ? option.bytes : 0, option.cost, static_cast<std::size_t>(steps)});
+        groups[group].push_back(
+            {bytes_matter() || !slack ? option.bytes : 0, option.cost, static_cast<std::size_t>(steps)});
       }
     }
     return {groups, slack ? kTimeSteps : 0};
@@ -194,22 +227,33 @@ class RecipeSearch {
     progress_.report("searching", std::min(measured_.size(), kMostProbes - 1), kMostProbes);
   }
 
-  // From the trials' forms, on the part of the data that did not make them.
+  std::shared_ptr<QuantizedModel> calibrated_on(const Dataset& data, const Recipe& recipe) const {
+    auto quantized = std::make_shared<QuantizedModel>(model_, recipe);
+    quantized->calibrate(data);
+    quantized->eval();
+    return quantized;
+  }
+
+  Measurement measure(QuantizedModel& quantized, const Dataset& data) const {
+    return measure_against(
+        *model_, [&](const Tensors& inputs) { return quantized(inputs); }, data, metric_);
+  }
+
+  // On the part of the data that did not calibrate it. Equalization changes the float weights and all that was gathered
+  // from them, by which layers are quantized, so then the trials' statistics cannot serve.
   double probe(const Choice& choice) {
-    const std::vector<FormPointer> forms = forms_of(choice);
-    const auto forward = [&](const Tensors& inputs) { return trials_.run(forms, inputs); };
-    const Measurement measured = measure_against(*model_, forward, parts_.second, metric_);
+    const Recipe recipe = recipe_of(choice);
+    const Measurement measured = asks_for(recipe, &Repairs::equalization)
+                                     ? measure(*calibrated_on(parts_.first, recipe), parts_.second)
+                                     : trials_.measure_under(recipe, parts_.second, metric_);
     note(operating_point(bytes_of(choice), measured.comparison));
     return assured_drop(measured);
   }
 
   // As the user will: a QuantizedModel, calibrated, on all of the data.
   Outcome build(const Choice& choice) {
-    const auto quantized = std::make_shared<QuantizedModel>(model_, recipe_of(choice));
-    quantized->calibrate(options_.calibration.value_or(data_));
-    quantized->eval();
-    const auto forward = [&](const Tensors& inputs) { return (*quantized)(inputs); };
-    const Measurement measured = measure_against(*model_, forward, data_, metric_);
+    const auto quantized = calibrated_on(options_.calibration.value_or(data_), recipe_of(choice));
+    const Measurement measured = measure(*quantized, data_);
     OperatingPoint point = operating_point(quantized->weight_bytes(), measured.comparison);
     if (budget_.max_milliseconds()) point.milliseconds = measure_latency(*quantized, latency_inputs_);
     note(point);
@@ -245,6 +289,19 @@ class RecipeSearch {
     return first_point(point + 1, last, [&](std::size_t later) { return points.total(later).cost <= cost; });
   }
 
+  // The most accurate point before `last` that leaves no layer float by choice; or `last`.
+  std::size_t best_quantized_throughout(const KnapsackFrontier& points, std::size_t last) const {
+    for (std::size_t point = last; point-- > 0;) {
+      const Choice choice = points.choice(point);
+      bool throughout = true;
+      for (std::size_t group = 0; group < menu_.size(); ++group) {
+        throughout = throughout && (menu_[group].options.size() == 1 || !option_in(choice, group).precision.is_float());
+      }
+      if (throughout) return point;
+    }
+    return last;
+  }
+
   // Layers interact, so the costs only say where to look: each measurement corrects their scale for the next guess,
   // and halving takes over if that is slow to close in. `last` is taken to pass.
   std::size_t smallest_within_drop(const KnapsackFrontier& points, std::size_t last, double max_drop) {
@@ -253,6 +310,13 @@ class RecipeSearch {
     constexpr double kDistinctCost = 0.9;   // measuring the likes of a recipe that failed would only wait for luck
     std::size_t first = 0;
     double drop_per_cost = 1;
+    // Equalization needs both neighbours quantized, so no trial shows what it gains, and a larger recipe may be worse.
+    const bool equalizes = asks_for(options_.recipe, &Repairs::equalization);
+    if (const std::size_t point = equalizes ? best_quantized_throughout(points, last) : last; point != last) {
+      const double drop = probe(points.choice(point));
+      if (drop <= max_drop) last = point;
+      if (drop > 0 && drop <= max_drop && points.total(point).cost > 0) drop_per_cost = drop / points.total(point).cost;
+    }
     for (std::size_t probes = 0; first < last && probes < kMostProbes; ++probes) {
       const auto bytes = static_cast<double>(bytes_of(points.choice(last)));
       if (static_cast<double>(points.total(last).bytes - points.total(first).bytes) < kWorthAProbe * bytes) break;
@@ -290,7 +354,7 @@ class RecipeSearch {
   // What a forward takes beside its layers' own times. Fusion makes that depend on the recipe.
   double time_outside_layers(const Choice& choice) {
     constexpr double kMilliseconds = 20;
-    const std::vector<FormPointer> forms = forms_of(choice);
+    const std::vector<FormPointer> forms = trials_.forms_under(recipe_of(choice));
     const auto forward = [&] { return Tensors{trials_.run(forms, latency_inputs_)}; };
     return median_milliseconds(forward, model_->device(), kMilliseconds) - layer_time_of(choice);
   }
@@ -355,20 +419,22 @@ class RecipeSearch {
   ProgressReporter progress_;
   TrialSet trials_;
   DropModel drops_{std::vector<DropEvidence>()};
-  std::vector<std::vector<Option>> menu_;  // by layer
+  std::vector<Group> menu_;
   std::vector<OperatingPoint> measured_;
 };
 
 }  // namespace
 
-QuantizeResult find_recipe(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
-                           const Budget& budget, const SearchOptions& options) {
-  require_batches("search", data);
-  if (!(options.confidence >= 0.5 && options.confidence < 1)) {
-    fail("search: the confidence must be from 0.5 up to, but not, 1; it is ", options.confidence);
-  }
+Recipe find_recipe(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
+                   const Budget& budget, const SearchOptions& options) {
   const InferenceScope inference;
-  return RecipeSearch(model, data, metric, budget, options).run();
+  return RecipeSearch(model, data, metric, budget, options).recipe();
+}
+
+QuantizeResult find_model(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
+                          const Budget& budget, const SearchOptions& options) {
+  const InferenceScope inference;
+  return RecipeSearch(model, data, metric, budget, options).model_and_report();
 }
 
 bool keeps_fine_tuning(const SearchReport& report) {

@@ -7,9 +7,12 @@
 
 namespace torshq::detail {
 
-// The model, calibrated and not converted, and its report. Throws if the budget cannot be met.
-QuantizeResult find_recipe(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
-                           const Budget& budget, const SearchOptions& options);
+// These throw if the budget cannot be met.
+Recipe find_recipe(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
+                   const Budget& budget, const SearchOptions& options);
+// The model, calibrated and not converted, and its report.
+QuantizeResult find_model(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
+                          const Budget& budget, const SearchOptions& options);
 
 bool keeps_fine_tuning(const SearchReport& report);
 OperatingPoint operating_point(std::size_t bytes, const Comparison& comparison);

@@ -62,14 +62,14 @@ Budget& Budget::max_milliseconds(double milliseconds) {
 Recipe search_recipe(Module& model, const Dataset& data, const Metric& metric, const Budget& budget,
                      const SearchOptions& options) {
   const std::shared_ptr<Module> borrowed(&model, [](Module*) {});
-  return detail::find_recipe(borrowed, data, metric, budget, options).report.recipe;
+  return detail::find_recipe(borrowed, data, metric, budget, options);
 }
 
 QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data, const Metric& metric,
                               const Budget& budget, const QuantizeOptions& options) {
   if (model == nullptr) detail::fail("quantize_model: the model is null");
   if (options.fine_tuning) detail::check_fine_tuning(*options.fine_tuning);
-  QuantizeResult result = detail::find_recipe(model, data, metric, budget, options);
+  QuantizeResult result = detail::find_model(model, data, metric, budget, options);
   SearchReport& report = result.report;
   if (options.fine_tuning) {
     detail::fine_tune(*result.model, model, metric, options);

@@ -1,5 +1,4 @@
 #include "search/trials.hpp"
-#include "quant/quantized_model.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -8,6 +7,7 @@
 #include <new>
 
 #include "base/out_of_memory.hpp"
+#include "quant/model_state.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -15,6 +15,14 @@ namespace {
 Module& required_float_model(Module& model) {
   if (&float_model_of(model) != &model) fail("sensitivity: it takes a float model, but this one is quantized already");
   return model;
+}
+
+void record_measurement(Trial& trial, const Measurement& measured) {
+  trial.score = measured.comparison.score;
+  trial.drop = measured.comparison.drop;
+  trial.interval = measured.comparison.interval;
+  trial.divergence = measured.divergence;
+  if (!measured.is_finite()) mark_failed(trial, "the model's output or its score is NaN or infinite");
 }
 
 }  // namespace
@@ -54,7 +62,7 @@ TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& reci
     all.range = all.histogram = true;
     for (Trial& trial : trials_for(layer)) {
       attempt(trial, [&] {
-        const LayerSettings settings = settings_for(layer, trial.precision);
+        const LayerSettings settings = LayerSettings::of(recipe_with(layer, trial.precision), layer);
         all |= StatisticsWanted::by(settings);
         all.channel_histograms = all.channel_histograms || settings.repairs.smoothing;
       });
@@ -65,15 +73,15 @@ TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& reci
     progress_.report("calibrating", batch, calibration.size());
     return calibration[batch];
   });
-  std::vector<LayerStatistics> statistics = gather_statistics(model, index_, reported, wanted);
+  statistics_ = gather_statistics(model, index_, reported, wanted);
   progress_.report("calibrating", calibration.size(), calibration.size());
 
   for (const auto& entry : recipe.layers) index_.require_layer(entry.first, "the recipe");
   for (const auto& entry : recipe.layer_repairs) index_.require_layer(entry.first, "the recipe");
-  for (std::size_t layer = 0; layer < statistics.size(); ++layer) {
-    add_layer(&statistics[layer]);
-    statistics[layer] = {};
-    progress_.report("quantizing", layer + 1, statistics.size());
+  for (std::size_t layer = 0; layer < statistics_.size(); ++layer) {
+    add_layer();
+    if (tied_layers(index_, layer).size() == 1) statistics_[layer] = {};
+    progress_.report("quantizing", layer + 1, statistics_.size());
   }
 }
 
@@ -85,16 +93,44 @@ std::vector<Trial> TrialSet::trials_for(const Layer& layer) const {
   return trials;
 }
 
-LayerSettings TrialSet::settings_for(const Layer& layer, const Precision& precision) const {
+Recipe TrialSet::recipe_with(const Layer& layer, const Precision& precision) const {
   Recipe recipe = recipe_;
-  recipe.layers[layer.name] = precision;
-  return LayerSettings::of(recipe, layer);
+  recipe.others = Precision::float32();
+  recipe.layers = {{layer.name, precision}};
+  return recipe;
 }
 
-void TrialSet::add_layer(const LayerStatistics* statistics) {
-  const Layer& layer = index_[results_.layers.size()];
+FormPointer TrialSet::form_under(const Recipe& recipe, std::size_t layer) {
+  if (recipe.precision_of(index_[layer].name).is_float()) return nullptr;
+  const std::vector<std::size_t> tied = tied_layers(index_, layer);
+  Recipe part = recipe_with(index_[layer], {});
+  std::vector<Precision> precisions;
+  for (const std::size_t other : tied) {
+    precisions.push_back(part.layers[index_[other].name] = recipe.precision_of(index_[other].name));
+  }
+  for (auto [known, end] = fitted_.equal_range(layer); known != end; ++known) {
+    if (known->second.precisions == precisions) return known->second.form;
+  }
+  QuantizedLayers layers(std::move(part), index_);
+  layers.fit(statistics_);
+  for (const std::size_t other : tied) {
+    if (!layers.slot(other).settings.precision.is_float()) fitted_.insert({other, {precisions, layers.form(other)}});
+  }
+  return layers.slot(layer).state.form;
+}
+
+std::vector<FormPointer> TrialSet::forms_under(const Recipe& recipe) {
+  std::vector<FormPointer> forms;
+  for (std::size_t layer = 0; layer < index_.size(); ++layer) forms.push_back(form_under(recipe, layer));
+  return forms;
+}
+
+void TrialSet::add_layer() {
+  const std::size_t place = results_.layers.size();
+  const Layer& layer = index_[place];
+  const LayerStatistics* statistics = place < statistics_.size() ? &statistics_[place] : nullptr;
   LayerSensitivity entry{layer.name, trials_for(layer)};
-  entry.float_bytes = layer_bytes(layer, settings_for(layer, Precision::float32()));
+  entry.float_bytes = float_weight_bytes(layer);
   if (statistics != nullptr && statistics->input != nullptr) {
     InputHistogram histogram = input_histogram(*statistics);
     entry.input = {histogram.first, histogram.width, std::move(histogram.counts)};
@@ -104,9 +140,9 @@ void TrialSet::add_layer(const LayerStatistics* statistics) {
     Trial& trial = entry.trials[number];
     if (statistics == nullptr) mark_failed(trial, "the calibration data never reaches this layer");
     attempt(trial, [&] {
-      const LayerSettings settings = settings_for(layer, trial.precision);
-      forms[number] = quantize_layer(layer, *statistics, settings);
-      trial.bytes = layer_bytes(layer, settings);
+      const Recipe recipe = recipe_with(layer, trial.precision);
+      forms[number] = form_under(recipe, place);
+      trial.bytes = added_bytes(index_, recipe, place) + (trial.precision.weights.is_float() ? entry.float_bytes : 0);
       if (forms[number] == nullptr || forms[number]->input.mode != InputQuantization::Mode::fixed) return;
       const InputClipping clipping = input_clipping(*statistics, *forms[number]);
       trial.clipping = Trial::Clipping{clipping.lo, clipping.hi, clipping.share};
@@ -118,7 +154,7 @@ void TrialSet::add_layer(const LayerStatistics* statistics) {
 }
 
 void TrialSet::add_uncalibrated_layers() {
-  while (results_.layers.size() < index_.size()) add_layer(nullptr);
+  while (results_.layers.size() < index_.size()) add_layer();
 }
 
 void TrialSet::measure_snr(const LayerSample& call) {
@@ -185,15 +221,31 @@ void TrialSet::measure(const Dataset& data, const Metric& metric) {
   for (std::size_t layer = 0; layer < tallies.size(); ++layer) {
     for (std::size_t number = 0; number < tallies[layer].size(); ++number) {
       Trial& trial = results_.layers[layer].trials[number];
-      if (trial.failed()) continue;
-      const Measurement measured = tallies[layer][number].measurement(metric);
-      trial.score = measured.comparison.score;
-      trial.drop = measured.comparison.drop;
-      trial.interval = measured.comparison.interval;
-      trial.divergence = measured.divergence;
-      if (!measured.is_finite()) mark_failed(trial, "the model's output or its score is NaN or infinite");
+      if (!trial.failed()) record_measurement(trial, tallies[layer][number].measurement(metric));
     }
   }
+}
+
+Measurement TrialSet::measure_under(const Recipe& recipe, const Dataset& data, const Metric& metric) {
+  const std::vector<FormPointer> forms = forms_under(recipe);
+  return measure_against(
+      model_, [&](const Tensors& inputs) { return run(forms, inputs); }, data, metric);
+}
+
+Trial TrialSet::together(const std::vector<std::size_t>& layers, std::size_t number, const Dataset& data,
+                         const Metric& metric) {
+  if (layers.size() == 1) return results_.layers[layers[0]].trials[number];
+  Trial joint{candidates_[number]};
+  Recipe recipe{Precision::float32()};
+  for (const std::size_t layer : layers) {
+    const Trial& alone = results_.layers[layer].trials[number];
+    if (alone.failed()) return alone;
+    recipe.layers[index_[layer].name] = joint.precision;
+    joint.bytes += alone.bytes;
+    joint.milliseconds = joint.milliseconds.value_or(0) + alone.milliseconds.value_or(0);
+  }
+  attempt(joint, [&] { record_measurement(joint, measure_under(recipe, data, metric)); });
+  return joint;
 }
 
 std::vector<double> TrialSet::time_layers(const Tensors& inputs) {

@@ -1,6 +1,7 @@
 // Every layer of a model in every candidate precision, ready to run.
 #pragma once
 #include <cstddef>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -43,14 +44,24 @@ class TrialSet : Pinned {
 
   const LayerIndex& index() const { return index_; }
   const SensitivityResults& results() const { return results_; }
-  const FormPointer& form(std::size_t layer, std::size_t trial) const { return forms_[layer][trial]; }
+  // What calibrate() gives each layer under a recipe of tried precisions, unless it equalizes.
+  std::vector<FormPointer> forms_under(const Recipe& recipe);
+  Measurement measure_under(const Recipe& recipe, const Dataset& data, const Metric& metric);
+  // The trial of this number for all these layers at once. Tied layers' errors do not add up, so it is measured anew.
+  Trial together(const std::vector<std::size_t>& layers, std::size_t number, const Dataset& data, const Metric& metric);
   // The model's output with these forms, one for each layer.
   Tensor run(const std::vector<FormPointer>& forms, const Tensors& inputs);
 
  private:
+  struct Fitted {
+    std::vector<Precision> precisions;  // of the tied_layers()
+    FormPointer form;
+  };
+
   std::vector<Trial> trials_for(const Layer& layer) const;
-  LayerSettings settings_for(const Layer& layer, const Precision& precision) const;
-  void add_layer(const LayerStatistics* statistics);
+  Recipe recipe_with(const Layer& layer, const Precision& precision) const;  // and all others float
+  FormPointer form_under(const Recipe& recipe, std::size_t layer);
+  void add_layer();
   void add_uncalibrated_layers();
   void measure_snr(const LayerSample& call);
   std::vector<std::vector<MeasurementTally>> tallies_by_trial() const;
@@ -63,8 +74,10 @@ class TrialSet : Pinned {
   Recipe recipe_;
   std::vector<Precision> candidates_;
   ProgressReporter& progress_;
-  std::vector<std::vector<FormPointer>> forms_;
-  std::vector<bool> reached_;  // by the data that is scored
+  std::vector<LayerStatistics> statistics_;      // once the trials are made, those of tied layers alone
+  std::multimap<std::size_t, Fitted> fitted_;    // by layer
+  std::vector<std::vector<FormPointer>> forms_;  // by layer and trial
+  std::vector<bool> reached_;                    // by the data that is scored
   SensitivityResults results_;
 };
 

@@ -1,6 +1,7 @@
 #include <numeric>
 
 #include "quant/calibration.hpp"
+#include "quant/model_state.hpp"
 #include "quant/models.hpp"
 
 namespace torshq::testing {
@@ -151,18 +152,16 @@ TEST_CASE("statistics gathered once give the layers that calibrate() gives") {
   for (const Repairs& repairs : {Repairs(), kRoundingAndRefit, Repairs{true, true, true}}) {
     Recipe recipe = recipe_for({Scheme::per_channel_symmetric(3), Scheme::per_tensor_affine(4)}, repairs);
     recipe.activation_range = Range::mse;
-    std::vector<std::shared_ptr<const IntegerForm>> forms;
-    for (std::size_t layer = 0; layer < index.size(); ++layer) {
-      forms.push_back(quantize_layer(index[layer], statistics[layer], LayerSettings::of(recipe, index[layer])));
-    }
+    QuantizedLayers layers(recipe, index);
+    layers.fit(statistics);
     QuantizedModel quantized(model, recipe);
     quantized.calibrate(data);
     quantized.eval();
     const Tensor expected = quantized(x);
-    const InputClipping clipping = input_clipping(statistics[0], *forms[0]);
+    const InputClipping clipping = input_clipping(statistics[0], *layers.form(0));
     CHECK(clipping.share > 0);
     CHECK(clipping.share < 0.05);
-    const auto replace = [&](const LayerCall& call) { return run_layer(forms[call.layer], call); };
+    const auto replace = [&](const LayerCall& call) { return run_layer(layers.form(call.layer), call); };
     const LayerScope scope(index, replace);
     CHECK(equal(captured.replay({x})[0], expected));
   }
