@@ -10,6 +10,7 @@
 #include "ops/shape/creation.hpp"
 #include "plan/lock.hpp"
 #include "plan/queue.hpp"
+#include "quant/reference_model.hpp"
 #include "quant/state_file.hpp"
 
 namespace torshq {
@@ -163,6 +164,14 @@ void forget_repairs(QuantizedLayers& layers) {
     layers.slot(layer).state = {};
     layers.slot(layer).calibrated = false;
   }
+}
+
+// Asked now, because training may move the weights before anyone needs the float model.
+bool gives_other_weights(const QuantizedState& state, const std::string& prefix, const TensorMap& given) {
+  return std::any_of(state.tensors.entries.begin(), state.tensors.entries.end(), [&](const OwnTensors::Entry& entry) {
+    const auto found = given.find(prefix + entry.name);
+    return found != given.end() && !holds_values_of(found->second, entry.wrapped);
+  });
 }
 
 // Each under its first name alone, unless `every_name`.
@@ -383,6 +392,7 @@ void QuantizedModel::plan_load(const std::string& manifest, const std::string& p
   for (const detail::OwnTensors::Entry& entry : state_->tensors.entries) {
     if (dropped.count(detail::TensorAccess::identity(entry.own)) == 0) loader.expect(prefix + entry.name, entry.own);
   }
+  loaded.from_elsewhere = loaded.converted || detail::gives_other_weights(*state_, prefix, loader.given());
   detail::keep_step_identities(state_->layers, loaded, loader);
   detail::plan_new_layers(*this, *state_, std::move(loaded), loader);
 }
@@ -395,6 +405,7 @@ void QuantizedModel::load_own_state(const std::string& prefix, detail::StateLoad
       loader.expect(prefix + entry.name, entry.own);
     detail::QuantizedLayers unrepaired = state_->layers;
     detail::forget_repairs(unrepaired);
+    unrepaired.from_elsewhere = detail::gives_other_weights(*state_, prefix, loader.given());
     detail::plan_new_layers(*this, *state_, std::move(unrepaired), loader);
     return;
   }

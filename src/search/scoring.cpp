@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "plan/devices.hpp"
-#include "quant/quantized_model.hpp"
+#include "quant/reference_model.hpp"
 
 namespace torshq {
 namespace detail {
@@ -132,7 +132,8 @@ double median_milliseconds(FunctionRef<Tensors()> run, Device device, double mil
 
 double evaluate(Module& model, const Dataset& data, const Metric& metric) {
   detail::require_batches("evaluate", data);
-  if (metric.needs_float_model()) return compare(detail::float_model_of(model), model, data, metric).score;
+  if (metric.needs_float_model())
+    return compare(detail::reference_model_of(model, "evaluate: " + metric.name()), model, data, metric).score;
   const detail::InferenceScope inference;
   detail::PairedTally tally;
   for (std::size_t index = 0; index < data.size(); ++index) {
