@@ -15,10 +15,13 @@
 //
 // Macros to define beside TORSHQ_IMPLEMENTATION:
 //
-//     TORSHQ_CUDA        adds the GPU; compile and link torshq_cuda.cu as well
-//     TORSHQ_NO_ONNX     leaves out ONNX import and export
-//     TORSHQ_NO_FILES    makes no file call; models still load from memory
-//     TORSHQ_NO_THREADS  starts no thread
+//     TORSHQ_CUDA          adds the GPU; compile and link torshq_cuda.cu as well
+//     TORSHQ_RUNTIME_ONLY  keeps only what loading and running a saved model needs
+//     TORSHQ_NO_ONNX       leaves out ONNX import and export
+//     TORSHQ_NO_FILES      makes no file call; models still load from memory
+//     TORSHQ_NO_THREADS    starts no thread
+//     TORSHQ_PARTS=n       with TORSHQ_PART=1 to n, compiles one of n parts, up to 64; link them all
+//     TORSHQ_GROUP=g       compiles one group: TORSHQ_LOOPS, TORSHQ_OPS, TORSHQ_TOOLS or TORSHQ_ONNX
 #pragma once
 
 #if __cplusplus < 201703L && !(defined(_MSVC_LANG) && _MSVC_LANG >= 201703L)

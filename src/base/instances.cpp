@@ -34,6 +34,13 @@ thread_local ThreadOwned* owned_without_key = nullptr;
 
 }  // namespace
 
+void at_fork([[maybe_unused]] void (*before)(), [[maybe_unused]] void (*in_parent)(),
+             [[maybe_unused]] void (*in_child)()) {
+#if !defined(TORSHQ_NO_THREADS) && (defined(__unix__) || defined(__APPLE__)) && !defined(__EMSCRIPTEN__)
+  pthread_atfork(before, in_parent, in_child);
+#endif
+}
+
 void give_to_thread(ThreadOwned* owned) noexcept {
   // Until this has run, a shared library stays loaded, and with it the code of the key's destructor.
   static thread_local const AtExit at_end([] {

@@ -19,6 +19,9 @@ T& process_instance() {
   return instance.compare_exchange_strong(known, fresh.get()) ? *fresh.release() : *known;
 }
 
+// As pthread_atfork(), and nothing where there is no fork().
+void at_fork(void (*before)(), void (*in_parent)(), void (*in_child)());
+
 struct ThreadOwned : Pinned {
   virtual ~ThreadOwned() = default;
   ThreadOwned* older = nullptr;

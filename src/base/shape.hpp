@@ -67,6 +67,9 @@ class Shape {
 
 namespace detail {
 
+constexpr std::int64_t divide_up(std::int64_t value, std::int64_t unit) { return (value + unit - 1) / unit; }
+constexpr std::int64_t round_up(std::int64_t value, std::int64_t unit) { return divide_up(value, unit) * unit; }
+
 // The axes [first, last) of a shape.
 Shape sub_shape(const Shape& shape, int first, int last);
 Shape joined(const Shape& front, const Shape& back);

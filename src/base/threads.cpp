@@ -21,9 +21,6 @@
 #if defined(__linux__)
 #include <sched.h>
 #endif
-#if defined(__unix__) || defined(__APPLE__)
-#include <pthread.h>
-#endif
 #if defined(_MSC_VER)
 #include <intrin.h>
 #endif
@@ -300,10 +297,8 @@ std::atomic<WorkerPool*> shared_worker_pool{nullptr};
 WorkerPool& worker_pool() {
   WorkerPool* pool = shared_worker_pool.load(std::memory_order_acquire);
   if (pool != nullptr) return *pool;
-#if (defined(__unix__) || defined(__APPLE__)) && !defined(__EMSCRIPTEN__)
   // A child has none of the threads, and perhaps a lock that one of them held: it abandons the pool.
-  pthread_atfork(nullptr, nullptr, [] { shared_worker_pool.store(nullptr); });
-#endif
+  at_fork(nullptr, nullptr, [] { shared_worker_pool.store(nullptr); });
   auto fresh = std::make_unique<WorkerPool>();
   return shared_worker_pool.compare_exchange_strong(pool, fresh.get()) ? *fresh.release() : *pool;
 }

@@ -7,7 +7,7 @@ void share_items(const Team& team, std::int64_t count, std::int64_t item_cost,
   constexpr std::int64_t kLeastTaskCost = 1 << 16;  // a few microseconds
   constexpr std::int64_t kTasksPerThread = 8;       // so that a thread that starts late or runs slowly holds nobody up
   if (count <= 0) return;
-  const std::int64_t least_items = pieces_to_cover(kLeastTaskCost, std::max<std::int64_t>(item_cost, 1));
+  const std::int64_t least_items = divide_up(kLeastTaskCost, std::max<std::int64_t>(item_cost, 1));
   std::int64_t tasks =
       team.size() == 1 ? 1 : std::clamp<std::int64_t>(count / least_items, 1, team.size() * kTasksPerThread);
   if (tasks > team.size()) tasks -= tasks % team.size();

@@ -1,4 +1,4 @@
-// The CPU kernels other than products.
+// Where each kind of kernel enters the CPU's code.
 #pragma once
 #include <algorithm>
 #include <cstdint>
@@ -15,8 +15,13 @@ void run_gather(const KernelCall& call);
 void run_scatter_add(const KernelCall& call);
 void run_paste(const Paste& paste, const KernelCall& call);
 void run_histogram(const KernelCall& call);
-
-constexpr std::int64_t pieces_to_cover(std::int64_t total, std::int64_t piece) { return (total + piece - 1) / piece; }
+void run_matmul(const Matmul& matmul, const KernelCall& call);
+void run_conv(const Conv& conv, const KernelCall& call);
+void run_attention(const Attention& attention, const KernelCall& call);
+std::size_t cpu_packed_bytes(const CodeMatrix& matrix);
+void run_pack_weights(const PackWeights& kernel, const KernelCall& call);
+void run_unpack_weights(const UnpackWeights& kernel, const KernelCall& call);
+void run_integer_layer(const IntegerLayer& layer, const KernelCall& call);
 
 // Covers [0, count) with calls of task(first, last, scratch), on as many threads as the work is worth. An item costs
 // about `item_cost` simple operations on single elements. The ranges depend on the team, so no result may depend on

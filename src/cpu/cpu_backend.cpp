@@ -3,11 +3,10 @@
 #include <cfenv>
 #include <cstring>
 
+#include "base/error.hpp"
 #include "base/host.hpp"
 #include "base/instances.hpp"
 #include "cpu/core_kernels.hpp"
-#include "cpu/float/float_kernels.hpp"
-#include "cpu/integer/integer_kernels.hpp"
 #include "cpu/isa/isa.hpp"
 
 #if TORSHQ_X86
@@ -62,7 +61,10 @@ struct CpuKernelRunner {
   void operator()(const Gather& /*no fields*/) const { run_gather(call); }
   void operator()(const ScatterAdd& /*no fields*/) const { run_scatter_add(call); }
   void operator()(const Paste& kernel) const { run_paste(kernel, call); }
-  void operator()(const Histogram& /*no fields*/) const { run_histogram(call); }
+  void operator()(const Histogram& /*no fields*/) const {
+    if constexpr (!kRuntimeOnly) return run_histogram(call);
+    fail("TORSHQ_RUNTIME_ONLY leaves out histograms");
+  }
   void operator()(const Matmul& kernel) const { run_matmul(kernel, call); }
   void operator()(const Conv& kernel) const { run_conv(kernel, call); }
   void operator()(const Attention& kernel) const { run_attention(kernel, call); }

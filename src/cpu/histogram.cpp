@@ -67,9 +67,9 @@ void run_histogram(const KernelCall& call) {
   if (bins > kMostBins) fail("histogram: ", bins, " bins are more than the limit of ", kMostBins);
   const Walk x(call.inputs[Histogram::kX]);
   // With fewer rows than threads, each row is counted in parts. The first goes straight to the output.
-  const std::int64_t wanted = call.team.size() == 1 ? 1 : pieces_to_cover(2 * std::int64_t{call.team.size()}, rows);
+  const std::int64_t wanted = call.team.size() == 1 ? 1 : divide_up(2 * std::int64_t{call.team.size()}, rows);
   const std::int64_t parts = std::clamp<std::int64_t>(length / kLeastPart, 1, wanted),
-                     part_length = pieces_to_cover(length, parts);
+                     part_length = divide_up(length, parts);
   auto* later_parts = call.team.scratch().take<std::int64_t>(rows * (parts - 1) * bins);
   const auto counts_of = [&](std::int64_t row, std::int64_t part) {
     return part == 0 ? output.as<std::int64_t>() + row * bins : later_parts + (row * (parts - 1) + part - 1) * bins;

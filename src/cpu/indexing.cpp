@@ -60,14 +60,13 @@ void gather_elements(const KernelCall& call) {
 void paste_piece(const Team& team, const Walk& piece, const Walk& window, std::int64_t count) {
   if (window.is_dense()) return read_all(team, piece, count, window.data());
   constexpr std::int64_t kChunk = 8192;
-  share_items(team, pieces_to_cover(count, kChunk), 2 * kChunk,
-              [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
-                void* buffer = scratch.take<std::byte>(kChunk * piece.element_size());
-                for (std::int64_t position = first * kChunk; position < last * kChunk; position += kChunk) {
-                  const std::int64_t length = std::min(kChunk, count - position);
-                  window.write(position, length, piece.view(position, length, buffer));
-                }
-              });
+  share_items(team, divide_up(count, kChunk), 2 * kChunk, [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
+    void* buffer = scratch.take<std::byte>(kChunk * piece.element_size());
+    for (std::int64_t position = first * kChunk; position < last * kChunk; position += kChunk) {
+      const std::int64_t length = std::min(kChunk, count - position);
+      window.write(position, length, piece.view(position, length, buffer));
+    }
+  });
 }
 
 }  // namespace

@@ -1,3 +1,4 @@
+#include "base/error.hpp"
 #include "cpu/core_kernels.hpp"
 #include "cpu/isa/vector.hpp"
 
@@ -91,13 +92,13 @@ class PoolingRun {
   PoolReach reach_of(int axis, std::int64_t index) const {
     const std::int64_t extent = image_.extent(axis + 1), pooled = pooled_.extent(axis + 1);
     if (pooling_.adaptive) {
-      const std::int64_t start = index * extent / pooled, count = pieces_to_cover((index + 1) * extent, pooled) - start;
+      const std::int64_t start = index * extent / pooled, count = divide_up((index + 1) * extent, pooled) - start;
       return {start, count, 1, 0, count, 1};
     }
     const Window& window = pooling_.window;
     const std::int64_t origin = index * window.stride[axis] - window.padding[axis], step = window.dilation[axis];
     const auto taps_before = [&](std::int64_t end) {
-      return std::clamp<std::int64_t>(pieces_to_cover(end - origin, step), 0, window.size[axis]);
+      return std::clamp<std::int64_t>(divide_up(end - origin, step), 0, window.size[axis]);
     };
     const std::int64_t first = taps_before(0), count = taps_before(extent) - first;
     return {origin + first * step,

@@ -112,8 +112,10 @@ void spread_gradients(const PoolSpan& given) {
 }
 
 PoolLoop find_pool_loop(Pooling::Kind kind, DType dtype, const PoolSpan& span) {
-  if (kind == Pooling::Kind::max_gradient) return spread_gradients<true>;
-  if (kind == Pooling::Kind::average_gradient) return spread_gradients<false>;
+  if (kind == Pooling::Kind::max_gradient || kind == Pooling::Kind::average_gradient) {
+    if constexpr (kRuntimeOnly) fail("TORSHQ_RUNTIME_ONLY leaves out the gradient of pooling");
+    return kind == Pooling::Kind::max_gradient ? spread_gradients<true> : spread_gradients<false>;
+  }
   if (kind == Pooling::Kind::average) return pool_averages;
   if (dtype == DType::f32) return pool_maxima<float>;
   if (span.places != nullptr || span.channels < 16) return pool_maxima<std::uint8_t>;

@@ -137,7 +137,7 @@ const void* Walk::view(std::int64_t first, std::int64_t count, void* buffer) con
 void read_all(const Team& team, const Walk& walk, std::int64_t count, void* to) {
   if (walk.is_dense() && walk.data() == to) return;
   const std::int64_t piece = walk.band() > 0 ? walk.band() : 1024;
-  share_items(team, pieces_to_cover(count, piece), 2 * piece,
+  share_items(team, divide_up(count, piece), 2 * piece,
               [&](std::int64_t first, std::int64_t last, Scratch& /*unused*/) {
                 walk.read(first * piece, std::min(count, last * piece) - first * piece,
                           static_cast<std::byte*>(to) + first * piece * walk.element_size());

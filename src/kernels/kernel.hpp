@@ -145,7 +145,7 @@ struct CodeMatrix {
   std::int32_t taps = 1;        // kh * kw
   std::int32_t conv_groups = 1;
 
-  std::int64_t scales_per_row() const { return group_size == 0 ? 1 : (depth + group_size - 1) / group_size; }
+  std::int64_t scales_per_row() const { return group_size == 0 ? 1 : divide_up(depth, group_size); }
 };
 
 // Dense i8 codes [rows, depth] and f32 scales [rows, scales_per_row] -> u8 [Backend::packed_bytes(matrix)], in a form

@@ -2,9 +2,6 @@
 
 #ifndef TORSHQ_NO_THREADS
 #include <atomic>
-#if defined(__unix__) || defined(__APPLE__)
-#include <pthread.h>
-#endif
 #include <thread>
 
 #include "base/error.hpp"
@@ -16,13 +13,11 @@ namespace torshq::detail {
 class MutexRegistry {
  public:
   static bool watch_forks() {
-#if (defined(__unix__) || defined(__APPLE__)) && !defined(__EMSCRIPTEN__)
     static std::atomic<bool> watching{false};
     if (watching.exchange(true)) return true;
-    pthread_atfork([] { process_instance<MutexRegistry>().lock_all(); },
-                   [] { process_instance<MutexRegistry>().unlock_before(nullptr); },
-                   [] { process_instance<MutexRegistry>().resume_in_child(); });
-#endif
+    at_fork([] { process_instance<MutexRegistry>().lock_all(); },
+            [] { process_instance<MutexRegistry>().unlock_before(nullptr); },
+            [] { process_instance<MutexRegistry>().resume_in_child(); });
     return true;
   }
 

@@ -5,7 +5,6 @@
 #include <limits>
 
 #include "cpu/core_kernels.hpp"
-#include "cpu/float/float_kernels.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -127,8 +126,8 @@ void run_attention(const Attention& attention, const KernelCall& call) {
   const Operand& output = call.outputs[0];
   const Operand& key = call.inputs[Attention::kKey];
   const std::int64_t queries = output.extent(-2);
-  const std::int64_t blocks = pieces_to_cover(queries, std::max(kFewestQueries, kScoresInCache / key.extent(-2)));
-  const std::int64_t block = pieces_to_cover(queries, blocks);
+  const std::int64_t blocks = divide_up(queries, std::max(kFewestQueries, kScoresInCache / key.extent(-2)));
+  const std::int64_t block = divide_up(queries, blocks);
   const std::int64_t matrices = output.numel() / (queries * output.extent(-1));
   const std::int64_t block_cost = block * key.extent(-2) * (key.extent(-1) + output.extent(-1)) / 4 + 1;
   share_items(call.team, matrices * blocks, block_cost, [&](std::int64_t first, std::int64_t last, Scratch& scratch) {

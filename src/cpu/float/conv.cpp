@@ -3,8 +3,9 @@
 #include <new>
 #include <numeric>
 
+#include "base/error.hpp"
+#include "cpu/core_kernels.hpp"
 #include "cpu/float/few_outputs.hpp"
-#include "cpu/float/float_kernels.hpp"
 #include "cpu/float/weight_gradient.hpp"
 #include "cpu/float/winograd.hpp"
 
@@ -253,6 +254,8 @@ void convolve(const Conv& conv, const KernelCall& call, const Output& output) {
     correlate(isa, forward_correlation(conv, first, y, second), output, call.team);
   } else if (conv.pass == Conv::Pass::input_gradient) {
     input_gradient(isa, conv, call, output);
+  } else if constexpr (kRuntimeOnly) {
+    fail("TORSHQ_RUNTIME_ONLY leaves out the gradient of a convolution's weight");
   } else if (first.numel() == 0) {
     std::fill_n(values.as<float>(), values.numel(), 0.0F);
   } else {

@@ -6,7 +6,7 @@
 //   - otherwise: b packed by blocks.
 // The route depends on shapes and strides alone. Threads take whole matrices of a batch, else columns, else rows, or
 // fixed slices of k.
-#include "cpu/float/float_kernels.hpp"
+#include "cpu/core_kernels.hpp"
 #include "cpu/float/product.hpp"
 
 namespace torshq::detail::f32 {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "base/shape.hpp"
 #include "base/threads.hpp"
 
 namespace torshq::detail::f32 {
@@ -10,9 +11,6 @@ namespace torshq::detail::f32 {
 using Index = std::int64_t;
 
 inline constexpr Index kLineFloats = 16;  // a cache line, and the widest vector
-
-constexpr Index divide_up(Index value, Index unit) { return (value + unit - 1) / unit; }
-constexpr Index round_up(Index value, Index unit) { return divide_up(value, unit) * unit; }
 
 struct IndexRange {
   Index first = 0, count = 0;

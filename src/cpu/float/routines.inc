@@ -42,8 +42,8 @@ constexpr f32::Routines kFloatRoutines = {
     add_rows,
     transform_patches<SpreadInput>,
     transform_patches<SpreadWeight>,
-    transform_patches<SpreadGradient>,
+    kRuntimeOnly ? nullptr : transform_patches<SpreadGradient>,
     transform_patches<FoldOutput>,
-    transform_patches<FoldWeight>,
+    kRuntimeOnly ? nullptr : transform_patches<FoldWeight>,
 };
 constexpr const f32::Routines* kFloatRoutinesAddress = &kFloatRoutines;

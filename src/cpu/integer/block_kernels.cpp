@@ -46,7 +46,7 @@ WeightOnlyKernels active_weight_only_kernels() { return TORSHQ_DISPATCH(kWeightO
 
 BlockGrid::BlockGrid(std::int64_t rows, std::int64_t blocks, std::int64_t most_rows, std::int64_t block_cost,
                      int threads)
-    : rows_(rows), blocks_(blocks), row_parts_(pieces_of(rows, most_rows)), column_parts_(1) {
+    : rows_(rows), blocks_(blocks), row_parts_(divide_up(rows, most_rows)), column_parts_(1) {
   constexpr double kLeastTaskCost = 1 << 20;
   constexpr double kTasksPerThread = 4;
   // Reading the weights costs about as much as multiplying a few rows by them.
@@ -56,17 +56,17 @@ BlockGrid::BlockGrid(std::int64_t rows, std::int64_t blocks, std::int64_t most_r
   if (wanted > threads) wanted -= wanted % threads;
   // Each task reads all of the operand that is not cut, so cut the larger.
   const auto even_shares = [threads](std::int64_t parts) {
-    return parts > threads ? pieces_of(parts, threads) * threads : parts;
+    return parts > threads ? divide_up(parts, threads) * threads : parts;
   };
   if (blocks * kBlockColumns >= rows / row_parts_)
-    column_parts_ = std::min(blocks, even_shares(pieces_of(wanted, row_parts_)));
+    column_parts_ = std::min(blocks, even_shares(divide_up(wanted, row_parts_)));
   if (column_parts_ % threads == 0) return;
   row_parts_ =
-      std::min(even_shares(std::max(row_parts_, pieces_of(wanted, column_parts_))), pieces_of(rows, kSumStripRows));
+      std::min(even_shares(std::max(row_parts_, divide_up(wanted, column_parts_))), divide_up(rows, kSumStripRows));
 }
 
 BlockGrid::Task BlockGrid::operator[](std::int64_t index) const {
-  const std::int64_t strips = pieces_of(rows_, kSumStripRows);
+  const std::int64_t strips = divide_up(rows_, kSumStripRows);
   const std::int64_t row_part = index / column_parts_, column_part = index % column_parts_;
   const std::int64_t first = strips * row_part / row_parts_ * kSumStripRows;
   const std::int64_t last = std::min(rows_, strips * (row_part + 1) / row_parts_ * kSumStripRows);

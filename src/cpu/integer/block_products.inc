@@ -76,7 +76,7 @@ TORSHQ_NOINLINE void multiply_fields_of(const BlockProduct& block, const std::in
   constexpr std::int64_t kMostUnits = Route::kNibbleSteps * 2 / kBits;  // in 16 bits, 4 * 2 * 255 * 15 < 2^15
   const PackedLayout& layout = *block.panels.layout;
   const std::int64_t groups = layout.groups, units = layout.units,
-                     group_units = pieces_of(layout.group_quads, 8 / kBits);
+                     group_units = divide_up(layout.group_quads, 8 / kBits);
   const std::uint8_t* const x = block.rows.origins[0];
   const I32 lift = splat(block.rows.lifts[0]);
   for (; column + kVectors * kLanes <= block.panels.count * kPanelRows; column += kVectors * kLanes) {

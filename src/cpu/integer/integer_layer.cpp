@@ -3,8 +3,8 @@
 #include <cstring>
 
 #include "base/error.hpp"
+#include "cpu/core_kernels.hpp"
 #include "cpu/integer/block_kernels.hpp"
-#include "cpu/integer/integer_kernels.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -20,7 +20,7 @@ struct IntegerLayerPlan {
         conv_groups(layer.convolution && !input.depthwise() ? layer.matrix.conv_groups : 1),
         group_columns(layout.rows / conv_groups),
         // A convolution's group may start anywhere within a panel.
-        group_blocks(pieces_of(
+        group_blocks(divide_up(
             group_columns + (conv_groups > 1 && group_columns % kPanelRows != 0 ? kPanelRows - 1 : 0), kBlockColumns)),
         deep(layout.spans_per_group > 1),
         has_zeros(!input.depthwise() &&
@@ -80,7 +80,7 @@ class IntegerLayerTask {
   void run(std::int64_t first_panel, std::int64_t first, std::int64_t last, bool more_follow) {
     const Scratch::Frame frame(scratch_);
     const CodePanels panels(layout_, plan_.packed, first_panel,
-                            static_cast<int>(pieces_of(last, kPanelRows) - first_panel));
+                            static_cast<int>(divide_up(last, kPanelRows) - first_panel));
     BlockProduct block{panels,
                        panels.codes,
                        layout_.codes_stride,

@@ -198,7 +198,7 @@ InputRows LayerInput::select(const InputRows& rows, std::int64_t conv_group, Scr
   const std::int64_t shift = conv_group * group_channels_;
   auto* const origins = scratch.take<const std::uint8_t*>(rows.count);
   if (gathered_) {
-    const std::int64_t stride = (pieces_of(layout_.quads, 4) + 1) * kInputSlack;
+    const std::int64_t stride = (divide_up(layout_.quads, 4) + 1) * kInputSlack;
     auto* const target = scratch.take<std::uint8_t>(rows.count * stride);
     gather(rows, shift, target, stride);
     for (std::int64_t row = 0; row < rows.count; ++row) origins[row] = target + row * stride;

@@ -3,24 +3,24 @@
 #include <cstring>
 
 #include "base/error.hpp"
-#include "cpu/integer/integer_kernels.hpp"
+#include "cpu/core_kernels.hpp"
 
 namespace torshq::detail {
 
 PackedLayout::PackedLayout(const CodeMatrix& matrix)
     : rows(matrix.rows),
       depth(matrix.depth),
-      panels(pieces_of(rows, kPanelRows)),
+      panels(divide_up(rows, kPanelRows)),
       bits(matrix.bits <= 2 ? matrix.bits : (matrix.bits <= 4 ? 4 : 8)),
       grouped(matrix.group_size != 0),
       groups(matrix.scales_per_row()),
       group_depth(grouped ? std::min<std::int64_t>(matrix.group_size, depth) : depth) {
   if (matrix.bits < 1 || matrix.bits > 8) fail("pack_weights: codes have 1 to 8 bits, not ", matrix.bits);
   short_sums = grouped && group_depth * field_offset() <= INT16_MAX;
-  group_quads = pieces_of(group_depth, 4);
-  spans_per_group = std::max<std::int64_t>(1, pieces_of(group_quads, kSpanQuads));
+  group_quads = divide_up(group_depth, 4);
+  spans_per_group = std::max<std::int64_t>(1, divide_up(group_quads, kSpanQuads));
   quads = groups == 0 ? 0 : (groups - 1) * group_quads + quads_of(groups - 1);
-  units = pieces_of(quads, fields());
+  units = divide_up(quads, fields());
   codes_stride = units * kUnitBytes;
   scales_stride = groups * kPanelRows * 4;
   sums_stride = groups * spans_per_group * span_bytes();
@@ -77,8 +77,8 @@ namespace {
 // Splits `count` items of `bytes_each` into runs that are worth a thread's while.
 void for_each_share_of_codes(const Team& team, std::int64_t count, std::int64_t bytes_each,
                              FunctionRef<void(std::int64_t, Scratch&)> item) {
-  const std::int64_t share = pieces_of(std::int64_t{1} << 16, bytes_each + 1);
-  team.run(pieces_of(count, share), [&](std::int64_t task, Scratch& scratch) {
+  const std::int64_t share = divide_up(std::int64_t{1} << 16, bytes_each + 1);
+  team.run(divide_up(count, share), [&](std::int64_t task, Scratch& scratch) {
     for (std::int64_t index = task * share; index < std::min(count, (task + 1) * share); ++index) {
       const Scratch::Frame frame(scratch);
       item(index, scratch);
@@ -205,7 +205,7 @@ class PanelPacker {
   void write_sums(std::int64_t group, std::int64_t span, const std::int8_t* quads) {
     const std::int64_t first = span * kSpanQuads;
     const std::int64_t depth = std::clamp<std::int64_t>(layout_.depth_of(group) - 4 * first, 0, 4 * kSpanQuads);
-    const std::int64_t count = pieces_of(depth, 4);
+    const std::int64_t count = divide_up(depth, 4);
     std::int32_t sums[kPanelRows];
     for (int row = 0; row < kPanelRows; ++row) sums[row] = -zeros_[row] * static_cast<std::int32_t>(depth);
     for (std::int64_t done = 0; done < count; done += 64) {

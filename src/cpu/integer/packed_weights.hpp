@@ -22,8 +22,6 @@ inline constexpr int kUnitBytes = 4 * kPanelRows;
 // A span is the part of a group that is summed in 32 bits: 4 * 8192 * 255 * 255 < 2^31.
 inline constexpr std::int64_t kSpanQuads = 8192;
 
-constexpr std::int64_t pieces_of(std::int64_t count, std::int64_t piece) { return (count + piece - 1) / piece; }
-
 // The sections, in order, each a panel after another:
 //   codes   [units][64]
 //   scales  [groups][16] f32
@@ -36,7 +34,7 @@ struct PackedLayout {
   explicit PackedLayout(const CodeMatrix& matrix);
 
   std::int64_t depth_of(std::int64_t group) const { return std::min(group_depth, depth - group * group_depth); }
-  std::int64_t quads_of(std::int64_t group) const { return pieces_of(depth_of(group), 4); }
+  std::int64_t quads_of(std::int64_t group) const { return divide_up(depth_of(group), 4); }
   // Whether a code's place in the stored row is its place in the matrix's.
   bool in_plain_order() const { return groups <= 1 || group_depth % 4 == 0; }
   int fields() const { return 8 / bits; }

@@ -48,7 +48,7 @@ void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call) {
   const BoundEpilogue epilogue(layer.epilogue, call);
   const Operand& input = call.inputs[IntegerLayer::kX];
   const auto* const packed = call.inputs[IntegerLayer::kPacked].as<const std::uint8_t>();
-  const BlockGrid grid(input.extent(0), pieces_of(layout.panels, kBlockPanels), 12 * kSumStripRows,
+  const BlockGrid grid(input.extent(0), divide_up(layout.panels, kBlockPanels), 12 * kSumStripRows,
                        kFloatCost * layout.depth * kBlockColumns, call.team.size());
   call.team.run(grid.size(), [&](std::int64_t index, Scratch& scratch) {
     const BlockGrid::Task task = grid[index];
@@ -58,7 +58,7 @@ void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call) {
     for (std::int64_t block = task.first_block; block < task.end_block; ++block) {
       const std::int64_t first = block * kBlockColumns;
       const std::int64_t columns = std::min<std::int64_t>(kBlockColumns, layout.rows - first);
-      const CodePanels panels(layout, packed, block * kBlockPanels, static_cast<int>(pieces_of(columns, kPanelRows)));
+      const CodePanels panels(layout, packed, block * kBlockPanels, static_cast<int>(divide_up(columns, kPanelRows)));
       if (input.extent(0) > kMostDecodingRows) {
         multiply_dequantized(kernels, panels, x, task.rows, totals, scratch);
       } else {

@@ -93,10 +93,10 @@ class FoldingMap {
     if (map_.reduced * map_.inner <= kMapBlock) return run_whole_groups();
     // Few results would leave threads idle, so their rows are cut into segments.
     constexpr std::int64_t kEnoughUnits = 64, kLeastSegmentBlocks = 2 * kBlocksPerRound;
-    const std::int64_t results = map_.outer * strips_, blocks = pieces_to_cover(map_.reduced, block_rows_);
-    const std::int64_t wanted = pieces_to_cover(blocks, pieces_to_cover(kEnoughUnits, results));
+    const std::int64_t results = map_.outer * strips_, blocks = divide_up(map_.reduced, block_rows_);
+    const std::int64_t wanted = divide_up(blocks, divide_up(kEnoughUnits, results));
     segment_rows_ = std::max(wanted, kLeastSegmentBlocks) * block_rows_;
-    segments_ = pieces_to_cover(map_.reduced, segment_rows_);
+    segments_ = divide_up(map_.reduced, segment_rows_);
     if (segments_ > 1) shared_totals_ = team_.scratch().take<std::byte>(results * segments_ * unit_bytes());
 
     const std::int64_t unit_cost = std::min(segment_rows_, map_.reduced) * strip_width_ * plan_.cost_per_position();
@@ -109,7 +109,7 @@ class FoldingMap {
  private:
   static constexpr std::int64_t kRegisterBytes = kMapBlock * FoldTotals::kElementSize;
 
-  std::int64_t totals_bytes() const { return pieces_to_cover(strip_width_, 8) * 8 * FoldTotals::kElementSize; }
+  std::int64_t totals_bytes() const { return divide_up(strip_width_, 8) * 8 * FoldTotals::kElementSize; }
   std::int64_t unit_bytes() const { return outputs_.size() * totals_bytes(); }
   std::int64_t first_column(std::int64_t result) const { return result % strips_ * kMapBlock; }
   int width_of(std::int64_t result) const {
@@ -120,7 +120,7 @@ class FoldingMap {
   void run_whole_groups() const {
     const int rows = static_cast<int>(map_.reduced), width = static_cast<int>(map_.inner);
     const std::int64_t batch = kMapBlock / (rows * width);
-    share_items(team_, pieces_to_cover(map_.outer, batch), kMapBlock * (plan_.cost_per_position() + 4),
+    share_items(team_, divide_up(map_.outer, batch), kMapBlock * (plan_.cost_per_position() + 4),
                 [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
                   MapMachine machine(plan_, scratch, kMapBlock);
                   auto* results = scratch.take<std::byte>(kRegisterBytes);
@@ -191,7 +191,7 @@ class FoldingMap {
   const Team& team_;
   ScratchList<FoldTotals> outputs_;
   std::int64_t strip_width_ = std::min<std::int64_t>(map_.inner, kMapBlock);
-  std::int64_t strips_ = pieces_to_cover(map_.inner, kMapBlock);
+  std::int64_t strips_ = divide_up(map_.inner, kMapBlock);
   std::int64_t block_rows_ = kMapBlock / strip_width_;
   std::int64_t segment_rows_ = 0, segments_ = 1;
   std::byte* shared_totals_ = nullptr;

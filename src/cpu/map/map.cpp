@@ -44,7 +44,7 @@ MapMachine::MapMachine(const MapPlan& plan, Scratch& scratch, std::int64_t pace)
     constexpr std::int64_t kLargestBand = 1 << 18;
     const Walk& walk = plan.strided[input].walk;
     const std::int64_t band = pace <= kMapBlock && walk.band() <= kLargestBand ? walk.band() : 0;
-    const std::int64_t capacity = band > 0 ? band * pieces_to_cover(16 * kMapBlock, band) : kMapBlock;
+    const std::int64_t capacity = band > 0 ? band * divide_up(16 * kMapBlock, band) : kMapBlock;
     staged_[input] = {scratch.take<std::byte>(capacity * walk.element_size()), capacity, 0, 0};
   }
   plan_prefetches(scratch, pace);
@@ -67,7 +67,7 @@ void MapMachine::plan_prefetches(Scratch& scratch, std::int64_t pace) {
     }
   }
   prefetches_per_step_ =
-      static_cast<int>(pieces_to_cover(prefetches_.size(), plan_.steps.size() + (plan_.folds.size() > 0 ? 1 : 0)));
+      static_cast<int>(divide_up(prefetches_.size(), plan_.steps.size() + (plan_.folds.size() > 0 ? 1 : 0)));
 }
 
 inline const MapMachine::Prefetch* MapMachine::prefetch_share(const Prefetch* next) const {
@@ -122,7 +122,7 @@ void run_map(const Map& map, const KernelCall& call) {
   MapPlan plan;
   if (!plan_map(map, call, plan)) return;
   if (plan.folds.size() > 0) return run_folding_map(map, plan, call.team);
-  share_items(call.team, pieces_to_cover(count, kMapBlock), kMapBlock * plan.cost_per_position(),
+  share_items(call.team, divide_up(count, kMapBlock), kMapBlock * plan.cost_per_position(),
               [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
                 MapMachine machine(plan, scratch, kMapBlock);
                 for (std::int64_t position = first * kMapBlock; position < last * kMapBlock; position += kMapBlock) {
