@@ -17,6 +17,8 @@ target_compile_features(torshq INTERFACE cxx_std_17)
 target_link_libraries(torshq INTERFACE Threads::Threads)
 set(TORSHQ_CUDA_SOURCE ${PROJECT_SOURCE_DIR}/torshq_cuda.cu CACHE INTERNAL "The file that adds the GPU")
 include(cmake/cuda.cmake)
+set(torshq_header_dir ${PROJECT_SOURCE_DIR})
+include(cmake/compiled.cmake)
 
 string(COMPARE EQUAL "${PROJECT_SOURCE_DIR}" "${CMAKE_SOURCE_DIR}" torshq_is_top_level)
 option(TORSHQ_INSTALL "Install the header and the CMake package" ${torshq_is_top_level})
@@ -27,13 +29,24 @@ if(TORSHQ_INSTALL)
   include(CMakePackageConfigHelpers)
   set(torshq_data_dir ${CMAKE_INSTALL_DATADIR}/torshq)
   configure_package_config_file(cmake/torshq-config.cmake.in torshq-config.cmake
-                                INSTALL_DESTINATION ${torshq_data_dir} PATH_VARS torshq_data_dir)
+                                INSTALL_DESTINATION ${torshq_data_dir} PATH_VARS torshq_data_dir CMAKE_INSTALL_INCLUDEDIR)
   write_basic_package_version_file(torshq-config-version.cmake COMPATIBILITY SameMajorVersion ARCH_INDEPENDENT)
   install(TARGETS torshq EXPORT torshq-targets)
   install(EXPORT torshq-targets NAMESPACE torshq:: DESTINATION ${torshq_data_dir})
   install(FILES torshq.hpp DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-  install(FILES torshq_cuda.cu cmake/cuda.cmake LICENSE ${PROJECT_BINARY_DIR}/torshq-config.cmake
-                ${PROJECT_BINARY_DIR}/torshq-config-version.cmake DESTINATION ${torshq_data_dir})
+  install(FILES torshq_cuda.cu cmake/compiled.cmake cmake/cuda.cmake LICENSE
+                ${PROJECT_BINARY_DIR}/torshq-config.cmake ${PROJECT_BINARY_DIR}/torshq-config-version.cmake
+          DESTINATION ${torshq_data_dir})
+endif()
+
+if(torshq_is_top_level)
+  # The README's first command. It has no use for ONNX, and its own file compiles while the implementation does.
+  add_library(quickstart_main OBJECT EXCLUDE_FROM_ALL examples/quickstart.cpp)
+  target_compile_definitions(quickstart_main PRIVATE TORSHQ_IMPLEMENTED)
+  target_link_libraries(quickstart_main PRIVATE torshq::torshq)
+  add_executable(quickstart EXCLUDE_FROM_ALL)
+  target_link_libraries(quickstart PRIVATE torshq_compiled_loops torshq_compiled_ops torshq_compiled_tools
+                                           quickstart_main torshq::torshq)
 endif()
 
 if(TORSHQ_BUILD_TESTS)

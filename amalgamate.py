@@ -3,6 +3,9 @@
 
 A .hpp file is pasted once, ahead of the first file that needs it and outside every #if, so a header that suits only
 some targets guards its own contents. An .inc file is pasted wherever it is included, also through a macro.
+
+In the single header each file lies within a condition, made from the tables below: the macros that leave it out, and
+the group and the part that compile it.
 """
 
 from __future__ import annotations
@@ -15,10 +18,40 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # A layer may include itself and the layers of earlier rows.
-LAYER_ORDER = "base kernels cpu|cuda plan tensor ops formats io graph runtime autograd nn train quant search report onnx"
+LAYER_ORDER = (
+    "base kernels cpu|cuda plan tensor ops formats io graph runtime autograd nn train quant search report onnx"
+)
 LAYER_ROWS = [row.split("|") for row in LAYER_ORDER.split()]
 ROW_OF_LAYER = {layer: row for row, layers in enumerate(LAYER_ROWS) for layer in layers}
-OMITTED_UNDER = {"onnx": "TORSHQ_NO_ONNX"}
+
+# The next two tables name folders of src/, and files without their suffix.
+ABOVE_RUNTIME = [layer for layer, row in ROW_OF_LAYER.items() if row > ROW_OF_LAYER["runtime"]]
+# What each macro leaves out. A header stays if a file that stays includes it. Derivatives go too: see DERIVATIVE.
+OMITTED_UNDER = {
+    "TORSHQ_NO_ONNX": ["onnx"],
+    "TORSHQ_RUNTIME_ONLY": [
+        *"cpu/float/weight_gradient cpu/histogram plan/inspect tensor/custom_op ops/losses".split(),
+        *"io/idx io/inflate io/npy io/tensor_files io/zip".split(),
+        *ABOVE_RUNTIME,
+    ],
+}
+# The values of TORSHQ_GROUP, which lets a build optimize each as it deserves. The longest name that fits a file counts.
+GROUPS = {
+    "TORSHQ_LOOPS": [
+        *"base kernels cpu plan formats/bit_packing io/inflate".split(),
+        *"quant/observe/distribution quant/passes/input_factor quant/passes/rounding".split(),
+    ],
+    "TORSHQ_OPS": [
+        *"tensor ops formats io graph runtime".split(),
+        *"plan/draft plan/fuse_epilogues plan/fuse_maps plan/placement".split(),  # once for each plan, which is cached
+        *"base/error plan/inspect plan/profile".split(),
+    ],
+    "TORSHQ_TOOLS": [layer for layer in ABOVE_RUNTIME if layer != "onnx"],
+    "TORSHQ_ONNX": ["onnx"],
+}
+# Each group's sources are laid in order along this many places, by their size, and each part takes an equal stretch.
+PLACES = 64
+
 UMBRELLA = "torshq.hpp"
 HEADER_SUFFIXES = (".hpp", ".cuh")
 SOURCE_SUFFIXES = (".cpp", ".cu")
@@ -37,6 +70,49 @@ CUDA_PREAMBLE = """\
 // torshq's CUDA back end. Compile it with nvcc, and link it into a program whose implementation file defines
 // TORSHQ_CUDA beside TORSHQ_IMPLEMENTATION. It must come from the same release as torshq.hpp."""
 
+PARTS_PREAMBLE = f"""\
+#if defined(TORSHQ_PARTS) != defined(TORSHQ_PART)
+#error "define TORSHQ_PARTS and TORSHQ_PART together"
+#elif !defined(TORSHQ_PARTS)
+#define TORSHQ_IN_PART(place) 1
+#elif TORSHQ_PARTS > {PLACES} || TORSHQ_PART < 1 || TORSHQ_PART > TORSHQ_PARTS
+#error "TORSHQ_PART must be from 1 to TORSHQ_PARTS, which is at most {PLACES}"
+#else
+#define TORSHQ_IN_PART(place) ((place) * (TORSHQ_PARTS) / {PLACES} + 1 == (TORSHQ_PART))
+#endif
+
+#if !defined(TORSHQ_GROUP)
+#define TORSHQ_IN_GROUP(groups) 1
+#elif (TORSHQ_GROUP) < 1 || (TORSHQ_GROUP) >= {1 << len(GROUPS)}
+#error "TORSHQ_GROUP must be one of {", ".join(GROUPS)}"
+#else
+#define TORSHQ_IN_GROUP(groups) ((TORSHQ_GROUP) & (groups))
+#endif
+
+#ifdef TORSHQ_RUNTIME_ONLY
+#define TORSHQ_DERIVATIVE(...) nullptr
+#else
+#define TORSHQ_DERIVATIVE(...) __VA_ARGS__
+#endif"""
+# What only derivatives use is left behind, and costs nothing but these warnings.
+QUIET_WITHOUT_DERIVATIVES = """\
+#if defined(TORSHQ_RUNTIME_ONLY) && defined(__GNUC__)
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wunused-function"
+#pragma GCC diagnostic ignored "-Wunused-const-variable"
+#endif"""
+QUIET_END = """\
+#if defined(TORSHQ_RUNTIME_ONLY) && defined(__GNUC__)
+#pragma GCC diagnostic pop
+#endif"""
+
+# Where a derivative starts: an override of Op::derive, its definition, or the lambda of a pointwise rule. A vtable or a
+# rule would link each into every program, and marking them all in src/ would bury the ops in #ifs.
+DERIVATIVE = re.compile(
+    r"^ *void (?:derive\(Derivation&[^)]*\) const (?:override|final)|(?!Op::)\w+::derive\(Derivation&)"
+    r"|(?P<lambda>\[\]\((?:At|const PointwiseStep&)[ )])",
+    re.MULTILINE,
+)
 DIRECTIVE = re.compile(r"\s*#\s*(\w+)\s*(.*?)\s*(?://.*)?$")
 COMMENT_OR_LITERAL = re.compile(
     r"""//[^\n]*|/\*.*?\*/|R"([^()\s]{0,16})\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|(?<!\w)'(?:\\.|[^'\\\n])*'""", re.DOTALL
@@ -88,6 +164,23 @@ def layer_of(name: str) -> str:
     return name.split("/")[0]
 
 
+def is_among(name: str, paths: Iterable[str]) -> bool:
+    return any(name.startswith((f"{path}/", f"{path}.")) for path in paths)
+
+
+def with_optional_derivatives(text: str) -> str:
+    """The text, with each derivative marked so that TORSHQ_RUNTIME_ONLY leaves it out."""
+    code = COMMENT_OR_LITERAL.sub(lambda match: re.sub(r".", " ", match.group()), text)
+    for found in reversed(list(DERIVATIVE.finditer(code))):
+        start, end, depth = found.start(), found.end(), 0
+        while depth > 0 or code[end - 1] not in ";}":
+            depth += (code[end] == "{") - (code[end] == "}")
+            end += 1
+        marked = "TORSHQ_DERIVATIVE({})" if found["lambda"] else "#ifndef TORSHQ_RUNTIME_ONLY\n{}\n#endif"
+        text = text[:start] + marked.format(text[start:end]) + text[end:]
+    return text
+
+
 class Tree:
     """The files of src/, under the names that includes use, in the order of the layers."""
 
@@ -125,6 +218,57 @@ class Tree:
             else:
                 yield from self.expand(target, macros, (*parents, name))
 
+    def needed_by(self, names: Iterable[str]) -> set[str]:
+        """These files, and every header that they lead to."""
+        needed, waiting = set(), list(names)
+        while waiting:
+            if (name := waiting.pop()) not in needed:
+                needed.add(name)
+                waiting += [line.project_include for line in self.expand(name, {}) if line.project_include]
+        return needed
+
+
+def omissions(tree: Tree) -> dict[str, list[str]]:
+    """For each file, the conditions that no macro leaves it out."""
+    names = tree.names((".cpp", ".hpp"), cuda=False)
+    conditions: dict[str, list[str]] = {name: [] for name in names}
+    for macro, paths in OMITTED_UNDER.items():
+        kept = tree.needed_by(name for name in names if name != UMBRELLA and not is_among(name, paths))
+        for name in set(names) - kept:
+            conditions[name].append(f"!defined({macro})")
+    return conditions
+
+
+def group_of(name: str) -> str:
+    fitting = [(len(path), group) for group, paths in GROUPS.items() for path in paths if is_among(name, [path])]
+    if not fitting:
+        raise SourceError(f"src/{name} lies in none of the GROUPS of amalgamate.py")
+    return max(fitting)[1]
+
+
+def cost_to_compile(tree: Tree, name: str) -> int:
+    """In characters. A kernel's text counts for less: it instantiates no containers, and some copies are skipped."""
+    return 1 + sum(len(line.text.strip()) * (3 if line.file == name else 1) for line in tree.expand(name, {}))
+
+
+def shares(tree: Tree) -> dict[str, list[str]]:
+    """For each source, the conditions that this is its group and its part. A header goes to the groups that need it."""
+    conditions: dict[str, list[str]] = {}
+    users: dict[str, list[str]] = {}
+    for group in GROUPS:
+        sources = [name for name in tree.names(SOURCE_SUFFIXES, cuda=False) if group_of(name) == group]
+        sizes = [cost_to_compile(tree, name) for name in sources]
+        for index, name in enumerate(sources):
+            place = (sum(sizes[:index]) + sizes[index] // 2) * PLACES // sum(sizes)
+            conditions[name] = [f"TORSHQ_IN_PART({place})"]
+        for name in tree.needed_by(sources):
+            users.setdefault(name, []).append(group)
+    return {
+        name: [f"TORSHQ_IN_GROUP({' | '.join(groups)})", *conditions.get(name, [])]
+        for name, groups in users.items()
+        if len(groups) < len(GROUPS)
+    }
+
 
 class Paster:
     """Strings files together, remembering which files and system headers the output already holds."""
@@ -133,6 +277,7 @@ class Paster:
         self.tree = tree
         self.pasted: set[str] = set()
         self.system: dict[str, Line] = {}
+        self.conditions: list[dict[str, list[str]]] = []  # each gives a file's share of its #if
 
     def section(self, names: Iterable[str]) -> list[str]:
         """These files and what they need, behind the system headers that they include outside any #if."""
@@ -153,8 +298,8 @@ class Paster:
                 self.system.setdefault(line.system_include, line)
             elif (line.directive, line.argument) != ("pragma", "once"):
                 body.append(line.text)
-        if macro := OMITTED_UNDER.get(layer_of(name)):
-            body = [f"#ifndef {macro}", *body, f"#endif  // {macro}"]
+        if condition := " && ".join(term for terms in self.conditions for term in terms.get(name, [])):
+            body = [f"#if {condition}", *body, f"#endif  // {name}"]
         yield from ("", f"// ---- {name} ".ljust(120, "-"), *body)
 
 
@@ -182,7 +327,9 @@ def build_header(tree: Tree) -> str:
     usage_end = next(index for index, line in enumerate(umbrella) if not line.text.startswith("//"))
     paster = Paster(tree)
     paster.pasted.add(UMBRELLA)
+    paster.conditions.append(omissions(tree))
     public = paster.section(line.project_include for line in umbrella if line.project_include)
+    paster.conditions.append(shares(tree))
     implementation = paster.section(tree.names(SOURCE_SUFFIXES, cuda=False) + tree.names((".hpp",), cuda=False))
     return finished(
         [
@@ -199,7 +346,14 @@ def build_header(tree: Tree) -> str:
             "#if defined(TORSHQ_IMPLEMENTATION) && !defined(TORSHQ_IMPLEMENTED)",
             "#define TORSHQ_IMPLEMENTED",
             "",
-            *implementation,
+            *(f"#define {group} {1 << index}" for index, group in enumerate(GROUPS)),
+            "",
+            PARTS_PREAMBLE,
+            "",
+            QUIET_WITHOUT_DERIVATIVES,
+            "",
+            with_optional_derivatives("\n".join(implementation)),
+            QUIET_END,
             "#endif  // TORSHQ_IMPLEMENTATION",
         ]
     )

@@ -6,6 +6,8 @@ jobs=$(getconf _NPROCESSORS_ONLN)
 build=${TORSHQ_BUILD_DIR:-build/suite}
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/torshq
 
+if [[ -n ${TORSHQ_OBJECTS:-} ]]; then export CMAKE_CXX_COMPILER_LAUNCHER=$root/.ci/compile-once; fi
+
 die() {
   echo "$*" >&2
   exit 1
@@ -26,9 +28,12 @@ need_packages() {
   done
   ((${#missing[@]} > 0)) || return 0
   echo "Installing ${missing[*]}"
-  as_root apt-get -qq update
-  as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 install --no-install-recommends \
-    "${missing[@]}" >/dev/null
+  (
+    flock 9 # steps run side by side, and apt-get update does not wait for its turn
+    as_root apt-get -qq update
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 install --no-install-recommends \
+      "${missing[@]}" >/dev/null
+  ) 9<"$root/.ci/lib.sh"
 }
 
 # need_command COMMAND [PACKAGE]: installs the package unless the command is there, from wherever it came.
@@ -63,7 +68,8 @@ need_python() {
 # sources PATTERN...: the files of the checkout that match, less the generated ones, each ending in a NUL.
 sources() {
   # Git 2.39 misreads exclusions when all the patterns share a folder, so one more is given that matches nothing.
-  git ls-files -z --cached --others --exclude-standard -- .nothing "$@" ':!/torshq.hpp' ':!/torshq_cuda.cu'
+  git ls-files -z --cached --others --exclude-standard -- .nothing "$@" ':!/torshq.hpp' ':!/torshq_cuda.cu' \
+    ':!/tests/release/files/'
 }
 
 # build_targets [TARGET...]: builds these targets of tests/CMakeLists.txt, or all, in the folder $build. The steps share
@@ -73,13 +79,17 @@ build_targets() {
   need_command cmake
   need_doctest
   if have ninja; then export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja}; else need_command make; fi
-  if have ccache; then export CMAKE_CXX_COMPILER_LAUNCHER=ccache; fi
-  cmake -S . -B "$build" -DTORSHQ_BUILD_TESTS=ON -DTORSHQ_TEST_AMALGAMATED=ON -DTORSHQ_DOCTEST_DIR="$doctest_dir"
+  cmake -S . -B "$build" -DTORSHQ_BUILD_TESTS=ON -DTORSHQ_TEST_AMALGAMATED="${amalgamated:-ON}" \
+    -DTORSHQ_TEST_PRECOMPILED=ON -DTORSHQ_DOCTEST_DIR="$doctest_dir"
   cmake --build "$build" --parallel "$jobs" ${1:+--target "$@"}
 }
 
-# Prints the object file of the single header's implementation, once the target torshq_amalgamated is built.
-implementation_object() { find "$build/tests/CMakeFiles/torshq_amalgamated.dir" -name '*.o'; }
+# Once the target torshq_sources is built: the folder of the single header, and the archive of its implementation.
+header_dir=$build/tests/amalgamated
+implementation=$build/tests/libtorshq_sources.a
+
+# The folders of tests/ that TORSHQ_TEST_DEVICE moves to another device.
+folders_with_devices() { (cd "$root/tests" && grep -l 'test_device()' -- */*_test.cpp | cut -d/ -f1 | sort -u); }
 
 # Sets doctest_dir to the folder that holds doctest/doctest.h, or to nothing if the compiler finds that by itself.
 need_doctest() {

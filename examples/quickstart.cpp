@@ -1,9 +1,10 @@
 // From a float CNN to a small integer one: train, analyse, choose precisions, fine-tune, save, load and run.
 //
-//   c++ -std=c++17 -O2 -pthread examples/quickstart.cpp -o quickstart
-//   ./quickstart           the bundled 8x8 digits
-//   ./quickstart FOLDER    Fashion-MNIST, from the folder that holds its four .gz files
+//   cmake -B build && cmake --build build -j -t quickstart
+//   build/quickstart           the bundled 8x8 digits
+//   build/quickstart FOLDER    Fashion-MNIST, from the folder that holds its four .gz files
 //
+// Without CMake, and on one core: c++ -std=c++17 -O2 -pthread examples/quickstart.cpp -o quickstart
 // Built with CUDA (docs/cuda.md), it also takes `--device cuda`.
 #define TORSHQ_IMPLEMENTATION
 #define TORSHQ_NO_ONNX  // not needed here, so it need not be compiled

@@ -1,6 +1,7 @@
 """Runs amalgamate.py on small source trees, and a compiler on what it makes."""
 
 import os
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,32 @@ SOURCES = {
     "onnx/load.cpp": '#include "onnx/load.hpp"\nint load_onnx(A) { return 5; }\n',
 }
 IMPLEMENTATION = '#define TORSHQ_IMPLEMENTATION\n#include "torshq.hpp"\n'
+# A derivative in each of its forms. None would link without the tape.
+OPS = {
+    "ops/op.hpp": """#pragma once
+struct Derivation {};
+using At = int;
+int tape();
+struct Op { virtual int lower() const; virtual void derive(Derivation& step) const; };
+struct Apart : Op {
+  void derive(Derivation& step) const override;
+};
+struct Within : Op {
+  void derive(Derivation& step) const override { tape(); }
+  int lower() const override { return 3; }
+};
+""",
+    "ops/op.cpp": """#include "ops/op.hpp"
+int Op::lower() const { return 2; }
+void Op::derive(Derivation&) const {}
+static int helper() { return 1; }
+void Apart::derive(Derivation& step) const {
+  if (helper() == '}') { tape(); }  // }
+}
+int (*rule)(At) = [](At d) { int a = d, b = tape(); return a + b; };
+""",
+    "autograd/tape.cpp": "int tape() { return 10; }\n",
+}
 
 
 class AmalgamateTest(unittest.TestCase):
@@ -81,6 +108,49 @@ class AmalgamateTest(unittest.TestCase):
     def test_onnx_can_be_left_out_and_what_it_included_stays(self):
         program = IMPLEMENTATION + "const int load_onnx = 9;\nint main() { return load_onnx + A().max(); }"
         self.assertEqual(self.run_program(program, "-DTORSHQ_NO_ONNX"), 10)
+
+    def test_runtime_only_leaves_out_derivatives_and_the_upper_layers(self):
+        self.write(OPS)
+        program = IMPLEMENTATION + "int main() { return Apart().lower() * Within().lower() + (rule ? rule(1) : 0); }"
+        self.assertEqual(self.run_program(program), 17)
+        program += "\nstruct load_onnx {};\nload_onnx unrelated;"
+        self.assertEqual(self.run_program(program, "-DTORSHQ_RUNTIME_ONLY", "-Wall"), 6)
+
+    def test_header_of_an_omitted_layer_stays_if_a_kept_file_includes_it(self):
+        self.write({"ops/losses/k.hpp": "enum { kKept = 4 };\n", "ops/a.cpp": '#include "ops/losses/k.hpp"\n'})
+        self.assertEqual(self.run_program(IMPLEMENTATION + "int main() { return kKept; }", "-DTORSHQ_RUNTIME_ONLY"), 4)
+
+    def test_parts_and_groups_hold_each_source_once(self):
+        layers = ("base", "ops", "nn", "onnx")
+        self.write({f"{layer}/{n}.cpp": f"int source_{layer}{n};\n" for layer in layers for n in range(9)})
+        self.header()
+
+        def sources(*macros):
+            command = [COMPILER, "-E", "-x", "c++", "torshq.hpp", "-DTORSHQ_IMPLEMENTATION", *macros]
+            return [word for word in subprocess.check_output(command, cwd=self.root).split() if word[:7] == b"source_"]
+
+        whole = sorted(sources())
+        self.assertEqual(len(whole), 36)
+        groups = [[f"-DTORSHQ_GROUP=TORSHQ_{group}"] for group in ("LOOPS", "OPS", "TOOLS", "ONNX")]
+        for count, choices in ((1, groups), (2, groups), (3, [[]]), (4, [[]])):
+            cuts = [[f"-DTORSHQ_PARTS={count}", f"-DTORSHQ_PART={part + 1}"] for part in range(count)]
+            parts = [sources(*group, *cut) for group in choices for cut in cuts]
+            self.assertEqual(sorted(word for part in parts for word in part), whole)
+            self.assertTrue(all(parts[-count:]))
+
+    def test_part_or_group_that_does_not_exist_is_refused(self):
+        self.header()
+        for macros in ("PARTS=2", "PART=1", "PARTS=2 PART=0", "PARTS=2 PART=3", "PARTS=65 PART=1", "GROUP=LOOPS"):
+            flags = [f"-DTORSHQ_{macro}" for macro in ("IMPLEMENTATION", *macros.split())]
+            command = [COMPILER, "-E", "-x", "c++", "torshq.hpp", *flags]
+            result = subprocess.run(command, cwd=self.root, capture_output=True, text=True, check=False)
+            self.assertRegex(result.stderr, "error.*TORSHQ_(PART|GROUP)", macros)
+
+    def test_tables_name_only_what_src_has(self):
+        script = runpy.run_path(str(SCRIPT))
+        names = script["Tree"](SCRIPT.parent / "src").files
+        paths = [path for table in ("OMITTED_UNDER", "GROUPS") for row in script[table].values() for path in row]
+        self.assertEqual([path for path in paths if not any(script["is_among"](name, [path]) for name in names)], [])
 
     def test_cuda_file_links_with_the_implementation(self):
         program = IMPLEMENTATION + "int on_gpu();\nint main() { return on_gpu(); }"

@@ -16,16 +16,10 @@ if(NOT EXISTS "${TORSHQ_CUDA_SOURCE}")
   message(FATAL_ERROR "TORSHQ_CUDA_SOURCE is '${TORSHQ_CUDA_SOURCE}', which does not exist")
 endif()
 
-set(CMAKE_CXX_STANDARD 11)  # torshq::torshq must raise it
+set(CMAKE_CXX_STANDARD 11)  # torshq's targets must raise it
 add_executable(quickstart quickstart.cpp)
-target_link_libraries(quickstart PRIVATE torshq::torshq)
+target_link_libraries(quickstart PRIVATE torshq::compiled)
 
-# The header is the same each way, so the implementation that one build compiled serves the others.
-if(IMPLEMENTATION)
-  target_link_libraries(quickstart PRIVATE ${IMPLEMENTATION})
-else()
-  add_library(implementation STATIC implementation.cpp)
-  target_link_libraries(implementation PRIVATE torshq::torshq)
-  target_compile_options(implementation PRIVATE -O1)
-  target_link_libraries(quickstart PRIVATE implementation)
-endif()
+# Every object, with nothing dropped: what the macro keeps must not refer to what it leaves out.
+add_executable(runtime_only EXCLUDE_FROM_ALL runtime_only.cpp)
+target_link_libraries(runtime_only PRIVATE torshq_runtime_loops torshq_runtime_ops torshq::runtime -Wl,--no-gc-sections)

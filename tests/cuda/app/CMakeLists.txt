@@ -3,4 +3,4 @@ project(app LANGUAGES CXX)
 
 add_subdirectory(${TORSHQ_FOLDER} torshq)
 add_executable(app app.cpp)
-target_link_libraries(app PRIVATE torshq::torshq)
+target_link_libraries(app PRIVATE torshq::compiled)

@@ -1,2 +1,0 @@
-#define TORSHQ_IMPLEMENTATION
-#include <torshq.hpp>
