@@ -247,8 +247,9 @@ def group_of(name: str) -> str:
 
 
 def cost_to_compile(tree: Tree, name: str) -> int:
-    """In characters. A kernel's text counts for less: it instantiates no containers, and some copies are skipped."""
-    return 1 + sum(len(line.text.strip()) * (3 if line.file == name else 1) for line in tree.expand(name, {}))
+    """By its length. Containers make code slow to compile, and the lowest layers have few, kernel texts none."""
+    weight = 3 if ROW_OF_LAYER[layer_of(name)] < ROW_OF_LAYER["plan"] else 8
+    return 1 + sum(len(line.text.strip()) * (weight if line.file == name else 1) for line in tree.expand(name, {}))
 
 
 def shares(tree: Tree) -> dict[str, list[str]]:
