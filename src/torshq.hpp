@@ -72,6 +72,8 @@
 #include "quant/qat/fake_quantize.hpp"
 #include "quant/quantized_model.hpp"
 #include "quant/recipe.hpp"
+#include "quant/save_model.hpp"
+#include "runtime/graph_model.hpp"
 #include "runtime/module.hpp"
 #include "runtime/runner.hpp"
 #include "search/metric.hpp"

@@ -36,6 +36,13 @@ const char* layer_kind_name(LayerKind kind) {
   return kNames[static_cast<std::size_t>(kind)];
 }
 
+bool LayerGeometry::is_valid() const {
+  const Shape& shape = weight_shape;
+  if (shape.empty() || shape.numel() == 0) return false;
+  if (kind != LayerKind::convolution) return is_matmul() || shape.rank() == 2;
+  return shape.rank() == 4 && conv.groups > 0 && shape[0] % conv.groups == 0;
+}
+
 std::int64_t LayerGeometry::depth() const {
   if (kind == LayerKind::convolution) return weight_shape[1] * taps();
   return weight_shape[holds_transposed_weight(*this) ? -2 : -1];

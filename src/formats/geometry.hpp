@@ -27,6 +27,7 @@ struct LayerGeometry {
   std::int64_t groups() const;
   std::int64_t taps() const;
   std::int64_t input_channels() const { return groups() * (depth() / taps()); }
+  bool is_valid() const;  // an op with any other weight refuses it itself
   bool is_matmul() const { return kind == LayerKind::matmul || kind == LayerKind::matmul_left; }
   std::size_t input_position() const { return kind == LayerKind::matmul_left ? 1 : 0; }
   std::size_t weight_position() const { return 1 - input_position(); }

@@ -155,6 +155,19 @@ WeightCodes PackedWeights::unpacked() const {
           has_zeros_ ? as_tensor(zeros.viewed(layout)) : Tensor()};
 }
 
+Scheme PackedWeights::scheme() const {
+  if (matrix_.group_size != 0) return Scheme::per_group(matrix_.bits, matrix_.group_size);
+  if (has_zeros_) return (one_scale_ ? Scheme::per_tensor_affine : Scheme::per_channel_affine)(matrix_.bits);
+  return (one_scale_ ? Scheme::per_tensor_symmetric : Scheme::per_channel_symmetric)(matrix_.bits);
+}
+
+Scheme InputQuantization::scheme() const {
+  int bits = 1;
+  while (static_cast<float>(1 << bits) <= codes.hi - codes.lo) ++bits;
+  if (mode == Mode::none) return Scheme::float32();
+  return (codes.affine ? Scheme::per_tensor_affine : Scheme::per_tensor_symmetric)(bits);
+}
+
 Tensor PackedWeights::values() const { return as_tensor(unpack_values(*this, {})); }
 
 std::shared_ptr<const PackedWeights> PackedWeights::to(Device device) const {
@@ -162,6 +175,11 @@ std::shared_ptr<const PackedWeights> PackedWeights::to(Device device) const {
   WeightCodes codes = unpacked();
   for (Tensor* part : {&codes.codes, &codes.scales, &codes.zeros}) *part = moved_if_defined(*part, device);
   return std::make_shared<PackedWeights>(PackedWeights(matrix_, codes));
+}
+
+bool IntegerForm::is_on(Device device) const {
+  if (weights != nullptr) return weights->packed().device().device == device;
+  return !input.grid.scale.defined() || input.grid.scale.device() == device;
 }
 
 std::shared_ptr<const IntegerForm> IntegerForm::to(Device device) const {

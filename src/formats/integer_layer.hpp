@@ -31,6 +31,9 @@ class PackedWeights {
 
   const CodeMatrix& matrix() const { return matrix_; }
   const Value& packed() const { return packed_; }
+  std::int64_t scale_count() const { return one_scale_ ? 1 : matrix_.rows * matrix_.scales_per_row(); }
+  Scheme scheme() const;  // the plainest that holds these codes
+  bool has_zeros() const { return has_zeros_; }
 
  private:
   PackedWeights(const CodeMatrix& matrix, const WeightCodes& codes);
@@ -45,6 +48,8 @@ struct InputQuantization {
   Mode mode = Mode::none;
   CodeRange codes;  // within u8
   Grid grid = {};   // fixed: one element each
+
+  Scheme scheme() const;
 };
 
 // To run given codes: fill in the geometry, the input and the weights, and call run_layer().
@@ -56,12 +61,13 @@ struct IntegerForm {
   Tensor bias_offset = {};    // optional, [rows]: added to the bias
   Tensor column_means = {};   // optional, [depth], beside input factors: each row of weights lacks these
 
+  bool is_on(Device device) const;
   std::shared_ptr<const IntegerForm> to(Device device) const;
   // With weights that are there already.
   std::shared_ptr<const IntegerForm> to(Device device, std::shared_ptr<const PackedWeights> moved) const;
 };
 
-// What a capture of a quantized model holds for each layer with integer weights. It quantizes x as layer->input says,
+// What runs for a layer with integer weights. It quantizes x as layer->input says,
 // and has the result of the op that it replaces.
 //
 // Inputs: x, or an embedding's indices; an optional f32 bias [rows], which a matmul may have too. The input factors and

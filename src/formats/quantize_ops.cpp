@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "base/bytes.hpp"
 #include "formats/number_format.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "tensor/lowering.hpp"
@@ -66,6 +67,13 @@ CodeRange CodeRange::of(const Scheme& scheme) {
 CodeRange CodeRange::of_input(const Scheme& scheme) {
   const CodeRange codes = of(scheme);
   return codes.affine ? codes : CodeRange{codes.lo + 128, codes.hi + 128, false, 128, codes.binary};
+}
+
+void CodeRange::fields(Fields& show) {
+  show("lo", lo)("hi", hi)("affine", affine)("center", center)("binary", binary);
+  if (!(lo >= -128 && lo < hi && hi <= (lo < 0 ? 127 : 255) && center >= lo && center < hi)) {
+    fail_on_input("codes from ", lo, " to ", hi, " around ", center, " do not fit a byte");
+  }
 }
 
 Expr usable_scale(Expr scale) {

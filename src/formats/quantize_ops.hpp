@@ -22,6 +22,7 @@ struct CodeRange {
   float center = 0;     // the zero point, unless affine
   bool binary = false;  // the sign
 
+  void fields(Fields& show);
   float steps() const { return hi - center; }  // that a range is divided by
 };
 
@@ -90,6 +91,7 @@ struct QuantizeOp final : OpOf<QuantizeOp> {
   CodeRange codes;
 
   const char* name() const override { return "quantize"; }
+  void fields(Fields& show) override { codes.fields(show); }
   void lower(Lowering& call) const override;
   bool differentiable() const override { return false; }
 };
@@ -112,6 +114,7 @@ struct FakeQuantizeOp final : OpOf<FakeQuantizeOp> {
   Gradient gradient = Gradient::masked;  // the scale's is divided by sqrt(n * qmax), for n values to a scale
 
   const char* name() const override { return "fake_quantize"; }
+  void fields(Fields& show) override { codes.fields(show); }
   void lower(Lowering& call) const override;
   bool saves_input(std::size_t /*input*/, Span<bool> /*needs*/) const override { return gradient == Gradient::learned; }
   void derive(Derivation& step) const override;
@@ -126,6 +129,7 @@ struct DynamicFakeQuantizeOp final : OpOf<DynamicFakeQuantizeOp> {
 
   const char* name() const override { return "dynamic_fake_quantize"; }
   Form form() const override { return Form::composite; }
+  void fields(Fields& show) override { codes.fields(show("axes", axes)); }
   void lower(Lowering& call) const override;
   void derive(Derivation& step) const override { step.add(0, step.grad()); }
 };

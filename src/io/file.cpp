@@ -129,6 +129,18 @@ std::string file_extension(const std::string& path) {
   return in_name ? lower_case(path.substr(dot)) : "";
 }
 
+void require_extension_of(const char* own, const std::string& path) {
+  constexpr std::string_view kFormats =
+      " .safetensors .onnx .ort .gguf .ggml .tflite .pt .pth .pte .pkl .npy .npz .h5 .keras .pb .mlmodel .mlpackage"
+      " .engine .plan .xml .json .html .zip .gz .c .h ";
+  const std::string extension = file_extension(path);
+  if (extension == own || kFormats.find(' ' + extension + ' ') == std::string_view::npos) return;
+  const char* advice = extension == ".onnx"          ? ", or use save_onnx()"
+                       : extension == ".safetensors" ? ", or use save_model()"
+                                                     : "";
+  fail("cannot write ", path, ": its extension names another format; end the name in ", own, advice);
+}
+
 std::string file_beside(const std::string& path, const std::string& relative) {
   // By the rules of every platform, so that a file means the same everywhere.
   std::string name = relative;

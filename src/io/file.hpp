@@ -43,6 +43,9 @@ void write_file(const std::string& path, std::string_view bytes);  // through an
 
 // In lower case, with the dot; empty when there is none.
 std::string file_extension(const std::string& path);
+// Throws if the extension is that of a known format other than `own`, such as ".onnx".
+void require_extension_of(const char* own, const std::string& path);
+
 // The file that `relative`, a name read from the file at `path`, stands for. Throws if it leads out of that file's
 // folder. Symbolic links are followed wherever they lead, as model caches are made of them.
 std::string file_beside(const std::string& path, const std::string& relative);

@@ -4,14 +4,12 @@
 #include <cstdint>
 
 #include "base/bytes.hpp"
+#include "io/crc32.hpp"
 
 namespace torshq::detail {
 
 // No DEFLATE stream can grow by more: 258 bytes for 2 bits.
 inline constexpr std::uint64_t kMaxExpansion = 1032;
-
-// Pass one result as `so_far` to continue it.
-std::uint32_t crc32_of(const Bytes& bytes, std::uint32_t so_far = 0);
 
 // Each unpacks the first `most` bytes, or all if there are fewer. Memory grows with what has really been unpacked,
 // never with what a header claims.

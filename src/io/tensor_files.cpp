@@ -5,6 +5,7 @@
 #include "io/inflate.hpp"
 #include "io/npy.hpp"
 #include "io/safetensors.hpp"
+#include "io/tensor_file.hpp"
 #include "io/zip.hpp"
 #include "ops/shape/creation.hpp"
 
@@ -38,32 +39,6 @@ ArrayFile read_any_arrays(const Bytes& bytes, const std::string& path) {
   if (length_then_json && bytes.data[0] != '{') return read_safetensors(bytes);  // to say what is wrong with its length
   if (is_json_object(bytes)) return read_sharded_safetensors(bytes, path);
   fail_on_unknown_format(bytes);
-}
-
-Tensor tensor_on_array(const LoadedArray& array) {
-  return wrap_memory(array.bytes.data, array.shape, array.dtype, array.bytes.owner);
-}
-
-TensorFile tensor_file_on(ArrayFile file) {
-  TensorFile result{{}, std::move(file.metadata)};
-  for (const auto& [name, array] : file.arrays) result.tensors[name] = tensor_on_array(array);
-  return result;
-}
-
-Bytes copy_of_elements(const Tensor& tensor) {
-  std::uint8_t* writable = nullptr;
-  Bytes bytes = allocate_bytes(static_cast<std::uint64_t>(tensor.numel()) * dtype_size(tensor.dtype()), writable);
-  tensor.copy_to(writable);
-  return bytes;
-}
-
-std::vector<ArrayToSave> arrays_to_save(const TensorMap& tensors) {
-  std::vector<ArrayToSave> arrays;
-  for (const auto& [name, tensor] : tensors) {
-    if (!tensor.defined()) fail_on_input("tensor ", excerpt(name), " is undefined");
-    arrays.push_back({name, tensor.dtype(), tensor.shape(), [source = &tensor] { return copy_of_elements(*source); }});
-  }
-  return arrays;
 }
 
 }  // namespace

@@ -21,9 +21,7 @@ Tensor BatchNorm::forward(const Tensor& x) {
   if (spatial_axes_ == 2 && x.rank() != 4) {
     fail(running_layer("BatchNorm2d"), ": it takes [n, c, h, w], not ", x.shape());
   }
-  const TrainingOverride* overridden = TrainingOverride::current();
-  const bool uses_batch = is_training() && (overridden == nullptr || !overridden->freezes_statistics());
-  return batch_norm(x, running_mean_, running_var_, weight(), bias(), uses_batch, momentum_, eps_);
+  return batch_norm(x, running_mean_, running_var_, weight(), bias(), learns_statistics(*this), momentum_, eps_);
 }
 
 }  // namespace torshq::detail::bases

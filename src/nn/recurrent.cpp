@@ -2,11 +2,11 @@
 
 #include "nn/layer_support.hpp"
 #include "ops/layers/products.hpp"
+#include "ops/layers/recurrence.hpp"
 #include "ops/pointwise/activations.hpp"
-#include "ops/pointwise/pointwise.hpp"
-#include "ops/shape/creation.hpp"
 #include "ops/shape/views.hpp"
 #include "plan/modes.hpp"
+#include "tensor/hooks.hpp"
 
 namespace torshq::detail::bases {
 
@@ -36,7 +36,7 @@ void Recurrent::check_inputs(const Tensors& inputs) const {
   if (inputs.size() != 1 && inputs.size() != 1 + kind_.states) {
     refuse(text("it takes 1 input, or ", 1 + kind_.states, " with the state, but was given ", inputs.size()));
   }
-  const Shape shape = inputs[0].shape();
+  const Shape shape = peek_shape(inputs[0]);
   if ((shape.rank() != 2 && shape.rank() != 3) || shape[-1] != in_) {
     refuse(text("it takes ", options_.batch_first ? "[batch, time, " : "[time, batch, ", in_, "] or [time, ", in_,
                 "], not ", shape));
@@ -47,33 +47,27 @@ void Recurrent::check_inputs(const Tensors& inputs) const {
   if (shape.rank() == 3) expected.push_back(shape[1 - time_axis]);
   expected.push_back(hidden_);
   for (std::size_t index = 1; index < inputs.size(); ++index) {
-    if (!inputs[index].defined() || inputs[index].shape() == expected) continue;
+    if (!inputs[index].defined() || peek_shape(inputs[index]) == expected) continue;
     refuse(text("the state must have shape ", expected, ", not ", inputs[index].shape()));
   }
 }
 
-Tensors Recurrent::initial_state(const Tensors& inputs, const Tensor& sequence, std::size_t cell) const {
-  const Shape shape = {sequence.size(1), hidden_};
-  Tensors state;
-  for (std::size_t index = 0; index < kind_.states; ++index) {
-    const Tensor given = optional_input(inputs, 1 + index);
-    state.push_back(given.defined() ? reshape(select(given, 0, static_cast<std::int64_t>(cell)), shape)
-                                    : full(shape, 0, sequence.dtype(), sequence.device()));
-  }
-  return state;
-}
-
-Tensor Recurrent::scan(const Cell& cell, const Tensor& sequence, Tensors& state) const {
-  const DeferScope defer;  // each step is then one product and one pointwise kernel, in eager mode too
-  Tensors steps = unbind(linear(sequence, cell.weight_ih, cell.bias_ih), 0);
-  for (std::size_t done = 0; done < steps.size(); ++done) {
-    Tensor& step = steps[cell.reverse ? steps.size() - 1 - done : done];
-    kind_.advance(step, linear(state[0], cell.weight_hh, cell.bias_hh), state);
-    step = state[0];
-  }
-  Tensor outputs = stack(std::exchange(steps, {}), 0);
+Tensors Recurrent::scan(std::size_t number, const Tensor& sequence, const Tensors& inputs) const {
+  const Cell& cell = cells_[number];
+  const auto first_state = [&](std::size_t input) {
+    const Tensor given = optional_input(inputs, input);
+    if (!given.defined()) return given;
+    const auto row = static_cast<std::int64_t>(number);
+    return given.rank() == 3 ? select(given, 0, row) : narrow(given, 0, row, 1);
+  };
+  RecurrenceOp op;
+  op.cell = kind_.states == 2 ? RecurrenceOp::Cell::lstm : RecurrenceOp::Cell::gru;
+  op.reverse = cell.reverse;
+  const DeferScope defer;
+  const Results results = apply_op(op, {linear(sequence, cell.weight_ih, cell.bias_ih), cell.weight_hh, cell.bias_hh,
+                                        first_state(1), first_state(2)});
   defer.finish();
-  return outputs;
+  return {results.begin(), results.end()};
 }
 
 Tensors Recurrent::forward_many(const Tensors& inputs) {
@@ -85,9 +79,9 @@ Tensors Recurrent::forward_many(const Tensors& inputs) {
     if (cell > 0) sequence = dropout(sequence, options_.dropout, is_training());
     Tensors directions;
     for (; directions.size() < (options_.bidirectional ? 2U : 1U); ++cell) {
-      Tensors state = initial_state(inputs, sequence, cell);
-      directions.push_back(scan(cells_[cell], sequence, state));
-      for (std::size_t index = 0; index < state.size(); ++index) final_states[index].push_back(state[index]);
+      const Tensors scanned = scan(cell, sequence, inputs);
+      directions.push_back(scanned[0]);
+      for (std::size_t index = 0; index < kind_.states; ++index) final_states[index].push_back(scanned[1 + index]);
     }
     sequence = directions.size() == 1 ? directions[0] : concat(directions, 2);
   }
@@ -99,30 +93,11 @@ Tensors Recurrent::forward_many(const Tensors& inputs) {
 }  // namespace torshq::detail::bases
 
 namespace torshq::nn {
-namespace {
-
-// The gates are input, forget, candidate, output.
-void advance_lstm(const Tensor& from_input, const Tensor& from_hidden, Tensors& state) {
-  const Tensors gates = chunk(from_hidden + from_input, 4, 1);
-  const Tensor kept = sigmoid(gates[1]) * state[1];
-  state[1] = kept + sigmoid(gates[0]) * tanh(gates[2]);
-  state[0] = sigmoid(gates[3]) * tanh(state[1]);
-}
-
-// The gates are reset, update, candidate.
-void advance_gru(const Tensor& from_input, const Tensor& from_hidden, Tensors& state) {
-  const Tensors x = chunk(from_input, 3, 1);
-  const Tensors h = chunk(from_hidden, 3, 1);
-  const Tensor candidate = tanh(x[2] + sigmoid(x[0] + h[0]) * h[2]);
-  state[0] = candidate + sigmoid(x[1] + h[1]) * (state[0] - candidate);
-}
-
-}  // namespace
 
 LSTM::LSTM(std::int64_t in, std::int64_t hidden, const RecurrentOptions& options)
-    : Recurrent({"LSTM", 4, 2, advance_lstm}, in, hidden, options) {}
+    : Recurrent({"LSTM", 4, 2}, in, hidden, options) {}
 
 GRU::GRU(std::int64_t in, std::int64_t hidden, const RecurrentOptions& options)
-    : Recurrent({"GRU", 3, 1, advance_gru}, in, hidden, options) {}
+    : Recurrent({"GRU", 3, 1}, in, hidden, options) {}
 
 }  // namespace torshq::nn

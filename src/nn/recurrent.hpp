@@ -26,8 +26,6 @@ class Recurrent : public Module {
     const char* name;
     std::int64_t gates;
     std::size_t states;
-    // Replaces the state, of which the first is the output, given the two projections [batch, gates * hidden].
-    void (*advance)(const Tensor& from_input, const Tensor& from_hidden, Tensors& state);
   };
 
   Recurrent(const Kind& kind, std::int64_t in, std::int64_t hidden, const nn::RecurrentOptions& options);
@@ -40,8 +38,8 @@ class Recurrent : public Module {
   };
   ModuleEntry entry_of_one_input() const final { return ModuleEntry::forward; }
   void check_inputs(const Tensors& inputs) const;
-  Tensors initial_state(const Tensors& inputs, const Tensor& sequence, std::size_t cell) const;
-  Tensor scan(const Cell& cell, const Tensor& sequence, Tensors& state) const;
+  // One layer in one direction: its outputs, and then its last state.
+  Tensors scan(std::size_t number, const Tensor& sequence, const Tensors& inputs) const;
 
   Kind kind_;
   std::int64_t in_, hidden_;

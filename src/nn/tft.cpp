@@ -5,6 +5,7 @@
 #include "nn/recurrent.hpp"
 #include "nn/tft_blocks.hpp"
 #include "ops/shape/views.hpp"
+#include "tensor/hooks.hpp"
 
 namespace torshq::nn {
 namespace {
@@ -80,7 +81,8 @@ void TemporalFusionTransformer::check_inputs(const Tensors& inputs) const {
     detail::fail(detail::running_layer(kTftName), ": it takes static, past and future inputs, but was given ",
                  inputs.size());
   }
-  const Shape fixed = inputs[0].shape(), past = inputs[1].shape(), future = inputs[2].shape();
+  using detail::peek_shape;
+  const Shape fixed = peek_shape(inputs[0]), past = peek_shape(inputs[1]), future = peek_shape(inputs[2]);
   if (fixed.rank() == 2 && past.rank() == 3 && future.rank() == 3 && fixed[1] == config_.static_features &&
       past == Shape{fixed[0], past[1], config_.past_features} && past[1] > 0 &&
       future == Shape{fixed[0], future[1], config_.future_features} && future[1] > 0) {
@@ -111,10 +113,12 @@ TftExplanation TemporalFusionTransformer::explain(const Tensors& inputs) {
   const Tensor enriched = enrichment_({local, unsqueeze(enrichment_context_(fixed[0]), 1)});
 
   // Only the horizon is forecast, so only its steps ask.
-  const std::int64_t now = inputs[1].size(1);
-  const Tensor queries = slice(enriched, 1, now);
+  const auto horizon = [&](const Tensor& x) {
+    return slice(x, 1, detail::carried_extents("start", inputs[1], 1, 2)[0]);
+  };
+  const Tensor queries = horizon(enriched);
   const Tensors attended = attention_.call({queries, enriched});
-  const Tensor fused = output_gate_({feed_forward_(attention_gate_({attended[0], queries})), slice(local, 1, now)});
+  const Tensor fused = output_gate_({feed_forward_(attention_gate_({attended[0], queries})), horizon(local)});
   return {head_(fused), fixed[1], past[1], future[1], attended[1]};
 }
 

@@ -10,7 +10,9 @@
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/creation.hpp"
+#include "ops/shape/view_ops.hpp"
 #include "ops/shape/views.hpp"
+#include "tensor/hooks.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -34,7 +36,7 @@ class PerVariableLayerNorm : public bases::WeightedLayer {
   }
 
  protected:
-  Tensor forward(const Tensor& x) override { return layer_norm(x, {x.size(-1)}) * weight() + bias(); }
+  Tensor forward(const Tensor& x) override { return layer_norm(x, {weight().size(-1)}) * weight() + bias(); }
 };
 
 std::shared_ptr<Module> tft_linear(const TftBlockSizes& sizes, std::int64_t in, std::int64_t out) {
@@ -102,16 +104,15 @@ VariableSelection::VariableSelection(std::int64_t variables, const std::vector<s
 
 Tensors VariableSelection::forward_many(const Tensors& inputs) {
   const Tensor& x = inputs.at(0);
-  const Shape leading = sub_shape(x.shape(), 0, x.rank() - 1);
-  if (variables_ == 0) return {full(joined(leading, {hidden_}), 0, x.dtype(), x.device()), x};
-  const Shape rows = {leading.numel(), variables_};
-  const Tensor embedded = (*embedding_)(reshape(x, rows));
-
+  const int leading = x.rank() - 1;
+  if (variables_ == 0)
+    return {full(joined(carried_extents("shape", x, 0, leading), {hidden_}), 0, x.dtype(), x.device()), x};
+  const Tensor embedded = (*embedding_)(flatten(x, 0, -2));
   Tensors for_weighting = inputs;
-  for_weighting[0] = reshape(transpose(embedded, 0, 1), joined(leading, {variables_ * hidden_}));
+  for_weighting[0] = unflatten_like(flatten(transpose(embedded, 0, 1), 1), x, leading);
   const Tensor weights = softmax((*weighting_)(for_weighting));
-  const Tensor mixture = sum((*per_variable_)(embedded)*unsqueeze(transpose(reshape(weights, rows), 0, 1), -1), 0);
-  return {reshape(mixture, joined(leading, {hidden_})), weights};
+  const Tensor mixture = sum((*per_variable_)(embedded)*unsqueeze(transpose(flatten(weights, 0, -2), 0, 1), -1), 0);
+  return {unflatten_like(mixture, x, leading), weights};
 }
 
 InterpretableAttention::InterpretableAttention(std::int64_t hidden, std::int64_t heads)

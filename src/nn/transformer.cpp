@@ -13,6 +13,7 @@
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/creation.hpp"
 #include "ops/shape/views.hpp"
+#include "tensor/hooks.hpp"
 
 namespace torshq::nn {
 namespace {
@@ -29,7 +30,8 @@ Tensor xavier_uniform_matrix(std::int64_t rows, std::int64_t columns) {
 Tensor as_score_offsets(const Tensor& mask, DType dtype) {
   if (is_floating(mask.dtype())) return mask;
   if (mask.dtype() != DType::boolean) fail_in_attention_layer("a mask must be boolean or float, not ", mask.dtype());
-  return masked_fill(full(mask.shape(), 0, dtype, mask.device()), mask, -std::numeric_limits<float>::infinity());
+  const Tensor none = full(detail::carried_extents("shape", mask, 0, mask.rank()), 0, dtype, mask.device());
+  return masked_fill(none, mask, -std::numeric_limits<float>::infinity());
 }
 
 }  // namespace
@@ -57,7 +59,8 @@ MultiheadAttention::MultiheadAttention(std::int64_t width, std::int64_t heads, c
 }
 
 void MultiheadAttention::check_sequences(const Tensors& sequences) const {
-  const Shape query = sequences[0].shape(), key = sequences[1].shape(), value = sequences[2].shape();
+  using detail::peek_shape;
+  const Shape query = peek_shape(sequences[0]), key = peek_shape(sequences[1]), value = peek_shape(sequences[2]);
   const int rank = query.rank();
   const int batch_axis = options_.batch_first ? 0 : 1;
   if ((rank == 2 || rank == 3) && key.rank() == rank && value.rank() == rank && query[-1] == width_ &&
@@ -92,21 +95,22 @@ Tensor MultiheadAttention::split_heads(const Tensor& sequence) const {
 
 Tensor MultiheadAttention::joint_mask(const Tensor& of_padding, const Tensor& of_pairs, const Tensor& query,
                                       const Tensor& key) const {
-  const std::int64_t batch = query.size(0), queries = query.size(2), keys = key.size(2);
+  using detail::peek_shape;
+  const std::int64_t batch = peek_shape(query)[0], queries = peek_shape(query)[2], keys = peek_shape(key)[2];
   Tensor mask;
   if (of_pairs.defined()) {
     const Shape shared = {queries, keys}, by_head = {batch * heads_, queries, keys};
-    if (of_pairs.shape() != shared && of_pairs.shape() != by_head) {
+    if (peek_shape(of_pairs) != shared && peek_shape(of_pairs) != by_head) {
       fail_in_attention_layer("the attention mask must have shape ", shared, " or ", by_head, ", not ",
                               of_pairs.shape());
     }
-    mask = as_score_offsets(of_pairs.rank() == 2 ? of_pairs : unflatten(of_pairs, 0, {batch, heads_}), query.dtype());
+    mask = as_score_offsets(of_pairs.rank() == 2 ? of_pairs : unflatten(of_pairs, 0, {-1, heads_}), query.dtype());
   }
   if (!of_padding.defined()) return mask;
-  if (of_padding.shape() != Shape{batch, keys} && !(batch == 1 && of_padding.shape() == Shape{keys})) {
+  if (peek_shape(of_padding) != Shape{batch, keys} && !(batch == 1 && peek_shape(of_padding) == Shape{keys})) {
     fail_in_attention_layer("the key padding mask must have shape ", Shape{batch, keys}, ", not ", of_padding.shape());
   }
-  const Tensor offsets = as_score_offsets(reshape(of_padding, {batch, 1, 1, keys}), query.dtype());
+  const Tensor offsets = as_score_offsets(unsqueeze(unsqueeze(of_padding, -2), -2), query.dtype());
   return mask.defined() ? mask + offsets : offsets;
 }
 
@@ -128,7 +132,8 @@ Tensors MultiheadAttention::forward_many(const Tensors& inputs) {
       weights.defined() ? matmul(weights, value) : scaled_dot_product_attention(query, key, value, how);
 
   const Tensor heads_last = options_.batch_first ? transpose(attended, 1, 2) : permute(attended, {2, 0, 1, 3});
-  Tensors outputs = {(*out_proj_)(reshape(heads_last, sequences[0].shape()))};
+  const Tensor rows = flatten(heads_last, 2);
+  Tensors outputs = {(*out_proj_)(sequences[0].rank() == 2 ? flatten(rows, 0, 1) : rows)};
   if (weights.defined()) outputs.push_back(sequences[0].rank() == 2 ? mean(weights, {0, 1}) : mean(weights, 1));
   return outputs;
 }

@@ -190,7 +190,8 @@ void require_usable(const char* op, const Buffer& buffer) {
 
 void require_readable(const char* op, const Buffer& buffer) {
   if (buffer.symbolic) {
-    fail(op, ": the tensor depends on a Runner's inputs, or on those of save_onnx(), so it has no value; ",
+    fail(op,
+         ": the tensor depends on a Runner's inputs, or on those of a model that is being saved, so it has no value; ",
          "a frozen model cannot read its tensors");
   }
   require_usable(op, buffer);

@@ -3,64 +3,14 @@
 #include <algorithm>
 
 #include "base/bytes.hpp"
+#include "graph/form_file.hpp"
+#include "graph/layer_site.hpp"
+#include "graph/node_call.hpp"
+#include "runtime/graph_model.hpp"
 #include "tensor/lowering.hpp"
 
 namespace torshq::detail {
 namespace {
-
-// The stride of an axis of extent 1 means nothing, and must not tell two views apart.
-Layout without_idle_strides(Layout layout) {
-  for (int axis = 0; axis < layout.rank(); ++axis) {
-    if (layout.shape[axis] == 1) layout.strides[axis] = 0;
-  }
-  return layout;
-}
-
-std::int64_t last_offset_of(const Layout& layout) {
-  std::int64_t offset = layout.offset;
-  for (int axis = 0; axis < layout.rank(); ++axis) offset += (layout.shape[axis] - 1) * layout.strides[axis];
-  return offset;
-}
-
-// Where `part` would lie if `whole` were dense, so that a layer is known however its parameter lies in memory.
-std::optional<Layout> view_within(const Layout& part, const Layout& whole) {
-  Layout view = without_idle_strides(part);
-  view.offset -= whole.offset;
-  if (whole.is_dense()) return view;
-
-  const Shape order = whole.memory_order();
-  const Shape dense_strides = Layout::dense(whole.shape).strides;
-  const auto translated = [&](std::int64_t distance) {
-    std::int64_t result = 0;
-    for (const std::int64_t place : order) {
-      const int axis = static_cast<int>(place);
-      if (whole.shape[axis] == 1 || whole.strides[axis] == 0) continue;
-      result += distance / whole.strides[axis] * dense_strides[axis];
-      distance %= whole.strides[axis];
-    }
-    return result;
-  };
-  const std::int64_t last = translated(last_offset_of(view));
-  view.offset = translated(view.offset);
-  for (int axis = 0; axis < view.rank(); ++axis) view.strides[axis] = translated(view.strides[axis]);
-  if (last_offset_of(view) != last) return std::nullopt;
-  return view;
-}
-
-bool is_broadcast_view(const Layout& view) {
-  for (int axis = 0; axis < view.rank(); ++axis) {
-    if (view.shape[axis] > 1 && view.strides[axis] == 0) return true;
-  }
-  return false;
-}
-
-// An op with any other weight refuses it itself.
-bool can_be_weight(const LayerGeometry& geometry) {
-  const Shape& shape = geometry.weight_shape;
-  if (shape.empty() || shape.numel() == 0) return false;
-  if (geometry.kind != LayerKind::convolution) return geometry.is_matmul() || shape.rank() == 2;
-  return shape.rank() == 4 && geometry.conv.groups > 0 && shape[0] % geometry.conv.groups == 0;
-}
 
 // "[0:64]", "[0:8,16:32]"; empty for the whole.
 std::string slice_text(const Layout& view, const Shape& whole) {
@@ -90,7 +40,18 @@ Tensor Layer::matrix() const {
   return geometry.to_matrix(TensorAccess::make(converted(whole.viewed(layout), DType::f32)));
 }
 
+LayerUse Layer::use_of(std::shared_ptr<const IntegerForm> form) const { return {name, source, view, std::move(form)}; }
+
+Tensor run_layer(const std::shared_ptr<const IntegerForm>& form, const LayerCall& call) {
+  if (Tracer::active == nullptr) return run_layer(form, call.op, call.inputs);
+  return run_layer_use(call.known->use_of(form), call.op, call.inputs);
+}
+
 LayerIndex::LayerIndex(Module& model) : root_(&model) {
+  if (const GraphModel* loaded = module_as<GraphModel>(model)) {
+    for (const LayerUse* use : graph_in(*loaded).layers()) given_.push_back(*use);
+    given_bytes_ = integer_layer_bytes(graph_in(*loaded));
+  }
   for (const auto& [name, tensor] : model.named_parameters()) {
     const Tensor& own = substituted(tensor);
     parameter_numbers_[TensorAccess::identity(own)] = parameters_.size();
@@ -114,7 +75,7 @@ std::size_t LayerIndex::find(const std::string& name) const {
 }
 
 std::size_t LayerIndex::buffer_bytes() const {
-  std::size_t bytes = 0;
+  std::size_t bytes = given_bytes_;
   for (const Tensor& buffer : buffers_) bytes += stored_bytes(buffer);
   return bytes;
 }
@@ -127,27 +88,15 @@ std::size_t LayerIndex::parameter_of(const Tensor& tensor) const {
 }
 
 std::optional<LayerIndex::Site> LayerIndex::site_of(const Op& op, Span<Tensor> inputs) const {
-  LayerKind kind = LayerKind::linear;
-  if (op.as<ConvOp>() != nullptr) {
-    kind = LayerKind::convolution;
-  } else if (op.as<EmbeddingOp>() != nullptr) {
-    kind = LayerKind::embedding;
-  } else if (op.as<MatmulOp>() != nullptr) {
-    kind = parameter_of(inputs[1]) != kNone ? LayerKind::matmul : LayerKind::matmul_left;
-  } else if (op.as<LinearOp>() == nullptr) {
-    return std::nullopt;
-  }
+  std::optional<LayerKind> kind = layer_kind_of(op);
+  if (!kind) return std::nullopt;
+  if (kind == LayerKind::matmul && parameter_of(inputs[1]) == kNone) kind = LayerKind::matmul_left;
   const Tensor& weight = inputs[kind == LayerKind::matmul_left ? 0 : 1];
   const std::size_t parameter = parameter_of(weight);
   if (parameter == kNone) return std::nullopt;
-
-  const Value& part = value_of(weight);
-  const Value& whole = value_of(parameters_[parameter].tensor);
-  if (!is_floating(part.dtype) || part.buffer != whole.buffer) return std::nullopt;
-  if (&part == &whole) return Site{kind, parameter, without_idle_strides(Layout::dense(whole.shape()))};
-  const std::optional<Layout> view = view_within(part.layout, whole.layout);
-  if (!view || is_broadcast_view(*view)) return std::nullopt;
-  return Site{kind, parameter, *view};
+  const std::optional<Layout> view = weight_view(weight, parameters_[parameter].tensor);
+  if (!view) return std::nullopt;
+  return Site{*kind, parameter, *view};
 }
 
 // A module that is not in the tree has no path, so its ops count as the model's own.
@@ -195,7 +144,7 @@ std::size_t LayerIndex::discover(const Op& op, Span<Tensor> inputs, const Module
   std::size_t layer = site ? find(*site, op, module) : kNone;
   if (site && layer == kNone) {
     const LayerGeometry geometry = LayerGeometry{site->kind, site->view.shape}.with_window_of(op);
-    if (can_be_weight(geometry)) {
+    if (geometry.is_valid()) {
       const Module* issuer = paths_.count(module) != 0 ? module : root_;
       layer = size();
       add({name_for(issuer, *site), geometry, issuer, site->parameter, site->view,
@@ -211,19 +160,19 @@ std::size_t LayerIndex::discover(const Op& op, Span<Tensor> inputs, const Module
 }
 
 // Only the views of parameters are run.
-std::vector<std::size_t> LayerIndex::discover(const Capture& capture) {
+std::vector<std::size_t> LayerIndex::discover(const Graph& captured) {
   const AsideScope aside;
-  Tensors values;
-  for (const Capture::Entry& entry : capture.tensors) values.push_back(entry.constant);
-  std::vector<std::size_t> layer_of_call;
-  for (const Capture::Call& call : capture.calls) {
+  std::vector<GraphValue> values = captured.constants;
+  std::vector<std::size_t> layer_of_node;
+  for (const Node& node : captured.nodes) {
     Tensors inputs;
-    for (const std::size_t input : call.inputs) inputs.push_back(input == Capture::kAbsent ? Tensor() : values[input]);
-    if (call.op->form() == Op::Form::view && parameter_of(inputs[0]) != kNone)
-      capture.run(layer_of_call.size(), values);
-    layer_of_call.push_back(discover(*call.op, inputs, call.module));
+    for (const Slot input : node.inputs) inputs.push_back(values[input].tensor);
+    if (node.op->form() == Op::Form::view && parameter_of(inputs[0]) != kNone) {
+      NodeCall(captured, node, values, parameters_[parameter_of(inputs[0])].tensor.device()).run();
+    }
+    layer_of_node.push_back(discover(*node.op, inputs, node.module));
   }
-  return layer_of_call;
+  return layer_of_node;
 }
 
 void LayerIndex::discover(Module& model, const Tensors& inputs) {
@@ -279,7 +228,7 @@ void LayerIndex::restore(std::string name, const LayerGeometry& geometry, const 
     elements *= static_cast<double>(view.shape[axis]);
     reach += (static_cast<double>(view.shape[axis]) - 1) * static_cast<double>(view.strides[axis]);
   }
-  if (!inside || std::max(elements, reach + 1) > static_cast<double>(limit) || !can_be_weight(geometry)) {
+  if (!inside || std::max(elements, reach + 1) > static_cast<double>(limit) || !geometry.is_valid()) {
     fail_on_input("its weight of shape ", view.shape, " does not fit the parameter ", excerpt(parameter), " of shape ",
                   source.shape());
   }
@@ -305,8 +254,8 @@ bool LayerScope::intercept(const Op& op, Span<Tensor> inputs, Results& results) 
   const LayerGeometry& geometry = index_[layer].geometry;
   const Tensor& x = inputs[geometry.input_position()];
   if (!x.defined()) return false;  // for the op to refuse
-  Tensor result =
-      replace_({layer, op, inputs, x, inputs[geometry.weight_position()], inputs.size() > 2 ? inputs[2] : Tensor()});
+  Tensor result = replace_({layer, op, inputs, x, inputs[geometry.weight_position()],
+                            inputs.size() > 2 ? inputs[2] : Tensor(), &index_[layer]});
   if (!result.defined()) return false;
   results.push_back(std::move(result));
   return true;

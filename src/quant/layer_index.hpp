@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "formats/integer_layer.hpp"
-#include "graph/capture.hpp"
+#include "graph/graph.hpp"
 #include "plan/memory.hpp"
 #include "plan/modes.hpp"
 #include "runtime/module.hpp"
@@ -25,6 +25,7 @@ struct Layer {
 
   // The present float weight as f32 [rows, depth].
   Tensor matrix() const;
+  LayerUse use_of(std::shared_ptr<const IntegerForm> form) const;
 };
 
 // One call of a layer.
@@ -34,11 +35,10 @@ struct LayerCall {
   Span<Tensor> inputs;
   const Tensor &x, &weight;
   Tensor bias;  // may be undefined
+  const Layer* known;
 };
 
-inline Tensor run_layer(const std::shared_ptr<const IntegerForm>& form, const LayerCall& call) {
-  return run_layer(form, call.op, call.inputs);
-}
+Tensor run_layer(const std::shared_ptr<const IntegerForm>& form, const LayerCall& call);
 
 // The layers of one model, numbered in the order in which they were first seen.
 class LayerIndex {
@@ -60,14 +60,16 @@ class LayerIndex {
   std::vector<std::string> names() const;
   std::size_t find(const std::string& name) const;
   const std::vector<Parameter>& parameters() const { return parameters_; }
-  std::size_t buffer_bytes() const;
+  // The layers of a loaded model that came quantized. They stay as they are, and are not among the others.
+  const std::vector<LayerUse>& given() const { return given_; }
+  std::size_t buffer_bytes() const;  // with those
 
   // The layer that this op is, among those known, or kNone. Of the inputs only the weight need be defined.
   std::size_t find(const Op& op, Span<Tensor> inputs, const Module* module) const;
   // The same, but it adds a new layer, and notes which parameters any other op reads.
   std::size_t discover(const Op& op, Span<Tensor> inputs, const Module* module);
-  // The layer of each call, or kNone.
-  std::vector<std::size_t> discover(const Capture& capture);
+  // The layer of each node of a graph from capture(), or kNone.
+  std::vector<std::size_t> discover(const Graph& captured);
   // Runs the model as in eval(), computing only what its forward reads.
   void discover(Module& model, const Tensors& inputs);
 
@@ -99,11 +101,13 @@ class LayerIndex {
   std::deque<Layer> layers_;
   std::vector<Parameter> parameters_;
   Tensors buffers_;
+  std::vector<LayerUse> given_;
+  std::size_t given_bytes_ = 0;
   std::unordered_map<const Handle*, std::size_t> parameter_numbers_;
   std::unordered_map<const Module*, std::string> paths_;
 };
 
-// While it lives, `replace` is called for each layer op of this thread, in a forward or in a capture's replay. It gives
+// While it lives, `replace` is called for each layer op of this thread, in a forward or in a graph. It gives
 // the op's result, or an undefined tensor to let the op run. It must outlive the scope.
 class LayerScope final : Interceptor {
  public:

@@ -4,6 +4,7 @@
 
 #include "base/bytes.hpp"
 #include "base/text_table.hpp"
+#include "graph/form_file.hpp"
 #include "ops/shape/creation.hpp"
 #include "quant/passes/repairs.hpp"
 #include "quant/weight_quantizer.hpp"
@@ -77,6 +78,7 @@ void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
       model, index, data, [&](const Layer& layer) { return StatisticsWanted::by(LayerSettings::of(recipe, layer)); });
   check_names();
   fit(std::move(statistics));
+  example = types_of(data[0].inputs);
 }
 
 void QuantizedLayers::fit(std::vector<LayerStatistics> statistics) {
@@ -118,7 +120,7 @@ void QuantizedLayers::share_repairs() {
   }
 }
 
-void QuantizedLayers::require_complete(const char* asker) {
+std::vector<std::string> QuantizedLayers::lacking_data() {
   std::vector<std::string> lacking;
   for (std::size_t layer = 0; layer < index.size(); ++layer) {
     if (!is_ready(layer)) lacking.push_back(index[layer].name);
@@ -126,7 +128,11 @@ void QuantizedLayers::require_complete(const char* asker) {
   for (const std::string& name : index.unseen()) {
     if (!recipe.precision_of(name).is_float()) lacking.push_back(name);
   }
-  if (!lacking.empty()) {
+  return lacking;
+}
+
+void QuantizedLayers::require_complete(const char* asker) {
+  if (const std::vector<std::string> lacking = lacking_data(); !lacking.empty()) {
     fail(asker, ": these layers never saw data: ", quoted_list(lacking),
          ". Call calibrate() with data that reaches them, or make them float32 in the recipe");
   }
@@ -237,6 +243,28 @@ QuantizedLayerInfo QuantizedLayers::info(std::size_t layer) {
   return result;
 }
 
+std::vector<QuantizedLayerInfo> QuantizedLayers::given_info() const {
+  std::vector<QuantizedLayerInfo> all;
+  std::vector<const PackedWeights*> counted;
+  for (const LayerUse& use : index.given()) {
+    const IntegerForm& form = *use.form;
+    const InputQuantization& input = form.input;
+    const Scheme scheme = form.weights != nullptr ? form.weights->scheme() : Scheme::float32();
+    QuantizedLayerInfo info{use.name,
+                            {scheme, input.scheme(), input.mode == InputQuantization::Mode::dynamic},
+                            {},
+                            form.geometry.weight_shape,
+                            stored_form_bytes(form, counted),
+                            {},
+                            {}};
+    if (form.weights != nullptr)
+      info.weights = WeightQuantizer(form.geometry, {info.precision, {}}).qparams(form.weights->unpacked());
+    if (input.mode == InputQuantization::Mode::fixed) info.activations = qparams_of(input.grid, input.codes, {});
+    all.push_back(std::move(info));
+  }
+  return all;
+}
+
 std::string QuantizedLayers::summary() {
   std::vector<TextRow> rows = {{"layer", "kind", "weight", "precision", "bytes", "notes"}};
   for (std::size_t layer = 0; layer < index.size(); ++layer) {
@@ -260,6 +288,17 @@ std::string QuantizedLayers::summary() {
   }
   std::size_t small_bytes = index.buffer_bytes();
   std::size_t float_bytes = index.buffer_bytes();
+  std::vector<const PackedWeights*> counted;
+  for (const QuantizedLayerInfo& info : given_info()) {
+    const IntegerForm& form = *index.given()[rows.size() - 1 - index.size()].form;
+    rows.push_back({info.name, layer_kind_name(form.geometry.kind), info.weight_shape.str(), info.precision.name(),
+                    byte_count(info.bytes), "came quantized"});
+    small_bytes -= info.bytes;
+    float_bytes -= info.bytes;
+    if (form.weights == nullptr || std::count(counted.begin(), counted.end(), form.weights.get()) != 0) continue;
+    counted.push_back(form.weights.get());
+    float_bytes += static_cast<std::size_t>(info.weight_shape.numel()) * sizeof(float);
+  }
   for (const LayerIndex::Parameter& parameter : index.parameters()) {
     const std::size_t bytes = stored_bytes(parameter.tensor);
     float_bytes += bytes;

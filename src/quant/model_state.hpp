@@ -41,17 +41,21 @@ class QuantizedLayers {
   void check_names();
   // Throws unless every layer that is to be quantized has been seen and is ready.
   void require_complete(const char* asker);
+  std::vector<std::string> lacking_data();
 
   // The learned steps, under the names that they have as parameters.
   NamedTensors steps();
   Tensors state_tensors() const;  // all others
   QuantizedLayerInfo info(std::size_t layer);
+  std::vector<QuantizedLayerInfo> given_info() const;  // of the layers that a loaded model came with
   std::string summary();
 
   Recipe recipe;
   LayerIndex index;
   bool converted = false, ranges_frozen = false, batch_norm_frozen = false;
-  bool from_elsewhere = false;  // loaded, and not known to stem from the wrapped model's weights
+  bool from_elsewhere = false;                  // loaded, and not known to stem from the wrapped model's weights
+  std::optional<std::uint32_t> float_checksum;  // of the wrapped model's parameters, which they do stem from
+  std::vector<ValueType> example;               // of the inputs that it has seen, from which save() makes its graph
 
  private:
   LayerSlot& add_slots(std::size_t layer);
@@ -63,7 +67,15 @@ class QuantizedLayers {
   bool names_checked_ = false;
 };
 
+struct CaptureRequest;
+class FormWriter;
+struct TensorFile;
+
 struct QuantizedAccess {
+  // As graph_of(). It finds the layers of a model that has not run yet.
+  static Graph graph(QuantizedModel& model, const Tensors& examples, const CaptureRequest& request);
+  // Adds what load() needs, as if the model had been converted.
+  static void write_converted(QuantizedModel& model, FormWriter& forms, TensorFile& file);
   static QuantizedLayers& layers(QuantizedModel& model);
   // What stands in for a parameter or a buffer of the wrapped model.
   static const Tensor& own(QuantizedModel& model, const Tensor& wrapped);

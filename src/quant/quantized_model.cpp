@@ -4,12 +4,17 @@
 #include <optional>
 #include <unordered_map>
 
+#include "base/host.hpp"
+#include "base/out_of_memory.hpp"
+#include "graph/model_file.hpp"
 #include "io/file.hpp"
 #include "io/safetensors.hpp"
+#include "io/tensor_file.hpp"
 #include "io/tensor_files.hpp"
 #include "ops/shape/creation.hpp"
 #include "plan/lock.hpp"
 #include "plan/queue.hpp"
+#include "quant/model_graph.hpp"
 #include "quant/reference_model.hpp"
 #include "quant/state_file.hpp"
 
@@ -71,10 +76,51 @@ struct QuantizedState {
     if (layers.converted) fail(method, ": the model is converted, so it has no float weights and stays in eval()");
   }
 
+  // The wrapped model's forward, with these layers in place of its own.
+  Tensors call_with(QuantizedLayers& chosen, const Tensors& inputs, bool training) const {
+    const TrainingOverride* outer = TrainingOverride::current();
+    const bool frozen = chosen.batch_norm_frozen || (outer != nullptr && outer->freezes_statistics());
+    const SubstitutionScope own(tensors);
+    const TrainingOverride mode(
+        training, frozen ? TrainingOverride::Statistics::frozen : TrainingOverride::Statistics::follow_mode);
+    const auto replace = [&](const LayerCall& call) { return chosen.run(call, training); };
+    const LayerScope scope(chosen.index, replace,
+                           chosen.converted ? LayerScope::Discovery::off : LayerScope::Discovery::on);
+    Tensors outputs = model->call(inputs);
+    if (!chosen.converted) chosen.check_names();
+    return outputs;
+  }
+
+  // Null unless they are converted, and the wrapped model is a graph. Any other forward() may depend on anything, so it
+  // runs at each call.
+  std::shared_ptr<const Graph> graph_to_run(QuantizedLayers& chosen, Device home) const {
+    const GraphModel* floats = module_as<GraphModel>(*model);
+    return floats != nullptr && chosen.converted
+               ? std::make_shared<Graph>(with_layers(*floats, tensors.table, chosen, home))
+               : nullptr;
+  }
+
+  Graph graph_to_save(QuantizedModel& owner, QuantizedLayers& chosen, const std::vector<ValueType>& example,
+                      const CaptureRequest& request) const {
+    const GraphModel* floats = module_as<GraphModel>(*model);
+    if (floats != nullptr) chosen.require_complete("QuantizedModel");
+    const auto forward = [&](const Tensors& inputs) { return call_with(chosen, inputs, false); };
+    Graph graph = floats != nullptr ? with_layers(*floats, tensors.table, chosen, device)
+                                    : captured_graph(forward, owner, example, request);
+    if (floats != nullptr) apply_options(graph, request.options);
+    drop_float_weights(graph, chosen);
+    return graph;
+  }
+
+  void note_float_model(QuantizedLayers& chosen) const {
+    if (!chosen.float_checksum && !chosen.from_elsewhere) chosen.float_checksum = parameter_checksum(*model);
+  }
+
   std::shared_ptr<Module> model;
   OwnTensors tensors;
   QuantizedLayers layers;
   Device device;
+  std::shared_ptr<const Graph> shipped;  // from graph_to_run()
   // Until it is converted, even eval() discovers layers and fills caches.
   GraphMutex mutex{MutexHold::around_user_code};
 };
@@ -131,8 +177,11 @@ void plan_new_layers(Module& model, QuantizedState& state, QuantizedLayers layer
     loader.leave_in_eval(model);
     plan_release_of_float_weights(state, layers, loader);
   }
-  loader.on_commit(
-      [&state, next = std::make_shared<QuantizedLayers>(std::move(layers))] { state.layers = std::move(*next); });
+  std::shared_ptr<const Graph> shipped = state.graph_to_run(layers, state.device);
+  loader.on_commit([&state, shipped, next = std::make_shared<QuantizedLayers>(std::move(layers))] {
+    state.layers = std::move(*next);
+    state.shipped = shipped;
+  });
 }
 
 // An optimizer may hold the old steps, so they take the new values and stay.
@@ -175,13 +224,20 @@ bool gives_other_weights(const QuantizedState& state, const std::string& prefix,
 }
 
 // Each under its first name alone, unless `every_name`.
-void add_float_tensors(const QuantizedState& state, const std::string& prefix, bool every_name, TensorMap& tensors) {
-  auto left_out = dropped_parameters(state.layers);
+void add_float_tensors(const QuantizedState& state, const QuantizedLayers& layers, const std::string& prefix,
+                       bool every_name, TensorMap& tensors) {
+  auto left_out = dropped_parameters(layers);
   for (const OwnTensors::Entry& entry : state.tensors.entries) {
     if (left_out.count(TensorAccess::identity(entry.own)) != 0) continue;
     tensors[prefix + entry.name] = snapshot(entry.own);
     if (!every_name) left_out[TensorAccess::identity(entry.own)] = entry.own;
   }
+}
+
+void write_layers(const QuantizedState& state, QuantizedLayers& layers, FormWriter& forms, TensorFile& file) {
+  state.note_float_model(layers);
+  add_float_tensors(state, layers, "", false, file.tensors);
+  file.metadata[kManifestKey] = save_layers(layers, "", forms, kModelFormatVersion);
 }
 
 // At its end, puts back the ranges that training tracks.
@@ -220,6 +276,25 @@ Module& float_model_of(Module& model) {
   return quantized != nullptr ? *quantized->state_->model : model;
 }
 
+Graph QuantizedAccess::graph(QuantizedModel& model, const Tensors& examples, const CaptureRequest& request) {
+  QuantizedState& state = *model.state_;
+  const GraphLock lock(state.mutex);
+  if (!state.layers.converted && !examples.empty() && module_as<GraphModel>(*state.model) != nullptr) {
+    const AsideScope aside;
+    const ModeScope unread(Mode::deferred);
+    state.call_with(state.layers, Batch{examples, {}}.to(state.device).inputs, false);
+  }
+  if (state.layers.example.empty() && !state.layers.converted) state.layers.example = types_of(examples);
+  return state.graph_to_save(model, state.layers, types_of(examples), request);
+}
+
+void QuantizedAccess::write_converted(QuantizedModel& model, FormWriter& forms, TensorFile& file) {
+  const GraphLock lock(model.state_->mutex);
+  QuantizedLayers converted = model.state_->layers;
+  if (!converted.converted) converted.convert();
+  write_layers(*model.state_, converted, forms, file);
+}
+
 QuantizedLayers& QuantizedAccess::layers(QuantizedModel& model) { return model.state_->layers; }
 
 const Tensor& QuantizedAccess::own(QuantizedModel& model, const Tensor& wrapped) {
@@ -250,25 +325,15 @@ void QuantizedModel::register_tensors() {
 }
 
 Tensors QuantizedModel::forward_many(const Tensors& inputs) {
-  using detail::TrainingOverride;
+  if (state_->shipped != nullptr) return state_->shipped->run(inputs);
   detail::QuantizedLayers& layers = state_->layers;
-  const bool training = !layers.converted && is_training();
-  const TrainingOverride* outer = TrainingOverride::current();
-  const bool frozen = layers.batch_norm_frozen || (outer != nullptr && outer->freezes_statistics());
   const detail::DeferScope defer;
   Tensors outputs;
   {
-    const detail::SubstitutionScope own(state_->tensors);
     std::optional<detail::GraphLock> lock;
     if (!layers.converted) lock.emplace(state_->mutex);
-    const TrainingOverride mode(
-        training, frozen ? TrainingOverride::Statistics::frozen : TrainingOverride::Statistics::follow_mode);
-    const auto replace = [&](const detail::LayerCall& call) { return layers.run(call, training); };
-    const detail::LayerScope scope(
-        layers.index, replace,
-        layers.converted ? detail::LayerScope::Discovery::off : detail::LayerScope::Discovery::on);
-    outputs = state_->model->call(inputs);
-    if (!layers.converted) layers.check_names();
+    outputs = state_->call_with(layers, inputs, !layers.converted && is_training());
+    if (!layers.converted && layers.example.empty()) layers.example = detail::types_of(inputs);
   }
   defer.finish();
   return outputs;
@@ -325,6 +390,7 @@ void QuantizedModel::convert() {
   if (is_converted()) return;
   detail::QuantizedLayers converted = state_->layers;
   converted.convert();
+  state_->note_float_model(converted);
   const TensorMap none;
   detail::StateLoader change(none);
   detail::plan_new_layers(*this, *state_, std::move(converted), change);
@@ -335,6 +401,7 @@ std::vector<QuantizedLayerInfo> QuantizedModel::layers() const {
   const detail::GraphLock lock(state_->mutex);
   std::vector<QuantizedLayerInfo> all;
   for (std::size_t layer = 0; layer < state_->layers.index.size(); ++layer) all.push_back(state_->layers.info(layer));
+  for (QuantizedLayerInfo& given : state_->layers.given_info()) all.push_back(std::move(given));
   return all;
 }
 
@@ -361,6 +428,7 @@ std::shared_ptr<void> QuantizedModel::preserve_own_state() {
 
 void QuantizedModel::after_move(Device device) {
   state_->layers.move_to(device);
+  state_->shipped = state_->graph_to_run(state_->layers, device);
   state_->device = device;
   for (const auto& entry : detail::dropped_parameters(state_->layers)) {
     detail::rebind(entry.second, detail::without_values(entry.second, device));
@@ -368,18 +436,41 @@ void QuantizedModel::after_move(Device device) {
 }
 
 void QuantizedModel::save(const std::string& path) const {
+  constexpr std::int64_t kMostSizes = 1024;  // nobody has asked for the checks, so they are kept short
+  detail::require_extension_of(".safetensors", path);
   const detail::GraphLock lock(state_->mutex);
   detail::TensorFile file;
-  detail::add_float_tensors(*state_, "", false, file.tensors);
-  file.metadata[detail::kManifestKey] = detail::save_layers(state_->layers, "", file.tensors);
-  detail::save_safetensors(path, file);
+  detail::FormWriter forms(file.tensors);
+  detail::write_layers(*state_, state_->layers, forms, file);
+  detail::QuantizedLayers layers = state_->layers;  // a capture at another size may find layers that no data reached
+  const auto add_graph = [&] {
+    const detail::ErrorSubject subject(path);
+    detail::write_graph(
+        state_->graph_to_save(const_cast<QuantizedModel&>(*this), layers, layers.example, {{}, true, kMostSizes}),
+        forms, file);
+  };
+  std::optional<std::string> failure;
+  if (!layers.lacking_data().empty()) {
+    failure = "it is not calibrated";
+  } else if (detail::module_as<GraphModel>(*state_->model) != nullptr) {
+    add_graph();
+  } else if (layers.example.empty() || !detail::kSurvivesFailure) {
+    failure = "its graph needs example inputs, which save_model() takes";
+  } else {
+    failure = detail::failure_of(add_graph);
+  }
+  if (failure) detail::warn(path + " loads only into a QuantizedModel, and not with load_model(): " + *failure);
+  detail::save_sealed(path, std::move(file));
 }
 
 // A state has no metadata, so the manifest goes as a tensor of bytes.
 void QuantizedModel::save_own_state(const std::string& prefix, TensorMap& state) const {
   const detail::GraphLock lock(state_->mutex);
-  detail::add_float_tensors(*state_, prefix, true, state);
-  const std::string manifest = detail::save_layers(state_->layers, prefix, state);
+  state_->note_float_model(state_->layers);
+  detail::add_float_tensors(*state_, state_->layers, prefix, true, state);
+  detail::FormWriter forms(state);
+  const std::string manifest =
+      detail::save_layers(state_->layers, prefix, forms, 1);  // it has no graph and no checksum
   state[prefix + detail::kManifestKey] =
       from_memory(manifest.data(), {static_cast<std::int64_t>(manifest.size())}, DType::u8);
 }
@@ -387,7 +478,8 @@ void QuantizedModel::save_own_state(const std::string& prefix, TensorMap& state)
 void QuantizedModel::plan_load(const std::string& manifest, const std::string& prefix, detail::StateLoader& loader,
                                detail::FunctionRef<void()> consumed) {
   detail::QuantizedLayers loaded =
-      detail::load_layers(manifest, state_->fresh_index(), device(), prefix, loader, consumed);
+      detail::load_layers(detail::Json::parse(manifest, detail::ErrorSubject::prefix() + "the manifest"),
+                          state_->fresh_index(), device(), prefix, loader, consumed);
   const auto dropped = detail::dropped_parameters(loaded);
   for (const detail::OwnTensors::Entry& entry : state_->tensors.entries) {
     if (dropped.count(detail::TensorAccess::identity(entry.own)) == 0) loader.expect(prefix + entry.name, entry.own);
@@ -405,6 +497,7 @@ void QuantizedModel::load_own_state(const std::string& prefix, detail::StateLoad
       loader.expect(prefix + entry.name, entry.own);
     detail::QuantizedLayers unrepaired = state_->layers;
     detail::forget_repairs(unrepaired);
+    unrepaired.float_checksum.reset();
     unrepaired.from_elsewhere = detail::gives_other_weights(*state_, prefix, loader.given());
     detail::plan_new_layers(*this, *state_, std::move(unrepaired), loader);
     return;
@@ -420,14 +513,24 @@ void QuantizedModel::load_bytes(const detail::Bytes& bytes, const std::string& n
   detail::StateLoader loader(tensors);
   {
     const detail::ErrorSubject subject(name);
-    const detail::ArrayFile file = detail::read_safetensors(bytes);
+    const detail::TensorFile file = detail::open_model_file(bytes);
     const auto manifest = file.metadata.find(detail::kManifestKey);
     if (manifest == file.metadata.end()) {
+      if (file.metadata.count(detail::kGraphKey) != 0)
+        detail::fail_on_input("it was not saved from a QuantizedModel; load_model() reads it");
       detail::fail_on_input(
           "it holds tensors, but not a quantized model; float weights go through load_tensors() and load_state()");
     }
-    for (const auto& [key, array] : file.arrays) {
-      tensors[key] = wrap_memory(array.bytes.data, array.shape, array.dtype, array.bytes.owner);
+    for (const auto& [key, tensor] : file.tensors) {
+      if (key.rfind(detail::kGraphTensors, 0) != 0) tensors[key] = tensor;
+    }
+    // Codes are packed afresh. With the rest copied, nothing depends on the file afterwards.
+    for (const detail::OwnTensors::Entry& entry : state_->tensors.entries) {
+      const auto found = tensors.find(entry.name);
+      if (found == tensors.end() || !bytes.mapped) continue;
+      found->second =
+          from_memory(detail::value_of(found->second).buffer->data, found->second.shape(), found->second.dtype());
+      detail::release_mapped_pages(bytes);
     }
     plan_load(manifest->second, "", loader, [&] { detail::release_mapped_pages(bytes); });
   }

@@ -66,7 +66,8 @@ class QuantizedModel : public Module {
   std::size_t weight_bytes() const;  // all that inference needs: codes, scales, biases, float layers
   std::string summary() const;       // each layer's precision and bytes; why any is float
 
-  // Safetensors: the recipe, ranges and codes, and before convert() all that training needs as well.
+  // Safetensors: the recipe, ranges and codes, and before convert() all that training needs as well. It has the graph
+  // too, for load_model(), unless a warning says why not.
   void save(const std::string& path) const;
   // Replaces all of those, needs no forward pass, and leaves it in eval(). If it throws, nothing has changed.
   void load(const std::string& path);

@@ -2,10 +2,13 @@
 
 #include <cmath>
 
+#include "io/crc32.hpp"
+#include "io/tensor_file.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
 #include "quant/model_state.hpp"
 #include "quant/qat/fake_quantize.hpp"
+#include "runtime/graph_model.hpp"
 #include "runtime/state_loader.hpp"
 
 namespace torshq::detail {
@@ -47,7 +50,10 @@ bool stems_from(QuantizedModel& quantized, const Tensor& wrapped) {
 // The one test of whether a module can stand as a float model.
 bool is_float_throughout(Module& model) {
   for (const auto& entry : model.named_modules()) {
-    if (module_as<QuantizedModel>(*entry.second) != nullptr) return false;
+    const GraphModel* loaded = module_as<GraphModel>(*entry.second);
+    if (module_as<QuantizedModel>(*entry.second) != nullptr ||
+        (loaded != nullptr && !graph_in(*loaded).layers().empty()))
+      return false;
   }
   return true;
 }
@@ -61,21 +67,36 @@ bool holds_values_of(const Tensor& given, const Tensor& tensor) {
   return equal(settled(given, tensor.dtype(), tensor.device()), tensor);
 }
 
+std::optional<std::uint32_t> parameter_checksum(const Module& model) {
+  std::uint32_t checksum = 0;
+  for (const Tensor& parameter : model.parameters()) {
+    if (is_placeholder(parameter)) return std::nullopt;
+    checksum = crc32_of(bytes_of(parameter), checksum);
+  }
+  return checksum;
+}
+
 Module& reference_model_of(Module& model, const std::string& asker) {
   const auto refuse = [&](const std::string& cause) {
     fail(asker, " is scored against the float model, but there is no float model: ", cause,
          ". Give one to compare(float_model, quantized, data, metric)");
   };
   Module& reference = float_model_of(model);
-  if (!is_float_throughout(reference)) refuse("this one has quantized layers, and would be compared with itself");
+  // One that came partly quantized is still what its other layers are held against.
   QuantizedModel* quantized = module_as<QuantizedModel>(model);
+  const bool adds_layers = quantized != nullptr && QuantizedAccess::layers(*quantized).index.size() > 0;
+  if (!adds_layers && !is_float_throughout(reference))
+    refuse("this one has quantized layers, and would be compared with itself");
   if (quantized == nullptr) return reference;
+  const QuantizedLayers& layers = QuantizedAccess::layers(*quantized);
+  const bool is_in_doubt =
+      layers.from_elsewhere && (!layers.float_checksum || layers.float_checksum != parameter_checksum(reference));
 
   const AsideScope aside;
   for (const NamedTensors& tensors : {reference.named_parameters(), reference.named_buffers()}) {
     for (const auto& [name, tensor] : tensors) {
       if (is_placeholder(tensor)) refuse(text("'", name, "' of the wrapped model was freed or never loaded"));
-      if (QuantizedAccess::layers(*quantized).from_elsewhere && !stems_from(*quantized, tensor)) {
+      if (is_in_doubt && !stems_from(*quantized, tensor)) {
         refuse(text("the weights were loaded, and '", name, "' of the wrapped model does not match them"));
       }
     }

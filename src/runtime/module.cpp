@@ -327,6 +327,11 @@ TrainingOverride::~TrainingOverride() { detail::innermost_training_override = ou
 
 const TrainingOverride* TrainingOverride::current() { return detail::innermost_training_override; }
 
+bool learns_statistics(const Module& module) {
+  return module.is_training() &&
+         (innermost_training_override == nullptr || !innermost_training_override->freezes_statistics());
+}
+
 std::string running_module_path() {
   std::string path;
   for (const detail::ModuleCall* running = detail::ModuleCall::innermost; running != nullptr;

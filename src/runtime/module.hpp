@@ -160,6 +160,9 @@ class TrainingOverride : Pinned {
   const TrainingOverride* outer_;
 };
 
+// Whether its batch norm uses the batch's statistics now.
+bool learns_statistics(const Module& module);
+
 // The dotted path of the module that this thread is running, within the outermost one that holds it.
 std::string running_module_path();
 

@@ -20,24 +20,13 @@ Runner::Port runner_port(const char* kind, std::size_t position, const Tensor& t
   return {tensor.shape(), tensor.dtype(), static_cast<std::size_t>(tensor.numel()) * dtype_size(tensor.dtype())};
 }
 
-// The model's outputs, pending. State that it assigns would be frozen at one value, so that is refused.
+// The model's outputs, pending.
 Tensors traced_outputs(Module& model, const std::vector<Value>& symbols) {
   NamedTensors state = model.named_parameters();
   for (auto& entry : model.named_buffers()) state.push_back(std::move(entry));
-  Tensors tensors, before, inputs;
-  for (const auto& entry : state) {
-    tensors.push_back(entry.second);
-    before.push_back(snapshot(entry.second));
-  }
-  const StateRestorer restorer(tensors);
+  Tensors inputs;
   for (const Value& symbol : symbols) inputs.push_back(TensorAccess::make(symbol));
-  Tensors outputs = model.call(inputs);
-  for (std::size_t index = 0; index < state.size(); ++index) {
-    if (value_of(tensors[index]).buffer == value_of(before[index]).buffer) continue;
-    fail("Runner: the model assigns '", state[index].first,
-         "' in eval(); pass state in as an input, and take it back as an output");
-  }
-  return outputs;
+  return call_leaving_state("Runner: ", state, [&] { return model.call(inputs); });
 }
 
 bool shares_buffer_with(const Value& value, const std::vector<Value>& others) {

@@ -147,6 +147,23 @@ StateRestorer::~StateRestorer() {
   }
 }
 
+Tensors call_leaving_state(const std::string& asker, const NamedTensors& state, FunctionRef<Tensors()> forward) {
+  Tensors tensors;
+  std::vector<const Buffer*> before;
+  for (const auto& entry : state) {
+    tensors.push_back(entry.second);
+    before.push_back(value_of(entry.second).buffer.get());
+  }
+  const StateRestorer restorer(tensors);
+  Tensors outputs = forward();
+  for (std::size_t index = 0; index < state.size(); ++index) {
+    if (value_of(tensors[index]).buffer.get() == before[index]) continue;
+    fail(asker, "the model assigns '", state[index].first,
+         "' in eval(); pass state in as an input, and take it back as an output");
+  }
+  return outputs;
+}
+
 ModuleRestorer::ModuleRestorer(Module& model) : parameters_(model.parameters()), buffers_(model.buffers()) {
   for (const auto& entry : model.named_modules()) of_modules_.push_back(entry.second->preserve_own_state());
 }

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/span.hpp"
 #include "runtime/module.hpp"
 
 namespace torshq::detail {
@@ -71,7 +72,10 @@ class StateRestorer : Pinned {
   std::vector<Saved> saved_;
 };
 
-// The same for all that a step of training changes in a model.
+// The outputs of `forward`, which must assign none of `state`: a frozen model would keep one value of it for ever.
+Tensors call_leaving_state(const std::string& asker, const NamedTensors& state, FunctionRef<Tensors()> forward);
+
+// The same as StateRestorer, for all that a step of training changes in a model.
 class ModuleRestorer : Pinned {
  public:
   [[nodiscard]] explicit ModuleRestorer(Module& model);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/node_call.hpp"
 #include "ops/shape/views.hpp"
 
 namespace torshq::detail {
@@ -11,8 +12,7 @@ LayerSample::LayerSample(const LayerIndex& index, std::size_t layer, std::shared
 
 Tensor LayerSample::run(const FormPointer& form) const {
   if (form == nullptr) return apply_one(*op_, inputs_);
-  return run_layer(form, {layer_, *op_, inputs_, inputs_[geometry_->input_position()],
-                          inputs_[geometry_->weight_position()], inputs_.size() > 2 ? inputs_[2] : Tensor()});
+  return run_layer(form, *op_, inputs_);
 }
 
 LayerSample LayerSample::first_samples(std::int64_t results) const {
@@ -32,65 +32,76 @@ BatchReplay::BatchReplay(Module& model, LayerIndex& index, const Tensors& inputs
     // A forward that reads a result may branch on it, or make constants of it, which a replay would get wrong.
     const ModeScope deferred(Mode::deferred);
     const std::int64_t launches = launch_stats().epoch;
-    capture_ = capture([&](const Tensors& given) { return Tensors{model(given)}; }, inputs);
+    graph_ = capture([&](const Tensors& given) { return Tensors{model(given)}; }, inputs);
     replayable_ = launch_stats().epoch == launches;
   }
-  if (capture_.outputs[0] == Capture::kAbsent) fail("sensitivity: the model's first output is undefined");
+  if (graph_.output_slots[0] == kNoSlot) fail("sensitivity: the model's first output is undefined");
   find_tails();
-
-  values_ = capture_.start(inputs);
-  for (std::size_t call = 0; call < capture_.calls.size(); ++call) capture_.run(call, values_);
+  values_ = graph_.constants;
+  for (std::size_t input = 0; input < inputs.size(); ++input) values_[graph_.input_slots[input]].tensor = inputs[input];
+  run_nodes(graph_, graph_.nodes, values_, graph_.device);
   const std::vector<bool> kept = tail_inputs();
-  for (std::size_t number = 0; number < values_.size(); ++number) {
-    if (!kept[number]) values_[number] = {};
+  for (Slot slot = 0; slot < values_.size(); ++slot) {
+    if (!kept[slot]) values_[slot] = {};
   }
   drain();
 }
 
+Tensor BatchReplay::output_among(const std::vector<GraphValue>& values) const {
+  return values[graph_.output_slots[0]].tensor;
+}
+
 void BatchReplay::find_tails() {
-  const std::vector<std::size_t> layer_of_call = index_.discover(capture_);
+  layer_of_node_ = index_.discover(graph_);
   tails_.resize(index_.size());
   for (std::size_t layer = 0; layer < tails_.size(); ++layer) {
-    std::vector<bool> marked(layer_of_call.size());
-    for (std::size_t call = 0; call < marked.size(); ++call) marked[call] = layer_of_call[call] == layer;
-    tails_[layer].layer_calls = static_cast<std::size_t>(std::count(marked.begin(), marked.end(), true));
-    marked = capture_.downstream(std::move(marked));
-    for (std::size_t call = 0; call < marked.size(); ++call) {
-      if (marked[call]) tails_[layer].calls.push_back(call);
+    std::vector<bool> changed(graph_.constants.size());
+    for (std::size_t number = 0; number < graph_.nodes.size(); ++number) {
+      const Node& node = graph_.nodes[number];
+      const bool is_own = layer_of_node_[number] == layer;
+      if (!is_own && std::none_of(node.inputs.begin(), node.inputs.end(), [&](Slot slot) { return changed[slot]; }))
+        continue;
+      for (const Slot slot : node.outputs) changed[slot] = true;
+      tails_[layer].nodes.push_back(number);
+      tails_[layer].layer_calls += is_own ? 1 : 0;
     }
   }
 }
 
 std::vector<bool> BatchReplay::tail_inputs() const {
-  std::vector<bool> needed(capture_.tensors.size());
-  needed[capture_.outputs[0]] = true;
+  std::vector<bool> needed(graph_.constants.size());
+  needed[graph_.output_slots[0]] = true;
   for (const Tail& tail : tails_) {
     std::vector<bool> produced(needed.size());
-    for (const std::size_t call : tail.calls) {
-      for (const std::size_t input : capture_.calls[call].inputs) {
-        if (input != Capture::kAbsent && !produced[input]) needed[input] = true;
-      }
-      for (const std::size_t result : capture_.calls[call].results) produced[result] = true;
+    for (const std::size_t number : tail.nodes) {
+      for (const Slot slot : graph_.nodes[number].inputs) needed[slot] = needed[slot] || !produced[slot];
+      for (const Slot slot : graph_.nodes[number].outputs) produced[slot] = true;
     }
   }
   return needed;
 }
 
 LayerSample BatchReplay::first_call(std::size_t layer) const {
-  const Capture::Call& call = capture_.calls[tails_[layer].calls.front()];
+  const Node& node = graph_.nodes[tails_[layer].nodes.front()];
   Tensors inputs;
-  for (const std::size_t input : call.inputs) inputs.push_back(input == Capture::kAbsent ? Tensor() : values_[input]);
-  return {index_, layer, call.op, std::move(inputs)};
+  for (const Slot slot : node.inputs) inputs.push_back(values_[slot].tensor);
+  return {index_, layer, node.op, std::move(inputs)};
 }
 
 Tensor BatchReplay::output_with(std::size_t layer, const FormPointer& form) const {
   if (form == nullptr || calls_of(layer) == 0) return output();
-  const auto replace = [&](const LayerCall& call) { return call.layer == layer ? run_layer(form, call) : Tensor(); };
-  const LayerScope scope(index_, replace, LayerScope::Discovery::off);
-  if (!replayable_) return model_(inputs_);
-  Tensors values = values_;
-  for (const std::size_t call : tails_[layer].calls) capture_.run(call, values);
-  return values[capture_.outputs[0]];
+  if (!replayable_) {
+    const auto replace = [&](const LayerCall& call) { return call.layer == layer ? run_layer(form, call) : Tensor(); };
+    const LayerScope scope(index_, replace, LayerScope::Discovery::off);
+    return model_(inputs_);
+  }
+  std::vector<GraphValue> values = values_;
+  for (const std::size_t number : tails_[layer].nodes) {
+    std::optional<Node> quantized;
+    if (layer_of_node_[number] == layer) quantized.emplace(graph_.nodes[number]).layers = {index_[layer].use_of(form)};
+    NodeCall(graph_, quantized ? *quantized : graph_.nodes[number], values, graph_.device).run();
+  }
+  return output_among(values);
 }
 
 }  // namespace torshq::detail

@@ -35,7 +35,7 @@ class BatchReplay {
   // Adds to `index` the layers that it meets.
   BatchReplay(Module& model, LayerIndex& index, const Tensors& inputs);
 
-  const Tensor& output() const { return values_[capture_.outputs[0]]; }
+  Tensor output() const { return output_among(values_); }
   std::size_t calls_of(std::size_t layer) const { return layer < tails_.size() ? tails_[layer].layer_calls : 0; }
   LayerSample first_call(std::size_t layer) const;
   // The model's output, pending, with every call of this one layer replaced.
@@ -43,19 +43,21 @@ class BatchReplay {
 
  private:
   struct Tail {
-    std::vector<std::size_t> calls;  // the layer's, and all that depend on them
+    std::vector<std::size_t> nodes;  // the layer's, and all that depend on them
     std::size_t layer_calls = 0;
   };
+  Tensor output_among(const std::vector<GraphValue>& values) const;
   void find_tails();
   std::vector<bool> tail_inputs() const;
 
   Module& model_;
   LayerIndex& index_;
   Tensors inputs_;
-  Capture capture_;
+  Graph graph_;
+  std::vector<std::size_t> layer_of_node_;
   bool replayable_ = true;
   std::vector<Tail> tails_;
-  Tensors values_;
+  std::vector<GraphValue> values_;
 };
 
 }  // namespace torshq::detail

@@ -33,19 +33,8 @@ void mark_failed(Trial& trial, const std::string& message) {
 
 void attempt(Trial& trial, FunctionRef<void()> action) {
   if (trial.failed()) return;
-#if defined(__cpp_exceptions) || defined(_CPPUNWIND)
-  try {
-    action();
-  } catch (const std::bad_alloc&) {
-    throw;  // a recipe must not depend on how much memory was free
-  } catch (const OutOfMemory&) {
-    throw;
-  } catch (const std::exception& error) {
-    mark_failed(trial, error.what());
-  }
-#else
-  action();
-#endif
+  // A lack of memory is thrown on: a recipe must not depend on how much was free.
+  if (const auto failure = failure_of(action)) mark_failed(trial, *failure);
 }
 
 TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& recipe,

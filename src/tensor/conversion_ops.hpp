@@ -22,6 +22,7 @@ struct CastOp final : OpOf<CastOp> {
   DType dtype = DType::f32;
 
   const char* name() const override { return "to"; }
+  void fields(Fields& show) override { show("dtype", dtype); }
   void lower(Lowering& call) const override;
   void derive(Derivation& step) const override { step.add(0, step.grad()); }
 };

@@ -62,7 +62,7 @@ void rebind(const Tensor& target, const Tensor& value) {
   Handle& handle = handle_of(target, "assign");
   Value next = lasting_value("assign", value_of(value, "assign"));
   if (next.buffer->symbolic && handle.role != Role::result) {
-    fail("assign: a Runner cannot update parameters or buffers; call eval() on the model first");
+    fail("assign: a Runner or a saved model cannot update parameters or buffers; call eval() on the model first");
   }
   if (handle.grad.defined()) {
     const Value& grad = value_of(handle.grad);

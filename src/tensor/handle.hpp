@@ -57,7 +57,7 @@ Tensor make_state(const Tensor& initial, Role role);
 // Computed, outside any pool, and fit to be assigned. An undefined tensor stays so.
 inline Tensor lasting(const Tensor& tensor) { return tensor.defined() ? make_state(tensor, Role::buffer) : tensor; }
 inline std::size_t stored_bytes(const Tensor& tensor) {
-  return static_cast<std::size_t>(tensor.numel()) * dtype_size(tensor.dtype());
+  return static_cast<std::size_t>(value_of(tensor).numel()) * dtype_size(tensor.dtype());
 }
 // As assign(), but the shape, dtype and device may change, and the value may be a placeholder.
 void rebind(const Tensor& target, const Tensor& value);

@@ -95,6 +95,11 @@ Results apply_op(const Op& op, Span<Tensor> inputs) {
     op.lower(call);
     return std::move(call.results);
   }
+  if (op.form() == Op::Form::compound) {
+    const auto issue = [&] { op.lower(call); };
+    Tracer::active != nullptr ? Tracer::active->record_whole(op, call, issue) : issue();
+    return std::move(call.results);
+  }
   if (Interceptor* interceptor = hooks.interceptor) {
     const Override unseen(hooks.interceptor, nullptr);
     if (interceptor->intercept(op, inputs, call.results)) return std::move(call.results);
@@ -104,8 +109,30 @@ Results apply_op(const Op& op, Span<Tensor> inputs) {
   }
   issue_with_hooks(op, call, hooks);
   for (const auto& recorder : hooks.recorders) recorder->record(op, call);
+  if (Tracer::active != nullptr) Tracer::active->record(op, call);
   return std::move(call.results);
 }
+
+void Tracer::record_whole(const Op& op, Lowering& call, FunctionRef<void()> issue) {
+  if (fixes_sizes_) return issue();
+  {
+    const Override inside(in_whole_, true);
+    issue();
+  }
+  record(op, call);
+}
+
+Shape carried_extents(const char* attribute, const Tensor& x, int first, int last) {
+  for (int axis = first; Tracer::active != nullptr && axis < last; ++axis) {
+    Tracer::active->carry_extent(attribute, axis - first, x, axis);
+  }
+  return sub_shape(peek_shape(x), first, last);
+}
+
+UnhookedScope::UnhookedScope()
+    : interceptor_(op_hooks().interceptor, nullptr),
+      recorders_(op_hooks().recorders, std::vector<std::shared_ptr<Recorder>>()) {}
+UnhookedScope::~UnhookedScope() = default;
 
 AsideScope::AsideScope() = default;
 AsideScope::~AsideScope() = default;

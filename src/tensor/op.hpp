@@ -4,6 +4,7 @@
 //
 //   struct SoftmaxOp : OpOf<SoftmaxOp> {
 //     const char* name() const override { return "softmax"; }
+//     void fields(Fields& show) override { show("axis", axis); }
 //     void lower(Lowering& call) const override;       // checks the operands, submits kernels, gives the results
 //     bool saves_results() const override { return true; }
 //     void derive(Derivation& step) const override;    // in ops
@@ -14,6 +15,7 @@
 
 #include "base/small_vector.hpp"
 #include "base/span.hpp"
+#include "tensor/fields.hpp"
 #include "tensor/handle.hpp"
 
 namespace torshq::detail {
@@ -66,18 +68,21 @@ class Derivation : Pinned {
 };
 
 // An op is replayed by captures and checkpoints, so all that varies between calls, a random key too, is an attribute.
+// Attributes stay as the caller gave them, and lower() checks them: then a saved op runs at any size.
 class Op {
  public:
   enum class Form {
     primitive,
     composite,     // lowers to several kernels, which are fused in eager mode too
     view,          // its results are views of its first input, and remain views of a parameter
+    compound,      // issues other ops, which tapes and interceptors see. A saved graph keeps it whole
     user_defined,  // lowers to the user's code
   };
 
   virtual ~Op() = default;
   virtual const char* name() const = 0;  // lives for ever
   virtual Form form() const { return Form::primitive; }
+  virtual void fields(Fields& /*show*/) {}  // of an op that can be saved: graph/op_table.cpp lists them
   virtual void lower(Lowering& call) const = 0;
 
   // Gradients flow from the float results of a differentiable op. `needs` says which inputs want one.
@@ -87,6 +92,7 @@ class Op {
   virtual void derive(Derivation& step) const;
 
   virtual std::unique_ptr<Op> clone() const = 0;
+  virtual const void* class_tag() const = 0;
   // Null for an op of another class.
   template <class Class>
   const Class* as() const {
@@ -97,7 +103,6 @@ class Op {
   Op() = default;
   Op(const Op&) = default;
   Op& operator=(const Op&) = default;
-  virtual const void* class_tag() const = 0;
 };
 
 template <class Class>
@@ -105,8 +110,6 @@ class OpOf : public Op {
  public:
   static inline char tag = 0;  // not const, so that no linker folds two of them
   std::unique_ptr<Op> clone() const final { return std::make_unique<Class>(static_cast<const Class&>(*this)); }
-
- private:
   const void* class_tag() const final { return &tag; }
 };
 

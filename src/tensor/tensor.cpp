@@ -17,10 +17,25 @@ void detail::CastOp::lower(Lowering& call) const { call.give(converted(call.valu
 NoGradScope::NoGradScope() { ++detail::op_hooks().no_grad_depth; }
 NoGradScope::~NoGradScope() { --detail::op_hooks().no_grad_depth; }
 
-Shape Tensor::shape() const { return detail::value_of(*this, "shape").shape(); }
+Shape Tensor::shape() const {
+  const Shape& extents = detail::peek_shape(*this);
+  for (int axis = 0; detail::Tracer::active != nullptr && axis < extents.rank(); ++axis) size(axis);
+  return extents;
+}
+
 int Tensor::rank() const { return detail::value_of(*this, "rank").rank(); }
-std::int64_t Tensor::size(int axis) const { return detail::value_of(*this, "size").shape()[axis]; }
-std::int64_t Tensor::numel() const { return detail::value_of(*this, "numel").numel(); }
+
+std::int64_t Tensor::size(int axis) const {
+  const std::int64_t extent = detail::peek_shape(*this, "size")[axis];
+  if (detail::Tracer::active != nullptr) detail::Tracer::active->read_extent(*this, axis < 0 ? axis + rank() : axis);
+  return extent;
+}
+
+std::int64_t Tensor::numel() const {
+  const std::int64_t count = detail::value_of(*this, "numel").numel();
+  return detail::Tracer::active != nullptr ? shape().numel() : count;
+}
+
 DType Tensor::dtype() const { return detail::value_of(*this, "dtype").dtype; }
 Device Tensor::device() const { return detail::value_of(*this, "device").device().device; }
 

@@ -92,14 +92,14 @@ using Reference = Lambda<Array, Arrays>;
 struct Case {
   std::string name;
   std::vector<Input> inputs;
-  KernelCall call;
+  Call call;
   Reference reference;
   std::optional<DType> dtype;  // of the result, unless that is the float dtype of the run
 };
 
 struct Table {
-  void add(const std::string& name, std::initializer_list<Input> inputs, const KernelCall& call,
-           const Reference& reference, std::optional<DType> dtype = std::nullopt);
+  void add(const std::string& name, std::initializer_list<Input> inputs, const Call& call, const Reference& reference,
+           std::optional<DType> dtype = std::nullopt);
 
   std::vector<Case> cases;
 };

@@ -6,7 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "onnx/import/program.hpp"
+#include "graph/node_call.hpp"
+#include "onnx/import/importer.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/creation.hpp"
@@ -92,9 +93,9 @@ inline void check_close(const Tensor& given, const Tensor& expected, double tole
 // The ops that are left to run.
 inline Names steps_of(const OnnxModel& model) {
   Names ops;
-  for (const Step& step : Program::of(model).steps) {
-    if (step.op != nullptr) ops.push_back(step.op->name + std::string(step.integer != nullptr ? " integer" : ""));
-  }
+  graph_in(model).visit_nodes([&](const Node& node) {
+    if (node.branches.empty()) ops.push_back(node.standard->name + std::string(node.layers.empty() ? "" : " integer"));
+  });
   return ops;
 }
 

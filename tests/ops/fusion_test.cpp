@@ -99,15 +99,16 @@ TEST_CASE_FIXTURE(FusionOperands, "the profiler counts kernels under the ops tha
 TEST_CASE_FIXTURE(FusionOperands, "a capture replays on new inputs, with the parameters of the moment") {
   Tensor w = parameter(weight);
   const auto model = [&](const Tensors& inputs) { return Tensors{relu(linear(inputs[0], w, bias)), inputs[1] * 2}; };
-  const detail::Capture captured = detail::capture(model, {x, x});
-  REQUIRE(captured.calls.size() == 3);
-  CHECK(captured.downstream({true, false, false}) == std::vector<bool>{true, true, false});
+  const detail::Graph captured = detail::capture(model, {x, x});
+  REQUIRE(captured.nodes.size() == 3);
+  CHECK(captured.nodes[1].inputs == captured.nodes[0].outputs);
+  CHECK(captured.nodes[2].inputs[0] == captured.input_slots[1]);
   w.assign(w * 3);
-  const Tensors replayed = captured.replay({y, x});
+  const Tensors replayed = captured.run({y, x});
   const Tensors expected = model({y, x});
   CHECK(replayed[0].to_vector() == expected[0].to_vector());
   CHECK(replayed[1].to_vector() == expected[1].to_vector());
-  CHECK_ERROR_SAYS(captured.replay({residual, x}), "input 0 was captured as f32 [37, 50] but is now f32 [37, 19]");
+  CHECK_ERROR_SAYS(captured.run({residual, x}), "must be f32 [37, 50], but is f32 [37, 19]");
 }
 
 TEST_CASE("the first op to give a NaN is named, in every mode") {

@@ -1,5 +1,6 @@
 #include <thread>
 
+#include "graph/capture.hpp"
 #include "plan/inspect.hpp"
 #include "quant/calibration.hpp"
 #include "quant/models.hpp"
@@ -209,8 +210,8 @@ TEST_CASE("pair-safe codes never sum past 128") {
       quantized->learn_steps();
       quantized->get_parameter("fc/weight_step")
           .assign(full({6, 1}, repairs.any() ? 0 : -0.02, DType::f32, test_device()));
-      const detail::Capture captured = detail::capture([&](const Tensors& in) { return quantized->call(in); }, {x});
-      const auto* op = captured.calls.back().op->as<detail::IntegerLayerOp>();
+      const detail::Graph captured = detail::capture([&](const Tensors& in) { return quantized->call(in); }, {x});
+      const auto* op = captured.nodes.back().op->as<detail::IntegerLayerOp>();
       REQUIRE(op != nullptr);
       const Tensor codes = op->layer->weights->unpacked().codes.to(DType::f32);
       const float largest = amax(abs(slice(codes, 1, 0, 40, 2) + slice(codes, 1, 1, 40, 2))).item();

@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include "graph/capture.hpp"
 #include "quant/calibration.hpp"
 #include "quant/model_state.hpp"
 #include "quant/models.hpp"
@@ -144,7 +145,7 @@ TEST_CASE("statistics gathered once give the layers that calibrate() gives") {
   const Dataset data(x, {}, 10);
   LayerIndex index(*model);
   const auto statistics = gather_statistics(*model, index, data, [](const Layer&) { return StatisticsWanted::all(); });
-  const Capture captured = capture([&](const Tensors& inputs) { return model->call(inputs); }, {x});
+  const Graph captured = capture([&](const Tensors& inputs) { return model->call(inputs); }, {x});
   const std::vector<std::size_t> layer_of_call = index.discover(captured);
   CHECK(layer_of_call.front() == 0);
   CHECK(layer_of_call.back() == 3);
@@ -163,7 +164,7 @@ TEST_CASE("statistics gathered once give the layers that calibrate() gives") {
     CHECK(clipping.share < 0.05);
     const auto replace = [&](const LayerCall& call) { return run_layer(layers.form(call.layer), call); };
     const LayerScope scope(index, replace);
-    CHECK(equal(captured.replay({x})[0], expected));
+    CHECK(equal(captured.run({x})[0], expected));
   }
   const InputHistogram histogram = input_histogram(statistics[0], 20);
   CHECK(histogram.counts.size() <= 20);

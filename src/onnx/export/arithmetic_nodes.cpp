@@ -27,6 +27,7 @@ constexpr PointwiseFormula kPointwiseFormulas[] = {
     {"remainder", "Where(Less(Mul(Sign(Fmod(a, b)), Sign(b)), 0), Add(Fmod(a, b), b), Fmod(a, b))",
      "Mod(a, Where(Equal(b, 0), 1, b))"},
     {"pow", "Pow(a, b)"},
+    {"integer_pow", "Pow(a, b)"},
     {"minimum", "Min(a, b)"},
     {"maximum", "Max(a, b)"},
     {"clamp_min", "Max(a, b)"},
@@ -94,43 +95,43 @@ constexpr PointwiseFormula kPointwiseFormulas[] = {
     {"softsign", "Softsign(a)"},
 };
 
-Element operand_type(const PointwiseOp& op, const Call& call) {
+Element operand_type(const PointwiseOp& op, const OpExport& call) {
   if (std::strncmp(op.name(), "logical_", 8) == 0) return Element::boolean;
-  bool real = is_floating(call.entry(Call::kResult).dtype);
-  for (std::size_t place = 0; op.rule->gives == PointwiseRule::Gives::boolean && place < call.input_count(); ++place) {
-    real = real || (op.scalars[place] ? !op.scalars[place]->is_integer() : is_floating(call.entry(place).dtype));
+  bool real = is_floating(call.type(OpExport::kResult).dtype);
+  for (std::size_t place = 0; op.rule->gives == PointwiseRule::Gives::boolean && place < call.node.inputs.size();
+       ++place) {
+    real = real || (op.scalars[place] ? !op.scalars[place]->is_integer() : is_floating(call.type(place).dtype));
   }
   return real ? Element::f32 : Element::i64;
 }
 
-Wire pointwise_operand(const PointwiseOp& op, Call& call, std::size_t place, Element type) {
+Wire pointwise_operand(const PointwiseOp& op, OpExport& call, std::size_t place, Element type) {
   if (place == 0 && op.rule->gives == PointwiseRule::Gives::selected) return call.input(0, Element::boolean);
   if (!op.scalars[place]) return call.input(place, type);
-  const Series values = call.series(op, [&](const PointwiseOp& each) { return each.scalars[place]->real(); });
-  return is_steady(values) ? call.out.number(*op.scalars[place], type) : call.scalar(values, type);
+  return call.scalar(place == 0 ? "a" : place == 1 ? "b" : "c", *op.scalars[place], type);
 }
 
 // So that bytes wrap around as they do here.
-Wire narrowed_to_result(Call& call, const Wire& value) {
-  return call.out.cast(value, element_for(call.entry(Call::kResult).dtype));
+Wire narrowed_to_result(OpExport& call, const Wire& value) {
+  return call.out.cast(value, element_of_dtype(call.type(OpExport::kResult).dtype));
 }
 
-Wire translate_pointwise(const PointwiseOp& op, Call& call) {
+Wire translate_pointwise(const PointwiseOp& op, OpExport& call) {
   const Element type = operand_type(op, call);
   std::vector<Wire> operands;
-  for (std::size_t place = 0; place < call.input_count(); ++place) {
+  for (std::size_t place = 0; place < call.node.inputs.size(); ++place) {
     operands.push_back(pointwise_operand(op, call, place, type));
   }
   for (const PointwiseFormula& entry : kPointwiseFormulas) {
     if (std::strcmp(entry.op, op.name()) != 0) continue;
     const bool differs = type == Element::i64 && entry.for_integers != nullptr;
     const Wire result = call.out.formula(differs ? entry.for_integers : entry.formula, operands);
-    return dtype_size(call.entry(Call::kResult).dtype) == 1 ? narrowed_to_result(call, result) : result;
+    return dtype_size(call.type(OpExport::kResult).dtype) == 1 ? narrowed_to_result(call, result) : result;
   }
   return call.refuse("ONNX has no such op");
 }
 
-Wire reduce_keeping_axes(const ReduceOp& op, Call& call, const Wire& x, const std::vector<std::int64_t>& axes) {
+Wire reduce_keeping_axes(const ReduceOp& op, OpExport& call, const Wire& x, const std::vector<std::int64_t>& axes) {
   using Kind = ReduceOp::Kind;
   Writer& out = call.out;
   const Wire along = out.integers(axes);
@@ -152,7 +153,7 @@ Wire reduce_keeping_axes(const ReduceOp& op, Call& call, const Wire& x, const st
   return out.node(text("Reduce", kOps[static_cast<int>(op.kind)]), {x, along});
 }
 
-Wire translate_reduction(const ReduceOp& op, Call& call) {
+Wire translate_reduction(const ReduceOp& op, OpExport& call) {
   Writer& out = call.out;
   // To ONNX no axes mean all, so a reduction over none goes over a new one.
   const std::vector<std::int64_t> axes = op.axes != 0 ? axes_in(op.axes, call.rank(0)) : std::vector<std::int64_t>{-1};
@@ -161,34 +162,25 @@ Wire translate_reduction(const ReduceOp& op, Call& call) {
   return op.keepdim && op.axes != 0 ? reduced : out.node("Squeeze", {reduced, out.integers(axes)});
 }
 
-Wire translate_fill(const FillOp& op, Call& call) {
+Wire translate_fill(const FillOp& op, OpExport& call) {
   using Pattern = FillOp::Pattern;
   Writer& out = call.out;
   const Element type = is_floating(op.dtype) ? Element::f32 : Element::i64;
   if (op.pattern >= Pattern::uniform) return call.refuse("it is random, in eval() too");
-  if (op.pattern == Pattern::identity) {
-    return out.formula("Equal(Unsqueeze(a, b), a)",
-                       {counting_to(call, call.extents(Call::kResult, 0)), out.integers({1})});
-  }
-  const Series firsts = call.series(op, [](const FillOp& each) { return each.first.real(); });
-  const Wire first = is_steady(firsts) ? out.number(op.first, type) : call.scalar(firsts, type);
-  if (op.pattern == Pattern::constant) {
-    return out.node("Expand", {narrowed_to_result(call, first), call.sizes(call.extents(Call::kResult))});
-  }
-  const Series count = call.extents(Call::kResult, 0);
-  const Wire places = out.cast(counting_to(call, count), type);
-  if (op.pattern == Pattern::ramp) {
-    const Wire step = call.scalar(call.series(op, [](const FillOp& each) { return each.step.real(); }), type);
-    return out.formula("Add(Mul(a, b), c)", {places, step, first});
-  }
-  const Wire last = call.scalar(call.series(op, [](const FillOp& each) { return each.last.real(); }), type);
-  return out.formula("Add(Mul(a, Div(Sub(c, b), Max(Sub(d, 1), 1))), b)",
-                     {places, first, last, call.scalar(count, type)});
+  const Wire shape = call.sizes("shape");
+  if (op.pattern == Pattern::identity)
+    return out.formula("Equal(Unsqueeze(a, b), a)", {call.counting_to(call.size("shape")), out.integers({1})});
+  const Wire first = call.scalar("first", op.first, type), last = call.scalar("last", op.last, type);
+  if (op.pattern == Pattern::constant) return out.node("Expand", {narrowed_to_result(call, first), shape});
+  const Wire places = out.cast(call.counting_to(shape), type);
+  if (op.pattern == Pattern::ramp)
+    return out.formula("Add(Mul(a, b), c)", {places, call.scalar("step", op.step, type), first});
+  return out.formula("Add(Mul(a, Div(Sub(c, b), Max(Sub(d, 1), 1))), b)", {places, first, last, out.cast(shape, type)});
 }
 
 }  // namespace
 
-std::vector<Wire> translate_arithmetic(Call& call) {
+std::vector<Wire> translate_arithmetic(OpExport& call) {
   const Op& op = call.op();
   if (const auto* pointwise = op.as<PointwiseOp>()) return {translate_pointwise(*pointwise, call)};
   if (const auto* reduction = op.as<ReduceOp>()) return {translate_reduction(*reduction, call)};

@@ -11,138 +11,142 @@ namespace {
 
 constexpr std::int64_t kToTheEnd = std::numeric_limits<std::int64_t>::max();
 
-Series combined(Series a, const Series& b, double times) {
-  for (std::size_t index = 0; index < a.size(); ++index) a[index] += b[index] * times;
-  return a;
-}
-
-// To Reshape, 0 is the input's extent and -1 is what remains, which keeps most shapes constant.
-Wire translate_reshape(Call& call) {
-  std::vector<Series> shape = call.extents(Call::kResult);
-  if (call.entry(Call::kResult).shape.numel() == 0) {
-    return call.out.node("Reshape", {call.input(0), call.sizes(shape)}, {{"allowzero", 1}});
+// To Reshape, 0 is the input's extent, which keeps most shapes constant.
+Wire translate_reshape(const ReshapeOp& op, OpExport& call) {
+  Writer& out = call.out;
+  const Wire x = call.input(0);
+  const Shape& result = call.type(OpExport::kResult).shape;
+  const int rank = call.rank(0);
+  const bool is_fixed = !call.is_linked("shape");
+  if (is_fixed && op.first == op.last && op.shape.numel() == 1) {
+    Integers axes;
+    while (axes.size() < op.shape.size()) axes.push_back(op.first + static_cast<std::int64_t>(axes.size()));
+    return axes.empty() ? x : out.node("Unsqueeze", {x, out.integers(axes)});
   }
-  Series* open = nullptr;
-  for (int axis = 0; axis < call.rank(Call::kResult); ++axis) {
-    Series& extents = shape[static_cast<std::size_t>(axis)];
-    if (is_steady(extents)) continue;
-    if (axis < call.rank(0) && extents == call.extents(0, axis)) {
-      extents = {0};
-    } else if (open == nullptr || call.can_compute(*open)) {
-      open = &extents;
-    }
+  if (op.shape.empty() && op.last == op.first + 1) return out.node("Squeeze", {x, out.integers({op.first})});
+  if (result.numel() == 0) {  // neither 0 nor -1 can be used
+    const Wire count =
+        op.first < op.last ? out.node("ReduceProd", {call.extents(0, op.first, op.last)}) : out.integers({1});
+    const Wire middle =
+        out.formula("Where(Less(a, 0), Div(b, Max(Abs(ReduceProd(a)), 1)), a)", {call.sizes("shape"), count});
+    return out.node("Reshape", {x, call.joined({call.extents(0, 0, op.first), middle, call.extents(0, op.last, rank)})},
+                    {{"allowzero", 1}});
   }
-  if (open != nullptr) *open = {-1};
-  return call.out.node("Reshape", {call.input(0), call.sizes(shape)});
+  const Shape kept = Integers(static_cast<std::size_t>(op.first), 0);
+  if (is_fixed && (op.last == rank || !call.whole.is_dynamic)) {
+    return out.reshape(x, dims_of(joined(joined(kept, op.shape), sub_shape(call.type(0).shape, op.last, rank))));
+  }
+  return out.node("Reshape", {x, call.joined({kept.empty() ? Wire() : out.integers(dims_of(kept)), call.sizes("shape"),
+                                              call.extents(0, op.last, rank)})});
 }
 
 // Broadcasting keeps an extent by itself.
-Wire translate_expand(Call& call) {
-  std::vector<Series> shape = call.extents(Call::kResult);
-  for (int back = 1; back <= call.rank(0); ++back) {
-    Series& extents = shape[shape.size() - static_cast<std::size_t>(back)];
-    if (extents == call.extents(0, -back)) extents = {1};
-  }
-  return call.out.node("Expand", {call.input(0), call.sizes(shape)});
+Wire translate_expand(const ExpandOp& op, OpExport& call) {
+  Integers shape(op.shape.begin(), op.shape.end());
+  std::replace(shape.begin(), shape.end(), std::int64_t{-1}, std::int64_t{1});
+  return call.out.node("Expand", {call.input(0), call.sizes("shape", shape)});
 }
 
-Wire slice_of(Call& call, int axis, const Series& start, const Series& count, std::int64_t stride) {
-  const Series extent = call.extents(0, axis);
-  const Series end = combined(start, count, static_cast<double>(stride));
-  const Series beyond = combined(end, extent, -1);
-  const bool to_the_end = std::all_of(beyond.begin(), beyond.end(), [](double past) { return past >= 0; });
+Wire translate_slice(const SliceOp& op, OpExport& call) {
   Writer& out = call.out;
-  return out.node("Slice",
-                  {call.input(0), call.sizes({start}), to_the_end ? out.integers({kToTheEnd}) : call.sizes({end}),
-                   out.integers({axis}), out.integers({stride})});
-}
-
-Wire translate_slice(const SliceOp& op, Call& call) {
-  call.require_steady(call.series(op, [](const SliceOp& each) { return each.stride; }), "step");
-  return slice_of(call, op.axis, call.series(op, [](const SliceOp& each) { return each.start; }),
-                  call.extents(Call::kResult, op.axis), op.stride);
-}
-
-std::vector<Wire> translate_split(const SplitOp& op, Call& call) {
-  std::vector<Wire> pieces;
-  Series start(call.extents(0, 0).size());
-  for (std::size_t piece = 0; piece < op.sizes.size(); ++piece) {
-    const Series count = call.series(op, [&](const SplitOp& each) { return each.sizes[piece]; });
-    const Wire part = slice_of(call, op.axis, start, count, 1);
-    pieces.push_back(op.removes_axis ? call.out.node("Squeeze", {part, call.out.integers({op.axis})}) : part);
-    start = combined(start, count, 1);
+  Wire start = call.size("start"), end = call.size("end");
+  const std::int64_t count = op.extent == SliceOp::Extent::one ? 1 : op.end;
+  if (op.extent != SliceOp::Extent::until && (call.is_linked("start") || call.is_linked("end"))) {
+    start = out.formula("Where(Less(a, 0), Add(a, b), a)", {start, call.extent(0, op.axis)});
+    end = out.node("Add", {start, op.extent == SliceOp::Extent::one ? out.integers({1}) : end});
+  } else if (op.extent != SliceOp::Extent::until) {
+    end = out.integers({op.start < 0 && op.start + count == 0 ? kToTheEnd : op.start + count});
   }
-  return pieces;
+  return out.node("Slice", {call.input(0), start, end, out.integers({op.axis}), out.integers({op.stride})});
 }
 
-Wire translate_concat(const ConcatOp& op, Call& call) {
+// Split fails unless its sizes make up the axis, and so wherever the op would give another number of pieces.
+std::vector<Wire> translate_split(const SplitOp& op, OpExport& call) {
+  using By = SplitOp::By;
+  Writer& out = call.out;
+  const std::size_t pieces = call.node.outputs.size();
+  Wire sizes = op.by == By::sizes ? call.sizes("sizes") : out.integers(op.sizes_in(call.type(0).shape));
+  if (call.whole.is_dynamic && op.by != By::sizes && op.by != By::ones) {
+    const Wire extent = call.extent(0, op.axis), given = call.size("sizes"),
+               others = out.integers({static_cast<std::int64_t>(pieces) - 1});
+    const Wire each = op.by == By::size ? given : out.formula("Div(Add(a, Sub(b, 1)), b)", {extent, given});
+    sizes = call.joined({out.node("Expand", {each, others}),
+                         out.formula("Min(Max(Sub(a, Mul(b, c)), Min(a, 1)), b)", {extent, each, others})});
+  }
+  const Wire x = call.input(0);
+  std::vector<Wire> parts = out.append({"Split", {}, {}, {Attribute::of_integer("axis", op.axis)}}, {x, sizes},
+                                       std::vector<Element>(pieces, x.type));
+  for (std::size_t piece = 0; op.by == By::ones && piece < pieces; ++piece)
+    parts[piece] = out.node("Squeeze", {parts[piece], out.integers({op.axis})});
+  return parts;
+}
+
+Wire translate_concat(const ConcatOp& op, OpExport& call) {
   std::vector<Wire> pieces;
-  for (std::size_t piece = 0; piece < call.input_count(); ++piece) {
-    pieces.push_back(call.input(piece, lane_of(call.entry(Call::kResult).dtype)));
+  for (std::size_t piece = 0; piece < call.node.inputs.size(); ++piece) {
+    pieces.push_back(call.input(piece, lane_of(call.type(OpExport::kResult).dtype)));
   }
   return call.out.node("Concat", pieces, {{"axis", op.axis}});
 }
 
-Wire translate_slice_update(const SliceUpdateOp& op, Call& call) {
+Wire translate_slice_update(const SliceUpdateOp& op, OpExport& call) {
   Writer& out = call.out;
-  const Wire start = call.has(2) ? out.reshape(call.input(2), {1})
-                                 : call.sizes({call.series(op, [](const SliceUpdateOp& each) { return each.start; })});
-  const Wire stride = call.sizes({call.series(op, [](const SliceUpdateOp& each) { return each.stride; })});
+  const Wire start = call.has(2) ? out.reshape(call.input(2), {1}) : call.size("start"), stride = call.size("stride");
   std::vector<std::int64_t> along(static_cast<std::size_t>(call.rank(0) - op.axis), 1);
   along[0] = -1;
   const Wire places =
       out.formula("Expand(Reshape(Add(Mul(a, b), c), d), Shape(e))",
-                  {counting_to(call, call.extents(1, op.axis)), stride, start, out.integers(along), call.input(1)});
+                  {call.counting_to(call.extent(1, op.axis)), stride, start, out.integers(along), call.input(1)});
   return out.node("ScatterElements", {call.input(0), places, call.input(1)}, {{"axis", op.axis}});
 }
 
-Wire translate_scatter_add(const ScatterAddOp& op, Call& call) {
+Wire translate_scatter_add(const ScatterAddOp& op, OpExport& call) {
   Writer& out = call.out;
   const std::vector<std::int64_t> corner(static_cast<std::size_t>(call.rank(0)));
   const Wire source = out.formula("Slice(a, b, Shape(c))", {call.input(2), out.integers(corner), call.input(1)});
   return out.node("ScatterElements", {call.input(0), call.input(1), source}, {{"axis", op.axis}, {"reduction", "add"}});
 }
 
-Wire translate_pad(const PadOp& op, Call& call) {
+Wire translate_pad(const PadOp& op, OpExport& call) {
   constexpr const char* kModes[] = {"constant", "reflect", "edge", "wrap"};
   const auto rank = static_cast<std::size_t>(call.rank(0));
-  std::vector<Series> pads(2 * rank, Series{0});
+  Integers fixed(2 * rank);
+  std::vector<Wire> pads(2 * rank, call.out.integers({0}));
   for (std::size_t place = 0; place < op.amounts.size(); ++place) {
-    pads[place % 2 * rank + rank - 1 - place / 2] =
-        call.series(op, [&](const PadOp& each) { return each.amounts[place]; });
+    const std::size_t position = place % 2 * rank + rank - 1 - place / 2;
+    fixed[position] = op.amounts[place];
+    pads[position] = call.size("amounts", place);
   }
-  call.require_steady(call.series(op, [](const PadOp& each) { return each.value.real(); }), "value");
   const Wire x = call.numbers(0);
   return call.out.node("Pad",
-                       {x, call.sizes(pads), op.mode == PadMode::constant ? call.out.number(op.value, x.type) : Wire()},
+                       {x, call.is_linked("amounts") ? call.joined(pads) : call.out.integers(fixed),
+                        op.mode == PadMode::constant ? call.scalar("value", op.value, x.type) : Wire()},
                        {{"mode", kModes[static_cast<int>(op.mode)]}});
 }
 
-Wire translate_flip(const FlipOp& op, Call& call) {
+Wire translate_flip(const FlipOp& op, OpExport& call) {
   Writer& out = call.out;
   Wire x = call.input(0);
-  for (const int axis : op.axes) {
+  for (const std::int64_t axis : op.axes) {
     x = out.node("Slice",
                  {x, out.integers({-1}), out.integers({-kToTheEnd}), out.integers({axis}), out.integers({-1})});
   }
   return x;
 }
 
-Wire translate_roll(const RollOp& op, Call& call) {
-  const Series extent = call.extents(0, op.axis);
-  const Wire shift = call.sizes({call.series(op, [](const RollOp& each) { return each.shift; })});
+Wire translate_roll(const RollOp& op, OpExport& call) {
+  const Wire extent = call.extent(0, op.axis);
   const Wire sources =
-      call.out.formula("Mod(Sub(a, b), Max(c, 1))", {counting_to(call, extent), shift, call.sizes({extent})});
+      call.out.formula("Mod(Sub(a, b), Max(c, 1))", {call.counting_to(extent), call.size("shift"), extent});
   return call.out.node("Gather", {call.input(0), sources}, {{"axis", op.axis}});
 }
 
-Wire translate_triangle(const TriangleOp& op, Call& call) {
-  const Wire diagonal =
-      call.scalar(call.series(op, [](const TriangleOp& each) { return each.diagonal; }), Element::i64);
+Wire translate_triangle(const TriangleOp& op, OpExport& call) {
+  const Wire diagonal = call.scalar("diagonal", op.diagonal, Element::i64);
   return call.out.node("Trilu", {call.numbers(0), diagonal}, {{"upper", op.upper ? 1 : 0}});
 }
 
-std::vector<Wire> translate_indexing(Call& call) {
+std::vector<Wire> translate_indexing(OpExport& call) {
   const Op& op = call.op();
   Writer& out = call.out;
   if (const auto* gather = op.as<GatherOp>()) {
@@ -153,7 +157,7 @@ std::vector<Wire> translate_indexing(Call& call) {
   }
   if (op.as<OneHotOp>() != nullptr) {
     return {out.formula("Equal(Unsqueeze(a, b), c)",
-                        {call.input(0), out.integers({-1}), counting_to(call, call.extents(Call::kResult, -1))})};
+                        {call.input(0), out.integers({-1}), call.counting_to(call.size("classes"))})};
   }
   if (const auto* sums = op.as<CumsumOp>())
     return {out.node("CumSum", {call.numbers(0), out.number(sums->axis, Element::i64)})};
@@ -167,10 +171,10 @@ std::vector<Wire> translate_indexing(Call& call) {
 
 }  // namespace
 
-std::vector<Wire> translate_arrangement(Call& call) {
+std::vector<Wire> translate_arrangement(OpExport& call) {
   const Op& op = call.op();
-  if (op.as<ReshapeOp>() != nullptr) return {translate_reshape(call)};
-  if (op.as<ExpandOp>() != nullptr) return {translate_expand(call)};
+  if (const auto* reshape = op.as<ReshapeOp>()) return {translate_reshape(*reshape, call)};
+  if (const auto* expand = op.as<ExpandOp>()) return {translate_expand(*expand, call)};
   if (op.as<ContiguousOp>() != nullptr) return {call.input(0)};
   if (const auto* permute = op.as<PermuteOp>()) {
     return {permute->order.empty() ? call.input(0) : call.out.transpose(call.input(0), permute->order)};

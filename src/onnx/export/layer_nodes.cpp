@@ -4,104 +4,106 @@
 #include "onnx/export/translation.hpp"
 #include "ops/layers/attention_ops.hpp"
 #include "ops/layers/normalization_ops.hpp"
+#include "ops/layers/recurrence.hpp"
 #include "ops/layers/window_ops.hpp"
 
 namespace torshq::detail::onnx::exporting {
 namespace {
 
-struct WindowPlace {
-  const Window& window;
-  const std::int32_t* far_padding;
-};
-
 constexpr std::size_t kPadsAttribute = 3;
 
-template <class Class, class Getter>
-std::vector<Setting> window_attributes(Call& call, const Class& op, const Getter& place_of) {
-  constexpr const char* kNames[] = {"kernel_shape", "strides", "dilations", "pads", "pads"};
-  std::vector<Setting> attributes;
-  for (std::size_t field = 0; field < 5; ++field) {
-    if (field <= kPadsAttribute) attributes.push_back({kNames[field], Shape{}});
-    for (int axis = 0; axis < 2; ++axis) {
-      const Series values = call.series(op, [&](const Class& each) {
-        const auto& [window, far_padding] = place_of(each);
-        const std::int32_t* fields[] = {window.size, window.stride, window.dilation, window.padding, far_padding};
-        return fields[field][axis];
-      });
-      call.require_steady(values, "window");
-      attributes.back().integers.push_back(static_cast<std::int64_t>(values[0]));
-    }
-  }
-  return attributes;
-}
-
-// Of a ConvOp, or of an IntegerLayerOp.
-const ConvOp& convolution_in(const Op& op) {
-  const auto* integer = op.as<IntegerLayerOp>();
-  return integer != nullptr ? integer->layer->geometry.conv : static_cast<const ConvOp&>(op);
-}
-
-Wire convolve(Call& call, const Wire& x, const Wire& weight, const Wire& bias) {
-  std::vector<Setting> attributes = window_attributes(call, call.op(), [](const Op& each) {
-    return WindowPlace{convolution_in(each).window, convolution_in(each).far_padding};
-  });
-  attributes.push_back({"group", convolution_in(call.op()).groups});
-  return call.out.node("Conv", {x, weight, bias}, attributes);
-}
-
-Wire plus_optional(Writer& out, const Wire& x, const Wire& term) {
-  return term.present() ? out.node("Add", {x, term}) : x;
+std::vector<Setting> window_attributes(const Window& window, const std::int32_t (&far_padding)[2]) {
+  const auto pair = [](const std::int32_t* numbers) { return Shape{numbers[0], numbers[1]}; };
+  return {{"kernel_shape", pair(window.size)},
+          {"strides", pair(window.stride)},
+          {"dilations", pair(window.dilation)},
+          {"pads", joined(pair(window.padding), pair(far_padding))}};
 }
 
 Wire affine(Writer& out, const Wire& x, const Wire& weight, const Wire& bias) {
-  return plus_optional(out, weight.present() ? out.node("Mul", {x, weight}) : x, bias);
+  return out.plus(weight.present() ? out.node("Mul", {x, weight}) : x, bias);
 }
 
-Wire gemm(Writer& out, const Wire& x, const Wire& weight, const Wire& bias) {
-  return out.node("Gemm", {x, weight, bias}, {{"transB", 1}});
+Wire translate_conv(const ConvOp& op, OpExport& call) {
+  std::vector<Setting> attributes = window_attributes(op.window, op.far_padding);
+  attributes.push_back({"group", op.groups});
+  const LayerUse* use = call.layer();
+  if (use == nullptr) return call.out.node("Conv", {call.input(0), call.input(1), call.input(2)}, attributes);
+  const IntegerForm& form = *use->form;
+  return call.out.node("Conv",
+                       {call.qdq.layer_input(*use, call.input(0), 4),
+                        form.weights != nullptr ? call.qdq.weight(use->name, form) : call.input(1),
+                        call.qdq.corrected_bias(*use, call.input(2), {form.geometry.rows()}, Element::f32)},
+                       attributes);
 }
 
-Wire translate_linear(Call& call) {
-  Writer& out = call.out;
-  if (call.rank(0) == 2) return gemm(out, call.input(0), call.input(1), call.input(2));
-  return plus_optional(out, out.node("MatMul", {call.input(0), out.transpose(call.input(1), {1, 0})}), call.input(2));
-}
-
-Wire translate_integer_layer(const IntegerForm& form, Call& call) {
-  Writer& out = call.out;
-  const LayerGeometry& geometry = form.geometry;
-  if (geometry.kind == LayerKind::embedding) return call.qdq.rows(call.path, *form.weights, call.input(0));
-  const int rank = call.rank(0);
-  const Wire x = call.qdq.rounded(call.path, call.input(0), form.input, axes_in(geometry.dynamic_axes(rank), rank));
-  const Wire bias = call.input(1);
-  // Runtimes know blocked weights as the second operand of a MatMul.
-  if (geometry.kind == LayerKind::linear && (rank != 2 || form.weights->matrix().group_size != 0)) {
-    return plus_optional(out, out.node("MatMul", {x, call.qdq.matrix(call.path, *form.weights, true)}), bias);
+// `operands` have these ranks.
+Wire translate_product(OpExport& call, const Wire (&operands)[2], const Shape& ranks) {
+  const LayerUse* use = call.layer();
+  if (use == nullptr) return call.out.node("MatMul", {operands[0], operands[1]});
+  const LayerGeometry& geometry = use->form->geometry;
+  const auto rank = static_cast<int>(ranks[static_cast<int>(geometry.input_position())]);
+  if (rank == 1 && geometry.weight_shape.rank() > 2 && use->form->input_factors.defined()) {
+    return call.refuse("a vector times a stack of matrices cannot be written with smoothing");
   }
-  const Wire weight = call.qdq.weight(call.path, form);
-  if (geometry.kind == LayerKind::linear) return gemm(out, x, weight, bias);
-  if (geometry.kind == LayerKind::convolution) return convolve(call, x, weight, bias);
-  const Wire product = out.formula(geometry.kind == LayerKind::matmul ? "MatMul(a, b)" : "MatMul(b, a)", {x, weight});
-  return plus_optional(out, product, bias.present() ? out.reshape(bias, dims_of(geometry.over_result(rank))) : bias);
+  return call.qdq.product(*use, operands[geometry.input_position()], rank, operands[geometry.weight_position()]);
 }
 
-Wire translate_fake_quantize(const FakeQuantizeOp& op, Call& call) {
-  const Grid grid = {call.entry(1).constant, call.entry(2).constant};
+// Step by step, since ONNX's own recurrent ops cannot round the state.
+std::vector<Wire> translate_recurrence(const RecurrenceOp& op, OpExport& call) {
+  Writer& out = call.out;
+  if (const std::string axis = call.whole.axis_behind(call.node.inputs[0], 0); !axis.empty()) {
+    return {call.refuse("the axis \"" + axis +
+                        "\" cannot be dynamic: the model runs other ops at each length of a recurrent layer")};
+  }
+  const std::int64_t length = call.type(0).shape[0], width = call.type(RecurrenceOp::kWeight).shape[1];
+  const auto split = [&](const Wire& x, std::int64_t axis, std::int64_t count, std::int64_t size) {
+    const auto pieces = static_cast<std::size_t>(count);
+    return out.append({"Split", {}, {}, {Attribute::of_integer("axis", axis)}},
+                      {x, out.integers(Integers(pieces, size))}, std::vector<Element>(pieces, Element::f32));
+  };
+  const Wire none = out.node("Expand", {out.number(0), call.joined({call.extent(0, 1), out.integers({width})})});
+  const auto initial = [&](std::size_t input) { return call.has(input) ? call.input(input) : none; };
+  Wire hidden = initial(RecurrenceOp::kState), cell = initial(RecurrenceOp::kState + 1);
+  const LayerUse* use = call.layer();
+  std::vector<Wire> steps = split(call.input(0), 0, length, 1);
+  for (std::size_t done = 0; done < steps.size(); ++done) {
+    Wire& step = steps[op.reverse ? steps.size() - 1 - done : done];
+    const Wire from_input = out.node("Squeeze", {step, out.integers({0})});
+    const Wire from_hidden =
+        call.qdq.linear(use, hidden, true, call.input(RecurrenceOp::kWeight), false, call.input(RecurrenceOp::kBias));
+    if (op.cell == RecurrenceOp::Cell::lstm) {
+      const std::vector<Wire> gates = split(out.node("Add", {from_hidden, from_input}), 1, 4, width);
+      cell = out.formula("Add(Mul(Sigmoid(b), d), Mul(Sigmoid(a), Tanh(c)))", {gates[0], gates[1], gates[2], cell});
+      hidden = out.formula("Mul(Sigmoid(a), Tanh(b))", {gates[3], cell});
+    } else {
+      const std::vector<Wire> x = split(from_input, 1, 3, width), h = split(from_hidden, 1, 3, width);
+      const Wire candidate = out.formula("Tanh(Add(c, Mul(Sigmoid(Add(a, b)), d)))", {x[0], h[0], x[2], h[2]});
+      hidden = out.formula("Add(c, Mul(Sigmoid(Add(a, b)), Sub(d, c)))", {x[1], h[1], candidate, hidden});
+    }
+    step = out.node("Unsqueeze", {hidden, out.integers({0})});
+  }
+  return {out.node("Concat", steps, {{"axis", 0}}), hidden, cell};
+}
+
+Wire translate_fake_quantize(const FakeQuantizeOp& op, OpExport& call) {
+  const Grid grid = {call.whole.graph.constants[call.node.inputs[1]].tensor,
+                     call.whole.graph.constants[call.node.inputs[2]].tensor};
   const bool is_one_grid =
       grid.scale.defined() && grid.zero.defined() && grid.scale.numel() == 1 && grid.zero.numel() == 1;
   if (!is_one_grid || op.codes.binary || op.codes.lo < 0) {
     return call.qdq.rounded(call.input(0), call.input(1), call.input(2), op.codes);
   }
-  return call.qdq.rounded(call.path, call.input(0), {InputQuantization::Mode::fixed, op.codes, grid}, {});
+  return call.qdq.rounded(call.node.path.value_or(""), call.input(0), {InputQuantization::Mode::fixed, op.codes, grid},
+                          {});
 }
 
-std::vector<Wire> translate_quantization(Call& call) {
+std::vector<Wire> translate_quantization(OpExport& call) {
   const Op& op = call.op();
-  if (const auto* integer = op.as<IntegerLayerOp>()) return {translate_integer_layer(*integer->layer, call)};
   if (const auto* fake = op.as<FakeQuantizeOp>()) return {translate_fake_quantize(*fake, call)};
   if (const auto* dynamic = op.as<DynamicFakeQuantizeOp>()) {
-    return {call.qdq.rounded(call.path, call.input(0), {InputQuantization::Mode::dynamic, dynamic->codes},
-                             axes_in(dynamic->axes, call.rank(0)))};
+    return {call.qdq.rounded(call.node.path.value_or(""), call.input(0),
+                             {InputQuantization::Mode::dynamic, dynamic->codes}, axes_in(dynamic->axes, call.rank(0)))};
   }
   if (const auto* quantize = op.as<QuantizeOp>()) {
     return {call.qdq.codes(call.input(0), call.input(1), call.input(2), quantize->codes)};
@@ -110,14 +112,8 @@ std::vector<Wire> translate_quantization(Call& call) {
   return {call.out.formula("Mul(Sub(Float(a), c), b)", {call.input(0), call.input(1), call.input(2)})};
 }
 
-Wire translate_conv_transpose(const ConvTransposeOp& op, Call& call) {
-  std::vector<Setting> attributes = window_attributes(call, op, [](const ConvTransposeOp& each) {
-    return WindowPlace{each.window, each.far_padding};
-  });
-  for (const int axis : {0, 1}) {
-    call.require_steady(call.series(op, [&](const ConvTransposeOp& each) { return each.output_padding[axis]; }),
-                        "padding");
-  }
+Wire translate_conv_transpose(const ConvTransposeOp& op, OpExport& call) {
+  std::vector<Setting> attributes = window_attributes(op.window, op.far_padding);
   attributes.push_back({"group", op.groups});
   Writer& out = call.out;
   if (op.output_padding[0] < op.window.stride[0] && op.output_padding[1] < op.window.stride[1]) {
@@ -133,38 +129,32 @@ Wire translate_conv_transpose(const ConvTransposeOp& op, Call& call) {
 }
 
 // [outputs, inputs] along one axis. Output i is the mean of the inputs j whose spans overlap its own.
-Wire averaging_matrix(Call& call, int axis) {
-  const Series inputs = call.extents(0, axis);
-  const Series outputs = call.extents(Call::kResult, axis);
+Wire averaging_matrix(OpExport& call, int axis) {
+  const Wire inputs = call.extent(0, axis), outputs = call.size("adaptive_size", static_cast<std::size_t>(axis - 2));
   Writer& out = call.out;
   const Wire column = out.integers({1});
-  const Wire overlaps =
-      out.formula("Float(And(Greater(Mul(Add(b, 1), c), Mul(a, d)), Less(Mul(b, c), Mul(Add(a, 1), d))))",
-                  {out.node("Unsqueeze", {counting_to(call, outputs), column}), counting_to(call, inputs),
-                   call.sizes({outputs}), call.sizes({inputs})});
+  const Wire overlaps = out.formula(
+      "Float(And(Greater(Mul(Add(b, 1), c), Mul(a, d)), Less(Mul(b, c), Mul(Add(a, 1), d))))",
+      {out.node("Unsqueeze", {call.counting_to(outputs), column}), call.counting_to(inputs), outputs, inputs});
   return out.formula("Div(a, ReduceSum(a, b))", {overlaps, column});
 }
 
-Wire translate_pool(const PoolOp& op, Call& call) {
+Wire translate_pool(const PoolOp& op, OpExport& call) {
   Writer& out = call.out;
   const Wire x = call.input(0, Element::f32);
   if (op.pooling.adaptive) {
-    const auto is_one = [&](int axis) {
-      return is_steady(call.extents(Call::kResult, axis)) && op.adaptive_size[axis - 2] == 1;
-    };
-    if (is_one(2) && is_one(3)) return out.node("GlobalAveragePool", {x});
+    if (!call.is_linked("adaptive_size") && op.adaptive_size[0] == 1 && op.adaptive_size[1] == 1)
+      return out.node("GlobalAveragePool", {x});
     return out.formula("MatMul(b, MatMul(a, Transpose(c)))", {x, averaging_matrix(call, 2), averaging_matrix(call, 3)});
   }
-  std::vector<Setting> attributes = window_attributes(call, op, [](const PoolOp& each) {
-    return WindowPlace{each.pooling.window, each.far_padding};
-  });
+  std::vector<Setting> attributes = window_attributes(op.pooling.window, op.far_padding);
   if (op.ceil_mode) attributes.push_back({"ceil_mode", 1});
   if (op.pooling.kind == Pooling::Kind::max) return out.node("MaxPool", {x}, attributes);
   attributes.push_back({"count_include_pad", op.pooling.counts_padding ? 1 : 0});
   return out.node("AveragePool", {x}, attributes);
 }
 
-Wire translate_interpolate(const InterpolateOp& op, Call& call) {
+Wire translate_interpolate(const InterpolateOp& op, OpExport& call) {
   const bool floors = op.mode == Interpolation::nearest;
   const std::vector<Setting> attributes = {{"mode", op.mode == Interpolation::bilinear ? "linear" : "nearest"},
                                            {"coordinate_transformation_mode", op.align_corners ? "align_corners"
@@ -173,48 +163,43 @@ Wire translate_interpolate(const InterpolateOp& op, Call& call) {
                                            {"nearest_mode", floors ? "floor" : "round_prefer_ceil"}};
   const Wire x = call.input(0, Element::f32);
   if (op.scale_factors.empty()) {
-    return call.out.node("Resize", {x, {}, {}, call.sizes(call.extents(Call::kResult))}, attributes);
+    return call.out.node("Resize", {x, {}, {}, call.joined({call.extents(0, 0, 2), call.sizes("size")})}, attributes);
   }
   std::vector<float> factors = {1, 1};
-  for (std::size_t axis = 0; axis < op.scale_factors.size(); ++axis) {
-    call.require_steady(call.series(op, [&](const InterpolateOp& each) { return each.scale_factors[axis]; }), "factor");
-    factors.push_back(static_cast<float>(op.scale_factors[axis]));
-  }
+  for (const double factor : op.scale_factors) factors.push_back(static_cast<float>(factor));
   return call.out.node("Resize", {x, {}, call.out.reals(factors)}, attributes);
 }
 
 // The input, or else `value` in this shape.
-Wire input_or_filled(Call& call, std::size_t position, float value, Span<Series> shape) {
-  return call.has(position) ? call.input(position)
-                            : call.out.node("Expand", {call.out.number(value), call.sizes(shape)});
+Wire input_or_filled(OpExport& call, std::size_t position, float value, const Wire& shape) {
+  return call.has(position) ? call.input(position) : call.out.node("Expand", {call.out.number(value), shape});
 }
 
-Wire translate_batch_norm(const BatchNormOp& op, Call& call) {
+Wire translate_batch_norm(const BatchNormOp& op, OpExport& call) {
   if (op.training) return call.refuse("it uses the batch's own statistics, in eval() too");
-  const Series channels = call.extents(0, 1);
+  const Wire channels = call.extent(0, 1);
   return call.out.node("BatchNormalization",
-                       {call.input(0), input_or_filled(call, BatchNormOp::kWeight, 1, {channels}),
-                        input_or_filled(call, BatchNormOp::kBias, 0, {channels}), call.input(BatchNormOp::kRunningMean),
+                       {call.input(0), input_or_filled(call, BatchNormOp::kWeight, 1, channels),
+                        input_or_filled(call, BatchNormOp::kBias, 0, channels), call.input(BatchNormOp::kRunningMean),
                         call.input(BatchNormOp::kRunningVariance)},
                        {{"epsilon", op.eps}});
 }
 
-Wire translate_layer_norm(const LayerNormOp& op, Call& call) {
+Wire translate_layer_norm(const LayerNormOp& op, OpExport& call) {
   Writer& out = call.out;
   const int axes = op.normalized_shape.rank();
+  const Wire shape = call.sizes("normalized_shape");
   if (!op.centered) {
     const Wire scaled = out.formula("Div(a, Sqrt(Add(ReduceMean(Mul(a, a), b), c)))",
                                     {call.input(0), out.integers(axes_in(first_axes(axes), axes)), out.number(op.eps)});
     return affine(out, scaled, call.input(1), call.input(2));
   }
-  const std::vector<Series> shape = call.extents(0);
-  const Wire weight = input_or_filled(call, 1, 1, Span<Series>(shape).from(shape.size() - op.normalized_shape.size()));
+  const Wire weight = input_or_filled(call, 1, 1, shape);
   return out.node("LayerNormalization", {call.input(0), weight, call.input(2)}, {{"axis", -axes}, {"epsilon", op.eps}});
 }
 
-Wire translate_group_norm(const GroupNormOp& op, Call& call) {
+Wire translate_group_norm(const GroupNormOp& op, OpExport& call) {
   Writer& out = call.out;
-  call.require_steady(call.series(op, [](const GroupNormOp& each) { return each.groups; }), "number of groups");
   const std::vector<float> ones(static_cast<std::size_t>(op.groups), 1), zeros(ones.size());
   const Wire groups = out.node("InstanceNormalization",
                                {out.reshape(call.input(0), {0, op.groups, -1}), out.reals(ones), out.reals(zeros)},
@@ -227,22 +212,23 @@ Wire translate_group_norm(const GroupNormOp& op, Call& call) {
   return affine(out, out.formula("Reshape(a, Shape(b))", {groups, call.input(0)}), spread(1), spread(2));
 }
 
-Wire translate_attention(const AttentionWeightsOp& op, Call& call) {
+Wire translate_attention(const AttentionWeightsOp& op, OpExport& call) {
   Writer& out = call.out;
-  call.require_steady(call.series(op, [](const AttentionWeightsOp& each) { return each.scale; }), "scale");
   const Wire never = out.number(-std::numeric_limits<float>::infinity());
-  Wire scores = out.formula("MatMul(Mul(a, c), b)",
-                            {call.input(0), out.swap_last_axes(call.input(1), call.rank(1)), out.number(op.scale)});
+  const Wire scale = !op.scale && call.whole.is_dynamic
+                         ? out.formula("Reciprocal(Sqrt(Float(Squeeze(a))))", {call.extent(0, -1)})
+                         : out.number(op.scale_for(call.type(0).shape));
+  Wire scores =
+      out.formula("MatMul(Mul(a, c), b)", {call.input(0), out.swap_last_axes(call.input(1), call.rank(1)), scale});
   if (call.has(2)) {
     const Wire mask = call.input(2);
     scores = out.formula(mask.type == Element::boolean ? "Where(b, a, c)" : "Add(a, b)", {scores, mask, never});
   }
   if (op.causal) {
-    const Series queries = call.extents(0, -2);
-    const Series keys = call.extents(1, -2);
-    scores = out.formula("Where(LessOrEqual(Sub(b, Unsqueeze(a, e)), Sub(d, c)), f, g)",
-                         {counting_to(call, queries), counting_to(call, keys), call.sizes({queries}),
-                          call.sizes({keys}), out.integers({1}), scores, never});
+    const Wire queries = call.extent(0, -2), keys = call.extent(1, -2);
+    scores = out.formula(
+        "Where(LessOrEqual(Sub(b, Unsqueeze(a, e)), Sub(d, c)), f, g)",
+        {call.counting_to(queries), call.counting_to(keys), queries, keys, out.integers({1}), scores, never});
   }
   if (!call.has(2) && !op.causal) return out.node("Softmax", {scores});
   // A query that sees no key has weights of 0, where Softmax gives NaN.
@@ -251,13 +237,24 @@ Wire translate_attention(const AttentionWeightsOp& op, Call& call) {
 
 }  // namespace
 
-std::vector<Wire> translate_layer(Call& call) {
+std::vector<Wire> translate_layer(OpExport& call) {
   const Op& op = call.op();
   Writer& out = call.out;
-  if (op.as<LinearOp>() != nullptr) return {translate_linear(call)};
-  if (op.as<MatmulOp>() != nullptr) return {out.node("MatMul", {call.input(0), call.input(1)})};
-  if (op.as<EmbeddingOp>() != nullptr) return {out.node("Gather", {call.input(1), call.input(0)})};
-  if (op.as<ConvOp>() != nullptr) return {convolve(call, call.input(0), call.input(1), call.input(2))};
+  if (op.as<LinearOp>() != nullptr)
+    return {call.qdq.linear(call.layer(), call.input(0), call.rank(0) == 2, call.input(1), false, call.input(2))};
+  if (op.as<MatmulOp>() != nullptr)
+    return {translate_product(call, {call.input(0), call.input(1)}, {call.rank(0), call.rank(1)})};
+  if (op.as<EmbeddingOp>() != nullptr) {
+    const LayerUse* use = call.layer();
+    return {use != nullptr ? call.qdq.embedded(*use, call.input(0))
+                           : out.node("Gather", {call.input(1), call.input(0)})};
+  }
+  if (const auto* conv = op.as<ConvOp>()) return {translate_conv(*conv, call)};
+  if (const auto* recurrence = op.as<RecurrenceOp>()) return translate_recurrence(*recurrence, call);
+  if (const auto* attention = op.as<AttentionOp>()) {
+    const Shape ranks = {std::max(call.rank(0), call.rank(1)), call.rank(3)};
+    return {translate_product(call, {translate_attention(attention->weights, call), call.input(3)}, ranks)};
+  }
   if (const auto* softmax = op.as<SoftmaxOp>()) {
     return {out.node(softmax->logarithmic ? "LogSoftmax" : "Softmax", {call.input(0)}, {{"axis", softmax->axis}})};
   }

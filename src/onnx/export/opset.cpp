@@ -1,7 +1,7 @@
 // What has changed, from opset 11 to kOpset, in the ops that load_onnx() accepts.
 #include <algorithm>
 
-#include "onnx/export/rewrite.hpp"
+#include "onnx/export/writer.hpp"
 
 namespace torshq::detail::onnx::exporting {
 namespace {

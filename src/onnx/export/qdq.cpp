@@ -2,14 +2,16 @@
 
 #include <algorithm>
 
+#include "formats/number_format.hpp"
 #include "ops/shape/creation.hpp"
 #include "ops/shape/views.hpp"
+#include "runtime/module.hpp"
 
 namespace torshq::detail::onnx::exporting {
 namespace {
 
-bool fits_a_nibble(const WeightCodes& weights) {
-  if (weights.bits > 4) return false;
+bool fits_a_nibble(const WeightCodes& weights, const Scheme& scheme) {
+  if (NumberFormat::of(scheme).exported_bits(weights.bits) > 4) return false;
   const std::vector<float> zeros = weights.zeros.defined() ? weights.zeros.to_vector() : std::vector<float>();
   return std::all_of(zeros.begin(), zeros.end(), [](float zero) { return zero >= -8 && zero <= 7; });
 }
@@ -75,7 +77,7 @@ const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const Packe
   if (entry.values.present()) return entry;
 
   WeightCodes given = weights.unpacked();
-  const Element type = fits_a_nibble(given) ? Element::i4 : Element::i8;
+  const Element type = fits_a_nibble(given, weights.scheme()) ? Element::i4 : Element::i8;
   if (given.bits != element_bits(type)) {
     widened_.add(text(given.bits, "-bit weights are widened to ", element_name(type), ", with the same values"), layer);
   }
@@ -176,6 +178,70 @@ Wire QdqWriter::rounded(const std::string& layer, const Wire& x, const InputQuan
   }
   return out_.formula("DequantizeLinear(QuantizeLinear(a, b, c), b, c)",
                       {clipped, out_.number(step), out_.number(zero_code, Element::u8)});
+}
+
+Wire QdqWriter::times_factors(const LayerUse& use, const Wire& x, const Shape& spread) {
+  const Tensor& factors = use.form->input_factors;
+  return factors.defined()
+             ? out_.node("Mul", {x, out_.constant(dotted(use.name, "input_factors"), reshape(factors, spread))})
+             : x;
+}
+
+Wire QdqWriter::layer_input(const LayerUse& use, const Wire& x, int rank, bool one_dimensional) {
+  const IntegerForm& form = *use.form;
+  if (!form.input_factors.defined() && form.input.mode == InputQuantization::Mode::none) return x;
+  const Shape spread = one_dimensional ? Shape{form.geometry.input_channels(), 1} : form.geometry.over_input(rank);
+  const std::vector<std::int64_t> axes =
+      one_dimensional ? axes_in(3, 2) : axes_in(form.geometry.dynamic_axes(rank), rank);
+  return out_.cast(rounded(use.name, times_factors(use, out_.cast(x, Element::f32), spread), form.input, axes), x.type);
+}
+
+Wire QdqWriter::corrected_bias(const LayerUse& use, const Wire& bias, const Shape& spread, Element type) {
+  if (!use.form->bias_offset.defined()) return bias;
+  const Wire offset =
+      out_.constant(dotted(use.name, "bias_offset"), type, dims_of(spread), bytes_as(use.form->bias_offset, type));
+  return bias.present() ? out_.node("Add", {bias, offset}) : offset;
+}
+
+Wire QdqWriter::plus_means(const LayerUse& use, const Wire& x, const Wire& y) {
+  if (!use.form->column_means.defined()) return y;
+  const Wire means = out_.constant(dotted(use.name, "column_means"), use.form->column_means);
+  const Wire common = out_.formula("ReduceSum(Mul(Float(a), b), c)", {x, means, out_.integers({-1})});
+  return out_.node("Add", {y, out_.cast(common, y.type)});
+}
+
+Wire QdqWriter::embedded(const LayerUse& use, const Wire& indices) {
+  const IntegerForm& form = *use.form;
+  const Wire scaled = times_factors(use, rows(use.name, *form.weights, indices), {form.geometry.depth()});
+  return form.column_means.defined()
+             ? out_.node("Add", {scaled, out_.constant(dotted(use.name, "column_means"), form.column_means)})
+             : scaled;
+}
+
+Wire QdqWriter::product(const LayerUse& use, const Wire& x, int rank, const Wire& float_weight) {
+  const IntegerForm& form = *use.form;
+  const Wire values = form.weights != nullptr ? out_.cast(weight(use.name, form), x.type) : float_weight;
+  const Wire y = out_.formula(form.geometry.kind == LayerKind::matmul ? "MatMul(a, b)" : "MatMul(b, a)",
+                              {layer_input(use, x, rank), values});
+  return plus_means(use, x, out_.plus(y, corrected_bias(use, {}, form.geometry.over_result(rank), x.type)));
+}
+
+Wire QdqWriter::linear(const LayerUse* use, const Wire& x, bool is_matrix, const Wire& weight, bool transposed,
+                       const Wire& bias) {
+  const PackedWeights* codes = use != nullptr ? use->form->weights.get() : nullptr;
+  const Wire input = use != nullptr ? layer_input(*use, x, 2) : x;
+  const Wire added = use != nullptr ? corrected_bias(*use, bias, {use->form->geometry.rows()}, x.type) : bias;
+  // Runtimes know blocked weights as the second operand of a MatMul.
+  const bool as_gemm = is_matrix && (codes == nullptr || codes->matrix().group_size == 0);
+  Wire y = codes != nullptr        ? out_.cast(matrix(use->name, *codes, !as_gemm), x.type)
+           : as_gemm || transposed ? weight
+                                   : out_.transpose(weight, {1, 0});
+  if (as_gemm) {
+    y = out_.node("Gemm", {input, y, added}, {{"transB", codes == nullptr && transposed ? 0 : 1}});
+  } else {
+    y = out_.plus(out_.node("MatMul", {input, y}), added);
+  }
+  return use != nullptr ? plus_means(*use, x, y) : y;
 }
 
 }  // namespace torshq::detail::onnx::exporting

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "formats/integer_layer.hpp"
+#include "graph/graph.hpp"
 #include "onnx/export/writer.hpp"
-#include "quant/layer_index.hpp"
 
 namespace torshq::detail::onnx::exporting {
 
@@ -35,6 +35,22 @@ class QdqWriter {
 
   // x as it comes back from its codes. `axes` share a dynamic range.
   Wire rounded(const std::string& layer, const Wire& x, const InputQuantization& input, Span<std::int64_t> axes);
+
+  // What stands around a layer's product. Its input, times its factors and rounded.
+  Wire layer_input(const LayerUse& use, const Wire& x, int rank, bool one_dimensional = false);
+  Wire times_factors(const LayerUse& use, const Wire& x, const Shape& spread);
+  // The bias, which may be absent, plus the layer's offset in this shape.
+  Wire corrected_bias(const LayerUse& use, const Wire& bias, const Shape& spread, Element type);
+  // The product y of x, with what the weights' column means add to it.
+  Wire plus_means(const LayerUse& use, const Wire& x, const Wire& y);
+  Wire embedded(const LayerUse& use, const Wire& indices);
+  // A linear layer, quantized unless `use` is null. The float weight is [out, in], or with `transposed` [in, out].
+  Wire linear(const LayerUse* use, const Wire& x, bool is_matrix, const Wire& weight, bool transposed,
+              const Wire& bias);
+  // A matmul layer, whose input has this rank.
+  Wire product(const LayerUse& use, const Wire& x, int rank, const Wire& float_weight);
+
+  Wire code_constant(const std::string& name, const Tensor& codes, Element type);
   // In ordinary ops, for scales that broadcast in any way.
   Wire codes(const Wire& x, const Wire& scale, const Wire& zero, const CodeRange& range);
   Wire rounded(const Wire& x, const Wire& scale, const Wire& zero, const CodeRange& range);
@@ -46,7 +62,6 @@ class QdqWriter {
   };
   const Stored& stored(const std::string& layer, const PackedWeights& weights, bool transposed,
                        const LayerGeometry* convolution = nullptr, bool one_dimensional = false);
-  Wire code_constant(const std::string& name, const Tensor& codes, Element type);
   Wire dynamically_rounded(const Wire& x, const CodeRange& range, Span<std::int64_t> axes);
 
   Writer& out_;

@@ -1,117 +1,72 @@
 #include "onnx/export/translation.hpp"
 
 #include <algorithm>
-#include <map>
 
-#include "onnx/export/ports.hpp"
-#include "quant/quantized_model.hpp"
+#include "base/out_of_memory.hpp"
+#include "graph/layer_site.hpp"
+#include "graph/node_call.hpp"
+#include "ops/shape/creation.hpp"
 
 namespace torshq::detail::onnx::exporting {
 namespace {
 
-constexpr const char* kUnfollowedSize = "a size or a number follows the dynamic axes by a rule that was not recognised";
-
-std::vector<bool> calls_that_matter(const Capture& captured) {
-  std::vector<bool> needed(captured.tensors.size()), matters(captured.calls.size());
-  for (const std::size_t output : captured.outputs) needed[output] = true;
-  for (std::size_t number = captured.calls.size(); number-- > 0;) {
-    const Capture::Call& call = captured.calls[number];
-    for (const std::size_t result : call.results) matters[number] = matters[number] || needed[result];
-    for (const std::size_t input : call.inputs) {
-      if (matters[number] && input != Capture::kAbsent) needed[input] = true;
-    }
+std::vector<ValueInfo> declared(const std::vector<ModelPort>& ports) {
+  std::vector<ValueInfo> values;
+  for (const ModelPort& port : ports) {
+    ValueInfo& value = values.emplace_back(ValueInfo{port.name, element_of_dtype(port.dtype), port.has_shape});
+    for (const std::int64_t extent : port.shape) value.shape.push_back({extent, port.axis_names[value.shape.size()]});
   }
-  return matters;
+  return values;
 }
 
-class CaptureExporter {
- public:
-  CaptureExporter(Module& model, const Traces& traces, GraphProto& graph, Findings& widened)
-      : captured_(traces.first()),
-        graph_(graph),
-        out_(graph),
-        shared_{traces, out_, {out_, widened}, SizeSolver(out_), std::vector<Wire>(captured_.tensors.size())} {
-    for (const NamedTensors& state : {model.named_parameters(), model.named_buffers()}) {
-      for (const auto& [name, tensor] : state) state_names_[TensorAccess::identity(tensor)] = name;
-    }
-    for (const auto& [path, module] : float_model_of(model).named_modules()) paths_[module] = path;
+// With 2 for each dynamic extent.
+Tensors made_up_inputs(const Graph& graph) {
+  Tensors inputs;
+  for (const ModelPort& port : graph.inputs) {
+    Integers shape = port.shape;
+    std::replace(shape.begin(), shape.end(), std::int64_t{-1}, std::int64_t{2});
+    inputs.push_back(full(shape, 0, port.dtype, graph.device));
   }
+  return inputs;
+}
 
-  void run() {
-    for (std::size_t input = 0; input < captured_.inputs.size(); ++input) {
-      define(captured_.inputs[input], out_.existing(graph_.inputs[input].name, graph_.inputs[input].type));
-    }
-    const std::vector<bool> matters = calls_that_matter(captured_);
-    for (std::size_t call = 0; call < matters.size(); ++call) {
-      if (matters[call]) translate(call);
-    }
-    for (std::size_t output = 0; output < captured_.outputs.size(); ++output) give(output);
-    shared_.refused.throw_if_any();
-  }
+class LayerWitness final : Tracer {
+ public:
+  explicit LayerWitness(std::set<const LayerUse*>& issued) : Tracer(true), issued_(issued) {}
 
  private:
-  void define(std::size_t tensor, const Wire& wire) {
-    shared_.wires[tensor] = wire;
-    for (int axis = 0; axis < captured_.tensors[tensor].shape.rank(); ++axis) {
-      shared_.sizes.learn(shared_.traces.extents(tensor, axis), wire, axis);
-    }
-  }
+  void record(const Op& /*op*/, const Lowering& /*call*/) override {}
+  void read_extent(const Tensor& /*x*/, int /*axis*/) override {}
+  void carry_extent(const char* /*attribute*/, int /*element*/, const Tensor& /*x*/, int /*axis*/) override {}
+  void use_layer(const LayerUse& use) override { issued_.insert(&use); }
 
-  void write_if_constant(std::size_t tensor, const std::string& path) {
-    if (tensor == Capture::kAbsent || shared_.wires[tensor].present()) return;
-    if (!shared_.traces.is_same_constant(tensor)) {
-      shared_.refused.add("a tensor from host values changes with the dynamic axes; make it with arange() or full()",
-                          path);
-    }
-    const Tensor& constant = captured_.tensors[tensor].constant;
-    const auto named = state_names_.find(TensorAccess::identity(constant));
-    shared_.wires[tensor] = out_.constant(named != state_names_.end() ? named->second : "constant", constant);
-  }
-
-  void translate(std::size_t number) {
-    const Capture::Call& captured = captured_.calls[number];
-    Call call(shared_, number, paths_[captured.module]);
-    out_.set_scope(call.path);
-    for (const std::size_t input : captured.inputs) write_if_constant(input, call.path);
-    std::vector<Wire> results;
-    for (const auto family : {translate_arithmetic, translate_arrangement, translate_layer}) {
-      if (results.empty()) results = family(call);
-    }
-    if (results.empty()) results = {call.refuse("ONNX has no such op")};
-    results.resize(captured.results.size(), Wire(results[0]));  // a refusal stands for all
-    for (std::size_t place = 0; place < results.size(); ++place) define(captured.results[place], results[place]);
-  }
-
-  Dimension dimension_of(const Series& extents, const std::string& fallback_name) const {
-    if (is_steady(extents)) return {static_cast<std::int64_t>(extents[0])};
-    for (std::size_t input = 0; input < captured_.inputs.size(); ++input) {
-      const std::vector<Dimension>& shape = graph_.inputs[input].shape;
-      for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-        if (shared_.traces.extents(captured_.inputs[input], static_cast<int>(axis)) == extents) return shape[axis];
-      }
-    }
-    return {-1, fallback_name};
-  }
-
-  void give(std::size_t output) {
-    const std::size_t tensor = captured_.outputs[output];
-    ValueInfo& declared = graph_.outputs[output];
-    out_.set_scope("");
-    write_if_constant(tensor, "");
-    const Wire value = out_.cast(shared_.wires[tensor], declared.type);
-    out_.alias(value, declared.name);
-    for (int axis = 0; axis < captured_.tensors[tensor].shape.rank(); ++axis) {
-      declared.shape.push_back(dimension_of(shared_.traces.extents(tensor, axis), text(declared.name, "_axis", axis)));
-    }
-  }
-
-  const Capture& captured_;
-  GraphProto& graph_;
-  Writer out_;
-  Translation shared_;
-  std::map<const Handle*, std::string> state_names_;
-  std::map<const Module*, std::string> paths_;
+  std::set<const LayerUse*>& issued_;
+  Override<Tracer*> installed_{active, static_cast<Tracer*>(this)};
 };
+
+// Whether the node issues this layer, given that the layer's weight is one of its inputs as it stands.
+bool issues_directly(const Graph& graph, const Node& node, const LayerUse& use) {
+  if (node.is("LSTM") || node.is("GRU") || node.is("RNN")) return true;
+  const LayerGeometry& geometry = use.form->geometry;
+  const std::size_t position = node.is("Gather") || geometry.kind == LayerKind::matmul_left ? 0 : 1;
+  if (!graph.constants[node.input(position)].tensor.is_same(use.weight)) return false;
+  if (node.is("Gather")) return geometry.kind == LayerKind::embedding;
+  if (node.is("Conv"))
+    return geometry.kind == LayerKind::convolution && geometry.conv.groups == node.integer_or("group", 1);
+  const bool turns = node.integer_or(node.is(":linear") ? "transposed" : position == 0 ? "transA" : "transB", 0) != 0;
+  const Layout whole = Layout::dense(peek_shape(use.weight));
+  return (node.is(":linear") ? geometry.kind == LayerKind::linear : geometry.is_matmul()) &&
+         use.view == without_idle_strides(turns && whole.rank() == 2 ? whole.permuted({1, 0}) : whole);
+}
+
+// Until the next opset, a pool in ceil mode kept a last window that lies in the padding alone.
+std::int64_t opset_for(const Graph& graph, bool is_quantized) {
+  std::int64_t opset = is_quantized ? std::max<std::int64_t>(graph.opset, kOpset) : graph.opset;
+  graph.visit_nodes([&](const Node& node) {
+    if (node.op != nullptr && node.integer_or("ceil_mode", 0) != 0) opset = std::max(opset, kOpset + 1);
+  });
+  return opset;
+}
 
 }  // namespace
 
@@ -119,85 +74,235 @@ Element lane_of(DType dtype) {
   return is_floating(dtype) ? Element::f32 : dtype == DType::boolean ? Element::boolean : Element::i64;
 }
 
-Call::Call(Translation& translation, std::size_t number, std::string module_path)
-    : out(translation.out),
-      qdq(translation.qdq),
-      path(std::move(module_path)),
-      shared_(translation),
-      number_(number),
-      call_(translation.traces.first().calls[number]) {}
-
-Wire Call::input(std::size_t position) const {
-  return has(position) ? out.cast(shared_.wires[tensor(position)], lane_of(entry(position).dtype)) : Wire();
-}
-
-Wire Call::numbers(std::size_t position) const {
-  return input(position, is_floating(entry(position).dtype) ? Element::f32 : Element::i64);
-}
-
-std::vector<Series> Call::extents(std::size_t position) const {
-  std::vector<Series> all;
-  for (int axis = 0; axis < rank(position); ++axis) all.push_back(extents(position, axis));
-  return all;
-}
-
-Series Call::series_of(FunctionRef<double(const Op&)> get) const {
-  Series values;
-  for (const Capture& each : shared_.traces.all()) values.push_back(get(*each.calls[number_].op));
-  return values;
-}
-
-Wire Call::sizes(Span<Series> list) {
-  std::vector<std::int64_t> steady;
-  std::vector<Wire> parts;
-  for (const Series& series : list) {
-    if (is_steady(series)) steady.push_back(static_cast<std::int64_t>(series[0]));
-    parts.push_back(shared_.sizes.solve(series));
-    if (!parts.back().present()) return refuse(kUnfollowedSize);
+GraphExport::GraphExport(const Graph& source, const Tensors& examples, Findings& widenings)
+    : graph(source),
+      is_quantized(!source.layers().empty()),
+      opset(opset_for(source, is_quantized)),
+      proto{"torshq", {}, {}, declared(source.inputs), declared(source.outputs)},
+      out(proto),
+      qdq(out, widenings),
+      widened(widenings),
+      examples_(examples.empty() ? made_up_inputs(source) : examples),
+      wires_(source.constants.size()) {
+  if (examples_.size() != graph.inputs.size())
+    fail_on_input("the model has ", graph.inputs.size(), " inputs, but there are ", examples_.size(), " examples");
+  for (std::size_t input = 0; input < graph.inputs.size(); ++input) {
+    const ModelPort& port = graph.inputs[input];
+    wires_[graph.input_slots[input]] = out.existing(port.name, element_of_dtype(port.dtype));
+    is_dynamic = is_dynamic || std::count(port.shape.begin(), port.shape.end(), -1) != 0;
+    examples_[input] = examples_[input].to(graph.device).to(port.dtype);
   }
-  if (steady.size() == list.size()) return out.integers(steady);
-  return parts.size() == 1 ? parts[0] : out.node("Concat", parts, {{"axis", 0}});
+  if (std::any_of(graph.nodes.begin(), graph.nodes.end(), [](const Node& node) { return node.op != nullptr; })) {
+    types = graph.types_for(symbolic_tensors(types_of(examples_), graph.device));
+  }
 }
 
-Wire Call::scalar(const Series& series, Element type) {
-  return is_steady(series) ? out.number(series[0], type) : out.cast(out.node("Squeeze", {sizes({series})}), type);
+Wire GraphExport::wire(Slot slot) {
+  const GraphValue& constant = graph.constants[slot];
+  if (wires_[slot].present() || !constant.present()) return wires_[slot];
+  const auto is_it = [&](const auto& entry) { return entry.second.is_same(constant.tensor); };
+  const auto named = std::find_if(graph.state.begin(), graph.state.end(), is_it);
+  const std::string name = named != graph.state.end() ? named->first : "/constant";
+  if (constant.four_bits) {
+    const Element type = constant.dtype() == DType::i8 ? Element::i4 : Element::u4;
+    return wires_[slot] = qdq.code_constant(name, tensor_on(graph.device, constant), type);
+  }
+  wires_[slot] = out.constant(name, element_of_dtype(constant.dtype()), dims_of(constant.shape()), {});
+  constants_.emplace(wires_[slot].name, slot);
+  return wires_[slot];
 }
 
-void Call::require_steady(const Series& series, const char* what) {
-  if (!is_steady(series)) refuse(text("its ", what, " changes with the dynamic axes"));
+void GraphExport::write(const std::vector<Node>& nodes) {
+  for (const Node& node : nodes) {
+    out.set_scope(node.layers.size() == 1 ? node.layers[0].name : node.path.value_or(""));
+    const std::vector<Wire> results =
+        node.op != nullptr ? OpExport(*this, node).results() : translate_standard(*this, node);
+    for (std::size_t place = 0; place < results.size(); ++place) {
+      if (node.outputs[place] != kNoSlot) wires_[node.outputs[place]] = results[place];
+    }
+  }
 }
 
-Wire Call::refuse(const std::string& cause) {
-  shared_.refused.add(text(op().name(), ": ", cause), path);
+// ONNX has no assertion, but every runtime refuses an index that is out of range.
+void GraphExport::guard(const Wire& size, const Wire& lo, const Wire& hi) {
+  out.set_scope("a size that was not checked");
+  const Wire outside = out.cast(out.formula("Or(Less(a, b), Greater(a, c))", {size, lo, hi}), Element::i64);
+  guards_ = out.plus(out.node("Gather", {out.integers({0}), outside}), guards_);
+}
+
+// A weight that is cut out of a parameter as the model runs can be told only by running it.
+void GraphExport::find_issued_layers() {
+  const ModeScope unread(Mode::deferred);
+  const LayerWitness witness(issued_.emplace());
+  if (const auto failure = failure_of([&] { graph.run(examples_); })) {
+    fail_on_input("it needs example inputs that the model takes, to tell the views of a weight apart: ", *failure);
+  }
+}
+
+std::vector<const LayerUse*> GraphExport::layers_of(const Node& node) {
+  std::vector<const LayerUse*> found;
+  for (const LayerUse& use : node.layers) {
+    const auto holds_it = [&](Slot slot) { return graph.constants[slot].tensor.is_same(use.weight); };
+    const bool is_direct = node.standard != nullptr && std::any_of(node.inputs.begin(), node.inputs.end(), holds_it);
+    // A captured op lists only what it issued, unless it has been loaded and quantized since.
+    const bool is_plain = node.op != nullptr && node.layers.size() == 1 && node.module == nullptr;
+    if (!is_direct && !is_plain && !issued_) find_issued_layers();
+    if (!is_plain && (is_direct ? !issues_directly(graph, node, use) : issued_->count(&use) == 0)) continue;
+    if (node.standard != nullptr && !is_direct && use.view.numel() != use.weight.numel()) {
+      widened.add("a weight that the graph slices by its inputs' shapes is written as calibration saw it", use.name);
+    }
+    found.push_back(&use);
+    written_.insert(use.form.get());
+  }
+  return found;
+}
+
+std::string GraphExport::axis_behind(Slot slot, int axis) const {
+  for (const ModelPort& port : graph.inputs) {
+    for (const std::string& name : port.axis_names) {
+      for (const std::int64_t step : {1, -1, 2, 4, 8}) {
+        std::vector<ValueType> other = types_of(examples_), found;
+        for (std::size_t input = 0; !name.empty() && input < other.size(); ++input) {
+          for (int position = 0; position < other[input].shape.rank(); ++position) {
+            if (graph.inputs[input].axis_names[static_cast<std::size_t>(position)] == name)
+              other[input].shape[position] += step;
+          }
+        }
+        if (name.empty() || failure_of([&] { found = graph.types_for(symbolic_tensors(other, graph.device)); }))
+          continue;
+        if (found[slot].shape[axis] != types[slot].shape[axis]) return name;
+      }
+    }
+  }
+  return {};
+}
+
+void GraphExport::write_outputs() {
+  out.set_scope("");
+  std::set<std::string> given;
+  for (std::size_t output = 0; output < graph.outputs.size(); ++output) {
+    const ValueInfo& port = proto.outputs[output];
+    Wire value = wire(graph.output_slots[output]);
+    if (value.name == port.name || !given.insert(port.name).second) continue;
+    if (!types.empty()) value = out.cast(value, port.type);
+    if (guards_.present())
+      value = out.node("Reshape", {value, out.formula("Add(Shape(a), b)", {value, guards_})}, {{"allowzero", 1}});
+    out.alias(value, port.name);
+  }
+}
+
+// Only those that are still read, since a float weight may be large, or gone.
+void GraphExport::fill_constants() {
+  for (TensorProto& initializer : proto.initializers) {
+    const auto found = constants_.find(initializer.name);
+    if (found == constants_.end()) continue;
+    const Tensor tensor = tensor_on(graph.device, graph.constants[found->second]);
+    if (is_placeholder(tensor))
+      fail_on_input("the graph reads the floats of a weight of shape ", tensor.shape(),
+                    ", which the model no longer has");
+    initializer.data = bytes_as(tensor, initializer.type);
+  }
+}
+
+ModelProto GraphExport::model() {
+  write(graph.nodes);
+  write_outputs();
+  for (const LayerUse* use : graph.layers()) {
+    if (written_.count(use->form.get()) == 0) refused.add(kUnwritableLayer, use->name);
+  }
+  refused.throw_if_any();
+  remove_unused(proto);
+  fill_constants();
+  const std::int64_t ir_version = opset <= 18   ? 8
+                                  : opset <= 20 ? 9
+                                                : std::max(kIrVersion, std::min<std::int64_t>(opset - 12, 13));
+  ModelProto written{ir_version,      {{"", types.empty() ? graph.opset : opset}}, "torshq", {}, graph.metadata,
+                     std::move(proto)};
+  if (is_quantized) raise_opset(written);
+  return written;
+}
+
+Wire OpExport::input(std::size_t position) const {
+  return has(position) ? out.cast(whole.wire(node.inputs[position]), lane_of(type(position).dtype)) : Wire();
+}
+
+Wire OpExport::numbers(std::size_t position) const {
+  return input(position, is_floating(type(position).dtype) ? Element::f32 : Element::i64);
+}
+
+Wire OpExport::extents(std::size_t position, int first, int last) const {
+  const Shape& shape = type(position).shape;
+  if (first < 0) first += shape.rank();
+  if (last < 0) last += shape.rank();
+  if (first == last) return {};
+  if (!whole.is_dynamic || whole.graph.constants[node.inputs[position]].present())
+    return out.integers(dims_of(sub_shape(shape, first, last)));
+  return out.node("Shape", {whole.wire(node.inputs[position])}, {{"start", first}, {"end", last}});
+}
+
+bool OpExport::is_linked(const char* attribute) const {
+  return whole.is_dynamic && std::any_of(node.sizes.begin(), node.sizes.end(),
+                                         [&](const SizeLink& link) { return link.attribute == attribute; });
+}
+
+Wire OpExport::size(const char* attribute, std::size_t element) {
+  for (const SizeLink& link : node.sizes) {
+    if (!whole.is_dynamic || link.attribute != attribute || link.element != element) continue;
+    followed_.insert(&link);
+    return whole.wire(link.value);
+  }
+  return out.integers({node.find(attribute)->integers[element]});
+}
+
+Wire OpExport::sizes(const char* attribute, const Integers& values) {
+  if (!is_linked(attribute)) return out.integers(values);
+  std::vector<Wire> parts;
+  for (const std::int64_t value : values) {
+    const std::size_t before = followed_.size();
+    const Wire own = size(attribute, parts.size());
+    parts.push_back(followed_.size() > before || value == node.find(attribute)->integers[parts.size()]
+                        ? own
+                        : out.integers({value}));
+  }
+  return joined(parts);
+}
+
+Wire OpExport::scalar(const char* attribute, Scalar value, Element lane) {
+  return is_linked(attribute) ? out.cast(out.node("Squeeze", {size(attribute)}), lane) : out.number(value, lane);
+}
+
+Wire OpExport::joined(Span<Wire> parts) const {
+  std::vector<Wire> present;
+  for (const Wire& part : parts) {
+    if (part.present()) present.push_back(part);
+  }
+  return present.empty()       ? out.integers({})
+         : present.size() == 1 ? present[0]
+                               : out.node("Concat", present, {{"axis", 0}});
+}
+
+const LayerUse* OpExport::layer() const {
+  const std::vector<const LayerUse*> found = whole.layers_of(node);
+  return found.empty() ? nullptr : found[0];
+}
+
+Wire OpExport::refuse(const std::string& cause) const {
+  whole.refused.add(text(op().name(), ": ", cause), node.path.value_or(""));
   return out.number(0);
 }
 
-Wire counting_to(Call& call, const Series& count) {
-  return call.out.formula("Range(0, a, 1)", {call.scalar(count, Element::i64)});
-}
-
-GraphProto graph_from_capture(Module& model, const Tensors& inputs, const SaveOnnxOptions& options, Findings& widened) {
-  GraphProto graph{"torshq"};
-  const std::vector<std::string> input_names = port_names("input", options.input_names, inputs.size());
-  for (std::size_t input = 0; input < inputs.size(); ++input) {
-    if (!inputs[input].defined()) fail("save_onnx: example input ", input, " is undefined");
-    ValueInfo declared{input_names[input], element_for(inputs[input].dtype()), true};
-    for (const std::int64_t extent : inputs[input].shape()) declared.shape.push_back({extent});
-    graph.inputs.push_back(std::move(declared));
+std::vector<Wire> OpExport::results() {
+  std::vector<Wire> given;
+  for (const auto family : {translate_arithmetic, translate_arrangement, translate_layer}) {
+    if (given.empty()) given = family(*this);
   }
-  const Traces traces(model, inputs, make_axes_dynamic(graph.inputs, options));
-
-  const Capture& captured = traces.first();
-  if (captured.outputs.empty()) fail("save_onnx: the model has no output");
-  for (const std::string& name : port_names("output", options.output_names, captured.outputs.size())) {
-    const std::size_t tensor = captured.outputs[graph.outputs.size()];
-    if (tensor == Capture::kAbsent) fail("save_onnx: the model's output ", graph.outputs.size(), " is undefined");
-    graph.outputs.push_back({name, element_for(captured.tensors[tensor].dtype), true});
+  if (given.empty()) given = {refuse("ONNX has no such op")};
+  for (const SizeLink& link : node.sizes) {
+    if (whole.is_dynamic && followed_.count(&link) == 0)
+      refuse("its " + link.attribute + " changes with the dynamic axes");
   }
-  require_distinct_ports(graph);
-  CaptureExporter(model, traces, graph, widened).run();
-  remove_unused(graph);
-  return graph;
+  given.resize(node.outputs.size(), Wire(given[0]));  // a refusal stands for all
+  return given;
 }
 
 }  // namespace torshq::detail::onnx::exporting

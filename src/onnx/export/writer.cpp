@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "io/decimal.hpp"
+#include "io/tensor_file.hpp"
 
 namespace torshq::detail::onnx::exporting {
 namespace {
@@ -28,15 +29,7 @@ void collect_names(const GraphProto& graph, std::set<std::string>& names) {
   }
 }
 
-Element type_given_by(std::string_view op, Span<Wire> inputs) {
-  for (const char* predicate : {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"}) {
-    if (op == predicate) return Element::boolean;
-  }
-  if (op == "Shape" || op == "ArgMax" || op == "ArgMin") return Element::i64;
-  return inputs[op == "Where" ? 1 : 0].type;
-}
-
-AttributeProto attribute_from(const Setting& setting) {
+Attribute attribute_from(const Setting& setting) {
   if (setting.kind == AttributeProto::Kind::real) return AttributeProto::of_real(setting.name, setting.real);
   if (setting.kind == AttributeProto::Kind::string) return AttributeProto::of_string(setting.name, setting.word);
   return {setting.name, setting.kind, {}, {setting.integers.begin(), setting.integers.end()}};
@@ -49,7 +42,7 @@ std::string key_of_node(const NodeProto& node) {
     key += '\0' + attribute.name;
     for (const std::int64_t value : attribute.integers) key += ' ' + std::to_string(value);
     for (const std::string& value : attribute.strings) key += ' ' + value;
-    for (const float& value : attribute.reals) key.append(reinterpret_cast<const char*>(&value), sizeof value);
+    for (const double& value : attribute.reals) key.append(reinterpret_cast<const char*>(&value), sizeof value);
   }
   return key;
 }
@@ -62,26 +55,18 @@ void keep_named(std::vector<Entry>& entries, const std::set<std::string>& names)
 
 }  // namespace
 
-Element element_for(DType dtype) {
-  constexpr Element kElements[] = {Element::f32, Element::f16, Element::bf16, Element::i8,
-                                   Element::u8,  Element::i32, Element::i64,  Element::boolean};
-  return kElements[static_cast<int>(dtype)];
+Element type_given_by(std::string_view op, Span<Wire> inputs) {
+  for (const char* predicate : {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"}) {
+    if (op == predicate) return Element::boolean;
+  }
+  if (op == "Shape" || op == "Size" || op == "ArgMax" || op == "ArgMin") return Element::i64;
+  const bool takes_second = op == "Where" || op == "CastLike" || op == "DequantizeLinear";
+  return inputs[op == "OneHot" ? 2 : takes_second ? 1 : 0].type;
 }
 
 Bytes bytes_as(const Tensor& tensor, Element type) {
-  if (type == Element::f64) {
-    const std::vector<double> values = tensor.to_vector<double>();
-    return make_tensor("", type, {}, values.data(), values.size() * sizeof(double)).data;
-  }
-  for (int number = 0; number <= static_cast<int>(DType::boolean); ++number) {
-    const auto dtype = static_cast<DType>(number);
-    if (element_for(dtype) != type) continue;
-    std::uint8_t* memory = nullptr;
-    Bytes bytes = allocate_bytes(static_cast<std::uint64_t>(tensor.numel()) * dtype_size(dtype), memory);
-    (dtype == tensor.dtype() ? tensor : tensor.to(dtype)).copy_to(memory);
-    return bytes;
-  }
-  fail("save_onnx: a tensor of ", tensor.dtype(), " cannot be written as ", element_name(type));
+  const DType dtype = dtype_of(type).value();
+  return bytes_of(dtype == tensor.dtype() ? tensor : tensor.to(dtype));
 }
 
 Writer::Writer(GraphProto& graph) : graph_(graph), names_{""} { collect_names(graph, names_); }
@@ -104,6 +89,30 @@ Wire Writer::node(std::string_view op, Span<Wire> inputs, Span<Setting> settings
   added.name = added.outputs.emplace_back(result.name);
   graph_.nodes.push_back(std::move(added));
   return result;
+}
+
+std::vector<Wire> Writer::append(NodeProto node, Span<Wire> inputs, Span<Element> types) {
+  for (const Wire& input : inputs) node.inputs.emplace_back(input.name);
+  node.name = fresh_name(!node.name.empty() ? node.name : scope_.empty() ? node.op : scope_ + '/' + node.op);
+  std::vector<Wire> results;
+  for (const Element type : types) {
+    results.push_back({fresh_name(text(node.name, "_output_", results.size())), type});
+    node.outputs.emplace_back(results.back().name);
+  }
+  graph_.nodes.push_back(std::move(node));
+  return results;
+}
+
+GraphProto Writer::branch(FunctionRef<std::vector<Wire>()> write) {
+  const Override outer_nodes(graph_.nodes, std::vector<NodeProto>());
+  const Override outer_values(written_, std::map<std::string, Wire>(written_));
+  GraphProto inner{fresh_name("branch")};
+  for (const Wire& result : write()) {
+    inner.outputs.push_back({fresh_name(inner.name + "_output"), result.type});
+    alias(result, inner.outputs.back().name);
+  }
+  inner.nodes = std::move(graph_.nodes);
+  return inner;
 }
 
 void Writer::alias(const Wire& value, const std::string& name) {
@@ -149,7 +158,7 @@ Wire Writer::constant(const std::string& name, Element type, Span<std::int64_t> 
 }
 
 Wire Writer::constant(const std::string& name, const Tensor& tensor) {
-  const Element type = element_for(tensor.dtype());
+  const Element type = element_of_dtype(tensor.dtype());
   return constant(name, type, dims_of(tensor.shape()), bytes_as(tensor, type));
 }
 
@@ -193,11 +202,6 @@ void remove_unused(GraphProto& graph) {
   std::reverse(kept.begin(), kept.end());
   graph.nodes = std::move(kept);
 
-  // Older files list their initializers among the inputs.
-  std::set<std::string> inputs;
-  for (const ValueInfo& input : graph.inputs) inputs.insert(input.name);
-  for (const TensorProto& initializer : graph.initializers) inputs.erase(initializer.name);
-  keep_named(graph.inputs, inputs);
   keep_named(graph.initializers, needed);
 }
 

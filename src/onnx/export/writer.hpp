@@ -39,7 +39,8 @@ struct Setting {
   const char* word = "";
 };
 
-Element element_for(DType dtype);
+// Of the op's first result, unless an attribute names it.
+Element type_given_by(std::string_view op, Span<Wire> inputs);
 inline Span<std::int64_t> dims_of(const Shape& shape) { return {shape.begin(), shape.size()}; }
 // The tensor's elements in row-major order, converted to `type`.
 Bytes bytes_as(const Tensor& tensor, Element type);
@@ -57,8 +58,13 @@ class Writer {
   Wire node(std::string_view op, Span<Wire> inputs, Span<Setting> settings = {}, Element type = Element::undefined);
   // Nested calls, as in "Mul(a, Add(b, 0.5))". The letters stand for the operands, and numbers have a's type.
   Wire formula(std::string_view text, Span<Wire> operands);
+  // Adds a node as it is, with fresh names for as many outputs as there are types.
+  std::vector<Wire> append(NodeProto node, Span<Wire> inputs, Span<Element> types);
+  // The nodes that `write` adds, as a graph of their own, whose outputs it gives.
+  GraphProto branch(FunctionRef<std::vector<Wire>()> write);
   // Gives the value a name that was chosen beforehand.
   void alias(const Wire& value, const std::string& name);
+  Wire plus(const Wire& x, const Wire& optional) { return optional.present() ? node("Add", {x, optional}) : x; }
   Wire cast(const Wire& x, Element type);
   Wire reshape(const Wire& x, Span<std::int64_t> dims) { return node("Reshape", {x, integers(dims)}); }
   Wire transpose(const Wire& x, const Shape& order);
@@ -81,6 +87,9 @@ class Writer {
   std::map<std::string, int> repeats_;
   std::map<std::string, Wire> written_;
 };
+
+// Brings the model's own ops to kOpset, unless they are later already.
+void raise_opset(ModelProto& model);
 
 // Removes the nodes and the initializers that no output needs.
 void remove_unused(GraphProto& graph);

@@ -9,7 +9,7 @@
 #include "io/inflate.hpp"
 #include "io/safetensors.hpp"
 #include "io/zip.hpp"
-#include "quant/layer_index.hpp"
+#include "runtime/graph_access.hpp"
 
 namespace torshq {
 namespace detail::onnx {
@@ -72,99 +72,46 @@ class ExternalData {
   std::map<std::string, Bytes> files_;
 };
 
-// Keeps the steps that run, and computes the constants that they read.
-void finish_program(Translation& translation) {
-  Program& program = translation.program;
-  std::vector<std::size_t> steps_before;
-  for (Translation::Entry& entry : translation.entries) {
-    steps_before.push_back(program.steps.size());
-    if (entry.runs()) program.steps.push_back(std::move(entry.step));
+// The entries that run, from `next` up to the end of a branch or of all.
+std::vector<Node> nodes_from(std::vector<Translation::Entry>& entries, std::size_t& next) {
+  using Marker = Translation::Entry::Marker;
+  std::vector<Node> nodes;
+  while (next < entries.size()) {
+    Translation::Entry& entry = entries[next++];
+    if (entry.marker == Marker::else_branch || entry.marker == Marker::end) break;
+    if (!entry.runs()) continue;
+    Node& node = nodes.emplace_back(std::move(entry.step));
+    while (entry.marker == Marker::then_branch && node.branches.size() < 2)
+      node.branches.push_back(nodes_from(entries, next));
   }
-  steps_before.push_back(program.steps.size());
-
-  std::vector<bool> is_read_later(program.constants.size());
-  is_read_later[kNoSlot] = true;
-  for (const Slot slot : program.output_slots) is_read_later[slot] = true;
-  for (auto step = program.steps.rbegin(); step != program.steps.rend(); ++step) {
-    step->target = steps_before[step->target];
-    step->node.metadata = {};
-    for (const std::vector<Slot>* touched : {&step->inputs, &step->outputs}) {
-      for (const Slot slot : *touched) {
-        if (!is_read_later[slot] && !translation.is_constant(slot)) step->last_uses.push_back(slot);
-        is_read_later[slot] = true;
-      }
-    }
-  }
-
-  for (Slot slot = 0; slot < program.constants.size(); ++slot) {
-    if (!is_read_later[slot]) program.constants[slot] = {};
-  }
-  for (Operand& constant : program.constants) {
-    const bool is_state = constant.tensor.defined() && TensorAccess::identity(constant.tensor)->role != Role::result;
-    if (constant.present() && !is_state) constant.tensor = snapshot(lasting(tensor_on(Device::cpu(), constant)));
-  }
+  return nodes;
 }
 
-void note_names_read(const NodeProto& node, std::set<std::string>& names) {
-  names.insert(node.inputs.begin(), node.inputs.end());
-  for (const AttributeProto& attribute : node.attributes) {
-    if (attribute.graph == nullptr) continue;
-    for (const NodeProto& inner : attribute.graph->nodes) note_names_read(inner, names);
-    for (const ValueInfo& output : attribute.graph->outputs) names.insert(output.name);
+// Keeps the nodes that run, and computes the constants that they read.
+void finish_graph(Translation& translation) {
+  Graph& graph = translation.graph;
+  std::size_t next = 0;
+  graph.nodes = nodes_from(translation.entries, next);
+  graph.finish();
+  for (GraphValue& constant : graph.constants) {
+    const Tensor& held = constant.tensor;
+    if (!constant.present() ||
+        (held.defined() && (TensorAccess::identity(held)->role != Role::result || is_placeholder(held))))
+      continue;
+    constant.tensor = snapshot(lasting(tensor_on(Device::cpu(), constant)));
   }
-}
-
-// Makes each parameter and buffer an initializer without data, also if nodes computed it, and drops what is then
-// unread.
-void describe_state(Origin& origin) {
-  GraphProto& graph = origin.model.graph;
-  std::set<std::string> state, read, stored;
-  for (const Origin::State& entry : origin.state) state.insert(entry.initializer);
-  for (const ValueInfo& output : graph.outputs) read.insert(output.name);
-
-  std::vector<NodeProto> kept;  // last first
-  std::vector<std::size_t> kept_after(graph.nodes.size());
-  for (std::size_t position = graph.nodes.size(); position-- > 0;) {
-    NodeProto& node = graph.nodes[position];
-    bool is_read = false;
-    for (std::string& output : node.outputs) {
-      if (state.count(output) != 0) output += ":folded";
-      is_read = is_read || (!output.empty() && read.count(output) != 0);
-    }
-    kept_after[position] = kept.size();
-    if (!is_read) continue;
-    note_names_read(node, read);
-    kept.push_back(std::move(node));
-  }
-  graph.nodes.assign(std::make_move_iterator(kept.rbegin()), std::make_move_iterator(kept.rend()));
-  for (Origin::Site& site : origin.sites) {
-    for (std::size_t* position : {&site.node, &site.bias_node}) {
-      if (*position != Origin::kNone) *position = kept.size() - 1 - kept_after[*position];
-    }
-  }
-
-  std::vector<TensorProto> initializers;
-  for (TensorProto& tensor : graph.initializers) {
-    stored.insert(tensor.name);
-    if (read.count(tensor.name) != 0 && state.count(tensor.name) == 0) initializers.push_back(std::move(tensor));
-  }
-  for (const Origin::State& entry : origin.state) {
-    const Shape shape = entry.tensor.shape();
-    TensorProto& tensor = initializers.emplace_back(
-        TensorProto{entry.initializer, element_of_dtype(entry.tensor.dtype()), {shape.begin(), shape.end()}});
-    if (entry.transposed) std::swap(tensor.dims[0], tensor.dims[1]);
-  }
-  graph.initializers = std::move(initializers);
-  const auto is_stored = [&](const ValueInfo& input) { return stored.count(input.name) != 0; };
-  graph.inputs.erase(std::remove_if(graph.inputs.begin(), graph.inputs.end(), is_stored), graph.inputs.end());
 }
 
 // None of these can begin a model.
 void refuse_other_formats(const Bytes& bytes) {
   const char* advice = "; export the model with torch.onnx.export";
   if (is_zip(bytes)) fail_on_input("not an ONNX model, but a zip archive, as torch.save writes", advice);
-  if (is_safetensors(bytes))
-    fail_on_input("not an ONNX model, but safetensors, which has weights and no graph", advice);
+  if (is_safetensors(bytes)) {
+    fail_on_input(
+        "not an ONNX model, but safetensors: one that torshq saved goes through load_model(), and any other has "
+        "weights and no graph",
+        advice);
+  }
   if (is_gzip(bytes)) fail_on_input("it is gzipped; unpack it");
   refuse_lookalikes(bytes);
 }
@@ -180,33 +127,34 @@ std::shared_ptr<OnnxModel> load_model_bytes(const Bytes& bytes, const std::strin
 }  // namespace
 
 std::shared_ptr<OnnxModel> Importer::build(ModelProto model, const std::string& path) {
-  std::shared_ptr<OnnxModel> loaded(new OnnxModel);
-  Program& program = *loaded->program_;
-  program.opset = require_supported(model);
+  Graph graph;
+  graph.title = "OnnxModel";
+  graph.metadata = model.metadata;
+  graph.opset = require_supported(model);
   ExternalData external(path);
   external.read_into(model.graph);
 
   // Constants stay pending until it is known which of them are needed, so a dequantized weight is never computed.
   const AsideScope aside;
   const ModeScope deferred(Mode::deferred);
-  Translation translation{program};
+  Translation translation{graph};
   translation.translate(model.graph);
   for (const auto pass : {recognise_patterns, recognise_integer_layers}) {
     translation.prune();
     pass(translation);
   }
   translation.prune();
-  register_weights(translation, *loaded);
-  finish_program(translation);
-
-  program.origin.model = std::move(model);
-  describe_state(program.origin);
+  register_weights(translation);
+  finish_graph(translation);
   external.release_pages();
-  loaded->eval();
+  std::shared_ptr<OnnxModel> loaded(new OnnxModel);
+  GraphAccess::install(*loaded, std::move(graph));
   return loaded;
 }
 
 }  // namespace detail::onnx
+
+int OnnxModel::opset() const { return detail::graph_in(*this).opset; }
 
 std::shared_ptr<OnnxModel> load_onnx(const std::string& path) {
   return detail::onnx::load_model_bytes(detail::map_file(path), path);

@@ -5,24 +5,32 @@
 #include <string>
 #include <vector>
 
-#include "onnx/import/program.hpp"
+#include "base/bytes.hpp"
+#include "graph/node_call.hpp"
+#include "onnx/onnx.hpp"
+#include "onnx/proto/proto.hpp"
 
 namespace torshq::detail::onnx {
 
 // Throws one error that lists everything in the model that cannot be run. Gives its opset.
 int require_supported(const ModelProto& model);
 
-// A program while it is being made.
+// A graph while it is being made.
 struct Translation {
-  static constexpr std::size_t kNone = Origin::kNone;
+  static constexpr std::size_t kNone = ~std::size_t{0};
 
   struct Entry {
-    Step step;
-    std::size_t position = kNone, bias_position = kNone;  // of its nodes in the main graph
-    bool folded = false;                                  // its outputs are constants
-    bool dead = false;                                    // nothing reads its outputs
+    // An If is laid out as three markers, with its branches between them.
+    enum class Marker : std::uint8_t { none, then_branch, else_branch, end };
 
-    bool is(const char* op) const { return step.op != nullptr && std::string_view(step.op->name) == op; }
+    Node step;
+    const NodeProto* source = nullptr;  // null for one that the file does not have
+    bool in_branch = false;
+    Marker marker = Marker::none;
+    bool folded = false;  // its outputs are constants
+    bool dead = false;    // nothing reads its outputs
+
+    bool is(const char* op) const { return step.is(op); }
     bool runs() const { return !folded && !dead; }
   };
   struct Named {
@@ -32,7 +40,7 @@ struct Translation {
   };
 
   // Numbers the values of the graph, and folds what is constant. Large constants are left pending.
-  void translate(const GraphProto& graph);
+  void translate(const GraphProto& main);
   // Marks what is dead, and counts the uses.
   void prune();
 
@@ -40,36 +48,38 @@ struct Translation {
   const Entry* producer(Slot slot, const char* op) const;
   // The same, if the entry runs and has no other reader.
   const Entry* sole_producer(Slot slot, const char* op) const;
-  bool is_constant(Slot slot) const { return program.constants[slot].present(); }
-  bool is_float_constant(Slot slot) const { return is_constant(slot) && is_floating(program.constants[slot].dtype()); }
-  Shape constant_shape(Slot slot) const { return program.constants[slot].shape(); }
-  Tensor constant(Slot slot) const { return tensor_on(Device::cpu(), program.constants[slot]); }
+  bool is_constant(Slot slot) const { return graph.constants[slot].present(); }
+  bool is_float_constant(Slot slot) const { return is_constant(slot) && is_floating(graph.constants[slot].dtype()); }
+  Shape constant_shape(Slot slot) const { return graph.constants[slot].shape(); }
+  Tensor constant(Slot slot) const { return tensor_on(Device::cpu(), graph.constants[slot]); }
 
-  Program& program;
+  Graph& graph;
   std::vector<Entry> entries = {};
   std::vector<Named> values = {};  // for each slot
 };
+
+// Of a ":linear" node: whether its weight is [in, out].
+inline bool is_transposed(const Node& node) { return node.integer_or("transposed", 0) != 0; }
 
 // Replaces what exporters spell out: linear layers, GELU, SiLU, layer and group norm, log-softmax, attention.
 void recognise_patterns(Translation& translation);
 // Gives integer weights to the layers whose weights are dequantized constants.
 void recognise_integer_layers(Translation& translation);
 
-// What may change an OnnxModel as it is loaded.
+// Makes parameters and buffers of the weights, under PyTorch's names.
+void register_weights(Translation& translation);
+
 class Importer {
  public:
   // `path` is empty for a model that came from memory.
   static std::shared_ptr<OnnxModel> build(ModelProto model, const std::string& path);
-
-  static void adopt(OnnxModel& model, const std::string& name, std::shared_ptr<Module> child) {
-    model.adopt(name, std::move(child));
-  }
-  static Tensor add_state(OnnxModel& model, const std::string& name, const Tensor& initial, bool is_buffer) {
-    return is_buffer ? model.add_buffer(name, initial) : model.add_parameter(name, initial);
-  }
 };
 
-// Makes parameters and buffers of the weights, under PyTorch's names, and notes them in the program's origin.
-void register_weights(Translation& translation, OnnxModel& model);
+// "Conv node '/conv1/Conv'".
+std::string node_label(const NodeProto& node);
+// `tensor` is of a type that has a holding_dtype(), and has its data.
+GraphValue constant_value(const TensorProto& tensor);
+// The path of the module that was running when the node was traced, or nothing.
+std::string traced_module_path(const NodeProto& node);
 
 }  // namespace torshq::detail::onnx

@@ -11,7 +11,7 @@ class PatternMatcher {
  public:
   using Entry = Translation::Entry;
 
-  explicit PatternMatcher(Translation& translation) : graph_(translation) {}
+  explicit PatternMatcher(Translation& translation) : in_(translation) {}
 
   void match(Entry& entry) const {
     if (entry.is("MatMul") || entry.is("Gemm")) match_linear(entry);
@@ -42,24 +42,23 @@ class PatternMatcher {
   static bool is_near(std::optional<double> value, double expected) {
     return value && std::fabs(*value - expected) <= 1e-5 * std::fabs(expected);
   }
-  static void replace(Entry& entry, const char* op, std::vector<Slot> inputs,
-                      std::vector<AttributeProto> attributes = {}) {
-    entry.step.op = find_op_spec(op);
+  static void replace(Entry& entry, const char* op, std::vector<Slot> inputs, Attributes attributes = {}) {
+    entry.step.standard = find_standard_op(op);
     entry.step.inputs = std::move(inputs);
-    entry.step.node.attributes = std::move(attributes);
+    entry.step.attributes = std::move(attributes);
   }
 
   std::optional<double> number(Slot slot) const {
-    const Numbers* known = graph_.program.constants[slot].known.get();
+    const Numbers* known = in_.graph.constants[slot].known.get();
     if (known == nullptr || !known->shape.empty() || !is_floating(known->dtype)) return std::nullopt;
     return known->values[0].real();
   }
   bool is_float_of_rank(Slot slot, int rank) const {
-    return graph_.is_float_constant(slot) && graph_.constant_shape(slot).rank() == rank;
+    return in_.is_float_constant(slot) && in_.constant_shape(slot).rank() == rank;
   }
   // The first input of the op that gives the slot, or kNoSlot. So a chain of these ends in kNoSlot if any link fails.
   Slot argument(Slot slot, const char* op, std::size_t position = 0) const {
-    const Entry* entry = graph_.producer(slot, op);
+    const Entry* entry = in_.producer(slot, op);
     return entry != nullptr ? entry->step.input(position) : kNoSlot;
   }
   // x, if the slot is x + a number, which is stored.
@@ -72,7 +71,7 @@ class PatternMatcher {
   }
 
   void gather_factors(Slot slot, Product& product, int depth) const {
-    const auto through = [&](const char* op) { return depth < 4 ? graph_.sole_producer(slot, op) : nullptr; };
+    const auto through = [&](const char* op) { return depth < 4 ? in_.sole_producer(slot, op) : nullptr; };
     if (const std::optional<double> value = number(slot)) {
       product.factor *= *value;
     } else if (const Entry* times = through("Mul")) {
@@ -93,7 +92,7 @@ class PatternMatcher {
   }
 
   void match_linear(Entry& entry) const {
-    Step& step = entry.step;
+    Node& step = entry.step;
     Slot weight = step.inputs[1];
     if (!is_float_of_rank(weight, 2)) return;
     bool transposed = step.integer_or("transB", 0) == 0;
@@ -101,32 +100,31 @@ class PatternMatcher {
     if (step.integer_or("transA", 0) != 0 || step.real_or("alpha", 1) != 1 || step.real_or("beta", 1) != 1) return;
     if (bias != kNoSlot && !is_bias_of(bias, weight, transposed)) return;
     // The weight behind a transpose keeps its name, and stays tied to its other uses.
-    if (const Entry* turned = graph_.producer(weight, "Transpose")) {
-      const AttributeProto* order = turned->step.node.find("perm");
+    if (const Entry* turned = in_.producer(weight, "Transpose")) {
+      const Attribute* order = turned->step.find("perm");
       transposed = transposed != (order == nullptr || axis_among(order->integers[0], 2) == 1);
       weight = turned->step.inputs[0];
     }
-    replace(entry, ":linear", {step.inputs[0], weight, bias});
-    step.transposed = transposed;
+    replace(entry, ":linear", {step.inputs[0], weight, bias},
+            {Attribute::of_integer("transposed", transposed ? 1 : 0),
+             Attribute::of_integer("matrices", entry.is("Gemm") ? 1 : 0)});
   }
   bool is_bias_of(Slot bias, Slot weight, bool transposed) const {
-    return is_float_of_rank(bias, 1) &&
-           graph_.constant_shape(bias)[0] == graph_.constant_shape(weight)[transposed ? 1 : 0];
+    return is_float_of_rank(bias, 1) && in_.constant_shape(bias)[0] == in_.constant_shape(weight)[transposed ? 1 : 0];
   }
 
   // Makes the constant on one side of an Add or a Mul the input `position` of the op on the other.
   void absorb(Entry& entry, std::size_t side, const char* op, std::size_t position) const {
-    const Entry* inner = graph_.sole_producer(entry.step.inputs[side], op);
+    const Entry* inner = in_.sole_producer(entry.step.inputs[side], op);
     const Slot extra = entry.step.inputs[1 - side];
-    if (inner == nullptr || inner->step.outputs.size() != 1 || !graph_.is_float_constant(extra)) return;
-    if (graph_.constant_shape(extra).empty() || (!inner->is(":grouped") && !is_float_of_rank(extra, 1))) return;
+    if (inner == nullptr || inner->step.outputs.size() != 1 || !in_.is_float_constant(extra)) return;
+    if (in_.constant_shape(extra).empty() || (!inner->is(":grouped") && !is_float_of_rank(extra, 1))) return;
     if (inner->step.input(position) != kNoSlot || inner->step.input(2) != kNoSlot) return;
-    if (inner->is(":linear") && !is_bias_of(extra, inner->step.inputs[1], inner->step.transposed)) return;
+    if (inner->is(":linear") && !is_bias_of(extra, inner->step.inputs[1], is_transposed(inner->step))) return;
     Entry whole = *inner;
     if (whole.step.inputs.size() < 3) whole.step.inputs.resize(3, kNoSlot);
     whole.step.inputs[position] = extra;
     whole.step.outputs = entry.step.outputs;
-    whole.bias_position = entry.position;
     entry = std::move(whole);
   }
 
@@ -141,7 +139,7 @@ class PatternMatcher {
     for (std::size_t side = 0; side < 2 && product.terms.size() == 2; ++side) {
       const Slot x = product.terms[side], gate = product.terms[1 - side];
       if (product.factor == 1 && argument(gate, "Sigmoid") == x) return replace(entry, "Swish", {x});
-      if (const Entry* hard = graph_.producer(gate, "HardSigmoid");
+      if (const Entry* hard = in_.producer(gate, "HardSigmoid");
           hard != nullptr && product.factor == 1 && hard->step.inputs[0] == x &&
           is_near(hard->step.real_or("alpha", 0), 1.0 / 6) && hard->step.real_or("beta", 0.5F) == 0.5F) {
         return replace(entry, "HardSwish", {x});
@@ -152,17 +150,17 @@ class PatternMatcher {
       if (product_of({argument(curve, "Erf")}).is(std::sqrt(0.5), {x})) return replace(entry, "Gelu", {x});
       const Product inner = product_of({argument(curve, "Tanh")});
       if (is_near(inner.factor, 0.7978845608) && inner.terms.size() == 1 && is_gelu_cubic(inner.terms[0], x)) {
-        return replace(entry, "Gelu", {x}, {AttributeProto::of_string("approximate", "tanh")});
+        return replace(entry, "Gelu", {x}, {Attribute::of_string("approximate", "tanh")});
       }
     }
   }
 
   // The axis along which this op has reduced to give the slot, if there is just one and it has been kept.
   std::optional<std::int64_t> reduced_axis(Slot slot, const char* op) const {
-    const Entry* entry = graph_.producer(slot, op);
+    const Entry* entry = in_.producer(slot, op);
     if (entry == nullptr || entry->step.integer_or("keepdims", 1) == 0) return std::nullopt;
-    const AttributeProto* listed = entry->step.node.find("axes");
-    const Numbers* given = graph_.program.constants[entry->step.input(1)].known.get();
+    const Attribute* listed = entry->step.find("axes");
+    const Numbers* given = in_.graph.constants[entry->step.input(1)].known.get();
     if (given != nullptr && given->values.size() == 1) return given->values[0].integer();
     if (entry->step.input(1) != kNoSlot || listed == nullptr || listed->integers.size() != 1) return std::nullopt;
     return listed->integers[0];
@@ -173,26 +171,28 @@ class PatternMatcher {
   }
 
   bool is_known_within(Slot slot, double lo, double hi) const {
-    const Numbers* known = graph_.program.constants[slot].known.get();
+    const Numbers* known = in_.graph.constants[slot].known.get();
     return known != nullptr && std::all_of(known->values.begin(), known->values.end(),
                                            [&](Scalar value) { return value.real() >= lo && value.real() <= hi; });
   }
 
   // An instance normalization, with no weights of its own, of x as [n, groups, rest].
   void match_group_norm(Entry& entry) const {
-    const Entry* inner = graph_.sole_producer(entry.step.inputs[0], "InstanceNormalization");
+    const Entry* inner = in_.sole_producer(entry.step.inputs[0], "InstanceNormalization");
     if (inner == nullptr || !is_known_within(inner->step.inputs[1], 1, 1) ||
         !is_known_within(inner->step.inputs[2], 0, 0))
       return;
     const Slot grouped = inner->step.inputs[0], x = argument(grouped, "Reshape");
-    const Numbers* shape = graph_.program.constants[argument(grouped, "Reshape", 1)].known.get();
+    const Numbers* shape = in_.graph.constants[argument(grouped, "Reshape", 1)].known.get();
     if (shape == nullptr || shape->values.size() != 3 || shape->values[0].real() != 0 || shape->values[1].integer() < 1)
       return;
     const Slot restored = entry.step.inputs[1];
     if (argument(restored, "Shape") != x && !is_known_within(restored, 1, HUGE_VAL)) return;
-    entry.step.node = inner->step.node;
-    entry.step.node.attributes.push_back(AttributeProto::of_integer("num_groups", shape->values[1].integer()));
-    replace(entry, ":grouped", {x, kNoSlot, kNoSlot, restored}, entry.step.node.attributes);
+    entry.source = inner->source;
+    entry.step.label = inner->step.label;
+    entry.step.attributes = inner->step.attributes;
+    entry.step.attributes.push_back(Attribute::of_integer("num_groups", shape->values[1].integer()));
+    replace(entry, ":grouped", {x, kNoSlot, kNoSlot, restored}, entry.step.attributes);
   }
 
   // x - log(sum(exp(x)))
@@ -200,8 +200,7 @@ class PatternMatcher {
     const Slot x = entry.step.inputs[0], total = argument(entry.step.inputs[1], "Log");
     const std::optional<std::int64_t> axis = reduced_axis(total, "ReduceSum");
     if (!axis || argument(argument(total, "ReduceSum"), "Exp") != x) return;
-    if (graph_.program.opset >= 13 || axis == -1)
-      replace(entry, "LogSoftmax", {x}, {AttributeProto::of_integer("axis", *axis)});
+    if (in_.graph.opset >= 13 || axis == -1) replace(entry, "LogSoftmax", {x}, {Attribute::of_integer("axis", *axis)});
   }
 
   void match_layer_norm(Entry& entry) const {
@@ -211,47 +210,47 @@ class PatternMatcher {
     const bool is_square = (argument(squares, "Pow") == centered && number(argument(squares, "Pow", 1)) == 2.0) ||
                            (argument(squares, "Mul") == centered && argument(squares, "Mul", 1) == centered);
     if (!is_square || !epsilon || x == kNoSlot || averaged(argument(centered, "Sub", 1)) != x) return;
-    replace(entry, "LayerNormalization", {x}, {AttributeProto::of_real("epsilon", static_cast<float>(*epsilon))});
+    replace(entry, "LayerNormalization", {x}, {Attribute::of_real("epsilon", static_cast<float>(*epsilon))});
   }
 
   // p, if the slot is p with zeros for NaN: how exporters make a row that may attend to nothing give zeros.
   Slot unguarded(Slot slot) const {
     const Slot weights = argument(slot, "Where", 2);
-    const Numbers* filler = graph_.program.constants[argument(slot, "Where", 1)].known.get();
+    const Numbers* filler = in_.graph.constants[argument(slot, "Where", 1)].known.get();
     const bool is_guard = filler != nullptr && filler->shape.rank() <= 1 && filler->values.size() == 1 &&
                           filler->values[0].real() == 0 && argument(argument(slot, "Where"), "IsNaN") == weights;
-    return is_guard && graph_.values[slot].uses == 1 && graph_.values[weights].uses == 2 ? weights : kNoSlot;
+    return is_guard && in_.values[slot].uses == 1 && in_.values[weights].uses == 2 ? weights : kNoSlot;
   }
 
   bool match_scores(Entry& entry, Slot scores, Slot mask, std::int64_t axis) const {
     const Product scaled = product_of({scores});
-    const Entry* product = scaled.terms.size() == 1 ? graph_.sole_producer(scaled.terms[0], "MatMul") : nullptr;
+    const Entry* product = scaled.terms.size() == 1 ? in_.sole_producer(scaled.terms[0], "MatMul") : nullptr;
     if (product == nullptr) return false;
-    const Slot query = product->step.inputs[0], keys = product->step.inputs[1];
-    if (graph_.is_constant(query) || graph_.is_constant(keys)) return false;
+    const Slot weights = entry.step.inputs[0], query = product->step.inputs[0], keys = product->step.inputs[1];
+    if (in_.is_constant(query) || in_.is_constant(keys)) return false;
     replace(entry, ":attention", {query, keys, entry.step.inputs[1], mask},
-            {AttributeProto::of_real("scale", static_cast<float>(scaled.factor)),
-             AttributeProto::of_integer("axis", axis)});
+            {Attribute::of_real("scale", static_cast<float>(scaled.factor)), Attribute::of_integer("axis", axis),
+             Attribute::of_integer("guarded", in_.producer(weights, "Where") != nullptr ? 1 : 0)});
     return true;
   }
 
   void match_attention(Entry& entry) const {
     const Slot weights = entry.step.inputs[0];
-    const Entry* normalizer = graph_.sole_producer(weights, "Softmax");
-    if (normalizer == nullptr) normalizer = graph_.producer(unguarded(weights), "Softmax");
-    if (normalizer == nullptr || graph_.is_constant(entry.step.inputs[1])) return;
-    const bool flattens = graph_.program.opset < 13;
+    const Entry* normalizer = in_.sole_producer(weights, "Softmax");
+    if (normalizer == nullptr) normalizer = in_.producer(unguarded(weights), "Softmax");
+    if (normalizer == nullptr || in_.is_constant(entry.step.inputs[1])) return;
+    const bool flattens = in_.graph.opset < 13;
     const std::int64_t axis = normalizer->step.integer_or("axis", flattens ? 1 : -1);
     if (flattens && axis != -1) return;
     const Slot scores = normalizer->step.inputs[0];
     if (match_scores(entry, scores, kNoSlot, axis)) return;
-    const Entry* masked = graph_.sole_producer(scores, "Add");
+    const Entry* masked = in_.sole_producer(scores, "Add");
     for (std::size_t side = 0; masked != nullptr && side < 2; ++side) {
       if (match_scores(entry, masked->step.inputs[side], masked->step.inputs[1 - side], axis)) return;
     }
   }
 
-  Translation& graph_;
+  Translation& in_;
 };
 
 }  // namespace

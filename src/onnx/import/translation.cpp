@@ -3,13 +3,26 @@
 #include <map>
 
 #include "base/half.hpp"
+#include "io/arrays.hpp"
 #include "onnx/import/importer.hpp"
+#include "ops/shape/creation.hpp"
 
 namespace torshq::detail::onnx {
 namespace {
 
 // Folding may make this many elements, and four for each that the file holds. What is larger is computed at each run.
 constexpr std::int64_t kFoldingAllowance = 1 << 22;
+
+Bytes widened_nibbles(const Bytes& pairs, std::uint64_t count, bool is_signed) {
+  if (pairs.size != (count + 1) / 2) fail_on_input(count, " 4-bit elements do not take ", pairs.size, " bytes");
+  std::uint8_t* wide = nullptr;
+  Bytes bytes = allocate_bytes(count, wide);
+  for (std::size_t index = 0; index < bytes.size; ++index) {
+    const unsigned nibble = (static_cast<unsigned>(pairs.data[index / 2]) >> (index % 2 * 4)) & 0xFU;
+    wide[index] = static_cast<std::uint8_t>(is_signed && nibble > 7 ? nibble | 0xF0U : nibble);
+  }
+  return bytes;
+}
 
 // The value of a Constant or a ConstantOfShape.
 TensorProto tensor_of_attribute(const AttributeProto& attribute) {
@@ -18,7 +31,8 @@ TensorProto tensor_of_attribute(const AttributeProto& attribute) {
   const bool is_real = attribute.kind == Kind::real || attribute.kind == Kind::reals;
   std::string bytes;
   if (is_real) {
-    for (const float value : attribute.reals) append_little_endian(bytes, bit_cast<std::uint32_t>(value), 4);
+    for (const double value : attribute.reals)
+      append_little_endian(bytes, bit_cast<std::uint32_t>(static_cast<float>(value)), 4);
   } else {
     for (const std::int64_t value : attribute.integers)
       append_little_endian(bytes, static_cast<std::uint64_t>(value), 8);
@@ -28,8 +42,8 @@ TensorProto tensor_of_attribute(const AttributeProto& attribute) {
   return make_tensor(attribute.name, is_real ? Element::f32 : Element::i64, dims, bytes.data(), bytes.size());
 }
 
-OnnxValueInfo public_info_of(const ValueInfo& value) {
-  OnnxValueInfo info{value.name, dtype_of(value.type).value(), value.has_shape, {}, {}};
+ModelPort public_info_of(const ValueInfo& value) {
+  ModelPort info{value.name, dtype_of(value.type).value(), value.has_shape, {}, {}};
   for (const Dimension& dimension : value.shape) {
     info.shape.push_back(dimension.extent);
     info.axis_names.push_back(dimension.extent < 0 ? dimension.name : "");
@@ -39,20 +53,22 @@ OnnxValueInfo public_info_of(const ValueInfo& value) {
 
 class Translator {
  public:
-  explicit Translator(Translation& translation) : out_(translation), program_(translation.program) { new_slot(""); }
+  explicit Translator(Translation& translation) : out_(translation), graph_(translation.graph) {
+    out_.values.emplace_back();
+  }
 
   void translate_main(const GraphProto& graph) {
     add_initializers(graph);
     for (const ValueInfo& input : graph.inputs) {
       const auto found = scopes_.back().find(input.name);
       if (found != scopes_.back().end() && out_.is_constant(found->second)) continue;  // as older files list weights
-      program_.inputs.push_back(public_info_of(input));
-      program_.input_slots.push_back(define(input.name));
+      graph_.inputs.push_back(public_info_of(input));
+      graph_.input_slots.push_back(define(input.name));
     }
-    for (std::size_t position = 0; position < graph.nodes.size(); ++position) add_node(graph.nodes[position], position);
+    for (const NodeProto& node : graph.nodes) add_node(node);
     for (const ValueInfo& output : graph.outputs) {
-      program_.outputs.push_back(public_info_of(output));
-      program_.output_slots.push_back(slot_named(output.name, "the graph"));
+      graph_.outputs.push_back(public_info_of(output));
+      graph_.output_slots.push_back(slot_named(output.name, "the graph"));
     }
   }
 
@@ -61,9 +77,8 @@ class Translator {
 
   Slot new_slot(const std::string& name) {
     out_.values.push_back({name});
-    program_.constants.emplace_back();
-    results_.emplace_back();
-    return out_.values.size() - 1;
+    results_.resize(out_.values.size());
+    return graph_.add_slot();
   }
   Slot define(const std::string& name) {
     const Slot slot = new_slot(in_branch() ? "" : name);
@@ -77,15 +92,15 @@ class Translator {
     fail_on_input(reader, " needs ", excerpt(name), ", which nothing before it gives");
   }
 
-  void set_constant(Slot slot, Operand value) {
+  void set_constant(Slot slot, GraphValue value) {
     const Shape shape = value.shape();
     if (value.known == nullptr && shape.numel() <= Numbers::kMost) {
       value.known = std::make_shared<Numbers>(Numbers{value.dtype(), shape, read_numbers(value.tensor)});
     }
-    program_.constants[slot] = std::move(value);
+    graph_.constants[slot] = std::move(value);
   }
   Slot add_stored(Slot slot, const TensorProto& tensor) {
-    set_constant(slot, constant_operand(tensor));
+    set_constant(slot, constant_value(tensor));
     allowance_ += 4 * out_.constant_shape(slot).numel();
     return slot;
   }
@@ -94,22 +109,26 @@ class Translator {
     for (const TensorProto& tensor : graph.initializers) add_stored(define(tensor.name), tensor);
   }
 
-  void add_node(const NodeProto& node, std::size_t position) {
-    Translation::Entry entry{{find_op_spec(node.op), node}, position};
-    Step& step = entry.step;
-    const std::string label = node_label(node);
+  void add_node(const NodeProto& node) {
+    Translation::Entry entry{standard_node(node.op.c_str(), {}, {}), &node, in_branch()};
+    Node& step = entry.step;
+    step.name = node.name;
+    const std::string& label = step.label = node_label(node);
     for (const std::string& name : node.inputs) step.inputs.push_back(name.empty() ? kNoSlot : slot_named(name, label));
     while (!step.inputs.empty() && step.inputs.back() == kNoSlot) step.inputs.pop_back();
-    if (entry.is("If")) return add_branches(node, step.inputs[0]);
+    if (entry.is("If")) return add_branches(std::move(entry));
     if (entry.is("Constant") || entry.is("ConstantOfShape")) {
       for (const AttributeProto& value : node.attributes)
         step.inputs.push_back(add_stored(new_slot(""), tensor_of_attribute(value)));
+    } else {
+      step.attributes.assign(node.attributes.begin(), node.attributes.end());
     }
     for (const std::string& name : node.outputs) {
       step.outputs.push_back(name.empty() ? kNoSlot : define(name));
       if (!name.empty()) out_.values.back().producer = out_.entries.size();
     }
     entry.folded = is_foldable(entry) && fold(step);
+    if (entry.is("Constant")) step.standard = find_standard_op("Identity");
     out_.entries.push_back(std::move(entry));
   }
 
@@ -123,8 +142,8 @@ class Translator {
                        [&](Slot slot) { return slot == kNoSlot || out_.is_constant(slot); });
   }
 
-  bool fold(const Step& step) {
-    Call(program_, step, results_, Device::cpu()).run();
+  bool fold(const Node& step) {
+    NodeCall(graph_, step, results_, Device::cpu()).run();
     std::int64_t elements = 0;
     for (const Slot slot : step.outputs) {
       if (slot != kNoSlot) elements += std::min(results_[slot].shape().numel(), allowance_ + 1);
@@ -132,17 +151,10 @@ class Translator {
     const bool affordable = elements <= allowance_;
     if (affordable) allowance_ -= elements;
     for (const Slot slot : step.outputs) {
-      Operand result = std::exchange(results_[slot], {});
+      GraphValue result = std::exchange(results_[slot], {});
       if (affordable && slot != kNoSlot) set_constant(slot, std::move(result));
     }
     return affordable;
-  }
-
-  std::size_t add_marker(const NodeProto& node, Step::Flow flow, std::vector<Slot> inputs = {}) {
-    Step step{nullptr, {node.op, {}, node.outputs, {}, node.name}, std::move(inputs)};
-    step.flow = flow;
-    out_.entries.push_back({std::move(step)});
-    return out_.entries.size() - 1;
   }
 
   void add_branch(const NodeProto& node, const char* attribute, const std::vector<Slot>& results) {
@@ -151,24 +163,29 @@ class Translator {
       fail_on_input(node_label(node), ": its ", attribute, " must have no input and ", results.size(), " outputs");
     }
     add_initializers(graph);
-    for (const NodeProto& inner : graph.nodes) add_node(inner, Translation::kNone);
+    for (const NodeProto& inner : graph.nodes) add_node(inner);
     for (std::size_t output = 0; output < results.size(); ++output) {
       const Slot given = slot_named(graph.outputs[output].name, node_label(node));
-      out_.entries.push_back({{find_op_spec("Identity"), {"Identity"}, {given}, {results[output]}}});
+      out_.entries.push_back({standard_node("Identity", {given}, {results[output]}), nullptr, true});
     }
     scopes_.pop_back();
   }
 
   // Both branches give the same slots.
-  void add_branches(const NodeProto& node, Slot condition) {
+  void add_branches(Translation::Entry entry) {
+    using Marker = Translation::Entry::Marker;
+    const NodeProto& node = *entry.source;
+    if (node.find("then_branch") == nullptr || node.find("else_branch") == nullptr)
+      fail_on_input(node_label(node), ": it needs two branches");
     std::vector<Slot> results;
     while (results.size() < node.outputs.size()) results.push_back(new_slot(""));
-    const std::size_t test = add_marker(node, Step::Flow::jump_unless, {condition});
+    entry.step.outputs = results;
+    entry.marker = Marker::then_branch;
+    out_.entries.push_back(std::move(entry));
     add_branch(node, "then_branch", results);
-    const std::size_t skip = add_marker(node, Step::Flow::jump);
+    out_.entries.push_back({{}, nullptr, true, Marker::else_branch});
     add_branch(node, "else_branch", results);
-    out_.entries[test].step.target = skip + 1;
-    out_.entries[skip].step.target = out_.entries.size();
+    out_.entries.push_back({{}, nullptr, true, Marker::end});
     for (std::size_t output = 0; output < results.size(); ++output) {
       const std::string& name = node.outputs[output];
       if (!name.empty() && !scopes_.back().emplace(name, results[output]).second) {
@@ -178,24 +195,51 @@ class Translator {
   }
 
   Translation& out_;
-  Program& program_;
+  Graph& graph_;
   std::vector<std::map<std::string, Slot>> scopes_;
-  std::vector<Operand> results_;  // of the step that is being folded
+  std::vector<GraphValue> results_;  // of the step that is being folded
   std::int64_t allowance_ = kFoldingAllowance;
 };
 
 }  // namespace
 
-void Translation::translate(const GraphProto& graph) { Translator(*this).translate_main(graph); }
+std::string node_label(const NodeProto& node) {
+  const std::string op = excerpt(node.domain.empty() ? node.op : node.domain + '.' + node.op);
+  const std::string plain = op.substr(1, op.size() - 2);
+  if (!node.name.empty()) return plain + " node " + excerpt(node.name);
+  return plain + " node" + (node.outputs.empty() ? "" : " that gives " + excerpt(node.outputs[0]));
+}
+
+GraphValue constant_value(const TensorProto& tensor) {
+  const ErrorSubject subject("tensor " + excerpt(tensor.name));
+  StoredLayout layout;
+  layout.type = tensor.type == Element::f64 ? StoredType::f64 : stored_type_of(holding_dtype(tensor.type).value());
+  for (const std::int64_t extent : tensor.dims) {
+    if (extent < 0) fail_on_input("it has an axis of extent ", extent);
+    layout.add_axis(static_cast<std::uint64_t>(extent));
+  }
+  GraphValue constant;
+  constant.four_bits = element_bits(tensor.type) == 4;
+  const LoadedArray array =
+      load_array(layout, constant.four_bits ? widened_nibbles(tensor.data, layout.bytes(), tensor.type == Element::i4)
+                                            : tensor.data);
+  // A copy notes the range of indices, so that they can be checked without a read.
+  const bool may_index = array.dtype == DType::i32 || array.dtype == DType::i64;
+  constant.tensor = may_index ? from_memory(array.bytes.data, array.shape, array.dtype)
+                              : wrap_memory(array.bytes.data, array.shape, array.dtype, array.bytes.owner);
+  return constant;
+}
+
+void Translation::translate(const GraphProto& main) { Translator(*this).translate_main(main); }
 
 void Translation::prune() {
   for (Named& value : values) value.uses = 0;
-  for (const Slot slot : program.output_slots) ++values[slot].uses;
+  for (const Slot slot : graph.output_slots) ++values[slot].uses;
   for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
-    const Step& step = entry->step;
-    entry->dead = step.op != nullptr && std::none_of(step.outputs.begin(), step.outputs.end(), [&](Slot slot) {
-                    return slot != kNoSlot && values[slot].uses != 0;
-                  });
+    const Node& step = entry->step;
+    entry->dead = entry->marker == Entry::Marker::none &&
+                  std::none_of(step.outputs.begin(), step.outputs.end(),
+                               [&](Slot slot) { return slot != kNoSlot && values[slot].uses != 0; });
     if (!entry->runs()) continue;
     for (const Slot slot : step.inputs) ++values[slot].uses;
   }

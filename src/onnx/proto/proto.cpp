@@ -73,7 +73,7 @@ class FieldReader {
       values.push_back(static_cast<std::int64_t>(value));
     });
   }
-  void append_reals(std::vector<float>& values) const {
+  void append_reals(std::vector<double>& values) const {
     const Bytes numbers = Bytes::borrowed(bytes_.data + start_, fixed(4).size());
     for (std::size_t at = 0; at < numbers.size; at += 4) {
       values.push_back(bit_cast<float>(static_cast<std::uint32_t>(numbers.little_endian(at, 4, "a float"))));
@@ -375,7 +375,7 @@ FieldWriter encoded(const AttributeProto& attribute) {
   using Kind = AttributeProto::Kind;
   FieldWriter out;
   out.string(1, attribute.name);
-  for (const float value : attribute.reals) out.real(attribute.kind == Kind::real ? 2 : 7, value);
+  for (const double value : attribute.reals) out.real(attribute.kind == Kind::real ? 2 : 7, static_cast<float>(value));
   for (const std::int64_t value : attribute.integers) out.integer(attribute.kind == Kind::integer ? 3 : 8, value);
   for (const std::string& value : attribute.strings) out.string(attribute.kind == Kind::string ? 4 : 9, value);
   if (attribute.tensor) out.message(5, encoded(*attribute.tensor));
@@ -427,22 +427,6 @@ FieldWriter encoded(const GraphProto& graph) {
 
 }  // namespace
 
-std::string element_name(Element type) {
-  constexpr const char* kNames[] = {
-      "undefined", "float",      "uint8",      "int8",         "uint16",         "int16",      "int32",
-      "int64",     "string",     "bool",       "float16",      "double",         "uint32",     "uint64",
-      "complex64", "complex128", "bfloat16",   "float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz",
-      "uint4",     "int4",       "float4e2m1", "float8e8m0",   "uint2",          "int2"};
-  const auto number = static_cast<std::size_t>(type);
-  return number < std::size(kNames) ? kNames[number] : text("type ", number);
-}
-
-int element_bits(Element type) {
-  constexpr int kBits[] = {0, 32, 8, 8, 16, 16, 32, 64, 0, 8, 16, 64, 32, 64, 0, 0, 16, 0, 0, 0, 0, 4, 4};
-  const auto number = static_cast<std::size_t>(type);
-  return number < std::size(kBits) ? kBits[number] : 0;
-}
-
 const std::string* find_property(const Properties& properties, const std::string& key) {
   for (const auto& entry : properties) {
     if (entry.first == key) return &entry.second;
@@ -455,18 +439,10 @@ TensorProto make_tensor(std::string name, Element type, std::vector<std::int64_t
   return {std::move(name), type, std::move(dims), owned_copy(data, bytes)};
 }
 
-AttributeProto AttributeProto::of_real(std::string name, float value) { return {std::move(name), Kind::real, {value}}; }
-AttributeProto AttributeProto::of_integer(std::string name, std::int64_t value) {
-  return {std::move(name), Kind::integer, {}, {value}};
-}
-AttributeProto AttributeProto::of_string(std::string name, std::string value) {
-  return {std::move(name), Kind::string, {}, {}, {std::move(value)}};
-}
 AttributeProto AttributeProto::of_graph(std::string name, GraphProto value) {
-  return {std::move(name), Kind::graph, {}, {}, {}, nullptr, std::make_shared<GraphProto>(std::move(value))};
-}
-AttributeProto AttributeProto::of_integers(std::string name, std::vector<std::int64_t> values) {
-  return {std::move(name), Kind::integers, {}, std::move(values)};
+  AttributeProto attribute({std::move(name), Kind::graph});
+  attribute.graph = std::make_shared<GraphProto>(std::move(value));
+  return attribute;
 }
 
 const AttributeProto* NodeProto::find(const std::string& attribute) const {

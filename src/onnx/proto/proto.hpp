@@ -8,22 +8,14 @@
 #include <vector>
 
 #include "base/bytes.hpp"
+#include "graph/standard/element.hpp"
+#include "tensor/fields.hpp"
 
 namespace torshq::detail::onnx {
 
 inline constexpr int kMaxGraphNesting = 16;
 // Nodes, attributes, names and the like in one file. It bounds the memory that a small file can ask for.
 inline constexpr std::size_t kMaxEntries = 2'000'000;
-
-// With the numbers that the format gives them. A file may hold others.
-// clang-format off
-enum class Element : std::int32_t {
-  undefined = 0, f32 = 1, u8 = 2, i8 = 3, u16 = 4, i16 = 5, i32 = 6, i64 = 7, string = 8, boolean = 9, f16 = 10,
-  f64 = 11, u32 = 12, u64 = 13, bf16 = 16, u4 = 21, i4 = 22
-};
-// clang-format on
-std::string element_name(Element type);  // as ONNX spells it: "float16"
-int element_bits(Element type);          // 0 for one that has no enumerator, and for strings
 
 using Properties = std::vector<std::pair<std::string, std::string>>;
 const std::string* find_property(const Properties& properties, const std::string& key);
@@ -42,27 +34,12 @@ TensorProto make_tensor(std::string name, Element type, std::vector<std::int64_t
 
 struct GraphProto;
 
-struct AttributeProto {
-  // clang-format off
-  enum class Kind : std::int32_t {
-    undefined = 0, real = 1, integer = 2, string = 3, tensor = 4, graph = 5, reals = 6, integers = 7, strings = 8
-  };
-  // clang-format on
-
-  static AttributeProto of_real(std::string name, float value);
-  static AttributeProto of_integer(std::string name, std::int64_t value);
-  static AttributeProto of_string(std::string name, std::string value);
+struct AttributeProto : Attribute {
+  AttributeProto(Attribute plain = {}) : Attribute(std::move(plain)) {}
   static AttributeProto of_graph(std::string name, GraphProto value);
-  static AttributeProto of_integers(std::string name, std::vector<std::int64_t> values);
 
-  std::string name;
-  Kind kind = Kind::undefined;
-  // A single real, integer or string is a list of one.
-  std::vector<float> reals = {};
-  std::vector<std::int64_t> integers = {};
-  std::vector<std::string> strings = {};
-  std::shared_ptr<const TensorProto> tensor = {};
-  std::shared_ptr<const GraphProto> graph = {};
+  std::shared_ptr<const TensorProto> tensor;
+  std::shared_ptr<const GraphProto> graph;
 };
 
 struct NodeProto {

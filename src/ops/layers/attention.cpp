@@ -65,32 +65,36 @@ Value masked_scores(const Value& scores, const Value& mask) {
 
 Tensor in_f32(const Tensor& x) { return TensorAccess::make(converted(value_of(x), DType::f32)); }
 
-float attention_scale(const char* name, const Tensor& query, const AttentionOptions& options) {
-  const Shape& shape = value_of(query, name).shape();
-  const auto width = static_cast<double>(shape.empty() ? 1 : std::max<std::int64_t>(shape[-1], 1));
-  return options.scale.value_or(static_cast<float>(1 / std::sqrt(width)));
-}
-
-Tensor weigh_keys(const char* name, const Tensor& query, const Tensor& key, const AttentionOptions& options) {
+AttentionWeightsOp weights_op(const char* name, const AttentionOptions& options) {
   if (!(options.dropout >= 0 && options.dropout <= 1))
     fail(name, ": dropout must be within [0, 1], but is ", options.dropout);
   AttentionWeightsOp op;
   op.called_as = name;
   op.causal = options.causal;
-  op.scale = attention_scale(name, query, options);
-  const Tensor weights = apply_one(op, {query, key, options.mask});
+  if (options.scale) op.scale = *options.scale;
+  return op;
+}
+
+Tensor weigh_keys(const char* name, const Tensor& query, const Tensor& key, const AttentionOptions& options) {
+  const Tensor weights = apply_one(weights_op(name, options), {query, key, options.mask});
   return options.dropout > 0 ? dropout(weights, options.dropout, true) : weights;
+}
+
+Tensor weigh_values(const char* name, const Tensor& weights, const Tensor& key, const Tensor& value) {
+  check_attention_values(name, peek_shape(weights), value_of(key), value_of(value, name));
+  return matmul(weights, value);
 }
 
 // Inputs: query, key, optional mask, value. It never forms the weights, so it serves only where nothing wants them.
 struct FusedAttentionOp final : OpOf<FusedAttentionOp> {
   Attention kernel;
 
-  // Tapes and captures want the weights, and a value that is a parameter makes their product a layer. Half
-  // precision rounds the weights, and must not give another result for want of a tape.
-  static bool serves(const Value& key, const Tensor& value, const AttentionOptions& options) {
+  // Tapes want the weights, and a value that is a weight makes their product a layer. Half precision rounds the
+  // weights, and must not give another result for want of a tape.
+  static bool serves(const Value& key, const Tensor& value) {
     return key.device().backend.fused_attention() && key.dtype == DType::f32 && key.numel() > 0 &&
-           options.dropout == 0 && op_hooks().recorders.empty() && !parameter_behind(value).defined();
+           op_hooks().recorders.empty() && value.defined() && !parameter_behind(value).defined() &&
+           !is_placeholder(value);
   }
 
   const char* name() const override { return "scaled_dot_product_attention"; }
@@ -117,9 +121,25 @@ struct FusedAttentionOp final : OpOf<FusedAttentionOp> {
 
 }  // namespace
 
+float AttentionWeightsOp::scale_for(const Shape& query) const {
+  const auto width = static_cast<double>(query.empty() ? 1 : std::max<std::int64_t>(query[-1], 1));
+  return static_cast<float>(scale ? scale->real() : 1 / std::sqrt(width));
+}
+
+void AttentionOp::lower(Lowering& call) const {
+  if (FusedAttentionOp::serves(call.value(1), call.inputs[3])) {
+    FusedAttentionOp fused;
+    fused.kernel = {weights.scale_for(call.value(0).shape()), weights.causal};
+    call.results = apply_op(fused, call.inputs);
+  } else {
+    call.results = {weigh_values(call.op, apply_one(weights, {call.inputs.data(), 3}), call.inputs[1], call.inputs[3])};
+  }
+}
+
 void AttentionWeightsOp::lower(Lowering& call) const {
   check_attention_operands(call);
-  Value scores = value_of(matmul(in_f32(call.inputs[0]) * scale, transpose(in_f32(call.inputs[1]), -2, -1)));
+  Value scores = value_of(
+      matmul(in_f32(call.inputs[0]) * scale_for(call.value(0).shape()), transpose(in_f32(call.inputs[1]), -2, -1)));
   const Shape shape = scores.shape();
   // A single query is the last one, and sees every key.
   const Value order = causal && shape[-2] > 1 ? causal_mask(scores.device(), shape[-2], shape[-1]) : Value{};
@@ -133,8 +153,9 @@ void AttentionWeightsOp::derive(Derivation& step) const {
   const Tensor by_scores =
       TensorAccess::make(softmax_gradient(weights, value_of(step.grad()), weights.rank() - 1, false));
   if (step.needs(2)) step.add(2, by_scores);
-  if (step.needs(0)) step.add(0, matmul(by_scores, in_f32(step.input(1))) * scale);
-  if (step.needs(1)) step.add(1, matmul(transpose(by_scores, -2, -1), in_f32(step.input(0))) * scale);
+  if (step.needs(0)) step.add(0, matmul(by_scores, in_f32(step.input(1))) * scale_for(step.shape(0)));
+  if (step.needs(1))
+    step.add(1, matmul(transpose(by_scores, -2, -1), in_f32(step.input(0))) * scale_for(step.shape(0)));
 }
 
 }  // namespace torshq::detail
@@ -148,14 +169,11 @@ Tensor attention_weights(const Tensor& query, const Tensor& key, const Attention
 Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                                     const AttentionOptions& options) {
   const char* const name = "scaled_dot_product_attention";
-  if (detail::FusedAttentionOp::serves(detail::value_of(key, name), value, options)) {
-    detail::FusedAttentionOp op;
-    op.kernel = {detail::attention_scale(name, query, options), options.causal};
-    return apply_one(op, {query, key, options.mask, value});
-  }
-  const Tensor weights = detail::weigh_keys(name, query, key, options);
-  detail::check_attention_values(name, weights.shape(), detail::value_of(key), detail::value_of(value, name));
-  return matmul(weights, value);
+  if (options.dropout != 0)
+    return detail::weigh_values(name, detail::weigh_keys(name, query, key, options), key, value);
+  detail::AttentionOp op;
+  op.weights = detail::weights_op(name, options);
+  return apply_one(op, {query, key, options.mask, value});
 }
 
 }  // namespace torshq

@@ -1,4 +1,4 @@
-// The op behind attention.hpp. Dropout and the product with the values follow it as ordinary ops.
+// The ops behind attention.hpp.
 #pragma once
 #include "tensor/op.hpp"
 
@@ -8,14 +8,27 @@ namespace torshq::detail {
 struct AttentionWeightsOp final : OpOf<AttentionWeightsOp> {
   const char* called_as = "scaled_dot_product_attention";
   bool causal = false;
-  float scale = 1;
+  std::optional<Scalar> scale;  // the default follows the width
 
+  float scale_for(const Shape& query) const;
   const char* name() const override { return called_as; }
   Form form() const override { return Form::composite; }
+  void fields(Fields& show) override { show("causal", causal)("scale", scale); }
   void lower(Lowering& call) const override;
   bool saves_input(std::size_t input, Span<bool> needs) const override { return input < 2 && needs[1 - input]; }
   bool saves_results() const override { return true; }
   void derive(Derivation& step) const override;
+};
+
+// Inputs: query, key, optional mask, value. It is one kernel where that serves, and otherwise the weights and a
+// product.
+struct AttentionOp final : OpOf<AttentionOp> {
+  AttentionWeightsOp weights;
+
+  const char* name() const override { return weights.name(); }
+  Form form() const override { return Form::compound; }
+  void fields(Fields& show) override { weights.fields(show); }
+  void lower(Lowering& call) const override;
 };
 
 }  // namespace torshq::detail

@@ -94,6 +94,11 @@ Window make_window(Size2d size, Size2d stride, Padding2d padding, Size2d dilatio
           {dilation.height, dilation.width}};
 }
 
+void show_window(Fields& show, Window& window, std::int32_t (&far_padding)[2]) {
+  show("size", window.size)("stride", window.stride)("dilation", window.dilation);
+  show("padding", window.padding)("far_padding", far_padding);
+}
+
 void check_window(const char* op, const Window& window, const std::int32_t (&far_padding)[2]) {
   const auto require_least = [&](const char* what, std::int32_t value, std::int32_t least) {
     if (value < least) fail(op, ": the ", what, " must be at least ", least, ", but is ", value);

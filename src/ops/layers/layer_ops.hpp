@@ -4,6 +4,8 @@
 
 namespace torshq::detail {
 
+void show_window(Fields& show, Window& window, std::int32_t (&far_padding)[2]);
+
 // Inputs: a, b.
 struct MatmulOp final : OpOf<MatmulOp> {
   static Shape result_shape(const Shape& a, const Shape& b);
@@ -34,6 +36,7 @@ struct ConvOp final : OpOf<ConvOp> {
   Shape result_shape(const Shape& x, const Shape& weight, const Tensor& bias) const;
 
   const char* name() const override { return called_as; }
+  void fields(Fields& show) override { show_window(show("groups", groups), window, far_padding); }
   void lower(Lowering& call) const override;
   bool saves_input(std::size_t input, Span<bool> needs) const override { return input < 2 && needs[1 - input]; }
   void derive(Derivation& step) const override;
@@ -44,6 +47,7 @@ struct EmbeddingOp final : OpOf<EmbeddingOp> {
   std::int64_t padding_index = -1;  // the row that gets no gradient, if any
 
   const char* name() const override { return "embedding"; }
+  void fields(Fields& show) override { show("padding_index", padding_index); }
   void lower(Lowering& call) const override;
   bool saves_input(std::size_t input, Span<bool> /*needs*/) const override { return input == 0; }
   void derive(Derivation& step) const override;

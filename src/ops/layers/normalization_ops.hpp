@@ -14,6 +14,7 @@ struct BatchNormOp final : OpOf<BatchNormOp> {
 
   const char* name() const override { return "batch_norm"; }
   Form form() const override { return Form::composite; }
+  void fields(Fields& show) override { show("training", training)("momentum", momentum)("eps", eps); }
   void lower(Lowering& call) const override;
   bool saves_input(std::size_t input, Span<bool> needs) const override;
   void derive(Derivation& step) const override;
@@ -26,6 +27,7 @@ struct LayerNormOp final : OpOf<LayerNormOp> {
   float eps = 1e-5F;
 
   const char* name() const override { return centered ? "layer_norm" : "rms_norm"; }
+  void fields(Fields& show) override { show("normalized_shape", normalized_shape)("centered", centered)("eps", eps); }
   void lower(Lowering& call) const override;
   bool saves_input(std::size_t input, Span<bool> needs) const override;
   void derive(Derivation& step) const override;
@@ -38,6 +40,7 @@ struct GroupNormOp final : OpOf<GroupNormOp> {
 
   const char* name() const override { return "group_norm"; }
   Form form() const override { return Form::composite; }
+  void fields(Fields& show) override { show("groups", groups)("eps", eps); }
   void lower(Lowering& call) const override;
   bool saves_input(std::size_t input, Span<bool> needs) const override;
   void derive(Derivation& step) const override;
@@ -49,6 +52,7 @@ struct SoftmaxOp final : OpOf<SoftmaxOp> {
   bool logarithmic = false;
 
   const char* name() const override { return logarithmic ? "log_softmax" : "softmax"; }
+  void fields(Fields& show) override { show("axis", axis)("logarithmic", logarithmic); }
   void lower(Lowering& call) const override;
   bool saves_results() const override { return true; }
   void derive(Derivation& step) const override;

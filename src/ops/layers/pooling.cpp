@@ -61,12 +61,13 @@ Tensor average_pool(PoolOp op, const Tensor& x, int spatial_axes, bool counts_pa
   }
   // The kernel counts the same padding at both ends, so uneven padding is made real.
   return as_images(op.name(), x, spatial_axes, [&](const Tensor& images) {
-    const Shape shape = op.result_shape(images.shape());
+    const Shape shape = op.result_shape({1, 1, images.size(2), images.size(3)});
     PoolOp bare = op;
     for (int axis = 0; axis < 2; ++axis) bare.pooling.window.padding[axis] = bare.far_padding[axis] = 0;
     const Tensor padded = pad(images, {near_padding[1], op.far_padding[1], near_padding[0], op.far_padding[0]});
     const Tensor pooled = apply_one(bare, {padded});
-    return pooled.shape() == shape ? pooled : narrow(narrow(pooled, 2, 0, shape[2]), 3, 0, shape[3]);
+    const bool fits = pooled.size(2) == shape[2] && pooled.size(3) == shape[3];
+    return fits ? pooled : narrow(narrow(pooled, 2, 0, shape[2]), 3, 0, shape[3]);
   });
 }
 
@@ -136,6 +137,7 @@ Value resize_gradient(const Value& dy, int axis, const ResizeSources& sources, s
 Shape PoolOp::result_shape(const Shape& x) const {
   if (x.rank() != 4) fail(name(), ": x has shape ", x, ", but must have 4 axes");
   if (x[2] == 0 || x[3] == 0) fail(name(), ": x ", x, " has nothing to pool");
+  if (pooling.adaptive && pooling.kind == Pooling::Kind::max) fail(name(), ": only an average can be adaptive");
   check_window(name(), pooling.window, far_padding);
   Shape result = {x[0], x[1]};
   for (int axis = 0; axis < 2; ++axis) {
@@ -187,7 +189,7 @@ Shape InterpolateOp::result_shape(const Shape& x) const {
     fail(name(), ": x ", x, " needs a size or a factor for each axis after its channels, but got ", given);
   }
   if (align_corners && mode != Interpolation::bilinear) fail(name(), ": align_corners is only for bilinear mode");
-  Shape result = joined({x[0], x[1]}, size);
+  Shape result = joined({x[0], x[1]}, scale_factors.empty() ? size : Shape());
   for (const double factor : scale_factors) {
     const double extent = std::floor(static_cast<double>(x[result.rank()]) * factor);
     if (!(extent >= 1 && extent < 0x1p59)) fail(name(), ": cannot scale x ", x, " by ", factor);

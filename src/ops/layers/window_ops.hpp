@@ -3,6 +3,7 @@
 #pragma once
 #include <vector>
 
+#include "ops/layers/layer_ops.hpp"
 #include "ops/layers/pooling.hpp"
 #include "ops/layers/window_sizes.hpp"
 #include "tensor/op.hpp"
@@ -21,6 +22,9 @@ struct ConvTransposeOp final : OpOf<ConvTransposeOp> {
 
   const char* name() const override { return called_as; }
   Form form() const override { return Form::composite; }
+  void fields(Fields& show) override {
+    show_window(show("groups", groups)("output_padding", output_padding), window, far_padding);
+  }
   void lower(Lowering& call) const override;
   bool saves_input(std::size_t input, Span<bool> needs) const override { return input < 2 && needs[1 - input]; }
   void derive(Derivation& step) const override;
@@ -37,6 +41,10 @@ struct PoolOp final : OpOf<PoolOp> {
   Shape result_shape(const Shape& x) const;
 
   const char* name() const override { return called_as; }
+  void fields(Fields& show) override {
+    show("kind", pooling.kind, "max||average")("counts_padding", pooling.counts_padding)("ceil_mode", ceil_mode);
+    show_window(show("adaptive", pooling.adaptive)("adaptive_size", adaptive_size), pooling.window, far_padding);
+  }
   void lower(Lowering& call) const override;
   void derive(Derivation& step) const override;
 };
@@ -52,6 +60,10 @@ struct InterpolateOp final : OpOf<InterpolateOp> {
 
   const char* name() const override { return "interpolate"; }
   Form form() const override { return Form::composite; }
+  void fields(Fields& show) override {
+    show("size", size)("scale_factors", scale_factors)("align_corners", align_corners);
+    show("mode", mode, "nearest|nearest_exact|bilinear");
+  }
   void lower(Lowering& call) const override;
   void derive(Derivation& step) const override;
 };

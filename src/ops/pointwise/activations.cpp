@@ -5,6 +5,7 @@
 #include "base/random.hpp"
 #include "ops/building_blocks.hpp"
 #include "ops/pointwise/pointwise_ops.hpp"
+#include "ops/shape/view_ops.hpp"
 #include "ops/shape/views.hpp"
 #include "tensor/conversion_ops.hpp"
 
@@ -130,6 +131,15 @@ void DropoutOp::lower(Lowering& call) const {
 
 }  // namespace detail
 
+void detail::visit_activation_rules(SavedRulesVisitor visit) {
+  using namespace activation_rules;
+  visit({"t",
+         {&kRelu, &kSelu, &kGelu, &kGeluTanh, &kSilu, &kMish, &kSigmoid, &kLogsigmoid, &kHardsigmoid, &kHardswish,
+          &kSoftplus, &kSoftsign}});
+  visit({"tn", {&kLeakyRelu, &kElu}});
+  visit({"tnn", {&kHardtanh}});
+}
+
 Tensor relu(const Tensor& x) { return pointwise(detail::activation_rules::kRelu, x); }
 Tensor relu6(const Tensor& x) { return hardtanh(x, 0, 6); }
 
@@ -159,7 +169,7 @@ Tensor glu(const Tensor& x, int axis) {
   const Shape shape = detail::value_of(x, "glu").shape();
   const std::int64_t extent = shape[detail::checked_axis("glu", axis, shape)];
   if (extent % 2 != 0) detail::fail("glu: axis ", axis, " of shape ", shape, " cannot be halved");
-  const Tensors halves = split_with_sizes(x, {extent / 2, extent / 2}, axis);
+  const Tensors halves = detail::equal_parts("glu", x, 2, axis);
   return halves[0] * sigmoid(halves[1]);
 }
 

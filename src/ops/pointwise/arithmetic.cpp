@@ -3,6 +3,7 @@
 
 #include "ops/pointwise/pointwise_ops.hpp"
 #include "ops/shape/creation.hpp"
+#include "tensor/hooks.hpp"
 
 namespace torshq {
 namespace detail {
@@ -75,8 +76,11 @@ constexpr Rule kRemainder{"remainder",
                           {Rule::kNothing, kBoth},
                           [](At d) { return d.input == 0 ? d.g : -d.g * floor(div(d.operand(0), d.operand(1))); }};
 
-constexpr Rule kIntegerPow{
-    "pow", Rule::Gives::promoted, [](In v) { return whole_power(v.a, v.op.scalars[1]->integer()); }, {}, nullptr};
+constexpr Rule kIntegerPow{"integer_pow",
+                           Rule::Gives::promoted,
+                           [](In v) { return whole_power(v.a, v.op.scalars[1]->integer()); },
+                           {},
+                           nullptr};
 
 constexpr Rule kPow{"pow",
                     Rule::Gives::floating,
@@ -186,6 +190,18 @@ void require_boolean(const char* op, const char* what, const Tensor& tensor) {
 }  // namespace arithmetic_rules
 }  // namespace detail
 
+void detail::visit_arithmetic_rules(SavedRulesVisitor visit) {
+  using namespace arithmetic_rules;
+  visit({"ee",
+         {&kAdd, &kSub, &kMul, &kDiv, &kTruncDivide, &kFmod, &kRemainder, &kPow, &kMinimum, &kMaximum, &kAtan2, &kEq,
+          &kNe, &kLt, &kLe, &kGt, &kGe}});
+  visit({"te", {&kClampMin, &kClampMax}});
+  visit({"tee", {&kClamp, &kWhere}});
+  visit({"tn", {&kIntegerPow}});
+  visit({"tt", {&kAnd, &kOr, &kXor}});
+  visit({"t", {&kNot, &kIsNan, &kIsInf, &kIsFinite}});
+}
+
 #define TORSHQ_BINARY(function, rule)                                 \
   Tensor function(const TensorOrScalar& a, const TensorOrScalar& b) { \
     return pointwise(detail::arithmetic_rules::rule, a, b);           \
@@ -235,7 +251,7 @@ Tensor where(const Tensor& condition, const TensorOrScalar& a, const TensorOrSca
 Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value) {
   detail::arithmetic_rules::require_boolean("masked_fill", "mask", mask);
   const Shape shape = detail::value_of(x, "masked_fill").shape();
-  if (detail::broadcast_shapes("masked_fill", shape, mask.shape()) != shape) {
+  if (detail::broadcast_shapes("masked_fill", shape, detail::peek_shape(mask)) != shape) {
     detail::fail("masked_fill: a mask of shape ", mask.shape(), " does not broadcast to ", shape);
   }
   // A real number would take the integers that stay through f32.

@@ -88,6 +88,13 @@ constexpr Rule kErf =
 
 }  // namespace detail::function_rules
 
+void detail::visit_function_rules(SavedRulesVisitor visit) {
+  using namespace function_rules;
+  visit({"t", {&kNeg,  &kAbs,   &kSign, &kFloor, &kCeil, &kRound, &kTrunc, &kSquare, &kReciprocal,
+               &kSqrt, &kRsqrt, &kExp,  &kExpm1, &kLog,  &kLog1p, &kLog2,  &kLog10,  &kSin,
+               &kCos,  &kTan,   &kAsin, &kAcos,  &kAtan, &kSinh,  &kCosh,  &kTanh,   &kErf}});
+}
+
 Tensor neg(const Tensor& x) { return pointwise(detail::function_rules::kNeg, x); }
 Tensor abs(const Tensor& x) { return pointwise(detail::function_rules::kAbs, x); }
 Tensor sign(const Tensor& x) { return pointwise(detail::function_rules::kSign, x); }

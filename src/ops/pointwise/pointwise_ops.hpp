@@ -48,6 +48,16 @@ struct PointwiseRule {
   Tensor (*derive)(const PointwiseStep& at);  // null: no gradient flows. An undefined result is zero
 };
 
+// The rules that a saved graph may name. Each operand is a (t)ensor, a (n)umber or (e)ither.
+struct SavedRules {
+  const char* operands;
+  Span<const PointwiseRule*> rules;
+};
+using SavedRulesVisitor = FunctionRef<void(const SavedRules&)>;
+void visit_arithmetic_rules(SavedRulesVisitor visit);
+void visit_function_rules(SavedRulesVisitor visit);
+void visit_activation_rules(SavedRulesVisitor visit);
+
 // Inputs: up to three operands, undefined where the operand is a scalar.
 struct PointwiseOp final : OpOf<PointwiseOp> {
   explicit PointwiseOp(const PointwiseRule& record) : rule(&record) {}
@@ -56,6 +66,7 @@ struct PointwiseOp final : OpOf<PointwiseOp> {
   std::optional<Scalar> scalars[3];
 
   const char* name() const override { return rule->name; }
+  void fields(Fields& show) override { show("a", scalars[0])("b", scalars[1])("c", scalars[2]); }
   void lower(Lowering& call) const override;
   bool differentiable() const override { return rule->derive != nullptr; }
   bool saves_input(std::size_t input, Span<bool> needs) const override;

@@ -16,6 +16,10 @@ struct ReduceOp final : OpOf<ReduceOp> {
 
   const char* name() const override;
   Form form() const override { return kind == Kind::sum ? Form::primitive : Form::composite; }
+  void fields(Fields& show) override {
+    show("kind", kind, "sum|prod|mean|variance|stddev|norm|logsumexp|amax|amin|argmax|argmin|any|all");
+    show("axes", axes)("keepdim", keepdim)("correction", correction);
+  }
   void lower(Lowering& call) const override;
   bool saves_input(std::size_t /*input*/, Span<bool> /*needs*/) const override {
     return kind != Kind::sum && kind != Kind::mean;

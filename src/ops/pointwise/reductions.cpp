@@ -146,6 +146,7 @@ const char* ReduceOp::name() const {
 
 void ReduceOp::lower(Lowering& call) const {
   const Value& x = call.value(0);
+  if (axes >> x.rank() != 0) fail(call.op, ": shape ", x.shape(), " lacks an axis that is to be reduced");
   if (kind >= Kind::mean && kind <= Kind::logsumexp) require_floating(call.op, "the input", x);
   if (kind >= Kind::amax && kind <= Kind::argmin && reduced_count(x.shape(), axes) == 0) {
     fail(call.op, ": there are no elements to choose from in shape ", x.shape());

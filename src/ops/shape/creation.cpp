@@ -5,6 +5,7 @@
 
 #include "base/random.hpp"
 #include "ops/shape/creation_ops.hpp"
+#include "tensor/hooks.hpp"
 #include "tensor/lowering.hpp"
 
 namespace torshq {
@@ -19,7 +20,8 @@ Expr fill_element(const FillOp& op, MapBuilder& map) {
     case FillOp::Pattern::between: {
       const Expr position = map.position();
       const std::int64_t end = op.shape[0] - 1;
-      return choose(position * 2 <= end, position * op.step + op.first, (position - end) * op.step + op.last);
+      const double step = end > 0 ? (op.last.real() - op.first.real()) / static_cast<double>(end) : 0;
+      return choose(position * 2 <= end, position * step + op.first, (position - end) * step + op.last);
     }
     case FillOp::Pattern::identity:
       return binary(Opcode::fmod, map.position(), map.constant(op.shape[0] + 1, DType::i64)) == 0;
@@ -37,7 +39,6 @@ Expr fill_element(const FillOp& op, MapBuilder& map) {
 }
 
 FillOp fill_op(const char* name, FillOp::Pattern pattern, const Shape& shape, DType dtype, Device device) {
-  check_extents(name, shape);
   FillOp op;
   op.called_as = name;
   op.pattern = pattern;
@@ -56,7 +57,7 @@ Tensor filled(const char* name, const Shape& shape, Scalar value, DType dtype, D
 
 Tensor filled_like(const char* name, const Tensor& x, Scalar value) {
   const Value& like = value_of(x, name);
-  return filled(name, like.shape(), value, like.dtype, like.device().device);
+  return filled(name, carried_extents("shape", x, 0, like.rank()), value, like.dtype, like.device().device);
 }
 
 template <class Element>
@@ -77,6 +78,7 @@ void check_host_memory(const char* name, const void* data, const Shape& shape) {
 }  // namespace
 
 void FillOp::lower(Lowering& call) const {
+  check_extents(call.op, shape);
   MapBuilder map(device_state(device), shape);
   Value result = map.store(cast(fill_element(*this, map), dtype));
   if (in_integer_lane(dtype) && first.is_integer()) {
@@ -149,7 +151,6 @@ Tensor linspace(double start, double end, std::int64_t steps, Device device) {
   detail::FillOp op = detail::fill_op("linspace", detail::FillOp::Pattern::between, {steps}, DType::f32, device);
   op.first = start;
   op.last = end;
-  op.step = steps > 1 ? (end - start) / static_cast<double>(steps - 1) : 0;
   return apply_one(op, {});
 }
 

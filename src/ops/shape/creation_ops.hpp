@@ -23,6 +23,10 @@ struct FillOp final : OpOf<FillOp> {
   std::uint64_t key = 0;
 
   const char* name() const override { return called_as; }
+  void fields(Fields& show) override {
+    show("pattern", pattern, "constant|ramp|between|identity|||")("shape", shape)("dtype", dtype);
+    show("first", first)("step", step)("last", last);
+  }
   void lower(Lowering& call) const override;
   bool differentiable() const override { return false; }
 };

@@ -325,8 +325,8 @@ void PadOp::derive(Derivation& step) const {
 void FlipOp::lower(Lowering& call) const {
   Value y = call.value(0);
   AxisMask flipped = 0;
-  for (const int given : axes) {
-    const int axis = checked_axis(call.op, given, y.shape());
+  for (const std::int64_t given : axes) {
+    const int axis = checked_axis(call.op, static_cast<int>(given), y.shape());
     if ((flipped >> axis & 1U) != 0) fail(call.op, ": axis ", axis, " is named twice");
     flipped |= 1U << axis;
     MapBuilder map(y.device(), {y.shape()[axis]});
@@ -408,7 +408,7 @@ Tensor pad(const Tensor& x, const std::vector<std::int64_t>& amounts, PadMode mo
 
 Tensor flip(const Tensor& x, const Axes& axes) {
   detail::FlipOp op;
-  op.axes = axes.list();
+  op.axes.assign(axes.list().begin(), axes.list().end());
   return detail::apply_one(op, {x});
 }
 

@@ -13,6 +13,7 @@ struct GatherOp final : OpOf<GatherOp> {
   int axis = 0;
 
   const char* name() const override { return "gather"; }
+  void fields(Fields& show) override { show("axis", axis); }
   void lower(Lowering& call) const override;
   bool saves_input(std::size_t input, Span<bool> /*needs*/) const override { return input == 1; }
   void derive(Derivation& step) const override;
@@ -23,6 +24,7 @@ struct IndexSelectOp final : OpOf<IndexSelectOp> {
   int axis = 0;
 
   const char* name() const override { return "index_select"; }
+  void fields(Fields& show) override { show("axis", axis); }
   void lower(Lowering& call) const override;
   bool saves_input(std::size_t input, Span<bool> /*needs*/) const override { return input == 1; }
   void derive(Derivation& step) const override;
@@ -34,6 +36,7 @@ struct ScatterAddOp final : OpOf<ScatterAddOp> {
 
   const char* name() const override { return "scatter_add"; }
   Form form() const override { return Form::composite; }
+  void fields(Fields& show) override { show("axis", axis); }
   void lower(Lowering& call) const override;
   bool saves_input(std::size_t input, Span<bool> needs) const override { return input == 1 && needs[2]; }
   void derive(Derivation& step) const override;
@@ -46,6 +49,7 @@ struct OneHotOp final : OpOf<OneHotOp> {
 
   const char* name() const override { return "one_hot"; }
   Form form() const override { return Form::composite; }
+  void fields(Fields& show) override { show("classes", classes)("dtype", dtype); }
   void lower(Lowering& call) const override;
   bool differentiable() const override { return false; }
 };
@@ -58,15 +62,19 @@ struct PadOp final : OpOf<PadOp> {
 
   const char* name() const override { return "pad"; }
   Form form() const override { return Form::composite; }
+  void fields(Fields& show) override {
+    show("amounts", amounts)("value", value)("mode", mode, "constant|reflect|replicate|circular");
+  }
   void lower(Lowering& call) const override;
   void derive(Derivation& step) const override;
 };
 
 struct FlipOp final : OpOf<FlipOp> {
-  std::vector<int> axes;
+  std::vector<std::int64_t> axes;
 
   const char* name() const override { return "flip"; }
   Form form() const override { return Form::composite; }
+  void fields(Fields& show) override { show("axes", axes); }
   void lower(Lowering& call) const override;
   void derive(Derivation& step) const override;
 };
@@ -76,6 +84,7 @@ struct RollOp final : OpOf<RollOp> {
   int axis = 0;
 
   const char* name() const override { return "roll"; }
+  void fields(Fields& show) override { show("shift", shift)("axis", axis); }
   void lower(Lowering& call) const override;
   void derive(Derivation& step) const override;
 };
@@ -86,6 +95,7 @@ struct TriangleOp final : OpOf<TriangleOp> {
 
   const char* name() const override { return upper ? "triu" : "tril"; }
   Form form() const override { return Form::composite; }
+  void fields(Fields& show) override { show("upper", upper)("diagonal", diagonal); }
   void lower(Lowering& call) const override;
   void derive(Derivation& step) const override;
 };
@@ -95,6 +105,7 @@ struct CumsumOp final : OpOf<CumsumOp> {
 
   const char* name() const override { return "cumsum"; }
   Form form() const override { return Form::composite; }
+  void fields(Fields& show) override { show("axis", axis); }
   void lower(Lowering& call) const override;
   void derive(Derivation& step) const override;
 };

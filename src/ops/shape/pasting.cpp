@@ -6,6 +6,7 @@
 #include "ops/shape/indexing.hpp"
 #include "ops/shape/view_ops.hpp"
 #include "ops/shape/views.hpp"
+#include "tensor/hooks.hpp"
 #include "tensor/lowering.hpp"
 
 namespace torshq {
@@ -30,6 +31,7 @@ std::optional<IntegerBounds> bounds_of_all(Span<Tensor> pieces) {
 
 void ConcatOp::lower(Lowering& call) const {
   const Value& first = call.value(0);
+  if (checked_axis(call.op, axis, first.shape()) != axis) fail(call.op, ": the axis must count from the front");
   Shape shape = first.shape();
   DType dtype = first.dtype;
   for (std::size_t piece = 1; piece < call.inputs.size(); ++piece) {
@@ -75,8 +77,9 @@ void SliceUpdateOp::lower(Lowering& call) const {
   const Value& x = call.value(0);
   const Value& update = call.value(1);
   require_same_dtype(call.op, x, update);
+  if (checked_axis(call.op, axis, x.shape()) != axis) fail(call.op, ": the axis must count from the front");
   if (stride < 1) fail("slice_update: the step must be positive, but is ", stride);
-  const std::int64_t room = x.shape()[axis] - start;
+  const std::int64_t room = x.shape()[axis] - std::max<std::int64_t>(start, 0);
   if (!match_beside_axis(x.shape(), update.shape(), axis) || start < 0 ||
       update.shape()[axis] > (room > 0 ? (room - 1) / stride + 1 : room)) {
     fail("slice_update: an update of shape ", update.shape(), " does not fit at ", start, " in axis ", axis,

@@ -1,4 +1,4 @@
-// Ops that rearrange elements. Their public functions check the attributes, and axes here count from the front.
+// Ops that rearrange elements. Axes here count from the front.
 #pragma once
 #include <vector>
 
@@ -8,15 +8,18 @@ namespace torshq::detail {
 
 template <class Class>
 struct ViewOf : OpOf<Class> {
-  const char* called_as = "";
+  const char* called_as = "view";
 
   const char* name() const final { return called_as; }
   Op::Form form() const final { return Op::Form::view; }
 };
 
+// Puts `shape`, of which one extent may be -1, in place of the axes from `first` up to `last`.
 struct ReshapeOp final : ViewOf<ReshapeOp> {
+  int first = 0, last = 0;
   Shape shape;
 
+  void fields(Fields& show) override { show("first", first)("last", last)("shape", shape); }
   void lower(Lowering& call) const override;
   void derive(Derivation& step) const override;
 };
@@ -24,13 +27,15 @@ struct ReshapeOp final : ViewOf<ReshapeOp> {
 struct PermuteOp final : ViewOf<PermuteOp> {
   Shape order;
 
-  void lower(Lowering& call) const override { call.give(call.value(0).permuted(order)); }
+  void fields(Fields& show) override { show("order", order); }
+  void lower(Lowering& call) const override;
   void derive(Derivation& step) const override;
 };
 
 struct ExpandOp final : ViewOf<ExpandOp> {
-  Shape shape;
+  Shape shape;  // -1 keeps an extent
 
+  void fields(Fields& show) override { show("shape", shape); }
   void lower(Lowering& call) const override;
   void derive(Derivation& step) const override { step.add(0, step.grad()); }
 };
@@ -41,10 +46,24 @@ struct ContiguousOp final : ViewOf<ContiguousOp> {
   void derive(Derivation& step) const override { step.add(0, step.grad()); }
 };
 
+// A negative start counts from the end.
 struct SliceOp final : ViewOf<SliceOp> {
-  int axis = 0;
-  std::int64_t start = 0, count = 0, stride = 1;
+  enum class Extent {
+    until,  // up to `end`; both are clamped, as in Python
+    exact,  // `end` elements, which must all be there
+    one,    // the element at `start`
+  };
+  struct Kept {
+    std::int64_t first, count;
+  };
 
+  int axis = 0;
+  Extent extent = Extent::until;
+  std::int64_t start = 0, end = 0, stride = 1;
+  Kept kept_of(const Shape& x) const;
+  void fields(Fields& show) override {
+    show("extent", extent, "until|exact|one")("axis", axis)("start", start)("end", end)("stride", stride);
+  }
   void lower(Lowering& call) const override;
   void derive(Derivation& step) const override;
 };
@@ -52,9 +71,17 @@ struct SliceOp final : ViewOf<SliceOp> {
 // One op with many results, so that their gradients are joined once rather than each padded and added.
 struct SplitOp final : ViewOf<SplitOp> {
   int axis = 0;
+  enum class By {
+    sizes,   // as listed
+    size,    // sizes[0] each, and the last perhaps fewer
+    chunks,  // the least size that gives at most sizes[0] pieces
+    parts,   // sizes[0] equal pieces
+    ones,    // a piece for each element, without the axis
+  };
+  By by = By::sizes;
   std::vector<std::int64_t> sizes;
-  bool removes_axis = false;
-
+  std::vector<std::int64_t> sizes_in(const Shape& x) const;
+  void fields(Fields& show) override { show("by", by, "sizes|size|chunks|parts|ones")("axis", axis)("sizes", sizes); }
   void lower(Lowering& call) const override;
   void derive(Derivation& step) const override;
 };
@@ -64,6 +91,7 @@ struct ConcatOp final : OpOf<ConcatOp> {
   int axis = 0;
 
   const char* name() const override { return "concat"; }
+  void fields(Fields& show) override { show("axis", axis); }
   void lower(Lowering& call) const override;
   void derive(Derivation& step) const override;
 };
@@ -74,13 +102,16 @@ struct SliceUpdateOp final : OpOf<SliceUpdateOp> {
   std::int64_t start = 0, stride = 1;
 
   const char* name() const override { return "slice_update"; }
+  void fields(Fields& show) override { show("axis", axis)("start", start)("stride", stride); }
   void lower(Lowering& call) const override;
   bool saves_input(std::size_t input, Span<bool> /*needs*/) const override { return input == 2; }
   void derive(Derivation& step) const override;
 };
 
-// The shape without an axis, and with a new one of extent 1.
+Tensors equal_parts(const char* name, const Tensor& x, std::int64_t parts, int axis);
+// x's first axis, spread over as many first axes of `like`.
+Tensor unflatten_like(const Tensor& x, const Tensor& like, int axes);
+
 Shape without_axis(const Shape& shape, int axis);
-Shape with_unit_axis(const Shape& shape, int axis);
 
 }  // namespace torshq::detail

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string_view>
 
+#include "graph/capture.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/views.hpp"
@@ -24,32 +25,33 @@ struct EqualizedPair {
 
 class PairFinder {
  public:
-  PairFinder(const Capture& captured, LayerIndex& index, const Recipe& recipe)
-      : capture_(captured),
+  PairFinder(const Graph& captured, const Tensors& inputs, LayerIndex& index, const Recipe& recipe)
+      : graph_(captured),
+        types_(captured.types_for(inputs)),
         index_(index),
         recipe_(recipe),
         layer_of_(index.discover(captured)),
-        readers_(captured.tensors.size()) {
-    for (std::size_t call = 0; call < captured.calls.size(); ++call) {
-      for (const std::size_t input : captured.calls[call].inputs) {
-        if (input != Capture::kAbsent) readers_[input].push_back(call);
+        readers_(captured.constants.size()) {
+    for (std::size_t call = 0; call < captured.nodes.size(); ++call) {
+      for (const std::size_t input : captured.nodes[call].inputs) {
+        readers_[input].push_back(call);
       }
     }
-    for (const std::size_t output : captured.outputs) {
-      if (output != Capture::kAbsent) readers_[output].push_back(Capture::kAbsent);
+    for (const std::size_t output : captured.output_slots) {
+      readers_[output].push_back(kNoReader);
     }
   }
 
   std::optional<EqualizedPair> pair_from(std::size_t start) const {
     EqualizedPair pair{rescalable_layer(start), nullptr, {}, sole_parameter(start, 2)};
     if (pair.first == nullptr) return std::nullopt;
-    bool movable = pair.bias.defined() || capture_.calls[start].inputs[2] == Capture::kAbsent;
+    bool movable = pair.bias.defined() || graph_.nodes[start].inputs[2] == kNoSlot;
     const std::int64_t channels = pair.first->geometry.rows();
-    std::size_t tensor = capture_.calls[start].results[0];
+    std::size_t tensor = graph_.nodes[start].outputs[0];
     // Channels lie on axis 1, each perhaps over several neighbouring places, unless they are a linear layer's last.
     const bool on_second_axis = pair.first->geometry.kind == LayerKind::convolution || shape_of(tensor).rank() == 2;
-    for (std::size_t call = sole_reader(tensor); call != Capture::kAbsent; call = sole_reader(tensor)) {
-      const Capture::Call& step = capture_.calls[call];
+    for (std::size_t call = sole_reader(tensor); call != kNoReader; call = sole_reader(tensor)) {
+      const Node& step = graph_.nodes[call];
       if (step.inputs[0] != tensor) break;
       if (layer_of_[call] != LayerIndex::kNone) {
         pair.second = rescalable_layer(call);
@@ -66,27 +68,26 @@ class PairFinder {
       } else if (!keeps_channels(step, on_second_axis, channels)) {
         break;
       }
-      tensor = step.results[0];
+      tensor = step.outputs[0];
     }
     return std::nullopt;
   }
 
  private:
-  const Shape& shape_of(std::size_t tensor) const { return capture_.tensors[tensor].shape; }
+  const Shape& shape_of(std::size_t tensor) const { return types_[tensor].shape; }
   std::size_t sole_reader(std::size_t tensor) const {
-    return readers_[tensor].size() == 1 ? readers_[tensor][0] : Capture::kAbsent;
+    return readers_[tensor].size() == 1 ? readers_[tensor][0] : kNoReader;
   }
 
   // The parameter at this input, or behind a reshape there, if nothing else reads it.
   Tensor sole_parameter(std::size_t call, std::size_t position) const {
-    const std::vector<std::size_t>& inputs = capture_.calls[call].inputs;
-    if (position >= inputs.size() || inputs[position] == Capture::kAbsent || sole_reader(inputs[position]) != call)
-      return {};
-    const Tensor& constant = capture_.tensors[inputs[position]].constant;
+    const std::vector<std::size_t>& inputs = graph_.nodes[call].inputs;
+    if (position >= inputs.size() || inputs[position] == kNoSlot || sole_reader(inputs[position]) != call) return {};
+    const Tensor& constant = graph_.constants[inputs[position]].tensor;
     if (constant.defined()) return constant.is_parameter() ? constant : Tensor();
     for (std::size_t earlier = 0; earlier < call; ++earlier) {
-      const Capture::Call& view = capture_.calls[earlier];
-      if (is_reshape(*view.op) && view.results[0] == inputs[position] && position == 1)
+      const Node& view = graph_.nodes[earlier];
+      if (is_reshape(*view.op) && view.outputs[0] == inputs[position] && position == 1)
         return sole_parameter(earlier, 0);
     }
     return {};
@@ -103,10 +104,10 @@ class PairFinder {
 
   static bool is_reshape(const Op& op) { return is_named(op, {"reshape", "flatten", "squeeze", "unsqueeze"}); }
 
-  bool keeps_channels(const Capture::Call& step, bool on_second_axis, std::int64_t channels) const {
+  bool keeps_channels(const Node& step, bool on_second_axis, std::int64_t channels) const {
     if (is_named(*step.op, {"relu", "leaky_relu", "contiguous"})) return true;
     const Shape& before = shape_of(step.inputs[0]);
-    const Shape& after = shape_of(step.results[0]);
+    const Shape& after = shape_of(step.outputs[0]);
     const bool pools = is_named(*step.op, {"max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d",
                                            "adaptive_avg_pool1d", "adaptive_avg_pool2d"});
     if (pools) return on_second_axis && before.rank() == 4;
@@ -114,7 +115,10 @@ class PairFinder {
            after[1] % channels == 0;
   }
 
-  const Capture& capture_;
+  static constexpr std::size_t kNoReader = ~std::size_t{0};
+
+  const Graph& graph_;
+  std::vector<ValueType> types_;
   const LayerIndex& index_;
   const Recipe& recipe_;
   std::vector<std::size_t> layer_of_;
@@ -162,10 +166,10 @@ void equalize_pair(const EqualizedPair& pair) {
 void equalize_layers(Module& model, LayerIndex& index, const Recipe& recipe, const Tensors& example_inputs) {
   const AsideScope aside;
   const TrainingOverride in_eval(false);
-  const Capture captured = capture([&](const Tensors& inputs) { return model.call(inputs); }, example_inputs);
-  const PairFinder finder(captured, index, recipe);
+  const Graph captured = capture([&](const Tensors& inputs) { return model.call(inputs); }, example_inputs);
+  const PairFinder finder(captured, example_inputs, index, recipe);
   std::vector<EqualizedPair> pairs;
-  for (std::size_t call = 0; call < captured.calls.size(); ++call) {
+  for (std::size_t call = 0; call < captured.nodes.size(); ++call) {
     if (const std::optional<EqualizedPair> pair = finder.pair_from(call)) pairs.push_back(*pair);
   }
   // A layer in two pairs is moved by both, so chains take several sweeps to settle.

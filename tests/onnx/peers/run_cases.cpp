@@ -10,7 +10,7 @@
 #include <set>
 
 #include "io/file.hpp"
-#include "onnx/import/program.hpp"
+#include "onnx/import/importer.hpp"
 #include "quant/quantized_model.hpp"
 
 namespace {
@@ -33,7 +33,7 @@ Tensors read_tensors(const path& folder, const std::string& kind) {
         std::make_shared<std::string>(as_field(7 << 3 | 2, as_field(5 << 3 | 2, detail::read_file(file))));
     detail::Bytes owned = detail::Bytes::borrowed(bytes->data(), bytes->size());
     owned.owner = bytes;
-    tensors.push_back(detail::onnx::constant_operand(detail::onnx::parse(owned).graph.initializers[0]).tensor);
+    tensors.push_back(detail::onnx::constant_value(detail::onnx::parse(owned).graph.initializers[0]).tensor);
   }
   return tensors;
 }

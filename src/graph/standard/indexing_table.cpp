@@ -4,14 +4,14 @@
 #include <numeric>
 
 #include "formats/integer_layer.hpp"
-#include "onnx/import/program.hpp"
+#include "graph/node_call.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/shape/creation.hpp"
 #include "ops/shape/indexing.hpp"
 #include "ops/shape/views.hpp"
 #include "tensor/lowering.hpp"
 
-namespace torshq::detail::onnx {
+namespace torshq::detail {
 namespace {
 
 std::int64_t index_from_front(std::int64_t index, std::int64_t extent) {
@@ -29,11 +29,7 @@ Tensor indices_from_front(const Tensor& indices, std::int64_t extent) {
   return positions;
 }
 
-void run_gather(Call& call) {
-  if (const auto& form = call.step.integer) {
-    const Tensor rows = indices_from_front(call.input(1), form->geometry.rows());
-    return call.give(run_layer(call.integer_form(), rows));
-  }
+void run_gather(NodeCall& call) {
   const int axis = call.axis(0);
   const Shape shape = call.shape(0);
   const Numbers *x = call.known(0), *places = call.known(1);
@@ -44,7 +40,7 @@ void run_gather(Call& call) {
     }
     return call.give(std::move(result));
   }
-  const bool is_table = call.step.module != nullptr;
+  const bool is_table = call.node.module != nullptr || !call.node.layers.empty();
   if (places != nullptr && places->shape.empty() && !is_table) {
     return call.give(select(call.input(0), axis, index_from_front(call.integers(1)[0], shape[axis])));
   }
@@ -52,7 +48,7 @@ void run_gather(Call& call) {
   call.give(is_table ? embedding(indices, call.input(0)) : index_select(call.input(0), axis, indices));
 }
 
-void run_gather_elements(Call& call) {
+void run_gather_elements(NodeCall& call) {
   const int axis = call.axis(0);
   call.give(gather(call.input(0), axis, indices_from_front(call.input(1), call.shape(0)[axis])));
 }
@@ -66,7 +62,7 @@ int tuple_length(const Shape& x, const Shape& indices, int batch) {
   return static_cast<int>(indices[-1]);
 }
 
-void run_gather_nd(Call& call) {
+void run_gather_nd(NodeCall& call) {
   const Tensor x = call.input(0), tuples = call.input(1);
   const int batch = window_size("batch_dims", call.integer("batch_dims"));
   const int indexed = batch + tuple_length(x.shape(), tuples.shape(), batch);
@@ -82,7 +78,7 @@ void run_gather_nd(Call& call) {
 }
 
 // Row i of the updates replaces row targets[i] of x, or is added to it.
-Tensor scattered_rows(const Call& call, const Tensor& x, const Integers& targets, const Tensor& updates) {
+Tensor scattered_rows(const NodeCall& call, const Tensor& x, const Integers& targets, const Tensor& updates) {
   if (x.numel() == 0) return x;
   const std::int64_t rows = x.size(0), count = updates.size(0);
   if (call.string("reduction", "none") == "add") {
@@ -97,7 +93,7 @@ Tensor scattered_rows(const Call& call, const Tensor& x, const Integers& targets
   return index_select(concat({x, updates}, 0), 0, index_tensor(sources, {rows}, call.device));
 }
 
-void run_scatter_nd(Call& call) {
+void run_scatter_nd(NodeCall& call) {
   const Shape shape = call.shape(0), tuples = call.shape(1);
   const int indexed = tuple_length(shape, tuples, 0);
   const Shape lead = sub_shape(tuples, 0, tuples.rank() - 1), row = sub_shape(shape, indexed, shape.rank());
@@ -113,7 +109,7 @@ void run_scatter_nd(Call& call) {
   call.give(reshape(scattered_rows(call, x, targets, reshape(call.input(2), {lead.numel(), row.numel()})), shape));
 }
 
-void run_scatter_elements(Call& call) {
+void run_scatter_elements(NodeCall& call) {
   const Shape shape = call.shape(0), places = call.shape(1);
   const int along = call.axis(0);
   if (places.rank() != shape.rank() || places != call.shape(2)) {
@@ -132,7 +128,7 @@ void run_scatter_elements(Call& call) {
   call.give(reshape(scattered_rows(call, x, targets, reshape(call.input(2), {places.numel(), 1})), shape));
 }
 
-void run_one_hot(Call& call) {
+void run_one_hot(NodeCall& call) {
   const Tensor indices = in_dtype(call.input(0), DType::i64), values = call.input(2);
   const std::int64_t depth = held_as(DType::i64, call.number(1)).integer();
   const int rank = indices.rank() + 1, axis = axis_among(call.integer("axis", -1), rank);
@@ -143,7 +139,7 @@ void run_one_hot(Call& call) {
 }
 
 // The order is found on the host. NaN is the largest, and equal elements keep their order.
-void run_top_k(Call& call) {
+void run_top_k(NodeCall& call) {
   const int axis = call.axis(-1);
   const Tensor x = call.input(0), rows = transpose(x, axis, -1);
   const std::int64_t count = call.number(1).integer(), width = rows.size(-1);
@@ -174,7 +170,7 @@ void run_top_k(Call& call) {
 // Resizes along one axis.
 class Resampler {
  public:
-  Resampler(const Call& call, std::int64_t from, std::int64_t to, double scale)
+  Resampler(const NodeCall& call, std::int64_t from, std::int64_t to, double scale)
       : call_(call),
         mode_(call.string("mode", "nearest")),
         coordinates_(call.string("coordinate_transformation_mode", "half_pixel")),
@@ -223,18 +219,18 @@ class Resampler {
     return slope * (((distance - 5) * distance + 8) * distance - 4);
   }
 
-  const Call& call_;
+  const NodeCall& call_;
   std::string mode_, coordinates_, rounding_;
   std::int64_t from_, to_;
   double scale_;
 };
 
-void run_resize(Call& call) {
+void run_resize(NodeCall& call) {
   Tensor x = call.input(0);
   const DType dtype = x.dtype();
   if (!is_floating(dtype) && call.string("mode", "nearest") != "nearest") fail(dtype, " cannot be interpolated");
   std::vector<int> axes = axes_among(call.list("axes"), x.rank());
-  for (int axis = 0; call.step.node.find("axes") == nullptr && axis < x.rank(); ++axis) axes.push_back(axis);
+  for (int axis = 0; call.node.find("axes") == nullptr && axis < x.rank(); ++axis) axes.push_back(axis);
   const std::vector<Scalar> scales = call.numbers(2);
   const Integers sizes = call.integers(3);
   if (scales.empty() == sizes.empty() || scales.size() + sizes.size() != axes.size()) {
@@ -252,7 +248,7 @@ void run_resize(Call& call) {
   call.give(in_dtype(x, dtype));
 }
 
-constexpr OpSpec kIndexingOpSpecs[] = {
+constexpr StandardOp kIndexingStandardOps[] = {
     {"Gather", run_gather, 2, 2, "axis"},
     {"GatherElements", run_gather_elements, 2, 2, "axis"},
     {"GatherND", run_gather_nd, 2, 2, "batch_dims"},
@@ -269,6 +265,6 @@ constexpr OpSpec kIndexingOpSpecs[] = {
 
 }  // namespace
 
-Span<OpSpec> indexing_op_specs() { return {kIndexingOpSpecs, std::size(kIndexingOpSpecs)}; }
+Span<StandardOp> indexing_standard_ops() { return {kIndexingStandardOps, std::size(kIndexingStandardOps)}; }
 
-}  // namespace torshq::detail::onnx
+}  // namespace torshq::detail

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "formats/integer_layer.hpp"
-#include "onnx/import/program.hpp"
+#include "graph/node_call.hpp"
 #include "ops/layers/convolution.hpp"
 #include "ops/layers/normalization.hpp"
 #include "ops/layers/pooling.hpp"
@@ -14,23 +14,24 @@
 #include "ops/shape/indexing.hpp"
 #include "ops/shape/views.hpp"
 
-namespace torshq::detail::onnx {
+namespace torshq::detail {
 namespace {
 
 // Module::to(DType) converts the weights, and not the graph's other constants. So a layer follows its weight.
-Tensor layer_input(const Call& call) {
-  if (call.step.integer != nullptr) return in_dtype(call.input(0), DType::f32);
-  const bool follows = call.step.module != nullptr && is_floating(call.dtype(0)) && is_floating(call.dtype(1));
+Tensor layer_input(const NodeCall& call) {
+  const bool has_weight = call.node.module != nullptr || !call.node.layers.empty();
+  const bool follows = has_weight && is_floating(call.dtype(0)) && is_floating(call.dtype(1));
   return follows ? in_dtype(call.input(0), call.dtype(1)) : call.input(0);
 }
 
-void run_linear(Call& call) {
-  if (call.step.integer != nullptr) return call.give(run_layer(call.integer_form(), layer_input(call), call.input(2)));
+// With `transposed` the weight is [in, out].
+void run_linear(NodeCall& call) {
   const Tensor weight = call.input(1);
-  call.give(linear(layer_input(call), call.step.transposed ? transpose(weight, 0, 1) : weight, call.input(2)));
+  call.give(
+      linear(layer_input(call), call.integer("transposed") != 0 ? transpose(weight, 0, 1) : weight, call.input(2)));
 }
 
-void run_gemm(Call& call) {
+void run_gemm(NodeCall& call) {
   const Tensor a = layer_input(call), b = call.input(1);
   if (a.rank() != 2 || b.rank() != 2) fail("it takes matrices, not ", a.shape(), " and ", b.shape());
   Tensor y = matmul(call.integer("transA") != 0 ? transpose(a, 0, 1) : a,
@@ -48,7 +49,7 @@ class SlidingWindow {
   enum class Part : std::uint8_t { plane, depth };
 
   // The shape of a weight as an image, or none to take the size from the attribute.
-  SlidingWindow(const Call& call, const Shape& weight, Part part = Part::plane)
+  SlidingWindow(const NodeCall& call, const Shape& weight, Part part = Part::plane)
       : call_(call), axes_(call.shape(0).rank() - 2), last_(part == Part::depth ? 0 : axes_ - 1) {
     const Shape x = call.shape(0);
     if (axes_ < 1 || axes_ > 3) fail("only one to three spatial axes are supported, and x has shape ", x);
@@ -56,7 +57,7 @@ class SlidingWindow {
     size = listed("kernel_shape", 1);
     if (!weight.empty()) {
       const Pair own = {window_size("a kernel's size", weight[2]), window_size("a kernel's size", weight[3])};
-      if (call.step.node.find("kernel_shape") != nullptr && own != size) fail("kernel_shape is not the weight's");
+      if (call.node.find("kernel_shape") != nullptr && own != size) fail("kernel_shape is not the weight's");
       size = own;
     }
     stride = listed("strides", 1);
@@ -102,24 +103,24 @@ class SlidingWindow {
   Pair size = {}, stride = {}, dilation = {}, before = {}, after = {};
 
  private:
-  const Call& call_;
+  const NodeCall& call_;
   int axes_, last_;  // of the node's spatial axes: how many, and the one that the width runs along
 };
 
-Tensor convolution_weight(const Call& call) {
+Tensor convolution_weight(const NodeCall& call) {
   if (call.shape(1).rank() != call.shape(0).rank() || call.shape(1).rank() < 3) {
     fail("a weight of shape ", call.shape(1), " does not fit an input of shape ", call.shape(0));
   }
   return SlidingWindow::as_image(call.input(1));
 }
 
-Tensor convolved(const Call& call, const SlidingWindow& window, const Tensor& image, const Tensor& weight) {
+Tensor convolved(const NodeCall& call, const SlidingWindow& window, const Tensor& image, const Tensor& weight) {
   return conv2d(image, weight, call.input(2), SlidingWindow::both(window.stride), window.padding(),
                 SlidingWindow::both(window.dilation), window_size("group", call.integer("group", 1)));
 }
 
 // Each plane of the result is an image, whose channels are the planes under the kernel. So it is one layer.
-Tensor convolved_volume(const Call& call, const Tensor& weight) {
+Tensor convolved_volume(const NodeCall& call, const Tensor& weight) {
   SlidingWindow depth(call, {1, 1, 1, weight.size(2)}, SlidingWindow::Part::depth);
   SlidingWindow plane(call, sub_shape(weight.shape(), 1, 5));
   depth.with_automatic_padding();
@@ -137,40 +138,27 @@ Tensor convolved_volume(const Call& call, const Tensor& weight) {
   return transpose(unflatten(planes, 0, sub_shape(taps[0].shape(), 0, 2)), 1, 2);
 }
 
-void run_conv(Call& call) {
-  const bool is_integer = call.step.integer != nullptr;
-  const Tensor weight = is_integer ? Tensor() : convolution_weight(call);
-  if (!is_integer && weight.rank() == 5) return call.give(convolved_volume(call, weight));
-  SlidingWindow window(call, is_integer ? call.step.integer->geometry.weight_shape : weight.shape());
+void run_conv(NodeCall& call) {
+  const Tensor weight = convolution_weight(call);
+  if (weight.rank() == 5) return call.give(convolved_volume(call, weight));
+  SlidingWindow window(call, weight.shape());
   window.with_automatic_padding();
-  if (!is_integer) {
-    return call.give(window.result(convolved(call, window, SlidingWindow::as_image(layer_input(call)), weight)));
-  }
-  const auto form = std::make_shared<IntegerForm>(*call.integer_form());
-  ConvOp& conv = form->geometry.conv;
-  for (std::size_t axis = 0; axis < 2; ++axis) {
-    conv.window.size[axis] = window.size[axis];
-    conv.window.stride[axis] = window.stride[axis];
-    conv.window.dilation[axis] = window.dilation[axis];
-    conv.window.padding[axis] = window.before[axis];
-    conv.far_padding[axis] = window.after[axis];
-  }
-  call.give(window.result(run_layer(form, SlidingWindow::as_image(layer_input(call)), call.input(2))));
+  call.give(window.result(convolved(call, window, SlidingWindow::as_image(layer_input(call)), weight)));
 }
 
-std::string conv_transpose_refusal(const NodeProto& node) {
+std::string conv_transpose_refusal(const Node& node) {
   for (const char* sizes : {"kernel_shape", "strides", "dilations", "output_padding", "output_shape"}) {
     if (node.find(sizes) != nullptr && node.find(sizes)->integers.size() == 3) return "a window of 3 axes";
   }
   return {};
 }
 
-void run_conv_transpose(Call& call) {
+void run_conv_transpose(NodeCall& call) {
   const Tensor weight = convolution_weight(call);
   if (weight.rank() == 5) fail("a window of 3 axes is not supported");
   SlidingWindow window(call, weight.shape());
   SlidingWindow::Pair extra = window.listed("output_padding", 0);
-  const bool has_shape = call.step.node.find("output_shape") != nullptr;
+  const bool has_shape = call.node.find("output_shape") != nullptr;
   for (std::size_t axis = 0; (has_shape || window.pads_to_same()) && axis < 2; ++axis) {
     const std::int64_t extent = window_size("an extent", window.extent[axis]);
     const std::int64_t wanted = has_shape ? window.listed("output_shape", 1)[axis] : extent * window.stride[axis];
@@ -185,12 +173,13 @@ void run_conv_transpose(Call& call) {
 }
 
 // Automatic padding fixes the result's extent by itself.
-bool rounds_extent_up(const Call& call) {
+bool rounds_extent_up(const NodeCall& call) {
   return call.integer("ceil_mode") != 0 && call.string("auto_pad", "NOTSET") == "NOTSET";
 }
 
 // Both kinds of pool are separable, so a volume is pooled plane by plane and then along its depth.
-Tensor pooled(const Call& call, const Tensor& x, Tensor (*pool)(const Call&, const SlidingWindow&, const Tensor&)) {
+Tensor pooled(const NodeCall& call, const Tensor& x,
+              Tensor (*pool)(const NodeCall&, const SlidingWindow&, const Tensor&)) {
   SlidingWindow window(call, {});
   window.with_automatic_padding();
   if (x.rank() != 5) return window.result(pool(call, window, SlidingWindow::as_image(x)));
@@ -200,26 +189,26 @@ Tensor pooled(const Call& call, const Tensor& x, Tensor (*pool)(const Call&, con
   return unflatten(transpose(columns, 2, 3), 3, sub_shape(planes.shape(), 3, 5));
 }
 
-Tensor window_maxima(const Call& call, const SlidingWindow& window, const Tensor& image) {
+Tensor window_maxima(const NodeCall& call, const SlidingWindow& window, const Tensor& image) {
   return max_pool2d(image, SlidingWindow::both(window.size), SlidingWindow::both(window.stride), window.padding(),
                     SlidingWindow::both(window.dilation), rounds_extent_up(call));
 }
 
-Tensor window_means(const Call& call, const SlidingWindow& window, const Tensor& image) {
+Tensor window_means(const NodeCall& call, const SlidingWindow& window, const Tensor& image) {
   return avg_pool2d(image, SlidingWindow::both(window.size), SlidingWindow::both(window.stride), window.padding(),
                     rounds_extent_up(call), call.integer("count_include_pad") != 0);
 }
 
-void run_max_pool(Call& call) {
+void run_max_pool(NodeCall& call) {
   const DType dtype = call.dtype(0);
   const Tensor x = dtype_size(dtype) == 1 ? call.input(0).to(DType::f32) : call.input(0);
   call.give(in_dtype(pooled(call, x, window_maxima), dtype));
 }
 
-void run_average_pool(Call& call) { call.give(pooled(call, call.input(0), window_means)); }
+void run_average_pool(NodeCall& call) { call.give(pooled(call, call.input(0), window_means)); }
 
-std::string average_pool_refusal(const NodeProto& node) {
-  const AttributeProto* dilations = node.find("dilations");
+std::string average_pool_refusal(const Node& node) {
+  const Attribute* dilations = node.find("dilations");
   const bool dilated = dilations != nullptr && std::any_of(dilations->integers.begin(), dilations->integers.end(),
                                                            [](std::int64_t dilation) { return dilation != 1; });
   return dilated ? "dilations other than 1" : "";
@@ -231,29 +220,29 @@ std::vector<int> axes_from(int first, int rank) {
   return axes;
 }
 
-void run_global_average_pool(Call& call) {
+void run_global_average_pool(NodeCall& call) {
   const Tensor x = call.input(0);
   call.give(x.rank() == 4 ? adaptive_avg_pool2d(x, 1) : mean(x, axes_from(2, x.rank()), true));
 }
 
-void run_global_max_pool(Call& call) { call.give(amax(call.input(0), axes_from(2, call.shape(0).rank()), true)); }
+void run_global_max_pool(NodeCall& call) { call.give(amax(call.input(0), axes_from(2, call.shape(0).rank()), true)); }
 
-float epsilon_of(const Call& call) { return call.real("epsilon", 1e-5F); }
+float epsilon_of(const NodeCall& call) { return call.real("epsilon", 1e-5F); }
 
 // It follows the module's mode, as the layer that was exported did.
-void run_batch_norm(Call& call) {
+void run_batch_norm(NodeCall& call) {
   const Tensor running_mean = call.input(3), running_variance = call.input(4);
-  const TrainingOverride* overridden = TrainingOverride::current();
   const auto is_buffer = [](const Tensor& x) { return TensorAccess::identity(x)->role == Role::buffer; };
-  const bool uses_batch = call.step.module != nullptr && call.step.module->is_training() && is_buffer(running_mean) &&
-                          is_buffer(running_variance) && (overridden == nullptr || !overridden->freezes_statistics());
+  const auto learns = op_hooks().module_learns_statistics;
+  const bool uses_batch = call.node.module != nullptr && learns != nullptr && learns(*call.node.module) &&
+                          is_buffer(running_mean) && is_buffer(running_variance);
   call.give(batch_norm(call.input(0), running_mean, running_variance, call.input(1), call.input(2), uses_batch,
                        1 - call.real("momentum", 0.9F), epsilon_of(call)));
 }
 
 // The scale and the bias may have any shape that broadcasts.
 template <bool kCentered>
-void run_layer_norm(Call& call) {
+void run_layer_norm(NodeCall& call) {
   const Tensor x = call.input(0), scale = call.input(1), bias = call.input(2);
   const int axis = call.axis(-1);
   const Shape shape = sub_shape(x.shape(), axis, x.rank());
@@ -268,7 +257,7 @@ void run_layer_norm(Call& call) {
 }
 
 // Before opset 21 the scale and the bias have one value for each group.
-void run_group_norm(Call& call) {
+void run_group_norm(NodeCall& call) {
   const std::int64_t channels = call.shape(0)[1], groups = call.integer("num_groups", channels);
   const auto by_channel = [&](const Tensor& values) {
     if (groups <= 0 || groups == channels || values.shape() != Shape{groups}) return values;
@@ -278,14 +267,14 @@ void run_group_norm(Call& call) {
 }
 
 // Inputs: x, an optional scale and bias that broadcast, and the shape that the graph gives the normalized groups.
-void run_spelled_group_norm(Call& call) {
+void run_spelled_group_norm(NodeCall& call) {
   const std::int64_t groups = call.integer("num_groups");
   const Shape shape = checked_shape(call.integers(3));
   const auto is_by_channel = [&](std::size_t position) {
     return call.has(position) && call.shape(position).rank() == shape.rank() - 1 &&
            call.shape(position)[0] == shape[1] && call.shape(position).numel() == shape[1];
   };
-  const bool fits = shape == call.shape(0) && shape.rank() > 1 && shape[1] % groups == 0;
+  const bool fits = shape == call.shape(0) && shape.rank() > 1 && groups > 0 && shape[1] % groups == 0;
   if (fits && is_by_channel(1) && is_by_channel(2)) {
     return call.give(
         group_norm(call.input(0), groups, flatten(call.input(1)), flatten(call.input(2)), epsilon_of(call)));
@@ -296,7 +285,7 @@ void run_spelled_group_norm(Call& call) {
   call.give(call.has(2) ? y + call.input(2) : y);
 }
 
-void run_lp_normalization(Call& call) {
+void run_lp_normalization(NodeCall& call) {
   const Tensor x = call.input(0);
   const int axis = call.axis(-1);
   const Tensor length = call.integer("p", 2) == 1 ? sum(torshq::abs(x), axis, true) : torshq::norm(x, axis, true);
@@ -314,7 +303,7 @@ Tensor precise_log_softmax(const Tensor& x, int axis) {
 
 // Before opset 13 it runs over all the axes from `axis` on.
 template <Tensor (*kFunction)(const Tensor&, int)>
-void run_softmax(Call& call) {
+void run_softmax(NodeCall& call) {
   const Tensor x = call.input(0);
   const int axis = call.axis(call.opset < 13 ? 1 : -1);
   const bool flattens = call.opset < 13 && axis != x.rank() - 1;
@@ -322,7 +311,7 @@ void run_softmax(Call& call) {
 }
 
 // A scale or a zero point as f32, in a shape that broadcasts over the first input.
-Tensor spread_over_input(const Call& call, std::size_t position) {
+Tensor spread_over_input(const NodeCall& call, std::size_t position) {
   if (!call.has(position)) return zeros({}, call.device);
   const Tensor values = in_dtype(call.input(position), DType::f32);
   const Shape shape = call.shape(0);
@@ -338,7 +327,7 @@ Tensor spread_over_input(const Call& call, std::size_t position) {
   return slice(flatten(expand(unsqueeze(values, axis + 1), blocks), axis, axis + 1), axis, 0, shape[axis]);
 }
 
-void run_quantize_linear(Call& call) {
+void run_quantize_linear(NodeCall& call) {
   const auto named = static_cast<Element>(call.integer("output_dtype"));
   const DType dtype = call.has(2) ? call.dtype(2) : holding_dtype(named).value_or(DType::u8);
   if (dtype != DType::i8 && dtype != DType::u8) fail("codes of ", dtype, " are not supported");
@@ -348,10 +337,10 @@ void run_quantize_linear(Call& call) {
   op.codes.lo = dtype == DType::i8 ? -count / 2 : 0;
   op.codes.hi = op.codes.lo + count - 1;
   const Tensor x = in_dtype(call.input(0), DType::f32);
-  call.give(Operand{apply_one(op, {x, spread_over_input(call, 1), spread_over_input(call, 2)}), nullptr, four_bits});
+  call.give(GraphValue{apply_one(op, {x, spread_over_input(call, 1), spread_over_input(call, 2)}), nullptr, four_bits});
 }
 
-void run_dequantize_linear(Call& call) {
+void run_dequantize_linear(NodeCall& call) {
   const Tensor values =
       apply_one(DequantizeOp(), {call.input(0), spread_over_input(call, 1), spread_over_input(call, 2)});
   call.give(in_dtype(values, dtype_of(static_cast<Element>(call.integer("output_dtype"))).value_or(call.dtype(1))));
@@ -359,10 +348,10 @@ void run_dequantize_linear(Call& call) {
 
 #define TORSHQ_WINDOW_ATTRIBUTES "auto_pad=NOTSET|SAME_UPPER|SAME_LOWER|VALID pads:I strides:W dilations:W "
 
-constexpr OpSpec kLayerOpSpecs[] = {
-    {":linear", run_linear},
-    {":grouped", run_spelled_group_norm},
-    {"MatMul", [](Call& call) { call.give(matmul(layer_input(call), call.input(1))); }, 2, 2},
+constexpr StandardOp kLayerStandardOps[] = {
+    {":linear", run_linear, 2, 3, "transposed matrices"},  // with `matrices` its input has two axes
+    {":grouped", run_spelled_group_norm, 4, 4, "!num_groups epsilon:f"},
+    {"MatMul", [](NodeCall& call) { call.give(matmul(layer_input(call), call.input(1))); }, 2, 2},
     {"Gemm", run_gemm, 2, 3, "alpha:f beta:f transA transB"},
     {"Conv", run_conv, 2, 3, TORSHQ_WINDOW_ATTRIBUTES "kernel_shape:W group"},
     {"ConvTranspose", run_conv_transpose, 2, 3,
@@ -389,6 +378,6 @@ constexpr OpSpec kLayerOpSpecs[] = {
 
 }  // namespace
 
-Span<OpSpec> layer_op_specs() { return {kLayerOpSpecs, std::size(kLayerOpSpecs)}; }
+Span<StandardOp> layer_standard_ops() { return {kLayerStandardOps, std::size(kLayerStandardOps)}; }
 
-}  // namespace torshq::detail::onnx
+}  // namespace torshq::detail

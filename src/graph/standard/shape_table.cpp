@@ -2,27 +2,25 @@
 #include <algorithm>
 #include <cmath>
 
-#include "onnx/import/program.hpp"
+#include "graph/node_call.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/shape/creation.hpp"
 #include "ops/shape/indexing.hpp"
 #include "ops/shape/views.hpp"
 
-namespace torshq::detail::onnx {
+namespace torshq::detail {
 namespace {
 
 // Also a Constant, whose attribute the importer has made an input.
-void run_identity(Call& call) { call.give(call.operand(0)); }
+void run_identity(NodeCall& call) { call.give(call.operand(0)); }
 
-std::string constant_refusal(const NodeProto& node) {
-  return node.attributes.size() == 1 ? "" : "other than one value";
-}
+std::string constant_refusal(const Node& node) { return node.attributes.size() == 1 ? "" : "other than one value"; }
 
 std::int64_t clamped_position(std::int64_t position, std::int64_t extent, std::int64_t lo, std::int64_t hi) {
   return std::min(std::max(position < 0 ? position + extent : position, lo), hi);
 }
 
-void run_shape(Call& call) {
+void run_shape(NodeCall& call) {
   const Shape shape = call.shape(0);
   const std::int64_t rank = shape.rank();
   const std::int64_t start = clamped_position(call.integer("start"), rank, 0, rank);
@@ -30,18 +28,18 @@ void run_shape(Call& call) {
   call.give(Numbers{DType::i64, {end - start}, {shape.begin() + start, shape.begin() + end}});
 }
 
-void run_size(Call& call) { call.give(Numbers{DType::i64, {}, {call.shape(0).numel()}}); }
+void run_size(NodeCall& call) { call.give(Numbers{DType::i64, {}, {call.shape(0).numel()}}); }
 
-void give_filled(Call& call, const Shape& shape, DType dtype, Scalar value) {
+void give_filled(NodeCall& call, const Shape& shape, DType dtype, Scalar value) {
   if (shape.numel() > Numbers::kMost) return call.give(full(shape, value, dtype, call.device));
   call.give(Numbers{dtype, shape, std::vector<Scalar>(static_cast<std::size_t>(shape.numel()), value)});
 }
 
-void run_constant_of_shape(Call& call) {
+void run_constant_of_shape(NodeCall& call) {
   give_filled(call, checked_shape(call.integers(0)), call.has(1) ? call.dtype(1) : DType::f32, call.number(1, 0.0));
 }
 
-void run_expand(Call& call) {
+void run_expand(NodeCall& call) {
   const Shape shape = broadcast_shapes("expand", call.shape(0), checked_shape(call.integers(1)));
   check_extents("expand", shape);
   const Numbers* x = call.known(0);
@@ -52,7 +50,7 @@ void run_expand(Call& call) {
   call.give(expand(call.input(0), shape));
 }
 
-void run_range(Call& call) {
+void run_range(NodeCall& call) {
   const Scalar start = call.number(0), end = call.number(1), delta = call.number(2);
   const DType dtype = call.dtype(0);
   const double count = std::ceil((end.real() - start.real()) / delta.real());
@@ -67,14 +65,14 @@ void run_range(Call& call) {
   call.give(std::move(result));
 }
 
-void give_reshaped(Call& call, const Shape& shape) {
+void give_reshaped(NodeCall& call, const Shape& shape) {
   const Numbers* x = call.known(0);
-  if (x == nullptr) return call.give(Operand{reshape(call.input(0), shape), nullptr, call.operand(0).four_bits});
+  if (x == nullptr) return call.give(GraphValue{reshape(call.input(0), shape), nullptr, call.operand(0).four_bits});
   if (shape.numel() != x->shape.numel()) fail("shape ", x->shape, " cannot become ", shape);
-  call.give(Operand{{}, std::make_shared<Numbers>(Numbers{x->dtype, shape, x->values}), call.operand(0).four_bits});
+  call.give(GraphValue{{}, std::make_shared<Numbers>(Numbers{x->dtype, shape, x->values}), call.operand(0).four_bits});
 }
 
-void run_reshape(Call& call) {
+void run_reshape(NodeCall& call) {
   const Shape from = call.shape(0);
   Integers extents = call.integers(1);
   for (std::size_t axis = 0; axis < extents.size(); ++axis) {
@@ -89,13 +87,13 @@ void run_reshape(Call& call) {
   give_reshaped(call, checked_shape(extents));
 }
 
-void run_flatten(Call& call) {
+void run_flatten(NodeCall& call) {
   const Shape shape = call.shape(0);
   const int axis = call.integer("axis", 1) == shape.rank() ? shape.rank() : call.axis(1);
   give_reshaped(call, {sub_shape(shape, 0, axis).numel(), sub_shape(shape, axis, shape.rank()).numel()});
 }
 
-void run_squeeze(Call& call) {
+void run_squeeze(NodeCall& call) {
   const Shape from = call.shape(0);
   const std::vector<int> axes = axes_among(call.list_or_input("axes", 1), from.rank());
   Shape shape;
@@ -107,7 +105,7 @@ void run_squeeze(Call& call) {
   give_reshaped(call, shape);
 }
 
-void run_unsqueeze(Call& call) {
+void run_unsqueeze(NodeCall& call) {
   const Shape from = call.shape(0);
   const Integers given = call.list_or_input("axes", 1);
   const int rank = from.rank() + Shape(given).rank();
@@ -119,14 +117,15 @@ void run_unsqueeze(Call& call) {
   give_reshaped(call, shape);
 }
 
-void run_transpose(Call& call) {
+void run_transpose(NodeCall& call) {
   const Tensor x = call.input(0);
   Integers reversed;
   for (int axis = x.rank(); axis-- > 0;) reversed.push_back(axis);
-  call.give(Operand{permute(x, axes_among(call.list("perm", reversed), x.rank())), nullptr, call.operand(0).four_bits});
+  call.give(
+      GraphValue{permute(x, axes_among(call.list("perm", reversed), x.rank())), nullptr, call.operand(0).four_bits});
 }
 
-void run_concat(Call& call) {
+void run_concat(NodeCall& call) {
   const int axis = call.axis(0);
   Numbers result{call.dtype(0), {}, {}};
   for (std::size_t position = 0; position < call.input_count(); ++position) {
@@ -160,7 +159,7 @@ struct SliceRange {
   std::int64_t step, first = 0, count = 0;
 };
 
-void run_slice(Call& call) {
+void run_slice(NodeCall& call) {
   const Shape shape = call.shape(0);
   const Integers starts = call.integers(1), ends = call.integers(2);
   const Integers steps = call.has(4) ? call.integers(4) : Integers(starts.size(), 1);
@@ -184,9 +183,9 @@ void run_slice(Call& call) {
   call.give(x);
 }
 
-void run_split(Call& call) {
+void run_split(NodeCall& call) {
   const int axis = call.axis(0);
-  const auto count = static_cast<std::int64_t>(call.step.outputs.size());
+  const auto count = static_cast<std::int64_t>(call.node.outputs.size());
   const std::int64_t extent = call.shape(0)[axis], each = (extent + count - 1) / count;
   Integers sizes = call.list_or_input("split", 1);
   if (sizes.empty()) {
@@ -194,16 +193,16 @@ void run_split(Call& call) {
       sizes.push_back(std::clamp<std::int64_t>(extent - piece * each, 0, each));
     }
   }
-  if (sizes.size() != call.step.outputs.size() || call.integer("num_outputs", count) != count) {
+  if (sizes.size() != call.node.outputs.size() || call.integer("num_outputs", count) != count) {
     fail("it has ", count, " outputs, but asks for another number of pieces");
   }
   const Tensors pieces = split_with_sizes(call.input(0), sizes, axis);
   for (std::size_t output = 0; output < pieces.size(); ++output) call.give(pieces[output], output);
 }
 
-void run_tile(Call& call) { call.give(repeat(call.input(0), checked_shape(call.integers(1)))); }
+void run_tile(NodeCall& call) { call.give(repeat(call.input(0), checked_shape(call.integers(1)))); }
 
-void run_pad(Call& call) {
+void run_pad(NodeCall& call) {
   const Tensor x = call.input(0);
   const Integers pads = call.integers(1);
   std::vector<int> axes = axes_among(call.integers(3), x.rank());
@@ -223,17 +222,17 @@ void run_pad(Call& call) {
   call.give(pad(x, amounts, mode, mode == PadMode::constant ? call.number(2) : 0));
 }
 
-void run_trilu(Call& call) {
+void run_trilu(NodeCall& call) {
   call.give((call.integer("upper", 1) != 0 ? triu : tril)(call.input(0), call.number(1).integer()));
 }
 
-std::int64_t image_block_size(const Call& call) {
+std::int64_t image_block_size(const NodeCall& call) {
   const std::int64_t size = window_size("the block size", call.integer("blocksize"));
   if (size == 0 || call.shape(0).rank() != 4) fail("shape ", call.shape(0), " has no blocks of size ", size);
   return size;
 }
 
-void run_depth_to_space(Call& call) {
+void run_depth_to_space(NodeCall& call) {
   const std::int64_t size = image_block_size(call);
   const bool depth_first = call.string("mode", "DCR") == "DCR";
   const Tensor blocks = unflatten(call.input(0), 1, depth_first ? Shape{size, size, -1} : Shape{-1, size, size});
@@ -241,14 +240,28 @@ void run_depth_to_space(Call& call) {
   call.give(flatten(flatten(spread, 4, 5), 2, 3));
 }
 
-void run_space_to_depth(Call& call) {
+void run_space_to_depth(NodeCall& call) {
   const std::int64_t size = image_block_size(call);
   const Tensor blocks = unflatten(unflatten(call.input(0), 3, {-1, size}), 2, {-1, size});
   const bool depth_first = call.string("mode", "DCR") == "DCR";
   call.give(flatten(permute(blocks, depth_first ? Axes{0, 3, 5, 1, 2, 4} : Axes{0, 1, 3, 5, 2, 4}), 1, 3));
 }
 
-constexpr OpSpec kShapeOpSpecs[] = {
+void run_if(NodeCall& call) {
+  if (call.node.branches.size() != 2) fail("it needs two branches");
+  call.run_branch(call.number(0).real() != 0 ? 0 : 1);
+}
+
+// Inputs: a size, and the least and the greatest that it may be.
+void run_guard(NodeCall& call) {
+  const std::int64_t size = call.number(0).integer(), lo = call.number(1).integer(), hi = call.number(2).integer();
+  if (size >= lo && size <= hi) return;
+  fail(call.string("of", "a size"), " is ", size, ", but must be ", lo == hi ? text(lo) : text("from ", lo, " to ", hi),
+       ". The model's forward() read it as a plain number, so the file holds only for the sizes that were checked; "
+       "save it with other dynamic_axes or size_ranges");
+}
+
+constexpr StandardOp kShapeStandardOps[] = {
     {"Identity", run_identity},
     {"Constant", run_identity, 0, 0, "value:t value_int value_float:f value_ints:I value_floats:F", 1,
      constant_refusal},
@@ -262,19 +275,20 @@ constexpr OpSpec kShapeOpSpecs[] = {
     {"Squeeze", run_squeeze, 1, 2, "axes:I"},
     {"Unsqueeze", run_unsqueeze, 1, 2, "axes:I"},
     {"Transpose", run_transpose, 1, 1, "perm:I"},
-    {"Concat", run_concat, 1, OpSpec::kMany, "!axis"},
+    {"Concat", run_concat, 1, StandardOp::kMany, "!axis"},
     {"Slice", run_slice, 3, 5},
-    {"Split", run_split, 1, 2, "axis split:I num_outputs", OpSpec::kMany},
+    {"Split", run_split, 1, 2, "axis split:I num_outputs", StandardOp::kMany},
     {"Tile", run_tile, 2, 2},
     {"Pad", run_pad, 2, 4, "mode=constant|reflect|edge|wrap"},
     {"Trilu", run_trilu, 1, 2, "upper"},
     {"DepthToSpace", run_depth_to_space, 1, 1, "!blocksize mode=DCR|CRD"},
     {"SpaceToDepth", run_space_to_depth, 1, 1, "!blocksize mode=DCR|CRD"},
-    {"If", nullptr, 1, 1, "!then_branch:g !else_branch:g", OpSpec::kMany},  // the importer lays it out as jumps
+    {"If", run_if, 1, 1, "then_branch:g else_branch:g", StandardOp::kMany},  // the importer makes those the branches
+    {":guard", run_guard, 3, 3, "of:s"},
 };
 
 }  // namespace
 
-Span<OpSpec> shape_op_specs() { return {kShapeOpSpecs, std::size(kShapeOpSpecs)}; }
+Span<StandardOp> shape_standard_ops() { return {kShapeStandardOps, std::size(kShapeStandardOps)}; }
 
-}  // namespace torshq::detail::onnx
+}  // namespace torshq::detail

@@ -2,7 +2,8 @@
 #include <algorithm>
 #include <limits>
 
-#include "onnx/import/program.hpp"
+#include "base/bytes.hpp"
+#include "graph/node_call.hpp"
 #include "ops/layers/attention.hpp"
 #include "ops/layers/layer_ops.hpp"
 #include "ops/layers/normalization.hpp"
@@ -14,7 +15,7 @@
 #include "ops/shape/indexing.hpp"
 #include "ops/shape/views.hpp"
 
-namespace torshq::detail::onnx {
+namespace torshq::detail {
 namespace {
 
 using Squash = Tensor (*)(const Tensor&);
@@ -25,8 +26,8 @@ Squash squash_named(const std::string& name) {
   return name == "Relu" ? relu : nullptr;
 }
 
-std::string recurrent_refusal(const NodeProto& node) {
-  const AttributeProto* activations = node.find("activations");
+std::string recurrent_refusal(const Node& node) {
+  const Attribute* activations = node.find("activations");
   if (activations == nullptr) return {};
   const auto unknown = std::find_if_not(activations->strings.begin(), activations->strings.end(), squash_named);
   return unknown == activations->strings.end() ? "" : "the activation " + excerpt(*unknown);
@@ -37,7 +38,7 @@ class RecurrentPass {
  public:
   enum Input : std::size_t { kX, kW, kR, kB, kLengths, kHidden, kCell, kPeepholes };
 
-  RecurrentPass(const Call& call, int gates, std::int64_t direction, const Tensor& x)
+  RecurrentPass(const NodeCall& call, int gates, std::int64_t direction, const Tensor& x)
       : call_(call), gates_(gates), direction_(direction), x_(x), recurrence_(own(kR)), width_(recurrence_.size(-1)) {
     if (recurrence_.shape() != Shape{gates * width_, width_} || call.integer("hidden_size", width_) != width_) {
       fail("a recurrence of shape ", call.shape(kR), " does not fit the hidden size");
@@ -45,7 +46,7 @@ class RecurrentPass {
     if (call.has(kB)) biases_ = split_with_sizes(own(kB), {gates * width_, gates * width_});
     if (call.has(kPeepholes)) peepholes_ = split_with_sizes(own(kPeepholes), {width_, width_, width_});
     squashes_ = {gates == 1 ? squash_named("Tanh") : sigmoid, torshq::tanh, torshq::tanh};
-    if (const AttributeProto* names = call.step.node.find("activations")) {
+    if (const Attribute* names = call.node.find("activations")) {
       const auto each = static_cast<std::size_t>(std::max(gates - 1, 1));
       const std::size_t first = each * static_cast<std::size_t>(direction);
       if (names->strings.size() < first + each) fail("it has too few activations");
@@ -121,7 +122,7 @@ class RecurrentPass {
     hidden = candidate + update * (hidden - candidate);
   }
 
-  const Call& call_;
+  const NodeCall& call_;
   int gates_;
   std::int64_t direction_;
   Tensor x_, recurrence_;
@@ -130,7 +131,7 @@ class RecurrentPass {
   std::vector<Squash> squashes_;
 };
 
-void give_recurrent(Call& call, int gates) {
+void give_recurrent(NodeCall& call, int gates) {
   const bool batch_first = call.integer("layout") != 0;
   const std::string direction = call.string("direction", "forward");
   const std::int64_t directions = direction == "bidirectional" ? 2 : 1;
@@ -156,7 +157,7 @@ void give_recurrent(Call& call, int gates) {
 
 // Inputs: query, transposed key, value, optional additive mask. Only now is it known whether the shapes are
 // attention's.
-void run_spelled_attention(Call& call) {
+void run_spelled_attention(NodeCall& call) {
   const Tensor query = call.input(0), keys = call.input(1), value = call.input(2);
   AttentionOptions options;
   options.mask = call.input(3);
@@ -172,18 +173,18 @@ void run_spelled_attention(Call& call) {
 }
 
 // As [batch, heads, time, width].
-Tensor split_into_heads(const Call& call, std::size_t position, const char* attribute) {
+Tensor split_into_heads(const NodeCall& call, std::size_t position, const char* attribute) {
   Tensor x = call.input(position);
   if (x.rank() == 4) return x;
   if (x.rank() != 3 || call.integer(attribute) < 1) fail("an input of shape ", x.shape(), " needs ", attribute);
   return transpose(unflatten(x, 2, {call.integer(attribute), -1}), 1, 2);
 }
 
-Tensor joined_like_input(const Call& call, const Tensor& heads) {
+Tensor joined_like_input(const NodeCall& call, const Tensor& heads) {
   return call.shape(0).rank() == 4 ? heads : flatten(transpose(heads, 1, 2), 2);
 }
 
-Tensor attention_mask_of(const Call& call, std::int64_t queries, std::int64_t keys) {
+Tensor attention_mask_of(const NodeCall& call, std::int64_t queries, std::int64_t keys) {
   Tensor mask = call.input(3);
   const auto hidden = [&] { return is_floating(mask.dtype()) ? -std::numeric_limits<double>::infinity() : 0.0; };
   if (mask.defined() && mask.size(-1) < keys) mask = pad(mask, {0, keys - mask.size(-1)}, PadMode::constant, hidden());
@@ -194,7 +195,7 @@ Tensor attention_mask_of(const Call& call, std::int64_t queries, std::int64_t ke
   return is_floating(mask.dtype()) ? where(seen, mask, hidden()) : logical_and(seen, mask);
 }
 
-void run_attention(Call& call) {
+void run_attention(NodeCall& call) {
   const Tensor query = split_into_heads(call, 0, "q_num_heads");
   Tensor remembered[2];
   for (std::size_t which = 0; which < 2; ++which) {
@@ -209,16 +210,16 @@ void run_attention(Call& call) {
   }
   AttentionOptions options;
   options.mask = attention_mask_of(call, query.size(2), remembered[0].size(2));
-  if (call.step.node.find("scale") != nullptr) options.scale = call.real("scale", 1);
+  if (call.node.find("scale") != nullptr) options.scale = call.real("scale", 1);
   call.give(joined_like_input(call, scaled_dot_product_attention(query, remembered[0], remembered[1], options)));
 }
 
-std::string attention_refusal(const NodeProto& node) {
-  const AttributeProto* cap = node.find("softcap");
+std::string attention_refusal(const Node& node) {
+  const Attribute* cap = node.find("softcap");
   return cap != nullptr && cap->reals[0] != 0 ? "a softcap other than 0" : "";
 }
 
-void run_rotary_embedding(Call& call) {
+void run_rotary_embedding(NodeCall& call) {
   const Tensor x = split_into_heads(call, 0, "num_heads");
   const std::int64_t given = call.integer("rotary_embedding_dim"), turned = given == 0 ? x.size(3) : given;
   const auto table = [&](std::size_t position) {
@@ -291,7 +292,7 @@ std::string einsum_letters(std::string term, std::size_t rank) {
   return term;
 }
 
-void run_einsum(Call& call) {
+void run_einsum(NodeCall& call) {
   std::string equation = call.string("equation", "");
   equation.erase(std::remove(equation.begin(), equation.end(), ' '), equation.end());
   const std::size_t arrow = equation.find("->");
@@ -326,26 +327,26 @@ void run_einsum(Call& call) {
 
 #define TORSHQ_RECURRENT_ATTRIBUTES "hidden_size direction=forward|reverse|bidirectional layout=0|1 activations:S"
 
-constexpr OpSpec kSequenceOpSpecs[] = {
-    {"RNN", [](Call& call) { give_recurrent(call, 1); }, 3, 6, TORSHQ_RECURRENT_ATTRIBUTES, 2, recurrent_refusal},
-    {"GRU", [](Call& call) { give_recurrent(call, 3); }, 3, 6, TORSHQ_RECURRENT_ATTRIBUTES " linear_before_reset", 2,
+constexpr StandardOp kSequenceStandardOps[] = {
+    {"RNN", [](NodeCall& call) { give_recurrent(call, 1); }, 3, 6, TORSHQ_RECURRENT_ATTRIBUTES, 2, recurrent_refusal},
+    {"GRU", [](NodeCall& call) { give_recurrent(call, 3); }, 3, 6, TORSHQ_RECURRENT_ATTRIBUTES " linear_before_reset",
+     2, recurrent_refusal},
+    {"LSTM", [](NodeCall& call) { give_recurrent(call, 4); }, 3, 8, TORSHQ_RECURRENT_ATTRIBUTES " input_forget=0", 3,
      recurrent_refusal},
-    {"LSTM", [](Call& call) { give_recurrent(call, 4); }, 3, 8, TORSHQ_RECURRENT_ATTRIBUTES " input_forget=0", 3,
-     recurrent_refusal},
-    {":attention", run_spelled_attention},
+    {":attention", run_spelled_attention, 3, 4, "scale:f axis guarded"},  // `guarded`: its file gave zeros for NaN
     // qk_matmul_output_mode concerns only the fourth output, which is refused.
     {"Attention", run_attention, 3, 6,
      "is_causal q_num_heads kv_num_heads scale:f softcap:f softmax_precision=1 qk_matmul_output_mode "
      "left_window_size=-1 right_window_size=-1",
      3, attention_refusal},
     {"RotaryEmbedding", run_rotary_embedding, 3, 4, "interleaved num_heads rotary_embedding_dim"},
-    {"Einsum", run_einsum, 1, OpSpec::kMany, "!equation:s"},
+    {"Einsum", run_einsum, 1, StandardOp::kMany, "!equation:s"},
 };
 
 #undef TORSHQ_RECURRENT_ATTRIBUTES
 
 }  // namespace
 
-Span<OpSpec> sequence_op_specs() { return {kSequenceOpSpecs, std::size(kSequenceOpSpecs)}; }
+Span<StandardOp> sequence_standard_ops() { return {kSequenceStandardOps, std::size(kSequenceStandardOps)}; }
 
-}  // namespace torshq::detail::onnx
+}  // namespace torshq::detail

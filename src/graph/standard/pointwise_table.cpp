@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "onnx/import/program.hpp"
+#include "graph/node_call.hpp"
 #include "ops/pointwise/activations.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
@@ -10,7 +10,7 @@
 #include "ops/shape/indexing.hpp"
 #include "ops/shape/views.hpp"
 
-namespace torshq::detail::onnx {
+namespace torshq::detail {
 namespace {
 
 // clang-format off
@@ -88,20 +88,20 @@ Scalar element_of(const Numbers* numbers, std::int64_t index) {
 }
 
 // A known number becomes part of the kernel, if `other` alone gives the result its shape and dtype.
-bool is_number_beside(const Operand& operand, const Operand& other) {
+bool is_number_beside(const GraphValue& operand, const GraphValue& other) {
   return operand.known != nullptr && operand.known->values.size() == 1 && operand.dtype() == other.dtype() &&
          operand.dtype() != DType::boolean && operand.shape().rank() <= other.shape().rank();
 }
 
 struct OperandPair {
-  OperandPair(Device device, const Operand& first, const Operand& second)
+  OperandPair(Device device, const GraphValue& first, const GraphValue& second)
       : b(is_number_beside(second, first) ? TensorOrScalar(second.known->values[0]) : tensor_on(device, second)),
         a(!b.is_scalar() && is_number_beside(first, second) ? TensorOrScalar(first.known->values[0])
                                                             : tensor_on(device, first)) {}
   TensorOrScalar b, a;
 };
 
-Operand paired(Pairing pairing, Device device, const Operand& first, const Operand& second) {
+GraphValue paired(Pairing pairing, Device device, const GraphValue& first, const GraphValue& second) {
   const DType dtype = first.dtype();
   const Numbers *left = first.known.get(), *right = second.known.get();
   if (const std::optional<Shape> shape = common_known_shape({left, right}); shape && dtype == second.dtype()) {
@@ -113,7 +113,7 @@ Operand paired(Pairing pairing, Device device, const Operand& first, const Opera
                                : paired_integers(pairing, a.integer(), b.integer());
       result.values.push_back(held_as(result.dtype, value));
     }
-    return known_operand(std::move(result));
+    return known_value(std::move(result));
   }
   if (pairing >= Pairing::both) {
     const auto logic = pairing == Pairing::both ? logical_and : pairing == Pairing::either ? logical_or : logical_xor;
@@ -128,8 +128,8 @@ Operand paired(Pairing pairing, Device device, const Operand& first, const Opera
   return {(truncates ? trunc_divide : kFunctions[static_cast<std::size_t>(pairing)])(pair.a, pair.b)};
 }
 
-Operand paired_in_turn(const Call& call, Pairing pairing) {
-  Operand result = call.operand(0);
+GraphValue paired_in_turn(const NodeCall& call, Pairing pairing) {
+  GraphValue result = call.operand(0);
   for (std::size_t position = 1; position < call.input_count(); ++position) {
     result = paired(pairing, call.device, result, call.operand(position));
   }
@@ -137,19 +137,19 @@ Operand paired_in_turn(const Call& call, Pairing pairing) {
 }
 
 template <Pairing kPairing>
-void run_paired(Call& call) {
+void run_paired(NodeCall& call) {
   call.give(paired_in_turn(call, kPairing));
 }
 
-void run_mod(Call& call) {
+void run_mod(NodeCall& call) {
   call.give(paired_in_turn(call, call.integer("fmod") != 0 ? Pairing::c_modulo : Pairing::modulo));
 }
 
-void run_mean(Call& call) {
+void run_mean(NodeCall& call) {
   call.give(tensor_on(call.device, paired_in_turn(call, Pairing::plus)) / call.input_count());
 }
 
-void run_pow(Call& call) {
+void run_pow(NodeCall& call) {
   const Tensor base = call.input(0);
   const Numbers* exponent = call.known(1);
   const bool is_number = exponent != nullptr && exponent->values.size() == 1 && exponent->shape.rank() <= base.rank();
@@ -160,7 +160,7 @@ void run_pow(Call& call) {
   call.give(in_dtype(power, base.dtype()));
 }
 
-void run_where(Call& call) {
+void run_where(NodeCall& call) {
   const Numbers *condition = call.known(0), *yes = call.known(1), *no = call.known(2);
   if (const std::optional<Shape> shape = common_known_shape({condition, yes, no}); shape && yes->dtype == no->dtype) {
     Numbers result{yes->dtype, *shape, {}};
@@ -174,7 +174,7 @@ void run_where(Call& call) {
 }
 
 // False, with nothing given, unless the first input is known.
-bool give_each_known(Call& call, DType dtype, Scalar (*function)(Scalar)) {
+bool give_each_known(NodeCall& call, DType dtype, Scalar (*function)(Scalar)) {
   const Numbers* x = call.known(0);
   if (x == nullptr || !is_host_dtype(x->dtype) || !is_host_dtype(dtype)) return false;
   Numbers result{dtype, x->shape, {}};
@@ -192,33 +192,33 @@ Scalar inverse_of_number(Scalar x) { return 1 / x.real(); }
 Scalar is_number_zero(Scalar x) { return x.real() == 0; }
 
 template <Tensor (*kFunction)(const Tensor&)>
-void run_each(Call& call) {
+void run_each(NodeCall& call) {
   call.give(kFunction(call.input(0)));
 }
 
 template <Tensor (*kFunction)(const Tensor&), Scalar (*kOnHost)(Scalar)>
-void run_each_anywhere(Call& call) {
+void run_each_anywhere(NodeCall& call) {
   if (!give_each_known(call, call.dtype(0), kOnHost)) call.give(kFunction(call.input(0)));
 }
 
-void give_cast(Call& call, DType dtype) {
-  if (call.dtype(0) == dtype) return call.give(Operand{call.operand(0).tensor, call.operand(0).known});
+void give_cast(NodeCall& call, DType dtype) {
+  if (call.dtype(0) == dtype) return call.give(GraphValue{call.operand(0).tensor, call.operand(0).known});
   if (!give_each_known(call, dtype, [](Scalar x) { return x; })) call.give(call.input(0).to(dtype));
 }
 
-void run_cast(Call& call) { give_cast(call, holding_dtype(static_cast<Element>(call.integer("to"))).value()); }
+void run_cast(NodeCall& call) { give_cast(call, holding_dtype(static_cast<Element>(call.integer("to"))).value()); }
 
-std::string cast_refusal(const NodeProto& node) {
+std::string cast_refusal(const Node& node) {
   const auto type = static_cast<Element>(node.find("to")->integers[0]);
   return dtype_of(type) || type == Element::f64 ? "" : "a cast to " + element_name(type);
 }
 
-void run_cast_like(Call& call) {
+void run_cast_like(NodeCall& call) {
   if (call.operand(1).four_bits) fail("a cast to a 4-bit type is not supported");
   give_cast(call, call.dtype(1));
 }
 
-void run_clip(Call& call) {
+void run_clip(NodeCall& call) {
   const auto is_bound = [&](std::size_t position) {
     return call.has(position) && is_number_beside(call.operand(position), call.operand(0));
   };
@@ -232,7 +232,7 @@ void run_clip(Call& call) {
   call.give(x);
 }
 
-void run_is_inf(Call& call) {
+void run_is_inf(NodeCall& call) {
   const Tensor x = call.input(0);
   Tensor found = torshq::isinf(x);
   if (call.integer("detect_negative", 1) == 0) found = logical_and(found, x > 0);
@@ -240,41 +240,41 @@ void run_is_inf(Call& call) {
   call.give(found);
 }
 
-void run_prelu(Call& call) {
+void run_prelu(NodeCall& call) {
   const Tensor x = call.input(0);
   call.give(where(x < 0, x * call.input(1), x));
 }
 
-void run_selu(Call& call) {
+void run_selu(NodeCall& call) {
   call.give(elu(call.input(0), call.real("alpha", 1.67326319F)) * call.real("gamma", 1.05070102F));
 }
 
-void run_celu(Call& call) {
+void run_celu(NodeCall& call) {
   const float alpha = call.real("alpha", 1);
   const Tensor x = call.input(0);
   call.give(relu(x) + clamp_max(torshq::expm1(x / alpha) * alpha, 0));
 }
 
-void run_thresholded_relu(Call& call) {
+void run_thresholded_relu(NodeCall& call) {
   const Tensor x = call.input(0);
   call.give(where(x > call.real("alpha", 1), x, 0));
 }
 
-void run_hard_sigmoid(Call& call) {
+void run_hard_sigmoid(NodeCall& call) {
   call.give(clamp(call.input(0) * call.real("alpha", 0.2F) + call.real("beta", 0.5F), 0, 1));
 }
 
-void run_swish(Call& call) {
+void run_swish(NodeCall& call) {
   const float alpha = call.real("alpha", 1);
   const Tensor x = call.input(0);
   call.give(alpha == 1 ? silu(x) : x * sigmoid(x * alpha));
 }
 
-void run_gelu(Call& call) {
+void run_gelu(NodeCall& call) {
   call.give(gelu(call.input(0), call.string("approximate", "none") == "tanh" ? GeluForm::tanh : GeluForm::exact));
 }
 
-void run_dropout(Call& call) {
+void run_dropout(NodeCall& call) {
   if (call.number(2).real() != 0 && call.number(1, 0.5).real() != 0) {
     fail("training mode is not supported; export the model in eval()");
   }
@@ -287,7 +287,7 @@ Tensor sum_of_magnitudes(const Tensor& x, const Axes& axes, bool keep) { return 
 Tensor sum_of_squares(const Tensor& x, const Axes& axes, bool keep) { return sum(square(x), axes, keep); }
 Tensor log_of_sum(const Tensor& x, const Axes& axes, bool keep) { return torshq::log(sum(x, axes, keep)); }
 
-void give_reduced(Call& call, Fold fold) {
+void give_reduced(NodeCall& call, Fold fold) {
   const Tensor x = call.input(0);
   std::vector<int> axes = axes_among(call.list_or_input("axes", 1), x.rank());
   if (axes.empty() && call.integer("noop_with_empty_axes") == 0) {
@@ -297,12 +297,12 @@ void give_reduced(Call& call, Fold fold) {
 }
 
 template <Fold kFold>
-void run_reduce(Call& call) {
+void run_reduce(NodeCall& call) {
   give_reduced(call, kFold);
 }
 
 // It counts the elements of a shape.
-void run_reduce_prod(Call& call) {
+void run_reduce_prod(NodeCall& call) {
   const Numbers* x = call.known(0);
   if (x == nullptr || x->dtype != DType::i64 || x->shape.rank() != 1 || call.integer("noop_with_empty_axes") != 0) {
     return give_reduced(call, prod);
@@ -314,7 +314,7 @@ void run_reduce_prod(Call& call) {
 }
 
 template <Tensor (*kFind)(const Tensor&, int, bool)>
-void run_arg_extreme(Call& call) {
+void run_arg_extreme(NodeCall& call) {
   const Tensor x = call.input(0);
   const int axis = call.axis(0);
   const bool keep = call.integer("keepdims", 1) != 0;
@@ -322,7 +322,7 @@ void run_arg_extreme(Call& call) {
                                                    : kFind(x, axis, keep));
 }
 
-void run_cum_sum(Call& call) {
+void run_cum_sum(NodeCall& call) {
   Tensor x = call.input(0);
   const int axis = axis_among(call.number(1).integer(), x.rank());
   const bool reversed = call.integer("reverse") != 0;
@@ -337,17 +337,17 @@ void run_cum_sum(Call& call) {
 constexpr const char* kReduceAttributes = "axes:I keepdims noop_with_empty_axes";
 constexpr const char* kArgAttributes = "axis keepdims select_last_index";
 
-constexpr OpSpec kPointwiseOpSpecs[] = {
+constexpr StandardOp kPointwiseStandardOps[] = {
     {"Add", run_paired<Pairing::plus>, 2, 2},
     {"Sub", run_paired<Pairing::minus>, 2, 2},
     {"Mul", run_paired<Pairing::times>, 2, 2},
     {"Div", run_paired<Pairing::over>, 2, 2},
     {"Mod", run_mod, 2, 2, "fmod=0|1"},
     {"Pow", run_pow, 2, 2},
-    {"Sum", run_paired<Pairing::plus>, 1, OpSpec::kMany},
-    {"Mean", run_mean, 1, OpSpec::kMany},
-    {"Min", run_paired<Pairing::least>, 1, OpSpec::kMany},
-    {"Max", run_paired<Pairing::greatest>, 1, OpSpec::kMany},
+    {"Sum", run_paired<Pairing::plus>, 1, StandardOp::kMany},
+    {"Mean", run_mean, 1, StandardOp::kMany},
+    {"Min", run_paired<Pairing::least>, 1, StandardOp::kMany},
+    {"Max", run_paired<Pairing::greatest>, 1, StandardOp::kMany},
     {"Equal", run_paired<Pairing::same>, 2, 2},
     {"Less", run_paired<Pairing::below>, 2, 2},
     {"LessOrEqual", run_paired<Pairing::at_most>, 2, 2},
@@ -393,8 +393,9 @@ constexpr OpSpec kPointwiseOpSpecs[] = {
     {"Mish", run_each<mish>},
     {"HardSwish", run_each<hardswish>},
     {"HardSigmoid", run_hard_sigmoid, 1, 1, "alpha:f beta:f"},
-    {"LeakyRelu", [](Call& call) { call.give(leaky_relu(call.input(0), call.real("alpha", 0.01F))); }, 1, 1, "alpha:f"},
-    {"Elu", [](Call& call) { call.give(elu(call.input(0), call.real("alpha", 1))); }, 1, 1, "alpha:f"},
+    {"LeakyRelu", [](NodeCall& call) { call.give(leaky_relu(call.input(0), call.real("alpha", 0.01F))); }, 1, 1,
+     "alpha:f"},
+    {"Elu", [](NodeCall& call) { call.give(elu(call.input(0), call.real("alpha", 1))); }, 1, 1, "alpha:f"},
     {"Selu", run_selu, 1, 1, "alpha:f gamma:f"},
     {"Celu", run_celu, 1, 1, "alpha:f"},
     {"PRelu", run_prelu, 2, 2},
@@ -419,6 +420,6 @@ constexpr OpSpec kPointwiseOpSpecs[] = {
 
 }  // namespace
 
-Span<OpSpec> pointwise_op_specs() { return {kPointwiseOpSpecs, std::size(kPointwiseOpSpecs)}; }
+Span<StandardOp> pointwise_standard_ops() { return {kPointwiseStandardOps, std::size(kPointwiseStandardOps)}; }
 
-}  // namespace torshq::detail::onnx
+}  // namespace torshq::detail

@@ -1,0 +1,78 @@
+// Quantizing a graph: its nodes stay, and take their layers' integer forms.
+#include <algorithm>
+
+#include "graph/layer_site.hpp"
+#include "quant/model_graph.hpp"
+
+namespace torshq::detail {
+namespace {
+
+bool issues_layers(const Node& node) {
+  if (node.op != nullptr) return layer_kind_of(*node.op) || node.op->form() == Op::Form::compound;
+  for (const char* name :
+       {":linear", "Gemm", "MatMul", "Conv", "Gather", "RNN", "GRU", "LSTM", "Einsum", ":attention", "Attention"}) {
+    if (node.is(name)) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+// A node may get a layer that it never issues, which does no harm: a form runs only for its own view of its weight.
+Graph with_layers(const GraphModel& floats, const OwnTensorTable& own, QuantizedLayers& layers, Device device) {
+  Graph graph = graph_in(floats);
+  const auto replace = [&](Tensor& tensor) {
+    if (const auto found = own.find(TensorAccess::identity(tensor)); found != own.end()) tensor = found->second;
+  };
+  for (auto& entry : graph.state) replace(entry.second);
+  std::unordered_map<const Handle*, std::vector<std::size_t>> layers_of;
+  for (const LayerIndex::Parameter& parameter : layers.index.parameters())
+    layers_of[TensorAccess::identity(parameter.tensor)] = parameter.layers;
+  std::vector<std::vector<std::size_t>> reaching(graph.constants.size());  // the layers of what a slot may be a view of
+  for (Slot slot = 0; slot < reaching.size(); ++slot) {
+    replace(graph.constants[slot].tensor);
+    const auto found = layers_of.find(TensorAccess::identity(graph.constants[slot].tensor));
+    if (found != layers_of.end()) reaching[slot] = found->second;
+  }
+  graph.visit_nodes([&](Node& node) {
+    for (LayerUse& use : node.layers) replace(use.weight);
+    std::vector<std::size_t> found;
+    for (std::size_t position = 0; issues_layers(node) && position < node.inputs.size(); ++position) {
+      for (const std::size_t layer : reaching[node.inputs[position]]) {
+        const bool is_own = layers.index[layer].module == (node.module != nullptr ? node.module : &floats);
+        if (is_own && std::count(found.begin(), found.end(), layer) == 0) found.push_back(layer);
+      }
+    }
+    for (const std::size_t layer : found) {
+      if (!layers.slot(layer).settings.precision.is_float())
+        node.layers.push_back(layers.index[layer].use_of(layers.form(layer)));
+    }
+    const bool picks = node.is("Gather") || node.is("Einsum");  // which may give a view, or be a layer
+    if ((issues_layers(node) && !picks) || (picks && node.path) || node.is("Shape") || node.is("Size")) return;
+    const std::vector<std::size_t> viewed = reaching[node.input(0)];
+    for (const Slot slot : node.outputs) {
+      if (slot != kNoSlot) reaching[slot].insert(reaching[slot].end(), viewed.begin(), viewed.end());
+    }
+  });
+  graph.move_to(device);
+  return graph;
+}
+
+void drop_float_weights(Graph& graph, const QuantizedLayers& layers) {
+  std::unordered_map<const Handle*, Tensor> shapes;
+  for (std::size_t parameter = 0; parameter < layers.index.parameters().size(); ++parameter) {
+    if (stays_float(layers.index, layers.recipe, parameter)) continue;
+    const Value& weight = value_of(layers.index.parameters()[parameter].tensor);
+    shapes[TensorAccess::identity(layers.index.parameters()[parameter].tensor)] =
+        as_tensor(placeholder(weight.shape(), weight.dtype, weight.device()));
+  }
+  const auto drop = [&](Tensor& tensor) {
+    if (const auto found = shapes.find(TensorAccess::identity(tensor)); found != shapes.end()) tensor = found->second;
+  };
+  for (GraphValue& constant : graph.constants) drop(constant.tensor);
+  graph.visit_nodes([&](Node& node) {
+    for (LayerUse& use : node.layers) drop(use.weight);
+  });
+}
+
+}  // namespace torshq::detail
