@@ -32,13 +32,14 @@ OMITTED_UNDER = {
     "TORSHQ_RUNTIME_ONLY": [
         *"cpu/float/weight_gradient cpu/histogram plan/inspect tensor/custom_op ops/losses".split(),
         *"io/idx io/inflate io/npy io/tensor_files io/zip".split(),
+        *"graph/dynamic_axes graph/model_writer graph/size_proof graph/size_rule".split(),
         *ABOVE_RUNTIME,
     ],
 }
 # The values of TORSHQ_GROUP, which lets a build optimize each as it deserves. The longest name that fits a file counts.
 GROUPS = {
     "TORSHQ_LOOPS": [
-        *"base kernels cpu plan formats/bit_packing io/inflate".split(),
+        *"base kernels cpu plan formats/bit_packing io/crc32 io/inflate".split(),
         *"quant/observe/distribution quant/passes/input_factor quant/passes/rounding".split(),
     ],
     "TORSHQ_OPS": [

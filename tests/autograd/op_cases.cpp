@@ -1,5 +1,8 @@
 #include "op_cases.hpp"
 
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/shape/creation.hpp"
+
 namespace torshq::op_cases {
 
 double Array::operator()(const Index& index) const {
@@ -94,9 +97,34 @@ Array log_softmax_of(const Array& x, int axis) {
   return generate(x.shape, [&](const Index& i) { return std::isinf(x(i)) ? x(i) : x(i) - totals(i); });
 }
 
-void Table::add(const std::string& name, std::initializer_list<Input> inputs, const KernelCall& call,
+void Table::add(const std::string& name, std::initializer_list<Input> inputs, const Call& call,
                 const Reference& reference, std::optional<DType> dtype) {
   cases.push_back({name, inputs, call, reference, dtype});
+}
+
+Tensors random_inputs(const Case& item, std::int64_t batch) {
+  Tensors inputs;
+  for (const Input& input : item.inputs) {
+    Shape shape;
+    for (const std::int64_t extent : input.shape) shape.push_back(extent == kBatch ? batch : extent);
+    const bool real = is_floating(input.dtype);
+    const Tensor spread = rand(shape) * (input.hi - input.lo + (real ? 0 : 1));
+    inputs.push_back(((real ? spread : floor(spread)) + input.lo).to(input.dtype));
+  }
+  return inputs;
+}
+
+SaveModelOptions with_dynamic_batch(const Case& item) {
+  SaveModelOptions options;
+  for (const Input& input : item.inputs) {
+    const std::string name = options.input_names.emplace_back("x" + std::to_string(options.input_names.size()));
+    for (int axis = 0; axis < input.shape.rank(); ++axis) {
+      if (input.shape[axis] != kBatch) continue;
+      options.dynamic_axes[name][axis] = "batch";
+      options.size_ranges["batch"] = {2, 4};
+    }
+  }
+  return options;
 }
 
 }  // namespace torshq::op_cases

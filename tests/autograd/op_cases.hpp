@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/span.hpp"
+#include "graph/port.hpp"
 #include "tensor/tensor.hpp"
 
 namespace torshq::op_cases {
@@ -96,6 +97,10 @@ struct Case {
   Reference reference;
   std::optional<DType> dtype;  // of the result, unless that is the float dtype of the run
 };
+
+Tensors random_inputs(const Case& item, std::int64_t batch);
+// Names the inputs x0, x1..., and lets their kBatch axes vary at least from 2 to 4.
+SaveModelOptions with_dynamic_batch(const Case& item);
 
 struct Table {
   void add(const std::string& name, std::initializer_list<Input> inputs, const Call& call, const Reference& reference,

@@ -14,7 +14,7 @@ Shape with_batch(const Array& x, const Shape& rest) { return detail::joined({x.s
 // On x [batch, 4, 6]. The result is [batch, rest...], and `source` gives the index in x of each of its elements.
 void add_move(Table& table, const std::string& name, Tensor (*op)(const Tensor&), const Shape& rest,
               Index (*source)(const Index&)) {
-  const KernelCall call = [op](const Tensors& x) { return op(x[0]); };
+  const Call call = [op](const Tensors& x) { return op(x[0]); };
   const Reference reference = [rest, source](const Arrays& x) {
     return generate(with_batch(x[0], rest), [&](const Index& i) { return x[0](source(i)); });
   };

@@ -220,7 +220,7 @@ void add_adaptive_pool(Table& table, const char* name, const Input& input, Size2
 // Resizes [batch, 2, 3, 8] to [batch, 2, 7, 5]. `share` is the weight of input j in output i, where `step` inputs make
 // one output.
 using ResizeShare = double (*)(double i, double j, double step, double last);
-void add_resize(Table& table, const char* name, const KernelCall& call, double row_step, double column_step,
+void add_resize(Table& table, const char* name, const Call& call, double row_step, double column_step,
                 ResizeShare share) {
   table.add(name, {{kBatch, 2, 3, 8}}, call, [=](const Arrays& x) {
     const auto matrix = [&](std::int64_t to, std::int64_t from, double step) {

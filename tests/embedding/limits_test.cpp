@@ -115,8 +115,8 @@ TEST_CASE("hostile JSON, ONNX and CSV files are refused by their cause" * doctes
   check_refused_within_1gb(as_onnx, "\x3A\x80\x80\x80\x04" + repeated({"\x0A\0", 2}, 1 << 22), "more than 2000000");
   const auto with_weight_of = [](const std::vector<std::int64_t>& extents) {
     onnx::ModelProto model{10, {{"", 21}}};
-    model.graph.initializers.push_back(onnx::make_tensor("w", onnx::Element::u8, extents, "x", 1));
-    model.graph.outputs.push_back({"w", onnx::Element::u8});
+    model.graph.initializers.push_back(onnx::make_tensor("w", detail::Element::u8, extents, "x", 1));
+    model.graph.outputs.push_back({"w", detail::Element::u8});
     return onnx::serialize(model);
   };
   check_refused_within_1gb(as_onnx, with_weight_of({2'000'000'000}), "2000000000 bytes");

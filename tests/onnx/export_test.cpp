@@ -31,7 +31,7 @@ Function of_inputs(Tensor (*body)(const Tensor&)) {
   return Function([body](const Tensors& inputs, const Tensors&) { return Tensors{body(inputs[0])}; });
 }
 
-std::vector<proto::TensorProto> initializers_of(const std::string& path, proto::Element type) {
+std::vector<proto::TensorProto> initializers_of(const std::string& path, detail::Element type) {
   std::vector<proto::TensorProto> found;
   for (const proto::TensorProto& tensor : proto::parse(detail::map_file(path)).graph.initializers) {
     if (tensor.type == type && tensor.dims.size() > 1) found.push_back(tensor);
@@ -133,10 +133,10 @@ TEST_CASE("4-bit weights take half a byte, and what ONNX cannot hold at its size
     return warnings_of([&] { save_onnx(path, *calibrated(std::make_shared<nn::Linear>(64, 3), {precision}, x), {x}); });
   };
   CHECK(warnings_for({}).empty());
-  CHECK(initializers_of(path, proto::Element::f32).empty());
+  CHECK(initializers_of(path, detail::Element::f32).empty());
   CHECK(warnings_for({Scheme::per_group(4, 16)}).empty());
-  CHECK(initializers_of(path, proto::Element::i4).at(0).data.size == 64 * 3 / 2);
-  CHECK(initializers_of(path, proto::Element::f32).at(0).dims == std::vector<std::int64_t>{4, 3});
+  CHECK(initializers_of(path, detail::Element::i4).at(0).data.size == 64 * 3 / 2);
+  CHECK(initializers_of(path, detail::Element::f32).at(0).dims == std::vector<std::int64_t>{4, 3});
   CHECK(warnings_for({Scheme::ternary()}).at(0).find("2-bit weights are widened to int4") != std::string::npos);
   CHECK(warnings_for({Scheme::per_channel_symmetric(6)}).at(0).find("6-bit weights are widened to int8") !=
         std::string::npos);
@@ -149,7 +149,7 @@ TEST_CASE("tied layers share their codes in the file") {
   const Subject tokens = export_models::subjects()[1];
   const Precision exact = {Scheme::per_channel_symmetric(), Scheme::per_tensor_affine(), false, false};
   save_onnx(folder / "model.onnx", *calibrated(tokens.model, {exact}, tokens.other), {tokens.example});
-  const std::vector<proto::TensorProto> codes = initializers_of(folder / "model.onnx", proto::Element::i8);
+  const std::vector<proto::TensorProto> codes = initializers_of(folder / "model.onnx", detail::Element::i8);
   CHECK(std::count_if(codes.begin(), codes.end(), [](const auto& tensor) { return tensor.data.size == 19 * 24; }) == 1);
 }
 

@@ -19,9 +19,9 @@ TEST_CASE("a file from the onnx package is parsed, with elements that are listed
   CHECK(model.graph.inputs.at(0).shape.at(2).extent == 5);
   CHECK(model.graph.nodes.at(3).find("strides")->integers == Integers{2, 1});
   CHECK(model.graph.nodes.at(6).inputs == Names{"p", "", "up"});
-  CHECK(constant_operand(model.graph.initializers.at(0)).tensor.to_vector<int>() ==
+  CHECK(constant_value(model.graph.initializers.at(0)).tensor.to_vector<int>() ==
         std::vector<int>{1, -2, 3, 4, 5, -128, 7, 8});
-  CHECK(constant_operand(model.graph.initializers.at(1)).tensor.to_vector() == std::vector<float>{0.5, 0.25});
+  CHECK(constant_value(model.graph.initializers.at(1)).tensor.to_vector() == std::vector<float>{0.5, 0.25});
 }
 
 TEST_CASE("an If takes the branch that its input's shape chooses") {

@@ -1,4 +1,5 @@
 #include "autograd/tape.hpp"
+#include "io/file.hpp"
 #include "onnx/builder.hpp"
 #include "ops/layers/attention.hpp"
 #include "ops/layers/convolution.hpp"
@@ -11,6 +12,7 @@
 #include "plan/modes.hpp"
 #include "quant/quantized_model.hpp"
 #include "runtime/runner.hpp"
+#include "support/temporary_folder.hpp"
 #include "train/optimizers.hpp"
 
 namespace torshq::detail::onnx::importing {
@@ -182,12 +184,13 @@ TEST_CASE("weights in f16 and bf16 run as they are, or behind a cast as f32") {
       const auto model = graph.output(graph.op("MatMul", {graph.input("x", {2, 5}, type), stored}), type).load();
       CHECK(model->get_parameter("fc.weight").dtype() == (widened ? DType::f32 : dtype));
       check_close((*model)(placed(x)), matmul(x, weight.to(DType::f32)), widened ? 1e-5 : 1e-2);
-      const Origin& origin = origin_of(*model);
-      REQUIRE(origin.model.graph.nodes.size() == 1);
-      REQUIRE(origin.model.graph.initializers.size() == 1);
-      CHECK(origin.model.graph.initializers[0].name == stored);
-      CHECK(origin.model.graph.initializers[0].type == type);
-      CHECK(origin.sites.at(0).node == 0);
+      const testing::TemporaryFolder folder;
+      save_onnx(folder / "again.onnx", *model, {});
+      const GraphProto exported = parse(map_file(folder / "again.onnx")).graph;
+      CHECK(steps_of(*model) == Names{"MatMul"});
+      REQUIRE(exported.initializers.size() == 1);
+      CHECK(exported.initializers[0].name == stored);
+      CHECK(exported.initializers[0].type == type);
     }
   }
 }

@@ -1,5 +1,5 @@
 #include "io/file.hpp"
-#include "io/tensor_files.hpp"
+#include "io/tensor_file.hpp"
 #include "plan/memory.hpp"
 #include "quant/models.hpp"
 #include "support/mutate.hpp"
@@ -21,7 +21,7 @@ struct SavedModel {
   void rewrite(const std::function<void(detail::TensorFile&)>& change) const {
     detail::TensorFile file = detail::load_tensor_file(path);
     change(file);
-    detail::save_safetensors(path, file);
+    detail::save_sealed(path, file);
   }
 
   TemporaryFolder folder;
@@ -204,8 +204,8 @@ TEST_CASE("a file that does not fit is refused by its cause, and changes nothing
       manifest.replace(manifest.find(from), from.size(), to);
     };
   };
-  CHECK_FAILS_WITH(load_changed(in_manifest("\"format_version\":1", "\"format_version\":2")),
-                   "format version 2, from a newer torshq");
+  CHECK_FAILS_WITH(load_changed(in_manifest("\"format_version\":2", "\"format_version\":3")),
+                   "format version 3, from a newer torshq");
   CHECK_FAILS_WITH(load_changed(in_manifest("fc1.weight", "fc9.weight")), "another model");
   CHECK_FAILS_WITH(load_changed(in_manifest("\"offset\":0", "\"offset\":1")), "does not fit the parameter");
   CHECK_FAILS_WITH(load_changed([](auto& file) { file.metadata.clear(); }), "not a quantized model");

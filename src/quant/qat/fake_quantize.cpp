@@ -1,5 +1,6 @@
 #include "quant/qat/fake_quantize.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -37,6 +38,11 @@ class PlacedQParams {
     const Shape& shape = value_of(x, op_).shape();
     if (!qparams_.block.empty() && qparams_.block.rank() != shape.rank()) {
       fail(op_, ": the block ", qparams_.block, " does not have the rank of x, whose shape is ", shape);
+    }
+    // A capture must know of the extents that the scales or a reshape depend on.
+    const bool splits = std::any_of(qparams_.block.begin(), qparams_.block.end(), [](auto size) { return size > 1; });
+    for (int axis = 0; axis < qparams_.block.rank(); ++axis) {
+      if (splits || qparams_.block[axis] != 0) static_cast<void>(x.size(axis));
     }
     const Blocks blocks(shape, qparams_.block);
     if (static_cast<std::size_t>(blocks.count()) != qparams_.scale.size()) {

@@ -18,33 +18,14 @@ void write_expected(const std::string& stem, Module& model, const Tensors& input
   save_tensors(stem + ".npz", tensors);
 }
 
-Tensors inputs_of(const op_cases::Case& item, std::int64_t batch) {
-  Tensors inputs;
-  for (const op_cases::Input& input : item.inputs) {
-    Shape shape;
-    for (const std::int64_t extent : input.shape) shape.push_back(extent == op_cases::kBatch ? batch : extent);
-    const bool real = is_floating(input.dtype);
-    const Tensor spread = rand(shape) * (input.hi - input.lo + (real ? 0 : 1));
-    inputs.push_back(((real ? spread : floor(spread)) + input.lo).to(input.dtype));
-  }
-  return inputs;
-}
-
 // Prints the file's number, the case's name and any refusal, on one line.
 void write_op_case(const std::string& folder, std::size_t number, const op_cases::Case& item) {
   export_models::Function model([&](const Tensors& inputs, const Tensors&) { return Tensors{item.call(inputs)}; });
-  SaveOnnxOptions options;
-  for (const op_cases::Input& input : item.inputs) {
-    const std::string name = options.input_names.emplace_back("x" + std::to_string(options.input_names.size()));
-    for (int axis = 0; axis < input.shape.rank(); ++axis) {
-      if (input.shape[axis] == op_cases::kBatch) options.dynamic_axes[name][axis] = "batch";
-    }
-  }
   const std::string stem = folder + "/" + std::to_string(number);
   std::string refusal;
   try {
-    save_onnx(stem + ".onnx", model, inputs_of(item, 3), options);
-    write_expected(stem, model, inputs_of(item, 4));
+    save_onnx(stem + ".onnx", model, random_inputs(item, 3), with_dynamic_batch(item));
+    write_expected(stem, model, random_inputs(item, 4));
   } catch (const Error& error) {
     for (const char letter : std::string(error.what())) refusal += letter == '\n' ? ' ' : letter;
   }
