@@ -14,7 +14,8 @@ TEST_CASE("every op survives a file, at other sizes than its example's") {
     INFO(item.name);
     Function model([&](const Tensors& inputs, const Tensors&) { return Tensors{item.call(inputs)}; });
     const SaveModelOptions options = op_cases::with_dynamic_batch(item);
-    if (item.name.find("loss") != std::string::npos || item.name.find("entropy") != std::string::npos) {
+    const auto names = [&](const char* word) { return item.name.find(word) != std::string::npos; };
+    if (names("loss") || names("kl_div") || (names("entropy") && !names("against probabilities"))) {
       CHECK_ERROR_SAYS(saved_bytes(model, random_inputs(item, 3), options), "cannot hold");
       continue;
     }
