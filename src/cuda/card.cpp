@@ -50,15 +50,19 @@ std::uint64_t constant_word(const AddressSlot& binding, Span<Constant> constants
 }
 
 // The stream is a blocking one, so the program's own work on the default stream stays in order with ours.
-Card::Card(int index, const Target& target)
+Card::Card(int index, CUcontext context, const Target& target)
     : index_(index),
+      context_(context),
       target_(target),
       stream_(make_stream(cudaStreamDefault)),
       recording_stream_(make_stream(cudaStreamNonBlocking)),
       modules_(target, index),
       module_limit_(kSpareModules) {}
 
-void Card::synchronize() const { check(cudaStreamSynchronize(stream()), "work on the GPU"); }
+void Card::synchronize() const {
+  const CardScope scope(context_);
+  check(cudaStreamSynchronize(stream()), "work on the GPU");
+}
 
 std::vector<std::shared_ptr<const Routine>> Card::routines(Span<Signature> signatures) {
   bound_caches();

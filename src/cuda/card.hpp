@@ -24,19 +24,19 @@ std::uint64_t constant_word(const AddressSlot& binding, Span<Constant> constants
 // All work goes through one stream, in the order in which threads get a Turn.
 class Card : Pinned {
  public:
-  Card(int index, const Target& target);
+  Card(int index, CUcontext context, const Target& target);
 
   // Every other member is for the holder of one.
   class Turn : Pinned {
    public:
-    [[nodiscard]] explicit Turn(Card& card) : lock_(card.mutex_), scope_(card.index_) {}
+    [[nodiscard]] explicit Turn(Card& card) : lock_(card.mutex_), scope_(card.context_) {}
 
    private:
     std::lock_guard<std::mutex> lock_;
     CardScope scope_;
   };
 
-  int index() const { return index_; }
+  CUcontext context() const { return context_; }
   cudaStream_t stream() const { return stream_.get(); }
   void synchronize() const;
 
@@ -55,6 +55,7 @@ class Card : Pinned {
 
   std::mutex mutex_;
   int index_;
+  CUcontext context_;
   Target target_;
   Stream stream_, recording_stream_;
   BlasHandle blas_;

@@ -62,15 +62,18 @@ class Uploader : Pinned {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(int index, const Target& target) : card_(index, target) {}
+  CudaBackend(int index, CUcontext context, const Target& target) : card_(index, context, target) {}
 
   void* allocate(std::size_t bytes) override {
     const Card::Turn turn(card_);
     return allocate_on_card(bytes);
   }
 
-  // cudaFree finds the card from the address, and waits for the work on it.
-  void release(void* memory) noexcept override { check_quietly(cudaFree(memory), "freeing memory"); }
+  // cudaFree waits for the work on the card.
+  void release(void* memory) noexcept override {
+    const CardScope scope(card_.context());
+    check_quietly(cudaFree(memory), "freeing memory");
+  }
 
   void upload(void* target, const void* host, std::size_t bytes) override {
     const Card::Turn turn(card_);
@@ -78,7 +81,7 @@ class CudaBackend final : public Backend {
   }
 
   void download(void* host, const void* source, std::size_t bytes) override {
-    const CardScope scope(card_.index());
+    const CardScope scope(card_.context());
     check(cudaMemcpyAsync(host, source, bytes, cudaMemcpyDeviceToHost, card_.stream()), "copying from the GPU");
     card_.synchronize();
   }
@@ -162,8 +165,9 @@ Backend* open_card(int index, std::string& why_not) {
     why_not = describe(status);
     return nullptr;
   }
-  const CardScope scope(index);
-  return new CudaBackend(index, target);
+  CUcontext context = primary_context(index);
+  const CardScope scope(context);
+  return new CudaBackend(index, context, target);
 }
 
 struct OpenCards {

@@ -60,6 +60,13 @@ class CudaPlan final : public Executable {
     prepare();
   }
 
+  ~CudaPlan() override {
+    const CardScope scope(card_.context());
+    runnable_.reset();
+    graph_.reset();
+    routines_.clear();
+  }
+
   void run(Launch& launch) override {
     constexpr std::size_t kFewestWorthAGraph = 3, kRunsBeforeAGraph = 2;
     const Card::Turn turn(card_);

@@ -4,6 +4,30 @@
 #include "base/host.hpp"
 
 namespace torshq::detail::gpu {
+namespace {
+
+// The driver is not linked, so that programs start without one.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), "calling the driver");
+  if (function == nullptr) fail("cuda: the driver has no ", name);
+  return reinterpret_cast<Function*>(function);
+}
+
+struct ContextCalls {
+  decltype(cuDevicePrimaryCtxRetain)* retain =
+      driver_function<decltype(cuDevicePrimaryCtxRetain)>("cuDevicePrimaryCtxRetain");
+  decltype(cuCtxPushCurrent)* push = driver_function<decltype(cuCtxPushCurrent)>("cuCtxPushCurrent");
+  decltype(cuCtxPopCurrent)* pop = driver_function<decltype(cuCtxPopCurrent)>("cuCtxPopCurrent");
+};
+
+const ContextCalls& context_calls() {
+  static const ContextCalls calls;
+  return calls;
+}
+
+}  // namespace
 
 std::string describe(cudaError_t status) {
   static_cast<void>(cudaGetLastError());
@@ -34,13 +58,19 @@ Stream make_stream(unsigned flags) {
   return Stream(stream);
 }
 
-CardScope::CardScope(int index) : index_(index) {
-  check(cudaGetDevice(&previous_), "finding the current GPU");
-  if (previous_ != index_) check(cudaSetDevice(index_), "selecting the GPU");
+CUcontext primary_context(int index) {
+  CUcontext context = nullptr;
+  // The driver and the runtime number their statuses alike.
+  check(static_cast<cudaError_t>(context_calls().retain(&context, index)), "opening the GPU");
+  return context;
 }
 
+// This fails only once the driver has shut down or the card has failed, which the next call reports.
+CardScope::CardScope(CUcontext context) noexcept : entered_(context_calls().push(context) == CUDA_SUCCESS) {}
+
 CardScope::~CardScope() {
-  if (previous_ != index_) check_quietly(cudaSetDevice(previous_), "restoring the current GPU");
+  CUcontext ours = nullptr;
+  if (entered_) check_quietly(static_cast<cudaError_t>(context_calls().pop(&ours)), "restoring the current GPU");
 }
 
 }  // namespace torshq::detail::gpu

@@ -1,6 +1,7 @@
 // The statuses and handles of the CUDA runtime and cuBLASLt.
 #pragma once
 #include <cublasLt.h>
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <memory>
@@ -40,14 +41,18 @@ using Graph = Owned<cudaGraph_t, cudaGraphDestroy>;
 
 Stream make_stream(unsigned flags);
 
-// Makes a card this thread's current one, and then restores the caller's.
+// The context that the runtime uses for an open card. It is never released.
+CUcontext primary_context(int index);
+
+// Makes a card this thread's current one, and then restores the caller's, or none. Every call of the runtime needs one,
+// since it opens GPU 0 for a thread that has no card. So would going back with cudaSetDevice.
 class CardScope : Pinned {
  public:
-  [[nodiscard]] explicit CardScope(int index);
+  [[nodiscard]] explicit CardScope(CUcontext context) noexcept;
   ~CardScope();
 
  private:
-  int index_, previous_ = 0;
+  bool entered_;
 };
 
 }  // namespace torshq::detail::gpu

@@ -2,6 +2,7 @@
 #include <thread>
 
 #include "cuda/hazards.hpp"
+#include "cuda/runtime.hpp"
 #include "gpu.hpp"
 
 namespace {
@@ -98,6 +99,19 @@ TORSHQ_GPU_CASE("several threads use the GPU at once") {
   for (std::thread& thread : threads) thread.join();
   const Array expected = replay(torshq::detail::cpu_backend(), runs);
   for (const Array& block : found) compare(block, expected, {1e-30});
+}
+
+// The runtime gives such a thread GPU 0 at the first call that is made outside a CardScope.
+TORSHQ_GPU_CASE("a thread that had no GPU is left with none") {
+  void* function = nullptr;
+  REQUIRE(cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &function, 12000, cudaEnableDefault) == cudaSuccess);
+  CUcontext current = nullptr;
+  std::thread([&] {
+    replay(gpu(), {4, {0, kCount, 2 * kCount, 3 * kCount, 4 * kCount, 5 * kCount, 6 * kCount}});
+    gpu().synchronize();
+    CHECK(reinterpret_cast<decltype(cuCtxGetCurrent)*>(function)(&current) == CUDA_SUCCESS);
+  }).join();
+  CHECK(current == nullptr);
 }
 
 TORSHQ_GPU_CASE("out of memory leaves the back end usable, and long uploads arrive whole") {
