@@ -143,7 +143,7 @@ __forceinline__ void run(const Arguments& p) {
       for (int i = 0; i < kRun; ++i) sum = fmaf(a.at[i], b.at[i], sum);
     }
   }
-  sum = sum_of_lanes(sum);
+  sum = sum_of_lanes<kLanes>(sum);
   if (cell.lane == 0) Epilogue(p, cell.channel).write(p, blockIdx.y * p.count + cell.place, {{sum}});
 }
 )cuda";

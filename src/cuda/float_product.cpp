@@ -137,9 +137,9 @@ void lower_float_product(const DeviceProduct& product, MatmulPrecision precision
     lowering.add(draft.finish(blocks, slices));
   } else {
     draft.fixed("kPrecision", static_cast<int>(precision));
-    tiling.declare(draft, product);
+    tiling.declare(draft, product, target);
     draft.code(kFloatTileCode);
-    lowering.add(draft.finish(blocks, slices, tiling.shared_bytes(2), resident));
+    lowering.add(draft.finish(blocks, slices, tiling.shared_bytes(2), resident > 1 ? resident : 0));
   }
   if (direct) return;
   lower_finish(partials, product.columns * (product.layers_are_channels ? product.layers : 1), patches, destination,

@@ -2,6 +2,7 @@
 //
 // cuBLASLt multiplies only signed bytes, and its epilogues round differently from the CPU's, so the tiles are our own.
 #include <algorithm>
+#include <numeric>
 
 #include "base/error.hpp"
 #include "cuda/integer_code.hpp"
@@ -12,22 +13,22 @@
 namespace torshq::detail::gpu {
 namespace {
 
-constexpr std::int64_t kStepDepth = 32, kCodeRun = 16;
+constexpr std::int64_t kCodeRun = 16, kFewRows = 32, kShallowDepth = 256;
+constexpr int kSmallBlockThreads = 128;
 
 // Where the parts of packed weights lie, in bytes: a flag for zero points, the codes row by row in 1, 2, 4 or 8 bits,
-// then scales [groups, rows], zero points [rows] and the sums of codes [groups, rows].
+// then pairs of a scale and a sum of codes [groups, rows], and zero points [rows].
 struct DeviceLayout {
   explicit DeviceLayout(const CodeMatrix& matrix)
-      : bits(1 << log2_up(matrix.bits)), row_words(round_up(matrix.depth, kStepDepth) * bits / 32) {
+      : bits(1 << log2_up(matrix.bits)), row_words(round_up(matrix.depth * bits, 256) / 32) {
     const auto bytes_of = [&](std::int64_t words_per_row) { return round_up(4 * matrix.rows * words_per_row, 16); };
-    scales_at = codes_at + bytes_of(row_words);
-    zeros_at = scales_at + bytes_of(matrix.scales_per_row());
-    sums_at = zeros_at + bytes_of(1);
-    bytes = sums_at + bytes_of(matrix.scales_per_row());
+    groups_at = codes_at + bytes_of(row_words);
+    zeros_at = groups_at + bytes_of(2 * matrix.scales_per_row());
+    bytes = zeros_at + bytes_of(1) + 16;  // scales are read four rows at a time, even past the last
   }
 
   int bits;
-  std::int64_t row_words, codes_at = 128, scales_at, zeros_at, sums_at, bytes;
+  std::int64_t row_words, codes_at = 128, groups_at, zeros_at, bytes;
 };
 
 Factor packed_factor(const View& packed, const CodeMatrix& matrix) {
@@ -40,9 +41,8 @@ Factor packed_factor(const View& packed, const CodeMatrix& matrix) {
   if (matrix.depth % 4 == 0 && matrix.group_size % 4 == 0) factor.runs = Factor::Runs::along_depth;
   factor.put_words = [=](LaunchList& draft) {
     draft.put_address(packed);
-    for (const std::int64_t word :
-         {matrix.rows, matrix.rows / matrix.conv_groups, matrix.depth, layout.row_words, matrix.scales_per_row(),
-          layout.codes_at, layout.scales_at, layout.zeros_at, layout.sums_at}) {
+    for (const std::int64_t word : {matrix.rows, matrix.rows / matrix.conv_groups, matrix.depth, layout.row_words,
+                                    matrix.scales_per_row(), layout.codes_at, layout.groups_at, layout.zeros_at}) {
       draft.put(word);
     }
     draft.put_divisor(matrix.group_size != 0 ? matrix.group_size : matrix.depth);
@@ -78,27 +78,118 @@ LaunchList draft_of_layer(const char* name, int threads, const DeviceProduct& pr
   return draft;
 }
 
-void lower_tiles(const IntegerLayer& layer, const DeviceProduct& product, const Destination& destination,
-                 KernelLowering& lowering) {
-  constexpr std::size_t kBytesPerRow = 16;
-  const bool grouped = layer.matrix.group_size != 0;
-  // Groups take their sums out every few steps, which would stall a warpgroup.
+// Whether any window reaches outside the images.
+bool is_padded(const Window& window, const View& images, const View& result) {
+  const auto along = [&](int axis) {
+    const std::int64_t last = (result.extent(axis + 1) - 1) * window.stride[axis] +
+                              std::int64_t{window.size[axis] - 1} * window.dilation[axis];
+    return window.padding[axis] != 0 || last >= images.extent(axis + 1);
+  };
+  return along(0) || along(1);
+}
+
+Tiling tiling_of(const CodeMatrix& matrix, const DeviceProduct& product, const Target& target) {
+  Tiling tiling(Tiling::Operands::codes, product, target.multiprocessors - target.multiprocessors / 8, target);
+  const bool few = product.rows <= kFewRows, warpgroups = tiling.core == Tiling::Core::warpgroup;
+  tiling.swapped = few || DeviceLayout(matrix).bits < 8 || matrix.group_size != 0;
+  if (tiling.swapped) {
+    // Groups need a second register for each result.
+    tiling.rows =
+        few ? std::max(1 << log2_up(product.rows), 8) : std::min(tiling.rows, matrix.group_size != 0 ? 64 : 128);
+    tiling.columns = std::clamp(tiling.columns, warpgroups ? 64 : 32, few || !target.has_tensor_cores() ? 64 : 128);
+    tiling.warp_rows = tiling.rows;
+    tiling.warp_columns = 16;
+  } else if (warpgroups && product.depth <= kShallowDepth) {
+    tiling.columns = tiling.warp_columns = std::min(tiling.columns, 128);
+  }
+  return tiling;
+}
+
+void lower_tiles(const IntegerLayer& layer, const DeviceProduct& product, std::int64_t piece_bytes,
+                 const Destination& destination, KernelLowering& lowering) {
+  constexpr std::int64_t kSpanDepth = 128, kBytesPerRow = 16, kGroupBytes = 8, kSwizzleBytes = 1024;
+  const DeviceLayout layout(layer.matrix);
+  // Few rows are bound by latency, which is longer for a warpgroup.
   Target target = lowering.target;
-  if (grouped) target.native = false;
-  const Tiling tiling(Tiling::Operands::codes, product, target.multiprocessors - target.multiprocessors / 8, target);
-  const int stages = tiling.core == Tiling::Core::plain ? 2 : tiling.core == Tiling::Core::warp ? 3 : 4;
-  const std::size_t rows_at =
-      tiling.shared_bytes(static_cast<int>(std::min<std::int64_t>(stages, divide_up(product.depth, 128))));
+  if (product.rows <= kFewRows) target.native = false;
+  const Tiling tiling = tiling_of(layer.matrix, product, target);
+  const bool grouped = layer.matrix.group_size != 0, warpgroups = target.has_warpgroups();
+  const std::int64_t period = std::gcd(layer.matrix.group_size, kSpanDepth);
+  const std::int64_t column_bytes = kSpanDepth * layout.bits / 8 + (grouped ? kSpanDepth / period * kGroupBytes : 0);
+  const std::int64_t span_bytes = kSpanDepth * tiling.rows + column_bytes * tiling.columns;
+  // Small tiles are made deeper, while three turns fit in what every card of their kind has.
+  const std::int64_t room = (warpgroups ? 108 : target.has_tensor_cores() ? 96 : 60) * 1024;
+  std::int64_t spans = 1;
+  while (tiling.swapped && spans < 4 && 6 * spans * span_bytes <= room && 2 * spans * kSpanDepth < product.depth)
+    spans *= 2;
+  const std::int64_t turn_bytes = round_up(spans * span_bytes, kSwizzleBytes);
+  const std::int64_t stages = warpgroups && !tiling.swapped ? 4 : std::min<std::int64_t>(room / turn_bytes, 4);
+  const std::int64_t rows_at = std::max(std::min(stages, divide_up(product.depth, spans * kSpanDepth)) * turn_bytes,
+                                        static_cast<std::int64_t>(tiling.shared_bytes(0)));
+  // With several blocks at once, one multiplies while another scales or writes its sums.
+  int resident = product.rows <= kFewRows ? 1 : 0;
+  if (warpgroups)
+    resident = tiling.swapped ? 2 : product.depth <= kShallowDepth ? std::min(256 / tiling.columns, 4) : 0;
 
   LaunchList draft = draft_of_layer("integer_tiles", tiling.threads(), product, lowering);
   draft.fixed("kStages", stages);
+  draft.fixed("kSpans", spans);
+  draft.fixed("kPieceBytes", piece_bytes);
+  draft.fixed("kTurnBytes", turn_bytes);
+  draft.fixed("kRowChunks", layout.row_words / 4);
+  draft.fixed("kGroupSize", layer.matrix.group_size);
+  draft.fixed("kPeriod", period);
   draft.fixed("kAsynchronous", target.has_tensor_cores());
-  draft.fixed("kPadded", layer.convolution);
-  draft.fixed("kRowsAt", static_cast<std::int64_t>(rows_at));
+  draft.fixed("kPadded",
+              layer.convolution && is_padded(layer.window, lowering.inputs[IntegerLayer::kX], destination.result()));
+  draft.fixed("kRowsAt", rows_at);
   destination.declare(draft, product.columns);
-  tiling.declare(draft, product);
-  draft.code(text(kIntegerTileCode, grouped ? kGroupedRowsCode : kWholeRowsCode));
-  lowering.add(draft.finish(tiling.tiles(product), 1, rows_at + kBytesPerRow * static_cast<std::size_t>(tiling.rows)));
+  tiling.declare(draft, product, target);
+  draft.code(text(kIntegerTileCode, kSpanCode, grouped ? kGroupedRowsCode : kWholeRowsCode));
+  lowering.add(
+      draft.finish(tiling.tiles(product), 1, static_cast<std::size_t>(rows_at + kBytesPerRow * tiling.rows), resident));
+}
+
+// With only as many threads as run at once, since each starts by loading its weights.
+void lower_windows(const Window& window, const DeviceProduct& product, const Destination& destination,
+                   KernelLowering& lowering) {
+  const std::int64_t inputs = product.depth / window.size[0] / window.size[1], width = destination.result().extent(2);
+  const bool depthwise = inputs == 1 && product.columns == 1 && is_aligned(lowering.inputs[IntegerLayer::kX], 4);
+  const int resident = depthwise ? 4 : 3;
+  const std::int64_t run = window.dilation[1] == 1 && window.stride[1] <= 2 ? 4 : 1;
+  const std::int64_t runs = product.rows / std::max<std::int64_t>(width, 1) * divide_up(width, run);
+  LaunchList draft = draft_of_layer("integer_windows", kSmallBlockThreads, product, lowering);
+  const std::int64_t team_size =
+      product.layers * product.columns / destination.declare(draft, depthwise ? product.layers : product.columns);
+  const std::int64_t threads = std::int64_t{lowering.target.multiprocessors} * resident * kSmallBlockThreads;
+  const std::int64_t teams = std::min(runs, std::max<std::int64_t>(threads / team_size, 1));
+  draft.alias("Down", axis_type(window, 0));
+  draft.alias("Across", axis_type(window, 1));
+  draft.fixed("kRun", run);
+  draft.fixed("kDepthwise", depthwise);
+  draft.fixed("kInputs", inputs);
+  draft.index("runs", runs);
+  draft.divisor("line_runs", divide_up(width, run));
+  draft.index("teams", teams);
+  draft.divisor("team_size", team_size);
+  draft.code(kWindowCode);
+  lowering.add(draft.finish(divide_up(teams * team_size, kSmallBlockThreads), 1, 0, resident));
+}
+
+void lower_weight_dots(const DeviceProduct& product, const Destination& destination, KernelLowering& lowering) {
+  const int rows = 1 << std::min(log2_up(product.rows), 3);
+  // A warp's channels share each load of x, where that leaves enough warps.
+  const int columns = product.columns >= 32 * lowering.target.multiprocessors ? 4 : std::min(rows, 2);
+  LaunchList draft = lowering.draft("weight_dots", kSmallBlockThreads);
+  product.declare(draft);
+  destination.declare(draft, 1);
+  draft.fixed("kRows", rows);
+  draft.fixed("kColumns", columns);
+  draft.fixed("kAhead", rows > 2 ? 1 : 3);
+  draft.divisor("column_parts", divide_up(product.columns, columns));
+  draft.code(kWeightDotCode);
+  const std::int64_t warps = divide_up(product.rows, rows) * divide_up(product.columns, columns);
+  lowering.add(draft.finish(divide_up(warps * 32, kSmallBlockThreads), 1, 0, 4));
 }
 
 }  // namespace
@@ -135,29 +226,37 @@ void lower(const UnpackWeights& unpack, KernelLowering& lowering) {
 
 void lower(const IntegerLayer& layer, KernelLowering& lowering) {
   constexpr std::int64_t kDeepestIn32Bits = 32768;  // 255 * 255 of them stay below 2^31
+  constexpr std::int64_t kDeepestWindow = 64;       // whose weights fit in registers
   const View& x = lowering.inputs[IntegerLayer::kX];
   const CodeMatrix& matrix = layer.matrix;
   const Destination destination(layer.epilogue, lowering);
-  const std::int64_t run = x.dtype == DType::f32 ? kFloatRun : kCodeRun;
-  const DeviceProduct product{layer.convolution
-                                  ? patch_factor(x, destination.result().layout.shape,
-                                                 {layer.window, matrix.conv_groups, matrix.depth / matrix.taps}, run)
-                                  : matrix_factor(x, run),
+  const std::int64_t inputs = matrix.depth / matrix.taps;
+  std::int64_t run = x.dtype == DType::f32 ? kFloatRun : kCodeRun;
+  while (run > 4 && (inputs % run != 0 || !is_aligned(x, run))) run /= 2;
+  const DeviceProduct product{layer.convolution ? patch_factor(x, destination.result().layout.shape,
+                                                               {layer.window, matrix.conv_groups, inputs}, run)
+                                                : matrix_factor(x, run),
                               packed_factor(lowering.inputs[IntegerLayer::kPacked], matrix),
                               matrix.conv_groups,
                               destination.result().numel() / matrix.rows,
                               matrix.rows / matrix.conv_groups,
                               matrix.depth,
                               true};
-  if (x.dtype == DType::f32) return lower_float_product(product, MatmulPrecision::f32, destination, lowering);
-
-  const std::int64_t summed = matrix.group_size != 0 ? matrix.group_size : matrix.depth;
-  const bool in_32_bits = summed > 0 && summed <= kDeepestIn32Bits;
-  const bool dots = in_32_bits && product.has_few_rows() && !layer.convolution &&
-                    product.a.runs == Factor::Runs::along_depth && matrix.group_size % kCodeRun == 0;
-  if (!dots && in_32_bits && !product.is_thin() && matrix.group_size % kStepDepth == 0) {
-    return lower_tiles(layer, product, destination, lowering);
+  if (x.dtype == DType::f32) {
+    const bool whole_words =
+        matrix.depth > 0 && matrix.depth % 4 == 0 && matrix.group_size % (128 / DeviceLayout(matrix).bits) == 0;
+    if (product.rows <= kFewRows / 2 && whole_words) return lower_weight_dots(product, destination, lowering);
+    return lower_float_product(product, MatmulPrecision::f32, destination, lowering);
   }
+  if (layer.convolution && inputs > 0 && inputs < 4 && matrix.depth <= kDeepestWindow && matrix.group_size == 0) {
+    return lower_windows(layer.window, product, destination, lowering);
+  }
+  const std::int64_t summed = matrix.group_size != 0 ? matrix.group_size : matrix.depth;
+  const bool in_runs = summed > 0 && summed <= kDeepestIn32Bits && matrix.group_size % kCodeRun == 0;
+  // A tile goes through the whole depth in turns, which takes longer than a small layer is worth.
+  const bool dots = in_runs && product.has_few_rows() && !layer.convolution && run == kCodeRun &&
+                    product.count() * product.depth <= (matrix.group_size != 0 ? 1 << 21 : 1 << 23);
+  if (in_runs && !dots && !product.is_thin()) return lower_tiles(layer, product, run, destination, lowering);
   LaunchList draft = draft_of_layer(dots ? "integer_dots" : "integer_cells", kBlockThreads, product, lowering);
   const int lanes = dots ? 32 : 1;
   draft.fixed("kLanes", lanes);

@@ -134,7 +134,7 @@ Task LaunchList::finish(std::int64_t blocks, std::int64_t slices, std::size_t sh
   task_.source =
       text(definitions_, "struct Arguments {\n", members_,
            "};\nstatic_assert(sizeof(Arguments) == ", task_.words.size() * sizeof(std::uint64_t), ");\n", code_,
-           "\nextern \"C\" __global__ void __launch_bounds__(kThreads", resident > 1 ? text(", ", resident) : "",
+           "\nextern \"C\" __global__ void __launch_bounds__(kThreads", resident > 0 ? text(", ", resident) : "",
            ") torshq_", task_.name, "(const __grid_constant__ Arguments p) { run(p); }\n");
   return std::move(task_);
 }

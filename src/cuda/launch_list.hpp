@@ -65,8 +65,9 @@ class LaunchList {
   void put_divisor(std::int64_t value);
   void put_walk(const Layout& coalesced, int outer_axes);
 
-  // `resident` blocks are to fit on a multiprocessor at once, which limits their registers.
-  Task finish(std::int64_t blocks, std::int64_t slices = 1, std::size_t shared_bytes = 0, int resident = 1);
+  // `resident` blocks are to fit on a multiprocessor at once, which limits their registers. With 0, the compiler
+  // chooses, and spares registers.
+  Task finish(std::int64_t blocks, std::int64_t slices = 1, std::size_t shared_bytes = 0, int resident = 0);
   // With a thread for each item.
   Task finish_for(std::int64_t items) { return finish(divide_up(items, task_.threads)); }
 

@@ -1,6 +1,7 @@
 #include "cuda/product.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.hpp"
 #include "cuda/product_code.hpp"
@@ -41,7 +42,15 @@ Spelling spelling_of(Tiling::Operands operands) {
   }
 }
 
-std::string warp_instruction(const Spelling& types) {
+std::string warp_instruction(const Spelling& types, const Target& target) {
+  // At compute capability 7.5, the instruction for codes takes a quarter of the same fragments.
+  if (!target.has_tensor_cores()) {
+    return text(
+        "inline void mma(int (&d)[4], const Chunk& a, u32 b0, u32 b1) {\n#pragma unroll\nfor (int i = 0; i < 4; ++i)\n",
+        "asm(\"mma.sync.aligned.m8n8k16.row.col.s32.", types.a, '.', types.b,
+        R"(.s32 {%0, %1}, {%2}, {%3}, {%0, %1};" : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1]))",
+        R"( : "r"(a.at[i]), "r"(i < 2 ? b0 : b1)); })");
+  }
   std::string sums;
   for (int place = 0; place < 4; ++place)
     sums += text(place > 0 ? ", \"+" : "\"+", types.constraint, "\"(d[", place, "])");
@@ -51,17 +60,22 @@ std::string warp_instruction(const Spelling& types) {
               R"( : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1)); })");
 }
 
-std::string warpgroup_instruction(const Spelling& types, int columns) {
+std::string warpgroup_instruction(const Spelling& types, int columns, bool from_registers) {
   const int count = columns / 2;
   std::string places, sums;
   for (int place = 0; place < count; ++place) {
     places += text(place > 0 ? ", %" : "%", place);
     sums += text(place > 0 ? ", \"+" : "\"+", types.constraint, "\"(d[", place / 4, "][", place % 4, "])");
   }
-  return text("template <class T> __forceinline__ void wgmma(T (&d)[", columns / 8, "][4], u64 a, u64 b) {\n",
+  const std::string a = from_registers
+                            ? text("{%", count + 1, ", %", count + 2, ", %", count + 3, ", %", count + 4, '}')
+                            : text('%', count + 1);
+  return text("template <class T, class A> __forceinline__ void wgmma(T (*d)[4], A a, u64 b) {\n",
               "asm volatile(\"{ .reg .pred add; setp.eq.b32 add, 0, 0; wgmma.mma_async.sync.aligned.m64n", columns, 'k',
-              types.depth, '.', types.sum, '.', types.a, '.', types.b, " {", places, "}, %", count, ", %", count + 1,
-              ", add", types.warpgroup_options, "; }\"\n: ", sums, R"( : "l"(a), "l"(b) : "memory"); })");
+              types.depth, '.', types.sum, '.', types.a, '.', types.b, " {", places, "}, ", a, ", %", count, ", add",
+              types.warpgroup_options, "; }\"\n: ", sums, R"( : "l"(b), )",
+              from_registers ? R"("r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]))" : R"("l"(a))",
+              R"( : "memory"); })");
 }
 
 }  // namespace
@@ -165,21 +179,19 @@ void DeviceProduct::declare(LaunchList& draft) const {
 
 Tiling::Tiling(Operands types, const DeviceProduct& product, std::int64_t wanted, const Target& target)
     : operands(types) {
-  if (operands != Operands::f32 && target.has_tensor_cores())
+  if (operands == Operands::codes || (operands != Operands::f32 && target.has_tensor_cores()))
     core = target.has_warpgroups() ? Core::warpgroup : Core::warp;
   const int fewest_rows = core == Core::warpgroup ? 64 : 32;
-  // Cards without tensor cores have 64 KB of shared memory.
+  // Cards of compute capability 7.5 have 64 KB of shared memory.
   rows = std::max(tile_side(product.rows, target.has_tensor_cores() ? 128 : 64), fewest_rows);
   columns =
       tile_side(product.columns, core == Core::warpgroup && rows == 128 && operands == Operands::codes ? 256 : 128);
   while (tiles(product) < wanted && (rows > fewest_rows || columns > 32)) {
     (columns > rows || rows == fewest_rows ? columns : rows) /= 2;
   }
+  warp_rows = core == Core::warpgroup ? 16 : rows / 2;
+  warp_columns = core == Core::warpgroup ? columns : std::min(columns / 2, 32);
 }
-
-int Tiling::warp_rows() const { return core == Core::warpgroup ? 16 : rows / 2; }
-
-int Tiling::warp_columns() const { return core == Core::warpgroup ? columns : std::min(columns / 2, 32); }
 
 std::int64_t Tiling::tiles(const DeviceProduct& product) const {
   return product.layers * divide_up(product.rows, rows) * divide_up(product.columns, columns);
@@ -189,20 +201,24 @@ std::size_t Tiling::shared_bytes(int stages) const {
   return static_cast<std::size_t>(std::max(stages * (rows + columns) * 128, rows * (columns + 8) * 4));
 }
 
-void Tiling::declare(LaunchList& draft, const DeviceProduct& product) const {
+void Tiling::declare(LaunchList& draft, const DeviceProduct& product, const Target& target) const {
   draft.fixed("kSteps", operands == Operands::bf16 || operands == Operands::f16 ? 2 : 4);
   draft.fixed("kRows", rows);
   draft.fixed("kColumns", columns);
-  draft.fixed("kWarpRows", warp_rows());
-  draft.fixed("kWarpColumns", warp_columns());
+  draft.fixed("kWarpRows", warp_rows);
+  draft.fixed("kWarpColumns", warp_columns);
+  draft.fixed("kSwapped", swapped);
   draft.fixed("kWarpgroups", core == Core::warpgroup);
   draft.divisor("row_tiles", divide_up(product.rows, rows));
   draft.divisor("column_tiles", divide_up(product.columns, columns));
   draft.code(kTileCode);
+  Spelling types = spelling_of(operands);
+  if (swapped) std::swap(types.a, types.b);
   switch (core) {
     case Core::plain: return draft.code(kPlainCoreCode);
-    case Core::warp: return draft.code(warp_instruction(spelling_of(operands)) + kWarpCoreCode);
-    case Core::warpgroup: return draft.code(warpgroup_instruction(spelling_of(operands), columns) + kWarpgroupCoreCode);
+    case Core::warp: return draft.code(warp_instruction(types, target) + kWarpCoreCode);
+    case Core::warpgroup:
+      return draft.code(warpgroup_instruction(types, swapped ? rows : columns, swapped) + kWarpgroupCoreCode);
   }
 }
 

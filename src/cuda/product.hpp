@@ -77,17 +77,16 @@ struct Tiling {
   enum class Operands { f32, tf32, bf16, f16, codes };
   Operands operands;
   Core core = Core::plain;
-  int rows = 0, columns = 0;
+  int rows = 0, columns = 0, warp_rows = 0, warp_columns = 0;
+  bool swapped = false;  // the second factor is the instruction's first, and comes from registers
 
   // Halves the tile while there are fewer than `wanted` of them.
   Tiling(Operands types, const DeviceProduct& product, std::int64_t wanted, const Target& target);
 
-  int warp_rows() const;
-  int warp_columns() const;
-  int threads() const { return rows / warp_rows() * (columns / warp_columns()) * 32; }
+  int threads() const { return rows / warp_rows * (columns / warp_columns) * 32; }
   std::int64_t tiles(const DeviceProduct& product) const;
   std::size_t shared_bytes(int stages) const;
-  void declare(LaunchList& draft, const DeviceProduct& product) const;
+  void declare(LaunchList& draft, const DeviceProduct& product, const Target& target) const;
 };
 
 // Columns that are the depth of `patches` are written in the order [channel, tap].

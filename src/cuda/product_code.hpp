@@ -22,6 +22,12 @@ inline int dot_codes(u32 unsigned_codes, u32 signed_codes, int sum) {
   return sum;
 }
 
+template <int kLanes, class T>
+inline T sum_of_lanes(T sum) {
+  for (int distance = 1; distance < kLanes; distance *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+  return sum;
+}
+
 // Zeros for what is outside.
 template <int kCount, class Factor>
 inline Pack<f32, kCount> values_at(const Factor& factor, Spot spot) {
@@ -99,21 +105,41 @@ struct Transposed : Factor {
 inline constexpr char kEpilogueCode[] = R"cuda(
 struct Epilogue {
   Pack<f32, kWidth> bias, scale, shift;
-  f32 code_scale, code_zero;
+  f32 code_scale, code_inverse, code_zero;
 
   Epilogue(const Arguments& p, Index channel) {
     if (p.has_bias) bias = load<kWidth, true>(p.bias + channel);
     if (p.has_scale) scale = load<kWidth, true>(p.scale + channel);
     if (p.has_shift) shift = load<kWidth, true>(p.shift + channel);
     if (p.has_codes) code_scale = *p.code_scale;
+    if (p.has_codes) code_inverse = 1.0f / code_scale;
     code_zero = p.has_code_zero ? *p.code_zero : 0.0f;
+  }
+
+  // As quantize(). A product with the inverse is within 2^-21 of the quotient, so only near a tie does it divide.
+  Pack<u8, kWidth> codes_of(const Arguments& p, const f32 (&values)[kWidth]) const {
+    constexpr f32 kRounder = 0x1.8p23f;
+    int codes[kWidth];
+    bool sure = true;
+    for (int i = 0; i < kWidth; ++i) {
+      const f32 near = values[i] * code_inverse, whole = near + kRounder - kRounder;
+      sure &= fmaf(fabsf(near), 0x1p-21f, fabsf(near - whole)) < 0.5f;
+      codes[i] = fminf(fmaxf(whole + code_zero, p.code_lo), p.code_hi);
+    }
+    if (!sure) {
+      #pragma unroll
+      for (int i = 0; i < kWidth; ++i) codes[i] = quantize(values[i], code_scale, code_zero, p.code_lo, p.code_hi);
+    }
+    Pack<u8, kWidth> bytes;
+    for (int i = 0; i < kWidth; ++i) bytes.at[i] = codes[i];
+    return bytes;
   }
 
   void write(const Arguments& p, Index place, const Pack<f32, kWidth>& product) const {
     Pack<f32, kWidth> residual;
     if (p.has_residual) residual = load<kWidth, true>(p.residual + place);
     Pack<Result, kWidth> values;
-    Pack<u8, kWidth> codes;
+    f32 results[kWidth];
     #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       f32 v = product.at[i];
@@ -121,12 +147,11 @@ struct Epilogue {
       if (p.has_scale) v *= scale.at[i];
       if (p.has_shift) v += shift.at[i];
       if (p.has_residual) v += residual.at[i];
-      v = activation(p, v);
-      narrow(values.at[i], v);
-      if (p.has_codes) codes.at[i] = int(quantize(v, code_scale, code_zero, p.code_lo, p.code_hi));
+      results[i] = activation(p, v);
+      narrow(values.at[i], results[i]);
     }
     if (p.has_values) store<true>(p.values + place, values);
-    if (p.has_codes) store<true>(p.codes + place, codes);
+    if (p.has_codes) store<true>(p.codes + place, codes_of(p, results));
   }
 };
 )cuda";
@@ -147,12 +172,6 @@ struct Cell {
     channel = layer * p.layer_channels + column;
   }
 };
-
-template <class T>
-inline T sum_of_lanes(T sum) {
-  for (int distance = 1; distance < kLanes; distance *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
-  return sum;
-}
 )cuda";
 
 }  // namespace torshq::detail::gpu

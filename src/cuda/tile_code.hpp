@@ -19,8 +19,17 @@ inline Chunk& chunk_at(u32 tile, u32 row, u32 chunk) {
 }
 inline u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(shared)) + offset; }
 
-inline void accumulate(f32& sum, u32 a, u32 b) { sum = fmaf(__uint_as_float(a), __uint_as_float(b), sum); }
-inline void accumulate(int& sum, u32 a, u32 b) { sum = dot_codes(a, b, sum); }
+inline Chunk load_fragments(u32 offset) {
+  Chunk f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3]) : "r"(shared_address(offset)) : "memory");
+  return f;
+}
+
+// Rows of 128 swizzled bytes, in blocks of eight that lie 1024 bytes apart.
+inline u64 tile_descriptor(u32 offset) {
+  return shared_address(offset) >> 4 & 0x3FFF | 1ull << 16 | 64ull << 32 | 1ull << 62;
+}
 
 // Lets the block multiply what its threads have stored, once at most kUnfinished earlier tiles are being multiplied.
 template <int kUnfinished>
@@ -47,16 +56,20 @@ struct Tile {
   }
 };
 
-// A thread's share of the tile's results: four in each 16 x 8 block of its warp's part.
+// A thread's share of the tile's results: four in each 16 x 8 block of its warp's part. With kSwapped, the
+// columns run down the blocks and the rows across.
 template <class T>
 struct Sums {
-  static constexpr int kDown = kWarpRows / 16, kAcross = kWarpColumns / 8, kPitch = kColumns + 8;
+  static constexpr int kDown = (kSwapped ? kWarpColumns : kWarpRows) / 16;
+  static constexpr int kAcross = (kSwapped ? kWarpRows : kWarpColumns) / 8, kPitch = kColumns + (kSwapped ? 4 : 8);
   T at[kDown][kAcross][4] = {};
 
   static u32 warp_row() { return threadIdx.x / 32 / (kColumns / kWarpColumns) * kWarpRows; }
   static u32 warp_column() { return threadIdx.x / 32 % (kColumns / kWarpColumns) * kWarpColumns; }
-  static u32 row(int i, int e) { return warp_row() + i * 16 + e / 2 * 8 + threadIdx.x % 32 / 4; }
-  static u32 column(int j, int e) { return warp_column() + j * 8 + threadIdx.x % 4 * 2 + e % 2; }
+  static u32 down(int i, int e) { return i * 16 + e / 2 * 8 + threadIdx.x % 32 / 4; }
+  static u32 across(int j, int e) { return j * 8 + threadIdx.x % 4 * 2 + e % 2; }
+  static u32 row(int i, int j, int e) { return warp_row() + (kSwapped ? across(j, e) : down(i, e)); }
+  static u32 column(int i, int j, int e) { return warp_column() + (kSwapped ? down(i, e) : across(j, e)); }
 
   template <class Visit>
   __forceinline__ static void each(Visit visit) {
@@ -69,6 +82,7 @@ struct Sums {
       }
     }
   }
+  __forceinline__ void pin_all() { each([&](int i, int j, int e) { pin(at[i][j][e]); }); }
 
   // Through shared memory, so that a thread writes neighbouring channels and loads their parameters once.
   // prepare(channel) gives the function (row in the tile, sums) -> products.
@@ -76,11 +90,11 @@ struct Sums {
   __forceinline__ void write(const Arguments& p, const Tile& tile, Index origin, Prepare prepare) {
     T* const table = reinterpret_cast<T*>(shared);
     publish<0>();
-    each([&](int i, int j, int e) { pin(at[i][j][e]); });
+    pin_all();
     each([&](int i, int j, int e) {
-      T* const cell = table + row_in_line<kRows, kRunsOfA>(row(i, e)) * kPitch +
-                      row_in_line<kColumns, kRunsOfB>(column(j, e));
-      if (kRunsOfB == kAlongRows) {
+      T* const cell = table + row_in_line<kRows, kRunsOfA>(row(i, j, e)) * kPitch +
+                      row_in_line<kColumns, kRunsOfB>(column(i, j, e));
+      if (kSwapped || kRunsOfB == kAlongRows) {
         *cell = at[i][j][e];
       } else if (e % 2 == 0) {
         store<true>(cell, Pack<T, 2>{{at[i][j][e], at[i][j][e + 1]}});
@@ -111,9 +125,10 @@ __forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
   #pragma unroll
   for (int half = 0; half < 2; ++half) {
     sums.each([&](int i, int j, int e) {
-      const Chunk a = chunk_at(stage, sums.row(i, e), 2 * step + half);
-      const Chunk b = chunk_at(stage + kRows * 128, sums.column(j, e), 2 * step + half);
-      for (int word = 0; word < 4; ++word) accumulate(sums.at[i][j][e], a.at[word], b.at[word]);
+      const Chunk a = chunk_at(stage, sums.row(i, j, e), 2 * step + half);
+      const Chunk b = chunk_at(stage + kRows * 128, sums.column(i, j, e), 2 * step + half);
+      T& sum = sums.at[i][j][e];
+      for (int word = 0; word < 4; ++word) sum = fmaf(__uint_as_float(a.at[word]), __uint_as_float(b.at[word]), sum);
     });
   }
 }
@@ -122,13 +137,6 @@ __forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
 // Follows mma(), the instruction for one type.
 inline constexpr char kWarpCoreCode[] = R"cuda(
 constexpr int kStepsUnrolled = 4;
-
-inline Chunk load_fragments(u32 offset) {
-  Chunk f;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3]) : "r"(shared_address(offset)) : "memory");
-  return f;
-}
 
 template <class T>
 __forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
@@ -154,11 +162,6 @@ __forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
 // Follows wgmma(). Four warps multiply 64 rows by all the columns, straight from shared memory, and do not wait.
 inline constexpr char kWarpgroupCoreCode[] = R"cuda(
 constexpr int kStepsUnrolled = 4;
-
-// Rows of 128 swizzled bytes, in blocks of eight that lie 1024 bytes apart.
-inline u64 tile_descriptor(u32 offset) {
-  return shared_address(offset) >> 4 & 0x3FFF | 1ull << 16 | 64ull << 32 | 1ull << 62;
-}
 
 template <class T>
 __forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {

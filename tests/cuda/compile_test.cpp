@@ -55,6 +55,7 @@ TEST_CASE("products compile for plain cores, warps and warpgroups") {
   for (const int architecture : {75, 80, 90}) {
     CAPTURE(architecture);
     check_integer_layer(architecture, {256, 288, 8, 0, 9}, {{2, 16, 16, 32}, DType::u8});
+    check_integer_layer(architecture, {32, 64, 4, 32}, {{2, 64}, DType::u8});
     const auto precision = architecture == 90 ? torshq::MatmulPrecision::tf32 : torshq::MatmulPrecision::bf16;
     check_compiles(architecture, Conv{Conv::Pass::weight_gradient, square(3, 1, 1), 1, precision, {}},
                    with_bias(1, {{{8, 9, 9, 32}}, {{8, 9, 9, 16}}}), {{{32, 16, 3, 3}}, kAbsent});
@@ -65,7 +66,7 @@ TEST_CASE("the other products compile") {
   check_integer_layer(90, {32, 27, 4, 32, 9}, {{2, 6, 5, 3}, DType::u8});
   check_integer_layer(90, {32, 9, 1, 0, 9, 32}, {{2, 6, 5, 32}, DType::u8});
   check_integer_layer(90, {32, 64, 4, 32}, {{2, 64}});
-  check_integer_layer(90, {32, 64, 4, 32}, {{2, 64}, DType::u8});
+  check_integer_layer(90, {32, 27, 4, 12, 9}, {{2, 6, 5, 3}, DType::u8});
   check_compiles(90, Conv{Conv::Pass::input_gradient, square(3, 2, 1), 8, {}, {}},
                  with_bias(8, {{{2, 5, 5, 8}}, {{8, 1, 3, 3}}}), {{{2, 9, 9, 8}}, kAbsent});
   const CodeMatrix matrix{4, 10, 2};

@@ -1,3 +1,5 @@
+#include <limits>
+
 #include "gpu.hpp"
 
 namespace {
@@ -108,8 +110,24 @@ TORSHQ_GPU_CASE("groups of scales are summed in the CPU's order") {
                 {{2, 6, 5, 32}, 24, {4, 32}, square(3, 1, 1)}});
 }
 
+TORSHQ_GPU_CASE("groups may be shorter or longer than what is multiplied at once") {
+  check_layers({{{67, 1008}, 45, {4, 96}},
+                {{40, 912}, 68, {3, 256}},
+                {{1300, 304}, 1540, {4, 128}},
+                {{1300, 176}, 1540, {8, 16}},
+                {{7, 2000}, 21, {8, 640}},
+                {{2, 7, 5, 32}, 38, {4, 16}, square(3, 1, 1), 2}});
+}
+
 TORSHQ_GPU_CASE("layers on a few rows give the CPU's bits") {
-  check_layers({{{1, 1040}, 70, {8, 0, true}}, {{2, 1200}, 33, {4, 32}}, {{4, 80}, 9, {1, 48}}, {{16, 1}, 20}});
+  check_layers({{{1, 1040}, 70, {8, 0, true}},
+                {{2, 1200}, 33, {4, 32}},
+                {{4, 80}, 9, {1, 48}},
+                {{16, 1}, 20},
+                {{1, 2704}, 7500, {4, 128}},
+                {{16, 2703}, 37, {4, 0, true}},
+                {{17, 3216}, 132, {2, 64}},
+                {{32, 3216}, 7500, {1}}});
 }
 
 TORSHQ_GPU_CASE("integer convolutions give the CPU's bits") {
@@ -120,10 +138,64 @@ TORSHQ_GPU_CASE("integer convolutions give the CPU's bits") {
                 {{2, 12, 17, 5}, 7, {1}, {{2, 3}, {3, 1}, {0, 2}, {2, 3}}}});
 }
 
+TORSHQ_GPU_CASE("first convolutions, and channels in fours and eights, give the CPU's bits") {
+  check_layers({{{3, 23, 21, 3}, 16, {8, 0, true}, square(3, 2, 1)},
+                {{2, 11, 14, 4}, 10, {4}, square(3, 1, 1), 2},
+                {{2, 9, 11, 24}, 72, {8, 0, true}, square(3, 1, 1)},
+                {{2, 9, 11, 20}, 33, {4, 32}, square(3, 2, 1)},
+                {{5, 1240}, 33, {2}}});
+}
+
 TORSHQ_GPU_CASE("grouped and depthwise integer convolutions give the CPU's bits") {
   check_layers({{{2, 9, 8, 48}, 36, {}, square(3, 1, 1), 3},
                 {{2, 9, 8, 10}, 6, {4, 0, true}, square(3, 1, 1), 2},
-                {{3, 15, 10, 40}, 40, {8, 0, true}, square(3, 2, 1), 40}});
+                {{3, 15, 10, 40}, 40, {8, 0, true}, square(3, 2, 1), 40},
+                {{2, 13, 11, 24}, 24, {4}, square(5, 1, 2), 24},
+                {{2, 9, 14, 7}, 7, {1}, square(3, 1, 0), 7},
+                {{2, 1, 50, 12}, 12, {2, 0, true}, {{1, 5}, {1, 3}, {0, 4}, {1, 2}}, 12},
+                {{9, 61, 59, 96}, 96, {}, square(3, 1, 1), 96},
+                {{2, 7, 6, 8}, 16, {}, square(3, 1, 1), 8}});
+}
+
+TORSHQ_GPU_CASE("the largest sums of a group are exact") {
+  for (const Coding coding : {Coding{8, 128}, Coding{4, 128}, Coding{4, 256}}) {
+    Weights weights(3, 512, coding);
+    const int least = -(1 << (coding.bits - 1));
+    weights.codes = integers<std::int8_t>({3, 512}, 1, least, least);
+    for (const int code : {0, 255}) {
+      std::vector<Array> inputs(Epilogue::kInputs);
+      inputs.insert(inputs.end(), {integers<std::uint8_t>({2, 512}, 1, code, code),
+                                   floats({1}, 1),
+                                   integers<float>({1}, 1, 255 - code, 255 - code),
+                                   {}});
+      weights.check(IntegerLayer{weights.matrix, false, {}, {}}, inputs, IntegerLayer::kPacked,
+                    {Array({2, 3}, DType::f32), {}});
+    }
+  }
+}
+
+TORSHQ_GPU_CASE("results at and beside a tie get the CPU's codes") {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  for (const float scale : {0.25F, 0.0237F, 3.1e-7F, 1e-39F, 2e38F}) {
+    std::vector<float> results = {kInfinity, -kInfinity, std::nanf(""), 3e38F};
+    for (int code = -140; code < 140; ++code) {
+      const float tie = (static_cast<float>(code) + 0.5F) * scale;
+      // Each in a run of its own, since one doubtful result makes its neighbours divide too.
+      for (const float result : {tie, std::nextafter(tie, kInfinity), std::nextafter(tie, -kInfinity)}) {
+        results.insert(results.end(), {0, result, 0, 0});
+      }
+    }
+    const Shape shape = {static_cast<std::int64_t>(results.size()) / 4, 4};
+    const Weights weights(4, 16, {});
+    std::vector<Array> inputs(Epilogue::kInputs);
+    inputs[Epilogue::kResidual] = Array(shape, results);
+    inputs[Epilogue::kCodeScale] = Array({1}, std::vector{scale});
+    inputs[Epilogue::kCodeZero] = Array({1}, std::vector{127.0F});
+    inputs.insert(inputs.end(),
+                  {integers<std::uint8_t>({shape[0], 16}, 1, 0, 0), floats({1}, 1), integers<float>({1}, 1, 0, 0), {}});
+    weights.check(IntegerLayer{weights.matrix, false, {}, {Epilogue::Activation::none, 0, 0, 0, 255}}, inputs,
+                  IntegerLayer::kPacked, {{}, Array(shape, DType::u8)});
+  }
 }
 
 TORSHQ_GPU_CASE("a sum too deep for 32 bits is still exact") {
@@ -139,16 +211,18 @@ TORSHQ_GPU_CASE("a sum too deep for 32 bits is still exact") {
   }
 }
 
-constexpr Coding kCodings[] = {{8}, {8, 0, true}, {5, 7}, {4, 32}, {2, 0, true}, {1}};
+constexpr Coding kCodings[] = {{8}, {8, 0, true}, {5, 7}, {4, 32}, {2, 12}, {2, 0, true}, {1, 128}, {1}};
 
 TORSHQ_GPU_CASE("weight-only layers match the CPU") {
   for (const Coding coding : kCodings) {
-    for (const Shape& x : {Shape{1, 1024}, Shape{70, 75}}) {
-      const Weights weights(44, x[1], coding);
-      std::vector<Array> inputs(IntegerLayer::kInputs);
-      inputs[IntegerLayer::kX] = floats(x, 4);
+    for (const Shape& x : {Shape{1, 2324}, Shape{3, 100}, Shape{13, 1300}, Shape{70, 75}}) {
+      const Weights weights(43, x[1], coding);
+      const Shape shape = {x[0], 43};
+      std::vector<Array> inputs = x[0] == 13 ? every_stage(shape) : std::vector<Array>();
+      inputs.resize(IntegerLayer::kInputs);
+      inputs[IntegerLayer::kX] = x[0] == 3 ? misaligned(floats(x, 4)) : floats(x, 4);
       weights.check(IntegerLayer{weights.matrix, false, {}, {}}, inputs, IntegerLayer::kPacked,
-                    {Array({x[0], 44}, DType::f32), {}}, {0, 5e-6});
+                    {Array(shape, DType::f32), {}}, {0, 5e-6});
     }
   }
 }
