@@ -88,6 +88,12 @@ def int8_matmul() -> list[Work]:
     return [lambda: torch._int_mm(a, b.t())]
 
 
+def bf16_layers(rows: int) -> list[Work]:
+    layers = nn.Sequential(*(nn.Linear(SIDE, SIDE, bias=False, device="cuda", dtype=torch.bfloat16) for _ in range(8)))
+    x = torch.randn(rows, SIDE, device="cuda", dtype=torch.bfloat16)
+    return [captured(partial(layers.requires_grad_(False), x))]
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -110,6 +116,11 @@ WORKLOADS = [
     Workload("cnn_qat", "FX, eager", partial(CNN, True), 4),
     Workload("resnet18_float", "CUDA graph", partial(RESNET, False), 1 / 1.3),
     Workload("resnet18_qat", "FX, eager", partial(RESNET, True), 1),
+    *(
+        Workload(f"{kind}_{rows}", "bf16, CUDA graph", partial(bf16_layers, rows), goal)
+        for kind in ("w4a8_channel", "w4a8_g128", "w4_g128")
+        for rows, goal in ((1, 2.5), (16, 2), (512, 0.9))
+    ),
 ]
 
 

@@ -72,6 +72,25 @@ Work integer_layer() {
   return [=] { (*model)(x); };
 }
 
+// A name such as "w4a8_g128_16" is 4-bit weights, dynamic 8-bit inputs, groups of 128 and 16 rows. The eight layers'
+// codes do not fit in the card's cache.
+Work low_bit_layers(const std::string& name) {
+  const auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
+  const auto layers = std::make_shared<nn::Sequential>();
+  for (int layer = 0; layer < 8; ++layer) {
+    layers->append<nn::Linear>(parameter(randn({kSide, kSide}, Device::cuda()) * 0.011F));
+  }
+  Recipe recipe;
+  recipe.others.weights = has("g128") ? Scheme::per_group(4, 128) : Scheme::per_channel_symmetric(4);
+  recipe.others.dynamic = true;
+  if (!has("a8")) recipe.others = Precision::weight_only(recipe.others.weights);
+  const Tensor x = randn({std::stoi(name.substr(name.rfind('_') + 1)), kSide}, Device::cuda());
+  const auto model = std::make_shared<QuantizedModel>(layers, recipe);
+  (*model)(x);
+  model->convert();
+  return [=] { (*model)(x); };
+}
+
 Work prepare(const std::string& name) {
   const bool quantized = name.find("qat") != std::string::npos;
   const auto is = [&](const char* prefix) { return name.rfind(prefix, 0) == 0; };
@@ -82,6 +101,7 @@ Work prepare(const std::string& name) {
   if (is("fake_quantize_channel")) return fake_quantization(kSide);
   if (is("learned_scale")) return learned_scale();
   if (is("int8_matmul")) return integer_layer();
+  if (is("w4")) return low_bit_layers(name);
   throw Error("there is no workload " + name);
 }
 
