@@ -12,9 +12,6 @@ namespace torshq::detail::gpu {
 
 inline constexpr int kBlockThreads = 256;
 
-constexpr std::int64_t divide_up(std::int64_t value, std::int64_t divisor) { return (value + divisor - 1) / divisor; }
-constexpr std::int64_t round_up(std::int64_t value, std::int64_t unit) { return divide_up(value, unit) * unit; }
-
 // The exponent of the least power of two that is at least `value`.
 constexpr int log2_up(std::int64_t value) {
   int exponent = 0;

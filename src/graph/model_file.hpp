@@ -8,6 +8,7 @@ namespace torshq::detail {
 inline constexpr int kModelFormatVersion = 2;
 // In the metadata: the graph, and a QuantizedModel's own account of its layers.
 inline constexpr const char *kGraphKey = "torshq.model", *kManifestKey = "torshq.quantized";
+inline constexpr const char* kWhyNoGraphKey = "torshq.no_graph";
 // Begins the names of the tensors that only the graph needs.
 inline constexpr const char* kGraphTensors = "torshq.model/";
 

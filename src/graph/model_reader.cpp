@@ -285,6 +285,9 @@ TensorFile open_model_file(const Bytes& bytes) {
 }
 
 Graph read_graph(const TensorFile& file, FunctionRef<void()> consumed) {
+  if (const auto why = file.metadata.find(kWhyNoGraphKey); why != file.metadata.end()) {
+    fail_on_input("it loads only with QuantizedModel::load(), as it was saved without a graph: ", why->second);
+  }
   if (file.metadata.count(kGraphKey) == 0) {
     fail_on_input(file.metadata.count(kManifestKey) != 0
                       ? "it holds a quantized model's weights, but not its graph; load it with QuantizedModel::load(), "

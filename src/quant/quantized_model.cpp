@@ -459,7 +459,10 @@ void QuantizedModel::save(const std::string& path) const {
   } else {
     failure = detail::failure_of(add_graph);
   }
-  if (failure) detail::warn(path + " loads only into a QuantizedModel, and not with load_model(): " + *failure);
+  if (failure) {
+    detail::warn(path + " loads only into a QuantizedModel, and not with load_model(): " + *failure);
+    file.metadata[detail::kWhyNoGraphKey] = *failure;
+  }
   detail::save_sealed(path, std::move(file));
 }
 

@@ -46,6 +46,19 @@ TEST_CASE("a file that is no model is refused by its name and cause") {
   CHECK_ERROR_SAYS(load_model(TORSHQ_TESTS_DIR "/quant/data/version1-converted.safetensors"), "QuantizedModel::load()");
 }
 
+TEST_CASE("a model that has no graph is still saved, and its file says why load_model() cannot take it") {
+  const auto branching = [](const Tensors& x, const Tensors& p) {
+    return Tensors{linear(sum(x[0]).item() > 0 ? x[0] : -x[0], p[0])};
+  };
+  const Tensor x = randn({4, 3});
+  const auto quantized =
+      export_models::calibrated(std::make_shared<Function>(branching, std::vector<Shape>{{2, 3}}), {}, x);
+  const TemporaryFolder folder;
+  quantized->save(folder / "model.safetensors");
+  CHECK_ERROR_SAYS(load_model(folder / "model.safetensors"), "depends on");
+  CHECK_NOTHROW(quantized->load(folder / "model.safetensors"));
+}
+
 TEST_CASE("a loaded model does not depend on its file") {
   const TemporaryFolder folder;
   const std::string path = folder / "model.safetensors";

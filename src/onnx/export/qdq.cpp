@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/number_format.hpp"
+#include "ops/pointwise/pointwise.hpp"
 #include "ops/shape/creation.hpp"
 #include "ops/shape/views.hpp"
 #include "runtime/module.hpp"
@@ -57,7 +58,7 @@ std::vector<std::int64_t> axes_in(AxisMask mask, int rank) {
 }
 
 Wire QdqWriter::code_constant(const std::string& name, const Tensor& codes, Element type) {
-  Bytes bytes = bytes_as(codes, Element::i8);
+  Bytes bytes = type == Element::u8 ? bytes_as(codes.to(DType::f32) + 128, type) : bytes_as(codes, Element::i8);
   if (type == Element::i4) {
     std::uint8_t* pairs = nullptr;
     Bytes packed = allocate_bytes((bytes.size + 1) / 2, pairs);
@@ -77,7 +78,9 @@ const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const Packe
   if (entry.values.present()) return entry;
 
   WeightCodes given = weights.unpacked();
-  const Element type = fits_a_nibble(given, weights.scheme()) ? Element::i4 : Element::i8;
+  // Without VNNI, runtimes add pairs of u8 by i8 products in 16 bits, which affine bytes overflow. Two u8s do not.
+  const Element byte = given.bits == 8 && given.zeros.defined() ? Element::u8 : Element::i8;
+  const Element type = fits_a_nibble(given, weights.scheme()) ? Element::i4 : byte;
   if (given.bits != element_bits(type)) {
     widened_.add(text(given.bits, "-bit weights are widened to ", element_name(type), ", with the same values"), layer);
   }
@@ -129,7 +132,7 @@ Wire QdqWriter::weight(const std::string& layer, const IntegerForm& form, bool o
 // A runtime dequantizes the whole table at each run, so where the format allows it the rows are picked first.
 Wire QdqWriter::rows(const std::string& layer, const PackedWeights& weights, const Wire& indices) {
   const Stored& entry = stored(layer, weights, false);
-  if (entry.transposed || entry.codes.type != Element::i8 || !entry.zeros.present()) {
+  if (entry.transposed || entry.codes.type == Element::i4 || !entry.zeros.present()) {
     return out_.node("Gather", {matrix(layer, weights, false), indices});
   }
   const Wire picked = out_.node("Gather", {entry.codes, indices});
