@@ -1,4 +1,4 @@
-"""The accuracy of exported models, for docs/export.md. FOLDER holds what onnx_models.py and exported_cnn wrote."""
+"""The accuracy of exported models, for docs/figures.md. FOLDER holds what onnx_models.py and exported_cnn wrote."""
 
 import argparse
 import importlib.util

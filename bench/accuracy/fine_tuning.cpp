@@ -1,5 +1,5 @@
 // The converted CNN's accuracy at low precisions: calibrated, repaired, and fine-tuned for one epoch, beside a float
-// control that is trained as long. See docs/accuracy.md.
+// control that is trained as long. See docs/figures.md.
 #include <cstdio>
 #include <cstdlib>
 #include <vector>

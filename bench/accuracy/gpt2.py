@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures examples/gpt2.cpp for docs/gpt2.md, and exits with 1 if a target is missed. Linux only."""
+"""Measures examples/gpt2.cpp for docs/figures.md, and exits with 1 if a target is missed. Linux only."""
 
 from __future__ import annotations
 

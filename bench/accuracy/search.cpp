@@ -1,5 +1,5 @@
 // The CNN in float, in int8 and as the search leaves it, and how well the estimated sensitivity ranks the measured one.
-// See docs/accuracy.md.
+// See docs/figures.md.
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
