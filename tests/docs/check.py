@@ -173,7 +173,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", nargs="?", default=Path(__file__).resolve().parents[2], help="the project's root")
     os.chdir(parser.parse_args().root)
-    pages = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
+    pages = [Path("README.md"), *sorted(Path("docs").rglob("*.md"))]
     samples = [sample for page in pages for sample in samples_of(page)]
     problems = [problem for page in pages for problem in check_links(page)]
     problems += [*check_reference(Path("docs/reference.md")), *check_samples(samples)]
