@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <cublasLt.h>
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <functional>
 #include <initializer_list>
@@ -117,6 +118,9 @@ class Shape {
 };
 
 namespace detail {
+
+constexpr std::int64_t divide_up(std::int64_t value, std::int64_t unit) { return (value + unit - 1) / unit; }
+constexpr std::int64_t round_up(std::int64_t value, std::int64_t unit) { return divide_up(value, unit) * unit; }
 
 // The axes [first, last) of a shape.
 Shape sub_shape(const Shape& shape, int first, int last);
@@ -570,7 +574,7 @@ struct CodeMatrix {
   std::int32_t taps = 1;        // kh * kw
   std::int32_t conv_groups = 1;
 
-  std::int64_t scales_per_row() const { return group_size == 0 ? 1 : (depth + group_size - 1) / group_size; }
+  std::int64_t scales_per_row() const { return group_size == 0 ? 1 : divide_up(depth, group_size); }
 };
 
 // Dense i8 codes [rows, depth] and f32 scales [rows, scales_per_row] -> u8 [Backend::packed_bytes(matrix)], in a form
@@ -809,14 +813,18 @@ using Graph = Owned<cudaGraph_t, cudaGraphDestroy>;
 
 Stream make_stream(unsigned flags);
 
-// Makes a card this thread's current one, and then restores the caller's.
+// The context that the runtime uses for an open card. It is never released.
+CUcontext primary_context(int index);
+
+// Makes a card this thread's current one, and then restores the caller's, or none. Every call of the runtime needs one,
+// since it opens GPU 0 for a thread that has no card. So would going back with cudaSetDevice.
 class CardScope : Pinned {
  public:
-  [[nodiscard]] explicit CardScope(int index);
+  [[nodiscard]] explicit CardScope(CUcontext context) noexcept;
   ~CardScope();
 
  private:
-  int index_, previous_ = 0;
+  bool entered_;
 };
 
 }  // namespace torshq::detail::gpu
@@ -1165,19 +1173,19 @@ std::uint64_t constant_word(const AddressSlot& binding, Span<Constant> constants
 // All work goes through one stream, in the order in which threads get a Turn.
 class Card : Pinned {
  public:
-  Card(int index, const Target& target);
+  Card(int index, CUcontext context, const Target& target);
 
   // Every other member is for the holder of one.
   class Turn : Pinned {
    public:
-    [[nodiscard]] explicit Turn(Card& card) : lock_(card.mutex_), scope_(card.index_) {}
+    [[nodiscard]] explicit Turn(Card& card) : lock_(card.mutex_), scope_(card.context_) {}
 
    private:
     std::lock_guard<std::mutex> lock_;
     CardScope scope_;
   };
 
-  int index() const { return index_; }
+  CUcontext context() const { return context_; }
   cudaStream_t stream() const { return stream_.get(); }
   void synchronize() const;
 
@@ -1196,6 +1204,7 @@ class Card : Pinned {
 
   std::mutex mutex_;
   int index_;
+  CUcontext context_;
   Target target_;
   Stream stream_, recording_stream_;
   BlasHandle blas_;
@@ -1226,6 +1235,14 @@ template <class... Parts>
   fail(parts...);
 #endif
 }
+
+// The message of what `work` throws, if it does. Running out of memory is no fault of the work, and is thrown on.
+std::optional<std::string> failure_of(FunctionRef<void()> work);
+#if defined(__cpp_exceptions) || defined(_CPPUNWIND)
+inline constexpr bool kSurvivesFailure = true;
+#else
+inline constexpr bool kSurvivesFailure = false;
+#endif
 
 }  // namespace torshq::detail
 
@@ -1275,15 +1292,19 @@ std::uint64_t constant_word(const AddressSlot& binding, Span<Constant> constants
 }
 
 // The stream is a blocking one, so the program's own work on the default stream stays in order with ours.
-Card::Card(int index, const Target& target)
+Card::Card(int index, CUcontext context, const Target& target)
     : index_(index),
+      context_(context),
       target_(target),
       stream_(make_stream(cudaStreamDefault)),
       recording_stream_(make_stream(cudaStreamNonBlocking)),
       modules_(target, index),
       module_limit_(kSpareModules) {}
 
-void Card::synchronize() const { check(cudaStreamSynchronize(stream()), "work on the GPU"); }
+void Card::synchronize() const {
+  const CardScope scope(context_);
+  check(cudaStreamSynchronize(stream()), "work on the GPU");
+}
 
 std::vector<std::shared_ptr<const Routine>> Card::routines(Span<Signature> signatures) {
   bound_caches();
@@ -1718,9 +1739,6 @@ namespace torshq::detail::gpu {
 
 inline constexpr int kBlockThreads = 256;
 
-constexpr std::int64_t divide_up(std::int64_t value, std::int64_t divisor) { return (value + divisor - 1) / divisor; }
-constexpr std::int64_t round_up(std::int64_t value, std::int64_t unit) { return divide_up(value, unit) * unit; }
-
 // The exponent of the least power of two that is at least `value`.
 constexpr int log2_up(std::int64_t value) {
   int exponent = 0;
@@ -1771,8 +1789,9 @@ class LaunchList {
   void put_divisor(std::int64_t value);
   void put_walk(const Layout& coalesced, int outer_axes);
 
-  // `resident` blocks are to fit on a multiprocessor at once, which limits their registers.
-  Task finish(std::int64_t blocks, std::int64_t slices = 1, std::size_t shared_bytes = 0, int resident = 1);
+  // `resident` blocks are to fit on a multiprocessor at once, which limits their registers. With 0, the compiler
+  // chooses, and spares registers.
+  Task finish(std::int64_t blocks, std::int64_t slices = 1, std::size_t shared_bytes = 0, int resident = 0);
   // With a thread for each item.
   Task finish_for(std::int64_t items) { return finish(divide_up(items, task_.threads)); }
 
@@ -1901,17 +1920,16 @@ struct Tiling {
   enum class Operands { f32, tf32, bf16, f16, codes };
   Operands operands;
   Core core = Core::plain;
-  int rows = 0, columns = 0;
+  int rows = 0, columns = 0, warp_rows = 0, warp_columns = 0;
+  bool swapped = false;  // the second factor is the instruction's first, and comes from registers
 
   // Halves the tile while there are fewer than `wanted` of them.
   Tiling(Operands types, const DeviceProduct& product, std::int64_t wanted, const Target& target);
 
-  int warp_rows() const;
-  int warp_columns() const;
-  int threads() const { return rows / warp_rows() * (columns / warp_columns()) * 32; }
+  int threads() const { return rows / warp_rows * (columns / warp_columns) * 32; }
   std::int64_t tiles(const DeviceProduct& product) const;
   std::size_t shared_bytes(int stages) const;
-  void declare(LaunchList& draft, const DeviceProduct& product) const;
+  void declare(LaunchList& draft, const DeviceProduct& product, const Target& target) const;
 };
 
 // Columns that are the depth of `patches` are written in the order [channel, tap].
@@ -2053,6 +2071,9 @@ T& process_instance() {
   return instance.compare_exchange_strong(known, fresh.get()) ? *fresh.release() : *known;
 }
 
+// As pthread_atfork(), and nothing where there is no fork().
+void at_fork(void (*before)(), void (*in_parent)(), void (*in_child)());
+
 struct ThreadOwned : Pinned {
   virtual ~ThreadOwned() = default;
   ThreadOwned* older = nullptr;
@@ -2081,6 +2102,13 @@ T& thread_instance() {
 // The interface between the graph and whatever computes. A back end sees descriptors and addresses, never a tensor.
 
 namespace torshq::detail {
+
+// For the branches that inference never takes. amalgamate.py lists the whole files that the macro leaves out.
+#ifdef TORSHQ_RUNTIME_ONLY
+constexpr bool kRuntimeOnly = true;
+#else
+constexpr bool kRuntimeOnly = false;
+#endif
 
 // `data` is the first element, with the layout's offset already applied, and is aligned to its dtype only.
 struct Operand {
@@ -2234,15 +2262,18 @@ class Uploader : Pinned {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(int index, const Target& target) : card_(index, target) {}
+  CudaBackend(int index, CUcontext context, const Target& target) : card_(index, context, target) {}
 
   void* allocate(std::size_t bytes) override {
     const Card::Turn turn(card_);
     return allocate_on_card(bytes);
   }
 
-  // cudaFree finds the card from the address, and waits for the work on it.
-  void release(void* memory) noexcept override { check_quietly(cudaFree(memory), "freeing memory"); }
+  // cudaFree waits for the work on the card.
+  void release(void* memory) noexcept override {
+    const CardScope scope(card_.context());
+    check_quietly(cudaFree(memory), "freeing memory");
+  }
 
   void upload(void* target, const void* host, std::size_t bytes) override {
     const Card::Turn turn(card_);
@@ -2250,7 +2281,7 @@ class CudaBackend final : public Backend {
   }
 
   void download(void* host, const void* source, std::size_t bytes) override {
-    const CardScope scope(card_.index());
+    const CardScope scope(card_.context());
     check(cudaMemcpyAsync(host, source, bytes, cudaMemcpyDeviceToHost, card_.stream()), "copying from the GPU");
     card_.synchronize();
   }
@@ -2334,8 +2365,9 @@ Backend* open_card(int index, std::string& why_not) {
     why_not = describe(status);
     return nullptr;
   }
-  const CardScope scope(index);
-  return new CudaBackend(index, target);
+  CUcontext context = primary_context(index);
+  const CardScope scope(context);
+  return new CudaBackend(index, context, target);
 }
 
 struct OpenCards {
@@ -2501,7 +2533,7 @@ __forceinline__ void run(const Arguments& p) {
       for (int i = 0; i < kRun; ++i) sum = fmaf(a.at[i], b.at[i], sum);
     }
   }
-  sum = sum_of_lanes(sum);
+  sum = sum_of_lanes<kLanes>(sum);
   if (cell.lane == 0) Epilogue(p, cell.channel).write(p, blockIdx.y * p.count + cell.place, {{sum}});
 }
 )cuda";
@@ -2559,6 +2591,12 @@ enum Runs { kNoRuns, kAlongDepth, kAlongRows };
 
 inline int dot_codes(u32 unsigned_codes, u32 signed_codes, int sum) {
   asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(unsigned_codes), "r"(signed_codes));
+  return sum;
+}
+
+template <int kLanes, class T>
+inline T sum_of_lanes(T sum) {
+  for (int distance = 1; distance < kLanes; distance *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
   return sum;
 }
 
@@ -2639,21 +2677,41 @@ struct Transposed : Factor {
 inline constexpr char kEpilogueCode[] = R"cuda(
 struct Epilogue {
   Pack<f32, kWidth> bias, scale, shift;
-  f32 code_scale, code_zero;
+  f32 code_scale, code_inverse, code_zero;
 
   Epilogue(const Arguments& p, Index channel) {
     if (p.has_bias) bias = load<kWidth, true>(p.bias + channel);
     if (p.has_scale) scale = load<kWidth, true>(p.scale + channel);
     if (p.has_shift) shift = load<kWidth, true>(p.shift + channel);
     if (p.has_codes) code_scale = *p.code_scale;
+    if (p.has_codes) code_inverse = 1.0f / code_scale;
     code_zero = p.has_code_zero ? *p.code_zero : 0.0f;
+  }
+
+  // As quantize(). A product with the inverse is within 2^-21 of the quotient, so only near a tie does it divide.
+  Pack<u8, kWidth> codes_of(const Arguments& p, const f32 (&values)[kWidth]) const {
+    constexpr f32 kRounder = 0x1.8p23f;
+    int codes[kWidth];
+    bool sure = true;
+    for (int i = 0; i < kWidth; ++i) {
+      const f32 near = values[i] * code_inverse, whole = near + kRounder - kRounder;
+      sure &= fmaf(fabsf(near), 0x1p-21f, fabsf(near - whole)) < 0.5f;
+      codes[i] = fminf(fmaxf(whole + code_zero, p.code_lo), p.code_hi);
+    }
+    if (!sure) {
+      #pragma unroll
+      for (int i = 0; i < kWidth; ++i) codes[i] = quantize(values[i], code_scale, code_zero, p.code_lo, p.code_hi);
+    }
+    Pack<u8, kWidth> bytes;
+    for (int i = 0; i < kWidth; ++i) bytes.at[i] = codes[i];
+    return bytes;
   }
 
   void write(const Arguments& p, Index place, const Pack<f32, kWidth>& product) const {
     Pack<f32, kWidth> residual;
     if (p.has_residual) residual = load<kWidth, true>(p.residual + place);
     Pack<Result, kWidth> values;
-    Pack<u8, kWidth> codes;
+    f32 results[kWidth];
     #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       f32 v = product.at[i];
@@ -2661,12 +2719,11 @@ struct Epilogue {
       if (p.has_scale) v *= scale.at[i];
       if (p.has_shift) v += shift.at[i];
       if (p.has_residual) v += residual.at[i];
-      v = activation(p, v);
-      narrow(values.at[i], v);
-      if (p.has_codes) codes.at[i] = int(quantize(v, code_scale, code_zero, p.code_lo, p.code_hi));
+      results[i] = activation(p, v);
+      narrow(values.at[i], results[i]);
     }
     if (p.has_values) store<true>(p.values + place, values);
-    if (p.has_codes) store<true>(p.codes + place, codes);
+    if (p.has_codes) store<true>(p.codes + place, codes_of(p, results));
   }
 };
 )cuda";
@@ -2687,12 +2744,6 @@ struct Cell {
     channel = layer * p.layer_channels + column;
   }
 };
-
-template <class T>
-inline T sum_of_lanes(T sum) {
-  for (int distance = 1; distance < kLanes; distance *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
-  return sum;
-}
 )cuda";
 
 }  // namespace torshq::detail::gpu
@@ -2829,9 +2880,9 @@ void lower_float_product(const DeviceProduct& product, MatmulPrecision precision
     lowering.add(draft.finish(blocks, slices));
   } else {
     draft.fixed("kPrecision", static_cast<int>(precision));
-    tiling.declare(draft, product);
+    tiling.declare(draft, product, target);
     draft.code(kFloatTileCode);
-    lowering.add(draft.finish(blocks, slices, tiling.shared_bytes(2), resident));
+    lowering.add(draft.finish(blocks, slices, tiling.shared_bytes(2), resident > 1 ? resident : 0));
   }
   if (direct) return;
   lower_finish(partials, product.columns * (product.layers_are_channels ? product.layers : 1), patches, destination,
@@ -3243,34 +3294,40 @@ void lower(const Histogram& /*histogram*/, KernelLowering& lowering) {
 
 namespace torshq::detail::gpu {
 
-// A word of codes holds 8 / kBits quads: byte b has code b of each, the first quad in the lowest bits.
+// Sixteen bytes of a row hold 8 / kBits planes of 16 codes: byte b has code b of each, the first plane in the lowest
+// bits. A shift and a mask then turn a word into four codes in the places where the tensor cores want them.
 inline constexpr char kPackedCode[] = R"cuda(
+constexpr u32 kOnes = 0x01010101;
+
+struct alignas(8) Group {
+  f32 scale;
+  int sum;  // of its codes
+};
+
 template <int kBits, bool kGrouped>
 struct Packed {
   u8* first;
-  u64 rows, layer_rows, depth, row_words, groups, codes_at, scales_at, zeros_at, sums_at;
+  u64 rows, layer_rows, depth, row_words, groups, codes_at, groups_at, zeros_at;
   Divisor group_size;
-  static constexpr u32 kQuads = 8 / kBits, kOnes = 0x01010101;
-  static constexpr int bits = kBits;
+  static constexpr int bits = kBits, planes = 8 / kBits, raise = kBits == 1 ? 6 : 8 - kBits;
   static constexpr bool grouped = kGrouped;
 
   u32& has_zeros() const { return *reinterpret_cast<u32*>(first); }
   u32* words(u32 row) const { return reinterpret_cast<u32*>(first + codes_at) + row * row_words; }
-  f32& scale(u32 row, u32 group) const { return reinterpret_cast<f32*>(first + scales_at)[group * rows + row]; }
+  Group& group(u32 row, u32 number) const { return reinterpret_cast<Group*>(first + groups_at)[number * rows + row]; }
+  f32& scale(u32 row, u32 number) const { return group(row, number).scale; }
   int& zero(u32 row) const { return reinterpret_cast<int*>(first + zeros_at)[row]; }
-  // Of the group's codes.
-  int& sum(u32 row, u32 group) const { return reinterpret_cast<int*>(first + sums_at)[group * rows + row]; }
 
-  static u32 encoded(int code, u32 place) {
-    return (kBits == 1 ? code < 0 : code & ((1 << kBits) - 1)) << (place % 4 * 8 + place / 4 * kBits);
+  static u32 depth_of(u32 word, u32 plane) { return (word / 4 * planes + plane) * 16 + word % 4 * 4; }
+  static u32 field(int code) { return kBits == 1 ? code < 0 : code & ((1 << kBits) - 1); }
+  // Four codes as signed bytes, times 2^raise: at the top of a byte, a code needs no extension of its sign.
+  static u32 raised(u32 word, u32 plane) {
+    return (word << (8 - kBits - plane * kBits) & (0xFF00u >> kBits & 0xFF) * kOnes) | (kBits == 1 ? 0x40 * kOnes : 0);
   }
-  // Four codes as signed bytes.
   u32 quad(u32 row, u32 number) const {
-    const u32 fields = words(row)[number / kQuads] >> (number % kQuads * kBits) & ((1u << kBits) - 1) * kOnes;
-    if (kBits == 1) return fields * 254 + kOnes;
-    return fields | (fields & kOnes << (kBits - 1)) * ((256 >> (kBits - 1)) - 2);
+    return raised(words(row)[number / (4 * planes) * 4 + number % 4], number / 4 % planes);
   }
-  int code(u32 row, u32 k) const { return i8(quad(row, k / 4) >> (k % 4 * 8)); }
+  int code(u32 row, u32 k) const { return i8(quad(row, k / 4) >> (k % 4 * 8)) >> raise; }
   f32 value(u32 row, u32 k, int code) const {
     return kGrouped ? code * scale(row, k / group_size) : (code - zero(row)) * scale(row, 0);
   }
@@ -3287,7 +3344,7 @@ inline Pack<f32, kCount> values_at(const Packed<kBits, kGrouped>& weights, Spot 
   Pack<f32, kCount> values = {};
   if (weights.holds(spot)) {
     const u32 row = spot.y, k = spot.x, codes = weights.quad(row, k / 4) >> (kCount == 4 ? 0 : k % 4 * 8);
-    for (int i = 0; i < kCount; ++i) values.at[i] = weights.value(row, k, i8(codes >> 8 * i));
+    for (int i = 0; i < kCount; ++i) values.at[i] = weights.value(row, k, i8(codes >> 8 * i) >> weights.raise);
   }
   return values;
 }
@@ -3297,13 +3354,14 @@ inline Pack<f32, kCount> values_at(const Packed<kBits, kGrouped>& weights, Spot 
 inline constexpr char kPackCode[] = R"cuda(
 __forceinline__ void run(const Arguments& p) {
   const auto& w = p.weights;
-  const u32 row = blockIdx.x * (kThreads / 32) + threadIdx.x / 32, lane = threadIdx.x % 32, per_word = 32 / w.bits;
+  const u32 row = blockIdx.x * (kThreads / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
   if (row >= w.rows) return;
   const i8* codes = p.codes + row * w.depth;
   for (u32 word = lane; word < w.row_words; word += 32) {
     u32 bits = 0;
-    for (u32 place = 0; place < per_word && word * per_word + place < w.depth; ++place) {
-      bits |= w.encoded(codes[word * per_word + place], place);
+    for (u32 place = 0; place < 4 * w.planes; ++place) {
+      const u32 plane = place / 4, byte = place % 4, k = w.depth_of(word, plane) + byte;
+      if (k < w.depth) bits |= w.field(codes[k]) << (8 * byte + plane * w.bits);
     }
     w.words(row)[word] = bits;
   }
@@ -3312,9 +3370,7 @@ __forceinline__ void run(const Arguments& p) {
     const u64 first = group * w.group_size.value, last = min(first + w.group_size.value, w.depth);
     for (u64 k = first + lane; k < last; k += 32) sum += codes[k];
     for (int distance = 1; distance < 32; distance *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
-    if (lane != 0) continue;
-    w.sum(row, group) = sum;
-    w.scale(row, group) = p.scales[row * w.groups + group];
+    if (lane == 0) w.group(row, group) = {p.scales[row * w.groups + group], sum};
   }
   if (lane == 0) w.zero(row) = p.has_zeros ? int(p.zeros[row]) : 0;
   if (lane == 0 && row == 0) w.has_zeros() = p.has_zeros;
@@ -3372,7 +3428,7 @@ __forceinline__ void run(const Arguments& p) {
 }
 )cuda";
 
-// For a few rows of x: a warp for each result, whose threads share the runs of 16 codes, or the groups.
+// For a small layer on a few rows: a warp for each result, whose threads share the runs of 16 codes, or the groups.
 inline constexpr char kIntegerDotCode[] = R"cuda(
 __forceinline__ void run(const Arguments& p) {
   const Cell cell(p);
@@ -3387,9 +3443,9 @@ __forceinline__ void run(const Arguments& p) {
       int products = 0, x_sum = -16 * zero;
       for (int i = 0; i < 4; ++i) {
         products = dot_codes(quads.at[i], p.b.quad(cell.channel, k / 16 * 4 + i), products);
-        x_sum = dot_codes(quads.at[i], 0x01010101, x_sum);
+        x_sum = dot_codes(quads.at[i], kOnes, x_sum);
       }
-      sum += products - weight_zero * x_sum;
+      sum += (products >> p.b.raise) - weight_zero * x_sum;
     }
     return sum;
   };
@@ -3399,7 +3455,7 @@ __forceinline__ void run(const Arguments& p) {
     for (u32 first = 0; first < groups; first += kLanes) {
       const u32 group = min(first + cell.lane, groups - 1);
       const u32 last = min((group + 1) * size, u32(p.depth));
-      const int sum = sum_of(group * size, last, 16) - zero * p.b.sum(cell.channel, group);
+      const int sum = sum_of(group * size, last, 16) - zero * p.b.group(cell.channel, group).sum;
       const f32 term = f32(sum) * p.b.scale(cell.channel, group);
       for (u32 lane = 0; lane < kLanes; ++lane) {
         const f32 next = __shfl_sync(kWholeWarp, term, lane);
@@ -3408,100 +3464,250 @@ __forceinline__ void run(const Arguments& p) {
     }
     product *= x_scale(p, cell.row);
   } else {
-    const int sum = sum_of_lanes(sum_of(cell.lane * 16, p.depth, kLanes * 16)) - zero * p.b.sum(cell.channel, 0);
-    product = f32(sum) * (x_scale(p, cell.row) * p.b.scale(cell.channel, 0));
+    const Group whole = p.b.group(cell.channel, 0);
+    const int sum = sum_of_lanes<kLanes>(sum_of(cell.lane * 16, p.depth, kLanes * 16)) - zero * whole.sum;
+    product = f32(sum) * (x_scale(p, cell.row) * whole.scale);
   }
   if (cell.lane == 0) Epilogue(p, cell.channel).write(p, cell.place, {{product}});
 }
 )cuda";
 
+// A convolution of short depth. A thread keeps the weights of kWidth channels, and takes runs of kRun pixels of a row,
+// which share most of their windows. The channels have the same kInputs inputs, or with kDepthwise one each.
+inline constexpr char kWindowCode[] = R"cuda(
+__forceinline__ void run(const Arguments& p) {
+  constexpr int kLine = Across::size * kInputs, kDepth = Down::size * kLine, kQuads = (kDepth + 3) / 4;
+  constexpr int kStep = Across::stride * kInputs, kColumns = (kRun - 1) * kStep + kLine;
+  Index team = thread_number<Index>();
+  const u32 channel = peel(team, p.team_size) * kWidth, width = p.a.grid_width.value;
+  if (team >= p.teams) return;
+  u32 weights[kWidth][kQuads];
+  #pragma unroll
+  for (int i = 0; i < kWidth * kQuads; ++i) {
+    weights[i / kQuads][i % kQuads] = p.b.quad(channel + i / kQuads, i % kQuads);
+  }
+  const auto groups = load<kWidth, true>(&p.b.group(channel, 0));
+  const auto weight_zeros = load<kWidth, true>(&p.b.zero(channel));
+  const bool has_zeros = p.b.has_zeros();
+  const Epilogue epilogue(p, channel);
+
+  for (u32 number = team; number < p.runs; number += p.teams) {
+    u32 line = number;
+    const u32 x = peel(line, p.line_runs) * kRun, pixel = line * width + x;
+    const int zero = x_zero(p, pixel);
+    const f32 scale = x_scale(p, pixel);
+    const Spot corner = p.a.at_row(channel / p.columns, pixel);
+    u32 window[Down::size][kColumns];
+    #pragma unroll
+    for (int i = 0; i < Down::size * kColumns; ++i) {
+      const int y = i / kColumns, column = i % kColumns;
+      const Spot spot = corner + p.a.spot(0, y * Down::dilation, column / kInputs * Across::dilation, true);
+      const u8* const codes = p.a.address(spot) + column % kInputs;
+      const u32* const four = reinterpret_cast<const u32*>(codes);
+      window[y][column] = !p.a.holds(spot) ? zero * kOnes : kDepthwise && kWidth == 4 ? *four : *codes;
+    }
+    #pragma unroll
+    for (int j = 0; j < kRun; ++j) {
+      const auto tap = [&](int k) { return k < kDepth ? window[k / kLine][k % kLine + j * kStep] : 0; };
+      // Channel i's codes at four depths are gathered into a word, for one instruction to multiply.
+      const auto dot = [&](int i, auto factor) {
+        const int byte = kDepthwise ? i : 0;
+        const auto pair = [&](int k) { return __byte_perm(tap(k), tap(k + 1), byte < 2 ? 0x5140 : 0x7362); };
+        int sum = 0;
+        #pragma unroll
+        for (int q = 0; q < kQuads; ++q) {
+          sum = dot_codes(__byte_perm(pair(4 * q), pair(4 * q + 2), byte % 2 ? 0x7632 : 0x5410), factor(q), sum);
+        }
+        return sum;
+      };
+      int sums[kWidth];
+      #pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        sums[i] = (dot(i, [&](int q) { return weights[i][q]; }) >> p.b.raise) - zero * groups.at[i].sum;
+      }
+      #pragma unroll
+      for (int i = 0; has_zeros && i < kWidth; ++i) {
+        sums[i] -= weight_zeros.at[i] * (dot(i, [](int) { return kOnes; }) - kDepth * zero);
+      }
+      Pack<f32, kWidth> product;
+      for (int i = 0; i < kWidth; ++i) product.at[i] = f32(sums[i]) * (scale * groups.at[i].scale);
+      if (x + j < width) epilogue.write(p, p.row_place(Index(pixel + j)) + channel, product);
+    }
+  }
+}
+)cuda";
+
+// A weight-only layer on a few rows. A warp takes kRows rows and kColumns channels, and each thread every 32nd word,
+// whose codes share a scale.
+inline constexpr char kWeightDotCode[] = R"cuda(
+__forceinline__ void run(const Arguments& p) {
+  const auto& w = p.b;
+  u32 part = thread_number<Index>() / 32;
+  const u32 lane = threadIdx.x % 32, column = peel(part, p.column_parts) * kColumns, row = part * kRows;
+  const u32 last_row = p.rows - 1, last_column = p.columns.value - 1, words = w.row_words;
+  if (row > last_row) return;
+  const auto channel = [&](int j) { return min(column + j, last_column); };
+  // A raised code, offset by 128, becomes the lowest byte of a float in which it counts as the code.
+  constexpr u32 kCarrier = (150 - decltype(p.b)::raise) << 23;
+  f32 sums[kColumns][kRows] = {}, offsets[kColumns], scales[kAhead + 1][kColumns];
+  u32 codes[kAhead + 1][kColumns];
+  const auto fetch = [&](int turn, u32 word) {
+    const u32 group = w.grouped ? min(w.depth_of(word, 0) / w.group_size, u32(w.groups) - 1) : 0;
+    for (int j = 0; j < kColumns; ++j) {
+      codes[turn][j] = __ldcs(w.words(channel(j)) + min(word, words - 1));
+      scales[turn][j] = (&w.group(column, group))[j].scale;
+    }
+  };
+  for (int turn = 0; turn < kAhead; ++turn) fetch(turn, lane + 32 * turn);
+  for (int j = 0; j < kColumns; ++j) offsets[j] = __uint_as_float(kCarrier + 128) + w.zero(channel(j));
+  for (u32 first = lane; first < words; first += 32 * (kAhead + 1)) {
+    #pragma unroll
+    for (int step = 0; step < (kAhead + 1) * w.planes; ++step) {
+      const int turn = step / w.planes, plane = step % w.planes;
+      if (plane == 0) fetch((turn + kAhead) % (kAhead + 1), first + 32 * (turn + kAhead));
+      const u32 k = w.depth_of(first, 0), further = w.depth_of(32 * turn, plane);
+      Pack<f32, 4> x[kRows] = {};
+      #pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        const f32* const line = p.a.first + (min(row + r, last_row) * p.depth + k);
+        if (k + further < p.depth) x[r] = load<4, kRunsOfA == kAlongDepth>(line + further);
+      }
+      #pragma unroll
+      for (int place = 0; place < 4 * kColumns; ++place) {
+        const int j = place / 4, i = place % 4;
+        const u32 quad = w.raised(codes[turn][j], plane) ^ 0x80 * kOnes;
+        const f32 weight = (__uint_as_float(__byte_perm(quad, kCarrier, 0x7650 + i)) - offsets[j]) * scales[turn][j];
+        for (int r = 0; r < kRows; ++r) sums[j][r] = fmaf(x[r].at[i], weight, sums[j][r]);
+      }
+    }
+  }
+  f32 own = 0;
+  #pragma unroll
+  for (int place = 0; place < kRows * kColumns; ++place) {
+    const f32 sum = sum_of_lanes<32>(sums[place % kColumns][place / kColumns]);
+    if (place == lane) own = sum;
+  }
+  const u32 r = row + lane / kColumns, c = column + lane % kColumns;
+  if (lane >= kRows * kColumns || r > last_row || c > last_column) return;
+  Epilogue(p, c).write(p, p.row_place(Index(r)) + c, {{own}});
+}
+)cuda";
+
 // The cores multiply the codes as they are, and the zero points are taken out afterwards:
 //   sum((x - zx) (w - zw)) = sum(x w) - zx sum(w) - zw (sum(x) - depth zx)
-// Tiles are copied kAhead turns before they are multiplied.
+// Tiles are copied kAhead turns before they are multiplied. A stage holds kSpans tiles of x, each 128 deep, the codes
+// for all of them, still packed, and with groups a Group for each column and each kPeriod of the depth.
 inline constexpr char kIntegerTileCode[] = R"cuda(
-constexpr int kTileDepth = 128, kAhead = kStages - (kWarpgroups ? 2 : 1);
+using Weights = decltype(Arguments::b);
+constexpr bool kLate = kWarpgroups && kSwapped;
+constexpr int kTileDepth = 128 * kSpans, kAhead = kStages - (kWarpgroups && !kSwapped ? 2 : 1);
+constexpr int kCodeChunks = kTileDepth / 16 / Weights::planes, kCodesAt = kRows * kTileDepth;
+constexpr int kGroupsAt = kCodesAt + kColumns * kCodeChunks * 16;
 
-inline void copy_chunk(u32 tile, u32 row, const void* source) {
-  if constexpr (kAsynchronous) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-                 :: "r"(shared_address(tile + chunk_offset(row, threadIdx.x % 8))), "l"(__cvta_generic_to_global(source))
-                 : "memory");
+// As chunk_offset, for rows of any length.
+inline u32 code_offset(u32 column, u32 chunk) {
+  constexpr u32 kMixed = kCodeChunks < 8 ? kCodeChunks : 8;
+  return kCodesAt + (column * kCodeChunks + (chunk ^ column * kMixed / 8 % kMixed)) * 16;
+}
+template <class T> inline T& shared_at(u32 offset) { return *reinterpret_cast<T*>(shared + offset); }
+
+// Writes zeros, and reads nothing, unless it is `real`.
+template <class T>
+inline void copy(u32 offset, const T* source, bool real) {
+  const u32 target = shared_address(offset), bytes = real ? sizeof(T) : 0;
+  const u64 address = __cvta_generic_to_global(source);
+  if constexpr (!kAsynchronous) {
+    shared_at<T>(offset) = real ? *source : T{};
+  } else if constexpr (sizeof(T) == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(target), "l"(address), "r"(bytes) : "memory");
   } else {
-    chunk_at(tile, row, threadIdx.x % 8) = *static_cast<const Chunk*>(source);
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
+                 :: "r"(target), "l"(address), "r"(bytes), "n"(sizeof(T)) : "memory");
   }
 }
 
-// A thread copies the same chunk of several rows of each factor.
+// Deals out kLines lines of kLength things, so that a thread has the same place in each of its lines.
+template <int kLines, int kLength>
+struct Deal {
+  static constexpr int kPasses = (kLines * kLength + kThreads - 1) / kThreads;
+  static u32 place() { return threadIdx.x % kLength; }
+  // The line is given in two parts. The second is a constant multiple of 8, which changes no swizzle.
+  template <class Visit>
+  __forceinline__ static void each(Visit visit) {
+    #pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const u32 line = threadIdx.x / kLength, further = pass * (kThreads / kLength);
+      if (kLines * kLength >= kThreads || line < kLines) visit(pass, line + further % 8, further / 8 * 8);
+    }
+  }
+};
+
 struct Copier {
-  static constexpr int kPassesOfA = kRows * 8 / kThreads, kPassesOfB = kColumns * 8 / kThreads;
-  Spot rows[kPassesOfA];
-  u32 zeros[kPassesOfA];
+  using X = Deal<kRows, 8 * kSpans>;
+  Spot rows[X::kPasses];
+  u32 zeros[X::kPasses];
 
-  static u32 line(int pass) { return threadIdx.x / 8 + pass * (kThreads / 8); }
   __forceinline__ Copier(const Arguments& p, const Tile& tile) {
-    #pragma unroll
-    for (int pass = 0; pass < kPassesOfA; ++pass) {
-      rows[pass] = p.a.at_row(tile.layer, tile.row + line(pass));
-      zeros[pass] = kPadded ? x_zero(p, tile.row + line(pass)) : 0;
-    }
+    X::each([&](int pass, u32 line, u32 further) {
+      rows[pass] = p.a.at_row(tile.layer, tile.row + line + further);
+      zeros[pass] = kPadded ? x_zero(p, tile.row + line + further) : 0;
+    });
   }
 
-  // Padding is the zero point, and what lies past the depth is 0.
-  __forceinline__ void copy_x(const Arguments& p, const Tile& tile, u32 stage, u32 k) const {
-    if (kRunsOfA == kAlongDepth) {
-      const Spot depth = p.a.at_depth(tile.layer, k);
-      #pragma unroll
-      for (int pass = 0; pass < kPassesOfA; ++pass) {
-        const u32 fill = k < p.depth ? zeros[pass] * 0x01010101 : 0;
-        if (p.a.holds(rows[pass] + depth)) {
-          copy_chunk(stage, line(pass), p.a.address(rows[pass] + depth));
-        } else {
-          chunk_at(stage, line(pass), threadIdx.x % 8) = {{fill, fill, fill, fill}};
-        }
-      }
-      return;
-    }
-    // Byte by byte, with neighbouring threads on neighbouring words, since a short depth would idle most of them.
+  // Padding is the zero point, and what lies past the depth is 0. Neighbouring threads take neighbouring pieces, since
+  // a short depth would otherwise idle most of them.
+  __forceinline__ void copy_x(const Arguments& p, const Tile& tile, u32 stage, u32 first) const {
+    using Piece = Pack<u32, kPieceBytes / 4>;
     #pragma unroll 1
-    for (u32 word = threadIdx.x % 8; word < 32; word += 8) {
-      const u32 first = k - threadIdx.x % 8 * 16 + word * 4;
-      u32 quads[kPassesOfA] = {};
-      #pragma unroll
-      for (int byte = 0; byte < 4; ++byte) {
-        if (first + byte >= p.depth) break;
-        const Spot depth = p.a.at_depth(tile.layer, first + byte);
+    for (u32 part = 0; part < 16 / kPieceBytes; ++part) {
+      const u32 at = (part * 8 * kSpans + X::place()) * kPieceBytes, k = first + at;
+      Piece pieces[X::kPasses] = {};
+      if (kRunsOfA != kAlongDepth && k < p.depth) {
         #pragma unroll
-        for (int pass = 0; pass < kPassesOfA; ++pass) {
-          quads[pass] |= (p.a.holds(rows[pass] + depth) ? *p.a.address(rows[pass] + depth) : zeros[pass]) << 8 * byte;
+        for (int byte = 0; byte < 4; ++byte) {
+          const Spot depth = p.a.at_depth(tile.layer, k + byte);
+          X::each([&](int pass, u32, u32) {
+            const u32 fill = k + byte < p.depth ? zeros[pass] : 0;
+            pieces[pass].at[0] |= (p.a.holds(rows[pass] + depth) ? *p.a.address(rows[pass] + depth) : fill) << 8 * byte;
+          });
         }
       }
-      #pragma unroll
-      for (int pass = 0; pass < kPassesOfA; ++pass) chunk_at(stage, line(pass), word / 4).at[word % 4] = quads[pass];
+      X::each([&](int pass, u32 line, u32 further) {
+        const u32 offset = stage + at / 128 * kRows * 128 + chunk_offset(line, at / 16 % 8) + at % 16 + further * 128;
+        if (kRunsOfA == kAlongDepth) {
+          const Spot spot = rows[pass] + p.a.at_depth(tile.layer, k);
+          const bool real = p.a.holds(spot);
+          if (real || !kPadded) return copy(offset, reinterpret_cast<const Piece*>(p.a.address(spot)), real);
+          for (u32& word : pieces[pass].at) word = k < p.depth ? zeros[pass] * kOnes : 0;
+        }
+        shared_at<Piece>(offset) = pieces[pass];
+      });
     }
   }
 
-  // Past the last column or the depth, any codes will do: their results are dropped, or x is 0.
-  __forceinline__ void copy_weights(const Arguments& p, const Tile& tile, u32 stage, u32 k) const {
-    if (k >= p.depth) k = 0;
-    const u32 first = tile.layer * p.layer_channels + tile.column, last = u32(p.columns.value) - 1 - tile.column;
-    Chunk unpacked[kPassesOfB];
-    #pragma unroll
-    for (int pass = 0; pass < kPassesOfB; ++pass) {
-      const u32 row = first + min(line(pass), last);
-      if (p.b.bits == 8) copy_chunk(stage, line(pass), p.b.words(row) + k / 4);
-      for (int i = 0; p.b.bits < 8 && i < 4; ++i) unpacked[pass].at[i] = p.b.quad(row, k / 16 * 4 + i);
-    }
-    #pragma unroll
-    for (int pass = 0; p.b.bits < 8 && pass < kPassesOfB; ++pass) {
-      chunk_at(stage, line(pass), threadIdx.x % 8) = unpacked[pass];
+  __forceinline__ void copy_weights(const Arguments& p, const Tile& tile, u32 stage, u32 turn) const {
+    using Codes = Deal<kColumns, kCodeChunks>;
+    const u32 first = tile.layer * p.layer_channels + tile.column, columns = u32(p.columns.value) - tile.column;
+    const u32 chunk = turn * kCodeChunks + Codes::place();
+    Codes::each([&](int, u32 line, u32 further) {
+      const Chunk* const row = reinterpret_cast<const Chunk*>(p.b.words(first + line)) + further * kRowChunks;
+      copy(stage + code_offset(line, Codes::place()) + further * kCodeChunks * 16, row + chunk,
+                   line + further < columns && chunk < kRowChunks);
+    });
+    if constexpr (Weights::grouped) {
+      using Groups = Deal<kTileDepth / kPeriod, kColumns>;
+      Groups::each([&](int, u32 line, u32 further) {
+        const u32 k = turn * kTileDepth + (line + further) * kPeriod, column = Groups::place();
+        copy(stage + kGroupsAt + ((line + further) * kColumns + column) * 8,
+                   &p.b.group(first + column, k / kGroupSize), column < columns && k < p.depth);
+      });
     }
   }
 
   __forceinline__ void start(const Arguments& p, const Tile& tile, u32 turn) const {
     if (turn * kTileDepth < p.depth) {
-      const u32 stage = turn % kStages * kStageBytes, k = turn * kTileDepth + threadIdx.x % 8 * 16;
-      copy_x(p, tile, stage, k);
-      copy_weights(p, tile, stage + kRows * 128, k);
+      copy_x(p, tile, turn % kStages * kTurnBytes, turn * kTileDepth);
+      copy_weights(p, tile, turn % kStages * kTurnBytes, turn);
     }
     if constexpr (kAsynchronous) asm volatile("cp.async.commit_group;" ::: "memory");
   }
@@ -3511,9 +3717,10 @@ struct Copier {
   }
 };
 
-// after_step(stage, step, depth so far) follows each step.
-template <class AfterStep>
-__forceinline__ void multiply_all(const Arguments& p, const Tile& tile, Sums<int>& sums, AfterStep after_step) {
+// visit(stage, span, depth before it, meanwhile) for each span, once it has arrived. It calls meanwhile() when it has
+// started its first product, which is when the next copies start with kLate.
+template <class Visit>
+__forceinline__ void each_span(const Arguments& p, const Tile& tile, Visit visit) {
   const Copier copier(p, tile);
   #pragma unroll 1
   for (u32 turn = 0; turn < kAhead; ++turn) copier.start(p, tile, turn);
@@ -3521,29 +3728,100 @@ __forceinline__ void multiply_all(const Arguments& p, const Tile& tile, Sums<int
   #pragma unroll 1
   do {
     copier.await();
-    copier.start(p, tile, turn + kAhead);
-    constexpr int kUnrolled = decltype(p.b)::grouped ? 1 : kStepsUnrolled;
-    #pragma unroll kUnrolled
-    for (int step = 0; step < kSteps; ++step) {
-      multiply(sums, turn % kStages * kStageBytes, step);
-      after_step(turn % kStages * kStageBytes, step, turn * kTileDepth + 32 * (step + 1));
+    const auto start = [&](bool now) {
+      if (now) copier.start(p, tile, turn + kAhead);
+    };
+    start(!kLate);
+    #pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      visit(turn % kStages * kTurnBytes, span, turn * kTileDepth + span * 128, [&] { start(kLate && span == 0); });
     }
   } while (++turn * kTileDepth < p.depth);
 }
 )cuda";
 
+// With kSwapped, a warp unpacks the codes of its 16 columns in registers, as the instruction's first factor.
+inline constexpr char kSpanCode[] = R"cuda(
+struct Span {
+  static constexpr int kChunks = kCodeChunks / kSpans;
+  u32 x;
+  Chunk steps[4];
+
+  __forceinline__ Span(u32 stage, int span) : x(stage + span * kRows * 128) {
+    const u32 column = Sums<int>::warp_column() + threadIdx.x % 16;
+    Chunk codes;
+    #pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      const u32 chunk = span * kChunks + (2 * step / Weights::planes + threadIdx.x / 16 % 2) % kChunks;
+      if (step % Weights::planes == 0) codes = load_fragments(stage + code_offset(column, chunk));
+      for (int i = 0; i < 4; ++i) {
+        const int plane = 2 * step + i / 2;
+        steps[step].at[i] = Weights::raised(codes.at[plane / Weights::planes % 2 * 2 + i % 2], plane % Weights::planes);
+        if (kWarpgroups) pin(reinterpret_cast<int&>(steps[step].at[i]));
+      }
+    }
+  }
+
+  // Starts adding the products of x with the raised codes, over [first, last) of the span's depth.
+  template <class T>
+  __forceinline__ void multiply(Sums<T>& sums, int first, int last) const {
+    if constexpr (kWarpgroups) {
+      sums.pin_all();
+      asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    }
+    Chunk rows[kRows / 8];
+    #pragma unroll
+    for (int step = first / 32; step * 32 < last; ++step) {
+      Chunk codes = steps[step];
+      for (int i = 0; i < 4; ++i) {
+        if (const int k = step * 32 + i / 2 * 16; k < first || k >= last) codes.at[i] = 0;
+      }
+      if constexpr (kWarpgroups) {
+        wgmma(sums.at[0], codes, tile_descriptor(x) + 2 * step);
+      } else {
+        #pragma unroll
+        for (int j = 0; j < kRows / 8; ++j) {
+          const u32 offset = x + chunk_offset(threadIdx.x % 8, step / 2 * 4 + threadIdx.x / 8 % 4) + j * 8 * 128;
+          if (step % 2 == 0 || step == first / 32) rows[j] = load_fragments(offset);
+          mma(sums.at[0][j], codes, rows[j].at[step % 2 * 2], rows[j].at[step % 2 * 2 + 1]);
+        }
+      }
+    }
+    if constexpr (kWarpgroups) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  }
+  __forceinline__ static void await(Sums<int>& sums) {
+    if constexpr (kWarpgroups) {
+      asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+      sums.pin_all();
+    }
+  }
+};
+)cuda";
+
 inline constexpr char kWholeRowsCode[] = R"cuda(
+template <class T>
+__forceinline__ void multiply_span(Sums<T>& sums, u32 stage, int span) {
+  if constexpr (kSwapped) {
+    Span(stage, span).multiply(sums, 0, 128);
+  } else {
+    #pragma unroll
+    for (int step = 0; step < kSteps; ++step) multiply(sums, stage, step);
+  }
+}
+
 __forceinline__ void run(const Arguments& p) {
   const Tile tile(p);
   const bool sums_x = p.b.has_zeros() && threadIdx.x < kRows;
   int x_sum = 0;
   Sums<int> sums;
-  multiply_all(p, tile, sums, [&](u32 stage, int step, u32) {
-    if (step != kSteps - 1 || !sums_x) return;
-    for (int chunk = 0; chunk < 8; ++chunk) {
-      const Chunk codes = chunk_at(stage, threadIdx.x, chunk);
-      for (const u32 quad : codes.at) x_sum = dot_codes(quad, 0x01010101, x_sum);
+  each_span(p, tile, [&](u32 stage, int span, u32, auto meanwhile) {
+    multiply_span(sums, stage, span);
+    meanwhile();
+    for (int chunk = 0; sums_x && chunk < 8; ++chunk) {
+      const Chunk codes = chunk_at(stage + span * kRows * 128, threadIdx.x, chunk);
+      for (const u32 quad : codes.at) x_sum = dot_codes(quad, kOnes, x_sum);
     }
+    if (kSwapped) Span::await(sums);
   });
 
   struct alignas(16) Row {
@@ -3556,14 +3834,14 @@ __forceinline__ void run(const Arguments& p) {
     rows[threadIdx.x] = {x_scale(p, tile.row + threadIdx.x), zero, x_sum - u32(p.depth) * zero};
   }
   sums.write(p, tile, 0, [&](Index channel) {
-    const auto scales = load<kWidth, true>(&p.b.scale(channel, 0));
-    const auto zeros = load<kWidth, true>(&p.b.zero(channel)), code_sums = load<kWidth, true>(&p.b.sum(channel, 0));
+    const auto groups = load<kWidth, true>(&p.b.group(channel, 0));
+    const auto zeros = load<kWidth, true>(&p.b.zero(channel));
     return [=](u32 r, Pack<int, kWidth> raw) {
       const Row row = rows[r];
       Pack<f32, kWidth> product;
       for (int i = 0; i < kWidth; ++i) {
-        const int sum = raw.at[i] - row.zero * code_sums.at[i] - row.centered_sum * zeros.at[i];
-        product.at[i] = f32(sum) * (row.scale * scales.at[i]);
+        const int sum = (raw.at[i] >> Weights::raise) - row.zero * groups.at[i].sum - row.centered_sum * zeros.at[i];
+        product.at[i] = f32(sum) * (row.scale * groups.at[i].scale);
       }
       return product;
     };
@@ -3571,27 +3849,41 @@ __forceinline__ void run(const Arguments& p) {
 }
 )cuda";
 
-// Groups are whole steps long.
+// Groups begin and end at multiples of kPeriod. The sum of a short one stays within 2^22, so it can be added to the
+// bits of a float, which spares a conversion and a shift.
 inline constexpr char kGroupedRowsCode[] = R"cuda(
 __forceinline__ void run(const Arguments& p) {
+  constexpr int kCarrier = kGroupSize <= 128 ? (150 - Weights::raise) << 23 | 1 << 22 : 0;
   const Tile tile(p);
   Sums<int> sums;
   Sums<f32> totals;
-  int zeros[Sums<int>::kDown][2];
-  sums.each([&](int i, int j, int e) {
-    if (j == 0 && e % 2 == 0) zeros[i][e / 2] = x_zero(p, tile.row + sums.row(i, e));
+  int zeros[Sums<int>::kAcross][2];
+  sums.each([&](int, int j, int e) {
+    if (e < 2) zeros[j][e] = x_zero(p, tile.row + sums.row(0, j, e));
   });
-  u32 group = 0;
-  multiply_all(p, tile, sums, [&](u32, int, u32 done) {
-    if (group == p.b.groups || (done < p.depth && done < (group + 1) * u32(p.b.group_size.value))) return;
-    sums.each([&](int i, int j, int e) {
-      const u32 column = min(tile.column + sums.column(j, e), u32(p.columns.value) - 1);
-      const u32 channel = tile.layer * p.layer_channels + column;
-      const int sum = sums.at[i][j][e] - zeros[i][e / 2] * p.b.sum(channel, group);
-      totals.at[i][j][e] += f32(sum) * p.b.scale(channel, group);
-      sums.at[i][j][e] = 0;
-    });
-    ++group;
+  each_span(p, tile, [&](u32 stage, int number, u32 before, auto meanwhile) {
+    const Span span(stage, number);
+    #pragma unroll
+    for (int first = 0; first < 128; first += kPeriod) {
+      const u32 k = before + first, line = (number * 128 + first) / kPeriod;
+      const bool begins = kGroupSize == kPeriod || k % kGroupSize == 0;
+      const bool ends = kGroupSize == kPeriod || (k + kPeriod) % kGroupSize == 0 || k + kPeriod >= p.depth;
+      const Group* const own = &shared_at<Group>(stage + kGroupsAt) + line * kColumns + sums.column(0, 0, 0);
+      const Group groups[2] = {own[0], own[8]};
+      const int offsets[2] = {groups[0].sum * -(1 << Weights::raise), groups[1].sum * -(1 << Weights::raise)};
+      if (begins) {
+        sums.each([&](int, int j, int e) { sums.at[0][j][e] = kCarrier + zeros[j][e % 2] * offsets[e / 2]; });
+      }
+      span.multiply(sums, first, first + kPeriod);
+      if (first == 0) meanwhile();
+      span.await(sums);
+      if (!ends) continue;
+      sums.each([&](int, int j, int e) {
+        const int sum = sums.at[0][j][e];
+        const f32 value = kCarrier != 0 ? __int_as_float(sum) - __int_as_float(kCarrier) : f32(sum >> Weights::raise);
+        totals.at[0][j][e] += value * groups[e / 2].scale;
+      });
+    }
   });
   totals.write(p, tile, 0, [&](Index) {
     return [&](u32 r, Pack<f32, kWidth> product) {
@@ -3612,22 +3904,22 @@ __forceinline__ void run(const Arguments& p) {
 namespace torshq::detail::gpu {
 namespace {
 
-constexpr std::int64_t kStepDepth = 32, kCodeRun = 16;
+constexpr std::int64_t kCodeRun = 16, kFewRows = 32, kShallowDepth = 256;
+constexpr int kSmallBlockThreads = 128;
 
 // Where the parts of packed weights lie, in bytes: a flag for zero points, the codes row by row in 1, 2, 4 or 8 bits,
-// then scales [groups, rows], zero points [rows] and the sums of codes [groups, rows].
+// then pairs of a scale and a sum of codes [groups, rows], and zero points [rows].
 struct DeviceLayout {
   explicit DeviceLayout(const CodeMatrix& matrix)
-      : bits(1 << log2_up(matrix.bits)), row_words(round_up(matrix.depth, kStepDepth) * bits / 32) {
+      : bits(1 << log2_up(matrix.bits)), row_words(round_up(matrix.depth * bits, 256) / 32) {
     const auto bytes_of = [&](std::int64_t words_per_row) { return round_up(4 * matrix.rows * words_per_row, 16); };
-    scales_at = codes_at + bytes_of(row_words);
-    zeros_at = scales_at + bytes_of(matrix.scales_per_row());
-    sums_at = zeros_at + bytes_of(1);
-    bytes = sums_at + bytes_of(matrix.scales_per_row());
+    groups_at = codes_at + bytes_of(row_words);
+    zeros_at = groups_at + bytes_of(2 * matrix.scales_per_row());
+    bytes = zeros_at + bytes_of(1) + 16;  // scales are read four rows at a time, even past the last
   }
 
   int bits;
-  std::int64_t row_words, codes_at = 128, scales_at, zeros_at, sums_at, bytes;
+  std::int64_t row_words, codes_at = 128, groups_at, zeros_at, bytes;
 };
 
 Factor packed_factor(const View& packed, const CodeMatrix& matrix) {
@@ -3640,9 +3932,8 @@ Factor packed_factor(const View& packed, const CodeMatrix& matrix) {
   if (matrix.depth % 4 == 0 && matrix.group_size % 4 == 0) factor.runs = Factor::Runs::along_depth;
   factor.put_words = [=](LaunchList& draft) {
     draft.put_address(packed);
-    for (const std::int64_t word :
-         {matrix.rows, matrix.rows / matrix.conv_groups, matrix.depth, layout.row_words, matrix.scales_per_row(),
-          layout.codes_at, layout.scales_at, layout.zeros_at, layout.sums_at}) {
+    for (const std::int64_t word : {matrix.rows, matrix.rows / matrix.conv_groups, matrix.depth, layout.row_words,
+                                    matrix.scales_per_row(), layout.codes_at, layout.groups_at, layout.zeros_at}) {
       draft.put(word);
     }
     draft.put_divisor(matrix.group_size != 0 ? matrix.group_size : matrix.depth);
@@ -3678,27 +3969,118 @@ LaunchList draft_of_layer(const char* name, int threads, const DeviceProduct& pr
   return draft;
 }
 
-void lower_tiles(const IntegerLayer& layer, const DeviceProduct& product, const Destination& destination,
-                 KernelLowering& lowering) {
-  constexpr std::size_t kBytesPerRow = 16;
-  const bool grouped = layer.matrix.group_size != 0;
-  // Groups take their sums out every few steps, which would stall a warpgroup.
+// Whether any window reaches outside the images.
+bool is_padded(const Window& window, const View& images, const View& result) {
+  const auto along = [&](int axis) {
+    const std::int64_t last = (result.extent(axis + 1) - 1) * window.stride[axis] +
+                              std::int64_t{window.size[axis] - 1} * window.dilation[axis];
+    return window.padding[axis] != 0 || last >= images.extent(axis + 1);
+  };
+  return along(0) || along(1);
+}
+
+Tiling tiling_of(const CodeMatrix& matrix, const DeviceProduct& product, const Target& target) {
+  Tiling tiling(Tiling::Operands::codes, product, target.multiprocessors - target.multiprocessors / 8, target);
+  const bool few = product.rows <= kFewRows, warpgroups = tiling.core == Tiling::Core::warpgroup;
+  tiling.swapped = few || DeviceLayout(matrix).bits < 8 || matrix.group_size != 0;
+  if (tiling.swapped) {
+    // Groups need a second register for each result.
+    tiling.rows =
+        few ? std::max(1 << log2_up(product.rows), 8) : std::min(tiling.rows, matrix.group_size != 0 ? 64 : 128);
+    tiling.columns = std::clamp(tiling.columns, warpgroups ? 64 : 32, few || !target.has_tensor_cores() ? 64 : 128);
+    tiling.warp_rows = tiling.rows;
+    tiling.warp_columns = 16;
+  } else if (warpgroups && product.depth <= kShallowDepth) {
+    tiling.columns = tiling.warp_columns = std::min(tiling.columns, 128);
+  }
+  return tiling;
+}
+
+void lower_tiles(const IntegerLayer& layer, const DeviceProduct& product, std::int64_t piece_bytes,
+                 const Destination& destination, KernelLowering& lowering) {
+  constexpr std::int64_t kSpanDepth = 128, kBytesPerRow = 16, kGroupBytes = 8, kSwizzleBytes = 1024;
+  const DeviceLayout layout(layer.matrix);
+  // Few rows are bound by latency, which is longer for a warpgroup.
   Target target = lowering.target;
-  if (grouped) target.native = false;
-  const Tiling tiling(Tiling::Operands::codes, product, target.multiprocessors - target.multiprocessors / 8, target);
-  const int stages = tiling.core == Tiling::Core::plain ? 2 : tiling.core == Tiling::Core::warp ? 3 : 4;
-  const std::size_t rows_at =
-      tiling.shared_bytes(static_cast<int>(std::min<std::int64_t>(stages, divide_up(product.depth, 128))));
+  if (product.rows <= kFewRows) target.native = false;
+  const Tiling tiling = tiling_of(layer.matrix, product, target);
+  const bool grouped = layer.matrix.group_size != 0, warpgroups = target.has_warpgroups();
+  const std::int64_t period = std::gcd(layer.matrix.group_size, kSpanDepth);
+  const std::int64_t column_bytes = kSpanDepth * layout.bits / 8 + (grouped ? kSpanDepth / period * kGroupBytes : 0);
+  const std::int64_t span_bytes = kSpanDepth * tiling.rows + column_bytes * tiling.columns;
+  // Small tiles are made deeper, while three turns fit in what every card of their kind has.
+  const std::int64_t room = (warpgroups ? 108 : target.has_tensor_cores() ? 96 : 60) * 1024;
+  std::int64_t spans = 1;
+  while (tiling.swapped && spans < 4 && 6 * spans * span_bytes <= room && 2 * spans * kSpanDepth < product.depth)
+    spans *= 2;
+  const std::int64_t turn_bytes = round_up(spans * span_bytes, kSwizzleBytes);
+  const std::int64_t stages = warpgroups && !tiling.swapped ? 4 : std::min<std::int64_t>(room / turn_bytes, 4);
+  const std::int64_t rows_at = std::max(std::min(stages, divide_up(product.depth, spans * kSpanDepth)) * turn_bytes,
+                                        static_cast<std::int64_t>(tiling.shared_bytes(0)));
+  // With several blocks at once, one multiplies while another scales or writes its sums.
+  int resident = product.rows <= kFewRows ? 1 : 0;
+  if (warpgroups)
+    resident = tiling.swapped ? 2 : product.depth <= kShallowDepth ? std::min(256 / tiling.columns, 4) : 0;
 
   LaunchList draft = draft_of_layer("integer_tiles", tiling.threads(), product, lowering);
   draft.fixed("kStages", stages);
+  draft.fixed("kSpans", spans);
+  draft.fixed("kPieceBytes", piece_bytes);
+  draft.fixed("kTurnBytes", turn_bytes);
+  draft.fixed("kRowChunks", layout.row_words / 4);
+  draft.fixed("kGroupSize", layer.matrix.group_size);
+  draft.fixed("kPeriod", period);
   draft.fixed("kAsynchronous", target.has_tensor_cores());
-  draft.fixed("kPadded", layer.convolution);
-  draft.fixed("kRowsAt", static_cast<std::int64_t>(rows_at));
+  draft.fixed("kPadded",
+              layer.convolution && is_padded(layer.window, lowering.inputs[IntegerLayer::kX], destination.result()));
+  draft.fixed("kRowsAt", rows_at);
   destination.declare(draft, product.columns);
-  tiling.declare(draft, product);
-  draft.code(text(kIntegerTileCode, grouped ? kGroupedRowsCode : kWholeRowsCode));
-  lowering.add(draft.finish(tiling.tiles(product), 1, rows_at + kBytesPerRow * static_cast<std::size_t>(tiling.rows)));
+  tiling.declare(draft, product, target);
+  draft.code(text(kIntegerTileCode, kSpanCode, grouped ? kGroupedRowsCode : kWholeRowsCode));
+  lowering.add(
+      draft.finish(tiling.tiles(product), 1, static_cast<std::size_t>(rows_at + kBytesPerRow * tiling.rows), resident));
+}
+
+// With only as many threads as run at once, since each starts by loading its weights.
+void lower_windows(const Window& window, const DeviceProduct& product, const Destination& destination,
+                   KernelLowering& lowering) {
+  const std::int64_t inputs = product.depth / window.size[0] / window.size[1], width = destination.result().extent(2);
+  const bool depthwise = inputs == 1 && product.columns == 1 && is_aligned(lowering.inputs[IntegerLayer::kX], 4);
+  const int resident = depthwise ? 4 : 3;
+  const std::int64_t run = window.dilation[1] == 1 && window.stride[1] <= 2 ? 4 : 1;
+  const std::int64_t runs = product.rows / std::max<std::int64_t>(width, 1) * divide_up(width, run);
+  LaunchList draft = draft_of_layer("integer_windows", kSmallBlockThreads, product, lowering);
+  const std::int64_t team_size =
+      product.layers * product.columns / destination.declare(draft, depthwise ? product.layers : product.columns);
+  const std::int64_t threads = std::int64_t{lowering.target.multiprocessors} * resident * kSmallBlockThreads;
+  const std::int64_t teams = std::min(runs, std::max<std::int64_t>(threads / team_size, 1));
+  draft.alias("Down", axis_type(window, 0));
+  draft.alias("Across", axis_type(window, 1));
+  draft.fixed("kRun", run);
+  draft.fixed("kDepthwise", depthwise);
+  draft.fixed("kInputs", inputs);
+  draft.index("runs", runs);
+  draft.divisor("line_runs", divide_up(width, run));
+  draft.index("teams", teams);
+  draft.divisor("team_size", team_size);
+  draft.code(kWindowCode);
+  lowering.add(draft.finish(divide_up(teams * team_size, kSmallBlockThreads), 1, 0, resident));
+}
+
+void lower_weight_dots(const DeviceProduct& product, const Destination& destination, KernelLowering& lowering) {
+  const int rows = 1 << std::min(log2_up(product.rows), 3);
+  // A warp's channels share each load of x, where that leaves enough warps.
+  const int columns = product.columns >= 32 * lowering.target.multiprocessors ? 4 : std::min(rows, 2);
+  LaunchList draft = lowering.draft("weight_dots", kSmallBlockThreads);
+  product.declare(draft);
+  destination.declare(draft, 1);
+  draft.fixed("kRows", rows);
+  draft.fixed("kColumns", columns);
+  draft.fixed("kAhead", rows > 2 ? 1 : 3);
+  draft.divisor("column_parts", divide_up(product.columns, columns));
+  draft.code(kWeightDotCode);
+  const std::int64_t warps = divide_up(product.rows, rows) * divide_up(product.columns, columns);
+  lowering.add(draft.finish(divide_up(warps * 32, kSmallBlockThreads), 1, 0, 4));
 }
 
 }  // namespace
@@ -3735,29 +4117,37 @@ void lower(const UnpackWeights& unpack, KernelLowering& lowering) {
 
 void lower(const IntegerLayer& layer, KernelLowering& lowering) {
   constexpr std::int64_t kDeepestIn32Bits = 32768;  // 255 * 255 of them stay below 2^31
+  constexpr std::int64_t kDeepestWindow = 64;       // whose weights fit in registers
   const View& x = lowering.inputs[IntegerLayer::kX];
   const CodeMatrix& matrix = layer.matrix;
   const Destination destination(layer.epilogue, lowering);
-  const std::int64_t run = x.dtype == DType::f32 ? kFloatRun : kCodeRun;
-  const DeviceProduct product{layer.convolution
-                                  ? patch_factor(x, destination.result().layout.shape,
-                                                 {layer.window, matrix.conv_groups, matrix.depth / matrix.taps}, run)
-                                  : matrix_factor(x, run),
+  const std::int64_t inputs = matrix.depth / matrix.taps;
+  std::int64_t run = x.dtype == DType::f32 ? kFloatRun : kCodeRun;
+  while (run > 4 && (inputs % run != 0 || !is_aligned(x, run))) run /= 2;
+  const DeviceProduct product{layer.convolution ? patch_factor(x, destination.result().layout.shape,
+                                                               {layer.window, matrix.conv_groups, inputs}, run)
+                                                : matrix_factor(x, run),
                               packed_factor(lowering.inputs[IntegerLayer::kPacked], matrix),
                               matrix.conv_groups,
                               destination.result().numel() / matrix.rows,
                               matrix.rows / matrix.conv_groups,
                               matrix.depth,
                               true};
-  if (x.dtype == DType::f32) return lower_float_product(product, MatmulPrecision::f32, destination, lowering);
-
-  const std::int64_t summed = matrix.group_size != 0 ? matrix.group_size : matrix.depth;
-  const bool in_32_bits = summed > 0 && summed <= kDeepestIn32Bits;
-  const bool dots = in_32_bits && product.has_few_rows() && !layer.convolution &&
-                    product.a.runs == Factor::Runs::along_depth && matrix.group_size % kCodeRun == 0;
-  if (!dots && in_32_bits && !product.is_thin() && matrix.group_size % kStepDepth == 0) {
-    return lower_tiles(layer, product, destination, lowering);
+  if (x.dtype == DType::f32) {
+    const bool whole_words =
+        matrix.depth > 0 && matrix.depth % 4 == 0 && matrix.group_size % (128 / DeviceLayout(matrix).bits) == 0;
+    if (product.rows <= kFewRows / 2 && whole_words) return lower_weight_dots(product, destination, lowering);
+    return lower_float_product(product, MatmulPrecision::f32, destination, lowering);
   }
+  if (layer.convolution && inputs > 0 && inputs < 4 && matrix.depth <= kDeepestWindow && matrix.group_size == 0) {
+    return lower_windows(layer.window, product, destination, lowering);
+  }
+  const std::int64_t summed = matrix.group_size != 0 ? matrix.group_size : matrix.depth;
+  const bool in_runs = summed > 0 && summed <= kDeepestIn32Bits && matrix.group_size % kCodeRun == 0;
+  // A tile goes through the whole depth in turns, which takes longer than a small layer is worth.
+  const bool dots = in_runs && product.has_few_rows() && !layer.convolution && run == kCodeRun &&
+                    product.count() * product.depth <= (matrix.group_size != 0 ? 1 << 21 : 1 << 23);
+  if (in_runs && !dots && !product.is_thin()) return lower_tiles(layer, product, run, destination, lowering);
   LaunchList draft = draft_of_layer(dots ? "integer_dots" : "integer_cells", kBlockThreads, product, lowering);
   const int lanes = dots ? 32 : 1;
   draft.fixed("kLanes", lanes);
@@ -3898,7 +4288,7 @@ Task LaunchList::finish(std::int64_t blocks, std::int64_t slices, std::size_t sh
   task_.source =
       text(definitions_, "struct Arguments {\n", members_,
            "};\nstatic_assert(sizeof(Arguments) == ", task_.words.size() * sizeof(std::uint64_t), ");\n", code_,
-           "\nextern \"C\" __global__ void __launch_bounds__(kThreads", resident > 1 ? text(", ", resident) : "",
+           "\nextern \"C\" __global__ void __launch_bounds__(kThreads", resident > 0 ? text(", ", resident) : "",
            ") torshq_", task_.name, "(const __grid_constant__ Arguments p) { run(p); }\n");
   return std::move(task_);
 }
@@ -4428,6 +4818,13 @@ class CudaPlan final : public Executable {
     prepare();
   }
 
+  ~CudaPlan() override {
+    const CardScope scope(card_.context());
+    runnable_.reset();
+    graph_.reset();
+    routines_.clear();
+  }
+
   void run(Launch& launch) override {
     constexpr std::size_t kFewestWorthAGraph = 3, kRunsBeforeAGraph = 2;
     const Card::Turn turn(card_);
@@ -4805,8 +5202,17 @@ inline Chunk& chunk_at(u32 tile, u32 row, u32 chunk) {
 }
 inline u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(shared)) + offset; }
 
-inline void accumulate(f32& sum, u32 a, u32 b) { sum = fmaf(__uint_as_float(a), __uint_as_float(b), sum); }
-inline void accumulate(int& sum, u32 a, u32 b) { sum = dot_codes(a, b, sum); }
+inline Chunk load_fragments(u32 offset) {
+  Chunk f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3]) : "r"(shared_address(offset)) : "memory");
+  return f;
+}
+
+// Rows of 128 swizzled bytes, in blocks of eight that lie 1024 bytes apart.
+inline u64 tile_descriptor(u32 offset) {
+  return shared_address(offset) >> 4 & 0x3FFF | 1ull << 16 | 64ull << 32 | 1ull << 62;
+}
 
 // Lets the block multiply what its threads have stored, once at most kUnfinished earlier tiles are being multiplied.
 template <int kUnfinished>
@@ -4833,16 +5239,20 @@ struct Tile {
   }
 };
 
-// A thread's share of the tile's results: four in each 16 x 8 block of its warp's part.
+// A thread's share of the tile's results: four in each 16 x 8 block of its warp's part. With kSwapped, the
+// columns run down the blocks and the rows across.
 template <class T>
 struct Sums {
-  static constexpr int kDown = kWarpRows / 16, kAcross = kWarpColumns / 8, kPitch = kColumns + 8;
+  static constexpr int kDown = (kSwapped ? kWarpColumns : kWarpRows) / 16;
+  static constexpr int kAcross = (kSwapped ? kWarpRows : kWarpColumns) / 8, kPitch = kColumns + (kSwapped ? 4 : 8);
   T at[kDown][kAcross][4] = {};
 
   static u32 warp_row() { return threadIdx.x / 32 / (kColumns / kWarpColumns) * kWarpRows; }
   static u32 warp_column() { return threadIdx.x / 32 % (kColumns / kWarpColumns) * kWarpColumns; }
-  static u32 row(int i, int e) { return warp_row() + i * 16 + e / 2 * 8 + threadIdx.x % 32 / 4; }
-  static u32 column(int j, int e) { return warp_column() + j * 8 + threadIdx.x % 4 * 2 + e % 2; }
+  static u32 down(int i, int e) { return i * 16 + e / 2 * 8 + threadIdx.x % 32 / 4; }
+  static u32 across(int j, int e) { return j * 8 + threadIdx.x % 4 * 2 + e % 2; }
+  static u32 row(int i, int j, int e) { return warp_row() + (kSwapped ? across(j, e) : down(i, e)); }
+  static u32 column(int i, int j, int e) { return warp_column() + (kSwapped ? down(i, e) : across(j, e)); }
 
   template <class Visit>
   __forceinline__ static void each(Visit visit) {
@@ -4855,6 +5265,7 @@ struct Sums {
       }
     }
   }
+  __forceinline__ void pin_all() { each([&](int i, int j, int e) { pin(at[i][j][e]); }); }
 
   // Through shared memory, so that a thread writes neighbouring channels and loads their parameters once.
   // prepare(channel) gives the function (row in the tile, sums) -> products.
@@ -4862,11 +5273,11 @@ struct Sums {
   __forceinline__ void write(const Arguments& p, const Tile& tile, Index origin, Prepare prepare) {
     T* const table = reinterpret_cast<T*>(shared);
     publish<0>();
-    each([&](int i, int j, int e) { pin(at[i][j][e]); });
+    pin_all();
     each([&](int i, int j, int e) {
-      T* const cell = table + row_in_line<kRows, kRunsOfA>(row(i, e)) * kPitch +
-                      row_in_line<kColumns, kRunsOfB>(column(j, e));
-      if (kRunsOfB == kAlongRows) {
+      T* const cell = table + row_in_line<kRows, kRunsOfA>(row(i, j, e)) * kPitch +
+                      row_in_line<kColumns, kRunsOfB>(column(i, j, e));
+      if (kSwapped || kRunsOfB == kAlongRows) {
         *cell = at[i][j][e];
       } else if (e % 2 == 0) {
         store<true>(cell, Pack<T, 2>{{at[i][j][e], at[i][j][e + 1]}});
@@ -4897,9 +5308,10 @@ __forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
   #pragma unroll
   for (int half = 0; half < 2; ++half) {
     sums.each([&](int i, int j, int e) {
-      const Chunk a = chunk_at(stage, sums.row(i, e), 2 * step + half);
-      const Chunk b = chunk_at(stage + kRows * 128, sums.column(j, e), 2 * step + half);
-      for (int word = 0; word < 4; ++word) accumulate(sums.at[i][j][e], a.at[word], b.at[word]);
+      const Chunk a = chunk_at(stage, sums.row(i, j, e), 2 * step + half);
+      const Chunk b = chunk_at(stage + kRows * 128, sums.column(i, j, e), 2 * step + half);
+      T& sum = sums.at[i][j][e];
+      for (int word = 0; word < 4; ++word) sum = fmaf(__uint_as_float(a.at[word]), __uint_as_float(b.at[word]), sum);
     });
   }
 }
@@ -4908,13 +5320,6 @@ __forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
 // Follows mma(), the instruction for one type.
 inline constexpr char kWarpCoreCode[] = R"cuda(
 constexpr int kStepsUnrolled = 4;
-
-inline Chunk load_fragments(u32 offset) {
-  Chunk f;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3]) : "r"(shared_address(offset)) : "memory");
-  return f;
-}
 
 template <class T>
 __forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
@@ -4940,11 +5345,6 @@ __forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
 // Follows wgmma(). Four warps multiply 64 rows by all the columns, straight from shared memory, and do not wait.
 inline constexpr char kWarpgroupCoreCode[] = R"cuda(
 constexpr int kStepsUnrolled = 4;
-
-// Rows of 128 swizzled bytes, in blocks of eight that lie 1024 bytes apart.
-inline u64 tile_descriptor(u32 offset) {
-  return shared_address(offset) >> 4 & 0x3FFF | 1ull << 16 | 64ull << 32 | 1ull << 62;
-}
 
 template <class T>
 __forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
@@ -4994,7 +5394,15 @@ Spelling spelling_of(Tiling::Operands operands) {
   }
 }
 
-std::string warp_instruction(const Spelling& types) {
+std::string warp_instruction(const Spelling& types, const Target& target) {
+  // At compute capability 7.5, the instruction for codes takes a quarter of the same fragments.
+  if (!target.has_tensor_cores()) {
+    return text(
+        "inline void mma(int (&d)[4], const Chunk& a, u32 b0, u32 b1) {\n#pragma unroll\nfor (int i = 0; i < 4; ++i)\n",
+        "asm(\"mma.sync.aligned.m8n8k16.row.col.s32.", types.a, '.', types.b,
+        R"(.s32 {%0, %1}, {%2}, {%3}, {%0, %1};" : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1]))",
+        R"( : "r"(a.at[i]), "r"(i < 2 ? b0 : b1)); })");
+  }
   std::string sums;
   for (int place = 0; place < 4; ++place)
     sums += text(place > 0 ? ", \"+" : "\"+", types.constraint, "\"(d[", place, "])");
@@ -5004,17 +5412,22 @@ std::string warp_instruction(const Spelling& types) {
               R"( : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1)); })");
 }
 
-std::string warpgroup_instruction(const Spelling& types, int columns) {
+std::string warpgroup_instruction(const Spelling& types, int columns, bool from_registers) {
   const int count = columns / 2;
   std::string places, sums;
   for (int place = 0; place < count; ++place) {
     places += text(place > 0 ? ", %" : "%", place);
     sums += text(place > 0 ? ", \"+" : "\"+", types.constraint, "\"(d[", place / 4, "][", place % 4, "])");
   }
-  return text("template <class T> __forceinline__ void wgmma(T (&d)[", columns / 8, "][4], u64 a, u64 b) {\n",
+  const std::string a = from_registers
+                            ? text("{%", count + 1, ", %", count + 2, ", %", count + 3, ", %", count + 4, '}')
+                            : text('%', count + 1);
+  return text("template <class T, class A> __forceinline__ void wgmma(T (*d)[4], A a, u64 b) {\n",
               "asm volatile(\"{ .reg .pred add; setp.eq.b32 add, 0, 0; wgmma.mma_async.sync.aligned.m64n", columns, 'k',
-              types.depth, '.', types.sum, '.', types.a, '.', types.b, " {", places, "}, %", count, ", %", count + 1,
-              ", add", types.warpgroup_options, "; }\"\n: ", sums, R"( : "l"(a), "l"(b) : "memory"); })");
+              types.depth, '.', types.sum, '.', types.a, '.', types.b, " {", places, "}, ", a, ", %", count, ", add",
+              types.warpgroup_options, "; }\"\n: ", sums, R"( : "l"(b), )",
+              from_registers ? R"("r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]))" : R"("l"(a))",
+              R"( : "memory"); })");
 }
 
 }  // namespace
@@ -5118,21 +5531,19 @@ void DeviceProduct::declare(LaunchList& draft) const {
 
 Tiling::Tiling(Operands types, const DeviceProduct& product, std::int64_t wanted, const Target& target)
     : operands(types) {
-  if (operands != Operands::f32 && target.has_tensor_cores())
+  if (operands == Operands::codes || (operands != Operands::f32 && target.has_tensor_cores()))
     core = target.has_warpgroups() ? Core::warpgroup : Core::warp;
   const int fewest_rows = core == Core::warpgroup ? 64 : 32;
-  // Cards without tensor cores have 64 KB of shared memory.
+  // Cards of compute capability 7.5 have 64 KB of shared memory.
   rows = std::max(tile_side(product.rows, target.has_tensor_cores() ? 128 : 64), fewest_rows);
   columns =
       tile_side(product.columns, core == Core::warpgroup && rows == 128 && operands == Operands::codes ? 256 : 128);
   while (tiles(product) < wanted && (rows > fewest_rows || columns > 32)) {
     (columns > rows || rows == fewest_rows ? columns : rows) /= 2;
   }
+  warp_rows = core == Core::warpgroup ? 16 : rows / 2;
+  warp_columns = core == Core::warpgroup ? columns : std::min(columns / 2, 32);
 }
-
-int Tiling::warp_rows() const { return core == Core::warpgroup ? 16 : rows / 2; }
-
-int Tiling::warp_columns() const { return core == Core::warpgroup ? columns : std::min(columns / 2, 32); }
 
 std::int64_t Tiling::tiles(const DeviceProduct& product) const {
   return product.layers * divide_up(product.rows, rows) * divide_up(product.columns, columns);
@@ -5142,20 +5553,24 @@ std::size_t Tiling::shared_bytes(int stages) const {
   return static_cast<std::size_t>(std::max(stages * (rows + columns) * 128, rows * (columns + 8) * 4));
 }
 
-void Tiling::declare(LaunchList& draft, const DeviceProduct& product) const {
+void Tiling::declare(LaunchList& draft, const DeviceProduct& product, const Target& target) const {
   draft.fixed("kSteps", operands == Operands::bf16 || operands == Operands::f16 ? 2 : 4);
   draft.fixed("kRows", rows);
   draft.fixed("kColumns", columns);
-  draft.fixed("kWarpRows", warp_rows());
-  draft.fixed("kWarpColumns", warp_columns());
+  draft.fixed("kWarpRows", warp_rows);
+  draft.fixed("kWarpColumns", warp_columns);
+  draft.fixed("kSwapped", swapped);
   draft.fixed("kWarpgroups", core == Core::warpgroup);
   draft.divisor("row_tiles", divide_up(product.rows, rows));
   draft.divisor("column_tiles", divide_up(product.columns, columns));
   draft.code(kTileCode);
+  Spelling types = spelling_of(operands);
+  if (swapped) std::swap(types.a, types.b);
   switch (core) {
     case Core::plain: return draft.code(kPlainCoreCode);
-    case Core::warp: return draft.code(warp_instruction(spelling_of(operands)) + kWarpCoreCode);
-    case Core::warpgroup: return draft.code(warpgroup_instruction(spelling_of(operands), columns) + kWarpgroupCoreCode);
+    case Core::warp: return draft.code(warp_instruction(types, target) + kWarpCoreCode);
+    case Core::warpgroup:
+      return draft.code(warpgroup_instruction(types, swapped ? rows : columns, swapped) + kWarpgroupCoreCode);
   }
 }
 
@@ -5285,6 +5700,30 @@ void lower(const Normalize& normalize, KernelLowering& lowering) {
 // ---- cuda/runtime.cpp -----------------------------------------------------------------------------------------------
 
 namespace torshq::detail::gpu {
+namespace {
+
+// The driver is not linked, so that programs start without one.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), "calling the driver");
+  if (function == nullptr) fail("cuda: the driver has no ", name);
+  return reinterpret_cast<Function*>(function);
+}
+
+struct ContextCalls {
+  decltype(cuDevicePrimaryCtxRetain)* retain =
+      driver_function<decltype(cuDevicePrimaryCtxRetain)>("cuDevicePrimaryCtxRetain");
+  decltype(cuCtxPushCurrent)* push = driver_function<decltype(cuCtxPushCurrent)>("cuCtxPushCurrent");
+  decltype(cuCtxPopCurrent)* pop = driver_function<decltype(cuCtxPopCurrent)>("cuCtxPopCurrent");
+};
+
+const ContextCalls& context_calls() {
+  static const ContextCalls calls;
+  return calls;
+}
+
+}  // namespace
 
 std::string describe(cudaError_t status) {
   static_cast<void>(cudaGetLastError());
@@ -5315,13 +5754,19 @@ Stream make_stream(unsigned flags) {
   return Stream(stream);
 }
 
-CardScope::CardScope(int index) : index_(index) {
-  check(cudaGetDevice(&previous_), "finding the current GPU");
-  if (previous_ != index_) check(cudaSetDevice(index_), "selecting the GPU");
+CUcontext primary_context(int index) {
+  CUcontext context = nullptr;
+  // The driver and the runtime number their statuses alike.
+  check(static_cast<cudaError_t>(context_calls().retain(&context, index)), "opening the GPU");
+  return context;
 }
 
+// This fails only once the driver has shut down or the card has failed, which the next call reports.
+CardScope::CardScope(CUcontext context) noexcept : entered_(context_calls().push(context) == CUDA_SUCCESS) {}
+
 CardScope::~CardScope() {
-  if (previous_ != index_) check_quietly(cudaSetDevice(previous_), "restoring the current GPU");
+  CUcontext ours = nullptr;
+  if (entered_) check_quietly(static_cast<cudaError_t>(context_calls().pop(&ours)), "restoring the current GPU");
 }
 
 }  // namespace torshq::detail::gpu
