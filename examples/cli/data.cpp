@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "model_file.hpp"
+
 namespace cli {
 namespace {
 
@@ -31,16 +33,16 @@ std::string keys_of(const TensorMap& tensors) {
   return keys.empty() ? "nothing" : joined(keys) + (tensors.size() > kShown ? " and more" : "");
 }
 
-[[noreturn]] void refuse_keys(const std::string& path, const TensorMap& tensors, const OnnxModel& model) {
+[[noreturn]] void refuse_keys(const std::string& path, const TensorMap& tensors, const GraphModel& model) {
   std::vector<std::string> wanted;
-  for (const OnnxValueInfo& input : model.inputs()) wanted.push_back(quoted(input.name) + " (" + type_of(input) + ")");
+  for (const ModelPort& input : model.inputs()) wanted.push_back(quoted(input.name) + " (" + type_of(input) + ")");
   throw Error(path + " holds " + (tensors.count("") != 0 ? "one array with no name" : keys_of(tensors)) +
               ", but the model takes " + joined(wanted) +
               "; save the tensors under those names, in .npz or safetensors");
 }
 
 // The first axis may hold any number of samples.
-bool has_declared_shape(const Tensor& tensor, const OnnxValueInfo& input) {
+bool has_declared_shape(const Tensor& tensor, const ModelPort& input) {
   if (!input.has_shape) return true;
   if (tensor.shape().size() != input.shape.size()) return false;
   for (int axis = 1; axis < tensor.rank(); ++axis) {
@@ -50,7 +52,7 @@ bool has_declared_shape(const Tensor& tensor, const OnnxValueInfo& input) {
   return true;
 }
 
-Tensor as_declared(const std::string& path, const Tensor& tensor, const OnnxValueInfo& input) {
+Tensor as_declared(const std::string& path, const Tensor& tensor, const ModelPort& input) {
   const auto refuse = [&](const std::string& advice) {
     throw Error(path + ": " + quoted(input.name) + " is " + dtype_and_shape(tensor) + ", but the model takes " +
                 type_of(input) + advice);
@@ -70,19 +72,17 @@ Tensor as_declared(const std::string& path, const Tensor& tensor, const OnnxValu
 
 }  // namespace
 
-std::shared_ptr<OnnxModel> open_model(const Arguments& arguments, ProgressLog& progress) {
+std::shared_ptr<GraphModel> open_model(const Arguments& arguments, ProgressLog& progress) {
   if (const auto threads = arguments.count("--threads")) {
     if (*threads > 1024) arguments.refuse("--threads", "at most 1024");
     set_num_threads(static_cast<int>(*threads));
   }
   const Device device = device_from(arguments);
   progress.report("loading " + arguments.operand(0));
-  std::shared_ptr<OnnxModel> model = load_onnx(arguments.operand(0));
-  if (!device.is_cpu()) model->to(device);
-  return model;
+  return read_model(arguments.operand(0), device);
 }
 
-std::string type_of(const OnnxValueInfo& value) {
+std::string type_of(const ModelPort& value) {
   std::vector<std::string> axes;
   for (std::size_t axis = 0; axis < value.shape.size(); ++axis) {
     const std::string& name = value.axis_names[axis];
@@ -91,13 +91,13 @@ std::string type_of(const OnnxValueInfo& value) {
   return dtype_name(value.dtype) + (value.has_shape ? " [" + joined(axes) + ']' : " of any shape");
 }
 
-Samples::Samples(const std::string& path, const OnnxModel& model) : path_(path), names_(model.input_names()) {
+Samples::Samples(const std::string& path, const GraphModel& model) : path_(path), names_(model.input_names()) {
   TensorMap tensors = load_tensors(path);
   if (names_.size() == 1 && tensors.size() == 1 && tensors.count("") != 0) tensors = {{names_[0], tensors.at("")}};
   for (const std::string& name : names_) {
     if (tensors.count(name) == 0) refuse_keys(path, tensors, model);
   }
-  for (const OnnxValueInfo& input : model.inputs()) {
+  for (const ModelPort& input : model.inputs()) {
     all_.inputs.push_back(as_declared(path, tensors.extract(input.name).mapped(), input));
   }
   if (tensors.count("target") != 0) all_.target = tensors.extract("target").mapped();
@@ -106,7 +106,7 @@ Samples::Samples(const std::string& path, const OnnxModel& model) : path_(path),
                   (all_.target.defined() ? "" : "; labels go under \"target\""));
   }
   if (names_.empty() || all_.inputs[0].rank() == 0) return;
-  const OnnxValueInfo& first = model.inputs()[0];
+  const ModelPort& first = model.inputs()[0];
   if (first.has_shape && first.shape[0] > 0) fixed_batch_ = first.shape[0];
 }
 
@@ -142,12 +142,12 @@ Dataset Samples::batches(std::optional<std::int64_t> size) const {
   return {all_.inputs, all_.target, *fixed_batch_};
 }
 
-Tensors made_up_inputs(const OnnxModel& model, const std::map<std::string, std::int64_t>& sizes) {
+Tensors made_up_inputs(const GraphModel& model, const std::map<std::string, std::int64_t>& sizes) {
   constexpr std::int64_t kInnerExtent = 128;
   std::map<std::string, std::int64_t> chosen = sizes;
   std::set<std::string> names;
   Tensors inputs;
-  for (const OnnxValueInfo& input : model.inputs()) {
+  for (const ModelPort& input : model.inputs()) {
     if (!input.has_shape)
       throw Error("the model declares no shape for " + quoted(input.name) + ", so none can be made up");
     Shape shape;

@@ -13,15 +13,15 @@
 namespace cli {
 
 // The first operand, on --device. It applies --threads too.
-std::shared_ptr<torshq::OnnxModel> open_model(const Arguments& arguments, ProgressLog& progress);
+std::shared_ptr<torshq::GraphModel> open_model(const Arguments& arguments, ProgressLog& progress);
 
 // "f32 [batch, 3, 224, 224]"
-std::string type_of(const torshq::OnnxValueInfo& value);
+std::string type_of(const torshq::ModelPort& value);
 
 // A file's tensors in the order of the model's inputs, checked against what those declare.
 class Samples {
  public:
-  Samples(const std::string& path, const torshq::OnnxModel& model);
+  Samples(const std::string& path, const torshq::GraphModel& model);
 
   const torshq::Batch& all() const { return all_; }
   bool fit_at_once() const { return !fixed_batch_ || *fixed_batch_ == all_.samples(); }
@@ -37,6 +37,6 @@ class Samples {
 };
 
 // Random floats, and ones for the rest. A dynamic axis that `sizes` does not name is 1 if it is the first, else 128.
-torshq::Tensors made_up_inputs(const torshq::OnnxModel& model, const std::map<std::string, std::int64_t>& sizes);
+torshq::Tensors made_up_inputs(const torshq::GraphModel& model, const std::map<std::string, std::int64_t>& sizes);
 
 }  // namespace cli

@@ -13,9 +13,9 @@ using namespace torshq;
 const Option kAxesOption = {"--axes", "NAME=N,...", "sizes of dynamic axes; default: 1 for a first axis, else 128"};
 
 // Adds a row for each, and gives them as JSON.
-Json describe(const char* kind, const std::vector<OnnxValueInfo>& values, Table& rows) {
+Json describe(const char* kind, const std::vector<ModelPort>& values, Table& rows) {
   std::vector<Json> described;
-  for (const OnnxValueInfo& value : values) {
+  for (const ModelPort& value : values) {
     std::vector<Json> shape;
     for (std::size_t axis = 0; axis < value.shape.size(); ++axis) {
       const std::string& name = value.axis_names[axis];
@@ -32,7 +32,7 @@ Json describe(const char* kind, const std::vector<OnnxValueInfo>& values, Table&
 }
 
 Json describe(const char* kind, const std::vector<std::string>& names, const Tensors& tensors, Table& rows) {
-  std::vector<OnnxValueInfo> values;
+  std::vector<ModelPort> values;
   for (std::size_t index = 0; index < names.size(); ++index) {
     const Shape shape = tensors[index].shape();
     values.push_back({names[index],
@@ -44,52 +44,91 @@ Json describe(const char* kind, const std::vector<std::string>& names, const Ten
   return describe(kind, values, rows);
 }
 
-// Layers are found as the model runs. The rest of what info says is of use even if it cannot.
-std::optional<std::vector<QuantizedLayerInfo>> float_layers(const std::shared_ptr<OnnxModel>& model,
-                                                            const Arguments& arguments) {
+// The names of the inputs' dynamic axes, each once.
+std::vector<std::string> dynamic_axes(const GraphModel& model) {
+  std::vector<std::string> names;
+  for (const ModelPort& input : model.inputs()) {
+    for (std::size_t axis = 0; axis < input.shape.size(); ++axis) {
+      if (input.shape[axis] >= 0) continue;
+      const std::string& given = input.axis_names[axis];
+      const std::string name = given.empty() ? input.name + '[' + std::to_string(axis) + ']' : given;
+      if (std::find(names.begin(), names.end(), name) == names.end()) names.push_back(name);
+    }
+  }
+  return names;
+}
+
+// Float layers are found as the model runs. The rest of what info says is of use even if it cannot.
+bool find_float_layers(QuantizedModel& listed, const GraphModel& model, const Arguments& arguments) {
   try {
-    QuantizedModel listed(model, Recipe{Precision::float32()});
     listed.eval();
     const ModeScope unread(Mode::deferred);
-    listed.call(made_up_inputs(*model, arguments.sizes("--axes")));
-    return listed.layers();
+    listed.call(made_up_inputs(model, arguments.sizes("--axes")));
+    return true;
   } catch (const Error& error) {
     if (arguments.has("--axes")) throw;
-    print_warning(std::string("the layers are not listed, as the model does not run on made-up inputs (see --axes): ") +
-                  error.what());
-    return std::nullopt;
+    print_warning(
+        std::string("float layers may be missing, as the model does not run on made-up inputs (see --axes): ") +
+        error.what());
+    return false;
   }
+}
+
+Json describe(const std::vector<QuantizedLayerInfo>& layers, Table& rows) {
+  std::vector<Json> described;
+  for (const QuantizedLayerInfo& layer : layers) {
+    std::vector<Json> shape;
+    for (const std::int64_t extent : layer.weight_shape) shape.push_back(Json::integer(extent));
+    const Scheme& weights = layer.precision.weights;
+    const auto count = static_cast<std::size_t>(std::max<std::int64_t>(layer.weight_shape.numel(), 1));
+    // A float layer's scheme does not tell f16 from f32.
+    const int bits = weights.is_float() && layer.bytes == 2 * count ? 16 : weights.bits();
+    const std::string precision = bits == 16 ? "float16" : layer.precision.name();
+    rows.push_back({layer.name, layer.weight_shape.str(), precision, std::to_string(bits), byte_size(layer.bytes)});
+    described.push_back(Json::object({{"name", Json::string(layer.name)},
+                                      {"shape", Json::array(shape)},
+                                      {"precision", Json::string(precision)},
+                                      {"bits", Json::integer(bits)},
+                                      {"bytes", Json::integer(layer.bytes)}}));
+  }
+  return Json::array(described);
 }
 
 void info(const Arguments& arguments) {
   arguments.sizes("--axes");
   ProgressLog progress(arguments);
-  const std::shared_ptr<OnnxModel> model = open_model(arguments, progress);
+  const std::shared_ptr<GraphModel> model = open_model(arguments, progress);
+  const auto* onnx = dynamic_cast<const OnnxModel*>(model.get());
+  const char* format = onnx != nullptr ? "onnx" : "safetensors";
+  Table rows = {{"format", format}};
+  if (onnx != nullptr) rows.push_back({"opset", std::to_string(onnx->opset())});
+  const Json inputs = describe("input", model->inputs(), rows);
+  const Json outputs = describe("output", model->outputs(), rows);
+  const std::vector<std::string> axis_names = dynamic_axes(*model);
+  std::vector<Json> axes;
+  for (const std::string& name : axis_names) axes.push_back(Json::string(name));
+  rows.push_back({"dynamic axes", axes.empty() ? "none" : joined(axis_names)});
+
   std::uint64_t bytes = 0;
   for (const Tensor& parameter : model->parameters())
     bytes += static_cast<std::uint64_t>(parameter.numel()) * dtype_size(parameter.dtype());
-  Table rows = {{"opset", std::to_string(model->opset())}};
-  const Json inputs = describe("input", model->inputs(), rows);
-  const Json outputs = describe("output", model->outputs(), rows);
   rows.push_back({"float parameters", std::to_string(model->parameter_count()) + " (" + byte_size(bytes) + ")"});
-
-  const auto layers = float_layers(model, arguments);
-  Table layer_rows = {{"float layer", "weight", "bytes"}};
-  std::vector<Json> listed;
-  for (const QuantizedLayerInfo& layer : layers.value_or(std::vector<QuantizedLayerInfo>())) {
-    std::vector<Json> shape;
-    for (const std::int64_t extent : layer.weight_shape) shape.push_back(Json::integer(extent));
-    layer_rows.push_back({layer.name, layer.weight_shape.str(), byte_size(layer.bytes)});
-    listed.push_back(Json::object(
-        {{"name", Json::string(layer.name)}, {"shape", Json::array(shape)}, {"bytes", Json::integer(layer.bytes)}}));
-  }
-  print_result(arguments, aligned(rows) + (listed.empty() ? "" : '\n' + aligned(layer_rows)),
-               Json::object({{"opset", Json::integer(model->opset())},
+  QuantizedModel listed(model, Recipe{Precision::float32()});
+  const bool complete = find_float_layers(listed, *model, arguments);
+  rows.push_back({"all weights", byte_size(listed.weight_bytes())});
+  Table layer_rows = {{"layer", "weight", "precision", "bits", "bytes"}};
+  const Json layers = describe(listed.layers(), layer_rows);
+  const bool any_layer = layer_rows.size() > 1;
+  print_result(arguments, aligned(rows) + (any_layer ? '\n' + aligned(layer_rows) : ""),
+               Json::object({{"format", Json::string(format)},
+                             {"opset", onnx != nullptr ? Json::integer(onnx->opset()) : Json()},
                              {"inputs", inputs},
                              {"outputs", outputs},
+                             {"dynamic_axes", Json::array(axes)},
                              {"parameters", Json::integer(model->parameter_count())},
                              {"parameter_bytes", Json::integer(bytes)},
-                             {"layers", layers ? Json::array(listed) : Json()}}));
+                             {"weight_bytes", Json::integer(listed.weight_bytes())},
+                             {"layers", complete || any_layer ? layers : Json()}}));
 }
 
 Tensors computed_outputs(Module& model, const Tensors& inputs) {
@@ -99,7 +138,7 @@ Tensors computed_outputs(Module& model, const Tensors& inputs) {
   return outputs;
 }
 
-Tensors outputs_in_batches(OnnxModel& model, const Dataset& data, ProgressLog& progress) {
+Tensors outputs_in_batches(GraphModel& model, const Dataset& data, ProgressLog& progress) {
   std::vector<Tensors> pieces(model.outputs().size());
   for (std::size_t index = 0; index < data.size(); ++index) {
     const Batch batch = data[index].to(model.device());
@@ -128,7 +167,7 @@ void run(const Arguments& arguments) {
   }
   check_destination(path, {arguments.operand(0), arguments.operand(1)});
   ProgressLog progress(arguments);
-  const std::shared_ptr<OnnxModel> model = open_model(arguments, progress);
+  const std::shared_ptr<GraphModel> model = open_model(arguments, progress);
   const std::vector<std::string> names = model->output_names();
   if (extension == ".npy" && names.size() != 1) {
     throw Error("a .npy file holds one tensor, but the model gives " + joined(names) + "; write .npz or .safetensors");
@@ -169,7 +208,7 @@ void bench(const Arguments& arguments) {
   if (arguments.has("--axes") && arguments.has("--inputs"))
     throw Misuse("--inputs has its own sizes, so leave out --axes");
   ProgressLog progress(arguments);
-  const std::shared_ptr<OnnxModel> model = open_model(arguments, progress);
+  const std::shared_ptr<GraphModel> model = open_model(arguments, progress);
   const Tensors inputs =
       arguments.has("--inputs")
           ? Batch{Samples(*arguments.text("--inputs"), *model).all().inputs, {}}.to(model->device()).inputs
@@ -203,7 +242,7 @@ Command info_command() {
   return {"info",
           {"MODEL"},
           "Describe a model's inputs, outputs and layers",
-          "Layers are listed under the names that recipes and reports use.",
+          "Layers are listed with their bits and bytes, under the names that recipes and reports use.",
           {kAxesOption},
           info};
 }

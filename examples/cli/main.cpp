@@ -1,4 +1,4 @@
-// The torshq program: inspects, runs, analyses, quantizes and times ONNX models. See docs/cli.md.
+// The torshq program: inspects, runs, analyses, quantizes and times models. See docs/cli.md.
 #include <algorithm>
 #include <cstdio>
 #include <new>
@@ -18,7 +18,8 @@ std::string overview(const std::vector<Command>& commands) {
   return "Usage: torshq COMMAND MODEL [options]\n\n"
          "Takes a float ONNX model to a small, fast, accurate integer one.\n\nCommands:\n" +
          aligned(rows, "  ") +
-         "\nTensors are read from safetensors, .npz or .npy files, under the model's input names.\n"
+         "\nMODEL is an ONNX file, or a .safetensors file from quantize or save_model().\n"
+         "Tensors are read from safetensors, .npz or .npy files, under the model's input names.\n"
          "Labels go under \"target\".\n\n"
          "\"torshq COMMAND --help\" lists a command's options, and \"torshq --version\" gives the version.\n"
          "The exit status is 0 for success, 1 for failure and 2 for misuse.\n";

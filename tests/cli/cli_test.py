@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -179,6 +180,9 @@ class CommandLine(Case):
             "analyze mlp.onnx --data x.npy --report r.pdf": ".html, .json or .txt",
             "analyze mlp.onnx --data x.npy --metric f1": "accuracy, top5",
             "quantize mlp.onnx --data x.npy -o mlp.onnx": "would be overwritten",
+            "quantize absent.onnx --data x.npy -o q.gguf": ".safetensors or .onnx",
+            "quantize absent.onnx --data x.npy -o q": ".safetensors or .onnx",
+            "quantize mlp.onnx --data x.safetensors -o x.safetensors": "would be overwritten",
             f"{quantize} -o other.onnx": "given twice",
             f"{quantize} --max-drop -1": "0.5%",
             f"{quantize} --max-bytes 3parsecs": "250KB",
@@ -243,6 +247,22 @@ class Commands(Case):
         self.assertEqual(info["inputs"], [{"name": "x", "dtype": "f32", "shape": ["batch", 64]}])
         self.assertEqual(info["parameters"], 96 * 65 + 5 * 97)
         self.assertEqual([layer["name"] for layer in info["layers"]], ["fc1", "fc2"])
+        self.assertEqual((info["format"], info["opset"], info["dynamic_axes"]), ("onnx", 17, ["batch"]))
+        for model, bits in (("mlp", 32), ("half", 16)):
+            self.assertEqual({layer["bits"] for layer in self.result(f"info {model}.onnx")["layers"]}, {bits})
+
+    def test_info_shows_integer_layers(self):
+        Path("mixed.json").write_text('{"layers": {"fc1": {"weights": "per_channel_symmetric(4)"}}}')
+        for path in ("q.onnx", "q.safetensors"):
+            with self.subTest(path):
+                written = self.result(f"quantize mlp.onnx --data x.npy -o {path} --recipe mixed.json")
+                info = self.result(f"info {path}")
+                self.assertEqual(info["inputs"], [{"name": "x", "dtype": "f32", "shape": ["batch", 64]}])
+                self.assertEqual([(layer["name"], layer["bits"]) for layer in info["layers"]], [("fc1", 4), ("fc2", 8)])
+                self.assertAlmostEqual(info["layers"][0]["bytes"] / written["layers"][0]["bytes"], 1, delta=0.15)
+                self.assertAlmostEqual(info["weight_bytes"] / written["weight_bytes"], 1, delta=0.15)
+                self.assertLessEqual(info["parameters"], 96 + 5)
+                self.assertRegex(self.call(f"info {path}", 0).stdout, r"fc1 .* w4 channel, a8 +4 ")
 
     def test_run(self):
         x = np.load("x.npy")
@@ -269,6 +289,8 @@ class Commands(Case):
         self.assertEqual(unlabelled["metric"], "divergence")
         drops = [trial["drop"] for trial in unlabelled["layers"][0]["trials"]]
         self.assertLess(drops[0], drops[-1])
+        every = self.result("analyze mlp.onnx --data x.npy --estimate --all-precisions")
+        self.assertGreater(len(every["layers"][0]["trials"]), len(drops))
 
     def test_budgets(self):
         quantize = "quantize mlp.onnx -o q.onnx --data"
@@ -338,9 +360,80 @@ class Commands(Case):
                     )
                     widened = model == "text" and recipe is not recipes[-1]
                     self.assertEqual("widened to float" in done.stderr, widened)
-                    self.assertTrue((0.3 if widened else 0.95) < ratio < 1.05, ratio)
+                    self.assertTrue(0.95 < ratio < 1.05, ratio)
                     self.result(f"run q.onnx {model}.npz -o y.npy")
                     self.assertLess(divergence(quantized, np.load("y.npy")), 1e-5)
+
+
+class FileThatStandsAlone(Case):
+    def test_it_runs_without_the_float_model_as_it_was_evaluated(self):
+        for model in ("mlp", "half", "old", "text", "products", "sliced", "volume"):
+            with self.subTest(model):
+                self.result(f"run {model}.onnx {model}.npz -o float.npy")
+                shutil.copy(f"{model}.onnx", "gone.onnx")
+                done = self.result(f"quantize gone.onnx --data {model}.npz -o q.safetensors")
+                Path("gone.onnx").unlink()
+                self.assertEqual(done["file_bytes"], Path("q.safetensors").stat().st_size)
+                self.result(f"run q.safetensors {model}.npz -o evaluated.npy --batch-size 32")
+                self.result(f"run q.safetensors {model}.npz -o other.npy --batch-size 7")
+                self.assertEqual(np.load("other.npy").tobytes(), np.load("evaluated.npy").tobytes())
+                got = divergence(np.load("float.npy").astype(np.float64), np.load("other.npy"))
+                self.assertAlmostEqual(got, done["score"], delta=done["score"] * 1e-4)
+
+    def test_it_scores_exactly_as_the_model_in_memory(self):
+        self.result("quantize text.onnx --data text.npz -o q.safetensors --finetune --report report.json")
+        report = json.loads(Path("report.json").read_text())
+        self.assertEqual(report["chosen"]["drop"], min(report[stage]["drop"] for stage in ("calibrated", "fine_tuned")))
+
+    def test_it_keeps_its_dynamic_axes(self):
+        self.result("quantize text.onnx --data text.npz -o q.safetensors")
+        info = self.result("info q.safetensors")
+        self.assertEqual((info["format"], info["dynamic_axes"]), ("safetensors", ["batch", "time"]))
+        timing = self.result("bench q.safetensors --axes batch=3,time=11 --seconds 0.01")
+        self.assertEqual(timing["inputs"][0]["shape"], [3, 11])
+        longer = {"ids": rng.integers(0, 30, (3, 11))}
+        np.savez("longer.npz", **longer)
+        self.result("run q.safetensors longer.npz -o y.npy")
+        self.assertLess(divergence(runtime_output("text.onnx", longer), np.load("y.npy")), 0.05)
+
+    def test_a_tight_size_takes_fewer_than_four_bits(self):
+        quantize = "quantize mlp.onnx --data x.npy -o q.safetensors"
+        Path("four.json").write_text('{"others": {"weights": "per_channel_symmetric(4)"}}')
+        limit = self.result(f"{quantize} --recipe four.json")["file_bytes"] - 1000
+        self.result(f"{quantize} --max-bytes {limit}")
+        self.assertLessEqual(Path("q.safetensors").stat().st_size, limit)
+        self.assertLess(min(layer["bits"] for layer in self.result("info q.safetensors")["layers"]), 4)
+        self.assertLessEqual(self.result(f"{quantize} --max-drop 1%")["drop"], 0.01)
+
+    def test_a_float_one_can_be_analysed_and_quantized(self):
+        Path("float.json").write_text('{"others": {"weights": "float32", "activations": "float32"}}')
+        self.result("quantize mlp.onnx --data x.npy -o float.safetensors --recipe float.json")
+        self.assertEqual(len(self.result("analyze float.safetensors --data x.npy")["layers"]), 2)
+        for path in ("q.onnx", "q.safetensors"):
+            scores = [
+                self.result(f"quantize {model} --data x.npy -o {path}")["score"]
+                for model in ("mlp.onnx", "float.safetensors")
+            ]
+            self.assertEqual(*scores)
+        self.refused("quantize q.safetensors --data x.npy -o again.safetensors", 1, "quantized already")
+
+    def test_its_contents_tell_its_format(self):
+        self.result("quantize mlp.onnx --data x.npy -o q.safetensors")
+        shutil.copy("q.safetensors", "model.bin")
+        shutil.copy("mlp.onnx", "misnamed.safetensors")
+        self.assertEqual(self.result("info model.bin")["format"], "safetensors")
+        self.assertEqual(self.result("info misnamed.safetensors")["format"], "onnx")
+
+    def test_a_damaged_one_is_refused_by_name(self):
+        self.result("quantize mlp.onnx --data x.npy -o q.safetensors")
+        whole = Path("q.safetensors").read_bytes()
+        flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in (0, 8, 300, len(whole) - 1)]
+        for damaged in (*flipped, whole[:-1], whole[:100], b""):
+            Path("bad.safetensors").write_bytes(damaged)
+            for line in ("info bad.safetensors", "run bad.safetensors x.npy -o no.npy", "bench bad.safetensors"):
+                self.refused(f"{line} --quiet", 1, "bad.safetensors")
+        save_file({"x": np.load("x.npy")}, "tensors.safetensors")
+        self.refused("info tensors.safetensors", 1, "tensors.safetensors: it holds tensors, but not a model")
 
 
 unittest.main()

@@ -1,0 +1,39 @@
+// The analyze command.
+#include "commands.hpp"
+#include "job.hpp"
+
+namespace cli {
+namespace {
+
+using namespace torshq;
+
+void analyze(const Arguments& arguments) {
+  const std::optional<double> max_drop = arguments.share("--max-drop");
+  ProgressLog progress(arguments);
+  const Job job = open_job(arguments, progress);
+  const Format format = arguments.has("--all-precisions") ? Format::safetensors : Format::onnx;
+  SensitivityOptions options = sensitivity_options(job, format, progress);
+  options.max_drop = max_drop.value_or(options.max_drop);
+  const SensitivityAnalyzer analyzer(job.data, job.metric, options);
+  const SensitivityResults results =
+      arguments.has("--estimate") ? analyzer.estimate(*job.model) : analyzer.analyze(*job.model);
+  if (arguments.has("--report")) results.save(*arguments.text("--report"));
+  print_result(arguments, results.str(), {results.json()});
+}
+
+}  // namespace
+
+Command analyze_command() {
+  return {"analyze",
+          {"MODEL"},
+          "Measure what each layer loses at each precision",
+          "Each layer is tried alone, with 8-bit and with 4-bit weights.",
+          with_data_options(
+              {{"--max-drop", "DROP", "recommend a precision that loses at most this; default: 0.005"},
+               {"--all-precisions", nullptr, "also try 6, 5 and 3 bits, ternary and binary, as .safetensors holds"},
+               {"--estimate", nullptr, "estimate from gradients, which is faster than measuring"},
+               {"--recipe", "FILE", "take ranges, repairs and input precision from this JSON recipe"}}),
+          analyze};
+}
+
+}  // namespace cli
