@@ -1,4 +1,4 @@
-// From a float CNN to a small integer one: train, analyse, choose precisions, fine-tune, save, load and run.
+// From a float CNN to a small integer one: train, analyse, choose precisions, fine-tune, save one file and run it.
 //
 //   cmake -B build && cmake --build build -j -t quickstart
 //   build/quickstart           the bundled 8x8 digits
@@ -63,14 +63,13 @@ void run(const Task& task, Device device) {
       quantize_model(model, task.validation, Metric::accuracy(), Budget().max_drop(0.01), options);
   std::printf("%s\n", report.str().c_str());
 
-  // Save it, and load it into a fresh model.
+  // Save it as one file, which loads without the class above. run_model.cpp is a program that does only that.
   const std::string path = (std::filesystem::temp_directory_path() / ("torshq-" + task.name)).string();
   report.save(path + ".html");
-  mixed->save(path + ".safetensors");
+  save_model(path + ".safetensors", *mixed, task.train[0].inputs);
   std::printf("Saved the model as %s.safetensors, and its report as %s.html\n\n", path.c_str(), path.c_str());
-  QuantizedModel loaded(std::make_shared<Cnn>(task.side));
-  loaded.load(path + ".safetensors");
-  loaded.to(device);
+  const auto loaded = load_model(path + ".safetensors");
+  loaded->to(device);
 
   // Score all three on images that none of the above has seen.
   const Tensors one_image = task.test.rebatched(1)[0].inputs;
@@ -81,7 +80,13 @@ void run(const Task& task, Device device) {
   std::printf("%-6s %14s %9s %17s\n", "model", "test accuracy", "bytes", "latency, 1 image");
   print_row("float", *model, report.original.bytes);
   print_row("int8", int8, int8.weight_bytes());
-  print_row("mixed", loaded, loaded.weight_bytes());
+  print_row("mixed", *loaded, mixed->weight_bytes());
+
+  // What ships is what was measured, at any batch size.
+  for (const Batch& batch : task.test.rebatched(50).to(device)) {
+    if (!equal((*loaded)(batch.inputs), (*mixed)(batch.inputs))) throw Error("the file gives other outputs");
+  }
+  std::printf("\nThe file alone gives the same bits as the model that was saved.\n");
 }
 
 int main(int argc, char** argv) try {
