@@ -1,23 +1,12 @@
 // What must hold for any bytes at all that are given as an ONNX model.
 #pragma once
 #include "fuzz/io_properties.hpp"
+#include "fuzz/small_inputs.hpp"
 #include "onnx/onnx.hpp"
 #include "onnx/proto/proto.hpp"
-#include "ops/shape/creation.hpp"
 #include "plan/modes.hpp"
 
 namespace torshq::detail::properties {
-
-// Small inputs of the declared types and ranks.
-inline Tensors small_inputs_for(const OnnxModel& model) {
-  Tensors inputs;
-  for (const OnnxValueInfo& input : model.inputs()) {
-    Shape shape;
-    for (const std::int64_t extent : input.shape) shape.push_back(extent < 0 || extent > 5 ? 2 : extent);
-    inputs.push_back(full(shape, 1, input.dtype));
-  }
-  return inputs;
-}
 
 // What is parsed is written and parsed again unchanged. It is then refused with an Error, or loads and gives each of
 // its outputs. Those are not computed, since a valid model may ask for any amount of work.
