@@ -47,6 +47,9 @@ if(torshq_is_top_level)
   add_executable(quickstart EXCLUDE_FROM_ALL)
   target_link_libraries(quickstart PRIVATE torshq_compiled_loops torshq_compiled_ops torshq_compiled_tools
                                            quickstart_main torshq::torshq)
+
+  add_executable(run_model EXCLUDE_FROM_ALL examples/run_model.cpp)
+  target_link_libraries(run_model PRIVATE torshq::runtime)
 endif()
 
 if(TORSHQ_BUILD_TESTS)

@@ -127,7 +127,9 @@ std::string LayerIndex::name_for(const Module* module, const Site& site) const {
   }
   const std::string plain = layer_name_from(path, local) + slice_text(site.view, parameter.tensor.shape());
   std::string name = plain;
-  for (int repeat = 2; find(name) != kNone; ++repeat) name = text(plain, "#", repeat);
+  const auto has_the_name = [&](const LayerUse& use) { return use.name == name; };
+  for (int repeat = 2; find(name) != kNone || std::any_of(given().begin(), given().end(), has_the_name); ++repeat)
+    name = text(plain, "#", repeat);
   return name;
 }
 

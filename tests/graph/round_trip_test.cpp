@@ -133,6 +133,17 @@ TEST_CASE("a loaded model can be frozen, moved to another device and back, and q
   CHECK(same_bits((*again)(subject.other), expected));
 }
 
+TEST_CASE("the float and the integer layers of a loaded model never share a name") {
+  const auto twice = [](const Tensors& x, const Tensors& p) { return Tensors{matmul(linear(x[0], p[0]), p[0])}; };
+  const auto model = std::make_shared<Function>(twice, std::vector<Shape>{{4, 4}});
+  const Tensor x = randn({3, 4});
+  const std::vector<std::string> names = layer_names(*model, {x});
+  Recipe recipe;
+  recipe.layers[names.at(1)] = {Scheme::float32(), Scheme::float32()};
+  const std::string bytes = saved_bytes(*export_models::calibrated(model, recipe, x), {x});
+  CHECK(layer_names(*load_model(bytes.data(), bytes.size()), {x}) == std::vector<std::string>{names[1]});
+}
+
 TEST_CASE("weights take their real bits in the file") {
   const auto size_at = [](int bits) {
     const auto model = std::make_shared<nn::Sequential>();

@@ -13,7 +13,9 @@ namespace {
 // Dilated taps can step over a small image altogether.
 bool every_window_is_occupied(const Window& window, int axis, std::int64_t extent, std::int64_t windows) {
   const std::int64_t step = window.dilation[axis];
-  for (std::int64_t index = 0; index < windows; ++index) {
+  // Unless the taps can straddle x, the first window and the last speak for all.
+  const std::int64_t skip = extent >= step ? std::max<std::int64_t>(windows - 1, 1) : 1;
+  for (std::int64_t index = 0; index < windows; index += skip) {
     const std::int64_t start = index * window.stride[axis] - window.padding[axis];
     const std::int64_t first_tap = start < 0 ? (step - 1 - start) / step : 0;
     if (first_tap >= window.size[axis] || start + first_tap * step >= extent) return false;
