@@ -194,6 +194,23 @@ def measure(row: Row, folder: Path, rounds: int, profile: bool) -> list[str]:
     return [row.name, *cells, goal, share_of_ceiling(row, statistics.median(own_times), folder, ours.isa)]
 
 
+def measure_beside(row: Row, program: Path, earlier: Path, rounds: int) -> list[str]:
+    """The same work in two builds of workloads.cpp."""
+    torch.manual_seed(0)
+    with ExitStack() as stack:
+        file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "inputs.safetensors")
+        save_file(row.case().tensors, file)
+        ours, theirs = (Torshq(stack, each, file, row.words) for each in (program, earlier))
+        times = take_turns({"ours": ours, "theirs": theirs}, rounds)
+    ratios = sorted(old / new for old, new in zip(times["theirs"], times["ours"]))
+    if row.memory:
+        ratios = [theirs.peak_bytes / ours.peak_bytes]
+    spread = f"{ratios[len(ratios) // 4]:.2f}-{ratios[-1 - len(ratios) // 4]:.2f}"
+    medians = [f"{statistics.median(side):.3g} ms" for side in times.values()]
+    same = "the same bits" if torch.equal(ours.result, theirs.result) else "other bits"
+    return [row.name, *medians, same, f"{statistics.median(ratios):.2f} ({spread})", "", ""]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the programs workloads and ceiling were built")
@@ -201,6 +218,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--profile", action="store_true", help="also print where torshq's time goes")
+    parser.add_argument("--beside", type=Path, help="an earlier build of workloads, to take the peers' place")
     options = parser.parse_args()
     warnings.filterwarnings("ignore")  # PyTorch deprecates its own quantization
     logging.disable(logging.WARNING)
@@ -213,9 +231,11 @@ def main() -> None:
         print("\n| " + " | ".join([*header, "goal", "of the ceiling, GOP/s"]) + " |\n" + "| --- " * 7 + "|")
         for row in ROWS:
             if not options.names or any(name in row.name for name in options.names):
-                print(
-                    "| " + " | ".join(measure(row, options.folder, options.rounds, options.profile)) + " |", flush=True
-                )
+                if options.beside:
+                    cells = measure_beside(row, options.folder / "workloads", options.beside, options.rounds)
+                else:
+                    cells = measure(row, options.folder, options.rounds, options.profile)
+                print("| " + " | ".join(cells) + " |", flush=True)
 
 
 if __name__ == "__main__":

@@ -28,11 +28,10 @@ Command analyze_command() {
           {"MODEL"},
           "Measure what each layer loses at each precision",
           "Each layer is tried alone, with 8-bit and with 4-bit weights.",
-          with_data_options(
-              {{"--max-drop", "DROP", "recommend a precision that loses at most this; default: 0.005"},
-               {"--all-precisions", nullptr, "also try 6, 5 and 3 bits, ternary and binary, as .safetensors holds"},
-               {"--estimate", nullptr, "estimate from gradients, which is faster than measuring"},
-               {"--recipe", "FILE", "take ranges, repairs and input precision from this JSON recipe"}}),
+          with_data_options({{"--max-drop", "DROP", "recommend a precision that loses at most this; default: 0.005"},
+                             {"--all-precisions", nullptr, "try every width from 1 to 8 bits, as .safetensors holds"},
+                             {"--estimate", nullptr, "estimate from gradients, which is faster than measuring"},
+                             {"--recipe", "FILE", "take ranges, repairs and input precision from this JSON recipe"}}),
           analyze};
 }
 

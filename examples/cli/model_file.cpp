@@ -55,8 +55,8 @@ std::vector<Precision> precisions_for(Format format, const Precision& base) {
   const auto channels = Scheme::per_channel_symmetric;
   std::vector<Scheme> schemes = {channels(8), Scheme::per_group(4, 32), channels(4)};
   if (format == Format::safetensors) {
-    schemes.insert(schemes.begin() + 1, {channels(6), channels(5)});
-    schemes.insert(schemes.end(), {channels(3), Scheme::ternary(), Scheme::binary()});
+    schemes.insert(schemes.begin() + 1, {channels(7), channels(6), channels(5)});
+    schemes.insert(schemes.end(), {channels(3), channels(2), Scheme::ternary(), Scheme::binary()});
   }
   std::vector<Precision> all;
   for (const Scheme& weights : schemes) {

@@ -3,31 +3,31 @@
 #include <algorithm>
 
 #include "base/bytes.hpp"
-#include "formats/bit_packing.hpp"
+#include "formats/number_format.hpp"
 #include "ops/shape/creation.hpp"
 #include "ops/shape/views.hpp"
 
 namespace torshq::detail {
 namespace {
 
-Tensor packed_code_tensor(const WeightCodes& weights) {
+Tensor packed_code_tensor(const WeightCodes& weights, const CodePacking& packing) {
   const std::vector<std::int8_t> codes = weights.codes.to_vector<std::int8_t>();
-  const std::int64_t size = packed_code_bytes(weights.codes.numel(), weights.bits);
+  const std::int64_t size = packing.bytes(weights.codes.numel(), weights.bits);
   std::uint8_t* writable = nullptr;
   const Bytes bytes = allocate_bytes(static_cast<std::uint64_t>(size), writable);
-  pack_code_bits(codes.data(), codes.size(), weights.bits, writable);
+  packing.pack(codes.data(), codes.size(), weights.bits, writable);
   return wrap_memory(bytes.data, {size}, DType::u8, bytes.owner);
 }
 
 // The codes never pass through the cache of tensor memory, which would keep their room.
-Tensor unpacked_code_tensor(const Tensor& packed, const Shape& shape, int bits) {
+Tensor unpacked_code_tensor(const Tensor& packed, const Shape& shape, int bits, const CodePacking& packing) {
   const Value source = value_of(lasting(
       packed.device().is_cpu() && value_of(packed).layout.is_dense() ? packed : contiguous(packed).to(Device::cpu())));
   const auto* first = reinterpret_cast<const std::uint8_t*>(source.buffer->data) + source.layout.offset;
   if (bits == 8) return wrap_memory(first, shape, DType::i8, source.buffer);
   std::uint8_t* writable = nullptr;
   const Bytes codes = allocate_bytes(static_cast<std::uint64_t>(shape.numel()), writable);
-  unpack_code_bits(first, codes.size, bits, reinterpret_cast<std::int8_t*>(writable));
+  packing.unpack(first, codes.size, bits, reinterpret_cast<std::int8_t*>(writable));
   return wrap_memory(codes.data, shape, DType::i8, codes.owner);
 }
 
@@ -42,7 +42,7 @@ const std::string& FormWriter::write(const std::string& prefix, const IntegerFor
   put(prefix + "bias_offset", form.bias_offset);
   if (form.weights != nullptr && prefixes_.emplace(form.weights.get(), prefix).second) {
     const WeightCodes weights = form.weights->unpacked();
-    put(prefix + "codes", packed_code_tensor(weights));
+    put(prefix + "codes", packed_code_tensor(weights, *NumberFormat::of(form.weights->scheme()).packing));
     put_grid(prefix + "weight_", {weights.scales, weights.zeros}, DType::i8);
   }
   return entry->second;
@@ -118,14 +118,17 @@ std::shared_ptr<const PackedWeights> FormReader::read_codes(const FormOutline& o
     return known;
   }
   const Shape shape = {geometry.rows(), geometry.depth()};
-  const Tensor& packed = take(prefix + "codes", {packed_code_bytes(shape.numel(), outline.bits)}, DType::u8);
+  const Scheme scheme = outline.group_size != 0 ? Scheme::per_group(outline.bits, outline.group_size)
+                                                : Scheme::per_channel_symmetric(outline.bits);
+  const CodePacking& packing = *NumberFormat::of(scheme).packing;
+  const Tensor& packed = take(prefix + "codes", {packing.bytes(shape.numel(), outline.bits)}, DType::u8);
   const bool has_one_scale = has(prefix + "weight_scale") && tensors_.at(prefix + "weight_scale").numel() == 1;
   const Shape scales =
       has_one_scale && outline.group_size == 0
           ? Shape{1, 1}
           : Shape{shape[0], CodeMatrix{shape[0], shape[1], outline.bits, outline.group_size}.scales_per_row()};
   const WeightCodes codes{outline.bits, outline.group_size,
-                          unpacked_code_tensor(packed, shape, outline.bits).to(device_),
+                          unpacked_code_tensor(packed, shape, outline.bits, packing).to(device_),
                           required(prefix + "weight_scale", scales, kSmallestScale / 2),
                           optional(prefix + "weight_zero_point", scales, -128, 127, DType::i8)};
   known = std::make_shared<PackedWeights>(geometry, codes);
@@ -154,8 +157,8 @@ std::size_t stored_form_bytes(const IntegerForm& form, std::vector<const PackedW
   if (weights == nullptr || std::count(counted.begin(), counted.end(), weights) != 0) return bytes;
   counted.push_back(weights);
   const CodeMatrix& matrix = weights->matrix();
-  return bytes + static_cast<std::size_t>(packed_code_bytes(matrix.rows * matrix.depth, matrix.bits)) +
-         static_cast<std::size_t>(weights->scale_count()) * (sizeof(float) + (weights->has_zeros() ? 1 : 0));
+  return bytes +
+         static_cast<std::size_t>(scheme_bytes(weights->scheme(), matrix.rows * matrix.depth, weights->scale_count()));
 }
 
 std::size_t integer_layer_bytes(const Graph& graph) {
