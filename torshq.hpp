@@ -25134,7 +25134,7 @@ std::string Tensor::str() const {
 #endif  // tensor/printing.cpp
 
 // ---- tensor/conversion_ops.hpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_ONNX)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
 // Ops that keep a tensor's shape and change its identity, dtype or device. Each has one input.
 
 namespace torshq::detail {
@@ -25175,6 +25175,8 @@ struct TransferOp final : OpOf<TransferOp> {
   void derive(Derivation& step) const override { step.add(0, step.grad().to(step.device(0))); }
 #endif
 };
+
+inline Tensor in_dtype(const Tensor& x, DType dtype) { return x.dtype() == dtype ? x : x.to(dtype); }
 
 }  // namespace torshq::detail
 #endif  // tensor/conversion_ops.hpp
@@ -34812,24 +34814,24 @@ std::size_t integer_layer_bytes(const Graph& graph);
 namespace torshq::detail {
 namespace {
 
-Tensor packed_code_tensor(const WeightCodes& weights) {
+Tensor packed_code_tensor(const WeightCodes& weights, const CodePacking& packing) {
   const std::vector<std::int8_t> codes = weights.codes.to_vector<std::int8_t>();
-  const std::int64_t size = packed_code_bytes(weights.codes.numel(), weights.bits);
+  const std::int64_t size = packing.bytes(weights.codes.numel(), weights.bits);
   std::uint8_t* writable = nullptr;
   const Bytes bytes = allocate_bytes(static_cast<std::uint64_t>(size), writable);
-  pack_code_bits(codes.data(), codes.size(), weights.bits, writable);
+  packing.pack(codes.data(), codes.size(), weights.bits, writable);
   return wrap_memory(bytes.data, {size}, DType::u8, bytes.owner);
 }
 
 // The codes never pass through the cache of tensor memory, which would keep their room.
-Tensor unpacked_code_tensor(const Tensor& packed, const Shape& shape, int bits) {
+Tensor unpacked_code_tensor(const Tensor& packed, const Shape& shape, int bits, const CodePacking& packing) {
   const Value source = value_of(lasting(
       packed.device().is_cpu() && value_of(packed).layout.is_dense() ? packed : contiguous(packed).to(Device::cpu())));
   const auto* first = reinterpret_cast<const std::uint8_t*>(source.buffer->data) + source.layout.offset;
   if (bits == 8) return wrap_memory(first, shape, DType::i8, source.buffer);
   std::uint8_t* writable = nullptr;
   const Bytes codes = allocate_bytes(static_cast<std::uint64_t>(shape.numel()), writable);
-  unpack_code_bits(first, codes.size, bits, reinterpret_cast<std::int8_t*>(writable));
+  packing.unpack(first, codes.size, bits, reinterpret_cast<std::int8_t*>(writable));
   return wrap_memory(codes.data, shape, DType::i8, codes.owner);
 }
 
@@ -34844,7 +34846,7 @@ const std::string& FormWriter::write(const std::string& prefix, const IntegerFor
   put(prefix + "bias_offset", form.bias_offset);
   if (form.weights != nullptr && prefixes_.emplace(form.weights.get(), prefix).second) {
     const WeightCodes weights = form.weights->unpacked();
-    put(prefix + "codes", packed_code_tensor(weights));
+    put(prefix + "codes", packed_code_tensor(weights, *NumberFormat::of(form.weights->scheme()).packing));
     put_grid(prefix + "weight_", {weights.scales, weights.zeros}, DType::i8);
   }
   return entry->second;
@@ -34920,14 +34922,17 @@ std::shared_ptr<const PackedWeights> FormReader::read_codes(const FormOutline& o
     return known;
   }
   const Shape shape = {geometry.rows(), geometry.depth()};
-  const Tensor& packed = take(prefix + "codes", {packed_code_bytes(shape.numel(), outline.bits)}, DType::u8);
+  const Scheme scheme = outline.group_size != 0 ? Scheme::per_group(outline.bits, outline.group_size)
+                                                : Scheme::per_channel_symmetric(outline.bits);
+  const CodePacking& packing = *NumberFormat::of(scheme).packing;
+  const Tensor& packed = take(prefix + "codes", {packing.bytes(shape.numel(), outline.bits)}, DType::u8);
   const bool has_one_scale = has(prefix + "weight_scale") && tensors_.at(prefix + "weight_scale").numel() == 1;
   const Shape scales =
       has_one_scale && outline.group_size == 0
           ? Shape{1, 1}
           : Shape{shape[0], CodeMatrix{shape[0], shape[1], outline.bits, outline.group_size}.scales_per_row()};
   const WeightCodes codes{outline.bits, outline.group_size,
-                          unpacked_code_tensor(packed, shape, outline.bits).to(device_),
+                          unpacked_code_tensor(packed, shape, outline.bits, packing).to(device_),
                           required(prefix + "weight_scale", scales, kSmallestScale / 2),
                           optional(prefix + "weight_zero_point", scales, -128, 127, DType::i8)};
   known = std::make_shared<PackedWeights>(geometry, codes);
@@ -34956,8 +34961,8 @@ std::size_t stored_form_bytes(const IntegerForm& form, std::vector<const PackedW
   if (weights == nullptr || std::count(counted.begin(), counted.end(), weights) != 0) return bytes;
   counted.push_back(weights);
   const CodeMatrix& matrix = weights->matrix();
-  return bytes + static_cast<std::size_t>(packed_code_bytes(matrix.rows * matrix.depth, matrix.bits)) +
-         static_cast<std::size_t>(weights->scale_count()) * (sizeof(float) + (weights->has_zeros() ? 1 : 0));
+  return bytes +
+         static_cast<std::size_t>(scheme_bytes(weights->scheme(), matrix.rows * matrix.depth, weights->scale_count()));
 }
 
 std::size_t integer_layer_bytes(const Graph& graph) {
@@ -35100,7 +35105,6 @@ int window_size(const char* what, std::int64_t value);
 Shape checked_shape(const Integers& extents);
 // The shape in which one value for each place along `axis` broadcasts.
 Shape shape_along(int axis, int rank);
-inline Tensor in_dtype(const Tensor& x, DType dtype) { return x.dtype() == dtype ? x : x.to(dtype); }
 
 }  // namespace torshq::detail
 #endif  // graph/node_call.hpp
@@ -37744,12 +37748,12 @@ void run_dropout(NodeCall& call) {
   if (call.wants(1)) call.give(full(call.shape(0), 1, DType::boolean, call.device), 1);
 }
 
-using Fold = Tensor (*)(const Tensor&, const Axes&, bool);
+using AxesReduction = Tensor (*)(const Tensor&, const Axes&, bool);
 Tensor sum_of_magnitudes(const Tensor& x, const Axes& axes, bool keep) { return sum(torshq::abs(x), axes, keep); }
 Tensor sum_of_squares(const Tensor& x, const Axes& axes, bool keep) { return sum(square(x), axes, keep); }
 Tensor log_of_sum(const Tensor& x, const Axes& axes, bool keep) { return torshq::log(sum(x, axes, keep)); }
 
-void give_reduced(NodeCall& call, Fold fold) {
+void give_reduced(NodeCall& call, AxesReduction fold) {
   const Tensor x = call.input(0);
   std::vector<int> axes = axes_among(call.list_or_input("axes", 1), x.rank());
   if (axes.empty() && call.integer("noop_with_empty_axes") == 0) {
@@ -37758,7 +37762,7 @@ void give_reduced(NodeCall& call, Fold fold) {
   call.give(in_dtype(fold(x, axes, call.integer("keepdims", 1) != 0), x.dtype()));
 }
 
-template <Fold kFold>
+template <AxesReduction kFold>
 void run_reduce(NodeCall& call) {
   give_reduced(call, kFold);
 }
@@ -41614,8 +41618,6 @@ void require_not_negative(const std::string& who, const char* what, double value
 void require_decay_factor(const char* who, const char* what, double value) {
   if (!(value >= 0 && value < 1)) fail(who, ": ", what, " must be in [0, 1), not ", value);
 }
-
-Tensor in_dtype(const Tensor& x, DType dtype) { return x.dtype() == dtype ? x : x.to(dtype); }
 
 Tensor with_weight_decay(const Tensor& gradient, const Tensor& value, double decay) {
   return decay == 0 ? gradient : gradient + value * decay;

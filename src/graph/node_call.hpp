@@ -2,6 +2,7 @@
 #pragma once
 #include "graph/graph.hpp"
 #include "graph/standard/element.hpp"
+#include "tensor/conversion_ops.hpp"
 
 namespace torshq::detail {
 
@@ -95,6 +96,5 @@ int window_size(const char* what, std::int64_t value);
 Shape checked_shape(const Integers& extents);
 // The shape in which one value for each place along `axis` broadcasts.
 Shape shape_along(int axis, int rank);
-inline Tensor in_dtype(const Tensor& x, DType dtype) { return x.dtype() == dtype ? x : x.to(dtype); }
 
 }  // namespace torshq::detail

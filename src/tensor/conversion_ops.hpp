@@ -35,4 +35,6 @@ struct TransferOp final : OpOf<TransferOp> {
   void derive(Derivation& step) const override { step.add(0, step.grad().to(step.device(0))); }
 };
 
+inline Tensor in_dtype(const Tensor& x, DType dtype) { return x.dtype() == dtype ? x : x.to(dtype); }
+
 }  // namespace torshq::detail

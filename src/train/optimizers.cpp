@@ -9,6 +9,7 @@
 #include "ops/shape/creation.hpp"
 #include "plan/memory.hpp"
 #include "runtime/state_loader.hpp"
+#include "tensor/conversion_ops.hpp"
 #include "tensor/handle.hpp"
 #include "tensor/lowering.hpp"
 
@@ -23,8 +24,6 @@ void require_not_negative(const std::string& who, const char* what, double value
 void require_decay_factor(const char* who, const char* what, double value) {
   if (!(value >= 0 && value < 1)) fail(who, ": ", what, " must be in [0, 1), not ", value);
 }
-
-Tensor in_dtype(const Tensor& x, DType dtype) { return x.dtype() == dtype ? x : x.to(dtype); }
 
 Tensor with_weight_decay(const Tensor& gradient, const Tensor& value, double decay) {
   return decay == 0 ? gradient : gradient + value * decay;

@@ -282,12 +282,12 @@ void run_dropout(NodeCall& call) {
   if (call.wants(1)) call.give(full(call.shape(0), 1, DType::boolean, call.device), 1);
 }
 
-using Fold = Tensor (*)(const Tensor&, const Axes&, bool);
+using AxesReduction = Tensor (*)(const Tensor&, const Axes&, bool);
 Tensor sum_of_magnitudes(const Tensor& x, const Axes& axes, bool keep) { return sum(torshq::abs(x), axes, keep); }
 Tensor sum_of_squares(const Tensor& x, const Axes& axes, bool keep) { return sum(square(x), axes, keep); }
 Tensor log_of_sum(const Tensor& x, const Axes& axes, bool keep) { return torshq::log(sum(x, axes, keep)); }
 
-void give_reduced(NodeCall& call, Fold fold) {
+void give_reduced(NodeCall& call, AxesReduction fold) {
   const Tensor x = call.input(0);
   std::vector<int> axes = axes_among(call.list_or_input("axes", 1), x.rank());
   if (axes.empty() && call.integer("noop_with_empty_axes") == 0) {
@@ -296,7 +296,7 @@ void give_reduced(NodeCall& call, Fold fold) {
   call.give(in_dtype(fold(x, axes, call.integer("keepdims", 1) != 0), x.dtype()));
 }
 
-template <Fold kFold>
+template <AxesReduction kFold>
 void run_reduce(NodeCall& call) {
   give_reduced(call, kFold);
 }
