@@ -4964,9 +4964,9 @@ namespace torshq::detail {
 
 // For the branches that inference never takes. amalgamate.py lists the whole files that the macro leaves out.
 #ifdef TORSHQ_RUNTIME_ONLY
-constexpr bool kRuntimeOnly = true;
+[[maybe_unused]] constexpr bool kRuntimeOnly = true;
 #else
-constexpr bool kRuntimeOnly = false;
+[[maybe_unused]] constexpr bool kRuntimeOnly = false;
 #endif
 
 // `data` is the first element, with the layout's offset already applied, and is aligned to its dtype only.
@@ -24556,7 +24556,7 @@ void require_indices(const char* op, const char* what, const Value& indices, std
 #endif  // tensor/lowering.hpp
 
 // ---- tensor/handle.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(5)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(4)
 
 namespace torshq::detail {
 namespace {
@@ -27685,6 +27685,8 @@ struct SliceOp final : ViewOf<SliceOp> {
 
 // One op with many results, so that their gradients are joined once rather than each padded and added.
 struct SplitOp final : ViewOf<SplitOp> {
+  SplitOp() { called_as = "split"; }
+
   int axis = 0;
   enum class By {
     sizes,   // as listed
@@ -29479,7 +29481,7 @@ Tensor cumsum(const Tensor& x, int axis) { return detail::apply_along<detail::Cu
 #endif  // ops/shape/indexing.cpp
 
 // ---- ops/shape/pasting.cpp ------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(25)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(24)
 // Ops that assemble a tensor from pieces.
 
 namespace torshq {
@@ -33789,7 +33791,7 @@ void require_intact(const Bytes& file) {
     release_mapped_pages(file);
   }
   if (checksum.digits() != file.view().substr(kChecksumStart, kChecksumDigits)) {
-    fail_on_input("it is damaged: its checksum does not match its contents");
+    fail_on_input("it is damaged, or another program has rewritten it: its checksum does not match its contents");
   }
 }
 
@@ -34158,6 +34160,8 @@ struct Node {
   std::vector<Slot> last_uses = {};
 
   bool is(const char* standard_name) const;
+  // The number of its results follows an extent, and the forward() may have used that number alone.
+  bool counts_pieces() const;
   std::string described() const;  // "Conv node '/conv1/Conv'"
   Slot input(std::size_t position) const { return position < inputs.size() ? inputs[position] : kNoSlot; }
   const Attribute* find(const std::string& attribute) const;
@@ -34166,6 +34170,8 @@ struct Node {
 };
 
 Node standard_node(const char* name, std::vector<Slot> inputs, std::vector<Slot> outputs, Attributes attributes = {});
+
+std::string declared_shape_text(const ModelPort& info);  // "[batch, 3]"
 
 struct ValueType {
   Shape shape;
@@ -34610,8 +34616,10 @@ class PortDescriber {
     return accepted;
   }
 
-  // Axes of one extent are tried together: those at the same position first, and then all.
-  void open_other_axes() {
+  // Axes of one extent are tried together: those at the same position first, and then all. Says whether a guard kept
+  // one shut.
+  bool open_other_axes() {
+    bool is_held = false;
     for (const bool at_any_position : {false, true}) {
       for (std::size_t input = 0; input < graph_.inputs.size(); ++input) {
         for (std::size_t position = 0; position < graph_.inputs[input].shape.size(); ++position) {
@@ -34623,11 +34631,16 @@ class PortDescriber {
                 axis.places.emplace_back(other, place);
             }
           }
-          if (!axis.places.empty() && accepts_other_sizes(axis, {2 * extent + 1, 2 * extent, extent / 2}))
+          met_guard_ = false;
+          if (!axis.places.empty() && accepts_other_sizes(axis, {2 * extent + 1, 2 * extent, extent / 2})) {
             declare(axis);
+          } else {
+            is_held = is_held || (at_any_position && met_guard_);
+          }
         }
       }
     }
+    return is_held;
   }
 
   void describe_outputs() {
@@ -34653,7 +34666,10 @@ class PortDescriber {
   }
 
   bool accepts(const InputTypes& inputs) {
-    return !failure_of([&] { runs_.push_back(graph_.types_for(symbolic_tensors(inputs, graph_.device))); });
+    const auto failure =
+        failure_of([&] { runs_.push_back(graph_.types_for(symbolic_tensors(inputs, graph_.device))); });
+    met_guard_ = met_guard_ || (failure && failure->find("guard node") != std::string::npos);
+    return !failure;
   }
 
   Integers extents_of(Slot slot, std::size_t axis) const {
@@ -34672,6 +34688,7 @@ class PortDescriber {
   }
 
   Graph& graph_;
+  bool met_guard_ = false;
   std::vector<std::vector<ValueType>> runs_;  // the type of each slot, at each size that was tried
 };
 
@@ -34695,6 +34712,7 @@ Graph capture_for_any_size(CapturedFunction function, const std::vector<ValueTyp
                            const CaptureRequest& request) {
   constexpr std::int64_t kHugeSize = 1031;
   const SaveModelOptions& options = request.options;
+  if (request.opens_all_axes && examples.empty()) fail_on_input("a model that is written in C++ needs example inputs");
   const AsideScope aside;
   const ModeScope deferred(Mode::deferred);
   std::vector<ModelPort> inputs = plain_ports("input", examples.size());
@@ -34709,9 +34727,9 @@ Graph capture_for_any_size(CapturedFunction function, const std::vector<ValueTyp
     proof.emplace(prove_sizes(function, examples, device, axes, chooses_axes, request.most_sizes));
   };
   const auto failure = chooses_axes && options.size_ranges.empty() && !axes.empty() ? failure_of(prove) : std::nullopt;
+  const std::size_t batch_input = failure ? axes[0].places[0].first : 0;
   if (failure) axes.clear();
   if (!proof) prove();
-  if (failure) warn(*failure + ". So the file takes the example's batch size alone");
 
   Graph graph = std::move(proof.value().graph);
   if (graph.output_slots.empty()) fail_on_input("the model has no output");
@@ -34727,7 +34745,14 @@ Graph capture_for_any_size(CapturedFunction function, const std::vector<ValueTyp
     ports.declare(axis);
     ports.accepts_other_sizes(axis, {1, kHugeSize});
   }
-  if (chooses_axes && proof.value().admits_other_axes) ports.open_other_axes();
+  if (chooses_axes && (!proof.value().admits_other_axes || ports.open_other_axes())) {
+    std::string taken;
+    for (const ModelPort& input : graph.inputs) taken += text(taken.empty() ? "" : " and ", declared_shape_text(input));
+    warn(text(ErrorSubject::prefix(), "forward() reads extents as plain numbers, so the file takes only ", taken,
+              "; name more axes in save_model()'s dynamic_axes"));
+  }
+  if (failure && graph.inputs[batch_input].shape[0] != -1)
+    warn(*failure + ". So the file takes the example's batch size alone");
   ports.describe_outputs();
   return graph;
 }
@@ -35135,15 +35160,6 @@ Tensor tensor_of_numbers(const Numbers& numbers, Device device) {
       numbers.dtype);
 }
 
-std::string declared_shape_text(const ModelPort& info) {
-  std::string extents;
-  for (std::size_t axis = 0; axis < info.shape.size(); ++axis) {
-    const std::string& name = info.axis_names[axis];
-    extents += text(axis == 0 ? "" : ", ", info.shape[axis] >= 0 ? text(info.shape[axis]) : name.empty() ? "?" : name);
-  }
-  return "[" + extents + "]";
-}
-
 // Any float stands for another, and any integer for an i32, an i64 or a mask.
 Tensor accepted_input(const char* title, const ModelPort& info, const Tensor& given) {
   if (!given.defined()) fail(title, ": the input ", excerpt(info.name), " is undefined");
@@ -35173,7 +35189,7 @@ void visit_in_order(Nodes& nodes, const Visit& visit) {
 void keep_needed(std::vector<Node>& nodes, const std::vector<GraphValue>& constants, std::vector<bool>& needed) {
   std::vector<Node> kept;
   for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
-    bool matters = node->outputs.empty();
+    bool matters = node->outputs.empty() || node->counts_pieces();
     for (const Slot slot : node->outputs) matters = matters || (slot != kNoSlot && needed[slot]);
     if (!matters) continue;
     node->last_uses.clear();
@@ -35193,6 +35209,15 @@ void keep_needed(std::vector<Node>& nodes, const std::vector<GraphValue>& consta
 }
 
 }  // namespace
+
+std::string declared_shape_text(const ModelPort& info) {
+  std::string extents;
+  for (std::size_t axis = 0; axis < info.shape.size(); ++axis) {
+    const std::string& name = info.axis_names[axis];
+    extents += text(axis == 0 ? "" : ", ", info.shape[axis] >= 0 ? text(info.shape[axis]) : name.empty() ? "?" : name);
+  }
+  return "[" + extents + "]";
+}
 
 Scalar held_as(DType dtype, Scalar value) {
   if (dtype == DType::boolean) return value.real() != 0 ? 1 : 0;
@@ -35226,6 +35251,11 @@ std::vector<Scalar> read_numbers(const Tensor& tensor) {
 
 bool Node::is(const char* standard_name) const {
   return standard != nullptr && std::strcmp(standard->name, standard_name) == 0;
+}
+
+bool Node::counts_pieces() const {
+  const SplitOp* split = op != nullptr ? op->as<SplitOp>() : nullptr;
+  return split != nullptr && split->by != SplitOp::By::sizes && split->by != SplitOp::By::parts;
 }
 
 std::string Node::described() const {
@@ -36078,7 +36108,8 @@ void NodeCall::issue_own_op() {
   for (std::size_t position = 0; position < input_count(); ++position) operands.push_back(input(position));
   Results results = apply_op(changed != nullptr ? *changed : *node.op, operands);
   if (results.size() != node.outputs.size()) {
-    fail("it was saved with ", node.outputs.size(), " results, and at this size it has ", results.size());
+    fail("the model's forward() cut an axis into ", node.outputs.size(),
+         " pieces when it was saved, and this size gives ", results.size());
   }
   for (std::size_t output = 0; output < results.size(); ++output) give(std::move(results[output]), output);
 }
@@ -38486,7 +38517,7 @@ void run_guard(NodeCall& call) {
   if (size >= lo && size <= hi) return;
   fail(call.string("of", "a size"), " is ", size, ", but must be ", lo == hi ? text(lo) : text("from ", lo, " to ", hi),
        ". The model's forward() read it as a plain number, so the file holds only for the sizes that were checked; "
-       "save it with other dynamic_axes or size_ranges");
+       "if the inputs are right, save it with other dynamic_axes or size_ranges");
 }
 
 constexpr StandardOp kShapeStandardOps[] = {
@@ -50526,6 +50557,13 @@ std::vector<Wire> translate_split(const SplitOp& op, OpExport& call) {
   using By = SplitOp::By;
   Writer& out = call.out;
   const std::size_t pieces = call.node.outputs.size();
+  const auto is_unread = [&](Slot slot) {
+    return std::count(call.node.last_uses.begin(), call.node.last_uses.end(), slot) != 0;
+  };
+  if (std::all_of(call.node.outputs.begin(), call.node.outputs.end(), is_unread)) {  // so no runtime would run it
+    const std::string axis = call.whole.axis_behind(call.node.inputs[0], op.axis);
+    if (!axis.empty()) call.refuse("the axis \"" + axis + "\" cannot be dynamic: the model counts its pieces");
+  }
   Wire sizes = op.by == By::sizes ? call.sizes("sizes") : out.integers(op.sizes_in(call.type(0).shape));
   if (call.whole.is_dynamic && op.by != By::sizes && op.by != By::ones) {
     const Wire extent = call.extent(0, op.axis), given = call.size("sizes"),

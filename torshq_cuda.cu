@@ -2105,9 +2105,9 @@ namespace torshq::detail {
 
 // For the branches that inference never takes. amalgamate.py lists the whole files that the macro leaves out.
 #ifdef TORSHQ_RUNTIME_ONLY
-constexpr bool kRuntimeOnly = true;
+[[maybe_unused]] constexpr bool kRuntimeOnly = true;
 #else
-constexpr bool kRuntimeOnly = false;
+[[maybe_unused]] constexpr bool kRuntimeOnly = false;
 #endif
 
 // `data` is the first element, with the layout's offset already applied, and is aligned to its dtype only.

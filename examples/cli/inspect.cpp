@@ -138,13 +138,24 @@ Tensors computed_outputs(Module& model, const Tensors& inputs) {
   return outputs;
 }
 
+// The one that has the name of the first input's first axis. Without that, the first.
+int sample_axis_of(const GraphModel& model, const ModelPort& output) {
+  const std::vector<std::string>&given = model.inputs().at(0).axis_names, &names = output.axis_names;
+  const auto named = given.empty() || given[0].empty() ? names.end() : std::find(names.begin(), names.end(), given[0]);
+  if (named != names.end()) return static_cast<int>(named - names.begin());
+  const bool is_elsewhere =
+      !given.empty() && model.inputs()[0].shape[0] < 0 && !output.shape.empty() && output.shape[0] >= 0;
+  return is_elsewhere ? Shape::kMaxRank : 0;  // a fixed axis cannot follow a dynamic one
+}
+
 Tensors outputs_in_batches(GraphModel& model, const Dataset& data, ProgressLog& progress) {
   std::vector<Tensors> pieces(model.outputs().size());
   for (std::size_t index = 0; index < data.size(); ++index) {
     const Batch batch = data[index].to(model.device());
     const Tensors outputs = computed_outputs(model, batch.inputs);
     for (std::size_t output = 0; output < outputs.size(); ++output) {
-      if (data.size() > 1 && (outputs[output].rank() == 0 || outputs[output].size(0) != batch.samples())) {
+      const int axis = sample_axis_of(model, model.outputs()[output]);
+      if (data.size() > 1 && (outputs[output].rank() <= axis || outputs[output].size(axis) != batch.samples())) {
         throw Error("the output \"" + model.outputs()[output].name + "\" is " + outputs[output].shape().str() +
                     " for " + std::to_string(batch.samples()) +
                     " samples, so batches of it cannot be joined; run one batch");
@@ -154,7 +165,10 @@ Tensors outputs_in_batches(GraphModel& model, const Dataset& data, ProgressLog& 
     progress.report("running", static_cast<std::int64_t>(index + 1), static_cast<std::int64_t>(data.size()));
   }
   Tensors whole;
-  for (const Tensors& output : pieces) whole.push_back(output.size() == 1 ? output[0] : concat(output, 0));
+  for (const Tensors& output : pieces) {
+    whole.push_back(output.size() == 1 ? output[0]
+                                       : concat(output, sample_axis_of(model, model.outputs()[whole.size()])));
+  }
   return whole;
 }
 

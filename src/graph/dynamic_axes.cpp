@@ -109,8 +109,10 @@ class PortDescriber {
     return accepted;
   }
 
-  // Axes of one extent are tried together: those at the same position first, and then all.
-  void open_other_axes() {
+  // Axes of one extent are tried together: those at the same position first, and then all. Says whether a guard kept
+  // one shut.
+  bool open_other_axes() {
+    bool is_held = false;
     for (const bool at_any_position : {false, true}) {
       for (std::size_t input = 0; input < graph_.inputs.size(); ++input) {
         for (std::size_t position = 0; position < graph_.inputs[input].shape.size(); ++position) {
@@ -122,11 +124,16 @@ class PortDescriber {
                 axis.places.emplace_back(other, place);
             }
           }
-          if (!axis.places.empty() && accepts_other_sizes(axis, {2 * extent + 1, 2 * extent, extent / 2}))
+          met_guard_ = false;
+          if (!axis.places.empty() && accepts_other_sizes(axis, {2 * extent + 1, 2 * extent, extent / 2})) {
             declare(axis);
+          } else {
+            is_held = is_held || (at_any_position && met_guard_);
+          }
         }
       }
     }
+    return is_held;
   }
 
   void describe_outputs() {
@@ -152,7 +159,10 @@ class PortDescriber {
   }
 
   bool accepts(const InputTypes& inputs) {
-    return !failure_of([&] { runs_.push_back(graph_.types_for(symbolic_tensors(inputs, graph_.device))); });
+    const auto failure =
+        failure_of([&] { runs_.push_back(graph_.types_for(symbolic_tensors(inputs, graph_.device))); });
+    met_guard_ = met_guard_ || (failure && failure->find("guard node") != std::string::npos);
+    return !failure;
   }
 
   Integers extents_of(Slot slot, std::size_t axis) const {
@@ -171,6 +181,7 @@ class PortDescriber {
   }
 
   Graph& graph_;
+  bool met_guard_ = false;
   std::vector<std::vector<ValueType>> runs_;  // the type of each slot, at each size that was tried
 };
 
@@ -194,6 +205,7 @@ Graph capture_for_any_size(CapturedFunction function, const std::vector<ValueTyp
                            const CaptureRequest& request) {
   constexpr std::int64_t kHugeSize = 1031;
   const SaveModelOptions& options = request.options;
+  if (request.opens_all_axes && examples.empty()) fail_on_input("a model that is written in C++ needs example inputs");
   const AsideScope aside;
   const ModeScope deferred(Mode::deferred);
   std::vector<ModelPort> inputs = plain_ports("input", examples.size());
@@ -208,9 +220,9 @@ Graph capture_for_any_size(CapturedFunction function, const std::vector<ValueTyp
     proof.emplace(prove_sizes(function, examples, device, axes, chooses_axes, request.most_sizes));
   };
   const auto failure = chooses_axes && options.size_ranges.empty() && !axes.empty() ? failure_of(prove) : std::nullopt;
+  const std::size_t batch_input = failure ? axes[0].places[0].first : 0;
   if (failure) axes.clear();
   if (!proof) prove();
-  if (failure) warn(*failure + ". So the file takes the example's batch size alone");
 
   Graph graph = std::move(proof.value().graph);
   if (graph.output_slots.empty()) fail_on_input("the model has no output");
@@ -226,7 +238,14 @@ Graph capture_for_any_size(CapturedFunction function, const std::vector<ValueTyp
     ports.declare(axis);
     ports.accepts_other_sizes(axis, {1, kHugeSize});
   }
-  if (chooses_axes && proof.value().admits_other_axes) ports.open_other_axes();
+  if (chooses_axes && (!proof.value().admits_other_axes || ports.open_other_axes())) {
+    std::string taken;
+    for (const ModelPort& input : graph.inputs) taken += text(taken.empty() ? "" : " and ", declared_shape_text(input));
+    warn(text(ErrorSubject::prefix(), "forward() reads extents as plain numbers, so the file takes only ", taken,
+              "; name more axes in save_model()'s dynamic_axes"));
+  }
+  if (failure && graph.inputs[batch_input].shape[0] != -1)
+    warn(*failure + ". So the file takes the example's batch size alone");
   ports.describe_outputs();
   return graph;
 }

@@ -9,6 +9,7 @@
 #include "base/bytes.hpp"
 #include "graph/node_call.hpp"
 #include "ops/shape/creation.hpp"
+#include "ops/shape/view_ops.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -31,15 +32,6 @@ Tensor tensor_of_numbers(const Numbers& numbers, Device device) {
   return in_dtype(
       is_floating(numbers.dtype) ? tensor(reals, numbers.shape, device) : index_tensor(integers, numbers.shape, device),
       numbers.dtype);
-}
-
-std::string declared_shape_text(const ModelPort& info) {
-  std::string extents;
-  for (std::size_t axis = 0; axis < info.shape.size(); ++axis) {
-    const std::string& name = info.axis_names[axis];
-    extents += text(axis == 0 ? "" : ", ", info.shape[axis] >= 0 ? text(info.shape[axis]) : name.empty() ? "?" : name);
-  }
-  return "[" + extents + "]";
 }
 
 // Any float stands for another, and any integer for an i32, an i64 or a mask.
@@ -71,7 +63,7 @@ void visit_in_order(Nodes& nodes, const Visit& visit) {
 void keep_needed(std::vector<Node>& nodes, const std::vector<GraphValue>& constants, std::vector<bool>& needed) {
   std::vector<Node> kept;
   for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
-    bool matters = node->outputs.empty();
+    bool matters = node->outputs.empty() || node->counts_pieces();
     for (const Slot slot : node->outputs) matters = matters || (slot != kNoSlot && needed[slot]);
     if (!matters) continue;
     node->last_uses.clear();
@@ -91,6 +83,15 @@ void keep_needed(std::vector<Node>& nodes, const std::vector<GraphValue>& consta
 }
 
 }  // namespace
+
+std::string declared_shape_text(const ModelPort& info) {
+  std::string extents;
+  for (std::size_t axis = 0; axis < info.shape.size(); ++axis) {
+    const std::string& name = info.axis_names[axis];
+    extents += text(axis == 0 ? "" : ", ", info.shape[axis] >= 0 ? text(info.shape[axis]) : name.empty() ? "?" : name);
+  }
+  return "[" + extents + "]";
+}
 
 Scalar held_as(DType dtype, Scalar value) {
   if (dtype == DType::boolean) return value.real() != 0 ? 1 : 0;
@@ -124,6 +125,11 @@ std::vector<Scalar> read_numbers(const Tensor& tensor) {
 
 bool Node::is(const char* standard_name) const {
   return standard != nullptr && std::strcmp(standard->name, standard_name) == 0;
+}
+
+bool Node::counts_pieces() const {
+  const SplitOp* split = op != nullptr ? op->as<SplitOp>() : nullptr;
+  return split != nullptr && split->by != SplitOp::By::sizes && split->by != SplitOp::By::parts;
 }
 
 std::string Node::described() const {

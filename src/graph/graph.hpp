@@ -74,6 +74,8 @@ struct Node {
   std::vector<Slot> last_uses = {};
 
   bool is(const char* standard_name) const;
+  // The number of its results follows an extent, and the forward() may have used that number alone.
+  bool counts_pieces() const;
   std::string described() const;  // "Conv node '/conv1/Conv'"
   Slot input(std::size_t position) const { return position < inputs.size() ? inputs[position] : kNoSlot; }
   const Attribute* find(const std::string& attribute) const;
@@ -82,6 +84,8 @@ struct Node {
 };
 
 Node standard_node(const char* name, std::vector<Slot> inputs, std::vector<Slot> outputs, Attributes attributes = {});
+
+std::string declared_shape_text(const ModelPort& info);  // "[batch, 3]"
 
 struct ValueType {
   Shape shape;

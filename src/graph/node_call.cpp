@@ -104,7 +104,8 @@ void NodeCall::issue_own_op() {
   for (std::size_t position = 0; position < input_count(); ++position) operands.push_back(input(position));
   Results results = apply_op(changed != nullptr ? *changed : *node.op, operands);
   if (results.size() != node.outputs.size()) {
-    fail("it was saved with ", node.outputs.size(), " results, and at this size it has ", results.size());
+    fail("the model's forward() cut an axis into ", node.outputs.size(),
+         " pieces when it was saved, and this size gives ", results.size());
   }
   for (std::size_t output = 0; output < results.size(); ++output) give(std::move(results[output]), output);
 }

@@ -87,7 +87,7 @@ void require_intact(const Bytes& file) {
     release_mapped_pages(file);
   }
   if (checksum.digits() != file.view().substr(kChecksumStart, kChecksumDigits)) {
-    fail_on_input("it is damaged: its checksum does not match its contents");
+    fail_on_input("it is damaged, or another program has rewritten it: its checksum does not match its contents");
   }
 }
 

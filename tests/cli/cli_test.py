@@ -275,6 +275,16 @@ class Commands(Case):
             expected = np.concatenate([runtime_output(f"{model}.onnx", {"x": part}) for part in np.split(x, 64)])
             np.testing.assert_allclose(got, expected, atol=1e-4)
 
+    def test_run_joins_batches_along_their_own_axis(self):
+        x = np.load("x.npy")[:4, :2]
+        np.save("pairs.npy", x)
+        turn = [node("Transpose", ["x"], ["y"])]
+        save_model("turn.onnx", 17, turn, {"x": ["batch", 2]}, [2, "batch"], {})
+        self.result("run turn.onnx pairs.npy -o y.npy --batch-size 2")
+        np.testing.assert_array_equal(np.load("y.npy"), x.T)
+        save_model("turn.onnx", 17, turn, {"x": ["batch", 2]}, [2, "other"], {})
+        self.refused("run turn.onnx pairs.npy -o y.npy --batch-size 2", 1, "cannot be joined")
+
     def test_bench(self):
         timing = self.result("bench old.onnx --axes batch=3 --seconds 0.01 --threads 1")
         self.assertEqual(timing["inputs"][0]["shape"], [3, 6, 128])

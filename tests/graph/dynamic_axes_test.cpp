@@ -53,11 +53,30 @@ TEST_CASE("an axis that nothing reads has no limit, and one that is read but not
   const auto pooled = function_of([](const Tensor& x) { return sum(x, {1}) / static_cast<double>(x.size(1)); });
   Warnings warnings;
   const auto loaded = reloaded(*pooled, {ones({2, 4})});
-  CHECK(warnings.text == "");
+  CHECK(warnings.text.find("takes only [batch, 4]") != std::string::npos);
   CHECK(loaded->inputs()[0].shape == std::vector<std::int64_t>{-1, 4});
   CHECK(loaded->outputs()[0].axis_names == std::vector<std::string>{"batch"});
   CHECK(sum(run_on_ones(*loaded, {100'000, 4})).item() == 100'000);
   CHECK_THROWS_AS(run_on_ones(*loaded, {2, 5}), Error);
+}
+
+TEST_CASE("a number of pieces holds the axis to sizes that give it, even if no piece is used") {
+  const auto counted = function_of([](const Tensor& x) { return x * static_cast<double>(split(x, 100, 1).size()); });
+  const auto loaded = reloaded(*counted, {ones({2, 6})});
+  CHECK(sum(run_on_ones(*loaded, {1, 100})).item() == 100);
+  CHECK_ERROR_SAYS(run_on_ones(*loaded, {1, 300}), "this size gives 3");
+  const TemporaryFolder folder;
+  CHECK_ERROR_SAYS(save_onnx(folder / "x.onnx", *counted, {ones({2, 6})}, with_axes({{1, "n"}})), "counts its pieces");
+  CHECK_NOTHROW(save_onnx(folder / "x.onnx", *counted, {ones({2, 6})}, with_axes({{0, "batch"}})));
+}
+
+TEST_CASE("a table that the first call makes costs no axis, and no warning") {
+  Tensor table;
+  const auto lazy =
+      function_of([&](const Tensor& x) { return x + (table.defined() ? table : table = ones({4}, x.device()) * 2); });
+  Warnings warnings;
+  CHECK(sum(run_on_ones(*reloaded(*lazy, {ones({2, 4})}), {5, 4})).item() == 60);
+  CHECK(warnings.text == "");
 }
 
 TEST_CASE("what cannot be a graph is refused by its cause") {
@@ -75,6 +94,7 @@ TEST_CASE("what cannot be a graph is refused by its cause") {
 
   const auto branching = function_of([](const Tensor& x) { return sum(x).item() > 0 ? x : -x; });
   CHECK_ERROR_SAYS(saved_bytes(*branching, {ones({3})}), "depends on");
+  CHECK_ERROR_SAYS(saved_bytes(*branching, {}), "needs example inputs");
   const auto noisy = function_of([](const Tensor& x) { return x + randn({3}); });
   CHECK_ERROR_SAYS(saved_bytes(*noisy, {ones({3})}), "random");
 }

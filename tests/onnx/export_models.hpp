@@ -48,7 +48,9 @@ class Tokens : public Module {
     options.batch_first = options.causal = true;
     return options;
   }
-  Tensor forward(const Tensor& ids) override { return head(block(words(ids) + places(arange(ids.size(1))))); }
+  Tensor forward(const Tensor& ids) override {
+    return head(block(words(ids) + places(arange(ids.size(1), ids.device()))));
+  }
 
   nn::Embedding& words = add<nn::Embedding>("words", 19, 24);
   Module& places = add<nn::Embedding>("places", 12, 24);

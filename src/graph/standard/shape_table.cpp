@@ -258,7 +258,7 @@ void run_guard(NodeCall& call) {
   if (size >= lo && size <= hi) return;
   fail(call.string("of", "a size"), " is ", size, ", but must be ", lo == hi ? text(lo) : text("from ", lo, " to ", hi),
        ". The model's forward() read it as a plain number, so the file holds only for the sizes that were checked; "
-       "save it with other dynamic_axes or size_ranges");
+       "if the inputs are right, save it with other dynamic_axes or size_ranges");
 }
 
 constexpr StandardOp kShapeStandardOps[] = {

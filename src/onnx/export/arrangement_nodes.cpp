@@ -65,6 +65,13 @@ std::vector<Wire> translate_split(const SplitOp& op, OpExport& call) {
   using By = SplitOp::By;
   Writer& out = call.out;
   const std::size_t pieces = call.node.outputs.size();
+  const auto is_unread = [&](Slot slot) {
+    return std::count(call.node.last_uses.begin(), call.node.last_uses.end(), slot) != 0;
+  };
+  if (std::all_of(call.node.outputs.begin(), call.node.outputs.end(), is_unread)) {  // so no runtime would run it
+    const std::string axis = call.whole.axis_behind(call.node.inputs[0], op.axis);
+    if (!axis.empty()) call.refuse("the axis \"" + axis + "\" cannot be dynamic: the model counts its pieces");
+  }
   Wire sizes = op.by == By::sizes ? call.sizes("sizes") : out.integers(op.sizes_in(call.type(0).shape));
   if (call.whole.is_dynamic && op.by != By::sizes && op.by != By::ones) {
     const Wire extent = call.extent(0, op.axis), given = call.size("sizes"),

@@ -70,6 +70,8 @@ struct SliceOp final : ViewOf<SliceOp> {
 
 // One op with many results, so that their gradients are joined once rather than each padded and added.
 struct SplitOp final : ViewOf<SplitOp> {
+  SplitOp() { called_as = "split"; }
+
   int axis = 0;
   enum class By {
     sizes,   // as listed
