@@ -55,7 +55,7 @@ void Recurrent::check_inputs(const Tensors& inputs) const {
 Tensors Recurrent::scan(std::size_t number, const Tensor& sequence, const Tensors& inputs) const {
   const Cell& cell = cells_[number];
   const auto first_state = [&](std::size_t input) {
-    const Tensor given = optional_input(inputs, input);
+    Tensor given = optional_input(inputs, input);
     if (!given.defined()) return given;
     const auto row = static_cast<std::int64_t>(number);
     return given.rank() == 3 ? select(given, 0, row) : narrow(given, 0, row, 1);

@@ -9,7 +9,7 @@ namespace {
 std::shared_ptr<QuantizedModel> converted_images(std::uint64_t seed = 1) {
   manual_seed(seed);
   const auto model = std::make_shared<export_models::Images>();
-  const auto quantized = export_models::calibrated(model, {{Scheme::per_channel_symmetric(3)}}, randn({4, 3, 10, 7}));
+  auto quantized = export_models::calibrated(model, {{Scheme::per_channel_symmetric(3)}}, randn({4, 3, 10, 7}));
   quantized->convert();
   return quantized;
 }

@@ -38,7 +38,7 @@ inline std::shared_ptr<GraphModel> reloaded(Module& model, const Tensors& exampl
                                             const SaveModelOptions& options = {}) {
   model.to(test_device());
   const std::string bytes = saved_bytes(model, on_test_device(examples), options);
-  const auto loaded = load_model(bytes.data(), bytes.size());
+  auto loaded = load_model(bytes.data(), bytes.size());
   loaded->to(test_device());
   return loaded;
 }

@@ -1,7 +1,7 @@
 #include "io/file.hpp"
 #include "io/json.hpp"
-#include "models.hpp"
 #include "quant/recipe_json.hpp"
+#include "search/models.hpp"
 #include "support/temporary_folder.hpp"
 
 namespace torshq::testing {

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <set>
 
-#include "models.hpp"
+#include "search/models.hpp"
 
 namespace torshq::testing {
 namespace {

@@ -1,7 +1,7 @@
 #include <cmath>
 #include <map>
 
-#include "models.hpp"
+#include "search/models.hpp"
 
 namespace torshq::testing {
 namespace {

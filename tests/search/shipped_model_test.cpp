@@ -1,7 +1,7 @@
 // What the search measures is what calibrate() ships, and a score against the float model needs that model.
 #include <algorithm>
 
-#include "models.hpp"
+#include "search/models.hpp"
 #include "search/trials.hpp"
 #include "support/temporary_folder.hpp"
 
