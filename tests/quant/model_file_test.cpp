@@ -2,6 +2,7 @@
 #include "io/tensor_file.hpp"
 #include "plan/memory.hpp"
 #include "quant/models.hpp"
+#include "runtime/graph_model.hpp"
 #include "support/mutate.hpp"
 #include "support/temporary_folder.hpp"
 #include "train/fit.hpp"
@@ -218,17 +219,21 @@ TEST_CASE("a file that does not fit is refused by its cause, and changes nothing
   CHECK(equal((*target)(x), expected));
 }
 
-// These two files never change: every later version must load them.
-TEST_CASE("files of format version 1 give the bits that they always gave") {
+// These files never change: every later version must load them.
+TEST_CASE("files of every format version give the bits that they always gave") {
+  const Floats expected = {-0x1.85b23p-7F, -0x1.b9e3ecp-4F, 0x1.6682aep-5F, -0x1.0eaaap-3F, 0x1.a57d62p-6F};
   const Tensor x = (reshape(fmod(arange(144) * 7, 17) - 8, {1, 3, 8, 6}) / 4).to(test_device());
-  for (const std::string stage : {"trainable", "converted"}) {
+  const std::string folder = TORSHQ_TESTS_DIR "/quant/data/";
+  for (const std::string name : {"version1-trainable", "version1-converted", "version2"}) {
     const auto loaded = empty_cnn();
-    loaded->load(TORSHQ_TESTS_DIR "/quant/data/version1-" + stage + ".safetensors");
-    CHECK(loaded->is_converted() == (stage == "converted"));
+    loaded->load(folder + name + ".safetensors");
+    CHECK(loaded->is_converted() == (name != "version1-trainable"));
     CHECK(loaded->recipe() == mixed_recipe());
-    CHECK((*loaded)(x).to_vector() ==
-          Floats{-0x1.85b23p-7F, -0x1.b9e3ecp-4F, 0x1.6682aep-5F, -0x1.0eaaap-3F, 0x1.a57d62p-6F});
+    CHECK((*loaded)(x).to_vector() == expected);
   }
+  const auto alone = load_model(folder + "version2.safetensors");
+  alone->to(test_device());
+  CHECK((*alone)(x).to_vector() == expected);
 }
 
 TEST_CASE("a damaged file loads and runs, or is refused") {
