@@ -118,9 +118,10 @@ SaveModelOptions with_dynamic_batch(const Case& item) {
   SaveModelOptions options;
   for (const Input& input : item.inputs) {
     const std::string name = options.input_names.emplace_back("x" + std::to_string(options.input_names.size()));
+    std::map<int, std::string>& axes = options.dynamic_axes[name];
     for (int axis = 0; axis < input.shape.rank(); ++axis) {
       if (input.shape[axis] != kBatch) continue;
-      options.dynamic_axes[name][axis] = "batch";
+      axes[axis] = "batch";
       options.size_ranges["batch"] = {2, 4};
     }
   }

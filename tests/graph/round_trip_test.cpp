@@ -29,7 +29,7 @@ TEST_CASE("every op survives a file, at other sizes than its example's") {
 TEST_CASE("every kind of layer, in every format, runs from its file at other sizes") {
   for (const export_models::Subject& subject : export_models::subjects()) {
     INFO(subject.name);
-    const SaveModelOptions options = with_axes(subject.dynamic_axes, subject.name == "tokens" ? 12 : 20);
+    const SaveModelOptions options = options_for(subject);
     subject.model->eval();
     CHECK(same_outputs(*subject.model, *reloaded(*subject.model, {subject.example}, options), {subject.other}));
     for (const auto& entry : export_models::recipes()) {

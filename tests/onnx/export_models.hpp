@@ -110,6 +110,11 @@ inline std::shared_ptr<QuantizedModel> calibrated(std::shared_ptr<Module> model,
   return quantized;
 }
 
-inline SaveOnnxOptions options_for(const Subject& subject) { return {{}, {}, {{"input", subject.dynamic_axes}}}; }
+// Without ranges, each save would check thousands of sizes.
+inline SaveOnnxOptions options_for(const Subject& subject) {
+  SaveOnnxOptions options{{}, {}, {{"input", subject.dynamic_axes}}};
+  for (const auto& entry : subject.dynamic_axes) options.size_ranges[entry.second] = {1, 20};
+  return options;
+}
 
 }  // namespace torshq::export_models
