@@ -10,6 +10,7 @@
 #include "quant/qat/fake_quantize.hpp"
 #include "runtime/graph_model.hpp"
 #include "runtime/state_loader.hpp"
+#include "train/feed.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -59,6 +60,10 @@ bool is_float_throughout(Module& model) {
 }
 
 }  // namespace
+
+const GraphModel* graph_model_behind(const Module& model) {
+  return module_as<GraphModel>(float_model_of(const_cast<Module&>(model)));
+}
 
 bool holds_values_of(const Tensor& given, const Tensor& tensor) {
   if (!given.defined() || is_placeholder(given) || is_placeholder(tensor) || given.shape() != tensor.shape())

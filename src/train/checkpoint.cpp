@@ -6,6 +6,7 @@
 #include "base/random.hpp"
 #include "io/json.hpp"
 #include "io/tensor_files.hpp"
+#include "runtime/state_loader.hpp"
 #include "train/optimizer_access.hpp"
 
 namespace torshq {
@@ -52,6 +53,17 @@ FitPosition parsed_fit_position(const Json* json, std::int64_t batches_per_epoch
   return position;
 }
 
+Tensors extract_carried_state(TensorMap& tensors, Device device) {
+  constexpr std::size_t kMostOutputs = 1 << 16;
+  const auto has_more = [&] { return tensors.lower_bound("carried.") != tensors.lower_bound("carried/"); };
+  Tensors carried;
+  while (has_more() && carried.size() < kMostOutputs) {
+    const auto entry = tensors.extract(text("carried.", carried.size()));
+    carried.push_back(entry ? settled(entry.mapped(), entry.mapped().dtype(), device) : Tensor());
+  }
+  return carried;
+}
+
 Json checkpoint_header(const TensorFile& file, const std::string& path) {
   const auto found = file.metadata.find(kCheckpointKey);
   if (found == file.metadata.end()) fail(path, ": it is not a checkpoint; for weights alone, use load_state()");
@@ -84,13 +96,18 @@ void write_checkpoint(const std::string& path, const Module& model, const Optimi
                     .set("learning_rate", optimizer.learning_rate())
                     .set("random_seed", random_state().seed)
                     .set("random_draws", random_state().draws);
-  if (position != nullptr) header.set("fit", fit_position_json(*position));
+  if (position != nullptr) {
+    header.set("fit", fit_position_json(*position));
+    for (std::size_t output = 0; output < position->carried.size(); ++output) {
+      if (position->carried[output].defined()) file.tensors[text("carried.", output)] = position->carried[output];
+    }
+  }
   file.metadata[kCheckpointKey] = header.dump();
   save_safetensors(path, file);
 }
 
 void read_checkpoint(const std::string& path, Module& model, Optimizer& optimizer, FitPosition* position) {
-  const TensorFile file = load_tensor_file(path);
+  TensorFile file = load_tensor_file(path);
   const Json header = checkpoint_header(file, path);
   const ErrorSubject subject(path);
   require_readable_checkpoint(header, optimizer);
@@ -100,6 +117,7 @@ void read_checkpoint(const std::string& path, Module& model, Optimizer& optimize
                            header.at("random_draws").as_uint64("random_draws")};
   FitPosition reached;
   if (position != nullptr) reached = parsed_fit_position(header.find("fit"), position->batches_per_epoch);
+  reached.carried = extract_carried_state(file.tensors, model.device());
 
   StateLoader loader(file.tensors);
   loader.expect_module("model.", model);

@@ -20,6 +20,7 @@ struct FitPosition {
   std::int64_t batches_per_epoch = 0;
   std::vector<EpochReport> epochs = {};
   LossTotals this_epoch = {};
+  Tensors carried = {};  // the last step's outputs that are recurrent state; the others are undefined
 };
 
 // `position` may be null. To read one, give its batches_per_epoch, which the file must agree with.

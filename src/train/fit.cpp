@@ -13,6 +13,7 @@
 #include "plan/modes.hpp"
 #include "tensor/handle.hpp"
 #include "train/checkpoint.hpp"
+#include "train/feed.hpp"
 #include "train/optimizer_access.hpp"
 #include "train/progress_bar.hpp"
 
@@ -64,8 +65,11 @@ class LossMeter {
   Tensor recent_;
 };
 
-Tensor loss_of_batch(Module& model, const Loss& loss, const Batch& batch) {
-  Tensor value = loss(model(batch.inputs), batch);
+Tensor loss_of_batch(Module& model, const Loss& loss, const Batch& batch, Feed* feed) {
+  const bool carries = feed != nullptr && feed->carries_state();
+  const Tensors outputs = carries ? model.call(batch.inputs) : Tensors{model(batch.inputs)};
+  if (carries) feed->carry(outputs);
+  Tensor value = loss(outputs[0], batch);
   if (!value.defined()) fail("fit: the loss function gave an undefined tensor");
   if (value.numel() != 1) fail("fit: the loss must have one element, but has shape ", value.shape());
   return value;
@@ -86,13 +90,13 @@ class TrainingStep {
     trained_ = optimizer_.parameters();
   }
 
-  Tensor issue(const Batch& batch, float learning_rate) {
+  Tensor issue(const Batch& batch, float learning_rate, Feed* feed = nullptr) {
     clear_gradients();
     const AtExit clean_up([this, base_rate = optimizer_.learning_rate()] {
       clear_gradients();
       optimizer_.set_learning_rate(base_rate);
     });
-    Tensor value = differentiated_loss(batch);
+    Tensor value = differentiated_loss(batch, feed);
     if (options_.max_grad_value) clip_grad_value(trained_, *options_.max_grad_value);
     if (options_.max_grad_norm) clip_grad_norm(trained_, *options_.max_grad_norm);
     optimizer_.set_learning_rate(learning_rate);
@@ -101,9 +105,9 @@ class TrainingStep {
   }
 
  private:
-  Tensor differentiated_loss(const Batch& batch) {
+  Tensor differentiated_loss(const Batch& batch, Feed* feed) {
     Tape tape;
-    Tensor value = loss_of_batch(model_, loss_, batch);
+    Tensor value = loss_of_batch(model_, loss_, batch, feed);
     tape.backward(value);
     const auto has_gradient = [](const Tensor& tensor) { return tensor.grad().has_value(); };
     if (std::none_of(trained_.begin(), trained_.end(), has_gradient)) {
@@ -149,47 +153,48 @@ class FitRun {
   bool run_epoch(TrainingStep& step) {
     step.refresh();
     LossMeter meter(model_.device(), position_.this_epoch);
-    if (!run_batches(step, meter)) {
-      save(meter.read());
+    const bool shuffles = options_.shuffle_seed && !data_.carries_state();
+    Feed feed(model_,
+              shuffles ? data_.shuffled(mix_bits(*options_.shuffle_seed, static_cast<std::uint64_t>(epoch()))) : data_);
+    if (!position_.carried.empty()) feed.carry(position_.carried);
+    if (!run_batches(step, feed, meter)) {
+      save(meter.read(), feed.carried());
       return false;
     }
     EpochReport report{epoch(), meter.mean(), {}};
     if (options_.validation) report.validation_loss = validation_loss();
     position_.epochs.push_back(report);
     if (options_.on_epoch) options_.on_epoch(report);
-    save({});
+    save({}, {});
     return true;
   }
 
-  bool run_batches(TrainingStep& step, LossMeter& meter) {
+  bool run_batches(TrainingStep& step, Feed& feed, LossMeter& meter) {
     const std::int64_t batches = position_.batches_per_epoch;
-    const auto seed = options_.shuffle_seed;
-    const Dataset data = seed ? data_.shuffled(mix_bits(*seed, static_cast<std::uint64_t>(epoch()))) : data_;
-    const Device device = model_.device();
     const std::string label = options_.label.empty() ? "epoch" : options_.label;
     ProgressBar bar(options_.progress, text(label, ' ', epoch() + 1, '/', options_.epochs), meter.batches(), batches);
     while (meter.batches() < batches) {
       if (options_.should_stop && options_.should_stop()) return false;
-      const StepReport report = run_step(step, data, device, meter);
+      const StepReport report = run_step(step, feed, meter);
       meter.settle_if_due();
       if (bar.is_due(meter.batches())) bar.draw(meter.batches(), "loss " + fixed(meter.mean(), 4));
       if (options_.on_step) options_.on_step(report);
       const bool due = options_.checkpoint_steps > 0 && report.step % options_.checkpoint_steps == 0;
-      if (due && meter.batches() < batches) save(meter.read());
+      if (due && meter.batches() < batches) save(meter.read(), feed.carried());
     }
     return true;
   }
 
-  StepReport run_step(TrainingStep& step, const Dataset& data, Device device, LossMeter& meter) {
+  StepReport run_step(TrainingStep& step, Feed& feed, LossMeter& meter) {
     const std::int64_t done = steps_before_epoch() + meter.batches();
     const std::int64_t total = options_.epochs * position_.batches_per_epoch;
     StepReport report{
         epoch(), done + 1, total, static_cast<float>(optimizer_.learning_rate() * options_.schedule(done, total)), {}};
     const DeferScope deferred;
     {
-      const Batch batch = data[static_cast<std::size_t>(meter.batches())].to(device);
-      report.loss = step.issue(batch, report.learning_rate);
-      meter.add(report.loss, batch.samples());
+      const Batch batch = feed.batch(static_cast<std::size_t>(meter.batches()));
+      report.loss = step.issue(batch, report.learning_rate, &feed);
+      meter.add(report.loss, feed.samples(batch));
     }
     drain();
     return report;
@@ -199,12 +204,12 @@ class FitRun {
     const ModuleModeScope evaluating(model_, false);
     const NoGradScope unrecorded;
     const DeferScope deferred;
-    const Device device = model_.device();
-    LossMeter meter(device, {});
+    Feed feed(model_, *options_.validation);
+    LossMeter meter(model_.device(), {});
     for (std::size_t index = 0; index < options_.validation->size(); ++index) {
       {
-        const Batch batch = (*options_.validation)[index].to(device);
-        meter.add(loss_of_batch(model_, loss_, batch), batch.samples());
+        const Batch batch = feed.batch(index);
+        meter.add(loss_of_batch(model_, loss_, batch, &feed), feed.samples(batch));
       }
       drain();
       meter.settle_if_due();
@@ -212,8 +217,9 @@ class FitRun {
     return meter.mean();
   }
 
-  void save(const LossTotals& this_epoch) {
+  void save(const LossTotals& this_epoch, Tensors carried) {
     position_.this_epoch = this_epoch;
+    position_.carried = std::move(carried);
     if (!options_.checkpoint_path.empty()) write_checkpoint(options_.checkpoint_path, model_, optimizer_, &position_);
   }
 

@@ -59,7 +59,8 @@ struct EpochReport {
 
 struct FitOptions {
   std::int64_t epochs = 1;
-  // Epoch e goes through data.shuffled() with a seed made of this one and e. Empty keeps the data's order.
+  // Epoch e goes through data.shuffled() with a seed made of this one and e. Empty keeps the data's order, as does
+  // carried state.
   std::optional<std::uint64_t> shuffle_seed = 0;
   Schedule schedule = {};  // of the optimizer's rate, which fit() puts back at its end
   std::optional<float> max_grad_norm = {}, max_grad_value = {};
