@@ -68,8 +68,9 @@ class IntegerProduct {
       return;
     }
     const bool dynamic = input.mode == InputQuantization::Mode::dynamic;
-    const Grid grid =
-        dynamic ? dynamic_grid(x, first_axes(x.rank()) & ~first_axes(sample_axes), input.codes) : input.grid;
+    const Grid grid = input.mode == InputQuantization::Mode::fixed
+                          ? input.grid
+                          : dynamic_grid(x, first_axes(x.rank()) & ~first_axes(dynamic ? sample_axes : 0), input.codes);
     const auto flat = [](const Tensor& tensor) { return value_of(tensor).viewed(Layout::dense({tensor.numel()})); };
     scale_ = flat(grid.scale);
     zero_ = flat(grid.zero);
@@ -250,7 +251,7 @@ Tensor rounded_input(const LayerGeometry& geometry, const InputQuantization& inp
   geometry.result_shape(x.shape(), {});
   DynamicFakeQuantizeOp op;
   op.codes = input.codes;
-  op.axes = geometry.dynamic_axes(x.rank());
+  op.axes = input.mode == InputQuantization::Mode::whole ? first_axes(x.rank()) : geometry.dynamic_axes(x.rank());
   return apply_one(op, {x});
 }
 

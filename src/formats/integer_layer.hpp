@@ -44,7 +44,8 @@ class PackedWeights {
 };
 
 struct InputQuantization {
-  enum class Mode : std::uint8_t { none, fixed, dynamic };
+  // `dynamic` measures a range for each sample, and `whole` one for all of the input, as ONNX's dynamic form does.
+  enum class Mode : std::uint8_t { none, fixed, dynamic, whole };
   Mode mode = Mode::none;
   CodeRange codes;  // within u8
   Grid grid = {};   // fixed: one element each

@@ -66,7 +66,7 @@ FormOutline FormOutline::of(const IntegerForm& form) {
 
 void FormOutline::fields(Fields& show) {
   show("kind", geometry.kind, "linear|matmul|matmul_left|convolution|embedding")("shape", geometry.weight_shape);
-  show("bits", bits)("group_size", group_size)("input", input.mode, "float|fixed|dynamic");
+  show("bits", bits)("group_size", group_size)("input", input.mode, "float|fixed|dynamic|whole");
   if (geometry.kind == LayerKind::convolution) geometry.conv.fields(show);
   if (input.mode != InputQuantization::Mode::none) input.codes.fields(show);
   check_extents((ErrorSubject::prefix() + "its weight").c_str(), geometry.weight_shape);

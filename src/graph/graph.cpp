@@ -10,6 +10,7 @@
 #include "graph/node_call.hpp"
 #include "ops/shape/creation.hpp"
 #include "ops/shape/view_ops.hpp"
+#include "ops/shape/views.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -59,11 +60,24 @@ void visit_in_order(Nodes& nodes, const Visit& visit) {
   }
 }
 
+// What must outlast a turn of a loop: the values that its body reads from around it, and the body's results.
+std::vector<Slot> slots_held_by(const std::vector<Node>& body) {
+  std::vector<Slot> held = body.back().inputs;
+  std::set<Slot> own;
+  visit_in_order(body, [&](const Node& node) {
+    for (const Slot slot : node.inputs) {
+      if (own.count(slot) == 0) held.push_back(slot);
+    }
+    own.insert(node.outputs.begin(), node.outputs.end());
+  });
+  return held;
+}
+
 // From the last node back. Both branches of an If give its outputs, so they are never unmarked.
 void keep_needed(std::vector<Node>& nodes, const std::vector<GraphValue>& constants, std::vector<bool>& needed) {
   std::vector<Node> kept;
   for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
-    bool matters = node->outputs.empty() || node->counts_pieces();
+    bool matters = node->outputs.empty() || node->counts_pieces() || node->is(":arguments");
     for (const Slot slot : node->outputs) matters = matters || (slot != kNoSlot && needed[slot]);
     if (!matters) continue;
     node->last_uses.clear();
@@ -74,6 +88,7 @@ void keep_needed(std::vector<Node>& nodes, const std::vector<GraphValue>& consta
     for (const Slot slot : node->outputs) touch(slot);
     for (const Slot slot : node->inputs) touch(slot);
     for (const SizeLink& link : node->sizes) touch(link.value);
+    for (const Slot slot : node->has_body() ? slots_held_by(node->branches[0]) : std::vector<Slot>()) touch(slot);
     for (auto branch = node->branches.rbegin(); branch != node->branches.rend(); ++branch)
       keep_needed(*branch, constants, needed);
     kept.push_back(std::move(*node));
@@ -125,6 +140,11 @@ std::vector<Scalar> read_numbers(const Tensor& tensor) {
 
 bool Node::is(const char* standard_name) const {
   return standard != nullptr && std::strcmp(standard->name, standard_name) == 0;
+}
+
+bool Node::has_body() const {
+  return branches.size() == 1 && branches[0].size() > 1 && branches[0].front().is(":arguments") &&
+         branches[0].back().is(":results");
 }
 
 bool Node::counts_pieces() const {
@@ -198,6 +218,7 @@ void Graph::finish() {
   std::vector<bool> needed(constants.size());
   needed[kNoSlot] = true;
   for (const Slot slot : output_slots) needed[slot] = true;
+  for (const DefaultInput& input : defaults) needed[input.slot] = true;
   keep_needed(nodes, constants, needed);
   for (Slot slot = 0; slot < constants.size(); ++slot) {
     if (!needed[slot]) constants[slot] = {};
@@ -242,21 +263,28 @@ std::vector<const LayerUse*> Graph::layers() const {
 }
 
 Tensors Graph::run(const Tensors& given) const {
-  if (given.size() != inputs.size()) {
+  if (given.size() != inputs.size() && given.size() != inputs.size() + defaults.size()) {
     std::string names;
     for (const ModelPort& input : inputs) names += (names.empty() ? "" : ", ") + excerpt(input.name);
     fail(title, ": it takes ", inputs.size(), " inputs (", names, "), but was given ", given.size());
   }
   const DeferScope defer;
   std::vector<GraphValue> values(constants.size());
-  for (std::size_t index = 0; index < given.size(); ++index) {
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
     values[input_slots[index]].tensor = accepted_input(title, inputs[index], given[index]);
   }
-  const Device home = given.empty() ? device : given[0].device();
+  for (std::size_t index = inputs.size(); index < given.size(); ++index) {
+    if (!given[index].defined()) continue;
+    const DefaultInput& input = defaults[index - inputs.size()];
+    const Tensor value = accepted_input(title, input.port, given[index]);
+    values[input.slot].tensor = input.transposed ? transpose(value, 0, 1) : value;
+  }
+  const Device home = inputs.empty() ? device : given[0].device();
   run_nodes(*this, nodes, values, home);
   Tensors results;
   for (const Slot slot : output_slots) {
     results.push_back(tensor_on(home, values[slot].present() ? values[slot] : constants[slot]));
+    if (!results.back().defined() && slot != kNoSlot) fail(title, ": output ", results.size() - 1, " is not a tensor");
   }
   values.clear();
   defer.finish();
@@ -271,7 +299,7 @@ std::vector<ValueType> Graph::types_for(const Tensors& given) const {
   for (const Node& node : nodes) NodeCall(*this, node, values, device).run();
   std::vector<ValueType> types;
   for (const GraphValue& value : values)
-    types.push_back(value.present() ? ValueType{value.shape(), value.dtype()} : ValueType());
+    types.push_back(value.present() && value.items == nullptr ? ValueType{value.shape(), value.dtype()} : ValueType());
   return types;
 }
 

@@ -31,9 +31,10 @@ Scalar held_as(DType dtype, Scalar value);
 struct GraphValue {
   Tensor tensor = {};
   std::shared_ptr<const Numbers> known = {};
-  bool four_bits = false;  // int4 or uint4, held as i8 or u8
+  bool four_bits = false;                                     // int4 or uint4, held as i8 or u8
+  std::shared_ptr<const std::vector<GraphValue>> items = {};  // of a sequence, which has nothing else
 
-  bool present() const { return known != nullptr || tensor.defined(); }
+  bool present() const { return known != nullptr || tensor.defined() || items != nullptr; }
   Shape shape() const { return known != nullptr ? known->shape : tensor.shape(); }
   DType dtype() const { return known != nullptr ? known->dtype : tensor.dtype(); }
 };
@@ -67,13 +68,16 @@ struct Node {
   Attributes attributes = {};
   std::vector<SizeLink> sizes = {};
   std::vector<LayerUse> layers = {};
-  std::vector<std::vector<Node>> branches = {};  // of an If: each ends by giving the outputs
-  std::string name = {}, label = {};             // the label is for messages, where it says more than the name
-  const Module* module = nullptr;                // that issues it, or owns its weights
-  std::optional<std::string> path = {};          // of that module
+  // An If has two, and each ends by giving the outputs. A loop has one, its body, which begins with an ":arguments"
+  // node and ends with a ":results" node. Both read the values around them.
+  std::vector<std::vector<Node>> branches = {};
+  std::string name = {}, label = {};     // the label is for messages, where it says more than the name
+  const Module* module = nullptr;        // that issues it, or owns its weights
+  std::optional<std::string> path = {};  // of that module
   std::vector<Slot> last_uses = {};
 
   bool is(const char* standard_name) const;
+  bool has_body() const;
   // The number of its results follows an extent, and the forward() may have used that number alone.
   bool counts_pieces() const;
   std::string described() const;  // "Conv node '/conv1/Conv'"
@@ -94,6 +98,13 @@ struct ValueType {
 std::vector<ValueType> types_of(const Tensors& tensors);  // none if any is undefined
 // Tensors that can be computed with, and not read.
 Tensors symbolic_tensors(const std::vector<ValueType>& types, Device device);
+
+// A constant that the caller may replace.
+struct DefaultInput {
+  ModelPort port;
+  Slot slot = kNoSlot;
+  bool transposed = false;  // the constant is held as the transpose of what the port declares
+};
 
 struct Graph {
   static constexpr int kOwnOpset = 21;  // of the standard ops in a captured graph
@@ -116,7 +127,8 @@ struct Graph {
   // Each layer once, in the order in which they first run.
   std::vector<const LayerUse*> layers() const;
 
-  // Checks the inputs against their ports. Errors begin with `title`.
+  // Checks the inputs against their ports. Errors begin with `title`. After the inputs may come one tensor for each
+  // of the defaults, which is undefined to keep it.
   Tensors run(const Tensors& given) const;
   // The type of each slot for these inputs. It computes only what a node reads.
   std::vector<ValueType> types_for(const Tensors& given) const;
@@ -125,6 +137,7 @@ struct Graph {
   int opset = kOwnOpset;
   std::vector<ModelPort> inputs, outputs;
   std::vector<Slot> input_slots, output_slots;
+  std::vector<DefaultInput> defaults;
   std::vector<GraphValue> constants;                  // for each slot; absent for one that is computed
   std::vector<std::pair<std::string, Tensor>> state;  // the names of parameters and buffers; a tied one has several
   std::vector<Node> nodes;

@@ -68,6 +68,8 @@ class GraphLoader {
       graph_.inputs.push_back(port_from(entry));
       graph_.input_slots.push_back(defined(entry.at("value"), true));
     }
+    for (const Json& entry : list_member(all, "defaults"))
+      graph_.defaults.push_back({port_from(entry), used(entry.at("value")), entry.find("transposed") != nullptr});
     graph_.nodes = nodes_from(list_member(all, "nodes"));
     for (const Json& entry : list_member(all, "outputs")) {
       graph_.outputs.push_back(port_from(entry));
@@ -75,6 +77,9 @@ class GraphLoader {
     }
     if (graph_.outputs.empty() || std::count(graph_.output_slots.begin(), graph_.output_slots.end(), kNoSlot) != 0) {
       fail_on_input("its graph lacks an output");
+    }
+    for (const DefaultInput& input : graph_.defaults) {
+      if (!graph_.constants[input.slot].present()) fail_on_input(excerpt(input.port.name), " has no default");
     }
     graph_.finish();
     return std::move(graph_);
@@ -220,7 +225,8 @@ class GraphLoader {
     for (const Json& branch : list_member(entry, "branches"))
       node.branches.push_back(nodes_from(branch.as_array("a branch")));
     for (const Json& number : list_member(entry, "outputs")) node.outputs.push_back(defined(number, false));
-    if (node.outputs.empty() != node.is(":guard")) fail_on_input("it cannot have ", node.outputs.size(), " outputs");
+    if (node.outputs.empty() != (node.is(":guard") || node.is(":results")))
+      fail_on_input("it cannot have ", node.outputs.size(), " outputs");
     if (const Json* name = entry.find("name")) node.name = name->as_string("name");
     if (const Json* path = entry.find("module")) node.path = path->as_string("module");
     return node;

@@ -45,6 +45,13 @@ class GraphSaver {
     all.add("format_version", kModelFormatVersion).add("opset", graph_.opset);
     all.add("inputs", ports(graph_.inputs, graph_.input_slots)).add("nodes", nodes(graph_.nodes));
     all.add("outputs", ports(graph_.outputs, graph_.output_slots));
+    Json defaults = Json::array();
+    for (const DefaultInput& input : graph_.defaults) {
+      Json entry = ports({input.port}, {input.slot}).as_array()[0];
+      if (input.transposed) entry.add("transposed", true);
+      defaults.push(std::move(entry));
+    }
+    if (!graph_.defaults.empty()) all.add("defaults", std::move(defaults));
     Json metadata = Json::object();
     for (const auto& [key, value] : graph_.metadata) metadata.set(key, value);
     all.add("metadata", std::move(metadata)).add("constants", std::move(constants_)).add("layers", std::move(layers_));

@@ -5,7 +5,12 @@
 #include "base/bytes.hpp"
 #include "base/out_of_memory.hpp"
 #include "graph/layer_site.hpp"
+#include "ops/layers/products.hpp"
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/pointwise/reductions.hpp"
 #include "ops/shape/creation_ops.hpp"
+#include "ops/shape/views.hpp"
+#include "tensor/lowering.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -40,8 +45,8 @@ class NodeLayers final : Interceptor {
 }  // namespace
 
 const StandardOp* find_standard_op(const std::string& name) {
-  for (const auto table :
-       {pointwise_standard_ops, shape_standard_ops, indexing_standard_ops, layer_standard_ops, sequence_standard_ops}) {
+  for (const auto table : {pointwise_standard_ops, shape_standard_ops, indexing_standard_ops, layer_standard_ops,
+                           sequence_standard_ops, control_standard_ops}) {
     for (const StandardOp& spec : table()) {
       if (name == spec.name) return &spec;
     }
@@ -111,6 +116,12 @@ void NodeCall::issue_own_op() {
 }
 
 const GraphValue& NodeCall::operand(std::size_t position) const {
+  const GraphValue& value = any_operand(position);
+  if (value.items != nullptr) fail("input ", position, " must be a tensor, but is a sequence");
+  return value;
+}
+
+const GraphValue& NodeCall::any_operand(std::size_t position) const {
   const Slot slot = node.input(position);
   return values_[slot].present() ? values_[slot] : graph_.constants[slot];
 }
@@ -159,6 +170,27 @@ int NodeCall::axis(std::int64_t otherwise) const { return axis_among(integer("ax
 
 void NodeCall::give(GraphValue result, std::size_t output) {
   if (wants(output)) values_[node.outputs[output]] = std::move(result);
+}
+
+std::int64_t index_from_front(std::int64_t index, std::int64_t extent) {
+  if (index < -extent || index >= extent) fail("there is no index ", index, " among ", extent);
+  return index < 0 ? index + extent : index;
+}
+
+Tensor indices_from_front(const Tensor& indices, std::int64_t extent) {
+  const Buffer& given = *value_of(indices).buffer;
+  if (given.bounds && given.bounds->lo >= 0 && given.bounds->hi < extent) return indices;
+  require_indices("gather", "the indices", value_of(indices), -extent, extent - 1);
+  Tensor positions = where(indices < 0, indices + extent, indices);
+  if (!given.symbolic) value_of(positions).buffer->bounds = IntegerBounds{0, extent - 1};
+  return positions;
+}
+
+Tensor product_of_any_dtype(const Tensor& a, const Tensor& b) {
+  if (is_floating(a.dtype()) || is_floating(b.dtype())) return matmul(a, b);
+  const Shape shape = MatmulOp::result_shape(a.shape(), b.shape());
+  const Tensor columns = b.rank() == 1 ? b : unsqueeze(transpose(b, -2, -1), -3);
+  return reshape(in_dtype(sum(unsqueeze(a, -2) * columns, -1), a.dtype()), shape);
 }
 
 int axis_among(std::int64_t axis, int rank) {

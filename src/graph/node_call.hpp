@@ -28,6 +28,12 @@ Span<StandardOp> shape_standard_ops();
 Span<StandardOp> indexing_standard_ops();
 Span<StandardOp> layer_standard_ops();
 Span<StandardOp> sequence_standard_ops();
+Span<StandardOp> control_standard_ops();
+Span<StandardOp> selection_standard_ops();
+Span<StandardOp> sampling_standard_ops();
+Span<StandardOp> signal_standard_ops();
+Span<StandardOp> attention_standard_ops();
+Span<StandardOp> quantization_standard_ops();
 // Null if there is none. Those that ONNX lacks begin with a colon.
 const StandardOp* find_standard_op(const std::string& name);
 
@@ -45,10 +51,12 @@ class NodeCall {
 
   void run();  // errors name the node
   void run_branch(std::size_t branch) { run_nodes(graph_, node.branches[branch], values_, device); }
+  NodeCall call_of(const Node& inner) const { return {graph_, inner, values_, device}; }
 
   std::size_t input_count() const { return node.inputs.size(); }
   bool has(std::size_t position) const { return node.input(position) != kNoSlot; }
-  const GraphValue& operand(std::size_t position) const;
+  const GraphValue& operand(std::size_t position) const;  // refuses a sequence
+  const GraphValue& any_operand(std::size_t position) const;
   const Numbers* known(std::size_t position) const { return operand(position).known.get(); }
   Shape shape(std::size_t position) const { return operand(position).shape(); }
   DType dtype(std::size_t position) const { return operand(position).dtype(); }
@@ -88,6 +96,12 @@ class NodeCall {
   std::vector<GraphValue>& values_;
 };
 
+// An index that may count from the end.
+std::int64_t index_from_front(std::int64_t index, std::int64_t extent);
+// Checked, and with a note of their range, so that the op which takes them reads nothing.
+Tensor indices_from_front(const Tensor& indices, std::int64_t extent);
+// As matmul(), which takes only floats. Of integers it is exact.
+Tensor product_of_any_dtype(const Tensor& a, const Tensor& b);
 int axis_among(std::int64_t axis, int rank);
 std::vector<int> axes_among(const Integers& axes, int rank);  // refuses repeats
 // Refuses what is negative, or too large for a window's size.

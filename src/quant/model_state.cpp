@@ -251,7 +251,7 @@ std::vector<QuantizedLayerInfo> QuantizedLayers::given_info() const {
     const InputQuantization& input = form.input;
     const Scheme scheme = form.weights != nullptr ? form.weights->scheme() : Scheme::float32();
     QuantizedLayerInfo info{use.name,
-                            {scheme, input.scheme(), input.mode == InputQuantization::Mode::dynamic},
+                            {scheme, input.scheme(), input.mode >= InputQuantization::Mode::dynamic},
                             {},
                             form.geometry.weight_shape,
                             stored_form_bytes(form, counted),

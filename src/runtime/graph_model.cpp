@@ -75,7 +75,8 @@ std::vector<std::string> GraphModel::input_names() const { return detail::names_
 std::vector<std::string> GraphModel::output_names() const { return detail::names_of_values(outputs()); }
 
 TensorMap GraphModel::run(const TensorMap& named_inputs) {
-  const std::vector<std::string> names = input_names();
+  std::vector<std::string> names = input_names();
+  for (const detail::DefaultInput& input : graph_->defaults) names.push_back(input.port.name);
   const auto refuse = [&](const std::string& name, const char* cause) {
     std::string listed;
     for (const std::string& known : names) listed += (listed.empty() ? "" : ", ") + detail::excerpt(known);
@@ -87,9 +88,11 @@ TensorMap GraphModel::run(const TensorMap& named_inputs) {
   }
   Tensors ordered;
   for (const std::string& name : names) {
-    if (named_inputs.count(name) == 0) refuse(name, " is missing");
-    ordered.push_back(named_inputs.at(name));
+    const auto given = named_inputs.find(name);
+    if (given == named_inputs.end() && ordered.size() < inputs().size()) refuse(name, " is missing");
+    ordered.push_back(given != named_inputs.end() ? given->second : Tensor());
   }
+  if (named_inputs.size() == inputs().size()) ordered.resize(inputs().size());
   const Tensors results = call(ordered);
   TensorMap named;
   for (std::size_t index = 0; index < results.size(); ++index) named[outputs()[index].name] = results[index];

@@ -11,7 +11,9 @@
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/creation.hpp"
+#include "quant/save_model.hpp"
 #include "support/devices.hpp"
+#include "support/temporary_folder.hpp"
 
 namespace torshq::detail::onnx::importing {
 
@@ -52,6 +54,19 @@ class Builder {
     model.graph.nodes.push_back({type, std::move(inputs), {fresh()}, std::move(attributes), std::move(name)});
     return model.graph.nodes.back().outputs[0];
   }
+  Names ops(const std::string& type, Names inputs, std::size_t outputs, std::vector<AttributeProto> attributes = {}) {
+    op(type, std::move(inputs), std::move(attributes));
+    Names& given = model.graph.nodes.back().outputs;
+    while (given.size() < outputs) given.push_back(fresh());
+    return given;
+  }
+  // The nodes that `write` adds, as a graph of their own, whose outputs it gives.
+  AttributeProto body(const char* name, const Names& inputs, FunctionRef<Names()> write) {
+    GraphProto outer = std::exchange(model.graph, {});
+    for (const std::string& given : inputs) model.graph.inputs.push_back({given});
+    for (const std::string& result : write()) output(result);
+    return AttributeProto::of_graph(name, std::exchange(model.graph, std::move(outer)));
+  }
   Builder& output(const std::string& name, Element type = Element::f32) {
     model.graph.outputs.push_back({name, type});
     return *this;
@@ -88,6 +103,20 @@ inline void check_close(const Tensor& given, const Tensor& expected, double tole
   const Tensor truth = expected.to(Device::cpu()).to(DType::f32);
   const Tensor error = amax(torshq::abs(given.to(Device::cpu()).to(DType::f32) - truth));
   CHECK(error.item<double>() <= tolerance * amax(torshq::abs(truth)).item<double>());
+}
+
+// The model's outputs, which a copy that has been saved and loaded must give too.
+inline Tensors outputs_of(const Builder& graph, Tensors inputs) {
+  for (Tensor& input : inputs) input = placed(input);
+  const auto model = graph.load();
+  const Tensors outputs = model->call(inputs);
+  const testing::TemporaryFolder folder;
+  save_model(folder / "model.safetensors", *model, {});
+  const auto loaded = load_model(folder / "model.safetensors");
+  loaded->to(testing::test_device());
+  const Tensors again = loaded->call(inputs);
+  CHECK(std::equal(outputs.begin(), outputs.end(), again.begin(), again.end(), torshq::equal));
+  return outputs;
 }
 
 // The ops that are left to run.

@@ -38,7 +38,7 @@ TEST_CASE("an If takes the branch that its input's shape chooses") {
 TEST_CASE("one error lists all that is not supported, each with a node's name") {
   Builder graph(10);
   std::string x = graph.input("x", {1, 2}, Element::f64);
-  x = graph.op("Loop", {graph.op("Loop", {x}, {}, "first loop")});
+  x = graph.op("StringSplit", {graph.op("StringSplit", {x}, {}, "first split")});
   x = graph.op("Relu", {x}, {whole("slope", 1)}, "odd relu");
   x = graph.op("Resize", {x}, {whole("antialias", 1), whole("mode", 3)}, "smooth");
   x = graph.op("ConvTranspose", {x, x}, {wholes("kernel_shape", {3, 3, 3})}, "volume");
@@ -49,7 +49,7 @@ TEST_CASE("one error lists all that is not supported, each with a node's name") 
   graph.model.graph.nodes.back().domain = "com.microsoft";
   graph.output(graph.op("Add", {x}, {}, "lonely"));
   check_refused([&] { graph.load(); },
-                {"opset 10", "the input 'x': the type double", "Loop node 'first loop': the op (and 1 more)",
+                {"opset 10", "the input 'x': the type double", "StringSplit node 'first split': the op (and 1 more)",
                  "Relu node 'odd relu': the attribute 'slope'", "Resize node 'smooth': the attribute 'antialias' = 1",
                  "the attribute 'mode' with a value of this type", "ConvTranspose node 'volume': a window of 3 axes",
                  "Conv node 'film': a window of 4 axes\n", "Cast node 'words': a cast to string",

@@ -14,21 +14,6 @@
 namespace torshq::detail {
 namespace {
 
-std::int64_t index_from_front(std::int64_t index, std::int64_t extent) {
-  if (index < -extent || index >= extent) fail("there is no index ", index, " among ", extent);
-  return index < 0 ? index + extent : index;
-}
-
-// Checked, and with a note of their range, so that the op which takes them reads nothing.
-Tensor indices_from_front(const Tensor& indices, std::int64_t extent) {
-  const Buffer& given = *value_of(indices).buffer;
-  if (given.bounds && given.bounds->lo >= 0 && given.bounds->hi < extent) return indices;
-  require_indices("gather", "the indices", value_of(indices), -extent, extent - 1);
-  Tensor positions = where(indices < 0, indices + extent, indices);
-  if (!given.symbolic) value_of(positions).buffer->bounds = IntegerBounds{0, extent - 1};
-  return positions;
-}
-
 void run_gather(NodeCall& call) {
   const int axis = call.axis(0);
   const Shape shape = call.shape(0);

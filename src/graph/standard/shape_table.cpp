@@ -12,7 +12,7 @@ namespace torshq::detail {
 namespace {
 
 // Also a Constant, whose attribute the importer has made an input.
-void run_identity(NodeCall& call) { call.give(call.operand(0)); }
+void run_identity(NodeCall& call) { call.give(call.any_operand(0)); }
 
 std::string constant_refusal(const Node& node) { return node.attributes.size() == 1 ? "" : "other than one value"; }
 
@@ -247,20 +247,6 @@ void run_space_to_depth(NodeCall& call) {
   call.give(flatten(permute(blocks, depth_first ? Axes{0, 3, 5, 1, 2, 4} : Axes{0, 1, 3, 5, 2, 4}), 1, 3));
 }
 
-void run_if(NodeCall& call) {
-  if (call.node.branches.size() != 2) fail("it needs two branches");
-  call.run_branch(call.number(0).real() != 0 ? 0 : 1);
-}
-
-// Inputs: a size, and the least and the greatest that it may be.
-void run_guard(NodeCall& call) {
-  const std::int64_t size = call.number(0).integer(), lo = call.number(1).integer(), hi = call.number(2).integer();
-  if (size >= lo && size <= hi) return;
-  fail(call.string("of", "a size"), " is ", size, ", but must be ", lo == hi ? text(lo) : text("from ", lo, " to ", hi),
-       ". The model's forward() read it as a plain number, so the file holds only for the sizes that were checked; "
-       "if the inputs are right, save it with other dynamic_axes or size_ranges");
-}
-
 constexpr StandardOp kShapeStandardOps[] = {
     {"Identity", run_identity},
     {"Constant", run_identity, 0, 0, "value:t value_int value_float:f value_ints:I value_floats:F", 1,
@@ -283,8 +269,6 @@ constexpr StandardOp kShapeStandardOps[] = {
     {"Trilu", run_trilu, 1, 2, "upper"},
     {"DepthToSpace", run_depth_to_space, 1, 1, "!blocksize mode=DCR|CRD"},
     {"SpaceToDepth", run_space_to_depth, 1, 1, "!blocksize mode=DCR|CRD"},
-    {"If", run_if, 1, 1, "then_branch:g else_branch:g", StandardOp::kMany},  // the importer makes those the branches
-    {":guard", run_guard, 3, 3, "of:s"},
 };
 
 }  // namespace

@@ -171,6 +171,10 @@ Wire QdqWriter::rounded(const std::string& layer, const Wire& x, const InputQuan
   if (input.mode == InputQuantization::Mode::none) return x;
   const CodeRange& range = input.codes;
   if (input.mode == InputQuantization::Mode::dynamic) return dynamically_rounded(x, range, axes);
+  if (input.mode == InputQuantization::Mode::whole) {
+    return out_.node("DequantizeLinear",
+                     out_.append({"DynamicQuantizeLinear"}, {x}, {Element::u8, Element::f32, Element::u8}));
+  }
   const float step = input.grid.scale.item();
   const float zero_code = input.grid.zero.item();
   if (range.hi - range.lo < 254) widened_.add("inputs below 8 bits are widened to uint8, with the same values", layer);

@@ -34,6 +34,8 @@ class StandardExport {
       return {};
     }
     if (node_.is("If")) return branches();
+    if (node_.has_body()) return loop();
+    if (node_.is(":arguments") || node_.is(":results")) return node_.is(":results") ? std::vector<Wire>() : arguments();
     const Wire spelled = spelled_out();
     return spelled.present() ? std::vector<Wire>{spelled} : as_it_is();
   }
@@ -98,6 +100,35 @@ class StandardExport {
         for (const LayerUse* use : whole_.layers_of(inside)) whole_.refused.add(kUnwritableLayer, use->name);
       }
     }
+    return out_.append(written_, inputs_, types);
+  }
+
+  // The loop that is being written has named them.
+  std::vector<Wire> arguments() const { return std::exchange(whole_.arguments, {}); }
+
+  std::vector<Wire> loop() {
+    const std::vector<Node>& body = node_.branches[0];
+    const std::size_t flags = node_.is("Loop") ? 1 : 0;
+    std::vector<ValueInfo> formal;
+    std::vector<Element> types;
+    for (std::size_t at = 0; at < body.front().outputs.size(); ++at) {
+      const bool is_own = at < 2 * flags;
+      const Element type = !is_own ? input(at).type : at == 0 ? Element::i64 : Element::boolean;
+      // The rest may be sequences, and take their types from the node's inputs.
+      formal.push_back({out_.fresh_name("argument"), is_own ? type : Element::undefined, is_own});
+      whole_.arguments.push_back(out_.existing(formal.back().name, type));
+    }
+    GraphProto inner = out_.branch([&] {
+      whole_.write(body);
+      std::vector<Wire> given;
+      for (const Slot slot : body.back().inputs) given.push_back(whole_.wire(slot));
+      return given;
+    });
+    inner.inputs = std::move(formal);
+    for (std::size_t at = flags; at < inner.outputs.size(); ++at)
+      types.push_back(std::exchange(inner.outputs[at].type, Element::undefined));
+    written_.attributes.push_back(AttributeProto::of_graph("body", std::move(inner)));
+    inputs_.resize(std::max(inputs_.size(), 2 * flags));
     return out_.append(written_, inputs_, types);
   }
 

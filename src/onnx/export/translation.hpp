@@ -40,6 +40,7 @@ class GraphExport {
   Writer out;
   QdqWriter qdq;
   Findings &widened, refused;
+  std::vector<Wire> arguments;  // of the loop whose body is next
 
  private:
   void write_outputs();

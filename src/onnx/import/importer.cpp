@@ -83,6 +83,7 @@ std::vector<Node> nodes_from(std::vector<Translation::Entry>& entries, std::size
     Node& node = nodes.emplace_back(std::move(entry.step));
     while (entry.marker == Marker::then_branch && node.branches.size() < 2)
       node.branches.push_back(nodes_from(entries, next));
+    if (entry.marker == Marker::body) node.branches.push_back(nodes_from(entries, next));
   }
   return nodes;
 }

@@ -20,8 +20,8 @@ struct Translation {
   static constexpr std::size_t kNone = ~std::size_t{0};
 
   struct Entry {
-    // An If is laid out as three markers, with its branches between them.
-    enum class Marker : std::uint8_t { none, then_branch, else_branch, end };
+    // An If is laid out as three markers, with its branches between them, and a loop as two.
+    enum class Marker : std::uint8_t { none, then_branch, else_branch, body, end };
 
     Node step;
     const NodeProto* source = nullptr;  // null for one that the file does not have
@@ -34,7 +34,7 @@ struct Translation {
     bool runs() const { return !folded && !dead; }
   };
   struct Named {
-    std::string name;  // empty inside a branch
+    std::string name;  // two branches may each have a value of one name
     std::size_t producer = kNone;
     std::size_t uses = 0;  // by entries that run, and as an output
   };

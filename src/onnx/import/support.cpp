@@ -77,12 +77,17 @@ class SupportCheck {
       refuse(node, text(inputs, " inputs"));
     }
     for (std::size_t position = 0; position < inputs && (is_variadic || position < spec->least_inputs); ++position) {
-      if (node.inputs[position].empty()) refuse(node, text("leaving out input ", position));
+      if (node.inputs[position].empty() && (node.op != "Loop" || position > 1))
+        refuse(node, text("leaving out input ", position));
     }
     if (outputs == 0 || (spec->most_outputs != StandardOp::kMany && outputs > spec->most_outputs)) {
       refuse(node, text(outputs, " outputs"));
     }
-    const Node plain{nullptr, spec, {}, {}, {node.attributes.begin(), node.attributes.end()}};
+    for (const AttributeProto& attribute : node.attributes) {
+      if (!attribute.reference.empty()) return refuse(node, "a reference to an attribute, outside any function");
+    }
+    Node plain{nullptr, spec, {}, {}, {node.attributes.begin(), node.attributes.end()}};
+    if (node.op == "Optional") plain.attributes.clear();  // the type of an element that is not there
     for (const std::string& what : attribute_refusals(plain)) refuse(node, what);
     for (const AttributeProto& attribute : node.attributes) {
       if (attribute.tensor != nullptr && !holding_dtype(attribute.tensor->type)) {

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/half.hpp"
+#include "base/out_of_memory.hpp"
 #include "io/arrays.hpp"
 #include "onnx/import/importer.hpp"
 #include "ops/shape/creation.hpp"
@@ -81,7 +82,7 @@ class Translator {
     return graph_.add_slot();
   }
   Slot define(const std::string& name) {
-    const Slot slot = new_slot(in_branch() ? "" : name);
+    const Slot slot = new_slot(name);
     if (!scopes_.back().emplace(name, slot).second) fail_on_input("two values are named ", excerpt(name));
     return slot;
   }
@@ -117,26 +118,33 @@ class Translator {
     for (const std::string& name : node.inputs) step.inputs.push_back(name.empty() ? kNoSlot : slot_named(name, label));
     while (!step.inputs.empty() && step.inputs.back() == kNoSlot) step.inputs.pop_back();
     if (entry.is("If")) return add_branches(std::move(entry));
+    if (entry.is("Loop") || entry.is("Scan") || entry.is("SequenceMap")) return add_loop(std::move(entry));
     if (entry.is("Constant") || entry.is("ConstantOfShape")) {
       for (const AttributeProto& value : node.attributes)
         step.inputs.push_back(add_stored(new_slot(""), tensor_of_attribute(value)));
-    } else {
+    } else if (!entry.is("Optional")) {
       step.attributes.assign(node.attributes.begin(), node.attributes.end());
     }
     for (const std::string& name : node.outputs) {
       step.outputs.push_back(name.empty() ? kNoSlot : define(name));
       if (!name.empty()) out_.values.back().producer = out_.entries.size();
     }
-    entry.folded = is_foldable(entry) && fold(step);
+    const auto try_folding = [&] { entry.folded = is_foldable(entry) && fold(step); };
+    // A branch that is not taken may fail.
+    if (!in_branch() || entry.is("Constant")) {
+      try_folding();
+    } else if (kSurvivesFailure) {
+      failure_of(try_folding);
+    }
     if (entry.is("Constant")) step.standard = find_standard_op("Identity");
     out_.entries.push_back(std::move(entry));
   }
 
-  // A branch that is not taken may fail. The others here work on the host in proportion to what they are asked for.
+  // Some work on the host in proportion to what they are asked for, some are random, and some give no tensor.
   bool is_foldable(const Translation::Entry& entry) const {
-    if (in_branch() && !entry.is("Constant")) return false;
-    for (const char* op : {"Resize", "RNN", "GRU", "LSTM"}) {
-      if (entry.is(op)) return false;
+    for (const char* part : {"Resize", "RNN", "GRU", "LSTM", "DFT", "STFT", "RoiAlign", "Col2Im", "MelWeightMatrix",
+                             "Random", "Multinomial", "Sequence", "Optional"}) {
+      if (entry.source->op.find(part) != std::string::npos) return false;
     }
     return std::all_of(entry.step.inputs.begin(), entry.step.inputs.end(),
                        [&](Slot slot) { return slot == kNoSlot || out_.is_constant(slot); });
@@ -185,7 +193,54 @@ class Translator {
     add_branch(node, "then_branch", results);
     out_.entries.push_back({{}, nullptr, true, Marker::else_branch});
     add_branch(node, "else_branch", results);
-    out_.entries.push_back({{}, nullptr, true, Marker::end});
+    end_branches(node, results);
+  }
+
+  // What a loop gathers in no turn at all has the type that its body declares.
+  Slot nothing_gathered(const ValueInfo& declared) {
+    TensorProto empty{"", holding_dtype(declared.type) ? declared.type : Element::f32, {0}};
+    for (const Dimension& axis : declared.shape) empty.dims.push_back(std::max<std::int64_t>(axis.extent, 0));
+    return add_stored(new_slot(""), empty);
+  }
+
+  void add_loop(Translation::Entry entry) {
+    const NodeProto& node = *entry.source;
+    if (node.find("body") == nullptr) fail_on_input(node_label(node), ": it needs a body");
+    const GraphProto& body = *node.find("body")->graph;
+    const std::size_t flags = entry.is("Loop") ? 1 : 0;
+    for (const AttributeProto& attribute : node.attributes) {
+      if (attribute.graph == nullptr) entry.step.attributes.push_back(attribute);
+    }
+    const std::size_t uncarried = entry.is("SequenceMap")
+                                      ? body.inputs.size()
+                                      : static_cast<std::size_t>(entry.step.integer_or("num_scan_inputs", 2));
+    if (body.inputs.size() != std::max(entry.step.inputs.size(), 2 * flags) || uncarried > body.inputs.size() ||
+        body.outputs.size() < flags + std::max(node.outputs.size(), body.inputs.size() - uncarried)) {
+      fail_on_input(node_label(node), ": its body does not fit its inputs and outputs");
+    }
+    std::vector<Slot> results;
+    while (results.size() + flags < body.outputs.size()) results.push_back(new_slot(""));
+    entry.step.outputs = results;
+    entry.marker = Translation::Entry::Marker::body;
+    out_.entries.push_back(std::move(entry));
+
+    add_initializers(body);
+    Node first = standard_node(":arguments", {}, {}), last = standard_node(":results", {}, {});
+    for (const ValueInfo& input : body.inputs) first.outputs.push_back(define(input.name));
+    for (std::size_t at = flags + body.inputs.size() - uncarried; at < body.outputs.size(); ++at)
+      first.inputs.push_back(nothing_gathered(body.outputs[at]));
+    out_.entries.push_back({std::move(first), &node, true});
+    for (const NodeProto& inner : body.nodes) add_node(inner);
+    for (const ValueInfo& output : body.outputs) last.inputs.push_back(slot_named(output.name, node_label(node)));
+    last.label = node_label(node);
+    out_.entries.push_back({std::move(last), &node, true});
+    scopes_.pop_back();
+    results.resize(node.outputs.size());
+    end_branches(node, results);
+  }
+
+  void end_branches(const NodeProto& node, const std::vector<Slot>& results) {
+    out_.entries.push_back({{}, nullptr, true, Translation::Entry::Marker::end});
     for (std::size_t output = 0; output < results.size(); ++output) {
       const std::string& name = node.outputs[output];
       if (!name.empty() && !scopes_.back().emplace(name, results[output]).second) {
@@ -237,7 +292,7 @@ void Translation::prune() {
   for (const Slot slot : graph.output_slots) ++values[slot].uses;
   for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
     const Node& step = entry->step;
-    entry->dead = entry->marker == Entry::Marker::none &&
+    entry->dead = entry->marker == Entry::Marker::none && !entry->is(":arguments") && !entry->is(":results") &&
                   std::none_of(step.outputs.begin(), step.outputs.end(),
                                [&](Slot slot) { return slot != kNoSlot && values[slot].uses != 0; });
     if (!entry->runs()) continue;

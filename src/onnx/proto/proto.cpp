@@ -194,9 +194,11 @@ AttributeProto read_attribute(FieldReader field, int depth) {
       case 5: attribute.tensor = std::make_shared<TensorProto>(read_tensor_proto(field.message())); break;
       case 6: attribute.graph = std::make_shared<GraphProto>(read_graph(field.message(), depth + 1)); break;
       case 20: attribute.kind = static_cast<Kind>(field.integer() & 0xFF); break;
+      case 21: attribute.reference = field.string(); break;
       default: break;
     }
   }
+  if (!attribute.reference.empty()) return attribute;
   // A writer may leave out a value that is the default.
   if (attribute.kind == Kind::real) keep_last(attribute.reals);
   if (attribute.kind == Kind::integer) keep_last(attribute.integers);
@@ -217,6 +219,7 @@ NodeProto read_node(FieldReader field, int depth) {
       case 4: node.op = field.string(); break;
       case 5: node.attributes.push_back(read_attribute(field.message(), depth)); break;
       case 7: node.domain = field.string(); break;
+      case 8: node.overload = field.string(); break;
       case 9: read_property(field.message(), node.metadata); break;
       default: break;
     }
@@ -281,6 +284,24 @@ Opset read_opset(FieldReader field) {
     if (field.number == 2) opset.version = field.integer();
   }
   return opset;
+}
+
+FunctionProto read_function(FieldReader field) {
+  FunctionProto function;
+  while (field.next()) {
+    switch (field.number) {
+      case 1: function.name = field.string(); break;
+      case 4: function.inputs.push_back(field.string()); break;
+      case 5: function.outputs.push_back(field.string()); break;
+      case 7: function.nodes.push_back(read_node(field.message(), 0)); break;
+      case 9: function.opsets.push_back(read_opset(field.message())); break;
+      case 10: function.domain = field.string(); break;
+      case 11: function.defaults.push_back(read_attribute(field.message(), 0)); break;
+      case 13: function.overload = field.string(); break;
+      default: break;
+    }
+  }
+  return function;
 }
 
 // A message as pieces, so that tensor data is never copied on its way into the enclosing messages.
@@ -381,6 +402,7 @@ FieldWriter encoded(const AttributeProto& attribute) {
   if (attribute.tensor) out.message(5, encoded(*attribute.tensor));
   if (attribute.graph) out.message(6, encoded(*attribute.graph));
   out.integer(20, static_cast<std::int64_t>(attribute.kind));
+  out.string_unless_empty(21, attribute.reference);
   return out;
 }
 
@@ -392,6 +414,7 @@ FieldWriter encoded(const NodeProto& node) {
   out.string(4, node.op);
   for (const AttributeProto& attribute : node.attributes) out.message(5, encoded(attribute));
   out.string_unless_empty(7, node.domain);
+  out.string_unless_empty(8, node.overload);
   out.properties(9, node.metadata);
   return out;
 }
@@ -422,6 +445,26 @@ FieldWriter encoded(const GraphProto& graph) {
   for (const TensorProto& tensor : graph.initializers) out.message(5, encoded(tensor));
   for (const ValueInfo& input : graph.inputs) out.message(11, encoded(input));
   for (const ValueInfo& output : graph.outputs) out.message(12, encoded(output));
+  return out;
+}
+
+FieldWriter encoded(const Opset& opset) {
+  FieldWriter out;
+  out.string(1, opset.domain);
+  out.integer(2, opset.version);
+  return out;
+}
+
+FieldWriter encoded(const FunctionProto& function) {
+  FieldWriter out;
+  out.string(1, function.name);
+  for (const std::string& input : function.inputs) out.string(4, input);
+  for (const std::string& output : function.outputs) out.string(5, output);
+  for (const NodeProto& node : function.nodes) out.message(7, encoded(node));
+  for (const Opset& opset : function.opsets) out.message(9, encoded(opset));
+  out.string(10, function.domain);
+  for (const AttributeProto& attribute : function.defaults) out.message(11, encoded(attribute));
+  out.string_unless_empty(13, function.overload);
   return out;
 }
 
@@ -467,6 +510,7 @@ ModelProto parse(const Bytes& bytes) {
         break;
       case 8: model.opsets.push_back(read_opset(field.message())); break;
       case 14: read_property(field.message(), model.metadata); break;
+      case 25: model.functions.push_back(read_function(field.message())); break;
       default: break;
     }
   }
@@ -480,13 +524,9 @@ void serialize(const ModelProto& model, ByteSink& sink) {
   out.string_unless_empty(2, model.producer);
   out.string_unless_empty(3, model.producer_version);
   out.message(7, encoded(model.graph));
-  for (const Opset& opset : model.opsets) {
-    FieldWriter entry;
-    entry.string(1, opset.domain);
-    entry.integer(2, opset.version);
-    out.message(8, entry);
-  }
+  for (const Opset& opset : model.opsets) out.message(8, encoded(opset));
   out.properties(14, model.metadata);
+  for (const FunctionProto& function : model.functions) out.message(25, encoded(function));
   if (out.size() > 0x7FFFFFFFU) fail("an ONNX file holds at most 2 GB, and this model takes ", byte_count(out.size()));
   out.write(sink);
 }

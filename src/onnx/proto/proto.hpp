@@ -40,6 +40,7 @@ struct AttributeProto : Attribute {
 
   std::shared_ptr<const TensorProto> tensor;
   std::shared_ptr<const GraphProto> graph;
+  std::string reference;  // in a function: the attribute of the call that gives the value
 };
 
 struct NodeProto {
@@ -48,6 +49,7 @@ struct NodeProto {
   std::vector<AttributeProto> attributes = {};
   std::string name = {}, domain = {};
   Properties metadata = {};
+  std::string overload = {};  // tells apart functions of one name
 
   const AttributeProto* find(const std::string& attribute) const;
 };
@@ -77,12 +79,21 @@ struct Opset {
   std::int64_t version = 0;
 };
 
+struct FunctionProto {
+  std::string name, domain, overload;
+  std::vector<std::string> inputs, outputs;
+  std::vector<AttributeProto> defaults;
+  std::vector<NodeProto> nodes;
+  std::vector<Opset> opsets;
+};
+
 struct ModelProto {
   std::int64_t ir_version = 0;
   std::vector<Opset> opsets = {};
   std::string producer = {}, producer_version = {};
   Properties metadata = {};
   GraphProto graph = {};
+  std::vector<FunctionProto> functions = {};
 };
 
 // The data of large tensors refers to `bytes`. Errors come from fail_on_input().
