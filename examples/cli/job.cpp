@@ -1,5 +1,9 @@
 #include "job.hpp"
 
+#include <cmath>
+#include <cstdlib>
+#include <sstream>
+
 #include "data.hpp"
 
 namespace cli {
@@ -8,15 +12,67 @@ namespace {
 using namespace torshq;
 
 constexpr const char* kMetricNames =
-    "accuracy, top5, cross_entropy, perplexity, mse, mae, divergence, kl_divergence or agreement";
+    "accuracy, top5, cross_entropy, perplexity, mse, mae, divergence, kl_divergence, agreement or cosine_similarity";
 
-std::optional<Metric> metric_asked_for(const Arguments& arguments) {
-  try {
-    return arguments.has("--metric") ? std::optional(Metric::parse(*arguments.text("--metric"))) : std::nullopt;
-  } catch (const Error&) {
-    arguments.refuse("--metric", kMetricNames);
+// What the command line says of the metric, checked before any file is read.
+class MetricRequest {
+ public:
+  explicit MetricRequest(const Arguments& arguments) {
+    try {
+      if (arguments.has("--metric")) named_ = Metric::parse(*arguments.text("--metric"));
+    } catch (const Error&) {
+      arguments.refuse("--metric", kMetricNames);
+    }
+    if (const auto axis = arguments.text("--class-axis")) {
+      const std::size_t digit = axis->rfind('-', 0) == 0 ? 1 : 0;
+      if (axis->size() != digit + 1 || (*axis)[digit] < '0' || (*axis)[digit] > '8') {
+        arguments.refuse("--class-axis", "an axis, such as 1 or -1");
+      }
+      class_axis_ = std::stoi(*axis);
+    }
+    if (const auto kind = arguments.text("--output-kind")) {
+      if (*kind == "labels") kind_ = Metric::OutputKind::labels;
+      if (*kind == "logits" || *kind == "log_probabilities") kind_ = Metric::OutputKind::logits;
+      if (*kind == "probabilities") kind_ = Metric::OutputKind::probabilities;
+      if (!kind_) arguments.refuse("--output-kind", "labels, logits, probabilities or log_probabilities");
+    }
+    if (arguments.has("--outputs")) read_outputs(arguments);
   }
-}
+
+  Metric metric_for(GraphModel& model, const Dataset& data) const {
+    const bool labelled = data[0].target.defined();
+    if (named_ && !named_->needs_float_model() && !labelled) {
+      throw Error("--metric " + named_->name() + " needs labels, but the data has no \"target\"");
+    }
+    const bool of_classes = class_axis_ || kind_;
+    Metric metric = named_        ? *named_
+                    : !of_classes ? Metric::suited_to(model, data)
+                    : labelled    ? Metric::accuracy()
+                                  : Metric::agreement();
+    for (const auto& [name, weight] : outputs_) metric = metric.with_output(name, weight);
+    if (class_axis_) metric = metric.with_class_axis(*class_axis_);
+    return kind_ ? metric.with_output_kind(*kind_) : metric;
+  }
+
+ private:
+  void read_outputs(const Arguments& arguments) {
+    std::istringstream list(*arguments.text("--outputs") + ',');
+    for (std::string entry; std::getline(list, entry, ',');) {
+      const std::size_t sign = entry.rfind('=');
+      auto& [name, weight] = outputs_.emplace_back(entry.substr(0, sign), std::nullopt);
+      char* end = nullptr;
+      if (sign != std::string::npos) weight = std::strtod(entry.c_str() + sign + 1, &end);
+      if (name.empty() || (weight && (*end != '\0' || !(*weight > 0) || std::isinf(*weight)))) {
+        arguments.refuse("--outputs", "names, each with an optional weight above 0, as boxes=3,scores");
+      }
+    }
+  }
+
+  std::optional<Metric> named_;
+  std::optional<int> class_axis_;
+  std::optional<Metric::OutputKind> kind_;
+  std::vector<std::pair<std::string, std::optional<double>>> outputs_;
+};
 
 void check_destinations(const Arguments& arguments) {
   const std::string report = extension_of(arguments.text("--report").value_or("report.html"));
@@ -34,21 +90,13 @@ void check_destinations(const Arguments& arguments) {
   }
 }
 
-Metric metric_for(const std::optional<Metric>& asked, const Tensor& target, const std::string& path) {
-  if (asked && !asked->needs_float_model() && !target.defined()) {
-    throw Error("--metric " + asked->name() + " needs labels, but " + path + " has no \"target\"");
-  }
-  if (asked) return *asked;
-  if (!target.defined()) return Metric::divergence();
-  return is_floating(target.dtype()) ? Metric::mse() : Metric::accuracy();
-}
-
 // Now, and not after calibrating.
-void require_fitting_labels(const Job& job, const std::string& path) {
+void require_fitting_metric(const Job& job) {
   try {
-    evaluate(*job.model, job.data.take(1), job.metric);
+    check_metric(*job.model, job.data, job.metric);
   } catch (const Error& error) {
-    throw Error(path + ": \"target\" does not fit the model's first output. " + error.what() +
+    if (job.metric.needs_float_model()) throw;
+    throw Error(std::string("\"target\" does not fit the model. ") + error.what() +
                 ". Change it, or choose a --metric; divergence needs no labels");
   }
 }
@@ -60,13 +108,16 @@ std::vector<Option> with_data_options(const std::vector<Option>& own) {
   all.insert(all.end(), own.begin(), own.end());
   all.insert(all.end(), {{"--report", "FILE", "write a report: .html, .json or .txt"},
                          {"--calibration", "DATA", "samples for ranges, repairs and fine-tuning; default: --data"},
-                         {"--metric", "NAME", "default: accuracy, mse for float labels, divergence without labels"},
+                         {"--metric", "NAME", "default: accuracy for labels, mse for other targets, else divergence"},
+                         {"--outputs", "NAME[=WEIGHT],...", "the outputs to score; default: all, and the worst counts"},
+                         {"--class-axis", "AXIS", "the axis of the output that holds the classes"},
+                         {"--output-kind", "KIND", "labels, logits, probabilities or log_probabilities"},
                          {"--batch-size", "N", "samples to run at a time; default: 32"}});
   return all;
 }
 
 Job open_job(const Arguments& arguments, ProgressLog& progress) {
-  const std::optional<Metric> asked = metric_asked_for(arguments);
+  const MetricRequest request(arguments);
   const std::optional<std::int64_t> batch_size = arguments.count("--batch-size");
   check_destinations(arguments);
   std::optional<Recipe> recipe;
@@ -75,8 +126,8 @@ Job open_job(const Arguments& arguments, ProgressLog& progress) {
   const std::string path = *arguments.text("--data");
   const Samples samples(path, *model);
   samples.require_numbers();
-  Job job{model,  samples.batches(batch_size), {}, metric_for(asked, samples.all().target, path),
-          recipe, samples.all().samples()};
+  const Dataset data = samples.batches(batch_size);
+  Job job{model, data, {}, request.metric_for(*model, data), recipe, samples.all().samples()};
   if (arguments.has("--calibration")) {
     const Samples calibration(*arguments.text("--calibration"), *model);
     calibration.require_numbers();
@@ -88,8 +139,27 @@ Job open_job(const Arguments& arguments, ProgressLog& progress) {
     throw Error(arguments.operand(0) +
                 " has no float layer to quantize; if it is quantized already, start from the float model");
   }
-  if (!job.metric.needs_float_model()) require_fitting_labels(job, path);
+  require_fitting_metric(job);
   return job;
+}
+
+Json doubts_json(const std::vector<std::string>& doubts) {
+  std::vector<Json> all;
+  all.reserve(doubts.size());
+  for (const std::string& doubt : doubts) all.push_back(Json::string(doubt));
+  return Json::array(all);
+}
+
+Json outputs_json(const std::vector<OutputScore>& outputs) {
+  std::vector<Json> all;
+  all.reserve(outputs.size());
+  for (const OutputScore& output : outputs) {
+    all.push_back(Json::object({{"output", Json::string(output.output)},
+                                {"metric", Json::string(output.metric)},
+                                {"score", Json::real(output.score)},
+                                {"drop", Json::real(output.drop)}}));
+  }
+  return Json::array(all);
 }
 
 std::function<void(const Progress&)> reporter_to(ProgressLog& progress) {

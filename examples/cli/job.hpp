@@ -28,6 +28,9 @@ struct Job {
 std::vector<Option> with_data_options(const std::vector<Option>& own);
 Job open_job(const Arguments& arguments, ProgressLog& progress);
 
+Json doubts_json(const std::vector<std::string>& doubts);
+Json outputs_json(const std::vector<torshq::OutputScore>& outputs);
+
 std::function<void(const torshq::Progress&)> reporter_to(ProgressLog& progress);
 torshq::SensitivityOptions sensitivity_options(const Job& job, Format format, ProgressLog& progress);
 

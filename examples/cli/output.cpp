@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdio>
 #include <filesystem>
+#include <set>
 
 #ifdef _WIN32
 #include <io.h>
@@ -129,6 +130,8 @@ void print_result(const Arguments& arguments, const std::string& text, const Jso
 }
 
 void print_warning(const std::string& message) {
+  static std::set<std::string> printed;  // a job measures several times, and finds the same each time
+  if (!printed.insert(message).second) return;
   ProgressLog::end_line();
   std::fprintf(stderr, "torshq: warning: %s\n", message.c_str());
 }

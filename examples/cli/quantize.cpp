@@ -40,11 +40,14 @@ std::optional<FineTuning> fine_tuning_from(const Arguments& arguments) {
   return tuning;
 }
 
-OperatingPoint measured_point(const Job& job, Module& model, std::size_t bytes, OperatingPoint& original,
+OperatingPoint measured_point(const Job& job, Module& model, std::size_t bytes, SearchReport& report,
                               ProgressLog& progress) {
   const Comparison change = compare(*job.model, model, reporting(job.data, "measuring", progress), job.metric);
-  original.score = change.baseline;
-  return {bytes, change.drop, change.score, change.interval};
+  report.original.score = change.baseline;
+  for (const std::string& doubt : change.doubts) {
+    if (std::count(report.doubts.begin(), report.doubts.end(), doubt) == 0) report.doubts.push_back(doubt);
+  }
+  return {bytes, change.drop, change.score, change.interval, {}, change.outputs};
 }
 
 std::shared_ptr<QuantizedModel> calibrated_model(const Job& job, const Recipe& recipe, ProgressLog& progress) {
@@ -58,7 +61,7 @@ std::shared_ptr<QuantizedModel> calibrated_model(const Job& job, const Recipe& r
 void fine_tune(const Job& job, QuantizedModel& quantized, const FineTuning& tuning, ProgressLog& progress) {
   const std::string& metric = job.metric.name();
   DistillationOptions distillation;
-  if (metric == "mse" || metric == "mae" || metric == "divergence")
+  if (metric == "mse" || metric == "mae" || metric == "divergence" || metric == "cosine_similarity")
     distillation.match = DistillationOptions::Match::values;
   FitOptions options;
   options.epochs = tuning.epochs;
@@ -74,7 +77,7 @@ QuantizeResult apply_recipe(const Job& job, const std::optional<FineTuning>& tun
   report.recipe = job.recipe.value_or(Recipe());
   result.model = calibrated_model(job, report.recipe, progress);
   report.original.bytes = QuantizedModel(job.model, Recipe{Precision::float32()}).weight_bytes();
-  report.chosen = measured_point(job, *result.model, result.model->weight_bytes(), report.original, progress);
+  report.chosen = measured_point(job, *result.model, result.model->weight_bytes(), report, progress);
   if (!std::isfinite(report.chosen.drop)) {
     throw Error("the " + job.metric.name() +
                 " is NaN or infinite, so the model cannot be judged; see whether the float model's outputs are finite");
@@ -82,7 +85,7 @@ QuantizeResult apply_recipe(const Job& job, const std::optional<FineTuning>& tun
   if (!tuning) return result;
   report.calibrated = report.chosen;
   fine_tune(job, *result.model, *tuning, progress);
-  report.fine_tuned = measured_point(job, *result.model, result.model->weight_bytes(), report.original, progress);
+  report.fine_tuned = measured_point(job, *result.model, result.model->weight_bytes(), report, progress);
   if (report.fine_tuned->drop <= report.calibrated->drop) {
     report.chosen = *report.fine_tuned;
   } else {
@@ -150,7 +153,7 @@ QuantizeResult search(const Job& job, const Budget& budget, const std::optional<
 // What is reported is the file's score. ONNX cannot say all that the kernels do, so there it may differ a little.
 void score_file(const Job& job, const std::string& path, SearchReport& report, ProgressLog& progress) {
   const OperatingPoint before = report.chosen;
-  report.chosen = measured_point(job, *read_model(path, job.model->device()), before.bytes, report.original, progress);
+  report.chosen = measured_point(job, *read_model(path, job.model->device()), before.bytes, report, progress);
   report.chosen.milliseconds = before.milliseconds;
   const std::optional<double> allowed = report.budget.max_drop();
   if (allowed && !(report.chosen.drop <= *allowed)) {
@@ -174,6 +177,9 @@ void print_outcome(const Arguments& arguments, const Job& job, const QuantizeRes
     rows.push_back({"drop", figure(point.drop) + (point.interval ? " (95% interval: " + figure(point.interval->lo) +
                                                                        " to " + figure(point.interval->hi) + ")"
                                                                  : "")});
+  }
+  for (const OutputScore& output : point.outputs) {
+    if (point.outputs.size() > 1) rows.push_back({"  " + output.output, output.metric + ' ' + figure(output.score)});
   }
   if (point.milliseconds) rows.push_back({"latency", figure(*point.milliseconds) + " ms"});
   if (report.calibrated && report.fine_tuned) {
@@ -201,6 +207,8 @@ void print_outcome(const Arguments& arguments, const Job& job, const QuantizeRes
            {"drop", Json::real(point.drop)},
            {"drop_interval",
             point.interval ? Json::array({Json::real(point.interval->lo), Json::real(point.interval->hi)}) : Json()},
+           {"outputs", outputs_json(point.outputs)},
+           {"doubts", doubts_json(report.doubts)},
            {"latency_ms", Json::real(point.milliseconds.value_or(NAN))},
            {"layers", Json::array(layers)}}));
 }

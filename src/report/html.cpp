@@ -23,7 +23,7 @@ h1{font-size:24px;margin:0;letter-spacing:-.02em}h2{font-size:16px;margin:0}
 h3{font-size:14px;margin:0;overflow-wrap:anywhere}
 p,small{color:var(--faint)}p{margin:2px 0 14px}small{display:block;font-size:12px;font-weight:400}
 section,.tiles div{background:var(--card);border:1px solid var(--rule);border-radius:10px;padding:16px 20px}
-section{margin-top:14px}
+section{margin:14px 0}
 .tiles,.layers{display:grid;gap:14px;grid-template-columns:repeat(auto-fit,minmax(220px,1fr))}
 .layers{gap:18px 24px;grid-template-columns:repeat(auto-fill,minmax(220px,1fr))}
 .tiles b{display:block;font-size:26px;letter-spacing:-.02em}
@@ -71,12 +71,20 @@ class ReportPage {
     return text(kReportHead, "<title>", title, "</title></head><body><h1>", title, "</h1><p>torshq &middot; ", layers,
                 layers == 1 ? " layer" : " layers",
                 search_ != nullptr ? " &middot; budget: " + html_text(budget_in_words(*search_)) : "", "</p>\n",
-                search_ != nullptr ? tiles() : "", layers > 0 ? heat_map() : "", search_ != nullptr ? frontier() : "",
-                histograms(), "</body></html>\n");
+                doubts(), search_ != nullptr ? tiles() : "", layers > 0 ? heat_map() : "",
+                search_ != nullptr ? frontier() : "", histograms(), "</body></html>\n");
   }
 
  private:
   using Trial = LayerSensitivity::Trial;
+
+  std::string doubts() const {
+    std::string items;
+    for (const std::string& doubt : search_ != nullptr ? search_->doubts : results_.doubts) {
+      items += "<li>" + html_text(doubt) + "</li>";
+    }
+    return items.empty() ? "" : report_section("Doubts", "The figures below may mislead.", "<ul>" + items + "</ul>");
+  }
 
   std::string tiles() const {
     const OperatingPoint &original = search_->original, &chosen = search_->chosen;

@@ -15,6 +15,12 @@ Json interval_json(const std::optional<ConfidenceInterval>& interval) {
   return Json::array().push(figure_json(interval->lo)).push(figure_json(interval->hi));
 }
 
+Json doubts_json(const std::vector<std::string>& doubts) {
+  Json json = Json::array();
+  for (const std::string& doubt : doubts) json.push(doubt);
+  return json;
+}
+
 Json trial_json(const LayerSensitivity::Trial& trial) {
   Json clipping;
   if (trial.clipping) {
@@ -27,7 +33,7 @@ Json trial_json(const LayerSensitivity::Trial& trial) {
   json.add("score", figure_json(trial.score)).add("drop", figure_json(trial.drop));
   json.add("interval", interval_json(trial.interval)).add("divergence", figure_json(trial.divergence));
   json.add("snr_db", figure_json(trial.snr_db)).add("clipping", clipping).add("bytes", trial.bytes);
-  json.add("milliseconds", figure_json(trial.milliseconds));
+  json.add("milliseconds", figure_json(trial.milliseconds)).add("other_outputs", figure_json(trial.other_outputs));
   json.add("failure", trial.failed() ? Json(trial.failure) : Json());
   return json;
 }
@@ -46,15 +52,21 @@ Json sensitivity_json(const SensitivityResults& results) {
   Json layers = Json::array(), json = Json::object();
   for (const LayerSensitivity& layer : results.layers) layers.push(layer_sensitivity_json(layer));
   json.add("method", method_name(results.method)).add("metric", results.metric).add("samples", results.samples);
-  json.add("baseline", figure_json(results.baseline)).add("layers", layers);
+  json.add("baseline", figure_json(results.baseline)).add("doubts", doubts_json(results.doubts)).add("layers", layers);
   return json;
 }
 
 Json point_json(const std::optional<OperatingPoint>& point) {
   if (!point) return {};
-  Json json = Json::object();
+  Json json = Json::object(), outputs = Json::array();
+  for (const OutputScore& output : point->outputs) {
+    Json entry = Json::object();
+    entry.add("output", output.output).add("metric", output.metric);
+    outputs.push(entry.add("score", figure_json(output.score)).add("drop", figure_json(output.drop)));
+  }
   json.add("bytes", point->bytes).add("score", figure_json(point->score)).add("drop", figure_json(point->drop));
   json.add("interval", interval_json(point->interval)).add("milliseconds", figure_json(point->milliseconds));
+  json.add("outputs", outputs);
   return json;
 }
 
@@ -80,7 +92,7 @@ std::string SearchReport::json() const {
   all.add("budget", limits).add("recipe", detail::json_of(recipe));
   all.add("original", point_json(original)).add("chosen", point_json(chosen));
   all.add("calibrated", point_json(calibrated)).add("fine_tuned", point_json(fine_tuned));
-  all.add("latency_batch", latency_batch);
+  all.add("latency_batch", latency_batch).add("doubts", detail::doubts_json(doubts));
   all.add("frontier", detail::points_json(frontier)).add("measured", detail::points_json(measured));
   all.add("sensitivity", detail::sensitivity_json(sensitivity));
   return all.dump(2);

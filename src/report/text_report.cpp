@@ -42,10 +42,27 @@ std::string sensitivity_table(const SensitivityResults& results, const SearchRep
               any_noise ? "~ within the sampling noise, at 95%\n" : "", failures);
 }
 
+std::string doubt_lines(const std::vector<std::string>& doubts) {
+  std::string lines;
+  for (const std::string& doubt : doubts) lines += text(lines.empty() ? "\n" : "", "Doubt: ", printable(doubt), ".\n");
+  return lines;
+}
+
+std::string output_table(const std::vector<OutputScore>& outputs) {
+  if (outputs.size() < 2) return {};
+  std::vector<TextRow> rows = {{"output", "metric", "score", "drop"}};
+  for (const OutputScore& output : outputs) {
+    rows.push_back({printable(output.output), printable(output.metric), text(output.score), three_digits(output.drop)});
+  }
+  return "\n" + text_table(rows, "llrr");
+}
+
 }  // namespace
 }  // namespace detail
 
-std::string SensitivityResults::str() const { return detail::sensitivity_table(*this, nullptr); }
+std::string SensitivityResults::str() const {
+  return detail::sensitivity_table(*this, nullptr) + detail::doubt_lines(doubts);
+}
 
 std::string SearchReport::str() const {
   const detail::MetricFormat format(sensitivity);
@@ -58,7 +75,8 @@ std::string SearchReport::str() const {
                     point.milliseconds ? detail::three_digits(*point.milliseconds) + " ms" : ""});
   }
   return detail::text(detail::sensitivity_table(sensitivity, this), "\nBudget: ", detail::budget_in_words(*this),
-                      ".\n\n", detail::text_table(rows, "lrrrrr"));
+                      ".\n\n", detail::text_table(rows, "lrrrrr"), detail::output_table(chosen.outputs),
+                      detail::doubt_lines(doubts));
 }
 
 }  // namespace torshq

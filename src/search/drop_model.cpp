@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "search/tally.hpp"
+
 namespace torshq::detail {
 namespace {
 
@@ -11,14 +13,7 @@ constexpr double kDropScatter = 0.5;
 
 }  // namespace
 
-double DropBelief::bound(double confidence) const {
-  double below = 0, above = 9;
-  for (int halving = 0; halving < 50; ++halving) {
-    const double middle = (below + above) / 2;
-    (std::erfc(-middle / std::sqrt(2.0)) / 2 < confidence ? below : above) = middle;
-  }
-  return mean + below * deviation;
-}
+double DropBelief::bound(double confidence) const { return mean + deviations_at(confidence) * deviation; }
 
 // Weighted least squares through the origin. The weights depend on the slope, so it is iterated.
 DropModel::DropModel(const std::vector<DropEvidence>& trials) {

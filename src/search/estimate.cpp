@@ -7,13 +7,17 @@
 //
 // A classifier's accuracy turns on the margin between its two largest logits. With v along that margin, g . e is how
 // far each sample's margin moves, so the very samples that change class can be told.
+//
+// Each divergence in the rubric takes a pass of its own, since the worst of them counts and not their sum.
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <map>
 #include <numeric>
+#include <utility>
 
 #include "autograd/tape.hpp"
+#include "base/host.hpp"
 #include "base/random.hpp"
 #include "ops/layers/normalization.hpp"
 #include "ops/pointwise/pointwise.hpp"
@@ -35,24 +39,34 @@ Tensor private_noise(const Tensor& like, std::uint64_t draw) {
 
 class DropByDivergence {
  public:
-  void add(const ReferenceBatch& reference, const Tensor& output, std::uint64_t draw) {
-    const Tensor spread = stddev(where(isfinite(output), output, 0));
-    const Tensor noise = private_noise(output, draw) * where(spread > 0, spread, 1);
+  void add(const ReferenceBatch& reference, const Tensors& views, std::uint64_t draw) {
+    Tensors noises;
+    for (std::size_t part = 0; part < views.size(); ++part) {
+      const Tensor view = as_f32(views[part]), &counted = reference.scorer(part).counted();
+      const Tensor kept = unmasked_entries(view, counted.defined() ? counted : isfinite(view));
+      const auto mean_of = [&](const Tensor& terms) { return sum(where(kept, terms, 0)) / sum(as_f32(kept)); };
+      const Tensor spread = sqrt(mean_of(square(view - mean_of(view))));
+      noises.push_back(private_noise(view, draw) * where(spread > 0, spread, 1));
+    }
     float strength = kWeakest;
     for (MeasurementTally& tally : tallies_) {
       // With both signs, what is linear in the noise cancels.
-      for (const float factor : {strength, -strength}) tally.add(reference, output + noise * factor);
+      for (const float factor : {strength, -strength}) {
+        Tensors noisy;
+        for (std::size_t part = 0; part < views.size(); ++part) noisy.push_back(views[part] + noises[part] * factor);
+        tally.add_views(reference, noisy);
+      }
       strength *= 4;
     }
   }
 
   // Strengths whose drop is lost in the sampling noise are left out, so the curve is a line up to the first other.
-  void finish(const Metric& metric) {
+  void finish() {
     constexpr double kClearErrors = 4;
     for (const MeasurementTally& tally : tallies_) {
-      const Measurement measured = tally.measurement(metric);
+      const Measurement measured = tally.measurement();
       const Comparison& change = measured.comparison;
-      const bool clear = change.drop > kClearErrors * standard_error(change.interval);
+      const bool clear = change.drop > kClearErrors * standard_error(change.drop, change.interval);
       const bool last_chance = curve_.size() == 1 && &tally == &tallies_[kStrengths - 1];
       if (measured.is_finite() && (clear || last_chance) && change.drop > curve_.back().drop &&
           measured.divergence > curve_.back().divergence) {
@@ -102,135 +116,179 @@ ProjectedErrors projected_errors(const std::vector<TracedCall>& calls, const For
   return by_samples;
 }
 
-double summed_divergence(const Metric& metric, const Tensor& output, const Tensor& reference, const Batch& batch) {
-  const SampleScores scores = rule_of(divergence_for(metric)).scores(output, reference, batch);
-  return std::accumulate(scores.sums.begin(), scores.sums.end(), 0.0);
-}
-
-// A forward and a backward pass over one batch.
-struct GradientTrace {
-  GradientTrace(Module& model, LayerIndex& index, const Tensors& inputs, const MetricRule& metric, std::uint64_t draw) {
-    Tape tape;
-    std::vector<LayerSample> samples;
-    Tensors results;
+// A forward pass over one batch, and a backward pass for one part of the rubric.
+class GradientTrace {
+ public:
+  GradientTrace(Module& model, LayerIndex& index, const Tensors& inputs) {
     const auto trace = [&](const LayerCall& call) {
       LayerSample sample(index, call.layer, call.op.clone(), Tensors(call.inputs.begin(), call.inputs.end()));
       Tensor result = sample.run(nullptr);
       if (result.numel() == 0) return result;
-      tape.watch(result);
-      samples.push_back(std::move(sample));
-      return results.emplace_back(result);
+      tape_.watch(result);
+      samples_.push_back(std::move(sample));
+      return results_.emplace_back(result);
     };
-    Tensor traced;
-    {
-      const LayerScope scope(index, trace);
-      traced = model(inputs).to(DType::f32);
-    }
-    output = traced.detach();
+    const LayerScope scope(index, trace);
+    outputs_ = model.call(inputs);
     calls.resize(index.size());
-    if (results.empty()) return;
-    const auto by_sample = [&](const Tensor& result) { return result.rank() > 1 && result.size(0) == output.size(0); };
-    if (metric.by_top_class && output.rank() == 2 && std::all_of(results.begin(), results.end(), by_sample)) {
-      find_margin();
-    }
-    const Tensor direction = margin.defined() ? margin : random_direction(metric, draw);
-    const Tensors gradients = tape.gradients(sum(where(isfinite(output), traced, 0) * direction), results);
-    for (std::size_t call = 0; call < samples.size(); ++call) {
-      calls[samples[call].layer()].push_back({samples[call], results[call], gradients[call]});
-    }
   }
 
-  // For logits its covariance is (diag(p) - p p^T) / 2.
-  Tensor random_direction(const MetricRule& metric, std::uint64_t draw) const {
-    Tensor signs = sign(private_noise(output, draw));
-    if (metric.output == MetricRule::Output::values) return signs;
-    const Tensor p = softmax(output), scaled = sqrt(p / 2) * signs;
-    return scaled - p * sum(scaled, -1, true);
+  Tensors outputs() const {
+    Tensors detached;
+    for (const Tensor& output : outputs_) detached.push_back(output.defined() ? output.detach() : output);
+    return detached;
   }
 
-  void find_margin() {
-    const Tensor classes = arange(output.size(1), output.device());
-    const Tensor first = classes == argmax(output, 1, true);
-    const Tensor second = classes == argmax(where(first, -std::numeric_limits<float>::infinity(), output), 1, true);
-    margin = first.to(DType::f32) - second.to(DType::f32);
-    const Tensor p = softmax(output);
-    const Tensor p1 = sum(where(first, p, 0), 1, true), p2 = sum(where(second, p, 0), 1, true);
-    margin_curvature = p1 * p2 / (2 * (p1 + p2));
+  void differentiate(const ScorePart& part, const PartScorer& scorer, bool by_margin, std::uint64_t draw) {
+    const Tensor& view = scorer.float_view();
+    const auto by_sample = [&](const Tensor& result) { return result.rank() > 1 && result.size(0) == view.size(0); };
+    if (by_margin && view.rank() == 2 && std::all_of(results_.begin(), results_.end(), by_sample)) find_margin(view);
+    if (results_.empty() || view.numel() == 0) return tape_.stop();
+    Tensor direction = margin.defined() ? margin : sign(private_noise(view, draw));
+    if (part.reading.has_logits() && !margin.defined()) {  // its covariance is (diag(p) - p p^T) / 2
+      const Tensor p = softmax(view), scaled = sqrt(p / 2) * direction;
+      direction = scaled - p * sum(scaled, -1, true);
+    }
+    if (scorer.gain().defined()) direction = direction * sqrt(scorer.gain());
+    const Tensor counted = logical_and(scorer.counted(), isfinite(view));
+    const Tensor traced = where(counted, part.reading.view(outputs_[part.reading.position]), 0);
+    const Tensors gradients = tape_.gradients(sum(traced * where(counted, direction, 0)), results_);
+    for (std::size_t call = 0; call < samples_.size(); ++call) {
+      calls[samples_[call].layer()].push_back({samples_[call], results_[call], gradients[call]});
+    }
   }
 
   double divergence_sum(const ProjectedErrors& errors) const {
     double total = 0;
     for (const auto& entry : errors) {
       const Tensor squares = square(entry.second);
-      total += sum(margin.defined() ? squares * margin_curvature : squares).item<double>();
+      total += sum(margin.defined() ? squares * margin_curvature_ : squares).item<double>();
     }
     return total;
   }
 
-  Tensor moved_along_margin(const ProjectedErrors& errors) const {
-    return errors.empty() ? output : output + margin * errors.begin()->second / 2;
+  Tensor moved_along_margin(const Tensor& logits, const ProjectedErrors& errors) const {
+    return errors.empty() ? logits : logits + margin * errors.begin()->second / 2;
   }
 
-  Tensor output;
-  Tensor margin, margin_curvature;             // undefined for a random direction
+  Tensor margin;                               // undefined for a random direction
   std::vector<std::vector<TracedCall>> calls;  // by layer
+
+ private:
+  void find_margin(const Tensor& logits) {
+    const Tensor classes = arange(logits.size(1), logits.device());
+    const Tensor first = classes == argmax(logits, 1, true);
+    const Tensor second = classes == argmax(where(first, -std::numeric_limits<float>::infinity(), logits), 1, true);
+    margin = first.to(DType::f32) - second.to(DType::f32);
+    const Tensor p = softmax(logits);
+    const Tensor p1 = sum(where(first, p, 0), 1, true), p2 = sum(where(second, p, 0), 1, true);
+    margin_curvature_ = p1 * p2 / (2 * (p1 + p2));
+  }
+
+  Tape tape_;
+  std::vector<LayerSample> samples_;
+  Tensors results_, outputs_;
+  Tensor margin_curvature_;
+};
+
+struct TrialEstimate {
+  std::vector<double> divergences;  // summed over the samples, for each part of the rubric
+  MeasurementTally moved;           // along the margins
+  bool has_gradient = false;        // in this batch
 };
 
 }  // namespace
 
 void TrialSet::estimate(const Dataset& data, const Metric& metric) {
+  const auto measure_instead = [&](const char* cause) {
+    warn(text("estimate: no gradient passes ", cause, ", so the trials are measured instead"));
+    measure(data, metric);
+  };
+  if (data.carries_state()) return measure_instead("from one call's state to the next");
   begin(SensitivityResults::Method::estimated, metric);
+  Judge judge(model_, data, metric, Judge::Purpose::searching);
   MeasurementTally unchanged;
   DropByDivergence exchange;
-  std::vector<std::vector<MeasurementTally>> moved = tallies_by_trial();
-  bool all_by_margin = true;
-  for (std::size_t index = 0; index < data.size(); ++index) {
-    const Batch batch = batch_for(model_, data, index);
-    const GradientTrace trace(model_, index_, batch.inputs, rule_of(metric), 2 * index);
-    drain();
-    const ReferenceBatch reference(metric, batch, trace.output);
-    unchanged.add(reference, trace.output);
-    exchange.add(reference, trace.output, 2 * index + 1);
-    all_by_margin = all_by_margin && trace.margin.defined();
-    add_uncalibrated_layers();
-    for (std::size_t layer = 0; layer < moved.size(); ++layer) {
-      const std::vector<TracedCall>& calls = trace.calls[layer];
-      if (!calls.empty()) measure_snr(calls.front().sample);
-      for (std::size_t number = 0; number < moved[layer].size(); ++number) {
-        Trial& trial = results_.layers[layer].trials[number];
-        attempt(trial, [&] {
-          const ProjectedErrors errors = projected_errors(calls, forms_[layer][number]);
-          double error = trace.divergence_sum(errors);
-          Tensor output = all_by_margin ? trace.moved_along_margin(errors) : Tensor();
-          // No gradient passes a detach(), an assign() or a read, but the error does.
-          if (error == 0 && !calls.empty() && forms_[layer][number] != nullptr) {
-            std::vector<FormPointer> alone(forms_.size());
-            alone[layer] = forms_[layer][number];
-            output = run(alone, batch.inputs);
-            error = summed_divergence(metric, output, trace.output, batch);
-          }
-          trial.divergence = trial.divergence.value_or(0) + error;
-          if (all_by_margin) moved[layer][number].add(reference, output);
-        });
+  std::vector<std::vector<TrialEstimate>> estimates;
+  for (const std::vector<FormPointer>& forms : forms_) estimates.emplace_back(forms.size());
+  const auto for_each_trial = [&](FunctionRef<void(std::size_t, std::size_t, TrialEstimate&)> visit) {
+    for (std::size_t layer = 0; layer < estimates.size(); ++layer) {
+      for (std::size_t number = 0; number < estimates[layer].size(); ++number) {
+        attempt(results_.layers[layer].trials[number], [&] { visit(layer, number, estimates[layer][number]); });
       }
     }
-    results_.samples += batch.samples();
+  };
+  const Formula formula = rule_of(metric).formula;
+  const bool is_divergence = formula == Formula::divergence || formula == Formula::kl_divergence;
+  bool by_margin = rule_of(metric).by_top_class();
+
+  for (std::size_t index = 0; index < data.size(); ++index) {
+    const Batch batch = judge.batch(index);
+    std::optional<GradientTrace> trace(std::in_place, model_, index_, batch.inputs);
+    const Tensors outputs = trace->outputs();
+    const ReferenceBatch reference = judge.reference(batch, outputs);
+    const std::vector<ScorePart>& parts = reference.rubric().parts;
+    if (std::any_of(parts.begin(), parts.end(), [](const ScorePart& part) { return part.holds_labels(); })) {
+      trace.reset();
+      return measure_instead("an output of integers");
+    }
+    const auto is_traced = [&](std::size_t part) {
+      return is_divergence || parts[part].role != ScorePart::Role::score;
+    };
+    const Tensors views = reference.views(outputs);
+    by_margin = by_margin && parts.size() == 2;
+    add_uncalibrated_layers();
+    std::vector<bool> called(estimates.size());
+    for (std::size_t part = 0; part < parts.size(); ++part) {
+      if (!is_traced(part)) continue;
+      if (!trace) trace.emplace(model_, index_, batch.inputs);
+      trace->differentiate(parts[part], reference.scorer(part), by_margin, 2 * index);
+      drain();
+      by_margin = by_margin && trace->margin.defined();
+      for (std::size_t layer = 0; layer < estimates.size(); ++layer) {
+        if (trace->calls[layer].empty()) continue;
+        called[layer] = true;
+        measure_snr(trace->calls[layer].front().sample);
+      }
+      for_each_trial([&](std::size_t layer, std::size_t number, TrialEstimate& own) {
+        const ProjectedErrors errors = projected_errors(trace->calls[layer], forms_[layer][number]);
+        const double error = trace->divergence_sum(errors);
+        own.divergences.resize(parts.size());
+        own.divergences[part] += error;
+        if (error == 0 && called[layer] && forms_[layer][number] != nullptr) return;
+        own.has_gradient = true;
+        if (by_margin) own.moved.add_views(reference, Tensors(2, trace->moved_along_margin(views[0], errors)));
+      });
+      trace.reset();
+    }
+    // No gradient passes a detach(), an assign() or a read, but the error does.
+    for_each_trial([&](std::size_t layer, std::size_t number, TrialEstimate& own) {
+      if (std::exchange(own.has_gradient, false)) return;
+      const Tensors changed = reference.views(run(alone(layer, number), batch.inputs));
+      for (std::size_t part = 0; part < parts.size(); ++part) {
+        if (!is_traced(part)) continue;
+        const std::vector<double> sums = reference.scorer(part).scores(changed[part]).sums;
+        own.divergences[part] = std::accumulate(sums.begin(), sums.end(), own.divergences[part]);
+      }
+      if (by_margin) own.moved.add_views(reference, changed);
+    });
+    unchanged.add_unchanged(reference);
+    if (!is_divergence) exchange.add(reference, views, 2 * index + 1);
     progress_.report("estimating", index + 1, data.size());
   }
 
-  finish(unchanged.measurement(metric).comparison);
-  exchange.finish(metric);
-  for (std::size_t layer = 0; layer < moved.size(); ++layer) {
-    for (std::size_t number = 0; number < moved[layer].size(); ++number) {
-      Trial& trial = results_.layers[layer].trials[number];
-      if (trial.failed()) continue;
-      const double divergence = unchanged.divergence_of(trial.divergence.value_or(0));
-      trial.divergence = divergence;
-      trial.drop =
-          all_by_margin ? moved[layer][number].measurement(metric).comparison.drop : exchange.drop_at(divergence);
-      if (!std::isfinite(divergence)) mark_failed(trial, "the layer's output or its gradient is NaN or infinite");
-    }
-  }
+  finish(unchanged.measurement());
+  if (!is_divergence) exchange.finish();
+  for_each_trial([&](std::size_t layer, std::size_t number, TrialEstimate& own) {
+    Trial& trial = results_.layers[layer].trials[number];
+    const Measurement expected = unchanged.measurement_with(own.divergences);
+    trial.divergence = expected.divergence;
+    trial.other_outputs = expected.other_outputs;
+    trial.drop = is_divergence ? expected.divergence
+                 : by_margin   ? own.moved.measurement().comparison.drop
+                               : exchange.drop_at(expected.divergence);
+    if (!expected.is_finite()) mark_failed(trial, "the layer's output or its gradient is NaN or infinite");
+  });
 }
 
 }  // namespace torshq::detail

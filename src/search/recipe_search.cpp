@@ -33,18 +33,19 @@ std::pair<Dataset, Dataset> checked_search_parts(const Dataset& data, const Sear
   bool fitted = options.recipe.repairs.any();
   for (const auto& entry : options.recipe.layer_repairs) fitted = fitted || entry.second.any();
   if (!fitted) return {data, data};
-  std::pair<Dataset, Dataset> parts = data.shuffled(0).split(1.0 / 3);
+  std::pair<Dataset, Dataset> parts = (data.carries_state() ? data : data.shuffled(0)).split(1.0 / 3);
   if (!parts.first.empty()) return parts;
   warn("search: the data cannot be split, so repairs are scored on the data that they were fitted to");
   return {data, data};
 }
 
 Tensors latency_inputs_of(const Module& model, const Dataset& data, const SearchOptions& options) {
-  return (options.latency_inputs.empty() ? data[0] : Batch{options.latency_inputs, {}}).to(model.device()).inputs;
+  if (options.latency_inputs.empty()) return Feed(model, data).batch(0).inputs;
+  return Batch{options.latency_inputs, {}}.to(model.device()).inputs;
 }
 
 DropEvidence evidence_of(const Trial& trial) {
-  return {trial.drop, standard_error(trial.interval), trial.divergence.value_or(0)};
+  return {trial.drop, standard_error(trial.drop, trial.interval), trial.divergence.value_or(0)};
 }
 
 DropModel drop_model_of(const SensitivityResults& results) {
@@ -107,6 +108,11 @@ class RecipeSearch {
     count_bytes();
     Outcome outcome = budget_.max_milliseconds() ? choose_in_time(*budget_.max_milliseconds()) : choose(frontier());
     progress_.report("searching", kMostProbes, kMostProbes);
+    outcome.measurement.flip =
+        std::max(outcome.measurement.flip, trials_.flip() * static_cast<double>(trials_.results().samples) /
+                                               static_cast<double>(outcome.measurement.rubric->evidence.samples()));
+    doubts_ = doubts_about(outcome.measurement, budget_.max_drop(), options_.confidence);
+    warn_of(doubts_);
     return outcome;
   }
 
@@ -144,9 +150,29 @@ class RecipeSearch {
     for (std::size_t place = 0; place < trials.size(); ++place) {
       const Trial trial = trials_.together(group.layers, place, parts_.second, metric_);
       if (trial.failed()) continue;
-      group.options.push_back(
-          {trial.precision, drops_.cost(evidence_of(trial)), trial.milliseconds.value_or(0), trial.bytes});
+      group.options.push_back({trial.precision, cost_of(trial), trial.milliseconds.value_or(0), trial.bytes});
     }
+  }
+
+  // An output that the metric cannot judge spends the whole budget when it reaches its own limit.
+  double as_drop(double other_outputs) const {
+    const double budget = budget_.max_drop().value_or(SensitivityOptions().max_drop);
+    return std::max(budget, std::numeric_limits<double>::min() / kOtherOutputsLimit) *
+           (other_outputs / kOtherOutputsLimit);
+  }
+
+  double cost_of(const Trial& trial) const {
+    double cost = drops_.cost(evidence_of(trial));
+    // Where only labels come out, the layer's own error is all that tells apart the trials in which nothing flipped.
+    if (trial.divergence == 0 && trial.snr_db) cost += trials_.flip() * std::pow(10.0, -*trial.snr_db / 20);
+    return std::max(cost, as_drop(trial.other_outputs));
+  }
+
+  bool is_float(const Choice& choice) const {
+    for (std::size_t group = 0; group < menu_.size(); ++group) {
+      if (!option_in(choice, group).precision.is_float()) return false;
+    }
+    return true;
   }
 
   // A weight that other layers or ops read may stay although its layer is quantized. So an option's bytes are what it
@@ -215,11 +241,14 @@ class RecipeSearch {
   }
 
   // What the drop stays below on other data, as surely as asked. The measurement itself must be within the limit too.
-  double assured_drop(const Measurement& measured) const {
+  double assured_drop(const Choice& choice, const Measurement& measured) const {
     if (!measured.is_finite()) return std::numeric_limits<double>::infinity();
+    if (is_float(choice)) return 0;
     const Comparison& change = measured.comparison;
-    const DropBelief belief = drops_.belief({change.drop, standard_error(change.interval), measured.divergence});
-    return std::max(change.drop, belief.bound(options_.confidence));
+    const DropBelief belief =
+        drops_.belief({change.drop, standard_error(change.drop, change.interval), measured.divergence});
+    const double others = budget_.max_drop() ? as_drop(measured.other_outputs) : 0;
+    return std::max({change.drop, belief.bound(options_.confidence), others});
   }
 
   void note(const OperatingPoint& point) {
@@ -236,7 +265,7 @@ class RecipeSearch {
 
   Measurement measure(QuantizedModel& quantized, const Dataset& data) const {
     return measure_against(
-        *model_, [&](const Tensors& inputs) { return quantized(inputs); }, data, metric_);
+        *model_, [&](const Tensors& inputs) { return quantized.call(inputs); }, data, metric_);
   }
 
   // On the part of the data that did not calibrate it. Equalization changes the float weights and all that was gathered
@@ -247,7 +276,7 @@ class RecipeSearch {
                                      ? measure(*calibrated_on(parts_.first, recipe), parts_.second)
                                      : trials_.measure_under(recipe, parts_.second, metric_);
     note(operating_point(bytes_of(choice), measured.comparison));
-    return assured_drop(measured);
+    return assured_drop(choice, measured);
   }
 
   // As the user will: a QuantizedModel, calibrated, on all of the data.
@@ -262,12 +291,17 @@ class RecipeSearch {
 
   [[noreturn]] void give_up(const Outcome& nearest) const {
     const OperatingPoint& point = nearest.point;
-    const double assured = assured_drop(nearest.measurement);
-    const bool only_unsure = budget_.max_drop() && point.drop <= *budget_.max_drop() && assured > *budget_.max_drop();
+    const double assured = assured_drop(nearest.choice, nearest.measurement);
+    std::string doubts;
+    for (const std::string& doubt : doubts_about(nearest.measurement, budget_.max_drop(), options_.confidence)) {
+      doubts += "; " + doubt;
+    }
+    const bool only_unsure =
+        doubts.empty() && budget_.max_drop() && point.drop <= *budget_.max_drop() && assured > *budget_.max_drop();
     fail("search: no recipe meets the budget (", budget_.str(), "); the nearest reached has ", point.bytes, " bytes",
          point.milliseconds ? text(", takes ", *point.milliseconds, " ms") : "", " and a drop in ", metric_.name(),
          " of ", point.drop,
-         only_unsure ? text(", which may be ", assured, " on other data: more data would narrow that") : "");
+         only_unsure ? text(", which may be ", assured, " on other data: more data would narrow that") : "", doubts);
   }
 
   // The first point in [first, end) for which `holds`, which is false and then true; or `end`.
@@ -345,7 +379,8 @@ class RecipeSearch {
     std::size_t point = budget_.max_drop() ? smallest_within_drop(points, last, max_drop) : last;
     for (;;) {
       Outcome outcome = build(points.choice(point));
-      if (assured_drop(outcome.measurement) <= max_drop && outcome.point.bytes <= max_bytes) return outcome;
+      if (assured_drop(outcome.choice, outcome.measurement) <= max_drop && outcome.point.bytes <= max_bytes)
+        return outcome;
       if (point == last) give_up(outcome);
       point = first_cheaper(points, point, last, kRepairStep);
     }
@@ -355,7 +390,7 @@ class RecipeSearch {
   double time_outside_layers(const Choice& choice) {
     constexpr double kMilliseconds = 20;
     const std::vector<FormPointer> forms = trials_.forms_under(recipe_of(choice));
-    const auto forward = [&] { return Tensors{trials_.run(forms, latency_inputs_)}; };
+    const auto forward = [&] { return trials_.run(forms, latency_inputs_); };
     return median_milliseconds(forward, model_->device(), kMilliseconds) - layer_time_of(choice);
   }
 
@@ -405,7 +440,9 @@ class RecipeSearch {
     if (!report.chosen.milliseconds) report.chosen.milliseconds = measure_latency(*outcome.model, latency_inputs_);
     report.frontier = predicted_points();
     report.measured = measured_;
-    report.latency_batch = Batch{latency_inputs_, {}}.samples();
+    report.latency_batch = Feed(*model_, data_).samples({latency_inputs_, {}});
+    report.doubts = doubts_;
+    report.sensitivity.doubts.clear();
     return report;
   }
 
@@ -421,6 +458,7 @@ class RecipeSearch {
   DropModel drops_{std::vector<DropEvidence>()};
   std::vector<Group> menu_;
   std::vector<OperatingPoint> measured_;
+  std::vector<std::string> doubts_;
 };
 
 }  // namespace
@@ -443,7 +481,7 @@ bool keeps_fine_tuning(const SearchReport& report) {
 }
 
 OperatingPoint operating_point(std::size_t bytes, const Comparison& comparison) {
-  return {bytes, comparison.drop, comparison.score, comparison.interval};
+  return {bytes, comparison.drop, comparison.score, comparison.interval, {}, comparison.outputs};
 }
 
 }  // namespace torshq::detail

@@ -32,10 +32,9 @@ BatchReplay::BatchReplay(Module& model, LayerIndex& index, const Tensors& inputs
     // A forward that reads a result may branch on it, or make constants of it, which a replay would get wrong.
     const ModeScope deferred(Mode::deferred);
     const std::int64_t launches = launch_stats().epoch;
-    graph_ = capture([&](const Tensors& given) { return Tensors{model(given)}; }, inputs);
+    graph_ = capture([&](const Tensors& given) { return model.call(given); }, inputs);
     replayable_ = launch_stats().epoch == launches;
   }
-  if (graph_.output_slots[0] == kNoSlot) fail("sensitivity: the model's first output is undefined");
   find_tails();
   values_ = graph_.constants;
   for (std::size_t input = 0; input < inputs.size(); ++input) values_[graph_.input_slots[input]].tensor = inputs[input];
@@ -47,12 +46,19 @@ BatchReplay::BatchReplay(Module& model, LayerIndex& index, const Tensors& inputs
   drain();
 }
 
-Tensor BatchReplay::output_among(const std::vector<GraphValue>& values) const {
-  return values[graph_.output_slots[0]].tensor;
+Tensors BatchReplay::outputs_among(const std::vector<GraphValue>& values) const {
+  Tensors outputs;
+  for (const Slot slot : graph_.output_slots) outputs.push_back(values[slot].tensor);
+  return outputs;
 }
 
 void BatchReplay::find_tails() {
   layer_of_node_ = index_.discover(graph_);
+  last_reader_.resize(graph_.constants.size());
+  for (std::size_t number = 0; number < graph_.nodes.size(); ++number) {
+    for (const Slot slot : graph_.nodes[number].inputs) last_reader_[slot] = number;
+  }
+  for (const Slot slot : graph_.output_slots) last_reader_[slot] = graph_.nodes.size();
   tails_.resize(index_.size());
   for (std::size_t layer = 0; layer < tails_.size(); ++layer) {
     std::vector<bool> changed(graph_.constants.size());
@@ -70,7 +76,7 @@ void BatchReplay::find_tails() {
 
 std::vector<bool> BatchReplay::tail_inputs() const {
   std::vector<bool> needed(graph_.constants.size());
-  needed[graph_.output_slots[0]] = true;
+  for (const Slot slot : graph_.output_slots) needed[slot] = true;
   for (const Tail& tail : tails_) {
     std::vector<bool> produced(needed.size());
     for (const std::size_t number : tail.nodes) {
@@ -88,20 +94,27 @@ LayerSample BatchReplay::first_call(std::size_t layer) const {
   return {index_, layer, node.op, std::move(inputs)};
 }
 
-Tensor BatchReplay::output_with(std::size_t layer, const FormPointer& form) const {
-  if (form == nullptr || calls_of(layer) == 0) return output();
+// It launches layer by layer. One plan for a whole tail would serve one trial alone, and those of a deep model would
+// overflow the cache; a layer's plan serves every trial that passes through it.
+Tensors BatchReplay::outputs_with(std::size_t layer, const FormPointer& form) const {
+  if (form == nullptr || calls_of(layer) == 0) return outputs();
   if (!replayable_) {
     const auto replace = [&](const LayerCall& call) { return call.layer == layer ? run_layer(form, call) : Tensor(); };
     const LayerScope scope(index_, replace, LayerScope::Discovery::off);
-    return model_(inputs_);
+    return model_.call(inputs_);
   }
   std::vector<GraphValue> values = values_;
   for (const std::size_t number : tails_[layer].nodes) {
+    if (layer_of_node_[number] < tails_.size()) drain();
     std::optional<Node> quantized;
     if (layer_of_node_[number] == layer) quantized.emplace(graph_.nodes[number]).layers = {index_[layer].use_of(form)};
     NodeCall(graph_, quantized ? *quantized : graph_.nodes[number], values, graph_.device).run();
+    for (const Slot slot : graph_.nodes[number].inputs) {
+      if (last_reader_[slot] == number) values[slot] = {};
+    }
   }
-  return output_among(values);
+  drain();
+  return outputs_among(values);
 }
 
 }  // namespace torshq::detail

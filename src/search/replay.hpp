@@ -35,18 +35,18 @@ class BatchReplay {
   // Adds to `index` the layers that it meets.
   BatchReplay(Module& model, LayerIndex& index, const Tensors& inputs);
 
-  Tensor output() const { return output_among(values_); }
+  Tensors outputs() const { return outputs_among(values_); }
   std::size_t calls_of(std::size_t layer) const { return layer < tails_.size() ? tails_[layer].layer_calls : 0; }
   LayerSample first_call(std::size_t layer) const;
-  // The model's output, pending, with every call of this one layer replaced.
-  Tensor output_with(std::size_t layer, const FormPointer& form) const;
+  // The model's outputs with every call of this one layer replaced.
+  Tensors outputs_with(std::size_t layer, const FormPointer& form) const;
 
  private:
   struct Tail {
     std::vector<std::size_t> nodes;  // the layer's, and all that depend on them
     std::size_t layer_calls = 0;
   };
-  Tensor output_among(const std::vector<GraphValue>& values) const;
+  Tensors outputs_among(const std::vector<GraphValue>& values) const;
   void find_tails();
   std::vector<bool> tail_inputs() const;
 
@@ -55,6 +55,7 @@ class BatchReplay {
   Tensors inputs_;
   Graph graph_;
   std::vector<std::size_t> layer_of_node_;
+  std::vector<std::size_t> last_reader_;  // by slot: a node's number
   bool replayable_ = true;
   std::vector<Tail> tails_;
   std::vector<GraphValue> values_;

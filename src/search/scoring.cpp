@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <numeric>
 
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/pointwise/reductions.hpp"
 #include "plan/devices.hpp"
 #include "quant/reference_model.hpp"
 
@@ -12,102 +13,212 @@ namespace torshq {
 namespace detail {
 namespace {
 
-constexpr double kDeviationsAt95 = 1.959964;
-
 Tensors inputs_on(Device device, const Tensors& inputs) { return Batch{inputs, {}}.to(device).inputs; }
+
+struct PartResult {
+  const ScorePart* part;
+  Comparison comparison;
+};
+
+// A NaN is worse than any number.
+void keep_worse(Comparison& worst, const Comparison& other) {
+  std::optional<ConfidenceInterval> both = worst.interval ? worst.interval : other.interval;
+  if (both && other.interval) both = {std::max(both->lo, other.interval->lo), std::max(both->hi, other.interval->hi)};
+  if (other.drop > worst.drop || std::isnan(other.drop)) worst = other;
+  if (both) both->hi = std::max(both->hi, worst.drop);
+  worst.interval = both;
+}
+
+// For each output, the worst of those of its parts that are wanted.
+std::vector<PartResult> by_output(const std::vector<PartResult>& results, FunctionRef<bool(const ScorePart&)> wanted) {
+  std::vector<PartResult> outputs;
+  for (const PartResult& result : results) {
+    if (!wanted(*result.part)) continue;
+    if (outputs.empty() || outputs.back().part->reading.position != result.part->reading.position) {
+      outputs.push_back(result);
+    } else {
+      keep_worse(outputs.back().comparison, result.comparison);
+    }
+  }
+  return outputs;
+}
+
+// The worst, or the weighted mean. The mean's interval takes the outputs to err together, which is the widest.
+Comparison over_outputs(const std::vector<PartResult>& outputs) {
+  if (outputs.empty()) return {};
+  Comparison worst = outputs[0].comparison, mean{0, 0, 0, ConfidenceInterval()};
+  double weights = 0;
+  bool weighted = false;
+  for (const PartResult& output : outputs) {
+    keep_worse(worst, output.comparison);
+    weights += output.part->weight.value_or(1);
+    weighted = weighted || output.part->weight;
+  }
+  if (!weighted) return worst;
+  for (const auto& [part, own] : outputs) {
+    const double share = part->weight.value_or(1) / weights;
+    mean.baseline += share * own.baseline;
+    mean.score += share * own.score;
+    mean.drop += share * own.drop;
+    if (!own.interval) mean.interval.reset();
+    if (!own.interval || !mean.interval) continue;
+    mean.interval = {mean.interval->lo + share * own.interval->lo, mean.interval->hi + share * own.interval->hi};
+  }
+  return mean;
+}
+
+// What one flip that the samples did not show would add to a part's sum.
+double unseen_flip(const Rubric& rubric, const ScorePart& part, const PairedTally& tally) {
+  if (part.role != ScorePart::Role::score) return 0;
+  if (part.formula == Formula::custom) return tally.counts_hits() ? 1 : tally.differs() ? 0 : tally.typical_sum();
+  if (rubric.rule.is_share()) return 1;
+  // Beside float outputs, integers that never changed are likely lengths or masks, which no layer touches.
+  const auto is_smooth = [](const ScorePart& other) {
+    return other.role == ScorePart::Role::score && !other.holds_labels();
+  };
+  return part.holds_labels() && (tally.differs() || std::none_of(rubric.parts.begin(), rubric.parts.end(), is_smooth))
+             ? 1
+             : 0;
+}
 
 }  // namespace
 
-Metric divergence_for(const Metric& metric) {
-  return rule_of(metric).output == MetricRule::Output::logits ? Metric::kl_divergence() : Metric::divergence();
+bool Measurement::is_finite() const {
+  return std::isfinite(comparison.drop) && std::isfinite(divergence) && std::isfinite(other_outputs);
 }
 
-void PairedTally::add(const SampleScores& baseline, const SampleScores& changed) {
-  if (changed.sums.size() != baseline.sums.size()) {
-    fail("a metric gave values for ", baseline.sums.size(), " samples of a batch, and then for ", changed.sums.size());
+Tensors ReferenceBatch::views(const Tensors& outputs) const {
+  Tensors views;
+  for (const ScorePart& part : rubric_->parts) {
+    const std::size_t position = part.reading.position;
+    const bool is_there = position < outputs.size() && outputs[position].defined();
+    if (!is_there && part.role == ScorePart::Role::score) {
+      fail(rubric_->rule.name, ": the other model gives no output ", position, "; choose with Metric::with_output()");
+    }
+    views.push_back(is_there ? part.reading.view(outputs[position]) : Tensor());
   }
-  for (std::size_t sample = 0; sample < baseline.sums.size(); ++sample) {
-    const double weight = baseline.weights[sample];
-    const double difference = changed.sums[sample] - baseline.sums[sample];
-    count_ += weight > 0 ? 1 : 0;
-    weight_ += weight;
-    baseline_ += baseline.sums[sample];
-    changed_ += changed.sums[sample];
-    weight_squares_ += weight * weight;
-    difference_squares_ += difference * difference;
-    difference_times_weight_ += difference * weight;
+  return views;
+}
+
+Judge::Judge(Module& model, const Dataset& data, const Metric& metric, Purpose purpose)
+    : model_(model), data_(data), metric_(metric), purpose_(purpose), feed_(model, data) {}
+
+Batch Judge::batch(std::size_t index) const {
+  Batch batch = feed_.batch(index);
+  drain();
+  return batch;
+}
+
+ReferenceBatch Judge::reference(const Batch& batch, const Tensors& outputs) {
+  drain();  // the model's plan then does not depend on what is asked of its outputs
+  feed_.carry(outputs);
+  const bool compares = purpose_ != Purpose::scoring;
+  if (rubric_ == nullptr) rubric_ = std::make_shared<Rubric>(metric_, model_, data_, batch, outputs, compares);
+  DataEvidence& evidence = rubric_->evidence;
+  if (compares) evidence.add_inputs(feed_, batch);
+  ReferenceBatch reference;
+  reference.rubric_ = rubric_;
+  const Tensor real = feed_.real_positions(batch);
+  for (const ScorePart& part : rubric_->parts) {
+    const std::size_t position = part.reading.position;
+    if (position >= outputs.size() || !outputs[position].defined()) {
+      fail(metric_.name(), ": the model gives output ", position, " for some batches only");
+    }
+    const PartScorer& scorer =
+        reference.scorers_.emplace_back(rubric_->rule, part, batch, real, feed_.samples(batch), outputs[position]);
+    reference.scores_.push_back(scorer.scores(scorer.float_view()));
+    // A model that mends what is missing in its inputs is left to do so.
+    if (purpose_ == Purpose::searching && !evidence.spoilt_sample().empty() &&
+        !all(isfinite(as_f32(outputs[position]))).item<bool>()) {
+      fail("the data cannot be scored: ", evidence.spoilt_sample());
+    }
+  }
+  if (compares) evidence.add_outputs(rubric_->parts[0], reference.scorers_[0]);
+  drain();
+  return reference;
+}
+
+void MeasurementTally::add_views(const ReferenceBatch& reference, const Tensors& views) {
+  rubric_ = reference.rubric_;
+  parts_.resize(views.size());
+  for (std::size_t part = 0; part < views.size(); ++part) {
+    parts_[part].add(reference.scores_[part], reference.scorers_[part].scores(views[part]));
   }
 }
 
-// The interval is that of a ratio estimator, by the delta method.
-Comparison PairedTally::comparison(const MetricRule& rule) const {
-  if (weight_ == 0) {
+void MeasurementTally::add_unchanged(const ReferenceBatch& reference) {
+  rubric_ = reference.rubric_;
+  parts_.resize(reference.scores_.size());
+  for (std::size_t part = 0; part < parts_.size(); ++part)
+    parts_[part].add(reference.scores_[part], reference.scores_[part]);
+}
+
+Measurement MeasurementTally::measurement_with(const std::vector<double>& added) const {
+  using Role = ScorePart::Role;
+  constexpr double kFlipsPerDivergence = 10;  // at 20 dB about a tenth of close calls flip
+  if (rubric_ == nullptr) fail("there is nothing to score: the data has no batches");
+  const MetricRule& rule = rubric_->rule;
+  Measurement measured;
+  measured.rubric = rubric_;
+  std::vector<PartResult> results;
+  bool is_smooth = true;
+  for (std::size_t number = 0; number < parts_.size(); ++number) {
+    const ScorePart& part = rubric_->parts[number];
+    const PairedTally& tally = parts_[number];
+    if (tally.weight() == 0) {
+      // An output of zeros has no energy, so any error is all of it.
+      if (tally.differs() && part.formula == Formula::divergence) results.push_back({&part, {0, 1, 1, {}}});
+      continue;
+    }
+    const double flip = unseen_flip(*rubric_, part, tally);
+    measured.flip = std::max(measured.flip, flip / tally.weight());
+    is_smooth = is_smooth && !(flip > 0 && part.holds_labels());
+    Comparison own =
+        tally.comparison(part.formula, part.role == Role::score ? rule.better : Metric::Better::lower, flip);
+    if (number < added.size()) own.score = own.drop = added[number] / tally.weight();
+    results.push_back({&part, own});
+  }
+  const auto judged = by_output(results, [](const ScorePart& part) { return part.role == Role::score; });
+  if (judged.empty()) {
     fail(rule.name, ": there is nothing to score: ",
-         rule.needs_reference ? "the float outputs are empty or all zero" : "no samples, or only labels that are -100");
+         rule.needs_reference() ? "the float outputs are empty or all zero"
+                                : "no samples, or only labels that are -100");
   }
-  const auto finished = [&](double mean) {
-    return rule.scale == MetricRule::Scale::exponential ? std::exp(mean) : mean;
-  };
-  const double baseline = finished(baseline_ / weight_);
-  const auto drop_at = [&](double mean) {
-    return rule.better == Metric::Better::higher ? baseline - finished(mean) : finished(mean) - baseline;
-  };
-  const double mean = changed_ / weight_;
-  Comparison result{baseline, finished(mean), drop_at(mean), {}};
-  if (count_ < 2) return result;
-
-  const double shift = (changed_ - baseline_) / weight_;
-  const double residuals = difference_squares_ - 2 * shift * difference_times_weight_ + shift * shift * weight_squares_;
-  const double reach = kDeviationsAt95 * std::sqrt(std::max(0.0, residuals) * count_ / (count_ - 1)) / weight_;
-  const double below = drop_at(mean - reach), above = drop_at(mean + reach);
-  result.interval = ConfidenceInterval{std::min(below, above), std::max(below, above)};
-  return result;
-}
-
-bool Measurement::is_finite() const { return std::isfinite(comparison.drop) && std::isfinite(divergence); }
-
-double standard_error(const std::optional<ConfidenceInterval>& interval) {
-  return interval ? (interval->hi - interval->lo) / (2 * kDeviationsAt95) : 0;
-}
-
-ReferenceBatch::ReferenceBatch(const Metric& metric, Batch batch, Tensor output)
-    : metric_(metric),
-      divergence_(divergence_for(metric)),
-      batch_(std::move(batch)),
-      output_(std::move(output)),
-      scores_(rule_of(metric).scores(output_, output_, batch_)) {}
-
-void MeasurementTally::add(const ReferenceBatch& reference, const Tensor& output) {
-  metric_.add(reference.scores_, rule_of(reference.metric_).scores(output, reference.output_, reference.batch_));
-  const SampleScores divergence = rule_of(reference.divergence_).scores(output, reference.output_, reference.batch_);
-  divergence_ = std::accumulate(divergence.sums.begin(), divergence.sums.end(), divergence_);
-  divergence_weight_ = std::accumulate(divergence.weights.begin(), divergence.weights.end(), divergence_weight_);
-}
-
-Measurement MeasurementTally::measurement(const Metric& metric) const {
-  return {metric_.comparison(rule_of(metric)), divergence_of(divergence_)};
+  measured.comparison = over_outputs(judged);
+  const auto divergences = by_output(results, [&](const ScorePart& part) { return rubric_->is_divergence(part); });
+  const double divergence = over_outputs(divergences).drop;
+  measured.divergence = is_smooth || std::isnan(divergence) ? divergence : 0;
+  for (const auto& [part, own] : judged) {
+    measured.comparison.outputs.push_back({part->reading.name, rule.name, own.score, own.drop});
+  }
+  for (const auto& [part, own] : by_output(results, [](const ScorePart& other) { return other.role == Role::other; })) {
+    measured.comparison.outputs.push_back({part->reading.name, "divergence", own.score, own.drop});
+    const double error = own.drop / (part->holds_labels() ? kFlipsPerDivergence : 1);
+    if (error <= measured.other_outputs || std::isnan(measured.other_outputs)) continue;
+    measured.other_outputs = error;
+    measured.worst_other_output = part->reading.name;
+  }
+  return measured;
 }
 
 void require_batches(const char* asker, const Dataset& data) {
   if (data.empty()) fail(asker, ": the dataset has no batches");
 }
 
-Batch batch_for(const Module& model, const Dataset& data, std::size_t index) {
-  Batch batch = data[index].to(model.device());
-  drain();
-  return batch;
-}
-
 Measurement measure_against(Module& original, Forward changed, const Dataset& data, const Metric& metric) {
   const InferenceScope inference;
+  Judge judge(original, data, metric);
+  Feed feed(original, data);
   MeasurementTally tally;
   for (std::size_t index = 0; index < data.size(); ++index) {
-    const Batch batch = batch_for(original, data, index);
-    const ReferenceBatch reference(metric, batch, original(batch.inputs));
-    const Tensor output = changed(batch.inputs);
-    tally.add(reference, output);
+    const Batch batch = judge.batch(index);
+    const ReferenceBatch reference = judge.reference(batch, original.call(batch.inputs));
+    const Tensors outputs = changed(feed.batch(index, batch).inputs);
+    drain();
+    feed.carry(outputs);
+    tally.add(reference, outputs);
   }
-  return tally.measurement(metric);
+  return tally.measurement();
 }
 
 double median_milliseconds(FunctionRef<Tensors()> run, Device device, double milliseconds) {
@@ -135,23 +246,34 @@ double evaluate(Module& model, const Dataset& data, const Metric& metric) {
   if (metric.needs_float_model())
     return compare(detail::reference_model_of(model, "evaluate: " + metric.name()), model, data, metric).score;
   const detail::InferenceScope inference;
-  detail::PairedTally tally;
+  detail::Judge judge(model, data, metric, detail::Judge::Purpose::scoring);
+  detail::MeasurementTally tally;
   for (std::size_t index = 0; index < data.size(); ++index) {
-    const Batch batch = detail::batch_for(model, data, index);
-    const Tensor output = model(batch.inputs);
-    const detail::SampleScores scores = detail::rule_of(metric).scores(output, {}, batch);
-    tally.add(scores, scores);
+    const Batch batch = judge.batch(index);
+    tally.add_unchanged(judge.reference(batch, model.call(batch.inputs)));
   }
-  return tally.comparison(detail::rule_of(metric)).score;
+  const detail::Measurement measured = tally.measurement();
+  detail::warn_of(measured.rubric->assumptions());
+  return measured.comparison.score;
+}
+
+void check_metric(Module& model, const Dataset& data, const Metric& metric) {
+  detail::require_batches("check_metric", data);
+  const detail::InferenceScope inference;
+  detail::Judge judge(model, data, metric, detail::Judge::Purpose::scoring);
+  const Batch batch = judge.batch(0);
+  judge.reference(batch, model.call(batch.inputs));
 }
 
 Comparison compare(Module& original, Module& changed, const Dataset& data, const Metric& metric) {
   detail::require_batches("compare", data);
   const auto forward = [&](const Tensors& inputs) {
-    const Tensor output = changed(detail::inputs_on(changed.device(), inputs));
-    return changed.device() == original.device() ? output : output.to(original.device());
+    return detail::inputs_on(original.device(), changed.call(detail::inputs_on(changed.device(), inputs)));
   };
-  return detail::measure_against(original, forward, data, metric).comparison;
+  detail::Measurement measured = detail::measure_against(original, forward, data, metric);
+  measured.comparison.doubts = detail::doubts_about(measured);
+  detail::warn_of(measured.comparison.doubts);
+  return measured.comparison;
 }
 
 double measure_latency(Module& model, const Tensors& inputs) {

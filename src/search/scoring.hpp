@@ -1,81 +1,77 @@
-// Scores sample by sample, and their sums over any amount of data in fixed memory.
+// A changed model's outputs, held against the float model's over one pass through the data.
 #pragma once
 #include <cstdint>
-#include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "quant/layer_index.hpp"
-#include "search/metric.hpp"
+#include "search/rubric.hpp"
 
 namespace torshq::detail {
 
-// A score is the sum of the sums over the sum of the weights. A sequence's weight is the number of its labels.
-struct SampleScores {
-  std::vector<double> sums, weights;
-};
+// The divergence, 20 dB, that is tolerated in an output which the metric cannot judge.
+inline constexpr double kOtherOutputsLimit = 0.01;
 
-struct MetricRule {
-  enum class Output { values, logits };
-  enum class Scale { plain, share, exponential };
-
-  std::string name;
-  Metric::Better better;
-  // `reference` is the float model's output. It is defined at least if needs_reference.
-  std::function<SampleScores(const Tensor& output, const Tensor& reference, const Batch& batch)> scores;
-  Output output = Output::values;
-  Scale scale = Scale::plain;
-  bool needs_reference = false;
-  bool by_top_class = false;  // it depends only on which logit is the largest
-};
-
-// What Trial::divergence is measured with under this metric.
-Metric divergence_for(const Metric& metric);
-
-// Compares two runs on the same samples. The weights are the first run's.
-class PairedTally {
- public:
-  void add(const SampleScores& baseline, const SampleScores& changed);
-  // Throws if nothing counted.
-  Comparison comparison(const MetricRule& rule) const;
-
- private:
-  double count_ = 0, weight_ = 0, baseline_ = 0, changed_ = 0;
-  double weight_squares_ = 0, difference_squares_ = 0, difference_times_weight_ = 0;
-};
-
-// A changed model beside the float one: the drop, and the divergence, which says much the same with far less noise.
 struct Measurement {
-  Comparison comparison;
+  Comparison comparison;  // its doubts are left to doubts_about()
+  // It says much the same as the drop with far less noise. 0 where an output holds only labels, and so has none.
   double divergence = 0;
+  double other_outputs = 0;  // the worst divergence among the outputs that the metric cannot judge
+  std::string worst_other_output = {};
+  double flip = 0;  // what one flipped prediction adds to the drop; 0 where the score changes smoothly
+  std::shared_ptr<const Rubric> rubric = {};
 
   bool is_finite() const;
 };
-double standard_error(const std::optional<ConfidenceInterval>& interval);  // 0 without one
 
-// The float model's output for one batch, which others are held against.
+// The float model's outputs for one batch, which others are held against.
 class ReferenceBatch {
  public:
-  ReferenceBatch(const Metric& metric, Batch batch, Tensor output);
+  const Rubric& rubric() const { return *rubric_; }
+  const PartScorer& scorer(std::size_t part) const { return scorers_[part]; }
+  Tensors views(const Tensors& outputs) const;  // one for each of the rubric's parts
 
  private:
+  friend class Judge;
   friend class MeasurementTally;
-  Metric metric_, divergence_;
-  Batch batch_;
-  Tensor output_;
-  SampleScores scores_;
+  std::shared_ptr<const Rubric> rubric_;
+  std::vector<PartScorer> scorers_;
+  std::vector<SampleScores> scores_;
+};
+
+// Leads the float model through the data, once: take batch(index), run the model on it, and give reference() the
+// outputs.
+class Judge {
+ public:
+  // scoring: no second model will be held against this one. searching: data with a NaN or an infinity is refused.
+  enum class Purpose { scoring, comparing, searching };
+  Judge(Module& model, const Dataset& data, const Metric& metric, Purpose purpose = Purpose::comparing);
+
+  Batch batch(std::size_t index) const;  // on the model's device, and computed
+  ReferenceBatch reference(const Batch& batch, const Tensors& outputs);
+
+ private:
+  Module& model_;
+  Dataset data_;
+  Metric metric_;
+  Purpose purpose_;
+  Feed feed_;
+  std::shared_ptr<Rubric> rubric_;
 };
 
 class MeasurementTally {
  public:
-  void add(const ReferenceBatch& reference, const Tensor& output);
-  Measurement measurement(const Metric& metric) const;
-  // The divergence whose sum over the samples added so far is `total`.
-  double divergence_of(double total) const { return divergence_weight_ > 0 ? total / divergence_weight_ : total; }
+  void add(const ReferenceBatch& reference, const Tensors& outputs) { add_views(reference, reference.views(outputs)); }
+  void add_views(const ReferenceBatch& reference, const Tensors& views);
+  void add_unchanged(const ReferenceBatch& reference);
+  // For the unchanged model's tally: as if these parts' sums were larger by this much.
+  Measurement measurement_with(const std::vector<double>& added) const;
+  Measurement measurement() const { return measurement_with({}); }  // throws if nothing counted
 
  private:
-  PairedTally metric_;
-  double divergence_ = 0, divergence_weight_ = 0;
+  std::shared_ptr<const Rubric> rubric_;
+  std::vector<PairedTally> parts_;
 };
 
 // While it lives, this thread's models run as in eval(), deferred, and unseen by the caller's tapes and pools.
@@ -89,10 +85,9 @@ class InferenceScope : Pinned {
 };
 
 void require_batches(const char* asker, const Dataset& data);
-// On the model's device, and computed.
-Batch batch_for(const Module& model, const Dataset& data, std::size_t index);
 
-using Forward = FunctionRef<Tensor(const Tensors& inputs)>;
+// `changed` gives every output, and goes on from its own recurrent state. It warns of nothing.
+using Forward = FunctionRef<Tensors(const Tensors& inputs)>;
 Measurement measure_against(Module& original, Forward changed, const Dataset& data, const Metric& metric);
 
 // The median time that the pending results of `run` take to issue and compute, over about `milliseconds` of runs.

@@ -23,7 +23,7 @@ void fine_tune(QuantizedModel& quantized, const std::shared_ptr<Module>& teacher
                const QuantizeOptions& options) {
   const FineTuning& tuning = *options.fine_tuning;
   DistillationOptions distillation;
-  if (rule_of(metric).output == MetricRule::Output::values) distillation.match = DistillationOptions::Match::values;
+  if (!rule_of(metric).of_classes()) distillation.match = DistillationOptions::Match::values;
   ProgressReporter progress(options.progress, options.on_progress);
   FitOptions fitting;
   fitting.epochs = tuning.epochs;
@@ -74,8 +74,9 @@ QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data
   if (options.fine_tuning) {
     detail::fine_tune(*result.model, model, metric, options);
     report.calibrated = report.chosen;
-    report.fine_tuned =
-        detail::operating_point(result.model->weight_bytes(), compare(*model, *result.model, data, metric));
+    const auto tuned = [&](const Tensors& inputs) { return result.model->call(inputs); };
+    const detail::Measurement measured = detail::measure_against(*model, tuned, data, metric);
+    report.fine_tuned = detail::operating_point(result.model->weight_bytes(), measured.comparison);
     report.fine_tuned->milliseconds = report.chosen.milliseconds;
     if (detail::keeps_fine_tuning(report)) {
       report.chosen = *report.fine_tuned;

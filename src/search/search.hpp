@@ -58,6 +58,7 @@ struct OperatingPoint {
   std::optional<double> score = {};  // only if it was measured
   std::optional<ConfidenceInterval> interval = {};
   std::optional<double> milliseconds = {};
+  std::vector<OutputScore> outputs = {};  // only if it was measured
 };
 
 struct SearchReport {
@@ -70,6 +71,8 @@ struct SearchReport {
   std::vector<OperatingPoint> frontier;  // predicted from the trials, the smallest first
   std::vector<OperatingPoint> measured;  // every recipe that was run on the way
   std::int64_t latency_batch = 0;        // the samples in the inputs that were timed
+  // Why the budget cannot be known to hold, or the scores may mislead. Each is a warning too.
+  std::vector<std::string> doubts = {};
 
   std::string str() const;
   std::string json() const;

@@ -33,6 +33,7 @@ SensitivityResults run_trials(const char* asker, TrialMethod method, Module& mod
   (trials.*method)(data, metric);
   SensitivityResults results = trials.results();
   recommend_precisions(results, candidates.whole, options.max_drop);
+  warn_of(results.doubts);
   return results;
 }
 
@@ -84,7 +85,7 @@ void recommend_precisions(SensitivityResults& results, std::size_t whole_candida
     const Trial* smallest = nullptr;
     for (std::size_t number = 0; number < std::min(whole_candidates, layer.trials.size()); ++number) {
       const Trial& trial = layer.trials[number];
-      if (trial.failed() || trial.drop > max_drop) continue;
+      if (trial.failed() || trial.drop > max_drop || trial.other_outputs > kOtherOutputsLimit) continue;
       if (smallest == nullptr || size_order_of(trial) < size_order_of(*smallest)) smallest = &trial;
     }
     layer.recommended = smallest != nullptr ? smallest->precision : Precision::float32();

@@ -20,8 +20,8 @@ struct LayerSensitivity {
     double drop = 0;                   // positive is worse, whichever way the metric points; infinite if it failed
     std::string failure = {};
     std::optional<ConfidenceInterval> interval = {};
-    // Of the model's output from the float model's: Metric::kl_divergence() under a built-in metric of logits, else
-    // Metric::divergence(). It has far less sampling noise than the drop.
+    // Of the judged outputs from the float model's: Metric::kl_divergence() under a built-in metric of classes, else
+    // Metric::divergence(). It has far less sampling noise than the drop. It is 0 for outputs that hold only labels.
     std::optional<double> divergence = {};
     std::optional<double> snr_db = {};  // of the layer's own output, on the first samples
     // The values that a static input's codes cover, and the share of the input that lay outside them.
@@ -31,6 +31,7 @@ struct LayerSensitivity {
     std::optional<Clipping> clipping = {};
     std::size_t bytes = 0;                    // the weight's codes and scales, and the input's; 0 if unknown
     std::optional<double> milliseconds = {};  // of the layer alone, in a search with a limit on latency
+    double other_outputs = 0;                 // the worst divergence among the outputs that the metric cannot judge
 
     bool failed() const { return !failure.empty(); }
   };
@@ -73,6 +74,7 @@ struct SensitivityResults {
   std::string metric = {};
   bool metric_is_share = false;  // as accuracy is: reports then show percentages and points
   std::int64_t samples = 0;
+  std::vector<std::string> doubts = {};  // why the drops may mislead; each is a warning too
 
   std::vector<std::string> most_sensitive(std::size_t count) const;  // by mean drop over the trials
 

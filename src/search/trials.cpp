@@ -22,6 +22,7 @@ void record_measurement(Trial& trial, const Measurement& measured) {
   trial.drop = measured.comparison.drop;
   trial.interval = measured.comparison.interval;
   trial.divergence = measured.divergence;
+  trial.other_outputs = measured.other_outputs;
   if (!measured.is_finite()) mark_failed(trial, "the model's output or its score is NaN or infinite");
 }
 
@@ -58,10 +59,8 @@ TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& reci
     }
     return all;
   };
-  const Dataset reported(calibration.size(), [&](std::size_t batch) {
-    progress_.report("calibrating", batch, calibration.size());
-    return calibration[batch];
-  });
+  const Dataset reported = calibration.with_progress(
+      [&](std::size_t batch, std::size_t batches) { progress_.report("calibrating", batch, batches); });
   statistics_ = gather_statistics(model, index_, reported, wanted);
   progress_.report("calibrating", calibration.size(), calibration.size());
 
@@ -169,14 +168,25 @@ std::vector<std::vector<MeasurementTally>> TrialSet::tallies_by_trial() const {
 void TrialSet::begin(SensitivityResults::Method method, const Metric& metric) {
   results_.method = method;
   results_.metric = metric.name();
-  results_.metric_is_share = rule_of(metric).scale == MetricRule::Scale::share;
+  results_.metric_is_share = rule_of(metric).is_share();
 }
 
-void TrialSet::finish(const Comparison& unchanged) {
-  if (!std::isfinite(unchanged.baseline)) {
-    fail("sensitivity: the float model's own ", results_.metric, " is ", unchanged.baseline);
+std::vector<FormPointer> TrialSet::alone(std::size_t layer, std::size_t number) const {
+  std::vector<FormPointer> forms(forms_.size());
+  forms[layer] = forms_[layer][number];
+  return forms;
+}
+
+void TrialSet::finish(const Measurement& unchanged) {
+  const double baseline = unchanged.comparison.baseline;
+  const DataEvidence& evidence = unchanged.rubric->evidence;
+  if (!unchanged.is_finite()) {
+    fail("sensitivity: the float model's own ", results_.metric, " is ", baseline, ": its outputs or the targets are ",
+         "NaN or infinite", evidence.spoilt_sample().empty() ? "" : "; ", evidence.spoilt_sample());
   }
-  results_.baseline = unchanged.baseline;
+  results_.baseline = baseline;
+  results_.samples = evidence.samples();
+  results_.doubts = doubts_about(unchanged);
   for (std::size_t layer = 0; layer < reached_.size(); ++layer) {
     for (Trial& trial : results_.layers[layer].trials) {
       if (!reached_[layer] && !trial.failed()) mark_failed(trial, "the data that is scored never reaches this layer");
@@ -188,29 +198,44 @@ void TrialSet::measure(const Dataset& data, const Metric& metric) {
   begin(SensitivityResults::Method::measured, metric);
   MeasurementTally unchanged;
   std::vector<std::vector<MeasurementTally>> tallies = tallies_by_trial();
+  Judge judge(model_, data, metric, Judge::Purpose::searching);
+  // A trial that goes on from its own recurrent state shares no values with the float pass, and runs whole.
+  std::vector<std::vector<Feed>> feeds;
+  for (std::size_t layer = 0; layer < tallies.size() && data.carries_state(); ++layer) {
+    feeds.emplace_back(tallies[layer].size(), Feed(model_, data));
+  }
 
   for (std::size_t index = 0; index < data.size(); ++index) {
-    const Batch batch = batch_for(model_, data, index);
+    const Batch batch = judge.batch(index);
     const BatchReplay replay(model_, index_, batch.inputs);
-    const ReferenceBatch reference(metric, batch, replay.output());
-    unchanged.add(reference, replay.output());
+    const ReferenceBatch reference = judge.reference(batch, replay.outputs());
+    unchanged.add_unchanged(reference);
     add_uncalibrated_layers();
     for (std::size_t layer = 0; layer < tallies.size(); ++layer) {
       if (replay.calls_of(layer) > 0) measure_snr(replay.first_call(layer));
       for (std::size_t number = 0; number < tallies[layer].size(); ++number) {
-        attempt(results_.layers[layer].trials[number],
-                [&] { tallies[layer][number].add(reference, replay.output_with(layer, forms_[layer][number])); });
+        attempt(results_.layers[layer].trials[number], [&] {
+          MeasurementTally& tally = tallies[layer][number];
+          if (feeds.empty()) return tally.add(reference, replay.outputs_with(layer, forms_[layer][number]));
+          Feed& feed = feeds[layer][number];
+          const Tensors outputs = run(alone(layer, number), feed.batch(index, batch).inputs);
+          drain();
+          feed.carry(outputs);
+          tally.add(reference, outputs);
+        });
       }
     }
-    results_.samples += batch.samples();
     progress_.report("measuring", index + 1, data.size());
   }
 
-  finish(unchanged.measurement(metric).comparison);
+  finish(unchanged.measurement());
   for (std::size_t layer = 0; layer < tallies.size(); ++layer) {
     for (std::size_t number = 0; number < tallies[layer].size(); ++number) {
       Trial& trial = results_.layers[layer].trials[number];
-      if (!trial.failed()) record_measurement(trial, tallies[layer][number].measurement(metric));
+      if (trial.failed()) continue;
+      const Measurement measured = tallies[layer][number].measurement();
+      record_measurement(trial, measured);
+      flip_ = std::max(flip_, measured.flip);
     }
   }
 }
@@ -259,12 +284,12 @@ std::vector<double> TrialSet::time_layers(const Tensors& inputs) {
   return float_times;
 }
 
-Tensor TrialSet::run(const std::vector<FormPointer>& forms, const Tensors& inputs) {
+Tensors TrialSet::run(const std::vector<FormPointer>& forms, const Tensors& inputs) {
   const auto replace = [&](const LayerCall& call) {
     return forms[call.layer] != nullptr ? run_layer(forms[call.layer], call) : Tensor();
   };
   const LayerScope scope(index_, replace, LayerScope::Discovery::off);
-  return model_(inputs);
+  return model_.call(inputs);
 }
 
 }  // namespace torshq::detail

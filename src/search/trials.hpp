@@ -44,13 +44,15 @@ class TrialSet : Pinned {
 
   const LayerIndex& index() const { return index_; }
   const SensitivityResults& results() const { return results_; }
+  // The most that one flipped prediction added to a trial's drop, as in Measurement.
+  double flip() const { return flip_; }
   // What calibrate() gives each layer under a recipe of tried precisions, unless it equalizes.
   std::vector<FormPointer> forms_under(const Recipe& recipe);
   Measurement measure_under(const Recipe& recipe, const Dataset& data, const Metric& metric);
   // The trial of this number for all these layers at once. Tied layers' errors do not add up, so it is measured anew.
   Trial together(const std::vector<std::size_t>& layers, std::size_t number, const Dataset& data, const Metric& metric);
-  // The model's output with these forms, one for each layer.
-  Tensor run(const std::vector<FormPointer>& forms, const Tensors& inputs);
+  // The model's outputs with these forms, one for each layer.
+  Tensors run(const std::vector<FormPointer>& forms, const Tensors& inputs);
 
  private:
   struct Fitted {
@@ -66,7 +68,8 @@ class TrialSet : Pinned {
   void measure_snr(const LayerSample& call);
   std::vector<std::vector<MeasurementTally>> tallies_by_trial() const;
   void begin(SensitivityResults::Method method, const Metric& metric);
-  void finish(const Comparison& unchanged);
+  void finish(const Measurement& unchanged);
+  std::vector<FormPointer> alone(std::size_t layer, std::size_t number) const;  // and all others float
 
   Module& model_;
   StateRestorer buffers_;  // a forward may assign them even in eval()
@@ -79,6 +82,7 @@ class TrialSet : Pinned {
   std::vector<std::vector<FormPointer>> forms_;  // by layer and trial
   std::vector<bool> reached_;                    // by the data that is scored
   SensitivityResults results_;
+  double flip_ = 0;
 };
 
 }  // namespace torshq::detail

@@ -112,6 +112,10 @@ Tensors Feed::carried() const {
   return outputs;
 }
 
+bool Feed::is_state_input(std::size_t input) const {
+  return std::any_of(links_.begin(), links_.end(), [&](const Link& link) { return link.input == input; });
+}
+
 bool Feed::is_state_output(std::size_t output) const {
   return std::any_of(links_.begin(), links_.end(), [&](const Link& link) { return link.output == output; });
 }
@@ -148,8 +152,7 @@ std::optional<int> Feed::input_sample_axis(const Batch& batch, std::size_t input
 
 std::optional<std::size_t> Feed::leading_input(const Batch& batch) const {
   for (std::size_t input = 0; input < batch.inputs.size(); ++input) {
-    const bool is_state = std::any_of(links_.begin(), links_.end(), [&](const Link& l) { return l.input == input; });
-    if (!is_state && input_sample_axis(batch, input)) return input;
+    if (!is_state_input(input) && input_sample_axis(batch, input)) return input;
   }
   return std::nullopt;
 }

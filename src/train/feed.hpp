@@ -24,6 +24,7 @@ class Feed {
   void carry(const Tensors& outputs);  // after each call; does nothing for data without state
   Tensors carried() const;             // as carry() takes it
   bool carries_state() const { return !links_.empty(); }
+  bool is_state_input(std::size_t input) const;
   bool is_state_output(std::size_t output) const;
 
   Tensor real_positions(const Batch& batch) const;  // boolean [samples, positions]; undefined without a mask

@@ -1,0 +1,26 @@
+// Which outputs a metric judges, and in which ways.
+#pragma once
+#include <string>
+#include <vector>
+
+#include "search/doubts.hpp"
+
+namespace torshq::detail {
+
+struct Rubric {
+  // From the float model's outputs for the first batch. If those are very few, it runs some more batches. Without
+  // `compares` there are only the parts that score.
+  Rubric(const Metric& metric, Module& model, const Dataset& data, const Batch& first, const Tensors& outputs,
+         bool compares);
+
+  // Whether this part's score is what Trial::divergence holds.
+  bool is_divergence(const ScorePart& part) const;
+  // What could not be told of the outputs and was assumed, each as a sentence.
+  std::vector<std::string> assumptions() const;
+
+  MetricRule rule;
+  std::vector<ScorePart> parts;  // the first one scores
+  DataEvidence evidence;
+};
+
+}  // namespace torshq::detail
