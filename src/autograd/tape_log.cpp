@@ -10,10 +10,12 @@ VariableIndex Recording::find(const Tensor& tensor) const {
   return found == variables.end() ? kNoVariable : found->second;
 }
 
+bool TapeLog::is_recording() const {
+  return !stopped.load(std::memory_order_relaxed) && no_grad_depth_ == op_hooks().no_grad_depth;
+}
+
 bool TapeLog::differentiates(const Op& op, Span<Tensor> inputs) const {
-  if (stopped.load(std::memory_order_relaxed) || no_grad_depth_ != op_hooks().no_grad_depth || !op.differentiable()) {
-    return false;
-  }
+  if (!is_recording() || !op.differentiable()) return false;
   return std::any_of(inputs.begin(), inputs.end(), [&](const Tensor& input) {
     return input.defined() && (handle_of(input).requires_grad || recording.find(input) != kNoVariable);
   });

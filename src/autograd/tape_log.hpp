@@ -72,6 +72,7 @@ TapeMemory memory_report(const TapeHoldings& holdings);
 
 class TapeLog final : public Recorder {
  public:
+  bool is_recording() const override;
   bool differentiates(const Op& op, Span<Tensor> inputs) const override;
   void record(const Op& op, const Lowering& call) override;
   void begin_checkpoint() override;

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "ops/layers/window_ops.hpp"
 #include "ops/pointwise/pointwise.hpp"
+#include "ops/shape/indexing.hpp"
 #include "ops/shape/views.hpp"
 #include "tensor/lowering.hpp"
 
@@ -29,35 +31,45 @@ Tensor combine_columns(const LayerGeometry& geometry, const Tensor& matrix, cons
   return reshape(combine(spread, reshape(factors, {groups, 1, channels})), matrix.shape());
 }
 
+ConvTransposeOp transposed_op_of(const LayerGeometry& geometry) {
+  ConvTransposeOp op;
+  op.window = geometry.conv.window;
+  op.groups = geometry.conv.groups;
+  std::copy_n(geometry.conv.far_padding, 2, op.far_padding);
+  std::copy_n(geometry.output_padding, 2, op.output_padding);
+  return op;
+}
+
 }  // namespace
 
 const char* layer_kind_name(LayerKind kind) {
-  constexpr const char* kNames[] = {"linear", "matmul", "matmul_left", "convolution", "embedding"};
+  constexpr const char* kNames[] = {"linear", "matmul", "matmul_left", "convolution", "embedding", "conv_transpose"};
   return kNames[static_cast<std::size_t>(kind)];
 }
 
 bool LayerGeometry::is_valid() const {
   const Shape& shape = weight_shape;
   if (shape.empty() || shape.numel() == 0) return false;
-  if (kind != LayerKind::convolution) return is_matmul() || shape.rank() == 2;
+  if (!slides()) return is_matmul() || shape.rank() == 2;
   return shape.rank() == 4 && conv.groups > 0 && shape[0] % conv.groups == 0;
 }
 
 std::int64_t LayerGeometry::depth() const {
   if (kind == LayerKind::convolution) return weight_shape[1] * taps();
+  if (kind == LayerKind::conv_transpose) return weight_shape[0] / conv.groups * taps();
   return weight_shape[holds_transposed_weight(*this) ? -2 : -1];
 }
 
 std::int64_t LayerGeometry::rows() const { return weight_shape.numel() / depth(); }
-std::int64_t LayerGeometry::taps() const {
-  return kind == LayerKind::convolution ? weight_shape[2] * weight_shape[3] : 1;
-}
-std::int64_t LayerGeometry::groups() const {
-  return kind == LayerKind::convolution ? conv.groups : stack_of(*this).numel();
-}
+std::int64_t LayerGeometry::taps() const { return slides() ? weight_shape[2] * weight_shape[3] : 1; }
+std::int64_t LayerGeometry::groups() const { return slides() ? conv.groups : stack_of(*this).numel(); }
 
 Tensor LayerGeometry::to_matrix(const Tensor& weight) const {
   if (kind == LayerKind::convolution) return reshape(permute(weight, {0, 2, 3, 1}), {rows(), depth()});
+  if (kind == LayerKind::conv_transpose) {
+    const Tensor by_group = reshape(weight, {groups(), -1, weight_shape[1], taps()});
+    return reshape(permute(flip(by_group, 3), {0, 2, 3, 1}), {rows(), depth()});
+  }
   return in_shape(holds_transposed_weight(*this) ? transpose(weight, -1, -2) : weight, {rows(), depth()});
 }
 
@@ -66,19 +78,22 @@ Tensor LayerGeometry::from_matrix(const Tensor& matrix) const {
   if (kind == LayerKind::convolution) {
     return permute(reshape(matrix, {shape[0], shape[2], shape[3], shape[1]}), {0, 3, 1, 2});
   }
+  if (kind == LayerKind::conv_transpose) {
+    return reshape(permute(flip(reshape(matrix, {groups(), shape[1], taps(), -1}), 2), {0, 3, 1, 2}), shape);
+  }
   if (!holds_transposed_weight(*this)) return in_shape(matrix, shape);
   return transpose(in_shape(matrix, joined(stack_of(*this), {shape[-1], shape[-2]})), -1, -2);
 }
 
 Shape LayerGeometry::over_input(int input_rank) const {
-  if (kind == LayerKind::convolution) return {input_channels(), 1, 1};
+  if (slides()) return {input_channels(), 1, 1};
   const Shape stack = stack_of(*this);
   if (kind == LayerKind::matmul_left && input_rank > 1) return joined(stack, {depth(), 1});
   return stack.empty() ? Shape{depth()} : joined(stack, {1, depth()});
 }
 
 Shape LayerGeometry::over_result(int input_rank) const {
-  if (kind == LayerKind::convolution) return {rows(), 1, 1};
+  if (slides()) return {rows(), 1, 1};
   if (weight_shape.rank() == 1) return {};
   const Shape stack = stack_of(*this);
   const std::int64_t channels = rows() / groups();
@@ -88,7 +103,7 @@ Shape LayerGeometry::over_result(int input_rank) const {
 }
 
 AxisMask LayerGeometry::dynamic_axes(int input_rank) const {
-  if (kind == LayerKind::convolution) return 0b1110U;
+  if (slides()) return 0b1110U;
   const auto axis_from_end = [&](int place) {
     return place <= input_rank ? 1U << static_cast<unsigned>(input_rank - place) : 0U;
   };
@@ -103,13 +118,16 @@ Shape LayerGeometry::result_shape(const Shape& x, const Tensor& bias) const {
   if (kind == LayerKind::convolution) return conv.result_shape(x, weight_shape, bias);
   if (kind == LayerKind::linear) return LinearOp::result_shape(x, weight_shape, bias);
   if (bias.defined() && bias.shape() != Shape{rows()}) {
-    fail("matmul: the bias has shape ", bias.shape(), ", but the weight ", weight_shape, " has ", rows(), " channels");
+    fail(layer_kind_name(kind), ": the bias has shape ", bias.shape(), ", but the weight ", weight_shape, " has ",
+         rows(), " channels");
   }
+  if (kind == LayerKind::conv_transpose) return transposed_op_of(*this).result_shape(x, weight_shape);
   return kind == LayerKind::matmul ? MatmulOp::result_shape(x, weight_shape) : MatmulOp::result_shape(weight_shape, x);
 }
 
 Tensor LayerGeometry::apply(const Tensor& x, const Tensor& weight, const Tensor& bias) const {
   if (kind == LayerKind::convolution) return apply(conv, x, weight, bias);
+  if (kind == LayerKind::conv_transpose) return apply(transposed_op_of(*this), x, weight, bias);
   return is_matmul() ? apply(MatmulOp(), x, weight, bias) : apply(LinearOp(), x, weight, bias);
 }
 
@@ -122,17 +140,42 @@ Tensor LayerGeometry::apply(const Op& op, const Tensor& x, const Tensor& weight,
 }
 
 bool LayerGeometry::has_window_of(const Op& op) const {
-  const ConvOp* other = kind == LayerKind::convolution ? op.as<ConvOp>() : nullptr;
-  if (other == nullptr) return true;
+  if (!slides()) return true;
+  const LayerGeometry other = with_window_of(op);
+  const Window &ours = conv.window, &theirs = other.conv.window;
   const auto same = [](const std::int32_t* a, const std::int32_t* b) { return a[0] == b[0] && a[1] == b[1]; };
-  return same(conv.window.size, other->window.size) && same(conv.window.stride, other->window.stride) &&
-         same(conv.window.padding, other->window.padding) && same(conv.window.dilation, other->window.dilation) &&
-         same(conv.far_padding, other->far_padding);
+  return same(ours.size, theirs.size) && same(ours.stride, theirs.stride) && same(ours.padding, theirs.padding) &&
+         same(ours.dilation, theirs.dilation) && same(conv.far_padding, other.conv.far_padding) &&
+         same(output_padding, other.output_padding);
 }
 
 LayerGeometry LayerGeometry::with_window_of(const Op& op) const {
-  const ConvOp* other = op.as<ConvOp>();
-  return {kind, weight_shape, other != nullptr ? *other : conv};
+  LayerGeometry result = *this;
+  if (const ConvOp* plain = op.as<ConvOp>()) result.conv = *plain;
+  if (const ConvTransposeOp* transposed = op.as<ConvTransposeOp>()) {
+    result.conv.window = transposed->window;
+    result.conv.groups = transposed->groups;
+    std::copy_n(transposed->far_padding, 2, result.conv.far_padding);
+    std::copy_n(transposed->output_padding, 2, result.output_padding);
+  }
+  return result;
+}
+
+LayerGeometry LayerGeometry::as_convolution() const {
+  LayerGeometry plain{LayerKind::convolution, {rows(), depth() / taps(), weight_shape[2], weight_shape[3]}};
+  plain.conv.groups = conv.groups;
+  std::copy_n(conv.window.size, 2, plain.conv.window.size);
+  std::copy_n(conv.window.dilation, 2, plain.conv.window.dilation);
+  return plain;
+}
+
+// The op's own padding is then to be cut from the result.
+Tensor LayerGeometry::spread_input(const Tensor& x) const {
+  const std::int64_t down = conv.window.stride[0] - 1, across = conv.window.stride[1] - 1;
+  const Tensor pixels = pad(unsqueeze(unsqueeze(x, 4), 3), {0, across, 0, 0, 0, down});
+  const std::int64_t top = window_span(conv.window, 0) - 1, left = window_span(conv.window, 1) - 1;
+  return pad(flatten(flatten(pixels, 4, 5), 2, 3),
+             {left, left - across + output_padding[1], top, top - down + output_padding[0]});
 }
 
 Tensor LayerGeometry::columns_times(const Tensor& matrix, const Tensor& factors) const {

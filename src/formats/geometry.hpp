@@ -13,13 +13,16 @@ enum class LayerKind : std::uint8_t {
   matmul_left,  // weight [stack..., out, in] @ x, or [in] @ x
   convolution,  // weight [out, in / groups, kh, kw]; a row runs over [kh, kw, in / groups]
   embedding,    // weight [rows, width]
+  // weight [in, out / groups, kh, kw]. Its matrix is that of as_convolution(), so a row runs over the taps backwards.
+  conv_transpose,
 };
 const char* layer_kind_name(LayerKind kind);
 
 struct LayerGeometry {
   LayerKind kind = LayerKind::linear;
   Shape weight_shape;  // as the op takes it
-  ConvOp conv = {};    // of a convolution
+  ConvOp conv = {};    // of either kind of convolution
+  std::int32_t output_padding[2] = {0, 0};
 
   std::int64_t rows() const;
   std::int64_t depth() const;
@@ -29,6 +32,7 @@ struct LayerGeometry {
   std::int64_t input_channels() const { return groups() * (depth() / taps()); }
   bool is_valid() const;  // an op with any other weight refuses it itself
   bool is_matmul() const { return kind == LayerKind::matmul || kind == LayerKind::matmul_left; }
+  bool slides() const { return kind == LayerKind::convolution || kind == LayerKind::conv_transpose; }
   std::size_t input_position() const { return kind == LayerKind::matmul_left ? 1 : 0; }
   std::size_t weight_position() const { return 1 - input_position(); }
 
@@ -50,6 +54,9 @@ struct LayerGeometry {
   // One weight may meet several windows, as when the padding depends on the image.
   bool has_window_of(const Op& op) const;
   LayerGeometry with_window_of(const Op& op) const;
+  // A transposed convolution is this plain one, on its input with zeros between and around the pixels.
+  LayerGeometry as_convolution() const;
+  Tensor spread_input(const Tensor& x) const;
   // A matrix times, or over, one factor for each of the input's channels.
   Tensor columns_times(const Tensor& matrix, const Tensor& factors) const;
   Tensor columns_over(const Tensor& matrix, const Tensor& factors) const;

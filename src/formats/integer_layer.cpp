@@ -1,7 +1,10 @@
 #include "formats/integer_layer.hpp"
 
+#include <algorithm>
+
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
+#include "ops/shape/indexing.hpp"
 #include "ops/shape/views.hpp"
 #include "tensor/lowering.hpp"
 
@@ -109,6 +112,75 @@ Value integer_convolution(const IntegerForm& layer, const Value& x, const Tensor
           .run(images.shape(), {result[0], result[2], result[3], result[1]}, layer.geometry.conv.window, bias));
 }
 
+// The plain convolution whose channels are a transposed one's, at each place in a stride.
+LayerGeometry phase_geometry(const LayerGeometry& transposed) {
+  const Window& window = transposed.conv.window;
+  LayerGeometry phased = transposed.as_convolution();
+  for (int axis = 0; axis < 2; ++axis) {
+    phased.weight_shape[0] *= window.stride[axis];
+    phased.weight_shape[2 + axis] = divide_up(window.size[axis], window.stride[axis]);
+    phased.conv.window.size[axis] = static_cast<std::int32_t>(phased.weight_shape[2 + axis]);
+    phased.conv.window.padding[axis] = phased.conv.window.size[axis] - 1;
+  }
+  return phased;
+}
+
+// Scales for groups would not follow their codes, and a stride beyond the kernel would store mostly zeros.
+bool has_phases(const LayerGeometry& geometry, const CodeMatrix& matrix) {
+  const Window& window = geometry.conv.window;
+  bool fits = geometry.kind == LayerKind::conv_transpose && matrix.group_size == 0;
+  for (int axis = 0; fits && axis < 2; ++axis) {
+    fits = window.size[axis] == geometry.weight_shape[2 + axis] && window.dilation[axis] == 1 &&
+           window.stride[axis] > 0 && window.stride[axis] <= window.size[axis];
+  }
+  return fits && std::max(window.stride[0], window.stride[1]) > 1;
+}
+
+Tensor repeated_rows(const Tensor& values, std::int64_t times) {
+  return values.defined() ? flatten(expand(reshape(values, {-1, 1}), {values.numel(), times})) : values;
+}
+
+WeightCodes phase_codes(const LayerGeometry& geometry, const WeightCodes& codes) {
+  const LayerGeometry phased = phase_geometry(geometry);
+  const std::int32_t *size = geometry.conv.window.size, *stride = geometry.conv.window.stride;
+  const std::int64_t rows = geometry.rows(), down = phased.weight_shape[2], across = phased.weight_shape[3];
+  const auto by_phase = [&](const Tensor& values) {
+    return values.defined() && values.numel() > 1 ? unsqueeze(repeated_rows(values, phased.rows() / rows), 1) : values;
+  };
+  const Tensor floats = codes.codes.to(DType::f32);
+  const Tensor taps = pad(reshape(codes.zeros.defined() ? floats - codes.zeros : floats, {rows, size[0], size[1], -1}),
+                          {0, 0, across * stride[1] - size[1], 0, down * stride[0] - size[0], 0});
+  const Tensor places = flip(reshape(taps, {rows, down, stride[0], across, stride[1], -1}), {2, 4});
+  const Tensor matrix = reshape(permute(places, {0, 2, 4, 1, 3, 5}), {phased.rows(), phased.depth()});
+  const Tensor zeros = by_phase(codes.zeros);
+  return {std::max(codes.bits, 2), 0, (zeros.defined() ? matrix + zeros : matrix).to(DType::i8), by_phase(codes.scales),
+          zeros};
+}
+
+Value integer_conv_transpose(const IntegerForm& layer, const Tensor& x, const Tensor& bias, const Shape& result) {
+  const Window& window = layer.geometry.conv.window;
+  const auto convolved = [](const IntegerForm& plain, const Tensor& images, const Tensor& added) {
+    return as_tensor(
+        integer_convolution(plain, value_of(images), added, plain.geometry.result_shape(images.shape(), {})));
+  };
+  Tensor whole;
+  if (const PackedWeights* phases = layer.weights->phases(window)) {
+    IntegerForm phased{phase_geometry(layer.geometry), layer.input, {layer.weights, phases}};
+    for (int axis = 0; axis < 2; ++axis) {
+      const std::int64_t strides = divide_up(window.padding[axis] + result[2 + axis], window.stride[axis]);
+      phased.geometry.conv.far_padding[axis] =
+          static_cast<std::int32_t>(std::max<std::int64_t>(strides - x.size(2 + axis), 0));
+    }
+    const Tensor y = convolved(phased, x, repeated_rows(bias, phased.geometry.rows() / result[1]));
+    const Tensor places = permute(unflatten(y, 1, {result[1], window.stride[0], window.stride[1]}), {0, 4, 2, 5, 3, 1});
+    whole = permute(flatten(flatten(places, 3, 4), 1, 2), {0, 3, 1, 2});
+  } else {
+    whole =
+        convolved({layer.geometry.as_convolution(), layer.input, layer.weights}, layer.geometry.spread_input(x), bias);
+  }
+  return value_of(narrow(narrow(whole, 2, window.padding[0], result[2]), 3, window.padding[1], result[3]));
+}
+
 // A stack of matrices is one grouped convolution, over images of one pixel.
 Value integer_rows(const IntegerForm& layer, const Value& x, const Tensor& bias, const Shape& result) {
   const CodeMatrix& matrix = layer.weights->matrix();
@@ -127,7 +199,18 @@ Tensor moved_if_defined(const Tensor& tensor, Device device) {
 }  // namespace
 
 PackedWeights::PackedWeights(const LayerGeometry& geometry, const WeightCodes& codes)
-    : PackedWeights(code_matrix_of(geometry, codes), codes) {}
+    : PackedWeights(code_matrix_of(geometry, codes), codes) {
+  if (!has_phases(geometry, matrix_)) return;
+  const AsideScope aside;
+  phases_ = std::make_shared<PackedWeights>(phase_geometry(geometry), phase_codes(geometry, codes));
+  phased_window_ = geometry.conv.window;
+}
+
+const PackedWeights* PackedWeights::phases(const Window& window) const {
+  const bool fits = std::equal(window.stride, window.stride + 2, phased_window_.stride) &&
+                    std::equal(window.dilation, window.dilation + 2, phased_window_.dilation);
+  return fits ? phases_.get() : nullptr;
+}
 
 PackedWeights::PackedWeights(const CodeMatrix& matrix, const WeightCodes& codes)
     : matrix_(matrix), one_scale_(codes.scales.numel() == 1), has_zeros_(codes.zeros.defined()) {
@@ -175,7 +258,10 @@ std::shared_ptr<const PackedWeights> PackedWeights::to(Device device) const {
   if (packed_.device().device == device) return std::make_shared<PackedWeights>(*this);
   WeightCodes codes = unpacked();
   for (Tensor* part : {&codes.codes, &codes.scales, &codes.zeros}) *part = moved_if_defined(*part, device);
-  return std::make_shared<PackedWeights>(PackedWeights(matrix_, codes));
+  const auto moved = std::make_shared<PackedWeights>(PackedWeights(matrix_, codes));
+  if (phases_ != nullptr) moved->phases_ = phases_->to(device);
+  moved->phased_window_ = phased_window_;
+  return moved;
 }
 
 bool IntegerForm::is_on(Device device) const {
@@ -194,12 +280,13 @@ std::shared_ptr<const IntegerForm> IntegerForm::to(Device device, std::shared_pt
                        &form->column_means}) {
     *part = moved_if_defined(*part, device);
   }
+  for (auto& use : form->uses) use.second = use.second->to(device, form->weights);
   return form;
 }
 
 const char* IntegerLayerOp::name() const {
-  constexpr const char* kNames[] = {"integer_linear", "integer_matmul", "integer_matmul", "integer_conv",
-                                    "integer_embedding"};
+  constexpr const char* kNames[] = {"integer_linear", "integer_matmul",    "integer_matmul",
+                                    "integer_conv",   "integer_embedding", "integer_conv_transpose"};
   return kNames[static_cast<std::size_t>(layer->geometry.kind)];
 }
 
@@ -211,12 +298,14 @@ void IntegerLayerOp::lower(Lowering& call) const {
   require_floating(call.op, "x", x);
   const Tensor& bias = call.inputs[1];
   const Shape result = geometry.result_shape(x.shape(), bias);
-  const bool convolution = geometry.kind == LayerKind::convolution;
+  const bool convolution = geometry.slides();
   Value y;
   if (layer->input.mode == InputQuantization::Mode::none && (convolution || layer->weights->matrix().conv_groups > 1)) {
     // Float inputs meet packed weights only in the linear kernel. Here the weights are widened for the one call.
     const Tensor weight = geometry.from_matrix(layer->weights->values());
     y = value_of(geometry.apply(as_tensor(converted(x, DType::f32)), weight, bias));
+  } else if (geometry.kind == LayerKind::conv_transpose) {
+    y = integer_conv_transpose(*layer, call.inputs[0], bias, result);
   } else {
     y = convolution ? integer_convolution(*layer, x, bias, result) : integer_rows(*layer, x, bias, result);
   }

@@ -2,7 +2,9 @@
 #pragma once
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <string>
 
 #include "formats/geometry.hpp"
 #include "formats/quantize_ops.hpp"
@@ -34,6 +36,9 @@ class PackedWeights {
   std::int64_t scale_count() const { return one_scale_ ? 1 : matrix_.rows * matrix_.scales_per_row(); }
   Scheme scheme() const;  // the plainest that holds these codes
   bool has_zeros() const { return has_zeros_; }
+  // Of a transposed convolution with this stride, where there are any: the same codes as a plain convolution's, with a
+  // row for each place in a stride. That gives the same sums, without the products of inserted zeros.
+  const PackedWeights* phases(const Window& window) const;
 
  private:
   PackedWeights(const CodeMatrix& matrix, const WeightCodes& codes);
@@ -41,6 +46,8 @@ class PackedWeights {
   CodeMatrix matrix_;
   Value packed_;
   bool one_scale_, has_zeros_;
+  std::shared_ptr<const PackedWeights> phases_;
+  Window phased_window_;
 };
 
 struct InputQuantization {
@@ -61,6 +68,8 @@ struct IntegerForm {
   Tensor input_factors = {};  // optional, [input_channels]: x, or an embedding's result, is times these
   Tensor bias_offset = {};    // optional, [rows]: added to the bias
   Tensor column_means = {};   // optional, [depth], beside input factors: each row of weights lacks these
+  // The same with another input range, for each use of a shared weight that has its own. A graph's nodes hold these.
+  std::map<std::string, std::shared_ptr<const IntegerForm>> uses = {};
 
   bool is_on(Device device) const;
   std::shared_ptr<const IntegerForm> to(Device device) const;

@@ -4,6 +4,7 @@
 #include <map>
 #include <unordered_map>
 
+#include "graph/layer_site.hpp"
 #include "graph/op_table.hpp"
 #include "tensor/conversion_ops.hpp"
 
@@ -38,6 +39,7 @@ class GraphTracer final : Tracer {
     if (in_whole_) return;
     Node node{op.clone()};
     node.module = op_hooks().module;
+    if (fixes_sizes_ && op_hooks().node != nullptr && layer_kind_of(op)) node.label = use_name(op_hooks().node);
     if (!fixes_sizes_) {
       if (op.as<TransferOp>() != nullptr) node.op = IdentityOp().clone();  // a graph runs on one device
       node.attributes = attributes_of(op);

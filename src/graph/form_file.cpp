@@ -65,9 +65,11 @@ FormOutline FormOutline::of(const IntegerForm& form) {
 }
 
 void FormOutline::fields(Fields& show) {
-  show("kind", geometry.kind, "linear|matmul|matmul_left|convolution|embedding")("shape", geometry.weight_shape);
+  show("kind", geometry.kind, "linear|matmul|matmul_left|convolution|embedding|conv_transpose")("shape",
+                                                                                                geometry.weight_shape);
   show("bits", bits)("group_size", group_size)("input", input.mode, "float|fixed|dynamic|whole");
-  if (geometry.kind == LayerKind::convolution) geometry.conv.fields(show);
+  if (geometry.slides()) geometry.conv.fields(show);
+  if (geometry.kind == LayerKind::conv_transpose) show("output_padding", geometry.output_padding);
   if (input.mode != InputQuantization::Mode::none) input.codes.fields(show);
   check_extents((ErrorSubject::prefix() + "its weight").c_str(), geometry.weight_shape);
   const bool is_table = geometry.kind == LayerKind::embedding;

@@ -1,5 +1,7 @@
 #include "graph/layer_site.hpp"
 
+#include "ops/layers/window_ops.hpp"
+
 namespace torshq::detail {
 namespace {
 
@@ -61,17 +63,23 @@ std::optional<Layout> weight_view(const Tensor& weight, const Tensor& whole) {
 std::optional<LayerKind> layer_kind_of(const Op& op) {
   if (op.as<LinearOp>() != nullptr) return LayerKind::linear;
   if (op.as<ConvOp>() != nullptr) return LayerKind::convolution;
+  if (op.as<ConvTransposeOp>() != nullptr) return LayerKind::conv_transpose;
   if (op.as<EmbeddingOp>() != nullptr) return LayerKind::embedding;
   if (op.as<MatmulOp>() != nullptr) return LayerKind::matmul;
   return std::nullopt;
 }
 
+std::string use_name(const Node* node, std::size_t earlier_calls) {
+  if (node == nullptr) return text("call ", earlier_calls + 1);
+  return node->label.empty() ? text("the node of value ", node->outputs.empty() ? kNoSlot : node->outputs[0])
+                             : node->label;
+}
+
 bool is_layer_of(const LayerUse& use, const Op& op, Span<Tensor> inputs) {
   const LayerGeometry& geometry = use.form->geometry;
   if (layer_kind_of(op) != (geometry.is_matmul() ? LayerKind::matmul : geometry.kind)) return false;
-  const ConvOp* conv = op.as<ConvOp>();
-  return (conv == nullptr || conv->groups == geometry.conv.groups) && inputs[0].defined() && inputs[1].defined() &&
-         weight_view(inputs[geometry.weight_position()], use.weight) == use.view;
+  return geometry.with_window_of(op).conv.groups == geometry.conv.groups && inputs[0].defined() &&
+         inputs[1].defined() && weight_view(inputs[geometry.weight_position()], use.weight) == use.view;
 }
 
 Tensor run_layer_use(const LayerUse& use, const Op& op, Span<Tensor> inputs) {

@@ -63,6 +63,7 @@ void run_nodes(const Graph& graph, const std::vector<Node>& nodes, std::vector<G
 
 void NodeCall::run() {
   const Override<const Module*> issuer(op_hooks().module, node.module != nullptr ? node.module : op_hooks().module);
+  const Override<const Node*> running(op_hooks().node, &node);
 #if defined(__cpp_exceptions) || defined(_CPPUNWIND)
   try {
     issue();

@@ -1,122 +1,192 @@
 #include "quant/calibration.hpp"
 
 #include <algorithm>
+#include <limits>
 
-#include "formats/number_format.hpp"
 #include "ops/pointwise/pointwise.hpp"
+#include "ops/shape/views.hpp"
+#include "quant/call_counts.hpp"
 #include "quant/observe/range_statistics.hpp"
 #include "quant/passes/repairs.hpp"
-#include "quant/weight_quantizer.hpp"
 #include "tensor/lowering.hpp"
+#include "train/feed.hpp"
 
 namespace torshq::detail {
 namespace {
 
 LayerStatistics empty_statistics(const StatisticsWanted& wanted) {
+  const auto made = [](bool has_bins, int bins, bool squares) {
+    return std::make_shared<RangeStatistics>(RangeStatistics::Options{has_bins ? bins : 0, squares});
+  };
   LayerStatistics statistics;
-  if (wanted.range || wanted.histogram) {
-    statistics.input =
-        std::make_shared<RangeStatistics>(RangeStatistics::Options{wanted.histogram ? Distribution::kFineBins : 0});
-  }
+  if (wanted.range || wanted.histogram) statistics.input = made(wanted.histogram, Distribution::kFineBins, false);
   if (wanted.channel_ranges || wanted.channel_histograms) {
-    statistics.channels = std::make_shared<RangeStatistics>(
-        RangeStatistics::Options{wanted.channel_histograms ? RangeStatistics::kChannelBins : 0, true});
+    statistics.channels = made(wanted.channel_histograms, RangeStatistics::kChannelBins, true);
+    for (auto& half : statistics.halves) half = made(false, 0, true);
   }
   if (wanted.moments) statistics.moments = std::make_shared<InputMoments>();
   return statistics;
 }
 
-void observe_layer_input(LayerStatistics& statistics, const LayerGeometry& geometry, const Tensor& x,
-                         std::size_t batches) {
-  const Value& value = value_of(x);
-  require_floating(layer_kind_name(geometry.kind), "x", value);
-  geometry.result_shape(value.shape(), {});
-  if (statistics.input != nullptr) statistics.input->observe(value, first_axes(value.rank()));
-  if (statistics.channels != nullptr && geometry.kind == LayerKind::convolution) {
-    statistics.channels->observe(value, 0b1101U);
-  } else if (statistics.channels != nullptr) {
-    const InputRowsView rows(geometry, value);
-    statistics.channels->observe(rows.values(), first_axes(rows.sample_axes()));
+LayerStatistics copied_ranges(const LayerStatistics& statistics) {
+  const auto copy = [](const std::shared_ptr<RangeStatistics>& part) {
+    return part != nullptr ? std::make_shared<RangeStatistics>(*part) : nullptr;
+  };
+  return {copy(statistics.input), copy(statistics.channels), nullptr};
+}
+
+// The mask [samples, positions] in a shape that broadcasts over x, or undefined if x has no such axes. They may be
+// apart, as around the heads of attention, in either order, or merged into one.
+Tensor mask_over(const LayerGeometry& geometry, const Shape& x, const Tensor& mask) {
+  const AxisMask channels = geometry.slides() ? 0b10U : geometry.dynamic_axes(x.rank());
+  const auto axis_of = [&](std::int64_t extent, int other) {
+    for (int axis = 0; axis < x.rank(); ++axis) {
+      if (axis != other && x[axis] == extent && (channels >> axis & 1U) == 0) return axis;
+    }
+    return -1;
+  };
+  Shape shape;
+  while (shape.rank() < x.rank()) shape.push_back(1);
+  const int samples = axis_of(mask.size(0), -1), positions = axis_of(mask.size(1), samples);
+  if (samples >= 0 && positions >= 0) {
+    shape[samples] = mask.size(0);
+    shape[positions] = mask.size(1);
+    return reshape(samples < positions ? mask : transpose(mask, 0, 1), shape);
   }
-  if (statistics.moments != nullptr) statistics.moments->add(geometry, x, batches);
+  const int merged = axis_of(mask.numel(), -1);
+  if (merged < 0) return {};
+  shape[merged] = mask.numel();
+  return reshape(mask, shape);
 }
 
-// Two layers with the same one have the same matrix.
-Layout matrix_view_of(const Layer& layer) {
-  const bool transposed = layer.geometry.kind == LayerKind::matmul && layer.view.rank() == 2;
-  return transposed ? layer.view.permuted({1, 0}) : layer.view;
+// As [samples..., channels...], and the number of those first axes.
+std::pair<Value, int> by_channel(const LayerGeometry& geometry, const Value& x) {
+  if (geometry.slides()) return {x.permuted({0, 2, 3, 1}), 3};
+  const InputRowsView rows(geometry, x);
+  return {rows.values(), rows.sample_axes()};
 }
 
-bool is_table(const Layer& layer) { return layer.geometry.kind == LayerKind::embedding; }
-
-// Of two layers of one parameter, before any repairs.
-bool have_same_codes(const Recipe& recipe, const Layer& ours, const Layer& theirs) {
-  const Precision our = LayerSettings::of(recipe, ours).precision;
-  const Precision their = LayerSettings::of(recipe, theirs).precision;
-  const bool same_kernel_matrix = theirs.geometry.kind == ours.geometry.kind
-                                      ? theirs.geometry.groups() == ours.geometry.groups()
-                                      : ours.view.rank() == 2;
-  return !our.weights.is_float() && same_kernel_matrix && matrix_view_of(theirs) == matrix_view_of(ours) &&
-         their.weights == our.weights && their.pair_safe == our.pair_safe;
+void observe_ranges(const LayerStatistics& statistics, const LayerGeometry& geometry, const Value& x) {
+  if (statistics.input != nullptr) statistics.input->observe(x, first_axes(x.rank()));
+  if (statistics.channels == nullptr) return;
+  const auto [values, sample_axes] = by_channel(geometry, x);
+  statistics.channels->observe(values, first_axes(sample_axes));
 }
 
-// The parameter's first layer that is no embedding, if it has repairs and the codes of an embedding before it.
-std::size_t tied_head(const LayerIndex& index, const Recipe& recipe, std::size_t parameter) {
-  const std::vector<std::size_t>& layers = index.parameters()[parameter].layers;
-  const auto head = std::find_if(layers.begin(), layers.end(), [&](std::size_t at) { return !is_table(index[at]); });
-  if (head == layers.end() || !LayerSettings::of(recipe, index[*head]).changes_weight()) return LayerIndex::kNone;
-  const auto shares = [&](std::size_t table) { return have_same_codes(recipe, index[*head], index[table]); };
-  return std::any_of(layers.begin(), head, shares) ? *head : LayerIndex::kNone;
-}
+class StatisticsGatherer {
+ public:
+  StatisticsGatherer(LayerIndex& index, FunctionRef<StatisticsWanted(const Layer&)> wanted, std::size_t batches)
+      : index_(index), wanted_(wanted), batches_(batches) {}
 
-void require_runnable_input(const Precision& precision, const std::string& whose) {
-  const Scheme& input = precision.activations;
-  if (NumberFormat::of(input).kernels.input) return;
-  fail(whose, ": activations cannot be ", input.name(),
-       ", since an integer product takes one scale for its input and needs a code for 0; they can be float32, "
-       "per_tensor_affine, or per_tensor_symmetric from 2 bits, and `dynamic` gives each row its own scale");
-}
+  void start_batch(std::size_t number, Tensor real_positions) {
+    batch_ = number;
+    mask_ = std::move(real_positions);
+  }
+
+  void observe(const LayerCall& call) {
+    cover_index();
+    const LayerGeometry geometry = index_[call.layer].geometry.with_window_of(call.op);
+    if (geometry.kind == LayerKind::embedding) return;
+    require_floating(layer_kind_name(geometry.kind), "x", value_of(call.x));
+    geometry.result_shape(call.x.shape(), {});
+    // Ranges leave out what is not finite.
+    const Tensor real = mask_.defined() ? mask_over(geometry, call.x.shape(), mask_) : Tensor();
+    const Value x = value_of(real.defined() ? where(real, call.x, std::numeric_limits<double>::quiet_NaN()) : call.x);
+    LayerStatistics& statistics = statistics_[call.layer];
+    if (const LayerStatistics* own = statistics_of_use(call)) observe_ranges(*own, geometry, x);
+    observe_ranges(statistics, geometry, x);
+    if (statistics.channels != nullptr) observe_halves(statistics, geometry, x);
+    if (statistics.moments != nullptr) statistics.moments->add(geometry, call.x, real, batches_);
+  }
+
+  // `has_fixed_calls` is asked only of a layer that a forward() calls several times, with ranges that differ.
+  std::vector<LayerStatistics> finish(FunctionRef<bool(std::size_t layer, std::size_t calls)> has_fixed_calls) {
+    cover_index();
+    for (std::size_t layer = 0; layer < statistics_.size(); ++layer) {
+      LayerStatistics& statistics = statistics_[layer];
+      std::vector<std::string>& uses = uses_[layer].names;
+      if (uses.empty() && !uses_[layer].shares) continue;  // this data did not reach it
+      const bool is_counted = std::any_of(uses.begin(), uses.end(), is_counted_use);
+      if (uses.size() == 1 || (is_counted && !(differ_in_range(statistics) && has_fixed_calls(layer, uses.size())))) {
+        uses.clear();
+        statistics.uses.clear();
+      }
+      index_.set_uses(layer, std::move(uses));
+    }
+    return std::move(statistics_);
+  }
+
+ private:
+  struct Uses {
+    std::vector<std::string> names;
+    bool shares = false;  // they are the steps of a loop, which have one range
+  };
+
+  void cover_index() {
+    while (statistics_.size() < index_.size()) {
+      const Layer& layer = index_[statistics_.size()];
+      const bool is_table = layer.geometry.kind == LayerKind::embedding;
+      statistics_.push_back(is_table ? LayerStatistics() : empty_statistics(wanted_(layer)));
+    }
+    uses_.resize(statistics_.size());
+  }
+
+  // Null while the layer has had one use, whose statistics are its own.
+  const LayerStatistics* statistics_of_use(const LayerCall& call) {
+    constexpr std::size_t kMostNodes = 64, kMostCalls = 16;
+    LayerStatistics& statistics = statistics_[call.layer];
+    Uses& uses = uses_[call.layer];
+    const bool is_node = op_hooks().node != nullptr;
+    uses.shares = uses.shares || (op_hooks().in_compound && !is_node) ||
+                  uses.names.size() > (is_node ? kMostNodes : kMostCalls) ||
+                  (statistics.input == nullptr && statistics.channels == nullptr);
+    if (uses.shares) {
+      uses.names.clear();
+      statistics.uses.clear();
+      return nullptr;
+    }
+    const std::string name = call.use();
+    const auto place =
+        static_cast<std::size_t>(std::find(uses.names.begin(), uses.names.end(), name) - uses.names.begin());
+    if (place == uses.names.size()) {
+      uses.names.push_back(name);
+      if (place == 1) statistics.uses.push_back(copied_ranges(statistics));
+      if (place > 0) statistics.uses.push_back(copied_ranges(empty_statistics(wanted_(*call.known))));
+    }
+    return statistics.uses.empty() ? nullptr : &statistics.uses[place];
+  }
+
+  static bool differ_in_range(const LayerStatistics& statistics) {
+    constexpr float kAlike = 0.75F;
+    return std::any_of(statistics.uses.begin(), statistics.uses.end(), [&](const LayerStatistics& use) {
+      return input_peak(use).value_or(0) < kAlike * input_peak(statistics).value_or(0);
+    });
+  }
+
+  // Neighbours are often alike, as crops of one photograph are, so the halves are runs and not alternate samples.
+  void observe_halves(const LayerStatistics& statistics, const LayerGeometry& geometry, const Value& x) const {
+    const auto [values, sample_axes] = by_channel(geometry, x);
+    int axis = 0;
+    while (axis < sample_axes && values.shape()[axis] < 2) ++axis;
+    const bool is_middle = 2 * batch_ + 1 == batches_ && axis < sample_axes;
+    const bool is_uneven = batches_ == 2 && axis == 0 && sample_axes > 0;  // the second batch may be short
+    if (!is_middle && !is_uneven)
+      return statistics.halves[2 * batch_ / batches_]->observe(values, first_axes(sample_axes));
+    const std::int64_t extent = values.shape()[axis], first = extent / 2;
+    statistics.halves[0]->observe(values.viewed(values.layout.narrowed(axis, 0, first, 1)), first_axes(sample_axes));
+    statistics.halves[1]->observe(values.viewed(values.layout.narrowed(axis, first, extent - first, 1)),
+                                  first_axes(sample_axes));
+  }
+
+  LayerIndex& index_;
+  FunctionRef<StatisticsWanted(const Layer&)> wanted_;
+  std::size_t batches_, batch_ = 0;
+  Tensor mask_;
+  std::vector<LayerStatistics> statistics_;
+  std::vector<Uses> uses_;
+};
 
 }  // namespace
-
-bool asks_for(const Recipe& recipe, bool Repairs::*repair) {
-  return recipe.repairs.*repair || std::any_of(recipe.layer_repairs.begin(), recipe.layer_repairs.end(),
-                                               [&](const auto& entry) { return entry.second.*repair; });
-}
-
-void require_runnable(const Recipe& recipe, const std::string& asker) {
-  require_runnable_input(recipe.others, asker);
-  for (const auto& [name, precision] : recipe.layers)
-    require_runnable_input(precision, text(asker, ": layer \"", name, "\""));
-  require_percentile(asker.c_str(), recipe.percentile);
-}
-
-InputQuantization LayerSettings::input_quantization() const {
-  if (precision.activations.is_float()) return {};
-  return {precision.dynamic ? InputQuantization::Mode::dynamic : InputQuantization::Mode::fixed,
-          CodeRange::of_input(precision.activations)};
-}
-
-LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
-  LayerSettings settings{recipe.precision_of(layer.name), recipe.repairs_of(layer.name), recipe.weight_range,
-                         recipe.activation_range, recipe.percentile};
-  Precision& precision = settings.precision;
-  const bool embedding = layer.geometry.kind == LayerKind::embedding;
-  if (embedding) precision.activations = Scheme::float32();
-  if (embedding || precision.weights.is_float()) settings.repairs = {};
-  require_runnable_input(precision, "layer \"" + layer.name + "\"");
-  require_percentile("Recipe", recipe.percentile);
-  precision.dynamic = precision.dynamic && !precision.activations.is_float();
-  precision.pair_safe = precision.pair_safe && can_be_pair_safe(precision.weights);
-  return settings;
-}
-
-LayerSettings LayerSettings::of(const Recipe& recipe, const LayerIndex& index, std::size_t layer) {
-  LayerSettings settings = of(recipe, index[layer]);
-  settings.centred = settings.repairs.smoothing && index[layer].geometry.kind != LayerKind::matmul_left &&
-                     tied_head(index, recipe, index[layer].parameter) == layer;
-  return settings;
-}
 
 StatisticsWanted StatisticsWanted::by(const LayerSettings& settings) {
   const bool histogram = settings.has_static_input() && RangeMethod{settings.activation_range}.needs_histogram();
@@ -133,36 +203,35 @@ StatisticsWanted& StatisticsWanted::operator|=(const StatisticsWanted& other) {
 std::vector<LayerStatistics> gather_statistics(Module& model, LayerIndex& index, const Dataset& data,
                                                FunctionRef<StatisticsWanted(const Layer&)> wanted) {
   if (data.empty()) fail("calibrate: the dataset has no batches");
-  std::vector<LayerStatistics> statistics;
-  const auto cover_index = [&] {
-    while (statistics.size() < index.size()) {
-      const Layer& layer = index[statistics.size()];
-      statistics.push_back(layer.geometry.kind == LayerKind::embedding ? LayerStatistics()
-                                                                       : empty_statistics(wanted(layer)));
-    }
-  };
+  StatisticsGatherer gatherer(index, wanted, data.size());
   const auto observe = [&](const LayerCall& call) {
-    cover_index();
-    const LayerGeometry& geometry = index[call.layer].geometry;
-    if (geometry.kind != LayerKind::embedding) {
-      observe_layer_input(statistics[call.layer], geometry.with_window_of(call.op), call.x, data.size());
-    }
+    gatherer.observe(call);
     return Tensor();
   };
 
   const AsideScope aside;
   const TrainingOverride in_eval(false);
-  const Device device = model.device();
-  for (const Batch& batch : data) {
-    const Batch inputs = Batch{batch.inputs, {}}.to(device);
+  index.unseal();
+  Feed feed(model, data);
+  CallCounts counts(model, index);
+  for (std::size_t number = 0; number < data.size(); ++number) {
+    const Batch batch = feed.batch(number);
+    gatherer.start_batch(number, feed.real_positions(batch));
     {
       const LayerScope scope(index, observe);
-      model.call(inputs.inputs);
+      feed.carry(model.call(batch.inputs));
+      counts.add(batch.inputs, scope);
     }
     drain();
   }
-  cover_index();
-  return statistics;
+  index.seal_branches();
+  return gatherer.finish([&](std::size_t layer, std::size_t calls) { return counts.is_always(layer, calls); });
+}
+
+std::optional<float> input_peak(const LayerStatistics& statistics) {
+  const RangeStatistics* seen = statistics.input != nullptr ? statistics.input.get() : statistics.channels.get();
+  if (seen == nullptr || seen->batches() == 0) return std::nullopt;
+  return seen->peak();
 }
 
 InputHistogram input_histogram(const LayerStatistics& statistics, std::size_t most_bins) {
@@ -191,80 +260,6 @@ InputClipping input_clipping(const LayerStatistics& statistics, const IntegerFor
   const double lo = (form.input.codes.lo - zero) * scale;
   const double hi = (form.input.codes.hi - zero) * scale;
   return {lo, hi, values.count_outside(lo - scale * 0.501, hi + scale * 0.501) / values.total()};
-}
-
-std::vector<std::size_t> tied_layers(const LayerIndex& index, std::size_t layer) {
-  std::vector<std::size_t> tied;
-  for (const std::size_t other : index.parameters()[index[layer].parameter].layers) {
-    if (matrix_view_of(index[other]) == matrix_view_of(index[layer])) tied.push_back(other);
-  }
-  return tied;
-}
-
-std::size_t weight_twin(const LayerIndex& index, const Recipe& recipe, std::size_t layer) {
-  const Layer& ours = index[layer];
-  const std::size_t head = tied_head(index, recipe, ours.parameter);
-  const bool reads_table = layer == head || is_table(ours);
-  if (!reads_table && LayerSettings::of(recipe, ours).changes_weight()) return layer;
-  for (const std::size_t other : index.parameters()[ours.parameter].layers) {
-    if (other == layer) break;
-    const Layer& theirs = index[other];
-    if (!have_same_codes(recipe, ours, theirs) || LayerSettings::of(recipe, theirs).changes_weight()) continue;
-    if (reads_table || weight_repairer(index, recipe, other) == other) return other;
-  }
-  return layer;
-}
-
-std::size_t weight_repairer(const LayerIndex& index, const Recipe& recipe, std::size_t layer) {
-  if (!is_table(index[layer])) return layer;
-  const std::size_t head = tied_head(index, recipe, index[layer].parameter);
-  return head != LayerIndex::kNone && have_same_codes(recipe, index[layer], index[head]) ? head : layer;
-}
-
-bool stays_float(const LayerIndex& index, const Recipe& recipe, std::size_t parameter) {
-  const LayerIndex::Parameter& entry = index.parameters()[parameter];
-  return entry.other_use || entry.layers.empty() ||
-         std::any_of(entry.layers.begin(), entry.layers.end(),
-                     [&](std::size_t layer) { return recipe.precision_of(index[layer].name).weights.is_float(); });
-}
-
-std::size_t added_bytes(const LayerIndex& index, const Recipe& recipe, std::size_t layer) {
-  constexpr std::int64_t kFloat = sizeof(float);
-  const LayerGeometry& geometry = index[layer].geometry;
-  const LayerSettings settings = LayerSettings::of(recipe, index[layer]);
-  const Precision& precision = settings.precision;
-  std::int64_t bytes = settings.corrects_bias() ? kFloat * geometry.rows() : 0;
-  if (!precision.weights.is_float() && weight_twin(index, recipe, layer) == layer) {
-    bytes += scheme_bytes(precision.weights, index[layer].view.numel(),
-                          WeightQuantizer(geometry, settings).blocks().count());
-  }
-  if (settings.has_static_input()) {  // with a zero point even if symmetric, since its codes are unsigned
-    const NumberFormat& input = NumberFormat::of(precision.activations);
-    bytes += static_cast<std::int64_t>(dtype_size(input.scales.type) + dtype_size(*input.kernels.input));
-  }
-  // An embedding keeps a copy of its head's factors and means.
-  const LayerSettings repairer = LayerSettings::of(recipe, index, weight_repairer(index, recipe, layer));
-  if (repairer.repairs.smoothing) bytes += kFloat * geometry.input_channels();
-  if (repairer.centred) bytes += kFloat * geometry.depth();
-  return static_cast<std::size_t>(bytes);
-}
-
-std::size_t layer_bytes(const LayerIndex& index, const Recipe& recipe, std::size_t layer) {
-  const std::vector<std::size_t> tied = tied_layers(index, layer);
-  const auto first_float = std::find_if(tied.begin(), tied.end(), [&](std::size_t other) {
-    return recipe.precision_of(index[other].name).weights.is_float();
-  });
-  const bool holds_floats = first_float != tied.end() && *first_float == layer;
-  return added_bytes(index, recipe, layer) + (holds_floats ? float_weight_bytes(index[layer]) : 0);
-}
-
-std::size_t model_bytes(const LayerIndex& index, const Recipe& recipe) {
-  std::size_t bytes = index.buffer_bytes();
-  for (std::size_t parameter = 0; parameter < index.parameters().size(); ++parameter) {
-    if (stays_float(index, recipe, parameter)) bytes += stored_bytes(index.parameters()[parameter].tensor);
-  }
-  for (std::size_t layer = 0; layer < index.size(); ++layer) bytes += added_bytes(index, recipe, layer);
-  return bytes;
 }
 
 }  // namespace torshq::detail

@@ -6,6 +6,7 @@
 #include "graph/form_file.hpp"
 #include "graph/layer_site.hpp"
 #include "graph/node_call.hpp"
+#include "quant/fixed_basis.hpp"
 #include "runtime/graph_model.hpp"
 #include "tensor/lowering.hpp"
 
@@ -31,6 +32,24 @@ std::string layer_name_from(const std::string& path, const std::string& paramete
   return parameter == "weight" ? path : path + ":" + parameter;
 }
 
+// Less the small ones, which are part of the graph's description, and the biases that integer_layer_bytes() counts.
+NamedTensors stored_constants(const Graph& graph) {
+  NamedTensors found;
+  std::vector<bool> is_listed(graph.constants.size());
+  graph.visit_nodes([&](const Node& node) { is_listed[node.layers.empty() ? kNoSlot : node.input(2)] = true; });
+  graph.visit_nodes([&](const Node& node) {
+    for (const Slot slot : node.inputs) {
+      const GraphValue& constant = graph.constants[slot];
+      if (is_listed[slot] || constant.known != nullptr || !constant.tensor.defined() ||
+          is_placeholder(constant.tensor) || TensorAccess::identity(constant.tensor)->role != Role::result)
+        continue;
+      is_listed[slot] = true;
+      found.emplace_back("a constant of the " + node.described(), constant.tensor);
+    }
+  });
+  return found;
+}
+
 }  // namespace
 
 Tensor Layer::matrix() const {
@@ -40,25 +59,43 @@ Tensor Layer::matrix() const {
   return geometry.to_matrix(TensorAccess::make(converted(whole.viewed(layout), DType::f32)));
 }
 
-LayerUse Layer::use_of(std::shared_ptr<const IntegerForm> form) const { return {name, source, view, std::move(form)}; }
-
-Tensor run_layer(const std::shared_ptr<const IntegerForm>& form, const LayerCall& call) {
-  if (Tracer::active == nullptr) return run_layer(form, call.op, call.inputs);
-  return run_layer_use(call.known->use_of(form), call.op, call.inputs);
+std::string Layer::name_in(const std::string& use) const {
+  return text(name, '@', std::find(uses.begin(), uses.end(), use) - uses.begin() + 1);
 }
 
-LayerIndex::LayerIndex(Module& model) : root_(&model) {
-  if (const GraphModel* loaded = module_as<GraphModel>(model)) {
-    for (const LayerUse* use : graph_in(*loaded).layers()) given_.push_back(*use);
-    given_bytes_ = integer_layer_bytes(graph_in(*loaded));
+LayerUse Layer::use_of(std::shared_ptr<const IntegerForm> form, const std::string& use) const {
+  const auto own = form->uses.find(use);
+  return own == form->uses.end() ? LayerUse{name, source, view, std::move(form)}
+                                 : LayerUse{name_in(use), source, view, own->second};
+}
+
+Tensor run_layer(const std::shared_ptr<const IntegerForm>& form, const LayerCall& call) {
+  if (Tracer::active == nullptr && form->uses.empty()) return run_layer(form, call.op, call.inputs);
+  return run_layer_use(call.known->use_of(form, call.use()), call.op, call.inputs);
+}
+
+LayerIndex::LayerIndex(Module& model, const Recipe& recipe) : root_(&model) {
+  note_names(recipe);
+  const GraphModel* loaded = module_as<GraphModel>(model);
+  if (loaded != nullptr) {
+    graph_ = &graph_in(*loaded);
+    for (const LayerUse* use : graph_->layers()) given_.push_back(*use);
+    given_bytes_ = integer_layer_bytes(*graph_);
+    constants_ = stored_constants(*graph_);
   }
   for (const auto& [name, tensor] : model.named_parameters()) {
     const Tensor& own = substituted(tensor);
     parameter_numbers_[TensorAccess::identity(own)] = parameters_.size();
-    parameters_.push_back({name, own});
+    // In C++, a parameter that wants a gradient is learned.
+    const bool is_in_doubt = own.rank() > 1 && (loaded != nullptr || !own.requires_grad());
+    parameters_.push_back({name, own, {}, false, is_in_doubt ? fixed_basis_kind(own) : nullptr});
   }
-  for (const Tensor& buffer : model.buffers()) buffers_.push_back(substituted(buffer));
+  for (const auto& [name, buffer] : model.named_buffers()) constants_.emplace_back(name, substituted(buffer));
   for (const auto& [path, module] : model.named_modules()) paths_[module] = path;
+}
+
+void LayerIndex::note_names(const Recipe& recipe) {
+  for (const auto& entry : recipe.layers) named_.push_back(entry.first);
 }
 
 std::vector<std::string> LayerIndex::names() const {
@@ -76,7 +113,7 @@ std::size_t LayerIndex::find(const std::string& name) const {
 
 std::size_t LayerIndex::buffer_bytes() const {
   std::size_t bytes = given_bytes_;
-  for (const Tensor& buffer : buffers_) bytes += stored_bytes(buffer);
+  for (const auto& entry : constants_) bytes += stored_bytes(entry.second);
   return bytes;
 }
 
@@ -101,11 +138,10 @@ std::optional<LayerIndex::Site> LayerIndex::site_of(const Op& op, Span<Tensor> i
 
 // A module that is not in the tree has no path, so its ops count as the model's own.
 std::size_t LayerIndex::find(const Site& site, const Op& op, const Module* module) const {
-  const ConvOp* conv = op.as<ConvOp>();
   for (const std::size_t number : parameters_[site.parameter].layers) {
     const Layer& layer = layers_[number];
     if (layer.geometry.kind == site.kind && layer.view == site.view &&
-        (conv == nullptr || conv->groups == layer.geometry.conv.groups) &&
+        layer.geometry.with_window_of(op).conv.groups == layer.geometry.conv.groups &&
         (layer.module == module || (layer.module == root_ && paths_.count(module) == 0))) {
       return number;
     }
@@ -144,13 +180,16 @@ std::size_t LayerIndex::discover(const Op& op, Span<Tensor> inputs, const Module
   if (op.form() == Op::Form::view) return kNone;
   const std::optional<Site> site = site_of(op, inputs);
   std::size_t layer = site ? find(*site, op, module) : kNone;
-  if (site && layer == kNone) {
+  if (site && layer == kNone && !parameters_[site->parameter].sealed) {
+    const Parameter& weight = parameters_[site->parameter];
     const LayerGeometry geometry = LayerGeometry{site->kind, site->view.shape}.with_window_of(op);
-    if (geometry.is_valid()) {
-      const Module* issuer = paths_.count(module) != 0 ? module : root_;
+    const Module* issuer = paths_.count(module) != 0 ? module : root_;
+    std::string name = name_for(issuer, *site);
+    if (geometry.is_valid() && (weight.fixed_basis == nullptr || std::count(named_.begin(), named_.end(), name) != 0)) {
       layer = size();
-      add({name_for(issuer, *site), geometry, issuer, site->parameter, site->view,
-           parameters_[site->parameter].tensor});
+      add({std::move(name), geometry, issuer, site->parameter, site->view, weight.tensor});
+    } else if (geometry.is_valid()) {
+      parameters_[site->parameter].refused_layer = std::move(name);
     }
   }
   for (std::size_t position = 0; position < inputs.size(); ++position) {
@@ -185,6 +224,32 @@ void LayerIndex::discover(Module& model, const Tensors& inputs) {
   model.call(inputs);
 }
 
+void LayerIndex::unseal() {
+  for (Parameter& parameter : parameters_) {
+    if (parameter.sealed && handle_of(parameter.tensor).may_be_unsaved) parameter.other_use = false;
+    parameter.sealed = false;
+  }
+}
+
+void LayerIndex::seal_branches() {
+  // A node that never ran finds its layer by its module. One of another module will want the floats.
+  const auto check_readers = [&](const Graph& graph, const Node& node) {
+    for (const Slot slot : node.inputs) {
+      const std::size_t number = node.module != nullptr ? parameter_of(graph.constants[slot].tensor) : kNone;
+      if (number == kNone || parameters_[number].layers.empty()) continue;
+      const std::vector<std::size_t>& known = parameters_[number].layers;
+      if (std::none_of(known.begin(), known.end(),
+                       [&](std::size_t layer) { return layers_[layer].module == node.module; }))
+        parameters_[number].other_use = true;
+    }
+  };
+  if (graph_ != nullptr) graph_->visit_nodes([&](const Node& node) { check_readers(*graph_, node); });
+  for (Parameter& parameter : parameters_) {
+    if (parameter.layers.empty() && !parameter.other_use && handle_of(parameter.tensor).may_be_unsaved)
+      parameter.sealed = parameter.other_use = true;
+  }
+}
+
 std::vector<std::string> LayerIndex::unseen() const {
   std::vector<std::string> found;
   for (const Parameter& parameter : parameters_) {
@@ -197,9 +262,13 @@ std::vector<std::string> LayerIndex::unseen() const {
 }
 
 void LayerIndex::require_layer(const std::string& name, const char* asker) const {
-  if (find(name) != kNone) return;
-  const std::vector<std::string> waiting = unseen();
-  if (std::find(waiting.begin(), waiting.end(), name) != waiting.end()) return;
+  for (const std::vector<std::string>& known : {names(), unseen()}) {
+    if (std::any_of(known.begin(), known.end(), [&](const std::string& layer) { return name_matches(name, layer); }))
+      return;
+  }
+  for (const Parameter& parameter : parameters_) {
+    if (!parameter.refused_layer.empty() && name_matches(name, parameter.refused_layer)) return;
+  }
   fail(asker, ": the model has no layer \"", name, "\"; ",
        layers_.empty() ? "it has no layers at all" : "its layers are " + quoted_list(names()));
 }
@@ -239,7 +308,9 @@ void LayerIndex::restore(std::string name, const LayerGeometry& geometry, const 
 }
 
 void LayerIndex::restore_other_use(const std::string& parameter) {
-  parameters_[parameter_named(parameter)].other_use = true;
+  Parameter& entry = parameters_[parameter_named(parameter)];
+  entry.other_use = entry.sealed =
+      true;  // a later release may know more kinds of layer, for which the file has no ranges
 }
 
 LayerScope::LayerScope(LayerIndex& index, Replace replace, Discovery discovery)
@@ -256,8 +327,9 @@ bool LayerScope::intercept(const Op& op, Span<Tensor> inputs, Results& results) 
   const LayerGeometry& geometry = index_[layer].geometry;
   const Tensor& x = inputs[geometry.input_position()];
   if (!x.defined()) return false;  // for the op to refuse
+  calls_.resize(index_.size());
   Tensor result = replace_({layer, op, inputs, x, inputs[geometry.weight_position()],
-                            inputs.size() > 2 ? inputs[2] : Tensor(), &index_[layer]});
+                            inputs.size() > 2 ? inputs[2] : Tensor(), &index_[layer], calls_[layer]++});
   if (!result.defined()) return false;
   results.push_back(std::move(result));
   return true;

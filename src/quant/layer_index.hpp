@@ -9,8 +9,10 @@
 
 #include "formats/integer_layer.hpp"
 #include "graph/graph.hpp"
+#include "graph/layer_site.hpp"
 #include "plan/memory.hpp"
 #include "plan/modes.hpp"
+#include "quant/recipe.hpp"
 #include "runtime/module.hpp"
 
 namespace torshq::detail {
@@ -18,14 +20,17 @@ namespace torshq::detail {
 struct Layer {
   std::string name;
   LayerGeometry geometry;
-  const Module* module = nullptr;  // that issues it
-  std::size_t parameter = 0;       // among LayerIndex::parameters()
-  Layout view;                     // the weight, within the parameter laid out densely
-  Tensor source;                   // the parameter
+  const Module* module = nullptr;      // that issues it
+  std::size_t parameter = 0;           // among LayerIndex::parameters()
+  Layout view;                         // the weight, within the parameter laid out densely
+  Tensor source;                       // the parameter
+  std::vector<std::string> uses = {};  // the use_name() of each that has an input range of its own
 
+  // "head@2". Its tensors in a file, and its entry in a saved graph, go by that.
+  std::string name_in(const std::string& use) const;
   // The present float weight as f32 [rows, depth].
   Tensor matrix() const;
-  LayerUse use_of(std::shared_ptr<const IntegerForm> form) const;
+  LayerUse use_of(std::shared_ptr<const IntegerForm> form, const std::string& use = {}) const;
 };
 
 // One call of a layer.
@@ -36,6 +41,9 @@ struct LayerCall {
   const Tensor &x, &weight;
   Tensor bias;  // may be undefined
   const Layer* known;
+  std::size_t earlier_calls = 0;  // in this forward
+
+  std::string use() const { return use_name(op_hooks().node, earlier_calls); }
 };
 
 Tensor run_layer(const std::shared_ptr<const IntegerForm>& form, const LayerCall& call);
@@ -49,11 +57,14 @@ class LayerIndex {
     std::string name;
     Tensor tensor;
     std::vector<std::size_t> layers = {};
-    bool other_use = false;  // an op has read it other than as a layer's weight
+    bool other_use = false;             // an op has read it other than as a layer's weight
+    const char* fixed_basis = nullptr;  // what it is, if it was never learned
+    bool sealed = false;                // it gets no more layers until the model is calibrated again
+    std::string refused_layer = {};     // the name that a recipe must give to make a layer of a fixed basis
   };
 
-  // Under substitution it knows the substitutes.
-  explicit LayerIndex(Module& model);
+  // Under substitution it knows the substitutes. A fixed basis is a layer only if the recipe names it in full.
+  explicit LayerIndex(Module& model, const Recipe& recipe = {});
 
   std::size_t size() const { return layers_.size(); }
   const Layer& operator[](std::size_t layer) const { return layers_[layer]; }
@@ -62,7 +73,9 @@ class LayerIndex {
   const std::vector<Parameter>& parameters() const { return parameters_; }
   // The layers of a loaded model that came quantized. They stay as they are, and are not among the others.
   const std::vector<LayerUse>& given() const { return given_; }
-  std::size_t buffer_bytes() const;  // with those
+  std::size_t buffer_bytes() const;  // with those, and with a graph's constants
+  // The buffers, and the constants of a graph under the names of the nodes that read them.
+  const NamedTensors& constants() const { return constants_; }
 
   // The layer that this op is, among those known, or kNone. Of the inputs only the weight need be defined.
   std::size_t find(const Op& op, Span<Tensor> inputs, const Module* module) const;
@@ -73,12 +86,18 @@ class LayerIndex {
   // Runs the model as in eval(), computing only what its forward reads.
   void discover(Module& model, const Tensors& inputs);
 
+  // Calibration begins with unseal(), and its end seals the weights of the branches that it never took.
+  void unseal();
+  void seal_branches();
+  void set_uses(std::size_t layer, std::vector<std::string> uses) { layers_[layer].uses = std::move(uses); }
+
   // Parameters of two or more axes that no op has read, under the names that their owners' layers would have.
   std::vector<std::string> unseen() const;
-  // Throws, listing the layers, unless the name is a layer's or an unseen one's.
+  // Throws, listing the layers, unless the name or the pattern is a layer's or an unseen one's.
   void require_layer(const std::string& name, const char* asker) const;
 
   // For saved models.
+  void note_names(const Recipe& recipe);
   const std::string& path_of(const Module* module) const;
   void restore(std::string name, const LayerGeometry& geometry, const std::string& module_path,
                const std::string& parameter, const Layout& view);
@@ -98,9 +117,11 @@ class LayerIndex {
   void add(Layer layer);
 
   const Module* root_;
+  const Graph* graph_ = nullptr;  // if the model is one
   std::deque<Layer> layers_;
   std::vector<Parameter> parameters_;
-  Tensors buffers_;
+  NamedTensors constants_;
+  std::vector<std::string> named_;  // by the recipe
   std::vector<LayerUse> given_;
   std::size_t given_bytes_ = 0;
   std::unordered_map<const Handle*, std::size_t> parameter_numbers_;
@@ -116,12 +137,15 @@ class LayerScope final : Interceptor {
 
   [[nodiscard]] LayerScope(LayerIndex& index, Replace replace, Discovery discovery = Discovery::on);
 
+  std::size_t calls_of(std::size_t layer) const { return layer < calls_.size() ? calls_[layer] : 0; }
+
  private:
   bool intercept(const Op& op, Span<Tensor> inputs, Results& results) override;
 
   LayerIndex& index_;
   Replace replace_;
   Discovery discovery_;
+  std::vector<std::size_t> calls_;
   Override<Interceptor*> installed_;
 };
 

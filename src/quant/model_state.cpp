@@ -3,18 +3,42 @@
 #include <algorithm>
 
 #include "base/bytes.hpp"
+#include "base/host.hpp"
 #include "base/text_table.hpp"
 #include "graph/form_file.hpp"
 #include "ops/shape/creation.hpp"
 #include "quant/passes/repairs.hpp"
 #include "quant/weight_quantizer.hpp"
 #include "runtime/state_loader.hpp"
+#include "train/feed.hpp"
 
 namespace torshq::detail {
 namespace {
 
 void add_step(QuantizerState& state) {
   if (!state.step.defined()) state.step = parameter(zeros_like(state.grid.scale));
+}
+
+// What calibration could not see, and so what the model will get wrong when it comes.
+void warn_of_gaps(QuantizedLayers& layers) {
+  const LayerIndex& index = layers.index;
+  std::vector<std::string> silent, unreached;
+  for (std::size_t layer = 0; layer < index.size(); ++layer) {
+    if (layers.slot(layer).saw_only_zeros) silent.push_back(index[layer].name);
+  }
+  for (const LayerIndex::Parameter& parameter : index.parameters()) {
+    if (parameter.sealed && parameter.tensor.rank() > 1 && parameter.fixed_basis == nullptr)
+      unreached.push_back(parameter.name);
+  }
+  if (!silent.empty()) {
+    warn("calibrate: these layers saw only zeros, so they have no range that fits other inputs: " +
+         quoted_list(silent) + ". Add data that feeds them, or make them dynamic in the recipe");
+  }
+  if (!unreached.empty()) {
+    warn("calibrate: these weights stay float, since no data took their branch of the graph: " +
+         quoted_list(unreached));
+  }
+  if (index.size() == 0 && index.unseen().empty()) warn("calibrate: the model has no layer to quantize");
 }
 
 }  // namespace
@@ -71,14 +95,13 @@ void QuantizedLayers::check_names() {
 }
 
 void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
-  if (!data.empty() && asks_for(recipe, &Repairs::equalization)) {
-    equalize_layers(model, index, recipe, Batch{data[0].inputs, {}}.to(model.device()).inputs);
-  }
+  if (!data.empty() && asks_for(recipe, &Repairs::equalization)) equalize_layers(model, index, recipe, data);
   std::vector<LayerStatistics> statistics = gather_statistics(
       model, index, data, [&](const Layer& layer) { return StatisticsWanted::by(LayerSettings::of(recipe, layer)); });
   check_names();
   fit(std::move(statistics));
-  example = types_of(data[0].inputs);
+  warn_of_gaps(*this);
+  example = types_of(Feed(model, data).batch(0).inputs);
 }
 
 void QuantizedLayers::fit(std::vector<LayerStatistics> statistics) {
@@ -97,9 +120,14 @@ void QuantizedLayers::fit(std::vector<LayerStatistics> statistics) {
     if (has_twin) entry.state.weight = earlier.weight;
     fitting.fit(seen);
     entry.calibrated = true;
+    entry.saw_only_zeros = entry.settings.has_static_input() && input_peak(seen) == 0.0F;
     if (has_twin) slots_[entry.twin].state.weight = entry.state.weight;
     // An optimizer may hold the steps, so they stay the same parameters.
     if (earlier.input.step.defined()) learned.push_back(entry.state.input.step = earlier.input.step);
+    for (std::size_t use = 0; use < std::min(earlier.use_inputs.size(), entry.state.use_inputs.size()); ++use) {
+      if (earlier.use_inputs[use].step.defined())
+        learned.push_back(entry.state.use_inputs[use].step = earlier.use_inputs[use].step);
+    }
     if (!has_twin && earlier.weight != nullptr && earlier.weight->quantizer.step.defined()) {
       fitting.hold_weight_grid();
       learned.push_back(entry.state.weight->quantizer.step = earlier.weight->quantizer.step);
@@ -152,6 +180,7 @@ void QuantizedLayers::learn_steps(bool weights, bool activations) {
     if (activations && state.input.has_grid()) {
       holding.settle_input_range();
       add_step(state.input);
+      for (QuantizerState& use : state.use_inputs) add_step(use);
     }
   }
 }
@@ -202,6 +231,7 @@ Tensors QuantizedLayers::state_tensors() const {
   };
   for (const LayerSlot& entry : slots_) {
     add(entry.state.input);
+    for (const QuantizerState& use : entry.state.use_inputs) add(use);
     found.insert(found.end(), {entry.state.input_factors, entry.state.column_means, entry.state.bias_offset});
     if (entry.state.weight == nullptr) continue;
     add(entry.state.weight->quantizer);
@@ -220,6 +250,10 @@ NamedTensors QuantizedLayers::steps() {
       found.emplace_back(index[layer].name + "/weight_step", state.weight->quantizer.step);
     }
     if (state.input.step.defined()) found.emplace_back(index[layer].name + "/input_step", state.input.step);
+    for (std::size_t use = 0; use < state.use_inputs.size(); ++use) {
+      const Tensor& step = state.use_inputs[use].step;
+      if (step.defined()) found.emplace_back(index[layer].name_in(index[layer].uses[use]) + "/input_step", step);
+    }
   }
   return found;
 }
@@ -265,6 +299,28 @@ std::vector<QuantizedLayerInfo> QuantizedLayers::given_info() const {
   return all;
 }
 
+std::vector<FloatWeight> float_weights_in(const LayerIndex& index) {
+  constexpr std::size_t kLeastConstant = 4096;  // bytes; below that come masks, means and shifts
+  std::vector<FloatWeight> found;
+  for (const LayerIndex::Parameter& parameter : index.parameters()) {
+    if (!parameter.layers.empty() || parameter.tensor.rank() < 2) continue;
+    std::string reason = "not the weight of a linear, matmul, convolution or embedding op";
+    if (!parameter.other_use) reason = "no op has read it yet";
+    if (parameter.sealed && handle_of(parameter.tensor).may_be_unsaved)
+      reason = "no layer that calibration ran has it as its weight";
+    if (parameter.fixed_basis != nullptr) {
+      reason = text(parameter.fixed_basis, ", which was never learned");
+      if (!parameter.refused_layer.empty()) reason += "; a recipe may name it as \"" + parameter.refused_layer + '"';
+    }
+    found.push_back({parameter.name, parameter.tensor.shape(), stored_bytes(parameter.tensor), reason});
+  }
+  for (const auto& [name, tensor] : index.constants()) {
+    if (tensor.rank() > 1 && is_floating(tensor.dtype()) && stored_bytes(tensor) >= kLeastConstant)
+      found.push_back({name, tensor.shape(), stored_bytes(tensor), "not a parameter"});
+  }
+  return found;
+}
+
 std::string QuantizedLayers::summary() {
   std::vector<TextRow> rows = {{"layer", "kind", "weight", "precision", "bytes", "notes"}};
   for (std::size_t layer = 0; layer < index.size(); ++layer) {
@@ -278,7 +334,10 @@ std::string QuantizedLayers::summary() {
       note("its float weight is kept too, for another use");
     }
     if (entry.twin != layer) note("shares the codes of \"" + index[entry.twin].name + "\"");
+    if (entry.settings.has_static_input() && !known.uses.empty())
+      note(text("a range for each of ", known.uses.size(), " uses"));
     if (entry.settings.repairs.any()) note(entry.settings.repairs.name());
+    if (entry.saw_only_zeros) note("its range saw only zeros");
     if (!is_ready(layer)) note("not calibrated");
     Precision shown = entry.settings.precision;
     shown.pair_safe = recipe.precision_of(known.name).pair_safe;
@@ -300,16 +359,13 @@ std::string QuantizedLayers::summary() {
     float_bytes += static_cast<std::size_t>(info.weight_shape.numel()) * sizeof(float);
   }
   for (const LayerIndex::Parameter& parameter : index.parameters()) {
-    const std::size_t bytes = stored_bytes(parameter.tensor);
-    float_bytes += bytes;
-    if (!parameter.layers.empty()) continue;
-    if (parameter.tensor.rank() < 2) {
-      small_bytes += bytes;
-      continue;
-    }
-    rows.push_back({parameter.name, "", parameter.tensor.shape().str(), "float32", byte_count(bytes),
-                    parameter.other_use ? "float: not the weight of a linear, matmul, convolution or embedding op"
-                                        : "float: no op has read it yet"});
+    float_bytes += stored_bytes(parameter.tensor);
+    if (parameter.layers.empty()) small_bytes += stored_bytes(parameter.tensor);
+  }
+  for (const FloatWeight& weight : float_weights_in(index)) {
+    rows.push_back(
+        {weight.name, "", weight.shape.str(), "float32", byte_count(weight.bytes), "float: " + weight.reason});
+    small_bytes -= weight.bytes;
   }
   rows.push_back({"(the rest)", "", "", "float32", byte_count(small_bytes), "biases, norms and buffers"});
   const std::size_t total = model_bytes(index, recipe);

@@ -13,6 +13,7 @@ struct LayerSlot {
   std::size_t twin = 0;     // the layer whose codes it uses
   bool calibrated = false;  // by calibrate(), so its repairs are in place
   LayerState state = {};    // once converted, only the form
+  bool saw_only_zeros = false;
 };
 
 class QuantizedLayers {
@@ -66,6 +67,8 @@ class QuantizedLayers {
   std::vector<LayerSlot> slots_;
   bool names_checked_ = false;
 };
+
+std::vector<FloatWeight> float_weights_in(const LayerIndex& index);
 
 struct CaptureRequest;
 class FormWriter;

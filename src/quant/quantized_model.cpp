@@ -1,6 +1,7 @@
 #include "quant/quantized_model.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <optional>
 #include <unordered_map>
 
@@ -45,6 +46,7 @@ class OwnTensors {
     if (!own.defined()) {
       own = make_state(wrapped, role);
       handle_of(own).requires_grad = handle_of(wrapped).requires_grad;
+      handle_of(own).may_be_unsaved = handle_of(wrapped).may_be_unsaved;
     }
     entries.push_back({std::move(name), wrapped, own});
   }
@@ -65,11 +67,13 @@ class SubstitutionScope : Pinned {
 
 struct QuantizedState {
   QuantizedState(std::shared_ptr<Module> wrapped, const Recipe& recipe)
-      : model(std::move(wrapped)), tensors(*model), layers(recipe, fresh_index()), device(model->device()) {}
+      : model(std::move(wrapped)), tensors(*model), layers(recipe, fresh_index(recipe)), device(model->device()) {
+    layers.batch_norm_frozen = module_as<GraphModel>(*model) != nullptr;  // its statistics are of data that is gone
+  }
 
-  LayerIndex fresh_index() const {
+  LayerIndex fresh_index(const Recipe& recipe) const {
     const SubstitutionScope own(tensors);
-    return LayerIndex(*model);
+    return LayerIndex(*model, recipe);
   }
 
   void require_unconverted(const char* method) const {
@@ -88,7 +92,21 @@ struct QuantizedState {
                            chosen.converted ? LayerScope::Discovery::off : LayerScope::Discovery::on);
     Tensors outputs = model->call(inputs);
     if (!chosen.converted) chosen.check_names();
+    check_counted_uses(chosen.index, scope);
     return outputs;
+  }
+
+  void check_counted_uses(const LayerIndex& index, const LayerScope& finished) const {
+    for (std::size_t layer = 0; layer < index.size(); ++layer) {
+      const std::vector<std::string>& uses = index[layer].uses;
+      const std::size_t calls = finished.calls_of(layer);
+      if (uses.empty() || !is_counted_use(uses[0]) || calls == 0 || calls == uses.size() ||
+          has_warned_of_uses.exchange(true))
+        continue;
+      warn(text("QuantizedModel: layer \"", index[layer].name, "\" has an input range for each of its ", uses.size(),
+                " calls, but this forward() made ", calls,
+                "; calibrate on both kinds of input, so that they share one"));
+    }
   }
 
   // Null unless they are converted, and the wrapped model is a graph. Any other forward() may depend on anything, so it
@@ -121,6 +139,7 @@ struct QuantizedState {
   QuantizedLayers layers;
   Device device;
   std::shared_ptr<const Graph> shipped;  // from graph_to_run()
+  mutable std::atomic<bool> has_warned_of_uses{false};
   // Until it is converted, even eval() discovers layers and fills caches.
   GraphMutex mutex{MutexHold::around_user_code};
 };
@@ -168,6 +187,9 @@ void plan_registration(Module& model, const OwnTensors& tensors, QuantizedLayers
     (entry.own.is_parameter() ? parameters : buffers).emplace_back(entry.name, entry.own);
   }
   for (auto& step : layers.steps()) parameters.push_back(std::move(step));
+  // Optimizers save their state by position.
+  std::stable_partition(parameters.begin(), parameters.end(),
+                        [](const auto& entry) { return !handle_of(entry.second).may_be_unsaved; });
   loader.replace_tensors(model, std::move(parameters), std::move(buffers));
 }
 
@@ -197,6 +219,8 @@ void keep_step_identities(QuantizedLayers& old_layers, QuantizedLayers& loaded, 
     const LayerState& from = old_layers.slot(earlier).state;
     LayerState& to = loaded.slot(layer).state;
     keep(from.input, to.input);
+    for (std::size_t use = 0; use < std::min(from.use_inputs.size(), to.use_inputs.size()); ++use)
+      keep(from.use_inputs[use], to.use_inputs[use]);
     if (from.weight != nullptr && to.weight != nullptr && old_layers.slot(earlier).twin == earlier) {
       keep(from.weight->quantizer, to.weight->quantizer);
     }
@@ -309,6 +333,12 @@ std::vector<std::string> layer_names(Module& model, const Tensors& example_input
   return index.names();
 }
 
+std::vector<FloatWeight> float_weights(Module& model, const Tensors& example_inputs) {
+  detail::LayerIndex index(model);
+  index.discover(model, example_inputs);
+  return detail::float_weights_in(index);
+}
+
 QuantizedModel::QuantizedModel(std::shared_ptr<Module> model, const Recipe& recipe)
     : state_(
           std::make_unique<detail::QuantizedState>(detail::checked_wrapped_model(std::move(model), recipe), recipe)) {
@@ -324,6 +354,20 @@ void QuantizedModel::register_tensors() {
   change.commit();
 }
 
+// A look at a calibrated model's outputs must not train it, only because nobody has called eval().
+bool QuantizedModel::trains_now() const {
+  detail::QuantizedLayers& layers = state_->layers;
+  if (layers.converted || !is_training()) return false;
+  if (mode_ == detail::ModuleMode::train || detail::TrainingOverride::current() != nullptr) return true;
+  for (const auto& recorder : detail::op_hooks().recorders) {
+    if (recorder->is_recording()) return true;
+  }
+  for (std::size_t layer = 0; layer < layers.index.size(); ++layer) {
+    if (layers.slot(layer).calibrated) return false;
+  }
+  return true;
+}
+
 Tensors QuantizedModel::forward_many(const Tensors& inputs) {
   if (state_->shipped != nullptr) return state_->shipped->run(inputs);
   detail::QuantizedLayers& layers = state_->layers;
@@ -332,7 +376,7 @@ Tensors QuantizedModel::forward_many(const Tensors& inputs) {
   {
     std::optional<detail::GraphLock> lock;
     if (!layers.converted) lock.emplace(state_->mutex);
-    outputs = state_->call_with(layers, inputs, !layers.converted && is_training());
+    outputs = state_->call_with(layers, inputs, trains_now());
     if (!layers.converted && layers.example.empty()) layers.example = detail::types_of(inputs);
   }
   defer.finish();
@@ -482,7 +526,7 @@ void QuantizedModel::plan_load(const std::string& manifest, const std::string& p
                                detail::FunctionRef<void()> consumed) {
   detail::QuantizedLayers loaded =
       detail::load_layers(detail::Json::parse(manifest, detail::ErrorSubject::prefix() + "the manifest"),
-                          state_->fresh_index(), device(), prefix, loader, consumed);
+                          state_->fresh_index({}), device(), prefix, loader, consumed);
   const auto dropped = detail::dropped_parameters(loaded);
   for (const detail::OwnTensors::Entry& entry : state_->tensors.entries) {
     if (dropped.count(detail::TensorAccess::identity(entry.own)) == 0) loader.expect(prefix + entry.name, entry.own);

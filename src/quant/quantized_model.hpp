@@ -21,10 +21,21 @@ struct QuantizedState;
 Module& float_model_of(Module& model);
 }  // namespace detail
 
-// The layers that these inputs reach, in the order in which they first run. A layer is a linear, matmul, convolution or
-// embedding op whose weight is a parameter or a view of one. Its name is the issuing module's path, plus ":" and the
-// parameter's name unless that is the module's own `weight`, plus the slice if it is a part: "attn:in_proj[0:64]".
+// The layers that these inputs reach, in the order in which they first run. A layer is a linear, matmul, convolution
+// (also transposed) or embedding op whose weight is a parameter or a view of one. Its name is the issuing module's
+// path, plus ":" and the parameter's name unless that is the module's own `weight`, plus the slice if it is a part:
+// "attn:in_proj[0:64]".
 std::vector<std::string> layer_names(Module& model, const Tensors& example_inputs);
+
+struct FloatWeight {
+  std::string name;
+  Shape shape;
+  std::size_t bytes = 0;
+  std::string reason;  // why it is no layer's weight
+};
+// The weights of two or more axes that stay float under any recipe that does not name them. Like layer_names(), it
+// computes nothing but what forward() reads.
+std::vector<FloatWeight> float_weights(Module& model, const Tensors& example_inputs);
 
 struct QuantizedLayerInfo {
   std::string name;
@@ -37,7 +48,8 @@ struct QuantizedLayerInfo {
 };
 
 // train() is quantization-aware, and eval() always runs the integer kernels. It has its own parameters and buffers,
-// which start as the wrapped model's, and starts in train(). Several threads may run a converted one at once.
+// which start as the wrapped model's, and starts in train(). Once it is calibrated, that first mode acts as eval()
+// unless a tape records the call. Several threads may run a converted one at once.
 class QuantizedModel : public Module {
  public:
   explicit QuantizedModel(std::shared_ptr<Module> model, const Recipe& recipe = {});  // leaves `model` as it is
@@ -52,7 +64,7 @@ class QuantizedModel : public Module {
   void learn_steps(bool weights = true, bool activations = true);
   // Training leaves the scales and zero points as they are, learned ones included.
   void freeze_ranges(bool frozen = true);
-  // Training uses batch norm's running statistics, and leaves them as they are.
+  // Training uses batch norm's running statistics, and leaves them as they are. A loaded model starts so.
   void freeze_batch_norm(bool frozen = true);
   bool ranges_frozen() const;
   bool batch_norm_frozen() const;
@@ -89,6 +101,7 @@ class QuantizedModel : public Module {
   void load_own_state(const std::string& prefix, detail::StateLoader& loader) final;
   std::shared_ptr<void> preserve_own_state() final;
 
+  bool trains_now() const;
   void register_tensors();
   void plan_load(const std::string& manifest, const std::string& prefix, detail::StateLoader& loader,
                  detail::FunctionRef<void()> consumed);

@@ -1,6 +1,7 @@
 #include "quant/recipe.hpp"
 
 #include <algorithm>
+#include <tuple>
 
 #include "formats/number_format.hpp"
 #include "io/file.hpp"
@@ -86,7 +87,51 @@ Recipe parse_recipe(const std::string& json_text, const std::string& source) {
   return recipe_from(json);
 }
 
+// Null if no key matches.
+template <class Entry>
+const Entry* entry_for(const std::map<std::string, Entry>& entries, const std::string& layer) {
+  if (const auto exact = entries.find(layer); exact != entries.end()) return &exact->second;
+  const std::pair<const std::string, Entry>*best = nullptr, *rival = nullptr;
+  std::ptrdiff_t most = -1;
+  for (const auto& entry : entries) {
+    if (!name_matches(entry.first, layer)) continue;
+    const auto literal =
+        std::count_if(entry.first.begin(), entry.first.end(), [](char c) { return c != '*' && c != '?'; });
+    if (literal == most && entry.second != best->second) rival = &entry;
+    if (literal > most) std::tie(most, best, rival) = std::tuple(literal, &entry, nullptr);
+  }
+  if (rival != nullptr) {
+    fail("Recipe: \"", best->first, "\" and \"", rival->first, "\" say different things of layer \"", layer,
+         "\", and neither is the more specific; name that layer, or lengthen one of them");
+  }
+  return best != nullptr ? &best->second : nullptr;
+}
+
 }  // namespace
+
+// After a mismatch, the last star takes one more character.
+bool name_matches(const std::string& pattern, const std::string& name) {
+  std::size_t at = 0, after_star = std::string::npos, taken = 0;
+  for (std::size_t next = 0; next < name.size();) {
+    if (at < pattern.size() && pattern[at] == '*') {
+      after_star = ++at;
+      taken = next;
+    } else if (at < pattern.size() && (pattern[at] == '?' || pattern[at] == name[next])) {
+      ++at;
+      ++next;
+    } else if (after_star != std::string::npos) {
+      at = after_star;
+      next = ++taken;
+    } else {
+      return false;
+    }
+  }
+  return pattern.find_first_not_of('*', at) == std::string::npos;
+}
+
+bool gives_precision(const Recipe& recipe, const std::string& layer) {
+  return entry_for(recipe.layers, layer) != nullptr;
+}
 
 Json json_of(const Precision& precision) {
   Json json = Json::object();
@@ -162,13 +207,13 @@ bool Repairs::operator==(const Repairs& other) const {
 }
 
 const Precision& Recipe::precision_of(const std::string& layer) const {
-  const auto found = layers.find(layer);
-  return found == layers.end() ? others : found->second;
+  const Precision* found = detail::entry_for(layers, layer);
+  return found != nullptr ? *found : others;
 }
 
 const Repairs& Recipe::repairs_of(const std::string& layer) const {
-  const auto found = layer_repairs.find(layer);
-  return found == layer_repairs.end() ? repairs : found->second;
+  const Repairs* found = detail::entry_for(layer_repairs, layer);
+  return found != nullptr ? *found : repairs;
 }
 
 std::string Recipe::json() const { return detail::json_of(*this).dump(2) + "\n"; }

@@ -44,6 +44,8 @@ struct Repairs {
   bool operator!=(const Repairs& other) const { return !(*this == other); }
 };
 
+// A name may hold the wildcards * and ?, as in "encoder.*.fc2". A layer's own name comes before them, and of two
+// patterns the one with more other characters.
 struct Recipe {
   Precision others;                              // for every layer not named below
   std::map<std::string, Precision> layers = {};  // "fc1", "layer2.0.conv1", "lstm:weight_hh"
@@ -65,5 +67,10 @@ struct Recipe {
   bool operator==(const Recipe& other) const;
   bool operator!=(const Recipe& other) const { return !(*this == other); }
 };
+
+namespace detail {
+bool name_matches(const std::string& pattern, const std::string& name);
+bool gives_precision(const Recipe& recipe, const std::string& layer);  // other than by `others`
+}  // namespace detail
 
 }  // namespace torshq

@@ -34,14 +34,17 @@ Json layer_entry(const LayerIndex& index, std::size_t number, const LayerSlot& s
   entry.add("shape", Json::array_of(layer.view.shape)).add("strides", Json::array_of(layer.view.strides));
   entry.add("offset", layer.view.offset).add("calibrated", slot.calibrated);
   if (slot.twin != number) entry.add("codes_of", index[slot.twin].name);
-  if (layer.geometry.kind != LayerKind::convolution) return entry;
+  if (!layer.uses.empty()) entry.add("uses", Json::array_of(layer.uses));
+  if (!layer.geometry.slides()) return entry;
+  if (layer.geometry.kind == LayerKind::conv_transpose)
+    entry.add("output_padding", Json::array_of(layer.geometry.output_padding));
   for_each_window_pair(layer.geometry.conv,
                        [&](const char* key, const auto& pair) { entry.add(key, Json::array_of(pair)); });
   return entry.add("groups", layer.geometry.conv.groups);
 }
 
 LayerKind layer_kind_named(const std::string& name) {
-  for (int kind = 0; kind <= static_cast<int>(LayerKind::embedding); ++kind) {
+  for (int kind = 0; kind <= static_cast<int>(LayerKind::conv_transpose); ++kind) {
     if (name == layer_kind_name(static_cast<LayerKind>(kind))) return static_cast<LayerKind>(kind);
   }
   fail_on_input(excerpt(name), " is not a kind of layer");
@@ -54,16 +57,21 @@ void restore_layer_entry(LayerIndex& index, const Json& entry) {
   const Layout view{shape_member(entry, "shape"), shape_member(entry, "strides"),
                     entry.at("offset").as_int64("offset")};
   LayerGeometry geometry{layer_kind_named(entry.at("kind").as_string("kind")), view.shape};
-  if (geometry.kind == LayerKind::convolution) {
-    for_each_window_pair(geometry.conv, [&](const char* key, auto& pair) {
-      const std::vector<Json>& numbers = entry.at(key).as_array(key);
-      if (numbers.size() != 2) fail_on_input(key, " must have 2 numbers");
-      for (std::size_t axis = 0; axis < 2; ++axis) pair[axis] = numbers[axis].as_int(key);
-    });
+  const auto read_pair = [&](const char* key, auto& pair) {
+    const std::vector<Json>& numbers = entry.at(key).as_array(key);
+    if (numbers.size() != 2) fail_on_input(key, " must have 2 numbers");
+    for (std::size_t axis = 0; axis < 2; ++axis) pair[axis] = numbers[axis].as_int(key);
+  };
+  if (geometry.slides()) {
+    for_each_window_pair(geometry.conv, read_pair);
     geometry.conv.groups = entry.at("groups").as_int("groups");
   }
+  if (geometry.kind == LayerKind::conv_transpose) read_pair("output_padding", geometry.output_padding);
   index.restore(name, geometry, entry.at("module").as_string("module"), entry.at("parameter").as_string("parameter"),
                 view);
+  std::vector<std::string> uses;
+  for (const Json& use : list_member(entry, "uses")) uses.push_back(use.as_string("a use"));
+  index.set_uses(index.size() - 1, std::move(uses));
   const Shape saved = shape_member(entry, "parameter_shape");
   const Shape own = index[index.size() - 1].source.shape();
   if (saved != own) fail_on_input("its parameter had shape ", saved, ", but this model's has shape ", own);
@@ -114,12 +122,17 @@ LayerState read_repairs(FormReader& in, QuantizedLayers& layers, std::size_t lay
   return state;
 }
 
-LayerState read_training_state(FormReader& in, QuantizedLayers& layers, std::size_t layer, const std::string& prefix) {
+LayerState read_training_state(FormReader& in, QuantizedLayers& layers, std::size_t layer, const std::string& root) {
   const LayerGeometry& geometry = layers.index[layer].geometry;
   const LayerSlot& slot = layers.slot(layer);
+  const std::string prefix = root + layers.index[layer].name + "/";
   LayerState state = read_repairs(in, layers, layer, prefix);
   if (slot.settings.has_static_input()) {
     state.input = read_quantizer(in, prefix + "input_", {}, slot.settings.input_quantization().codes, slot.calibrated);
+    for (const std::string& use : slot.calibrated ? layers.index[layer].uses : std::vector<std::string>()) {
+      const std::string of_use = root + layers.index[layer].name_in(use) + "/input_";
+      state.use_inputs.push_back(read_quantizer(in, of_use, {}, slot.settings.input_quantization().codes, true));
+    }
   }
   if (slot.twin != layer) state.weight = layers.slot(slot.twin).state.weight;
   if (slot.settings.precision.weights.is_float() || slot.twin != layer) return state;
@@ -148,9 +161,16 @@ std::shared_ptr<const IntegerForm> read_form(FormReader& in, QuantizedLayers& la
     if (quantizer.codes().affine)
       in.required(of_codes + "weight_zero_point", quantizer.scales_shape(), -128, 127, DType::i8);
   }
-  return in.read(
-      {geometry, slot.settings.input_quantization(), scheme.is_float() ? 0 : scheme.bits(), scheme.group_size()}, own,
-      of_codes);
+  const FormOutline outline{geometry, slot.settings.input_quantization(), scheme.is_float() ? 0 : scheme.bits(),
+                            scheme.group_size()};
+  const auto form = std::make_shared<IntegerForm>(*in.read(outline, own, of_codes));
+  for (const std::string& use :
+       slot.settings.has_static_input() ? layers.index[layer].uses : std::vector<std::string>()) {
+    const std::string of_use = prefix + layers.index[layer].name_in(use) + "/";
+    read_repairs(in, layers, layer, of_use);
+    form->uses[use] = in.read(outline, of_use, of_codes);
+  }
+  return form;
 }
 
 // The largest first, while little else is in memory: for a moment its codes are there twice.
@@ -180,8 +200,12 @@ std::string save_layers(QuantizedLayers& layers, const std::string& prefix, Form
     if (!layers.converted) {
       LayerQuantizer(index[layer], slot.settings, slot.state).settle_input_range();
       write_training_state(out, own, slot.state, slot.twin == layer);
+      for (std::size_t use = 0; use < slot.state.use_inputs.size(); ++use)
+        write_quantizer(out, prefix + index[layer].name_in(index[layer].uses[use]) + "/input_",
+                        slot.state.use_inputs[use]);
     } else if (slot.state.form != nullptr) {
       out.write(own, *slot.state.form);
+      for (const auto& [use, form] : slot.state.form->uses) out.write(prefix + index[layer].name_in(use) + "/", *form);
     }
   }
   Json read_as_float = Json::array();
@@ -208,7 +232,12 @@ QuantizedLayers load_layers(const Json& manifest, LayerIndex index, Device devic
   for (const Json& name : manifest.at("read_as_float").as_array("read_as_float")) {
     index.restore_other_use(name.as_string("a parameter's name"));
   }
+  for (const LayerIndex::Parameter& parameter : index.parameters()) {
+    const bool is_unknown = parameter.layers.empty() && loader.given().count(prefix + parameter.name) == 0;
+    if (is_unknown && handle_of(parameter.tensor).may_be_unsaved) index.restore_other_use(parameter.name);
+  }
   QuantizedLayers layers(recipe_from(manifest.at("recipe")), std::move(index));
+  layers.index.note_names(layers.recipe);
   require_runnable(layers.recipe, ErrorSubject::prefix() + "the recipe");
   layers.converted = manifest.at("converted").as_bool("converted");
   layers.ranges_frozen = manifest.at("ranges_frozen").as_bool("ranges_frozen");
@@ -224,7 +253,7 @@ QuantizedLayers load_layers(const Json& manifest, LayerIndex index, Device devic
   }
   FormReader in(loader.given(), device, consumed);
   for (std::size_t layer = 0; !layers.converted && layer < entries.size(); ++layer) {
-    layers.slot(layer).state = read_training_state(in, layers, layer, prefix + layers.index[layer].name + "/");
+    layers.slot(layer).state = read_training_state(in, layers, layer, prefix);
   }
   if (layers.converted) load_forms(in, layers, prefix);
   for (const std::string& name : in.taken) loader.take(name);

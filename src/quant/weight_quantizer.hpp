@@ -1,7 +1,7 @@
 // Scales and codes for a layer's matrix of weights.
 #pragma once
 #include "formats/blocks.hpp"
-#include "quant/calibration.hpp"
+#include "quant/layer_settings.hpp"
 
 namespace torshq::detail {
 

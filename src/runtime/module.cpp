@@ -135,11 +135,12 @@ Tensors Module::forward_many(const Tensors& inputs) {
 void Module::train(bool training) {
   const NamedModules tree = named_modules();
   for (const auto& entry : tree) entry.second->before_mode_change(training);
-  for (const auto& entry : tree) entry.second->training_ = training;
+  for (const auto& entry : tree) entry.second->mode_ = training ? detail::ModuleMode::train : detail::ModuleMode::eval;
 }
 
 bool Module::is_training() const {
-  return detail::innermost_training_override != nullptr ? detail::innermost_training_override->training() : training_;
+  return detail::innermost_training_override != nullptr ? detail::innermost_training_override->training()
+                                                        : mode_ != detail::ModuleMode::eval;
 }
 
 void Module::to(Device device) {
@@ -310,12 +311,12 @@ Tensor Module::add_buffer(const std::string& name, const Tensor& initial) {
 }
 
 ModuleModeScope::ModuleModeScope(Module& model, bool training) {
-  for (const auto& entry : model.named_modules()) saved_.emplace_back(entry.second, entry.second->training_);
+  for (const auto& entry : model.named_modules()) saved_.emplace_back(entry.second, entry.second->mode_);
   model.train(training);
 }
 
 ModuleModeScope::~ModuleModeScope() {
-  for (const auto& [changed, training] : saved_) changed->training_ = training;
+  for (const auto& [changed, mode] : saved_) changed->mode_ = mode;
 }
 
 namespace detail {

@@ -12,12 +12,14 @@
 
 namespace torshq {
 class Module;
+class QuantizedModel;
 namespace detail {
 class ModuleRestorer;
 class StateLoader;
 // Which function a lone input goes to. A layer of the library names the one that it does not override: the default then
 // leads to the other, so a class derived from the layer may override either.
 enum class ModuleEntry { as_called, forward, forward_many };
+enum class ModuleMode : std::uint8_t { as_made, train, eval };  // a new module trains, though nobody has asked it to
 // Whether nothing but their parents keeps the module's descendants alive.
 bool owns_descendants_alone(const Module& model);
 // Null for a module of another class. It knows the classes that override class_tag().
@@ -99,6 +101,7 @@ class Module : detail::Pinned {
  private:
   friend class detail::ModuleRestorer;
   friend class ModuleModeScope;
+  friend class QuantizedModel;
   friend class detail::StateLoader;
   friend bool detail::owns_descendants_alone(const Module& model);
   template <class Class>
@@ -121,7 +124,7 @@ class Module : detail::Pinned {
 
   NamedTensors parameters_, buffers_;
   std::vector<std::pair<std::string, std::shared_ptr<Module>>> children_;
-  bool training_ = true;
+  detail::ModuleMode mode_ = detail::ModuleMode::as_made;
 };
 
 // Calls train(training), and at its end gives each module of the tree the mode that it had.
@@ -131,7 +134,7 @@ class ModuleModeScope : detail::Pinned {
   ~ModuleModeScope();
 
  private:
-  std::vector<std::pair<Module*, bool>> saved_;
+  std::vector<std::pair<Module*, detail::ModuleMode>> saved_;
 };
 
 namespace detail {

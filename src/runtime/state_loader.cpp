@@ -90,12 +90,13 @@ void StateLoader::replace_tensors(Module& model, NamedTensors parameters, NamedT
 void StateLoader::leave_in_eval(Module& model) {
   for (const auto& entry : model.named_modules()) {
     entry.second->before_mode_change(false);
-    on_commit([changed = entry.second] { changed->training_ = false; });
+    on_commit([changed = entry.second] { changed->mode_ = ModuleMode::eval; });
   }
 }
 
 std::string StateLoader::report() {
-  for (const Slot& slot : slots_) {
+  for (Slot& slot : slots_) {
+    if (!slot.value.defined() && handle_of(slot.target).may_be_unsaved) slot.value = slot.target;
     if (!slot.value.defined()) missing_.push_back(slot.name);
   }
   std::vector<std::string> unexpected;

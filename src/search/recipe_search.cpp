@@ -117,7 +117,7 @@ class RecipeSearch {
   }
 
   const std::string& name_of(std::size_t layer) const { return trials_.index()[layer].name; }
-  bool is_pinned(std::size_t layer) const { return options_.recipe.layers.count(name_of(layer)) != 0; }
+  bool is_pinned(std::size_t layer) const { return gives_precision(options_.recipe, name_of(layer)); }
   bool bytes_matter() const { return budget_.max_drop() || budget_.max_bytes() || !budget_.max_milliseconds(); }
 
   // Layers that can share their codes go together: two sets of codes are larger than the wider one alone.

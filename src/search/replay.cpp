@@ -104,10 +104,14 @@ Tensors BatchReplay::outputs_with(std::size_t layer, const FormPointer& form) co
     return model_.call(inputs_);
   }
   std::vector<GraphValue> values = values_;
+  std::size_t calls = 0;
   for (const std::size_t number : tails_[layer].nodes) {
     if (layer_of_node_[number] < tails_.size()) drain();
     std::optional<Node> quantized;
-    if (layer_of_node_[number] == layer) quantized.emplace(graph_.nodes[number]).layers = {index_[layer].use_of(form)};
+    if (layer_of_node_[number] == layer) {
+      Node& node = quantized.emplace(graph_.nodes[number]);
+      node.layers = {index_[layer].use_of(form, use_name(node.label.empty() ? nullptr : &node, calls++))};
+    }
     NodeCall(graph_, quantized ? *quantized : graph_.nodes[number], values, graph_.device).run();
     for (const Slot slot : graph_.nodes[number].inputs) {
       if (last_reader_[slot] == number) values[slot] = {};

@@ -42,7 +42,7 @@ TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& reci
                    const std::vector<Precision>& candidates, ProgressReporter& progress)
     : model_(required_float_model(model)),
       buffers_(model.buffers()),
-      index_(model),
+      index_(model, recipe),
       recipe_(recipe),
       candidates_(candidates),
       progress_(progress) {
@@ -74,8 +74,7 @@ TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& reci
 }
 
 std::vector<Trial> TrialSet::trials_for(const Layer& layer) const {
-  const auto named = recipe_.layers.find(layer.name);
-  if (named != recipe_.layers.end()) return {Trial{named->second}};
+  if (gives_precision(recipe_, layer.name)) return {Trial{recipe_.precision_of(layer.name)}};
   std::vector<Trial> trials;
   for (const Precision& precision : candidates_) trials.push_back({precision});
   return trials;

@@ -19,6 +19,7 @@ struct Handle {
   std::uint64_t id;  // unique in the process: what tapes and captures know it by
   Role role = Role::result;
   bool requires_grad = false;
+  bool may_be_unsaved = false;  // version 1 imported this weight as a constant, so what it saved does not have it
   Tensor grad;
   Tensor view_of;  // the parameter that this is a view of
 };

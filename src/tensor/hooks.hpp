@@ -30,6 +30,7 @@ class Interceptor : Pinned {
 class Recorder : Pinned {
  public:
   virtual ~Recorder() = default;
+  virtual bool is_recording() const = 0;  // not within a NoGradScope
   // Whether it will take the op's derivative.
   virtual bool differentiates(const Op& op, Span<Tensor> inputs) const = 0;
   virtual void record(const Op& op, const Lowering& call) = 0;
@@ -39,6 +40,7 @@ class Recorder : Pinned {
 };
 
 struct LayerUse;
+struct Node;
 
 // Writes the ops that run into a graph, and hears of each extent that the code around them reads.
 class Tracer : Pinned {
@@ -78,7 +80,9 @@ struct OpHooks {
   std::string (*module_path)() = nullptr;                     // its name, for messages
   bool (*module_learns_statistics)(const Module&) = nullptr;  // from its batches, as batch norm does in training
   const char* derivative_of = nullptr;                        // the op whose derivative is being issued
+  const Node* node = nullptr;                                 // of a graph, that is running
   bool checks_nan = false;
+  bool in_compound = false;
   bool in_lowering = false;
 };
 

@@ -96,6 +96,7 @@ Results apply_op(const Op& op, Span<Tensor> inputs) {
     return std::move(call.results);
   }
   if (op.form() == Op::Form::compound) {
+    const Override inside(hooks.in_compound, true);
     const auto issue = [&] { op.lower(call); };
     Tracer::active != nullptr ? Tracer::active->record_whole(op, call, issue) : issue();
     return std::move(call.results);

@@ -153,7 +153,8 @@ void Optimizer::plan_load(const std::string& prefix, detail::StateLoader& loader
   for (std::size_t position = 0; position < slots_.size(); ++position) {
     Slot& slot = (*loaded)[position];
     const std::string stem = detail::text(prefix, position, '.');
-    const Tensor steps = loader.require(stem + "step", {});
+    const bool is_absent = detail::handle_of(slot.parameter).may_be_unsaved && loader.given().count(stem + "step") == 0;
+    const Tensor steps = is_absent ? Tensor() : loader.require(stem + "step", {});
     slot.steps = steps.defined() ? steps.item<std::int64_t>() : 0;
     if (slot.steps < 0 || slot.steps == INT64_MAX) loader.complain(detail::text("'", stem, "step' is ", slot.steps));
     slot.moments.clear();

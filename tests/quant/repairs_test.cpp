@@ -77,6 +77,45 @@ TEST_CASE("the refit is the least-squares scale and bias") {
   CHECK(amax(abs(mean(miss * centered, 0) / mean(square(centered), 0))).item() < 0.03);
 }
 
+TEST_CASE("smoothing does not amplify channels that were silent in calibration") {
+  manual_seed(5);
+  // As after a GELU: each kind of sample makes a few channels fire, and the test has other kinds than calibration.
+  const auto rows = [](std::int64_t first, std::int64_t end) {
+    const Tensor channel = arange(256, test_device()), scatter = noise({512, 256});
+    const Tensor fires = logical_and(noise({512, 256}) > 2, logical_and(channel >= first, channel < end));
+    return where(fires, abs(scatter) * 2, scatter * 0.05F);
+  };
+  const auto model = linear_layer(noise({32, 256}));
+  const Tensor seen = rows(0, 64), other = rows(64, 256);
+  const double plain = decibels((*model)(other), (*calibrated(model, seen))(other));
+  CHECK(plain > 25);
+  CHECK(decibels((*model)(other), (*calibrated(model, seen, recipe_for({}, kSmoothing)))(other)) > plain - 0.5);
+}
+
+TEST_CASE("a repair that few samples cannot support is left out") {
+  manual_seed(6);
+  const auto model = linear_layer(noise({64, 96}));
+  const Tensor seen = noise({40, 96}), other = noise({1000, 96});
+  const Precision precision = Precision::weight_only(Scheme::per_channel_symmetric());
+  const auto quality = [&](const Repairs& repairs) {
+    return decibels((*model)(other), (*calibrated(model, seen, recipe_for(precision, repairs)))(other));
+  };
+  CHECK(quality(kRoundingAndRefit) > quality({}) - 0.2);
+}
+
+TEST_CASE("equalization stops where it would hurt") {
+  // Evening out the weights makes the loud half of the second layer's columns quiet, and their inputs loud.
+  manual_seed(7);
+  const Tensor quiet = where(arange(16, test_device()) < 8, 1e-3F, ones({16}, test_device()));
+  const Tensor first = noise({16, 16}), second = noise({4, 16});
+  const auto model = formula({{"first", first}, {"second", second * quiet}}, [](const Tensor& x, const Tensors& own) {
+    return linear(relu(linear(x, own[0])), own[1]);
+  });
+  const HeldOut quality{model, noise({600, 16})};
+  const Precision precision{Scheme::per_channel_symmetric(), Scheme::per_tensor_affine()};
+  CHECK(quality(recipe_for(precision, kEqualization)) > quality(recipe_for(precision)) - 0.3);
+}
+
 TEST_CASE("smoothing takes outlier channels out of the input's range") {
   manual_seed(4);
   const Tensor loud = where(arange(48, test_device()) < 2, 100.0F, ones({48}, test_device()));

@@ -4,6 +4,7 @@
 
 #include "base/bytes.hpp"
 #include "graph/node_call.hpp"
+#include "graph/standard/einsum.hpp"
 #include "ops/layers/attention.hpp"
 #include "ops/layers/layer_ops.hpp"
 #include "ops/layers/normalization.hpp"
@@ -231,98 +232,6 @@ void run_rotary_embedding(NodeCall& call) {
   const Tensor a = select(pairs, pair_axis, 0), b = select(pairs, pair_axis, 1);
   const Tensor rotated = flatten(stack({a * cosines - b * sines, a * sines + b * cosines}, pair_axis), 3);
   call.give(joined_like_input(call, turned == x.size(3) ? rotated : concat({rotated, slice(x, 3, turned)}, 3)));
-}
-
-// A tensor with a letter for each axis.
-struct Lettered {
-  Tensor values;
-  std::string letters;
-
-  bool has(char letter) const { return letters.find(letter) != std::string::npos; }
-  // With these letters in this order. An axis that it lacks has extent 1, and one that they lack is summed.
-  Tensor arranged(const std::string& order) const {
-    Lettered rest = *this;
-    for (std::size_t axis = letters.size(); axis-- > 0;) {
-      if (order.find(letters[axis]) != std::string::npos) continue;
-      rest.values = sum(rest.values, static_cast<int>(axis));
-      rest.letters.erase(axis, 1);
-    }
-    std::vector<int> axes;
-    for (const char letter : order) {
-      if (!rest.has(letter)) rest = {unsqueeze(rest.values, -1), rest.letters + letter};
-      axes.push_back(static_cast<int>(rest.letters.find(letter)));
-    }
-    return permute(rest.values, axes);
-  }
-};
-
-// One matrix product, which sums the letters that are not `needed` later.
-Lettered contracted(const Lettered& a, const Lettered& b, const std::string& needed) {
-  std::string shared, rows, summed, columns;
-  const auto is_needed = [&](char letter) { return needed.find(letter) != std::string::npos; };
-  for (const char letter : a.letters) {
-    if (b.has(letter) || is_needed(letter)) (!b.has(letter) ? rows : is_needed(letter) ? shared : summed) += letter;
-  }
-  for (const char letter : b.letters) {
-    if (!a.has(letter) && is_needed(letter)) columns += letter;
-  }
-  const Tensor left = a.arranged(shared + rows + summed), right = b.arranged(shared + summed + columns);
-  const auto lead = static_cast<int>(shared.size()), depth = static_cast<int>(summed.size());
-  const Shape down = sub_shape(left.shape(), lead, left.rank() - depth);
-  const Shape inner = sub_shape(right.shape(), lead, lead + depth),
-              across = sub_shape(right.shape(), lead + depth, right.rank());
-  if (inner != sub_shape(left.shape(), left.rank() - depth, left.rank()))
-    fail("the axes '", summed, "' differ in extent");
-  const Tensor product =
-      matmul(reshape(left, joined(sub_shape(left.shape(), 0, lead), {down.numel(), inner.numel()})),
-             reshape(right, joined(sub_shape(right.shape(), 0, lead), {inner.numel(), across.numel()})));
-  return {reshape(product, joined(joined(sub_shape(product.shape(), 0, lead), down), across)), shared + rows + columns};
-}
-
-// The axes of an ellipsis are lettered with digits, counted from its end.
-std::string einsum_letters(std::string term, std::size_t rank) {
-  const std::string digits = "76543210";
-  if (const std::size_t dots = term.find("..."); dots != std::string::npos && rank + 3 >= term.size()) {
-    term.replace(dots, 3, digits.substr(digits.size() - std::min(rank + 3 - term.size(), digits.size())));
-  }
-  if (term.size() != rank) fail("the term ", excerpt(term), " does not fit ", rank, " axes");
-  for (const char letter : term) {
-    if (term.find(letter) != term.rfind(letter)) fail("the term ", excerpt(term), " repeats a letter");
-  }
-  return term;
-}
-
-void run_einsum(NodeCall& call) {
-  std::string equation = call.string("equation", "");
-  equation.erase(std::remove(equation.begin(), equation.end(), ' '), equation.end());
-  const std::size_t arrow = equation.find("->");
-  std::string terms = equation.substr(0, arrow) + ',', all, result;
-  std::vector<Lettered> operands;
-  for (const Tensor& input : call.inputs()) {
-    const std::size_t comma = terms.find(',');
-    if (comma == std::string::npos) fail("the equation has too few terms");
-    operands.push_back({input, einsum_letters(terms.substr(0, comma), input.shape().size())});
-    all += operands.back().letters;
-    terms.erase(0, comma + 1);
-  }
-  if (!terms.empty()) fail("the equation has too many terms");
-  for (char digit = '7'; digit >= '0'; --digit) result.append(all.find(digit) != std::string::npos ? 1 : 0, digit);
-  if (arrow != std::string::npos) {
-    const std::string term = equation.substr(arrow + 2);
-    result =
-        einsum_letters(term, term.find("...") == std::string::npos ? term.size() : term.size() - 3 + result.size());
-  } else {
-    for (char letter = 'A'; letter <= 'z'; ++letter)
-      result.append(std::count(all.begin(), all.end(), letter) == 1 ? 1 : 0, letter);
-  }
-  if (result.find_first_not_of(all) != std::string::npos) fail("the result has a letter that no term has");
-  Lettered total = operands[0];
-  all.erase(0, total.letters.size());
-  for (std::size_t next = 1; next < operands.size(); ++next) {
-    all.erase(0, operands[next].letters.size());
-    total = contracted(total, operands[next], result + all);
-  }
-  call.give(in_dtype(total.arranged(result), call.dtype(0)));
 }
 
 #define TORSHQ_RECURRENT_ATTRIBUTES "hidden_size direction=forward|reverse|bidirectional layout=0|1 activations:S"

@@ -24,17 +24,20 @@ Wire affine(Writer& out, const Wire& x, const Wire& weight, const Wire& bias) {
   return out.plus(weight.present() ? out.node("Mul", {x, weight}) : x, bias);
 }
 
+// The input, the weight and the bias of either kind of convolution.
+std::vector<Wire> convolution_operands(OpExport& call) {
+  const LayerUse* use = call.layer();
+  if (use == nullptr) return {call.input(0), call.input(1), call.input(2)};
+  const IntegerForm& form = *use->form;
+  return {call.qdq.layer_input(*use, call.input(0), 4),
+          form.weights != nullptr ? call.qdq.weight(use->name, form) : call.input(1),
+          call.qdq.corrected_bias(*use, call.input(2), {form.geometry.rows()}, Element::f32)};
+}
+
 Wire translate_conv(const ConvOp& op, OpExport& call) {
   std::vector<Setting> attributes = window_attributes(op.window, op.far_padding);
   attributes.push_back({"group", op.groups});
-  const LayerUse* use = call.layer();
-  if (use == nullptr) return call.out.node("Conv", {call.input(0), call.input(1), call.input(2)}, attributes);
-  const IntegerForm& form = *use->form;
-  return call.out.node("Conv",
-                       {call.qdq.layer_input(*use, call.input(0), 4),
-                        form.weights != nullptr ? call.qdq.weight(use->name, form) : call.input(1),
-                        call.qdq.corrected_bias(*use, call.input(2), {form.geometry.rows()}, Element::f32)},
-                       attributes);
+  return call.out.node("Conv", convolution_operands(call), attributes);
 }
 
 // `operands` have these ranks.
@@ -116,16 +119,17 @@ Wire translate_conv_transpose(const ConvTransposeOp& op, OpExport& call) {
   std::vector<Setting> attributes = window_attributes(op.window, op.far_padding);
   attributes.push_back({"group", op.groups});
   Writer& out = call.out;
+  const std::vector<Wire> operands = convolution_operands(call);
   if (op.output_padding[0] < op.window.stride[0] && op.output_padding[1] < op.window.stride[1]) {
     attributes.push_back({"output_padding", Shape{op.output_padding[0], op.output_padding[1]}});
-    return out.node("ConvTranspose", {call.input(0), call.input(1), call.input(2)}, attributes);
+    return out.node("ConvTranspose", operands, attributes);
   }
   // Runtimes refuse the larger padding that dilation allows, so the far ends are cut or extended afterwards.
   attributes[kPadsAttribute] = {"pads", Shape{op.window.padding[0], op.window.padding[1], 0, 0}};
   const Wire ends = out.integers(
       {0, 0, 0, 0, 0, 0, op.output_padding[0] - op.far_padding[0], op.output_padding[1] - op.far_padding[1]});
-  const Wire y = out.node("Pad", {out.node("ConvTranspose", {call.input(0), call.input(1)}, attributes), ends});
-  return call.has(2) ? out.node("Add", {y, out.reshape(call.input(2), {-1, 1, 1})}) : y;
+  const Wire y = out.node("Pad", {out.node("ConvTranspose", {operands[0], operands[1]}, attributes), ends});
+  return operands[2].present() ? out.node("Add", {y, out.reshape(operands[2], {-1, 1, 1})}) : y;
 }
 
 // [outputs, inputs] along one axis. Output i is the mean of the inputs j whose spans overlap its own.

@@ -75,7 +75,7 @@ const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const Packe
                                            const LayerGeometry* convolution, bool one_dimensional) {
   const Shape filters = convolution != nullptr ? convolution_weight_shape(*convolution, one_dimensional) : Shape();
   Stored& entry = stored_[{&weights, filters.size()}];
-  if (entry.values.present()) return entry;
+  if (entry.codes.present()) return entry;
 
   WeightCodes given = weights.unpacked();
   // Without VNNI, runtimes add pairs of u8 by i8 products in 16 bits, which affine bytes overflow. Two u8s do not.
@@ -88,39 +88,58 @@ const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const Packe
   if (transposed) given.codes = transpose(given.codes, 0, 1);
 
   const std::string stem = dotted(layer, "weight");
-  std::vector<Setting> attributes;
+  std::vector<Setting>& attributes = entry.attributes;
   if (given.group_size != 0) {
     attributes = {{"axis", transposed ? 0 : 1}, {"block_size", given.group_size}};
     if (transposed) given.scales = transpose(given.scales, 0, 1);
   } else {
     const Shape shape = given.scales.numel() == 1 ? Shape() : Shape{given.scales.numel()};
-    if (!shape.empty()) attributes = {{"axis", transposed ? 1 : 0}};
+    if (!shape.empty())
+      attributes = {
+          {"axis", transposed || (convolution != nullptr && convolution->kind == LayerKind::conv_transpose) ? 1 : 0}};
     given.scales = reshape(given.scales, shape);
     entry.zeros =
         code_constant(stem + "_zero_point", given.zeros.defined() ? reshape(given.zeros, shape) : zeros(shape), type);
   }
   entry.codes = code_constant(stem + "_quantized", given.codes, type);
   entry.scales = out_.constant(stem + "_scale", given.scales);
-  entry.values = out_.node("DequantizeLinear", {entry.codes, entry.scales, entry.zeros}, attributes, Element::f32);
   entry.transposed = transposed;
   return entry;
 }
 
+Wire QdqWriter::values(const Stored& entry) {
+  return out_.node("DequantizeLinear", {entry.codes, entry.scales, entry.zeros}, entry.attributes, Element::f32);
+}
+
+// With groups of either kind, no one axis of the weight runs along the scales.
+Wire QdqWriter::transposed_filters(const std::string& layer, const IntegerForm& form, bool one_dimensional) {
+  const LayerGeometry& geometry = form.geometry;
+  if (form.weights->matrix().group_size == 0 && geometry.groups() == 1)
+    return values(stored(layer, *form.weights, false, &geometry, one_dimensional));
+  Integers backwards;
+  for (std::int64_t tap = geometry.taps(); tap-- > 0;) backwards.push_back(tap);
+  const Wire rows = out_.reshape(matrix(layer, *form.weights, false),
+                                 {geometry.groups(), geometry.weight_shape[1], geometry.taps(), -1});
+  const Wire taps = out_.node("Gather", {rows, out_.integers(backwards)}, {{"axis", 2}});
+  return out_.reshape(out_.transpose(taps, {0, 3, 1, 2}), dims_of(convolution_weight_shape(geometry, one_dimensional)));
+}
+
 Wire QdqWriter::matrix(const std::string& layer, const PackedWeights& weights, bool transposed) {
   const Stored& entry = stored(layer, weights, transposed);
-  return entry.transposed == transposed ? entry.values : out_.transpose(entry.values, {1, 0});
+  return entry.transposed == transposed ? values(entry) : out_.transpose(values(entry), {1, 0});
 }
 
 Wire QdqWriter::weight(const std::string& layer, const IntegerForm& form, bool one_dimensional) {
   const LayerGeometry& geometry = form.geometry;
   const PackedWeights& weights = *form.weights;
   Shape shape = geometry.weight_shape;
+  if (geometry.kind == LayerKind::conv_transpose) return transposed_filters(layer, form, one_dimensional);
   if (geometry.kind == LayerKind::convolution) {
-    if (weights.matrix().group_size == 0) return stored(layer, weights, false, &geometry, one_dimensional).values;
+    if (weights.matrix().group_size == 0) return values(stored(layer, weights, false, &geometry, one_dimensional));
     // Groups run along the channels-last row, so the blocks are those of the matrix.
-    const Wire values = matrix(layer, weights, false);
-    if (one_dimensional) return out_.transpose(out_.reshape(values, {shape[0], shape[3], shape[1]}), {0, 2, 1});
-    return out_.transpose(out_.reshape(values, {shape[0], shape[2], shape[3], shape[1]}), {0, 3, 1, 2});
+    const Wire rows = matrix(layer, weights, false);
+    if (one_dimensional) return out_.transpose(out_.reshape(rows, {shape[0], shape[3], shape[1]}), {0, 2, 1});
+    return out_.transpose(out_.reshape(rows, {shape[0], shape[2], shape[3], shape[1]}), {0, 3, 1, 2});
   }
   const bool transposed = geometry.kind == LayerKind::matmul && shape.rank() > 1;
   if (shape.rank() == 2) return matrix(layer, weights, transposed);
@@ -227,9 +246,9 @@ Wire QdqWriter::embedded(const LayerUse& use, const Wire& indices) {
 
 Wire QdqWriter::product(const LayerUse& use, const Wire& x, int rank, const Wire& float_weight) {
   const IntegerForm& form = *use.form;
-  const Wire values = form.weights != nullptr ? out_.cast(weight(use.name, form), x.type) : float_weight;
+  const Wire weights = form.weights != nullptr ? out_.cast(weight(use.name, form), x.type) : float_weight;
   const Wire y = out_.formula(form.geometry.kind == LayerKind::matmul ? "MatMul(a, b)" : "MatMul(b, a)",
-                              {layer_input(use, x, rank), values});
+                              {layer_input(use, x, rank), weights});
   return plus_means(use, x, out_.plus(y, corrected_bias(use, {}, form.geometry.over_result(rank), x.type)));
 }
 

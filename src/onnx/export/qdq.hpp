@@ -57,11 +57,14 @@ class QdqWriter {
 
  private:
   struct Stored {
-    Wire codes, scales, zeros, values;
+    Wire codes, scales, zeros;
+    std::vector<Setting> attributes;
     bool transposed = false;
   };
   const Stored& stored(const std::string& layer, const PackedWeights& weights, bool transposed,
                        const LayerGeometry* convolution = nullptr, bool one_dimensional = false);
+  Wire values(const Stored& entry);  // anew in each branch, whose nodes the others cannot see
+  Wire transposed_filters(const std::string& layer, const IntegerForm& form, bool one_dimensional);
   Wire dynamically_rounded(const Wire& x, const CodeRange& range, Span<std::int64_t> axes);
 
   Writer& out_;

@@ -19,8 +19,12 @@ class StandardExport {
 
   std::vector<Wire> results() {
     if (node_.is("LSTM") || node_.is("GRU") || node_.is("RNN")) return recurrent();
+    if (node_.is("Einsum") && layers_.size() == 1 && node_.inputs.size() == 2 &&
+        is_einsum_layer(whole_.graph, node_, *layers_[0]))
+      return {translate_einsum_layer(whole_, node_, *layers_[0])};
+    const bool slides = node_.is("Conv") || node_.is("ConvTranspose");
     const bool takes_layer =
-        node_.is(":linear") || node_.is("Conv") || node_.is("Gather") || node_.is("MatMul") || node_.is("Gemm");
+        node_.is(":linear") || slides || node_.is("Gather") || node_.is("MatMul") || node_.is("Gemm");
     if (layers_.size() > (takes_layer ? 1 : 0)) return refused(kUnwritableLayer);
     const LayerUse* use = layers_.empty() ? nullptr : layers_[0];
     if (node_.is(":linear")) {
@@ -28,7 +32,7 @@ class StandardExport {
                                 node_.integer_or("transposed", 0) != 0, input(2))};
     }
     if (use != nullptr && node_.is("Gather")) return {out_.cast(whole_.qdq.embedded(*use, input(1)), input(0).type)};
-    if (use != nullptr) return node_.is("Conv") ? convolution(*use) : std::vector<Wire>{product(*use)};
+    if (use != nullptr) return slides ? convolution(*use) : std::vector<Wire>{product(*use)};
     if (node_.is(":guard")) {
       whole_.guard(input(0), input(1), input(2));
       return {};
@@ -94,11 +98,6 @@ class StandardExport {
       for (std::size_t output = types.size(); output < inner.outputs.size(); ++output)
         types.push_back(inner.outputs[output].type);
       written_.attributes.push_back(AttributeProto::of_graph(branch == 0 ? "then_branch" : "else_branch", inner));
-    }
-    for (const std::vector<Node>& branch : node_.branches) {
-      for (const Node& inside : branch) {
-        for (const LayerUse* use : whole_.layers_of(inside)) whole_.refused.add(kUnwritableLayer, use->name);
-      }
     }
     return out_.append(written_, inputs_, types);
   }

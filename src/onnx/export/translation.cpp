@@ -47,12 +47,14 @@ class LayerWitness final : Tracer {
 // Whether the node issues this layer, given that the layer's weight is one of its inputs as it stands.
 bool issues_directly(const Graph& graph, const Node& node, const LayerUse& use) {
   if (node.is("LSTM") || node.is("GRU") || node.is("RNN")) return true;
+  if (node.is("Einsum")) return is_einsum_layer(graph, node, use);
   const LayerGeometry& geometry = use.form->geometry;
   const std::size_t position = node.is("Gather") || geometry.kind == LayerKind::matmul_left ? 0 : 1;
   if (!graph.constants[node.input(position)].tensor.is_same(use.weight)) return false;
   if (node.is("Gather")) return geometry.kind == LayerKind::embedding;
-  if (node.is("Conv"))
-    return geometry.kind == LayerKind::convolution && geometry.conv.groups == node.integer_or("group", 1);
+  if (node.is("Conv") || node.is("ConvTranspose"))
+    return geometry.kind == (node.is("Conv") ? LayerKind::convolution : LayerKind::conv_transpose) &&
+           geometry.conv.groups == node.integer_or("group", 1);
   const bool turns = node.integer_or(node.is(":linear") ? "transposed" : position == 0 ? "transA" : "transB", 0) != 0;
   const Layout whole = Layout::dense(peek_shape(use.weight));
   return (node.is(":linear") ? geometry.kind == LayerKind::linear : geometry.is_matmul()) &&

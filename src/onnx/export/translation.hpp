@@ -111,5 +111,7 @@ std::vector<Wire> translate_arithmetic(OpExport& call);
 std::vector<Wire> translate_arrangement(OpExport& call);
 std::vector<Wire> translate_layer(OpExport& call);
 std::vector<Wire> translate_standard(GraphExport& whole, const Node& node);
+bool is_einsum_layer(const Graph& graph, const Node& node, const LayerUse& use);
+Wire translate_einsum_layer(GraphExport& whole, const Node& node, const LayerUse& use);
 
 }  // namespace torshq::detail::onnx::exporting

@@ -37,6 +37,7 @@ struct Translation {
     std::string name;  // two branches may each have a value of one name
     std::size_t producer = kNone;
     std::size_t uses = 0;  // by entries that run, and as an output
+    bool in_branch = false;
   };
 
   // Numbers the values of the graph, and folds what is constant. Large constants are left pending.

@@ -77,7 +77,7 @@ class Translator {
   bool in_branch() const { return scopes_.size() > 1; }
 
   Slot new_slot(const std::string& name) {
-    out_.values.push_back({name});
+    out_.values.push_back({name, Translation::kNone, 0, in_branch()});
     results_.resize(out_.values.size());
     return graph_.add_slot();
   }

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "onnx/import/importer.hpp"
+#include "ops/pointwise/reductions.hpp"
 #include "ops/shape/views.hpp"
 #include "runtime/module.hpp"
 #include "tensor/handle.hpp"
@@ -74,6 +75,7 @@ class WeightRegistry {
 
   void run() {
     unfold_uses_of_weights();
+    merge_copies_in_branches();
     in_.prune();
     for (const Entry& entry : in_.entries) {
       if (entry.runs() && entry.is(":linear") && is_transposed(entry.step)) ++transposed_uses_[entry.step.inputs[1]];
@@ -83,6 +85,11 @@ class WeightRegistry {
     }
     for (const Slot slot : loose_weights_) {
       if (owners_.count(slot) == 0) register_state(slot, sources_[slot], false, nullptr);
+    }
+    // States and optimizers that format version 1 saved know only the weights so far, by their names and their order.
+    earlier_modules_ = modules_;
+    for (Entry& entry : in_.entries) {
+      if (entry.runs()) register_layer(entry);
     }
     register_layers_of_views();
   }
@@ -98,12 +105,25 @@ class WeightRegistry {
     return entry.folded ? sources_[entry.step.input(0)] : "";
   }
 
-  bool can_be_state(Slot slot) const { return in_.is_float_constant(slot) && !in_.values[slot].name.empty(); }
+  bool can_be_state(Slot slot) const {
+    const Translation::Named& value = in_.values[slot];
+    return in_.is_float_constant(slot) && !value.name.empty() && (!value.in_branch || earlier_modules_);
+  }
 
   // Null unless the entry has weights. A Gather has one only if it is an embedding.
   const WeightRoles* roles_of(const Entry& entry) const {
+    static constexpr WeightRoles kEinsum = {"Einsum", {"weight", "weight"}};
     const Slot first = entry.step.input(0);
     if (!entry.step.layers.empty()) return nullptr;
+    if (entry.is("Einsum")) {
+      const auto is_new = [&](Slot slot) {
+        return can_be_state(slot) && in_.constant_shape(slot).rank() > 1 &&
+               (owners_.count(slot) == 0 || owners_.at(slot).op == entry.step.standard);
+      };
+      return earlier_modules_ && entry.step.inputs.size() == 2 && (is_new(first) || is_new(entry.step.inputs[1]))
+                 ? &kEinsum
+                 : nullptr;
+    }
     if (entry.is("Gather") &&
         !(can_be_state(first) && in_.constant_shape(first).rank() == 2 && entry.step.integer_or("axis", 0) == 0)) {
       return nullptr;
@@ -137,7 +157,7 @@ class WeightRegistry {
     for (auto entry = in_.entries.rbegin(); entry != in_.entries.rend(); ++entry) {
       const Node& step = entry->step;
       const bool unfolds = entry->folded && std::any_of(step.outputs.begin(), step.outputs.end(), [&](Slot slot) {
-                             return wanted[slot] && from_weight[slot] && !is_own_weight(slot);
+                             return (wanted[slot] || entry->in_branch) && from_weight[slot] && !is_own_weight(slot);
                            });
       if (unfolds) {
         entry->folded = entry->dead = false;
@@ -151,6 +171,25 @@ class WeightRegistry {
     }
     for (Slot slot = 0; slot < sources_.size(); ++slot) {
       if (wanted[slot] && is_own_weight(slot)) loose_weights_.push_back(slot);
+    }
+  }
+
+  // Each branch of an If may work the same weight out for itself.
+  void merge_copies_in_branches() {
+    std::multimap<std::string, Slot> seen;
+    for (Entry& entry : in_.entries) {
+      for (Slot& slot : entry.step.inputs) {
+        if (!entry.runs() || !in_.values[slot].in_branch || !in_.is_float_constant(slot) ||
+            in_.constant_shape(slot).rank() < 2)
+          continue;
+        const auto [first, end] = seen.equal_range(sources_[slot]);
+        const auto copy = std::find_if(first, end, [&](const auto& known) {
+          const Tensor theirs = in_.constant(known.second), ours = in_.constant(slot);
+          return known.second != slot && theirs.shape() == ours.shape() && theirs.dtype() == ours.dtype() &&
+                 equal(theirs, ours);
+        });
+        slot = (copy != end ? copy : seen.emplace(sources_[slot], slot))->second;
+      }
     }
   }
 
@@ -174,7 +213,7 @@ class WeightRegistry {
   void register_layer(Entry& entry) {
     const WeightRoles* roles = roles_of(entry);
     Node& step = entry.step;
-    std::string path;
+    std::string path = step.path.value_or("");
     for (std::size_t position = 0; position < step.inputs.size(); ++position) {
       const Slot slot = step.inputs[position];
       const char* role = role_at(roles, position);
@@ -229,8 +268,10 @@ class WeightRegistry {
 
   // Gives the path of the module that has taken it. A second layer of one module gets a numbered name.
   std::string register_state(Slot slot, const std::string& wanted, bool is_buffer, const Node* user) {
-    std::string path = unused_name(path_part(wanted), true);
-    const std::string name = own_part(unused_name(dotted(path, own_part(wanted)), false));
+    const bool is_apart =
+        earlier_modules_ && (path_part(wanted).empty() || earlier_modules_->count(path_part(wanted)) != 0);
+    std::string path = unused_name(is_apart ? wanted : path_part(wanted), true);
+    const std::string name = own_part(unused_name(dotted(path, is_apart ? "weight" : own_part(wanted)), false));
     GraphValue& constant = in_.graph.constants[slot];
     const bool is_new = owners_.count(slot) == 0;
     // An exporter that has lost a linear layer's name has also transposed its weight.
@@ -242,6 +283,7 @@ class WeightRegistry {
     in_.graph.state.emplace_back(dotted(path, name), state);
     tensor_names_.insert(dotted(path, name));
     if (!is_new) return path;
+    handle_of(state).may_be_unsaved = earlier_modules_.has_value();
     constant = {state};
     owners_[slot] = {path, user != nullptr ? user->standard : nullptr, turns};
     return path;
@@ -268,6 +310,7 @@ class WeightRegistry {
   std::map<Slot, std::size_t> transposed_uses_;
   std::map<Slot, Owner> owners_;
   std::set<std::string> modules_, tensor_names_;
+  std::optional<std::set<std::string>> earlier_modules_;  // present in the second pass, for branches and Einsum
 };
 
 }  // namespace

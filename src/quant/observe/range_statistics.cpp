@@ -233,6 +233,14 @@ std::int64_t RangeStatistics::count() const {
   return total;
 }
 
+float RangeStatistics::peak() const {
+  float greatest = 0;
+  for (const Value* bound : {&state_.lo, &state_.hi}) {
+    for (const float value : read_statistic<float>(*bound)) greatest = std::max(greatest, std::fabs(value));
+  }
+  return greatest;
+}
+
 RangeSummary RangeStatistics::read() const {
   RangeSummary summary;
   summary.bins = read_statistic<std::int64_t>(state_.bins);

@@ -57,6 +57,7 @@ class RangeStatistics {
 
   std::int64_t batches() const { return batches_; }
   std::int64_t count() const;
+  float peak() const;  // the greatest magnitude in any row
   RangeSummary read() const;
 
  private:

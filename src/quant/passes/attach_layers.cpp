@@ -9,8 +9,8 @@ namespace {
 
 bool issues_layers(const Node& node) {
   if (node.op != nullptr) return layer_kind_of(*node.op) || node.op->form() == Op::Form::compound;
-  for (const char* name :
-       {":linear", "Gemm", "MatMul", "Conv", "Gather", "RNN", "GRU", "LSTM", "Einsum", ":attention", "Attention"}) {
+  for (const char* name : {":linear", "Gemm", "MatMul", "Conv", "ConvTranspose", "Gather", "RNN", "GRU", "LSTM",
+                           "Einsum", ":attention", "Attention"}) {
     if (node.is(name)) return true;
   }
   return false;
@@ -45,7 +45,7 @@ Graph with_layers(const GraphModel& floats, const OwnTensorTable& own, Quantized
     }
     for (const std::size_t layer : found) {
       if (!layers.slot(layer).settings.precision.is_float())
-        node.layers.push_back(layers.index[layer].use_of(layers.form(layer)));
+        node.layers.push_back(layers.index[layer].use_of(layers.form(layer), use_name(&node)));
     }
     const bool picks = node.is("Gather") || node.is("Einsum");  // which may give a view, or be a layer
     if ((issues_layers(node) && !picks) || (picks && node.path) || node.is("Shape") || node.is("Size")) return;

@@ -8,7 +8,9 @@
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/views.hpp"
+#include "quant/model_state.hpp"
 #include "quant/passes/repairs.hpp"
+#include "train/feed.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -137,7 +139,7 @@ Tensor made_magnitudes(const EqualizedPair& pair) {
   return bias.defined() ? maximum(peaks, abs(bias) / pair.first->geometry.depth()) : peaks;
 }
 
-void equalize_pair(const EqualizedPair& pair) {
+void equalize_pair(const EqualizedPair& pair, float share) {
   constexpr float kLargestMove = 5;  // as a logarithm
   const LayerGeometry& second = pair.second->geometry;
   const std::int64_t channels = pair.first->geometry.rows();
@@ -149,7 +151,7 @@ void equalize_pair(const EqualizedPair& pair) {
   const Tensor ratios = log(made_magnitudes(pair) / used) / 2;
   const Tensor alive = isfinite(ratios);
   const Tensor center = sum(where(alive, ratios, 0)) / clamp_min(sum(alive), 1);
-  const Tensor factors = lasting(exp(where(alive, clamp(ratios - center, -kLargestMove, kLargestMove), 0)));
+  const Tensor factors = lasting(exp(where(alive, clamp(ratios - center, -kLargestMove, kLargestMove) * share, 0)));
 
   if (pair.norm_weight.defined()) {
     assign_rescaled(pair.norm_weight, pair.norm_weight / factors);
@@ -161,22 +163,63 @@ void equalize_pair(const EqualizedPair& pair) {
   assign_rescaled(pair.second->source, second.from_matrix(second.columns_times(pair.second->matrix(), by_input)));
 }
 
+// Of the model under the recipe without its repairs, calibrated on one batch and run on another. Each output counts
+// against its own energy.
+double plain_error(Module& model, const LayerIndex& index, Recipe recipe, const Dataset& data) {
+  recipe.repairs = {};
+  recipe.layer_repairs.clear();
+  QuantizedLayers layers(std::move(recipe), index);
+  layers.fit(gather_statistics(model, layers.index, data.take(1), [&](const Layer& layer) {
+    return StatisticsWanted::by(LayerSettings::of(layers.recipe, layer));
+  }));
+  const Tensors inputs = Feed(model, data).batch(data.size() - 1).inputs, exact = model.call(inputs);
+  const auto replace = [&](const LayerCall& call) {
+    return layers.is_ready(call.layer) ? layers.run(call, false) : Tensor();
+  };
+  const LayerScope scope(layers.index, replace, LayerScope::Discovery::off);
+  const Tensors rounded = model.call(inputs);
+  double error = 0;
+  for (std::size_t output = 0; output < exact.size(); ++output) {
+    if (!exact[output].defined() || !is_floating(exact[output].dtype())) continue;
+    const Tensor wanted = exact[output].to(DType::f32), counts = isfinite(wanted);
+    const auto energy = sum(square(where(counts, wanted, 0))).item<double>();
+    if (energy > 0) error += sum(square(where(counts, rounded[output] - wanted, 0))).item<double>() / energy;
+  }
+  return error;
+}
+
 }  // namespace
 
-void equalize_layers(Module& model, LayerIndex& index, const Recipe& recipe, const Tensors& example_inputs) {
+void equalize_layers(Module& model, LayerIndex& index, const Recipe& recipe, const Dataset& data) {
   const AsideScope aside;
   const TrainingOverride in_eval(false);
+  const Tensors example_inputs = Feed(model, data).batch(0).inputs;
   const Graph captured = capture([&](const Tensors& inputs) { return model.call(inputs); }, example_inputs);
   const PairFinder finder(captured, example_inputs, index, recipe);
   std::vector<EqualizedPair> pairs;
   for (std::size_t call = 0; call < captured.nodes.size(); ++call) {
     if (const std::optional<EqualizedPair> pair = finder.pair_from(call)) pairs.push_back(*pair);
   }
-  // A layer in two pairs is moved by both, so chains take several sweeps to settle.
-  constexpr int kSweeps = 8;
-  for (int sweep = 0; sweep < kSweeps; ++sweep) {
-    for (const EqualizedPair& pair : pairs) equalize_pair(pair);
+  if (pairs.empty()) return;
+  const Tensors parameters = model.parameters();
+  const auto values_now = [&] {
+    Tensors values;
+    for (const Tensor& parameter : parameters) values.push_back(snapshot(parameter));
+    return values;
+  };
+  Tensors best = values_now();
+  double least = plain_error(model, index, recipe, data);
+  // Half of the way, and then all. A layer in two pairs is moved by both, so chains take several sweeps to settle.
+  for (const auto& [sweeps, share] : {std::pair(1, 0.5F), std::pair(8, 1.0F)}) {
+    for (int sweep = 0; sweep < sweeps; ++sweep) {
+      for (const EqualizedPair& pair : pairs) equalize_pair(pair, share);
+    }
+    const double error = plain_error(model, index, recipe, data);
+    if (!(error <= least)) continue;
+    least = error;
+    best = values_now();
   }
+  for (std::size_t number = 0; number < parameters.size(); ++number) rebind(parameters[number], best[number]);
 }
 
 }  // namespace torshq::detail

@@ -2,54 +2,20 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
+#include <numeric>
+#include <tuple>
 
 #include "ops/layers/products.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/creation.hpp"
-#include "ops/shape/indexing.hpp"
 #include "ops/shape/views.hpp"
 #include "quant/observe/range_statistics.hpp"
 #include "quant/weight_quantizer.hpp"
-#include "tensor/lowering.hpp"
 
 namespace torshq::detail {
 namespace {
-
-// The Gram matrix is symmetric, so it is kept as panels of rows that end at the diagonal.
-constexpr std::int64_t kGramPanel = 256;
-// Fewer vectors than this are not worth a pass over the Gram matrix.
-constexpr std::int64_t kGramVectors = 1024;
-
-Tensor finite_vectors(const Value& values, const LayerGeometry& geometry) {
-  MapBuilder map(values.device(), values.shape());
-  const Value copy = map.store(finite_or_zero(map.load(values)));
-  map.submit();
-  const Shape vector = {geometry.groups(), geometry.depth()};
-  return as_tensor(reshaped(copy, joined({values.numel() / vector.numel()}, vector)));
-}
-
-// [n, rows, columns, groups, kh, kw, c / groups], at about `wanted` positions or more.
-Value convolution_patches(const LayerGeometry& geometry, const Tensor& x, std::int64_t wanted, std::int64_t turn) {
-  const Window& window = geometry.conv.window;
-  const std::int32_t* far = geometry.conv.far_padding;
-  const Shape result = geometry.result_shape(x.shape(), {});
-  const Value padded = value_of(pad(x, {window.padding[1], far[1], window.padding[0], far[0]}));
-  const Shape& strides = padded.layout.strides;
-  const std::int64_t channels = geometry.weight_shape[1];
-  Layout patches{{result[0], result[2], result[3], geometry.groups(), geometry.weight_shape[2],
-                  geometry.weight_shape[3], channels},
-                 {strides[0], strides[2] * window.stride[0], strides[3] * window.stride[1], strides[1] * channels,
-                  strides[2] * window.dilation[0], strides[3] * window.dilation[1], strides[1]},
-                 padded.layout.offset};
-  const auto spacing = static_cast<std::int64_t>(std::sqrt(static_cast<double>(result.numel() / result[1] / wanted)));
-  for (const int axis : {1, 2}) {
-    const std::int64_t step = std::clamp<std::int64_t>(spacing, 1, patches.shape[axis]);
-    const std::int64_t first = (axis == 1 ? turn + step / 2 : turn + step / 2 + turn / step) % step;
-    patches = patches.narrowed(axis, first, (patches.shape[axis] - first + step - 1) / step, step);
-  }
-  return padded.viewed(patches);
-}
 
 std::vector<float> geometric_steps(double first, double last, int count) {
   std::vector<float> steps;
@@ -76,68 +42,88 @@ std::vector<float> scale_multipliers(const LayerSettings& settings) {
   return geometric_steps(least, 1, scheme.bits() > 4 ? 3 : 7);
 }
 
-}  // namespace
+// How far a repair goes. The first leaves the weights at their nearest codes.
+struct RoundingStrength {
+  bool fits_scales = false;
+  float compensation = 0;
+  bool corrects_bias = false;
 
-void InputMoments::add(const LayerGeometry& geometry, const Tensor& x, std::size_t batches_in_all) {
-  if (x.numel() == 0) return;
-  const std::int64_t enough = std::max<std::int64_t>(32 * geometry.depth(), 16384);
-  const std::int64_t wanted = enough / static_cast<std::int64_t>(batches_in_all) + 1;
-  waiting_.push_back(finite_vectors(geometry.kind == LayerKind::convolution
-                                        ? convolution_patches(geometry, x, wanted, batches_)
-                                        : InputRowsView(geometry, value_of(x)).values(),
-                                    geometry));
-  ++batches_;
-  vectors_waiting_ += waiting_.back().size(0);
-  if (vectors_waiting_ >= kGramVectors) sum_waiting();
+  RoundingProblem applied_to(RoundingProblem problem) const {
+    static constexpr float kUnchanged[] = {1};
+    problem.compensation *= compensation;
+    problem.refit = problem.refit && fits_scales;
+    problem.pair_safe = problem.pair_safe && fits_scales;  // the nearest codes are so already
+    if (!fits_scales) problem.multipliers = {kUnchanged, 1};
+    return problem;
+  }
+};
+
+// By more than chance would give: about two standard errors, and more of them for few vectors.
+bool is_clearly_less(const std::vector<float>& errors, const std::vector<float>& plain) {
+  const auto count = static_cast<double>(errors.size());
+  double sum = 0, squares = 0;
+  for (std::size_t at = 0; at < errors.size(); ++at) {
+    const double gain = static_cast<double>(plain[at]) - errors[at];
+    sum += gain;
+    squares += gain * gain;
+  }
+  return count > 1 &&
+         sum > (2 + 6 / count) * std::sqrt(std::max(squares - sum * sum / count, 0.0) * count / (count - 1));
 }
 
-// Sums are taken about the first vectors' mean, so that f32 keeps the variance of inputs that lie far from 0.
-void InputMoments::sum_waiting() {
-  if (waiting_.empty()) return;
-  const Tensor vectors = waiting_.size() == 1 ? waiting_[0] : concat(waiting_, 0);
-  if (!shift_.defined()) shift_ = mean(vectors, 0);
-  const Tensor shifted = vectors - shift_;
-  sums_ = sums_.defined() ? sums_ + sum(shifted, 0) : sum(shifted, 0);
-  const std::int64_t depth = vectors.size(2);
-  const Tensor by_group = transpose(shifted, 0, 1);
-  for (std::int64_t first = 0; first < depth; first += kGramPanel) {
-    const std::int64_t end = std::min(depth, first + kGramPanel);
-    const Tensor products = matmul(transpose(slice(by_group, 2, first, end), 1, 2), slice(by_group, 2, 0, end));
-    const auto panel = static_cast<std::size_t>(first / kGramPanel);
-    if (vectors_ == 0) {
-      panels_.push_back(products);
-    } else {
-      panels_[panel].assign(products + panels_[panel]);
+// Rows are rounded apart from each other, so a few stand for all.
+RoundingStrength best_on_held_out(RoundingProblem problem, const InputMoments::Factors& inputs) {
+  constexpr std::size_t kRows = 48;
+  constexpr double kLeastGain = 0.99;  // for a weaker repair to be preferred
+  if (!inputs.held_out.defined()) return {};
+  std::vector<float> weights, scales, zeros;
+  if (inputs.of_rest.size() == 1 && problem.rows > kRows) {
+    const std::size_t per_row = problem.scales.size() / problem.rows;
+    for (std::size_t pick = 0; pick < kRows; ++pick) {
+      const std::size_t row = pick * problem.rows / kRows;
+      weights.insert(weights.end(), &problem.weights[row * problem.depth],
+                     &problem.weights[row * problem.depth] + problem.depth);
+      scales.insert(scales.end(), &problem.scales[row * per_row], &problem.scales[row * per_row] + per_row);
+      zeros.insert(zeros.end(), &problem.zeros[row * per_row], &problem.zeros[row * per_row] + per_row);
+    }
+    problem.rows = kRows;
+    problem.weights = weights;
+    if (per_row > 0) std::tie(problem.scales, problem.zeros) = std::pair(Span<float>(scales), Span<float>(zeros));
+  }
+  problem.inputs = inputs.of_rest;
+  problem.wants_misses = true;
+  const Tensor vectors = permute(inputs.held_out, {1, 2, 0});
+  const std::int64_t groups = vectors.size(0), rows = static_cast<std::int64_t>(problem.rows) / groups;
+  // For each vector.
+  const auto errors_of = [&](const RoundedWeights& rounded, bool corrects) {
+    const Tensor misses = matmul(tensor(rounded.misses, {groups, rows, vectors.size(1)}, vectors.device()), vectors);
+    return sum(square(corrects ? misses - tensor(rounded.bias, {groups, rows, 1}, vectors.device()) : misses), {0, 1})
+        .to_vector();
+  };
+  RoundingStrength best;
+  const std::vector<float> plain = errors_of(round_weights(best.applied_to(problem)), false);
+  double least = std::numeric_limits<double>::infinity();
+  for (RoundingStrength strength : {RoundingStrength{true, 1}, {true, 0.5F}, {true, 0}}) {
+    if (problem.compensation == 0 && strength.compensation > 0) continue;
+    const RoundedWeights rounded = round_weights(strength.applied_to(problem));
+    for (const bool corrects : {true, false}) {
+      strength.corrects_bias = corrects;
+      const std::vector<float> errors = errors_of(rounded, corrects);
+      const double error = std::accumulate(errors.begin(), errors.end(), 0.0);
+      if (!(error < least * kLeastGain) || !is_clearly_less(errors, plain)) continue;
+      least = error;
+      best = strength;
     }
   }
-  vectors_ += std::exchange(vectors_waiting_, 0);
-  waiting_.clear();
+  return best;
 }
 
-const std::vector<InputFactor>& InputMoments::factors() {
-  if (!factors_.empty()) return factors_;
-  sum_waiting();
-  std::vector<std::vector<float>> panels;
-  for (const Tensor& panel : panels_) panels.push_back(panel.to_vector());
-  const std::vector<float> sums = sums_.to_vector();
-  const std::vector<float> shift = shift_.to_vector();
-  const auto groups = static_cast<std::size_t>(sums_.size(0));
-  const std::size_t depth = sums.size() / groups;
-  std::vector<InputFactor> factors;
-  for (std::size_t group = 0; group < groups; ++group) {
-    std::vector<const float*> of_group;
-    for (const std::vector<float>& panel : panels) of_group.push_back(&panel[group * (panel.size() / groups)]);
-    factors.emplace_back(of_group, kGramPanel, Span<float>(&sums[group * depth], depth),
-                         Span<float>(&shift[group * depth], depth), static_cast<double>(vectors_));
-  }
-  panels_.clear();
-  return factors_ = std::move(factors);
-}
+}  // namespace
 
 RepairedWeights repair_rounding(const Layer& layer, const LayerSettings& settings, const Tensor& matrix,
                                 const Tensor& input_factors, const Grid& grid, InputMoments& moments) {
   const LayerGeometry& geometry = layer.geometry;
-  const std::vector<InputFactor>& inputs = moments.factors();
+  const std::vector<InputFactor>& inputs = moments.factors().of_all;
   if (std::any_of(inputs.begin(), inputs.end(), [](const InputFactor& input) { return !input.finite; })) {
     fail("layer \"", layer.name, "\" cannot be repaired: the squares of its inputs overflow f32");
   }
@@ -152,10 +138,28 @@ RepairedWeights repair_rounding(const Layer& layer, const LayerSettings& setting
   const Scheme& scheme = settings.precision.weights;
   const CodeRange codes = CodeRange::of(scheme);
   const auto depth = static_cast<std::size_t>(geometry.depth());
-  const RoundedWeights rounded = round_weights(
-      {weights.size() / depth, depth, weights, inputs, column_factors, scales, zeros,
-       scheme.group_size() > 0 ? static_cast<std::size_t>(scheme.group_size()) : depth, codes.lo, codes.hi,
-       codes.binary, settings.precision.pair_safe, settings.repairs.rounding, settings.repairs.refit, multipliers});
+  const RoundingProblem problem{weights.size() / depth,
+                                depth,
+                                weights,
+                                inputs,
+                                column_factors,
+                                scales,
+                                zeros,
+                                scheme.group_size() > 0 ? static_cast<std::size_t>(scheme.group_size()) : depth,
+                                codes.lo,
+                                codes.hi,
+                                codes.binary,
+                                settings.precision.pair_safe,
+                                settings.repairs.rounding ? 1.0F : 0.0F,
+                                settings.repairs.refit,
+                                multipliers};
+  const RoundingStrength strength = best_on_held_out(problem, moments.factors());
+  if (!strength.fits_scales) {
+    return {input_factors.defined() ? geometry.columns_over(matrix, input_factors) : matrix, grid.scale,
+            full({geometry.rows()}, 0, DType::f32, matrix.device())};
+  }
+  RoundedWeights rounded = round_weights(strength.applied_to(problem));
+  if (!strength.corrects_bias) std::fill(rounded.bias.begin(), rounded.bias.end(), 0.0F);
   const Device device = matrix.device();
   return {tensor(rounded.latent, matrix.shape(), device), tensor(rounded.scales, grid.scale.shape(), device),
           tensor(rounded.bias, {geometry.rows()}, device)};

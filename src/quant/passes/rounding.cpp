@@ -96,7 +96,9 @@ class RoundingTask {
       for (std::size_t column = first; column < std::min(depth, first + problem_.group_size); ++column) {
         const float units = latent[place_of_[column]][row % kRoundingLanes];
         const double value = static_cast<double>(code_of(units)) * scale * factors_[column];
-        bias += input_.mean[column] * (problem_.weights[at * depth + column] - value);
+        const double miss = problem_.weights[at * depth + column] - value;
+        bias += input_.mean[column] * miss;
+        if (problem_.wants_misses) result.misses[at * depth + column] = static_cast<float>(miss);
         result.latent[at * depth + column] = units * scale;
       }
     }
@@ -141,7 +143,7 @@ class RoundingTask {
     for (std::size_t lane = 0; lane < lanes; ++lane) {
       const std::size_t slot = first_slot + lane * slot_step;
       const float step = std::max(problem_.scales[slot] * growth, std::numeric_limits<float>::min());
-      const float wanted = (errors[lane] + (problem_.compensate ? feedback[lane] : 0)) / step;
+      const float wanted = (errors[lane] + problem_.compensation * feedback[lane]) / step;
       float lo = problem_.lo - problem_.zeros[slot];
       float hi = problem_.hi - problem_.zeros[slot];
       if (partner != 0) {  // codes that sum to at most 127 leave room for both latent values
@@ -241,7 +243,8 @@ void round_with_one_scale(const RoundingProblem& problem, RoundedWeights& result
 
 RoundedWeights round_weights(const RoundingProblem& problem) {
   RoundedWeights result{std::vector<float>(problem.weights.size()), std::vector<float>(problem.scales.size()),
-                        std::vector<float>(problem.rows)};
+                        std::vector<float>(problem.rows),
+                        std::vector<float>(problem.wants_misses ? problem.weights.size() : 0)};
   if (problem.scales.size() == 1) {
     round_with_one_scale(problem, result);
     return result;

@@ -31,8 +31,10 @@ struct RoundingProblem {
   float lo = 0, hi = 0;
   bool binary = false, pair_safe = false;
 
-  bool compensate = false, refit = false;
+  float compensation = 0;  // the share of the earlier weights' error that each makes up for
+  bool refit = false;
   Span<float> multipliers;  // of the scales: each row takes the best, or all do if they share a scale
+  bool wants_misses = false;
 };
 
 struct RoundedWeights {
@@ -40,7 +42,8 @@ struct RoundedWeights {
   // to where it was as that allows, so that training can go on from here.
   std::vector<float> latent;
   std::vector<float> scales;
-  std::vector<float> bias;  // [rows]: takes out the mean error
+  std::vector<float> bias;         // [rows]: takes out the mean error
+  std::vector<float> misses = {};  // [rows, depth], if wanted: each weight less what its code stands for
 };
 
 RoundedWeights round_weights(const RoundingProblem& problem);

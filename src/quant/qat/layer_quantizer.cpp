@@ -1,5 +1,7 @@
 #include "quant/qat/layer_quantizer.hpp"
 
+#include <algorithm>
+
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/creation.hpp"
@@ -146,7 +148,8 @@ void LayerQuantizer::hold_weight_grid() {
   weights.set_grid(WeightQuantizer(layer_.geometry, settings_).choose(repaired(finite_matrix())));
 }
 
-void LayerQuantizer::fit_input(const LayerStatistics& statistics, const std::vector<float>& factors) {
+void LayerQuantizer::fit_input(QuantizerState& input, const LayerStatistics& statistics,
+                               const std::vector<float>& factors) const {
   const RangeStatistics& seen = factors.empty() ? *statistics.input : *statistics.channels;
   if (seen.count() == 0) fail("layer \"", layer_.name, "\" saw no finite input, so it has no range");
   const RangeMethod method{settings_.activation_range, settings_.percentile};
@@ -154,7 +157,6 @@ void LayerQuantizer::fit_input(const LayerStatistics& statistics, const std::vec
   const Interval range =
       factors.empty() ? seen.read().range(0, method, codes) : seen.read().range(factors, method, codes);
   const Bounds bounds = upload_ranges({range}, {}, value_of(layer_.source).device());
-  QuantizerState& input = state_.input;
   input.set_grid(grid_for(bounds, codes));
   input.lo = method.needs_histogram() ? Tensor() : lasting(as_tensor(bounds.lo));
   input.hi = method.needs_histogram() ? Tensor() : lasting(as_tensor(bounds.hi));
@@ -163,7 +165,7 @@ void LayerQuantizer::fit_input(const LayerStatistics& statistics, const std::vec
 void LayerQuantizer::settle_input_range() {
   if (state_.pending == nullptr) return;
   const AsideScope aside;
-  fit_input({state_.pending, nullptr, nullptr}, {});
+  fit_input(state_.input, {state_.pending, nullptr, nullptr}, {});
   state_.pending = nullptr;
 }
 
@@ -183,20 +185,23 @@ void LayerQuantizer::fit(const LayerStatistics& statistics) {
   std::vector<float> factors;
   if (settings_.repairs.smoothing) {
     if (settings_.centred) state_.column_means = lasting(mean(finite_matrix(), 0));
-    factors = smoothing_factors(layer_.geometry, settings_, centred(finite_matrix()), *statistics.channels);
+    factors = smoothing_factors(layer_.geometry, settings_, centred(finite_matrix()), statistics);
     state_.input_factors = lasting(tensor(factors, {layer_.geometry.input_channels()}, layer_.source.device()));
   }
-  if (settings_.has_static_input()) fit_input(statistics, factors);
+  if (settings_.has_static_input()) {
+    fit_input(state_.input, statistics, factors);
+    for (const LayerStatistics& use : statistics.uses)
+      fit_input(state_.use_inputs.emplace_back(), input_peak(use).value_or(0) > 0 ? use : statistics, factors);
+  }
   start_weights();
   if (settings_.corrects_bias()) repair_weights(*statistics.moments);
 }
 
-Tensor LayerQuantizer::trained_input(const Tensor& x) {
+Tensor LayerQuantizer::trained_input(QuantizerState& input, const Tensor& x) {
   const InputQuantization rounding = settings_.input_quantization();
   if (!settings_.has_static_input()) return rounded_input(layer_.geometry, rounding, x);
   require_floating(layer_kind_name(layer_.geometry.kind), "x", value_of(x));
   if (x.numel() == 0) return x;
-  QuantizerState& input = state_.input;
   if (!input.has_grid() || (input.lo.defined() && !input.step.defined() && !frozen_)) {
     const AxisMask axes = first_axes(x.rank());
     if (x.device() != layer_.source.device()) {
@@ -246,8 +251,12 @@ Tensor LayerQuantizer::trained_weight(const Tensor& weight) {
 Tensor LayerQuantizer::train(const LayerCall& call) {
   const LayerGeometry& geometry = layer_.geometry;
   state_.form = nullptr;
+  const std::vector<std::string>& uses = layer_.uses;
+  const auto use =
+      static_cast<std::size_t>(uses.empty() ? 0 : std::find(uses.begin(), uses.end(), call.use()) - uses.begin());
+  QuantizerState& range = use < state_.use_inputs.size() ? state_.use_inputs[use] : state_.input;
   return with_input_factors(geometry, call.x, state_.input_factors, state_.column_means, [&](const Tensor& input) {
-    const Tensor x = trained_input(input);
+    const Tensor x = trained_input(range, input);
     const Tensor weight = trained_weight(call.weight);
     return geometry.apply(call.op, x, weight, bias_plus_offset(call.bias, state_.bias_offset));
   });
@@ -274,19 +283,32 @@ void LayerQuantizer::pack_weights() {
 const std::shared_ptr<const IntegerForm>& LayerQuantizer::form() {
   if (state_.weight != nullptr) pack_weights();
   const std::shared_ptr<const PackedWeights> packed = state_.weight != nullptr ? state_.weight->packed : nullptr;
-  if (state_.form != nullptr && state_.form->weights == packed && state_.form_step.matches(state_.input.step)) {
-    return state_.form;
-  }
+  bool is_current = state_.form != nullptr && state_.form->weights == packed;
+  for (std::size_t at = 0; is_current && at < state_.form_steps.size(); ++at)
+    is_current = state_.form_steps[at].matches((at == 0 ? state_.input : state_.use_inputs[at - 1]).step);
+  if (is_current) return state_.form;
+
   const AsideScope aside;
   settle_input_range();
-  InputQuantization input = settings_.input_quantization();
-  const Grid grid = state_.input.current_grid();
-  input.grid = {frozen_value(grid.scale), frozen_value(grid.zero)};
-  state_.form =
-      std::make_shared<IntegerForm>(IntegerForm{layer_.geometry, input, packed, frozen_value(state_.input_factors),
-                                                frozen_value(state_.bias_offset), frozen_value(state_.column_means)});
-  state_.form_step = ValueStamp(state_.input.step);
-  return state_.form;
+  const IntegerForm common{layer_.geometry,
+                           settings_.input_quantization(),
+                           packed,
+                           frozen_value(state_.input_factors),
+                           frozen_value(state_.bias_offset),
+                           frozen_value(state_.column_means)};
+  std::vector<ValueStamp> steps;
+  const auto form_for = [&](const QuantizerState& input) {
+    auto made = std::make_shared<IntegerForm>(common);
+    const Grid grid = input.current_grid();
+    made->input.grid = {frozen_value(grid.scale), frozen_value(grid.zero)};
+    steps.emplace_back(input.step);
+    return made;
+  };
+  const std::shared_ptr<IntegerForm> whole = form_for(state_.input);
+  for (std::size_t use = 0; use < state_.use_inputs.size(); ++use)
+    whole->uses[layer_.uses[use]] = form_for(state_.use_inputs[use]);
+  state_.form_steps = std::move(steps);
+  return state_.form = whole;
 }
 
 }  // namespace torshq::detail

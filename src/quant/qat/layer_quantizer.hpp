@@ -1,6 +1,7 @@
 // What a layer keeps until it is converted, and the three things done with it: fitting, training, and the integer form.
 #pragma once
 #include <memory>
+#include <vector>
 
 #include "quant/calibration.hpp"
 
@@ -41,12 +42,13 @@ struct WeightState {
 struct LayerState {
   std::shared_ptr<WeightState> weight;  // null for float weights
   QuantizerState input;
+  std::vector<QuantizerState> use_inputs;  // for each of Layer::uses, or none
   Tensor input_factors, column_means, bias_offset;
   // What training without calibrate() has seen, for a range method that only the host can apply.
   std::shared_ptr<RangeStatistics> pending;
 
   std::shared_ptr<const IntegerForm> form;  // a cache
-  ValueStamp form_step;
+  std::vector<ValueStamp> form_steps;       // of the input, and then of each use
 };
 
 // Whether the statistics have all that these settings need.
@@ -69,14 +71,14 @@ class LayerQuantizer {
   const std::shared_ptr<const IntegerForm>& form();
 
  private:
-  void fit_input(const LayerStatistics& statistics, const std::vector<float>& factors);
+  void fit_input(QuantizerState& input, const LayerStatistics& statistics, const std::vector<float>& factors) const;
   void repair_weights(InputMoments& moments);
   bool weight_grid_is_held() const;
   bool weight_range_is_tracked() const;
   Tensor finite_matrix() const;
   Tensor centred(const Tensor& matrix) const;
   Tensor repaired(const Tensor& matrix) const;
-  Tensor trained_input(const Tensor& x);
+  Tensor trained_input(QuantizerState& input, const Tensor& x);
   Tensor trained_weight(const Tensor& weight);
   void pack_weights();
 
