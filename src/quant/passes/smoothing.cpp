@@ -39,8 +39,10 @@ float quantile_among(std::vector<float> values, double share) {
 
 struct SmoothingStrength {
   double input_power = 0, weight_power = 0;
-  // A channel that was quiet may not stay so. Each is taken to be as loud as this share of the channels were.
+  // A channel that was quiet may not stay so. Each is taken to be as loud as this share of the channels were, times a
+  // margin.
   double least_rank = 0;
+  float margin = 1;
 };
 
 // What some samples showed of each channel.
@@ -90,7 +92,7 @@ class SmoothingSearch {
   }
 
   std::vector<float> factors(const SmoothingStrength& strength, const ChannelSummary& fitted) const {
-    const float least = quantile_among(fitted.peaks, strength.least_rank);
+    const float least = quantile_among(fitted.peaks, strength.least_rank) * strength.margin;
     std::vector<float> result = fitted.peaks;
     for (float& peak : result) peak = std::max(peak, least);
     const std::vector<double> input_logarithms = relative_logarithms(result);
@@ -176,10 +178,13 @@ std::vector<float> smoothing_factors(const LayerGeometry& geometry, const LayerS
     least = error;
     best = strength;
   };
-  const bool may_clip = is_static && all.is_sparse();
-  for (const auto& powers : kPowers) consider({powers[0], powers[1], may_clip ? 0.99 : 0.9});
-  if (!may_clip) {
-    for (const auto& powers : kPowers) consider({powers[0], powers[1], 0});
+  // Which of a sparse input's channels fire depends on the subject, and both halves may have the same subjects. So
+  // only those channels are turned down that are far louder than any other could become.
+  const bool is_sparse = all.is_sparse();
+  for (const auto& [input_power, weight_power] : kPowers) {
+    consider(is_sparse ? SmoothingStrength{input_power, weight_power, 0.99, 3}
+                       : SmoothingStrength{input_power, weight_power, 0.9});
+    if (!is_sparse) consider({input_power, weight_power, 0});
   }
   return search.factors(best, all);
 }
