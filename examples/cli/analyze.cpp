@@ -1,5 +1,6 @@
 // The analyze command.
 #include "commands.hpp"
+#include "interrupts.hpp"
 #include "job.hpp"
 
 namespace cli {
@@ -17,7 +18,7 @@ void analyze(const Arguments& arguments) {
   const SensitivityAnalyzer analyzer(job.data, job.metric, options);
   const SensitivityResults results =
       arguments.has("--estimate") ? analyzer.estimate(*job.model) : analyzer.analyze(*job.model);
-  if (arguments.has("--report")) results.save(*arguments.text("--report"));
+  if (const auto file = arguments.text("--report")) write_uninterrupted([&] { results.save(*file); });
   print_result(arguments, results.str(), {results.json()});
 }
 

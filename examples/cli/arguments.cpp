@@ -122,7 +122,8 @@ Arguments::Arguments(const Command& command, const std::vector<std::string>& wor
       value = *++word;
     }
     if (option.value != nullptr && value.empty()) throw Misuse(name + " needs a value: " + as_typed(option));
-    if (!values_.emplace(name, value).second) throw Misuse(name + " is given twice");
+    if (has(name) && !option.repeats) throw Misuse(name + " is given twice");
+    values_[name].push_back(value);
   }
   if (operands_.size() < command.operands.size())
     throw Misuse(std::string(command.operands[operands_.size()]) + " is missing");
@@ -132,30 +133,34 @@ Arguments::Arguments(const Command& command, const std::vector<std::string>& wor
 }
 
 void Arguments::refuse(const std::string& option, const std::string& expected) const {
-  throw Misuse(option + " takes " + expected + ", not \"" + values_.at(option) + "\"");
+  throw Misuse(option + " takes " + expected + ", not \"" + joined(values_.at(option), ",") + "\"");
 }
 
 std::optional<std::string> Arguments::text(const std::string& option) const {
-  return has(option) ? std::optional(values_.at(option)) : std::nullopt;
+  return has(option) ? std::optional(values_.at(option)[0]) : std::nullopt;
+}
+
+std::vector<std::string> Arguments::texts(const std::string& option) const {
+  return has(option) ? values_.at(option) : std::vector<std::string>();
 }
 
 std::optional<std::int64_t> Arguments::count(const std::string& option) const {
   if (!has(option)) return std::nullopt;
-  const std::optional<std::int64_t> value = whole_number(values_.at(option));
+  const std::optional<std::int64_t> value = whole_number(values_.at(option)[0]);
   if (!value) refuse(option, "a whole number of 1 or more");
   return value;
 }
 
 std::optional<double> Arguments::positive(const std::string& option) const {
   if (!has(option)) return std::nullopt;
-  const std::optional<double> value = quantity(values_.at(option));
+  const std::optional<double> value = quantity(values_.at(option)[0]);
   if (!value || *value == 0) refuse(option, "a number above 0");
   return value;
 }
 
 std::optional<double> Arguments::share(const std::string& option) const {
   if (!has(option)) return std::nullopt;
-  const std::optional<double> value = quantity(values_.at(option), {{"", 1}, {"%", 0.01}});
+  const std::optional<double> value = quantity(values_.at(option)[0], {{"", 1}, {"%", 0.01}});
   if (!value) refuse(option, "a number of 0 or more, such as 0.005 or 0.5%");
   return value;
 }
@@ -163,7 +168,7 @@ std::optional<double> Arguments::share(const std::string& option) const {
 std::optional<std::size_t> Arguments::bytes(const std::string& option) const {
   if (!has(option)) return std::nullopt;
   const std::optional<double> value = quantity(
-      values_.at(option),
+      values_.at(option)[0],
       {{"", 1}, {"b", 1}, {"kb", 1e3}, {"mb", 1e6}, {"gb", 1e9}, {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}});
   if (!value || *value < 1) refuse(option, "a size such as 250000, 250KB or 1.5MiB");
   return static_cast<std::size_t>(std::min(*value, 4e9));  // twice what an ONNX file can hold

@@ -22,6 +22,7 @@ struct Option {
   const char* help;
   bool required = false;
   const char* short_name = nullptr;
+  bool repeats = false;
 };
 
 class Arguments;
@@ -46,6 +47,7 @@ class Arguments {
   const std::string& operand(std::size_t position) const { return operands_[position]; }
   bool has(const std::string& option) const { return values_.count(option) != 0; }
   std::optional<std::string> text(const std::string& option) const;
+  std::vector<std::string> texts(const std::string& option) const;     // of one that repeats, in the order given
   std::optional<std::int64_t> count(const std::string& option) const;  // 1 or more
   std::optional<double> positive(const std::string& option) const;
   std::optional<double> share(const std::string& option) const;                // "0.005" or "0.5%"
@@ -55,7 +57,7 @@ class Arguments {
 
  private:
   std::vector<std::string> operands_;
-  std::map<std::string, std::string> values_;
+  std::map<std::string, std::vector<std::string>> values_;
 };
 
 // "; did you mean X?" if one of them is close to `word`, and else nothing.

@@ -1,7 +1,9 @@
 #include "data.hpp"
 
 #include <algorithm>
+#include <filesystem>
 #include <set>
+#include <sstream>
 
 #include "model_file.hpp"
 
@@ -9,6 +11,7 @@ namespace cli {
 namespace {
 
 using namespace torshq;
+namespace fs = std::filesystem;
 
 Device device_from(const Arguments& arguments) {
   const std::string name = arguments.text("--device").value_or("cpu");
@@ -20,54 +23,54 @@ Device device_from(const Arguments& arguments) {
   return Device::cuda(std::stoi(name.substr(5)));
 }
 
-std::string quoted(const std::string& name) { return '"' + name + '"'; }
+std::string in_quotes(const std::string& name) { return '"' + name + '"'; }
 
-std::string dtype_and_shape(const Tensor& tensor) { return dtype_name(tensor.dtype()) + (' ' + tensor.shape().str()); }
-
-std::string keys_of(const TensorMap& tensors) {
-  constexpr std::size_t kShown = 8;
-  std::vector<std::string> keys;
-  for (const auto& entry : tensors) {
-    if (keys.size() < kShown) keys.push_back(quoted(entry.first));
+// Each NAME=VALUE of an option, given once with commas or several times. The name is empty if there is no "=".
+std::vector<std::pair<std::string, std::string>> pairs_of(const Arguments& arguments, const std::string& option) {
+  std::vector<std::pair<std::string, std::string>> pairs;
+  std::istringstream list(arguments.has(option) ? joined(arguments.texts(option), ",") + ',' : "");
+  for (std::string entry; std::getline(list, entry, ',');) {
+    const std::size_t sign = entry.rfind('=');
+    pairs.emplace_back(sign == std::string::npos ? "" : entry.substr(0, sign), entry.substr(sign + 1));
   }
-  return keys.empty() ? "nothing" : joined(keys) + (tensors.size() > kShown ? " and more" : "");
+  return pairs;
 }
 
-[[noreturn]] void refuse_keys(const std::string& path, const TensorMap& tensors, const GraphModel& model) {
-  std::vector<std::string> wanted;
-  for (const ModelPort& input : model.inputs()) wanted.push_back(quoted(input.name) + " (" + type_of(input) + ")");
-  throw Error(path + " holds " + (tensors.count("") != 0 ? "one array with no name" : keys_of(tensors)) +
-              ", but the model takes " + joined(wanted) +
-              "; save the tensors under those names, in .npz or safetensors");
+// With each run of digits padded to one length.
+std::string sort_key(const std::string& name) {
+  constexpr std::size_t kDigits = 20;
+  std::string key;
+  for (std::size_t start = 0; start < name.size();) {
+    const std::size_t digits = std::min(name.find_first_not_of("0123456789", start), name.size()) - start;
+    if (digits > 0) key.append(kDigits - std::min(digits, kDigits), '0');
+    key += name.substr(start, std::max<std::size_t>(digits, 1));
+    start += std::max<std::size_t>(digits, 1);
+  }
+  return key + '/' + name;
 }
 
-// The first axis may hold any number of samples.
-bool has_declared_shape(const Tensor& tensor, const ModelPort& input) {
-  if (!input.has_shape) return true;
-  if (tensor.shape().size() != input.shape.size()) return false;
-  for (int axis = 1; axis < tensor.rank(); ++axis) {
-    const std::int64_t extent = input.shape[static_cast<std::size_t>(axis)];
-    if (extent >= 0 && extent != tensor.size(axis)) return false;
+std::vector<std::string> files_in(const std::string& folder) {
+  std::map<std::string, std::string> files;
+  std::vector<std::string> others;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename().string();
+    if (name[0] == '.') continue;  // such as the ._ files of macOS
+    if (!entry.is_directory() && holds_tensors(name)) {
+      files.emplace(sort_key(name), entry.path().string());
+    } else {
+      others.push_back(name);
+    }
   }
-  return true;
-}
-
-Tensor as_declared(const std::string& path, const Tensor& tensor, const ModelPort& input) {
-  const auto refuse = [&](const std::string& advice) {
-    throw Error(path + ": " + quoted(input.name) + " is " + dtype_and_shape(tensor) + ", but the model takes " +
-                type_of(input) + advice);
-  };
-  if (!has_declared_shape(tensor, input)) {
-    refuse(tensor.shape().size() + 1 == input.shape.size() ? "; samples go along a first axis" : "");
+  if (files.empty()) throw Error(folder + " holds no .npz, .npy or .safetensors file");
+  if (!others.empty()) {
+    print_warning(folder + ": " + in_quotes(*std::min_element(others.begin(), others.end())) +
+                  (others.size() > 1 ? " and " + std::to_string(others.size() - 1) + " more are" : " is") +
+                  " left out; only its own .npz, .npy and .safetensors files are read");
   }
-  if (is_floating(tensor.dtype()) != is_floating(input.dtype)) {
-    refuse(is_floating(input.dtype) ? "; convert and scale it as the model was trained" : "");
-  }
-  if (tensor.dtype() == input.dtype) return tensor;
-  Tensor converted = tensor.to(input.dtype);
-  if (!is_floating(input.dtype) && !equal(converted.to(tensor.dtype()), tensor))
-    refuse(", which cannot hold its values");
-  return converted;
+  std::vector<std::string> paths;
+  paths.reserve(files.size());
+  for (const auto& entry : files) paths.push_back(entry.second);
+  return paths;
 }
 
 }  // namespace
@@ -91,55 +94,50 @@ std::string type_of(const ModelPort& value) {
   return dtype_name(value.dtype) + (value.has_shape ? " [" + joined(axes) + ']' : " of any shape");
 }
 
-Samples::Samples(const std::string& path, const GraphModel& model) : path_(path), names_(model.input_names()) {
-  TensorMap tensors = load_tensors(path);
-  if (names_.size() == 1 && tensors.size() == 1 && tensors.count("") != 0) tensors = {{names_[0], tensors.at("")}};
-  for (const std::string& name : names_) {
-    if (tensors.count(name) == 0) refuse_keys(path, tensors, model);
-  }
-  for (const ModelPort& input : model.inputs()) {
-    all_.inputs.push_back(as_declared(path, tensors.extract(input.name).mapped(), input));
-  }
-  if (tensors.count("target") != 0) all_.target = tensors.extract("target").mapped();
-  if (!tensors.empty()) {
-    print_warning(path + ": the model has no use for " + keys_of(tensors) +
-                  (all_.target.defined() ? "" : "; labels go under \"target\""));
-  }
-  if (names_.empty() || all_.inputs[0].rank() == 0) return;
-  const ModelPort& first = model.inputs()[0];
-  if (first.has_shape && first.shape[0] > 0) fixed_batch_ = first.shape[0];
+std::vector<Option> with_layout_options(std::vector<Option> own) {
+  own.insert(own.end(),
+             {{"--sample-axis", "[INPUT=]AXIS,...", "the axis that holds the samples, or none; default: found", false,
+               nullptr, true},
+              {"--state", "OUTPUT=INPUT,...", "carry this output of each call to this input of the next", false,
+               nullptr, true},
+              {"--steps", "KIND", "with --state, the consecutive calls: each file's samples, or the files"}});
+  return own;
 }
 
-void Samples::require_numbers() const {
-  for (std::size_t index = 0; index <= names_.size(); ++index) {
-    const Tensor& values = index < names_.size() ? all_.inputs[index] : all_.target;
-    if (!values.defined() || !is_floating(values.dtype()) || values.rank() == 0 || values.numel() == 0) continue;
-    const Tensor spoilt = any(reshape(isnan(values), {values.size(0), -1}), 1);
-    if (!any(spoilt).item<bool>()) continue;
-    throw Error(path_ + ": " + quoted(index < names_.size() ? names_[index] : "target") + " has a NaN in sample " +
-                std::to_string(argmax(spoilt.to(DType::i32), 0).item<std::int64_t>()) + ", counting from 0");
+DataOptions data_options(const Arguments& arguments) {
+  DataOptions options;
+  options.batch_size = arguments.count("--batch-size");
+  for (const auto& [input, axis] : pairs_of(arguments, "--sample-axis")) {
+    const bool is_digit = axis.size() == 1 && axis[0] >= '0' && axis[0] <= '9';
+    if ((!is_digit && axis != "none") ||
+        !options.sample_axes.emplace(input, is_digit ? std::optional(axis[0] - '0') : std::nullopt).second)
+      arguments.refuse("--sample-axis", "an axis or none, for the first input or by name, as audio=1,lengths=none");
   }
+  options.state = pairs_of(arguments, "--state");
+  for (const auto& [output, input] : options.state) {
+    if (output.empty() || input.empty()) arguments.refuse("--state", "an output and an input, as stateN=state");
+  }
+  if (const auto steps = arguments.text("--steps")) {
+    if (*steps != "samples" && *steps != "files") arguments.refuse("--steps", "samples or files");
+    if (options.state.empty()) throw Misuse("--steps needs --state");
+    options.steps = *steps == "samples" ? DataOptions::Steps::samples : DataOptions::Steps::parts;
+  }
+  if (const auto mask = arguments.text("--mask")) options.mask = *mask == "none" ? "" : *mask;
+  return options;
 }
 
-Dataset Samples::batches(std::optional<std::int64_t> size) const {
-  if (names_.empty()) throw Error("the model has no input, so it cannot take " + path_);
-  Tensors tensors = all_.inputs;
-  if (all_.target.defined()) tensors.push_back(all_.target);
-  for (std::size_t index = 0; index < tensors.size(); ++index) {
-    if (tensors[index].rank() > 0 && tensors[index].size(0) == tensors[0].size(0)) continue;
-    throw Error(path_ + ": every tensor must have the samples along its first axis, but " + quoted(names_[0]) + " is " +
-                tensors[0].shape().str() + " and " + quoted(index < names_.size() ? names_[index] : "target") + " is " +
-                tensors[index].shape().str());
+Dataset read_data(const std::vector<std::string>& paths, GraphModel& model, const DataOptions& options, Labels labels) {
+  const std::vector<std::string> inputs = model.input_names();
+  const bool drops_target = labels == Labels::dropped && std::count(inputs.begin(), inputs.end(), "target") == 0;
+  std::vector<DataPart> parts;
+  for (const std::string& path : paths) {
+    std::error_code ignored;
+    for (const std::string& file : fs::is_directory(path, ignored) ? files_in(path) : std::vector{path}) {
+      parts.push_back({file, load_tensors(file)});
+      if (drops_target) parts.back().tensors.erase("target");
+    }
   }
-  if (all_.samples() == 0) throw Error(path_ + " holds no samples");
-  if (!fixed_batch_) return {all_.inputs, all_.target, size.value_or(32)};
-  const std::string rule = "the model takes batches of exactly " + std::to_string(*fixed_batch_);
-  if (size && size != fixed_batch_) throw Error(rule + "; leave out --batch-size");
-  if (all_.samples() % *fixed_batch_ != 0) {
-    throw Error(rule + ", and the " + std::to_string(all_.samples()) + " samples of " + path_ +
-                " are not a multiple of that");
-  }
-  return {all_.inputs, all_.target, *fixed_batch_};
+  return dataset_for(model, parts, options);
 }
 
 Tensors made_up_inputs(const GraphModel& model, const std::map<std::string, std::int64_t>& sizes) {
@@ -149,7 +147,7 @@ Tensors made_up_inputs(const GraphModel& model, const std::map<std::string, std:
   Tensors inputs;
   for (const ModelPort& input : model.inputs()) {
     if (!input.has_shape)
-      throw Error("the model declares no shape for " + quoted(input.name) + ", so none can be made up");
+      throw Error("the model declares no shape for " + in_quotes(input.name) + ", so none can be made up");
     Shape shape;
     for (std::size_t axis = 0; axis < input.shape.size(); ++axis) {
       std::int64_t extent = input.shape[axis] >= 0 ? input.shape[axis] : axis == 0 ? 1 : kInnerExtent;
@@ -163,7 +161,7 @@ Tensors made_up_inputs(const GraphModel& model, const std::map<std::string, std:
   }
   for (const auto& entry : sizes) {
     if (names.count(entry.first) != 0) continue;
-    throw Error("the model has no dynamic axis " + quoted(entry.first) +
+    throw Error("the model has no dynamic axis " + in_quotes(entry.first) +
                 (names.empty() ? ", nor any other with a name" : "; it has " + joined({names.begin(), names.end()})));
   }
   return inputs;

@@ -4,6 +4,7 @@
 
 #include "commands.hpp"
 #include "data.hpp"
+#include "interrupts.hpp"
 
 namespace cli {
 namespace {
@@ -58,20 +59,24 @@ std::vector<std::string> dynamic_axes(const GraphModel& model) {
   return names;
 }
 
-// Float layers are found as the model runs. The rest of what info says is of use even if it cannot.
-bool find_float_layers(QuantizedModel& listed, const GraphModel& model, const Arguments& arguments) {
+// A run tells which part of a weight is a layer where the inputs' shapes decide that. The graph has all the others.
+std::vector<QuantizedLayerInfo> all_layers(QuantizedModel& listed, GraphModel& model, const Arguments& arguments) {
   try {
     listed.eval();
     const ModeScope unread(Mode::deferred);
     listed.call(made_up_inputs(model, arguments.sizes("--axes")));
-    return true;
-  } catch (const Error& error) {
+  } catch (const Error&) {
     if (arguments.has("--axes")) throw;
-    print_warning(
-        std::string("float layers may be missing, as the model does not run on made-up inputs (see --axes): ") +
-        error.what());
-    return false;
   }
+  std::vector<QuantizedLayerInfo> layers = listed.layers();
+  const auto seen = static_cast<std::ptrdiff_t>(layers.size());
+  for (const QuantizedLayerInfo& layer : float_layers(model)) {
+    const auto covers_it = [&](const QuantizedLayerInfo& other) {
+      return other.name == layer.name || other.name.rfind(layer.name + '[', 0) == 0;
+    };
+    if (std::none_of(layers.begin(), layers.begin() + seen, covers_it)) layers.push_back(layer);
+  }
+  return layers;
 }
 
 Json describe(const std::vector<QuantizedLayerInfo>& layers, Table& rows) {
@@ -114,10 +119,10 @@ void info(const Arguments& arguments) {
     bytes += static_cast<std::uint64_t>(parameter.numel()) * dtype_size(parameter.dtype());
   rows.push_back({"float parameters", std::to_string(model->parameter_count()) + " (" + byte_size(bytes) + ")"});
   QuantizedModel listed(model, Recipe{Precision::float32()});
-  const bool complete = find_float_layers(listed, *model, arguments);
+  const std::vector<QuantizedLayerInfo> found = all_layers(listed, *model, arguments);
   rows.push_back({"all weights", byte_size(listed.weight_bytes())});
   Table layer_rows = {{"layer", "weight", "precision", "bits", "bytes"}};
-  const Json layers = describe(listed.layers(), layer_rows);
+  const Json layers = describe(found, layer_rows);
   const bool any_layer = layer_rows.size() > 1;
   print_result(arguments, aligned(rows) + (any_layer ? '\n' + aligned(layer_rows) : ""),
                Json::object({{"format", Json::string(format)},
@@ -128,7 +133,7 @@ void info(const Arguments& arguments) {
                              {"parameters", Json::integer(model->parameter_count())},
                              {"parameter_bytes", Json::integer(bytes)},
                              {"weight_bytes", Json::integer(listed.weight_bytes())},
-                             {"layers", complete || any_layer ? layers : Json()}}));
+                             {"layers", layers}}));
 }
 
 Tensors computed_outputs(Module& model, const Tensors& inputs) {
@@ -138,45 +143,12 @@ Tensors computed_outputs(Module& model, const Tensors& inputs) {
   return outputs;
 }
 
-// The one that has the name of the first input's first axis. Without that, the first.
-int sample_axis_of(const GraphModel& model, const ModelPort& output) {
-  const std::vector<std::string>&given = model.inputs().at(0).axis_names, &names = output.axis_names;
-  const auto named = given.empty() || given[0].empty() ? names.end() : std::find(names.begin(), names.end(), given[0]);
-  if (named != names.end()) return static_cast<int>(named - names.begin());
-  const bool is_elsewhere =
-      !given.empty() && model.inputs()[0].shape[0] < 0 && !output.shape.empty() && output.shape[0] >= 0;
-  return is_elsewhere ? Shape::kMaxRank : 0;  // a fixed axis cannot follow a dynamic one
-}
-
-Tensors outputs_in_batches(GraphModel& model, const Dataset& data, ProgressLog& progress) {
-  std::vector<Tensors> pieces(model.outputs().size());
-  for (std::size_t index = 0; index < data.size(); ++index) {
-    const Batch batch = data[index].to(model.device());
-    const Tensors outputs = computed_outputs(model, batch.inputs);
-    for (std::size_t output = 0; output < outputs.size(); ++output) {
-      const int axis = sample_axis_of(model, model.outputs()[output]);
-      if (data.size() > 1 && (outputs[output].rank() <= axis || outputs[output].size(axis) != batch.samples())) {
-        throw Error("the output \"" + model.outputs()[output].name + "\" is " + outputs[output].shape().str() +
-                    " for " + std::to_string(batch.samples()) +
-                    " samples, so batches of it cannot be joined; run one batch");
-      }
-      pieces[output].push_back(outputs[output].to(Device::cpu()));
-    }
-    progress.report("running", static_cast<std::int64_t>(index + 1), static_cast<std::int64_t>(data.size()));
-  }
-  Tensors whole;
-  for (const Tensors& output : pieces) {
-    whole.push_back(output.size() == 1 ? output[0]
-                                       : concat(output, sample_axis_of(model, model.outputs()[whole.size()])));
-  }
-  return whole;
-}
-
 void run(const Arguments& arguments) {
-  const std::optional<std::int64_t> batch_size = arguments.count("--batch-size");
+  DataOptions options = data_options(arguments);
+  options.only_to_run = true;
   const std::string path = *arguments.text("--output");
   const std::string extension = extension_of(path);
-  if (extension != ".safetensors" && extension != ".npz" && extension != ".npy") {
+  if (!holds_tensors(path)) {
     arguments.refuse("--output", "a name that ends in .safetensors, .npz or .npy");
   }
   check_destination(path, {arguments.operand(0), arguments.operand(1)});
@@ -186,14 +158,13 @@ void run(const Arguments& arguments) {
   if (extension == ".npy" && names.size() != 1) {
     throw Error("a .npy file holds one tensor, but the model gives " + joined(names) + "; write .npz or .safetensors");
   }
-  const Samples samples(arguments.operand(1), *model);
-  progress.report("running");
-  const Tensors outputs = !batch_size && samples.fit_at_once()
-                              ? computed_outputs(*model, Batch{samples.all().inputs, {}}.to(model->device()).inputs)
-                              : outputs_in_batches(*model, samples.batches(batch_size), progress);
+  const Dataset data = read_data({arguments.operand(1)}, *model, options);
+  const Tensors outputs = predict(*model, data.with_progress([&](std::size_t index, std::size_t batches) {
+    progress.report("running", static_cast<std::int64_t>(index), static_cast<std::int64_t>(batches));
+  }));
   TensorMap named;
   for (std::size_t output = 0; output < names.size(); ++output) named[names[output]] = outputs[output];
-  save_tensors(path, named);
+  write_uninterrupted([&] { save_tensors(path, named); });
   Table rows = {{"wrote", path}};
   const Json described = describe("output", names, outputs, rows);
   print_result(arguments, aligned(rows), Json::object({{"path", Json::string(path)}, {"outputs", described}}));
@@ -223,10 +194,11 @@ void bench(const Arguments& arguments) {
     throw Misuse("--inputs has its own sizes, so leave out --axes");
   ProgressLog progress(arguments);
   const std::shared_ptr<GraphModel> model = open_model(arguments, progress);
-  const Tensors inputs =
-      arguments.has("--inputs")
-          ? Batch{Samples(*arguments.text("--inputs"), *model).all().inputs, {}}.to(model->device()).inputs
-          : made_up_inputs(*model, sizes);
+  DataOptions whole;
+  whole.only_to_run = true;
+  const Tensors inputs = arguments.has("--inputs")
+                             ? read_data(arguments.texts("--inputs"), *model, whole)[0].to(model->device()).inputs
+                             : made_up_inputs(*model, sizes);
   progress.report("timing");
   const std::vector<double> times = time_runs(*model, inputs, seconds);
   const double median = times[times.size() / 2];
@@ -265,9 +237,9 @@ Command run_command() {
   return {"run",
           {"MODEL", "INPUTS"},
           "Run a model on the tensors in a file",
-          "INPUTS is a safetensors, .npz or .npy file, keyed by the model's input names.",
-          {{"--output", "OUTPUTS", "the .safetensors, .npz or .npy file to write", true, "-o"},
-           {"--batch-size", "N", "samples to run at a time, along the first axis; default: all"}},
+          "INPUTS is a safetensors, .npz or .npy file, keyed by the model's input names, or a folder of them.",
+          with_layout_options({{"--output", "OUTPUTS", "the .safetensors, .npz or .npy file to write", true, "-o"},
+                               {"--batch-size", "N", "samples to run at a time; default: all"}}),
           run};
 }
 

@@ -81,7 +81,7 @@ void check_destinations(const Arguments& arguments) {
   }
   std::vector<std::string> taken = {arguments.operand(0)};
   for (const char* option : {"--data", "--calibration", "--recipe"}) {
-    if (arguments.has(option)) taken.push_back(*arguments.text(option));
+    for (const std::string& path : arguments.texts(option)) taken.push_back(path);
   }
   for (const char* option : {"--output", "--report", "--save-recipe"}) {
     if (!arguments.has(option)) continue;
@@ -104,35 +104,33 @@ void require_fitting_metric(const Job& job) {
 }  // namespace
 
 std::vector<Option> with_data_options(const std::vector<Option>& own) {
-  std::vector<Option> all = {{"--data", "DATA", "samples to score on, with any labels under \"target\"", true}};
+  std::vector<Option> all = {{"--data", "DATA",
+                              "a file or folder to score on, with any labels under \"target\"; may be repeated", true,
+                              nullptr, true}};
   all.insert(all.end(), own.begin(), own.end());
   all.insert(all.end(), {{"--report", "FILE", "write a report: .html, .json or .txt"},
-                         {"--calibration", "DATA", "samples for ranges, repairs and fine-tuning; default: --data"},
+                         {"--calibration", "DATA", "likewise, for ranges, repairs and fine-tuning; default: --data",
+                          false, nullptr, true},
                          {"--metric", "NAME", "default: accuracy for labels, mse for other targets, else divergence"},
                          {"--outputs", "NAME[=WEIGHT],...", "the outputs to score; default: all, and the worst counts"},
                          {"--class-axis", "AXIS", "the axis of the output that holds the classes"},
                          {"--output-kind", "KIND", "labels, logits, probabilities or log_probabilities"},
-                         {"--batch-size", "N", "samples to run at a time; default: 32"}});
-  return all;
+                         {"--batch-size", "N", "samples to run at a time; default: 32"},
+                         {"--mask", "INPUT", "the input that is 0 at padding, or none; default: attention_mask"}});
+  return with_layout_options(all);
 }
 
 Job open_job(const Arguments& arguments, ProgressLog& progress) {
   const MetricRequest request(arguments);
-  const std::optional<std::int64_t> batch_size = arguments.count("--batch-size");
+  const DataOptions options = data_options(arguments);
   check_destinations(arguments);
   std::optional<Recipe> recipe;
   if (arguments.has("--recipe")) recipe = Recipe::load(*arguments.text("--recipe"));
   const std::shared_ptr<GraphModel> model = open_model(arguments, progress);
-  const std::string path = *arguments.text("--data");
-  const Samples samples(path, *model);
-  samples.require_numbers();
-  const Dataset data = samples.batches(batch_size);
-  Job job{model, data, {}, request.metric_for(*model, data), recipe, samples.all().samples()};
-  if (arguments.has("--calibration")) {
-    const Samples calibration(*arguments.text("--calibration"), *model);
-    calibration.require_numbers();
-    job.calibration = calibration.batches(batch_size);
-  }
+  const Dataset data = read_data(arguments.texts("--data"), *model, options);
+  Job job{model, data, {}, request.metric_for(*model, data), recipe, count_samples(*model, data)};
+  if (arguments.has("--calibration"))
+    job.calibration = read_data(arguments.texts("--calibration"), *model, options, Labels::dropped);
 
   const Batch first = job.data[0].to(model->device());
   if (layer_names(*model, first.inputs).empty()) {

@@ -5,6 +5,7 @@
 #include <torshq.hpp>
 
 #include "commands.hpp"
+#include "interrupts.hpp"
 #include "output.hpp"
 
 namespace cli {
@@ -19,8 +20,8 @@ std::string overview(const std::vector<Command>& commands) {
          "Takes a float ONNX model to a small, fast, accurate integer one.\n\nCommands:\n" +
          aligned(rows, "  ") +
          "\nMODEL is an ONNX file, or a .safetensors file from quantize or save_model().\n"
-         "Tensors are read from safetensors, .npz or .npy files, under the model's input names.\n"
-         "Labels go under \"target\".\n\n"
+         "Tensors are read from safetensors, .npz or .npy files, or a folder of them, under the\n"
+         "model's input names. Labels go under \"target\".\n\n"
          "\"torshq COMMAND --help\" lists a command's options, and \"torshq --version\" gives the version.\n"
          "The exit status is 0 for success, 1 for failure and 2 for misuse.\n";
 }
@@ -63,6 +64,7 @@ int run_program(const std::vector<std::string>& words) {
     return kMisuse;
   }
   torshq::set_log_sink(print_warning);
+  handle_interrupts();
   const Command* chosen = nullptr;
   try {
     dispatch(commands, words, chosen);
@@ -76,7 +78,7 @@ int run_program(const std::vector<std::string>& words) {
   } catch (const std::bad_alloc&) {
     std::fputs("torshq: out of memory\n", stderr);
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "torshq: %s\n", error.what());
+    std::fprintf(stderr, "torshq: %s\n", with_option_names(error.what()).c_str());
   }
   return kFailure;
 }

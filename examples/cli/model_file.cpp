@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "interrupts.hpp"
 #include "output.hpp"
 
 namespace cli {
@@ -35,7 +36,7 @@ std::shared_ptr<GraphModel> read_model(const std::string& path, Device device) {
 }
 
 void write_model(const std::string& path, Format format, Module& model) {
-  format == Format::onnx ? save_onnx(path, model, {}) : save_model(path, model, {});
+  write_uninterrupted([&] { format == Format::onnx ? save_onnx(path, model, {}) : save_model(path, model, {}); });
 }
 
 std::size_t size_on_disk(const std::string& path, Format format, Module& model) {
@@ -45,10 +46,15 @@ std::size_t size_on_disk(const std::string& path, Format format, Module& model) 
       std::error_code ignored;
       fs::remove(path, ignored);
     }
-  } trial{path + ".size"};
-  while (fs::exists(trial.path)) trial.path += '_';
-  write_model(trial.path, format, model);
-  return static_cast<std::size_t>(fs::file_size(trial.path));
+  };
+  std::size_t size = 0;
+  write_uninterrupted([&] {
+    Trial trial{path + ".size"};
+    while (fs::exists(trial.path)) trial.path += '_';
+    write_model(trial.path, format, model);
+    size = static_cast<std::size_t>(fs::file_size(trial.path));
+  });
+  return size;
 }
 
 std::vector<Precision> precisions_for(Format format, const Precision& base) {

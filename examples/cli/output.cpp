@@ -18,7 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool line_is_open = false;  // on standard error
+std::size_t open_line_width = 0;  // on standard error; 0 when no line is open
 
 bool errors_go_to_a_terminal() {
 #ifdef _WIN32
@@ -32,6 +32,23 @@ std::string with_digits(double value, int digits) {
   char buffer[32];
   std::snprintf(buffer, sizeof buffer, "%.*g", digits, value);
   return buffer;
+}
+
+// "0:07", "1:02:03"
+std::string clock_time(double seconds) {
+  const long long whole = std::llround(std::ceil(seconds));
+  const auto two_digits = [](long long part) { return (part < 10 ? ":0" : ":") + std::to_string(part); };
+  const std::string lead =
+      whole < 3600 ? std::to_string(whole / 60) : std::to_string(whole / 3600) + two_digits(whole / 60 % 60);
+  return lead + two_digits(whole % 60);
+}
+
+std::string bar(std::int64_t done, std::int64_t total) {
+  constexpr std::int64_t kWidth = 20;
+  std::string filled =
+      std::string(static_cast<std::size_t>(std::clamp<std::int64_t>(done * kWidth / total, 0, kWidth)), '=') + '>';
+  filled.resize(kWidth, ' ');
+  return " [" + filled + "] ";
 }
 
 // Of the UTF-8 sequence that begins here, or 0 if none does.
@@ -133,7 +150,19 @@ void print_warning(const std::string& message) {
   static std::set<std::string> printed;  // a job measures several times, and finds the same each time
   if (!printed.insert(message).second) return;
   ProgressLog::end_line();
-  std::fprintf(stderr, "torshq: warning: %s\n", message.c_str());
+  std::fprintf(stderr, "torshq: warning: %s\n", with_option_names(message).c_str());
+}
+
+std::string with_option_names(std::string message) {
+  const std::pair<std::string, const char*> names[] = {{"batch_size", "--batch-size"}, {"sample_axes", "--sample-axis"},
+                                                       {"state", "--state"},           {"steps parts", "--steps files"},
+                                                       {"steps", "--steps"},           {"mask", "--mask"}};
+  for (const auto& [member, option] : names) {
+    const std::string spelled = "DataOptions::" + member;
+    for (std::size_t at = message.find(spelled); at != std::string::npos; at = message.find(spelled))
+      message.replace(at, spelled.size(), option);
+  }
+  return message;
 }
 
 ProgressLog::ProgressLog(const Arguments& arguments)
@@ -143,30 +172,41 @@ void ProgressLog::report(const std::string& stage, std::int64_t done, std::int64
   using Seconds = std::chrono::duration<double>;
   const auto now = std::chrono::steady_clock::now();
   const bool is_new = stage != stage_;
+  if (is_new || done < done_ || total != total_) {  // a stage may go through its data more than once
+    started_ = now;
+    first_done_ = done;
+  }
+  done_ = done;
+  total_ = total;
   const bool is_due = Seconds(now - shown_).count() >= (terminal_ ? 0.1 : 10) || (terminal_ && done == total);
   if (quiet_ || (!is_new && !is_due)) return;
-  if (is_new) {
-    end_line();
-    started_ = now;
-  }
   stage_ = stage;
   shown_ = now;
   std::string line = stage;
   if (total > 0 && (terminal_ || !is_new)) {
-    line += ": " + std::to_string(done) + " of " + std::to_string(total) + ", " +
-            std::to_string(std::lround(Seconds(now - started_).count())) + " s";
+    line += (terminal_ ? bar(done, total) : ": ") + std::to_string(done) + " of " + std::to_string(total);
+    if (done > first_done_ && done < total) {
+      const double each = Seconds(now - started_).count() / static_cast<double>(done - first_done_);
+      line += ", " + clock_time(each * static_cast<double>(total - done)) + " left";
+    }
   }
-  std::fprintf(stderr, terminal_ ? "\r%s  " : "%s\n", line.c_str());
-  line_is_open = terminal_;
+  if (terminal_) {
+    open_line_width = std::max(open_line_width, line.size());
+    line.resize(open_line_width, ' ');
+  }
+  std::fprintf(stderr, terminal_ ? "\r%s" : "%s\n", line.c_str());
 }
 
 void ProgressLog::end_line() {
-  if (std::exchange(line_is_open, false)) std::fputc('\n', stderr);
+  if (open_line_width > 0) std::fprintf(stderr, "\r%s\r", std::string(std::exchange(open_line_width, 0), ' ').c_str());
 }
 
 void check_destination(const std::string& path, const std::vector<std::string>& sources) {
   std::error_code ignored;
   for (const std::string& source : sources) {
+    if (fs::equivalent(fs::absolute(path, ignored).parent_path(), source, ignored) && holds_tensors(path)) {
+      throw Misuse(path + " lies in the folder " + source + ", where it would be taken for data; write it elsewhere");
+    }
     if (fs::equivalent(path, source, ignored) || path == source) {
       throw Misuse(path + " is named twice, and would be overwritten; give the output a name of its own");
     }
@@ -176,6 +216,11 @@ void check_destination(const std::string& path, const std::vector<std::string>& 
   if (!folder.empty() && !fs::is_directory(folder, ignored)) {
     throw std::runtime_error(path + " cannot be written: there is no folder " + folder.string());
   }
+}
+
+bool holds_tensors(const std::string& path) {
+  const std::string extension = extension_of(path);
+  return extension == ".safetensors" || extension == ".npz" || extension == ".npy";
 }
 
 std::string extension_of(const std::string& path) {

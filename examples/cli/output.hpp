@@ -32,9 +32,11 @@ struct Json {
 
 // One or the other, as --json says.
 void print_result(const Arguments& arguments, const std::string& text, const Json& json);
-void print_warning(const std::string& message);
+void print_warning(const std::string& message);  // each only once
+// The library's message, with this program's options in place of the members of DataOptions.
+std::string with_option_names(std::string message);
 
-// On a terminal a stage's line is redrawn. Elsewhere a stage has a line at its start, and one every few seconds.
+// On a terminal a stage has a bar with the time left. Elsewhere it has a line at its start, and one every few seconds.
 class ProgressLog {
  public:
   explicit ProgressLog(const Arguments& arguments);
@@ -43,16 +45,18 @@ class ProgressLog {
   ProgressLog& operator=(const ProgressLog&) = delete;
 
   void report(const std::string& stage, std::int64_t done = 0, std::int64_t total = 0);
-  static void end_line();
+  static void end_line();  // wipes the bar
 
  private:
   bool quiet_, terminal_;
   std::string stage_;
+  std::int64_t first_done_ = 0, done_ = 0, total_ = 0;
   std::chrono::steady_clock::time_point started_, shown_;
 };
 
 // Fails now, not after the work, if the folder is missing, or the path is a folder or one of the files that are read.
 void check_destination(const std::string& path, const std::vector<std::string>& sources);
+bool holds_tensors(const std::string& path);  // by its extension
 // In lower case, with the dot.
 std::string extension_of(const std::string& path);
 

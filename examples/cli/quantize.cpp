@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "commands.hpp"
+#include "interrupts.hpp"
 #include "job.hpp"
 
 namespace cli {
@@ -14,10 +15,9 @@ namespace fs = std::filesystem;
 
 // The same batches, which report as they are read. A stage may go through them more than once.
 Dataset reporting(const Dataset& data, const char* stage, ProgressLog& progress) {
-  return {data.size(), [data, stage, &progress](std::size_t index) {
-            progress.report(stage, static_cast<std::int64_t>(index + 1), static_cast<std::int64_t>(data.size()));
-            return data[index];
-          }};
+  return data.with_progress([stage, &progress](std::size_t index, std::size_t batches) {
+    progress.report(stage, static_cast<std::int64_t>(index), static_cast<std::int64_t>(batches));
+  });
 }
 
 std::optional<Budget> budget_from(const Arguments& arguments) {
@@ -232,8 +232,8 @@ void quantize(const Arguments& arguments) {
   progress.report("writing " + path);
   write_model(path, *format, *result.model);
   score_file(job, path, result.report, progress);
-  if (arguments.has("--save-recipe")) result.report.recipe.save(*arguments.text("--save-recipe"));
-  if (arguments.has("--report")) result.report.save(*arguments.text("--report"));
+  if (const auto file = arguments.text("--save-recipe")) write_uninterrupted([&] { result.report.recipe.save(*file); });
+  if (const auto file = arguments.text("--report")) write_uninterrupted([&] { result.report.save(*file); });
   print_outcome(arguments, job, result);
 }
 

@@ -15,6 +15,11 @@
 namespace torshq::detail {
 namespace {
 
+// It names its node.
+struct NodeError : Error {
+  using Error::Error;
+};
+
 // While it lives, a node's quantized layers run in place of their float ops.
 class NodeLayers final : Interceptor {
  public:
@@ -69,9 +74,10 @@ void NodeCall::run() {
     issue();
   } catch (const OutOfMemory& error) {
     fail_for_memory(ErrorSubject::prefix(), node.described(), ": ", error.what());
+  } catch (const NodeError&) {
+    throw;  // from a branch
   } catch (const Error& error) {
-    if (!node.branches.empty()) throw;
-    fail_on_input(node.described(), ": ", error.what());
+    throw NodeError(text(ErrorSubject::prefix(), node.described(), ": ", error.what()));
   }
 #else
   issue();

@@ -168,8 +168,18 @@ std::optional<int> Feed::output_sample_axis(const Batch& batch, std::size_t outp
   const int of_input = *input_sample_axis(batch, *input);
   const auto fits = [&](int axis) { return axis < value.rank() && value.size(axis) == samples(batch); };
   if (loaded_ != nullptr && output < loaded_->outputs().size()) {
-    const std::optional<int> named = named_sample_axis(loaded_->outputs()[output]);
+    const ModelPort &port = loaded_->outputs()[output], &lead = loaded_->inputs()[*input];
+    const std::string name = lead.has_shape ? lead.axis_names[static_cast<std::size_t>(of_input)] : "";
+    for (std::size_t axis = 0; axis < port.axis_names.size() && !name.empty(); ++axis) {
+      if (port.axis_names[axis] == name && fits(static_cast<int>(axis))) return static_cast<int>(axis);
+    }
+    const std::optional<int> named = named_sample_axis(port);
     if (named && fits(*named)) return named;
+    // One that only happens to be as long as the batch is fixed.
+    for (const int axis : {of_input, 0, 1}) {
+      if (port.shape.size() == value.shape().size() && fits(axis) && port.shape[static_cast<std::size_t>(axis)] < 0)
+        return axis;
+    }
   }
   if (value.rank() == batch.inputs[*input].rank() && fits(of_input)) return of_input;
   for (int axis = 0; axis < value.rank(); ++axis) {
