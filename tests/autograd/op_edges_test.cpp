@@ -135,6 +135,25 @@ TEST_CASE("filling integers with a real number leaves the others exact") {
   CHECK(masked_fill(ids, ids < 0, 7.0).to_vector<std::int64_t>() == std::vector<std::int64_t>{16777217, 7});
 }
 
+TEST_CASE("powers of integer tensors are exact") {
+  const Tensor power =
+      pow(labels({16777217, 3, -2, 0, 0, -1, -1, 1, 2, 0}), labels({1, 39, 63, 0, 64, 1001, -3, -8, -1, -2}));
+  CHECK(power.dtype() == DType::i64);
+  CHECK(power.to_vector<std::int64_t>() == std::vector<std::int64_t>{16777217, 4052555153018976267,
+                                                                     std::numeric_limits<std::int64_t>::min(), 1, 0, -1,
+                                                                     -1, 1, 0, 0});
+  const Tensor narrow_power = pow(labels({3, -5}).to(DType::i32), labels({19, 3}).to(DType::u8));
+  CHECK(narrow_power.dtype() == DType::i32);
+  CHECK(narrow_power.to_vector<std::int64_t>() == std::vector<std::int64_t>{1162261467, -125});
+}
+
+TEST_CASE("the arguments of norm and variance are axes and keepdim") {
+  const Tensor x = reshape(given({3, 4, 6, 8}), {2, 2});
+  CHECK(norm(x, 1).to_vector() == Floats{5, 10});
+  CHECK(variance(x, 1, true).shape() == Shape{2, 1});
+  CHECK(variance(x, 1, true).to_vector() == Floats{0.25F, 1});
+}
+
 TEST_CASE("losses stay finite at their extremes") {
   CHECK(binary_cross_entropy(given({0, 1, 0, 1}), given({0, 1, 1, 0}), Reduction::none).to_vector() ==
         Floats{0, 0, 100, 100});

@@ -155,7 +155,7 @@ void run_pow(NodeCall& call) {
   const bool is_number = exponent != nullptr && exponent->values.size() == 1 && exponent->shape.rank() <= base.rank();
   const Tensor power = torshq::pow(base, is_number ? TensorOrScalar(exponent->values[0]) : call.input(1));
   if (is_floating(power.dtype()) != is_floating(base.dtype())) {
-    fail("an integer can be raised only to a constant integer that is not negative");
+    fail("an integer can be raised only to an integer, and not to a negative constant");
   }
   call.give(in_dtype(power, base.dtype()));
 }

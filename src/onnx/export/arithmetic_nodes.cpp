@@ -28,6 +28,7 @@ constexpr PointwiseFormula kPointwiseFormulas[] = {
      "Mod(a, Where(Equal(b, 0), 1, b))"},
     {"pow", "Pow(a, b)"},
     {"integer_pow", "Pow(a, b)"},
+    {"pow_of_integers", "Pow(a, b)"},
     {"minimum", "Min(a, b)"},
     {"maximum", "Max(a, b)"},
     {"clamp_min", "Max(a, b)"},

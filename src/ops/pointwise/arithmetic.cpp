@@ -23,6 +23,22 @@ Expr whole_power(Expr base, std::int64_t exponent) {
   return exponent % 2 == 0 ? half * half : half * half * base;
 }
 
+// By squaring, over six bits: a larger exponent leaves only the powers of 0, 1 and -1 in range, and those go by its
+// parity.
+Expr power_of_integers(Expr base, Expr exponent) {
+  const Expr two = constant_like(exponent, 2), one = constant_like(base, 1);
+  const Expr parity = unary(Opcode::abs, binary(Opcode::fmod, exponent, two));
+  Expr bits = choose(exponent < 0, parity, choose(exponent < 64, exponent, parity + constant_like(exponent, 62)));
+  const Expr vanishes = choose(exponent < 0, unary(Opcode::abs, base), one);
+  Expr power = one;
+  for (int bit = 0; bit < 6; ++bit) {
+    power = choose(binary(Opcode::fmod, bits, two) < 1, power, power * base);
+    bits = binary(Opcode::div, bits, two);
+    base = base * base;
+  }
+  return choose(binary(Opcode::equal, vanishes, one), power, constant_like(base, 0));
+}
+
 // Where two operands tie, each gets half.
 Tensor share_of_extreme(At d, Tensor (*loses)(const TensorOrScalar&, const TensorOrScalar&)) {
   const TensorOrScalar own = d.operand(d.input);
@@ -81,6 +97,9 @@ constexpr Rule kIntegerPow{"integer_pow",
                            [](In v) { return whole_power(v.a, v.op.scalars[1]->integer()); },
                            {},
                            nullptr};
+
+constexpr Rule kPowOfIntegers{
+    "pow_of_integers", Rule::Gives::promoted, [](In v) { return power_of_integers(v.a, v.b); }, {}, nullptr};
 
 constexpr Rule kPow{"pow",
                     Rule::Gives::floating,
@@ -198,7 +217,7 @@ void detail::visit_arithmetic_rules(SavedRulesVisitor visit) {
   visit({"te", {&kClampMin, &kClampMax}});
   visit({"tee", {&kClamp, &kWhere}});
   visit({"tn", {&kIntegerPow}});
-  visit({"tt", {&kAnd, &kOr, &kXor}});
+  visit({"tt", {&kAnd, &kOr, &kXor, &kPowOfIntegers}});
   visit({"t", {&kNot, &kIsNan, &kIsInf, &kIsFinite}});
 }
 
@@ -224,6 +243,12 @@ TORSHQ_BINARY(ge, kGe)
 #undef TORSHQ_BINARY
 
 Tensor pow(const TensorOrScalar& base, const TensorOrScalar& exponent) {
+  const auto holds_integers = [](const TensorOrScalar& operand) {
+    return !operand.is_scalar() && !is_floating(operand.tensor().dtype()) && operand.tensor().dtype() != DType::boolean;
+  };
+  if (holds_integers(base) && holds_integers(exponent)) {
+    return pointwise(detail::arithmetic_rules::kPowOfIntegers, base, exponent);
+  }
   const bool stays_whole = exponent.is_scalar() && exponent.scalar().is_integer() && exponent.scalar().integer() >= 0 &&
                            base.tensor().defined() && !is_floating(base.tensor().dtype());
   return pointwise(stays_whole ? detail::arithmetic_rules::kIntegerPow : detail::arithmetic_rules::kPow, base,

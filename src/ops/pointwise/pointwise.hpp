@@ -36,7 +36,8 @@ Tensor div(const TensorOrScalar& a, const TensorOrScalar& b);
 Tensor trunc_divide(const TensorOrScalar& a, const TensorOrScalar& b);
 Tensor fmod(const TensorOrScalar& a, const TensorOrScalar& b);       // has the sign of a
 Tensor remainder(const TensorOrScalar& a, const TensorOrScalar& b);  // has the sign of b
-// Of integers it gives f32, unless the exponent is a non-negative integer that is not a tensor.
+// Two integer tensors give exact integers, with a negative power truncated. So does an integer tensor by a non-negative
+// integer. Other integers give f32.
 Tensor pow(const TensorOrScalar& base, const TensorOrScalar& exponent);
 Tensor minimum(const TensorOrScalar& a, const TensorOrScalar& b);
 Tensor maximum(const TensorOrScalar& a, const TensorOrScalar& b);
