@@ -1,6 +1,7 @@
 #include "plan/plan_cache.hpp"
 
-#include <algorithm>
+#include <list>
+#include <unordered_map>
 
 #include "base/instances.hpp"
 #include "plan/lock.hpp"
@@ -18,9 +19,21 @@ struct PlanCache {
     std::shared_ptr<const Plan> plan;
   };
 
+  void trim() {
+    while ((entries.size() > kMostCachedPlans && roomy_scopes == 0) ||
+           (key_words > kMostKeyWords && entries.size() > 1)) {
+      auto place = by_hash.equal_range(entries.front().hash).first;
+      while (place->second != entries.begin()) ++place;
+      by_hash.erase(place);
+      key_words -= entries.front().key.size();
+      entries.pop_front();
+    }
+  }
+
   GraphMutex mutex;
-  std::vector<Entry> entries;  // the last used comes last
-  std::size_t key_words = 0;
+  std::list<Entry> entries;  // the last used comes last
+  std::unordered_multimap<std::uint64_t, std::list<Entry>::iterator> by_hash;
+  std::size_t key_words = 0, roomy_scopes = 0;
 };
 
 // Fletcher's sums, which need no multiplication for each word. Keys are compared in full anyway.
@@ -54,10 +67,10 @@ std::shared_ptr<const Plan> find_plan(const std::vector<std::int64_t>& key) {
   const std::uint64_t hash = hash_plan_key(key);
   auto& cache = process_instance<PlanCache>();
   const GraphLock lock(cache.mutex);
-  for (auto entry = cache.entries.rbegin(); entry != cache.entries.rend(); ++entry) {
-    if (entry->hash != hash || entry->key != key) continue;
-    std::rotate(std::prev(entry.base()), entry.base(), cache.entries.end());
-    return cache.entries.back().plan;
+  for (auto [place, end] = cache.by_hash.equal_range(hash); place != end; ++place) {
+    if (place->second->key != key) continue;
+    cache.entries.splice(cache.entries.end(), cache.entries, place->second);
+    return place->second->plan;
   }
   return nullptr;
 }
@@ -66,18 +79,31 @@ void keep_plan(std::vector<std::int64_t> key, std::shared_ptr<const Plan> plan) 
   auto& cache = process_instance<PlanCache>();
   const GraphLock lock(cache.mutex);
   const std::uint64_t hash = hash_plan_key(key);
-  cache.entries.push_back({hash, std::move(key), std::move(plan)});
-  cache.key_words += cache.entries.back().key.size();
-  while (cache.entries.size() > kMostCachedPlans ||
-         (cache.key_words > PlanCache::kMostKeyWords && cache.entries.size() > 1)) {
-    cache.key_words -= cache.entries.front().key.size();
-    cache.entries.erase(cache.entries.begin());
-  }
+  std::list<PlanCache::Entry> added;  // joins the others only once nothing can throw
+  added.push_back({hash, std::move(key), std::move(plan)});
+  cache.by_hash.emplace(hash, added.begin());
+  cache.key_words += added.front().key.size();
+  cache.entries.splice(cache.entries.end(), added);
+  cache.trim();
+}
+
+RoomyPlanCache::RoomyPlanCache() {
+  auto& cache = process_instance<PlanCache>();
+  const GraphLock lock(cache.mutex);
+  ++cache.roomy_scopes;
+}
+
+RoomyPlanCache::~RoomyPlanCache() {
+  auto& cache = process_instance<PlanCache>();
+  const GraphLock lock(cache.mutex);
+  --cache.roomy_scopes;
+  cache.trim();
 }
 
 void forget_cached_plans() {
   auto& cache = process_instance<PlanCache>();
   const GraphLock lock(cache.mutex);
+  cache.by_hash.clear();
   cache.entries.clear();
   cache.key_words = 0;
 }

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/scoped.hpp"
 #include "plan/placement.hpp"
 
 namespace torshq::detail {
@@ -26,5 +27,13 @@ std::shared_ptr<const Plan> find_plan(const std::vector<std::int64_t>& key);
 void keep_plan(std::vector<std::int64_t> key, std::shared_ptr<const Plan> plan);
 void forget_cached_plans();
 std::size_t cached_plan_count();
+
+// While one lives, only the plans' size bounds the cache, and not their number. It is for work that goes round many
+// small plans, where dropping the one used longest ago would drop each just before its turn.
+class RoomyPlanCache : Pinned {
+ public:
+  [[nodiscard]] RoomyPlanCache();
+  ~RoomyPlanCache();
+};
 
 }  // namespace torshq::detail

@@ -43,17 +43,55 @@ std::string doubt_of_numbers(const Measurement& measured, std::int64_t samples, 
               std::isinf(needed) ? "; no number would do" : "; that takes " + fixed(needed, 0) + " or more");
 }
 
+// Where the first NaN or infinity is, or nothing. A mask that is added holds zeros and -inf, and is no fault.
+std::string spoilt_place(const std::vector<float>& values, const std::string& tensor, std::int64_t first,
+                         std::int64_t samples) {
+  const auto spoilt = std::find_if(values.begin(), values.end(), [](float value) { return !std::isfinite(value); });
+  const auto masks = [](float value) { return value == 0 || value == -std::numeric_limits<float>::infinity(); };
+  if (spoilt == values.end() || std::all_of(values.begin(), values.end(), masks)) return {};
+  const std::int64_t sample = first + (spoilt - values.begin()) * samples / static_cast<std::int64_t>(values.size());
+  return text(tensor, " has ", std::isnan(*spoilt) ? "a NaN" : "an infinity", " in sample ", sample,
+              ", counting from 0");
+}
+
+// An input's values, sample after sample. One that has no sample axis counts as one sample.
+struct InputValues {
+  InputValues(const Feed& feed, const Batch& batch, std::size_t input, std::int64_t first_sample) {
+    const Tensor& given = batch.inputs[input];
+    if (!given.defined() || given.numel() == 0 || feed.is_state_input(input)) return;
+    const std::optional<int> axis = feed.input_sample_axis(batch, input);
+    if (axis && given.size(*axis) == feed.samples(batch)) samples = given.size(*axis);
+    values = (samples > 1 ? transpose(given, 0, axis.value_or(0)) : given).to_vector();
+    spoilt = spoilt_place(values, text("input ", input), first_sample, samples);
+  }
+
+  std::vector<float> values;
+  std::int64_t samples = 1;
+  std::string spoilt;
+};
+
 }  // namespace
 
-// A mask that is added holds zeros and -inf, and is no fault.
-void DataEvidence::note_spoilt(const std::vector<float>& values, std::int64_t samples, const std::string& tensor) {
-  const auto spoilt = std::find_if(values.begin(), values.end(), [](float value) { return !std::isfinite(value); });
-  if (spoilt == values.end() || !spoilt_sample_.empty()) return;
-  const auto masks = [](float value) { return value == 0 || value == -std::numeric_limits<float>::infinity(); };
-  if (std::all_of(values.begin(), values.end(), masks)) return;
-  const std::int64_t sample = (spoilt - values.begin()) * samples / static_cast<std::int64_t>(values.size());
-  spoilt_sample_ = text(tensor, " has ", std::isnan(*spoilt) ? "a NaN" : "an infinity", " in sample ",
-                        samples_ + sample, ", counting from 0");
+void require_finite_inputs(const char* name, Module& model, const Dataset& data) {
+  const InferenceScope inference;
+  const Feed feed(model, data);
+  std::int64_t samples = 0;
+  for (std::size_t index = 0; index < data.size(); ++index) {
+    Batch batch = data[index];
+    for (std::size_t input = 0; input < batch.inputs.size(); ++input) {
+      const std::string spoilt = InputValues(feed, batch, input, samples).spoilt;
+      if (spoilt.empty()) continue;
+      // An infinity may saturate and leave no trace in the outputs, and still ruin a range. A NaN in its place does.
+      batch.inputs[input] = where(isinf(batch.inputs[input]), std::nanf(""), batch.inputs[input]);
+      bool mended = !data.carries_state();
+      for (const Tensor& output : mended ? model.call(batch.to(model.device()).inputs) : Tensors()) {
+        mended = mended && (!output.defined() || (is_floating(output.dtype()) && !any(isnan(output)).item<bool>()));
+      }
+      if (mended) return;
+      fail(name, " cannot be used: ", spoilt);
+    }
+    samples += feed.samples(batch);
+  }
 }
 
 void DataEvidence::add_inputs(const Feed& feed, const Batch& batch) {
@@ -61,25 +99,23 @@ void DataEvidence::add_inputs(const Feed& feed, const Batch& batch) {
   const std::int64_t samples = feed.samples(batch);
   std::vector<std::uint64_t> prints(fingerprints_.size() < kMostFingerprints ? static_cast<std::size_t>(samples) : 0);
   for (std::size_t input = 0; input < batch.inputs.size(); ++input) {
-    const Tensor& given = batch.inputs[input];
-    if (!given.defined() || given.numel() == 0 || feed.is_state_input(input)) continue;
-    const std::optional<int> axis = feed.input_sample_axis(batch, input);
-    const bool by_sample = axis && given.size(*axis) == samples;
-    const std::vector<float> values = (by_sample && *axis > 0 ? transpose(given, 0, *axis) : given).to_vector();
-    note_spoilt(values, by_sample ? samples : 1, text("input ", input));
+    const InputValues given(feed, batch, input, samples_);
+    const std::vector<float>& values = given.values;
+    if (values.empty()) continue;
+    if (spoilt_sample_.empty()) spoilt_sample_ = given.spoilt;
     const auto [least, most] = std::minmax_element(values.begin(), values.end());
-    looks_like_bytes_ |= is_floating(given.dtype()) && *least >= 0 && *most > 64 && *most <= 255;
-    const std::size_t each = by_sample ? values.size() / static_cast<std::size_t>(samples) : values.size();
+    looks_like_bytes_ |= is_floating(batch.inputs[input].dtype()) && *least >= 0 && *most > 64 && *most <= 255;
+    const std::size_t each = values.size() / static_cast<std::size_t>(given.samples);
     for (std::size_t sample = 0; sample < prints.size(); ++sample) {
       for (std::size_t place = 0; place < each; ++place) {
         std::uint32_t bits = 0;
-        std::memcpy(&bits, &values[(by_sample ? sample * each : 0) + place], sizeof bits);
+        std::memcpy(&bits, &values[(given.samples > 1 ? sample * each : 0) + place], sizeof bits);
         prints[sample] = (prints[sample] ^ (prints[sample] >> 29U) ^ bits) * 0x9E3779B97F4A7C15ULL + 1;
       }
     }
   }
-  if (batch.target.defined() && is_floating(batch.target.dtype())) {
-    note_spoilt(batch.target.to_vector(), samples, "the target");
+  if (spoilt_sample_.empty() && batch.target.defined() && is_floating(batch.target.dtype())) {
+    spoilt_sample_ = spoilt_place(batch.target.to_vector(), "the target", samples_, samples);
   }
   fingerprints_.insert(prints.begin(), prints.end());
   fingerprinted_ += static_cast<std::int64_t>(prints.size());

@@ -18,6 +18,8 @@ struct Measurement;
 std::vector<std::string> doubts_about(const Measurement& measured, std::optional<double> max_drop = {},
                                       double confidence = 0.9);
 void warn_of(const std::vector<std::string>& doubts);
+// Throws for an input with a NaN or an infinity, unless the model mends what is missing there. `name` is the data's.
+void require_finite_inputs(const char* name, Module& model, const Dataset& data);
 
 // What one pass shows of the data and of the float model, in bounded memory.
 class DataEvidence {
@@ -35,7 +37,6 @@ class DataEvidence {
   struct ClassCounts {
     double predicted = 0, labelled = 0;
   };
-  void note_spoilt(const std::vector<float>& values, std::int64_t samples, const std::string& tensor);
   void add_classes(const ScorePart& part, const PartScorer& scorer);
   std::string doubt_of_classes(const MetricRule& rule) const;
   std::string doubt_of_values(const MetricRule& rule) const;

@@ -206,7 +206,7 @@ void TrialSet::estimate(const Dataset& data, const Metric& metric) {
   };
   if (data.carries_state()) return measure_instead("from one call's state to the next");
   begin(SensitivityResults::Method::estimated, metric);
-  Judge judge(model_, data, metric, Judge::Purpose::searching);
+  Judge judge(model_, data, metric);
   MeasurementTally unchanged;
   DropByDivergence exchange;
   std::vector<std::vector<TrialEstimate>> estimates;
@@ -264,7 +264,8 @@ void TrialSet::estimate(const Dataset& data, const Metric& metric) {
     // No gradient passes a detach(), an assign() or a read, but the error does.
     for_each_trial([&](std::size_t layer, std::size_t number, TrialEstimate& own) {
       if (std::exchange(own.has_gradient, false)) return;
-      const Tensors changed = reference.views(run(alone(layer, number), batch.inputs));
+      const Tensors changed =
+          reference.views(run_whole_with(model_, index_, layer, forms_[layer][number], batch.inputs));
       for (std::size_t part = 0; part < parts.size(); ++part) {
         if (!is_traced(part)) continue;
         const std::vector<double> sums = reference.scorer(part).scores(changed[part]).sums;

@@ -25,7 +25,7 @@ bool is_fill(double lowest, double highest, double others) {
 
 // How many times the output's energy exceeds what a typical channel varies by, over what is tolerated.
 double swamping(const Tensor& values, const Tensor& counted, Levelling& levelling) {
-  constexpr double kOffset = 10, kOverMedian = 4, kOverQuietest = 30, kRounding = 1e-12;
+  constexpr double kOffset = 25, kOverMedian = 4, kOverQuietest = 30, kRounding = 1e-12;
   std::vector<int> others;
   for (int axis = 0; axis < values.rank(); ++axis) {
     if (axis != levelling.axis) others.push_back(axis);

@@ -24,11 +24,13 @@ std::vector<Precision> search_candidates(const SearchOptions& options) {
 }
 
 // What calibrates the trials, and what scores them. Repairs fit their data, and would look too good on it.
-std::pair<Dataset, Dataset> checked_search_parts(const Dataset& data, const SearchOptions& options) {
+std::pair<Dataset, Dataset> checked_search_parts(Module& model, const Dataset& data, const SearchOptions& options) {
   require_batches("search", data);
   if (!(options.confidence >= 0.5 && options.confidence < 1)) {
     fail("search: the confidence must be from 0.5 up to, but not, 1; it is ", options.confidence);
   }
+  require_finite_inputs("the data", model, data);
+  if (options.calibration) require_finite_inputs("the calibration data", model, *options.calibration);
   if (options.calibration) return {*options.calibration, data};
   bool fitted = options.recipe.repairs.any();
   for (const auto& entry : options.recipe.layer_repairs) fitted = fitted || entry.second.any();
@@ -67,7 +69,7 @@ class RecipeSearch {
         metric_(metric),
         budget_(budget),
         options_(options),
-        parts_(checked_search_parts(data, options)),
+        parts_(checked_search_parts(*model, data, options)),
         latency_inputs_(latency_inputs_of(*model, data, options)),
         progress_(options.progress, options.on_progress),
         trials_(*model, parts_.first, options.recipe, search_candidates(options), progress_) {}

@@ -26,6 +26,18 @@ LayerSample LayerSample::first_samples(std::int64_t results) const {
   return sample;
 }
 
+Tensors run_whole_with(Module& model, LayerIndex& index, std::size_t layer, const FormPointer& form,
+                       const Tensors& inputs) {
+  const auto replace = [&](const LayerCall& call) {
+    drain();
+    return call.layer == layer && form != nullptr ? run_layer(form, call) : Tensor();
+  };
+  const LayerScope scope(index, replace, LayerScope::Discovery::off);
+  Tensors outputs = model.call(inputs);
+  drain();
+  return outputs;
+}
+
 BatchReplay::BatchReplay(Module& model, LayerIndex& index, const Tensors& inputs)
     : model_(model), index_(index), inputs_(inputs) {
   {
@@ -94,15 +106,9 @@ LayerSample BatchReplay::first_call(std::size_t layer) const {
   return {index_, layer, node.op, std::move(inputs)};
 }
 
-// It launches layer by layer. One plan for a whole tail would serve one trial alone, and those of a deep model would
-// overflow the cache; a layer's plan serves every trial that passes through it.
 Tensors BatchReplay::outputs_with(std::size_t layer, const FormPointer& form) const {
   if (form == nullptr || calls_of(layer) == 0) return outputs();
-  if (!replayable_) {
-    const auto replace = [&](const LayerCall& call) { return call.layer == layer ? run_layer(form, call) : Tensor(); };
-    const LayerScope scope(index_, replace, LayerScope::Discovery::off);
-    return model_.call(inputs_);
-  }
+  if (!replayable_) return run_whole_with(model_, index_, layer, form, inputs_);
   std::vector<GraphValue> values = values_;
   std::size_t calls = 0;
   for (const std::size_t number : tails_[layer].nodes) {

@@ -29,6 +29,13 @@ class LayerSample {
   Tensors inputs_;
 };
 
+// The model's outputs, computed, with every call of this one layer replaced.
+//
+// Like a replay it launches layer by layer. One plan for the whole pass would serve one trial alone, and those of a
+// deep model would overflow the cache; a layer's plan serves every trial that passes through it.
+Tensors run_whole_with(Module& model, LayerIndex& index, std::size_t layer, const FormPointer& form,
+                       const Tensors& inputs);
+
 // Use it under an InferenceScope. It keeps only those float activations from which some layer's replay starts.
 class BatchReplay {
  public:

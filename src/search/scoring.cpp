@@ -4,8 +4,6 @@
 #include <chrono>
 #include <cmath>
 
-#include "ops/pointwise/pointwise.hpp"
-#include "ops/pointwise/reductions.hpp"
 #include "plan/devices.hpp"
 #include "quant/reference_model.hpp"
 
@@ -112,7 +110,7 @@ Batch Judge::batch(std::size_t index) const {
 ReferenceBatch Judge::reference(const Batch& batch, const Tensors& outputs) {
   drain();  // the model's plan then does not depend on what is asked of its outputs
   feed_.carry(outputs);
-  const bool compares = purpose_ != Purpose::scoring;
+  const bool compares = purpose_ == Purpose::comparing;
   if (rubric_ == nullptr) rubric_ = std::make_shared<Rubric>(metric_, model_, data_, batch, outputs, compares);
   DataEvidence& evidence = rubric_->evidence;
   if (compares) evidence.add_inputs(feed_, batch);
@@ -127,11 +125,6 @@ ReferenceBatch Judge::reference(const Batch& batch, const Tensors& outputs) {
     const PartScorer& scorer =
         reference.scorers_.emplace_back(rubric_->rule, part, batch, real, feed_.samples(batch), outputs[position]);
     reference.scores_.push_back(scorer.scores(scorer.float_view()));
-    // A model that mends what is missing in its inputs is left to do so.
-    if (purpose_ == Purpose::searching && !evidence.spoilt_sample().empty() &&
-        !all(isfinite(as_f32(outputs[position]))).item<bool>()) {
-      fail("the data cannot be scored: ", evidence.spoilt_sample());
-    }
   }
   if (compares) evidence.add_outputs(rubric_->parts[0], reference.scorers_[0]);
   drain();

@@ -44,8 +44,8 @@ class ReferenceBatch {
 // outputs.
 class Judge {
  public:
-  // scoring: no second model will be held against this one. searching: data with a NaN or an infinity is refused.
-  enum class Purpose { scoring, comparing, searching };
+  // scoring: no second model will be held against this one.
+  enum class Purpose { scoring, comparing };
   Judge(Module& model, const Dataset& data, const Metric& metric, Purpose purpose = Purpose::comparing);
 
   Batch batch(std::size_t index) const;  // on the model's device, and computed

@@ -25,6 +25,8 @@ SensitivityResults run_trials(const char* asker, TrialMethod method, Module& mod
                               const Metric& metric, const SensitivityOptions& options) {
   require_batches(asker, data);
   const CandidateList candidates(asker, options);
+  require_finite_inputs("the data", model, data);
+  if (options.calibration) require_finite_inputs("the calibration data", model, *options.calibration);
   Recipe recipe = options.recipe;
   recipe.layers.clear();
   const InferenceScope inference;

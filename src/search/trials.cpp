@@ -170,12 +170,6 @@ void TrialSet::begin(SensitivityResults::Method method, const Metric& metric) {
   results_.metric_is_share = rule_of(metric).is_share();
 }
 
-std::vector<FormPointer> TrialSet::alone(std::size_t layer, std::size_t number) const {
-  std::vector<FormPointer> forms(forms_.size());
-  forms[layer] = forms_[layer][number];
-  return forms;
-}
-
 void TrialSet::finish(const Measurement& unchanged) {
   const double baseline = unchanged.comparison.baseline;
   const DataEvidence& evidence = unchanged.rubric->evidence;
@@ -197,7 +191,7 @@ void TrialSet::measure(const Dataset& data, const Metric& metric) {
   begin(SensitivityResults::Method::measured, metric);
   MeasurementTally unchanged;
   std::vector<std::vector<MeasurementTally>> tallies = tallies_by_trial();
-  Judge judge(model_, data, metric, Judge::Purpose::searching);
+  Judge judge(model_, data, metric);
   // A trial that goes on from its own recurrent state shares no values with the float pass, and runs whole.
   std::vector<std::vector<Feed>> feeds;
   for (std::size_t layer = 0; layer < tallies.size() && data.carries_state(); ++layer) {
@@ -217,8 +211,8 @@ void TrialSet::measure(const Dataset& data, const Metric& metric) {
           MeasurementTally& tally = tallies[layer][number];
           if (feeds.empty()) return tally.add(reference, replay.outputs_with(layer, forms_[layer][number]));
           Feed& feed = feeds[layer][number];
-          const Tensors outputs = run(alone(layer, number), feed.batch(index, batch).inputs);
-          drain();
+          const Tensors outputs =
+              run_whole_with(model_, index_, layer, forms_[layer][number], feed.batch(index, batch).inputs);
           feed.carry(outputs);
           tally.add(reference, outputs);
         });

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "plan/plan_cache.hpp"
 #include "quant/calibration.hpp"
 #include "runtime/state_loader.hpp"
 #include "search/progress.hpp"
@@ -69,8 +70,8 @@ class TrialSet : Pinned {
   std::vector<std::vector<MeasurementTally>> tallies_by_trial() const;
   void begin(SensitivityResults::Method method, const Metric& metric);
   void finish(const Measurement& unchanged);
-  std::vector<FormPointer> alone(std::size_t layer, std::size_t number) const;  // and all others float
 
+  RoomyPlanCache plans_;
   Module& model_;
   StateRestorer buffers_;  // a forward may assign them even in eval()
   LayerIndex index_;

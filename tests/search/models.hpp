@@ -2,8 +2,10 @@
 #pragma once
 #include <doctest/doctest.h>
 
+#include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "support/devices.hpp"
 #include "torshq.hpp"
@@ -54,6 +56,34 @@ inline std::shared_ptr<QuantizedModel> calibrated(const std::shared_ptr<Module>&
   quantized->calibrate(data);
   quantized->convert();
   return quantized;
+}
+
+// Gives what a function makes of its inputs.
+class Mapping : public Module {
+ public:
+  explicit Mapping(std::function<Tensors(const Tensors&)> function = [](const Tensors& inputs) { return inputs; })
+      : function_(std::move(function)) {}
+  Tensors forward_many(const Tensors& inputs) override { return function_(inputs); }
+  Device device() const override { return test_device(); }
+
+ private:
+  std::function<Tensors(const Tensors&)> function_;
+};
+
+class WarningLog : detail::Pinned {
+ public:
+  WarningLog() {
+    set_log_sink([this](const std::string& message) { lines.push_back(message); });
+  }
+  ~WarningLog() { set_log_sink({}); }
+
+  std::vector<std::string> lines;
+};
+
+inline std::string all_of(const std::vector<std::string>& lines) {
+  std::string whole;
+  for (const std::string& line : lines) whole += line + '\n';
+  return whole;
 }
 
 inline bool contains(const std::string& whole, const std::string& part) {
