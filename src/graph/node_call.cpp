@@ -50,8 +50,10 @@ class NodeLayers final : Interceptor {
 }  // namespace
 
 const StandardOp* find_standard_op(const std::string& name) {
-  for (const auto table : {pointwise_standard_ops, shape_standard_ops, indexing_standard_ops, layer_standard_ops,
-                           sequence_standard_ops, control_standard_ops}) {
+  for (const auto table :
+       {pointwise_standard_ops, reduction_standard_ops, shape_standard_ops, indexing_standard_ops, layer_standard_ops,
+        sequence_standard_ops, control_standard_ops, selection_standard_ops, sampling_standard_ops, window_standard_ops,
+        signal_standard_ops, attention_standard_ops, quantization_standard_ops}) {
     for (const StandardOp& spec : table()) {
       if (name == spec.name) return &spec;
     }
@@ -188,9 +190,13 @@ Tensor indices_from_front(const Tensor& indices, std::int64_t extent) {
   const Buffer& given = *value_of(indices).buffer;
   if (given.bounds && given.bounds->lo >= 0 && given.bounds->hi < extent) return indices;
   require_indices("gather", "the indices", value_of(indices), -extent, extent - 1);
-  Tensor positions = where(indices < 0, indices + extent, indices);
-  if (!given.symbolic) value_of(positions).buffer->bounds = IntegerBounds{0, extent - 1};
-  return positions;
+  return with_bounds(where(indices < 0, indices + extent, indices), extent);
+}
+
+Tensor with_bounds(Tensor indices, std::int64_t extent) {
+  Buffer& buffer = *value_of(indices).buffer;
+  if (!buffer.symbolic) buffer.bounds = IntegerBounds{0, extent - 1};
+  return indices;
 }
 
 Tensor product_of_any_dtype(const Tensor& a, const Tensor& b) {

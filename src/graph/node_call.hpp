@@ -24,6 +24,7 @@ struct StandardOp {
   std::string (*refusal)(const Node&) = nullptr;
 };
 Span<StandardOp> pointwise_standard_ops();
+Span<StandardOp> reduction_standard_ops();
 Span<StandardOp> shape_standard_ops();
 Span<StandardOp> indexing_standard_ops();
 Span<StandardOp> layer_standard_ops();
@@ -31,12 +32,14 @@ Span<StandardOp> sequence_standard_ops();
 Span<StandardOp> control_standard_ops();
 Span<StandardOp> selection_standard_ops();
 Span<StandardOp> sampling_standard_ops();
+Span<StandardOp> window_standard_ops();
 Span<StandardOp> signal_standard_ops();
 Span<StandardOp> attention_standard_ops();
 Span<StandardOp> quantization_standard_ops();
 // Null if there is none. Those that ONNX lacks begin with a colon.
 const StandardOp* find_standard_op(const std::string& name);
 
+bool takes_attribute(const StandardOp& op, const std::string& name);
 // What is wrong with the attributes of a standard node.
 std::vector<std::string> attribute_refusals(const Node& node);
 
@@ -100,6 +103,8 @@ class NodeCall {
 std::int64_t index_from_front(std::int64_t index, std::int64_t extent);
 // Checked, and with a note of their range, so that the op which takes them reads nothing.
 Tensor indices_from_front(const Tensor& indices, std::int64_t extent);
+// The same note on indices that are known to lie below `extent`.
+Tensor with_bounds(Tensor indices, std::int64_t extent);
 // As matmul(), which takes only floats. Of integers it is exact.
 Tensor product_of_any_dtype(const Tensor& a, const Tensor& b);
 int axis_among(std::int64_t axis, int rank);

@@ -20,14 +20,14 @@ using SaveOnnxOptions = SaveModelOptions;
 // An ONNX graph, run with the library's own ops.
 class OnnxModel final : public GraphModel {
  public:
-  int opset() const;
+  int opset() const;  // the file's, or a later one if nodes had to be rewritten
 
  private:
   friend class detail::onnx::Importer;
   OnnxModel() = default;
 };
 
-// Opsets 11 and later. External data must lie inside the model's folder. If the model cannot be run, one Error lists
+// Opsets 7 and later. External data must lie inside the model's folder. If the model cannot be run, one Error lists
 // every unsupported op and attribute, each with a node's name.
 std::shared_ptr<OnnxModel> load_onnx(const std::string& path);
 // The bytes are copied. Such a model cannot have external data.

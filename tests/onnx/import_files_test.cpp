@@ -36,25 +36,25 @@ TEST_CASE("an If takes the branch that its input's shape chooses") {
 }
 
 TEST_CASE("one error lists all that is not supported, each with a node's name") {
-  Builder graph(10);
+  Builder graph(6);
   std::string x = graph.input("x", {1, 2}, Element::f64);
   x = graph.op("StringSplit", {graph.op("StringSplit", {x}, {}, "first split")});
   x = graph.op("Relu", {x}, {whole("slope", 1)}, "odd relu");
-  x = graph.op("Resize", {x}, {whole("antialias", 1), whole("mode", 3)}, "smooth");
+  x = graph.op("RNN", {x, x, x}, {whole("layout", 2), whole("direction", 3)}, "cell");
   x = graph.op("ConvTranspose", {x, x}, {wholes("kernel_shape", {3, 3, 3})}, "volume");
   x = graph.op("Conv", {x, x}, {wholes("kernel_shape", {3, 3, 3, 3}), wholes("strides", {1, 1, 1, 1})}, "film");
   x = graph.op("Cast", {x}, {whole("to", 8)}, "words");
   x = graph.op("Concat", {x}, {}, "joint");
-  x = graph.op("Gelu", {x}, {}, "theirs");
+  x = graph.op("BeamSearch", {x}, {}, "theirs");
   graph.model.graph.nodes.back().domain = "com.microsoft";
   graph.output(graph.op("Add", {x}, {}, "lonely"));
   check_refused([&] { graph.load(); },
-                {"opset 10", "the input 'x': the type double", "StringSplit node 'first split': the op (and 1 more)",
-                 "Relu node 'odd relu': the attribute 'slope'", "Resize node 'smooth': the attribute 'antialias' = 1",
-                 "the attribute 'mode' with a value of this type", "ConvTranspose node 'volume': a window of 3 axes",
-                 "Conv node 'film': a window of 4 axes\n", "Cast node 'words': a cast to string",
-                 "Concat node 'joint': leaving out 'axis'", "com.microsoft.Gelu node 'theirs': the op",
-                 "Add node 'lonely': 1 inputs"});
+                {"opset 6", "the input 'x': the type double", "StringSplit node 'first split': the op (and 1 more)",
+                 "Relu node 'odd relu': the attribute 'slope'", "RNN node 'cell': the attribute 'layout' = 2",
+                 "the attribute 'direction' with a value of this type",
+                 "ConvTranspose node 'volume': a window of 3 axes", "Conv node 'film': a window of 4 axes\n",
+                 "Cast node 'words': a cast to string", "Concat node 'joint': leaving out 'axis'",
+                 "com.microsoft.BeamSearch node 'theirs': the op", "Add node 'lonely': 1 inputs"});
 }
 
 TEST_CASE("a broken graph is refused with the cause") {
@@ -89,6 +89,10 @@ TEST_CASE("external data is read from inside the model's folder, and from nowher
   check_refused([&] { load("missing.bin", "3"); }, {"missing.bin"});
   check_refused([&] { load("../weights.bin", "3"); }, {"not a file inside its folder"});
   check_refused([&] { load(folder / "weights.bin", "3"); }, {"not a file inside its folder"});
+
+  stored.external = {{"location", "weights.bin"}, {"offset", "3"}};
+  write_file(folder / "model.onnx", serialize(graph.model));
+  check_close((*load_onnx(folder / "model.onnx"))(x), matmul(x, weight));
 }
 
 TEST_CASE("what is not a model, or is beyond the limits, is refused") {

@@ -52,6 +52,11 @@ std::vector<AttributeRule> attribute_rules(std::string_view words) {
 
 }  // namespace
 
+bool takes_attribute(const StandardOp& op, const std::string& name) {
+  const std::vector<AttributeRule> rules = attribute_rules(op.attributes);
+  return std::any_of(rules.begin(), rules.end(), [&](const AttributeRule& rule) { return rule.name == name; });
+}
+
 std::vector<std::string> attribute_refusals(const Node& node) {
   const std::vector<AttributeRule> rules = attribute_rules(node.standard->attributes);
   std::vector<std::string> refusals;

@@ -4,7 +4,6 @@
 #include <tuple>
 
 #include "base/bytes.hpp"
-#include "ops/layers/products.hpp"
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/views.hpp"
 
@@ -13,14 +12,14 @@ namespace {
 
 bool has_letter(const std::string& letters, char letter) { return letters.find(letter) != std::string::npos; }
 
-std::string einsum_letters(std::string term, std::size_t rank) {
+std::string einsum_letters(std::string term, std::size_t rank, bool may_repeat) {
   const std::string digits = "76543210";
   if (const std::size_t dots = term.find("..."); dots != std::string::npos && rank + 3 >= term.size()) {
     term.replace(dots, 3, digits.substr(digits.size() - std::min(rank + 3 - term.size(), digits.size())));
   }
   if (term.size() != rank) fail("the term ", excerpt(term), " does not fit ", rank, " axes");
   for (const char letter : term) {
-    if (term.find(letter) != term.rfind(letter)) fail("the term ", excerpt(term), " repeats a letter");
+    if (!may_repeat && term.find(letter) != term.rfind(letter)) fail("the term ", excerpt(term), " repeats a letter");
   }
   return term;
 }
@@ -57,10 +56,26 @@ Lettered stretched(Lettered operand, const Lettered& other, const std::string& s
   return operand;
 }
 
+// A letter that is repeated stands for the diagonal of its axes.
+Lettered without_repeats(Lettered x) {
+  for (std::size_t axis = x.letters.size(); axis-- > 0;) {
+    const auto first = static_cast<int>(x.letters.find(x.letters[axis])), second = static_cast<int>(axis);
+    const std::int64_t extent = x.values.size(second);
+    if (first == second) continue;
+    if (x.values.size(first) != extent) fail("the axes '", x.letters[axis], "' differ in extent");
+    std::swap(x.letters[static_cast<std::size_t>(first) + 1], x.letters[axis]);
+    const Tensor joint = flatten(transpose(x.values, first + 1, second), first, first + 1);
+    return without_repeats(
+        {slice(joint, first, 0, extent * extent, extent + 1), x.letters.erase(static_cast<std::size_t>(first), 1)});
+  }
+  return x;
+}
+
 Lettered contracted(const Lettered& a, const Lettered& b, const std::string& needed) {
   const Contraction plan(a, b, needed);
-  const Tensor product = matmul(stretched(a, b, plan.summed).as_matrices(plan.stack, plan.rows, plan.summed),
-                                stretched(b, a, plan.summed).as_matrices(plan.stack, plan.summed, plan.columns));
+  const Tensor product =
+      product_of_any_dtype(stretched(a, b, plan.summed).as_matrices(plan.stack, plan.rows, plan.summed),
+                           stretched(b, a, plan.summed).as_matrices(plan.stack, plan.summed, plan.columns));
   Shape shape = sub_shape(product.shape(), 0, product.rank() - 2);
   for (const char letter : plan.rows) shape.push_back(a.values.size(static_cast<int>(a.letters.find(letter))));
   for (const char letter : plan.columns) shape.push_back(b.values.size(static_cast<int>(b.letters.find(letter))));
@@ -69,7 +84,7 @@ Lettered contracted(const Lettered& a, const Lettered& b, const std::string& nee
 
 }  // namespace
 
-EinsumTerms::EinsumTerms(std::string equation, const std::vector<int>& ranks) {
+EinsumTerms::EinsumTerms(std::string equation, const std::vector<int>& ranks, bool takes_diagonals) {
   equation.erase(std::remove(equation.begin(), equation.end(), ' '), equation.end());
   const std::size_t arrow = equation.find("->");
   std::string terms = equation.substr(0, arrow) + ',', all;
@@ -78,15 +93,16 @@ EinsumTerms::EinsumTerms(std::string equation, const std::vector<int>& ranks) {
     if (comma == std::string::npos) fail("the equation has too few terms");
     const std::string term = terms.substr(0, comma);
     const std::size_t assumed = term.size() - (term.find("...") == std::string::npos ? 0 : 2);
-    all += operands.emplace_back(einsum_letters(term, rank < 0 ? assumed : static_cast<std::size_t>(rank)));
+    all += operands.emplace_back(
+        einsum_letters(term, rank < 0 ? assumed : static_cast<std::size_t>(rank), takes_diagonals));
     terms.erase(0, comma + 1);
   }
   if (!terms.empty()) fail("the equation has too many terms");
   for (char digit = '7'; digit >= '0'; --digit) result.append(all.find(digit) != std::string::npos ? 1 : 0, digit);
   if (arrow != std::string::npos) {
     const std::string term = equation.substr(arrow + 2);
-    result =
-        einsum_letters(term, term.find("...") == std::string::npos ? term.size() : term.size() - 3 + result.size());
+    result = einsum_letters(term, term.find("...") == std::string::npos ? term.size() : term.size() - 3 + result.size(),
+                            false);
   } else {
     for (char letter = 'A'; letter <= 'z'; ++letter)
       result.append(std::count(all.begin(), all.end(), letter) == 1 ? 1 : 0, letter);
@@ -134,12 +150,12 @@ void run_einsum(NodeCall& call) {
   const Tensors inputs = call.inputs();
   std::vector<int> ranks;
   for (const Tensor& input : inputs) ranks.push_back(input.rank());
-  const EinsumTerms terms(call.string("equation", ""), ranks);
-  Lettered total{inputs[0], terms.operands[0]};
+  const EinsumTerms terms(call.string("equation", ""), ranks, true);
+  Lettered total = without_repeats({inputs[0], terms.operands[0]});
   for (std::size_t next = 1; next < inputs.size(); ++next) {
     std::string needed = terms.result;
     for (std::size_t later = next + 1; later < inputs.size(); ++later) needed += terms.operands[later];
-    total = contracted(total, {inputs[next], terms.operands[next]}, needed);
+    total = contracted(total, without_repeats({inputs[next], terms.operands[next]}), needed);
   }
   call.give(in_dtype(total.arranged(terms.result), call.dtype(0)));
 }

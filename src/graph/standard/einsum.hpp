@@ -10,7 +10,7 @@ namespace torshq::detail {
 // A letter for each axis. Those of an ellipsis are digits, counted from its end.
 struct EinsumTerms {
   // A rank of -1 is not known, and then an ellipsis stands as one axis.
-  EinsumTerms(std::string equation, const std::vector<int>& ranks);
+  EinsumTerms(std::string equation, const std::vector<int>& ranks, bool takes_diagonals = false);
 
   std::vector<std::string> operands;
   std::string result;

@@ -1,6 +1,5 @@
-// Ops that pick elements by their indices, and resizing, which does so too.
+// Ops that pick elements by their indices.
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "formats/integer_layer.hpp"
@@ -58,24 +57,46 @@ void run_gather_nd(NodeCall& call) {
     rows = rows * x.size(axis) + indices_from_front(select(tuples, -1, axis - batch), x.size(axis));
   }
   const Tensor table = flatten(x, 0, indexed - 1);
-  if (!value_of(rows).buffer->symbolic) value_of(rows).buffer->bounds = IntegerBounds{0, table.size(0) - 1};
-  call.give(index_select(table, 0, rows));
+  call.give(index_select(table, 0, with_bounds(rows, table.size(0))));
 }
 
-// Row i of the updates replaces row targets[i] of x, or is added to it.
-Tensor scattered_rows(const NodeCall& call, const Tensor& x, const Integers& targets, const Tensor& updates) {
+// Row i of the updates replaces row targets[i] of x, or is combined with it.
+Tensor scattered_rows(const std::string& reduction, Tensor x, const Integers& targets, const Tensor& updates) {
   if (x.numel() == 0) return x;
   const std::int64_t rows = x.size(0), count = updates.size(0);
-  if (call.string("reduction", "none") == "add") {
-    const Tensor places = index_tensor(targets, {count, 1}, call.device);
-    return scatter_add(x, 0, expand(places, updates.shape()), updates);
+  const Device device = x.device();
+  if (reduction == "mean") {
+    std::vector<float> counts(static_cast<std::size_t>(rows), 1);
+    for (const std::int64_t target : targets) ++counts[static_cast<std::size_t>(target)];
+    const DType wide = is_floating(x.dtype()) ? DType::f32 : DType::i64;
+    const Tensor terms = in_dtype(tensor(counts, {rows, 1}, device), wide);
+    const Tensor total = scattered_rows("add", in_dtype(x, wide), targets, in_dtype(updates, wide));
+    return in_dtype(wide == DType::f32 ? total / terms : trunc_divide(total - remainder(total, terms), terms),
+                    x.dtype());
   }
-  Integers sources(static_cast<std::size_t>(rows));
-  std::iota(sources.begin(), sources.end(), 0);
-  for (std::int64_t update = 0; update < count; ++update) {
-    sources[static_cast<std::size_t>(targets[static_cast<std::size_t>(update)])] = rows + update;
+  if (reduction == "add" && is_floating(x.dtype()))
+    return scatter_add(x, 0, expand(index_tensor(targets, {count, 1}, device), updates.shape()), updates);
+  // In each round a row takes at most one update.
+  Integers waiting(targets.size());
+  std::iota(waiting.begin(), waiting.end(), 0);
+  while (!waiting.empty()) {
+    Integers sources(static_cast<std::size_t>(rows)), later;
+    std::iota(sources.begin(), sources.end(), 0);
+    for (const std::int64_t update : waiting) {
+      std::int64_t& source = sources[static_cast<std::size_t>(targets[static_cast<std::size_t>(update)])];
+      if (source >= rows && reduction != "none") later.push_back(source - rows);
+      source = rows + update;
+    }
+    const Tensor places = index_tensor(sources, {rows}, device);
+    const Tensor taken = index_select(concat({x, updates}, 0), 0, places);
+    const auto combine = reduction == "add"   ? torshq::add
+                         : reduction == "mul" ? mul
+                         : reduction == "max" ? maximum
+                                              : minimum;
+    x = reduction == "none" ? taken : where(unsqueeze(places, 1) < rows, x, combine(x, taken));
+    waiting = std::move(later);
   }
-  return index_select(concat({x, updates}, 0), 0, index_tensor(sources, {rows}, call.device));
+  return x;
 }
 
 void run_scatter_nd(NodeCall& call) {
@@ -91,7 +112,9 @@ void run_scatter_nd(NodeCall& call) {
     axis = (axis + 1) % indexed;
   }
   const Tensor x = reshape(call.input(0), {sub_shape(shape, 0, indexed).numel(), row.numel()});
-  call.give(reshape(scattered_rows(call, x, targets, reshape(call.input(2), {lead.numel(), row.numel()})), shape));
+  call.give(reshape(
+      scattered_rows(call.string("reduction", "none"), x, targets, reshape(call.input(2), {lead.numel(), row.numel()})),
+      shape));
 }
 
 void run_scatter_elements(NodeCall& call) {
@@ -110,7 +133,9 @@ void run_scatter_elements(NodeCall& call) {
     targets[element] = target;
   }
   const Tensor x = reshape(call.input(0), {shape.numel(), 1});
-  call.give(reshape(scattered_rows(call, x, targets, reshape(call.input(2), {places.numel(), 1})), shape));
+  call.give(
+      reshape(scattered_rows(call.string("reduction", "none"), x, targets, reshape(call.input(2), {places.numel(), 1})),
+              shape));
 }
 
 void run_one_hot(NodeCall& call) {
@@ -123,129 +148,32 @@ void run_one_hot(NodeCall& call) {
   call.give(where(hot, select(values, 0, 1), select(values, 0, 0)));
 }
 
-// The order is found on the host. NaN is the largest, and equal elements keep their order.
-void run_top_k(NodeCall& call) {
-  const int axis = call.axis(-1);
-  const Tensor x = call.input(0), rows = transpose(x, axis, -1);
-  const std::int64_t count = call.number(1).integer(), width = rows.size(-1);
-  if (count < 0 || count > width) fail("there are no top ", count, " of ", width, " elements");
-  const bool largest = call.integer("largest", 1) != 0;
-  const auto below = [](Scalar a, Scalar b) {
-    if (a.is_integer()) return a.integer() < b.integer();
-    return std::isnan(b.real()) ? !std::isnan(a.real()) : a.real() < b.real();
-  };
-  const std::vector<Scalar> values = read_numbers(rows);
-  Integers chosen, order(values.empty() ? 0 : static_cast<std::size_t>(width));
-  for (std::size_t first = 0; first < values.size(); first += order.size()) {
-    const Scalar* row = &values[first];
-    std::iota(order.begin(), order.end(), 0);
-    const auto cut = order.begin() + static_cast<std::ptrdiff_t>(count);
-    std::partial_sort(order.begin(), cut, order.end(), [&](std::int64_t a, std::int64_t b) {
-      return below(row[a], row[b]) ? !largest : below(row[b], row[a]) ? largest : a < b;
-    });
-    chosen.insert(chosen.end(), order.begin(), cut);
-  }
-  Shape shape = rows.shape();
-  shape[-1] = count;
-  const Tensor indices = transpose(index_tensor(chosen, shape, call.device), axis, -1);
-  call.give(gather(x, axis, indices));
-  call.give(indices, 1);
-}
-
-// Resizes along one axis.
-class Resampler {
- public:
-  Resampler(const NodeCall& call, std::int64_t from, std::int64_t to, double scale)
-      : call_(call),
-        mode_(call.string("mode", "nearest")),
-        coordinates_(call.string("coordinate_transformation_mode", "half_pixel")),
-        rounding_(call.string("nearest_mode", "round_prefer_floor")),
-        from_(from),
-        to_(to),
-        scale_(scale) {}
-
-  Tensor operator()(const Tensor& x, int axis) const {
-    const int taps = mode_ == "nearest" ? 1 : mode_ == "linear" ? 2 : 4;
-    Tensor total;
-    for (int tap = 0; tap < taps; ++tap) {
-      Integers indices;
-      std::vector<float> weights;
-      for (std::int64_t place = 0; place < to_; ++place) {
-        const double source = source_of(static_cast<double>(place));
-        const double index = taps == 1 ? nearest_to(source) : std::floor(source) + tap - (taps == 4 ? 1 : 0);
-        indices.push_back(std::clamp<std::int64_t>(held_as(DType::i64, index).integer(), 0, from_ - 1));
-        weights.push_back(static_cast<float>(weight_at(std::fabs(source - index))));
-      }
-      Tensor term = index_select(x, axis, index_tensor(indices, {to_}, call_.device));
-      if (taps > 1) term = term * reshape(tensor(weights, {to_}, call_.device), shape_along(axis, x.rank()));
-      total = tap == 0 ? term : total + term;
-    }
-    return total;
-  }
-
- private:
-  double source_of(double place) const {
-    const auto from = static_cast<double>(from_), to = static_cast<double>(to_);
-    if (coordinates_ == "asymmetric") return place / scale_;
-    if (coordinates_ == "align_corners") return to_ == 1 ? 0 : place * (from - 1) / (to - 1);
-    if (coordinates_ == "pytorch_half_pixel" && to_ == 1) return 0;
-    const double shift = coordinates_ == "half_pixel_symmetric" ? from / 2 * (1 - to / (scale_ * from)) : 0;
-    return shift + (place + 0.5) / scale_ - 0.5;
-  }
-  double nearest_to(double source) const {
-    if (rounding_ == "floor") return std::floor(source);
-    if (rounding_ == "ceil") return std::ceil(source);
-    return rounding_ == "round_prefer_ceil" ? std::floor(source + 0.5) : std::ceil(source - 0.5);
-  }
-  double weight_at(double distance) const {
-    if (mode_ != "cubic") return 1 - distance;
-    const double slope = call_.real("cubic_coeff_a", -0.75F);
-    if (distance <= 1) return ((slope + 2) * distance - (slope + 3)) * distance * distance + 1;
-    return slope * (((distance - 5) * distance + 8) * distance - 4);
-  }
-
-  const NodeCall& call_;
-  std::string mode_, coordinates_, rounding_;
-  std::int64_t from_, to_;
-  double scale_;
-};
-
-void run_resize(NodeCall& call) {
-  Tensor x = call.input(0);
-  const DType dtype = x.dtype();
-  if (!is_floating(dtype) && call.string("mode", "nearest") != "nearest") fail(dtype, " cannot be interpolated");
-  std::vector<int> axes = axes_among(call.list("axes"), x.rank());
-  for (int axis = 0; call.node.find("axes") == nullptr && axis < x.rank(); ++axis) axes.push_back(axis);
-  const std::vector<Scalar> scales = call.numbers(2);
-  const Integers sizes = call.integers(3);
-  if (scales.empty() == sizes.empty() || scales.size() + sizes.size() != axes.size()) {
-    fail("it needs either a scale or a size for each of ", axes.size(), " axes");
-  }
-  for (std::size_t at = 0; at < axes.size(); ++at) {
-    const std::int64_t from = x.size(axes[at]);
-    if (sizes.empty() ? scales[at].real() == 1 : sizes[at] == from) continue;
-    const auto extent = static_cast<double>(from);
-    const double scale = sizes.empty() ? scales[at].real() : static_cast<double>(sizes[at]) / extent;
-    const std::int64_t to = sizes.empty() ? held_as(DType::i64, extent * scale).integer() : sizes[at];
-    if (from == 0 || window_size("a new extent", to) == 0) fail("an extent of ", from, " cannot become ", to);
-    x = Resampler(call, from, to, scale)(x, axes[at]);
-  }
-  call.give(in_dtype(x, dtype));
+// Inputs: a cache, an update, and for each sample the place along the axis at which the update begins.
+void run_tensor_scatter(NodeCall& call) {
+  const Tensor cache = call.input(0), update = call.input(1);
+  const int axis = call.axis(-2), rank = cache.rank();
+  const std::int64_t room = cache.size(axis), length = update.size(axis);
+  Shape shape = cache.shape();
+  shape[axis] = length;
+  if (axis == 0 || update.shape() != shape || length > room || (call.has(2) && call.shape(2) != Shape{shape[0]}))
+    fail("an update of shape ", update.shape(), ", or its places, do not fit a cache of shape ", cache.shape());
+  if (length == 0) return call.give(cache);
+  const bool wraps = call.string("mode", "linear") == "circular";
+  Tensor sources = reshape(arange(room, call.device), shape_along(axis, rank));
+  if (call.has(2) && !wraps) require_indices("TensorScatter", "the places", value_of(call.input(2)), 0, room - length);
+  if (call.has(2)) sources = remainder(sources - reshape(call.input(2), shape_along(0, rank)), room);
+  const Tensor rows = expand(with_bounds(clamp_max(sources, length - 1), length), cache.shape());
+  call.give(where(sources < length, gather(update, axis, rows), cache));
 }
 
 constexpr StandardOp kIndexingStandardOps[] = {
     {"Gather", run_gather, 2, 2, "axis"},
     {"GatherElements", run_gather_elements, 2, 2, "axis"},
     {"GatherND", run_gather_nd, 2, 2, "batch_dims"},
-    {"ScatterND", run_scatter_nd, 3, 3, "reduction=none|add"},
-    {"ScatterElements", run_scatter_elements, 3, 3, "axis reduction=none|add"},
+    {"ScatterND", run_scatter_nd, 3, 3, "reduction=none|add|mul|max|min|mean"},
+    {"ScatterElements", run_scatter_elements, 3, 3, "axis reduction=none|add|mul|max|min|mean"},
     {"OneHot", run_one_hot, 3, 3, "axis"},
-    {"TopK", run_top_k, 2, 2, "axis largest sorted", 2},
-    // The region of interest and the extrapolation value belong to a mode that is refused.
-    {"Resize", run_resize, 1, 4,
-     "mode=nearest|linear|cubic nearest_mode=round_prefer_floor|round_prefer_ceil|floor|ceil cubic_coeff_a:f axes:I "
-     "coordinate_transformation_mode=half_pixel|half_pixel_symmetric|pytorch_half_pixel|align_corners|asymmetric "
-     "antialias=0 exclude_outside=0 keep_aspect_ratio_policy=stretch extrapolation_value:f"},
+    {"TensorScatter", run_tensor_scatter, 2, 3, "axis mode=linear|circular"},
 };
 
 }  // namespace

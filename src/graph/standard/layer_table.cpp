@@ -1,9 +1,9 @@
-// Products, convolution, pooling, normalization and quantization.
+// Products, convolution, pooling and normalization.
 #include <algorithm>
 #include <array>
 
 #include "formats/integer_layer.hpp"
-#include "graph/node_call.hpp"
+#include "graph/standard/windows.hpp"
 #include "ops/layers/convolution.hpp"
 #include "ops/layers/normalization.hpp"
 #include "ops/layers/pooling.hpp"
@@ -33,8 +33,8 @@ void run_linear(NodeCall& call) {
 
 void run_gemm(NodeCall& call) {
   const Tensor a = layer_input(call), b = call.input(1);
-  if (a.rank() != 2 || b.rank() != 2) fail("it takes matrices, not ", a.shape(), " and ", b.shape());
-  Tensor y = matmul(call.integer("transA") != 0 ? transpose(a, 0, 1) : a,
+  if (b.rank() != 2) fail("its second input has shape ", b.shape(), ", and is no matrix");
+  Tensor y = matmul(call.integer("transA") != 0 && a.rank() > 1 ? transpose(a, -2, -1) : a,
                     call.integer("transB") != 0 ? transpose(b, 0, 1) : b);
   const float alpha = call.real("alpha", 1), beta = call.real("beta", 1);
   if (alpha != 1) y = y * alpha;
@@ -203,15 +203,13 @@ void run_max_pool(NodeCall& call) {
   const DType dtype = call.dtype(0);
   const Tensor x = dtype_size(dtype) == 1 ? call.input(0).to(DType::f32) : call.input(0);
   call.give(in_dtype(pooled(call, x, window_maxima), dtype));
+  if (call.wants(1)) call.give(places_of_window_maxima(call), 1);
 }
 
-void run_average_pool(NodeCall& call) { call.give(pooled(call, call.input(0), window_means)); }
-
-std::string average_pool_refusal(const Node& node) {
-  const Attribute* dilations = node.find("dilations");
-  const bool dilated = dilations != nullptr && std::any_of(dilations->integers.begin(), dilations->integers.end(),
-                                                           [](std::int64_t dilation) { return dilation != 1; });
-  return dilated ? "dilations other than 1" : "";
+void run_average_pool(NodeCall& call) {
+  const Integers dilations = call.list("dilations");
+  const bool dilated = std::any_of(dilations.begin(), dilations.end(), [](std::int64_t step) { return step != 1; });
+  call.give(dilated ? dilated_window_means(call) : pooled(call, call.input(0), window_means));
 }
 
 std::vector<int> axes_from(int first, int rank) {
@@ -310,56 +308,18 @@ void run_softmax(NodeCall& call) {
   call.give(flattens ? reshape(kFunction(flatten(x, axis), axis), x.shape()) : kFunction(x, axis));
 }
 
-// A scale or a zero point as f32, in a shape that broadcasts over the first input.
-Tensor spread_over_input(const NodeCall& call, std::size_t position) {
-  if (!call.has(position)) return zeros({}, call.device);
-  const Tensor values = in_dtype(call.input(position), DType::f32);
-  const Shape shape = call.shape(0);
-  if (values.numel() == 1) return values.rank() == 0 ? values : reshape(values, {});
-  const int axis = call.axis(1);
-  const std::int64_t block = window_size("block_size", call.integer("block_size"));
-  Shape expected = block == 0 ? Shape{shape[axis]} : shape;
-  if (block != 0) expected[axis] = (shape[axis] + block - 1) / block;
-  if (values.shape() != expected) fail("input ", position, " has shape ", values.shape(), ", not ", expected);
-  if (block == 0) return reshape(values, shape_along(axis, shape.rank()));
-  const Shape blocks =
-      joined(joined(sub_shape(expected, 0, axis + 1), {block}), sub_shape(shape, axis + 1, shape.rank()));
-  return slice(flatten(expand(unsqueeze(values, axis + 1), blocks), axis, axis + 1), axis, 0, shape[axis]);
-}
-
-void run_quantize_linear(NodeCall& call) {
-  const auto named = static_cast<Element>(call.integer("output_dtype"));
-  const DType dtype = call.has(2) ? call.dtype(2) : holding_dtype(named).value_or(DType::u8);
-  if (dtype != DType::i8 && dtype != DType::u8) fail("codes of ", dtype, " are not supported");
-  const bool four_bits = call.has(2) ? call.operand(2).four_bits : element_bits(named) == 4;
-  const float count = four_bits ? 16 : 256;
-  QuantizeOp op;
-  op.codes.lo = dtype == DType::i8 ? -count / 2 : 0;
-  op.codes.hi = op.codes.lo + count - 1;
-  const Tensor x = in_dtype(call.input(0), DType::f32);
-  call.give(GraphValue{apply_one(op, {x, spread_over_input(call, 1), spread_over_input(call, 2)}), nullptr, four_bits});
-}
-
-void run_dequantize_linear(NodeCall& call) {
-  const Tensor values =
-      apply_one(DequantizeOp(), {call.input(0), spread_over_input(call, 1), spread_over_input(call, 2)});
-  call.give(in_dtype(values, dtype_of(static_cast<Element>(call.integer("output_dtype"))).value_or(call.dtype(1))));
-}
-
 #define TORSHQ_WINDOW_ATTRIBUTES "auto_pad=NOTSET|SAME_UPPER|SAME_LOWER|VALID pads:I strides:W dilations:W "
 
 constexpr StandardOp kLayerStandardOps[] = {
     {":linear", run_linear, 2, 3, "transposed matrices"},  // with `matrices` its input has two axes
     {":grouped", run_spelled_group_norm, 4, 4, "!num_groups epsilon:f"},
-    {"MatMul", [](NodeCall& call) { call.give(matmul(layer_input(call), call.input(1))); }, 2, 2},
+    {"MatMul", [](NodeCall& call) { call.give(product_of_any_dtype(layer_input(call), call.input(1))); }, 2, 2},
     {"Gemm", run_gemm, 2, 3, "alpha:f beta:f transA transB"},
     {"Conv", run_conv, 2, 3, TORSHQ_WINDOW_ATTRIBUTES "kernel_shape:W group"},
     {"ConvTranspose", run_conv_transpose, 2, 3,
      TORSHQ_WINDOW_ATTRIBUTES "kernel_shape:W group output_padding:W output_shape:W", 1, conv_transpose_refusal},
-    // storage_order concerns only the indices, which are refused.
-    {"MaxPool", run_max_pool, 1, 1, TORSHQ_WINDOW_ATTRIBUTES "!kernel_shape:W ceil_mode storage_order"},
-    {"AveragePool", run_average_pool, 1, 1, TORSHQ_WINDOW_ATTRIBUTES "!kernel_shape:W ceil_mode count_include_pad", 1,
-     average_pool_refusal},
+    {"MaxPool", run_max_pool, 1, 1, TORSHQ_WINDOW_ATTRIBUTES "!kernel_shape:W ceil_mode storage_order", 2},
+    {"AveragePool", run_average_pool, 1, 1, TORSHQ_WINDOW_ATTRIBUTES "!kernel_shape:W ceil_mode count_include_pad"},
     {"GlobalAveragePool", run_global_average_pool},
     {"GlobalMaxPool", run_global_max_pool},
     {"BatchNormalization", run_batch_norm, 5, 5, "epsilon:f momentum:f training_mode=0"},
@@ -370,8 +330,6 @@ constexpr StandardOp kLayerStandardOps[] = {
     {"LpNormalization", run_lp_normalization, 1, 1, "axis p=1|2"},
     {"Softmax", run_softmax<softmax>, 1, 1, "axis"},
     {"LogSoftmax", run_softmax<precise_log_softmax>, 1, 1, "axis"},
-    {"QuantizeLinear", run_quantize_linear, 2, 3, "axis block_size saturate output_dtype=0|2|3|21|22 precision=0|1"},
-    {"DequantizeLinear", run_dequantize_linear, 2, 3, "axis block_size output_dtype=0|1|10|16"},
 };
 
 #undef TORSHQ_WINDOW_ATTRIBUTES

@@ -1,13 +1,11 @@
-// Ops that work element by element, and reductions.
+// Ops that work element by element.
 #include <algorithm>
 #include <cmath>
 
 #include "graph/node_call.hpp"
 #include "ops/pointwise/activations.hpp"
 #include "ops/pointwise/pointwise.hpp"
-#include "ops/pointwise/reductions.hpp"
 #include "ops/shape/creation.hpp"
-#include "ops/shape/indexing.hpp"
 #include "ops/shape/views.hpp"
 
 namespace torshq::detail {
@@ -153,11 +151,21 @@ void run_pow(NodeCall& call) {
   const Tensor base = call.input(0);
   const Numbers* exponent = call.known(1);
   const bool is_number = exponent != nullptr && exponent->values.size() == 1 && exponent->shape.rank() <= base.rank();
-  const Tensor power = torshq::pow(base, is_number ? TensorOrScalar(exponent->values[0]) : call.input(1));
-  if (is_floating(power.dtype()) != is_floating(base.dtype())) {
-    fail("an integer can be raised only to an integer, and not to a negative constant");
+  if (is_floating(base.dtype()) || !is_floating(call.dtype(1))) {
+    const bool is_plain = is_number && (is_floating(base.dtype()) || exponent->values[0].integer() >= 0);
+    const Tensor power = torshq::pow(base, is_plain ? TensorOrScalar(exponent->values[0]) : call.input(1));
+    return call.give(in_dtype(power, base.dtype()));
   }
-  call.give(in_dtype(power, base.dtype()));
+  // An f32 would not hold an integer's real power, so that is made on the host.
+  const Shape shape = broadcast_shapes("pow", base.shape(), call.shape(1));
+  Integers values = expand(base, shape).to_vector<std::int64_t>();
+  const std::vector<double> powers = expand(call.input(1), shape).to_vector<double>();
+  for (std::size_t at = 0; at < values.size(); ++at) {
+    const double power = std::pow(static_cast<double>(values[at]), powers[at]);
+    if (!(std::fabs(power) <= 0x1p53)) fail(values[at], " to the power ", powers[at], " is no integer up to 2^53");
+    values[at] = static_cast<std::int64_t>(power);
+  }
+  call.give(in_dtype(index_tensor(values, shape, call.device), base.dtype()));
 }
 
 void run_where(NodeCall& call) {
@@ -282,60 +290,18 @@ void run_dropout(NodeCall& call) {
   if (call.wants(1)) call.give(full(call.shape(0), 1, DType::boolean, call.device), 1);
 }
 
-using AxesReduction = Tensor (*)(const Tensor&, const Axes&, bool);
-Tensor sum_of_magnitudes(const Tensor& x, const Axes& axes, bool keep) { return sum(torshq::abs(x), axes, keep); }
-Tensor sum_of_squares(const Tensor& x, const Axes& axes, bool keep) { return sum(square(x), axes, keep); }
-Tensor log_of_sum(const Tensor& x, const Axes& axes, bool keep) { return torshq::log(sum(x, axes, keep)); }
-
-void give_reduced(NodeCall& call, AxesReduction fold) {
-  const Tensor x = call.input(0);
-  std::vector<int> axes = axes_among(call.list_or_input("axes", 1), x.rank());
-  if (axes.empty() && call.integer("noop_with_empty_axes") == 0) {
-    for (int axis = 0; axis < x.rank(); ++axis) axes.push_back(axis);
-  }
-  call.give(in_dtype(fold(x, axes, call.integer("keepdims", 1) != 0), x.dtype()));
+// These keep a small relative error near 0 or 1, and do not overflow.
+Tensor inverse_sinh(const Tensor& x) {
+  const Tensor size = torshq::abs(in_dtype(x, DType::f32));
+  const Tensor moderate = torshq::log1p(size + square(size) / (torshq::sqrt(square(size) + 1) + 1));
+  return in_dtype(torshq::sign(x) * where(size > 1e4, torshq::log(size) + std::log(2.0), moderate), x.dtype());
 }
-
-template <AxesReduction kFold>
-void run_reduce(NodeCall& call) {
-  give_reduced(call, kFold);
+Tensor inverse_cosh(const Tensor& x) {
+  return in_dtype(inverse_sinh(torshq::sqrt((in_dtype(x, DType::f32) - 1) / 2)) * 2, x.dtype());
 }
+Tensor inverse_tanh(const Tensor& x) { return (torshq::log1p(x) - torshq::log1p(-x)) / 2; }
 
-// It counts the elements of a shape.
-void run_reduce_prod(NodeCall& call) {
-  const Numbers* x = call.known(0);
-  if (x == nullptr || x->dtype != DType::i64 || x->shape.rank() != 1 || call.integer("noop_with_empty_axes") != 0) {
-    return give_reduced(call, prod);
-  }
-  axes_among(call.list_or_input("axes", 1), 1);
-  Scalar product = 1;
-  for (const Scalar value : x->values) product = paired_integers(Pairing::times, product.integer(), value.integer());
-  call.give(Numbers{DType::i64, call.integer("keepdims", 1) != 0 ? Shape{1} : Shape{}, {held_as(DType::i64, product)}});
-}
-
-template <Tensor (*kFind)(const Tensor&, int, bool)>
-void run_arg_extreme(NodeCall& call) {
-  const Tensor x = call.input(0);
-  const int axis = call.axis(0);
-  const bool keep = call.integer("keepdims", 1) != 0;
-  call.give(call.integer("select_last_index") != 0 ? x.size(axis) - 1 - kFind(flip(x, axis), axis, keep)
-                                                   : kFind(x, axis, keep));
-}
-
-void run_cum_sum(NodeCall& call) {
-  Tensor x = call.input(0);
-  const int axis = axis_among(call.number(1).integer(), x.rank());
-  const bool reversed = call.integer("reverse") != 0;
-  if (reversed) x = flip(x, axis);
-  if (call.integer("exclusive") != 0 && x.size(axis) > 0) {
-    x = concat({zeros_like(slice(x, axis, 0, 1)), slice(x, axis, 0, -1)}, axis);
-  }
-  x = in_dtype(cumsum(x, axis), x.dtype());
-  call.give(reversed ? flip(x, axis) : x);
-}
-
-constexpr const char* kReduceAttributes = "axes:I keepdims noop_with_empty_axes";
-constexpr const char* kArgAttributes = "axis keepdims select_last_index";
+Tensor flipped_bits(const Tensor& x) { return (x.dtype() == DType::u8 ? 255 : -1) - x; }
 
 constexpr StandardOp kPointwiseStandardOps[] = {
     {"Add", run_paired<Pairing::plus>, 2, 2},
@@ -383,6 +349,10 @@ constexpr StandardOp kPointwiseStandardOps[] = {
     {"Sinh", run_each<torshq::sinh>},
     {"Cosh", run_each<torshq::cosh>},
     {"Tanh", run_each<torshq::tanh>},
+    {"Asinh", run_each<inverse_sinh>},
+    {"Acosh", run_each<inverse_cosh>},
+    {"Atanh", run_each<inverse_tanh>},
+    {"BitwiseNot", run_each<flipped_bits>},
     {"Erf", run_each<torshq::erf>},
     {"IsNaN", run_each<torshq::isnan>},
     {"IsInf", run_is_inf, 1, 1, "detect_negative detect_positive"},
@@ -403,19 +373,6 @@ constexpr StandardOp kPointwiseStandardOps[] = {
     {"Swish", run_swish, 1, 1, "alpha:f"},
     {"Gelu", run_gelu, 1, 1, "approximate=none|tanh"},
     {"Dropout", run_dropout, 1, 3, "ratio:f seed", 2},
-    {"ReduceSum", run_reduce<sum>, 1, 2, kReduceAttributes},
-    {"ReduceMean", run_reduce<mean>, 1, 2, kReduceAttributes},
-    {"ReduceMax", run_reduce<amax>, 1, 2, kReduceAttributes},
-    {"ReduceMin", run_reduce<amin>, 1, 2, kReduceAttributes},
-    {"ReduceProd", run_reduce_prod, 1, 2, kReduceAttributes},
-    {"ReduceL1", run_reduce<sum_of_magnitudes>, 1, 2, kReduceAttributes},
-    {"ReduceL2", run_reduce<torshq::norm>, 1, 2, kReduceAttributes},
-    {"ReduceSumSquare", run_reduce<sum_of_squares>, 1, 2, kReduceAttributes},
-    {"ReduceLogSum", run_reduce<log_of_sum>, 1, 2, kReduceAttributes},
-    {"ReduceLogSumExp", run_reduce<logsumexp>, 1, 2, kReduceAttributes},
-    {"ArgMax", run_arg_extreme<argmax>, 1, 1, kArgAttributes},
-    {"ArgMin", run_arg_extreme<argmin>, 1, 1, kArgAttributes},
-    {"CumSum", run_cum_sum, 2, 2, "exclusive reverse"},
 };
 
 }  // namespace

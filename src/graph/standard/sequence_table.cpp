@@ -1,13 +1,10 @@
-// The ops of recurrent networks and transformers.
+// Recurrent networks, and Einsum.
 #include <algorithm>
-#include <limits>
 
 #include "base/bytes.hpp"
 #include "graph/node_call.hpp"
 #include "graph/standard/einsum.hpp"
-#include "ops/layers/attention.hpp"
 #include "ops/layers/layer_ops.hpp"
-#include "ops/layers/normalization.hpp"
 #include "ops/layers/products.hpp"
 #include "ops/pointwise/activations.hpp"
 #include "ops/pointwise/pointwise.hpp"
@@ -156,84 +153,6 @@ void give_recurrent(NodeCall& call, int gates) {
   if (call.wants(2)) call.give(stacked(cells, batch_first ? 1 : 0), 2);
 }
 
-// Inputs: query, transposed key, value, optional additive mask. Only now is it known whether the shapes are
-// attention's.
-void run_spelled_attention(NodeCall& call) {
-  const Tensor query = call.input(0), keys = call.input(1), value = call.input(2);
-  AttentionOptions options;
-  options.mask = call.input(3);
-  options.scale = call.real("scale", 1);
-  const Shape scores = MatmulOp::result_shape(query.shape(), keys.shape());
-  const bool fits = std::min({query.rank(), keys.rank(), value.rank()}) >= 2 &&
-                    axis_among(call.integer("axis"), scores.rank()) == scores.rank() - 1 &&
-                    (!call.has(3) || broadcast_shapes("add", scores, call.shape(3)) == scores);
-  if (fits) return call.give(scaled_dot_product_attention(query, transpose(keys, -2, -1), value, options));
-  Tensor sums = matmul(query, keys) * *options.scale;
-  if (call.has(3)) sums = sums + options.mask;
-  call.give(matmul(softmax(sums, axis_among(call.integer("axis"), sums.rank())), value));
-}
-
-// As [batch, heads, time, width].
-Tensor split_into_heads(const NodeCall& call, std::size_t position, const char* attribute) {
-  Tensor x = call.input(position);
-  if (x.rank() == 4) return x;
-  if (x.rank() != 3 || call.integer(attribute) < 1) fail("an input of shape ", x.shape(), " needs ", attribute);
-  return transpose(unflatten(x, 2, {call.integer(attribute), -1}), 1, 2);
-}
-
-Tensor joined_like_input(const NodeCall& call, const Tensor& heads) {
-  return call.shape(0).rank() == 4 ? heads : flatten(transpose(heads, 1, 2), 2);
-}
-
-Tensor attention_mask_of(const NodeCall& call, std::int64_t queries, std::int64_t keys) {
-  Tensor mask = call.input(3);
-  const auto hidden = [&] { return is_floating(mask.dtype()) ? -std::numeric_limits<double>::infinity() : 0.0; };
-  if (mask.defined() && mask.size(-1) < keys) mask = pad(mask, {0, keys - mask.size(-1)}, PadMode::constant, hidden());
-  if (call.integer("is_causal") == 0) return mask;
-  const std::int64_t past = call.has(4) ? call.shape(4)[2] : 0;
-  Tensor seen = tril(full({queries, keys}, 1, DType::boolean, call.device), past);
-  if (!mask.defined()) return seen;
-  return is_floating(mask.dtype()) ? where(seen, mask, hidden()) : logical_and(seen, mask);
-}
-
-void run_attention(NodeCall& call) {
-  const Tensor query = split_into_heads(call, 0, "q_num_heads");
-  Tensor remembered[2];
-  for (std::size_t which = 0; which < 2; ++which) {
-    Tensor x = split_into_heads(call, 1 + which, "kv_num_heads");
-    if (call.has(4 + which)) x = concat({call.input(4 + which), x}, 2);
-    call.give(x, 1 + which);
-    const std::int64_t heads = x.size(1);
-    if (heads > 1 && heads < query.size(1)) {
-      x = flatten(expand(unsqueeze(x, 2), {-1, -1, query.size(1) / heads, -1, -1}), 1, 2);
-    }
-    remembered[which] = x;
-  }
-  AttentionOptions options;
-  options.mask = attention_mask_of(call, query.size(2), remembered[0].size(2));
-  if (call.node.find("scale") != nullptr) options.scale = call.real("scale", 1);
-  call.give(joined_like_input(call, scaled_dot_product_attention(query, remembered[0], remembered[1], options)));
-}
-
-std::string attention_refusal(const Node& node) {
-  const Attribute* cap = node.find("softcap");
-  return cap != nullptr && cap->reals[0] != 0 ? "a softcap other than 0" : "";
-}
-
-void run_rotary_embedding(NodeCall& call) {
-  const Tensor x = split_into_heads(call, 0, "num_heads");
-  const std::int64_t given = call.integer("rotary_embedding_dim"), turned = given == 0 ? x.size(3) : given;
-  const auto table = [&](std::size_t position) {
-    return unsqueeze(call.has(3) ? index_select(call.input(position), 0, call.input(3)) : call.input(position), 1);
-  };
-  const Tensor cosines = table(1), sines = table(2);
-  const int pair_axis = call.integer("interleaved") != 0 ? 4 : 3;
-  const Tensor pairs = unflatten(narrow(x, 3, 0, turned), 3, pair_axis == 4 ? Shape{-1, 2} : Shape{2, -1});
-  const Tensor a = select(pairs, pair_axis, 0), b = select(pairs, pair_axis, 1);
-  const Tensor rotated = flatten(stack({a * cosines - b * sines, a * sines + b * cosines}, pair_axis), 3);
-  call.give(joined_like_input(call, turned == x.size(3) ? rotated : concat({rotated, slice(x, 3, turned)}, 3)));
-}
-
 #define TORSHQ_RECURRENT_ATTRIBUTES "hidden_size direction=forward|reverse|bidirectional layout=0|1 activations:S"
 
 constexpr StandardOp kSequenceStandardOps[] = {
@@ -242,13 +161,6 @@ constexpr StandardOp kSequenceStandardOps[] = {
      2, recurrent_refusal},
     {"LSTM", [](NodeCall& call) { give_recurrent(call, 4); }, 3, 8, TORSHQ_RECURRENT_ATTRIBUTES " input_forget=0", 3,
      recurrent_refusal},
-    {":attention", run_spelled_attention, 3, 4, "scale:f axis guarded"},  // `guarded`: its file gave zeros for NaN
-    // qk_matmul_output_mode concerns only the fourth output, which is refused.
-    {"Attention", run_attention, 3, 6,
-     "is_causal q_num_heads kv_num_heads scale:f softcap:f softmax_precision=1 qk_matmul_output_mode "
-     "left_window_size=-1 right_window_size=-1",
-     3, attention_refusal},
-    {"RotaryEmbedding", run_rotary_embedding, 3, 4, "interleaved num_heads rotary_embedding_dim"},
     {"Einsum", run_einsum, 1, StandardOp::kMany, "!equation:s"},
 };
 

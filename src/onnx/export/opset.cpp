@@ -1,4 +1,4 @@
-// What has changed, from opset 11 to kOpset, in the ops that load_onnx() accepts.
+// What has changed, from opset 11 to kOpset, in the ops that a graph can hold. Importing uses it too.
 #include <algorithm>
 
 #include "onnx/export/writer.hpp"

@@ -54,12 +54,17 @@ class StandardExport {
   }
 
   Element result_type(std::size_t output) const {
-    const auto named = static_cast<Element>(node_.integer_or(node_.is("Cast") ? "to" : "output_dtype", 0));
+    const auto named =
+        static_cast<Element>(node_.integer_or("to", node_.integer_or("output_dtype", node_.integer_or("dtype", 0))));
     if (named != Element::undefined) return named == Element::f64 ? Element::f32 : named;
     if (node_.is("QuantizeLinear")) return input(2).present() ? input(2).type : Element::u8;
     if (node_.is("ConstantOfShape")) return input(1).present() ? input(1).type : Element::f32;
-    if (output == 1 && (node_.is("TopK") || node_.is("Dropout")))
-      return node_.is("TopK") ? Element::i64 : Element::boolean;
+    if (node_.is("DynamicQuantizeLinear")) return output == 1 ? Element::f32 : Element::u8;
+    if (node_.is("OptionalHasElement") || (output == 1 && node_.is("Dropout"))) return Element::boolean;
+    if (node_.is("NonZero") || node_.is("NonMaxSuppression") || node_.is("SequenceLength") ||
+        (output > 0 && (node_.is("TopK") || node_.is("MaxPool") || node_.is("Unique"))))
+      return Element::i64;
+    if (inputs_.empty()) return Element::f32;
     return output > 0 && node_.is("LayerNormalization") ? Element::f32 : type_given_by(written_.op, inputs_);
   }
 

@@ -9,6 +9,7 @@
 #include "io/inflate.hpp"
 #include "io/safetensors.hpp"
 #include "io/zip.hpp"
+#include "onnx/import/rewrite/rewrite.hpp"
 #include "runtime/graph_access.hpp"
 
 namespace torshq {
@@ -62,9 +63,12 @@ class ExternalData {
     if (is_new) file->second = map_file(file_beside(model_path_, *location));
     const Bytes& bytes = file->second;
     const std::uint64_t offset = byte_number(tensor.external, "offset", 0);
-    const std::uint64_t rest = bytes.size - std::min<std::uint64_t>(offset, bytes.size);
+    // Without a length it takes what its shape needs. A shape that is too large is refused with the tensor.
+    auto bits = static_cast<double>(element_bits(tensor.type));
+    for (const std::int64_t extent : tensor.dims) bits = std::clamp(bits * static_cast<double>(extent), 0.0, 0x1p62);
+    const std::uint64_t needed = (static_cast<std::uint64_t>(bits) + 7) / 8;
     tensor.data =
-        bytes.slice(offset, byte_number(tensor.external, "length", rest), "its data in " + excerpt(*location));
+        bytes.slice(offset, byte_number(tensor.external, "length", needed), "its data in " + excerpt(*location));
     tensor.external.clear();
   }
 
@@ -86,6 +90,31 @@ std::vector<Node> nodes_from(std::vector<Translation::Entry>& entries, std::size
     if (entry.marker == Marker::body) node.branches.push_back(nodes_from(entries, next));
   }
   return nodes;
+}
+
+// Before IR version 4 every initializer had to be listed as an input.
+void drop_stored_inputs(GraphProto& graph) {
+  std::set<std::string> stored;
+  for (const TensorProto& tensor : graph.initializers) stored.insert(tensor.name);
+  for (ValueInfo& input : std::exchange(graph.inputs, {})) {
+    if (stored.count(input.name) == 0) graph.inputs.push_back(std::move(input));
+  }
+}
+
+// A weight may be stored as its transpose, and a value that is supplied for it must then follow.
+void register_weights_of_defaults(Translation& translation) {
+  const auto transposed_weights = [&] {
+    std::set<Slot> slots;
+    for (const Translation::Entry& entry : translation.entries) {
+      if (entry.runs() && entry.is(":linear") && is_transposed(entry.step)) slots.insert(entry.step.inputs[1]);
+    }
+    return slots;
+  };
+  const std::set<Slot> before = transposed_weights();
+  register_weights(translation);
+  const std::set<Slot> after = transposed_weights();
+  for (DefaultInput& input : translation.graph.defaults)
+    input.transposed = before.count(input.slot) > after.count(input.slot);
 }
 
 // Keeps the nodes that run, and computes the constants that they read.
@@ -131,9 +160,12 @@ std::shared_ptr<OnnxModel> Importer::build(ModelProto model, const std::string& 
   Graph graph;
   graph.title = "OnnxModel";
   graph.metadata = model.metadata;
+  if (model.ir_version < 4) drop_stored_inputs(model.graph);
+  inline_functions(model);
   graph.opset = require_supported(model);
   ExternalData external(path);
   external.read_into(model.graph);
+  if (expand_nodes(model, graph.opset)) graph.opset = require_supported(model);
 
   // Constants stay pending until it is known which of them are needed, so a dequantized weight is never computed.
   const AsideScope aside;
@@ -144,8 +176,8 @@ std::shared_ptr<OnnxModel> Importer::build(ModelProto model, const std::string& 
     translation.prune();
     pass(translation);
   }
-  translation.prune();
-  register_weights(translation);
+  translation.release_defaults();
+  register_weights_of_defaults(translation);
   finish_graph(translation);
   external.release_pages();
   std::shared_ptr<OnnxModel> loaded(new OnnxModel);

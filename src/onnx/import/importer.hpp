@@ -12,6 +12,10 @@
 
 namespace torshq::detail::onnx {
 
+// A file may have the first, and is raised if it has less than the second.
+inline constexpr int kOldestOpset = 7, kOldestGraphOpset = 11;
+inline bool is_standard_domain(const std::string& domain) { return domain.empty() || domain == "ai.onnx"; }
+
 // Throws one error that lists everything in the model that cannot be run. Gives its opset.
 int require_supported(const ModelProto& model);
 
@@ -38,10 +42,13 @@ struct Translation {
     std::size_t producer = kNone;
     std::size_t uses = 0;  // by entries that run, and as an output
     bool in_branch = false;
+    bool replaceable = false;  // a default input, or its transpose
   };
 
   // Numbers the values of the graph, and folds what is constant. Large constants are left pending.
   void translate(const GraphProto& main);
+  // Once the layers are known: computes at each run what was folded from a default, and drops the unread defaults.
+  void release_defaults();
   // Marks what is dead, and counts the uses.
   void prune();
 

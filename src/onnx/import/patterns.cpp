@@ -107,7 +107,7 @@ class PatternMatcher {
     }
     replace(entry, ":linear", {step.inputs[0], weight, bias},
             {Attribute::of_integer("transposed", transposed ? 1 : 0),
-             Attribute::of_integer("matrices", entry.is("Gemm") ? 1 : 0)});
+             Attribute::of_integer("matrices", entry.is("Gemm") && in_.graph.opset < 29 ? 1 : 0)});
   }
   bool is_bias_of(Slot bias, Slot weight, bool transposed) const {
     return is_float_of_rank(bias, 1) && in_.constant_shape(bias)[0] == in_.constant_shape(weight)[transposed ? 1 : 0];

@@ -2,14 +2,10 @@
 #include <algorithm>
 #include <map>
 
-#include "onnx/import/importer.hpp"
+#include "onnx/import/rewrite/rewrite.hpp"
 
 namespace torshq::detail::onnx {
 namespace {
-
-constexpr std::int64_t kOldestOpset = 11;
-
-bool is_standard_domain(const std::string& domain) { return domain.empty() || domain == "ai.onnx"; }
 
 // Without the optional ones that are left out at the end.
 std::size_t given_count(const std::vector<std::string>& names) {
@@ -20,6 +16,8 @@ std::size_t given_count(const std::vector<std::string>& names) {
 
 class SupportCheck {
  public:
+  explicit SupportCheck(std::int64_t opset) : opset_(opset) {}
+
   void note(const std::string& kind, std::string line) {
     const auto [place, is_new] = line_of_kind_.emplace(kind, lines_.size());
     if (is_new) lines_.emplace_back(std::move(line), 0);
@@ -70,7 +68,13 @@ class SupportCheck {
   void look_at(const NodeProto& node) {
     said_of_node_.clear();
     const StandardOp* spec = is_standard_domain(node.domain) && node.op[0] != ':' ? find_standard_op(node.op) : nullptr;
+    StandardOp rewritten{};
+    if (const Expansion* row = find_expansion(node, opset_)) {
+      spec =
+          &(rewritten = {row->name, nullptr, row->least_inputs, row->most_inputs, row->attributes, row->most_outputs});
+    }
     if (spec == nullptr) return refuse(node, "the op");
+    if (node.op == "Scan" && opset_ < 9) return refuse(node, "its form in opset 8");
     const std::size_t inputs = given_count(node.inputs), outputs = given_count(node.outputs);
     const bool is_variadic = spec->most_inputs == StandardOp::kMany;
     if (inputs < spec->least_inputs || (!is_variadic && inputs > spec->most_inputs)) {
@@ -96,6 +100,7 @@ class SupportCheck {
     }
   }
 
+  std::int64_t opset_;
   std::vector<std::pair<std::string, std::size_t>> lines_;  // each with the number of further cases
   std::map<std::string, std::size_t> line_of_kind_;
   std::vector<std::string> said_of_node_;
@@ -108,7 +113,7 @@ int require_supported(const ModelProto& model) {
   for (const Opset& imported : model.opsets) {
     if (is_standard_domain(imported.domain)) opset = imported.version;
   }
-  SupportCheck survey;
+  SupportCheck survey(opset);
   if (opset < kOldestOpset || opset > INT32_MAX) {
     survey.note("opset", text("opset ", opset, ": export the model with opset ", kOldestOpset, " or later"));
   }

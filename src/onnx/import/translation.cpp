@@ -62,7 +62,10 @@ class Translator {
     add_initializers(graph);
     for (const ValueInfo& input : graph.inputs) {
       const auto found = scopes_.back().find(input.name);
-      if (found != scopes_.back().end() && out_.is_constant(found->second)) continue;  // as older files list weights
+      if (found != scopes_.back().end() && out_.is_constant(found->second)) {
+        if (dtype_of(input.type)) add_default(input, found->second);
+        continue;
+      }
       graph_.inputs.push_back(public_info_of(input));
       graph_.input_slots.push_back(define(input.name));
     }
@@ -100,6 +103,20 @@ class Translator {
     }
     graph_.constants[slot] = std::move(value);
   }
+  // Its numbers are not known, so that no pattern relies on them.
+  void add_default(const ValueInfo& input, Slot slot) {
+    graph_.defaults.push_back({public_info_of(input), slot});
+    graph_.constants[slot].known = nullptr;
+    out_.values[slot].replaceable = true;
+  }
+  // Codes, scales and zero points go into the layers, and so stay as they are stored.
+  void fix_quantization(const Node& step) {
+    for (std::size_t at = step.is("DequantizeLinear") ? 0 : 1; at < step.inputs.size(); ++at) {
+      Translation::Named& value = out_.values[step.inputs[at]];
+      if (value.producer == Translation::kNone && std::exchange(value.replaceable, false))
+        set_constant(step.inputs[at], graph_.constants[step.inputs[at]]);
+    }
+  }
   Slot add_stored(Slot slot, const TensorProto& tensor) {
     set_constant(slot, constant_value(tensor));
     allowance_ += 4 * out_.constant_shape(slot).numel();
@@ -129,6 +146,7 @@ class Translator {
       step.outputs.push_back(name.empty() ? kNoSlot : define(name));
       if (!name.empty()) out_.values.back().producer = out_.entries.size();
     }
+    if (entry.is("QuantizeLinear") || entry.is("DequantizeLinear")) fix_quantization(step);
     const auto try_folding = [&] { entry.folded = is_foldable(entry) && fold(step); };
     // A branch that is not taken may fail.
     if (!in_branch() || entry.is("Constant")) {
@@ -136,18 +154,23 @@ class Translator {
     } else if (kSurvivesFailure) {
       failure_of(try_folding);
     }
+    if (entry.folded && out_.values[step.input(0)].replaceable) out_.values[step.outputs[0]].replaceable = true;
     if (entry.is("Constant")) step.standard = find_standard_op("Identity");
     out_.entries.push_back(std::move(entry));
   }
 
   // Some work on the host in proportion to what they are asked for, some are random, and some give no tensor.
   bool is_foldable(const Translation::Entry& entry) const {
-    for (const char* part : {"Resize", "RNN", "GRU", "LSTM", "DFT", "STFT", "RoiAlign", "Col2Im", "MelWeightMatrix",
-                             "Random", "Multinomial", "Sequence", "Optional"}) {
+    for (const char* part : {"Resize", "RNN", "GRU", "LSTM", "DFT", "STFT", "RoiAlign", "Col2Im", "Pool", "Grid",
+                             "DeformConv", "Random", "Multinomial", "Sequence", "Optional"}) {
       if (entry.source->op.find(part) != std::string::npos) return false;
     }
-    return std::all_of(entry.step.inputs.begin(), entry.step.inputs.end(),
-                       [&](Slot slot) { return slot == kNoSlot || out_.is_constant(slot); });
+    // The transpose of a matrix may be a layer's, which takes the matrix itself.
+    return std::all_of(entry.step.inputs.begin(), entry.step.inputs.end(), [&](Slot slot) {
+      return slot == kNoSlot ||
+             (out_.is_constant(slot) &&
+              (!out_.values[slot].replaceable || (entry.is("Transpose") && out_.constant_shape(slot).rank() == 2)));
+    });
   }
 
   bool fold(const Node& step) {
@@ -297,6 +320,18 @@ void Translation::prune() {
                                [&](Slot slot) { return slot != kNoSlot && values[slot].uses != 0; });
     if (!entry->runs()) continue;
     for (const Slot slot : step.inputs) ++values[slot].uses;
+  }
+}
+
+void Translation::release_defaults() {
+  for (Entry& entry : entries) {
+    if (!entry.folded || !values[entry.step.outputs[0]].replaceable) continue;
+    entry.folded = false;
+    graph.constants[entry.step.outputs[0]] = {};
+  }
+  prune();
+  for (DefaultInput& input : std::exchange(graph.defaults, {})) {
+    if (values[input.slot].replaceable && values[input.slot].uses != 0) graph.defaults.push_back(std::move(input));
   }
 }
 

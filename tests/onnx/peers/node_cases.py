@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 
 def write_case(folder, model, inputs, outputs, rtol, atol):
@@ -31,7 +32,14 @@ def main():
         warnings.simplefilter("ignore")
         cases = collect_testcases(None)
     for case in cases:
+        if any(node.op_type.startswith(("Random", "Bernoulli")) for node in case.model.graph.node):
+            continue  # it expects NumPy's own draws
         inputs, outputs = case.data_sets[0]
+        if [node.op_type for node in case.model.graph.node] == ["DFT"]:
+            # Computed in float32, the stored results have errors beyond their own tolerance.
+            names = [port.name for port in case.model.graph.input]
+            feed = dict(zip(names, [inputs[0].astype(np.float64), *inputs[1:]], strict=True))
+            outputs = [ReferenceEvaluator(case.model).run(None, feed)[0].astype(outputs[0].dtype)]
         write_case(Path(sys.argv[1]) / case.name, case.model, inputs, outputs, case.rtol, case.atol)
 
 

@@ -1,6 +1,7 @@
-// Runs every case of a folder that node_cases.py or torch_cases.py wrote, and prints a line for each.
+// Runs every case of a folder that one of the scripts beside it wrote, and prints a line for each.
 //   onnx_cases FOLDER LEAST_PASSED
-// It fails if any case gives a wrong result, or too few pass. A case with a file `layers` must have those layers.
+// It fails if any case gives a wrong result, or too few pass. A case with a file `layers` must have those layers,
+// and one with a file `integer_layers` that many on the integer kernels. Saved and loaded, each gives the same bits.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -9,9 +10,12 @@
 #include <iterator>
 #include <set>
 
+#include "base/out_of_memory.hpp"
 #include "io/file.hpp"
+#include "io/tensor_file.hpp"
 #include "onnx/import/importer.hpp"
 #include "quant/quantized_model.hpp"
+#include "quant/save_model.hpp"
 
 namespace {
 
@@ -72,6 +76,20 @@ std::string missing_layers(const path& file, Module& model, const Tensors& input
   return {};
 }
 
+std::string fault_when_saved(const path& file, Module& model, const Tensors& inputs, const Tensors& outputs) {
+  Tensors again;
+  const auto failure = detail::failure_of([&] {
+    save_model(file, model, {});
+    again = load_model(file)->call(inputs);
+  });
+  remove(file);
+  const auto same = [](const Tensor& a, const Tensor& b) {
+    return detail::bytes_of(a).view() == detail::bytes_of(b).view();
+  };
+  const bool agrees = std::equal(outputs.begin(), outputs.end(), again.begin(), again.end(), same);
+  return failure.value_or(agrees ? "" : "other bits once it is saved and loaded");
+}
+
 struct Outcome {
   std::string verdict, note;
 };
@@ -96,6 +114,10 @@ Outcome run_case(const path& folder) {
     wrong = difference(outputs[index], expected[index], rtol, atol, worst);
   }
   if (wrong.empty() && exists(folder / "layers")) wrong = missing_layers(folder / "layers", *model, inputs);
+  const std::size_t integer_layers = detail::graph_in(*model).layers().size();
+  if (std::size_t wanted = 0; std::ifstream(folder / "integer_layers") >> wanted && wanted != integer_layers)
+    wrong += detail::text(" ", integer_layers, " integer layers, not ", wanted);
+  if (wrong.empty()) wrong = fault_when_saved(folder / "saved.safetensors", *model, inputs, outputs);
   return wrong.empty() ? Outcome{"passed", detail::text("relative error ", worst)} : Outcome{"WRONG", wrong};
 }
 

@@ -1,0 +1,130 @@
+// Attention, and rotary position embeddings.
+#include <algorithm>
+#include <cmath>
+
+#include "graph/node_call.hpp"
+#include "ops/layers/attention.hpp"
+#include "ops/layers/normalization.hpp"
+#include "ops/layers/products.hpp"
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/shape/creation.hpp"
+#include "ops/shape/indexing.hpp"
+#include "ops/shape/views.hpp"
+
+namespace torshq::detail {
+namespace {
+
+// Inputs: query, transposed key, value, optional additive mask. Only now is it known whether the shapes are
+// attention's.
+void run_spelled_attention(NodeCall& call) {
+  const Tensor query = call.input(0), keys = call.input(1), value = call.input(2);
+  AttentionOptions options;
+  options.mask = call.input(3);
+  options.scale = call.real("scale", 1);
+  const Shape scores = MatmulOp::result_shape(query.shape(), keys.shape());
+  const bool fits = std::min({query.rank(), keys.rank(), value.rank()}) >= 2 &&
+                    axis_among(call.integer("axis"), scores.rank()) == scores.rank() - 1 &&
+                    (!call.has(3) || broadcast_shapes("add", scores, call.shape(3)) == scores);
+  if (fits) return call.give(scaled_dot_product_attention(query, transpose(keys, -2, -1), value, options));
+  Tensor sums = matmul(query, keys) * *options.scale;
+  if (call.has(3)) sums = sums + options.mask;
+  call.give(matmul(softmax(sums, axis_among(call.integer("axis"), sums.rank())), value));
+}
+
+// As [batch, heads, time, width].
+Tensor split_into_heads(const NodeCall& call, std::size_t position, const char* attribute) {
+  Tensor x = call.input(position);
+  if (x.rank() == 4) return x;
+  if (x.rank() != 3 || call.integer(attribute) < 1) fail("an input of shape ", x.shape(), " needs ", attribute);
+  return transpose(unflatten(x, 2, {call.integer(attribute), -1}), 1, 2);
+}
+
+Tensor joined_like_input(const NodeCall& call, const Tensor& heads) {
+  return call.shape(0).rank() == 4 ? heads : flatten(transpose(heads, 1, 2), 2);
+}
+
+Tensor attention_mask_of(const NodeCall& call, std::int64_t queries, std::int64_t keys) {
+  Tensor mask = call.input(3);
+  const auto hidden = [&] { return is_floating(mask.dtype()) ? -HUGE_VAL : 0.0; };
+  if (mask.defined() && mask.size(-1) < keys) mask = pad(mask, {0, keys - mask.size(-1)}, PadMode::constant, hidden());
+  const std::int64_t behind = call.integer("left_window_size", -1);
+  const std::int64_t ahead = call.integer("is_causal") != 0 ? 0 : call.integer("right_window_size", -1);
+  if (behind < 0 && ahead < 0 && !call.has(6)) return mask;
+  const auto keep = [&](const Tensor& seen) {
+    mask = !mask.defined() ? seen : is_floating(mask.dtype()) ? where(seen, mask, hidden()) : logical_and(seen, mask);
+  };
+  const Tensor columns = arange(keys, call.device);
+  Tensor lead = columns - unsqueeze(arange(queries, call.device), 1) - (call.has(4) ? call.shape(4)[2] : 0);
+  if (call.has(6)) {
+    const Tensor lengths = reshape(call.input(6), {-1, 1, 1, 1});
+    keep(columns < lengths);
+    lead = lead - (lengths - queries);
+  }
+  if (ahead >= 0) keep(lead <= ahead);
+  if (behind >= 0) keep(lead >= -behind);
+  return mask;
+}
+
+// Step by step, since the scores are capped or are an output.
+Tensor stepwise_attention(NodeCall& call, const Tensor& query, const Tensor* remembered, const Tensor& mask) {
+  const float scale = call.real("scale", 1 / std::sqrt(static_cast<float>(query.size(3)))),
+              cap = call.real("softcap", 0);
+  Tensors stages = {matmul(in_dtype(query, DType::f32), transpose(in_dtype(remembered[0], DType::f32), 2, 3)) * scale};
+  stages.push_back(cap > 0 ? torshq::tanh(stages[0] / cap) * cap : stages[0]);
+  stages.push_back(!mask.defined()             ? stages[1]
+                   : is_floating(mask.dtype()) ? stages[1] + mask
+                                               : where(mask, stages[1], -HUGE_VAL));
+  stages.push_back(softmax(stages[2]));
+  call.give(in_dtype(stages[static_cast<std::size_t>(call.integer("qk_matmul_output_mode"))], query.dtype()), 3);
+  return in_dtype(matmul(stages[3], in_dtype(remembered[1], DType::f32)), query.dtype());
+}
+
+void run_attention(NodeCall& call) {
+  const Tensor query = split_into_heads(call, 0, "q_num_heads");
+  Tensor remembered[2];
+  for (std::size_t which = 0; which < 2; ++which) {
+    Tensor x = split_into_heads(call, 1 + which, "kv_num_heads");
+    if (call.has(4 + which)) x = concat({call.input(4 + which), x}, 2);
+    call.give(x, 1 + which);
+    const std::int64_t heads = x.size(1);
+    if (heads > 1 && heads < query.size(1)) {
+      x = flatten(expand(unsqueeze(x, 2), {-1, -1, query.size(1) / heads, -1, -1}), 1, 2);
+    }
+    remembered[which] = x;
+  }
+  AttentionOptions options;
+  options.mask = attention_mask_of(call, query.size(2), remembered[0].size(2));
+  if (call.node.find("scale") != nullptr) options.scale = call.real("scale", 1);
+  call.give(joined_like_input(call, call.wants(3) || call.real("softcap", 0) > 0
+                                        ? stepwise_attention(call, query, remembered, options.mask)
+                                        : scaled_dot_product_attention(query, remembered[0], remembered[1], options)));
+}
+
+void run_rotary_embedding(NodeCall& call) {
+  const Tensor x = split_into_heads(call, 0, "num_heads");
+  const std::int64_t given = call.integer("rotary_embedding_dim"), turned = given == 0 ? x.size(3) : given;
+  const auto table = [&](std::size_t position) {
+    return unsqueeze(call.has(3) ? index_select(call.input(position), 0, call.input(3)) : call.input(position), 1);
+  };
+  const Tensor cosines = table(1), sines = table(2);
+  const int pair_axis = call.integer("interleaved") != 0 ? 4 : 3;
+  const Tensor pairs = unflatten(narrow(x, 3, 0, turned), 3, pair_axis == 4 ? Shape{-1, 2} : Shape{2, -1});
+  const Tensor a = select(pairs, pair_axis, 0), b = select(pairs, pair_axis, 1);
+  const Tensor rotated = flatten(stack({a * cosines - b * sines, a * sines + b * cosines}, pair_axis), 3);
+  call.give(joined_like_input(call, turned == x.size(3) ? rotated : concat({rotated, slice(x, 3, turned)}, 3)));
+}
+
+constexpr StandardOp kAttentionStandardOps[] = {
+    {":attention", run_spelled_attention, 3, 4, "scale:f axis guarded"},  // `guarded`: its file gave zeros for NaN
+    {"Attention", run_attention, 3, 7,
+     "is_causal q_num_heads kv_num_heads scale:f softcap:f softmax_precision=1|10|11|16 qk_matmul_output_mode=0|1|2|3 "
+     "left_window_size right_window_size",
+     4},
+    {"RotaryEmbedding", run_rotary_embedding, 3, 4, "interleaved num_heads rotary_embedding_dim"},
+};
+
+}  // namespace
+
+Span<StandardOp> attention_standard_ops() { return {kAttentionStandardOps, std::size(kAttentionStandardOps)}; }
+
+}  // namespace torshq::detail
