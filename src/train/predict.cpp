@@ -43,7 +43,7 @@ class OutputPieces {
       if (beside_axis(piece.shape()) != beside_axis(pieces_[0].shape()))
         refuse(text(pieces_[0].shape(), " in one batch and ", piece.shape(), " in another"));
     }
-    return concat(pieces_, axis_);
+    return pieces_.size() == 1 ? pieces_[0] : concat(pieces_, axis_);
   }
 
  private:
@@ -87,19 +87,20 @@ Tensors predict(Module& model, const Dataset& data) {
   const ModeScope fused(Mode::deferred);
   detail::Feed feed(model, data);
   std::vector<detail::OutputPieces> pieces;
+  const bool joins = data.size() > 1 || feed.carries_state();
   Tensors outputs;
   for (std::size_t index = 0; index < data.size(); ++index) {
     const Batch batch = feed.batch(index);
     outputs = model.call(batch.inputs);
     feed.carry(outputs);
     drain();
-    for (std::size_t output = 0; output < outputs.size() && data.size() > 1; ++output) {
+    for (std::size_t output = 0; output < outputs.size() && joins; ++output) {
       if (output == pieces.size()) pieces.emplace_back(model, output);
       pieces[output].add(feed, batch, outputs[output]);
     }
   }
   for (std::size_t output = 0; output < outputs.size(); ++output)
-    outputs[output] = (data.size() > 1 ? pieces[output].joined() : outputs[output]).to(Device::cpu());
+    outputs[output] = (joins ? pieces[output].joined() : outputs[output]).to(Device::cpu());
   drain();
   return outputs;
 }

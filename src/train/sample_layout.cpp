@@ -19,18 +19,28 @@ namespace {
 enum class AxisVerdict { holds_samples, mixes, unknown };
 
 // Whether an output for the later samples alone is the later part of that for all of them.
-AxisVerdict verdict_of_output(const Tensor& of_all, const Tensor& of_later, std::int64_t count) {
-  constexpr double kRounding = 1e-5;  // in energy; f16 stays below it
+AxisVerdict verdict_of_output(const Tensor& of_all, const Tensor& of_later, std::int64_t count, double rounding) {
   if (of_all.rank() != of_later.rank()) return AxisVerdict::unknown;
   for (int axis = 0; axis < of_all.rank(); ++axis) {
     if (of_all.size(axis) != count || of_later.size(axis) != count - 1) continue;
     const Tensor wanted = narrow(of_all, axis, 1, count - 1).to(DType::f32);
     if (wanted.shape() != of_later.shape()) break;
     const Tensor miss = wanted - of_later.to(DType::f32);
-    const bool differs = sum(miss * miss).item<double>() > kRounding * sum(wanted * wanted).item<double>();
+    const bool differs = sum(miss * miss).item<double>() > rounding * sum(wanted * wanted).item<double>();
     return differs ? AxisVerdict::mixes : AxisVerdict::holds_samples;
   }
   return AxisVerdict::unknown;
+}
+
+// The share of an output's energy by which rounding alone may make samples depend on each other. It is large where an
+// integer range may be taken from the whole batch.
+double rounding_of(const Graph& graph) {
+  bool is_quantized = false;
+  graph.visit_nodes([&](const Node& node) {
+    is_quantized =
+        is_quantized || !node.layers.empty() || node.is("QuantizeLinear") || node.is("DynamicQuantizeLinear");
+  });
+  return is_quantized ? 3e-2 : 1e-5;
 }
 
 class SampleAxisFinder {
@@ -66,13 +76,15 @@ class SampleAxisFinder {
     }
     std::string doubt;
     for (const int axis : candidates) {
-      const SampleLayout layout = along(axis);
-      const AxisVerdict verdict = tried(layout);
+      SampleLayout layout = along(axis);
+      std::optional<std::string> failure;
+      const AxisVerdict verdict = tried(layout, failure);
       if (verdict == AxisVerdict::holds_samples || (verdict == AxisVerdict::unknown && axis == named)) return layout;
       if (!doubt.empty()) continue;
       doubt = verdict == AxisVerdict::mixes
                   ? text("the model mixes the entries along axis ", axis, " of ", excerpt(port.name))
                   : text("nothing shows that axis ", axis, " of ", excerpt(port.name), " holds samples");
+      if (failure) doubt += " (a trial run failed: " + *failure + ')';
     }
     SampleLayout layout = along(port.shape[0] == 1 ? std::optional(0) : std::nullopt);
     layout.doubt = doubt;
@@ -154,7 +166,7 @@ class SampleAxisFinder {
   }
 
   // Samples do not see each other, so leaving one out changes nothing for the rest.
-  AxisVerdict tried(const SampleLayout& layout) const {
+  AxisVerdict tried(const SampleLayout& layout, std::optional<std::string>& failure) const {
     const int axis = *layout.lead_axis();
     const std::int64_t all = inputs_[lead_].size(axis), count = std::min<std::int64_t>(all, 3);
     const bool is_never_cut = all < 2 || (options_.only_to_run && !options_.batch_size && options_.state.empty());
@@ -162,17 +174,17 @@ class SampleAxisFinder {
     if (!kSurvivesFailure) return AxisVerdict::unknown;
     const NoGradScope unrecorded;
     const TrainingOverride evaluating(false);
+    const double rounding = rounding_of(graph_in(model_));
     std::vector<AxisVerdict> verdicts;
-    const auto failure = failure_of([&] {
+    failure = failure_of([&] {
       const std::int64_t first = (all - count) / 2;  // recordings begin with silence
       const Tensors of_all = outputs_for(layout, first, count), of_later = outputs_for(layout, first + 1, count - 1);
       for (std::size_t output = 0; output < of_all.size(); ++output)
-        verdicts.push_back(verdict_of_output(of_all[output], of_later[output], count));
+        verdicts.push_back(verdict_of_output(of_all[output], of_later[output], count, rounding));
     });
     const auto found = [&](AxisVerdict verdict) { return std::count(verdicts.begin(), verdicts.end(), verdict) > 0; };
     if (failure) return AxisVerdict::unknown;
-    // A range that is taken from the whole batch makes any samples depend on each other a little.
-    if (found(AxisVerdict::mixes)) return graph_in(model_).layers().empty() ? AxisVerdict::mixes : AxisVerdict::unknown;
+    if (found(AxisVerdict::mixes)) return AxisVerdict::mixes;
     return found(AxisVerdict::holds_samples) ? AxisVerdict::holds_samples : AxisVerdict::unknown;
   }
 

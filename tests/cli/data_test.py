@@ -174,6 +174,18 @@ class SampleAxes(Case):
                 cut = self.outputs("x.npz --batch-size 4" + (" --sample-axis 1" if is_whole else ""))
                 np.testing.assert_allclose(cut, reference(x=x)[0], atol=1e-4)
 
+    def test_a_range_of_the_whole_batch_does_not_hide_the_samples(self):
+        nodes = [
+            node("ReduceMax", "x", "top", keepdims=0),
+            node("Div", "top,levels", "step"),
+            node("QuantizeLinear", "x,step", "q"),
+            node("DequantizeLinear", "q,step", "y"),
+        ]
+        save_model(nodes, {"x": [None, 8]}, {"y": [None, 8]}, levels=np.float32(255))
+        x = np.abs(normal(3, 8)) * np.float32([[8], [1], [1]])
+        np.save("x.npy", x)
+        np.testing.assert_allclose(self.outputs("x.npy --batch-size 2"), x, atol=0.1)
+
     def test_a_fixed_axis_is_asked_for(self):
         save_recurrence(10, 1)
         np.savez("x.npz", x=normal(10, 6, 4))
@@ -272,8 +284,8 @@ class LongWork(Case):
             os.close(terminal)
             shown = b""
             with contextlib.suppress(OSError):
-                while b" left" not in shown:
-                    shown += os.read(reader, 256)
+                while b" left" not in shown and (more := os.read(reader, 256)):
+                    shown += more
             program.send_signal(signal.SIGTERM)
         os.close(reader)
         self.assertRegex(shown.decode(), r"\r[a-z ]+ \[[=> ]{20}\] \d+ of \d+, \d+:\d\d left")
