@@ -356,7 +356,9 @@ class DatasetMaker {
     const auto differs = [&](const CheckedPart& part) { return !part.has_calls() && part.samples(layout_) != samples; };
     if (std::any_of(parts_.begin(), parts_.end(), differs)) return true;
     if (samples == layout_.fixed_batch.value_or(1) || parts_[0].has_calls()) return false;
-    if (layout_.fixed_batch || of_state == 1 || (of_state == 0 && parts_.size() == 1)) return true;
+    // With more axes than frames have, each sample may as well be a whole sequence.
+    const bool are_frames = layout_.lead_axis() == 0 && parts_[0].call().inputs[layout_.lead].rank() <= 2;
+    if (layout_.fixed_batch || of_state == 1 || (of_state == 0 && parts_.size() == 1 && are_frames)) return true;
     if (of_state == samples && parts_.size() > 1) return false;
     fail(parts_[0].name(), ": its ", samples, " samples may be consecutive calls, or streams that run side by side; ",
          "give DataOptions::steps samples for the one, or DataOptions::steps parts for the other");

@@ -238,6 +238,14 @@ class State(Case):
         self.refused("--data data --state y=state", "cannot be carried")
         self.refused("--data data --state next", "an output and an input", 2)
 
+    def test_whole_sequences_are_not_taken_for_steps(self):
+        inputs, outputs = {"x": ["time", "batch", 4], "h": [1, "batch", 8]}, {"y": ["time", 1, "batch", 8]}
+        rnn = node("RNN", "x,W,R,,,h", "y,next", hidden_size=8)
+        save_model([rnn], inputs, outputs | {"next": inputs["h"]}, W=normal(1, 8, 4), R=normal(1, 8, 8))
+        np.savez("x.npz", x=normal(6, 5, 4))
+        self.refused("--data x.npz --state next=h", "--steps")
+        self.assertIn("no state is carried", self.quantize("--data x.npz --state next=h --steps files")["errors"])
+
     def test_streams_side_by_side(self):
         calls = normal(3, 5, 4)
         np.savez("calls.npz", x=calls, rate=2)
