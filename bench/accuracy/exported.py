@@ -47,7 +47,7 @@ def quantize(args: argparse.Namespace, recipe: str) -> tuple[Path, dict[str, Any
     output = Path(f"{stem}-{recipe}.onnx")
     command = [args.torshq, "quantize", f"{stem}.onnx", "--data", f"{stem}-test.npz", "-o", output, "--json"]
     command += ["--calibration", f"{stem}-calibration.npz"]
-    command += [] if recipe == "plain" else ["--recipe", RECIPES / f"{recipe}.json"]
+    command += ["--recipe", RECIPES / f"{recipe}.json"]
     return output, json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 

@@ -132,11 +132,7 @@ Job open_job(const Arguments& arguments, ProgressLog& progress) {
   if (arguments.has("--calibration"))
     job.calibration = read_data(arguments.texts("--calibration"), *model, options, Labels::dropped);
 
-  const Batch first = job.data[0].to(model->device());
-  if (layer_names(*model, first.inputs).empty()) {
-    throw Error(arguments.operand(0) +
-                " has no float layer to quantize; if it is quantized already, start from the float model");
-  }
+  check_quantizable(*model, data);
   require_fitting_metric(job);
   return job;
 }

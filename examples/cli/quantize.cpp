@@ -13,13 +13,6 @@ namespace {
 using namespace torshq;
 namespace fs = std::filesystem;
 
-// The same batches, which report as they are read. A stage may go through them more than once.
-Dataset reporting(const Dataset& data, const char* stage, ProgressLog& progress) {
-  return data.with_progress([stage, &progress](std::size_t index, std::size_t batches) {
-    progress.report(stage, static_cast<std::int64_t>(index), static_cast<std::int64_t>(batches));
-  });
-}
-
 std::optional<Budget> budget_from(const Arguments& arguments) {
   Budget budget;
   if (const auto drop = arguments.share("--max-drop")) budget.max_drop(*drop);
@@ -30,68 +23,26 @@ std::optional<Budget> budget_from(const Arguments& arguments) {
 
 // Its data is left for the job to fill in.
 std::optional<FineTuning> fine_tuning_from(const Arguments& arguments) {
-  for (const std::string option : {"--epochs", "--learning-rate"}) {
+  for (const std::string option : {"--epochs", "--learning-rate", "--update-batch-norm"}) {
     if (arguments.has(option) && !arguments.has("--finetune")) throw Misuse(option + " needs --finetune");
   }
   if (!arguments.has("--finetune")) return std::nullopt;
   FineTuning tuning{std::vector<Batch>()};
   tuning.epochs = arguments.count("--epochs").value_or(tuning.epochs);
   tuning.learning_rate = static_cast<float>(arguments.positive("--learning-rate").value_or(tuning.learning_rate));
+  tuning.update_batch_norm = arguments.has("--update-batch-norm");
   return tuning;
 }
 
-OperatingPoint measured_point(const Job& job, Module& model, std::size_t bytes, SearchReport& report,
-                              ProgressLog& progress) {
-  const Comparison change = compare(*job.model, model, reporting(job.data, "measuring", progress), job.metric);
-  report.original.score = change.baseline;
-  for (const std::string& doubt : change.doubts) {
-    if (std::count(report.doubts.begin(), report.doubts.end(), doubt) == 0) report.doubts.push_back(doubt);
-  }
-  return {bytes, change.drop, change.score, change.interval, {}, change.outputs};
-}
-
-std::shared_ptr<QuantizedModel> calibrated_model(const Job& job, const Recipe& recipe, ProgressLog& progress) {
-  auto quantized = std::make_shared<QuantizedModel>(job.model, recipe);
-  quantized->calibrate(reporting(job.calibration_data(), "calibrating", progress));
-  quantized->eval();
-  return quantized;
-}
-
-// Towards the float model's outputs, so that it needs no labels.
-void fine_tune(const Job& job, QuantizedModel& quantized, const FineTuning& tuning, ProgressLog& progress) {
-  const std::string& metric = job.metric.name();
-  DistillationOptions distillation;
-  if (metric == "mse" || metric == "mae" || metric == "divergence" || metric == "cosine_similarity")
-    distillation.match = DistillationOptions::Match::values;
-  FitOptions options;
-  options.epochs = tuning.epochs;
-  options.schedule = Schedule::cosine();
-  options.on_step = [&](const StepReport& step) { progress.report("fine-tuning", step.step, step.total_steps); };
-  Adam optimizer(quantized.parameters(), tuning.learning_rate);
-  fit(quantized, tuning.data, distillation_loss(job.model, distillation), optimizer, options);
-}
-
-QuantizeResult apply_recipe(const Job& job, const std::optional<FineTuning>& tuning, ProgressLog& progress) {
-  QuantizeResult result;
-  SearchReport& report = result.report;
-  report.recipe = job.recipe.value_or(Recipe());
-  result.model = calibrated_model(job, report.recipe, progress);
-  report.original.bytes = QuantizedModel(job.model, Recipe{Precision::float32()}).weight_bytes();
-  report.chosen = measured_point(job, *result.model, result.model->weight_bytes(), report, progress);
-  if (!std::isfinite(report.chosen.drop)) {
-    throw Error("the " + job.metric.name() +
-                " is NaN or infinite, so the model cannot be judged; see whether the float model's outputs are finite");
-  }
-  if (!tuning) return result;
-  report.calibrated = report.chosen;
-  fine_tune(job, *result.model, *tuning, progress);
-  report.fine_tuned = measured_point(job, *result.model, result.model->weight_bytes(), report, progress);
-  if (report.fine_tuned->drop <= report.calibrated->drop) {
-    report.chosen = *report.fine_tuned;
-  } else {
-    result.model = calibrated_model(job, report.recipe, progress);
-  }
-  return result;
+QuantizeResult without_budget(const Job& job, const std::optional<FineTuning>& tuning, ProgressLog& progress) {
+  AutoOptions options;
+  options.calibration = job.calibration;
+  options.metric = job.metric;
+  options.recipe = job.recipe;
+  options.fine_tuning = tuning;
+  options.convert = false;
+  options.on_progress = reporter_to(progress);
+  return quantize_model(job.model, job.data, options);
 }
 
 // With what a search would have found out on its way.
@@ -126,6 +77,7 @@ QuantizeResult search(const Job& job, const Budget& budget, const std::optional<
   options.calibration = job.calibration;
   options.on_progress = reporter_to(progress);
   options.fine_tuning = tuning;
+  if (tuning) options.fine_tuning->data = job.calibration_data();
   options.convert = false;
   if (!budget.max_bytes()) return quantize_model(job.model, job.data, job.metric, budget, options);
 
@@ -150,28 +102,81 @@ QuantizeResult search(const Job& job, const Budget& budget, const std::optional<
   }
 }
 
-// What is reported is the file's score. ONNX cannot say all that the kernels do, so there it may differ a little.
-void score_file(const Job& job, const std::string& path, SearchReport& report, ProgressLog& progress) {
-  const OperatingPoint before = report.chosen;
-  report.chosen = measured_point(job, *read_model(path, job.model->device()), before.bytes, report, progress);
-  report.chosen.milliseconds = before.milliseconds;
-  const std::optional<double> allowed = report.budget.max_drop();
-  if (allowed && !(report.chosen.drop <= *allowed)) {
-    print_warning(path + " has a drop of " + figure(report.chosen.drop) + ", which is over --max-drop; the model had " +
-                  figure(before.drop) + " before it was written");
-  }
+// Whether the score comes from a part of --data, since the rest had to calibrate.
+bool scores_a_part(const Job& job, const SearchReport& report) {
+  return !job.calibration && report.held_out_samples > 0;
 }
 
-void print_outcome(const Arguments& arguments, const Job& job, const QuantizeResult& result) {
+// The file's score on all of --data. ONNX cannot say all that the kernels do, so it may differ a little from the
+// model's. It becomes the report's, unless that is from samples held out.
+double score_file(const Job& job, const std::string& path, SearchReport& report, ProgressLog& progress) {
+  constexpr double kPoorDivergence = 0.01;
+  const Dataset data = job.data.with_progress([&](std::size_t batch, std::size_t batches) {
+    progress.report("scoring the file", static_cast<std::int64_t>(batch), static_cast<std::int64_t>(batches));
+  });
+  const Comparison file = compare(*job.model, *read_model(path, job.model->device()), data, job.metric);
+  for (const std::string& doubt : file.doubts) {
+    if (std::count(report.doubts.begin(), report.doubts.end(), doubt) == 0) report.doubts.push_back(doubt);
+  }
+  const OperatingPoint before = report.chosen;
+  const std::optional<double> allowed = report.budget.max_drop();
+  const bool turned_poor = report.plain_snr_db && job.metric.name() == "divergence" && before.drop <= kPoorDivergence &&
+                           !(file.drop <= kPoorDivergence);
+  if (turned_poor || (allowed && !(file.drop <= *allowed))) {
+    print_warning(report.doubts.emplace_back(path + " has a drop of " + figure(file.drop) + ", which is " +
+                                             (allowed ? "over --max-drop" : "poor") + "; the model had " +
+                                             figure(before.drop) + " before it was written"));
+  }
+  if (!scores_a_part(job, report)) {
+    report.original.score = file.baseline;
+    report.chosen = {before.bytes, file.drop, file.score, file.interval, before.milliseconds, file.outputs};
+  }
+  return file.score;
+}
+
+std::string decibels(double value) { return std::isinf(value) ? "exact" : figure(std::round(10 * value) / 10) + " dB"; }
+
+std::string changes_text(const SearchReport& report) {
+  if (!report.plain_snr_db) return {};
+  if (report.changes.empty()) return "Every layer is plain int8.\n\n";
+  Table rows = {{"layer", "remedy", "because", "alone it left", "now"}};
+  for (const LayerChange& change : report.changes) {
+    rows.push_back(
+        {change.layer, change.remedy, change.cause, decibels(change.snr_db_before), decibels(change.snr_db_after)});
+  }
+  return "Plain int8 gave an SNR of " + decibels(*report.plain_snr_db) + ", so these layers were changed:\n" +
+         aligned(rows) + '\n';
+}
+
+Json changes_json(const std::vector<LayerChange>& changes) {
+  std::vector<Json> all;
+  all.reserve(changes.size());
+  for (const LayerChange& change : changes) {
+    all.push_back(Json::object({{"layer", Json::string(change.layer)},
+                                {"remedy", Json::string(change.remedy)},
+                                {"cause", Json::string(change.cause)},
+                                {"snr_db_before", Json::real(change.snr_db_before)},
+                                {"snr_db_after", Json::real(change.snr_db_after)}}));
+  }
+  return Json::array(all);
+}
+
+void print_outcome(const Arguments& arguments, const Job& job, const QuantizeResult& result, double file_score) {
   const std::string path = *arguments.text("--output");
   const SearchReport& report = result.report;
   const OperatingPoint& point = report.chosen;
   const std::uintmax_t size = fs::file_size(path);
   const double baseline = report.original.score.value_or(NAN);
   const double score = point.score.value_or(NAN);
+  const bool is_part = scores_a_part(job, report), held_out = is_part || job.calibration;
+  const std::int64_t samples = is_part ? report.held_out_samples : job.samples;
   Table rows = {{"wrote", path + ", " + byte_size(size)},
-                {job.metric.name(), figure(score) + " on " + std::to_string(job.samples) + " samples"}};
-  if (job.metric.name() == "divergence") rows.push_back({"SNR", figure(-10 * std::log10(score)) + " dB"});
+                {job.metric.name(), figure(score) + " on " + std::to_string(samples) + " samples" +
+                                        (is_part    ? " held out from calibration"
+                                         : held_out ? ""
+                                                    : ", which also calibrated it")}};
+  const std::optional<double> snr = job.metric.name() == "divergence" ? -10 * std::log10(score) : report.snr_db;
+  if (snr) rows.push_back({"SNR", decibels(*snr)});
   if (!job.metric.needs_float_model()) {
     rows.push_back({"in float", figure(baseline)});
     rows.push_back({"drop", figure(point.drop) + (point.interval ? " (95% interval: " + figure(point.interval->lo) +
@@ -180,6 +185,10 @@ void print_outcome(const Arguments& arguments, const Job& job, const QuantizeRes
   }
   for (const OutputScore& output : point.outputs) {
     if (point.outputs.size() > 1) rows.push_back({"  " + output.output, output.metric + ' ' + figure(output.score)});
+  }
+  if (is_part) {
+    rows.push_back({"the file", figure(file_score) + " on all " + std::to_string(job.samples) + " samples, " +
+                                    (report.fine_tuned ? "most of " : "") + "which calibrated it"});
   }
   if (point.milliseconds) rows.push_back({"latency", figure(*point.milliseconds) + " ms"});
   if (report.calibrated && report.fine_tuned) {
@@ -194,16 +203,21 @@ void print_outcome(const Arguments& arguments, const Job& job, const QuantizeRes
                                    {"bytes", Json::integer(layer.bytes)}}));
   }
   print_result(
-      arguments, result.model->summary() + '\n' + aligned(rows),
+      arguments, result.model->summary() + '\n' + changes_text(report) + aligned(rows),
       Json::object(
           {{"path", Json::string(path)},
            {"file_bytes", Json::integer(size)},
            {"weight_bytes", Json::integer(point.bytes)},
            {"float_weight_bytes", Json::integer(report.original.bytes)},
            {"metric", Json::string(job.metric.name())},
-           {"samples", Json::integer(job.samples)},
+           {"samples", Json::integer(samples)},
+           {"held_out", Json{held_out ? "true" : "false"}},
            {"float_score", Json::real(baseline)},
            {"score", Json::real(score)},
+           {"file_score", Json::real(file_score)},
+           {"snr_db", Json::real(snr.value_or(NAN))},
+           {"plain_snr_db", Json::real(report.plain_snr_db.value_or(NAN))},
+           {"changes", changes_json(report.changes)},
            {"drop", Json::real(point.drop)},
            {"drop_interval",
             point.interval ? Json::array({Json::real(point.interval->lo), Json::real(point.interval->hi)}) : Json()},
@@ -220,21 +234,22 @@ void quantize(const Arguments& arguments) {
   const std::optional<Format> format = format_named_by(path);
   if (!format) arguments.refuse("--output", "a name that ends in .safetensors or .onnx");
   ProgressLog progress(arguments);
-  const Job job = open_job(arguments, progress);
-  if (tuning) tuning->data = job.calibration_data();
+  Job job = open_job(arguments, progress);
+  // The same samples are not held out for being named twice.
+  if (!budget && arguments.texts("--calibration") == arguments.texts("--data")) job.calibration.reset();
   if (budget && budget->max_drop() >= 0.1 && job.metric.name() == "accuracy") {
     print_warning("--max-drop " + *arguments.text("--max-drop") + " allows " + figure(*budget->max_drop() * 100) +
                   " points of accuracy; half a point is 0.005, or 0.5%");
   }
   QuantizeResult result =
-      budget ? search(job, *budget, tuning, path, *format, progress) : apply_recipe(job, tuning, progress);
+      budget ? search(job, *budget, tuning, path, *format, progress) : without_budget(job, tuning, progress);
   if (!budget && arguments.has("--report")) complete_report(job, *format, result, progress);
   progress.report("writing " + path);
   write_model(path, *format, *result.model);
-  score_file(job, path, result.report, progress);
+  const double file_score = score_file(job, path, result.report, progress);
   if (const auto file = arguments.text("--save-recipe")) write_uninterrupted([&] { result.report.recipe.save(*file); });
   if (const auto file = arguments.text("--report")) write_uninterrupted([&] { result.report.save(*file); });
-  print_outcome(arguments, job, result);
+  print_outcome(arguments, job, result, file_score);
 }
 
 }  // namespace
@@ -243,11 +258,13 @@ Command quantize_command() {
   return {"quantize",
           {"MODEL"},
           "Write a quantized model",
-          "With no budget every layer is int8, or as --recipe says. With one, each layer gets its own precision:\n"
+          "With no budget and no --recipe, layers are int8, and the few that this harms get smoothing, a dynamic\n"
+          "range or float. With a budget, each layer gets its own precision:\n"
           "the smallest model within --max-drop, or else the most accurate within the other limits.\n\n"
           "OUT.safetensors holds the whole model, for load_model() and these commands, with weights of 1 to 8 bits.\n"
           "OUT.onnx is for other runtimes, and there the search keeps to 4 bits, 8 bits and float.\n"
-          "The score is measured on the file that was written.",
+          "The file that was written is scored. With no recipe, budget or --calibration, a quarter of --data is\n"
+          "first held out, and gives the score.",
           with_data_options({{"--output", "OUT", "the .safetensors or .onnx file to write", true, "-o"},
                              {"--max-drop", "DROP", "budget: the most that the metric may lose, as 0.005 or 0.5%"},
                              {"--max-bytes", "SIZE", "budget: the file's size, as 250000, 250KB or 1.5MiB"},
@@ -256,7 +273,8 @@ Command quantize_command() {
                              {"--save-recipe", "FILE", "write the recipe that was used"},
                              {"--finetune", nullptr, "then train towards the float model's outputs"},
                              {"--epochs", "N", "of --finetune; default: 1"},
-                             {"--learning-rate", "RATE", "of --finetune; default: 0.0001"}}),
+                             {"--learning-rate", "RATE", "of --finetune; default: 0.0001"},
+                             {"--update-batch-norm", nullptr, "let --finetune move batch norm's statistics"}}),
           quantize};
 }
 

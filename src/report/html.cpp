@@ -71,7 +71,7 @@ class ReportPage {
     return text(kReportHead, "<title>", title, "</title></head><body><h1>", title, "</h1><p>torshq &middot; ", layers,
                 layers == 1 ? " layer" : " layers",
                 search_ != nullptr ? " &middot; budget: " + html_text(budget_in_words(*search_)) : "", "</p>\n",
-                doubts(), search_ != nullptr ? tiles() : "", layers > 0 ? heat_map() : "",
+                doubts(), search_ != nullptr ? tiles() + changes() : "", layers > 0 ? heat_map() : "",
                 search_ != nullptr ? frontier() : "", histograms(), "</body></html>\n");
   }
 
@@ -84,6 +84,14 @@ class ReportPage {
       items += "<li>" + html_text(doubt) + "</li>";
     }
     return items.empty() ? "" : report_section("Doubts", "The figures below may mislead.", "<ul>" + items + "</ul>");
+  }
+
+  std::string changes() const {
+    std::string items;
+    for (const LayerChange& change : search_->changes) {
+      items += text("<li>", html_text(change.layer), ": ", change.remedy, ", because ", change.cause, "</li>");
+    }
+    return items.empty() ? "" : report_section("Changes", "Plain int8 harms these layers.", "<ul>" + items + "</ul>");
   }
 
   std::string tiles() const {

@@ -70,6 +70,17 @@ Json point_json(const std::optional<OperatingPoint>& point) {
   return json;
 }
 
+Json changes_json(const std::vector<LayerChange>& changes) {
+  Json json = Json::array();
+  for (const LayerChange& change : changes) {
+    Json entry = Json::object();
+    entry.add("layer", change.layer).add("remedy", change.remedy).add("cause", change.cause);
+    entry.add("snr_db_before", figure_json(change.snr_db_before));
+    json.push(entry.add("snr_db_after", figure_json(change.snr_db_after)));
+  }
+  return json;
+}
+
 Json points_json(const std::vector<OperatingPoint>& points) {
   Json json = Json::array();
   for (const OperatingPoint& point : points) json.push(point_json(point));
@@ -93,6 +104,8 @@ std::string SearchReport::json() const {
   all.add("original", point_json(original)).add("chosen", point_json(chosen));
   all.add("calibrated", point_json(calibrated)).add("fine_tuned", point_json(fine_tuned));
   all.add("latency_batch", latency_batch).add("doubts", detail::doubts_json(doubts));
+  all.add("changes", detail::changes_json(changes)).add("held_out_samples", held_out_samples);
+  all.add("snr_db", detail::figure_json(snr_db)).add("plain_snr_db", detail::figure_json(plain_snr_db));
   all.add("frontier", detail::points_json(frontier)).add("measured", detail::points_json(measured));
   all.add("sensitivity", detail::sensitivity_json(sensitivity));
   return all.dump(2);

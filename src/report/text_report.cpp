@@ -48,6 +48,19 @@ std::string doubt_lines(const std::vector<std::string>& doubts) {
   return lines;
 }
 
+std::string change_table(const SearchReport& report) {
+  if (!report.plain_snr_db) return {};
+  std::vector<TextRow> rows = {{"layer", "remedy", "because", "dB alone", "now"}};
+  for (const LayerChange& change : report.changes) {
+    rows.push_back({printable(change.layer), change.remedy, change.cause, fixed(change.snr_db_before, 1),
+                    fixed(change.snr_db_after, 1)});
+  }
+  return text("Plain int8 gives an SNR of ", fixed(*report.plain_snr_db, 1), " dB",
+              rows.size() == 1 ? ", and no layer was changed.\n\n"
+                               : text(", and these changes ", fixed(report.snr_db.value_or(0), 1), " dB:\n\n",
+                                      text_table(rows, "lllrr"), '\n'));
+}
+
 std::string output_table(const std::vector<OutputScore>& outputs) {
   if (outputs.size() < 2) return {};
   std::vector<TextRow> rows = {{"output", "metric", "score", "drop"}};
@@ -74,9 +87,13 @@ std::string SearchReport::str() const {
                     detail::times_smaller(*this, point) + "x",
                     point.milliseconds ? detail::three_digits(*point.milliseconds) + " ms" : ""});
   }
-  return detail::text(detail::sensitivity_table(sensitivity, this), "\nBudget: ", detail::budget_in_words(*this),
-                      ".\n\n", detail::text_table(rows, "lrrrrr"), detail::output_table(chosen.outputs),
-                      detail::doubt_lines(doubts));
+  const std::string search = snr_db && sensitivity.layers.empty()
+                                 ? ""
+                                 : detail::text(detail::sensitivity_table(sensitivity, this),
+                                                "\nBudget: ", detail::budget_in_words(*this), ".\n\n");
+  if (latency_batch == 0) rows[0].back().clear();
+  return detail::text(search, detail::change_table(*this), detail::text_table(rows, "lrrrrr"),
+                      detail::output_table(chosen.outputs), detail::doubt_lines(doubts));
 }
 
 }  // namespace torshq

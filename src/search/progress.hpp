@@ -23,6 +23,11 @@ class ProgressReporter {
     if (done == total) bar_.reset();
   }
 
+  // The same batches, which report as they are read. The reporter must outlive them, and be told of the end.
+  Dataset reading(const char* stage, const Dataset& data) {
+    return data.with_progress([this, stage](std::size_t batch, std::size_t batches) { report(stage, batch, batches); });
+  }
+
  private:
   bool wants_bar_;
   std::function<void(const Progress&)> callback_;

@@ -61,6 +61,12 @@ struct OperatingPoint {
   std::vector<OutputScore> outputs = {};  // only if it was measured
 };
 
+// A layer that plain int8 harms, and what it got instead.
+struct LayerChange {
+  std::string layer, remedy, cause;
+  double snr_db_before = 0, snr_db_after = 0;  // of the model's outputs, with this layer alone quantized; estimated
+};
+
 struct SearchReport {
   Budget budget;
   SensitivityResults sensitivity;
@@ -73,6 +79,10 @@ struct SearchReport {
   std::int64_t latency_batch = 0;        // the samples in the inputs that were timed
   // Why the budget cannot be known to hold, or the scores may mislead. Each is a warning too.
   std::vector<std::string> doubts = {};
+  std::vector<LayerChange> changes = {};  // with no recipe and no budget
+  // With no budget: of the worst output, and with no recipe also what plain int8 gave.
+  std::optional<double> snr_db = {}, plain_snr_db = {};
+  std::int64_t held_out_samples = 0;  // with no budget: those that were scored, if they had not calibrated
 
   std::string str() const;
   std::string json() const;
@@ -85,7 +95,8 @@ struct FineTuning {
   Dataset data;
   std::int64_t epochs = 1;
   float learning_rate = 1e-4F;
-  std::optional<Loss> loss = {};  // empty: distillation from the float model, which needs no labels
+  std::optional<Loss> loss = {};   // empty: distillation from the float model, which needs no labels
+  bool update_batch_norm = false;  // of a loaded model too, whose running statistics otherwise stay as they are
 };
 
 struct QuantizeOptions : SearchOptions {
@@ -102,5 +113,25 @@ struct QuantizeResult {
 // fine-tuning, which is kept unless it makes the score on `data` worse or breaks max_bytes. `model` is left as it is.
 QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data, const Metric& metric,
                               const Budget& budget, const QuantizeOptions& options = {});
+
+// Warns of the weights that stay float, with their bytes, and throws if there is nothing to quantize. It is quick.
+void check_quantizable(Module& model, const Dataset& data);
+
+struct AutoOptions {
+  // For ranges and repairs. Empty: three quarters of the data until the rest is scored, and then all of it.
+  std::optional<Dataset> calibration = {};
+  Metric metric = Metric::divergence();        // for the report; the choice goes by the outputs' signal-to-noise ratio
+  double aim_db = 26;                          // for that ratio
+  std::optional<Recipe> recipe = {};           // is used as it is, with nothing chosen and nothing held out
+  std::optional<FineTuning> fine_tuning = {};  // where its data has no batches, on the calibration samples
+  bool convert = true;
+  bool progress = false;
+  std::function<void(const Progress&)> on_progress = {};
+};
+
+// With no budget: int8 wherever that is harmless, and smoothing, a dynamic range or float for the layers where it is
+// not. Calibrating with the report's recipe on the same data (options.calibration, if there is one) gives the same
+// model. See the report's doubts before you trust it. Throws if there is nothing to quantize.
+QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data, const AutoOptions& options = {});
 
 }  // namespace torshq

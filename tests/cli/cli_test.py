@@ -388,7 +388,7 @@ class FileThatStandsAlone(Case):
                 self.result(f"run q.safetensors {model}.npz -o other.npy --batch-size 7")
                 self.assertEqual(np.load("other.npy").tobytes(), np.load("evaluated.npy").tobytes())
                 got = divergence(np.load("float.npy").astype(np.float64), np.load("other.npy"))
-                self.assertAlmostEqual(got, done["score"], delta=done["score"] * 1e-4)
+                self.assertAlmostEqual(got, done["file_score"], delta=done["file_score"] * 1e-4)
 
     def test_it_scores_exactly_as_the_model_in_memory(self):
         self.result("quantize text.onnx --data text.npz -o q.safetensors --finetune --report report.json")
