@@ -1,4 +1,5 @@
-// GPT-2 from its published weights: scores text, quantizes the model, and generates from the integer one.
+// GPT-2 from its published weights: scores text, quantizes the model, and generates or
+// compresses text with the integer one.
 // See docs/gpt2.md.
 //
 //     c++ -std=c++17 -O2 -pthread examples/gpt2.cpp -o gpt2 && ./gpt2 --help
@@ -6,10 +7,12 @@
 #include <chrono>
 #include <cstdio>
 #include <filesystem>
+#include <fstream>
 #include <map>
 #include <string>
 
 #include "../torshq.hpp"
+#include "gpt2/compression.hpp"
 #include "gpt2/inference.hpp"
 #include "gpt2/quantization.hpp"
 
@@ -39,6 +42,11 @@ huggingface.co/openai-community/gpt2 has them. With --model, the last is not nee
   score      prints the perplexity of a text
     --text FILE, --model FILE, --length N    as above
     --windows N        how many to score, from the text's start (16)
+  pack       compresses a text, which then unpacks on any processor or GPU
+    --text FILE, --model FILE, --out FILE
+    --device NAME      cpu or cuda (cpu)
+  unpack     gives the text back
+    --packed FILE, --model FILE, --out FILE, --device NAME
   tokenize   prints the tokens of a text, one to a line
     --text FILE
 )";
@@ -109,7 +117,8 @@ std::string output_path(const Options& options) {
   if (fs::is_directory(path, absent) || !fs::is_directory(fs::absolute(path, absent).parent_path(), absent)) {
     throw Error("--out must name a file in a folder that exists, but is '" + path + "'");
   }
-  for (const std::string& input : {options.float_weights(), options.text("--text", ""), options.text("--recipe", "")}) {
+  for (const std::string& input : {options.float_weights(), options.text("--text", ""), options.text("--recipe", ""),
+                                   options.text("--model", ""), options.text("--packed", "")}) {
     if (fs::equivalent(path, input, absent)) throw Error("--out would replace " + input);
   }
   return path;
@@ -160,6 +169,31 @@ void run_score(const Options& options) {
   std::printf("perplexity %.4f\n", perplexity(*chosen_model(options, config), windows));
 }
 
+void run_packing(const Options& options, bool packs) {
+  const std::string path = output_path(options), device = options.text("--device", "cpu");
+  if (device != "cpu" && device != "cuda") throw Error("--device must be cpu or cuda, but is '" + device + "'");
+  const std::string& source = options.required(packs ? "--text" : "--packed");
+  const std::string given = read_file(source);
+  const Config config = Config::load(options.folder);
+  const Tokenizer tokenizer(options.folder);
+  const auto model = load_quantized(config, options.required("--model"));
+  if (device == "cuda") model->to(torshq::Device::cuda());
+  std::string result;
+  try {
+    if (packs) {
+      result = pack(*model, config, tokenizer.end_of_text(), tokenizer.encode(given));
+    } else {
+      for (const std::int64_t token : unpack(*model, config, tokenizer.end_of_text(), given))
+        result += tokenizer.bytes_of(token);
+    }
+  } catch (const Error& error) {
+    throw Error(source + ": " + error.what());
+  }
+  std::ofstream file(path, std::ios::binary);
+  if (!(file << result << std::flush)) throw Error(path + " could not be written");
+  std::printf("%zu bytes became %zu\n", given.size(), result.size());
+}
+
 void run(const std::vector<std::string>& words) {
   if (words[0] == "quantize") {
     run_quantize({words, {"--text", "--out", "--bits", "--recipe", "--windows", "--length"}});
@@ -167,6 +201,10 @@ void run(const std::vector<std::string>& words) {
     run_generate({words, {"--model", "--prompt", "--tokens", "--temperature", "--top-k", "--seed"}});
   } else if (words[0] == "score") {
     run_score({words, {"--text", "--model", "--windows", "--length"}});
+  } else if (words[0] == "pack") {
+    run_packing({words, {"--text", "--model", "--out", "--device"}}, true);
+  } else if (words[0] == "unpack") {
+    run_packing({words, {"--packed", "--model", "--out", "--device"}}, false);
   } else if (words[0] == "tokenize") {
     for (const std::int64_t token : read_tokens({words, {"--text"}})) std::puts(std::to_string(token).c_str());
   } else {

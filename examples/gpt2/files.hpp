@@ -42,9 +42,7 @@ inline void append_character(std::string& text, char32_t code) {
   while (extra-- > 0) text += static_cast<char>(0x80U | (code >> (6 * extra) & 0x3FU));
 }
 
-// Gives the file's text, less a byte-order mark, to `parse`, whose errors then name the file.
-template <class Parse>
-auto parse_file(const std::string& path, const Parse& parse) {
+inline std::string read_file(const std::string& path) {
   const auto close = [](std::FILE* open) { std::fclose(open); };
   const std::unique_ptr<std::FILE, decltype(close)> file(std::fopen(path.c_str(), "rb"), close);
   std::string text;
@@ -53,6 +51,13 @@ auto parse_file(const std::string& path, const Parse& parse) {
     text.append(piece, std::fread(piece, 1, sizeof piece, file.get()));
   }
   if (file == nullptr || std::ferror(file.get()) != 0) throw Error(path + ": " + std::strerror(errno));
+  return text;
+}
+
+// Gives the file's text, less a byte-order mark, to `parse`, whose errors then name the file.
+template <class Parse>
+auto parse_file(const std::string& path, const Parse& parse) {
+  const std::string text = read_file(path);
   try {
     return parse(std::string_view(text).substr(text.compare(0, 3, "\xEF\xBB\xBF") == 0 ? 3 : 0));
   } catch (const Error& error) {

@@ -1,7 +1,37 @@
 namespace {
 
-// Terms are summed in f32 for this many elements at a time, and in doubles beyond that.
-constexpr std::int64_t kRowStretch = 16 * kLanes;
+// The exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a weight, and leaves
+// it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
+class WeightTotal {
+ public:
+  static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
+
+  TORSHQ_INLINE WeightTotal() : upper_(splat(0)), lower_(splat(0)), undefined_(is_nan(zeros())) {}
+
+  TORSHQ_INLINE void add(F32 weight) {
+    const F32 upper_carrier = splat(2.0F), lower_carrier = splat(0x1.8p-21F);
+    const F32 upper = weight + upper_carrier, rest = weight - (upper - upper_carrier);
+    upper_ = upper_ + (to_bits(upper) - to_bits(upper_carrier));
+    lower_ = lower_ + (to_bits(rest + lower_carrier) - to_bits(lower_carrier));
+    undefined_ = undefined_ | is_nan(weight);
+  }
+  TORSHQ_INLINE void flush() {
+    std::int32_t uppers[kLanes], lowers[kLanes];
+    store(uppers, upper_);
+    store(lowers, lower_);
+    for (int lane = 0; lane < kLanes; ++lane) upper_total_ += uppers[lane], lower_total_ += lowers[lane];
+    upper_ = lower_ = splat(0);
+  }
+  TORSHQ_INLINE double value() const {
+    if (any(undefined_)) return double{kNanFloat};
+    return static_cast<double>(upper_total_) * 0x1p-22 + static_cast<double>(lower_total_) * 0x1p-44;
+  }
+
+ private:
+  I32 upper_, lower_;
+  Mask undefined_;
+  std::int64_t upper_total_ = 0, lower_total_ = 0;
+};
 
 void softmax_row(const float* x, float* y, std::int64_t length, bool logarithmic) {
   const F32 lowest = splat(-kInfiniteFloat);
@@ -10,22 +40,22 @@ void softmax_row(const float* x, float* y, std::int64_t length, bool logarithmic
     peak = max(padded(load_up_to(x + at, length - at), length - at, lowest), peak);
   TORSHQ_UNROLL
   for (int half = kLanes / 2; half > 0; half /= 2) peak = max(peak, swap_lanes(peak, half));
-  peak = select(peak == lowest, zeros(), peak);
+  peak = select(peak == lowest, zeros(), peak + zeros());  // never -0, which only some orders would find
 
-  double total = 0;
-  for (std::int64_t first = 0; first < length; first += kRowStretch) {
-    F32 sum = zeros();
-    for (std::int64_t at = first; at < std::min(length, first + kRowStretch); at += kLanes) {
+  WeightTotal weights;
+  for (std::int64_t first = 0; first < length; first += WeightTotal::kMostBeforeFlush) {
+    for (std::int64_t at = first; at < std::min(length, first + WeightTotal::kMostBeforeFlush); at += kLanes) {
       const F32 weight = exp(padded(load_up_to(x + at, length - at) - peak, length - at, lowest));
       if (!logarithmic) store_up_to(y + at, weight, length - at);
-      sum = sum + weight;
+      weights.add(weight);
     }
-    total += static_cast<double>(sum_lanes(sum));
+    weights.flush();
   }
+  double total = weights.value();
   if (total == 0) total = 1;  // a row of -infinity
 
   if (logarithmic) {
-    const F32 offset = splat(static_cast<float>(std::log(total)));
+    const F32 offset = log(splat(static_cast<float>(total)));
     for (std::int64_t at = 0; at < length; at += kLanes)
       store_up_to(y + at, load_up_to(x + at, length - at) - peak - offset, length - at);
   } else {
@@ -35,18 +65,37 @@ void softmax_row(const float* x, float* y, std::int64_t length, bool logarithmic
   }
 }
 
-// The means of x - centre and of its square.
+// The lanes of one sum, which fill this many vectors.
+constexpr int kSumVectors = kSumLanes / kLanes;
+
+TORSHQ_INLINE double sum_by_halves(F32 (&sums)[kSumVectors]) {
+  TORSHQ_UNROLL
+  for (int half = kSumVectors / 2; half > 0; half /= 2) {
+    for (int part = 0; part < half; ++part) sums[part] = sums[part] + sums[part + half];
+  }
+  return static_cast<double>(sum_lanes(sums[0]));
+}
+
+// The means of x - centre and of its square. The square's is left out of a first pass.
+template <bool kSquares>
 TORSHQ_INLINE RowMoments row_moments(const float* x, std::int64_t length, float centre) {
   RowMoments moments;
-  for (std::int64_t first = 0; first < length; first += kRowStretch) {
-    F32 sum = zeros(), squares = zeros();
-    for (std::int64_t at = first; at < std::min(length, first + kRowStretch); at += kLanes) {
-      const F32 deviation = padded(load_up_to(x + at, length - at) - splat(centre), length - at, zeros());
-      sum = sum + deviation;
-      squares = mul_add(deviation, deviation, squares);
+  for (std::int64_t first = 0; first < length; first += Normalize::kStretch) {
+    F32 sums[kSumVectors], squares[kSumVectors];
+    TORSHQ_UNROLL
+    for (int part = 0; part < kSumVectors; ++part) sums[part] = squares[part] = zeros();
+    for (std::int64_t at = first; at < std::min(length, first + Normalize::kStretch); at += kSumLanes) {
+      TORSHQ_UNROLL
+      for (int part = 0; part < kSumVectors; ++part) {
+        const std::int64_t left = length - at - part * kLanes;
+        if (left <= 0) break;
+        const F32 deviation = padded(load_up_to(x + at + part * kLanes, left) - splat(centre), left, zeros());
+        sums[part] = sums[part] + deviation;
+        if (kSquares) squares[part] = mul_add(deviation, deviation, squares[part]);
+      }
     }
-    moments.mean += static_cast<double>(sum_lanes(sum));
-    moments.square += static_cast<double>(sum_lanes(squares));
+    moments.mean += sum_by_halves(sums);
+    if (kSquares) moments.square += sum_by_halves(squares);
   }
   return {moments.mean / static_cast<double>(length), moments.square / static_cast<double>(length)};
 }
@@ -58,8 +107,8 @@ void normalize_row(const Normalize& normalize, const KernelCall& call, std::int6
   const float* bias = call.inputs[Normalize::kBias].as<float>();
   float* y = call.outputs[Normalize::kY].as<float>() + row * length;
 
-  const float centre = normalize.centered ? static_cast<float>(row_moments(x, length, 0).mean) : 0;
-  const RowMoments about = row_moments(x, length, centre);
+  const float centre = normalize.centered ? static_cast<float>(row_moments<false>(x, length, 0).mean) : 0;
+  const RowMoments about = row_moments<true>(x, length, centre);
   const auto residue = static_cast<float>(normalize.centered ? about.mean : 0);
   const double variance = about.square - static_cast<double>(residue) * static_cast<double>(residue);
   const auto inverse =

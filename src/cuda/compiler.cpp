@@ -43,7 +43,8 @@ Target choose_target(int card_architecture, int limit, int multiprocessors) {
 }
 
 std::string compile_task(const Task& task, const Target& target) {
-  const std::string source = kPrelude + task.source;
+  const bool calls_functions = task.source.find("exact::") != std::string::npos;
+  const std::string source = text(kPrelude, calls_functions ? kFunctionCode : "", task.source);
   nvrtcProgram program = nullptr;
   check_nvrtc(nvrtcCreateProgram(&program, source.c_str(), task.name, 0, nullptr, nullptr), "starting NVRTC");
   const AtExit destroy([&] {

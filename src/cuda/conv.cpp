@@ -8,11 +8,16 @@
 namespace torshq::detail::gpu {
 namespace {
 
+bool is_exact(const Conv& conv) {
+  return conv.exact && conv.precision == MatmulPrecision::f32 && conv.pass != Conv::Pass::weight_gradient;
+}
+
 // Neighbouring taps read nearly the same pixels, which are still in the cache if each takes only a tile's depth.
 Patching patching_of(const Conv& conv, const View& images) {
   constexpr std::int64_t kBlock = 32;
   const std::int64_t channels = images.extent(3) / conv.groups;
-  return {conv.window, conv.groups, channels % kBlock == 0 ? kBlock : std::max<std::int64_t>(channels, 1),
+  return {conv.window, conv.groups,
+          channels % kBlock == 0 && !is_exact(conv) ? kBlock : std::max<std::int64_t>(channels, 1),
           conv.pass == Conv::Pass::input_gradient};
 }
 
@@ -44,6 +49,7 @@ DeviceProduct windowed_product(const Conv& conv, const View& weight, const Shape
                         grid[3] / conv.groups,
                         patches.taps() * images.extent(3) / conv.groups,
                         true};
+  product.exact = is_exact(conv);
   if (product.depth == 0) {
     View nothing = images;
     nothing.layout = {{0, 0}, {0, 0}};

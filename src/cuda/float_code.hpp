@@ -94,12 +94,34 @@ struct Carrier<kLines, kAlongRows> {
   }
 };
 
+// The sums of a weight-only layer's finished pieces.
+struct Pieces {
+  Sums<f32> totals;
+  u32 group = 0, done = 0;  // of that group's depth
+
+  // After each step of 8, which has reached the depth k.
+  template <class Weights>
+  __forceinline__ void advance(const Arguments& p, const Weights& weights, const Tile& tile, Sums<f32>& sums, u32 k) {
+    if constexpr (kPiece != 0) {
+      done += 8;
+      if (k - 8 >= p.depth || (done % kPiece != 0 && done != p.group_size && k < p.depth)) return;
+      sums.each([&](int i, int j, int e) {
+        const u32 column = min(tile.column + sums.column(i, j, e), u32(p.columns.value) - 1);
+        totals.at[i][j][e] = fmaf(sums.at[i][j][e], weights.piece_scale(column, group), totals.at[i][j][e]);
+        sums.at[i][j][e] = 0;
+      });
+      if (done == p.group_size) ++group, done = 0;
+    }
+  }
+};
+
 __forceinline__ void run(const Arguments& p) {
   const Tile tile(p);
   const u32 first = blockIdx.y * p.slice_depth, last = min(first + u32(p.slice_depth), u32(p.depth));
   Carrier<kRows, kRunsOfA> a(p.a, tile.layer, tile.row);
   Carrier<kColumns, kRunsOfB> b(p.b, tile.layer, tile.column);
   Sums<f32> sums;
+  Pieces pieces;
   a.fetch(p.a, tile.layer, first);
   b.fetch(p.b, tile.layer, first);
   u32 stage = 0, k = first;
@@ -116,10 +138,16 @@ __forceinline__ void run(const Arguments& p) {
     if (!kWarpgroups) fetch_next();
     publish<0>();
     #pragma unroll kStepsUnrolled
-    for (int step = 0; step < kSteps; ++step) multiply(sums, stage, step);
+    for (int step = 0; step < kSteps; ++step) {
+      multiply(sums, stage, step);
+      pieces.advance(p, p.b, tile, sums, k - kTileDepth + 8 * (step + 1));
+    }
     if (kWarpgroups) fetch_next();
     stage = kStageBytes - stage;
   } while (k < last);
+  if (kExact) sums.each([&](int i, int j, int e) {
+    sums.at[i][j][e] = kPiece != 0 ? pieces.totals.at[i][j][e] : sums.at[i][j][e] + 0.0f;
+  });
   sums.write(p, tile, blockIdx.y * p.count, [](Index) { return [](u32, Pack<f32, kWidth> sum) { return sum; }; });
 }
 )cuda";
@@ -143,7 +171,7 @@ __forceinline__ void run(const Arguments& p) {
       for (int i = 0; i < kRun; ++i) sum = fmaf(a.at[i], b.at[i], sum);
     }
   }
-  sum = sum_of_lanes<kLanes>(sum);
+  sum = kExact ? sum + 0.0f : sum_of_lanes<kLanes>(sum);
   if (cell.lane == 0) Epilogue(p, cell.channel).write(p, blockIdx.y * p.count + cell.place, {{sum}});
 }
 )cuda";

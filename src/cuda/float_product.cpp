@@ -1,7 +1,8 @@
 // Float products, and matmul.
 //
 // Large matmuls go to cuBLASLt. Small ones, whose time is all latency, and convolutions, which it lacks, go to our own
-// tiles, which include the epilogue and take new addresses cheaply within a CUDA graph.
+// tiles, which include the epilogue and take new addresses cheaply within a CUDA graph. So do exact ones, whose order
+// cuBLASLt would not keep.
 #include <algorithm>
 #include <optional>
 #include <utility>
@@ -110,15 +111,16 @@ void lower_float_product(const DeviceProduct& product, MatmulPrecision precision
                          KernelLowering& lowering, const Patching& patches) {
   const Target& target = lowering.target;
   if (!target.has_tensor_cores()) precision = MatmulPrecision::f32;
-  const int lanes = product.has_few_rows() && product.a.deep && product.b.deep ? 32 : 1;
-  const bool cells = lanes > 1 || product.is_thin();
+  const int lanes = !product.exact && product.has_few_rows() && product.a.deep && product.b.deep ? 32 : 1;
+  const bool cells = lanes > 1 || product.is_thin(), whole = product.exact || product.row_places;
   const std::int64_t turn = lanes > 1 ? kTileDepth * lanes : kTileDepth, turns = divide_up(product.depth, turn);
-  const Tiling tiling(static_cast<Tiling::Operands>(precision), product,
-                      target.multiprocessors / (product.row_places ? 1 : std::max<std::int64_t>(turns / 8, 1)), target);
-  const int resident = cells ? 8 : resident_blocks(tiling);
+  Tiling tiling(static_cast<Tiling::Operands>(precision), product,
+                target.multiprocessors / (whole ? 1 : std::max<std::int64_t>(turns / 8, 1)), target);
+  // Pieces need a second register for each result.
+  if (product.group_size != 0 && tiling.rows > 64) tiling.warp_rows = (tiling.rows = 64) / 2;
+  const int resident = cells ? 8 : product.group_size != 0 ? 1 : resident_blocks(tiling);
   const std::int64_t blocks = cells ? divide_up(product.count() * lanes, kBlockThreads) : tiling.tiles(product);
-  const std::int64_t wanted =
-      product.row_places ? 1 : best_slices(blocks, turns, std::int64_t{target.multiprocessors} * resident);
+  const std::int64_t wanted = whole ? 1 : best_slices(blocks, turns, std::int64_t{target.multiprocessors} * resident);
   const std::int64_t slice_depth = std::max<std::int64_t>(divide_up(turns, wanted), 1) * turn;
   const std::int64_t slices = std::max<std::int64_t>(divide_up(product.depth, slice_depth), 1);
   const bool direct = slices == 1 && patches.taps() == 1;
@@ -127,6 +129,7 @@ void lower_float_product(const DeviceProduct& product, MatmulPrecision precision
   LaunchList draft = cells ? lowering.draft("float_cells") : lowering.draft("float_tiles", tiling.threads());
   product.declare(draft);
   draft.index("slice_depth", slice_depth);
+  draft.fixed("kExact", product.exact);
   (direct ? destination : Destination(partials)).declare(draft, cells ? 1 : product.columns);
   if (cells) {
     draft.fixed("kLanes", lanes);
@@ -137,6 +140,8 @@ void lower_float_product(const DeviceProduct& product, MatmulPrecision precision
     lowering.add(draft.finish(blocks, slices));
   } else {
     draft.fixed("kPrecision", static_cast<int>(precision));
+    draft.fixed("kPiece", product.group_size != 0 ? IntegerLayer::kPiece : 0);
+    draft.index("group_size", product.group_size);
     tiling.declare(draft, product, target);
     draft.code(kFloatTileCode);
     lowering.add(draft.finish(blocks, slices, tiling.shared_bytes(2), resident > 1 ? resident : 0));
@@ -151,19 +156,20 @@ void lower(const Matmul& matmul, KernelLowering& lowering) {
   View b = lowering.inputs[Matmul::kB];
   std::swap(b.layout.shape[-1], b.layout.shape[-2]);
   std::swap(b.layout.strides[-1], b.layout.strides[-2]);
-  const DeviceProduct product{matrix_factor(a, kFloatRun),
-                              matrix_factor(b, kFloatRun),
-                              sub_shape(a.layout.shape, 0, a.layout.rank() - 2).numel(),
-                              a.extent(-2),
-                              b.extent(-2),
-                              a.extent(-1)};
+  DeviceProduct product{matrix_factor(a, kFloatRun),
+                        matrix_factor(b, kFloatRun),
+                        sub_shape(a.layout.shape, 0, a.layout.rank() - 2).numel(),
+                        a.extent(-2),
+                        b.extent(-2),
+                        a.extent(-1)};
   const MatmulPrecision precision = a.dtype == DType::f16    ? MatmulPrecision::f16
                                     : a.dtype == DType::bf16 ? MatmulPrecision::bf16
                                                              : matmul.precision;
+  product.exact = matmul.exact && precision == MatmulPrecision::f32;
   const Destination destination(matmul.epilogue, lowering);
   // Before tensor cores for bf16, cuBLASLt has no product of that type.
   const bool supported = lowering.target.has_tensor_cores() || precision == MatmulPrecision::f32;
-  if (supported && lower_with_blas(product, precision, destination, lowering)) return;
+  if (supported && !product.exact && lower_with_blas(product, precision, destination, lowering)) return;
   lower_float_product(product, precision, destination, lowering);
 }
 

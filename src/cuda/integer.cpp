@@ -176,20 +176,45 @@ void lower_windows(const Window& window, const DeviceProduct& product, const Des
   lowering.add(draft.finish(divide_up(teams * team_size, kSmallBlockThreads), 1, 0, resident));
 }
 
-void lower_weight_dots(const DeviceProduct& product, const Destination& destination, KernelLowering& lowering) {
+void lower_weight_dots(const CodeMatrix& matrix, const DeviceProduct& product, const Destination& destination,
+                       KernelLowering& lowering) {
+  constexpr std::int64_t kPiece = IntegerLayer::kPiece;
+  const std::int64_t group = std::max<std::int64_t>(matrix.group_size != 0 ? matrix.group_size : matrix.depth, 1);
+  const std::int64_t group_pieces = divide_up(group, kPiece);
+  const std::int64_t pieces = matrix.depth / group * group_pieces + divide_up(matrix.depth % group, kPiece);
+  const std::int64_t chunk = 128 / DeviceLayout(matrix).bits;  // the codes in 16 bytes
+  const std::int64_t run = product.b.runs == Factor::Runs::none ? 1 : matrix.group_size % chunk == 0 ? chunk : 4;
   const int rows = 1 << std::min(log2_up(product.rows), 3);
-  // A warp's channels share each load of x, where that leaves enough warps.
-  const int columns = product.columns >= 32 * lowering.target.multiprocessors ? 4 : std::min(rows, 2);
-  LaunchList draft = lowering.draft("weight_dots", kSmallBlockThreads);
+  // A warp's channels share each load of x, where that leaves enough blocks and no thread without a piece.
+  int columns = 32;
+  while (columns > 8 && product.columns < 2 * columns * lowering.target.multiprocessors &&
+         pieces > kBlockThreads / columns) {
+    columns /= 2;
+  }
+  LaunchList draft = lowering.draft("weight_dots");
   product.declare(draft);
   destination.declare(draft, 1);
   draft.fixed("kRows", rows);
   draft.fixed("kColumns", columns);
-  draft.fixed("kAhead", rows > 2 ? 1 : 3);
+  draft.fixed("kPiece", kPiece);
+  draft.fixed("kRun", run);
+  draft.fixed("kRagged", matrix.depth % run != 0);
+  draft.fixed("kRunsAtOnce", std::clamp<std::int64_t>(std::min(group, kPiece) / run / rows, 1, 4));
+  draft.index("pieces", pieces);
+  draft.divisor("group_pieces", group_pieces);
   draft.divisor("column_parts", divide_up(product.columns, columns));
   draft.code(kWeightDotCode);
-  const std::int64_t warps = divide_up(product.rows, rows) * divide_up(product.columns, columns);
-  lowering.add(draft.finish(divide_up(warps * 32, kSmallBlockThreads), 1, 0, 4));
+  lowering.add(draft.finish(divide_up(product.rows, rows) * divide_up(product.columns, columns)));
+}
+
+// Tiles end a piece only between their steps of 8.
+void lower_weight_only(const CodeMatrix& matrix, DeviceProduct product, const Destination& destination,
+                       KernelLowering& lowering) {
+  if (product.rows <= kFewRows || matrix.group_size % 8 != 0 || matrix.depth == 0)
+    return lower_weight_dots(matrix, product, destination, lowering);
+  product.exact = true;
+  product.group_size = matrix.group_size != 0 ? matrix.group_size : round_up(matrix.depth, 8);
+  lower_float_product(product, MatmulPrecision::f32, destination, lowering);
 }
 
 }  // namespace
@@ -242,12 +267,7 @@ void lower(const IntegerLayer& layer, KernelLowering& lowering) {
                               matrix.rows / matrix.conv_groups,
                               matrix.depth,
                               true};
-  if (x.dtype == DType::f32) {
-    const bool whole_words =
-        matrix.depth > 0 && matrix.depth % 4 == 0 && matrix.group_size % (128 / DeviceLayout(matrix).bits) == 0;
-    if (product.rows <= kFewRows / 2 && whole_words) return lower_weight_dots(product, destination, lowering);
-    return lower_float_product(product, MatmulPrecision::f32, destination, lowering);
-  }
+  if (x.dtype == DType::f32) return lower_weight_only(matrix, product, destination, lowering);
   if (layer.convolution && inputs > 0 && inputs < 4 && matrix.depth <= kDeepestWindow && matrix.group_size == 0) {
     return lower_windows(layer.window, product, destination, lowering);
   }

@@ -40,6 +40,9 @@ struct Packed {
   f32 value(u32 row, u32 k, int code) const {
     return kGrouped ? code * scale(row, k / group_size) : (code - zero(row)) * scale(row, 0);
   }
+  // How a weight-only layer takes its codes and scales.
+  static constexpr f32 kCodeWorth = kBits == 1 ? 0.5f : 1.0f;
+  f32 piece_scale(u32 row, u32 number) const { return scale(row, number) / kCodeWorth; }
 
   // As a factor.
   Spot at_row(u32 layer, u32 row) const { return {0, row < layer_rows ? int(layer * layer_rows + row) : -1, 0}; }
@@ -47,13 +50,14 @@ struct Packed {
   bool holds(Spot spot) const { return spot.y >= 0 && u32(spot.x) < u32(depth); }
 };
 
-// A run lies within one group.
+// Without their scales.
 template <int kCount, int kBits, bool kGrouped>
 inline Pack<f32, kCount> values_at(const Packed<kBits, kGrouped>& weights, Spot spot) {
   Pack<f32, kCount> values = {};
   if (weights.holds(spot)) {
     const u32 row = spot.y, k = spot.x, codes = weights.quad(row, k / 4) >> (kCount == 4 ? 0 : k % 4 * 8);
-    for (int i = 0; i < kCount; ++i) values.at[i] = weights.value(row, k, i8(codes >> 8 * i) >> weights.raise);
+    const int zero = kGrouped ? 0 : weights.zero(row);
+    for (int i = 0; i < kCount; ++i) values.at[i] = ((i8(codes >> 8 * i) >> weights.raise) - zero) * weights.kCodeWorth;
   }
   return values;
 }
@@ -246,59 +250,59 @@ __forceinline__ void run(const Arguments& p) {
 }
 )cuda";
 
-// A weight-only layer on a few rows. A warp takes kRows rows and kColumns channels, and each thread every 32nd word,
-// whose codes share a scale.
+// A weight-only layer on a few rows. A block takes kRows rows and kColumns channels. In each turn its threads sum
+// kSeats pieces of each channel, reading kRun codes at once, and then one thread for each result adds those in order.
 inline constexpr char kWeightDotCode[] = R"cuda(
 __forceinline__ void run(const Arguments& p) {
+  constexpr int kSeats = kThreads / kColumns;
+  __shared__ f32 of_piece[kRows + 1][kSeats][kColumns];  // the sums, and then the scales
   const auto& w = p.b;
-  u32 part = thread_number<Index>() / 32;
-  const u32 lane = threadIdx.x % 32, column = peel(part, p.column_parts) * kColumns, row = part * kRows;
-  const u32 last_row = p.rows - 1, last_column = p.columns.value - 1, words = w.row_words;
-  if (row > last_row) return;
-  const auto channel = [&](int j) { return min(column + j, last_column); };
-  // A raised code, offset by 128, becomes the lowest byte of a float in which it counts as the code.
-  constexpr u32 kCarrier = (150 - decltype(p.b)::raise) << 23;
-  f32 sums[kColumns][kRows] = {}, offsets[kColumns], scales[kAhead + 1][kColumns];
-  u32 codes[kAhead + 1][kColumns];
-  const auto fetch = [&](int turn, u32 word) {
-    const u32 group = w.grouped ? min(w.depth_of(word, 0) / w.group_size, u32(w.groups) - 1) : 0;
-    for (int j = 0; j < kColumns; ++j) {
-      codes[turn][j] = __ldcs(w.words(channel(j)) + min(word, words - 1));
-      scales[turn][j] = (&w.group(column, group))[j].scale;
+  u32 part = blockIdx.x;
+  const u32 across = threadIdx.x % kColumns, seat = threadIdx.x / kColumns;
+  const u32 own = peel(part, p.column_parts) * kColumns + across, row = part * kRows;
+  const u32 last_row = p.rows - 1, column = min(own, u32(p.columns.value) - 1), group_size = w.group_size.value;
+  // A raised code, offset by 128, becomes the lowest byte of a float in which it counts as what it is worth.
+  constexpr u32 kCarrier = (150 - decltype(p.b)::raise - (decltype(p.b)::bits == 1)) << 23;
+  const f32 offset = __uint_as_float(kCarrier + 128) + w.zero(column) * w.kCodeWorth;
+  f32 total = 0;
+  for (u32 before = 0; before < p.pieces; before += kSeats) {
+    u32 group = min(before + seat, u32(p.pieces) - 1);
+    const u32 within = peel(group, p.group_pieces) * kPiece, first = group * group_size + within;
+    const u32 last = before + seat < p.pieces ? min(first + min(group_size - within, u32(kPiece)), u32(p.depth)) : first;
+    const f32 scale = w.piece_scale(column, group);
+    f32 sums[kRows] = {};
+    #pragma unroll kRunsAtOnce
+    for (u32 k = first; k < last; k += kRun) {
+      constexpr int kTaken = kRun > 1 ? 4 : 1;
+      Pack<u32, 4> words;
+      if (kRun > 4) words = load<4, true>(w.words(column) + k / kRun * 4);
+      #pragma unroll
+      for (int number = 0; number < kRun / kTaken; ++number) {
+        if (kRun > 4 && kRagged && k + 4 * number >= last) break;
+        const u32 raised = kRun > 4 ? w.raised(words.at[number % 4], number / 4) : w.quad(column, k / 4);
+        const u32 quad = (raised ^ 0x80 * kOnes) >> (kRun > 1 ? 0 : k % 4 * 8);
+        #pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          const f32* const line = p.a.first + min(row + r, last_row) * p.depth;
+          const auto x = load<kTaken, kRunsOfA == kAlongDepth>(line + k + 4 * number);
+          for (int i = 0; i < kTaken; ++i) {
+            sums[r] = fmaf(x.at[i], __uint_as_float(__byte_perm(quad, kCarrier, 0x7650 + i)) - offset, sums[r]);
+          }
+        }
+      }
     }
-  };
-  for (int turn = 0; turn < kAhead; ++turn) fetch(turn, lane + 32 * turn);
-  for (int j = 0; j < kColumns; ++j) offsets[j] = __uint_as_float(kCarrier + 128) + w.zero(channel(j));
-  for (u32 first = lane; first < words; first += 32 * (kAhead + 1)) {
+    __syncthreads();
+    for (int r = 0; r < kRows; ++r) of_piece[r][seat][across] = sums[r];
+    of_piece[kRows][seat][across] = scale;
+    __syncthreads();
+    if (seat >= kRows) continue;
     #pragma unroll
-    for (int step = 0; step < (kAhead + 1) * w.planes; ++step) {
-      const int turn = step / w.planes, plane = step % w.planes;
-      if (plane == 0) fetch((turn + kAhead) % (kAhead + 1), first + 32 * (turn + kAhead));
-      const u32 k = w.depth_of(first, 0), further = w.depth_of(32 * turn, plane);
-      Pack<f32, 4> x[kRows] = {};
-      #pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        const f32* const line = p.a.first + (min(row + r, last_row) * p.depth + k);
-        if (k + further < p.depth) x[r] = load<4, kRunsOfA == kAlongDepth>(line + further);
-      }
-      #pragma unroll
-      for (int place = 0; place < 4 * kColumns; ++place) {
-        const int j = place / 4, i = place % 4;
-        const u32 quad = w.raised(codes[turn][j], plane) ^ 0x80 * kOnes;
-        const f32 weight = (__uint_as_float(__byte_perm(quad, kCarrier, 0x7650 + i)) - offsets[j]) * scales[turn][j];
-        for (int r = 0; r < kRows; ++r) sums[j][r] = fmaf(x[r].at[i], weight, sums[j][r]);
-      }
+    for (int piece = 0; piece < kSeats; ++piece) {
+      if (before + piece < p.pieces) total = fmaf(of_piece[seat][piece][across], of_piece[kRows][piece][across], total);
     }
   }
-  f32 own = 0;
-  #pragma unroll
-  for (int place = 0; place < kRows * kColumns; ++place) {
-    const f32 sum = sum_of_lanes<32>(sums[place % kColumns][place / kColumns]);
-    if (place == lane) own = sum;
-  }
-  const u32 r = row + lane / kColumns, c = column + lane % kColumns;
-  if (lane >= kRows * kColumns || r > last_row || c > last_column) return;
-  Epilogue(p, c).write(p, p.row_place(Index(r)) + c, {{own}});
+  if (seat >= kRows || row + seat > last_row || own != column) return;
+  Epilogue(p, column).write(p, p.row_place(Index(row + seat)) + column, {{total}});
 }
 )cuda";
 

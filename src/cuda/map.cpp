@@ -34,8 +34,9 @@ std::string function_name(Opcode opcode) {
     case Opcode::max: return "greatest";
     default: break;
   }
-  const bool from_math_library = opcode == Opcode::floor || opcode == Opcode::ceil || opcode == Opcode::sqrt ||
-                                 opcode == Opcode::pow || (opcode >= Opcode::exp && opcode <= Opcode::erf);
+  if (opcode == Opcode::pow || (opcode >= Opcode::exp && opcode <= Opcode::silu))
+    return text("exact::", opcode_name(opcode));
+  const bool from_math_library = opcode == Opcode::floor || opcode == Opcode::ceil || opcode == Opcode::sqrt;
   return text(opcode_name(opcode), from_math_library ? "f" : "");
 }
 
@@ -94,15 +95,18 @@ std::string fold_statement(Fold fold, DType type, const std::string& total, cons
 struct FoldGeometry {
   explicit FoldGeometry(const Map& map) : across(map.inner > 1) {
     constexpr std::int64_t kSmall = 1 << 20, kEnoughBlocks = 1024, kTurnsWorthASlice = 8;
-    width = (across ? map.inner : map.reduced) % kMapWidth == 0 ? kMapWidth : 1;
+    width = (across ? map.inner : map.reduced) % kMapWidth == 0 && (across || !map.exact) ? kMapWidth : 1;
     const std::int64_t columns = across ? map.inner / width : 1;
     const std::int64_t turns = across ? map.reduced : map.reduced / width;
-    column_bits = std::min(log2_up(columns), map.count() <= kSmall ? 3 : 5);
-    row_bits = std::min(log2_up(divide_up(turns, map.count() <= kSmall ? 1 : 4)), log2_up(kBlockThreads) - column_bits);
+    // The rows of an exact fold are its lanes, and lie within one warp.
+    column_bits = std::min(log2_up(columns), map.exact ? 1 : map.count() <= kSmall ? 3 : 5);
+    row_bits = map.exact ? log2_up(kSumLanes)
+                         : std::min(log2_up(divide_up(turns, map.count() <= kSmall ? 1 : 4)),
+                                    log2_up(kBlockThreads) - column_bits);
     column_tiles = divide_up(columns, 1 << column_bits);
     blocks = divide_up(map.outer * column_tiles, kBlockThreads >> (column_bits + row_bits));
     const std::int64_t turns_per_thread = turns >> row_bits;
-    if (turns_per_thread > 2 * kTurnsWorthASlice) {
+    if (!map.exact && turns_per_thread > 2 * kTurnsWorthASlice) {
       slices = std::clamp<std::int64_t>(kEnoughBlocks / blocks, 1, turns_per_thread / kTurnsWorthASlice);
     }
   }
@@ -144,6 +148,7 @@ class MapWriter {
     const View partials = lowering_.temporary(DType::i64, {geometry.slices > 1 ? results : 0, geometry.slices, folds});
     LaunchList draft = lowering_.draft("fold");
     draft.fixed("kAcross", geometry.across);
+    draft.fixed("kExact", map_.exact);
     draft.fixed("kUnroll", inputs_.size() <= 3 && map_.program.code.size() <= 24 ? 4 : 2);
     draft.index("outer", map_.outer);
     draft.index("reduced", map_.reduced);
@@ -176,7 +181,9 @@ class MapWriter {
       draft.pointer(text("y", place), outputs_[place]);
       fields += text("alignas(8) ", in_f64 ? "f64" : lane_type(type), " ", total, ";\n");
       clear += text(total, " = ", fold_identity(fold, type), ";\n");
-      merge += fold_statement(fold, type, total, "other." + total);
+      const bool narrows = in_f64 && map_.exact;
+      if (narrows) merge += text(total, " = f32(", total, ");\n");
+      merge += fold_statement(fold, type, total, text(narrows ? "f32(other." : "(other.", total, ")"));
       shuffle += text("__shfl_xor_sync(kWholeWarp, ", total, ", distance), ");
       write += text("narrow(p.y", place, "[place], ", total, ");\n");
     }

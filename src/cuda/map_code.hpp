@@ -110,7 +110,8 @@ inline constexpr char kFoldCode[] = R"cuda(
 __forceinline__ void run(const Arguments& p) {
   constexpr int kKept = kAcross ? kWidth : 1, kRowsAtOnce = kWidth / kKept;
   const u32 columns = 1u << p.column_bits, rows = 1u << p.row_bits, team = columns * rows;
-  const u32 row = threadIdx.x >> p.column_bits & (rows - 1);
+  // Neighbours merge first, so with the bits of 16 rows reversed they are folded by halves.
+  const u32 seat = threadIdx.x >> p.column_bits & (rows - 1), row = kExact ? __brev(seat) >> 28 : seat;
   const u32 team_bits = p.column_bits + p.row_bits;
   Index outer = Index(blockIdx.x) * (kThreads >> team_bits) + (threadIdx.x >> team_bits);
   const Index column = (peel(outer, p.column_tiles) * columns + (threadIdx.x & (columns - 1))) * kKept;

@@ -102,18 +102,59 @@ template <class Index> inline Index thread_number() { return Index(blockIdx.x) *
 template <class T> inline T least(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> inline T greatest(T a, T b) { return a > b || a != a ? a : b; }
 inline f32 clip(f32 a, f32 lo, f32 hi) { return a < lo ? lo : a > hi ? hi : a; }
-inline f32 sigmoid(f32 a) {
-  const f32 small = expf(-fabsf(a));
-  return (a < 0 ? small : 1.0f) / (1.0f + small);
-}
-inline f32 silu(f32 a) { return a * sigmoid(a); }
-inline f32 gelu(f32 a) { return 0.5f * a * erfcf(-0.70710678f * a); }
-inline f32 gelu_tanh(f32 a) { return a * sigmoid(1.5957691f * (a + 0.044715f * a * a * a)); }
 inline f32 unclamped_code(f32 a, f32 scale, f32 zero) { return rintf(a / scale) + zero; }
 inline f32 quantize(f32 a, f32 scale, f32 zero, f32 lo, f32 hi) {
   const f32 code = unclamped_code(a, scale, zero);
   return code != code ? zero : clip(code, lo, hi);
 }
 )cuda";
+
+// The CPU's own texts of the elementary functions, over a vocabulary of single floats.
+#define TORSHQ_SHARED_TEXT(...) #__VA_ARGS__
+inline constexpr char kFunctionCode[] = R"cuda(
+#define TORSHQ_INLINE inline
+#define TORSHQ_UNROLL
+namespace exact {
+using F32 = f32;
+using I32 = i32;
+using Mask = bool;
+#define kInfiniteFloat infinity()
+#define kNanFloat __int_as_float(0x7FC00000)
+template <class T> inline T splat(T a) { return a; }
+inline f32 select(bool where, f32 yes, f32 no) { return where ? yes : no; }
+inline f32 zeros() { return 0; }
+inline i32 to_bits(f32 a) { return __float_as_int(a); }
+inline f32 from_bits(i32 a) { return __int_as_float(a); }
+inline i32 to_int(f32 a) { return __float2int_rz(a); }
+inline f32 to_float(i32 a) { return a; }
+inline f32 mul_add(f32 a, f32 b, f32 c) { return fmaf(a, b, c); }
+inline f32 round(f32 a) { return rintf(a); }
+inline f32 abs(f32 a) { return fabsf(a); }
+inline f32 with_sign_of(f32 size, f32 a) { return from_bits(to_bits(size) | (to_bits(a) & 0x80000000)); }
+inline bool is_nan(f32 a) { return a != a; }
+inline f32 at_least(f32 a, f32 lo) { return lo > a ? lo : a; }
+inline f32 at_most(f32 a, f32 hi) { return hi < a ? hi : a; }
+inline f32 power_of_two(i32 exponent) { return from_bits(u32(exponent + 127) << 23); }
+inline f32 scaled_unless(bool vanishes, f32 a, f32 exponent) {
+  const i32 whole = to_int(exponent), half = whole >> 1;
+  return vanishes ? 0.0f : a * power_of_two(half) * power_of_two(whole - half);
+}
+inline f64 times(f64 a, f64 b) { return a * b; }
+template <class To, class From>
+inline To bit_cast(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+)cuda"
+#include "kernels/functions.inc"
+#include "kernels/wide_functions.inc"
+                                        R"cuda(
+inline f32 sine(f32 a, int turns) { return abs(a) > kLargestReducedAngle ? wide_sine(a, turns) : turned_sine(a, turns); }
+inline f32 sin(f32 a) { return sine(a, 0); }
+inline f32 cos(f32 a) { return sine(a, 1); }
+}
+)cuda";
+#undef TORSHQ_SHARED_TEXT
 
 }  // namespace torshq::detail::gpu

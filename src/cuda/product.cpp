@@ -13,9 +13,9 @@ namespace {
 const char* activation_call(Epilogue::Activation activation) {
   switch (activation) {
     case Epilogue::Activation::clip: return "clip(v, p.clip_lo, p.clip_hi)";
-    case Epilogue::Activation::gelu: return "gelu(v)";
-    case Epilogue::Activation::gelu_tanh: return "gelu_tanh(v)";
-    case Epilogue::Activation::silu: return "silu(v)";
+    case Epilogue::Activation::gelu: return "exact::gelu(v)";
+    case Epilogue::Activation::gelu_tanh: return "exact::gelu_tanh(v)";
+    case Epilogue::Activation::silu: return "exact::silu(v)";
     default: return "v";
   }
 }

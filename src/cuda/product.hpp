@@ -61,6 +61,11 @@ struct DeviceProduct {
   bool layers_are_channels = false;
   // Where the rows start, if they are scattered through the result. Such a product is never cut into slices.
   std::optional<Layout> row_places = std::nullopt;
+  // Each result is one chain of multiply-adds, on the plain cores.
+  bool exact = false;
+  // If not 0, the second factor is packed weights, and the chain starts anew with each of their pieces. Groups have
+  // this size, a multiple of 8.
+  std::int64_t group_size = 0;
 
   std::int64_t count() const { return layers * rows * columns; }
   // Too thin for tiles: the groups of a depthwise convolution.

@@ -36,57 +36,101 @@ struct Row {
     #pragma unroll 4
     for (Index i = threadIdx.x % kTeam; i < length; i += kTeam) visit(i, x[i]);
   }
-  template <class Term>
-  f64 sum(Term term) const {
-    f64 total = 0;
-    each([&](Index, f32 value) { total += term(value); });
-    return over_team(total, [](f64 a, f64 b) { return a + b; });
-  }
 };
 )cuda";
 
+// The total is that of the CPU's WeightTotal.
 constexpr char kSoftmaxCode[] = R"cuda(
 __forceinline__ void run(const Arguments& p) {
   const Row row(p);
   f32 peak = -infinity();
   row.each([&](Index, f32 value) { peak = greatest(peak, value); });
   peak = over_team(peak, [](f32 a, f32 b) { return greatest(a, b); });
-  const bool masked = peak == -infinity();
-  if (masked) peak = 0;
-  const f32 sum = row.sum([&](f32 value) { return expf(value - peak); });
-  const f32 total = masked ? 1.0f : sum, adjustment = kLogarithmic ? logf(total) : 1.0f / total;
+  peak = peak == -infinity() ? 0.0f : peak + 0.0f;
+  i64 uppers = 0, lowers = 0;
+  row.each([&](Index, f32 value) {
+    const f32 weight = exact::exp(value - peak), upper = weight + 2.0f, rest = weight - (upper - 2.0f);
+    uppers += __float_as_int(upper) - __float_as_int(2.0f);
+    lowers += __float_as_int(rest + 0x1.8p-21f) - __float_as_int(0x1.8p-21f);
+  });
+  const auto add = [](i64 a, i64 b) { return a + b; };
+  const f64 sum = f64(over_team(uppers, add)) * 0x1p-22 + f64(over_team(lowers, add)) * 0x1p-44;
+  const f64 total = !is_finite(peak) ? peak - peak : sum == 0 ? 1 : sum;
+  const f32 adjustment = kLogarithmic ? exact::log(f32(total)) : f32(1 / total);
   row.each([&](Index i, f32 value) {
-    row.y[i] = kLogarithmic ? value - peak - adjustment : expf(value - peak) * adjustment;
+    row.y[i] = kLogarithmic ? value - peak - adjustment : exact::exp(value - peak) * adjustment;
   });
 }
 )cuda";
 
+// Sixteen threads are the lanes of a stretch, and a team takes several stretches at once.
 constexpr char kNormalizeCode[] = R"cuda(
+struct Moments {
+  f64 mean, square;
+};
+
+inline Moments moments_about(const Arguments& p, const Row& row, f32 centre) {
+  constexpr int kStretches = kTeam / 16;
+  __shared__ Pack<f32, 2> of_stretch[kThreads / 16];
+  Moments moments = {};
+  for (Index first = 0; first < p.length; first += kStretches * kStretch) {
+    const Index own = first + threadIdx.x % kTeam / 16 * kStretch + threadIdx.x % 16;
+    f32 sum = 0, squares = 0;
+    #pragma unroll 4
+    for (Index i = own; i < min(own + kStretch, row.length); i += 16) {
+      const f32 deviation = row.x[i] - centre;
+      sum += deviation;
+      squares = fmaf(deviation, deviation, squares);
+    }
+    for (int half = 8; half > 0; half /= 2) {
+      sum += __shfl_xor_sync(kWholeWarp, sum, half);
+      squares += __shfl_xor_sync(kWholeWarp, squares, half);
+    }
+    __syncthreads();
+    if (threadIdx.x % 16 == 0) of_stretch[threadIdx.x / 16] = {{sum, squares}};
+    __syncthreads();
+    for (int stretch = 0; stretch < kStretches; ++stretch) {
+      const Pack<f32, 2> sums = of_stretch[threadIdx.x / kTeam * kStretches + stretch];
+      moments = {moments.mean + sums.at[0], moments.square + sums.at[1]};
+    }
+  }
+  return {moments.mean / p.length, moments.square / p.length};
+}
+
 __forceinline__ void run(const Arguments& p) {
   const Row row(p);
-  const f64 exact_mean = kCentered ? row.sum([](f32 value) { return value; }) / p.length : 0.0;
-  const f32 mean = exact_mean, excess = exact_mean - mean;
-  const auto centered = [&](f32 value) { return value - mean - excess; };
-  const f64 variance = row.sum([&](f32 value) { return f64(centered(value)) * centered(value); }) / p.length;
-  const f32 inverse = rsqrt(variance + p.epsilon);
+  const f32 centre = kCentered ? f32(moments_about(p, row, 0).mean) : 0.0f;
+  const Moments about = moments_about(p, row, centre);
+  const f32 residue = kCentered ? f32(about.mean) : 0.0f;
+  const f64 variance = about.square - f64(residue) * residue;
+  const f32 inverse = 1 / sqrt((variance < 0 ? 0 : variance) + p.epsilon);
   row.each([&](Index i, f32 value) {
-    value = centered(value) * inverse;
+    value = (value - centre - residue) * inverse;
     if (p.has_weight) value *= p.weight[i];
     if (p.has_bias) value += p.bias[i];
     row.y[i] = value;
   });
   if (threadIdx.x % kTeam != 0 || row.number >= p.rows) return;
-  if (p.has_mean) p.mean[row.number] = mean;
+  if (p.has_mean) p.mean[row.number] = centre + residue;
   if (p.has_inverse_deviation) p.inverse_deviation[row.number] = inverse;
 }
 )cuda";
 
+int softmax_team(std::int64_t length) {
+  return length <= 16 ? 8 : length <= 512 ? 32 : length <= 8192 ? kBlockThreads : 1024;
+}
+
+int normalize_team(std::int64_t length) {
+  return kSumLanes << std::min(log2_up(divide_up(length, Normalize::kStretch)), log2_up(kBlockThreads / kSumLanes));
+}
+
 template <class Declare>
-void lower_rows(const char* name, const char* code, KernelLowering& lowering, Declare declare) {
+void lower_rows(const char* name, const char* code, int (*team_for)(std::int64_t), KernelLowering& lowering,
+                Declare declare) {
   const View& x = lowering.inputs[0];
   const std::int64_t length = x.layout.rank() == 0 ? 1 : x.extent(-1);
   const std::int64_t rows = x.layout.rank() == 0 ? 1 : sub_shape(x.layout.shape, 0, x.layout.rank() - 1).numel();
-  const int team = length <= 16 ? 8 : length <= 512 ? 32 : length <= 8192 ? kBlockThreads : 1024;
+  const int team = team_for(length);
   LaunchList draft = lowering.draft(name, team > kBlockThreads ? team : kBlockThreads);
   draft.fixed("kTeam", team);
   draft.index("rows", rows);
@@ -102,13 +146,14 @@ void lower_rows(const char* name, const char* code, KernelLowering& lowering, De
 }  // namespace
 
 void lower(const Softmax& softmax, KernelLowering& lowering) {
-  lower_rows("softmax", kSoftmaxCode, lowering,
+  lower_rows("softmax", kSoftmaxCode, softmax_team, lowering,
              [&](LaunchList& draft) { draft.fixed("kLogarithmic", softmax.logarithmic); });
 }
 
 void lower(const Normalize& normalize, KernelLowering& lowering) {
-  lower_rows("normalize", kNormalizeCode, lowering, [&](LaunchList& draft) {
+  lower_rows("normalize", kNormalizeCode, normalize_team, lowering, [&](LaunchList& draft) {
     draft.fixed("kCentered", normalize.centered);
+    draft.fixed("kStretch", Normalize::kStretch);
     draft.real("epsilon", normalize.epsilon);
     draft.pointer("weight", lowering.inputs[Normalize::kWeight]);
     draft.pointer("bias", lowering.inputs[Normalize::kBias]);

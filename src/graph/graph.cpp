@@ -268,6 +268,9 @@ Tensors Graph::run(const Tensors& given) const {
     for (const ModelPort& input : inputs) names += (names.empty() ? "" : ", ") + excerpt(input.name);
     fail(title, ": it takes ", inputs.size(), " inputs (", names, "), but was given ", given.size());
   }
+  bool quantized = false;
+  visit_nodes([&](const Node& node) { quantized = quantized || !node.layers.empty(); });
+  const ExactScope exact(quantized);
   const DeferScope defer;
   std::vector<GraphValue> values(constants.size());
   for (std::size_t index = 0; index < inputs.size(); ++index) {

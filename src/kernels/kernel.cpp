@@ -13,7 +13,7 @@ class KeyWriter {
   explicit KeyWriter(std::vector<std::int64_t>& key) : key_(key) {}
 
   void operator()(const Map& map) {
-    words(map.outer, map.reduced, map.inner, map.program.code.size(), map.program.stores.size());
+    words(map.outer, map.reduced, map.inner, map.exact, map.program.code.size(), map.program.stores.size());
     for (const Instruction& step : map.program.code) {
       const auto operand = [&](unsigned place) { return std::uint64_t{step.operands[place]} << (16U * (place + 1)); };
       words(static_cast<std::uint64_t>(step.opcode) | static_cast<std::uint64_t>(step.type) << 8U | operand(0) |
@@ -23,11 +23,11 @@ class KeyWriter {
     for (const Store& store : map.program.stores) words(store.source, store.fold);
   }
   void operator()(const Matmul& matmul) {
-    words(matmul.precision);
+    words(matmul.precision, matmul.exact);
     part(matmul.epilogue);
   }
   void operator()(const Conv& conv) {
-    words(conv.pass, conv.groups, conv.precision);
+    words(conv.pass, conv.groups, conv.precision, conv.exact);
     part(conv.window);
     part(conv.epilogue);
   }
@@ -37,7 +37,7 @@ class KeyWriter {
   }
   void operator()(const Softmax& softmax) { words(softmax.logarithmic); }
   void operator()(const Normalize& normalize) { words(normalize.centered, pair(normalize.epsilon, 0)); }
-  void operator()(const Attention& attention) { words(attention.causal, pair(attention.scale, 0)); }
+  void operator()(const Attention& attention) { words(attention.causal, attention.exact, pair(attention.scale, 0)); }
   void operator()(const Gather& /*no fields*/) {}
   void operator()(const ScatterAdd& /*no fields*/) {}
   void operator()(const Histogram& /*no fields*/) {}

@@ -5,6 +5,9 @@
 // positions that a descriptor's enums name, and all positions are passed; an optional one may be absent. An output
 // overlaps an input only where a comment allows it. No result depends on the number of threads, on which optional
 // outputs are present, or on the host's flush-to-zero mode.
+//
+// A result has the bits that docs/arithmetic.md defines, on every back end. The exceptions are gradients of pooling,
+// and float sums in the kernels that have an `exact` field, while that is false.
 #pragma once
 #include <cstdint>
 #include <variant>
@@ -16,6 +19,8 @@
 
 namespace torshq::detail {
 
+inline constexpr int kSumLanes = 16;
+
 // Runs a program at each of outer * reduced * inner positions: all pointwise work, copies, fills and reductions.
 // Every input has that many elements and is walked in its own row-major order, whatever its shape. A plain output has
 // an element for each position; a folded one has [outer, inner], summed in an order that depends on these three
@@ -24,6 +29,10 @@ namespace torshq::detail {
 struct Map {
   std::int64_t outer = 1, reduced = 1, inner = 1;
   Program program;
+  // Element r of a fold goes to lane r % kSumLanes, in order, and then the upper half of the lanes joins the lower
+  // until one is left. The lanes of a float sum or product are f64, and are rounded to f32 before they join. So zeros
+  // before or after a sum change nothing.
+  bool exact = false;
 
   std::int64_t count() const { return outer * reduced * inner; }
 };
@@ -48,6 +57,9 @@ struct Matmul {
   enum Input { kA = Epilogue::kInputs, kB, kInputs };
   MatmulPrecision precision = MatmulPrecision::f32;
   Epilogue epilogue;
+  // For f32 alone, and void on a device that `precision` lets round: an element is one chain of fused multiply-adds
+  // from 0, in order of k, and a zero result is +0. So a zero term changes nothing, wherever it stands.
+  bool exact = false;
 };
 
 // A window sliding over height and width. The output's extents imply the padding at the far ends.
@@ -68,6 +80,7 @@ struct Conv {
   std::int32_t groups = 1;
   MatmulPrecision precision = MatmulPrecision::f32;
   Epilogue epilogue;
+  bool exact = false;  // as a Matmul's, in the order [kh, kw, channel]; not for the weight's gradient
 };
 
 // Pooling of dense [n, h, w, c] images. Every window covers at least one real element.
@@ -85,14 +98,16 @@ struct Pooling {
   bool adaptive = false;       // average: output i covers [floor(i * h / oh), ceil((i + 1) * h / oh)); no window
 };
 
-// Along the last axis of a dense f32 input. A row of -infinity gives zeros, or -infinity when logarithmic.
+// Along the last axis of a dense f32 input. A row of -infinity gives zeros, or -infinity when logarithmic. The
+// weights exp(x - peak) are rounded to multiples of 2^-44 for their total, which is then exact in any order.
 struct Softmax {
   bool logarithmic = false;
 };
 
 // Layer or RMS normalization along the last axis; all dense f32. The variance is taken about the mean.
 struct Normalize {
-  enum Input { kX, kWeight, kBias, kInputs };              // weight and bias are optional
+  static constexpr int kStretch = 16 * kSumLanes;  // so many terms are summed in f32 lanes, and those sums in f64
+  enum Input { kX, kWeight, kBias, kInputs };      // weight and bias are optional
   enum Output { kY, kMean, kInverseDeviation, kOutputs };  // the last two are optional, one element a row
   bool centered = true;                                    // false: RMS, with a mean of 0
   float epsilon = 0;
@@ -107,6 +122,7 @@ struct Attention {
   enum Input { kQuery, kKey, kValue, kMask, kInputs };
   float scale = 1;
   bool causal = false;
+  bool exact = false;  // of its two products
 };
 
 // y[o, j, i] = source[o, indices[o, j, i], i], for any dtype. Indices are i32 or i64; zero strides make it an
@@ -170,9 +186,12 @@ struct UnpackWeights {
 //   product = f32(acc) * (x_scale * scale[c])
 // and with groups, from t = 0 in order of g and with no FMA,
 //   t += f32(acc_g) * scale[c, g];  product = t * x_scale
-// in the same bits on every back end. A linear layer also takes f32 x, with no scale or zero point: the product is
-// then an f32 sum in any order (weight-only quantization).
+// A linear layer also takes f32 x, with no scale or zero point (weight-only quantization). Each group, or the row, is
+// cut into pieces of kPiece codes. From t = 0 and in order, for each piece, and from s = 0 and in order within it,
+//   s = fma(x, code - zero, s);  t = fma(s, scale, t)
+// where the codes of one bit count as halves, at twice the scale.
 struct IntegerLayer {
+  static constexpr int kPiece = 128;
   enum Input { kX = Epilogue::kInputs, kXScale, kXZero, kPacked, kInputs };
   CodeMatrix matrix;
   bool convolution = false;

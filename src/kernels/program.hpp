@@ -12,7 +12,7 @@ constexpr bool in_integer_lane(DType type) { return type == DType::i32 || type =
 
 // Arithmetic has type f32 or i64; a narrower result is a `cast` of it. Every instruction rounds by itself, never
 // contracting with a neighbour, so fusing programs changes no bits. Operands a, b and c share a lane unless stated.
-// "Approximate" ones are within a few ulp and may differ between back ends; all others are exact everywhere.
+// "Approximate" ones are within a few ulp, by functions.inc and wide_functions.inc. All have the same bits everywhere.
 enum class Opcode : std::uint8_t {
   // No operand.
   load,      // input `slot`, whose dtype is `type`

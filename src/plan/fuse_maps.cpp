@@ -23,7 +23,7 @@ bool has_folds(const Map& map) {
 
 bool share_positions(const Map& a, const Map& b) {
   if (a.count() != b.count() || a.count() == 0) return false;
-  return !has_folds(a) || !has_folds(b) || (a.outer == b.outer && a.reduced == b.reduced);
+  return !has_folds(a) || !has_folds(b) || (a.outer == b.outer && a.reduced == b.reduced && a.exact == b.exact);
 }
 
 bool is_same_read(const SlotUse& a, const SlotUse& b) { return a.slot == b.slot && a.layout == b.layout; }
@@ -143,6 +143,7 @@ class MapFuser {
       map.outer = later_map.outer;
       map.reduced = later_map.reduced;
       map.inner = later_map.inner;
+      map.exact = later_map.exact;
     }
     return fused;
   }

@@ -13,6 +13,11 @@ Mode current_mode() { return detail::graph_thread().mode; }
 ShapesOnlyScope::ShapesOnlyScope() : outer_(std::exchange(detail::graph_thread().shapes_only, true)) {}
 ShapesOnlyScope::~ShapesOnlyScope() { detail::graph_thread().shapes_only = outer_; }
 
+ExactScope::ExactScope(bool wanted) : outer_(detail::graph_thread().exact) {
+  detail::graph_thread().exact = outer_ || wanted;
+}
+ExactScope::~ExactScope() { detail::graph_thread().exact = outer_; }
+
 void drain() { detail::launch_nodes(detail::nodes_to_drain(), detail::LaunchSite::deferred_graph); }
 
 LaunchStats launch_stats() {

@@ -47,6 +47,17 @@ class ShapesOnlyScope : detail::Pinned {
   bool outer_;
 };
 
+// Float sums and products that are issued inside keep to one order, so that every op has the same bits on every device
+// and in any batch. A quantized model holds one by itself, except while it trains. With false, it changes nothing.
+class ExactScope : detail::Pinned {
+ public:
+  [[nodiscard]] explicit ExactScope(bool wanted = true);
+  ~ExactScope();
+
+ private:
+  bool outer_;
+};
+
 namespace detail {
 
 // Turns eager mode into deferred mode, and leaves the other two as they are. The library's own loops hold one.

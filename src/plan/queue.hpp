@@ -33,6 +33,7 @@ struct GraphThread : Pinned {
 
   Mode mode = Mode::eager;
   bool shapes_only = false;
+  bool exact = false;  // within an ExactScope
   std::shared_ptr<PoolState> pool;
   std::vector<Profiler::Row>* profile = nullptr;
 

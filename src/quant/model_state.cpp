@@ -79,6 +79,7 @@ LayerQuantizer QuantizedLayers::quantizer(std::size_t layer) {
 const std::shared_ptr<const IntegerForm>& QuantizedLayers::form(std::size_t layer) {
   if (converted) return slots_[layer].state.form;
   require_ready(layer);
+  const ExactScope exact;  // a scale may come from a sum, and must be the same whether eval() or convert() asks first
   return quantizer(layer).form();
 }
 

@@ -80,6 +80,15 @@ struct QuantizedState {
     if (layers.converted) fail(method, ": the model is converted, so it has no float weights and stays in eval()");
   }
 
+  // As its graph would have a quantized layer. Before the layers are known, the recipe answers.
+  static bool quantizes_a_layer(const QuantizedLayers& chosen) {
+    for (std::size_t layer = 0; layer < chosen.index.size(); ++layer) {
+      if (!chosen.recipe.precision_of(chosen.index[layer].name).is_float()) return true;
+    }
+    return chosen.index.size() == 0 && !chosen.converted &&
+           (!chosen.recipe.others.is_float() || !chosen.recipe.layers.empty());
+  }
+
   // The wrapped model's forward, with these layers in place of its own.
   Tensors call_with(QuantizedLayers& chosen, const Tensors& inputs, bool training) const {
     const TrainingOverride* outer = TrainingOverride::current();
@@ -87,6 +96,7 @@ struct QuantizedState {
     const SubstitutionScope own(tensors);
     const TrainingOverride mode(
         training, frozen ? TrainingOverride::Statistics::frozen : TrainingOverride::Statistics::follow_mode);
+    const ExactScope exact(!training && quantizes_a_layer(chosen));
     const auto replace = [&](const LayerCall& call) { return chosen.run(call, training); };
     const LayerScope scope(chosen.index, replace,
                            chosen.converted ? LayerScope::Discovery::off : LayerScope::Discovery::on);

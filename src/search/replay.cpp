@@ -32,6 +32,7 @@ Tensors run_whole_with(Module& model, LayerIndex& index, std::size_t layer, cons
     drain();
     return call.layer == layer && form != nullptr ? run_layer(form, call) : Tensor();
   };
+  const ExactScope exact(form != nullptr);
   const LayerScope scope(index, replace, LayerScope::Discovery::off);
   Tensors outputs = model.call(inputs);
   drain();
@@ -50,6 +51,12 @@ BatchReplay::BatchReplay(Module& model, LayerIndex& index, const Tensors& inputs
   find_tails();
   values_ = graph_.constants;
   for (std::size_t input = 0; input < inputs.size(); ++input) values_[graph_.input_slots[input]].tensor = inputs[input];
+  {
+    std::vector<GraphValue> floats = values_;
+    run_nodes(graph_, graph_.nodes, floats, graph_.device);
+    outputs_ = outputs_among(floats);
+  }
+  const ExactScope exact;  // as in the quantized model that a trial stands for, and unlike the float one
   run_nodes(graph_, graph_.nodes, values_, graph_.device);
   const std::vector<bool> kept = tail_inputs();
   for (Slot slot = 0; slot < values_.size(); ++slot) {
@@ -107,8 +114,10 @@ LayerSample BatchReplay::first_call(std::size_t layer) const {
 }
 
 Tensors BatchReplay::outputs_with(std::size_t layer, const FormPointer& form) const {
-  if (form == nullptr || calls_of(layer) == 0) return outputs();
+  if (form == nullptr) return outputs();
+  if (calls_of(layer) == 0) return outputs_among(values_);
   if (!replayable_) return run_whole_with(model_, index_, layer, form, inputs_);
+  const ExactScope exact;
   std::vector<GraphValue> values = values_;
   std::size_t calls = 0;
   for (const std::size_t number : tails_[layer].nodes) {

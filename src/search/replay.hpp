@@ -42,7 +42,7 @@ class BatchReplay {
   // Adds to `index` the layers that it meets.
   BatchReplay(Module& model, LayerIndex& index, const Tensors& inputs);
 
-  Tensors outputs() const { return outputs_among(values_); }
+  Tensors outputs() const { return outputs_; }
   std::size_t calls_of(std::size_t layer) const { return layer < tails_.size() ? tails_[layer].layer_calls : 0; }
   LayerSample first_call(std::size_t layer) const;
   // The model's outputs with every call of this one layer replaced.
@@ -66,6 +66,7 @@ class BatchReplay {
   bool replayable_ = true;
   std::vector<Tail> tails_;
   std::vector<GraphValue> values_;
+  Tensors outputs_;
 };
 
 }  // namespace torshq::detail

@@ -278,6 +278,8 @@ std::vector<double> TrialSet::time_layers(const Tensors& inputs) {
 }
 
 Tensors TrialSet::run(const std::vector<FormPointer>& forms, const Tensors& inputs) {
+  const ExactScope exact(
+      std::any_of(forms.begin(), forms.end(), [](const FormPointer& form) { return form != nullptr; }));
   const auto replace = [&](const LayerCall& call) {
     return forms[call.layer] != nullptr ? run_layer(forms[call.layer], call) : Tensor();
   };

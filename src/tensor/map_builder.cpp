@@ -70,6 +70,12 @@ void MapBuilder::arrange_reduction() {
     (is_reduced ? folded : folded.empty() ? before : after).push_back(axis);
     (is_reduced ? extents.reduced : folded.empty() ? extents.outer : extents.inner) *= shape_[axis];
   }
+  if (graph_thread().exact) {  // the order of a sum must not follow the strides
+    folded = {};
+    for (int axis = 0; axis < shape_.rank(); ++axis) {
+      if ((reduced_ >> axis & 1U) != 0 && shape_[axis] != 1) folded.push_back(axis);
+    }
+  }
   order_ = joined(joined(before, folded), after);
 }
 
@@ -135,8 +141,9 @@ Value MapBuilder::add_output(Expr value, Fold kind, const Shape& shape) {
 Value MapBuilder::store(Expr value) { return add_output(value, Fold::none, shape_); }
 
 Value MapBuilder::fold(Expr value, Fold kind) {
-  if (kind == Fold::sum || kind == Fold::product)
-    value = cast(value, is_floating(value.type) ? DType::f32 : DType::i64);
+  const bool accumulates = kind == Fold::sum || kind == Fold::product;
+  if (accumulates) value = cast(value, is_floating(value.type) ? DType::f32 : DType::i64);
+  map().exact |= graph_thread().exact && accumulates && value.type == DType::f32;
   Shape kept = shape_;
   for (int axis = 0; axis < kept.rank(); ++axis) {
     if ((reduced_ >> axis & 1U) != 0) kept[axis] = 1;

@@ -484,9 +484,25 @@ TEST_CASE("an integer layer applies smooth activations") {
   });
 }
 
-TEST_CASE("a weight-only layer is as accurate as an f32 sum, on any number of threads") {
-  const int64_t shapes[][3] = {{1, 200, 70}, {2, 67, 17}, {3, 5, 3}, {15, 150, 70}};
-  for (const Coding& coding : kCodings) {
+// By the definition.
+float weight_only_product(const Weights& weights, int64_t channel, const float* x) {
+  const int64_t depth = weights.matrix.depth,
+                group = weights.matrix.group_size != 0 ? weights.matrix.group_size : depth;
+  const float worth = weights.matrix.bits == 1 ? 0.5F : 1;
+  float total = 0, sum = 0;
+  for (int64_t k = 0; k < depth; ++k) {
+    sum = std::fma(x[k], static_cast<float>(weights.centred(channel, k)) * worth, sum);
+    if ((k + 1) % group % 128 == 0 || k + 1 == depth)
+      total = std::fma(std::exchange(sum, 0.0F), weights.scale(channel, k / group) / worth, total);
+  }
+  return total;
+}
+
+TEST_CASE("a weight-only layer has its defined bits, and is as accurate as an f32 sum") {
+  const int64_t shapes[][3] = {{1, 300, 70}, {2, 67, 17}, {3, 5, 3}, {15, 150, 70}, {3, 300, 5}};
+  std::vector<Coding> codings(std::begin(kCodings), std::end(kCodings));
+  codings.push_back({4, 138});
+  for (const Coding& coding : codings) {
     for (const auto& [rows, depth, outputs] : shapes) {
       Layer layer({rows, depth}, outputs, coding);
       layer.bias = harness::random_floats(outputs, 7);
@@ -495,7 +511,10 @@ TEST_CASE("a weight-only layer is as accurate as an f32 sum, on any number of th
       inputs[IntegerLayer::kX] = Array(layer.shape, x);
       inputs[IntegerLayer::kXScale] = inputs[IntegerLayer::kXZero] = Array();
       std::vector<double> sums, sizes;
+      std::vector<float> defined;
       for (int64_t index = 0; index < rows * outputs; ++index) {
+        defined.push_back(weight_only_product(layer.weights, index % outputs, &at(x, index / outputs * depth)) +
+                          at(layer.bias, index % outputs));
         sums.push_back(at(layer.bias, index % outputs));
         sizes.push_back(std::abs(sums.back()));
         for (int64_t column = 0; column < depth; ++column) {
@@ -511,6 +530,7 @@ TEST_CASE("a weight-only layer is as accurate as an f32 sum, on any number of th
         for (std::size_t index = 0; index < sums.size(); ++index)
           wrong += std::abs(values[index] - sums[index]) <= 1e-6 * sizes[index] ? 0 : 1;
         CHECK(wrong == 0);
+        CHECK(first_difference(values, defined) == -1);
         if (coding.group_size != 32) return;
         harness::for_each_thread_count([&] { CHECK(first_difference(layer.run(inputs)[0].values(), values) == -1); });
       });

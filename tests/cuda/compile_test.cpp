@@ -65,7 +65,7 @@ TEST_CASE("products compile for plain cores, warps and warpgroups") {
 TEST_CASE("the other products compile") {
   check_integer_layer(90, {32, 27, 4, 32, 9}, {{2, 6, 5, 3}, DType::u8});
   check_integer_layer(90, {32, 9, 1, 0, 9, 32}, {{2, 6, 5, 32}, DType::u8});
-  check_integer_layer(90, {32, 64, 4, 32}, {{2, 64}});
+  for (const std::int64_t rows : {2, 40}) check_integer_layer(90, {32, 64, 4, 32}, {{rows, 64}});
   check_integer_layer(90, {32, 27, 4, 12, 9}, {{2, 6, 5, 3}, DType::u8});
   check_compiles(90, Conv{Conv::Pass::input_gradient, square(3, 2, 1), 8, {}, {}},
                  with_bias(8, {{{2, 5, 5, 8}}, {{8, 1, 3, 3}}}), {{{2, 9, 9, 8}}, kAbsent});

@@ -213,17 +213,27 @@ TORSHQ_GPU_CASE("a sum too deep for 32 bits is still exact") {
 
 constexpr Coding kCodings[] = {{8}, {8, 0, true}, {5, 7}, {4, 32}, {2, 12}, {2, 0, true}, {1, 128}, {1}};
 
-TORSHQ_GPU_CASE("weight-only layers match the CPU") {
-  for (const Coding coding : kCodings) {
-    for (const Shape& x : {Shape{1, 2324}, Shape{3, 100}, Shape{13, 1300}, Shape{70, 75}}) {
+TORSHQ_GPU_CASE("weight-only layers give the CPU's bits") {
+  std::vector<Coding> codings(std::begin(kCodings), std::end(kCodings));
+  codings.insert(codings.end(), {{4, 16}, {4, 200}});
+  for (const Coding coding : codings) {
+    for (const Shape& x : {Shape{1, 2324}, Shape{3, 100}, Shape{13, 1300}, Shape{70, 75}, Shape{33, 512}}) {
       const Weights weights(43, x[1], coding);
       const Shape shape = {x[0], 43};
       std::vector<Array> inputs = x[0] == 13 ? every_stage(shape) : std::vector<Array>();
       inputs.resize(IntegerLayer::kInputs);
       inputs[IntegerLayer::kX] = x[0] == 3 ? misaligned(floats(x, 4)) : floats(x, 4);
       weights.check(IntegerLayer{weights.matrix, false, {}, {}}, inputs, IntegerLayer::kPacked,
-                    {Array(shape, DType::f32), {}}, {0, 5e-6});
+                    {Array(shape, DType::f32), {}});
     }
+  }
+  // Enough for the largest tiles, and for the widest blocks of channels.
+  for (const Shape& sizes : {Shape{1100, 96, 2100}, Shape{1, 320, 9000}}) {
+    const Weights weights(sizes[2], sizes[1], {4, 32});
+    std::vector<Array> inputs(IntegerLayer::kInputs);
+    inputs[IntegerLayer::kX] = floats({sizes[0], sizes[1]}, 4);
+    weights.check(IntegerLayer{weights.matrix, false, {}, {}}, inputs, IntegerLayer::kPacked,
+                  {Array({sizes[0], sizes[2]}, DType::f32), {}});
   }
 }
 

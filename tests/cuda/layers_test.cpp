@@ -57,25 +57,25 @@ TORSHQ_GPU_CASE("average pooling gives the CPU's bits") {
   }
 }
 
-const std::vector<Shape> kRows = {{3, 1}, {70, 10}, {2, 5, 100}, {3, 1000}, {2, 50257}};
+const std::vector<Shape> kRows = {{3, 1}, {70, 10}, {2, 5, 100}, {5, 384}, {3, 1000}, {2, 50257}};
 
-TORSHQ_GPU_CASE("softmax matches the CPU") {
+TORSHQ_GPU_CASE("softmax gives the CPU's bits") {
   for (const bool logarithmic : {false, true}) {
     for (const Shape& shape : kRows) {
-      check_against_cpu(Softmax{logarithmic}, {floats(shape, 1, -20, 20)}, {Array(shape, DType::f32)}, {1e-5, 1e-7});
+      check_against_cpu(Softmax{logarithmic}, {floats(shape, 1, -20, 20)}, {Array(shape, DType::f32)});
     }
     const std::vector<float> extremes = {-kInfinity, -kInfinity, -30000, -30000, -kInfinity, 3, 1, std::nanf("")};
-    check_against_cpu(Softmax{logarithmic}, {Array({4, 2}, extremes)}, {Array({4, 2}, DType::f32)}, {1e-6});
+    check_against_cpu(Softmax{logarithmic}, {Array({4, 2}, extremes)}, {Array({4, 2}, DType::f32)});
   }
 }
 
-TORSHQ_GPU_CASE("normalization matches the CPU") {
+TORSHQ_GPU_CASE("normalization gives the CPU's bits") {
   for (const Shape& shape : kRows) {
     const Array y(shape, DType::f32), statistic({shape.numel() / shape[-1]}, DType::f32),
         weight = floats({shape[-1]}, 2);
     check_against_cpu(Normalize{true, 1e-5F}, {floats(shape, 1, 10, 12), weight, floats({shape[-1]}, 3)},
-                      {y, statistic, statistic}, {1e-6, 2e-6});
-    check_against_cpu(Normalize{false, 1e-5F}, {floats(shape, 1), {}, {}}, {y, {}, {}}, kReordered);
+                      {y, statistic, statistic});
+    check_against_cpu(Normalize{false, 1e-5F}, {floats(shape, 1), {}, {}}, {y, {}, {}});
   }
 }
 

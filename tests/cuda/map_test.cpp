@@ -37,13 +37,13 @@ std::vector<Array> pairs_of(const std::vector<T>& values) {
 DType result_type(Opcode opcode, DType operands) { return opcode >= Opcode::equal ? DType::boolean : operands; }
 
 template <class T>
-void check_opcodes(const std::vector<T>& values, std::initializer_list<Opcode> opcodes, Tolerance tolerance = {}) {
+void check_opcodes(const std::vector<T>& values, std::initializer_list<Opcode> opcodes) {
   const std::vector<Array> inputs = pairs_of(values);
   const DType type = inputs[0].dtype;
   Assembler program(inputs[0].layout.numel());
   const Register a = program.load(0, type), b = program.load(1, type);
   for (const Opcode opcode : opcodes) program.store(program.apply(opcode, result_type(opcode, type), a, b, 0, -1, 6));
-  check_against_cpu(program.map, inputs, program.outputs, tolerance);
+  check_against_cpu(program.map, inputs, program.outputs);
 }
 
 TORSHQ_GPU_CASE("exact float opcodes give the CPU's bits") {
@@ -59,14 +59,19 @@ TORSHQ_GPU_CASE("integer opcodes wrap, and divide by zero, as on the CPU") {
                                      Opcode::not_equal, Opcode::less, Opcode::less_equal});
 }
 
-TORSHQ_GPU_CASE("approximate opcodes are close to the CPU's") {
-  std::vector<float> values = harness::random_floats(60, 2, -4, 4);
-  values.insert(values.end(), {0, 1, -1, std::nanf("")});
-  check_opcodes(values,
-                {Opcode::exp, Opcode::log, Opcode::log1p, Opcode::expm1, Opcode::sin, Opcode::cos, Opcode::tan,
-                 Opcode::asin, Opcode::acos, Opcode::atan, Opcode::tanh, Opcode::erf, Opcode::sigmoid, Opcode::gelu,
-                 Opcode::gelu_tanh, Opcode::silu, Opcode::pow},
-                {2e-6, 1e-7});
+TORSHQ_GPU_CASE("the elementary functions give the CPU's bits") {
+  const std::initializer_list<Opcode> functions = {
+      Opcode::exp,  Opcode::log,  Opcode::log1p, Opcode::expm1,   Opcode::sin,      Opcode::cos,
+      Opcode::tan,  Opcode::asin, Opcode::acos,  Opcode::atan,    Opcode::tanh,     Opcode::erf,
+      Opcode::gelu, Opcode::silu, Opcode::pow,   Opcode::sigmoid, Opcode::gelu_tanh};
+  check_opcodes(awkward_floats(), functions);
+  constexpr std::int64_t kCount = 1 << 18;
+  Assembler program(kCount);
+  const Register a = program.load(0), b = program.load(1);
+  for (const Opcode opcode : functions) program.store(program.apply(opcode, DType::f32, a, b));
+  const Array any_bits({kCount}, harness::random_integers<std::uint32_t>(kCount, 1, 0, UINT32_MAX), DType::f32);
+  for (const Array& x : {floats({kCount}, 1, -2, 2), floats({kCount}, 2, -120, 120), any_bits})
+    check_against_cpu(program.map, {x, floats({kCount}, 3, -9, 9)}, program.outputs);
 }
 
 TORSHQ_GPU_CASE("every cast gives the CPU's bits") {
@@ -148,6 +153,18 @@ TORSHQ_GPU_CASE("float reductions match the CPU, with the same bits at any align
     const Array input = floats(extents, 1);
     const std::vector<Array> aligned = check_against_cpu(program.map, {input}, program.outputs, {1e-6});
     compare(harness::run(gpu(), program.map, {misaligned(input)}, program.outputs)[0], aligned[0]);
+  }
+}
+
+TORSHQ_GPU_CASE("exact sums and products give the CPU's bits") {
+  for (const Shape& extents : kFoldExtents) {
+    CAPTURE(extents.str());
+    Assembler program(extents[0], extents[1], extents[2]);
+    program.map.exact = true;
+    program.store(program.load(0), Fold::sum);
+    const Register factor = program.load(1);
+    for (const Fold fold : {Fold::product, Fold::min}) program.store(factor, fold);
+    check_against_cpu(program.map, {floats(extents, 1), floats(extents, 2, 0.99F, 1.01F)}, program.outputs);
   }
 }
 

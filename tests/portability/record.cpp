@@ -1,5 +1,7 @@
 // Trains the network a little, saves it as an integer model, and prints the bits that it gave before it was converted.
+// The models of exact_models.hpp are saved beside it.
 #include "cnn.hpp"
+#include "exact_models.hpp"
 
 using namespace torshq;
 
@@ -19,6 +21,12 @@ int main(int argc, char** argv) try {
   print_bits(quantized(images(kImages)).to_vector());
   quantized.convert();
   quantized.save(argv[1]);
+
+  for (const exact_models::Case& each : exact_models::cases()) {
+    const auto exact = each.calibrated();
+    exact->convert();
+    exact->save(exact_models::path_beside(argv[1], each));
+  }
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "record: %s\n", error.what());

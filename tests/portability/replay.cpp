@@ -1,5 +1,6 @@
 // Loads the recorded model and prints its output bits, once they have agreed on every instruction set here, as a batch
-// and image by image. A library error ends it with status 3, with or without exceptions.
+// and image by image, and once the models saved beside it have given their recorded hashes in the same way. A library
+// error ends it with status 3, with or without exceptions.
 #if defined(_WIN32)
 #include <windows.h>
 #else
@@ -11,6 +12,7 @@
 #include <cstdlib>
 
 #include "cnn.hpp"
+#include "exact_models.hpp"
 #include "torshq.hpp"  // a second time, as in any larger program
 
 namespace {
@@ -51,6 +53,16 @@ bool same_bits(const std::vector<float>& a, const std::vector<float>& b) {
   return a.size() == b.size() && std::memcmp(a.data(), b.data(), a.size() * sizeof(float)) == 0;
 }
 
+void check_hashes(const char* path, const std::string& isa) {
+  for (const exact_models::Case& each : exact_models::cases()) {
+    QuantizedModel model(each.model);
+    load(model, exact_models::path_beside(path, each).c_str());
+    for (const Tensor& output : {model(each.input), exact_models::sample_by_sample(model, each.input)}) {
+      if (exact_models::hash_of(output) != each.hash) stop(each.name + (" has another hash on " + isa), 1);
+    }
+  }
+}
+
 void replay(const char* path) {
 #if !defined(TORSHQ_NO_THREADS)
   set_num_threads(3);
@@ -64,6 +76,7 @@ void replay(const char* path) {
     load(model, path);
     if (!same_bits(model(batch).to_vector(), scores)) stop("a batch differs on " + isa, 1);
     if (!same_bits(one_by_one(model, batch.to_vector()), scores)) stop("single images differ on " + isa, 1);
+    check_hashes(path, isa);
     std::fprintf(stderr, "%s ", isa.c_str());
   }
   print_bits(scores);

@@ -2,6 +2,7 @@
 
 #include "torshq.hpp"
 // The example's headers need the library's before them.
+#include "../../examples/gpt2/compression.hpp"
 #include "../../examples/gpt2/inference.hpp"
 #include "../../examples/gpt2/quantization.hpp"
 #include "io/file.hpp"
@@ -219,6 +220,51 @@ TEST_CASE("a quantized GPT-2 stores its head once, and generates from its file")
     }
     CHECK(text.size() == 9);
   }
+}
+
+std::shared_ptr<QuantizedModel> four_bit_gpt2(const gpt2::Config& config) {
+  Recipe recipe = gpt2::recipe_for(4);
+  recipe.layers["h.0.mlp.c_proj"] = Precision::weight_only(Scheme::per_group(4, 32));
+  recipe.layers["h.1.attn.c_proj"] = Precision::float32();
+  recipe.repairs.rounding = false;
+  const auto model = std::make_shared<QuantizedModel>(tiny_gpt2(config, Device::cpu()), recipe);
+  model->calibrate(gpt2::windows_of(random_tokens(80), 1, 80));
+  model->convert();
+  return model;
+}
+
+TEST_CASE("a quantized GPT-2 has the same bits at once and token by token, with a cache of any capacity") {
+  const gpt2::Config config = gpt2::Config::parse(kTinyConfig);
+  const auto model = four_bit_gpt2(config);
+  const Tokens tokens = random_tokens(40);
+  const Tensor whole = logits_of(*model, tokens);
+  model->to(test_device());
+  CHECK(equal(logits_of(*model, tokens), whole));
+  for (const std::int64_t capacity : {40, 77}) {
+    gpt2::Sequence sequence(*model, config, capacity);
+    CHECK(sequence.extend({tokens.begin(), tokens.begin() + 35}) == select(whole, 0, 34).to_vector());
+    for (std::size_t at = 35; at < 40; ++at)
+      CHECK(sequence.extend({tokens[at]}) == select(whole, 0, static_cast<std::int64_t>(at)).to_vector());
+  }
+}
+
+TEST_CASE("tokens that are packed on any device unpack on the portable path, and damage is refused") {
+  gpt2::Config config = gpt2::Config::parse(kTinyConfig);
+  const auto model = four_bit_gpt2(config);
+  config.context = 16;  // so that there are two windows
+  const Tokens unlikely = random_tokens(20), likely = continuation(*model, config, {52}, 16);
+  model->to(test_device());
+  const std::string packed = gpt2::pack(*model, config, 52, unlikely);
+  CHECK(gpt2::pack(*model, config, 52, likely).size() - 8 < (packed.size() - 8) / 2);
+
+  model->to(Device::cpu());
+  const detail::AtExit restore([before = cpu_isa()] { set_cpu_isa(before); });
+  set_cpu_isa("portable");
+  CHECK(gpt2::unpack(*model, config, 52, packed) == unlikely);
+  CHECK(gpt2::unpack(*model, config, 52, gpt2::pack(*model, config, 52, {})).empty());
+  CHECK_REFUSED(gpt2::unpack(*model, config, 51, packed), "not packed with this model");
+  for (const std::size_t kept : {std::size_t{0}, std::size_t{10}})
+    CHECK_REFUSED(gpt2::unpack(*model, config, 52, packed.substr(0, kept)), "damaged");
 }
 
 }  // namespace

@@ -89,7 +89,7 @@ class AttentionBlock {
     Operand inputs[Matmul::kInputs];
     inputs[Matmul::kA] = a.operand();
     inputs[Matmul::kB] = b.operand();
-    run_matmul({}, {{inputs, Matmul::kInputs}, {product.operand(), Operand()}, {}, team_});
+    run_matmul({{}, {}, attention_.exact}, {{inputs, Matmul::kInputs}, {product.operand(), Operand()}, {}, team_});
   }
 
   // The programs here fit a Program's own storage, so they allocate nothing.

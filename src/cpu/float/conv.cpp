@@ -19,8 +19,9 @@ class DirectPlan {
         correlation_(correlation),
         output_(output),
         depth_(correlation.taps() * correlation.inputs),
-        // The depth follows the weight's own order, which is what packs fastest.
-        channels_outer_(correlation.taps() > 1 && correlation.input_step > correlation.x.weight_step),
+        // The depth follows the weight's own order, which is what packs fastest, unless the order is laid down.
+        channels_outer_(!correlation.exact && correlation.taps() > 1 &&
+                        correlation.input_step > correlation.x.weight_step),
         weight_steps_(weight_offsets(correlation, channels_outer_, scratch)) {}
 
   void run(const Team& team) {
@@ -143,6 +144,7 @@ class DirectPlan {
     product.depth = depth_;
     product.columns = columns.count;
     product.lanewise = correlation_.depthwise;
+    product.exact = correlation_.exact;
     product.ahead = ahead;
     if (is_dense_target()) {
       const Region region = region_of(share);
@@ -164,14 +166,17 @@ class DirectPlan {
 
 void correlate(const Routines& isa, const Correlation& correlation, const Output& output, const Team& team) {
   const Scratch::Frame frame(team.scratch());
-  if (winograd_pays(correlation)) return correlate_winograd(isa, correlation, output, team);
-  if (has_few_outputs(isa, correlation)) return correlate_few_outputs(isa, correlation, output, team);
+  if (!correlation.exact && winograd_pays(correlation)) return correlate_winograd(isa, correlation, output, team);
+  if (!correlation.exact && has_few_outputs(isa, correlation))
+    return correlate_few_outputs(isa, correlation, output, team);
   DirectPlan(isa, correlation, output, team.scratch()).run(team);
 }
 
 // What all passes share: a source, a dense target, and their channels.
-Correlation between_images(const Operand& source, const Shape& target, Index groups) {
+Correlation between_images(const Operand& source, const Shape& target, const Conv& conv) {
+  const Index groups = conv.groups;
   Correlation correlation;
+  correlation.exact = conv.exact && conv.pass != Conv::Pass::weight_gradient;
   correlation.source = source.as<const float>();
   correlation.images = target[0];
   correlation.y = {source.extent(1), target[1]};
@@ -187,7 +192,7 @@ Correlation between_images(const Operand& source, const Shape& target, Index gro
 }
 
 Correlation forward_correlation(const Conv& conv, const Operand& x, const Shape& y, const Operand& weight) {
-  Correlation correlation = between_images(x, y, conv.groups);
+  Correlation correlation = between_images(x, y, conv);
   for (const int dimension : {0, 1}) {
     Axis& axis = dimension == 0 ? correlation.y : correlation.x;
     axis.stride = conv.window.stride[dimension];
@@ -223,7 +228,7 @@ void select_phase(Correlation& correlation, const Window& window, int dimension,
 
 void input_gradient(const Routines& isa, const Conv& conv, const KernelCall& call, const Output& output) {
   const Operand &dy = call.inputs[Conv::kFirst], &weight = call.inputs[Conv::kSecond], &dx = call.outputs[0];
-  Correlation whole = between_images(dy, dx.layout->shape, conv.groups);
+  Correlation whole = between_images(dy, dx.layout->shape, conv);
   whole.weight = weight.as<const float>();
   whole.y.weight_step = weight.stride(2);
   whole.x.weight_step = weight.stride(3);

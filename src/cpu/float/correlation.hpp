@@ -33,6 +33,7 @@ struct Correlation {
   // Inputs and outputs are channels of one group. A depthwise one has one group, one input, and all the outputs.
   Index groups = 1, inputs = 0, outputs = 0;
   bool depthwise = false;
+  bool exact = false;
   const float* weight = nullptr;
   Index group_step = 0, input_step = 0, output_step = 0;  // within the weight
   Index target_origin = 0, target_image_step = 0;

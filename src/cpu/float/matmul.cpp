@@ -5,7 +5,7 @@
 //   - a small row-major b: tiles on b in place;
 //   - otherwise: b packed by blocks.
 // The route depends on shapes and strides alone. Threads take whole matrices of a batch, else columns, else rows, or
-// fixed slices of k.
+// fixed slices of k. An exact product takes neither dot products nor slices, and then the route changes no bit.
 #include "cpu/core_kernels.hpp"
 #include "cpu/float/product.hpp"
 
@@ -25,7 +25,7 @@ MatrixOperand last_two_axes(const Operand& operand) {
 
 class MatmulPlan {
  public:
-  MatmulPlan(const KernelCall& call, const Output& output)
+  MatmulPlan(const KernelCall& call, const Output& output, bool exact)
       : isa_(routines()),
         output_(output),
         a_layout_(*call.inputs[Matmul::kA].layout),
@@ -44,7 +44,8 @@ class MatmulPlan {
       a_ = std::exchange(b_, a_.transposed()).transposed();
       std::swap(m_, n_);
     }
-    use_dots_ = a_.column_stride == 1 && b_.row_stride == 1 && dots_pay();
+    tiles_.exact = exact;
+    use_dots_ = !exact && a_.column_stride == 1 && b_.row_stride == 1 && dots_pay();
     if (!use_dots_) plan_tiles(call.team.scratch());
   }
 
@@ -110,7 +111,7 @@ class MatmulPlan {
   // A small result of a long sum has too few rows and columns to share out, and a vector is best served by whole rows
   // of b. Both are cut along k, by their shape alone.
   Index depth_slices() const {
-    if (use_dots_ || batch_ > 1 || m_ * n_ > 16384 || m_ > kTaskRows) return 1;
+    if (use_dots_ || tiles_.exact || batch_ > 1 || m_ * n_ > 16384 || m_ > kTaskRows) return 1;
     const Index least = m_ == 1 ? std::max<Index>(64, 131072 / n_) : 2048;
     Index slices = 1;
     while (slices < 8 && 2 * slices * least <= k_) slices *= 2;
@@ -200,7 +201,7 @@ namespace torshq::detail {
 
 void run_matmul(const Matmul& matmul, const KernelCall& call) {
   f32::with_output(matmul.epilogue, call,
-                   [&](const f32::Output& output) { f32::MatmulPlan(call, output).run(call.team); });
+                   [&](const f32::Output& output) { f32::MatmulPlan(call, output, matmul.exact).run(call.team); });
 }
 
 }  // namespace torshq::detail

@@ -53,6 +53,7 @@ struct Sweep {
       block.columns = columns.count;
       block.accumulate = product.accumulate || part > 0;
       block.lanewise = product.lanewise;
+      block.exact = product.exact;
       block.ahead = product.ahead;
       if (pack && product.ahead == nullptr && (!last || next_columns.count > 0)) {
         if (!own) own.emplace(scratch);

@@ -7,6 +7,7 @@
 //
 // An element is the sum, in order, of its depth blocks, each a chain of multiply-adds in order of k. Depth blocks
 // follow from the whole product's shape, so rows and columns can be dealt to threads in any way without changing a bit.
+// In an exact product each block goes on with the chain of the one before, so the blocks change no bit either.
 #pragma once
 #include "cpu/float/output.hpp"
 #include "cpu/float/routines.hpp"
@@ -30,6 +31,7 @@ struct Product {
   Index depth_block = kDepthBlock;
   bool lanewise = false;
   bool accumulate = false;
+  bool exact = false;
   // The left operand's rows are adjacent in memory and its steps far apart, so strips of it are worth copying.
   bool pack_left = false;
   // What the caller needs next. Without it, each block of the right operand fetches the one after it.

@@ -51,6 +51,7 @@ struct Block {
   bool accumulate = false;
   // Each column has a left operand of its own, one float further on: a depthwise convolution. Read in whole vectors.
   bool lanewise = false;
+  bool exact = false;  // always fused, and accumulating goes on with the chain that c holds
   Lookahead* ahead = nullptr;
 };
 

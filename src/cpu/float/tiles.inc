@@ -22,6 +22,16 @@ TORSHQ_NOINLINE inline void store_edge_tile(f32::Rows tile, f32::Rows to, f32::I
   }
 }
 
+// The same on the way in. The tile is whole vectors wide.
+TORSHQ_NOINLINE inline void load_edge_tile(f32::Rows tile, f32::Rows from, f32::Index rows, f32::Index columns) {
+  for (f32::Index row = 0; row < rows; ++row) {
+    for (f32::Index column = 0; column < tile.stride; column += kLanes) {
+      store(tile.from(row, column).data,
+            column < columns ? load_up_to(from.from(row, column).data, columns - column) : zeros());
+    }
+  }
+}
+
 // A deep tile has time to fetch the lines that it will store to.
 TORSHQ_INLINE void prefetch_tile(f32::Rows tile, int rows, int columns) {
   auto line = reinterpret_cast<std::uintptr_t>(tile.data);
@@ -32,12 +42,42 @@ TORSHQ_INLINE void prefetch_tile(f32::Rows tile, int rows, int columns) {
   }
 }
 
-template <int kRows, int kVectors, bool kLanewise>
+// Only the portable set has tiles that are not fused.
+constexpr bool kAlwaysFused = kIsa != Isa::portable;
+
+// Where a tile's sums lie in memory: in the result, or in `edge` if its last vector is not full.
+template <int kRows, int kColumns>
+struct TilePlace {
+  TORSHQ_INLINE TilePlace(const f32::Block& block, f32::Index row, f32::Index column, float* edge)
+      : rows(std::min<f32::Index>(kRows, block.rows - row)),
+        columns(std::min<f32::Index>(kColumns, block.columns - column)),
+        target(block.c.from(row, column)),
+        own(is_whole() ? target : f32::Rows{edge, kColumns}) {
+    lines[0] = own.data;
+    TORSHQ_UNROLL
+    for (int i = 1; i < kRows; ++i) lines[i] = lines[i - 1] + (i < rows ? own.stride : 0);
+  }
+  TORSHQ_INLINE bool is_whole() const { return columns == kColumns; }
+  TORSHQ_INLINE float* vector(int at) const { return lines[at * kLanes / kColumns] + at * kLanes % kColumns; }
+
+  f32::Index rows, columns;
+  f32::Rows target, own;
+  float* lines[kRows];
+};
+
+template <int kRows, int kVectors, bool kLanewise, bool kFused>
 TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a)[kRows], f32::Index row,
                                  f32::Index column) {
+  alignas(64) float edge[kRows * kVectors * kLanes];
   F32 sums[kRows * kVectors];
   TORSHQ_UNROLL
   for (int at = 0; at < kRows * kVectors; ++at) sums[at] = splat(0.0F);
+  if (kFused && block.exact && block.accumulate) {
+    const TilePlace<kRows, kVectors * kLanes> place(block, row, column, edge);
+    if (!place.is_whole()) load_edge_tile(place.own, place.target, place.rows, place.columns);
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at) sums[at] = load(place.vector(at));
+  }
 
   const float* b = panel_column(block.b, column);
   const f32::Index b_step = block.b.step;
@@ -56,33 +96,31 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
       for (int i = 0; i < kRows; ++i) {
         const F32 left = kLanewise ? load(a[i] + offset) : splat(a[i][offset]);
         TORSHQ_UNROLL
-        for (int j = 0; j < kVectors; ++j) sums[i * kVectors + j] = mul_add(left, right[j], sums[i * kVectors + j]);
+        for (int j = 0; j < kVectors; ++j) {
+          F32& sum = sums[i * kVectors + j];
+          sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
+        }
       }
       b += b_step;
     } while (++step != pause);
   }
 
-  const f32::Index rows = std::min<f32::Index>(kRows, block.rows - row);
-  const f32::Index columns = std::min<f32::Index>(kVectors * kLanes, block.columns - column);
-  const f32::Rows target = block.c.from(row, column);
-  const bool whole = columns == kVectors * kLanes;
-  alignas(64) float edge[kRows * kVectors * kLanes];
-  const f32::Rows to = whole ? target : f32::Rows{edge, kVectors * kLanes};
-  float* lines[kRows] = {to.data};
-  TORSHQ_UNROLL
-  for (int i = 1; i < kRows; ++i) lines[i] = lines[i - 1] + (i < rows ? to.stride : 0);
-  if (whole && block.accumulate) {
+  const TilePlace<kRows, kVectors * kLanes> place(block, row, column, edge);
+  if (kFused && block.exact) {
     TORSHQ_UNROLL
-    for (int at = 0; at < kRows * kVectors; ++at)
-      sums[at] = sums[at] + load(lines[at / kVectors] + at % kVectors * kLanes);
+    for (F32& sum : sums) sum = sum + zeros();  // a sum that underflowed to -0 would show whether zeros followed
+  } else if (place.is_whole() && block.accumulate) {
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
   }
   TORSHQ_UNROLL
-  for (int at = 0; at < kRows * kVectors; ++at) store(lines[at / kVectors] + at % kVectors * kLanes, sums[at]);
-  if (!whole) store_edge_tile(to, target, rows, columns, block.accumulate);
+  for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
+  if (!place.is_whole())
+    store_edge_tile(place.own, place.target, place.rows, place.columns, block.accumulate && !block.exact);
 }
 
 // Rows past the block's end repeat its last, and store the same values over it.
-template <int kRows, int kVectors, bool kLanewise = false>
+template <int kRows, int kVectors, bool kLanewise = false, bool kFused = kAlwaysFused>
 TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::IndexRange rows, f32::IndexRange columns) {
   for (f32::Index row = rows.first; row < rows.end(); row += kRows) {
     const float* a[kRows];
@@ -90,7 +128,7 @@ TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::IndexRange row
     for (int i = 0; i < kRows; ++i) a[i] = block.a.data + block.a.rows[std::min(row + i, block.rows - 1)];
     for (f32::Index column = columns.first; column < columns.end(); column += kVectors * kLanes) {
       if (block.depth >= 64) prefetch_tile(block.c.from(row, column), kRows, kVectors * kLanes);
-      multiply_tile<kRows, kVectors, kLanewise>(block, a, row, column);
+      multiply_tile<kRows, kVectors, kLanewise, kFused>(block, a, row, column);
     }
   }
 }
@@ -119,14 +157,25 @@ inline void multiply_vector(const f32::Block block, f32::Index columns) {
   for (int k = 0; k < f32::kVectorDepth; ++k) left[k] = splat(block.a.data[block.a.rows[0] + block.a.steps[k]]);
   for (f32::Index column = 0; column < columns; column += kLanes) {
     const float* const b = panel_column(block.b, column);
-    F32 sum = splat(0.0F);
+    float* const c = block.c.data + column;
+    F32 sum = block.accumulate && block.exact ? load(c) : zeros();
     TORSHQ_UNROLL
-    for (int k = 0; k < f32::kVectorDepth; ++k) sum = mul_add(left[k], load(b + k * block.b.step), sum);
-    store(block.c.data + column, block.accumulate ? sum + load(block.c.data + column) : sum);
+    for (int k = 0; k < f32::kVectorDepth; ++k) sum = loose_mul_add(left[k], load(b + k * block.b.step), sum);
+    store(c, block.exact ? sum + zeros() : block.accumulate ? sum + load(c) : sum);
   }
 }
 
 inline void multiply_block(const f32::Block& block) {
+#if defined(TORSHQ_IN_PORTABLE)
+  // Fusing in software takes so long that larger tiles would gain nothing.
+  if (block.exact) {
+    const auto tiles =
+        block.lanewise ? multiply_tiles<2, 1, true, true> : multiply_tiles<1, kPanelVectors, false, true>;
+    const f32::Index whole = block.lanewise ? block.columns : block.columns - block.columns % kPanelColumns;
+    tiles(block, {0, block.rows}, {0, whole});
+    return multiply_tiles<1, 1, false, true>(block, {0, block.rows}, {whole, block.columns - whole});
+  }
+#endif
   if (block.lanewise) return multiply_tiles<f32::kTileRows, 1, true>(block, {0, block.rows}, {0, block.columns});
   const f32::Index whole = block.columns - block.columns % kPanelColumns;
   if (block.rows == 1 && block.depth == f32::kVectorDepth) {
@@ -158,7 +207,8 @@ TORSHQ_INLINE void add_dot_terms(F32 (&sums)[kRows * kDotColumns], const float* 
   for (int j = 0; j < kDotColumns; ++j) {
     const F32 right = kWhole ? load(wide[j] + k) : load_first(wide[j] + k, count);
     TORSHQ_UNROLL
-    for (int i = 0; i < kRows; ++i) sums[i * kDotColumns + j] = mul_add(left[i], right, sums[i * kDotColumns + j]);
+    for (int i = 0; i < kRows; ++i)
+      sums[i * kDotColumns + j] = loose_mul_add(left[i], right, sums[i * kDotColumns + j]);
   }
 }
 

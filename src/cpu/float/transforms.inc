@@ -14,8 +14,8 @@ struct SpreadWeight {
   static TORSHQ_INLINE void map(const F32* x, F32* y) {
     const F32 ends = (x[0] + x[2]) * splat(0.5F);
     y[0] = x[0];
-    y[1] = mul_add(x[1], splat(0.5F), ends);
-    y[2] = mul_add(x[1], splat(-0.5F), ends);
+    y[1] = loose_mul_add(x[1], splat(0.5F), ends);
+    y[2] = loose_mul_add(x[1], splat(-0.5F), ends);
     y[3] = x[2];
   }
 };

@@ -84,16 +84,23 @@ struct IntegerKernels {
 
 IntegerKernels active_integer_kernels();
 
+// A stretch of the weights as f32: one piece of a long group, or several short groups. Both are kBlockColumns wide.
+struct WidePieces {
+  float* codes;   // [depth], less their zero points
+  float* scales;  // one row for each piece
+  std::int64_t depth, piece_depth;
+};
+
 // Weight-only quantization. Activations have whole quads, in the stored order; weights and totals are kBlockColumns
 // wide.
 struct WeightOnlyKernels {
   // totals = x . weights, decoding as it goes.
   void (*multiply_row)(const CodePanels& panels, const float* x, float* totals);
-  // The values of the quads [first, last).
-  void (*dequantize)(const CodePanels& panels, std::int64_t first, std::int64_t last, float* weights);
-  // totals += x * weights, over `width` columns or more.
-  void (*add_products)(const float* x, std::int64_t stride, std::int64_t rows, const float* weights, std::int64_t depth,
-                       int width, float* totals);
+  // Fills the pieces, which start at the quad `first`.
+  void (*widen)(const CodePanels& panels, std::int64_t first, const WidePieces& pieces);
+  // totals += x * pieces, over `width` columns or more.
+  void (*add_products)(const float* x, std::int64_t stride, std::int64_t rows, const WidePieces& pieces, int width,
+                       float* totals);
 };
 
 WeightOnlyKernels active_weight_only_kernels();

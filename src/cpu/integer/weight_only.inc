@@ -1,4 +1,4 @@
-// Products of f32 activations and packed weights.
+// Products of f32 activations and packed weights, in the order that IntegerLayer defines.
 
 // Turns stored bytes into code - zero, as f32. At one bit it gives half of that, which scale_factor() allows for.
 class QuadDecoder {
@@ -48,7 +48,7 @@ template <class Decoder, int kVectors = kStreamVectors>
 TORSHQ_NOINLINE void multiply_decoded(const CodePanels& panels, const float* row, float* totals, int column = 0) {
   const PackedLayout& layout = *panels.layout;
   const Decoder decoder(layout);
-  const std::int64_t stride = layout.codes_stride;
+  const std::int64_t stride = layout.codes_stride, group_depth = 4 * layout.group_quads;
   const int bits = layout.bits;
   for (; column + kVectors * kLanes <= panels.count * kPanelRows; column += kVectors * kLanes) {
     const std::uint8_t* unit = panels.codes + column_place(column, stride);
@@ -58,11 +58,14 @@ TORSHQ_NOINLINE void multiply_decoded(const CodePanels& panels, const float* row
     for (int v = 0; v < kVectors; ++v) centres[v] = decoder.centre(panels, column + v * kLanes);
     std::fill_n(totals + column, kVectors * kLanes, 0.0F);
     int shift = 0;
-    for (const float *x = row, *const row_end = row + 4 * layout.quads; x != row_end; facts.advance()) {
+    const float* const row_end = row + 4 * layout.quads;
+    std::int64_t group_left = group_depth;
+    for (const float* x = row; x != row_end;) {
       F32 sums[kVectors];
       TORSHQ_UNROLL
       for (F32& sum : sums) sum = zeros();
-      for (const float* const end = x + std::min<std::int64_t>(row_end - x, 4 * layout.group_quads); x != end; x += 4) {
+      const std::int64_t piece = std::min<std::int64_t>(group_left, IntegerLayer::kPiece);
+      for (const float* const end = x + std::min<std::int64_t>(row_end - x, piece); x != end; x += 4) {
         TORSHQ_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           const std::uint8_t* const codes = unit + column_place(v * kLanes, stride);
@@ -80,8 +83,12 @@ TORSHQ_NOINLINE void multiply_decoded(const CodePanels& panels, const float* row
       for (int v = 0; v < kVectors; ++v) {
         facts.prefetch_next_block(v);
         float* const total = totals + column + v * kLanes;
-        store(total, mul_add(sums[v] * decoder.scale_factor(), facts.scales(v), load(total)));
+        store(total, mul_add(sums[v], facts.scales(v) * decoder.scale_factor(), load(total)));
       }
+      group_left -= piece;
+      if (group_left > 0) continue;
+      group_left = group_depth;
+      facts.advance();
     }
   }
   if constexpr (kVectors * kLanes > kPanelRows)
@@ -96,61 +103,66 @@ inline void multiply_real_row(const CodePanels& panels, const float* x, float* t
   multiply_decoded<QuadDecoder>(panels, x, totals);
 }
 
-inline void dequantize_quads(const CodePanels& panels, std::int64_t first, std::int64_t last, float* weights) {
+inline void widen_pieces(const CodePanels& panels, std::int64_t first, const WidePieces& pieces) {
   const PackedLayout& layout = *panels.layout;
   const QuadDecoder decoder(layout);
+  const std::int64_t last = first + pieces.depth / 4, count = divide_up(pieces.depth, pieces.piece_depth);
   for (int column = 0; column < panels.count * kPanelRows; column += kLanes) {
     const std::uint8_t* const codes = panels.codes + column_place(column, layout.codes_stride);
     const F32 centre = decoder.centre(panels, column);
-    float* target = weights + column;
+    float* target = pieces.codes + column;
+    for (std::int64_t quad = first; quad < last; ++quad) {
+      F32 values[4];
+      const std::int64_t bit = quad * layout.bits;
+      decoder.decode(load_quads(codes + (bit >> 3) * kUnitBytes), static_cast<int>(bit & 7), centre, values);
+      TORSHQ_UNROLL
+      for (int index = 0; index < 4; ++index, target += kBlockColumns) store(target, values[index]);
+    }
     SpanFacts facts(panels, column);
     facts.advance(first / layout.group_quads);
-    for (std::int64_t quad = first, group = first / layout.group_quads; quad < last; ++group, facts.advance()) {
-      const F32 scale = facts.scales(0) * decoder.scale_factor();
-      for (const std::int64_t end = std::min(last, (group + 1) * layout.group_quads); quad < end; ++quad) {
-        F32 values[4];
-        const std::int64_t bit = quad * layout.bits;
-        decoder.decode(load_quads(codes + (bit >> 3) * kUnitBytes), static_cast<int>(bit & 7), centre, values);
-        TORSHQ_UNROLL
-        for (int index = 0; index < 4; ++index, target += kBlockColumns) store(target, values[index] * scale);
-      }
-    }
+    for (std::int64_t piece = 0; piece < count; ++piece, facts.advance())
+      store(pieces.scales + piece * kBlockColumns + column, facts.scales(0) * decoder.scale_factor());
   }
 }
 
 template <int kRows, int kVectors>
-TORSHQ_NOINLINE void add_real_tile(const float* x, std::int64_t stride, const float* weights, std::int64_t depth,
+TORSHQ_NOINLINE void add_real_tile(const float* x, std::int64_t stride, const WidePieces& pieces, int column,
                                    float* totals) {
-  F32 sums[kRows * kVectors];
-  TORSHQ_UNROLL
-  for (F32& sum : sums) sum = zeros();
-  for (const float* const end = x + depth; x != end; ++x, weights += kBlockColumns) {
+  const float *codes = pieces.codes + column, *scales = pieces.scales + column;
+  const std::int64_t piece_depth = pieces.piece_depth;
+  for (const float* const last = x + pieces.depth; x != last; scales += kBlockColumns) {
+    F32 sums[kRows * kVectors];
+    TORSHQ_UNROLL
+    for (F32& sum : sums) sum = zeros();
+    for (const float* const end = x + std::min<std::int64_t>(last - x, piece_depth); x != end;
+         ++x, codes += kBlockColumns) {
+      TORSHQ_UNROLL
+      for (int index = 0; index < kRows * kVectors; ++index) {
+        sums[index] =
+            mul_add(splat(x[index / kVectors * stride]), load(codes + index % kVectors * kLanes), sums[index]);
+      }
+    }
     TORSHQ_UNROLL
     for (int index = 0; index < kRows * kVectors; ++index) {
-      sums[index] =
-          mul_add(splat(x[index / kVectors * stride]), load(weights + index % kVectors * kLanes), sums[index]);
+      float* const total = totals + index / kVectors * kBlockColumns + index % kVectors * kLanes;
+      store(total, mul_add(sums[index], load(scales + index % kVectors * kLanes), load(total)));
     }
-  }
-  TORSHQ_UNROLL
-  for (int index = 0; index < kRows * kVectors; ++index) {
-    float* const total = totals + index / kVectors * kBlockColumns + index % kVectors * kLanes;
-    store(total, load(total) + sums[index]);
   }
 }
 
-inline void add_real_products(const float* x, std::int64_t stride, std::int64_t rows, const float* weights,
-                              std::int64_t depth, int width, float* totals) {
-  constexpr int kRows = kIsa == Isa::portable ? 4 : 6, kVectors = kRegisters / 8;
+inline void add_real_products(const float* x, std::int64_t stride, std::int64_t rows, const WidePieces& pieces,
+                              int width, float* totals) {
+  constexpr int kRows = kIsa == Isa::portable ? 2 : 6, kVectors = kRegisters / 8;
   for (int column = 0; column < width; column += kVectors * kLanes) {
     for (std::int64_t row = 0; row < rows;) {
       const std::int64_t left = rows - row;
       const auto add_tile = left >= kRows ? add_real_tile<kRows, kVectors>
                             : left >= 2   ? add_real_tile<2, kVectors>
                                           : add_real_tile<1, kVectors>;
-      add_tile(x + row * stride, stride, weights + column, depth, totals + row * kBlockColumns + column);
+      add_tile(x + row * stride, stride, pieces, column, totals + row * kBlockColumns + column);
       row += left >= kRows ? kRows : std::min<std::int64_t>(left, 2);
     }
   }
 }
 
-inline constexpr WeightOnlyKernels kWeightOnlyKernels = {multiply_real_row, dequantize_quads, add_real_products};
+inline constexpr WeightOnlyKernels kWeightOnlyKernels = {multiply_real_row, widen_pieces, add_real_products};

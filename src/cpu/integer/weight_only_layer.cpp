@@ -1,5 +1,5 @@
 // A linear layer on f32 activations and packed weights. A row or two decode the weights as they go; more rows share a
-// dequantized piece of them.
+// widened stretch of them. Both give the same bits.
 #include "base/error.hpp"
 #include "cpu/integer/block_kernels.hpp"
 
@@ -21,19 +21,21 @@ const float* rows_in_stored_order(const PackedLayout& layout, const float* x, st
   return copy;
 }
 
-void multiply_dequantized(const WeightOnlyKernels& kernels, const CodePanels& panels, const float* x, std::int64_t rows,
-                          float* totals, Scratch& scratch) {
-  constexpr std::int64_t kPieceQuads = 32;
+void multiply_widened(const WeightOnlyKernels& kernels, const CodePanels& panels, const float* x, std::int64_t rows,
+                      float* totals, Scratch& scratch) {
+  constexpr std::int64_t kPieceQuads = IntegerLayer::kPiece / 4, kFloats = 5 * kPieceQuads * kBlockColumns;
   const Scratch::Frame frame(scratch);
-  const std::int64_t quads = panels.layout->quads;
-  auto* const weights = scratch.take<float>(4 * kPieceQuads * kBlockColumns);
-  if (panels.count < kBlockPanels) std::fill_n(weights, 4 * kPieceQuads * kBlockColumns, 0.0F);
+  const std::int64_t quads = panels.layout->quads, group = panels.layout->group_quads;
+  auto* const floats = scratch.take<float>(kFloats);
+  if (panels.count < kBlockPanels) std::fill_n(floats, kFloats, 0.0F);
   std::fill_n(totals, rows * kBlockColumns, 0.0F);
-  for (std::int64_t first = 0; first < quads; first += kPieceQuads) {
-    const std::int64_t last = std::min(quads, first + kPieceQuads);
-    kernels.dequantize(panels, first, last, weights);
-    kernels.add_products(x + 4 * first, 4 * quads, rows, weights, 4 * (last - first), panels.count * kPanelRows,
-                         totals);
+  WidePieces pieces{floats, floats + 4 * kPieceQuads * kBlockColumns, 0, 4 * std::min(group, kPieceQuads)};
+  for (std::int64_t first = 0; first < quads; first += pieces.depth / 4) {
+    const std::int64_t stretch =
+        group < kPieceQuads ? kPieceQuads / group * group : std::min(kPieceQuads, group - first % group);
+    pieces.depth = 4 * std::min(stretch, quads - first);
+    kernels.widen(panels, first, pieces);
+    kernels.add_products(x + 4 * first, 4 * quads, rows, pieces, panels.count * kPanelRows, totals);
   }
 }
 
@@ -60,7 +62,7 @@ void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call) {
       const std::int64_t columns = std::min<std::int64_t>(kBlockColumns, layout.rows - first);
       const CodePanels panels(layout, packed, block * kBlockPanels, static_cast<int>(divide_up(columns, kPanelRows)));
       if (input.extent(0) > kMostDecodingRows) {
-        multiply_dequantized(kernels, panels, x, task.rows, totals, scratch);
+        multiply_widened(kernels, panels, x, task.rows, totals, scratch);
       } else {
         for (std::int64_t row = 0; row < task.rows; ++row)
           kernels.multiply_row(panels, x + row * 4 * layout.quads, totals + row * kBlockColumns);

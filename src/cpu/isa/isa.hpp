@@ -65,6 +65,13 @@
 #endif
 #define TORSHQ_UNROLL TORSHQ_UNROLL_BY(32)
 
+// Keeps a product in plain C++ from being contracted with a sum, on the targets that could.
+#if defined(__wasm__) || (TORSHQ_X86 && !defined(__FMA__) && !defined(__FMA4__) && !defined(__AVX512F__))
+#define TORSHQ_KEEP_ROUNDED(product) static_cast<void>(product)
+#else
+#define TORSHQ_KEEP_ROUNDED(product) TORSHQ_OPAQUE("+m", product)
+#endif
+
 namespace torshq::detail {
 
 // avx2 includes FMA and F16C; avx512 includes BW, DQ, VL and VNNI. avx_vnni runs avx2's code and neon_dot runs neon's,

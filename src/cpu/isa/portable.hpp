@@ -99,14 +99,38 @@ TORSHQ_INLINE F32 operator/(F32 a, F32 b) { TORSHQ_LANEWISE(F32, a.raw[i] / b.ra
 TORSHQ_INLINE F32 operator*(F32 a, F32 b) {
   F32 product;
   for (int i = 0; i < kLanes; ++i) product.raw[i] = a.raw[i] * b.raw[i];
-#if !defined(__wasm__) && !(TORSHQ_X86 && !defined(__FMA__) && !defined(__FMA4__) && !defined(__AVX512F__))
-  TORSHQ_OPAQUE("+m", product);
-#endif
+  TORSHQ_KEEP_ROUNDED(product);
   return product;
 }
-// Rounded twice here, and once in the other sets. It is never left to the compiler, which could choose anew in each
-// kernel.
-TORSHQ_INLINE F32 mul_add(F32 a, F32 b, F32 c) { return a * b + c; }
+
+// Always rounds once. It is never left to the compiler, which could choose anew in each kernel.
+#if defined(__FP_FAST_FMAF) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+TORSHQ_INLINE F32 mul_add(F32 a, F32 b, F32 c) { TORSHQ_LANEWISE(F32, std::fma(a.raw[i], b.raw[i], c.raw[i])); }
+#else
+// The product is exact as a double. A sum that is not is rounded to odd, so that narrowing it rounds as if once.
+TORSHQ_NOINLINE inline void mul_add_through_odd(const F32& a, const F32& b, const F32& c, F32& result) {
+  for (int i = 0; i < kLanes; ++i) {
+    const double product = double{a.raw[i]} * double{b.raw[i]}, term = c.raw[i], sum = product + term;
+    const double taken = sum - product, lost = (product - (sum - taken)) + (term - taken);
+    auto bits = bit_cast<std::uint64_t>(sum);
+    if (lost < 0 || lost > 0) bits = (bits - ((lost < 0) != (sum < 0) ? 1 : 0)) | 1U;
+    result.raw[i] = static_cast<float>(bit_cast<double>(bits));
+  }
+}
+// Rounding twice can only go wrong where the double lies halfway between two floats, or among the subnormal ones.
+TORSHQ_INLINE F32 mul_add(F32 a, F32 b, F32 c) {
+  F32 result;
+  std::uint32_t doubt = 0;
+  for (int i = 0; i < kLanes; ++i) {
+    const double sum = double{a.raw[i]} * double{b.raw[i]} + double{c.raw[i]};
+    result.raw[i] = static_cast<float>(sum);
+    doubt |= all_bits_if(static_cast<std::uint32_t>(bit_cast<std::uint64_t>(sum)) << 3U == 0x80000000U) |
+             all_bits_if((bit_cast<std::uint32_t>(result.raw[i]) << 1U) - 1 < 0x1000000U);
+  }
+  if (doubt != 0) mul_add_through_odd(a, b, c, result);
+  return result;
+}
+#endif
 TORSHQ_INLINE F32 sqrt(F32 a) { TORSHQ_LANEWISE(F32, std::sqrt(a.raw[i])); }
 TORSHQ_INLINE F32 floor(F32 a) { TORSHQ_LANEWISE(F32, std::floor(a.raw[i])); }
 TORSHQ_INLINE F32 ceil(F32 a) { TORSHQ_LANEWISE(F32, std::ceil(a.raw[i])); }

@@ -16,6 +16,7 @@ namespace torshq::detail {
 
 inline constexpr int kMostLanes = 16;
 inline constexpr float kInfiniteFloat = std::numeric_limits<float>::infinity();
+inline constexpr float kNanFloat = std::numeric_limits<float>::quiet_NaN();
 
 inline constexpr std::int64_t kCacheLine = 64;
 

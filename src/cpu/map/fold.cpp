@@ -53,7 +53,7 @@ class FoldTotals {
   void add(void* totals, const void* terms, int width, bool first) const {
     if (!widens_) return first ? copy(totals, terms, width) : combine(totals, totals, terms, width);
     if (first) std::fill_n(static_cast<double*>(totals), width, 0.0);
-    add_to_doubles(static_cast<double*>(totals), static_cast<const float*>(terms), width);
+    add_to_doubles(static_cast<double*>(totals), static_cast<const float*>(terms), width, width);
   }
 
   void merge(void* totals, const void* others, int width) const {

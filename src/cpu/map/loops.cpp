@@ -55,8 +55,8 @@ MapLoop combining_loop(Fold fold, DType type) {
   return instruction_loop(instruction, type);
 }
 
-void add_to_doubles(double* totals, const float* terms, int count) {
-  TORSHQ_DISPATCH(add_widened)(totals, terms, count);
+void add_to_doubles(double* totals, const float* terms, int count, int period) {
+  TORSHQ_DISPATCH(add_widened)(totals, terms, count, period);
 }
 
 }  // namespace torshq::detail

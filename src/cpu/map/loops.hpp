@@ -37,12 +37,15 @@ MapLoop store_loop(DType type);
 using RowFoldLoop = void (*)(void* out, const void* in, int rows, int length);
 RowFoldLoop row_fold_loop(Fold fold, DType type);
 MapLoop combining_loop(Fold fold, DType type);
-void add_to_doubles(double* totals, const float* terms, int count);
+// Term i goes to total i % period.
+void add_to_doubles(double* totals, const float* terms, int count, int period);
 
 // The parts of the above that cpu/map/scalar_loops.cpp defines. Null where there is no such loop.
 MapLoop integer_loop(const Instruction& instruction);
 MapLoop scalar_float_loop(const Instruction& instruction);
 MapLoop integer_move_loop(DType from, DType to);
 RowFoldLoop integer_row_fold_loop(Fold fold);
+// The sine or the cosine of an angle that is too large for the vector loops.
+float far_sine(float angle, bool cosine);
 
 }  // namespace torshq::detail

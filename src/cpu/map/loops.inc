@@ -62,7 +62,6 @@ TORSHQ_INLINE F32 cast_lanes(F32 a) {
   }
 }
 
-// The C library takes the angles that are too large.
 template <bool kCosine>
 TORSHQ_INLINE F32 sine_or_cosine(F32 a) {
   const F32 result = turned_sine(a, kCosine ? 1 : 0);
@@ -71,8 +70,7 @@ TORSHQ_INLINE F32 sine_or_cosine(F32 a) {
   store(angles, a);
   store(results, result);
   for (int lane = 0; lane < kLanes; ++lane) {
-    if (std::fabs(angles[lane]) > kLargestReducedAngle)
-      results[lane] = kCosine ? std::cos(angles[lane]) : std::sin(angles[lane]);
+    if (std::fabs(angles[lane]) > kLargestReducedAngle) results[lane] = far_sine(angles[lane], kCosine);
   }
   return load(results);
 }
@@ -364,12 +362,15 @@ RowFoldLoop find_row_fold_loop(Fold fold) {
 }
 
 // The inner loop's fixed length lets the compiler vectorize it.
-void add_widened(double* totals, const float* terms, int count) {
-  int at = 0;
-  for (; at + kLanes <= count; at += kLanes) {
-    for (int lane = 0; lane < kLanes; ++lane) (totals + at)[lane] += static_cast<double>((terms + at)[lane]);
+void add_widened(double* totals, const float* terms, int count, int period) {
+  for (; count > 0; count -= period, terms += period) {
+    const int length = std::min(count, period);
+    int at = 0;
+    for (; at + kLanes <= length; at += kLanes) {
+      for (int lane = 0; lane < kLanes; ++lane) (totals + at)[lane] += static_cast<double>((terms + at)[lane]);
+    }
+    for (; at < length; ++at) totals[at] += static_cast<double>(terms[at]);
   }
-  for (; at < count; ++at) totals[at] += static_cast<double>(terms[at]);
 }
 
 }  // namespace

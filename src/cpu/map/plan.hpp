@@ -113,6 +113,7 @@ class MapMachine {
 };
 
 void run_folding_map(const Map& map, const MapPlan& plan, const Team& team);
+void run_exact_folds(const Map& map, const MapPlan& plan, const Team& team);
 // The results of folding no elements.
 void fill_empty_folds(const Map& map, const KernelCall& call);
 

@@ -3,9 +3,30 @@
 #include <cstddef>
 
 #include "base/half.hpp"
+#include "cpu/isa/isa.hpp"
 #include "cpu/map/loops.hpp"
 
 namespace torshq::detail {
+namespace wide {
+
+using std::copysign;
+using std::fabs;
+using std::floor;
+using std::sqrt;
+using u64 = std::uint64_t;
+
+inline double times(double a, double b) {
+  double product = a * b;
+  TORSHQ_KEEP_ROUNDED(product);
+  return product;
+}
+
+#define TORSHQ_SHARED_TEXT(...) __VA_ARGS__
+#include "kernels/wide_functions.inc"
+#undef TORSHQ_SHARED_TEXT
+
+}  // namespace wide
+
 namespace {
 
 template <class Out, class In, Out (*kFunction)(In)>
@@ -70,17 +91,6 @@ float integer_comparison(std::int64_t a, std::int64_t b) {
   return holds ? 1.0F : 0.0F;
 }
 
-template <Opcode kOpcode>
-float rare_function(float a) {
-  switch (kOpcode) {
-    case Opcode::tan: return std::tan(a);
-    case Opcode::asin: return std::asin(a);
-    case Opcode::acos: return std::acos(a);
-    default: return std::atan(a);
-  }
-}
-
-float float_power(float a, float b) { return b == 2 ? a * a : std::pow(a, b); }
 float float_remainder(float a, float b) { return std::fmod(a, b); }
 
 template <class Out, class Through, class In>
@@ -136,10 +146,10 @@ template <Opcode kOpcode>
 constexpr MapLoop kIntegerArithmeticLoop = binary_scalar_loop<std::int64_t, std::int64_t, integer_arithmetic<kOpcode>>;
 template <Opcode kOpcode>
 constexpr MapLoop kIntegerComparisonLoop = binary_scalar_loop<float, std::int64_t, integer_comparison<kOpcode>>;
-template <Opcode kOpcode>
-constexpr MapLoop kRareFunctionLoop = unary_scalar_loop<float, float, rare_function<kOpcode>>;
 
 }  // namespace
+
+float far_sine(float angle, bool cosine) { return static_cast<float>(wide::wide_sine(angle, cosine ? 1 : 0)); }
 
 MapLoop integer_loop(const Instruction& instruction) {
   switch (instruction.opcode) {
@@ -169,12 +179,12 @@ MapLoop scalar_float_loop(const Instruction& instruction) {
     case Opcode::cast:
       if (instruction.type == DType::i32) return unary_scalar_loop<std::int64_t, float, truncated_float<std::int32_t>>;
       return unary_scalar_loop<std::int64_t, float, truncated_float<std::int64_t>>;
-    case Opcode::tan: return kRareFunctionLoop<Opcode::tan>;
-    case Opcode::asin: return kRareFunctionLoop<Opcode::asin>;
-    case Opcode::acos: return kRareFunctionLoop<Opcode::acos>;
-    case Opcode::atan: return kRareFunctionLoop<Opcode::atan>;
+    case Opcode::tan: return unary_scalar_loop<float, float, wide::tan>;
+    case Opcode::asin: return unary_scalar_loop<float, float, wide::asin>;
+    case Opcode::acos: return unary_scalar_loop<float, float, wide::acos>;
+    case Opcode::atan: return unary_scalar_loop<float, float, wide::atan>;
     case Opcode::fmod: return binary_scalar_loop<float, float, float_remainder>;
-    case Opcode::pow: return binary_scalar_loop<float, float, float_power>;
+    case Opcode::pow: return binary_scalar_loop<float, float, wide::pow>;
     default: return nullptr;
   }
 }

@@ -10,6 +10,7 @@
 #include "ops/pointwise/activations.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/shape/views.hpp"
+#include "plan/queue.hpp"
 #include "tensor/hooks.hpp"
 
 namespace torshq::detail {
@@ -129,7 +130,7 @@ float AttentionWeightsOp::scale_for(const Shape& query) const {
 void AttentionOp::lower(Lowering& call) const {
   if (FusedAttentionOp::serves(call.value(1), call.inputs[3])) {
     FusedAttentionOp fused;
-    fused.kernel = {weights.scale_for(call.value(0).shape()), weights.causal};
+    fused.kernel = {weights.scale_for(call.value(0).shape()), weights.causal, graph_thread().exact};
     call.results = apply_op(fused, call.inputs);
   } else {
     call.results = {weigh_values(call.op, apply_one(weights, {call.inputs.data(), 3}), call.inputs[1], call.inputs[3])};

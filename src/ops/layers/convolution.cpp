@@ -8,6 +8,7 @@
 #include "ops/layers/products.hpp"
 #include "ops/layers/window_ops.hpp"
 #include "ops/shape/views.hpp"
+#include "plan/queue.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -36,7 +37,7 @@ struct ConvPasses {
       MapBuilder map(first.device(), shape);
       return sole_result(map, bias.present() ? map.load(bias) : map.constant(0));
     }
-    KernelTask task(first.device(), Conv{pass, window, groups, matmul_precision(), {}});
+    KernelTask task(first.device(), Conv{pass, window, groups, matmul_precision(), {}, graph_thread().exact});
     task.input(Conv::kFirst, first);
     task.input(Conv::kSecond, second);
     if (bias.present()) task.input(Epilogue::kBias, dense_f32(bias));

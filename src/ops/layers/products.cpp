@@ -6,6 +6,7 @@
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/views.hpp"
+#include "plan/queue.hpp"
 #include "tensor/lowering.hpp"
 
 namespace torshq {
@@ -26,10 +27,12 @@ Shape product_shape(const Shape& a, const Shape& b) {
 
 // Both are matrices or batches of them.
 Value matrix_product(const Value& a, const Value& b, const Value& bias) {
-  const bool widens = a.dtype != DType::f32 && (!a.device().backend.half_matmul() || bias.present());
+  const Matmul kernel{matmul_precision(), {}, graph_thread().exact};
+  const bool widens =
+      !a.device().backend.half_matmul() || bias.present() || (kernel.exact && kernel.precision == MatmulPrecision::f32);
   const DType dtype = widens ? DType::f32 : a.dtype;
   const Shape shape = product_shape(a.shape(), b.shape());
-  KernelTask task(a.device(), Matmul{matmul_precision(), {}});
+  KernelTask task(a.device(), kernel);
   for (const Matmul::Input position : {Matmul::kA, Matmul::kB}) {
     Value operand = converted(position == Matmul::kA ? a : b, dtype);
     if (shape.rank() > 2) {

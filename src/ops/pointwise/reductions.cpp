@@ -7,6 +7,7 @@
 #include "ops/pointwise/reduction_ops.hpp"
 #include "ops/shape/creation.hpp"
 #include "ops/shape/views.hpp"
+#include "plan/queue.hpp"
 #include "tensor/lowering.hpp"
 
 namespace torshq {
@@ -41,6 +42,12 @@ class AxisFolder {
   Tensor sum(const Tensor& x) const { return (*this)(x, Fold::sum); }
   Tensor mean(const Tensor& x) const { return sum(x) / count_; }
   std::int64_t freedom(int correction) const { return std::max<std::int64_t>(count_ - correction, 0); }
+
+  // Which of two zeros wins depends on the order, so an exact extreme is never -0.
+  Tensor extreme(const Tensor& x, Fold kind) const {
+    const Tensor found = (*this)(x, kind);
+    return graph_thread().exact && is_floating(found.dtype()) ? found + 0 : found;
+  }
 
   // The second term takes back the error of the rounded mean.
   Tensor variance(const Tensor& x, int correction) const {
@@ -78,8 +85,8 @@ Tensor reduce_keeping_axes(const ReduceOp& op, const Tensor& x) {
     case ReduceKind::stddev: return sqrt(fold.variance(x, op.correction));
     case ReduceKind::norm: return sqrt(fold.sum(square(x.to(DType::f32))));
     case ReduceKind::logsumexp: return fold.logsumexp(x.to(DType::f32));
-    case ReduceKind::amax: return fold(x, Fold::max);
-    case ReduceKind::amin: return fold(x, Fold::min);
+    case ReduceKind::amax: return fold.extreme(x, Fold::max);
+    case ReduceKind::amin: return fold.extreme(x, Fold::min);
     case ReduceKind::argmax: return fold.place_of(x, Fold::max);
     case ReduceKind::argmin: return fold.place_of(x, Fold::min);
     case ReduceKind::any: return fold(x.to(DType::boolean), Fold::max);
