@@ -36,7 +36,11 @@ std::string doubt_of_numbers(const Measurement& measured, std::int64_t samples, 
     const double flips = std::max(-std::log(1 - confidence), deviations_at(confidence) * kDeviationsAt95);
     needed = std::max(needed, std::ceil(static_cast<double>(samples) * flips * measured.flip / *max_drop));
   }
-  if (static_cast<double>(samples) >= needed) return {};
+  if (static_cast<double>(samples) >= needed) {
+    if (!max_drop || measured.comparison.interval) return {};
+    return "the metric gives one value for all of the data, so the drop on other data cannot be known; use smaller "
+           "batches";
+  }
   const std::string too_few = text(samples, samples == 1 ? " sample is" : " samples are", " too few to know ");
   if (!max_drop) return too_few + "the score on other data";
   return text(too_few, "at confidence ", confidence, " that the drop is at most ", *max_drop,
@@ -82,7 +86,10 @@ void require_finite_inputs(const char* name, Module& model, const Dataset& data)
       const std::string spoilt = InputValues(feed, batch, input, samples).spoilt;
       if (spoilt.empty()) continue;
       // An infinity may saturate and leave no trace in the outputs, and still ruin a range. A NaN in its place does.
-      batch.inputs[input] = where(isinf(batch.inputs[input]), std::nanf(""), batch.inputs[input]);
+      // Many that are all negative are a mask.
+      Tensor& given = batch.inputs[input];
+      const Tensor negative = logical_and(isinf(given), given < 0);
+      given = where(logical_or(isfinite(given), logical_and(negative, sum(negative) > 1)), given, std::nanf(""));
       bool mended = !data.carries_state();
       for (const Tensor& output : mended ? model.call(batch.to(model.device()).inputs) : Tensors()) {
         mended = mended && (!output.defined() || (is_floating(output.dtype()) && !any(isnan(output)).item<bool>()));

@@ -12,13 +12,16 @@
 namespace torshq::detail {
 namespace {
 
+constexpr float kAbsorbingFill = 1e8;  // what is added to it is rounded away
+
 // A fill lies far below all else. It either replaces the values, and is one whole number, or is added to them, and is
 // huge, a power of ten, or the least f16.
 bool is_fill(double lowest, double highest, double others) {
-  constexpr double kGap = 8, kAbsorbs = 1e8, kLeastHalf = 65504;
+  constexpr double kGap = 8, kHugeGap = 1e4, kLeastHalf = 65504;
   const double depth = -highest;
   if (!(depth > kGap * others)) return false;
-  if (depth >= kAbsorbs || (lowest == highest && depth == std::round(depth))) return true;
+  if (lowest == highest ? depth == std::round(depth) : depth >= kAbsorbingFill && depth > kHugeGap * others)
+    return true;
   const double power = std::pow(10.0, std::max(4.0, std::round(std::log10(depth))));
   return std::min(std::abs(depth - power), std::abs(depth - kLeastHalf)) <= 2 * others + 1;
 }
@@ -61,15 +64,20 @@ double swamping(const Tensor& values, const Tensor& counted, Levelling& levellin
 }  // namespace
 
 Tensor unmasked_entries(const Tensor& values, const Tensor& counted) {
-  constexpr float kShallowestFill = -100, kInfinity = std::numeric_limits<float>::infinity();
+  constexpr float kShallowestFill = -100, kShallowestLoneFill = -1e4,
+                  kInfinity = std::numeric_limits<float>::infinity();
   Tensor kept = logical_and(counted, logical_not(isinf(values)));
   while (values.numel() > 0) {  // masks may have several fills
-    const float lowest = amin(where(kept, values, 0)).item();
+    // Distances are masked upwards. There only a huge value is taken for a fill.
+    const bool upwards = amax(where(kept, values, 0)).item() >= kAbsorbingFill;
+    const Tensor depths = upwards ? -abs(values) : values;
+    const float lowest = amin(where(kept, depths, 0)).item();
     if (!(lowest <= kShallowestFill)) break;
-    const Tensor deep = values < lowest / 4, rest = logical_and(kept, logical_not(deep));
-    const float highest = amax(where(logical_and(kept, deep), values, -kInfinity)).item();
+    const Tensor deep = depths < lowest / 4, rest = logical_and(kept, logical_not(deep));
+    const float highest = amax(where(logical_and(kept, deep), depths, -kInfinity)).item();
     const float others = amax(where(rest, abs(values), -1)).item();
-    if (others < 0 || !is_fill(lowest, highest, others)) break;
+    const bool is_all_fill = others < 0 && lowest == highest && lowest <= kShallowestLoneFill && values.numel() > 1;
+    if (!is_all_fill && (others < 0 || !is_fill(lowest, highest, others))) break;
     kept = rest;
   }
   return kept;

@@ -83,12 +83,15 @@ class ClassReader {
     return !kept.empty();
   }
 
-  // Along the true axis the float model is right far more often than chance.
-  bool predicts_target(int axis) const {
-    if (first_.target.shape() == shape_) return false;
-    const Tensor hits = flatten(argmax(survey_.first, axis)) == flatten(first_.target).to(DType::i64);
-    const auto count = static_cast<double>(hits.numel()), chance = 1 / static_cast<double>(shape_[axis]);
-    return mean(as_f32(hits)).item<double>() > (1 + 2 * chance) / 3 + 1 / std::sqrt(count);
+  // Along the true axis the float model is right clearly more often than along the others.
+  void narrow_by_hits() {
+    const auto hit_rate = [&](int axis) {
+      return mean(as_f32(flatten(argmax(survey_.first, axis)) == flatten(first_.target).to(DType::i64))).item<double>();
+    };
+    double best = 0;
+    for (const int axis : axes_) best = std::max(best, hit_rate(axis));
+    const double noise = 2 / std::sqrt(static_cast<double>(first_.target.numel()));
+    narrow_to([&](int axis) { return hit_rate(axis) > best - noise; });
   }
 
   bool mirrors_an_input(int axis) const {
@@ -117,10 +120,10 @@ class ClassReader {
     const int last = shape_.rank() - 1;
     if (labelled_ && axes_.size() == 1) return;
     const Tensor values = as_f32(survey_.values);
-    bool known =
+    const bool adds_up =
         narrow_to([&](int axis) { return is_distribution(values, axis) || is_distribution(exp(values), axis); });
-    if (labelled_ && axes_.size() > 1) known = narrow_to([&](int axis) { return predicts_target(axis); });
-    if (known && axes_.size() == 1) return;
+    if (labelled_ && axes_.size() > 1 && first_.target.shape() != shape_) narrow_by_hits();
+    if ((adds_up || labelled_) && axes_.size() == 1) return;
     // The number of classes neither varies nor follows the input's size.
     const ModelPort* port = survey_.port;
     const auto is_fixed = [&](int axis) {
@@ -129,16 +132,18 @@ class ClassReader {
     const bool has_unit_axis = shape_[last] == 1 || (last > 2 && shape_[1] == 1);
     const auto is_position = [&](int axis) { return !is_fixed(axis) || mirrors_an_input(axis); };
     if (!labelled_ && has_unit_axis && std::all_of(axes_.begin(), axes_.end(), is_position)) return axes_.clear();
+    // With one candidate, an axis of extent 1 may as well hold a lone logit.
+    const bool may_be_binary = last == 2 && axes_.size() == 1 && (shape_[last] == 1 || is_position(last));
     narrow_to(is_fixed);
-    if (axes_.size() == 1) return;
+    if (axes_.size() == 1 && !may_be_binary) return;
     narrow_to([&](int axis) { return !mirrors_an_input(axis); });
     const bool ends_with_last = axes_.back() == last;
-    if (axes_.size() == 1 && (ends_with_last || last > 2)) return;
+    if (axes_.size() == 1 && !may_be_binary && (ends_with_last || last > 2)) return;
     if (ends_with_last && (last == 2 || shape_[last] >= 4 * shape_[last - 1])) {
       reading_.doubt = text("has shape ", shape_,
                             ", and its last axis was taken for the classes; if another holds them, ", kNameTheAxis);
     } else {
-      reading_.misfit =
+      reading_.doubt = reading_.misfit =
           text("has shape ", shape_, ", and it cannot be told which axis holds the classes; ", kNameTheAxis);
     }
   }
@@ -172,7 +177,7 @@ class ClassReader {
     if (rule_.top > 1) {
       reading_.misfit = "chooses between two classes only";
     } else if (!rule_.output_kind && in_unit_range && values.numel() < kSurveyedRows) {
-      reading_.misfit =
+      reading_.doubt = reading_.misfit =
           text("chooses between two classes, and its few values may be logits or probabilities; ", kNameTheKind);
     }
   }
@@ -303,7 +308,7 @@ Metric Metric::suited_to(Module& model, const Dataset& data) {
   if (one_for_each_class) return accuracy();
   for (const Tensor& output : model.call(first.inputs)) {
     if (!output.defined() || !detail::same_but_for_unit_axes(output.shape(), first.target.shape())) continue;
-    if (whole && (shares || !is_floating(output.dtype()))) return accuracy();
+    if (whole && (shares || detail::is_whole(output))) return accuracy();
     if (shares && mean(detail::as_f32(abs(detail::as_f32(output) - 0.5) > 1.5)).item() > 0.25F) {
       detail::fail("the targets lie between 0 and 1 and the model's output does not, so they may be soft labels for ",
                    "logits, or values to match; choose a metric, such as cross_entropy or mse");

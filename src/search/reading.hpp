@@ -44,7 +44,7 @@ struct OutputReading {
   std::optional<int> class_axis = {};  // logits that have none are each a choice between two classes
   bool soft_target = false;            // the target has an entry for each class
   std::string misfit = {};             // why the metric cannot judge this output
-  std::string doubt = {};              // what was assumed
+  std::string doubt = {};              // what could not be told
 };
 
 // `targets` are those of the first few batches.

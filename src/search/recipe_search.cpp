@@ -23,8 +23,10 @@ std::vector<Precision> search_candidates(const SearchOptions& options) {
   return candidates;
 }
 
-// What calibrates the trials, and what scores them. Repairs fit their data, and would look too good on it.
-std::pair<Dataset, Dataset> checked_search_parts(Module& model, const Dataset& data, const SearchOptions& options) {
+// What calibrates the trials, and what scores them. Repairs fit their data, and would look too good on it. So do
+// ranges, which never clip it; one clipped sample in a hundred is much to a mean error, and little to a share.
+std::pair<Dataset, Dataset> checked_search_parts(Module& model, const Dataset& data, const SearchOptions& options,
+                                                 bool ranges_matter) {
   require_batches("search", data);
   if (!(options.confidence >= 0.5 && options.confidence < 1)) {
     fail("search: the confidence must be from 0.5 up to, but not, 1; it is ", options.confidence);
@@ -34,10 +36,10 @@ std::pair<Dataset, Dataset> checked_search_parts(Module& model, const Dataset& d
   if (options.calibration) return {*options.calibration, data};
   bool fitted = options.recipe.repairs.any();
   for (const auto& entry : options.recipe.layer_repairs) fitted = fitted || entry.second.any();
-  if (!fitted) return {data, data};
+  if (!fitted && !ranges_matter) return {data, data};
   std::pair<Dataset, Dataset> parts = (data.carries_state() ? data : data.shuffled(0)).split(1.0 / 3);
   if (!parts.first.empty()) return parts;
-  warn("search: the data cannot be split, so repairs are scored on the data that they were fitted to");
+  if (fitted) warn("search: the data cannot be split, so repairs are scored on the data that they were fitted to");
   return {data, data};
 }
 
@@ -69,7 +71,7 @@ class RecipeSearch {
         metric_(metric),
         budget_(budget),
         options_(options),
-        parts_(checked_search_parts(*model, data, options)),
+        parts_(checked_search_parts(*model, data, options, budget.max_drop() && !rule_of(metric).is_share())),
         latency_inputs_(latency_inputs_of(*model, data, options)),
         progress_(options.progress, options.on_progress),
         trials_(*model, parts_.first, options.recipe, search_candidates(options), progress_) {}
@@ -247,9 +249,16 @@ class RecipeSearch {
     if (!measured.is_finite()) return std::numeric_limits<double>::infinity();
     if (is_float(choice)) return 0;
     const Comparison& change = measured.comparison;
-    const DropBelief belief =
-        drops_.belief({change.drop, standard_error(change.drop, change.interval), measured.divergence});
+    DropBelief belief = drops_.belief({change.drop, standard_error(change.drop, change.interval), measured.divergence});
     const double others = budget_.max_drop() ? as_drop(measured.other_outputs) : 0;
+    // The normal bound is too low for what is skewed and scarce: large errors, and flips up to the limit.
+    constexpr double kSkewOfErrors = 4, kSkewOfFlips = 0.8;
+    double widening = kSkewOfErrors / std::sqrt(static_cast<double>(measured.rubric->evidence.samples()));
+    if (measured.flip > 0)
+      widening = kSkewOfFlips / std::sqrt(std::max(1.0, budget_.max_drop().value_or(0) / measured.flip));
+    // The trials flip the same close calls, so their prior shares the data's luck, and cannot undo a count's own noise.
+    belief.deviation =
+        (1 + widening) * std::max(belief.deviation, std::sqrt(std::max(0.0, belief.mean) * measured.flip));
     return std::max({change.drop, belief.bound(options_.confidence), others});
   }
 
@@ -478,7 +487,14 @@ QuantizeResult find_model(const std::shared_ptr<Module>& model, const Dataset& d
 }
 
 bool keeps_fine_tuning(const SearchReport& report) {
-  return report.calibrated && report.fine_tuned && report.fine_tuned->drop <= report.calibrated->drop &&
+  if (!report.calibrated || !report.fine_tuned) return false;
+  // Training follows the first output, and may harm one that the metric does not judge.
+  const std::vector<OutputScore>&before = report.calibrated->outputs, &after = report.fine_tuned->outputs;
+  for (std::size_t output = 0; output < std::min(before.size(), after.size()); ++output) {
+    const bool is_judged = after[output].metric == after[0].metric;
+    if (!is_judged && !(after[output].drop <= std::max(before[output].drop, kOtherOutputsLimit))) return false;
+  }
+  return report.fine_tuned->drop <= report.calibrated->drop &&
          report.fine_tuned->bytes <= report.budget.max_bytes().value_or(report.fine_tuned->bytes);
 }
 

@@ -127,7 +127,9 @@ Rubric::Rubric(const Metric& metric, Module& model, const Dataset& data, const B
     const OutputReading& reading = readings[place];
     const OutputSurvey& output = survey.outputs[place];
     if (!reading.misfit.empty() || (!judges_all && !parts.empty())) {
+      const std::size_t own = beside.size();
       add_divergence(beside, output, survey.real, Role::other, {});
+      if (judges_all) beside[own].reading.doubt = reading.doubt;
     } else if (rule.formula == Formula::divergence) {
       add_divergence(parts, output, survey.real, Role::score, survey.weights[place]);
     } else {
@@ -150,7 +152,7 @@ bool Rubric::is_divergence(const ScorePart& part) const {
 std::vector<std::string> Rubric::assumptions() const {
   std::vector<std::string> all;
   for (const ScorePart& part : parts) {
-    if (part.role != ScorePart::Role::score || part.reading.doubt.empty()) continue;
+    if (part.role == ScorePart::Role::proxy || part.reading.doubt.empty()) continue;
     all.push_back(text("the output ", excerpt(part.reading.name), " ", part.reading.doubt));
   }
   return all;

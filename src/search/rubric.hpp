@@ -15,7 +15,7 @@ struct Rubric {
 
   // Whether this part's score is what Trial::divergence holds.
   bool is_divergence(const ScorePart& part) const;
-  // What could not be told of the outputs and was assumed, each as a sentence.
+  // What could not be told of the outputs, each as a sentence.
   std::vector<std::string> assumptions() const;
 
   MetricRule rule;

@@ -69,6 +69,11 @@ TEST_CASE_FIXTURE(Outputs, "masked entries do not count") {
   }
   const Tensor two_fills = where(allowed, 0, where(rand({32, 12}) < 0.5, -1e4, -1e9));
   CHECK(comparison_of({logits + two_fills}, {noisy + two_fills}, divergence).score == about(expected));
+  CHECK(comparison_of({where(allowed, logits, 1e9)}, {where(allowed, noisy, 1e9)}, divergence).score ==
+        about(expected));
+  const Tensor later = unsqueeze(arange(32) >= 16, 1);
+  CHECK(comparison_of({where(later, -1e9, logits)}, {where(later, -1e9, noisy)}, divergence).score ==
+        about(relative_error(where(later, 0, logits), where(later, 0, noisy))));
   CHECK(comparison_of({logits * 1e5}, {noisy * 1e5}, divergence).score == about(relative_error(logits, noisy)));
 }
 
@@ -178,6 +183,15 @@ TEST_CASE_FIXTURE(Outputs, "the class axis is found, told, or asked for") {
   CHECK_FAILS_WITH(comparison_of({cube}, {noisy}, agreement.with_class_axis(4)), "no axis 4");
   CHECK_FAILS_WITH(divergence.with_class_axis(1), "no class axis");
   CHECK(contains(all_of(comparison_of({sum(cube, 1)}, {sum(noisy, 1)}, agreement).doubts), "last axis was taken"));
+
+  CHECK(contains(all_of(comparison_of({flatten(cube, 1), cube}, {flatten(cube, 1), noisy}, agreement).doubts),
+                 "cannot be told"));
+  const Tensor frames = reshape(cube, {16, 64, 1}), noisy_frames = reshape(noisy, {16, 64, 1});
+  CHECK_FAILS_WITH(comparison_of({frames}, {noisy_frames}, agreement), "with_class_axis");
+  CHECK(comparison_of({frames}, {noisy_frames}, agreement.with_class_axis(2)).score ==
+        about(share_equal(cube > 0, noisy > 0)));
+  CHECK(score_of_output(cube, argmax(noisy, 1), Metric::accuracy()) ==
+        about(share_equal(argmax(cube, 1), argmax(noisy, 1))));
 
   // Rows and columns follow the image's size, and the classes do not.
   const Tensor images = randn({16, 6, 4, 4});

@@ -76,6 +76,17 @@ TEST_CASE("a limit on the drop covers every output, and one that labels cannot j
   CHECK(contains(all_of(compare(*model, *first_alone.model, data, Metric::accuracy()).doubts), "\"output_1\""));
 }
 
+TEST_CASE("fine-tuning that harms an output which the metric does not judge is undone") {
+  const auto model = seeded_model<TwoHeads>();
+  const Dataset data(randn({200, 12}), full({200}, 1, DType::i64), 20);
+  QuantizeOptions options;
+  options.candidates = {Precision()};
+  options.fine_tuning = FineTuning{data, 1, 3e-2F, Loss::cross_entropy()};
+  const QuantizeResult result = quantize_model(model, data, Metric::cross_entropy(), Budget().max_drop(1), options);
+  REQUIRE(result.report.fine_tuned.value().drop < result.report.calibrated.value().drop);
+  CHECK(snr_of_values(*model, *result.model) > 20);
+}
+
 TEST_CASE("trials, estimates and comparisons agree on a model of several outputs") {
   const auto model = seeded_model<TwoHeads>();
   const Dataset data = classifier_data(*model, 600, 300);
