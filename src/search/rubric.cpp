@@ -92,7 +92,6 @@ void add_divergence(std::vector<ScorePart>& parts, const OutputSurvey& output, c
 Rubric::Rubric(const Metric& metric, Module& model, const Dataset& data, const Batch& first, const Tensors& outputs,
                bool compares)
     : rule(rule_of(metric)) {
-  using Role = ScorePart::Role;
   const bool takes_target = !rule.needs_reference() && rule.formula != Formula::custom;
   if (takes_target && !first.target.defined()) {
     fail(rule.name, ": the data has no targets; Metric::divergence() needs none");
@@ -128,16 +127,16 @@ Rubric::Rubric(const Metric& metric, Module& model, const Dataset& data, const B
     const OutputSurvey& output = survey.outputs[place];
     if (!reading.misfit.empty() || (!judges_all && !parts.empty())) {
       const std::size_t own = beside.size();
-      add_divergence(beside, output, survey.real, Role::other, {});
+      add_divergence(beside, output, survey.real, ScorePart::Role::other, {});
       if (judges_all) beside[own].reading.doubt = reading.doubt;
     } else if (rule.formula == Formula::divergence) {
-      add_divergence(parts, output, survey.real, Role::score, survey.weights[place]);
+      add_divergence(parts, output, survey.real, ScorePart::Role::score, survey.weights[place]);
     } else {
-      parts.push_back({reading, rule.formula, Role::score, survey.weights[place]});
+      parts.push_back({reading, rule.formula, ScorePart::Role::score, survey.weights[place]});
       if (reading.has_logits() && rule.formula != Formula::kl_divergence) {
-        beside.push_back({reading, Formula::kl_divergence, Role::proxy, survey.weights[place]});
+        beside.push_back({reading, Formula::kl_divergence, ScorePart::Role::proxy, survey.weights[place]});
       } else if (!reading.has_logits() && !parts.back().holds_labels()) {
-        add_divergence(beside, output, survey.real, Role::proxy, survey.weights[place]);
+        add_divergence(beside, output, survey.real, ScorePart::Role::proxy, survey.weights[place]);
       }
     }
   }

@@ -147,7 +147,6 @@ void MeasurementTally::add_unchanged(const ReferenceBatch& reference) {
 }
 
 Measurement MeasurementTally::measurement_with(const std::vector<double>& added) const {
-  using Role = ScorePart::Role;
   constexpr double kFlipsPerDivergence = 10;  // at 20 dB about a tenth of close calls flip
   if (rubric_ == nullptr) fail("there is nothing to score: the data has no batches");
   const MetricRule& rule = rubric_->rule;
@@ -167,11 +166,11 @@ Measurement MeasurementTally::measurement_with(const std::vector<double>& added)
     measured.flip = std::max(measured.flip, flip / tally.weight());
     is_smooth = is_smooth && !(flip > 0 && part.holds_labels());
     Comparison own =
-        tally.comparison(part.formula, part.role == Role::score ? rule.better : Metric::Better::lower, flip);
+        tally.comparison(part.formula, part.role == ScorePart::Role::score ? rule.better : Metric::Better::lower, flip);
     if (number < added.size()) own.score = own.drop = added[number] / tally.weight();
     results.push_back({&part, own});
   }
-  const auto judged = by_output(results, [](const ScorePart& part) { return part.role == Role::score; });
+  const auto judged = by_output(results, [](const ScorePart& part) { return part.role == ScorePart::Role::score; });
   if (judged.empty()) {
     fail(rule.name, ": there is nothing to score: ",
          rule.needs_reference() ? "the float outputs are empty or all zero"
@@ -184,7 +183,8 @@ Measurement MeasurementTally::measurement_with(const std::vector<double>& added)
   for (const auto& [part, own] : judged) {
     measured.comparison.outputs.push_back({part->reading.name, rule.name, own.score, own.drop});
   }
-  for (const auto& [part, own] : by_output(results, [](const ScorePart& other) { return other.role == Role::other; })) {
+  for (const auto& [part, own] :
+       by_output(results, [](const ScorePart& other) { return other.role == ScorePart::Role::other; })) {
     measured.comparison.outputs.push_back({part->reading.name, "divergence", own.score, own.drop});
     const double error = own.drop / (part->holds_labels() ? kFlipsPerDivergence : 1);
     if (error <= measured.other_outputs || std::isnan(measured.other_outputs)) continue;
