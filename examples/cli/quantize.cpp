@@ -110,7 +110,6 @@ bool scores_a_part(const Job& job, const SearchReport& report) {
 // The file's score on all of --data. ONNX cannot say all that the kernels do, so it may differ a little from the
 // model's. It becomes the report's, unless that is from samples held out.
 double score_file(const Job& job, const std::string& path, SearchReport& report, ProgressLog& progress) {
-  constexpr double kPoorDivergence = 0.01;
   const Dataset data = job.data.with_progress([&](std::size_t batch, std::size_t batches) {
     progress.report("scoring the file", static_cast<std::int64_t>(batch), static_cast<std::int64_t>(batches));
   });
@@ -120,12 +119,14 @@ double score_file(const Job& job, const std::string& path, SearchReport& report,
   }
   const OperatingPoint before = report.chosen;
   const std::optional<double> allowed = report.budget.max_drop();
-  const bool turned_poor = report.plain_snr_db && job.metric.name() == "divergence" && before.drop <= kPoorDivergence &&
-                           !(file.drop <= kPoorDivergence);
-  if (turned_poor || (allowed && !(file.drop <= *allowed))) {
-    print_warning(report.doubts.emplace_back(path + " has a drop of " + figure(file.drop) + ", which is " +
-                                             (allowed ? "over --max-drop" : "poor") + "; the model had " +
-                                             figure(before.drop) + " before it was written"));
+  // The samples that were held out may have been the easy ones.
+  const bool fell_short = report.plain_snr_db && job.metric.name() == "divergence" &&
+                          !(file.drop <= std::max(2 * before.drop, std::pow(10, -AutoOptions().aim_db / 10)));
+  if (fell_short || (allowed && !(file.drop <= *allowed))) {
+    print_warning(report.doubts.emplace_back(
+        path + " has a drop of " + figure(file.drop) + (allowed ? ", which is over --max-drop" : " on all of --data") +
+        "; the model had " + figure(before.drop) +
+        (scores_a_part(job, report) ? " on the samples held out" : " before it was written")));
   }
   if (!scores_a_part(job, report)) {
     report.original.score = file.baseline;

@@ -89,12 +89,13 @@ class Referee {
 
 // Plain int8, then the remedies that a probe suggests, and more of them if those fall short.
 Verdict choose_recipe(Module& model, const Dataset& calibration, const Dataset& scored, double aim_db, Referee& referee,
-                      SearchReport& report, ProgressReporter& progress) {
+                      SearchReport& report, std::set<std::string>& layers_run, ProgressReporter& progress) {
   constexpr double kNearEnough = 1.4;  // 1.5 dB
   const InferenceScope inference;
   RemedySearch search(model, calibration, progress);
   const auto run = [&](const Tensors& inputs) { return search.run(inputs); };
   Verdict best = referee.verdict_on(run);
+  layers_run = search.layers_run();
   report.plain_snr_db = decibels_of(best.noise);
   const double allowed = std::pow(10, -aim_db / 10);
   if (best.noise <= allowed / kSpareDivergence) return best;
@@ -173,10 +174,11 @@ QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data
   Referee referee(*model, scored, options.metric, progress);
   const auto run = [&](const Tensors& inputs) { return result.model->call(inputs); };
   Verdict verdict;
+  std::set<std::string> layers_run;
   if (options.recipe) {
     report.recipe = *options.recipe;
   } else {
-    verdict = choose_recipe(*model, calibration, scored, options.aim_db, referee, report, progress);
+    verdict = choose_recipe(*model, calibration, scored, options.aim_db, referee, report, layers_run, progress);
   }
   // Fine-tuning is still to be judged on the samples that were held out.
   result.model = calibrated_model(model, report.recipe, is_split && !tuning ? data : calibration, progress);
@@ -192,8 +194,15 @@ QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data
     const auto score = [&] { return (tuned = referee.verdict_on(run)).measured.comparison; };
     if (fine_tune(result, model, *tuning, calibration, options.metric, score, progress)) verdict = tuned;
   }
-  report.original = {model_bytes(QuantizedAccess::layers(*result.model).index, {Precision::float32()}), 0,
-                     verdict.measured.comparison.baseline};
+  const LayerIndex& index = QuantizedAccess::layers(*result.model).index;
+  std::vector<std::string> unscored;
+  for (const std::string& name : index.names()) {
+    if (!options.recipe && layers_run.count(name) == 0) unscored.push_back(name);
+  }
+  if (!unscored.empty()) {
+    report.doubts.push_back("no scored sample ran these layers in int8, so it may harm them: " + quoted_list(unscored));
+  }
+  report.original = {model_bytes(index, {Precision::float32()}), 0, verdict.measured.comparison.baseline};
   report.sensitivity.metric = options.metric.name();
   report.sensitivity.metric_is_share = rule_of(options.metric).is_share();
   report.snr_db = decibels_of(verdict.noise);

@@ -181,6 +181,7 @@ bool RemedySearch::treat(double measured, double allowed) {
 Tensors RemedySearch::run(const Tensors& inputs) {
   const auto replace = [&](const LayerCall& call) {
     Patient& patient = patients_[call.layer];
+    patient.has_run = true;
     if (patient.form == nullptr) return Tensor();
     patient.noise.add(patient.form, call.use(), call.x);
     return run_layer(patient.form, call);
@@ -206,6 +207,14 @@ void RemedySearch::correct(double measured) {
   // The worst part counts, and not their sum. Any greater gap at plain int8 may be one layer's, and go with it.
   const auto parts = static_cast<double>(std::max<std::size_t>(errors_->parts(), 1));
   if (!std::exchange(was_corrected_, true)) correction_ = std::clamp(correction_, 1 / parts, kMostTrusted);
+}
+
+std::set<std::string> RemedySearch::layers_run() const {
+  std::set<std::string> names;
+  for (std::size_t layer = 0; layer < patients_.size(); ++layer) {
+    if (patients_[layer].has_run) names.insert(index_[layer].name);
+  }
+  return names;
 }
 
 std::vector<LayerChange> RemedySearch::changes() const {

@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "quant/model_state.hpp"
@@ -35,6 +37,7 @@ class RemedySearch : Pinned {
 
   const Recipe& recipe() const { return recipe_; }
   std::vector<LayerChange> changes() const;
+  std::set<std::string> layers_run() const;
 
  private:
   struct Patient {
@@ -43,6 +46,7 @@ class RemedySearch : Pinned {
     std::size_t remedy = 0;             // counted from 1, in the table
     std::size_t tried = 0;
     InputNoise noise = {};
+    bool has_run = false;
   };
 
   double predicted() const;

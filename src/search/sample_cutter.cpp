@@ -5,6 +5,32 @@
 #include "train/data_roles.hpp"
 
 namespace torshq::detail {
+namespace {
+
+// What is scored starts where a stream does: a model that starts afresh in the middle may be far more delicate than it
+// is in use. So one in every four streams is held out, or of a few long ones the first quarter of each.
+std::pair<Dataset, Dataset> split_streams(const Dataset& data) {
+  constexpr std::size_t kManyStreams = 8;
+  std::vector<Dataset> streams, kept, held;
+  for (std::size_t first = 0, end = 1; first < data.size(); first = end++) {
+    while (end < data.size() && !data.starts_afresh(end)) ++end;
+    streams.push_back(data.skip(first).take(end - first));
+  }
+  for (std::size_t number = 0; number < streams.size(); ++number) {
+    const Dataset& stream = streams[number];
+    const std::size_t quarter = stream.size() / 4;
+    if (streams.size() >= kManyStreams || quarter == 0) {
+      // Its place among the four moves on, since kinds of data may take turns.
+      (number % 4 == (number / 4 + 1) % 4 ? held : kept).push_back(stream);
+    } else {
+      held.push_back(stream.take(quarter));
+      kept.push_back(stream.skip(quarter));
+    }
+  }
+  return {Dataset::concatenated(kept), Dataset::concatenated(held)};
+}
+
+}  // namespace
 
 SampleCutter::SampleCutter(Module& model, const Dataset& data) : data_(data), feed_(model, data) {
   const Batch first = feed_.batch(0);
@@ -35,7 +61,11 @@ Batch SampleCutter::cut(const Batch& batch, std::int64_t first, std::int64_t cou
 std::optional<std::pair<Dataset, Dataset>> SampleCutter::held_out() const {
   constexpr std::int64_t kFewestSamples = 4;
   if (rough_samples() < kFewestSamples) return std::nullopt;
-  Dataset mixed = feed_.carries_state() ? data_ : data_.shuffled(0);
+  if (feed_.carries_state()) {
+    const std::pair<Dataset, Dataset> parts = split_streams(data_);
+    return parts.second.empty() ? std::nullopt : std::optional(parts);
+  }
+  Dataset mixed = data_.shuffled(0);
   if (!can_cut_) mixed = Dataset::concatenated({mixed});  // whole batches
   for (const double share : {0.75, 0.5}) {
     std::pair<Dataset, Dataset> parts = mixed.split(share);

@@ -137,6 +137,29 @@ TEST_CASE("with no recipe, a layer that harms only the carried state gets a reme
   CHECK(evaluate(*result.model, stream(), Metric::divergence()) < 0.003);
 }
 
+TEST_CASE("with no recipe, every stream is scored, and layers that no scored sample runs are named") {
+  class ByWidth : public Module {
+   protected:
+    Tensors forward_many(const Tensors& inputs) override {
+      return {inputs[0].size(1) == 8 ? narrow_(inputs[0]) : wide_(inputs[0]), inputs[1]};
+    }
+
+   private:
+    Module& narrow_ = add<nn::Linear>("narrow", 8, 8);
+    Module& wide_ = add<nn::Linear>("wide", 16, 8);
+  };
+  const auto model = seeded_model<ByWidth>();
+  const auto stream = [](std::int64_t width) {
+    return Dataset(Tensors{randn({32, width}), zeros({32, 1})}, {}, 4).with_state(1, 1);
+  };
+  AutoOptions options;
+  options.calibration = Dataset::concatenated({stream(8), stream(16), stream(16), stream(16)});
+  const SearchReport split = quantize_model(model, *options.calibration).report;
+  CHECK(split.held_out_samples == 32);
+  CHECK_FALSE(doubts_have(split, "no scored sample"));
+  CHECK(doubts_have(quantize_model(model, stream(16), options).report, "may harm them: \"narrow\""));
+}
+
 TEST_CASE("with no recipe, it says when nothing was held out, and when the model is still poor") {
   const auto model = seeded_model<ThreeLayers>();
   const SearchReport few = quantize_model(model, Dataset(randn({3, 16}), {}, 3)).report;
