@@ -132,7 +132,7 @@ Job open_job(const Arguments& arguments, ProgressLog& progress) {
   if (arguments.has("--calibration"))
     job.calibration = read_data(arguments.texts("--calibration"), *model, options, Labels::dropped);
 
-  check_quantizable(*model, data);
+  check_quantizable(*model, job.calibration_data(), recipe.value_or(Recipe()));
   require_fitting_metric(job);
   return job;
 }

@@ -122,18 +122,30 @@ Verdict choose_recipe(Module& model, const Dataset& calibration, const Dataset& 
 }  // namespace
 }  // namespace detail
 
-void check_quantizable(Module& model, const Dataset& data) {
-  detail::require_batches("quantize_model", data);
-  const Tensors inputs = detail::Feed(model, data).batch(0).inputs;
+void check_quantizable(Module& model, const Dataset& calibration, const Recipe& recipe) {
+  constexpr std::size_t kMostKinds = 32;
+  detail::require_batches("calibration", calibration);
+  detail::LayerIndex index(model, recipe);
+  const detail::Feed feed(model, calibration);
+  // Batches of other shapes may take other branches, to weights that the first one leaves unread.
+  std::set<std::string> kinds;
+  for (std::size_t at = 0; at < calibration.size() && kinds.size() < kMostKinds; ++at) {
+    if (!calibration.starts_afresh(at)) continue;
+    const Tensors inputs = feed.batch(at).inputs;
+    std::string kind;
+    for (const Tensor& input : inputs) kind += input.defined() ? input.shape().str() : "";
+    if (kinds.insert(kind).second) index.discover(model, inputs);
+    if (index.unseen().empty()) break;
+  }
   std::string list;
   std::size_t bytes = 0;
-  for (const FloatWeight& weight : float_weights(model, inputs)) {
+  for (const FloatWeight& weight : detail::float_weights_in(index)) {
     list += detail::text("\n  ", weight.name, ' ', weight.shape, ", ", detail::byte_count(weight.bytes), ": ",
                          weight.reason);
     bytes += weight.bytes;
   }
   if (bytes > 0) list = detail::text(detail::byte_count(bytes), " of weights stay float:", list);
-  if (layer_names(model, inputs).empty()) {
+  if (index.size() == 0) {
     detail::fail("there is nothing to quantize: the model has no float layer; if it is quantized already, start from ",
                  "the float model", bytes > 0 ? ". " + list : "");
   }
@@ -146,12 +158,12 @@ QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data
   if (&float_model_of(*model) != model.get())
     fail("quantize_model: there is nothing to quantize: the model is quantized already");
   if (!std::isfinite(options.aim_db)) fail("quantize_model: aim_db must be finite, but is ", options.aim_db);
-  check_quantizable(*model, data);
+  require_batches("quantize_model", data);
+  check_quantizable(*model, options.calibration.value_or(data), options.recipe.value_or(Recipe()));
   QuantizeResult result;
   SearchReport& report = result.report;
 
   Dataset calibration = options.calibration.value_or(data), scored = data;
-  require_batches("calibration", calibration);
   require_finite_inputs("the data", *model, data);
   if (options.calibration) require_finite_inputs("the calibration data", *model, calibration);
   bool is_split = false;

@@ -115,7 +115,7 @@ QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data
                               const Budget& budget, const QuantizeOptions& options = {});
 
 // Warns of the weights that stay float, with their bytes, and throws if there is nothing to quantize. It is quick.
-void check_quantizable(Module& model, const Dataset& data);
+void check_quantizable(Module& model, const Dataset& calibration, const Recipe& recipe = {});
 
 struct AutoOptions {
   // For ranges and repairs. Empty: three quarters of the data until the rest is scored, and then all of it.

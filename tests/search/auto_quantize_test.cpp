@@ -154,7 +154,11 @@ TEST_CASE("with no recipe, every stream is scored, and layers that no scored sam
   };
   AutoOptions options;
   options.calibration = Dataset::concatenated({stream(8), stream(16), stream(16), stream(16)});
+  std::string warnings;
+  set_log_sink([&](const std::string& message) { warnings += message; });
   const SearchReport split = quantize_model(model, *options.calibration).report;
+  set_log_sink({});
+  CHECK_FALSE(contains(warnings, "stay float"));
   CHECK(split.held_out_samples == 32);
   CHECK_FALSE(doubts_have(split, "no scored sample"));
   CHECK(doubts_have(quantize_model(model, stream(16), options).report, "may harm them: \"narrow\""));
