@@ -76,7 +76,7 @@ TEST_CASE("an exported quantized model gives its outputs, whether it was written
                   by_hand ? options_for(subject) : SaveOnnxOptions());
         const auto again = load_onnx(folder / "model.onnx");
         CHECK(snr_db((*quantized)(subject.other), (*again)(subject.other)) > 50);
-        if (subject.name == "products" || entry.first == "inputs" || entry.first == "dynamic") continue;
+        if (entry.first == "inputs" || entry.first == "dynamic") continue;
         // Every layer is on the integer kernels again, and quantizes its input as it did.
         const auto before = quantized->layers(), after = QuantizedModel(again).layers();
         // Each step of an unrolled LSTM may have a range of its own, and is then a layer of its own.
@@ -84,6 +84,7 @@ TEST_CASE("an exported quantized model gives its outputs, whether it was written
         const auto is_dynamic = [](const QuantizedLayerInfo& layer) {
           return layer.precision.dynamic && layer.name != "words" && layer.name != "places";  // these have no input
         };
+        if (subject.name == "products") continue;  // a stack's dynamic ranges stay as they are spelled out
         CHECK(std::count_if(after.begin(), after.end(), is_dynamic) ==
               std::count_if(before.begin(), before.end(), is_dynamic));
       }

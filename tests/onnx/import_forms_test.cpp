@@ -123,6 +123,27 @@ TEST_CASE("a quantized LSTM or GRU that is exported and loaded again runs on the
   }
 }
 
+TEST_CASE("a quantized transposed convolution that is exported and loaded again runs on the integer kernels") {
+  const testing::TemporaryFolder folder;
+  for (const std::int64_t groups : {1, 2}) {
+    for (const Integers& strides : {Integers{2}, Integers{2, 3}}) {
+      Builder g;
+      const Tensor x = placed(randn(strides.size() == 1 ? Shape{2, 4, 5} : Shape{2, 4, 5, 3}));
+      const Tensor weight = randn(strides.size() == 1 ? Shape{4, 3, 4} : Shape{4, 3, 4, 3});
+      const Names inputs = {g.input("x", Integers(strides.size() + 2, -1)), g.stored("up.weight", weight)};
+      QuantizedModel quantized(
+          g.output(g.op("ConvTranspose", inputs, {whole("group", groups), wholes("strides", strides)})).load());
+      quantized.calibrate(std::vector<Batch>{{{x}, {}}});
+      quantized.convert();
+      save_onnx(folder / "model.onnx", quantized, {x});
+      const auto again = load_onnx(folder / "model.onnx");
+      again->to(testing::test_device());
+      CHECK(steps_of(*again) == Names{"ConvTranspose integer", "Identity"});
+      check_close((*again)(x), quantized(x));
+    }
+  }
+}
+
 TEST_CASE("a function that calls itself, or that grows without bound, is refused") {
   Builder g;
   g.output(g.op("F0", {g.input("x", {2})}));

@@ -114,12 +114,57 @@ void run_rotary_embedding(NodeCall& call) {
   call.give(joined_like_input(call, turned == x.size(3) ? rotated : concat({rotated, slice(x, 3, turned)}, 3)));
 }
 
+// Each head's state is a matrix from keys to values. A token lets it decay, and writes its value or corrects it.
+void run_linear_attention(NodeCall& call) {
+  const std::int64_t given = call.integer("v_num_heads"), shared = call.integer("kv_num_heads");
+  const std::int64_t heads = window_size("the number of heads", given != 0 ? given : shared);
+  const std::int64_t readers = window_size("q_num_heads", call.integer("q_num_heads"));
+  const std::string rule = call.string("update_rule", "gated_delta");
+  if (shared < 1 || heads < 1 || heads % shared != 0 || readers < 1 || readers % shared != 0 ||
+      (given != 0 && readers != shared))
+    fail("its numbers of heads do not fit each other");
+  if (call.has(4) != (rule[0] == 'g') || call.has(5) != (rule.back() == 'a'))
+    fail("its decay and its beta do not fit the rule ", rule);
+  // As [batch, time, heads, rows, width], where `count` heads are spread over those of the state.
+  const auto in_heads = [&](std::size_t position, std::int64_t count) {
+    const Tensor x = in_dtype(call.input(position), DType::f32);
+    if (x.rank() != 3 || count == 0) fail("input ", position, " has shape ", x.shape());
+    const std::int64_t own = std::min(count, heads);
+    const Tensor split = unflatten(x, 2, {own, 1, count / own, x.size(2) / count});
+    return flatten(expand(split, {-1, -1, -1, heads / own, -1, -1}), 2, 3);
+  };
+  const Tensor queries = in_heads(0, readers), keys = in_heads(1, shared), values = in_heads(2, heads);
+  const Tensor decays = call.has(4) ? transpose(torshq::exp(in_heads(4, heads)), 3, 4) : Tensor();
+  const Tensor rates = call.has(5) ? in_heads(5, call.shape(5)[-1]) : Tensor();
+  const Shape shape = {keys.size(0), heads, keys.size(4), values.size(4)};
+  Tensor state = call.has(3) ? in_dtype(call.input(3), DType::f32) : zeros(shape, call.device);
+  if (state.shape() != shape) fail("the state has shape ", state.shape(), ", not ", shape);
+  Tensors results = {zeros({shape[0], 0, heads, queries.size(3), shape[3]}, call.device)};
+  Tensors states = {slice(unsqueeze(state, 1), 1, 0, 0)};
+  for (std::int64_t time = 0; time < keys.size(1); ++time) {
+    const Tensor key = select(keys, 1, time);
+    Tensor value = select(values, 1, time);
+    if (decays.defined()) state = state * select(decays, 1, time);
+    if (rates.defined()) value = select(rates, 1, time) * (value - matmul(key, state));
+    state = state + transpose(key, 2, 3) * value;
+    results.push_back(unsqueeze(matmul(select(queries, 1, time), state), 1));
+    if (call.wants(2)) states.push_back(unsqueeze(state, 1));
+  }
+  const float scale = call.real("scale", 0) != 0 ? call.real("scale", 0) : 1 / std::sqrt(static_cast<float>(shape[2]));
+  const DType held = call.dtype(call.has(3) ? 3 : 0);
+  call.give(in_dtype(flatten(concat(results, 1), 2) * scale, call.dtype(0)));
+  call.give(in_dtype(state, held), 1);
+  if (call.wants(2)) call.give(in_dtype(concat(states, 1), held), 2);
+}
+
 constexpr StandardOp kAttentionStandardOps[] = {
     {":attention", run_spelled_attention, 3, 4, "scale:f axis guarded"},  // `guarded`: its file gave zeros for NaN
     {"Attention", run_attention, 3, 7,
      "is_causal q_num_heads kv_num_heads scale:f softcap:f softmax_precision=1|10|11|16 qk_matmul_output_mode=0|1|2|3 "
      "left_window_size right_window_size",
      4},
+    {"LinearAttention", run_linear_attention, 3, 6,
+     "!q_num_heads !kv_num_heads v_num_heads scale:f chunk_size update_rule=linear|gated|delta|gated_delta", 3},
     {"RotaryEmbedding", run_rotary_embedding, 3, 4, "interleaved num_heads rotary_embedding_dim"},
 };
 

@@ -148,7 +148,7 @@ class StandardExport {
   // Absent for an op that the opset has.
   Wire spelled_out() const {
     const Wire x = input(0);
-    if (node_.is("Swish") && whole_.opset < 24) return out_.formula("Mul(a, Sigmoid(a))", {x});
+    if (node_.is("Swish") && node_.real_or("alpha", 1) == 1) return out_.formula("Mul(a, Sigmoid(a))", {x});
     if (node_.is("HardSwish") && whole_.opset < 14)
       return out_.node("Mul", {x, out_.node("HardSigmoid", {x}, {{"alpha", 1.0F / 6}})});
     if (node_.is("Gelu") && whole_.opset < 20) {

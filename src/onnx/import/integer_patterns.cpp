@@ -1,13 +1,11 @@
 // Layers in QDQ form, as the integer kernels take them.
-#include <algorithm>
-#include <cmath>
 #include <map>
 #include <set>
-#include <tuple>
 
 #include "base/half.hpp"
 #include "formats/integer_layer.hpp"
 #include "graph/layer_site.hpp"
+#include "onnx/import/integer_inputs.hpp"
 #include "onnx/import/rewrite/rewrite.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
@@ -16,8 +14,6 @@
 
 namespace torshq::detail::onnx {
 namespace {
-
-bool holds_codes(const GraphValue& operand) { return operand.dtype() == DType::i8 || operand.dtype() == DType::u8; }
 
 bool are_usable_scales(const Tensor& scales) {
   return all(logical_and(scales >= kSmallestScale, scales <= kLargestScale)).item<bool>();
@@ -32,14 +28,17 @@ class DequantizedWeight {
   std::optional<WeightCodes> codes_for(const LayerGeometry& geometry) const {
     const Shape shape = stored_.shape();
     if (!holds_codes(stored_) || in_.graph.constants[step_.inputs[1]].dtype() != DType::f32) return std::nullopt;
+    const bool is_plain = shape.rank() == 2 || geometry.kind == LayerKind::convolution;
     WeightCodes codes;
     codes.bits = stored_.four_bits ? 4 : 8;
     Tensor scales = in_.constant(step_.inputs[1]);
     if (scales.numel() > 1) {
       const std::int64_t block = step_.integer_or("block_size", 0);
       const int axis = axis_among(step_.integer_or("axis", 1), shape.rank());
+      const bool has_row_axis = geometry.kind == LayerKind::conv_transpose && geometry.groups() == 1 && block == 0;
+      if (!is_plain && !has_row_axis) return std::nullopt;
       // Scales go with rows, and blocks run along them without crossing from one tap of a kernel to the next.
-      if (axis != (transposed_ == (block == 0) ? 1 : 0)) return std::nullopt;
+      if (axis != (!is_plain || transposed_ == (block == 0) ? 1 : 0)) return std::nullopt;
       if (block != 0 && shape.rank() > 2 && geometry.taps() > 1 && shape[1] % block != 0) return std::nullopt;
       codes.group_size = static_cast<int>(block);
     }
@@ -50,7 +49,8 @@ class DequantizedWeight {
     Tensor zero_points = step_.input(2) != kNoSlot ? in_.constant(step_.input(2)).to(DType::f32) : zeros({});
     zero_points = expand(zero_points.numel() == 1 ? reshape(zero_points, {}) : zero_points, scales.shape()) - middle;
     const auto as_matrix = [&](const Tensor& x) { return blocked ? as_rows(x) : reshape(x, {-1, 1}); };
-    Tensor centered = as_rows(in_.constant(step_.inputs[0]).to(DType::i32) - middle);
+    Tensor centered = in_.constant(step_.inputs[0]).to(DType::i32) - middle;
+    centered = is_plain ? as_rows(centered) : geometry.to_matrix(reshape(centered, geometry.weight_shape));
     codes.scales = as_matrix(scales);
     if (any(zero_points != 0).item<bool>()) codes.zeros = as_matrix(zero_points);
     if (blocked && codes.zeros.defined()) {
@@ -78,165 +78,44 @@ class DequantizedWeight {
   bool transposed_;
 };
 
-// The one scale and zero point of a QuantizeLinear or a DequantizeLinear.
-struct TensorGrid {
-  static std::optional<TensorGrid> of(const Translation& in, const Translation::Entry* entry) {
-    if (entry == nullptr) return std::nullopt;
-    const auto single = [&](Slot slot) {
-      const Numbers* known = in.graph.constants[slot].known.get();
-      return known != nullptr && known->values.size() == 1 ? known : nullptr;
-    };
-    const Numbers* scale = single(entry->step.inputs[1]);
-    if (scale == nullptr || scale->dtype != DType::f32) return std::nullopt;
-    const double step = scale->values[0].real();
-    if (!(step >= kSmallestScale && step <= kLargestScale)) return std::nullopt;
-    if (entry->step.input(2) == kNoSlot) {
-      // Then only a QuantizeLinear says what the codes are.
-      const Translation::Entry* source =
-          entry->is("QuantizeLinear") ? entry : in.producer(entry->step.inputs[0], "QuantizeLinear");
-      if (source == nullptr || source->step.input(2) != kNoSlot) return std::nullopt;
-      const auto type = static_cast<Element>(source->step.integer_or("output_dtype", 0));
-      return TensorGrid{step, 0, holding_dtype(type) == DType::i8, element_bits(type) == 4};
+// With the weight at this input.
+std::optional<LayerGeometry> geometry_of_layer(const Node& step, std::size_t position, const Shape& weight) {
+  LayerGeometry geometry{LayerKind::linear, is_transposed(step) ? Shape{weight[1], weight[0]} : weight};
+  if (step.is("MatMul")) geometry.kind = position == 0 ? LayerKind::matmul_left : LayerKind::matmul;
+  if (step.is("Gather")) geometry.kind = LayerKind::embedding;
+  if (step.is("Conv") || step.is("ConvTranspose")) {
+    if (weight.rank() < 3 || weight.rank() > 4) return std::nullopt;
+    geometry = {step.is("Conv") ? LayerKind::convolution : LayerKind::conv_transpose,
+                {weight[0], weight[1], weight.rank() == 4 ? weight[2] : 1, weight[-1]}};
+    geometry.conv.groups = window_size("group", step.integer_or("group", 1));
+  }
+  // Its weights are packed for its stride.
+  if (const Attribute* strides = step.is("ConvTranspose") ? step.find("strides") : nullptr) {
+    if (strides->integers.size() + 2 != weight.size()) return std::nullopt;
+    for (int axis = 4 - weight.rank(); axis < 2; ++axis) {
+      geometry.conv.window.size[axis] = window_size("a kernel's size", geometry.weight_shape[2 + axis]);
+      geometry.conv.window.stride[axis] = window_size("a stride", strides->integers.end()[axis - 2]);
     }
-    const GraphValue& zero = in.graph.constants[entry->step.input(2)];
-    if (single(entry->step.input(2)) == nullptr || !holds_codes(zero)) return std::nullopt;
-    return TensorGrid{step, zero.known->values[0].real(), zero.dtype() == DType::i8, zero.four_bits};
   }
-
-  bool operator==(const TensorGrid& other) const {
-    return scale == other.scale && zero == other.zero && is_signed == other.is_signed && four_bits == other.four_bits;
-  }
-
-  // The kernels' codes are unsigned, so signed ones move up by 128.
-  InputQuantization as_input() const {
-    const float count = four_bits ? 16 : 256;
-    InputQuantization input;
-    input.mode = InputQuantization::Mode::fixed;
-    input.codes.lo = is_signed ? 128 - count / 2 : 0;
-    input.codes.hi = input.codes.lo + count - 1;
-    input.grid = {lasting(full({}, scale)), lasting(full({}, is_signed ? zero + 128 : zero))};
-    return input;
-  }
-
-  double scale, zero;
-  bool is_signed, four_bits;
-};
-
-// Matches nested calls, as in "Mul(a,Add(b,1))", of nodes with no attributes. Each letter stands for one slot.
-class SpelledForm {
- public:
-  explicit SpelledForm(const Translation& in) : in_(in) {}
-
-  bool matches(Slot slot, std::string_view form) {
-    const std::map<char, Slot> before = slots_;
-    if (take(slot, form)) return true;
-    slots_ = before;
-    return false;
-  }
-  Slot operator[](char letter) { return slots_[letter]; }
-  // NaN unless it is a constant with no axes.
-  double number(Slot slot) const {
-    const Numbers* known = in_.graph.constants[slot].known.get();
-    return known != nullptr && known->shape.empty() ? known->values[0].real() : std::nan("");
-  }
-
- private:
-  bool take(Slot slot, std::string_view& form) {
-    const std::string word(form.substr(0, form.find_first_of("(,)")));
-    form.remove_prefix(word.size());
-    if (word.size() == 1)
-      return word[0] <= '9' ? number(slot) == word[0] - '0' : slots_.emplace(word[0], slot).first->second == slot;
-    const Translation::Entry* entry = in_.producer(slot, word == "Float" ? "Cast" : word.c_str());
-    if (entry == nullptr || (word == "Float" ? entry->step.integer_or("to", 0) != 1 : !entry->step.attributes.empty()))
-      return false;
-    for (const Slot input : entry->step.inputs) {
-      if (form[0] == ')') return false;
-      form.remove_prefix(1);
-      if (!take(input, form)) return false;
-    }
-    const bool ends = form[0] == ')';
-    form.remove_prefix(1);
-    return ends;
-  }
-
-  const Translation& in_;
-  std::map<char, Slot> slots_;
-};
-
-// Whether the constant lists the last `count` axes.
-bool are_last_axes(const Translation& in, Slot slot, std::int64_t count) {
-  const Numbers* axes = in.graph.constants[slot].known.get();
-  if (axes == nullptr || axes->shape != Shape{count}) return false;
-  return std::all_of(axes->values.begin(), axes->values.end(), [&](Scalar axis) { return axis.integer() == -count--; });
-}
-
-// A range for each sample, over its last `axes` axes, as save_onnx() spells it out.
-InputQuantization take_dynamic_input(const Translation& in, Slot& x, int axes) {
-  SpelledForm form(in);
-  if (!form.matches(x, "Mul(Sub(Clip(Add(Round(Div(x,s)),z),l,h),z),s)") ||
-      !form.matches(form['s'], "Where(Equal(t,0),1,Clip(t,i,j))"))
-    return {};
-  const bool affine = form.matches(form['z'], "Round(Div(b,s))");
-  if (!form.matches(form['t'], affine ? "Div(Add(a,b),n)" : "Div(Max(a,b),n)") ||
-      !form.matches(form['a'], "Max(ReduceMax(x,r),0)") || !form.matches(form['b'], "Neg(Min(ReduceMin(x,r),0))"))
-    return {};
-  const auto number = [&](char letter) { return static_cast<float>(form.number(form[letter])); };
-  const CodeRange codes{number('l'), number('h'), affine, affine ? 0 : number('z')};
-  const bool is_usual =
-      codes.steps() >= 1 && codes.hi <= 255 && codes.hi == std::floor(codes.hi) &&
-      (affine ? codes.lo == 0
-              : codes.center == 128 && codes.lo >= 0 && codes.lo <= 128 && codes.lo == std::floor(codes.lo));
-  if (!is_usual || number('n') != codes.steps() || number('i') != kSmallestScale || number('j') != kLargestScale ||
-      !are_last_axes(in, form['r'], axes))
-    return {};
-  x = form['x'];
-  return {InputQuantization::Mode::dynamic, codes};
-}
-
-// Dequantized values come back to their codes exactly, so the layer can quantize its input again. Better still, it
-// takes what was quantized.
-InputQuantization take_quantized_input(const Translation& in, Slot& x, int dynamic_axes) {
-  const Translation::Entry* widened = in.producer(x, "DequantizeLinear");
-  if (widened == nullptr) return take_dynamic_input(in, x, dynamic_axes);
-  if (const Translation::Entry* measured = in.producer(widened->step.inputs[0], "DynamicQuantizeLinear");
-      measured != nullptr && measured->step.outputs == widened->step.inputs && measured->step.outputs.size() == 3 &&
-      widened->step.integer_or("output_dtype", 0) <= 1) {
-    x = measured->step.inputs[0];
-    return {InputQuantization::Mode::whole, {}};
-  }
-  const std::optional<TensorGrid> grid = TensorGrid::of(in, widened);
-  if (!grid || widened->step.integer_or("output_dtype", 0) > 1) return {};
-  const Translation::Entry* narrowed = in.producer(widened->step.inputs[0], "QuantizeLinear");
-  if (TensorGrid::of(in, narrowed) == grid) x = narrowed->step.inputs[0];
-  return grid->as_input();
-}
-
-std::optional<LayerGeometry> geometry_of_layer(const Translation::Entry& entry, const Shape& weight) {
-  const Node& step = entry.step;
-  if (weight.numel() == 0) return std::nullopt;
-  if (entry.is(":linear"))
-    return LayerGeometry{LayerKind::linear, is_transposed(step) ? Shape{weight[1], weight[0]} : weight};
-  if (entry.is("Gather")) {
-    if (weight.rank() != 2 || step.integer_or("axis", 0) != 0) return std::nullopt;
-    return LayerGeometry{LayerKind::embedding, weight};
-  }
-  const std::int64_t groups = step.integer_or("group", 1);
-  if (weight.rank() < 3 || weight.rank() > 4 || groups < 1 || weight[0] % groups != 0) return std::nullopt;
-  LayerGeometry geometry{LayerKind::convolution,
-                         {weight[0], weight[1], weight.rank() == 4 ? weight[2] : 1, weight[-1]}};
-  geometry.conv.groups = static_cast<std::int32_t>(groups);
-  return geometry;
+  return geometry.is_valid() && step.integer_or("axis", 0) == 0 ? std::optional(geometry) : std::nullopt;
 }
 
 class IntegerLayerFinder {
  public:
   explicit IntegerLayerFinder(Translation& in) : in_(in) {}
 
-  void give_integer_weights(Translation::Entry& entry) {
-    const Slot weight = entry.step.inputs[entry.is("Gather") ? 0 : 1];
-    if (!is_f32_constant(weight)) return;
-    if (const std::optional<Source> source = source_of(weight, entry.is("Conv")))
-      attach(entry, *source->dequantizer, in_.constant_shape(weight), source->transposed != is_transposed(entry.step));
+  void give_integer_weights(Translation::Entry& entry, std::size_t position) {
+    const Slot weight = entry.step.inputs[position];
+    if (!is_f32_constant(weight) || !entry.step.layers.empty()) return;
+    const std::optional<LayerGeometry> geometry = geometry_of_layer(entry.step, position, in_.constant_shape(weight));
+    if (!geometry) return;
+    if (std::optional<Source> source = source_of(weight)) {
+      const bool has_columns = is_transposed(entry.step) || geometry->kind == LayerKind::matmul;
+      source->transposed = source->transposed != (has_columns && geometry->weight_shape.rank() == 2);
+      attach(entry, position, *geometry, *source);
+    } else if (const std::optional<Source> matrix = matrix_behind(weight, *geometry)) {
+      attach(entry, position, *geometry, *matrix);
+    }
   }
 
   // An embedding whose rows are picked as codes, and dequantized afterwards: with one scale, or each with its own.
@@ -263,7 +142,8 @@ class IntegerLayerFinder {
     }
     Translation::Entry rows = *picked;
     rows.step.outputs = entry.step.outputs;
-    attach(rows, dequantizer, in_.constant_shape(dequantizer.inputs[0]), false);
+    if (const auto geometry = geometry_of_layer(rows.step, 0, in_.constant_shape(dequantizer.inputs[0])))
+      attach(rows, 0, *geometry, {&dequantizer, false});
     if (!rows.step.layers.empty()) entry = std::move(rows);
   }
 
@@ -290,7 +170,7 @@ class IntegerLayerFinder {
         factors = lasting(in_.constant(smoothed->step.inputs[1]));
         part = smoothed->step.inputs[0];
       }
-      const std::optional<Source> source = source_of(part, false);
+      const std::optional<Source> source = source_of(part);
       if (!source || size.rank() != 2 || size[1] != depth || size != in_.constant_shape(part) || size[0] == 0) return;
       if (factors.defined() && (factors.shape() != Shape{depth} || !are_usable_scales(factors))) return;
       const auto all =
@@ -324,26 +204,35 @@ class IntegerLayerFinder {
     return in_.is_constant(slot) && in_.graph.constants[slot].dtype() == DType::f32;
   }
 
-  // Behind a matrix's transpose too. A convolution's blocks are those of its matrix, which has the channels last.
-  std::optional<Source> source_of(Slot weight, bool is_kernel) const {
-    const Translation::Entry* turned = in_.producer(weight, "Transpose");
+  // Behind a matrix's transpose too.
+  std::optional<Source> source_of(Slot weight) const {
     if (!is_f32_constant(weight)) return std::nullopt;
-    const Shape shape = in_.constant_shape(weight);
+    const Translation::Entry* turned = in_.producer(weight, "Transpose");
     if (turned != nullptr) {
       const Attribute* order = turned->step.find("perm");
-      const Integers wanted = !is_kernel          ? Integers{1, 0}
-                              : shape.rank() == 3 ? Integers{0, 2, 1}
-                                                  : Integers{0, 3, 1, 2};
-      const Translation::Entry* spread = in_.producer(weight = turned->step.inputs[0], "Reshape");
-      if (order != nullptr ? order->integers != wanted : is_kernel || shape.rank() != 2) return std::nullopt;
-      if (is_kernel) weight = spread != nullptr ? spread->step.inputs[0] : kNoSlot;
-      if (is_kernel &&
-          (weight == kNoSlot || in_.constant_shape(weight).rank() != 2 || in_.constant_shape(weight)[0] != shape[0]))
+      if (in_.constant_shape(weight).rank() != 2 || (order != nullptr && order->integers != Integers{1, 0}))
         return std::nullopt;
     }
-    const Translation::Entry* widened = in_.producer(weight, "DequantizeLinear");
+    const Translation::Entry* widened =
+        in_.producer(turned != nullptr ? turned->step.inputs[0] : weight, "DequantizeLinear");
     if (widened == nullptr || !widened->folded) return std::nullopt;
-    return Source{&widened->step, turned != nullptr && !is_kernel};
+    return Source{&widened->step, turned != nullptr};
+  }
+
+  // Where no axis of a weight runs along its scales, it is rearranged from the layer's matrix. The values prove that.
+  std::optional<Source> matrix_behind(Slot weight, const LayerGeometry& geometry) const {
+    Slot matrix = weight;
+    for (int step = 0; step < 4; ++step) {
+      for (const char* op : {"Reshape", "Transpose", "Gather"}) {
+        if (const Translation::Entry* moved = in_.producer(matrix, op)) matrix = moved->step.inputs[0];
+      }
+    }
+    const std::optional<Source> source = source_of(matrix);
+    if (!source || geometry.kind == LayerKind::linear ||
+        in_.constant_shape(matrix) != Shape{geometry.rows(), geometry.depth()})
+      return std::nullopt;
+    const Tensor wanted = geometry.to_matrix(reshape(in_.constant(weight), geometry.weight_shape));
+    return equal(wanted, in_.constant(matrix)) ? source : std::nullopt;
   }
 
   Slot add_weight(const Tensor& values) {
@@ -352,23 +241,26 @@ class IntegerLayerFinder {
   }
 
   // The node's weight becomes a shape alone, with a layer on it.
-  void attach(Translation::Entry& entry, const Node& dequantizer, const Shape& given, bool transposed) {
+  void attach(Translation::Entry& entry, std::size_t position, const LayerGeometry& geometry, const Source& source) {
     Node& step = entry.step;
-    const std::optional<LayerGeometry> geometry = geometry_of_layer(entry, given);
-    if (!geometry) return;
-    std::shared_ptr<const PackedWeights>& packed =
-        packed_[{dequantizer.inputs, dequantizer.integer_or("axis", 1), dequantizer.integer_or("block_size", 0),
-                 transposed, geometry->groups(), geometry->taps()}];
+    const Node& dequantizer = *source.dequantizer;
+    const std::string form = text(dequantizer.integer_or("axis", 1), ' ', dequantizer.integer_or("block_size", 0), ' ',
+                                  source.transposed ? 't' : ' ', geometry.groups(), ' ', geometry.taps(),
+                                  geometry.slides() ? layer_kind_name(geometry.kind) : "");
+    std::shared_ptr<const PackedWeights>& packed = packed_[{dequantizer.inputs, form}];
     if (packed == nullptr) {
-      const auto codes = DequantizedWeight(in_, dequantizer, transposed).codes_for(*geometry);
+      const auto codes = DequantizedWeight(in_, dequantizer, source.transposed).codes_for(geometry);
       if (!codes) return;
-      packed = std::make_shared<PackedWeights>(*geometry, *codes);
+      packed = std::make_shared<PackedWeights>(geometry, *codes);
     }
+    const Shape shape = geometry.slides() ? in_.constant_shape(step.inputs[position]) : geometry.weight_shape;
+    const int dynamic_axes = geometry.slides()                                                        ? shape.rank() - 1
+                             : geometry.dynamic_axes(Shape::kMaxRank) == 1U << (Shape::kMaxRank - 1U) ? 1
+                                                                                                      : 0;
     const InputQuantization input =
-        entry.is("Gather") ? InputQuantization() : take_quantized_input(in_, step.inputs[0], given.rank() - 1);
-    const Shape shape = entry.is("Conv") ? given : geometry->weight_shape;
+        entry.is("Gather") ? InputQuantization() : take_quantized_input(in_, step.inputs[1 - position], dynamic_axes);
     // Calls of one weight that quantize their inputs alike are one layer, as the steps of an unrolled LSTM are.
-    std::string kind = text(layer_kind_name(geometry->kind), shape, static_cast<int>(input.mode), ' ', input.codes.lo,
+    std::string kind = text(layer_kind_name(geometry.kind), shape, static_cast<int>(input.mode), ' ', input.codes.lo,
                             ' ', input.codes.hi, ' ', input.codes.center);
     if (input.grid.scale.defined())
       kind += text(' ', bit_cast<std::uint32_t>(input.grid.scale.item()), ' ', input.grid.zero.item());
@@ -376,13 +268,13 @@ class IntegerLayerFinder {
     if (use.form == nullptr) {
       const Tensor values = as_tensor(placeholder(shape, DType::f32, device_state(Device::cpu())));
       use = {name_for(entry, in_.values[dequantizer.inputs[0]].name), values,
-             without_idle_strides(Layout::dense(geometry->weight_shape)),
-             std::make_shared<IntegerForm>(IntegerForm{*geometry, input, packed})};
+             without_idle_strides(Layout::dense(geometry.weight_shape)),
+             std::make_shared<IntegerForm>(IntegerForm{geometry, input, packed})};
       slot = add_weight(values);
     }
     step.layers = {use};
     if (entry.is(":linear")) step.attributes[0].integers = {0};  // "transposed"
-    step.inputs[entry.is("Gather") ? 0 : 1] = slot;
+    step.inputs[position] = slot;
   }
 
   // Quantizers call the codes of "fc.weight" "fc.weight_quantized".
@@ -397,9 +289,7 @@ class IntegerLayerFinder {
   }
 
   Translation& in_;
-  std::map<std::tuple<std::vector<Slot>, std::int64_t, std::int64_t, bool, std::int64_t, std::int64_t>,
-           std::shared_ptr<const PackedWeights>>
-      packed_;
+  std::map<std::pair<std::vector<Slot>, std::string>, std::shared_ptr<const PackedWeights>> packed_;
   std::map<std::pair<const PackedWeights*, std::string>, std::pair<LayerUse, Slot>> layers_;
   std::set<std::string> names_;
 };
@@ -410,7 +300,9 @@ void recognise_integer_layers(Translation& translation) {
   IntegerLayerFinder finder(translation);
   for (Translation::Entry& entry : translation.entries) {
     if (!entry.runs()) continue;
-    if (entry.is(":linear") || entry.is("Conv") || entry.is("Gather")) finder.give_integer_weights(entry);
+    if (entry.is(":linear") || entry.is("Conv") || entry.is("ConvTranspose") || entry.is("MatMul"))
+      finder.give_integer_weights(entry, 1);
+    if (entry.is("Gather") || entry.is("MatMul")) finder.give_integer_weights(entry, 0);
     if (entry.is("DequantizeLinear") || entry.is("Mul")) finder.give_integer_rows(entry);
     for (std::size_t position = 1; position < 3 && (entry.is("RNN") || entry.is("GRU") || entry.is("LSTM")); ++position)
       finder.give_recurrent_weights(entry, position);

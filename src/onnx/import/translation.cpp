@@ -161,8 +161,8 @@ class Translator {
 
   // Some work on the host in proportion to what they are asked for, some are random, and some give no tensor.
   bool is_foldable(const Translation::Entry& entry) const {
-    for (const char* part : {"Resize", "RNN", "GRU", "LSTM", "DFT", "STFT", "RoiAlign", "Col2Im", "Pool", "Grid",
-                             "DeformConv", "Random", "Multinomial", "Sequence", "Optional"}) {
+    for (const char* part : {"Resize", "RNN", "GRU", "LSTM", "DFT", "STFT", "RoiAlign", "Col2Im", "LinearAttention",
+                             "Pool", "Grid", "DeformConv", "Random", "Multinomial", "Sequence", "Optional"}) {
       if (entry.source->op.find(part) != std::string::npos) return false;
     }
     // The transpose of a matrix may be a layer's, which takes the matrix itself.

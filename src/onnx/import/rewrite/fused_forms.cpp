@@ -4,6 +4,12 @@
 namespace torshq::detail::onnx {
 namespace {
 
+// [batch, time, heads * width], from that or from [batch, heads, time, width].
+std::string with_joined_heads(const char* x) {
+  return text("Reshape(Transpose<perm=[0,2,1,3]>(Reshape(", x, ",Concat<axis=0>([0],ReduceProd(Shape<start=1,end=-2>(",
+              x, ")),Shape<start=-2>(", x, ")))),[0,0,-1])");
+}
+
 // From the letters q, k and v, the past keys and values i and j, the mask m and the scores' bias b. It gives the
 // present keys and values as k and v. A mask of one axis has the samples' ends, and then perhaps their starts.
 void write_masked_attention(Rewrite& r) {
@@ -11,7 +17,8 @@ void write_masked_attention(Rewrite& r) {
     r("n=Shape<end=1>(q); t=Add(Shape<start=-2,end=-1>(k),i?Shape<start=2,end=3>(i));"
       "s=If<then_branch={e=Reshape(Cast<to=7>(m),Concat<axis=0>([-1],n,[1,1,1])); c=Range(0,Squeeze(t),1);"
       "  And(Less(c,Gather(e,0)),GreaterOrEqual(c,Mul(Gather(e,-1),Gather([0,0,1],Shape<end=1>(e)))))},"
-      "else_branch={Greater(Reshape(Cast<to=7>(m),Concat<axis=0>(n,[1,-1],t)),0)}>(Equal(Size(Shape(m)),1));"
+      "else_branch={u=ReduceProd(Shape<start=1,end=-1>(m)); w=ReduceProd(Slice(Shape<start=1>(m),[-1],[8]));"
+      "  Greater(Reshape(Cast<to=7>(m),Concat<axis=0>(n,[1],u,w)),0)}>(Equal(Size(Shape(m)),1));"
       "b=Add(Expand(CastLike(Where(s,0.0,@mask_filter_value),q),Concat<axis=0>(Shape<start=1,end=2>(q),[1])),b)");
   }
   r("#0,k,v=Attention<q_num_heads=@num_heads,kv_num_heads=@num_heads,is_causal=@unidirectional,scale=@scale>"
@@ -27,12 +34,11 @@ void drop_zero_scale(Rewrite& r) {
 
 void prepare_multi_head_attention(Rewrite& r) {
   drop_zero_scale(r);
-  r("q=$0; k=$1; v=$2; m=$4; b=$5; i=$6; j=$7");
+  r("q=$0; k=" + with_joined_heads("$1") + "; v=" + with_joined_heads("$2") + "; m=$4; b=$5; i=$6; j=$7");
   // Keys and values that come in heads have their bias already.
   if (r.has(3)) {
-    r("h=Shape<start=2>(q); g=Add(h,h); f=Equal(Size(Shape(k)),3); q=Add(q,Slice($3,[0],h));"
-      "k=If<then_branch={Add(k,Slice($3,h,g))},else_branch={k}>(f);"
-      "v=If<then_branch={Add(v,Slice($3,g,Shape($3)))},else_branch={v}>(f)");
+    r("h=Shape<start=2>(q); g=Add(h,h); f=Mul($3,~Equal(Size(Shape($1)),3));"
+      "q=Add(q,Slice($3,[0],h)); k=Add(k,Slice(f,h,g)); v=Add(v,Slice(f,g,Shape($3)))");
   }
   write_masked_attention(r);
 }
@@ -72,9 +78,10 @@ void prepare_rotary_embedding(Rewrite& r) {
     "p=Expand(Add($1,o),Concat<axis=0>(Shape<end=1>($0),s))");
   r(r.integer("num_heads") > 0
         ? "RotaryEmbedding<*>($0,$2,$3,p)"
-        : "If<then_branch={RotaryEmbedding<*>($0,$2,$3,p)},else_branch={"
-          "x=Transpose<perm=[0,2,1,3]>(Reshape($0,Concat<axis=0>([0,0,-1],Mul(Shape<start=1>($2),2))));"
-          "Reshape(Transpose<perm=[0,2,1,3]>(RotaryEmbedding<*>(x,$2,$3,p)),[0,0,-1])}>(Equal(Size(Shape($0)),4))");
+        : "h=Mul(Shape<start=1>($2),2); b=Concat<axis=0>([0],ReduceProd(Shape<start=1,end=-2>($0)),s,[-1],h);"
+          "x=Transpose<perm=[0,1,3,2,4]>(Reshape($0,b)); "
+          "y=RotaryEmbedding<*>(Reshape(x,Concat<axis=0>([0,-1],s,h)),$2,$3,p);"
+          "Reshape(Transpose<perm=[0,1,3,2,4]>(Reshape(y,Shape(x))),Shape($0))");
 }
 
 void prepare_fused_matmul(Rewrite& r) {
