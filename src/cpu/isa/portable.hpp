@@ -7,6 +7,10 @@
 #include "base/half.hpp"
 #include "cpu/isa/isa.hpp"
 
+#if TORSHQ_X86
+#include <emmintrin.h>
+#endif
+
 namespace torshq::detail::portable {
 
 inline constexpr Isa kIsa = Isa::portable;
@@ -108,7 +112,8 @@ TORSHQ_INLINE F32 operator*(F32 a, F32 b) {
 TORSHQ_INLINE F32 mul_add(F32 a, F32 b, F32 c) { TORSHQ_LANEWISE(F32, std::fma(a.raw[i], b.raw[i], c.raw[i])); }
 #else
 // The product is exact as a double. A sum that is not is rounded to odd, so that narrowing it rounds as if once.
-TORSHQ_NOINLINE inline void mul_add_through_odd(const F32& a, const F32& b, const F32& c, F32& result) {
+TORSHQ_NOINLINE inline F32 mul_add_through_odd(F32 a, F32 b, F32 c) {
+  F32 result;
   for (int i = 0; i < kLanes; ++i) {
     const double product = double{a.raw[i]} * double{b.raw[i]}, term = c.raw[i], sum = product + term;
     const double taken = sum - product, lost = (product - (sum - taken)) + (term - taken);
@@ -116,19 +121,40 @@ TORSHQ_NOINLINE inline void mul_add_through_odd(const F32& a, const F32& b, cons
     if (lost < 0 || lost > 0) bits = (bits - ((lost < 0) != (sum < 0) ? 1 : 0)) | 1U;
     result.raw[i] = static_cast<float>(bit_cast<double>(bits));
   }
+  return result;
 }
-// Rounding twice can only go wrong where the double lies halfway between two floats, or among the subnormal ones.
+// Rounding twice can only go wrong where the double is inexact and halfway between two floats, and so ends in 28 zeros.
+// Compilers do not vectorize the test, so it is also written in SSE2, which every x86-64 has.
 TORSHQ_INLINE F32 mul_add(F32 a, F32 b, F32 c) {
   F32 result;
+#if TORSHQ_X86
+  __m128 x = _mm_loadu_ps(a.raw), y = _mm_loadu_ps(b.raw), z = _mm_loadu_ps(c.raw), halves[2];
+  __m128d doubts = _mm_setzero_pd();
+  TORSHQ_UNROLL
+  for (__m128& half : halves) {
+    const __m128d product = _mm_mul_pd(_mm_cvtps_pd(x), _mm_cvtps_pd(y)), term = _mm_cvtps_pd(z);
+    const __m128d sum = _mm_add_pd(product, term);
+    const __m128d inexact =
+        _mm_or_pd(_mm_cmpneq_pd(_mm_sub_pd(sum, product), term), _mm_cmpneq_pd(_mm_sub_pd(sum, term), product));
+    const __m128i ends_in_zeros = _mm_cmpeq_epi32(_mm_slli_epi32(_mm_castpd_si128(sum), 4), _mm_setzero_si128());
+    doubts = _mm_or_pd(doubts, _mm_and_pd(inexact, _mm_castsi128_pd(ends_in_zeros)));
+    half = _mm_cvtpd_ps(sum);
+    x = _mm_movehl_ps(x, x);
+    y = _mm_movehl_ps(y, y);
+    z = _mm_movehl_ps(z, z);
+  }
+  _mm_storeu_ps(result.raw, _mm_movelh_ps(halves[0], halves[1]));
+  const int doubt = _mm_movemask_ps(_mm_castpd_ps(doubts)) & 0b0101;  // the doubles' lower words
+#else
   std::uint32_t doubt = 0;
   for (int i = 0; i < kLanes; ++i) {
-    const double sum = double{a.raw[i]} * double{b.raw[i]} + double{c.raw[i]};
+    const double product = double{a.raw[i]} * double{b.raw[i]}, term = c.raw[i], sum = product + term;
     result.raw[i] = static_cast<float>(sum);
-    doubt |= all_bits_if(static_cast<std::uint32_t>(bit_cast<std::uint64_t>(sum)) << 3U == 0x80000000U) |
-             all_bits_if((bit_cast<std::uint32_t>(result.raw[i]) << 1U) - 1 < 0x1000000U);
+    doubt |= (all_bits_if(sum - product != term) | all_bits_if(sum - term != product)) &
+             all_bits_if((bit_cast<std::uint64_t>(sum) & 0xFFFFFFFU) == 0);
   }
-  if (doubt != 0) mul_add_through_odd(a, b, c, result);
-  return result;
+#endif
+  return doubt != 0 ? mul_add_through_odd(a, b, c) : result;
 }
 #endif
 TORSHQ_INLINE F32 sqrt(F32 a) { TORSHQ_LANEWISE(F32, std::sqrt(a.raw[i])); }
