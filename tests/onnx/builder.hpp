@@ -109,7 +109,7 @@ inline void check_close(const Tensor& given, const Tensor& expected, double tole
 inline Tensors outputs_of(const Builder& graph, Tensors inputs) {
   for (Tensor& input : inputs) input = placed(input);
   const auto model = graph.load();
-  const Tensors outputs = model->call(inputs);
+  Tensors outputs = model->call(inputs);
   const testing::TemporaryFolder folder;
   save_model(folder / "model.safetensors", *model, {});
   const auto loaded = load_model(folder / "model.safetensors");

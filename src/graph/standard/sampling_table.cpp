@@ -34,8 +34,10 @@ struct Resampler {
     Integers outside;
     for (std::int64_t place = 0; place < to; ++place) {
       const double source = source_of(static_cast<double>(place));
-      double index = nearest ? nearest_to(source) : std::floor(source) + 1 - reach, total = 0;
-      for (std::size_t tap = 0; tap < indices.size(); ++tap, ++index) {
+      const double first = nearest ? nearest_to(source) : std::floor(source) + 1 - reach;
+      double total = 0;
+      for (std::size_t tap = 0; tap < indices.size(); ++tap) {
+        const double index = first + static_cast<double>(tap);
         const double distance = std::fabs(source - index) * density;
         const bool counts = distance < (cubic ? 2 : 1) && !(excludes && (index < 0 || index > last));
         const double weight = !counts ? 0 : cubic ? cubic_weight(distance, slope, distance <= 1) : 1 - distance;

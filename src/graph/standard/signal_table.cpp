@@ -77,7 +77,7 @@ void run_dft(NodeCall& call) {
   const std::int64_t length = positive_size("the length", call.number(1, mirrors ? 2 * (given - 1) : given).integer());
   const std::int64_t used = mirrors ? length / 2 + 1 : length;
   const ComplexTensor x = ComplexTensor::of(transpose(call.input(0), axis, -2)).each([&](const Tensor& part) {
-    const Tensor fitted = used == given ? part : pad(part, {0, used - given});
+    Tensor fitted = used == given ? part : pad(part, {0, used - given});
     if (!mirrors) return fitted;
     // The half that is left out would add as much again to the real part.
     const Tensor bins = arange(length, call.device);

@@ -118,7 +118,7 @@ bool Rewrite::take(char mark) {
 
 std::string Rewrite::word() {
   take(' ');
-  const std::string found(text_.substr(0, text_.find_first_of("()<>{},;=|?")));
+  std::string found(text_.substr(0, text_.find_first_of("()<>{},;=|?")));
   text_.remove_prefix(found.size());
   return found;
 }
@@ -193,11 +193,11 @@ std::string Rewrite::value() {
     return write("Constant", {}, {constant});
   }
   const std::string name = word();
-  const std::string own = first == '$' ? input(static_cast<std::size_t>(name[1] - '0')) : named[name];
+  std::string own = first == '$' ? input(static_cast<std::size_t>(name[1] - '0')) : named[name];
   const bool stands_in = take('|');
   if (!stands_in && !take('?')) return own;
   const std::size_t before = written_.size();
-  const std::string other = value();
+  std::string other = value();
   if (own.empty() == stands_in) return other;
   written_.resize(before);
   return own;

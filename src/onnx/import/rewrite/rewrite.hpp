@@ -38,7 +38,7 @@ class Rewrite {
   Rewrite(NodeProto replaced, const NameScope& names, std::vector<NodeProto>& written, std::size_t& fresh_names)
       : node(std::move(replaced)), scope(names), written_(written), fresh_names_(fresh_names) {}
 
-  void operator()(std::string_view statements);
+  void operator()(std::string_view formula);
   void add_defaults(std::string_view settings);
   void store(char letter, const std::string& stem, TensorProto tensor);
 
