@@ -70,7 +70,7 @@ std::vector<QuantizedLayerInfo> all_layers(QuantizedModel& listed, GraphModel& m
   }
   std::vector<QuantizedLayerInfo> layers = listed.layers();
   const auto seen = static_cast<std::ptrdiff_t>(layers.size());
-  for (const QuantizedLayerInfo& layer : float_layers(model)) {
+  for (const QuantizedLayerInfo& layer : graph_layers(model)) {
     const auto covers_it = [&](const QuantizedLayerInfo& other) {
       return other.name == layer.name || other.name.rfind(layer.name + '[', 0) == 0;
     };

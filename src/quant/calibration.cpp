@@ -6,6 +6,7 @@
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/shape/views.hpp"
 #include "quant/call_counts.hpp"
+#include "quant/graph_layers.hpp"
 #include "quant/observe/range_statistics.hpp"
 #include "quant/passes/repairs.hpp"
 #include "tensor/lowering.hpp"
@@ -85,6 +86,7 @@ class StatisticsGatherer {
 
   void observe(const LayerCall& call) {
     cover_index();
+    uses_[call.layer].is_reached = true;
     const LayerGeometry geometry = index_[call.layer].geometry.with_window_of(call.op);
     if (geometry.kind == LayerKind::embedding) return;
     require_floating(layer_kind_name(geometry.kind), "x", value_of(call.x));
@@ -99,13 +101,15 @@ class StatisticsGatherer {
     if (statistics.moments != nullptr) statistics.moments->add(geometry, call.x, real, batches_);
   }
 
+  bool has_reached(std::size_t layer) const { return layer < uses_.size() && uses_[layer].is_reached; }
+
   // `has_fixed_calls` is asked only of a layer that a forward() calls several times, with ranges that differ.
   std::vector<LayerStatistics> finish(FunctionRef<bool(std::size_t layer, std::size_t calls)> has_fixed_calls) {
     cover_index();
     for (std::size_t layer = 0; layer < statistics_.size(); ++layer) {
       LayerStatistics& statistics = statistics_[layer];
       std::vector<std::string>& uses = uses_[layer].names;
-      if (uses.empty() && !uses_[layer].shares) continue;  // this data did not reach it
+      if (!has_reached(layer)) continue;
       const bool is_counted = std::any_of(uses.begin(), uses.end(), is_counted_use);
       if (uses.size() == 1 || (is_counted && !(differ_in_range(statistics) && has_fixed_calls(layer, uses.size())))) {
         uses.clear();
@@ -120,6 +124,7 @@ class StatisticsGatherer {
   struct Uses {
     std::vector<std::string> names;
     bool shares = false;  // they are the steps of a loop, which have one range
+    bool is_reached = false;
   };
 
   void cover_index() {
@@ -212,6 +217,11 @@ std::vector<LayerStatistics> gather_statistics(Module& model, LayerIndex& index,
   const AsideScope aside;
   const TrainingOverride in_eval(false);
   index.unseal();
+  std::vector<std::size_t> untaken;
+  for (std::size_t layer = 0; layer < index.size(); ++layer) {
+    if (index[layer].untaken) untaken.push_back(layer);
+    index.set_untaken(layer, false);
+  }
   Feed feed(model, data);
   CallCounts counts(model, index);
   for (std::size_t number = 0; number < data.size(); ++number) {
@@ -224,6 +234,8 @@ std::vector<LayerStatistics> gather_statistics(Module& model, LayerIndex& index,
     }
     drain();
   }
+  for (const std::size_t layer : untaken) index.set_untaken(layer, !gatherer.has_reached(layer));
+  add_untaken_layers(index, model);
   index.seal_branches();
   return gatherer.finish([&](std::size_t layer, std::size_t calls) { return counts.is_always(layer, calls); });
 }

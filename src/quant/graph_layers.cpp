@@ -1,6 +1,7 @@
 #include "quant/graph_layers.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "base/host.hpp"
 #include "base/out_of_memory.hpp"
@@ -53,19 +54,20 @@ std::optional<Shape> stand_in_shape(const Node& node, std::size_t weight_positio
 // Issues each node that reads a weight by itself, so that the index knows and names it as it would in a run.
 class GraphWalk {
  public:
-  explicit GraphWalk(GraphModel& model)
-      : graph_(graph_in(model)), device_(model.device()), values_(graph_.constants), index_(model) {
+  GraphWalk(GraphModel& model, LayerIndex& index, FunctionRef<bool(const Node&)> is_wanted)
+      : graph_(graph_in(model)), device_(model.device()), values_(graph_.constants), index_(index) {
+    const AsideScope aside;
+    const ModeScope never_computed(Mode::deferred);
     const auto leave_alone = [](const LayerCall&) { return Tensor(); };
     const LayerScope scope(index_, leave_alone);
     graph_.visit_nodes([&](const Node& node) {
-      if (!node.branches.empty() || !node.layers.empty() || !(is_weight(node.input(0)) || is_weight(node.input(1))))
+      if (!is_wanted(node) || !node.branches.empty() || !node.layers.empty() ||
+          !(is_weight(node.input(0)) || is_weight(node.input(1))))
         return;
       const std::optional<std::string> failure = failure_of([&] { visit(node); });
-      if (failure) warn("float_layers: a layer may be missing: " + *failure);
+      if (failure) warn("a layer of the graph may have been missed: " + *failure);
     });
   }
-
-  const LayerIndex& index() const { return index_; }
 
  private:
   bool is_weight(Slot slot) const {
@@ -103,19 +105,42 @@ class GraphWalk {
   const Graph& graph_;
   Device device_;
   std::vector<GraphValue> values_;
-  LayerIndex index_;
+  LayerIndex& index_;
 };
 
 }  // namespace
+
+void add_untaken_layers(LayerIndex& index, Module& model) {
+  GraphModel* loaded = module_as<GraphModel>(model);
+  if (loaded == nullptr) return;
+  const Graph& graph = graph_in(*loaded);
+  const auto identity_of = [](const Tensor& tensor) { return tensor.defined() ? &handle_of(tensor) : nullptr; };
+  std::set<const Handle*> unread;
+  for (const LayerIndex::Parameter& parameter : index.parameters()) {
+    if (parameter.layers.empty() && !parameter.other_use) unread.insert(identity_of(parameter.tensor));
+  }
+  // A node without a module is no layer, and may want the floats.
+  graph.visit_nodes([&](const Node& node) {
+    for (const Slot slot : node.inputs)
+      unread.erase(node.module == nullptr ? identity_of(graph.constants[slot].tensor) : nullptr);
+  });
+  const std::size_t first = index.size();
+  const GraphWalk walk(*loaded, index, [&](const Node& node) {
+    return unread.count(identity_of(graph.constants[node.input(0)].tensor)) +
+               unread.count(identity_of(graph.constants[node.input(1)].tensor)) !=
+           0;
+  });
+  for (std::size_t layer = first; layer < index.size(); ++layer) index.set_untaken(layer, true);
+}
+
 }  // namespace detail
 
-std::vector<QuantizedLayerInfo> float_layers(GraphModel& model) {
-  const detail::AsideScope aside;
-  const ModeScope never_computed(Mode::deferred);
-  const detail::GraphWalk walk(model);
+std::vector<QuantizedLayerInfo> graph_layers(GraphModel& model) {
+  detail::LayerIndex index(model);
+  const detail::GraphWalk walk(model, index, [](const detail::Node&) { return true; });
   std::vector<QuantizedLayerInfo> layers;
-  for (std::size_t number = 0; number < walk.index().size(); ++number) {
-    const detail::Layer& layer = walk.index()[number];
+  for (std::size_t number = 0; number < index.size(); ++number) {
+    const detail::Layer& layer = index[number];
     QuantizedLayerInfo& info = layers.emplace_back();
     info.name = layer.name;
     info.precision = Precision::float32();

@@ -9,6 +9,12 @@ namespace torshq {
 
 // The float layers of every branch, in the graph's order. It needs no inputs, and so gives a weight whole if their
 // shapes decide which part of it is a layer.
-std::vector<QuantizedLayerInfo> float_layers(GraphModel& model);
+std::vector<QuantizedLayerInfo> graph_layers(GraphModel& model);
+
+namespace detail {
+class LayerIndex;
+// After the model has run on all the data: adds the layers of the branches that none of it took, if it is a graph.
+void add_untaken_layers(LayerIndex& index, Module& model);
+}  // namespace detail
 
 }  // namespace torshq

@@ -226,7 +226,7 @@ void LayerIndex::discover(Module& model, const Tensors& inputs) {
 
 void LayerIndex::unseal() {
   for (Parameter& parameter : parameters_) {
-    if (parameter.sealed && handle_of(parameter.tensor).may_be_unsaved) parameter.other_use = false;
+    if (parameter.sealed && graph_ != nullptr && parameter.layers.empty()) parameter.other_use = false;
     parameter.sealed = false;
   }
 }
@@ -245,7 +245,7 @@ void LayerIndex::seal_branches() {
   };
   if (graph_ != nullptr) graph_->visit_nodes([&](const Node& node) { check_readers(*graph_, node); });
   for (Parameter& parameter : parameters_) {
-    if (parameter.layers.empty() && !parameter.other_use && handle_of(parameter.tensor).may_be_unsaved)
+    if (parameter.layers.empty() && !parameter.other_use && graph_ != nullptr)
       parameter.sealed = parameter.other_use = true;
   }
 }

@@ -25,6 +25,7 @@ struct Layer {
   Layout view;                         // the weight, within the parameter laid out densely
   Tensor source;                       // the parameter
   std::vector<std::string> uses = {};  // the use_name() of each that has an input range of its own
+  bool untaken = false;                // it lies in a branch that calibration never took, so it must do without data
 
   // "head@2". Its tensors in a file, and its entry in a saved graph, go by that.
   std::string name_in(const std::string& use) const;
@@ -86,9 +87,10 @@ class LayerIndex {
   // Runs the model as in eval(), computing only what its forward reads.
   void discover(Module& model, const Tensors& inputs);
 
-  // Calibration begins with unseal(), and its end seals the weights of the branches that it never took.
+  // Calibration begins with unseal(), and its end seals the weights of a graph that nothing has read.
   void unseal();
   void seal_branches();
+  void set_untaken(std::size_t layer, bool untaken) { layers_[layer].untaken = untaken; }
   void set_uses(std::size_t layer, std::vector<std::string> uses) { layers_[layer].uses = std::move(uses); }
 
   // Parameters of two or more axes that no op has read, under the names that their owners' layers would have.

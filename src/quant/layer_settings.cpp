@@ -70,8 +70,10 @@ LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
                          recipe.activation_range, recipe.percentile};
   Precision& precision = settings.precision;
   const bool embedding = layer.geometry.kind == LayerKind::embedding;
-  if (embedding) precision.activations = Scheme::float32();
-  if (embedding || precision.weights.is_float()) settings.repairs = {};
+  // ONNX cannot hold a dynamic range for a convolution over three axes.
+  if (embedding || (layer.untaken && layer.source.rank() > 4)) precision.activations = Scheme::float32();
+  precision.dynamic = precision.dynamic || layer.untaken;
+  if (embedding || layer.untaken || precision.weights.is_float()) settings.repairs = {};
   require_runnable_input(precision, "layer \"" + layer.name + "\"");
   require_percentile("Recipe", recipe.percentile);
   precision.dynamic = precision.dynamic && !precision.activations.is_float();

@@ -22,9 +22,10 @@ void add_step(QuantizerState& state) {
 // What calibration could not see, and so what the model will get wrong when it comes.
 void warn_of_gaps(QuantizedLayers& layers) {
   const LayerIndex& index = layers.index;
-  std::vector<std::string> silent, unreached;
+  std::vector<std::string> silent, untaken, unreached;
   for (std::size_t layer = 0; layer < index.size(); ++layer) {
     if (layers.slot(layer).saw_only_zeros) silent.push_back(index[layer].name);
+    if (index[layer].untaken && !layers.slot(layer).settings.precision.is_float()) untaken.push_back(index[layer].name);
   }
   for (const LayerIndex::Parameter& parameter : index.parameters()) {
     if (parameter.sealed && parameter.tensor.rank() > 1 && parameter.fixed_basis == nullptr)
@@ -33,6 +34,10 @@ void warn_of_gaps(QuantizedLayers& layers) {
   if (!silent.empty()) {
     warn("calibrate: these layers saw only zeros, so they have no range that fits other inputs: " +
          quoted_list(silent) + ". Add data that feeds them, or make them dynamic in the recipe");
+  }
+  if (!untaken.empty()) {
+    warn("calibrate: no data took the branch of these layers, so they have dynamic ranges and no repairs: " +
+         quoted_list(untaken));
   }
   if (!unreached.empty()) {
     warn("calibrate: these weights stay float, since no data took their branch of the graph: " +
@@ -100,6 +105,10 @@ void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
   std::vector<LayerStatistics> statistics = gather_statistics(
       model, index, data, [&](const Layer& layer) { return StatisticsWanted::by(LayerSettings::of(recipe, layer)); });
   check_names();
+  for (std::size_t layer = 0; layer < slots_.size(); ++layer) {  // a branch may have been taken for the first time
+    slots_[layer].settings = LayerSettings::of(recipe, index, layer);
+    slots_[layer].twin = weight_twin(index, recipe, layer);
+  }
   fit(std::move(statistics));
   warn_of_gaps(*this);
   example = types_of(Feed(model, data).batch(0).inputs);
@@ -269,6 +278,7 @@ QuantizedLayerInfo QuantizedLayers::info(std::size_t layer) {
                             layer_bytes(index, recipe, layer),
                             {},
                             {}};
+  if (known.untaken) result.precision = settings.precision;
   if (settings.precision.is_float() || !is_ready(layer)) return result;
   const AsideScope aside;
   const IntegerForm& shipped = *form(layer);
@@ -307,8 +317,7 @@ std::vector<FloatWeight> float_weights_in(const LayerIndex& index) {
     if (!parameter.layers.empty() || parameter.tensor.rank() < 2) continue;
     std::string reason = "not the weight of a linear, matmul, convolution or embedding op";
     if (!parameter.other_use) reason = "no op has read it yet";
-    if (parameter.sealed && handle_of(parameter.tensor).may_be_unsaved)
-      reason = "no layer that calibration ran has it as its weight";
+    if (parameter.sealed) reason = "no layer that calibration ran has it as its weight";
     if (parameter.fixed_basis != nullptr) {
       reason = text(parameter.fixed_basis, ", which was never learned");
       if (!parameter.refused_layer.empty()) reason += "; a recipe may name it as \"" + parameter.refused_layer + '"';
@@ -338,6 +347,7 @@ std::string QuantizedLayers::summary() {
     if (entry.settings.has_static_input() && !known.uses.empty())
       note(text("a range for each of ", known.uses.size(), " uses"));
     if (entry.settings.repairs.any()) note(entry.settings.repairs.name());
+    if (known.untaken) note("calibration never took its branch");
     if (entry.saw_only_zeros) note("its range saw only zeros");
     if (!is_ready(layer)) note("not calibrated");
     Precision shown = entry.settings.precision;

@@ -15,6 +15,7 @@
 #include "ops/shape/creation.hpp"
 #include "plan/lock.hpp"
 #include "plan/queue.hpp"
+#include "quant/graph_layers.hpp"
 #include "quant/model_graph.hpp"
 #include "quant/reference_model.hpp"
 #include "quant/state_file.hpp"
@@ -346,6 +347,7 @@ std::vector<std::string> layer_names(Module& model, const Tensors& example_input
 std::vector<FloatWeight> float_weights(Module& model, const Tensors& example_inputs) {
   detail::LayerIndex index(model);
   index.discover(model, example_inputs);
+  detail::add_untaken_layers(index, model);
   return detail::float_weights_in(index);
 }
 

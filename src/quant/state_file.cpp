@@ -34,6 +34,7 @@ Json layer_entry(const LayerIndex& index, std::size_t number, const LayerSlot& s
   entry.add("shape", Json::array_of(layer.view.shape)).add("strides", Json::array_of(layer.view.strides));
   entry.add("offset", layer.view.offset).add("calibrated", slot.calibrated);
   if (slot.twin != number) entry.add("codes_of", index[slot.twin].name);
+  if (layer.untaken) entry.add("untaken", true);
   if (!layer.uses.empty()) entry.add("uses", Json::array_of(layer.uses));
   if (!layer.geometry.slides()) return entry;
   if (layer.geometry.kind == LayerKind::conv_transpose)
@@ -72,6 +73,7 @@ void restore_layer_entry(LayerIndex& index, const Json& entry) {
   std::vector<std::string> uses;
   for (const Json& use : list_member(entry, "uses")) uses.push_back(use.as_string("a use"));
   index.set_uses(index.size() - 1, std::move(uses));
+  if (const Json* untaken = entry.find("untaken")) index.set_untaken(index.size() - 1, untaken->as_bool("untaken"));
   const Shape saved = shape_member(entry, "parameter_shape");
   const Shape own = index[index.size() - 1].source.shape();
   if (saved != own) fail_on_input("its parameter had shape ", saved, ", but this model's has shape ", own);

@@ -4,6 +4,7 @@
 
 #include "base/bytes.hpp"
 #include "base/host.hpp"
+#include "quant/graph_layers.hpp"
 #include "search/fine_tuning.hpp"
 #include "search/recipe_search.hpp"
 #include "search/remedies.hpp"
@@ -137,6 +138,7 @@ void check_quantizable(Module& model, const Dataset& calibration, const Recipe& 
     if (kinds.insert(kind).second) index.discover(model, inputs);
     if (index.unseen().empty()) break;
   }
+  detail::add_untaken_layers(index, model);
   std::string list;
   std::size_t bytes = 0;
   for (const FloatWeight& weight : detail::float_weights_in(index)) {

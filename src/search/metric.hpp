@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "runtime/module.hpp"
@@ -91,6 +92,11 @@ struct Comparison {
   std::optional<ConfidenceInterval> interval;  // of the drop; it takes two samples or more
   std::vector<OutputScore> outputs = {};
   std::vector<std::string> doubts = {};  // why these figures may mislead
+
+  template <std::size_t kMember>  // a structured binding takes the first four
+  const auto& get() const {
+    return std::get<kMember>(std::tie(baseline, score, drop, interval));
+  }
 };
 // Scores both in one pass. `original` stands for the float model. Each doubt is a warning too.
 Comparison compare(Module& original, Module& changed, const Dataset& data, const Metric& metric);
@@ -104,3 +110,10 @@ double mean_squared_error(const Tensor& original, const Tensor& quantized);
 double snr_db(const Tensor& original, const Tensor& quantized);  // infinite for equal tensors
 
 }  // namespace torshq
+
+template <>
+struct std::tuple_size<torshq::Comparison> : std::integral_constant<std::size_t, 4> {};
+template <std::size_t kMember>
+struct std::tuple_element<kMember, torshq::Comparison> {
+  using type = std::remove_reference_t<decltype(torshq::Comparison().get<kMember>())>;
+};

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "quant/quantized_model.hpp"
@@ -59,6 +60,11 @@ struct OperatingPoint {
   std::optional<ConfidenceInterval> interval = {};
   std::optional<double> milliseconds = {};
   std::vector<OutputScore> outputs = {};  // only if it was measured
+
+  template <std::size_t kMember>  // a structured binding takes the first five
+  const auto& get() const {
+    return std::get<kMember>(std::tie(bytes, drop, score, interval, milliseconds));
+  }
 };
 
 // A layer that plain int8 harms, and what it got instead.
@@ -135,3 +141,10 @@ struct AutoOptions {
 QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data, const AutoOptions& options = {});
 
 }  // namespace torshq
+
+template <>
+struct std::tuple_size<torshq::OperatingPoint> : std::integral_constant<std::size_t, 5> {};
+template <std::size_t kMember>
+struct std::tuple_element<kMember, torshq::OperatingPoint> {
+  using type = std::remove_reference_t<decltype(torshq::OperatingPoint().get<kMember>())>;
+};

@@ -59,7 +59,7 @@ Builder with_branches() {
   return g;
 }
 
-TEST_CASE("weights in branches are layers, and those of a branch that no data takes stay float") {
+TEST_CASE("weights in branches are layers, with dynamic ranges where no data takes the branch") {
   manual_seed(1);
   const Builder g = with_branches();
   const Tensor x = randn({16, 16}), yes = full({}, 1, DType::boolean), no = full({}, 0, DType::boolean);
@@ -69,13 +69,20 @@ TEST_CASE("weights in branches are layers, and those of a branch that no data ta
   QuantizedModel quantized(model);
   const testing::Warnings warnings;
   quantized.calibrate(batches_of({{x, yes}}));
-  CHECK(warnings.text.find("no data took their branch") != std::string::npos);
-  CHECK(quantized.layers().size() == 2);
-  CHECK(quantized.weight_bytes() > 32 * 16 * sizeof(float));
-  CHECK(snr_db(model->call({placed(x), no})[0], quantized.call({placed(x), no})[0]) > 30);
-  quantized.calibrate(batches_of({{x, yes}, {x, no}}));
-  CHECK(quantized.layers().size() == 3);
+  CHECK(warnings.text.find("no data took the branch") != std::string::npos);
+  REQUIRE(quantized.layers().size() == 3);
+  CHECK((!quantized.layers()[1].precision.dynamic && quantized.layers()[2].precision.dynamic));
   CHECK(quantized.weight_bytes() < 32 * 16 * sizeof(float));
+  const Tensor untaken = quantized.call({placed(x), no})[0];
+  CHECK(snr_db(model->call({placed(x), no})[0], untaken) > 30);
+  const testing::TemporaryFolder folder;
+  quantized.save(folder / "model.safetensors");
+  QuantizedModel loaded(model);
+  loaded.load(folder / "model.safetensors");
+  CHECK(equal(loaded.call({placed(x), no})[0], untaken));
+  CHECK(equal(load_model(folder / "model.safetensors")->call({x, no})[0], untaken.to(Device::cpu())));
+  loaded.calibrate(batches_of({{x, yes}, {x, no}}));
+  CHECK(loaded.layers()[2].activations.has_value());
 }
 
 TEST_CASE("a state that was saved when branches had no parameters still loads") {
