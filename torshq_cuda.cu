@@ -35,6 +35,8 @@
 #undef min
 #pragma push_macro("max")
 #undef max
+#pragma push_macro("small")
+#undef small
 #pragma push_macro("check")
 #undef check
 #pragma push_macro("slots")
@@ -332,7 +334,7 @@ constexpr bool in_integer_lane(DType type) { return type == DType::i32 || type =
 
 // Arithmetic has type f32 or i64; a narrower result is a `cast` of it. Every instruction rounds by itself, never
 // contracting with a neighbour, so fusing programs changes no bits. Operands a, b and c share a lane unless stated.
-// "Approximate" ones are within a few ulp and may differ between back ends; all others are exact everywhere.
+// "Approximate" ones are within a few ulp, by functions.inc and wide_functions.inc. All have the same bits everywhere.
 enum class Opcode : std::uint8_t {
   // No operand.
   load,      // input `slot`, whose dtype is `type`
@@ -442,8 +444,13 @@ struct Program {
 // positions that a descriptor's enums name, and all positions are passed; an optional one may be absent. An output
 // overlaps an input only where a comment allows it. No result depends on the number of threads, on which optional
 // outputs are present, or on the host's flush-to-zero mode.
+//
+// A result has the bits that docs/arithmetic.md defines, on every back end. The exceptions are gradients of pooling,
+// and float sums in the kernels that have an `exact` field, while that is false.
 
 namespace torshq::detail {
+
+inline constexpr int kSumLanes = 16;
 
 // Runs a program at each of outer * reduced * inner positions: all pointwise work, copies, fills and reductions.
 // Every input has that many elements and is walked in its own row-major order, whatever its shape. A plain output has
@@ -453,6 +460,10 @@ namespace torshq::detail {
 struct Map {
   std::int64_t outer = 1, reduced = 1, inner = 1;
   Program program;
+  // Element r of a fold goes to lane r % kSumLanes, in order, and then the upper half of the lanes joins the lower
+  // until one is left. The lanes of a float sum or product are f64, and are rounded to f32 before they join. So zeros
+  // before or after a sum change nothing.
+  bool exact = false;
 
   std::int64_t count() const { return outer * reduced * inner; }
 };
@@ -477,6 +488,9 @@ struct Matmul {
   enum Input { kA = Epilogue::kInputs, kB, kInputs };
   MatmulPrecision precision = MatmulPrecision::f32;
   Epilogue epilogue;
+  // For f32 alone, and void on a device that `precision` lets round: an element is one chain of fused multiply-adds
+  // from 0, in order of k, and a zero result is +0. So a zero term changes nothing, wherever it stands.
+  bool exact = false;
 };
 
 // A window sliding over height and width. The output's extents imply the padding at the far ends.
@@ -497,6 +511,7 @@ struct Conv {
   std::int32_t groups = 1;
   MatmulPrecision precision = MatmulPrecision::f32;
   Epilogue epilogue;
+  bool exact = false;  // as a Matmul's, in the order [kh, kw, channel]; not for the weight's gradient
 };
 
 // Pooling of dense [n, h, w, c] images. Every window covers at least one real element.
@@ -514,14 +529,16 @@ struct Pooling {
   bool adaptive = false;       // average: output i covers [floor(i * h / oh), ceil((i + 1) * h / oh)); no window
 };
 
-// Along the last axis of a dense f32 input. A row of -infinity gives zeros, or -infinity when logarithmic.
+// Along the last axis of a dense f32 input. A row of -infinity gives zeros, or -infinity when logarithmic. The
+// weights exp(x - peak) are rounded to multiples of 2^-44 for their total, which is then exact in any order.
 struct Softmax {
   bool logarithmic = false;
 };
 
 // Layer or RMS normalization along the last axis; all dense f32. The variance is taken about the mean.
 struct Normalize {
-  enum Input { kX, kWeight, kBias, kInputs };              // weight and bias are optional
+  static constexpr int kStretch = 16 * kSumLanes;  // so many terms are summed in f32 lanes, and those sums in f64
+  enum Input { kX, kWeight, kBias, kInputs };      // weight and bias are optional
   enum Output { kY, kMean, kInverseDeviation, kOutputs };  // the last two are optional, one element a row
   bool centered = true;                                    // false: RMS, with a mean of 0
   float epsilon = 0;
@@ -536,6 +553,7 @@ struct Attention {
   enum Input { kQuery, kKey, kValue, kMask, kInputs };
   float scale = 1;
   bool causal = false;
+  bool exact = false;  // of its two products
 };
 
 // y[o, j, i] = source[o, indices[o, j, i], i], for any dtype. Indices are i32 or i64; zero strides make it an
@@ -599,9 +617,12 @@ struct UnpackWeights {
 //   product = f32(acc) * (x_scale * scale[c])
 // and with groups, from t = 0 in order of g and with no FMA,
 //   t += f32(acc_g) * scale[c, g];  product = t * x_scale
-// in the same bits on every back end. A linear layer also takes f32 x, with no scale or zero point: the product is
-// then an f32 sum in any order (weight-only quantization).
+// A linear layer also takes f32 x, with no scale or zero point (weight-only quantization). Each group, or the row, is
+// cut into pieces of kPiece codes. From t = 0 and in order, for each piece, and from s = 0 and in order within it,
+//   s = fma(x, code - zero, s);  t = fma(s, scale, t)
+// where the codes of one bit count as halves, at twice the scale.
 struct IntegerLayer {
+  static constexpr int kPiece = 128;
   enum Input { kX = Epilogue::kInputs, kXScale, kXZero, kPacked, kInputs };
   CodeMatrix matrix;
   bool convolution = false;
@@ -1612,19 +1633,292 @@ template <class Index> inline Index thread_number() { return Index(blockIdx.x) *
 template <class T> inline T least(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> inline T greatest(T a, T b) { return a > b || a != a ? a : b; }
 inline f32 clip(f32 a, f32 lo, f32 hi) { return a < lo ? lo : a > hi ? hi : a; }
-inline f32 sigmoid(f32 a) {
-  const f32 small = expf(-fabsf(a));
-  return (a < 0 ? small : 1.0f) / (1.0f + small);
-}
-inline f32 silu(f32 a) { return a * sigmoid(a); }
-inline f32 gelu(f32 a) { return 0.5f * a * erfcf(-0.70710678f * a); }
-inline f32 gelu_tanh(f32 a) { return a * sigmoid(1.5957691f * (a + 0.044715f * a * a * a)); }
 inline f32 unclamped_code(f32 a, f32 scale, f32 zero) { return rintf(a / scale) + zero; }
 inline f32 quantize(f32 a, f32 scale, f32 zero, f32 lo, f32 hi) {
   const f32 code = unclamped_code(a, scale, zero);
   return code != code ? zero : clip(code, lo, hi);
 }
 )cuda";
+
+// The CPU's own texts of the elementary functions, over a vocabulary of single floats.
+#define TORSHQ_SHARED_TEXT(...) #__VA_ARGS__
+inline constexpr char kFunctionCode[] = R"cuda(
+#define TORSHQ_INLINE inline
+#define TORSHQ_UNROLL
+namespace exact {
+using F32 = f32;
+using I32 = i32;
+using Mask = bool;
+#define kInfiniteFloat infinity()
+#define kNanFloat __int_as_float(0x7FC00000)
+template <class T> inline T splat(T a) { return a; }
+inline f32 select(bool where, f32 yes, f32 no) { return where ? yes : no; }
+inline f32 zeros() { return 0; }
+inline i32 to_bits(f32 a) { return __float_as_int(a); }
+inline f32 from_bits(i32 a) { return __int_as_float(a); }
+inline i32 to_int(f32 a) { return __float2int_rz(a); }
+inline f32 to_float(i32 a) { return a; }
+inline f32 mul_add(f32 a, f32 b, f32 c) { return fmaf(a, b, c); }
+inline f32 round(f32 a) { return rintf(a); }
+inline f32 abs(f32 a) { return fabsf(a); }
+inline f32 with_sign_of(f32 size, f32 a) { return from_bits(to_bits(size) | (to_bits(a) & 0x80000000)); }
+inline bool is_nan(f32 a) { return a != a; }
+inline f32 at_least(f32 a, f32 lo) { return lo > a ? lo : a; }
+inline f32 at_most(f32 a, f32 hi) { return hi < a ? hi : a; }
+inline f32 power_of_two(i32 exponent) { return from_bits(u32(exponent + 127) << 23); }
+inline f32 scaled_unless(bool vanishes, f32 a, f32 exponent) {
+  const i32 whole = to_int(exponent), half = whole >> 1;
+  return vanishes ? 0.0f : a * power_of_two(half) * power_of_two(whole - half);
+}
+inline f64 times(f64 a, f64 b) { return a * b; }
+template <class To, class From>
+inline To bit_cast(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+)cuda"
+// The elementary functions, to the bit and within a few ulp. The CPU compiles this text over vectors
+// (cpu/isa/math.inc), and the GPU takes it as a string and compiles it over single floats (cuda/prelude.hpp). So it
+// holds no directive and nothing from std. mul_add() rounds once, and every other operator rounds by itself.
+// clang-format off
+TORSHQ_SHARED_TEXT(
+
+// The coefficients run from the constant up.
+template <unsigned kCount>
+TORSHQ_INLINE F32 polynomial(F32 x, const float (&coefficients)[kCount]) {
+  F32 sum = splat(coefficients[kCount - 1]);
+  TORSHQ_UNROLL
+  for (unsigned power = kCount - 1; power > 0; --power) sum = mul_add(sum, x, splat(coefficients[power - 1]));
+  return sum;
+}
+
+// ln 2 in two parts, the first so short that its product with an exponent is exact.
+inline constexpr float kLn2High = 0x1.62e4p-1F, kLn2Low = 0x1.7f7d1cp-20F;
+
+// e^(x + correction) = 2^exponent * (1 + the result).
+TORSHQ_INLINE F32 exp_fraction(F32 x, F32 correction, F32& exponent) {
+  constexpr float kSeries[] = {1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120, 1.0F / 720, 1.0F / 5040};
+  exponent = round((x + correction) * splat(1.44269504F));
+  const F32 rest = mul_add(exponent, splat(-kLn2High), x) + mul_add(exponent, splat(-kLn2Low), correction);
+  return mul_add(rest * rest, polynomial(rest, kSeries), rest);
+}
+
+// e^(x + correction), where the correction is small, and would be lost by adding it to x.
+TORSHQ_INLINE F32 exp_corrected(F32 x, F32 correction) {
+  const Mask vanishes = x < splat(-104.0F);  // kept from underflowing, which is very slow on some processors
+  F32 exponent = x;
+  const F32 fraction = splat(1.0F) + exp_fraction(select(vanishes, zeros(), at_most(x, 89.0F)), correction, exponent);
+  return scaled_unless(vanishes, fraction, exponent);
+}
+
+// Adding -0 changes nothing, so the compiler drops it.
+TORSHQ_INLINE F32 exp(F32 x) { return exp_corrected(x, splat(-0.0F)); }
+
+// For |x| up to 88.
+TORSHQ_INLINE F32 moderate_expm1(F32 x) {
+  F32 exponent = x;
+  const F32 fraction = exp_fraction(x, splat(-0.0F), exponent);
+  const F32 power = power_of_two(to_int(exponent));
+  return mul_add(power, fraction, power - splat(1.0F));
+}
+
+TORSHQ_INLINE F32 expm1(F32 x) {
+  const F32 moderate = moderate_expm1(at_least(at_most(x, 20.0F), -20.0F));
+  return select(splat(20.0F) < x, exp(x), select(x == zeros(), x, moderate));
+}
+
+// With x = 2^e * (1 + f) and s = f / (2 + f), log(1 + f) = 2 atanh(s).
+TORSHQ_INLINE F32 log(F32 x) {
+  constexpr float kSeries[] = {2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9};
+  const I32 root_half = to_bits(splat(0.70710678F));
+  const Mask subnormal = x < splat(0x1p-126F);
+  const I32 shifted = to_bits(select(subnormal, x * splat(0x1p23F), x)) - root_half;
+  const F32 exponent = to_float(shifted >> 23) - select(subnormal, splat(23.0F), zeros());
+  const F32 f = from_bits((shifted & splat(0x7FFFFF)) + root_half) - splat(1.0F);
+  const F32 s = f / (splat(2.0F) + f), square = s * s;
+  const F32 small = mul_add(s, square * polynomial(square, kSeries) - f, exponent * splat(kLn2Low));
+  const F32 ordinary = mul_add(exponent, splat(kLn2High), f + small);
+  const F32 special = select(x < zeros(), splat(kNanFloat), select(x == zeros(), splat(-kInfiniteFloat), x));
+  return select((zeros() < x) & (x < splat(kInfiniteFloat)), ordinary, special);
+}
+
+TORSHQ_INLINE F32 log1p(F32 x) {
+  const F32 sum = splat(1.0F) + x;
+  const F32 lost = (x - (sum - splat(1.0F))) / sum;
+  return select(sum == splat(1.0F), x, log(sum) + select(is_nan(lost), zeros(), lost));
+}
+
+TORSHQ_INLINE F32 tanh(F32 x) {
+  const F32 size = at_most(abs(x), 10.0F);
+  const F32 growth = moderate_expm1(size + size);
+  return with_sign_of(growth / (growth + splat(2.0F)), x);
+}
+
+TORSHQ_INLINE F32 sigmoid(F32 x) {
+  const F32 decay = exp(-abs(x));
+  return select(x < zeros(), decay, splat(1.0F)) / (splat(1.0F) + decay);
+}
+
+// The standard normal probability above x >= 0. The polynomial interpolates tail * e^(x^2 / 2) / t at Chebyshev nodes.
+TORSHQ_INLINE F32 normal_tail(F32 x) {
+  constexpr float kFit[] = {0.188821286F,  0.303948313F,   0.387136668F,   0.373046011F,  0.241625875F,
+                            0.0602177046F, -0.0563771836F, -0.0502180383F, 0.0124673182F, 0.0157418437F};
+  x = at_most(x, 14.5F);
+  const F32 t = splat(1.0F) / mul_add(x, splat(0.25F), splat(1.0F));
+  const F32 head = from_bits(to_bits(x) & splat(-4096));  // 12 bits, so its square is exact
+  const F32 density = exp_corrected(head * head * splat(-0.5F), (head - x) * (head + x) * splat(0.5F));
+  return polynomial(t - splat(0.5F), kFit) * t * density;
+}
+
+// Below 1, the polynomial interpolates erf(x) / x - 1 in x^2 at Chebyshev nodes.
+TORSHQ_INLINE F32 erf(F32 x) {
+  constexpr float kFit[] = {0.128379166F,   -0.37612626F,    0.112835944F,   -0.0268542115F,
+                            0.00518908724F, -0.00080168643F, 7.87587487e-05F};
+  const F32 size = abs(x);
+  const F32 central = mul_add(size, polynomial(size * size, kFit), size);
+  const F32 outer = mul_add(normal_tail(at_most(size, 5.0F) * splat(1.41421356F)), splat(-2.0F), splat(1.0F));
+  return with_sign_of(select(size < splat(1.0F), central, outer), x);
+}
+
+// Beyond this, pi / 2 in three parts is too short.
+inline constexpr float kLargestReducedAngle = 100;
+
+// sin(x + quarter_turns * pi / 2), for |x| up to kLargestReducedAngle. Each part's product with `turns` is exact.
+TORSHQ_INLINE F32 turned_sine(F32 x, int quarter_turns) {
+  constexpr float kSine[] = {-1.0F / 6, 1.0F / 120, -1.0F / 5040, 1.0F / 362880};
+  constexpr float kCosine[] = {1, -1.0F / 2, 1.0F / 24, -1.0F / 720, 1.0F / 40320, -1.0F / 3628800};
+  constexpr float kQuarterTurn[] = {0x1.922p+0F, -0x1.2aefp-18F, 0x1.68c234p-39F};
+  const F32 turns = round(x * splat(0.636619772F));
+  F32 rest = x;
+  for (const float part : kQuarterTurn) rest = mul_add(turns, splat(-part), rest);
+  const I32 quadrant = to_int(turns) + splat(quarter_turns);
+  const F32 square = rest * rest;
+  const F32 sine = select(square == zeros(), x, mul_add(rest * square, polynomial(square, kSine), rest));
+  const F32 size = select((quadrant & splat(1)) == splat(0), sine, polynomial(square, kCosine));
+  return from_bits(to_bits(size) ^ ((quadrant & splat(2)) << 30));
+}
+
+// ---- Activations: x times a gate. Bounding x keeps a closed gate at -infinity from giving NaN. ----
+
+TORSHQ_INLINE F32 gated(F32 x, F32 gate) { return at_least(x, -128.0F) * gate; }
+
+TORSHQ_INLINE F32 silu(F32 x) { return gated(x, sigmoid(x)); }
+
+TORSHQ_INLINE F32 gelu(F32 x) {
+  const F32 tail = normal_tail(abs(x));
+  return gated(x, select(x < zeros(), tail, splat(1.0F) - tail));
+}
+
+// (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel.
+TORSHQ_INLINE F32 gelu_tanh(F32 x) {
+  constexpr double kSlope = 1.5957691216057308;  // 2 sqrt(2 / pi)
+  constexpr float kCubic[] = {static_cast<float>(kSlope), static_cast<float>(kSlope * 0.044715)};
+  return gated(x, sigmoid(x * polynomial(x * x, kCubic)));
+}
+
+)
+// clang-format on
+// The rarer elementary functions, to the bit: each is worked out in doubles and rounded once. It is shared as
+// functions.inc is. times() is a product that never contracts with a sum.
+// clang-format off
+TORSHQ_SHARED_TEXT(
+
+constexpr double kHalfPi = 0x1.921fb54442d18p+0, kLn2 = 0x1.62e42fefa39efp-1;
+
+// The sum of x^j / (first + step * j)!, as far as 13!.
+inline double factorial_series(double x, int first, int step) {
+  constexpr double kInverses[] = {1, 1, 1.0 / 2, 1.0 / 6, 1.0 / 24, 1.0 / 120, 1.0 / 720, 1.0 / 5040, 1.0 / 40320,
+                                  1.0 / 362880, 1.0 / 3628800, 1.0 / 39916800, 1.0 / 479001600, 1.0 / 6227020800};
+  double sum = 0;
+  for (int place = 13 - (13 - first) % step; place >= 0; place -= step) sum = times(sum, x) + kInverses[place];
+  return sum;
+}
+
+// t times the sum of x^j / (2j + 1): atan(t) for x = -t^2, and atanh(t) for x = t^2.
+inline double odd_series(double t, double x) {
+  constexpr double kInverses[] = {1.0 / 23, 1.0 / 21, 1.0 / 19, 1.0 / 17, 1.0 / 15, 1.0 / 13,
+                                  1.0 / 11, 1.0 / 9,  1.0 / 7,  1.0 / 5,  1.0 / 3,  1};
+  double sum = 0;
+  for (const double inverse : kInverses) sum = times(sum, x) + inverse;
+  return times(sum, t);
+}
+
+// sin(x + quarter_turns * pi / 2) for any x. The 96 bits of 2 / pi that matter at x's exponent give its quarter turns
+// modulo 4, with 62 bits of fraction.
+inline double wide_sine(float x, unsigned quarter_turns) {
+  constexpr u64 kTwoOverPi[] = {0, 0xA2F9836E, 0x4E441529, 0xFC2757D1, 0xF534DDC0, 0xDB629599, 0x3C439041, 0xFE5163AB};
+  const unsigned bits = bit_cast<unsigned>(x), exponent = bits >> 23 & 255;
+  if (exponent == 255) return double{x * 0};
+  double rest = x;
+  if (exponent >= 126) {
+    const unsigned first = (exponent - 120) / 32, shift = 32 - (exponent - 120) % 32;
+    u64 parts[3];
+    for (unsigned part = 0; part < 3; ++part) {
+      const u64 window = (kTwoOverPi[first + part] << 32 | kTwoOverPi[first + part + 1]) >> shift & 0xFFFFFFFF;
+      parts[part] = window * ((bits & 0x7FFFFF) | 0x800000);
+    }
+    const u64 size = (parts[0] << 32) + parts[1] + (parts[2] >> 32), turns = x < 0 ? 0 - size : size;
+    const u64 whole = (turns + (u64{1} << 61)) >> 62;
+    rest = times(static_cast<double>(static_cast<long long>(turns - (whole << 62))), kHalfPi * 0x1p-62);
+    quarter_turns += static_cast<unsigned>(whole);
+  }
+  const double square = -times(rest, rest);
+  const double size = quarter_turns % 2 == 0 ? rest * factorial_series(square, 1, 2) : factorial_series(square, 0, 2);
+  return quarter_turns % 4 < 2 ? size : -size;
+}
+
+inline double wide_arctangent(double x) {
+  const double size = fabs(x), t = size > 1 ? 1 / size : size, folded = t > 0.4142 ? (t - 1) / (t + 1) : t;
+  const double angle = odd_series(folded, -times(folded, folded)) + (t > 0.4142 ? kHalfPi / 2 : 0);
+  return copysign(size > 1 ? kHalfPi - angle : angle, x);
+}
+
+inline float tan(float x) { return static_cast<float>(wide_sine(x, 0) / wide_sine(x, 1)); }
+inline float atan(float x) { return static_cast<float>(wide_arctangent(x)); }
+inline float asin(float x) {
+  const double sine = x;
+  return static_cast<float>(wide_arctangent(sine / sqrt((1 - sine) * (1 + sine))));
+}
+inline float acos(float x) {
+  const double cosine = x;
+  return static_cast<float>(2 * wide_arctangent(sqrt((1 - cosine) / (1 + cosine))));
+}
+
+// Of a float's size. For 0 and infinity it is large enough to outweigh any exponent.
+inline double wide_logarithm(double size) {
+  if (size == 0 || size > 0x1p128) return size == 0 ? -1e60 : 1e60;
+  const u64 root_half = 0x3FE6A09E667F3BCD, shifted = bit_cast<u64>(size) - root_half + (u64{1024} << 52);
+  const double fraction = bit_cast<double>((shifted & ((u64{1} << 52) - 1)) + root_half);
+  const double t = (fraction - 1) / (fraction + 1);
+  return times(static_cast<int>(shifted >> 52) - 1024, kLn2) + times(2, odd_series(t, times(t, t)));
+}
+
+// With the special cases of C's pow.
+inline float pow(float a, float b) {
+  const double base = a, power = b;
+  if (b == 2) return a * a;
+  if (b == 0 || a == 1 || (a == -1 && fabs(power) > 0x1p128)) return 1;
+  if (a != a || b != b) return a + b;
+  const bool whole = floor(power) == power, odd = whole && floor(power / 2) != power / 2;
+  if (a < 0 && base > -0x1p128 && !whole) return bit_cast<float>(0x7FC00000U);
+  const double unbounded = times(power, wide_logarithm(fabs(base)));
+  const double exponent = fabs(unbounded) < 200 ? unbounded : copysign(200.0, unbounded);
+  const double twos = floor(times(exponent, 1 / kLn2) + 0.5);
+  const double size = factorial_series(exponent - times(twos, kLn2), 0, 1) *
+                      bit_cast<double>(static_cast<u64>(static_cast<int>(twos) + 1023) << 52);
+  return static_cast<float>(odd ? copysign(size, base) : size);
+}
+
+)
+// clang-format on
+                                        R"cuda(
+inline f32 sine(f32 a, int turns) { return abs(a) > kLargestReducedAngle ? wide_sine(a, turns) : turned_sine(a, turns); }
+inline f32 sin(f32 a) { return sine(a, 0); }
+inline f32 cos(f32 a) { return sine(a, 1); }
+}
+)cuda";
+#undef TORSHQ_SHARED_TEXT
 
 }  // namespace torshq::detail::gpu
 
@@ -1663,7 +1957,8 @@ Target choose_target(int card_architecture, int limit, int multiprocessors) {
 }
 
 std::string compile_task(const Task& task, const Target& target) {
-  const std::string source = kPrelude + task.source;
+  const bool calls_functions = task.source.find("exact::") != std::string::npos;
+  const std::string source = text(kPrelude, calls_functions ? kFunctionCode : "", task.source);
   nvrtcProgram program = nullptr;
   check_nvrtc(nvrtcCreateProgram(&program, source.c_str(), task.name, 0, nullptr, nullptr), "starting NVRTC");
   const AtExit destroy([&] {
@@ -1904,6 +2199,11 @@ struct DeviceProduct {
   bool layers_are_channels = false;
   // Where the rows start, if they are scattered through the result. Such a product is never cut into slices.
   std::optional<Layout> row_places = std::nullopt;
+  // Each result is one chain of multiply-adds, on the plain cores.
+  bool exact = false;
+  // If not 0, the second factor is packed weights, and the chain starts anew with each of their pieces. Groups have
+  // this size, a multiple of 8.
+  std::int64_t group_size = 0;
 
   std::int64_t count() const { return layers * rows * columns; }
   // Too thin for tiles: the groups of a depthwise convolution.
@@ -1944,11 +2244,16 @@ void lower_float_product(const DeviceProduct& product, MatmulPrecision precision
 namespace torshq::detail::gpu {
 namespace {
 
+bool is_exact(const Conv& conv) {
+  return conv.exact && conv.precision == MatmulPrecision::f32 && conv.pass != Conv::Pass::weight_gradient;
+}
+
 // Neighbouring taps read nearly the same pixels, which are still in the cache if each takes only a tile's depth.
 Patching patching_of(const Conv& conv, const View& images) {
   constexpr std::int64_t kBlock = 32;
   const std::int64_t channels = images.extent(3) / conv.groups;
-  return {conv.window, conv.groups, channels % kBlock == 0 ? kBlock : std::max<std::int64_t>(channels, 1),
+  return {conv.window, conv.groups,
+          channels % kBlock == 0 && !is_exact(conv) ? kBlock : std::max<std::int64_t>(channels, 1),
           conv.pass == Conv::Pass::input_gradient};
 }
 
@@ -1980,6 +2285,7 @@ DeviceProduct windowed_product(const Conv& conv, const View& weight, const Shape
                         grid[3] / conv.groups,
                         patches.taps() * images.extent(3) / conv.groups,
                         true};
+  product.exact = is_exact(conv);
   if (product.depth == 0) {
     View nothing = images;
     nothing.layout = {{0, 0}, {0, 0}};
@@ -2484,12 +2790,34 @@ struct Carrier<kLines, kAlongRows> {
   }
 };
 
+// The sums of a weight-only layer's finished pieces.
+struct Pieces {
+  Sums<f32> totals;
+  u32 group = 0, done = 0;  // of that group's depth
+
+  // After each step of 8, which has reached the depth k.
+  template <class Weights>
+  __forceinline__ void advance(const Arguments& p, const Weights& weights, const Tile& tile, Sums<f32>& sums, u32 k) {
+    if constexpr (kPiece != 0) {
+      done += 8;
+      if (k - 8 >= p.depth || (done % kPiece != 0 && done != p.group_size && k < p.depth)) return;
+      sums.each([&](int i, int j, int e) {
+        const u32 column = min(tile.column + sums.column(i, j, e), u32(p.columns.value) - 1);
+        totals.at[i][j][e] = fmaf(sums.at[i][j][e], weights.piece_scale(column, group), totals.at[i][j][e]);
+        sums.at[i][j][e] = 0;
+      });
+      if (done == p.group_size) ++group, done = 0;
+    }
+  }
+};
+
 __forceinline__ void run(const Arguments& p) {
   const Tile tile(p);
   const u32 first = blockIdx.y * p.slice_depth, last = min(first + u32(p.slice_depth), u32(p.depth));
   Carrier<kRows, kRunsOfA> a(p.a, tile.layer, tile.row);
   Carrier<kColumns, kRunsOfB> b(p.b, tile.layer, tile.column);
   Sums<f32> sums;
+  Pieces pieces;
   a.fetch(p.a, tile.layer, first);
   b.fetch(p.b, tile.layer, first);
   u32 stage = 0, k = first;
@@ -2506,10 +2834,16 @@ __forceinline__ void run(const Arguments& p) {
     if (!kWarpgroups) fetch_next();
     publish<0>();
     #pragma unroll kStepsUnrolled
-    for (int step = 0; step < kSteps; ++step) multiply(sums, stage, step);
+    for (int step = 0; step < kSteps; ++step) {
+      multiply(sums, stage, step);
+      pieces.advance(p, p.b, tile, sums, k - kTileDepth + 8 * (step + 1));
+    }
     if (kWarpgroups) fetch_next();
     stage = kStageBytes - stage;
   } while (k < last);
+  if (kExact) sums.each([&](int i, int j, int e) {
+    sums.at[i][j][e] = kPiece != 0 ? pieces.totals.at[i][j][e] : sums.at[i][j][e] + 0.0f;
+  });
   sums.write(p, tile, blockIdx.y * p.count, [](Index) { return [](u32, Pack<f32, kWidth> sum) { return sum; }; });
 }
 )cuda";
@@ -2533,7 +2867,7 @@ __forceinline__ void run(const Arguments& p) {
       for (int i = 0; i < kRun; ++i) sum = fmaf(a.at[i], b.at[i], sum);
     }
   }
-  sum = sum_of_lanes<kLanes>(sum);
+  sum = kExact ? sum + 0.0f : sum_of_lanes<kLanes>(sum);
   if (cell.lane == 0) Epilogue(p, cell.channel).write(p, blockIdx.y * p.count + cell.place, {{sum}});
 }
 )cuda";
@@ -2752,7 +3086,8 @@ struct Cell {
 // Float products, and matmul.
 //
 // Large matmuls go to cuBLASLt. Small ones, whose time is all latency, and convolutions, which it lacks, go to our own
-// tiles, which include the epilogue and take new addresses cheaply within a CUDA graph.
+// tiles, which include the epilogue and take new addresses cheaply within a CUDA graph. So do exact ones, whose order
+// cuBLASLt would not keep.
 
 namespace torshq::detail::gpu {
 namespace {
@@ -2853,15 +3188,16 @@ void lower_float_product(const DeviceProduct& product, MatmulPrecision precision
                          KernelLowering& lowering, const Patching& patches) {
   const Target& target = lowering.target;
   if (!target.has_tensor_cores()) precision = MatmulPrecision::f32;
-  const int lanes = product.has_few_rows() && product.a.deep && product.b.deep ? 32 : 1;
-  const bool cells = lanes > 1 || product.is_thin();
+  const int lanes = !product.exact && product.has_few_rows() && product.a.deep && product.b.deep ? 32 : 1;
+  const bool cells = lanes > 1 || product.is_thin(), whole = product.exact || product.row_places;
   const std::int64_t turn = lanes > 1 ? kTileDepth * lanes : kTileDepth, turns = divide_up(product.depth, turn);
-  const Tiling tiling(static_cast<Tiling::Operands>(precision), product,
-                      target.multiprocessors / (product.row_places ? 1 : std::max<std::int64_t>(turns / 8, 1)), target);
-  const int resident = cells ? 8 : resident_blocks(tiling);
+  Tiling tiling(static_cast<Tiling::Operands>(precision), product,
+                target.multiprocessors / (whole ? 1 : std::max<std::int64_t>(turns / 8, 1)), target);
+  // Pieces need a second register for each result.
+  if (product.group_size != 0 && tiling.rows > 64) tiling.warp_rows = (tiling.rows = 64) / 2;
+  const int resident = cells ? 8 : product.group_size != 0 ? 1 : resident_blocks(tiling);
   const std::int64_t blocks = cells ? divide_up(product.count() * lanes, kBlockThreads) : tiling.tiles(product);
-  const std::int64_t wanted =
-      product.row_places ? 1 : best_slices(blocks, turns, std::int64_t{target.multiprocessors} * resident);
+  const std::int64_t wanted = whole ? 1 : best_slices(blocks, turns, std::int64_t{target.multiprocessors} * resident);
   const std::int64_t slice_depth = std::max<std::int64_t>(divide_up(turns, wanted), 1) * turn;
   const std::int64_t slices = std::max<std::int64_t>(divide_up(product.depth, slice_depth), 1);
   const bool direct = slices == 1 && patches.taps() == 1;
@@ -2870,6 +3206,7 @@ void lower_float_product(const DeviceProduct& product, MatmulPrecision precision
   LaunchList draft = cells ? lowering.draft("float_cells") : lowering.draft("float_tiles", tiling.threads());
   product.declare(draft);
   draft.index("slice_depth", slice_depth);
+  draft.fixed("kExact", product.exact);
   (direct ? destination : Destination(partials)).declare(draft, cells ? 1 : product.columns);
   if (cells) {
     draft.fixed("kLanes", lanes);
@@ -2880,6 +3217,8 @@ void lower_float_product(const DeviceProduct& product, MatmulPrecision precision
     lowering.add(draft.finish(blocks, slices));
   } else {
     draft.fixed("kPrecision", static_cast<int>(precision));
+    draft.fixed("kPiece", product.group_size != 0 ? IntegerLayer::kPiece : 0);
+    draft.index("group_size", product.group_size);
     tiling.declare(draft, product, target);
     draft.code(kFloatTileCode);
     lowering.add(draft.finish(blocks, slices, tiling.shared_bytes(2), resident > 1 ? resident : 0));
@@ -2894,19 +3233,20 @@ void lower(const Matmul& matmul, KernelLowering& lowering) {
   View b = lowering.inputs[Matmul::kB];
   std::swap(b.layout.shape[-1], b.layout.shape[-2]);
   std::swap(b.layout.strides[-1], b.layout.strides[-2]);
-  const DeviceProduct product{matrix_factor(a, kFloatRun),
-                              matrix_factor(b, kFloatRun),
-                              sub_shape(a.layout.shape, 0, a.layout.rank() - 2).numel(),
-                              a.extent(-2),
-                              b.extent(-2),
-                              a.extent(-1)};
+  DeviceProduct product{matrix_factor(a, kFloatRun),
+                        matrix_factor(b, kFloatRun),
+                        sub_shape(a.layout.shape, 0, a.layout.rank() - 2).numel(),
+                        a.extent(-2),
+                        b.extent(-2),
+                        a.extent(-1)};
   const MatmulPrecision precision = a.dtype == DType::f16    ? MatmulPrecision::f16
                                     : a.dtype == DType::bf16 ? MatmulPrecision::bf16
                                                              : matmul.precision;
+  product.exact = matmul.exact && precision == MatmulPrecision::f32;
   const Destination destination(matmul.epilogue, lowering);
   // Before tensor cores for bf16, cuBLASLt has no product of that type.
   const bool supported = lowering.target.has_tensor_cores() || precision == MatmulPrecision::f32;
-  if (supported && lower_with_blas(product, precision, destination, lowering)) return;
+  if (supported && !product.exact && lower_with_blas(product, precision, destination, lowering)) return;
   lower_float_product(product, precision, destination, lowering);
 }
 
@@ -3331,6 +3671,9 @@ struct Packed {
   f32 value(u32 row, u32 k, int code) const {
     return kGrouped ? code * scale(row, k / group_size) : (code - zero(row)) * scale(row, 0);
   }
+  // How a weight-only layer takes its codes and scales.
+  static constexpr f32 kCodeWorth = kBits == 1 ? 0.5f : 1.0f;
+  f32 piece_scale(u32 row, u32 number) const { return scale(row, number) / kCodeWorth; }
 
   // As a factor.
   Spot at_row(u32 layer, u32 row) const { return {0, row < layer_rows ? int(layer * layer_rows + row) : -1, 0}; }
@@ -3338,13 +3681,14 @@ struct Packed {
   bool holds(Spot spot) const { return spot.y >= 0 && u32(spot.x) < u32(depth); }
 };
 
-// A run lies within one group.
+// Without their scales.
 template <int kCount, int kBits, bool kGrouped>
 inline Pack<f32, kCount> values_at(const Packed<kBits, kGrouped>& weights, Spot spot) {
   Pack<f32, kCount> values = {};
   if (weights.holds(spot)) {
     const u32 row = spot.y, k = spot.x, codes = weights.quad(row, k / 4) >> (kCount == 4 ? 0 : k % 4 * 8);
-    for (int i = 0; i < kCount; ++i) values.at[i] = weights.value(row, k, i8(codes >> 8 * i) >> weights.raise);
+    const int zero = kGrouped ? 0 : weights.zero(row);
+    for (int i = 0; i < kCount; ++i) values.at[i] = ((i8(codes >> 8 * i) >> weights.raise) - zero) * weights.kCodeWorth;
   }
   return values;
 }
@@ -3537,59 +3881,59 @@ __forceinline__ void run(const Arguments& p) {
 }
 )cuda";
 
-// A weight-only layer on a few rows. A warp takes kRows rows and kColumns channels, and each thread every 32nd word,
-// whose codes share a scale.
+// A weight-only layer on a few rows. A block takes kRows rows and kColumns channels. In each turn its threads sum
+// kSeats pieces of each channel, reading kRun codes at once, and then one thread for each result adds those in order.
 inline constexpr char kWeightDotCode[] = R"cuda(
 __forceinline__ void run(const Arguments& p) {
+  constexpr int kSeats = kThreads / kColumns;
+  __shared__ f32 of_piece[kRows + 1][kSeats][kColumns];  // the sums, and then the scales
   const auto& w = p.b;
-  u32 part = thread_number<Index>() / 32;
-  const u32 lane = threadIdx.x % 32, column = peel(part, p.column_parts) * kColumns, row = part * kRows;
-  const u32 last_row = p.rows - 1, last_column = p.columns.value - 1, words = w.row_words;
-  if (row > last_row) return;
-  const auto channel = [&](int j) { return min(column + j, last_column); };
-  // A raised code, offset by 128, becomes the lowest byte of a float in which it counts as the code.
-  constexpr u32 kCarrier = (150 - decltype(p.b)::raise) << 23;
-  f32 sums[kColumns][kRows] = {}, offsets[kColumns], scales[kAhead + 1][kColumns];
-  u32 codes[kAhead + 1][kColumns];
-  const auto fetch = [&](int turn, u32 word) {
-    const u32 group = w.grouped ? min(w.depth_of(word, 0) / w.group_size, u32(w.groups) - 1) : 0;
-    for (int j = 0; j < kColumns; ++j) {
-      codes[turn][j] = __ldcs(w.words(channel(j)) + min(word, words - 1));
-      scales[turn][j] = (&w.group(column, group))[j].scale;
+  u32 part = blockIdx.x;
+  const u32 across = threadIdx.x % kColumns, seat = threadIdx.x / kColumns;
+  const u32 own = peel(part, p.column_parts) * kColumns + across, row = part * kRows;
+  const u32 last_row = p.rows - 1, column = min(own, u32(p.columns.value) - 1), group_size = w.group_size.value;
+  // A raised code, offset by 128, becomes the lowest byte of a float in which it counts as what it is worth.
+  constexpr u32 kCarrier = (150 - decltype(p.b)::raise - (decltype(p.b)::bits == 1)) << 23;
+  const f32 offset = __uint_as_float(kCarrier + 128) + w.zero(column) * w.kCodeWorth;
+  f32 total = 0;
+  for (u32 before = 0; before < p.pieces; before += kSeats) {
+    u32 group = min(before + seat, u32(p.pieces) - 1);
+    const u32 within = peel(group, p.group_pieces) * kPiece, first = group * group_size + within;
+    const u32 last = before + seat < p.pieces ? min(first + min(group_size - within, u32(kPiece)), u32(p.depth)) : first;
+    const f32 scale = w.piece_scale(column, group);
+    f32 sums[kRows] = {};
+    #pragma unroll kRunsAtOnce
+    for (u32 k = first; k < last; k += kRun) {
+      constexpr int kTaken = kRun > 1 ? 4 : 1;
+      Pack<u32, 4> words;
+      if (kRun > 4) words = load<4, true>(w.words(column) + k / kRun * 4);
+      #pragma unroll
+      for (int number = 0; number < kRun / kTaken; ++number) {
+        if (kRun > 4 && kRagged && k + 4 * number >= last) break;
+        const u32 raised = kRun > 4 ? w.raised(words.at[number % 4], number / 4) : w.quad(column, k / 4);
+        const u32 quad = (raised ^ 0x80 * kOnes) >> (kRun > 1 ? 0 : k % 4 * 8);
+        #pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          const f32* const line = p.a.first + min(row + r, last_row) * p.depth;
+          const auto x = load<kTaken, kRunsOfA == kAlongDepth>(line + k + 4 * number);
+          for (int i = 0; i < kTaken; ++i) {
+            sums[r] = fmaf(x.at[i], __uint_as_float(__byte_perm(quad, kCarrier, 0x7650 + i)) - offset, sums[r]);
+          }
+        }
+      }
     }
-  };
-  for (int turn = 0; turn < kAhead; ++turn) fetch(turn, lane + 32 * turn);
-  for (int j = 0; j < kColumns; ++j) offsets[j] = __uint_as_float(kCarrier + 128) + w.zero(channel(j));
-  for (u32 first = lane; first < words; first += 32 * (kAhead + 1)) {
+    __syncthreads();
+    for (int r = 0; r < kRows; ++r) of_piece[r][seat][across] = sums[r];
+    of_piece[kRows][seat][across] = scale;
+    __syncthreads();
+    if (seat >= kRows) continue;
     #pragma unroll
-    for (int step = 0; step < (kAhead + 1) * w.planes; ++step) {
-      const int turn = step / w.planes, plane = step % w.planes;
-      if (plane == 0) fetch((turn + kAhead) % (kAhead + 1), first + 32 * (turn + kAhead));
-      const u32 k = w.depth_of(first, 0), further = w.depth_of(32 * turn, plane);
-      Pack<f32, 4> x[kRows] = {};
-      #pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        const f32* const line = p.a.first + (min(row + r, last_row) * p.depth + k);
-        if (k + further < p.depth) x[r] = load<4, kRunsOfA == kAlongDepth>(line + further);
-      }
-      #pragma unroll
-      for (int place = 0; place < 4 * kColumns; ++place) {
-        const int j = place / 4, i = place % 4;
-        const u32 quad = w.raised(codes[turn][j], plane) ^ 0x80 * kOnes;
-        const f32 weight = (__uint_as_float(__byte_perm(quad, kCarrier, 0x7650 + i)) - offsets[j]) * scales[turn][j];
-        for (int r = 0; r < kRows; ++r) sums[j][r] = fmaf(x[r].at[i], weight, sums[j][r]);
-      }
+    for (int piece = 0; piece < kSeats; ++piece) {
+      if (before + piece < p.pieces) total = fmaf(of_piece[seat][piece][across], of_piece[kRows][piece][across], total);
     }
   }
-  f32 own = 0;
-  #pragma unroll
-  for (int place = 0; place < kRows * kColumns; ++place) {
-    const f32 sum = sum_of_lanes<32>(sums[place % kColumns][place / kColumns]);
-    if (place == lane) own = sum;
-  }
-  const u32 r = row + lane / kColumns, c = column + lane % kColumns;
-  if (lane >= kRows * kColumns || r > last_row || c > last_column) return;
-  Epilogue(p, c).write(p, p.row_place(Index(r)) + c, {{own}});
+  if (seat >= kRows || row + seat > last_row || own != column) return;
+  Epilogue(p, column).write(p, p.row_place(Index(row + seat)) + column, {{total}});
 }
 )cuda";
 
@@ -4067,20 +4411,45 @@ void lower_windows(const Window& window, const DeviceProduct& product, const Des
   lowering.add(draft.finish(divide_up(teams * team_size, kSmallBlockThreads), 1, 0, resident));
 }
 
-void lower_weight_dots(const DeviceProduct& product, const Destination& destination, KernelLowering& lowering) {
+void lower_weight_dots(const CodeMatrix& matrix, const DeviceProduct& product, const Destination& destination,
+                       KernelLowering& lowering) {
+  constexpr std::int64_t kPiece = IntegerLayer::kPiece;
+  const std::int64_t group = std::max<std::int64_t>(matrix.group_size != 0 ? matrix.group_size : matrix.depth, 1);
+  const std::int64_t group_pieces = divide_up(group, kPiece);
+  const std::int64_t pieces = matrix.depth / group * group_pieces + divide_up(matrix.depth % group, kPiece);
+  const std::int64_t chunk = 128 / DeviceLayout(matrix).bits;  // the codes in 16 bytes
+  const std::int64_t run = product.b.runs == Factor::Runs::none ? 1 : matrix.group_size % chunk == 0 ? chunk : 4;
   const int rows = 1 << std::min(log2_up(product.rows), 3);
-  // A warp's channels share each load of x, where that leaves enough warps.
-  const int columns = product.columns >= 32 * lowering.target.multiprocessors ? 4 : std::min(rows, 2);
-  LaunchList draft = lowering.draft("weight_dots", kSmallBlockThreads);
+  // A warp's channels share each load of x, where that leaves enough blocks and no thread without a piece.
+  int columns = 32;
+  while (columns > 8 && product.columns < 2 * columns * lowering.target.multiprocessors &&
+         pieces > kBlockThreads / columns) {
+    columns /= 2;
+  }
+  LaunchList draft = lowering.draft("weight_dots");
   product.declare(draft);
   destination.declare(draft, 1);
   draft.fixed("kRows", rows);
   draft.fixed("kColumns", columns);
-  draft.fixed("kAhead", rows > 2 ? 1 : 3);
+  draft.fixed("kPiece", kPiece);
+  draft.fixed("kRun", run);
+  draft.fixed("kRagged", matrix.depth % run != 0);
+  draft.fixed("kRunsAtOnce", std::clamp<std::int64_t>(std::min(group, kPiece) / run / rows, 1, 4));
+  draft.index("pieces", pieces);
+  draft.divisor("group_pieces", group_pieces);
   draft.divisor("column_parts", divide_up(product.columns, columns));
   draft.code(kWeightDotCode);
-  const std::int64_t warps = divide_up(product.rows, rows) * divide_up(product.columns, columns);
-  lowering.add(draft.finish(divide_up(warps * 32, kSmallBlockThreads), 1, 0, 4));
+  lowering.add(draft.finish(divide_up(product.rows, rows) * divide_up(product.columns, columns)));
+}
+
+// Tiles end a piece only between their steps of 8.
+void lower_weight_only(const CodeMatrix& matrix, DeviceProduct product, const Destination& destination,
+                       KernelLowering& lowering) {
+  if (product.rows <= kFewRows || matrix.group_size % 8 != 0 || matrix.depth == 0)
+    return lower_weight_dots(matrix, product, destination, lowering);
+  product.exact = true;
+  product.group_size = matrix.group_size != 0 ? matrix.group_size : round_up(matrix.depth, 8);
+  lower_float_product(product, MatmulPrecision::f32, destination, lowering);
 }
 
 }  // namespace
@@ -4133,12 +4502,7 @@ void lower(const IntegerLayer& layer, KernelLowering& lowering) {
                               matrix.rows / matrix.conv_groups,
                               matrix.depth,
                               true};
-  if (x.dtype == DType::f32) {
-    const bool whole_words =
-        matrix.depth > 0 && matrix.depth % 4 == 0 && matrix.group_size % (128 / DeviceLayout(matrix).bits) == 0;
-    if (product.rows <= kFewRows / 2 && whole_words) return lower_weight_dots(product, destination, lowering);
-    return lower_float_product(product, MatmulPrecision::f32, destination, lowering);
-  }
+  if (x.dtype == DType::f32) return lower_weight_only(matrix, product, destination, lowering);
   if (layer.convolution && inputs > 0 && inputs < 4 && matrix.depth <= kDeepestWindow && matrix.group_size == 0) {
     return lower_windows(layer.window, product, destination, lowering);
   }
@@ -4444,7 +4808,8 @@ inline constexpr char kFoldCode[] = R"cuda(
 __forceinline__ void run(const Arguments& p) {
   constexpr int kKept = kAcross ? kWidth : 1, kRowsAtOnce = kWidth / kKept;
   const u32 columns = 1u << p.column_bits, rows = 1u << p.row_bits, team = columns * rows;
-  const u32 row = threadIdx.x >> p.column_bits & (rows - 1);
+  // Neighbours merge first, so with the bits of 16 rows reversed they are folded by halves.
+  const u32 seat = threadIdx.x >> p.column_bits & (rows - 1), row = kExact ? __brev(seat) >> 28 : seat;
   const u32 team_bits = p.column_bits + p.row_bits;
   Index outer = Index(blockIdx.x) * (kThreads >> team_bits) + (threadIdx.x >> team_bits);
   const Index column = (peel(outer, p.column_tiles) * columns + (threadIdx.x & (columns - 1))) * kKept;
@@ -4528,8 +4893,9 @@ std::string function_name(Opcode opcode) {
     case Opcode::max: return "greatest";
     default: break;
   }
-  const bool from_math_library = opcode == Opcode::floor || opcode == Opcode::ceil || opcode == Opcode::sqrt ||
-                                 opcode == Opcode::pow || (opcode >= Opcode::exp && opcode <= Opcode::erf);
+  if (opcode == Opcode::pow || (opcode >= Opcode::exp && opcode <= Opcode::silu))
+    return text("exact::", opcode_name(opcode));
+  const bool from_math_library = opcode == Opcode::floor || opcode == Opcode::ceil || opcode == Opcode::sqrt;
   return text(opcode_name(opcode), from_math_library ? "f" : "");
 }
 
@@ -4588,15 +4954,18 @@ std::string fold_statement(Fold fold, DType type, const std::string& total, cons
 struct FoldGeometry {
   explicit FoldGeometry(const Map& map) : across(map.inner > 1) {
     constexpr std::int64_t kSmall = 1 << 20, kEnoughBlocks = 1024, kTurnsWorthASlice = 8;
-    width = (across ? map.inner : map.reduced) % kMapWidth == 0 ? kMapWidth : 1;
+    width = (across ? map.inner : map.reduced) % kMapWidth == 0 && (across || !map.exact) ? kMapWidth : 1;
     const std::int64_t columns = across ? map.inner / width : 1;
     const std::int64_t turns = across ? map.reduced : map.reduced / width;
-    column_bits = std::min(log2_up(columns), map.count() <= kSmall ? 3 : 5);
-    row_bits = std::min(log2_up(divide_up(turns, map.count() <= kSmall ? 1 : 4)), log2_up(kBlockThreads) - column_bits);
+    // The rows of an exact fold are its lanes, and lie within one warp.
+    column_bits = std::min(log2_up(columns), map.exact ? 1 : map.count() <= kSmall ? 3 : 5);
+    row_bits = map.exact ? log2_up(kSumLanes)
+                         : std::min(log2_up(divide_up(turns, map.count() <= kSmall ? 1 : 4)),
+                                    log2_up(kBlockThreads) - column_bits);
     column_tiles = divide_up(columns, 1 << column_bits);
     blocks = divide_up(map.outer * column_tiles, kBlockThreads >> (column_bits + row_bits));
     const std::int64_t turns_per_thread = turns >> row_bits;
-    if (turns_per_thread > 2 * kTurnsWorthASlice) {
+    if (!map.exact && turns_per_thread > 2 * kTurnsWorthASlice) {
       slices = std::clamp<std::int64_t>(kEnoughBlocks / blocks, 1, turns_per_thread / kTurnsWorthASlice);
     }
   }
@@ -4638,6 +5007,7 @@ class MapWriter {
     const View partials = lowering_.temporary(DType::i64, {geometry.slices > 1 ? results : 0, geometry.slices, folds});
     LaunchList draft = lowering_.draft("fold");
     draft.fixed("kAcross", geometry.across);
+    draft.fixed("kExact", map_.exact);
     draft.fixed("kUnroll", inputs_.size() <= 3 && map_.program.code.size() <= 24 ? 4 : 2);
     draft.index("outer", map_.outer);
     draft.index("reduced", map_.reduced);
@@ -4670,7 +5040,9 @@ class MapWriter {
       draft.pointer(text("y", place), outputs_[place]);
       fields += text("alignas(8) ", in_f64 ? "f64" : lane_type(type), " ", total, ";\n");
       clear += text(total, " = ", fold_identity(fold, type), ";\n");
-      merge += fold_statement(fold, type, total, "other." + total);
+      const bool narrows = in_f64 && map_.exact;
+      if (narrows) merge += text(total, " = f32(", total, ");\n");
+      merge += fold_statement(fold, type, total, text(narrows ? "f32(other." : "(other.", total, ")"));
       shuffle += text("__shfl_xor_sync(kWholeWarp, ", total, ", distance), ");
       write += text("narrow(p.y", place, "[place], ", total, ");\n");
     }
@@ -5365,9 +5737,9 @@ namespace {
 const char* activation_call(Epilogue::Activation activation) {
   switch (activation) {
     case Epilogue::Activation::clip: return "clip(v, p.clip_lo, p.clip_hi)";
-    case Epilogue::Activation::gelu: return "gelu(v)";
-    case Epilogue::Activation::gelu_tanh: return "gelu_tanh(v)";
-    case Epilogue::Activation::silu: return "silu(v)";
+    case Epilogue::Activation::gelu: return "exact::gelu(v)";
+    case Epilogue::Activation::gelu_tanh: return "exact::gelu_tanh(v)";
+    case Epilogue::Activation::silu: return "exact::silu(v)";
     default: return "v";
   }
 }
@@ -5614,57 +5986,101 @@ struct Row {
     #pragma unroll 4
     for (Index i = threadIdx.x % kTeam; i < length; i += kTeam) visit(i, x[i]);
   }
-  template <class Term>
-  f64 sum(Term term) const {
-    f64 total = 0;
-    each([&](Index, f32 value) { total += term(value); });
-    return over_team(total, [](f64 a, f64 b) { return a + b; });
-  }
 };
 )cuda";
 
+// The total is that of the CPU's WeightTotal.
 constexpr char kSoftmaxCode[] = R"cuda(
 __forceinline__ void run(const Arguments& p) {
   const Row row(p);
   f32 peak = -infinity();
   row.each([&](Index, f32 value) { peak = greatest(peak, value); });
   peak = over_team(peak, [](f32 a, f32 b) { return greatest(a, b); });
-  const bool masked = peak == -infinity();
-  if (masked) peak = 0;
-  const f32 sum = row.sum([&](f32 value) { return expf(value - peak); });
-  const f32 total = masked ? 1.0f : sum, adjustment = kLogarithmic ? logf(total) : 1.0f / total;
+  peak = peak == -infinity() ? 0.0f : peak + 0.0f;
+  i64 uppers = 0, lowers = 0;
+  row.each([&](Index, f32 value) {
+    const f32 weight = exact::exp(value - peak), upper = weight + 2.0f, rest = weight - (upper - 2.0f);
+    uppers += __float_as_int(upper) - __float_as_int(2.0f);
+    lowers += __float_as_int(rest + 0x1.8p-21f) - __float_as_int(0x1.8p-21f);
+  });
+  const auto add = [](i64 a, i64 b) { return a + b; };
+  const f64 sum = f64(over_team(uppers, add)) * 0x1p-22 + f64(over_team(lowers, add)) * 0x1p-44;
+  const f64 total = !is_finite(peak) ? peak - peak : sum == 0 ? 1 : sum;
+  const f32 adjustment = kLogarithmic ? exact::log(f32(total)) : f32(1 / total);
   row.each([&](Index i, f32 value) {
-    row.y[i] = kLogarithmic ? value - peak - adjustment : expf(value - peak) * adjustment;
+    row.y[i] = kLogarithmic ? value - peak - adjustment : exact::exp(value - peak) * adjustment;
   });
 }
 )cuda";
 
+// Sixteen threads are the lanes of a stretch, and a team takes several stretches at once.
 constexpr char kNormalizeCode[] = R"cuda(
+struct Moments {
+  f64 mean, square;
+};
+
+inline Moments moments_about(const Arguments& p, const Row& row, f32 centre) {
+  constexpr int kStretches = kTeam / 16;
+  __shared__ Pack<f32, 2> of_stretch[kThreads / 16];
+  Moments moments = {};
+  for (Index first = 0; first < p.length; first += kStretches * kStretch) {
+    const Index own = first + threadIdx.x % kTeam / 16 * kStretch + threadIdx.x % 16;
+    f32 sum = 0, squares = 0;
+    #pragma unroll 4
+    for (Index i = own; i < min(own + kStretch, row.length); i += 16) {
+      const f32 deviation = row.x[i] - centre;
+      sum += deviation;
+      squares = fmaf(deviation, deviation, squares);
+    }
+    for (int half = 8; half > 0; half /= 2) {
+      sum += __shfl_xor_sync(kWholeWarp, sum, half);
+      squares += __shfl_xor_sync(kWholeWarp, squares, half);
+    }
+    __syncthreads();
+    if (threadIdx.x % 16 == 0) of_stretch[threadIdx.x / 16] = {{sum, squares}};
+    __syncthreads();
+    for (int stretch = 0; stretch < kStretches; ++stretch) {
+      const Pack<f32, 2> sums = of_stretch[threadIdx.x / kTeam * kStretches + stretch];
+      moments = {moments.mean + sums.at[0], moments.square + sums.at[1]};
+    }
+  }
+  return {moments.mean / p.length, moments.square / p.length};
+}
+
 __forceinline__ void run(const Arguments& p) {
   const Row row(p);
-  const f64 exact_mean = kCentered ? row.sum([](f32 value) { return value; }) / p.length : 0.0;
-  const f32 mean = exact_mean, excess = exact_mean - mean;
-  const auto centered = [&](f32 value) { return value - mean - excess; };
-  const f64 variance = row.sum([&](f32 value) { return f64(centered(value)) * centered(value); }) / p.length;
-  const f32 inverse = rsqrt(variance + p.epsilon);
+  const f32 centre = kCentered ? f32(moments_about(p, row, 0).mean) : 0.0f;
+  const Moments about = moments_about(p, row, centre);
+  const f32 residue = kCentered ? f32(about.mean) : 0.0f;
+  const f64 variance = about.square - f64(residue) * residue;
+  const f32 inverse = 1 / sqrt((variance < 0 ? 0 : variance) + p.epsilon);
   row.each([&](Index i, f32 value) {
-    value = centered(value) * inverse;
+    value = (value - centre - residue) * inverse;
     if (p.has_weight) value *= p.weight[i];
     if (p.has_bias) value += p.bias[i];
     row.y[i] = value;
   });
   if (threadIdx.x % kTeam != 0 || row.number >= p.rows) return;
-  if (p.has_mean) p.mean[row.number] = mean;
+  if (p.has_mean) p.mean[row.number] = centre + residue;
   if (p.has_inverse_deviation) p.inverse_deviation[row.number] = inverse;
 }
 )cuda";
 
+int softmax_team(std::int64_t length) {
+  return length <= 16 ? 8 : length <= 512 ? 32 : length <= 8192 ? kBlockThreads : 1024;
+}
+
+int normalize_team(std::int64_t length) {
+  return kSumLanes << std::min(log2_up(divide_up(length, Normalize::kStretch)), log2_up(kBlockThreads / kSumLanes));
+}
+
 template <class Declare>
-void lower_rows(const char* name, const char* code, KernelLowering& lowering, Declare declare) {
+void lower_rows(const char* name, const char* code, int (*team_for)(std::int64_t), KernelLowering& lowering,
+                Declare declare) {
   const View& x = lowering.inputs[0];
   const std::int64_t length = x.layout.rank() == 0 ? 1 : x.extent(-1);
   const std::int64_t rows = x.layout.rank() == 0 ? 1 : sub_shape(x.layout.shape, 0, x.layout.rank() - 1).numel();
-  const int team = length <= 16 ? 8 : length <= 512 ? 32 : length <= 8192 ? kBlockThreads : 1024;
+  const int team = team_for(length);
   LaunchList draft = lowering.draft(name, team > kBlockThreads ? team : kBlockThreads);
   draft.fixed("kTeam", team);
   draft.index("rows", rows);
@@ -5680,13 +6096,14 @@ void lower_rows(const char* name, const char* code, KernelLowering& lowering, De
 }  // namespace
 
 void lower(const Softmax& softmax, KernelLowering& lowering) {
-  lower_rows("softmax", kSoftmaxCode, lowering,
+  lower_rows("softmax", kSoftmaxCode, softmax_team, lowering,
              [&](LaunchList& draft) { draft.fixed("kLogarithmic", softmax.logarithmic); });
 }
 
 void lower(const Normalize& normalize, KernelLowering& lowering) {
-  lower_rows("normalize", kNormalizeCode, lowering, [&](LaunchList& draft) {
+  lower_rows("normalize", kNormalizeCode, normalize_team, lowering, [&](LaunchList& draft) {
     draft.fixed("kCentered", normalize.centered);
+    draft.fixed("kStretch", Normalize::kStretch);
     draft.real("epsilon", normalize.epsilon);
     draft.pointer("weight", lowering.inputs[Normalize::kWeight]);
     draft.pointer("bias", lowering.inputs[Normalize::kBias]);
@@ -5773,6 +6190,7 @@ CardScope::~CardScope() {
 
 #pragma pop_macro("min")
 #pragma pop_macro("max")
+#pragma pop_macro("small")
 #pragma pop_macro("check")
 #pragma pop_macro("slots")
 #pragma pop_macro("abs")
