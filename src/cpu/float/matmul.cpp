@@ -5,7 +5,7 @@
 //   - a small row-major b: tiles on b in place;
 //   - otherwise: b packed by blocks.
 // The route depends on shapes and strides alone. Threads take whole matrices of a batch, else columns, else rows, or
-// fixed slices of k. An exact product takes neither dot products nor slices, and then the route changes no bit.
+// fixed slices of k. An exact product takes no slices, and its route changes no bit.
 #include "cpu/core_kernels.hpp"
 #include "cpu/float/product.hpp"
 
@@ -45,7 +45,7 @@ class MatmulPlan {
       std::swap(m_, n_);
     }
     tiles_.exact = exact;
-    use_dots_ = !exact && a_.column_stride == 1 && b_.row_stride == 1 && dots_pay();
+    use_dots_ = a_.column_stride == 1 && b_.row_stride == 1 && dots_pay();
     if (!use_dots_) plan_tiles(call.team.scratch());
   }
 
@@ -87,7 +87,8 @@ class MatmulPlan {
 
   // Dot products spare the transposition of b, and idle lanes, but pay for a reduction at each element.
   bool dots_pay() const {
-    constexpr Index kThin = 24;
+    constexpr Index kThin = 24, kMostChainedRows = 3;
+    if (tiles_.exact) return m_ <= kMostChainedRows;
     if (m_ < n_) return m_ <= kThin && k_ >= 16 * m_;
     return n_ <= kThin && k_ >= 8 * n_ && n_ % isa_.width != 0;
   }
@@ -176,7 +177,7 @@ class MatmulPlan {
     const Region region = Region{matrix * m_ * n_, n_, m_, n_, 0}.part(rows, columns);
     const Rows sums = output_.sums(region, scratch);
     if (use_dots_) {
-      isa_.dots({a, b, a_.row_stride, b_.column_stride, sums, rows.count, k_, columns.count});
+      isa_.dots({a, b, a_.row_stride, b_.column_stride, sums, rows.count, k_, columns.count, tiles_.exact});
       return finish(sums, region);
     }
     multiply(isa_, tiles_of(a, b, rows.count, columns.count), sums, scratch, flipped_ ? nullptr : &output_, region);

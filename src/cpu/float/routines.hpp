@@ -61,6 +61,7 @@ struct Dots {
   Index a_stride = 0, b_stride = 0;
   Rows c;
   Index rows = 0, depth = 0, columns = 0;
+  bool exact = false;
 };
 
 // Small square matrices, with a run of channels at each position. Position (i, j) of one starts at

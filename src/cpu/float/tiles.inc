@@ -236,7 +236,45 @@ TORSHQ_INLINE void dot_tile(const DotOperands& operands, const float* const (&wi
   }
 }
 
+// Exact dot products of a few rows. Each lane is the chain of one column, so squares of b are transposed on the way.
+TORSHQ_NOINLINE inline void multiply_chains(const f32::Dots dots) {
+  constexpr int kSquares = kLanes < 16 ? 2 : 1, kColumns = kSquares * kLanes;  // one chain would wait on itself
+  const f32::Index whole = dots.depth - dots.depth % kLanes;
+  for (f32::Index first = 0; first < dots.columns; first += kColumns) {
+    const float* b[kColumns];
+    for (int at = 0; at < kColumns; ++at) b[at] = dots.b + std::min(first + at, dots.columns - 1) * dots.b_stride;
+    for (f32::Index row = 0; row < dots.rows; ++row) {
+      const float* const a = dots.a + row * dots.a_stride;
+      F32 sums[kSquares];
+      for (F32& sum : sums) sum = zeros();
+      for (f32::Index k = 0; k < whole; k += kLanes) {
+        TORSHQ_UNROLL
+        for (int part = 0; part < kSquares; ++part) {
+          F32 square[kLanes];
+          TORSHQ_UNROLL
+          for (int at = 0; at < kLanes; ++at) square[at] = load(b[part * kLanes + at] + k);
+          transpose(square);
+          TORSHQ_UNROLL
+          for (int at = 0; at < kLanes; ++at) sums[part] = mul_add(splat(a[k + at]), square[at], sums[part]);
+        }
+      }
+      TORSHQ_UNROLL
+      for (int part = 0; part < kSquares; ++part) {
+        for (f32::Index k = whole; k < dots.depth; ++k) {
+          float terms[kLanes];
+          for (int at = 0; at < kLanes; ++at) terms[at] = b[part * kLanes + at][k];
+          sums[part] = mul_add(splat(a[k]), load(terms), sums[part]);
+        }
+        const f32::Index column = first + part * kLanes;
+        if (column < dots.columns)
+          store_up_to(dots.c.from(row, column).data, sums[part] + zeros(), dots.columns - column);
+      }
+    }
+  }
+}
+
 inline void multiply_dots(const f32::Dots& dots) {
+  if (dots.exact) return multiply_chains(dots);
   const DotOperands operands =
       dots.rows <= dots.columns
           ? DotOperands{dots.a, dots.b, dots.a_stride, dots.b_stride, dots.rows, dots.columns, dots.c.stride, 1}
