@@ -18,7 +18,7 @@ def export_feed_forward(vit: Path, folder: Path) -> None:
     import torch
     from transformers import ViTModel
 
-    model = ViTModel.from_pretrained("google/vit-base-patch16-224").eval()
+    model = ViTModel.from_pretrained("google/vit-base-patch16-224")
     linears = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
     first, second = [layer for layer in linears if 3072 in layer.weight.shape][2 * VIT_BLOCK :][:2]
     seen: list[torch.Tensor] = []
