@@ -186,6 +186,7 @@ Tensors RemedySearch::run(const Tensors& inputs) {
     patient.noise.add(patient.form, call.use(), call.x);
     return run_layer(patient.form, call);
   };
+  const ExactScope exact;  // as in the model that is shipped
   const LayerScope scope(index_, replace, LayerScope::Discovery::off);
   return model_.call(inputs);
 }

@@ -147,6 +147,22 @@ class Scores(unittest.TestCase):
         x[70, 3] = np.inf
         self.assertIn("an infinity in sample 70", self.torshq("--max-drop 0.03", 1, x=x, target=labels))
 
+    def test_the_score_holds_in_a_runtime_that_rounds_biases(self):
+        first, bias = normal(8, 4, 3, 3), normal(8)
+        first[0], bias[0] = first[0] * 1e-7, 9
+        nodes = [node("Conv", ["x", "W", "b"], ["c"]), node("Relu", ["c"], ["h"]), node("Conv", ["h", "U"], ["y"])]
+        save_model(nodes, [4, 8, 8], {"y": [4, 6, 6]}, W=first, b=bias, U=normal(4, 8, 1, 1))
+        x = normal(32, 4, 8, 8)
+        for inputs, zero_type in (("per_tensor_affine(8)", np.uint8), ("per_tensor_symmetric(8)", np.int8)):
+            Path("recipe.json").write_text(json.dumps({"others": {"activations": inputs}}))
+            result = self.torshq("--recipe recipe.json", x=x)
+            optimized = ort.InferenceSession("q.onnx").run(None, {"x": x})[0]
+            self.assertLess(divergence(outputs_of("float.onnx", x)[0], optimized), 1.5 * result["score"])
+            graph = onnx.load("q.onnx").graph
+            constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+            zeros = [constants[each.input[2]] for each in graph.node if each.op_type == "QuantizeLinear"]
+            self.assertEqual([zero.dtype for zero in zeros], [zero_type] * 2)
+
 
 if __name__ == "__main__":
     unittest.main()

@@ -149,6 +149,7 @@ TEST_CASE("4-bit weights take half a byte, and what ONNX cannot hold at its size
   CHECK(warnings_for({Scheme::per_group(4, 16)}).empty());
   CHECK(initializers_of(path, detail::Element::i4).at(0).data.size == 64 * 3 / 2);
   CHECK(initializers_of(path, detail::Element::f32).at(0).dims == std::vector<std::int64_t>{4, 3});
+  CHECK(warnings_for({Scheme::per_group(8, 4)}).at(0).find("default optimizations") != std::string::npos);
   CHECK(warnings_for({Scheme::ternary()}).at(0).find("2-bit weights are widened to int4") != std::string::npos);
   CHECK(warnings_for({Scheme::per_channel_symmetric(6)}).at(0).find("6-bit weights are widened to int8") !=
         std::string::npos);

@@ -196,14 +196,15 @@ Wire QdqWriter::rounded(const std::string& layer, const Wire& x, const InputQuan
   }
   const float step = input.grid.scale.item();
   const float zero_code = input.grid.zero.item();
-  if (range.hi - range.lo < 254) widened_.add("inputs below 8 bits are widened to uint8, with the same values", layer);
+  if (range.hi - range.lo < 254) widened_.add("inputs below 8 bits are widened to 8, with the same values", layer);
   Wire clipped = x;
   if (range.lo > 0 || range.hi < 255) {
     clipped =
         out_.node("Clip", {x, out_.number((range.lo - zero_code) * step), out_.number((range.hi - zero_code) * step)});
   }
-  return out_.formula("DequantizeLinear(QuantizeLinear(a, b, c), b, c)",
-                      {clipped, out_.number(step), out_.number(zero_code, Element::u8)});
+  // Some runtimes take only int8 with a zero point of 0.
+  const Wire zero = range.affine ? out_.number(zero_code, Element::u8) : out_.number(0, Element::i8);
+  return out_.formula("DequantizeLinear(QuantizeLinear(a, b, c), b, c)", {clipped, out_.number(step), zero});
 }
 
 Wire QdqWriter::times_factors(const LayerUse& use, const Wire& x, const Shape& spread) {
@@ -215,6 +216,13 @@ Wire QdqWriter::times_factors(const LayerUse& use, const Wire& x, const Shape& s
 
 Wire QdqWriter::layer_input(const LayerUse& use, const Wire& x, int rank, bool one_dimensional) {
   const IntegerForm& form = *use.form;
+  if (form.weights != nullptr && form.input.mode == InputQuantization::Mode::fixed &&
+      form.weights->matrix().group_size != 0 && form.weights->matrix().bits > 4 && !form.geometry.slides()) {
+    widened_.add(
+        "ONNX Runtime's default optimizations throw or give wrong results for groups of over 4 bits with a static "
+        "input",
+        use.name);
+  }
   if (!form.input_factors.defined() && form.input.mode == InputQuantization::Mode::none) return x;
   const Shape spread = one_dimensional ? Shape{form.geometry.input_channels(), 1} : form.geometry.over_input(rank);
   const std::vector<std::int64_t> axes =

@@ -5,7 +5,11 @@
 #include "base/out_of_memory.hpp"
 #include "graph/layer_site.hpp"
 #include "graph/node_call.hpp"
+#include "ops/pointwise/pointwise.hpp"
+#include "ops/pointwise/reductions.hpp"
 #include "ops/shape/creation.hpp"
+#include "ops/shape/views.hpp"
+#include "runtime/module.hpp"
 
 namespace torshq::detail::onnx::exporting {
 namespace {
@@ -61,6 +65,20 @@ bool issues_directly(const Graph& graph, const Node& node, const LayerUse& use) 
          use.view == without_idle_strides(turns && whole.rank() == 2 ? whole.permuted({1, 0}) : whole);
 }
 
+// ONNX Runtime rounds a bias to int32, in units of the input's scale times the weights', and does not look for
+// overflow. A channel with next to no weights has such a bias.
+bool has_overflowing_bias(const Graph& graph, const Node& node) {
+  const Tensor& bias = graph.constants[node.input(2)].tensor;
+  if (node.layers.size() != 1 || node.inputs.size() != 3 || node.is("Gemm") || !bias.defined() || is_placeholder(bias))
+    return false;
+  const IntegerForm& form = *node.layers[0].form;
+  if (form.weights == nullptr || form.input.mode != InputQuantization::Mode::fixed ||
+      bias.shape() != Shape{form.geometry.rows()})
+    return false;
+  const Tensor units = form.weights->unpacked().scales * form.input.grid.scale;
+  return any(torshq::abs(unsqueeze(bias.to(DType::f32).to(units.device()), 1)) > units * 0x1p30).item<bool>();
+}
+
 // Until the next opset, a pool in ceil mode kept a last window that lies in the padding alone.
 std::int64_t opset_for(const Graph& graph, bool is_quantized) {
   std::int64_t opset = is_quantized ? std::max<std::int64_t>(graph.opset, kOpset) : graph.opset;
@@ -114,11 +132,25 @@ Wire GraphExport::wire(Slot slot) {
   return wires_[slot];
 }
 
+// It is subtracted, since a runtime would fuse a sum back into the product.
+std::vector<Wire> GraphExport::with_bias_apart(const Node& node, FunctionRef<std::vector<Wire>()> translated) {
+  const Tensor& bias = graph.constants[node.inputs[2]].tensor;
+  const LayerUse& use = node.layers[0];
+  const Override none(wires_[node.inputs[2]], out.constant(dotted(use.name, "no_bias"), zeros_like(bias)));
+  const Wire product = translated()[0];
+  const int rank = !use.form->geometry.slides() ? 2 : node.op != nullptr ? 4 : use.weight.rank();
+  const Wire negated = out.constant(dotted(use.name, "negated_bias"), reshape(-bias, shape_along(1, rank)));
+  return {out.node("Sub", {product, out.cast(negated, product.type)})};
+}
+
 void GraphExport::write(const std::vector<Node>& nodes) {
   for (const Node& node : nodes) {
     out.set_scope(node.layers.size() == 1 ? node.layers[0].name : node.path.value_or(""));
+    const auto translated = [&] {
+      return node.op != nullptr ? OpExport(*this, node).results() : translate_standard(*this, node);
+    };
     const std::vector<Wire> results =
-        node.op != nullptr ? OpExport(*this, node).results() : translate_standard(*this, node);
+        has_overflowing_bias(graph, node) ? with_bias_apart(node, translated) : translated();
     for (std::size_t place = 0; place < results.size(); ++place) {
       if (node.outputs[place] != kNoSlot) wires_[node.outputs[place]] = results[place];
     }

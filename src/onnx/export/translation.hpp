@@ -43,6 +43,7 @@ class GraphExport {
   std::vector<Wire> arguments;  // of the loop whose body is next
 
  private:
+  std::vector<Wire> with_bias_apart(const Node& node, FunctionRef<std::vector<Wire>()> translated);
   void write_outputs();
   void fill_constants();
   void find_issued_layers();

@@ -72,7 +72,7 @@ class Writer {
 
   Wire constant(const std::string& name, Element type, Span<std::int64_t> dims, Bytes data);
   Wire constant(const std::string& name, const Tensor& tensor);
-  // With no axes. The type is f32, i64 or u8.
+  // With no axes. The type is f32, i64, u8 or i8.
   Wire number(Scalar value, Element type = Element::f32);
   Wire integers(Span<std::int64_t> values);
   Wire reals(Span<float> values);
