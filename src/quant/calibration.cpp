@@ -111,7 +111,10 @@ class StatisticsGatherer {
       std::vector<std::string>& uses = uses_[layer].names;
       if (!has_reached(layer)) continue;
       const bool is_counted = std::any_of(uses.begin(), uses.end(), is_counted_use);
-      if (uses.size() == 1 || (is_counted && !(differ_in_range(statistics) && has_fixed_calls(layer, uses.size())))) {
+      const bool has_ranges = statistics.input != nullptr || statistics.channels != nullptr;
+      const bool may_differ = uses.size() > 1 && (!is_counted || !has_ranges || differ_in_range(statistics));
+      if (may_differ && statistics.moments != nullptr) statistics.moments->has_one_mean = false;
+      if (!may_differ || !has_ranges || (is_counted && !has_fixed_calls(layer, uses.size()))) {
         uses.clear();
         statistics.uses.clear();
       }
@@ -142,9 +145,8 @@ class StatisticsGatherer {
     LayerStatistics& statistics = statistics_[call.layer];
     Uses& uses = uses_[call.layer];
     const bool is_node = op_hooks().node != nullptr;
-    uses.shares = uses.shares || (op_hooks().in_compound && !is_node) ||
-                  uses.names.size() > (is_node ? kMostNodes : kMostCalls) ||
-                  (statistics.input == nullptr && statistics.channels == nullptr);
+    uses.shares =
+        uses.shares || (op_hooks().in_compound && !is_node) || uses.names.size() > (is_node ? kMostNodes : kMostCalls);
     if (uses.shares) {
       uses.names.clear();
       statistics.uses.clear();

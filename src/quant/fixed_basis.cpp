@@ -60,6 +60,24 @@ bool has_sinusoid_rows(const Tensor& matrix) {
   return false;
 }
 
+// Each row is one tone under a slow window, as in a constant-Q bank, and the tones differ.
+bool has_tone_rows(const Tensor& matrix) {
+  const std::vector<BasisLine> rows = sampled_rows(matrix, 8193);
+  std::vector<double> factors;
+  for (const BasisLine& row : rows) {
+    double energy = 0, products = 0, neighbours = 0;
+    for (std::size_t at = 1; at + 1 < row.size(); ++at) {
+      const double value = row[at], sum = static_cast<double>(row[at - 1]) + row[at + 1];
+      energy += value * value;
+      products += value * sum;
+      neighbours += sum * sum;
+    }
+    if (energy > 0 && neighbours - products * products / energy < 0.02 * energy) factors.push_back(products / energy);
+  }
+  const auto [least, most] = std::minmax_element(factors.begin(), factors.end());
+  return matrix.size(1) >= 32 && factors.size() >= 3 && 4 * factors.size() >= 3 * rows.size() && *most - *least > 0.2;
+}
+
 // Each row is one short run of positive values, and the runs move along.
 bool has_band_rows(const Tensor& matrix) {
   std::ptrdiff_t last_start = 0, widest = 0;
@@ -101,7 +119,7 @@ const char* fixed_basis_kind(const Tensor& weight) {
            (matrix.size(0) >= kShortestBasis && test(transpose(matrix, 0, 1)));
   };
   if (either_way(has_band_rows)) return "a bank of filters";
-  if (either_way(has_sinusoid_rows)) return "a Fourier basis or a table of sinusoids";
+  if (either_way(has_sinusoid_rows) || either_way(has_tone_rows)) return "a Fourier basis or a table of sinusoids";
   return nullptr;
 }
 

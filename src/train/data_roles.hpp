@@ -16,6 +16,7 @@ struct DataRoles {
   std::optional<SampleAxes> axes;  // empty: untold
   std::optional<PortId> mask;
   bool finds_mask = true;  // by its name, unless `mask` is told
+  bool mask_marks_padding = false;
   std::vector<StateLink> state;
 };
 

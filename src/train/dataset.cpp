@@ -116,7 +116,7 @@ bool are_same_roles(const DataRoles& a, const DataRoles& b) {
   const bool same_axes =
       a.axes && b.axes ? a.axes->inputs == b.axes->inputs && a.axes->target == b.axes->target : !a.axes && !b.axes;
   const bool same_mask = a.mask && b.mask ? is_same_port(*a.mask, *b.mask) : !a.mask && !b.mask;
-  return same_axes && same_mask && a.finds_mask == b.finds_mask &&
+  return same_axes && same_mask && a.finds_mask == b.finds_mask && a.mask_marks_padding == b.mask_marks_padding &&
          std::equal(a.state.begin(), a.state.end(), b.state.begin(), b.state.end(), is_same_link);
 }
 
@@ -372,6 +372,14 @@ Dataset Dataset::with_sample_axes(const SampleAxes& axes) const {
 Dataset Dataset::with_mask(const PortId& input) const {
   detail::DatasetSource source = *source_;
   source.roles.mask = input;
+  source.roles.mask_marks_padding = false;
+  return with_source(std::move(source));
+}
+
+Dataset Dataset::with_padding_mask(const PortId& input) const {
+  detail::DatasetSource source = *source_;
+  source.roles.mask = input;
+  source.roles.mask_marks_padding = true;
   return with_source(std::move(source));
 }
 

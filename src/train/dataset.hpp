@@ -92,6 +92,8 @@ class Dataset {
   // This input is 1 at real positions and 0 at padding, which ranges and scores leave out. Untold, it is a loaded
   // model's input of zeros and ones with a usual name, such as attention_mask.
   Dataset with_mask(const PortId& input) const;
+  // The same for one that is 1 at padding, as the attention layers' are. An input named key_padding_mask always is.
+  Dataset with_padding_mask(const PortId& input) const;
   Dataset without_mask() const;
   // Makes the batches consecutive calls: `output` of each is `input` of the next. The data's own value counts only
   // where a stream starts; left undefined, it is zeros for a loaded model. Such data cannot be shuffled or rebatched,

@@ -136,8 +136,15 @@ Tensor Feed::real_positions(const Batch& batch) const {
   for (int inner = 1; inner < mask.rank(); ++inner) long_axes += mask.size(inner) != 1 ? 1 : 0;
   if (mask.rank() < 2 || long_axes > 1) return refuse(text("is ", mask.shape(), ", not [samples, positions]"));
   mask = flatten(mask, 1).to(DType::f32);
-  Tensor real = eq(mask, 1);
-  if (!all(logical_or(real, eq(mask, 0))).item<bool>()) return refuse("holds other values than 0 and 1");
+  if (!all(logical_or(eq(mask, 1), eq(mask, 0))).item<bool>()) return refuse("holds other values than 0 and 1");
+  const DataRoles& roles = DatasetAccess::roles(data_);
+  const bool is_named_so =
+      loaded_ != nullptr && *mask_ < loaded_->inputs().size() && marks_padding(loaded_->inputs()[*mask_]);
+  Tensor real = eq(mask, (is_told && roles.mask_marks_padding) || is_named_so ? 0 : 1);
+  // Padding on the left starts most samples, but the longest has none, or at least is not all padding.
+  if (real.numel() > 0 && !any(select(real, 1, 0)).item<bool>() && !all(any(real, 1)).item<bool>())
+    return refuse(
+        "calls every sample's first position padding, and the whole of one sample, so it must be the other way round");
   return is_told || any(real).item<bool>() ? real : Tensor();
 }
 

@@ -64,6 +64,10 @@ std::optional<int> named_sample_axis(const ModelPort& port) {
   return found;
 }
 
+bool marks_padding(const ModelPort& input) {
+  return lower_case(input.name).find("key_padding_mask") != std::string::npos;
+}
+
 std::optional<std::size_t> usual_mask_among(const std::vector<ModelPort>& inputs) {
   // Not "padding_mask", which is 1 at the padding more often than not.
   for (const char* usual : {"attention_mask", "input_mask", "attn_mask", "input_masks", "attention_masks"}) {
@@ -72,7 +76,8 @@ std::optional<std::size_t> usual_mask_among(const std::vector<ModelPort>& inputs
       if (name.substr(0, name.find_first_of(":.")) == usual) return index;  // exporters append ":0" or ".1"
     }
   }
-  return std::nullopt;
+  const auto found = std::find_if(inputs.begin(), inputs.end(), marks_padding);
+  return found != inputs.end() ? std::optional(static_cast<std::size_t>(found - inputs.begin())) : std::nullopt;
 }
 
 bool could_be_same_shape(const ModelPort& a, const ModelPort& b) {

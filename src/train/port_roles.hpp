@@ -19,6 +19,7 @@ bool names_time(const std::string& axis_name);     // "sequence_length", "T"
 bool is_anonymous(const std::string& axis_name);   // none, or one that an exporter made up: "unk__12", "s0"
 std::optional<int> named_sample_axis(const ModelPort& port);
 std::optional<std::size_t> usual_mask_among(const std::vector<ModelPort>& inputs);
+bool marks_padding(const ModelPort& input);  // PyTorch's mask, which is 1 at padding
 bool could_be_same_shape(const ModelPort& a, const ModelPort& b);
 // Each input that is named like recurrent state, after the output that has its shape.
 std::vector<std::pair<std::string, std::string>> likely_state(const std::vector<ModelPort>& inputs,

@@ -96,6 +96,10 @@ TEST_CASE("samples lie along any axis, or none") {
     CHECK(select(batch.inputs[1], 0, 0).to_vector() == batch.target.to_vector());
   }
   CHECK_FALSE(Feed(model, data.without_mask()).real_positions(data[0]).defined());
+  const Tensor hidden = tensor({0, 0, 0, 0, 1, 1}, {2, 3});
+  const Dataset keys({Batch{{hidden}, {}}});
+  CHECK(equal(Feed(model, keys.with_padding_mask(0)).real_positions(keys[0]), eq(hidden, 0)));
+  CHECK_THROWS_WITH(Feed(model, keys.with_mask(0)).real_positions(keys[0]), doctest::Contains("the other way round"));
   CHECK_THROWS_WITH(Feed(model, data.with_mask(1)).real_positions(data[0]), doctest::Contains("other values"));
   CHECK_THROWS_WITH(Dataset({x}, arange(2), 2, {{1}}),
                     doctest::Contains("the target has 2 samples, but input 0 has 5"));

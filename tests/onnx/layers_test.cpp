@@ -43,7 +43,15 @@ TEST_CASE("each node that uses a shared weight has its own input range") {
   const std::string weight = g.stored("W", randn({8, 4, 3, 3}));
   g.output(g.op("Conv", {g.input("a", {-1, 4, 8, 8}), weight}))
       .output(g.op("Conv", {g.input("b", {-1, 4, 4, 4}), weight}));
-  CHECK(quantized_snr(g, batches_of({{randn({8, 4, 8, 8}), randn({8, 4, 4, 4}) * 0.01F}})) > 33);
+  const Dataset data = batches_of({{randn({8, 4, 8, 8}) + 3, (randn({8, 4, 4, 4}) + 3) * 0.01F}});
+  for (const bool dynamic : {false, true}) {
+    Recipe recipe;
+    recipe.others.dynamic = dynamic;
+    const double plain = quantized_snr(g, data, recipe);
+    recipe.repairs = {true, true};
+    CHECK(plain > 33);
+    CHECK(quantized_snr(g, data, recipe) > plain - 1);
+  }
 }
 
 Builder with_branches() {
@@ -102,7 +110,9 @@ TEST_CASE("a weight in a loop is a layer") {
   manual_seed(1);
   Builder g;
   const AttributeProto body = g.body("body", {"turn", "going", "state"}, [&] {
-    return Names{"going", g.op("Tanh", {g.op("MatMul", {"state", g.stored("U", randn({16, 16}) / 4)})})};
+    const std::string product = g.op("MatMul", {"state", g.stored("U", randn({16, 16}) / 4)});
+    return Names{"going", g.op("Tanh", {g.op("Einsum", {product, g.stored("V", randn({16, 16}) / 4)},
+                                             {AttributeProto::of_string("equation", "bi,oi->bo")})})};
   });
   g.output(g.op("Loop", {g.number(3, DType::i64), "", g.input("x", {-1, 16})}, {body}));
   const double snr = quantized_snr(g, batches_of({{randn({16, 16})}}));
@@ -167,6 +177,7 @@ TEST_CASE("constants that were never learned stay float, and are named and count
   const std::pair<Tensor, const char*> cases[] = {{fourier, "Fourier"},
                                                   {fourier.to(DType::f16).to(DType::f32), "Fourier"},
                                                   {interleaved, "Fourier"},
+                                                  {torshq::cos(centres * steps / 25) * window, "Fourier"},
                                                   {mel, "filters"},
                                                   {frequencies, "frequencies"},
                                                   {randn({66, 64}), nullptr},

@@ -196,7 +196,10 @@ Wire QdqWriter::rounded(const std::string& layer, const Wire& x, const InputQuan
   }
   const float step = input.grid.scale.item();
   const float zero_code = input.grid.zero.item();
-  if (range.hi - range.lo < 254) widened_.add("inputs below 8 bits are widened to 8, with the same values", layer);
+  if (range.hi - range.lo < 254) {
+    widened_.add(text("inputs below 8 bits are widened to ", range.affine ? "uint8" : "int8", ", with the same values"),
+                 layer);
+  }
   Wire clipped = x;
   if (range.lo > 0 || range.hi < 255) {
     clipped =

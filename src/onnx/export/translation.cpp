@@ -246,6 +246,7 @@ ModelProto GraphExport::model() {
   }
   refused.throw_if_any();
   remove_unused(proto);
+  hoist_matmul_weights(proto);
   fill_constants();
   const std::int64_t ir_version = opset <= 18   ? 8
                                   : opset <= 20 ? 9

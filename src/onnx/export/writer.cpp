@@ -29,6 +29,29 @@ void collect_names(const GraphProto& graph, std::set<std::string>& names) {
   }
 }
 
+void change_subgraphs(NodeProto& node, FunctionRef<void(GraphProto&)> change) {
+  for (AttributeProto& attribute : node.attributes) {
+    if (attribute.graph == nullptr) continue;
+    const auto copy = std::make_shared<GraphProto>(*attribute.graph);
+    change(*copy);
+    attribute.graph = copy;
+  }
+}
+
+void take_matmul_weights(GraphProto& inner, const std::set<std::string>& constants, std::vector<NodeProto>& taken) {
+  std::set<std::string> weights;
+  for (NodeProto& node : inner.nodes) {
+    change_subgraphs(node, [&](GraphProto& deeper) { take_matmul_weights(deeper, constants, taken); });
+    if (node.op == "MatMul") weights.insert(node.inputs[1]);
+  }
+  const auto is_constant = [&](const std::string& name) { return name.empty() || constants.count(name) != 0; };
+  for (NodeProto& node : std::exchange(inner.nodes, {})) {
+    const bool moves = node.op == "DequantizeLinear" && weights.count(node.outputs[0]) != 0 &&
+                       std::all_of(node.inputs.begin(), node.inputs.end(), is_constant);
+    (moves ? taken : inner.nodes).push_back(std::move(node));
+  }
+}
+
 Attribute attribute_from(const Setting& setting) {
   if (setting.kind == AttributeProto::Kind::real) return AttributeProto::of_real(setting.name, setting.real);
   if (setting.kind == AttributeProto::Kind::string) return AttributeProto::of_string(setting.name, setting.word);
@@ -189,7 +212,17 @@ Wire Writer::reals(Span<float> values) {
                         values.size() * sizeof(float));
 }
 
+void hoist_matmul_weights(GraphProto& graph) {
+  std::set<std::string> constants;
+  for (const TensorProto& initializer : graph.initializers) constants.insert(initializer.name);
+  for (NodeProto& node : std::exchange(graph.nodes, {})) {
+    change_subgraphs(node, [&](GraphProto& inner) { take_matmul_weights(inner, constants, graph.nodes); });
+    graph.nodes.push_back(std::move(node));
+  }
+}
+
 void remove_unused(GraphProto& graph) {
+  for (NodeProto& node : graph.nodes) change_subgraphs(node, [](GraphProto& inner) { remove_unused(inner); });
   std::set<std::string> needed;
   for (const ValueInfo& output : graph.outputs) needed.insert(output.name);
   std::vector<NodeProto> kept;

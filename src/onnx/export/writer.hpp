@@ -91,6 +91,10 @@ class Writer {
 // Brings the model's own ops to kOpset, unless they are later already.
 void raise_opset(ModelProto& model);
 
+// Dequantizes the weights of products in branches and loops before those. ONNX Runtime cannot load a file in which it
+// would fuse the two nodes around an initializer of another graph.
+void hoist_matmul_weights(GraphProto& graph);
+
 // Removes the nodes and the initializers that no output needs.
 void remove_unused(GraphProto& graph);
 

@@ -72,7 +72,8 @@ bool is_clearly_less(const std::vector<float>& errors, const std::vector<float>&
 }
 
 // Rows are rounded apart from each other, so a few stand for all.
-RoundingStrength best_on_held_out(RoundingProblem problem, const InputMoments::Factors& inputs) {
+RoundingStrength best_on_held_out(RoundingProblem problem, InputMoments& moments) {
+  const InputMoments::Factors& inputs = moments.factors();
   constexpr std::size_t kRows = 48;
   constexpr double kLeastGain = 0.99;  // for a weaker repair to be preferred
   if (!inputs.held_out.defined()) return {};
@@ -107,6 +108,7 @@ RoundingStrength best_on_held_out(RoundingProblem problem, const InputMoments::F
     if (problem.compensation == 0 && strength.compensation > 0) continue;
     const RoundedWeights rounded = round_weights(strength.applied_to(problem));
     for (const bool corrects : {true, false}) {
+      if (corrects && !moments.has_one_mean) continue;
       strength.corrects_bias = corrects;
       const std::vector<float> errors = errors_of(rounded, corrects);
       const double error = std::accumulate(errors.begin(), errors.end(), 0.0);
@@ -153,7 +155,7 @@ RepairedWeights repair_rounding(const Layer& layer, const LayerSettings& setting
                                 settings.repairs.rounding ? 1.0F : 0.0F,
                                 settings.repairs.refit,
                                 multipliers};
-  const RoundingStrength strength = best_on_held_out(problem, moments.factors());
+  const RoundingStrength strength = best_on_held_out(problem, moments);
   if (!strength.fits_scales) {
     return {input_factors.defined() ? geometry.columns_over(matrix, input_factors) : matrix, grid.scale,
             full({geometry.rows()}, 0, DType::f32, matrix.device())};

@@ -23,6 +23,8 @@ class InputMoments {
   };
   const Factors& factors();  // the first call ends the gathering
 
+  bool has_one_mean = true;  // not if the layer has several uses: a bias that suits a loud one would drown a quiet one
+
  private:
   Tensor without_held_out(const Tensor& vectors, std::int64_t samples, std::size_t batches_in_all);
   void sum_waiting();
