@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <filesystem>
+#include <iterator>
 
 #include "commands.hpp"
 #include "interrupts.hpp"
@@ -74,6 +75,7 @@ QuantizeResult search(const Job& job, const Budget& budget, const std::optional<
   QuantizeOptions options;
   options.recipe = job.recipe.value_or(options.recipe);
   options.candidates = precisions_for(format, options.recipe.others);
+  options.dynamic_fallback = !job.recipe;
   options.calibration = job.calibration;
   options.on_progress = reporter_to(progress);
   options.fine_tuning = tuning;
@@ -107,16 +109,31 @@ bool scores_a_part(const Job& job, const SearchReport& report) {
   return !job.calibration && report.held_out_samples > 0;
 }
 
+// A doubt without its figures, and without what the samples are too few for.
+std::string kind_of_doubt(const std::string& doubt) {
+  std::string words = doubt.substr(0, doubt.find(" to know "));
+  const auto in_figure = [](char letter) { return (letter >= '0' && letter <= '9') || letter == '.'; };
+  words.erase(std::remove_if(words.begin(), words.end(), in_figure), words.end());
+  return words;
+}
+
 // The file's score on all of --data. ONNX cannot say all that the kernels do, so it may differ a little from the
 // model's. It becomes the report's, unless that is from samples held out.
 double score_file(const Job& job, const std::string& path, SearchReport& report, ProgressLog& progress) {
   const Dataset data = job.data.with_progress([&](std::size_t batch, std::size_t batches) {
     progress.report("scoring the file", static_cast<std::int64_t>(batch), static_cast<std::int64_t>(batches));
   });
+  // A doubt that the job has raised comes again here, with the figures of other samples.
+  const auto is_new = [known = report.doubts](const std::string& doubt) {
+    return std::none_of(known.begin(), known.end(),
+                        [&](const std::string& other) { return kind_of_doubt(other) == kind_of_doubt(doubt); });
+  };
+  set_log_sink([is_new](const std::string& message) {
+    if (is_new(message)) print_warning(message);
+  });
   const Comparison file = compare(*job.model, *read_model(path, job.model->device()), data, job.metric);
-  for (const std::string& doubt : file.doubts) {
-    if (std::count(report.doubts.begin(), report.doubts.end(), doubt) == 0) report.doubts.push_back(doubt);
-  }
+  set_log_sink(print_warning);
+  std::copy_if(file.doubts.begin(), file.doubts.end(), std::back_inserter(report.doubts), is_new);
   const OperatingPoint before = report.chosen;
   const std::optional<double> allowed = report.budget.max_drop();
   // The samples that were held out may have been the easy ones.
@@ -135,7 +152,9 @@ double score_file(const Job& job, const std::string& path, SearchReport& report,
   return file.score;
 }
 
-std::string decibels(double value) { return std::isinf(value) ? "exact" : figure(std::round(10 * value) / 10) + " dB"; }
+std::string decibels(double value) {
+  return std::isinf(value) ? "exact" : figure(std::round(10 * value) / 10 + 0.0) + " dB";  // the sum is never -0
+}
 
 std::string changes_text(const SearchReport& report) {
   if (!report.plain_snr_db) return {};
@@ -171,11 +190,12 @@ void print_outcome(const Arguments& arguments, const Job& job, const QuantizeRes
   const double score = point.score.value_or(NAN);
   const bool is_part = scores_a_part(job, report), held_out = is_part || job.calibration;
   const std::int64_t samples = is_part ? report.held_out_samples : job.samples;
-  Table rows = {{"wrote", path + ", " + byte_size(size)},
-                {job.metric.name(), figure(score) + " on " + std::to_string(samples) + " samples" +
-                                        (is_part    ? " held out from calibration"
-                                         : held_out ? ""
-                                                    : ", which also calibrated it")}};
+  Table rows = {
+      {"wrote", path + ", " + byte_size(size)},
+      {job.metric.name(), figure(score) + " on " + std::to_string(samples) + (samples == 1 ? " sample" : " samples") +
+                              (is_part    ? " held out from calibration"
+                               : held_out ? ""
+                                          : ", which also calibrated it")}};
   const std::optional<double> snr = job.metric.name() == "divergence" ? -10 * std::log10(score) : report.snr_db;
   if (snr) rows.push_back({"SNR", decibels(*snr)});
   if (!job.metric.needs_float_model()) {

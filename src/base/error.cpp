@@ -64,7 +64,8 @@ void raise(std::initializer_list<Piece> pieces) {
 std::string fixed(double value, int decimals) {
   char printed[400];
   std::snprintf(printed, sizeof printed, "%.*f", decimals, value);
-  return with_decimal_point(printed);
+  const std::string digits = with_decimal_point(printed);
+  return digits[0] == '-' && digits.find_first_not_of("-0.") == std::string::npos ? digits.substr(1) : digits;
 }
 
 std::string byte_count(std::uint64_t bytes) {

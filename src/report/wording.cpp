@@ -73,7 +73,7 @@ std::string sensitivity_caption(const SensitivityResults& results) {
   }
   return text("Drop in ", printable(results.metric), results.metric_is_share ? ", in points," : "",
               " with one layer quantized at a time: ", method_name(results.method),
-              results.samples > 0 ? text(" on ", results.samples, " samples") : "",
+              results.samples > 0 ? text(" on ", results.samples, results.samples == 1 ? " sample" : " samples") : "",
               results.baseline ? ", where float has " + MetricFormat(results).score(*results.baseline) : "", ".");
 }
 
@@ -105,7 +105,10 @@ const Precision& precision_shown(const LayerSensitivity& layer, const SearchRepo
 }
 
 std::size_t bytes_at(const LayerSensitivity& layer, const Precision& precision) {
+  Precision with_static_range = precision;  // which a search lists where it fell back on a dynamic one
+  with_static_range.dynamic = false;
   const LayerSensitivity::Trial* trial = trial_at(layer, precision);
+  if (trial == nullptr) trial = trial_at(layer, with_static_range);
   return trial != nullptr ? trial->bytes : layer.float_bytes;
 }
 

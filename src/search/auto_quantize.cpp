@@ -50,7 +50,9 @@ class Referee {
     }
     progress_.report("measuring", data_.size(), data_.size());
     const Measurement divergence = tallies.back().measurement();
-    return {tallies[0].measurement(), divergence.rubric, noise_in(divergence)};
+    const auto rubric = std::make_shared<Rubric>(*divergence.rubric);
+    rubric->level_samples(divergence.sample_levels);
+    return {tallies[0].measurement(), rubric, noise_in(divergence)};
   }
 
  private:
@@ -64,17 +66,24 @@ class Referee {
     return outputs;
   }
 
-  // Labels flip at close calls however small the error, so they count only where there is nothing else.
+  // Labels flip at close calls however small the error, so they count only where there is nothing else, or where they
+  // pick out a few entries, whose loss no other output need show.
   static double noise_in(const Measurement& divergence) {
-    constexpr double kFlipsPerDivergence = 10;
+    constexpr double kFlipsPerDivergence = 10, kSparse = 0.9;
+    const auto noise_of_flips = [](double flips) {
+      return std::max(flips / kFlipsPerDivergence, flips * std::min(flips, 1.0));
+    };
     const std::vector<ScorePart>& parts = divergence.rubric->parts;
     const auto holds_labels = [](const ScorePart& part) { return part.holds_labels(); };
     if (std::none_of(parts.begin(), parts.end(), holds_labels)) return divergence.comparison.drop;
-    if (std::all_of(parts.begin(), parts.end(), holds_labels)) return divergence.comparison.drop / kFlipsPerDivergence;
+    if (std::all_of(parts.begin(), parts.end(), holds_labels)) return noise_of_flips(divergence.comparison.drop);
     double worst = 0;
     for (const OutputScore& output : divergence.comparison.outputs) {
       for (const ScorePart& part : parts) {
-        if (part.reading.name == output.output && !part.holds_labels() && !(output.drop <= worst)) worst = output.drop;
+        if (part.reading.name != output.output) continue;
+        if (part.holds_labels() && divergence.rubric->evidence.background(part) < kSparse) continue;
+        const double noise = part.holds_labels() ? noise_of_flips(output.drop) : output.drop;
+        if (!(noise <= worst)) worst = noise;
       }
     }
     return worst;
@@ -118,6 +127,36 @@ Verdict choose_recipe(Module& model, const Dataset& calibration, const Dataset& 
     if (noise <= allowed * kNearEnough) break;
   }
   return best;
+}
+
+// Beyond the sampling noise: five points of a share, or a quarter of any other score.
+bool is_large_drop(const MetricRule& rule, const Comparison& change) {
+  constexpr double kPoints = 0.05, kShareOfScore = 0.25, kNearlyPerfect = 1e-3;
+  if (!change.interval || !(change.interval->lo > 0)) return false;
+  if (rule.is_share()) return change.drop > kPoints;
+  if (rule.formula == Formula::cross_entropy && change.drop < kPoints) return false;
+  // A float score of about 0, as where the targets are its own outputs, gives no scale.
+  const double scale = std::abs(change.baseline);
+  return change.drop > kShareOfScore * scale && scale > kNearlyPerfect * change.drop;
+}
+
+// Empty unless the result is poor.
+std::string doubt_of_quality(const Verdict& verdict, const AutoOptions& options) {
+  const Comparison& change = verdict.measured.comparison;
+  const double snr = decibels_of(verdict.noise);
+  std::string faults;
+  if (!(snr >= std::min(kPoorDecibels, options.aim_db))) {
+    faults = text("its outputs are only ", fixed(snr, 1), " dB above their error");
+  }
+  if (is_large_drop(rule_of(options.metric), change)) {
+    faults += text(faults.empty() ? "" : ", and ", "its ", options.metric.name(), " is ", change.score,
+                   " where the float model's is ", change.baseline);
+  }
+  if (faults.empty()) return {};
+  return text("the quantized model is poor: ", faults,
+              options.recipe ? ". Give no recipe, so that the layers which are harmed get a remedy"
+                             : ". Calibrate on more samples that are like those it is scored on",
+              ", or give a budget, under which a search may leave more layers float");
 }
 
 }  // namespace
@@ -171,13 +210,14 @@ QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data
   bool is_split = false;
   if (!options.calibration && !options.recipe) {
     const InferenceScope inference;
-    if (const auto parts = SampleCutter(*model, data).held_out()) {
+    const auto parts = SampleCutter(*model, data).held_out();
+    if (parts && (options.metric.needs_float_model() || has_labels(parts->second))) {
       std::tie(calibration, scored) = *parts;
       is_split = true;
     } else {
-      report.doubts.emplace_back(
-          "there are too few samples to hold any out, so the model is scored on those that calibrated it, and may do "
-          "worse on others");
+      report.doubts.push_back(
+          text(parts ? "none of the samples to be held out has a label" : "there are too few samples to hold any out",
+               ", so the model is scored on those that calibrated it, and may do worse on others"));
     }
   }
   std::optional<FineTuning> tuning = options.fine_tuning;
@@ -222,11 +262,7 @@ QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data
   report.snr_db = decibels_of(verdict.noise);
   if (is_split || options.calibration) report.held_out_samples = verdict.rubric->evidence.samples();
   for (const std::string& doubt : doubts_about(verdict.measured)) report.doubts.push_back(doubt);
-  if (!options.recipe && !(*report.snr_db >= std::min(kPoorDecibels, options.aim_db))) {
-    report.doubts.push_back(text("the quantized model is poor: its outputs are only ", fixed(*report.snr_db, 1),
-                                 " dB above their error. Calibrate on more samples that are like those it is scored "
-                                 "on, or give a budget, under which a search may leave more layers float"));
-  }
+  if (const std::string poor = doubt_of_quality(verdict, options); !poor.empty()) report.doubts.push_back(poor);
   warn_of(report.doubts);
   model.reset();  // so that convert() can drop float weights that nobody else owns
   if (options.convert) result.model->convert();

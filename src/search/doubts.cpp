@@ -28,8 +28,8 @@ double counted_sum(const Tensor& values, const Tensor& counted) {
 }
 
 // Heavy tails hide from fewer samples than these, and a flip that is rarer than the limit from fewer than those.
-std::string doubt_of_numbers(const Measurement& measured, std::int64_t samples, std::optional<double> max_drop,
-                             double confidence) {
+std::string doubt_of_numbers(const Measurement& measured, std::int64_t samples, const std::string& subject,
+                             std::optional<double> max_drop, double confidence) {
   const double fewest = std::max<double>(kSurveyedRows, max_drop ? std::round(3 / (1 - confidence)) : 0);
   double needed = fewest;
   if (max_drop && measured.flip > 0) {
@@ -41,7 +41,7 @@ std::string doubt_of_numbers(const Measurement& measured, std::int64_t samples, 
     return "the metric gives one value for all of the data, so the drop on other data cannot be known; use smaller "
            "batches";
   }
-  const std::string too_few = text(samples, samples == 1 ? " sample is" : " samples are", " too few to know ");
+  const std::string too_few = subject + " too few to know ";
   if (!max_drop) return too_few + "the score on other data";
   return text(too_few, "at confidence ", confidence, " that the drop is at most ", *max_drop,
               std::isinf(needed) ? "; no number would do" : "; that takes " + fixed(needed, 0) + " or more");
@@ -101,6 +101,14 @@ void require_finite_inputs(const char* name, Module& model, const Dataset& data)
   }
 }
 
+bool has_labels(const Dataset& data) {
+  for (std::size_t index = 0; index < data.size(); ++index) {
+    const Tensor target = data[index].target;
+    if (!target.defined() || any(as_f32(target) != kIgnoredLabel).item<bool>()) return true;
+  }
+  return false;
+}
+
 void DataEvidence::add_inputs(const Feed& feed, const Batch& batch) {
   constexpr std::size_t kMostFingerprints = 4096;
   const std::int64_t samples = feed.samples(batch);
@@ -113,6 +121,11 @@ void DataEvidence::add_inputs(const Feed& feed, const Batch& batch) {
     const auto [least, most] = std::minmax_element(values.begin(), values.end());
     looks_like_bytes_ |= is_floating(batch.inputs[input].dtype()) && *least >= 0 && *most > 64 && *most <= 255;
     const std::size_t each = values.size() / static_cast<std::size_t>(given.samples);
+    for (std::size_t first = 0; is_floating(batch.inputs[input].dtype()) && first < values.size(); first += each) {
+      double energy = 0;
+      for (std::size_t place = first; place < first + each; ++place) energy += double{values[place]} * values[place];
+      input_powers_[input].add(energy / static_cast<double>(each));
+    }
     for (std::size_t sample = 0; sample < prints.size(); ++sample) {
       for (std::size_t place = 0; place < each; ++place) {
         std::uint32_t bits = 0;
@@ -133,9 +146,35 @@ std::int64_t DataEvidence::distinct_samples() const {
   return static_cast<std::int64_t>(fingerprints_.size()) + samples_ - fingerprinted_;
 }
 
+double DataEvidence::input_spread() const {
+  double widest = 1;
+  for (const auto& entry : input_powers_) widest = std::max(widest, entry.second.spread());
+  return widest;
+}
+
+void DataEvidence::add_labels(const ScorePart& part, const PartScorer& scorer) {
+  constexpr std::size_t kMostLabels = 4096;  // a background is among the first that are met
+  const auto labels = scorer.float_view().to_vector<std::int64_t>();
+  const std::vector<float> counts = scorer.counted().to_vector();
+  LabelCounts& own = labels_[part.reading.position];
+  for (std::size_t place = 0; place < labels.size(); ++place) {
+    if (counts[place] == 0) continue;
+    ++own.all;
+    if (own.first_seen.size() == kMostLabels && own.first_seen.count(labels[place]) == 0) continue;
+    own.commonest = std::max(own.commonest, ++own.first_seen[labels[place]]);
+  }
+}
+
+double DataEvidence::background(const ScorePart& part) const {
+  const auto found = labels_.find(part.reading.position);
+  return found == labels_.end() || found->second.all == 0 ? 0 : found->second.commonest / found->second.all;
+}
+
 void DataEvidence::add_classes(const ScorePart& part, const PartScorer& scorer) {
   const Tensor &output = scorer.float_view(), &counted = scorer.counted();
-  const Tensor best = part.holds_labels() ? output : argmax(output, -1, true);
+  const Tensor best = part.reading.ranks > 0 ? narrow(output, -1, 0, 1)
+                      : part.holds_labels()  ? output
+                                             : argmax(output, -1, true);
   const auto predicted = best.to_vector<std::int64_t>(), labels = scorer.labels().to_vector<std::int64_t>();
   const std::vector<float> counts = counted.to_vector();
   double rows = 0;
@@ -173,23 +212,30 @@ void DataEvidence::add_outputs(const ScorePart& part, const PartScorer& scorer) 
 
 std::string DataEvidence::doubt_of_classes(const MetricRule& rule) const {
   constexpr double kLeastSkill = 0.1, kSaturatedMargin = 30;
-  double chance = 0, predicted_classes = 0;
+  double chance = 0, predicted_classes = 0, labelled_classes = 0;
   for (const auto& entry : classes_) {
     chance += entry.second.predicted / counted_ * (entry.second.labelled / counted_);
     predicted_classes += entry.second.predicted > 0 ? 1 : 0;
+    labelled_classes += entry.second.labelled > 0 ? 1 : 0;
   }
   const double accuracy = hits_ / counted_, noise = 2 * std::sqrt(std::max(0.0, chance * (1 - chance)) / counted_);
-  if (predicted_classes == 1) return "the float model predicts the same class for all of the data";
+  if (!rule.needs_reference() && labelled_classes == 1 && accuracy > 0.5) {
+    return "the labels are all of one class, so the score says nothing of the others";
+  }
+  if (predicted_classes == 1) return text("the float model predicts the same class for all of the data", kCheckTheData);
   if (!rule.needs_reference() && accuracy - chance < std::max(noise, kLeastSkill * (1 - chance))) {
     return text("the float model scores at or near chance on this data: it is right ", percentage(accuracy),
-                " of the time, and guessing ", percentage(chance));
+                " of the time, and guessing ", percentage(chance), kCheckTheData);
   }
   if (log_loss_ > 2 * uniform_loss_) {
     return text("the float model is sure of wrong answers on this data: its cross-entropy is ",
-                fixed(log_loss_ / counted_, 1), ", and that of guessing ", fixed(uniform_loss_ / counted_, 1));
+                fixed(log_loss_ / counted_, 1), ", and that of guessing ", fixed(uniform_loss_ / counted_, 1),
+                kCheckTheData);
   }
   if (margins_ > kSaturatedMargin * counted_) {
-    return "the inputs run from 0 to about 255, and the float model's logits are far larger than training leaves them";
+    return text(
+        "the inputs run from 0 to about 255, and the float model's logits are far larger than training leaves them",
+        kCheckTheData);
   }
   return {};
 }
@@ -213,7 +259,7 @@ std::vector<std::string> DataEvidence::doubts(const MetricRule& rule) const {
         text("the data is constant: its ", samples_, " samples are all the same, and say nothing of others"));
   } else if (counted_ >= kSurveyedRows) {
     const std::string doubt = rule.of_classes() ? doubt_of_classes(rule) : doubt_of_values(rule);
-    if (!doubt.empty()) doubts.push_back(doubt + (rule.of_classes() ? kCheckTheData : ""));
+    if (!doubt.empty()) doubts.push_back(doubt);
   }
   return doubts;
 }
@@ -226,9 +272,21 @@ std::vector<std::string> doubts_about(const Measurement& measured, std::optional
     // A few repeats are natural. Many are copies, which tell nothing new.
     const bool copies = 2 * distinct <= samples;
     Measurement own = measured;
-    if (copies) own.flip *= static_cast<double>(samples) / static_cast<double>(distinct);
-    const std::string doubt = doubt_of_numbers(own, copies ? distinct : samples, max_drop, confidence);
-    if (!doubt.empty()) doubts.push_back((copies ? "the data repeats itself, and its " : "") + doubt);
+    const std::int64_t labelled = measured.labelled_samples.value_or(samples);
+    const std::int64_t counted = std::min(labelled, copies ? distinct : samples);
+    own.flip *= static_cast<double>(std::min(labelled, samples)) / static_cast<double>(counted);
+    const std::string subject =
+        counted == labelled && labelled < samples
+            ? text("the data has labels for only ", labelled, " of its ", samples, " samples, which is")
+            : text(copies ? "the data repeats itself, and its " : "", counted,
+                   counted == 1 ? " sample is" : " samples are");
+    const std::string doubt = doubt_of_numbers(own, counted, subject, max_drop, confidence);
+    if (!doubt.empty()) doubts.push_back(doubt);
+  }
+  const auto is_blank = [&](const ScorePart& part) { return rubric.evidence.background(part) == 1; };
+  if (distinct > 1 && std::all_of(rubric.parts.begin(), rubric.parts.end(), is_blank)) {
+    doubts.emplace_back(
+        "the float model gives one label throughout this data, so the score says nothing of the others");
   }
   for (const std::string& assumption : rubric.assumptions()) doubts.push_back(assumption);
   if (measured.other_outputs > kOtherOutputsLimit) {

@@ -199,7 +199,7 @@ struct TrialEstimate {
 
 }  // namespace
 
-void TrialSet::estimate(const Dataset& data, const Metric& metric) {
+void TrialSet::estimate_at(const Dataset& data, const Metric& metric, const std::vector<double>& sample_levels) {
   const auto measure_instead = [&](const char* cause) {
     warn(text("estimate: no gradient passes ", cause, ", so the trials are measured instead"));
     measure(data, metric);
@@ -207,6 +207,7 @@ void TrialSet::estimate(const Dataset& data, const Metric& metric) {
   if (data.carries_state()) return measure_instead("from one call's state to the next");
   begin(SensitivityResults::Method::estimated, metric);
   Judge judge(model_, data, metric);
+  judge.level_samples(sample_levels);
   MeasurementTally unchanged;
   DropByDivergence exchange;
   std::vector<std::vector<TrialEstimate>> estimates;
@@ -278,7 +279,11 @@ void TrialSet::estimate(const Dataset& data, const Metric& metric) {
     progress_.report("estimating", index + 1, data.size());
   }
 
-  finish(unchanged.measurement());
+  const Measurement baseline = unchanged.measurement();
+  // Only a whole pass tells which samples are loud.
+  if (sample_levels.empty() && !baseline.sample_levels.empty())
+    return estimate_at(data, metric, baseline.sample_levels);
+  finish(baseline);
   if (!is_divergence) exchange.finish();
   for_each_trial([&](std::size_t layer, std::size_t number, TrialEstimate& own) {
     Trial& trial = results_.layers[layer].trials[number];

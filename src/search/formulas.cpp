@@ -90,8 +90,24 @@ PartScorer::PartScorer(const MetricRule& rule, const ScorePart& part, const Batc
     } else if (part.levelling) {
       counted_ = zeros_like(counted_);
     }
+    if (part.role != ScorePart::Role::proxy) weigh_samples(weights);
   }
   weights_ = sums_by_sample(weights, counted_);
+}
+
+void PartScorer::weigh_samples(Tensor& energies) {
+  const auto by_sample = [&](const Tensor& terms) { return sum(reshape(terms, {terms.size(0), -1}), 1); };
+  const Tensor powers = by_sample(where(counted_, energies, 0)) / clamp_min(by_sample(as_f32(counted_)), 1);
+  if (part_->sample_level == 0) {
+    powers_ = powers.to_vector<double>();
+    are_shares_ = all(logical_and(wanted_ >= 0, wanted_ <= 1)).item<bool>();
+    return;
+  }
+  Shape column{wanted_.size(0)};
+  while (column.rank() < wanted_.rank()) column.push_back(1);
+  const Tensor gains = reshape(part_->sample_level / clamp_min(powers, part_->sample_level), column);
+  gain_ = gain_.defined() ? gain_ * gains : gains;
+  energies = energies * gains;
 }
 
 void PartScorer::take_labels(const Shape& output_shape) {
@@ -126,6 +142,9 @@ void PartScorer::take_labels(const Shape& output_shape) {
     labels_ = argmax(target_, -1, true);
     return;
   }
+  if (is_floating(given.dtype()) && any(logical_and(counted_, given != round(given))).item<bool>()) {
+    fail(metric, ": the target was taken for class labels, but not all of them are whole numbers");
+  }
   given = given.to(DType::i64);
   counted_ = logical_and(counted_, given != kIgnoredLabel);
   labels_ = where(counted_, given, 0);
@@ -137,6 +156,7 @@ void PartScorer::take_labels(const Shape& output_shape) {
 }
 
 Tensor PartScorer::values_of(const Tensor& view) const {
+  if (part_->reading.ranks > 0) return any(view == labels_, -1, true);
   if (part_->holds_labels()) return part_->formula == Formula::divergence ? view != labels_ : view == labels_;
   switch (part_->formula) {
     case Formula::squared_error: return square(view - target_);
@@ -173,7 +193,7 @@ SampleScores PartScorer::scores(const Tensor& view) const {
          " in the float model, but ", view.defined() ? view.shape().str() : "is missing", " in the other");
   }
   if (view.numel() == 0) return {};
-  SampleScores scores{sums_by_sample(values_of(view), counted_), weights_};
+  SampleScores scores{sums_by_sample(values_of(view), counted_), weights_, powers_, are_shares_};
   if (part_->formula == Formula::cosine && !part_->holds_labels()) {
     for (std::size_t sample = 0; sample < weights_.size(); ++sample) {
       scores.sums[sample] = weights_[sample] - scores.sums[sample];

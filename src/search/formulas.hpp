@@ -22,6 +22,7 @@ struct ScorePart {
   Role role;
   std::optional<double> weight = {};
   std::optional<Levelling> levelling = {};
+  double sample_level = 0;  // the power that louder samples are turned down to; 0 leaves that to the tally
 };
 
 // Boolean, of this shape, which has the samples first: false at padding. `real` is [samples, positions], or undefined.
@@ -44,6 +45,7 @@ class PartScorer {
 
  private:
   void take_labels(const Shape& output_shape);
+  void weigh_samples(Tensor& energies);
   Tensor values_of(const Tensor& view) const;
   SampleScores custom_scores(const Tensor& output) const;
 
@@ -53,7 +55,8 @@ class PartScorer {
   Tensor real_;
   std::int64_t samples_;
   Tensor wanted_, counted_, target_, labels_, gain_;
-  std::vector<double> weights_;
+  std::vector<double> weights_, powers_;
+  bool are_shares_ = false;
 };
 
 }  // namespace torshq::detail

@@ -12,7 +12,7 @@
 
 namespace torshq::detail {
 
-inline double decibels_of(double divergence) { return -10 * std::log10(divergence); }
+inline double decibels_of(double divergence) { return 0 - 10 * std::log10(divergence); }  // never -0
 
 // The mean square of what a static range rounds away and clips. It is 0 for any other input.
 class InputNoise {

@@ -97,4 +97,36 @@ std::optional<Levelling> levelling_for(const Tensor& values, const Tensor& count
   return best;
 }
 
+int SamplePowers::octave_of(double power) {
+  return power > 0 && std::isfinite(power) ? std::ilogb(power) : std::numeric_limits<int>::min();
+}
+
+void SamplePowers::add(double power) {
+  if (!(power > 0) || std::isinf(power)) return;
+  Octave& octave = octaves_[octave_of(power)];
+  ++octave.count;
+  octave.total += power;
+  ++count_;
+  total_ += power;
+}
+
+double SamplePowers::mean_in(int octave) const {
+  const auto found = octaves_.find(octave);
+  return found == octaves_.end() ? 0 : found->second.total / found->second.count;
+}
+
+double SamplePowers::spread() const {
+  constexpr int kSilentOctaves = 22;  // 66 dB
+  if (octaves_.empty()) return 1;
+  const auto octave_at = [&](double place) {
+    auto at = octaves_.begin();
+    while ((place -= at->second.count) >= 0) ++at;
+    return at->first;
+  };
+  const int audible = octave_at((count_ - 1) / 2) - kSilentOctaves;
+  double silent = 0;
+  for (auto at = octaves_.begin(); at->first < audible; ++at) silent += at->second.count;
+  return mean() / mean_in(octave_at(silent + (count_ - silent) / 8));
+}
+
 }  // namespace torshq::detail

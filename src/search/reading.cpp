@@ -36,8 +36,10 @@ class ClassReader {
 
   OutputReading read() {
     const bool told = rule_.output_kind || rule_.class_axis;
-    if (rule_.output_kind == Metric::OutputKind::labels ||
-        (reading_.form == Form::labels && (labelled_ ? fits_labels() : !told))) {
+    if (lists_best_classes()) {
+      read_ranks();
+    } else if (rule_.output_kind == Metric::OutputKind::labels ||
+               (reading_.form == Form::labels && (labelled_ ? fits_labels() : !told))) {
       read_labels();
     } else {
       find_axis();
@@ -57,6 +59,36 @@ class ClassReader {
             is_distribution(targets_, -1));
   }
 
+  // As the indices of a top-k do. Integer scores would be negative or equal somewhere.
+  bool lists_best_classes() const {
+    const int last = shape_.rank() - 1;
+    if (!labelled_ || last < 1 || shape_[last] < 2 || last == survey_.sample_axis || !lacks_axis(last)) return false;
+    if (rule_.output_kind) return rule_.output_kind == Metric::OutputKind::labels;
+    if (rule_.class_axis || (survey_.first.dtype() != DType::i64 && survey_.first.dtype() != DType::i32)) return false;
+    std::vector<std::int64_t> all = survey_.values.to_vector<std::int64_t>();
+    for (auto row = all.begin(); row != all.end(); row += shape_[last]) {
+      const auto end = row + shape_[last];
+      std::sort(row, end);
+      if (*row < 0 || std::adjacent_find(row, end) != end) return false;
+    }
+    return true;
+  }
+
+  void read_ranks() {
+    reading_.form = Form::labels;
+    reading_.class_axis = shape_.rank() - 1;
+    reading_.ranks = rule_.top;
+    if (!rule_.is_share() || rule_.top > shape_[shape_.rank() - 1]) {
+      reading_.misfit = text("lists the ", shape_[shape_.rank() - 1], " best classes, not the scores of all");
+    }
+  }
+
+  // Whether the target holds one label for each row along this axis.
+  bool lacks_axis(int axis) const {
+    return same_but_for_unit_axes(without_axis(shape_, axis), first_.target.shape()) &&
+           (!is_floating(targets_.dtype()) || is_whole(targets_));
+  }
+
   void read_labels() {
     reading_.form = Form::labels;
     reading_.soft_target = labelled_ && !fits_entries();
@@ -70,7 +102,7 @@ class ClassReader {
   bool target_fits(int axis) const {
     const Tensor& target = first_.target;
     if (target.shape() == shape_) return axis != survey_.sample_axis && is_distribution(targets_, axis);
-    return !is_floating(target.dtype()) && same_but_for_unit_axes(without_axis(shape_, axis), target.shape());
+    return lacks_axis(axis);
   }
 
   // Keeps the candidates that pass, unless none does.
@@ -259,6 +291,7 @@ Tensor OutputReading::arranged(const Tensor& tensor) const {
 Tensor OutputReading::view(const Tensor& output) const {
   constexpr float kLeastProbability = 1e-30F;  // one that rounded to 0 costs much, but not everything
   if (form == Form::raw) return output;
+  if (ranks > 0) return narrow(arranged(output), -1, 0, ranks).to(DType::i64);
   if (form == Form::labels) return arranged(output).to(DType::i64);
   Tensor values = arranged(as_f32(output));
   if (has_logits() && !class_axis) {
@@ -306,16 +339,20 @@ Metric Metric::suited_to(Module& model, const Dataset& data) {
   bool one_for_each_class = false;
   for (int axis = 1; axis < targets.rank(); ++axis) one_for_each_class |= detail::is_distribution(targets, axis);
   if (one_for_each_class) return accuracy();
+  bool lacks_an_axis = false;
   for (const Tensor& output : model.call(first.inputs)) {
+    for (int axis = 1; output.defined() && axis < output.rank(); ++axis) {
+      lacks_an_axis |= detail::same_but_for_unit_axes(detail::without_axis(output.shape(), axis), first.target.shape());
+    }
     if (!output.defined() || !detail::same_but_for_unit_axes(output.shape(), first.target.shape())) continue;
     if (whole && (shares || detail::is_whole(output))) return accuracy();
     if (shares && mean(detail::as_f32(abs(detail::as_f32(output) - 0.5) > 1.5)).item() > 0.25F) {
       detail::fail("the targets lie between 0 and 1 and the model's output does not, so they may be soft labels for ",
                    "logits, or values to match; choose a metric, such as cross_entropy or mse");
     }
-    break;
+    return mse();
   }
-  return mse();
+  return whole && lacks_an_axis ? accuracy() : mse();
 }
 
 }  // namespace torshq

@@ -43,6 +43,7 @@ struct OutputReading {
   int sample_axis;
   std::optional<int> class_axis = {};  // logits that have none are each a choice between two classes
   bool soft_target = false;            // the target has an entry for each class
+  int ranks = 0;                       // of labels that list the best classes in order: how many of them count
   std::string misfit = {};             // why the metric cannot judge this output
   std::string doubt = {};              // what could not be told
 };

@@ -13,6 +13,7 @@ namespace torshq::detail {
 namespace {
 
 constexpr std::size_t kMostProbes = 12, kTimeSteps = 256;
+constexpr double kWorthDynamicRanges = 0.1;  // of the model's bytes
 
 std::vector<Precision> search_candidates(const SearchOptions& options) {
   if (!options.candidates.empty()) return options.candidates;
@@ -38,7 +39,7 @@ std::pair<Dataset, Dataset> checked_search_parts(Module& model, const Dataset& d
   for (const auto& entry : options.recipe.layer_repairs) fitted = fitted || entry.second.any();
   if (!fitted && !ranges_matter) return {data, data};
   std::pair<Dataset, Dataset> parts = (data.carries_state() ? data : data.shuffled(0)).split(1.0 / 3);
-  if (!parts.first.empty()) return parts;
+  if (!parts.first.empty() && (has_labels(parts.second) || !has_labels(parts.first))) return parts;
   if (fitted) warn("search: the data cannot be split, so repairs are scored on the data that they were fitted to");
   return {data, data};
 }
@@ -46,6 +47,11 @@ std::pair<Dataset, Dataset> checked_search_parts(Module& model, const Dataset& d
 Tensors latency_inputs_of(const Module& model, const Dataset& data, const SearchOptions& options) {
   if (options.latency_inputs.empty()) return Feed(model, data).batch(0).inputs;
   return Batch{options.latency_inputs, {}}.to(model.device()).inputs;
+}
+
+// ONNX could not hold one for a convolution over three axes.
+bool takes_dynamic_range(const Layer& layer) {
+  return layer.geometry.kind != LayerKind::embedding && !(layer.geometry.slides() && layer.source.rank() > 4);
 }
 
 DropEvidence evidence_of(const Trial& trial) {
@@ -65,7 +71,7 @@ DropModel drop_model_of(const SensitivityResults& results) {
 class RecipeSearch {
  public:
   RecipeSearch(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric, const Budget& budget,
-               const SearchOptions& options)
+               const SearchOptions& options, std::set<std::string> dynamic_layers = {})
       : model_(model),
         data_(data),
         metric_(metric),
@@ -74,13 +80,37 @@ class RecipeSearch {
         parts_(checked_search_parts(*model, data, options, budget.max_drop() && !rule_of(metric).is_share())),
         latency_inputs_(latency_inputs_of(*model, data, options)),
         progress_(options.progress, options.on_progress),
-        trials_(*model, parts_.first, options.recipe, search_candidates(options), progress_) {}
+        trials_(*model, parts_.first, options.recipe, search_candidates(options), progress_,
+                std::move(dynamic_layers)) {}
 
-  Recipe recipe() { return search().model->recipe(); }
-
-  QuantizeResult model_and_report() {
+  // Without `whole_report` it has only the chosen point and the doubts.
+  QuantizeResult result(bool whole_report) {
     const Outcome outcome = search();
-    return {outcome.model, report_of(outcome)};
+    QuantizeResult found{outcome.model, {}};
+    found.report.chosen = outcome.point;
+    if (whole_report) found.report = report_of(outcome);
+    found.report.doubts = doubts_about(outcome.measurement, budget_.max_drop(), options_.confidence);
+    if (is_float(outcome.choice) && !menu_.empty()) {
+      found.report.doubts.emplace(found.report.doubts.begin(),
+                                  "every layer stays float, so the model is not quantized and no smaller; loosen the "
+                                  "budget, give more samples, or look for outliers in the data");
+    }
+    return found;
+  }
+
+  // The layers that the result leaves float and that could take a dynamic range, if they are worth another search.
+  std::set<std::string> layers_to_retry(const QuantizeResult& found) const {
+    std::set<std::string> names;
+    double bytes = 0;
+    for (std::size_t number = 0; number < trials_.index().size(); ++number) {
+      const Layer& layer = trials_.index()[number];
+      if (is_pinned(number) || !found.model->recipe().precision_of(layer.name).is_float()) continue;
+      if (!takes_dynamic_range(layer)) continue;
+      names.insert(layer.name);
+      bytes += static_cast<double>(float_weight_bytes(layer));
+    }
+    if (bytes < kWorthDynamicRanges * static_cast<double>(found.report.chosen.bytes)) names.clear();
+    return names;
   }
 
  private:
@@ -115,8 +145,6 @@ class RecipeSearch {
     outcome.measurement.flip =
         std::max(outcome.measurement.flip, trials_.flip() * static_cast<double>(trials_.results().samples) /
                                                static_cast<double>(outcome.measurement.rubric->evidence.samples()));
-    doubts_ = doubts_about(outcome.measurement, budget_.max_drop(), options_.confidence);
-    warn_of(doubts_);
     return outcome;
   }
 
@@ -452,7 +480,6 @@ class RecipeSearch {
     report.frontier = predicted_points();
     report.measured = measured_;
     report.latency_batch = Feed(*model_, data_).samples({latency_inputs_, {}});
-    report.doubts = doubts_;
     report.sensitivity.doubts.clear();
     return report;
   }
@@ -469,21 +496,44 @@ class RecipeSearch {
   DropModel drops_{std::vector<DropEvidence>()};
   std::vector<Group> menu_;
   std::vector<OperatingPoint> measured_;
-  std::vector<std::string> doubts_;
 };
+
+// A static range that one outlier or the loudest samples stretch harms a layer at any width of weights. The trials need
+// not even show it, as they calibrate on a part of the data. So it is the result that tells which layers to try again.
+QuantizeResult search_with_fallback(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
+                                    const Budget& budget, const SearchOptions& options, bool falls_back,
+                                    bool whole_report) {
+  const InferenceScope inference;
+  std::optional<RecipeSearch> search(std::in_place, model, data, metric, budget, options);
+  QuantizeResult best = search->result(whole_report);
+  std::set<std::string> layers = search->layers_to_retry(best);
+  search.reset();
+  const std::optional<double> max_drop = budget.max_drop();
+  if ((falls_back || options.candidates.empty()) && max_drop && !budget.max_milliseconds() && !layers.empty()) {
+    const Budget drop_alone = Budget().max_drop(*max_drop);  // a smaller model is within max_bytes too
+    QuantizeResult other =
+        RecipeSearch(model, data, metric, drop_alone, options, std::move(layers)).result(whole_report);
+    if (static_cast<double>(other.report.chosen.bytes) <
+        (1 - kWorthDynamicRanges) * static_cast<double>(best.report.chosen.bytes)) {
+      other.report.budget = budget;
+      other.report.sensitivity = std::move(best.report.sensitivity);  // of the candidates as they were given
+      best = std::move(other);
+    }
+  }
+  warn_of(best.report.doubts);
+  return best;
+}
 
 }  // namespace
 
 Recipe find_recipe(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
                    const Budget& budget, const SearchOptions& options) {
-  const InferenceScope inference;
-  return RecipeSearch(model, data, metric, budget, options).recipe();
+  return search_with_fallback(model, data, metric, budget, options, false, false).model->recipe();
 }
 
 QuantizeResult find_model(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
-                          const Budget& budget, const SearchOptions& options) {
-  const InferenceScope inference;
-  return RecipeSearch(model, data, metric, budget, options).model_and_report();
+                          const Budget& budget, const QuantizeOptions& options) {
+  return search_with_fallback(model, data, metric, budget, options, options.dynamic_fallback, true);
 }
 
 bool keeps_fine_tuning(const SearchReport& report) {

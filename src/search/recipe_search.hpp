@@ -12,7 +12,7 @@ Recipe find_recipe(const std::shared_ptr<Module>& model, const Dataset& data, co
                    const Budget& budget, const SearchOptions& options);
 // The model, calibrated and not converted, and its report.
 QuantizeResult find_model(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
-                          const Budget& budget, const SearchOptions& options);
+                          const Budget& budget, const QuantizeOptions& options);
 
 bool keeps_fine_tuning(const SearchReport& report);
 OperatingPoint operating_point(std::size_t bytes, const Comparison& comparison);

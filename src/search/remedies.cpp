@@ -199,7 +199,7 @@ void RemedySearch::correct(double measured) {
     const double probed = noise > 0 ? errors_->input_noise(layer, patient.form) : 0;
     if (probed > 0 && noise > 2 * probed) {  // other samples overflow its range
       patient.error *= noise / probed;
-      patient.plain_error = std::max(patient.plain_error, patient.error);
+      patient.plain_error = std::max(patient.plain_error, std::min(patient.error, measured));
       patient.tried = 1;  // the few samples cannot judge another static range
     }
   }

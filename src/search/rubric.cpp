@@ -105,8 +105,13 @@ Rubric::Rubric(const Metric& metric, Module& model, const Dataset& data, const B
   std::vector<OutputReading> readings;
   std::vector<std::string> fitting;
   std::string misfits;
-  for (const OutputSurvey& output : survey.outputs) {
-    const OutputReading& reading = readings.emplace_back(read_for(rule, output, first, targets));
+  for (const OutputSurvey& output : survey.outputs) readings.push_back(read_for(rule, output, first, targets));
+  for (OutputReading& reading : readings) {
+    for (std::size_t other = 0; other < readings.size() && reading.has_logits(); ++other) {
+      if (readings[other].ranks > 0 && outputs[readings[other].position].shape() == outputs[reading.position].shape()) {
+        reading.misfit = "holds the scores of the best classes only";
+      }
+    }
     if (reading.misfit.empty()) {
       fitting.push_back(reading.name);
     } else {
@@ -141,6 +146,15 @@ Rubric::Rubric(const Metric& metric, Module& model, const Dataset& data, const B
     }
   }
   if (compares) parts.insert(parts.end(), beside.begin(), beside.end());
+}
+
+void Rubric::level_samples(const std::vector<double>& levels) {
+  for (std::size_t part = levels.size(); part-- > 0;) {
+    if (levels[part] == 0) continue;
+    ScorePart levelled = parts[part];
+    levelled.sample_level = levels[part];
+    parts.insert(parts.begin() + static_cast<std::ptrdiff_t>(part) + 1, levelled);
+  }
 }
 
 bool Rubric::is_divergence(const ScorePart& part) const {

@@ -13,6 +13,9 @@ struct Rubric {
   Rubric(const Metric& metric, Module& model, const Dataset& data, const Batch& first, const Tensors& outputs,
          bool compares);
 
+  // Adds, after each part that Measurement::sample_levels has a level for, one that turns loud samples down to it. The
+  // tallies do that by themselves; a gradient needs each sample's weight beforehand.
+  void level_samples(const std::vector<double>& levels);
   // Whether this part's score is what Trial::divergence holds.
   bool is_divergence(const ScorePart& part) const;
   // What could not be told of the outputs, each as a sentence.

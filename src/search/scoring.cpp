@@ -79,6 +79,13 @@ double unseen_flip(const Rubric& rubric, const ScorePart& part, const PairedTall
              : 0;
 }
 
+// Flips count against the entries that are not background. This many times the share of all entries is about that where
+// the background is most of them, and stays the plain share while no label has over half.
+double sparseness(double background, const PairedTally& tally) {
+  if (background == 1) return tally.differs() ? tally.weight() : 1;
+  return std::max(1.0, background / (1 - background));
+}
+
 }  // namespace
 
 bool Measurement::is_finite() const {
@@ -111,7 +118,10 @@ ReferenceBatch Judge::reference(const Batch& batch, const Tensors& outputs) {
   drain();  // the model's plan then does not depend on what is asked of its outputs
   feed_.carry(outputs);
   const bool compares = purpose_ == Purpose::comparing;
-  if (rubric_ == nullptr) rubric_ = std::make_shared<Rubric>(metric_, model_, data_, batch, outputs, compares);
+  if (rubric_ == nullptr) {
+    rubric_ = std::make_shared<Rubric>(metric_, model_, data_, batch, outputs, compares);
+    rubric_->level_samples(sample_levels_);
+  }
   DataEvidence& evidence = rubric_->evidence;
   if (compares) evidence.add_inputs(feed_, batch);
   ReferenceBatch reference;
@@ -125,25 +135,29 @@ ReferenceBatch Judge::reference(const Batch& batch, const Tensors& outputs) {
     const PartScorer& scorer =
         reference.scorers_.emplace_back(rubric_->rule, part, batch, real, feed_.samples(batch), outputs[position]);
     reference.scores_.push_back(scorer.scores(scorer.float_view()));
+    if (part.formula == Formula::divergence && part.holds_labels()) evidence.add_labels(part, scorer);
   }
   if (compares) evidence.add_outputs(rubric_->parts[0], reference.scorers_[0]);
   drain();
   return reference;
 }
 
-void MeasurementTally::add_views(const ReferenceBatch& reference, const Tensors& views) {
+void MeasurementTally::add_part(const ReferenceBatch& reference, std::size_t part, const SampleScores& changed) {
   rubric_ = reference.rubric_;
-  parts_.resize(views.size());
-  for (std::size_t part = 0; part < views.size(); ++part) {
-    parts_[part].add(reference.scores_[part], reference.scorers_[part].scores(views[part]));
-  }
+  parts_.resize(reference.scores_.size());
+  by_loudness_.resize(parts_.size());
+  parts_[part].add(reference.scores_[part], changed);
+  by_loudness_[part].add(reference.scores_[part], changed);
+}
+
+void MeasurementTally::add_views(const ReferenceBatch& reference, const Tensors& views) {
+  for (std::size_t part = 0; part < views.size(); ++part)
+    add_part(reference, part, reference.scorers_[part].scores(views[part]));
 }
 
 void MeasurementTally::add_unchanged(const ReferenceBatch& reference) {
-  rubric_ = reference.rubric_;
-  parts_.resize(reference.scores_.size());
-  for (std::size_t part = 0; part < parts_.size(); ++part)
-    parts_[part].add(reference.scores_[part], reference.scores_[part]);
+  for (std::size_t part = 0; part < reference.scores_.size(); ++part)
+    add_part(reference, part, reference.scores_[part]);
 }
 
 Measurement MeasurementTally::measurement_with(const std::vector<double>& added) const {
@@ -163,11 +177,21 @@ Measurement MeasurementTally::measurement_with(const std::vector<double>& added)
       continue;
     }
     const double flip = unseen_flip(*rubric_, part, tally);
-    measured.flip = std::max(measured.flip, flip / tally.weight());
+    const double scale = sparseness(rubric_->evidence.background(part), tally);
+    measured.flip = std::max(measured.flip, scale * flip / tally.weight());
     is_smooth = is_smooth && !(flip > 0 && part.holds_labels());
     Comparison own =
         tally.comparison(part.formula, part.role == ScorePart::Role::score ? rule.better : Metric::Better::lower, flip);
-    if (number < added.size()) own.score = own.drop = added[number] / tally.weight();
+    own.score *= scale;
+    own.drop *= scale;
+    if (own.interval) own.interval = {scale * own.interval->lo, scale * own.interval->hi};
+    if (number < added.size()) {
+      own.score = own.drop = added[number] / tally.weight();
+    } else if (const double level = by_loudness_[number].level(rubric_->evidence.input_spread()); level > 0) {
+      keep_worse(own, by_loudness_[number].turned_down_to(level).comparison(part.formula, Metric::Better::lower, 0));
+      measured.sample_levels.resize(parts_.size());
+      measured.sample_levels[number] = level;
+    }
     results.push_back({&part, own});
   }
   const auto judged = by_output(results, [](const ScorePart& part) { return part.role == ScorePart::Role::score; });
@@ -177,6 +201,9 @@ Measurement MeasurementTally::measurement_with(const std::vector<double>& added)
                                 : "no samples, or only labels that are -100");
   }
   measured.comparison = over_outputs(judged);
+  if (!rule.needs_reference() && rule.formula != Formula::custom && parts_[0].count() > 0) {
+    measured.labelled_samples = static_cast<std::int64_t>(parts_[0].count());
+  }
   const auto divergences = by_output(results, [&](const ScorePart& part) { return rubric_->is_divergence(part); });
   const double divergence = over_outputs(divergences).drop;
   measured.divergence = is_smooth || std::isnan(divergence) ? divergence : 0;

@@ -21,6 +21,8 @@ struct Measurement {
   std::string worst_other_output = {};
   double flip = 0;  // what one flipped prediction adds to the drop; 0 where the score changes smoothly
   std::shared_ptr<const Rubric> rubric = {};
+  std::optional<std::int64_t> labelled_samples = {};  // for a metric that takes targets
+  std::vector<double> sample_levels = {};             // LoudnessTally::level() of each part; empty where all are 0
 
   bool is_finite() const;
 };
@@ -48,6 +50,7 @@ class Judge {
   enum class Purpose { scoring, comparing };
   Judge(Module& model, const Dataset& data, const Metric& metric, Purpose purpose = Purpose::comparing);
 
+  void level_samples(std::vector<double> levels) { sample_levels_ = std::move(levels); }  // see Rubric; call it first
   Batch batch(std::size_t index) const;  // on the model's device, and computed
   ReferenceBatch reference(const Batch& batch, const Tensors& outputs);
 
@@ -58,6 +61,7 @@ class Judge {
   Purpose purpose_;
   Feed feed_;
   std::shared_ptr<Rubric> rubric_;
+  std::vector<double> sample_levels_;
 };
 
 class MeasurementTally {
@@ -70,8 +74,11 @@ class MeasurementTally {
   Measurement measurement() const { return measurement_with({}); }  // throws if nothing counted
 
  private:
+  void add_part(const ReferenceBatch& reference, std::size_t part, const SampleScores& changed);
+
   std::shared_ptr<const Rubric> rubric_;
   std::vector<PairedTally> parts_;
+  std::vector<LoudnessTally> by_loudness_;
 };
 
 // While it lives, this thread's models run as in eval(), deferred, and unseen by the caller's tapes and pools.

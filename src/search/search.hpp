@@ -108,6 +108,8 @@ struct FineTuning {
 struct QuantizeOptions : SearchOptions {
   std::optional<FineTuning> fine_tuning = {};
   bool convert = true;
+  // Layers that would stay float under max_drop try the candidates with a dynamic range. The default ones always do.
+  bool dynamic_fallback = false;
 };
 
 struct QuantizeResult {

@@ -39,12 +39,14 @@ void attempt(Trial& trial, FunctionRef<void()> action) {
 }
 
 TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& recipe,
-                   const std::vector<Precision>& candidates, ProgressReporter& progress)
+                   const std::vector<Precision>& candidates, ProgressReporter& progress,
+                   std::set<std::string> dynamic_layers)
     : model_(required_float_model(model)),
       buffers_(model.buffers()),
       index_(model, recipe),
       recipe_(recipe),
       candidates_(candidates),
+      dynamic_layers_(std::move(dynamic_layers)),
       progress_(progress) {
   require_batches("calibration", calibration);
   const auto wanted = [&](const Layer& layer) {
@@ -76,7 +78,10 @@ TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& reci
 std::vector<Trial> TrialSet::trials_for(const Layer& layer) const {
   if (gives_precision(recipe_, layer.name)) return {Trial{recipe_.precision_of(layer.name)}};
   std::vector<Trial> trials;
-  for (const Precision& precision : candidates_) trials.push_back({precision});
+  for (Precision precision : candidates_) {
+    if (dynamic_layers_.count(layer.name) > 0 && !precision.activations.is_float()) precision.dynamic = true;
+    trials.push_back({precision});
+  }
   return trials;
 }
 
@@ -242,7 +247,7 @@ Measurement TrialSet::measure_under(const Recipe& recipe, const Dataset& data, c
 Trial TrialSet::together(const std::vector<std::size_t>& layers, std::size_t number, const Dataset& data,
                          const Metric& metric) {
   if (layers.size() == 1) return results_.layers[layers[0]].trials[number];
-  Trial joint{candidates_[number]};
+  Trial joint{results_.layers[layers[0]].trials[number].precision};
   Recipe recipe{Precision::float32()};
   for (const std::size_t layer : layers) {
     const Trial& alone = results_.layers[layer].trials[number];

@@ -2,6 +2,7 @@
 #pragma once
 #include <cstddef>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -34,12 +35,13 @@ void recommend_precisions(SensitivityResults& results, std::size_t whole_candida
 class TrialSet : Pinned {
  public:
   // `recipe` gives the range methods and repairs. A layer that it names is tried at that precision alone.
+  // `dynamic_layers` try each candidate with a dynamic range.
   TrialSet(Module& model, const Dataset& calibration, const Recipe& recipe, const std::vector<Precision>& candidates,
-           ProgressReporter& progress);
+           ProgressReporter& progress, std::set<std::string> dynamic_layers = {});
 
   // Either one fills in the results.
   void measure(const Dataset& data, const Metric& metric);
-  void estimate(const Dataset& data, const Metric& metric);
+  void estimate(const Dataset& data, const Metric& metric) { estimate_at(data, metric, {}); }
   // Times every trial's layer alone, and gives the times of the float layers.
   std::vector<double> time_layers(const Tensors& inputs);
 
@@ -61,6 +63,7 @@ class TrialSet : Pinned {
     FormPointer form;
   };
 
+  void estimate_at(const Dataset& data, const Metric& metric, const std::vector<double>& sample_levels);
   std::vector<Trial> trials_for(const Layer& layer) const;
   Recipe recipe_with(const Layer& layer, const Precision& precision) const;  // and all others float
   FormPointer form_under(const Recipe& recipe, std::size_t layer);
@@ -77,6 +80,7 @@ class TrialSet : Pinned {
   LayerIndex index_;
   Recipe recipe_;
   std::vector<Precision> candidates_;
+  std::set<std::string> dynamic_layers_;
   ProgressReporter& progress_;
   std::vector<LayerStatistics> statistics_;      // once the trials are made, those of tied layers alone
   std::multimap<std::size_t, Fitted> fitted_;    // by layer

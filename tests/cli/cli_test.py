@@ -201,7 +201,7 @@ class CommandLine(Case):
         np.savez("classes.npz", x=x, target=np.full(256, 9))
         np.savez("six.npz", x=x[:6])
         np.savez("none.npz", x=x[:0])
-        np.savez("real.npz", x=x, target=np.zeros(256))
+        np.savez("real.npz", x=x, target=np.full(256, 0.5))
         for name, value in (("nan", np.nan), ("infinite", np.inf)):
             x[70, 3] = value
             np.savez(f"{name}.npz", x=x)

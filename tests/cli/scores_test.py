@@ -139,6 +139,7 @@ class Scores(unittest.TestCase):
             self.assertIn("scaled as in training", self.doubts(budget, x=x * 255, target=labels))
             self.assertIn("chance", self.doubts(budget, x=x, target=np.roll(labels, 1)))
             self.assertIn("constant", self.doubts(budget, x=np.ones_like(x)))
+        self.assertEqual(self.doubts("", x=x, target=np.roll(labels, 1)).count("chance"), 1)
         self.assertIn("chance", self.doubts("", command="analyze float.onnx", x=x, target=np.roll(labels, 1)))
         for samples in (8, 32):
             result = self.torshq("--max-drop 0.01", x=x[:samples], target=labels[:samples])
@@ -146,6 +147,13 @@ class Scores(unittest.TestCase):
             self.assertGreater(result["drop_interval"][1], 3 / samples)
         x[70, 3] = np.inf
         self.assertIn("an infinity in sample 70", self.torshq("--max-drop 0.03", 1, x=x, target=labels))
+
+    def test_a_search_gives_a_dynamic_range_where_an_outlier_ruins_a_static_one(self):
+        x, labels = save_classifier()
+        x[0, 3] = -9999
+        result = self.torshq("--max-drop 0.05", x=x, target=labels)
+        self.assertIn("dynamic", result["layers"][0]["precision"])
+        self.assertGreater(np.mean(outputs_of("q.onnx", x)[0].argmax(1) == labels), 0.94)
 
     def test_the_score_holds_in_a_runtime_that_rounds_biases(self):
         first, bias = normal(8, 4, 3, 3), normal(8)

@@ -193,6 +193,11 @@ TEST_CASE("with no budget, a recipe is used as it is, and a model without layers
   CHECK(result.model->recipe() == Recipe());
   CHECK(result.report.held_out_samples == 0);
   CHECK(result.report.snr_db.value_or(99) < 12);
+  CHECK(doubts_have(result.report, "the quantized model is poor"));
+  const Tensor x = randn({64, 16});
+  options.metric = Metric::accuracy();
+  const Dataset labelled(x, argmax(model->call({x.to(test_device())})[0], 1), 32);
+  CHECK(doubts_have(quantize_model(model, labelled, options).report, "where the float model's is 1"));
   CHECK_FAILS_WITH(quantize_model(std::make_shared<nn::ReLU>(), data), "nothing to quantize");
   CHECK_FAILS_WITH(quantize_model(result.model, data), "quantized already");
 }

@@ -77,7 +77,7 @@ TEST_CASE("ties go to the first class, and NaN logits are wrong") {
 TEST_CASE("data that a metric cannot score is refused") {
   const Tensor logits = zeros({2, 3});
   CHECK_FAILS_WITH(score_of(logits, {}, Metric::accuracy()), "no targets");
-  CHECK_FAILS_WITH(score_of(logits, zeros({2}), Metric::accuracy()), "integer labels");
+  CHECK_FAILS_WITH(score_of(logits, full({2}, 0.5), Metric::accuracy()), "integer labels");
   CHECK_FAILS_WITH(score_of(logits, index_tensor({0, 3}, {2}), Metric::accuracy()), "label 3");
   CHECK_FAILS_WITH(score_of(logits, index_tensor({-100, -100}, {2}), Metric::cross_entropy()), "nothing to score");
   CHECK_FAILS_WITH(score_of(zeros({2, 1}), index_tensor({0, 0}, {2}), Metric::accuracy()), "two classes");

@@ -100,6 +100,55 @@ TEST_CASE_FIXTURE(Outputs, "a loud channel or an offset does not hide the error 
   CHECK(comparison_of({values}, {where(gains > 1, 0, values)}, divergence).score == about(1));
 }
 
+TEST_CASE_FIXTURE(Outputs, "loud samples do not hide the error of the rest, and quiet answers do not magnify it") {
+  // Every output errs by 0.1. Where `expected` is 0, the score is the plain ratio of energies.
+  const auto check = [&](const Tensor& inputs, const Tensor& outputs, double expected, std::int64_t batch_size = 16) {
+    const auto giving = [](const Tensor& all) {
+      return [all](const Tensors& x) { return Tensors{index_select(all.to(test_device()), 0, x[1])}; };
+    };
+    Mapping original(giving(outputs)), changed(giving(outputs + 0.1));
+    const Dataset data(Tensors{inputs, arange(64)}, {}, batch_size);
+    const double plain = relative_error(outputs, outputs + 0.1);
+    CHECK(compare(original, changed, data, divergence).score == (expected > 0 ? about(expected, 0.5) : about(plain)));
+  };
+  const Tensor x = sign(randn({64, 16})), row = unsqueeze(arange(64), 1);
+  for (const std::int64_t quiet : {16, 63}) {  // the loud ones come last
+    const Tensor scaled = x * where(row < quiet, 1, 1000);
+    for (const std::int64_t batch_size : {4, 64}) check(scaled, scaled, quiet == 16 ? 0.0008 : 0.01, batch_size);
+  }
+  const Tensor with_silence = x * where(row < 16, 1e-5, 1);
+  check(with_silence, with_silence, 0);
+  check(x, randn({64}), 0);
+  check(x, x * where(row < 40, 1e-2, 1), 0);
+  check(x * where(row < 40, 1e-2, 1), where(row < 40, 1e-3, rand({64, 1})), 0);
+}
+
+TEST_CASE_FIXTURE(Outputs, "flips of a sparse output count against what is not background") {
+  const Tensor place = reshape(arange(1024), {32, 32}), found = place >= 1016;
+  CHECK(comparison_of({found}, {place < 0}, divergence).score == about(1, 0.01));
+  CHECK(comparison_of({where(found, place, 7)}, {where(place >= 1018, place, 7)}, divergence).score ==
+        about(0.25, 0.01));
+  CHECK(comparison_of({place < 512}, {place < 256}, divergence).score == 0.25);
+  CHECK(contains(all_of(comparison_of({place < 0}, {place < 0}, divergence).doubts), "one label throughout"));
+}
+
+TEST_CASE_FIXTURE(Outputs, "labels may be whole floats, and an output may list the best classes") {
+  const Tensor logits = randn({32, 6}), best = argmax(logits, 1), worst = argmax(-logits, 1);
+  const Tensor labels = where(arange(32) < 8, worst, best), floats = labels.to(DType::f32);
+  Mapping same;
+  CHECK(Metric::suited_to(same, Dataset(logits, floats, 16)).name() == "accuracy");
+  CHECK(score_of_output(logits, floats, Metric::accuracy()) == 0.75);
+  CHECK_FAILS_WITH(score_of_output(logits, where(arange(32) < 30, floats, 0.5), Metric::accuracy()), "whole numbers");
+
+  const Tensor listed = stack({best, worst}, 1);
+  CHECK(score_of_output(listed, labels, Metric::accuracy()) == 0.75);
+  CHECK(score_of_output(listed, labels, Metric::accuracy(2)) == 1);
+  CHECK_FAILS_WITH(score_of_output(listed, labels, Metric::accuracy(3)), "lists the 2 best");
+  const Tensors top = {gather(logits, 1, listed), listed};
+  CHECK(comparison_of(top, top, Metric::accuracy(), labels).score == 0.75);
+  CHECK(score_of_output((logits * 100).to(DType::i32), labels, Metric::accuracy()) == 0.75);
+}
+
 TEST_CASE_FIXTURE(Outputs, "padded positions do not count") {
   const Tensor real = arange(6) < randint(1, 6, {16, 1}), at_real = unsqueeze(real, 2), logits = randn({16, 6, 5});
   const Tensor labels = where(real, argmax(logits, -1), -1);

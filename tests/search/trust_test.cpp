@@ -159,6 +159,46 @@ TEST_CASE("too few samples for the confidence are a doubt, in the report and as 
   CHECK(doubts_with(32, Metric::divergence()).empty());
 }
 
+TEST_CASE("samples of many scales get a dynamic range, with no budget and under one") {
+  manual_seed(3);
+  const auto model = std::make_shared<nn::Linear>(16, 8, false);
+  model->to(test_device());
+  const Dataset data(randn({128, 16}) * exp(9 * rand({128, 1})), {}, 64);
+  const Tensor quiet = randn({32, 16}, test_device());
+  const auto quiet_snr = [&](const QuantizeResult& result) { return snr_db((*model)(quiet), (*result.model)(quiet)); };
+  CHECK(quiet_snr(quantize_model(model, data)) > 30);
+
+  const Budget budget = Budget().max_drop(0.001);
+  const QuantizeResult searched = quantize_model(model, data, Metric::divergence(), budget);
+  CHECK(quiet_snr(searched) > 28);
+  CHECK(searched.report.chosen.bytes * 2 < searched.report.original.bytes);
+  CHECK(searched.report.doubts.empty());
+  for (const auto& trial : searched.report.sensitivity.layers[0].trials) CHECK_FALSE(trial.precision.dynamic);
+
+  QuantizeOptions own;
+  own.candidates = {Precision()};
+  CHECK(contains(all_of(quantize_model(model, data, Metric::divergence(), budget, own).report.doubts),
+                 "every layer stays float"));
+  own.dynamic_fallback = true;
+  CHECK(quantize_model(model, data, Metric::divergence(), budget, own).report.doubts.empty());
+
+  const SensitivityAnalyzer analyzer(data, Metric::divergence(), {{Precision()}});
+  const double measured = analyzer.analyze(*model).layers[0].trials[0].drop;
+  CHECK(measured > 0.1);
+  CHECK(std::abs(std::log2(analyzer.estimate(*model).layers[0].trials[0].drop / measured)) < 1);
+}
+
+TEST_CASE("a few labels are counted, wherever they fall") {
+  const auto model = seeded_model<SmallClassifier>();
+  const Tensor x = randn({16, 12});
+  AutoOptions options;
+  options.metric = Metric::accuracy();
+  for (std::int64_t labelled = 0; labelled < 3; ++labelled) {
+    const Dataset data(x, where(arange(16) == labelled, 1, full({16}, -100, DType::i64)), 16);
+    CHECK(contains(all_of(quantize_model(model, data, options).report.doubts), "labels for only 1 of"));
+  }
+}
+
 TEST_CASE("a model that gives only labels is searched by its flips") {
   const auto model = seeded_model<LabelsOnly>();
   const QuantizeResult result =
@@ -184,6 +224,8 @@ TEST_CASE("data that says nothing of the model is a doubt") {
   CHECK(contains(doubts_with(same, logits * 99, where(arange(200) < 20, 0, labels), accuracy), "sure of wrong"));
   CHECK(contains(doubts_with(same, logits, roll(labels, 1, 0), accuracy), "chance"));
   CHECK(contains(doubts_with(same, logits + 20 * arange(4), {}, Metric::agreement()), "same class"));
+  CHECK(contains(doubts_with(same, logits + where(arange(4) == 0, 6, 0), labels * 0, accuracy), "all of one class"));
+  CHECK(contains(doubts_with(same, logits, where(arange(200) < 5, labels, -100), accuracy), "only 5 of its 200"));
   CHECK(contains(doubts_with(same, ones({200, 4}), {}, Metric::divergence()), "constant"));
   CHECK(contains(doubts_with(same, repeat(narrow(logits, 0, 0, 4), {50, 1}), {}, Metric::divergence()),
                  "repeats itself"));
