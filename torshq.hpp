@@ -2567,6 +2567,8 @@ class Dataset {
   // This input is 1 at real positions and 0 at padding, which ranges and scores leave out. Untold, it is a loaded
   // model's input of zeros and ones with a usual name, such as attention_mask.
   Dataset with_mask(const PortId& input) const;
+  // The same for one that is 1 at padding, as the attention layers' are. An input named key_padding_mask always is.
+  Dataset with_padding_mask(const PortId& input) const;
   Dataset without_mask() const;
   // Makes the batches consecutive calls: `output` of each is `input` of the next. The data's own value counts only
   // where a stream starts; left undefined, it is zeros for a loaded model. Such data cannot be shuffled or rebatched,
@@ -3437,6 +3439,8 @@ struct FineTuning {
 struct QuantizeOptions : SearchOptions {
   std::optional<FineTuning> fine_tuning = {};
   bool convert = true;
+  // Layers that would stay float under max_drop try the candidates with a dynamic range. The default ones always do.
+  bool dynamic_fallback = false;
 };
 
 struct QuantizeResult {
@@ -3947,7 +3951,8 @@ void raise(std::initializer_list<Piece> pieces) {
 std::string fixed(double value, int decimals) {
   char printed[400];
   std::snprintf(printed, sizeof printed, "%.*f", decimals, value);
-  return with_decimal_point(printed);
+  const std::string digits = with_decimal_point(printed);
+  return digits[0] == '-' && digits.find_first_not_of("-0.") == std::string::npos ? digits.substr(1) : digits;
 }
 
 std::string byte_count(std::uint64_t bytes) {
@@ -6243,6 +6248,7 @@ struct Dots {
   Index a_stride = 0, b_stride = 0;
   Rows c;
   Index rows = 0, depth = 0, columns = 0;
+  bool exact = false;
 };
 
 // Small square matrices, with a run of channels at each position. Position (i, j) of one starts at
@@ -7021,7 +7027,7 @@ void correlate_few_outputs(const Routines& isa, const Correlation& correlation, 
 //   - a small row-major b: tiles on b in place;
 //   - otherwise: b packed by blocks.
 // The route depends on shapes and strides alone. Threads take whole matrices of a batch, else columns, else rows, or
-// fixed slices of k. An exact product takes neither dot products nor slices, and then the route changes no bit.
+// fixed slices of k. An exact product takes no slices, and its route changes no bit.
 
 namespace torshq::detail::f32 {
 namespace {
@@ -7059,7 +7065,7 @@ class MatmulPlan {
       std::swap(m_, n_);
     }
     tiles_.exact = exact;
-    use_dots_ = !exact && a_.column_stride == 1 && b_.row_stride == 1 && dots_pay();
+    use_dots_ = a_.column_stride == 1 && b_.row_stride == 1 && dots_pay();
     if (!use_dots_) plan_tiles(call.team.scratch());
   }
 
@@ -7101,7 +7107,8 @@ class MatmulPlan {
 
   // Dot products spare the transposition of b, and idle lanes, but pay for a reduction at each element.
   bool dots_pay() const {
-    constexpr Index kThin = 24;
+    constexpr Index kThin = 24, kMostChainedRows = 3;
+    if (tiles_.exact) return m_ <= kMostChainedRows;
     if (m_ < n_) return m_ <= kThin && k_ >= 16 * m_;
     return n_ <= kThin && k_ >= 8 * n_ && n_ % isa_.width != 0;
   }
@@ -7190,7 +7197,7 @@ class MatmulPlan {
     const Region region = Region{matrix * m_ * n_, n_, m_, n_, 0}.part(rows, columns);
     const Rows sums = output_.sums(region, scratch);
     if (use_dots_) {
-      isa_.dots({a, b, a_.row_stride, b_.column_stride, sums, rows.count, k_, columns.count});
+      isa_.dots({a, b, a_.row_stride, b_.column_stride, sums, rows.count, k_, columns.count, tiles_.exact});
       return finish(sums, region);
     }
     multiply(isa_, tiles_of(a, b, rows.count, columns.count), sums, scratch, flipped_ ? nullptr : &output_, region);
@@ -9422,7 +9429,45 @@ TORSHQ_INLINE void dot_tile(const DotOperands& operands, const float* const (&wi
   }
 }
 
+// Exact dot products of a few rows. Each lane is the chain of one column, so squares of b are transposed on the way.
+TORSHQ_NOINLINE inline void multiply_chains(const f32::Dots dots) {
+  constexpr int kSquares = kLanes < 16 ? 2 : 1, kColumns = kSquares * kLanes;  // one chain would wait on itself
+  const f32::Index whole = dots.depth - dots.depth % kLanes;
+  for (f32::Index first = 0; first < dots.columns; first += kColumns) {
+    const float* b[kColumns];
+    for (int at = 0; at < kColumns; ++at) b[at] = dots.b + std::min(first + at, dots.columns - 1) * dots.b_stride;
+    for (f32::Index row = 0; row < dots.rows; ++row) {
+      const float* const a = dots.a + row * dots.a_stride;
+      F32 sums[kSquares];
+      for (F32& sum : sums) sum = zeros();
+      for (f32::Index k = 0; k < whole; k += kLanes) {
+        TORSHQ_UNROLL
+        for (int part = 0; part < kSquares; ++part) {
+          F32 square[kLanes];
+          TORSHQ_UNROLL
+          for (int at = 0; at < kLanes; ++at) square[at] = load(b[part * kLanes + at] + k);
+          transpose(square);
+          TORSHQ_UNROLL
+          for (int at = 0; at < kLanes; ++at) sums[part] = mul_add(splat(a[k + at]), square[at], sums[part]);
+        }
+      }
+      TORSHQ_UNROLL
+      for (int part = 0; part < kSquares; ++part) {
+        for (f32::Index k = whole; k < dots.depth; ++k) {
+          float terms[kLanes];
+          for (int at = 0; at < kLanes; ++at) terms[at] = b[part * kLanes + at][k];
+          sums[part] = mul_add(splat(a[k]), load(terms), sums[part]);
+        }
+        const f32::Index column = first + part * kLanes;
+        if (column < dots.columns)
+          store_up_to(dots.c.from(row, column).data, sums[part] + zeros(), dots.columns - column);
+      }
+    }
+  }
+}
+
 inline void multiply_dots(const f32::Dots& dots) {
+  if (dots.exact) return multiply_chains(dots);
   const DotOperands operands =
       dots.rows <= dots.columns
           ? DotOperands{dots.a, dots.b, dots.a_stride, dots.b_stride, dots.rows, dots.columns, dots.c.stride, 1}
@@ -9689,7 +9734,45 @@ TORSHQ_INLINE void dot_tile(const DotOperands& operands, const float* const (&wi
   }
 }
 
+// Exact dot products of a few rows. Each lane is the chain of one column, so squares of b are transposed on the way.
+TORSHQ_NOINLINE inline void multiply_chains(const f32::Dots dots) {
+  constexpr int kSquares = kLanes < 16 ? 2 : 1, kColumns = kSquares * kLanes;  // one chain would wait on itself
+  const f32::Index whole = dots.depth - dots.depth % kLanes;
+  for (f32::Index first = 0; first < dots.columns; first += kColumns) {
+    const float* b[kColumns];
+    for (int at = 0; at < kColumns; ++at) b[at] = dots.b + std::min(first + at, dots.columns - 1) * dots.b_stride;
+    for (f32::Index row = 0; row < dots.rows; ++row) {
+      const float* const a = dots.a + row * dots.a_stride;
+      F32 sums[kSquares];
+      for (F32& sum : sums) sum = zeros();
+      for (f32::Index k = 0; k < whole; k += kLanes) {
+        TORSHQ_UNROLL
+        for (int part = 0; part < kSquares; ++part) {
+          F32 square[kLanes];
+          TORSHQ_UNROLL
+          for (int at = 0; at < kLanes; ++at) square[at] = load(b[part * kLanes + at] + k);
+          transpose(square);
+          TORSHQ_UNROLL
+          for (int at = 0; at < kLanes; ++at) sums[part] = mul_add(splat(a[k + at]), square[at], sums[part]);
+        }
+      }
+      TORSHQ_UNROLL
+      for (int part = 0; part < kSquares; ++part) {
+        for (f32::Index k = whole; k < dots.depth; ++k) {
+          float terms[kLanes];
+          for (int at = 0; at < kLanes; ++at) terms[at] = b[part * kLanes + at][k];
+          sums[part] = mul_add(splat(a[k]), load(terms), sums[part]);
+        }
+        const f32::Index column = first + part * kLanes;
+        if (column < dots.columns)
+          store_up_to(dots.c.from(row, column).data, sums[part] + zeros(), dots.columns - column);
+      }
+    }
+  }
+}
+
 inline void multiply_dots(const f32::Dots& dots) {
+  if (dots.exact) return multiply_chains(dots);
   const DotOperands operands =
       dots.rows <= dots.columns
           ? DotOperands{dots.a, dots.b, dots.a_stride, dots.b_stride, dots.rows, dots.columns, dots.c.stride, 1}
@@ -9958,7 +10041,45 @@ TORSHQ_INLINE void dot_tile(const DotOperands& operands, const float* const (&wi
   }
 }
 
+// Exact dot products of a few rows. Each lane is the chain of one column, so squares of b are transposed on the way.
+TORSHQ_NOINLINE inline void multiply_chains(const f32::Dots dots) {
+  constexpr int kSquares = kLanes < 16 ? 2 : 1, kColumns = kSquares * kLanes;  // one chain would wait on itself
+  const f32::Index whole = dots.depth - dots.depth % kLanes;
+  for (f32::Index first = 0; first < dots.columns; first += kColumns) {
+    const float* b[kColumns];
+    for (int at = 0; at < kColumns; ++at) b[at] = dots.b + std::min(first + at, dots.columns - 1) * dots.b_stride;
+    for (f32::Index row = 0; row < dots.rows; ++row) {
+      const float* const a = dots.a + row * dots.a_stride;
+      F32 sums[kSquares];
+      for (F32& sum : sums) sum = zeros();
+      for (f32::Index k = 0; k < whole; k += kLanes) {
+        TORSHQ_UNROLL
+        for (int part = 0; part < kSquares; ++part) {
+          F32 square[kLanes];
+          TORSHQ_UNROLL
+          for (int at = 0; at < kLanes; ++at) square[at] = load(b[part * kLanes + at] + k);
+          transpose(square);
+          TORSHQ_UNROLL
+          for (int at = 0; at < kLanes; ++at) sums[part] = mul_add(splat(a[k + at]), square[at], sums[part]);
+        }
+      }
+      TORSHQ_UNROLL
+      for (int part = 0; part < kSquares; ++part) {
+        for (f32::Index k = whole; k < dots.depth; ++k) {
+          float terms[kLanes];
+          for (int at = 0; at < kLanes; ++at) terms[at] = b[part * kLanes + at][k];
+          sums[part] = mul_add(splat(a[k]), load(terms), sums[part]);
+        }
+        const f32::Index column = first + part * kLanes;
+        if (column < dots.columns)
+          store_up_to(dots.c.from(row, column).data, sums[part] + zeros(), dots.columns - column);
+      }
+    }
+  }
+}
+
 inline void multiply_dots(const f32::Dots& dots) {
+  if (dots.exact) return multiply_chains(dots);
   const DotOperands operands =
       dots.rows <= dots.columns
           ? DotOperands{dots.a, dots.b, dots.a_stride, dots.b_stride, dots.rows, dots.columns, dots.c.stride, 1}
@@ -10226,7 +10347,45 @@ TORSHQ_INLINE void dot_tile(const DotOperands& operands, const float* const (&wi
   }
 }
 
+// Exact dot products of a few rows. Each lane is the chain of one column, so squares of b are transposed on the way.
+TORSHQ_NOINLINE inline void multiply_chains(const f32::Dots dots) {
+  constexpr int kSquares = kLanes < 16 ? 2 : 1, kColumns = kSquares * kLanes;  // one chain would wait on itself
+  const f32::Index whole = dots.depth - dots.depth % kLanes;
+  for (f32::Index first = 0; first < dots.columns; first += kColumns) {
+    const float* b[kColumns];
+    for (int at = 0; at < kColumns; ++at) b[at] = dots.b + std::min(first + at, dots.columns - 1) * dots.b_stride;
+    for (f32::Index row = 0; row < dots.rows; ++row) {
+      const float* const a = dots.a + row * dots.a_stride;
+      F32 sums[kSquares];
+      for (F32& sum : sums) sum = zeros();
+      for (f32::Index k = 0; k < whole; k += kLanes) {
+        TORSHQ_UNROLL
+        for (int part = 0; part < kSquares; ++part) {
+          F32 square[kLanes];
+          TORSHQ_UNROLL
+          for (int at = 0; at < kLanes; ++at) square[at] = load(b[part * kLanes + at] + k);
+          transpose(square);
+          TORSHQ_UNROLL
+          for (int at = 0; at < kLanes; ++at) sums[part] = mul_add(splat(a[k + at]), square[at], sums[part]);
+        }
+      }
+      TORSHQ_UNROLL
+      for (int part = 0; part < kSquares; ++part) {
+        for (f32::Index k = whole; k < dots.depth; ++k) {
+          float terms[kLanes];
+          for (int at = 0; at < kLanes; ++at) terms[at] = b[part * kLanes + at][k];
+          sums[part] = mul_add(splat(a[k]), load(terms), sums[part]);
+        }
+        const f32::Index column = first + part * kLanes;
+        if (column < dots.columns)
+          store_up_to(dots.c.from(row, column).data, sums[part] + zeros(), dots.columns - column);
+      }
+    }
+  }
+}
+
 inline void multiply_dots(const f32::Dots& dots) {
+  if (dots.exact) return multiply_chains(dots);
   const DotOperands operands =
       dots.rows <= dots.columns
           ? DotOperands{dots.a, dots.b, dots.a_stride, dots.b_stride, dots.rows, dots.columns, dots.c.stride, 1}
@@ -11288,7 +11447,7 @@ void with_output(const Epilogue& epilogue, const KernelCall& call, FunctionRef<v
 #endif  // cpu/float/routines.cpp
 
 // ---- cpu/float/weight_gradient.cpp ----------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(12)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(13)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -16507,7 +16666,7 @@ BlockGrid::Task BlockGrid::operator[](std::int64_t index) const {
 #endif  // cpu/integer/block_kernels.cpp
 
 // ---- cpu/integer/integer_layer.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(22)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(23)
 // An integer layer is a product of input rows and weight columns. A task takes some rows through some blocks of
 // columns, a strip of rows at a time, so that the sums are still in the nearest cache when the epilogue reads them.
 
@@ -22817,7 +22976,7 @@ class BlockCache : Pinned {
 #endif  // plan/block_cache.hpp
 
 // ---- plan/block_cache.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(40)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(41)
 
 namespace torshq::detail {
 namespace {
@@ -24762,7 +24921,7 @@ void KernelTask::submit() {
 #endif  // plan/task.cpp
 
 // ---- plan/value.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(50)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(51)
 
 namespace torshq::detail {
 namespace {
@@ -25398,7 +25557,7 @@ NanCheckScope::~NanCheckScope() { detail::op_hooks().checks_nan = outer_; }
 #endif  // tensor/custom_op.cpp
 
 // ---- tensor/fields.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(3)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(4)
 
 namespace torshq::detail {
 
@@ -42974,7 +43133,7 @@ Tensor GroupNorm::forward(const Tensor& x) { return group_norm(x, groups_, weigh
 #endif  // nn/norm_layers.cpp
 
 // ---- nn/recurrent.cpp -----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(4)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(3)
 
 namespace torshq::detail::bases {
 
@@ -43647,7 +43806,7 @@ struct OptimizerAccess {
 #endif  // train/optimizer_access.hpp
 
 // ---- train/checkpoint.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(7)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(6)
 
 namespace torshq {
 namespace detail {
@@ -43796,6 +43955,7 @@ struct DataRoles {
   std::optional<SampleAxes> axes;  // empty: untold
   std::optional<PortId> mask;
   bool finds_mask = true;  // by its name, unless `mask` is told
+  bool mask_marks_padding = false;
   std::vector<StateLink> state;
 };
 
@@ -43910,7 +44070,7 @@ bool are_same_roles(const DataRoles& a, const DataRoles& b) {
   const bool same_axes =
       a.axes && b.axes ? a.axes->inputs == b.axes->inputs && a.axes->target == b.axes->target : !a.axes && !b.axes;
   const bool same_mask = a.mask && b.mask ? is_same_port(*a.mask, *b.mask) : !a.mask && !b.mask;
-  return same_axes && same_mask && a.finds_mask == b.finds_mask &&
+  return same_axes && same_mask && a.finds_mask == b.finds_mask && a.mask_marks_padding == b.mask_marks_padding &&
          std::equal(a.state.begin(), a.state.end(), b.state.begin(), b.state.end(), is_same_link);
 }
 
@@ -44166,6 +44326,14 @@ Dataset Dataset::with_sample_axes(const SampleAxes& axes) const {
 Dataset Dataset::with_mask(const PortId& input) const {
   detail::DatasetSource source = *source_;
   source.roles.mask = input;
+  source.roles.mask_marks_padding = false;
+  return with_source(std::move(source));
+}
+
+Dataset Dataset::with_padding_mask(const PortId& input) const {
+  detail::DatasetSource source = *source_;
+  source.roles.mask = input;
+  source.roles.mask_marks_padding = true;
   return with_source(std::move(source));
 }
 
@@ -44257,6 +44425,7 @@ bool names_time(const std::string& axis_name);     // "sequence_length", "T"
 bool is_anonymous(const std::string& axis_name);   // none, or one that an exporter made up: "unk__12", "s0"
 std::optional<int> named_sample_axis(const ModelPort& port);
 std::optional<std::size_t> usual_mask_among(const std::vector<ModelPort>& inputs);
+bool marks_padding(const ModelPort& input);  // PyTorch's mask, which is 1 at padding
 bool could_be_same_shape(const ModelPort& a, const ModelPort& b);
 // Each input that is named like recurrent state, after the output that has its shape.
 std::vector<std::pair<std::string, std::string>> likely_state(const std::vector<ModelPort>& inputs,
@@ -44393,8 +44562,15 @@ Tensor Feed::real_positions(const Batch& batch) const {
   for (int inner = 1; inner < mask.rank(); ++inner) long_axes += mask.size(inner) != 1 ? 1 : 0;
   if (mask.rank() < 2 || long_axes > 1) return refuse(text("is ", mask.shape(), ", not [samples, positions]"));
   mask = flatten(mask, 1).to(DType::f32);
-  Tensor real = eq(mask, 1);
-  if (!all(logical_or(real, eq(mask, 0))).item<bool>()) return refuse("holds other values than 0 and 1");
+  if (!all(logical_or(eq(mask, 1), eq(mask, 0))).item<bool>()) return refuse("holds other values than 0 and 1");
+  const DataRoles& roles = DatasetAccess::roles(data_);
+  const bool is_named_so =
+      loaded_ != nullptr && *mask_ < loaded_->inputs().size() && marks_padding(loaded_->inputs()[*mask_]);
+  Tensor real = eq(mask, (is_told && roles.mask_marks_padding) || is_named_so ? 0 : 1);
+  // Padding on the left starts most samples, but the longest has none, or at least is not all padding.
+  if (real.numel() > 0 && !any(select(real, 1, 0)).item<bool>() && !all(any(real, 1)).item<bool>())
+    return refuse(
+        "calls every sample's first position padding, and the whole of one sample, so it must be the other way round");
   return is_told || any(real).item<bool>() ? real : Tensor();
 }
 
@@ -45208,7 +45384,7 @@ Dataset dataset_for(GraphModel& model, const std::vector<DataPart>& parts, const
 #endif  // train/model_data.cpp
 
 // ---- train/optimizers.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(14)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(13)
 
 namespace torshq {
 namespace detail {
@@ -45477,7 +45653,7 @@ void clip_grad_value(const Tensors& parameters, float max_value) {
 #endif  // train/optimizers.cpp
 
 // ---- train/port_roles.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(15)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(14)
 
 namespace torshq::detail {
 namespace {
@@ -45538,6 +45714,10 @@ std::optional<int> named_sample_axis(const ModelPort& port) {
   return found;
 }
 
+bool marks_padding(const ModelPort& input) {
+  return lower_case(input.name).find("key_padding_mask") != std::string::npos;
+}
+
 std::optional<std::size_t> usual_mask_among(const std::vector<ModelPort>& inputs) {
   // Not "padding_mask", which is 1 at the padding more often than not.
   for (const char* usual : {"attention_mask", "input_mask", "attn_mask", "input_masks", "attention_masks"}) {
@@ -45546,7 +45726,8 @@ std::optional<std::size_t> usual_mask_among(const std::vector<ModelPort>& inputs
       if (name.substr(0, name.find_first_of(":.")) == usual) return index;  // exporters append ":0" or ".1"
     }
   }
-  return std::nullopt;
+  const auto found = std::find_if(inputs.begin(), inputs.end(), marks_padding);
+  return found != inputs.end() ? std::optional(static_cast<std::size_t>(found - inputs.begin())) : std::nullopt;
 }
 
 bool could_be_same_shape(const ModelPort& a, const ModelPort& b) {
@@ -45677,7 +45858,7 @@ Tensors predict(Module& model, const Dataset& data) {
 #endif  // train/predict.cpp
 
 // ---- train/progress_bar.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(16)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(15)
 
 #if defined(_WIN32)
 #include <io.h>
@@ -46519,6 +46700,8 @@ class InputMoments {
   };
   const Factors& factors();  // the first call ends the gathering
 
+  bool has_one_mean = true;  // not if the layer has several uses: a bias that suits a loud one would drown a quiet one
+
  private:
   Tensor without_held_out(const Tensor& vectors, std::int64_t samples, std::size_t batches_in_all);
   void sum_waiting();
@@ -46552,7 +46735,7 @@ void equalize_layers(Module& model, LayerIndex& index, const Recipe& recipe, con
 #endif  // quant/passes/repairs.hpp
 
 // ---- quant/calibration.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(18)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(17)
 
 namespace torshq::detail {
 namespace {
@@ -46653,7 +46836,10 @@ class StatisticsGatherer {
       std::vector<std::string>& uses = uses_[layer].names;
       if (!has_reached(layer)) continue;
       const bool is_counted = std::any_of(uses.begin(), uses.end(), is_counted_use);
-      if (uses.size() == 1 || (is_counted && !(differ_in_range(statistics) && has_fixed_calls(layer, uses.size())))) {
+      const bool has_ranges = statistics.input != nullptr || statistics.channels != nullptr;
+      const bool may_differ = uses.size() > 1 && (!is_counted || !has_ranges || differ_in_range(statistics));
+      if (may_differ && statistics.moments != nullptr) statistics.moments->has_one_mean = false;
+      if (!may_differ || !has_ranges || (is_counted && !has_fixed_calls(layer, uses.size()))) {
         uses.clear();
         statistics.uses.clear();
       }
@@ -46684,9 +46870,8 @@ class StatisticsGatherer {
     LayerStatistics& statistics = statistics_[call.layer];
     Uses& uses = uses_[call.layer];
     const bool is_node = op_hooks().node != nullptr;
-    uses.shares = uses.shares || (op_hooks().in_compound && !is_node) ||
-                  uses.names.size() > (is_node ? kMostNodes : kMostCalls) ||
-                  (statistics.input == nullptr && statistics.channels == nullptr);
+    uses.shares =
+        uses.shares || (op_hooks().in_compound && !is_node) || uses.names.size() > (is_node ? kMostNodes : kMostCalls);
     if (uses.shares) {
       uses.names.clear();
       statistics.uses.clear();
@@ -46820,7 +47005,7 @@ InputClipping input_clipping(const LayerStatistics& statistics, const IntegerFor
 #endif  // quant/calibration.cpp
 
 // ---- quant/call_counts.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(19)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(18)
 
 namespace torshq::detail {
 
@@ -46945,6 +47130,24 @@ bool has_sinusoid_rows(const Tensor& matrix) {
   return false;
 }
 
+// Each row is one tone under a slow window, as in a constant-Q bank, and the tones differ.
+bool has_tone_rows(const Tensor& matrix) {
+  const std::vector<BasisLine> rows = sampled_rows(matrix, 8193);
+  std::vector<double> factors;
+  for (const BasisLine& row : rows) {
+    double energy = 0, products = 0, neighbours = 0;
+    for (std::size_t at = 1; at + 1 < row.size(); ++at) {
+      const double value = row[at], sum = static_cast<double>(row[at - 1]) + row[at + 1];
+      energy += value * value;
+      products += value * sum;
+      neighbours += sum * sum;
+    }
+    if (energy > 0 && neighbours - products * products / energy < 0.02 * energy) factors.push_back(products / energy);
+  }
+  const auto [least, most] = std::minmax_element(factors.begin(), factors.end());
+  return matrix.size(1) >= 32 && factors.size() >= 3 && 4 * factors.size() >= 3 * rows.size() && *most - *least > 0.2;
+}
+
 // Each row is one short run of positive values, and the runs move along.
 bool has_band_rows(const Tensor& matrix) {
   std::ptrdiff_t last_start = 0, widest = 0;
@@ -46986,7 +47189,7 @@ const char* fixed_basis_kind(const Tensor& weight) {
            (matrix.size(0) >= kShortestBasis && test(transpose(matrix, 0, 1)));
   };
   if (either_way(has_band_rows)) return "a bank of filters";
-  if (either_way(has_sinusoid_rows)) return "a Fourier basis or a table of sinusoids";
+  if (either_way(has_sinusoid_rows) || either_way(has_tone_rows)) return "a Fourier basis or a table of sinusoids";
   return nullptr;
 }
 
@@ -46994,7 +47197,7 @@ const char* fixed_basis_kind(const Tensor& weight) {
 #endif  // quant/fixed_basis.cpp
 
 // ---- quant/graph_layers.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(20)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(19)
 
 namespace torshq {
 namespace detail {
@@ -47141,7 +47344,7 @@ std::vector<QuantizedLayerInfo> graph_layers(GraphModel& model) {
 #endif  // quant/graph_layers.cpp
 
 // ---- quant/layer_index.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(21)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(20)
 
 namespace torshq::detail {
 namespace {
@@ -47880,7 +48083,7 @@ void apply_options(Graph& graph, const SaveModelOptions& options);
 #endif  // quant/model_graph.hpp
 
 // ---- quant/model_graph.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(23)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(22)
 
 namespace torshq {
 namespace detail {
@@ -47962,7 +48165,7 @@ void save_model(const std::string& path, Module& model, const Tensors& example_i
 #endif  // quant/model_graph.cpp
 
 // ---- quant/model_state.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(24)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(23)
 
 namespace torshq::detail {
 namespace {
@@ -49011,7 +49214,7 @@ RangeSummary RangeStatistics::read() const {
 #endif  // quant/observe/range_statistics.cpp
 
 // ---- quant/passes/attach_layers.cpp ---------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(27)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(26)
 // Quantizing a graph: its nodes stay, and take their layers' integer forms.
 
 namespace torshq::detail {
@@ -49089,7 +49292,7 @@ void drop_float_weights(Graph& graph, const QuantizedLayers& layers) {
 #endif  // quant/passes/attach_layers.cpp
 
 // ---- quant/passes/equalization.cpp ----------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(28)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(27)
 // Cross-layer equalization: between two layers joined only by ops that commute with a positive factor on each channel,
 // that factor can be moved from one to the other.
 
@@ -49458,7 +49661,7 @@ InputFactor::InputFactor(Span<const float*> panels, std::size_t width, Span<floa
 #endif  // quant/passes/input_factor.cpp
 
 // ---- quant/passes/input_moments.cpp ---------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(29)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(28)
 
 namespace torshq::detail {
 namespace {
@@ -49609,7 +49812,7 @@ std::vector<InputFactor> InputMoments::factored() {
 #endif  // quant/passes/input_moments.cpp
 
 // ---- quant/passes/repairs.cpp ---------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(30)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(29)
 
 namespace torshq::detail {
 namespace {
@@ -49669,7 +49872,8 @@ bool is_clearly_less(const std::vector<float>& errors, const std::vector<float>&
 }
 
 // Rows are rounded apart from each other, so a few stand for all.
-RoundingStrength best_on_held_out(RoundingProblem problem, const InputMoments::Factors& inputs) {
+RoundingStrength best_on_held_out(RoundingProblem problem, InputMoments& moments) {
+  const InputMoments::Factors& inputs = moments.factors();
   constexpr std::size_t kRows = 48;
   constexpr double kLeastGain = 0.99;  // for a weaker repair to be preferred
   if (!inputs.held_out.defined()) return {};
@@ -49704,6 +49908,7 @@ RoundingStrength best_on_held_out(RoundingProblem problem, const InputMoments::F
     if (problem.compensation == 0 && strength.compensation > 0) continue;
     const RoundedWeights rounded = round_weights(strength.applied_to(problem));
     for (const bool corrects : {true, false}) {
+      if (corrects && !moments.has_one_mean) continue;
       strength.corrects_bias = corrects;
       const std::vector<float> errors = errors_of(rounded, corrects);
       const double error = std::accumulate(errors.begin(), errors.end(), 0.0);
@@ -49750,7 +49955,7 @@ RepairedWeights repair_rounding(const Layer& layer, const LayerSettings& setting
                                 settings.repairs.rounding ? 1.0F : 0.0F,
                                 settings.repairs.refit,
                                 multipliers};
-  const RoundingStrength strength = best_on_held_out(problem, moments.factors());
+  const RoundingStrength strength = best_on_held_out(problem, moments);
   if (!strength.fits_scales) {
     return {input_factors.defined() ? geometry.columns_over(matrix, input_factors) : matrix, grid.scale,
             full({geometry.rows()}, 0, DType::f32, matrix.device())};
@@ -50022,7 +50227,7 @@ RoundedWeights round_weights(const RoundingProblem& problem) {
 #endif  // quant/passes/rounding.cpp
 
 // ---- quant/passes/smoothing.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(31)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(30)
 // SmoothQuant. Each layer fits every strength to half of the samples, and takes the one that does best on the others.
 
 namespace torshq::detail {
@@ -50251,7 +50456,7 @@ Loss distillation_loss(std::shared_ptr<Module> teacher, const DistillationOption
 #endif  // quant/qat/distillation.cpp
 
 // ---- quant/qat/fake_quantize.cpp ------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(32)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(31)
 
 namespace torshq {
 namespace detail {
@@ -50409,7 +50614,7 @@ QParams LearnedFakeQuantize::qparams() const {
 #endif  // quant/qat/fake_quantize.cpp
 
 // ---- quant/qat/layer_quantizer.cpp ----------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(33)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(32)
 
 namespace torshq::detail {
 namespace {
@@ -50752,7 +50957,7 @@ QuantizedLayers load_layers(const Json& manifest, LayerIndex index, Device devic
 #endif  // quant/state_file.hpp
 
 // ---- quant/quantized_model.cpp --------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(35)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(34)
 
 namespace torshq {
 namespace detail {
@@ -51357,7 +51562,7 @@ Recipe recipe_from(const Json& json);
 #endif  // quant/recipe_json.hpp
 
 // ---- quant/recipe.cpp -----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(37)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(36)
 
 namespace torshq {
 namespace detail {
@@ -51583,7 +51788,7 @@ bool Recipe::operator==(const Recipe& other) const {
 #endif  // quant/recipe.cpp
 
 // ---- quant/reference_model.cpp --------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(38)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(37)
 
 namespace torshq::detail {
 namespace {
@@ -51686,7 +51891,7 @@ Module& reference_model_of(Module& model, const std::string& asker) {
 #endif  // quant/reference_model.cpp
 
 // ---- quant/state_file.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(39)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(38)
 
 namespace torshq::detail {
 namespace {
@@ -51942,7 +52147,7 @@ QuantizedLayers load_layers(const Json& manifest, LayerIndex index, Device devic
 #endif  // quant/state_file.cpp
 
 // ---- quant/weight_quantizer.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(40)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(39)
 
 namespace torshq::detail {
 namespace {
@@ -52206,7 +52411,7 @@ Recipe find_recipe(const std::shared_ptr<Module>& model, const Dataset& data, co
                    const Budget& budget, const SearchOptions& options);
 // The model, calibrated and not converted, and its report.
 QuantizeResult find_model(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
-                          const Budget& budget, const SearchOptions& options);
+                          const Budget& budget, const QuantizeOptions& options);
 
 bool keeps_fine_tuning(const SearchReport& report);
 OperatingPoint operating_point(std::size_t bytes, const Comparison& comparison);
@@ -52284,7 +52489,7 @@ class BatchReplay {
 
 // ---- search/loudness.hpp --------------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
-// The parts of an output that would swamp its energy: masked entries, loud channels, and offsets.
+// The parts of an output that would swamp its energy: masked entries, loud channels, loud samples, and offsets.
 
 namespace torshq::detail {
 
@@ -52303,6 +52508,25 @@ struct Levelling {
 };
 // For values with the samples first. Empty where nothing swamps the rest.
 std::optional<Levelling> levelling_for(const Tensor& values, const Tensor& counted);
+
+// How loud the samples of a tensor are, over any amount of data. A sample's power is the mean square of its entries.
+class SamplePowers {
+ public:
+  static int octave_of(double power);
+
+  void add(double power);
+  double mean() const { return total_ / count_; }
+  double mean_in(int octave) const;  // 0 if no sample is there
+  // The mean power over that of the quietest eighth. Silence, which lies far below the median, is left out.
+  double spread() const;
+
+ private:
+  struct Octave {
+    double count = 0, total = 0;
+  };
+  std::map<int, Octave> octaves_;
+  double count_ = 0, total_ = 0;
+};
 
 }  // namespace torshq::detail
 #endif  // search/loudness.hpp
@@ -52391,6 +52615,7 @@ struct OutputReading {
   int sample_axis;
   std::optional<int> class_axis = {};  // logits that have none are each a choice between two classes
   bool soft_target = false;            // the target has an entry for each class
+  int ranks = 0;                       // of labels that list the best classes in order: how many of them count
   std::string misfit = {};             // why the metric cannot judge this output
   std::string doubt = {};              // what could not be told
 };
@@ -52420,13 +52645,18 @@ inline constexpr double kDeviationsAt95 = 1.959964;
 // A score is the sum of the sums over the sum of the weights. A sequence's weight is the number of its labels.
 struct SampleScores {
   std::vector<double> sums, weights;
+  std::vector<double> powers = {};  // of the float output, where loud samples may have to be turned down
+  bool are_shares = false;          // that output lies from 0 to 1
 };
 
 // Compares two runs on the same samples. The weights are the first run's.
 class PairedTally {
  public:
   void add(const SampleScores& baseline, const SampleScores& changed);
+  void add_sample(double baseline, double changed, double weight);
+  void add_scaled(const PairedTally& other, double gain);  // as if its sums and weights were that much larger
 
+  double count() const { return count_; }  // of the samples that have any weight
   double weight() const { return weight_; }
   bool differs() const { return difference_squares_ != 0; }
   // Whether every sum so far could be a count of hits among its weight.
@@ -52440,6 +52670,20 @@ class PairedTally {
   double count_ = 0, weight_ = 0, baseline_ = 0, changed_ = 0;
   double weight_squares_ = 0, baseline_squares_ = 0, difference_squares_ = 0, difference_times_weight_ = 0;
   bool counts_hits_ = true;
+};
+
+// A divergence's tally for each octave of loudness, so that all of the data decides which samples are loud.
+class LoudnessTally {
+ public:
+  void add(const SampleScores& baseline, const SampleScores& changed);
+  // The power that louder samples are turned down to, or 0 where they are of like loudness.
+  double level(double input_spread) const;
+  PairedTally turned_down_to(double level) const;
+
+ private:
+  SamplePowers powers_;
+  std::map<int, PairedTally> octaves_;
+  bool are_shares_ = true;
 };
 
 double standard_error(double drop, const std::optional<ConfidenceInterval>& interval);  // 0 without an interval
@@ -52468,6 +52712,7 @@ struct ScorePart {
   Role role;
   std::optional<double> weight = {};
   std::optional<Levelling> levelling = {};
+  double sample_level = 0;  // the power that louder samples are turned down to; 0 leaves that to the tally
 };
 
 // Boolean, of this shape, which has the samples first: false at padding. `real` is [samples, positions], or undefined.
@@ -52490,6 +52735,7 @@ class PartScorer {
 
  private:
   void take_labels(const Shape& output_shape);
+  void weigh_samples(Tensor& energies);
   Tensor values_of(const Tensor& view) const;
   SampleScores custom_scores(const Tensor& output) const;
 
@@ -52499,7 +52745,8 @@ class PartScorer {
   Tensor real_;
   std::int64_t samples_;
   Tensor wanted_, counted_, target_, labels_, gain_;
-  std::vector<double> weights_;
+  std::vector<double> weights_, powers_;
+  bool are_shares_ = false;
 };
 
 }  // namespace torshq::detail
@@ -52520,13 +52767,21 @@ void warn_of(const std::vector<std::string>& doubts);
 // Throws for an input with a NaN or an infinity, unless the model mends what is missing there. `name` is the data's.
 void require_finite_inputs(const char* name, Module& model, const Dataset& data);
 
+// False if every target is -100.
+bool has_labels(const Dataset& data);
+
 // What one pass shows of the data and of the float model, in bounded memory.
 class DataEvidence {
  public:
   void add_inputs(const Feed& feed, const Batch& batch);
   // For the part that the metric judges first.
   void add_outputs(const ScorePart& part, const PartScorer& scorer);
+  // For any divergence of labels.
+  void add_labels(const ScorePart& part, const PartScorer& scorer);
 
+  // The share of that output's entries that hold its commonest label; 0 for any other part.
+  double background(const ScorePart& part) const;
+  double input_spread() const;  // the widest SamplePowers::spread() of a float input
   std::int64_t samples() const { return samples_; }
   std::int64_t distinct_samples() const;
   const std::string& spoilt_sample() const { return spoilt_sample_; }  // where a NaN or an infinity is; or empty
@@ -52545,6 +52800,13 @@ class DataEvidence {
   std::string spoilt_sample_;
   bool looks_like_bytes_ = false;  // a float input reaches well above 1, and not beyond 0 to 255
   double counted_ = 0;
+  std::map<std::size_t, SamplePowers> input_powers_;
+
+  struct LabelCounts {
+    std::map<std::int64_t, double> first_seen;
+    double all = 0, commonest = 0;
+  };
+  std::map<std::size_t, LabelCounts> labels_;  // by output
 
   std::map<std::int64_t, ClassCounts> classes_;
   double hits_ = 0, log_loss_ = 0, uniform_loss_ = 0, margins_ = 0;
@@ -52568,6 +52830,9 @@ struct Rubric {
   Rubric(const Metric& metric, Module& model, const Dataset& data, const Batch& first, const Tensors& outputs,
          bool compares);
 
+  // Adds, after each part that Measurement::sample_levels has a level for, one that turns loud samples down to it. The
+  // tallies do that by themselves; a gradient needs each sample's weight beforehand.
+  void level_samples(const std::vector<double>& levels);
   // Whether this part's score is what Trial::divergence holds.
   bool is_divergence(const ScorePart& part) const;
   // What could not be told of the outputs, each as a sentence.
@@ -52587,7 +52852,7 @@ struct Rubric {
 
 namespace torshq::detail {
 
-inline double decibels_of(double divergence) { return -10 * std::log10(divergence); }
+inline double decibels_of(double divergence) { return 0 - 10 * std::log10(divergence); }  // never -0
 
 // The mean square of what a static range rounds away and clips. It is 0 for any other input.
 class InputNoise {
@@ -52756,6 +53021,8 @@ struct Measurement {
   std::string worst_other_output = {};
   double flip = 0;  // what one flipped prediction adds to the drop; 0 where the score changes smoothly
   std::shared_ptr<const Rubric> rubric = {};
+  std::optional<std::int64_t> labelled_samples = {};  // for a metric that takes targets
+  std::vector<double> sample_levels = {};             // LoudnessTally::level() of each part; empty where all are 0
 
   bool is_finite() const;
 };
@@ -52783,6 +53050,7 @@ class Judge {
   enum class Purpose { scoring, comparing };
   Judge(Module& model, const Dataset& data, const Metric& metric, Purpose purpose = Purpose::comparing);
 
+  void level_samples(std::vector<double> levels) { sample_levels_ = std::move(levels); }  // see Rubric; call it first
   Batch batch(std::size_t index) const;  // on the model's device, and computed
   ReferenceBatch reference(const Batch& batch, const Tensors& outputs);
 
@@ -52793,6 +53061,7 @@ class Judge {
   Purpose purpose_;
   Feed feed_;
   std::shared_ptr<Rubric> rubric_;
+  std::vector<double> sample_levels_;
 };
 
 class MeasurementTally {
@@ -52805,8 +53074,11 @@ class MeasurementTally {
   Measurement measurement() const { return measurement_with({}); }  // throws if nothing counted
 
  private:
+  void add_part(const ReferenceBatch& reference, std::size_t part, const SampleScores& changed);
+
   std::shared_ptr<const Rubric> rubric_;
   std::vector<PairedTally> parts_;
+  std::vector<LoudnessTally> by_loudness_;
 };
 
 // While it lives, this thread's models run as in eval(), deferred, and unseen by the caller's tapes and pools.
@@ -52832,7 +53104,7 @@ double median_milliseconds(FunctionRef<Tensors()> run, Device device, double mil
 #endif  // search/scoring.hpp
 
 // ---- search/auto_quantize.cpp ---------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(41)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(40)
 // quantize_model() with no budget.
 
 namespace torshq {
@@ -52874,7 +53146,9 @@ class Referee {
     }
     progress_.report("measuring", data_.size(), data_.size());
     const Measurement divergence = tallies.back().measurement();
-    return {tallies[0].measurement(), divergence.rubric, noise_in(divergence)};
+    const auto rubric = std::make_shared<Rubric>(*divergence.rubric);
+    rubric->level_samples(divergence.sample_levels);
+    return {tallies[0].measurement(), rubric, noise_in(divergence)};
   }
 
  private:
@@ -52888,17 +53162,24 @@ class Referee {
     return outputs;
   }
 
-  // Labels flip at close calls however small the error, so they count only where there is nothing else.
+  // Labels flip at close calls however small the error, so they count only where there is nothing else, or where they
+  // pick out a few entries, whose loss no other output need show.
   static double noise_in(const Measurement& divergence) {
-    constexpr double kFlipsPerDivergence = 10;
+    constexpr double kFlipsPerDivergence = 10, kSparse = 0.9;
+    const auto noise_of_flips = [](double flips) {
+      return std::max(flips / kFlipsPerDivergence, flips * std::min(flips, 1.0));
+    };
     const std::vector<ScorePart>& parts = divergence.rubric->parts;
     const auto holds_labels = [](const ScorePart& part) { return part.holds_labels(); };
     if (std::none_of(parts.begin(), parts.end(), holds_labels)) return divergence.comparison.drop;
-    if (std::all_of(parts.begin(), parts.end(), holds_labels)) return divergence.comparison.drop / kFlipsPerDivergence;
+    if (std::all_of(parts.begin(), parts.end(), holds_labels)) return noise_of_flips(divergence.comparison.drop);
     double worst = 0;
     for (const OutputScore& output : divergence.comparison.outputs) {
       for (const ScorePart& part : parts) {
-        if (part.reading.name == output.output && !part.holds_labels() && !(output.drop <= worst)) worst = output.drop;
+        if (part.reading.name != output.output) continue;
+        if (part.holds_labels() && divergence.rubric->evidence.background(part) < kSparse) continue;
+        const double noise = part.holds_labels() ? noise_of_flips(output.drop) : output.drop;
+        if (!(noise <= worst)) worst = noise;
       }
     }
     return worst;
@@ -52942,6 +53223,36 @@ Verdict choose_recipe(Module& model, const Dataset& calibration, const Dataset& 
     if (noise <= allowed * kNearEnough) break;
   }
   return best;
+}
+
+// Beyond the sampling noise: five points of a share, or a quarter of any other score.
+bool is_large_drop(const MetricRule& rule, const Comparison& change) {
+  constexpr double kPoints = 0.05, kShareOfScore = 0.25, kNearlyPerfect = 1e-3;
+  if (!change.interval || !(change.interval->lo > 0)) return false;
+  if (rule.is_share()) return change.drop > kPoints;
+  if (rule.formula == Formula::cross_entropy && change.drop < kPoints) return false;
+  // A float score of about 0, as where the targets are its own outputs, gives no scale.
+  const double scale = std::abs(change.baseline);
+  return change.drop > kShareOfScore * scale && scale > kNearlyPerfect * change.drop;
+}
+
+// Empty unless the result is poor.
+std::string doubt_of_quality(const Verdict& verdict, const AutoOptions& options) {
+  const Comparison& change = verdict.measured.comparison;
+  const double snr = decibels_of(verdict.noise);
+  std::string faults;
+  if (!(snr >= std::min(kPoorDecibels, options.aim_db))) {
+    faults = text("its outputs are only ", fixed(snr, 1), " dB above their error");
+  }
+  if (is_large_drop(rule_of(options.metric), change)) {
+    faults += text(faults.empty() ? "" : ", and ", "its ", options.metric.name(), " is ", change.score,
+                   " where the float model's is ", change.baseline);
+  }
+  if (faults.empty()) return {};
+  return text("the quantized model is poor: ", faults,
+              options.recipe ? ". Give no recipe, so that the layers which are harmed get a remedy"
+                             : ". Calibrate on more samples that are like those it is scored on",
+              ", or give a budget, under which a search may leave more layers float");
 }
 
 }  // namespace
@@ -52995,13 +53306,14 @@ QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data
   bool is_split = false;
   if (!options.calibration && !options.recipe) {
     const InferenceScope inference;
-    if (const auto parts = SampleCutter(*model, data).held_out()) {
+    const auto parts = SampleCutter(*model, data).held_out();
+    if (parts && (options.metric.needs_float_model() || has_labels(parts->second))) {
       std::tie(calibration, scored) = *parts;
       is_split = true;
     } else {
-      report.doubts.emplace_back(
-          "there are too few samples to hold any out, so the model is scored on those that calibrated it, and may do "
-          "worse on others");
+      report.doubts.push_back(
+          text(parts ? "none of the samples to be held out has a label" : "there are too few samples to hold any out",
+               ", so the model is scored on those that calibrated it, and may do worse on others"));
     }
   }
   std::optional<FineTuning> tuning = options.fine_tuning;
@@ -53046,11 +53358,7 @@ QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data
   report.snr_db = decibels_of(verdict.noise);
   if (is_split || options.calibration) report.held_out_samples = verdict.rubric->evidence.samples();
   for (const std::string& doubt : doubts_about(verdict.measured)) report.doubts.push_back(doubt);
-  if (!options.recipe && !(*report.snr_db >= std::min(kPoorDecibels, options.aim_db))) {
-    report.doubts.push_back(text("the quantized model is poor: its outputs are only ", fixed(*report.snr_db, 1),
-                                 " dB above their error. Calibrate on more samples that are like those it is scored "
-                                 "on, or give a budget, under which a search may leave more layers float"));
-  }
+  if (const std::string poor = doubt_of_quality(verdict, options); !poor.empty()) report.doubts.push_back(poor);
   warn_of(report.doubts);
   model.reset();  // so that convert() can drop float weights that nobody else owns
   if (options.convert) result.model->convert();
@@ -53061,7 +53369,7 @@ QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data
 #endif  // search/auto_quantize.cpp
 
 // ---- search/doubts.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(43)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(42)
 
 namespace torshq::detail {
 namespace {
@@ -53077,8 +53385,8 @@ double counted_sum(const Tensor& values, const Tensor& counted) {
 }
 
 // Heavy tails hide from fewer samples than these, and a flip that is rarer than the limit from fewer than those.
-std::string doubt_of_numbers(const Measurement& measured, std::int64_t samples, std::optional<double> max_drop,
-                             double confidence) {
+std::string doubt_of_numbers(const Measurement& measured, std::int64_t samples, const std::string& subject,
+                             std::optional<double> max_drop, double confidence) {
   const double fewest = std::max<double>(kSurveyedRows, max_drop ? std::round(3 / (1 - confidence)) : 0);
   double needed = fewest;
   if (max_drop && measured.flip > 0) {
@@ -53090,7 +53398,7 @@ std::string doubt_of_numbers(const Measurement& measured, std::int64_t samples, 
     return "the metric gives one value for all of the data, so the drop on other data cannot be known; use smaller "
            "batches";
   }
-  const std::string too_few = text(samples, samples == 1 ? " sample is" : " samples are", " too few to know ");
+  const std::string too_few = subject + " too few to know ";
   if (!max_drop) return too_few + "the score on other data";
   return text(too_few, "at confidence ", confidence, " that the drop is at most ", *max_drop,
               std::isinf(needed) ? "; no number would do" : "; that takes " + fixed(needed, 0) + " or more");
@@ -53150,6 +53458,14 @@ void require_finite_inputs(const char* name, Module& model, const Dataset& data)
   }
 }
 
+bool has_labels(const Dataset& data) {
+  for (std::size_t index = 0; index < data.size(); ++index) {
+    const Tensor target = data[index].target;
+    if (!target.defined() || any(as_f32(target) != kIgnoredLabel).item<bool>()) return true;
+  }
+  return false;
+}
+
 void DataEvidence::add_inputs(const Feed& feed, const Batch& batch) {
   constexpr std::size_t kMostFingerprints = 4096;
   const std::int64_t samples = feed.samples(batch);
@@ -53162,6 +53478,11 @@ void DataEvidence::add_inputs(const Feed& feed, const Batch& batch) {
     const auto [least, most] = std::minmax_element(values.begin(), values.end());
     looks_like_bytes_ |= is_floating(batch.inputs[input].dtype()) && *least >= 0 && *most > 64 && *most <= 255;
     const std::size_t each = values.size() / static_cast<std::size_t>(given.samples);
+    for (std::size_t first = 0; is_floating(batch.inputs[input].dtype()) && first < values.size(); first += each) {
+      double energy = 0;
+      for (std::size_t place = first; place < first + each; ++place) energy += double{values[place]} * values[place];
+      input_powers_[input].add(energy / static_cast<double>(each));
+    }
     for (std::size_t sample = 0; sample < prints.size(); ++sample) {
       for (std::size_t place = 0; place < each; ++place) {
         std::uint32_t bits = 0;
@@ -53182,9 +53503,35 @@ std::int64_t DataEvidence::distinct_samples() const {
   return static_cast<std::int64_t>(fingerprints_.size()) + samples_ - fingerprinted_;
 }
 
+double DataEvidence::input_spread() const {
+  double widest = 1;
+  for (const auto& entry : input_powers_) widest = std::max(widest, entry.second.spread());
+  return widest;
+}
+
+void DataEvidence::add_labels(const ScorePart& part, const PartScorer& scorer) {
+  constexpr std::size_t kMostLabels = 4096;  // a background is among the first that are met
+  const auto labels = scorer.float_view().to_vector<std::int64_t>();
+  const std::vector<float> counts = scorer.counted().to_vector();
+  LabelCounts& own = labels_[part.reading.position];
+  for (std::size_t place = 0; place < labels.size(); ++place) {
+    if (counts[place] == 0) continue;
+    ++own.all;
+    if (own.first_seen.size() == kMostLabels && own.first_seen.count(labels[place]) == 0) continue;
+    own.commonest = std::max(own.commonest, ++own.first_seen[labels[place]]);
+  }
+}
+
+double DataEvidence::background(const ScorePart& part) const {
+  const auto found = labels_.find(part.reading.position);
+  return found == labels_.end() || found->second.all == 0 ? 0 : found->second.commonest / found->second.all;
+}
+
 void DataEvidence::add_classes(const ScorePart& part, const PartScorer& scorer) {
   const Tensor &output = scorer.float_view(), &counted = scorer.counted();
-  const Tensor best = part.holds_labels() ? output : argmax(output, -1, true);
+  const Tensor best = part.reading.ranks > 0 ? narrow(output, -1, 0, 1)
+                      : part.holds_labels()  ? output
+                                             : argmax(output, -1, true);
   const auto predicted = best.to_vector<std::int64_t>(), labels = scorer.labels().to_vector<std::int64_t>();
   const std::vector<float> counts = counted.to_vector();
   double rows = 0;
@@ -53222,23 +53569,30 @@ void DataEvidence::add_outputs(const ScorePart& part, const PartScorer& scorer) 
 
 std::string DataEvidence::doubt_of_classes(const MetricRule& rule) const {
   constexpr double kLeastSkill = 0.1, kSaturatedMargin = 30;
-  double chance = 0, predicted_classes = 0;
+  double chance = 0, predicted_classes = 0, labelled_classes = 0;
   for (const auto& entry : classes_) {
     chance += entry.second.predicted / counted_ * (entry.second.labelled / counted_);
     predicted_classes += entry.second.predicted > 0 ? 1 : 0;
+    labelled_classes += entry.second.labelled > 0 ? 1 : 0;
   }
   const double accuracy = hits_ / counted_, noise = 2 * std::sqrt(std::max(0.0, chance * (1 - chance)) / counted_);
-  if (predicted_classes == 1) return "the float model predicts the same class for all of the data";
+  if (!rule.needs_reference() && labelled_classes == 1 && accuracy > 0.5) {
+    return "the labels are all of one class, so the score says nothing of the others";
+  }
+  if (predicted_classes == 1) return text("the float model predicts the same class for all of the data", kCheckTheData);
   if (!rule.needs_reference() && accuracy - chance < std::max(noise, kLeastSkill * (1 - chance))) {
     return text("the float model scores at or near chance on this data: it is right ", percentage(accuracy),
-                " of the time, and guessing ", percentage(chance));
+                " of the time, and guessing ", percentage(chance), kCheckTheData);
   }
   if (log_loss_ > 2 * uniform_loss_) {
     return text("the float model is sure of wrong answers on this data: its cross-entropy is ",
-                fixed(log_loss_ / counted_, 1), ", and that of guessing ", fixed(uniform_loss_ / counted_, 1));
+                fixed(log_loss_ / counted_, 1), ", and that of guessing ", fixed(uniform_loss_ / counted_, 1),
+                kCheckTheData);
   }
   if (margins_ > kSaturatedMargin * counted_) {
-    return "the inputs run from 0 to about 255, and the float model's logits are far larger than training leaves them";
+    return text(
+        "the inputs run from 0 to about 255, and the float model's logits are far larger than training leaves them",
+        kCheckTheData);
   }
   return {};
 }
@@ -53262,7 +53616,7 @@ std::vector<std::string> DataEvidence::doubts(const MetricRule& rule) const {
         text("the data is constant: its ", samples_, " samples are all the same, and say nothing of others"));
   } else if (counted_ >= kSurveyedRows) {
     const std::string doubt = rule.of_classes() ? doubt_of_classes(rule) : doubt_of_values(rule);
-    if (!doubt.empty()) doubts.push_back(doubt + (rule.of_classes() ? kCheckTheData : ""));
+    if (!doubt.empty()) doubts.push_back(doubt);
   }
   return doubts;
 }
@@ -53275,9 +53629,21 @@ std::vector<std::string> doubts_about(const Measurement& measured, std::optional
     // A few repeats are natural. Many are copies, which tell nothing new.
     const bool copies = 2 * distinct <= samples;
     Measurement own = measured;
-    if (copies) own.flip *= static_cast<double>(samples) / static_cast<double>(distinct);
-    const std::string doubt = doubt_of_numbers(own, copies ? distinct : samples, max_drop, confidence);
-    if (!doubt.empty()) doubts.push_back((copies ? "the data repeats itself, and its " : "") + doubt);
+    const std::int64_t labelled = measured.labelled_samples.value_or(samples);
+    const std::int64_t counted = std::min(labelled, copies ? distinct : samples);
+    own.flip *= static_cast<double>(std::min(labelled, samples)) / static_cast<double>(counted);
+    const std::string subject =
+        counted == labelled && labelled < samples
+            ? text("the data has labels for only ", labelled, " of its ", samples, " samples, which is")
+            : text(copies ? "the data repeats itself, and its " : "", counted,
+                   counted == 1 ? " sample is" : " samples are");
+    const std::string doubt = doubt_of_numbers(own, counted, subject, max_drop, confidence);
+    if (!doubt.empty()) doubts.push_back(doubt);
+  }
+  const auto is_blank = [&](const ScorePart& part) { return rubric.evidence.background(part) == 1; };
+  if (distinct > 1 && std::all_of(rubric.parts.begin(), rubric.parts.end(), is_blank)) {
+    doubts.emplace_back(
+        "the float model gives one label throughout this data, so the score says nothing of the others");
   }
   for (const std::string& assumption : rubric.assumptions()) doubts.push_back(assumption);
   if (measured.other_outputs > kOtherOutputsLimit) {
@@ -53415,12 +53781,13 @@ void recommend_precisions(SensitivityResults& results, std::size_t whole_candida
 class TrialSet : Pinned {
  public:
   // `recipe` gives the range methods and repairs. A layer that it names is tried at that precision alone.
+  // `dynamic_layers` try each candidate with a dynamic range.
   TrialSet(Module& model, const Dataset& calibration, const Recipe& recipe, const std::vector<Precision>& candidates,
-           ProgressReporter& progress);
+           ProgressReporter& progress, std::set<std::string> dynamic_layers = {});
 
   // Either one fills in the results.
   void measure(const Dataset& data, const Metric& metric);
-  void estimate(const Dataset& data, const Metric& metric);
+  void estimate(const Dataset& data, const Metric& metric) { estimate_at(data, metric, {}); }
   // Times every trial's layer alone, and gives the times of the float layers.
   std::vector<double> time_layers(const Tensors& inputs);
 
@@ -53442,6 +53809,7 @@ class TrialSet : Pinned {
     FormPointer form;
   };
 
+  void estimate_at(const Dataset& data, const Metric& metric, const std::vector<double>& sample_levels);
   std::vector<Trial> trials_for(const Layer& layer) const;
   Recipe recipe_with(const Layer& layer, const Precision& precision) const;  // and all others float
   FormPointer form_under(const Recipe& recipe, std::size_t layer);
@@ -53458,6 +53826,7 @@ class TrialSet : Pinned {
   LayerIndex index_;
   Recipe recipe_;
   std::vector<Precision> candidates_;
+  std::set<std::string> dynamic_layers_;
   ProgressReporter& progress_;
   std::vector<LayerStatistics> statistics_;      // once the trials are made, those of tied layers alone
   std::multimap<std::size_t, Fitted> fitted_;    // by layer
@@ -53657,7 +54026,7 @@ struct TrialEstimate {
 
 }  // namespace
 
-void TrialSet::estimate(const Dataset& data, const Metric& metric) {
+void TrialSet::estimate_at(const Dataset& data, const Metric& metric, const std::vector<double>& sample_levels) {
   const auto measure_instead = [&](const char* cause) {
     warn(text("estimate: no gradient passes ", cause, ", so the trials are measured instead"));
     measure(data, metric);
@@ -53665,6 +54034,7 @@ void TrialSet::estimate(const Dataset& data, const Metric& metric) {
   if (data.carries_state()) return measure_instead("from one call's state to the next");
   begin(SensitivityResults::Method::estimated, metric);
   Judge judge(model_, data, metric);
+  judge.level_samples(sample_levels);
   MeasurementTally unchanged;
   DropByDivergence exchange;
   std::vector<std::vector<TrialEstimate>> estimates;
@@ -53736,7 +54106,11 @@ void TrialSet::estimate(const Dataset& data, const Metric& metric) {
     progress_.report("estimating", index + 1, data.size());
   }
 
-  finish(unchanged.measurement());
+  const Measurement baseline = unchanged.measurement();
+  // Only a whole pass tells which samples are loud.
+  if (sample_levels.empty() && !baseline.sample_levels.empty())
+    return estimate_at(data, metric, baseline.sample_levels);
+  finish(baseline);
   if (!is_divergence) exchange.finish();
   for_each_trial([&](std::size_t layer, std::size_t number, TrialEstimate& own) {
     Trial& trial = results_.layers[layer].trials[number];
@@ -53754,7 +54128,7 @@ void TrialSet::estimate(const Dataset& data, const Metric& metric) {
 #endif  // search/estimate.cpp
 
 // ---- search/fine_tuning.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(45)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(44)
 
 namespace torshq::detail {
 
@@ -53809,7 +54183,7 @@ std::shared_ptr<QuantizedModel> calibrated_model(const std::shared_ptr<Module>& 
 #endif  // search/fine_tuning.cpp
 
 // ---- search/formulas.cpp --------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(46)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(45)
 
 namespace torshq::detail {
 namespace {
@@ -53893,8 +54267,24 @@ PartScorer::PartScorer(const MetricRule& rule, const ScorePart& part, const Batc
     } else if (part.levelling) {
       counted_ = zeros_like(counted_);
     }
+    if (part.role != ScorePart::Role::proxy) weigh_samples(weights);
   }
   weights_ = sums_by_sample(weights, counted_);
+}
+
+void PartScorer::weigh_samples(Tensor& energies) {
+  const auto by_sample = [&](const Tensor& terms) { return sum(reshape(terms, {terms.size(0), -1}), 1); };
+  const Tensor powers = by_sample(where(counted_, energies, 0)) / clamp_min(by_sample(as_f32(counted_)), 1);
+  if (part_->sample_level == 0) {
+    powers_ = powers.to_vector<double>();
+    are_shares_ = all(logical_and(wanted_ >= 0, wanted_ <= 1)).item<bool>();
+    return;
+  }
+  Shape column{wanted_.size(0)};
+  while (column.rank() < wanted_.rank()) column.push_back(1);
+  const Tensor gains = reshape(part_->sample_level / clamp_min(powers, part_->sample_level), column);
+  gain_ = gain_.defined() ? gain_ * gains : gains;
+  energies = energies * gains;
 }
 
 void PartScorer::take_labels(const Shape& output_shape) {
@@ -53929,6 +54319,9 @@ void PartScorer::take_labels(const Shape& output_shape) {
     labels_ = argmax(target_, -1, true);
     return;
   }
+  if (is_floating(given.dtype()) && any(logical_and(counted_, given != round(given))).item<bool>()) {
+    fail(metric, ": the target was taken for class labels, but not all of them are whole numbers");
+  }
   given = given.to(DType::i64);
   counted_ = logical_and(counted_, given != kIgnoredLabel);
   labels_ = where(counted_, given, 0);
@@ -53940,6 +54333,7 @@ void PartScorer::take_labels(const Shape& output_shape) {
 }
 
 Tensor PartScorer::values_of(const Tensor& view) const {
+  if (part_->reading.ranks > 0) return any(view == labels_, -1, true);
   if (part_->holds_labels()) return part_->formula == Formula::divergence ? view != labels_ : view == labels_;
   switch (part_->formula) {
     case Formula::squared_error: return square(view - target_);
@@ -53976,7 +54370,7 @@ SampleScores PartScorer::scores(const Tensor& view) const {
          " in the float model, but ", view.defined() ? view.shape().str() : "is missing", " in the other");
   }
   if (view.numel() == 0) return {};
-  SampleScores scores{sums_by_sample(values_of(view), counted_), weights_};
+  SampleScores scores{sums_by_sample(values_of(view), counted_), weights_, powers_, are_shares_};
   if (part_->formula == Formula::cosine && !part_->holds_labels()) {
     for (std::size_t sample = 0; sample < weights_.size(); ++sample) {
       scores.sums[sample] = weights_[sample] - scores.sums[sample];
@@ -54098,7 +54492,7 @@ std::vector<std::size_t> KnapsackFrontier::choice(std::size_t point) const {
 #endif  // search/knapsack.cpp
 
 // ---- search/layer_errors.cpp ----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(47)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(46)
 
 namespace torshq::detail {
 namespace {
@@ -54295,7 +54689,7 @@ double LayerErrors::input_noise(std::size_t layer, const FormPointer& form) cons
 #endif  // search/layer_errors.cpp
 
 // ---- search/loudness.cpp --------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(48)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(47)
 
 namespace torshq::detail {
 namespace {
@@ -54383,6 +54777,38 @@ std::optional<Levelling> levelling_for(const Tensor& values, const Tensor& count
     if (values.rank() == 2) break;
   }
   return best;
+}
+
+int SamplePowers::octave_of(double power) {
+  return power > 0 && std::isfinite(power) ? std::ilogb(power) : std::numeric_limits<int>::min();
+}
+
+void SamplePowers::add(double power) {
+  if (!(power > 0) || std::isinf(power)) return;
+  Octave& octave = octaves_[octave_of(power)];
+  ++octave.count;
+  octave.total += power;
+  ++count_;
+  total_ += power;
+}
+
+double SamplePowers::mean_in(int octave) const {
+  const auto found = octaves_.find(octave);
+  return found == octaves_.end() ? 0 : found->second.total / found->second.count;
+}
+
+double SamplePowers::spread() const {
+  constexpr int kSilentOctaves = 22;  // 66 dB
+  if (octaves_.empty()) return 1;
+  const auto octave_at = [&](double place) {
+    auto at = octaves_.begin();
+    while ((place -= at->second.count) >= 0) ++at;
+    return at->first;
+  };
+  const int audible = octave_at((count_ - 1) / 2) - kSilentOctaves;
+  double silent = 0;
+  for (auto at = octaves_.begin(); at->first < audible; ++at) silent += at->second.count;
+  return mean() / mean_in(octave_at(silent + (count_ - silent) / 8));
 }
 
 }  // namespace torshq::detail
@@ -54534,8 +54960,10 @@ class ClassReader {
 
   OutputReading read() {
     const bool told = rule_.output_kind || rule_.class_axis;
-    if (rule_.output_kind == Metric::OutputKind::labels ||
-        (reading_.form == Form::labels && (labelled_ ? fits_labels() : !told))) {
+    if (lists_best_classes()) {
+      read_ranks();
+    } else if (rule_.output_kind == Metric::OutputKind::labels ||
+               (reading_.form == Form::labels && (labelled_ ? fits_labels() : !told))) {
       read_labels();
     } else {
       find_axis();
@@ -54555,6 +54983,36 @@ class ClassReader {
             is_distribution(targets_, -1));
   }
 
+  // As the indices of a top-k do. Integer scores would be negative or equal somewhere.
+  bool lists_best_classes() const {
+    const int last = shape_.rank() - 1;
+    if (!labelled_ || last < 1 || shape_[last] < 2 || last == survey_.sample_axis || !lacks_axis(last)) return false;
+    if (rule_.output_kind) return rule_.output_kind == Metric::OutputKind::labels;
+    if (rule_.class_axis || (survey_.first.dtype() != DType::i64 && survey_.first.dtype() != DType::i32)) return false;
+    std::vector<std::int64_t> all = survey_.values.to_vector<std::int64_t>();
+    for (auto row = all.begin(); row != all.end(); row += shape_[last]) {
+      const auto end = row + shape_[last];
+      std::sort(row, end);
+      if (*row < 0 || std::adjacent_find(row, end) != end) return false;
+    }
+    return true;
+  }
+
+  void read_ranks() {
+    reading_.form = Form::labels;
+    reading_.class_axis = shape_.rank() - 1;
+    reading_.ranks = rule_.top;
+    if (!rule_.is_share() || rule_.top > shape_[shape_.rank() - 1]) {
+      reading_.misfit = text("lists the ", shape_[shape_.rank() - 1], " best classes, not the scores of all");
+    }
+  }
+
+  // Whether the target holds one label for each row along this axis.
+  bool lacks_axis(int axis) const {
+    return same_but_for_unit_axes(without_axis(shape_, axis), first_.target.shape()) &&
+           (!is_floating(targets_.dtype()) || is_whole(targets_));
+  }
+
   void read_labels() {
     reading_.form = Form::labels;
     reading_.soft_target = labelled_ && !fits_entries();
@@ -54568,7 +55026,7 @@ class ClassReader {
   bool target_fits(int axis) const {
     const Tensor& target = first_.target;
     if (target.shape() == shape_) return axis != survey_.sample_axis && is_distribution(targets_, axis);
-    return !is_floating(target.dtype()) && same_but_for_unit_axes(without_axis(shape_, axis), target.shape());
+    return lacks_axis(axis);
   }
 
   // Keeps the candidates that pass, unless none does.
@@ -54757,6 +55215,7 @@ Tensor OutputReading::arranged(const Tensor& tensor) const {
 Tensor OutputReading::view(const Tensor& output) const {
   constexpr float kLeastProbability = 1e-30F;  // one that rounded to 0 costs much, but not everything
   if (form == Form::raw) return output;
+  if (ranks > 0) return narrow(arranged(output), -1, 0, ranks).to(DType::i64);
   if (form == Form::labels) return arranged(output).to(DType::i64);
   Tensor values = arranged(as_f32(output));
   if (has_logits() && !class_axis) {
@@ -54804,16 +55263,20 @@ Metric Metric::suited_to(Module& model, const Dataset& data) {
   bool one_for_each_class = false;
   for (int axis = 1; axis < targets.rank(); ++axis) one_for_each_class |= detail::is_distribution(targets, axis);
   if (one_for_each_class) return accuracy();
+  bool lacks_an_axis = false;
   for (const Tensor& output : model.call(first.inputs)) {
+    for (int axis = 1; output.defined() && axis < output.rank(); ++axis) {
+      lacks_an_axis |= detail::same_but_for_unit_axes(detail::without_axis(output.shape(), axis), first.target.shape());
+    }
     if (!output.defined() || !detail::same_but_for_unit_axes(output.shape(), first.target.shape())) continue;
     if (whole && (shares || detail::is_whole(output))) return accuracy();
     if (shares && mean(detail::as_f32(abs(detail::as_f32(output) - 0.5) > 1.5)).item() > 0.25F) {
       detail::fail("the targets lie between 0 and 1 and the model's output does not, so they may be soft labels for ",
                    "logits, or values to match; choose a metric, such as cross_entropy or mse");
     }
-    break;
+    return mse();
   }
-  return mse();
+  return whole && lacks_an_axis ? accuracy() : mse();
 }
 
 }  // namespace torshq
@@ -54826,6 +55289,7 @@ namespace torshq::detail {
 namespace {
 
 constexpr std::size_t kMostProbes = 12, kTimeSteps = 256;
+constexpr double kWorthDynamicRanges = 0.1;  // of the model's bytes
 
 std::vector<Precision> search_candidates(const SearchOptions& options) {
   if (!options.candidates.empty()) return options.candidates;
@@ -54851,7 +55315,7 @@ std::pair<Dataset, Dataset> checked_search_parts(Module& model, const Dataset& d
   for (const auto& entry : options.recipe.layer_repairs) fitted = fitted || entry.second.any();
   if (!fitted && !ranges_matter) return {data, data};
   std::pair<Dataset, Dataset> parts = (data.carries_state() ? data : data.shuffled(0)).split(1.0 / 3);
-  if (!parts.first.empty()) return parts;
+  if (!parts.first.empty() && (has_labels(parts.second) || !has_labels(parts.first))) return parts;
   if (fitted) warn("search: the data cannot be split, so repairs are scored on the data that they were fitted to");
   return {data, data};
 }
@@ -54859,6 +55323,11 @@ std::pair<Dataset, Dataset> checked_search_parts(Module& model, const Dataset& d
 Tensors latency_inputs_of(const Module& model, const Dataset& data, const SearchOptions& options) {
   if (options.latency_inputs.empty()) return Feed(model, data).batch(0).inputs;
   return Batch{options.latency_inputs, {}}.to(model.device()).inputs;
+}
+
+// ONNX could not hold one for a convolution over three axes.
+bool takes_dynamic_range(const Layer& layer) {
+  return layer.geometry.kind != LayerKind::embedding && !(layer.geometry.slides() && layer.source.rank() > 4);
 }
 
 DropEvidence evidence_of(const Trial& trial) {
@@ -54878,7 +55347,7 @@ DropModel drop_model_of(const SensitivityResults& results) {
 class RecipeSearch {
  public:
   RecipeSearch(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric, const Budget& budget,
-               const SearchOptions& options)
+               const SearchOptions& options, std::set<std::string> dynamic_layers = {})
       : model_(model),
         data_(data),
         metric_(metric),
@@ -54887,13 +55356,37 @@ class RecipeSearch {
         parts_(checked_search_parts(*model, data, options, budget.max_drop() && !rule_of(metric).is_share())),
         latency_inputs_(latency_inputs_of(*model, data, options)),
         progress_(options.progress, options.on_progress),
-        trials_(*model, parts_.first, options.recipe, search_candidates(options), progress_) {}
+        trials_(*model, parts_.first, options.recipe, search_candidates(options), progress_,
+                std::move(dynamic_layers)) {}
 
-  Recipe recipe() { return search().model->recipe(); }
-
-  QuantizeResult model_and_report() {
+  // Without `whole_report` it has only the chosen point and the doubts.
+  QuantizeResult result(bool whole_report) {
     const Outcome outcome = search();
-    return {outcome.model, report_of(outcome)};
+    QuantizeResult found{outcome.model, {}};
+    found.report.chosen = outcome.point;
+    if (whole_report) found.report = report_of(outcome);
+    found.report.doubts = doubts_about(outcome.measurement, budget_.max_drop(), options_.confidence);
+    if (is_float(outcome.choice) && !menu_.empty()) {
+      found.report.doubts.emplace(found.report.doubts.begin(),
+                                  "every layer stays float, so the model is not quantized and no smaller; loosen the "
+                                  "budget, give more samples, or look for outliers in the data");
+    }
+    return found;
+  }
+
+  // The layers that the result leaves float and that could take a dynamic range, if they are worth another search.
+  std::set<std::string> layers_to_retry(const QuantizeResult& found) const {
+    std::set<std::string> names;
+    double bytes = 0;
+    for (std::size_t number = 0; number < trials_.index().size(); ++number) {
+      const Layer& layer = trials_.index()[number];
+      if (is_pinned(number) || !found.model->recipe().precision_of(layer.name).is_float()) continue;
+      if (!takes_dynamic_range(layer)) continue;
+      names.insert(layer.name);
+      bytes += static_cast<double>(float_weight_bytes(layer));
+    }
+    if (bytes < kWorthDynamicRanges * static_cast<double>(found.report.chosen.bytes)) names.clear();
+    return names;
   }
 
  private:
@@ -54928,8 +55421,6 @@ class RecipeSearch {
     outcome.measurement.flip =
         std::max(outcome.measurement.flip, trials_.flip() * static_cast<double>(trials_.results().samples) /
                                                static_cast<double>(outcome.measurement.rubric->evidence.samples()));
-    doubts_ = doubts_about(outcome.measurement, budget_.max_drop(), options_.confidence);
-    warn_of(doubts_);
     return outcome;
   }
 
@@ -55265,7 +55756,6 @@ class RecipeSearch {
     report.frontier = predicted_points();
     report.measured = measured_;
     report.latency_batch = Feed(*model_, data_).samples({latency_inputs_, {}});
-    report.doubts = doubts_;
     report.sensitivity.doubts.clear();
     return report;
   }
@@ -55282,21 +55772,44 @@ class RecipeSearch {
   DropModel drops_{std::vector<DropEvidence>()};
   std::vector<Group> menu_;
   std::vector<OperatingPoint> measured_;
-  std::vector<std::string> doubts_;
 };
+
+// A static range that one outlier or the loudest samples stretch harms a layer at any width of weights. The trials need
+// not even show it, as they calibrate on a part of the data. So it is the result that tells which layers to try again.
+QuantizeResult search_with_fallback(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
+                                    const Budget& budget, const SearchOptions& options, bool falls_back,
+                                    bool whole_report) {
+  const InferenceScope inference;
+  std::optional<RecipeSearch> search(std::in_place, model, data, metric, budget, options);
+  QuantizeResult best = search->result(whole_report);
+  std::set<std::string> layers = search->layers_to_retry(best);
+  search.reset();
+  const std::optional<double> max_drop = budget.max_drop();
+  if ((falls_back || options.candidates.empty()) && max_drop && !budget.max_milliseconds() && !layers.empty()) {
+    const Budget drop_alone = Budget().max_drop(*max_drop);  // a smaller model is within max_bytes too
+    QuantizeResult other =
+        RecipeSearch(model, data, metric, drop_alone, options, std::move(layers)).result(whole_report);
+    if (static_cast<double>(other.report.chosen.bytes) <
+        (1 - kWorthDynamicRanges) * static_cast<double>(best.report.chosen.bytes)) {
+      other.report.budget = budget;
+      other.report.sensitivity = std::move(best.report.sensitivity);  // of the candidates as they were given
+      best = std::move(other);
+    }
+  }
+  warn_of(best.report.doubts);
+  return best;
+}
 
 }  // namespace
 
 Recipe find_recipe(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
                    const Budget& budget, const SearchOptions& options) {
-  const InferenceScope inference;
-  return RecipeSearch(model, data, metric, budget, options).recipe();
+  return search_with_fallback(model, data, metric, budget, options, false, false).model->recipe();
 }
 
 QuantizeResult find_model(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
-                          const Budget& budget, const SearchOptions& options) {
-  const InferenceScope inference;
-  return RecipeSearch(model, data, metric, budget, options).model_and_report();
+                          const Budget& budget, const QuantizeOptions& options) {
+  return search_with_fallback(model, data, metric, budget, options, options.dynamic_fallback, true);
 }
 
 bool keeps_fine_tuning(const SearchReport& report) {
@@ -55502,6 +56015,7 @@ Tensors RemedySearch::run(const Tensors& inputs) {
     patient.noise.add(patient.form, call.use(), call.x);
     return run_layer(patient.form, call);
   };
+  const ExactScope exact;  // as in the model that is shipped
   const LayerScope scope(index_, replace, LayerScope::Discovery::off);
   return model_.call(inputs);
 }
@@ -55514,7 +56028,7 @@ void RemedySearch::correct(double measured) {
     const double probed = noise > 0 ? errors_->input_noise(layer, patient.form) : 0;
     if (probed > 0 && noise > 2 * probed) {  // other samples overflow its range
       patient.error *= noise / probed;
-      patient.plain_error = std::max(patient.plain_error, patient.error);
+      patient.plain_error = std::max(patient.plain_error, std::min(patient.error, measured));
       patient.tried = 1;  // the few samples cannot judge another static range
     }
   }
@@ -55787,8 +56301,13 @@ Rubric::Rubric(const Metric& metric, Module& model, const Dataset& data, const B
   std::vector<OutputReading> readings;
   std::vector<std::string> fitting;
   std::string misfits;
-  for (const OutputSurvey& output : survey.outputs) {
-    const OutputReading& reading = readings.emplace_back(read_for(rule, output, first, targets));
+  for (const OutputSurvey& output : survey.outputs) readings.push_back(read_for(rule, output, first, targets));
+  for (OutputReading& reading : readings) {
+    for (std::size_t other = 0; other < readings.size() && reading.has_logits(); ++other) {
+      if (readings[other].ranks > 0 && outputs[readings[other].position].shape() == outputs[reading.position].shape()) {
+        reading.misfit = "holds the scores of the best classes only";
+      }
+    }
     if (reading.misfit.empty()) {
       fitting.push_back(reading.name);
     } else {
@@ -55823,6 +56342,15 @@ Rubric::Rubric(const Metric& metric, Module& model, const Dataset& data, const B
     }
   }
   if (compares) parts.insert(parts.end(), beside.begin(), beside.end());
+}
+
+void Rubric::level_samples(const std::vector<double>& levels) {
+  for (std::size_t part = levels.size(); part-- > 0;) {
+    if (levels[part] == 0) continue;
+    ScorePart levelled = parts[part];
+    levelled.sample_level = levels[part];
+    parts.insert(parts.begin() + static_cast<std::ptrdiff_t>(part) + 1, levelled);
+  }
 }
 
 bool Rubric::is_divergence(const ScorePart& part) const {
@@ -55998,6 +56526,13 @@ double unseen_flip(const Rubric& rubric, const ScorePart& part, const PairedTall
              : 0;
 }
 
+// Flips count against the entries that are not background. This many times the share of all entries is about that where
+// the background is most of them, and stays the plain share while no label has over half.
+double sparseness(double background, const PairedTally& tally) {
+  if (background == 1) return tally.differs() ? tally.weight() : 1;
+  return std::max(1.0, background / (1 - background));
+}
+
 }  // namespace
 
 bool Measurement::is_finite() const {
@@ -56030,7 +56565,10 @@ ReferenceBatch Judge::reference(const Batch& batch, const Tensors& outputs) {
   drain();  // the model's plan then does not depend on what is asked of its outputs
   feed_.carry(outputs);
   const bool compares = purpose_ == Purpose::comparing;
-  if (rubric_ == nullptr) rubric_ = std::make_shared<Rubric>(metric_, model_, data_, batch, outputs, compares);
+  if (rubric_ == nullptr) {
+    rubric_ = std::make_shared<Rubric>(metric_, model_, data_, batch, outputs, compares);
+    rubric_->level_samples(sample_levels_);
+  }
   DataEvidence& evidence = rubric_->evidence;
   if (compares) evidence.add_inputs(feed_, batch);
   ReferenceBatch reference;
@@ -56044,25 +56582,29 @@ ReferenceBatch Judge::reference(const Batch& batch, const Tensors& outputs) {
     const PartScorer& scorer =
         reference.scorers_.emplace_back(rubric_->rule, part, batch, real, feed_.samples(batch), outputs[position]);
     reference.scores_.push_back(scorer.scores(scorer.float_view()));
+    if (part.formula == Formula::divergence && part.holds_labels()) evidence.add_labels(part, scorer);
   }
   if (compares) evidence.add_outputs(rubric_->parts[0], reference.scorers_[0]);
   drain();
   return reference;
 }
 
-void MeasurementTally::add_views(const ReferenceBatch& reference, const Tensors& views) {
+void MeasurementTally::add_part(const ReferenceBatch& reference, std::size_t part, const SampleScores& changed) {
   rubric_ = reference.rubric_;
-  parts_.resize(views.size());
-  for (std::size_t part = 0; part < views.size(); ++part) {
-    parts_[part].add(reference.scores_[part], reference.scorers_[part].scores(views[part]));
-  }
+  parts_.resize(reference.scores_.size());
+  by_loudness_.resize(parts_.size());
+  parts_[part].add(reference.scores_[part], changed);
+  by_loudness_[part].add(reference.scores_[part], changed);
+}
+
+void MeasurementTally::add_views(const ReferenceBatch& reference, const Tensors& views) {
+  for (std::size_t part = 0; part < views.size(); ++part)
+    add_part(reference, part, reference.scorers_[part].scores(views[part]));
 }
 
 void MeasurementTally::add_unchanged(const ReferenceBatch& reference) {
-  rubric_ = reference.rubric_;
-  parts_.resize(reference.scores_.size());
-  for (std::size_t part = 0; part < parts_.size(); ++part)
-    parts_[part].add(reference.scores_[part], reference.scores_[part]);
+  for (std::size_t part = 0; part < reference.scores_.size(); ++part)
+    add_part(reference, part, reference.scores_[part]);
 }
 
 Measurement MeasurementTally::measurement_with(const std::vector<double>& added) const {
@@ -56082,11 +56624,21 @@ Measurement MeasurementTally::measurement_with(const std::vector<double>& added)
       continue;
     }
     const double flip = unseen_flip(*rubric_, part, tally);
-    measured.flip = std::max(measured.flip, flip / tally.weight());
+    const double scale = sparseness(rubric_->evidence.background(part), tally);
+    measured.flip = std::max(measured.flip, scale * flip / tally.weight());
     is_smooth = is_smooth && !(flip > 0 && part.holds_labels());
     Comparison own =
         tally.comparison(part.formula, part.role == ScorePart::Role::score ? rule.better : Metric::Better::lower, flip);
-    if (number < added.size()) own.score = own.drop = added[number] / tally.weight();
+    own.score *= scale;
+    own.drop *= scale;
+    if (own.interval) own.interval = {scale * own.interval->lo, scale * own.interval->hi};
+    if (number < added.size()) {
+      own.score = own.drop = added[number] / tally.weight();
+    } else if (const double level = by_loudness_[number].level(rubric_->evidence.input_spread()); level > 0) {
+      keep_worse(own, by_loudness_[number].turned_down_to(level).comparison(part.formula, Metric::Better::lower, 0));
+      measured.sample_levels.resize(parts_.size());
+      measured.sample_levels[number] = level;
+    }
     results.push_back({&part, own});
   }
   const auto judged = by_output(results, [](const ScorePart& part) { return part.role == ScorePart::Role::score; });
@@ -56096,6 +56648,9 @@ Measurement MeasurementTally::measurement_with(const std::vector<double>& added)
                                 : "no samples, or only labels that are -100");
   }
   measured.comparison = over_outputs(judged);
+  if (!rule.needs_reference() && rule.formula != Formula::custom && parts_[0].count() > 0) {
+    measured.labelled_samples = static_cast<std::int64_t>(parts_[0].count());
+  }
   const auto divergences = by_output(results, [&](const ScorePart& part) { return rubric_->is_divergence(part); });
   const double divergence = over_outputs(divergences).drop;
   measured.divergence = is_smooth || std::isnan(divergence) ? divergence : 0;
@@ -56416,21 +56971,36 @@ void PairedTally::add(const SampleScores& baseline, const SampleScores& changed)
     fail("a metric gave values for ", baseline.sums.size(), " samples of a batch, and then for ", changed.sums.size());
   }
   for (std::size_t sample = 0; sample < baseline.sums.size(); ++sample) {
-    const double weight = baseline.weights[sample];
-    const double difference = changed.sums[sample] - baseline.sums[sample];
-    count_ += weight > 0 ? 1 : 0;
-    weight_ += weight;
-    baseline_ += baseline.sums[sample];
-    changed_ += changed.sums[sample];
-    weight_squares_ += weight * weight;
-    baseline_squares_ += baseline.sums[sample] * baseline.sums[sample];
-    difference_squares_ += difference * difference;
-    difference_times_weight_ += difference * weight;
-    for (const double sum : {baseline.sums[sample], changed.sums[sample]}) {
-      const double hits = std::round(sum);
-      counts_hits_ = counts_hits_ && std::abs(sum - hits) <= 1e-6 * hits && hits <= weight;
-    }
+    add_sample(baseline.sums[sample], changed.sums[sample], baseline.weights[sample]);
   }
+}
+
+void PairedTally::add_sample(double baseline, double changed, double weight) {
+  const double difference = changed - baseline;
+  count_ += weight > 0 ? 1 : 0;
+  weight_ += weight;
+  baseline_ += baseline;
+  changed_ += changed;
+  weight_squares_ += weight * weight;
+  baseline_squares_ += baseline * baseline;
+  difference_squares_ += difference * difference;
+  difference_times_weight_ += difference * weight;
+  for (const double sum : {baseline, changed}) {
+    const double hits = std::round(sum);
+    counts_hits_ = counts_hits_ && std::abs(sum - hits) <= 1e-6 * hits && hits <= weight;
+  }
+}
+
+void PairedTally::add_scaled(const PairedTally& other, double gain) {
+  count_ += other.count_;
+  weight_ += gain * other.weight_;
+  baseline_ += gain * other.baseline_;
+  changed_ += gain * other.changed_;
+  weight_squares_ += gain * gain * other.weight_squares_;
+  baseline_squares_ += gain * gain * other.baseline_squares_;
+  difference_squares_ += gain * gain * other.difference_squares_;
+  difference_times_weight_ += gain * gain * other.difference_times_weight_;
+  counts_hits_ = false;
 }
 
 double PairedTally::typical_sum() const { return std::sqrt(baseline_squares_ / count_); }
@@ -56456,6 +57026,29 @@ Comparison PairedTally::comparison(Formula formula, Metric::Better better, doubl
   // Nothing is closer to the float model than itself.
   if (formula >= Formula::agreement) result.interval->lo = std::max(result.interval->lo, std::min(0.0, result.drop));
   return result;
+}
+
+void LoudnessTally::add(const SampleScores& baseline, const SampleScores& changed) {
+  for (std::size_t sample = 0; sample < baseline.powers.size(); ++sample) {
+    are_shares_ = are_shares_ && baseline.are_shares;
+    powers_.add(baseline.powers[sample]);
+    octaves_[SamplePowers::octave_of(baseline.powers[sample])].add_sample(baseline.sums[sample], changed.sums[sample],
+                                                                          baseline.weights[sample]);
+  }
+}
+
+// A sample is of a smaller scale only as far as the inputs differ in scale too. Beyond that its output is an answer
+// near 0, as a small probability always is, and matters as little as it is small.
+double LoudnessTally::level(double input_spread) const {
+  constexpr double kLikeLoudness = 10, kKeptWeight = 4;
+  const double spread = std::min(powers_.spread(), input_spread);
+  return are_shares_ || spread <= kLikeLoudness ? 0 : kKeptWeight * powers_.mean() / spread;
+}
+
+PairedTally LoudnessTally::turned_down_to(double level) const {
+  PairedTally all;
+  for (const auto& [octave, own] : octaves_) all.add_scaled(own, level / std::max(level, powers_.mean_in(octave)));
+  return all;
 }
 
 double standard_error(double drop, const std::optional<ConfidenceInterval>& interval) {
@@ -56507,12 +57100,14 @@ void attempt(Trial& trial, FunctionRef<void()> action) {
 }
 
 TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& recipe,
-                   const std::vector<Precision>& candidates, ProgressReporter& progress)
+                   const std::vector<Precision>& candidates, ProgressReporter& progress,
+                   std::set<std::string> dynamic_layers)
     : model_(required_float_model(model)),
       buffers_(model.buffers()),
       index_(model, recipe),
       recipe_(recipe),
       candidates_(candidates),
+      dynamic_layers_(std::move(dynamic_layers)),
       progress_(progress) {
   require_batches("calibration", calibration);
   const auto wanted = [&](const Layer& layer) {
@@ -56544,7 +57139,10 @@ TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& reci
 std::vector<Trial> TrialSet::trials_for(const Layer& layer) const {
   if (gives_precision(recipe_, layer.name)) return {Trial{recipe_.precision_of(layer.name)}};
   std::vector<Trial> trials;
-  for (const Precision& precision : candidates_) trials.push_back({precision});
+  for (Precision precision : candidates_) {
+    if (dynamic_layers_.count(layer.name) > 0 && !precision.activations.is_float()) precision.dynamic = true;
+    trials.push_back({precision});
+  }
   return trials;
 }
 
@@ -56710,7 +57308,7 @@ Measurement TrialSet::measure_under(const Recipe& recipe, const Dataset& data, c
 Trial TrialSet::together(const std::vector<std::size_t>& layers, std::size_t number, const Dataset& data,
                          const Metric& metric) {
   if (layers.size() == 1) return results_.layers[layers[0]].trials[number];
-  Trial joint{candidates_[number]};
+  Trial joint{results_.layers[layers[0]].trials[number].precision};
   Recipe recipe{Precision::float32()};
   for (const std::size_t layer : layers) {
     const Trial& alone = results_.layers[layer].trials[number];
@@ -57488,7 +58086,7 @@ std::string sensitivity_caption(const SensitivityResults& results) {
   }
   return text("Drop in ", printable(results.metric), results.metric_is_share ? ", in points," : "",
               " with one layer quantized at a time: ", method_name(results.method),
-              results.samples > 0 ? text(" on ", results.samples, " samples") : "",
+              results.samples > 0 ? text(" on ", results.samples, results.samples == 1 ? " sample" : " samples") : "",
               results.baseline ? ", where float has " + MetricFormat(results).score(*results.baseline) : "", ".");
 }
 
@@ -57520,7 +58118,10 @@ const Precision& precision_shown(const LayerSensitivity& layer, const SearchRepo
 }
 
 std::size_t bytes_at(const LayerSensitivity& layer, const Precision& precision) {
+  Precision with_static_range = precision;  // which a search lists where it fell back on a dynamic one
+  with_static_range.dynamic = false;
   const LayerSensitivity::Trial* trial = trial_at(layer, precision);
+  if (trial == nullptr) trial = trial_at(layer, with_static_range);
   return trial != nullptr ? trial->bytes : layer.float_bytes;
 }
 
@@ -57726,7 +58327,7 @@ class Writer {
 
   Wire constant(const std::string& name, Element type, Span<std::int64_t> dims, Bytes data);
   Wire constant(const std::string& name, const Tensor& tensor);
-  // With no axes. The type is f32, i64 or u8.
+  // With no axes. The type is f32, i64, u8 or i8.
   Wire number(Scalar value, Element type = Element::f32);
   Wire integers(Span<std::int64_t> values);
   Wire reals(Span<float> values);
@@ -57744,6 +58345,10 @@ class Writer {
 
 // Brings the model's own ops to kOpset, unless they are later already.
 void raise_opset(ModelProto& model);
+
+// Dequantizes the weights of products in branches and loops before those. ONNX Runtime cannot load a file in which it
+// would fuse the two nodes around an initializer of another graph.
+void hoist_matmul_weights(GraphProto& graph);
 
 // Removes the nodes and the initializers that no output needs.
 void remove_unused(GraphProto& graph);
@@ -57868,6 +58473,7 @@ class GraphExport {
   std::vector<Wire> arguments;  // of the loop whose body is next
 
  private:
+  std::vector<Wire> with_bias_apart(const Node& node, FunctionRef<std::vector<Wire>()> translated);
   void write_outputs();
   void fill_constants();
   void find_issued_layers();
@@ -59005,14 +59611,18 @@ Wire QdqWriter::rounded(const std::string& layer, const Wire& x, const InputQuan
   }
   const float step = input.grid.scale.item();
   const float zero_code = input.grid.zero.item();
-  if (range.hi - range.lo < 254) widened_.add("inputs below 8 bits are widened to uint8, with the same values", layer);
+  if (range.hi - range.lo < 254) {
+    widened_.add(text("inputs below 8 bits are widened to ", range.affine ? "uint8" : "int8", ", with the same values"),
+                 layer);
+  }
   Wire clipped = x;
   if (range.lo > 0 || range.hi < 255) {
     clipped =
         out_.node("Clip", {x, out_.number((range.lo - zero_code) * step), out_.number((range.hi - zero_code) * step)});
   }
-  return out_.formula("DequantizeLinear(QuantizeLinear(a, b, c), b, c)",
-                      {clipped, out_.number(step), out_.number(zero_code, Element::u8)});
+  // Some runtimes take only int8 with a zero point of 0.
+  const Wire zero = range.affine ? out_.number(zero_code, Element::u8) : out_.number(0, Element::i8);
+  return out_.formula("DequantizeLinear(QuantizeLinear(a, b, c), b, c)", {clipped, out_.number(step), zero});
 }
 
 Wire QdqWriter::times_factors(const LayerUse& use, const Wire& x, const Shape& spread) {
@@ -59024,6 +59634,13 @@ Wire QdqWriter::times_factors(const LayerUse& use, const Wire& x, const Shape& s
 
 Wire QdqWriter::layer_input(const LayerUse& use, const Wire& x, int rank, bool one_dimensional) {
   const IntegerForm& form = *use.form;
+  if (form.weights != nullptr && form.input.mode == InputQuantization::Mode::fixed &&
+      form.weights->matrix().group_size != 0 && form.weights->matrix().bits > 4 && !form.geometry.slides()) {
+    widened_.add(
+        "ONNX Runtime's default optimizations throw or give wrong results for groups of over 4 bits with a static "
+        "input",
+        use.name);
+  }
   if (!form.input_factors.defined() && form.input.mode == InputQuantization::Mode::none) return x;
   const Shape spread = one_dimensional ? Shape{form.geometry.input_channels(), 1} : form.geometry.over_input(rank);
   const std::vector<std::int64_t> axes =
@@ -59432,6 +60049,20 @@ bool issues_directly(const Graph& graph, const Node& node, const LayerUse& use) 
          use.view == without_idle_strides(turns && whole.rank() == 2 ? whole.permuted({1, 0}) : whole);
 }
 
+// ONNX Runtime rounds a bias to int32, in units of the input's scale times the weights', and does not look for
+// overflow. A channel with next to no weights has such a bias.
+bool has_overflowing_bias(const Graph& graph, const Node& node) {
+  const Tensor& bias = graph.constants[node.input(2)].tensor;
+  if (node.layers.size() != 1 || node.inputs.size() != 3 || node.is("Gemm") || !bias.defined() || is_placeholder(bias))
+    return false;
+  const IntegerForm& form = *node.layers[0].form;
+  if (form.weights == nullptr || form.input.mode != InputQuantization::Mode::fixed ||
+      bias.shape() != Shape{form.geometry.rows()})
+    return false;
+  const Tensor units = form.weights->unpacked().scales * form.input.grid.scale;
+  return any(torshq::abs(unsqueeze(bias.to(DType::f32).to(units.device()), 1)) > units * 0x1p30).item<bool>();
+}
+
 // Until the next opset, a pool in ceil mode kept a last window that lies in the padding alone.
 std::int64_t opset_for(const Graph& graph, bool is_quantized) {
   std::int64_t opset = is_quantized ? std::max<std::int64_t>(graph.opset, kOpset) : graph.opset;
@@ -59485,11 +60116,25 @@ Wire GraphExport::wire(Slot slot) {
   return wires_[slot];
 }
 
+// It is subtracted, since a runtime would fuse a sum back into the product.
+std::vector<Wire> GraphExport::with_bias_apart(const Node& node, FunctionRef<std::vector<Wire>()> translated) {
+  const Tensor& bias = graph.constants[node.inputs[2]].tensor;
+  const LayerUse& use = node.layers[0];
+  const Override none(wires_[node.inputs[2]], out.constant(dotted(use.name, "no_bias"), zeros_like(bias)));
+  const Wire product = translated()[0];
+  const int rank = !use.form->geometry.slides() ? 2 : node.op != nullptr ? 4 : use.weight.rank();
+  const Wire negated = out.constant(dotted(use.name, "negated_bias"), reshape(-bias, shape_along(1, rank)));
+  return {out.node("Sub", {product, out.cast(negated, product.type)})};
+}
+
 void GraphExport::write(const std::vector<Node>& nodes) {
   for (const Node& node : nodes) {
     out.set_scope(node.layers.size() == 1 ? node.layers[0].name : node.path.value_or(""));
+    const auto translated = [&] {
+      return node.op != nullptr ? OpExport(*this, node).results() : translate_standard(*this, node);
+    };
     const std::vector<Wire> results =
-        node.op != nullptr ? OpExport(*this, node).results() : translate_standard(*this, node);
+        has_overflowing_bias(graph, node) ? with_bias_apart(node, translated) : translated();
     for (std::size_t place = 0; place < results.size(); ++place) {
       if (node.outputs[place] != kNoSlot) wires_[node.outputs[place]] = results[place];
     }
@@ -59585,6 +60230,7 @@ ModelProto GraphExport::model() {
   }
   refused.throw_if_any();
   remove_unused(proto);
+  hoist_matmul_weights(proto);
   fill_constants();
   const std::int64_t ir_version = opset <= 18   ? 8
                                   : opset <= 20 ? 9
@@ -59705,6 +60351,29 @@ void collect_names(const GraphProto& graph, std::set<std::string>& names) {
     collect_reads(node, names);
     names.insert(node.name);
     names.insert(node.outputs.begin(), node.outputs.end());
+  }
+}
+
+void change_subgraphs(NodeProto& node, FunctionRef<void(GraphProto&)> change) {
+  for (AttributeProto& attribute : node.attributes) {
+    if (attribute.graph == nullptr) continue;
+    const auto copy = std::make_shared<GraphProto>(*attribute.graph);
+    change(*copy);
+    attribute.graph = copy;
+  }
+}
+
+void take_matmul_weights(GraphProto& inner, const std::set<std::string>& constants, std::vector<NodeProto>& taken) {
+  std::set<std::string> weights;
+  for (NodeProto& node : inner.nodes) {
+    change_subgraphs(node, [&](GraphProto& deeper) { take_matmul_weights(deeper, constants, taken); });
+    if (node.op == "MatMul") weights.insert(node.inputs[1]);
+  }
+  const auto is_constant = [&](const std::string& name) { return name.empty() || constants.count(name) != 0; };
+  for (NodeProto& node : std::exchange(inner.nodes, {})) {
+    const bool moves = node.op == "DequantizeLinear" && weights.count(node.outputs[0]) != 0 &&
+                       std::all_of(node.inputs.begin(), node.inputs.end(), is_constant);
+    (moves ? taken : inner.nodes).push_back(std::move(node));
   }
 }
 
@@ -59868,7 +60537,17 @@ Wire Writer::reals(Span<float> values) {
                         values.size() * sizeof(float));
 }
 
+void hoist_matmul_weights(GraphProto& graph) {
+  std::set<std::string> constants;
+  for (const TensorProto& initializer : graph.initializers) constants.insert(initializer.name);
+  for (NodeProto& node : std::exchange(graph.nodes, {})) {
+    change_subgraphs(node, [&](GraphProto& inner) { take_matmul_weights(inner, constants, graph.nodes); });
+    graph.nodes.push_back(std::move(node));
+  }
+}
+
 void remove_unused(GraphProto& graph) {
+  for (NodeProto& node : graph.nodes) change_subgraphs(node, [](GraphProto& inner) { remove_unused(inner); });
   std::set<std::string> needed;
   for (const ValueInfo& output : graph.outputs) needed.insert(output.name);
   std::vector<NodeProto> kept;
@@ -61002,7 +61681,7 @@ void recognise_patterns(Translation& translation) {
 #endif  // onnx/import/patterns.cpp
 
 // ---- onnx/import/rewrite/functions.cpp ------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(37)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(38)
 // Local functions.
 
 namespace torshq::detail::onnx {
@@ -61753,7 +62432,7 @@ bool expand_nodes(ModelProto& model, int opset) {
 #endif  // onnx/import/rewrite/rewrite.cpp
 
 // ---- onnx/import/rewrite/standard_forms.cpp -------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(47)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(48)
 // ONNX's ops in their old forms, and those that a few others can spell out.
 
 namespace torshq::detail::onnx {
