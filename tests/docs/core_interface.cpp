@@ -242,9 +242,9 @@ void interchange(const Tensor& x) {
 }  // namespace core_interface
 
 // These have gained members since programs began to unpack them.
-double unpacked(const torshq::Comparison& comparison, torshq::OperatingPoint point) {
+double unpacked(const torshq::Comparison& comparison, const torshq::OperatingPoint& point) {
   const auto [baseline, score, drop, interval] = comparison;
-  auto& [bytes, loss, result, range, milliseconds] = point;
+  const auto& [bytes, loss, result, range, milliseconds] = point;
   return baseline + score + drop + (interval && range ? 1 : 0) + static_cast<double>(bytes) + loss +
          result.value_or(0) + milliseconds.value_or(0);
 }

@@ -227,7 +227,7 @@ std::shared_ptr<QuantizedModel> four_bit_gpt2(const gpt2::Config& config) {
   recipe.layers["h.0.mlp.c_proj"] = Precision::weight_only(Scheme::per_group(4, 32));
   recipe.layers["h.1.attn.c_proj"] = Precision::float32();
   recipe.repairs.rounding = false;
-  const auto model = std::make_shared<QuantizedModel>(tiny_gpt2(config, Device::cpu()), recipe);
+  auto model = std::make_shared<QuantizedModel>(tiny_gpt2(config, Device::cpu()), recipe);
   model->calibrate(gpt2::windows_of(random_tokens(80), 1, 80));
   model->convert();
   return model;
