@@ -924,7 +924,7 @@ class Module : detail::Pinned {
   virtual ~Module();
 
   Tensor operator()(const Tensor& x);
-  Tensor operator()(const Tensors& inputs);  // the first output, which is also what losses and metrics see
+  Tensor operator()(const Tensors& inputs);  // the first output, which is also what losses see
   Tensors call(const Tensors& inputs);       // every output: recurrent state and caches travel this way
 
   // These reach every descendant. A new module is in train().
@@ -47090,9 +47090,9 @@ std::vector<BasisLine> sampled_rows(const Tensor& matrix, std::int64_t longest) 
   const std::int64_t step = std::max<std::int64_t>(matrix.size(0) / kRows - 1, 1) | 1;  // odd, to miss a basis's zeros
   const Tensor picked = slice(slice(matrix, 0, step / 2, step * kRows, step), 1, 0, longest);
   const std::vector<float> values = picked.to_vector();
+  const auto width = static_cast<std::ptrdiff_t>(picked.size(1));
   std::vector<BasisLine> rows;
-  for (auto first = values.begin(); first != values.end(); first += picked.size(1))
-    rows.emplace_back(first, first + picked.size(1));
+  for (auto first = values.begin(); first != values.end(); first += width) rows.emplace_back(first, first + width);
   return rows;
 }
 

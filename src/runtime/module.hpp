@@ -39,7 +39,7 @@ class Module : detail::Pinned {
   virtual ~Module();
 
   Tensor operator()(const Tensor& x);
-  Tensor operator()(const Tensors& inputs);  // the first output, which is also what losses and metrics see
+  Tensor operator()(const Tensors& inputs);  // the first output, which is also what losses see
   Tensors call(const Tensors& inputs);       // every output: recurrent state and caches travel this way
 
   // These reach every descendant. A new module is in train().
