@@ -54990,8 +54990,9 @@ class ClassReader {
     if (rule_.output_kind) return rule_.output_kind == Metric::OutputKind::labels;
     if (rule_.class_axis || (survey_.first.dtype() != DType::i64 && survey_.first.dtype() != DType::i32)) return false;
     std::vector<std::int64_t> all = survey_.values.to_vector<std::int64_t>();
-    for (auto row = all.begin(); row != all.end(); row += shape_[last]) {
-      const auto end = row + shape_[last];
+    const auto width = static_cast<std::ptrdiff_t>(shape_[last]);
+    for (auto row = all.begin(); row != all.end(); row += width) {
+      const auto end = row + width;
       std::sort(row, end);
       if (*row < 0 || std::adjacent_find(row, end) != end) return false;
     }
