@@ -115,8 +115,8 @@ LayerSample BatchReplay::first_call(std::size_t layer) const {
 
 Tensors BatchReplay::outputs_with(std::size_t layer, const FormPointer& form) const {
   if (form == nullptr) return outputs();
-  if (calls_of(layer) == 0) return outputs_among(values_);
   if (!replayable_) return run_whole_with(model_, index_, layer, form, inputs_);
+  if (calls_of(layer) == 0) return outputs_among(values_);
   const ExactScope exact;
   std::vector<GraphValue> values = values_;
   std::size_t calls = 0;

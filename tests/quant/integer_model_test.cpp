@@ -190,6 +190,7 @@ TEST_CASE("tied weights are separate layers, whose codes are stored once") {
   };
   const auto both = converted(nullptr);
   const Tensor rounded = FakeQuantize(*both->layers()[0].weights)(table);
+  const ExactScope exact;  // as the float layer of a quantized model is
   CHECK(equal((*converted("head"))(ids), linear(embedding(ids, rounded), table)));
   CHECK(decibels((*converted("table"))(ids), linear(embedding(ids, table), rounded)) > 100);
   CHECK(both->weight_bytes() == 33 + 11 * 4);
