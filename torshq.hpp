@@ -45384,7 +45384,7 @@ Dataset dataset_for(GraphModel& model, const std::vector<DataPart>& parts, const
 #endif  // train/model_data.cpp
 
 // ---- train/optimizers.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(13)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(14)
 
 namespace torshq {
 namespace detail {
@@ -46229,6 +46229,8 @@ struct Layer {
 
   // "head@2". Its tensors in a file, and its entry in a saved graph, go by that.
   std::string name_in(const std::string& use) const;
+  // ONNX can hold neither a dynamic range nor smoothing for a convolution over three axes.
+  bool slides_over_volume() const { return geometry.slides() && source.rank() > 4; }
   // The present float weight as f32 [rows, depth].
   Tensor matrix() const;
   LayerUse use_of(std::shared_ptr<const IntegerForm> form, const std::string& use = {}) const;
@@ -49214,7 +49216,7 @@ RangeSummary RangeStatistics::read() const {
 #endif  // quant/observe/range_statistics.cpp
 
 // ---- quant/passes/attach_layers.cpp ---------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(26)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(27)
 // Quantizing a graph: its nodes stay, and take their layers' integer forms.
 
 namespace torshq::detail {
@@ -53013,6 +53015,8 @@ namespace torshq::detail {
 // The divergence, 20 dB, that is tolerated in an output which the metric cannot judge.
 inline constexpr double kOtherOutputsLimit = 0.01;
 
+inline constexpr double kFlipsPerDivergence = 10;  // at 20 dB about a tenth of close calls flip
+
 struct Measurement {
   Comparison comparison;  // its doubts are left to doubts_about()
   // It says much the same as the drop with far less noise. 0 where an output holds only labels, and so has none.
@@ -53165,7 +53169,7 @@ class Referee {
   // Labels flip at close calls however small the error, so they count only where there is nothing else, or where they
   // pick out a few entries, whose loss no other output need show.
   static double noise_in(const Measurement& divergence) {
-    constexpr double kFlipsPerDivergence = 10, kSparse = 0.9;
+    constexpr double kSparse = 0.9;
     const auto noise_of_flips = [](double flips) {
       return std::max(flips / kFlipsPerDivergence, flips * std::min(flips, 1.0));
     };
@@ -55151,7 +55155,7 @@ class ClassReader {
 
 }  // namespace
 
-Tensor as_f32(const Tensor& tensor) { return tensor.dtype() == DType::f32 ? tensor : tensor.to(DType::f32); }
+Tensor as_f32(const Tensor& tensor) { return in_dtype(tensor, DType::f32); }
 
 bool lies_in_unit_range(const Tensor& values) { return holds_throughout(abs(as_f32(values) - 0.5) <= 0.5001); }
 
@@ -55326,9 +55330,8 @@ Tensors latency_inputs_of(const Module& model, const Dataset& data, const Search
   return Batch{options.latency_inputs, {}}.to(model.device()).inputs;
 }
 
-// ONNX could not hold one for a convolution over three axes.
 bool takes_dynamic_range(const Layer& layer) {
-  return layer.geometry.kind != LayerKind::embedding && !(layer.geometry.slides() && layer.source.rank() > 4);
+  return layer.geometry.kind != LayerKind::embedding && !layer.slides_over_volume();
 }
 
 DropEvidence evidence_of(const Trial& trial) {
@@ -55876,9 +55879,7 @@ Recipe with_remedy(Recipe recipe, const std::string& layer, const Remedy& remedy
 
 bool remedy_suits(const Remedy& remedy, const Layer& layer) {
   if (layer.geometry.kind == LayerKind::embedding) return remedy.float_weights;
-  // ONNX could not hold these for a convolution over three axes.
-  const bool is_volume = layer.geometry.slides() && layer.source.rank() > 4;
-  return !is_volume || (!remedy.smoothing && remedy.input != Remedy::Input::dynamic);
+  return !layer.slides_over_volume() || (!remedy.smoothing && remedy.input != Remedy::Input::dynamic);
 }
 
 std::vector<LayerStatistics> statistics_for_remedies(Module& model, LayerIndex& index, const Dataset& calibration,
@@ -56609,7 +56610,6 @@ void MeasurementTally::add_unchanged(const ReferenceBatch& reference) {
 }
 
 Measurement MeasurementTally::measurement_with(const std::vector<double>& added) const {
-  constexpr double kFlipsPerDivergence = 10;  // at 20 dB about a tenth of close calls flip
   if (rubric_ == nullptr) fail("there is nothing to score: the data has no batches");
   const MetricRule& rule = rubric_->rule;
   Measurement measured;
@@ -57123,9 +57123,7 @@ TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& reci
     }
     return all;
   };
-  const Dataset reported = calibration.with_progress(
-      [&](std::size_t batch, std::size_t batches) { progress_.report("calibrating", batch, batches); });
-  statistics_ = gather_statistics(model, index_, reported, wanted);
+  statistics_ = gather_statistics(model, index_, progress_.reading("calibrating", calibration), wanted);
   progress_.report("calibrating", calibration.size(), calibration.size());
 
   for (const auto& entry : recipe.layers) index_.require_layer(entry.first, "the recipe");
@@ -58253,6 +58251,9 @@ struct ModelProto {
   GraphProto graph = {};
   std::vector<FunctionProto> functions = {};
 };
+
+// Each is copied first, since other nodes may share it.
+void change_subgraphs(NodeProto& node, FunctionRef<void(GraphProto&)> change);
 
 // The data of large tensors refers to `bytes`. Errors come from fail_on_input().
 ModelProto parse(const Bytes& bytes);
@@ -60355,15 +60356,6 @@ void collect_names(const GraphProto& graph, std::set<std::string>& names) {
   }
 }
 
-void change_subgraphs(NodeProto& node, FunctionRef<void(GraphProto&)> change) {
-  for (AttributeProto& attribute : node.attributes) {
-    if (attribute.graph == nullptr) continue;
-    const auto copy = std::make_shared<GraphProto>(*attribute.graph);
-    change(*copy);
-    attribute.graph = copy;
-  }
-}
-
 void take_matmul_weights(GraphProto& inner, const std::set<std::string>& constants, std::vector<NodeProto>& taken) {
   std::set<std::string> weights;
   for (NodeProto& node : inner.nodes) {
@@ -61701,7 +61693,7 @@ class FunctionInliner {
     for (NodeProto& node : nodes) {
       const auto found = functions_.find({node.domain, node.op, node.overload});
       if (found == functions_.end()) {
-        change_graphs(node, [&](GraphProto& graph) { graph.nodes = inlined(std::move(graph.nodes), depth + 4); });
+        change_subgraphs(node, [&](GraphProto& graph) { graph.nodes = inlined(std::move(graph.nodes), depth + 4); });
         all.push_back(std::move(node));
         continue;
       }
@@ -61729,15 +61721,6 @@ class FunctionInliner {
     std::string prefix;  // of the names that are the body's own
     std::map<std::string, std::string> names = {{"", ""}};
   };
-
-  static void change_graphs(NodeProto& node, FunctionRef<void(GraphProto&)> change) {
-    for (AttributeProto& attribute : node.attributes) {
-      if (attribute.graph == nullptr) continue;
-      const auto graph = std::make_shared<GraphProto>(*attribute.graph);
-      change(*graph);
-      attribute.graph = graph;
-    }
-  }
 
   // Functions that each call the next one twice would fill any memory.
   void spend(std::size_t entries, std::size_t bytes = 0) {
@@ -61770,7 +61753,7 @@ class FunctionInliner {
       // The call's name and metadata tell which module it was.
       if (node.name.empty() || node.name[0] != '/') node.name = call.node.name;
       if (node.metadata.empty()) node.metadata = call.node.metadata;
-      change_graphs(node, [&](GraphProto& graph) {
+      change_subgraphs(node, [&](GraphProto& graph) {
         for (ValueInfo& input : graph.inputs) bind(input.name, call);
         for (ValueInfo& output : graph.outputs) bind(output.name, call);
         for (TensorProto& tensor : graph.initializers) bind(tensor.name, call);
@@ -62433,7 +62416,7 @@ bool expand_nodes(ModelProto& model, int opset) {
 #endif  // onnx/import/rewrite/rewrite.cpp
 
 // ---- onnx/import/rewrite/standard_forms.cpp -------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(48)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(47)
 // ONNX's ops in their old forms, and those that a few others can spell out.
 
 namespace torshq::detail::onnx {
@@ -63869,6 +63852,15 @@ const AttributeProto* NodeProto::find(const std::string& attribute) const {
     if (candidate.name == attribute) return &candidate;
   }
   return nullptr;
+}
+
+void change_subgraphs(NodeProto& node, FunctionRef<void(GraphProto&)> change) {
+  for (AttributeProto& attribute : node.attributes) {
+    if (attribute.graph == nullptr) continue;
+    const auto copy = std::make_shared<GraphProto>(*attribute.graph);
+    change(*copy);
+    attribute.graph = copy;
+  }
 }
 
 ModelProto parse(const Bytes& bytes) {

@@ -29,6 +29,8 @@ struct Layer {
 
   // "head@2". Its tensors in a file, and its entry in a saved graph, go by that.
   std::string name_in(const std::string& use) const;
+  // ONNX can hold neither a dynamic range nor smoothing for a convolution over three axes.
+  bool slides_over_volume() const { return geometry.slides() && source.rank() > 4; }
   // The present float weight as f32 [rows, depth].
   Tensor matrix() const;
   LayerUse use_of(std::shared_ptr<const IntegerForm> form, const std::string& use = {}) const;

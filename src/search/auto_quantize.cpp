@@ -69,7 +69,7 @@ class Referee {
   // Labels flip at close calls however small the error, so they count only where there is nothing else, or where they
   // pick out a few entries, whose loss no other output need show.
   static double noise_in(const Measurement& divergence) {
-    constexpr double kFlipsPerDivergence = 10, kSparse = 0.9;
+    constexpr double kSparse = 0.9;
     const auto noise_of_flips = [](double flips) {
       return std::max(flips / kFlipsPerDivergence, flips * std::min(flips, 1.0));
     };

@@ -8,6 +8,7 @@
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/views.hpp"
 #include "search/scoring.hpp"
+#include "tensor/conversion_ops.hpp"
 
 namespace torshq {
 namespace detail {
@@ -227,7 +228,7 @@ class ClassReader {
 
 }  // namespace
 
-Tensor as_f32(const Tensor& tensor) { return tensor.dtype() == DType::f32 ? tensor : tensor.to(DType::f32); }
+Tensor as_f32(const Tensor& tensor) { return in_dtype(tensor, DType::f32); }
 
 bool lies_in_unit_range(const Tensor& values) { return holds_throughout(abs(as_f32(values) - 0.5) <= 0.5001); }
 

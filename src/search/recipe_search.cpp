@@ -49,9 +49,8 @@ Tensors latency_inputs_of(const Module& model, const Dataset& data, const Search
   return Batch{options.latency_inputs, {}}.to(model.device()).inputs;
 }
 
-// ONNX could not hold one for a convolution over three axes.
 bool takes_dynamic_range(const Layer& layer) {
-  return layer.geometry.kind != LayerKind::embedding && !(layer.geometry.slides() && layer.source.rank() > 4);
+  return layer.geometry.kind != LayerKind::embedding && !layer.slides_over_volume();
 }
 
 DropEvidence evidence_of(const Trial& trial) {

@@ -46,9 +46,7 @@ Recipe with_remedy(Recipe recipe, const std::string& layer, const Remedy& remedy
 
 bool remedy_suits(const Remedy& remedy, const Layer& layer) {
   if (layer.geometry.kind == LayerKind::embedding) return remedy.float_weights;
-  // ONNX could not hold these for a convolution over three axes.
-  const bool is_volume = layer.geometry.slides() && layer.source.rank() > 4;
-  return !is_volume || (!remedy.smoothing && remedy.input != Remedy::Input::dynamic);
+  return !layer.slides_over_volume() || (!remedy.smoothing && remedy.input != Remedy::Input::dynamic);
 }
 
 std::vector<LayerStatistics> statistics_for_remedies(Module& model, LayerIndex& index, const Dataset& calibration,

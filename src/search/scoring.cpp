@@ -161,7 +161,6 @@ void MeasurementTally::add_unchanged(const ReferenceBatch& reference) {
 }
 
 Measurement MeasurementTally::measurement_with(const std::vector<double>& added) const {
-  constexpr double kFlipsPerDivergence = 10;  // at 20 dB about a tenth of close calls flip
   if (rubric_ == nullptr) fail("there is nothing to score: the data has no batches");
   const MetricRule& rule = rubric_->rule;
   Measurement measured;

@@ -13,6 +13,8 @@ namespace torshq::detail {
 // The divergence, 20 dB, that is tolerated in an output which the metric cannot judge.
 inline constexpr double kOtherOutputsLimit = 0.01;
 
+inline constexpr double kFlipsPerDivergence = 10;  // at 20 dB about a tenth of close calls flip
+
 struct Measurement {
   Comparison comparison;  // its doubts are left to doubts_about()
   // It says much the same as the drop with far less noise. 0 where an output holds only labels, and so has none.

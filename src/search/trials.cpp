@@ -61,9 +61,7 @@ TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& reci
     }
     return all;
   };
-  const Dataset reported = calibration.with_progress(
-      [&](std::size_t batch, std::size_t batches) { progress_.report("calibrating", batch, batches); });
-  statistics_ = gather_statistics(model, index_, reported, wanted);
+  statistics_ = gather_statistics(model, index_, progress_.reading("calibrating", calibration), wanted);
   progress_.report("calibrating", calibration.size(), calibration.size());
 
   for (const auto& entry : recipe.layers) index_.require_layer(entry.first, "the recipe");

@@ -29,15 +29,6 @@ void collect_names(const GraphProto& graph, std::set<std::string>& names) {
   }
 }
 
-void change_subgraphs(NodeProto& node, FunctionRef<void(GraphProto&)> change) {
-  for (AttributeProto& attribute : node.attributes) {
-    if (attribute.graph == nullptr) continue;
-    const auto copy = std::make_shared<GraphProto>(*attribute.graph);
-    change(*copy);
-    attribute.graph = copy;
-  }
-}
-
 void take_matmul_weights(GraphProto& inner, const std::set<std::string>& constants, std::vector<NodeProto>& taken) {
   std::set<std::string> weights;
   for (NodeProto& node : inner.nodes) {

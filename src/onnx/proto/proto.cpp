@@ -495,6 +495,15 @@ const AttributeProto* NodeProto::find(const std::string& attribute) const {
   return nullptr;
 }
 
+void change_subgraphs(NodeProto& node, FunctionRef<void(GraphProto&)> change) {
+  for (AttributeProto& attribute : node.attributes) {
+    if (attribute.graph == nullptr) continue;
+    const auto copy = std::make_shared<GraphProto>(*attribute.graph);
+    change(*copy);
+    attribute.graph = copy;
+  }
+}
+
 ModelProto parse(const Bytes& bytes) {
   ModelProto model;
   bool has_graph = false;

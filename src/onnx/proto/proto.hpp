@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/bytes.hpp"
+#include "base/span.hpp"
 #include "graph/standard/element.hpp"
 #include "tensor/fields.hpp"
 
@@ -95,6 +96,9 @@ struct ModelProto {
   GraphProto graph = {};
   std::vector<FunctionProto> functions = {};
 };
+
+// Each is copied first, since other nodes may share it.
+void change_subgraphs(NodeProto& node, FunctionRef<void(GraphProto&)> change);
 
 // The data of large tensors refers to `bytes`. Errors come from fail_on_input().
 ModelProto parse(const Bytes& bytes);

@@ -20,7 +20,7 @@ class FunctionInliner {
     for (NodeProto& node : nodes) {
       const auto found = functions_.find({node.domain, node.op, node.overload});
       if (found == functions_.end()) {
-        change_graphs(node, [&](GraphProto& graph) { graph.nodes = inlined(std::move(graph.nodes), depth + 4); });
+        change_subgraphs(node, [&](GraphProto& graph) { graph.nodes = inlined(std::move(graph.nodes), depth + 4); });
         all.push_back(std::move(node));
         continue;
       }
@@ -48,15 +48,6 @@ class FunctionInliner {
     std::string prefix;  // of the names that are the body's own
     std::map<std::string, std::string> names = {{"", ""}};
   };
-
-  static void change_graphs(NodeProto& node, FunctionRef<void(GraphProto&)> change) {
-    for (AttributeProto& attribute : node.attributes) {
-      if (attribute.graph == nullptr) continue;
-      const auto graph = std::make_shared<GraphProto>(*attribute.graph);
-      change(*graph);
-      attribute.graph = graph;
-    }
-  }
 
   // Functions that each call the next one twice would fill any memory.
   void spend(std::size_t entries, std::size_t bytes = 0) {
@@ -89,7 +80,7 @@ class FunctionInliner {
       // The call's name and metadata tell which module it was.
       if (node.name.empty() || node.name[0] != '/') node.name = call.node.name;
       if (node.metadata.empty()) node.metadata = call.node.metadata;
-      change_graphs(node, [&](GraphProto& graph) {
+      change_subgraphs(node, [&](GraphProto& graph) {
         for (ValueInfo& input : graph.inputs) bind(input.name, call);
         for (ValueInfo& output : graph.outputs) bind(output.name, call);
         for (TensorProto& tensor : graph.initializers) bind(tensor.name, call);
