@@ -1107,6 +1107,70 @@ class Sequential : public ModuleList {
 }  // namespace torshq::nn
 #endif  // nn/containers.hpp
 
+// ---- ops/layers/attention.hpp ---------------------------------------------------------------------------------------
+// Attention.
+
+namespace torshq {
+
+struct AttentionOptions {
+  // Broadcasts to [..., queries, keys]. Boolean: true where a query may attend. Floating: added to the scores.
+  Tensor mask = {};
+  // Aligned to the last key: query i sees keys up to i + keys - queries, as a key-value cache needs. PyTorch aligns to
+  // the first, which is the same when there are as many queries as keys. It combines with a mask.
+  bool causal = false;
+  float dropout = 0;                // applied whenever it is not 0
+  std::optional<float> scale = {};  // the default is 1 / sqrt(width)
+};
+
+// query [..., queries, width], key [..., keys, width] and value [..., keys, out] give [..., queries, out]. Leading axes
+// broadcast. With four axes or more, consecutive query heads may also share a head of the keys and values, and an f32
+// query takes those in any float dtype.
+// A query that may attend to nothing gives zeros. In f32 on the CPU, with no tape or dropout, it is one
+// kernel that holds only a block of the scores, and whose sums may round differently outside an ExactScope.
+Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                                    const AttentionOptions& options = {});
+// What it multiplies the values by: [..., queries, keys].
+Tensor attention_weights(const Tensor& query, const Tensor& key, const AttentionOptions& options = {});
+
+}  // namespace torshq
+
+// ---- nn/key_value_cache.hpp -----------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY)
+// What a decoder remembers of the tokens that it has seen.
+
+namespace torshq {
+
+// The keys and values of every layer. It is no more than its tensors(), so it passes through Module::call(). It grows
+// in steps: memory and time follow the length, and one plan serves all tokens between two steps.
+class KeyValueCache {
+ public:
+  // With no room yet. `token` is [batch, heads, width], of one token's keys and of its values. The dtype is f32, f16,
+  // bf16, or i8 with a scale for each head of each token.
+  KeyValueCache(std::int64_t layers, const Shape& token, DType dtype = DType::f32, Device device = Device::cpu());
+  explicit KeyValueCache(Tensors tensors);  // what tensors() gave
+
+  const Tensors& tensors() const { return tensors_; }
+  std::int64_t layers() const;
+  std::int64_t capacity() const { return tensors_[0].size(2); }
+  // Makes room for this many tokens in all, and for a few more.
+  void reserve(std::int64_t length);
+
+  // Stores key and value [batch, heads, time, width] at `positions` [time], which are consecutive. Each query then
+  // attends to the keys up to its own position, as they were stored, and within options.mask [..., time, capacity].
+  // In deferred mode the cache is written in place, if nothing else holds its tensors when the work is launched.
+  Tensor attend(std::int64_t layer, const Tensor& query, const Tensor& key, const Tensor& value,
+                const Tensor& positions, AttentionOptions options = {});
+
+ private:
+  std::size_t per_layer() const { return tensors_[0].dtype() == DType::i8 ? 4 : 2; }
+  Tensor store(std::size_t place, const Tensor& fresh, const Tensor& offset);
+
+  Tensors tensors_;  // for each layer: keys, values, and with i8 their scales
+};
+
+}  // namespace torshq
+#endif  // nn/key_value_cache.hpp
+
 // ---- ops/layers/window_sizes.hpp ------------------------------------------------------------------------------------
 // The sizes of a sliding window, as callers naturally write them: 3, or {3, 5}.
 
@@ -1945,31 +2009,6 @@ void save_onnx(const std::string& path, Module& model, const Tensors& example_in
 }  // namespace torshq
 #endif  // onnx/onnx.hpp
 
-// ---- ops/layers/attention.hpp ---------------------------------------------------------------------------------------
-// Attention.
-
-namespace torshq {
-
-struct AttentionOptions {
-  // Broadcasts to [..., queries, keys]. Boolean: true where a query may attend. Floating: added to the scores.
-  Tensor mask = {};
-  // Aligned to the last key: query i sees keys up to i + keys - queries, as a key-value cache needs. PyTorch aligns to
-  // the first, which is the same when there are as many queries as keys. It combines with a mask.
-  bool causal = false;
-  float dropout = 0;                // applied whenever it is not 0
-  std::optional<float> scale = {};  // the default is 1 / sqrt(width)
-};
-
-// query [..., queries, width], key [..., keys, width] and value [..., keys, out] give [..., queries, out]. Leading axes
-// broadcast. A query that may attend to nothing gives zeros. In f32 on the CPU, with no tape or dropout, it is one
-// kernel that holds only a block of the scores, and whose sums may round differently outside an ExactScope.
-Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
-                                    const AttentionOptions& options = {});
-// What it multiplies the values by: [..., queries, keys].
-Tensor attention_weights(const Tensor& query, const Tensor& key, const AttentionOptions& options = {});
-
-}  // namespace torshq
-
 // ---- ops/layers/convolution.hpp -------------------------------------------------------------------------------------
 // Convolutions. The batch axis of x may be left out.
 
@@ -2013,6 +2052,20 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
 // For all threads, and for convolutions too. The default is f32.
 void set_matmul_precision(MatmulPrecision precision);
 MatmulPrecision matmul_precision();
+
+}  // namespace torshq
+
+// ---- ops/layers/rotary.hpp ------------------------------------------------------------------------------------------
+// Rotary position embedding.
+
+namespace torshq {
+
+// [width / 2]: the angle by which each pair turns from one position to the next, base^(-2i / width).
+Tensor rotary_frequencies(std::int64_t width, double base = 10000, Device device = Device::cpu());
+
+// Turns the pairs of x [..., time, width] by angles whose cosines and sines broadcast to [..., time, pairs]. Pair i is
+// elements i and i + pairs, or, if `interleaved`, 2i and 2i + 1. Elements from 2 * pairs on stay as they are.
+Tensor rotary_embedding(const Tensor& x, const Tensor& cosines, const Tensor& sines, bool interleaved = false);
 
 }  // namespace torshq
 
@@ -5894,8 +5947,8 @@ Backend& cpu_backend() { return process_instance<CpuBackend>(); }
 // ---- cpu/float/attention.cpp ----------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(4)
 // Attention, a block of queries at a time: the block's scores stay in the second-level cache from the first product,
-// through the mask and the softmax, to the second. Under a causal mask, the keys that no query of a block sees are
-// skipped.
+// through the mask and the softmax, to the second. The last keys are skipped where no query of a block sees
+// them.
 
 namespace torshq::detail {
 namespace {
@@ -5923,7 +5976,7 @@ class AttentionBlock {
   void run() const {
     const Operand& key = call_.inputs[Attention::kKey];
     const Operand& output = call_.outputs[0];
-    const std::int64_t keys = keys_seen_by(queries_ - 1);
+    const std::int64_t keys = without_masked_end(keys_seen_by(queries_ - 1));
     const AttentionMatrix result = part_of(output, first_query_, queries_, output.extent(-1));
     if (keys == 0) {
       std::fill_n(static_cast<float*>(result.data), result.layout.numel(), 0.0F);
@@ -5941,7 +5994,7 @@ class AttentionBlock {
     if (mask.present()) apply_mask(part_of(mask, first_query_, queries_, keys), scores);
     for (std::int64_t query = 0; query < queries_; ++query) {
       float* row = static_cast<float*>(scores.data) + query * keys;
-      std::fill(row + keys_seen_by(query), row + keys, kUnseen);
+      std::fill(row + std::min(keys, keys_seen_by(query)), row + keys, kUnseen);
     }
 
     const AttentionMatrix weights = temporary(keys);
@@ -5956,6 +6009,25 @@ class AttentionBlock {
     const std::int64_t keys = call_.inputs[Attention::kKey].extent(-2);
     const std::int64_t later_queries = call_.outputs[0].extent(-2) - 1 - first_query_ - query;
     return attention_.causal ? std::max<std::int64_t>(keys - later_queries, 0) : keys;
+  }
+
+  // A cache's empty end would add exact zeros, so the cost follows its length and not its capacity.
+  std::int64_t without_masked_end(std::int64_t keys) const {
+    const Operand& mask = call_.inputs[Attention::kMask];
+    if (!mask.present()) return keys;
+    const void* const entries = part_of(mask, first_query_, queries_, keys).data;
+    const auto is_masked = [&](std::int64_t at) {
+      return mask.dtype == DType::boolean ? static_cast<const std::uint8_t*>(entries)[at] == 0
+                                          : static_cast<const float*>(entries)[at] == kUnseen;
+    };
+    const std::int64_t row_step = mask.stride(-2), step = mask.stride(-1);
+    std::int64_t seen = 0;
+    for (std::int64_t query = row_step == 0 ? 1 : queries_; query-- > 0;) {
+      std::int64_t end = keys;
+      while (end > seen && is_masked(query * row_step + (end - 1) * step)) --end;
+      seen = end;
+    }
+    return seen;
   }
 
   AttentionMatrix part_of(const Operand& operand, std::int64_t first_row, std::int64_t rows,
@@ -9178,7 +9250,7 @@ TORSHQ_END_TARGET
 #endif  // cpu/epilogue.hpp
 
 // ---- cpu/float/routines.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(10)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(11)
 
 #define TORSHQ_KERNEL_TEXT "cpu/float/tiles.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
@@ -12211,7 +12283,7 @@ float far_sine(float angle, bool cosine);
 #endif  // cpu/map/loops.hpp
 
 // ---- cpu/indexing.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(15)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(16)
 // Gather, ScatterAdd and Paste: kernels whose addresses come from data.
 
 namespace torshq::detail {
@@ -17545,7 +17617,7 @@ void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call) {
 #endif  // cpu/integer/weight_only_layer.cpp
 
 // ---- cpu/isa/isa.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(26)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
 
 #if TORSHQ_X86 && defined(_MSC_VER) && !defined(__clang__)
 #include <intrin.h>
@@ -21837,7 +21909,7 @@ void run_normalize(const Normalize& normalize, const KernelCall& call) {
 #endif  // cpu/rows.cpp
 
 // ---- cpu/walk.cpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(37)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(38)
 
 namespace torshq::detail {
 namespace {
@@ -25557,7 +25629,7 @@ NanCheckScope::~NanCheckScope() { detail::op_hooks().checks_nan = outer_; }
 #endif  // tensor/custom_op.cpp
 
 // ---- tensor/fields.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(4)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(3)
 
 namespace torshq::detail {
 
@@ -26861,6 +26933,30 @@ Tensor weigh_values(const char* name, const Tensor& weights, const Tensor& key, 
   return matmul(weights, value);
 }
 
+// How many query heads share each head of the keys. It is 1 where the heads broadcast, or do not fit.
+std::int64_t heads_to_a_key(const char* name, const Tensor& query, const Tensor& key) {
+  const Shape &asking = peek_shape(query, name), &given = peek_shape(key, name);
+  const bool shares = asking.rank() > 3 && given.rank() > 2 && given[-3] > 1 && asking[-3] % given[-3] == 0;
+  return shares ? std::max<std::int64_t>(asking[-3] / given[-3], 1) : 1;
+}
+
+// [..., heads, rows, columns] to [..., key heads, the heads that share one, rows, columns].
+Tensor by_key_head(const Tensor& x, std::int64_t key_heads) {
+  if (!x.defined() || x.rank() < 3) return x;
+  return x.size(-3) % key_heads == 0 ? unflatten(x, -3, {key_heads, x.size(-3) / key_heads}) : unsqueeze(x, -3);
+}
+
+AttentionOptions by_key_head(AttentionOptions options, std::int64_t key_heads) {
+  options.mask = by_key_head(options.mask, key_heads);
+  return options;
+}
+
+// A cache may be kept in half precision.
+Tensor as_wide_as(const Tensor& query, const Tensor& x) {
+  const bool widens = query.defined() && x.defined() && query.dtype() == DType::f32 && is_floating(x.dtype());
+  return widens && x.dtype() != DType::f32 ? x.to(DType::f32) : x;
+}
+
 // Inputs: query, key, optional mask, value. It never forms the weights, so it serves only where nothing wants them.
 struct FusedAttentionOp final : OpOf<FusedAttentionOp> {
   Attention kernel;
@@ -26941,12 +27037,25 @@ void AttentionWeightsOp::derive(Derivation& step) const {
 namespace torshq {
 
 Tensor attention_weights(const Tensor& query, const Tensor& key, const AttentionOptions& options) {
-  return detail::weigh_keys("attention_weights", query, key, options);
+  const char* const name = "attention_weights";
+  if (detail::heads_to_a_key(name, query, key) == 1)
+    return detail::weigh_keys(name, query, detail::as_wide_as(query, key), options);
+  const auto grouped = [heads = key.size(-3)](const auto& part) { return detail::by_key_head(part, heads); };
+  return flatten(attention_weights(grouped(query), grouped(key), grouped(options)), -4, -3);
 }
 
 Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                                     const AttentionOptions& options) {
   const char* const name = "scaled_dot_product_attention";
+  if (const Tensor keys = detail::as_wide_as(query, key), values = detail::as_wide_as(query, value);
+      !keys.is_same(key) || !values.is_same(value)) {
+    return scaled_dot_product_attention(query, keys, values, options);
+  }
+  if (detail::heads_to_a_key(name, query, key) > 1) {
+    const auto grouped = [heads = key.size(-3)](const auto& part) { return detail::by_key_head(part, heads); };
+    return flatten(scaled_dot_product_attention(grouped(query), grouped(key), grouped(value), grouped(options)), -4,
+                   -3);
+  }
   if (options.dropout != 0)
     return detail::weigh_values(name, detail::weigh_keys(name, query, key, options), key, value);
   detail::AttentionOp op;
@@ -28209,9 +28318,11 @@ void LinearOp::lower(Lowering& call) const {
   const Value& x = call.value(0);
   const Value& weight = call.value(1);
   const Shape shape = result_shape(x.shape(), weight.shape(), call.inputs[2]);
-  require_same_dtype(call.op, x, weight);
+  for (const std::size_t held : {std::size_t{1}, std::size_t{2}}) {
+    if (call.has(held) && (x.dtype != DType::f32 || !is_floating(call.value(held).dtype)))
+      require_same_dtype(call.op, x, call.value(held));
+  }
   require_floating(call.op, "the input", x);
-  if (call.has(2)) require_same_dtype(call.op, x, call.value(2));
   Value product = matrix_product(x.rank() == 2 ? x : reshaped(x, as_rows(x.shape())), weight.permuted({1, 0}),
                                  call.has(2) ? call.value(2) : Value{});
   product.layout = Layout::dense(shape);
@@ -28220,7 +28331,7 @@ void LinearOp::lower(Lowering& call) const {
 
 #ifndef TORSHQ_RUNTIME_ONLY
 void LinearOp::derive(Derivation& step) const {
-  if (step.needs(0)) step.add(0, matmul(step.grad(), step.input(1)));
+  if (step.needs(0)) step.add(0, matmul(step.grad(), in_dtype(step.input(1), step.grad().dtype())));
   const Tensor rows = with_shape(step.grad(), as_rows(value_of(step.grad()).shape()));
   if (step.needs(1)) step.add(1, matmul(transpose(rows, 0, 1), with_shape(step.input(0), as_rows(step.shape(0)))));
   if (step.needs(2)) step.add(2, rows);
@@ -28321,6 +28432,42 @@ void RecurrenceOp::lower(Lowering& call) const {
 
 }  // namespace torshq::detail
 #endif  // ops/layers/recurrence.cpp
+
+// ---- ops/layers/rotary.cpp ------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(13)
+
+namespace torshq {
+
+Tensor rotary_frequencies(std::int64_t width, double base, Device device) {
+  if (width < 2 || width % 2 != 0 || !(base > 0) || !std::isfinite(base))
+    detail::fail("rotary_frequencies: the width ", width, " must be even, and it and the base ", base, " positive");
+  return reciprocal(pow(base, arange(0, width, 2, device) / width));
+}
+
+Tensor rotary_embedding(const Tensor& x, const Tensor& cosines, const Tensor& sines, bool interleaved) {
+  const char* const name = "rotary_embedding";
+  detail::require_floating(name, "x", detail::value_of(x, name));
+  const Shape &shape = detail::peek_shape(x), &angles = detail::peek_shape(cosines, name);
+  bool fits = !angles.empty() && angles.rank() <= shape.rank() && angles == detail::peek_shape(sines, name) &&
+              angles[-1] > 0 && 2 * angles[-1] <= shape[-1];
+  for (int axis = -2; fits && axis >= -angles.rank(); --axis) fits = angles[axis] == 1 || angles[axis] == shape[axis];
+  if (!fits) {
+    detail::fail(name, ": the cosines ", angles, " and the sines ", detail::peek_shape(sines),
+                 " must have one shape, with an angle for each pair of x ", shape);
+  }
+  const std::int64_t pairs = cosines.size(-1);
+  const int last = x.rank() - 1;
+  const Tensor a = interleaved ? slice(x, last, 0, 2 * pairs, 2) : slice(x, last, 0, pairs);
+  const Tensor b = slice(x, last, interleaved ? 1 : pairs, 2 * pairs, interleaved ? 2 : 1);
+  Tensors pieces = {a * cosines - b * sines, a * sines + b * cosines};
+  for (Tensor& piece : pieces) piece = detail::in_dtype(piece, x.dtype());
+  if (interleaved) pieces = {flatten(stack(pieces, last + 1), last)};
+  if (2 * pairs < x.size(last)) pieces.push_back(slice(x, last, 2 * pairs));
+  return pieces.size() == 1 ? pieces[0] : concat(pieces, last);
+}
+
+}  // namespace torshq
+#endif  // ops/layers/rotary.cpp
 
 // ---- ops/losses/loss_ops.hpp ----------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS)
@@ -29769,7 +29916,7 @@ Tensor sum_to_shape(const Tensor& x, const Shape& shape);
 #endif  // ops/pointwise/reduction_ops.hpp
 
 // ---- ops/pointwise/reductions.cpp -----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(18)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(19)
 
 namespace torshq {
 namespace detail {
@@ -30041,7 +30188,7 @@ struct FillOp final : OpOf<FillOp> {
 #endif  // ops/shape/creation_ops.hpp
 
 // ---- ops/shape/creation.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(19)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(20)
 
 namespace torshq {
 namespace detail {
@@ -31661,7 +31808,7 @@ class InputRowsView {
 #endif  // formats/geometry.hpp
 
 // ---- formats/geometry.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(24)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(25)
 
 namespace torshq::detail {
 namespace {
@@ -32462,7 +32609,7 @@ std::int64_t scheme_bytes(const Scheme& scheme, std::int64_t codes, std::int64_t
 #endif  // formats/number_format.cpp
 
 // ---- formats/quantize_ops.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(27)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(28)
 
 namespace torshq::detail {
 namespace {
@@ -34793,7 +34940,7 @@ void write_safetensors(ByteSink& sink, const std::vector<ArrayToSave>& arrays,
 #endif  // io/safetensors.cpp
 
 // ---- io/system_file_none.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(33)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(34)
 // Under TORSHQ_NO_FILES every call fails, and says why.
 
 #ifdef TORSHQ_NO_FILES
@@ -35748,7 +35895,7 @@ void restore_op(Node& node, const std::string& name);
 #endif  // graph/op_table.hpp
 
 // ---- graph/capture.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(36)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(37)
 
 namespace torshq::detail {
 namespace {
@@ -35995,7 +36142,7 @@ SizeProof prove_sizes(CapturedFunction function, const std::vector<ValueType>& e
 #endif  // graph/size_proof.hpp
 
 // ---- graph/dynamic_axes.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(37)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(38)
 
 namespace torshq::detail {
 namespace {
@@ -36316,7 +36463,7 @@ std::size_t integer_layer_bytes(const Graph& graph);
 #endif  // graph/form_file.hpp
 
 // ---- graph/form_file.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(38)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(39)
 
 namespace torshq::detail {
 namespace {
@@ -36638,7 +36785,7 @@ Shape shape_along(int axis, int rank);
 #endif  // graph/node_call.hpp
 
 // ---- graph/graph.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(39)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(40)
 
 namespace torshq::detail {
 namespace {
@@ -38323,7 +38470,7 @@ Slot SizeRule::write(Graph& graph, const std::vector<Slot>& extents) const {
 #endif  // graph/size_rule.cpp
 
 // ---- graph/standard/attention_table.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(46)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(47)
 // Attention, and rotary position embeddings.
 
 namespace torshq::detail {
@@ -40645,7 +40792,7 @@ Span<StandardOp> selection_standard_ops() { return {kSelectionStandardOps, std::
 #endif  // graph/standard/selection_table.cpp
 
 // ---- graph/standard/sequence_table.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(57)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(58)
 // Recurrent networks, and Einsum.
 
 namespace torshq::detail {
@@ -40809,7 +40956,7 @@ Span<StandardOp> sequence_standard_ops() { return {kSequenceStandardOps, std::si
 #endif  // graph/standard/sequence_table.cpp
 
 // ---- graph/standard/shape_table.cpp ---------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(58)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(59)
 // Ops that make, measure and rearrange tensors. On known numbers most of them stay on the host.
 
 namespace torshq::detail {
@@ -42896,6 +43043,85 @@ Tensors Sequential::forward_many(const Tensors& inputs) {
 }  // namespace torshq::nn
 #endif  // nn/containers.cpp
 
+// ---- nn/key_value_cache.cpp -----------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(2)
+
+namespace torshq {
+
+KeyValueCache::KeyValueCache(std::int64_t layers, const Shape& token, DType dtype, Device device) {
+  if (layers < 1 || token.rank() != 3 || token.numel() < 1 || !(is_floating(dtype) || dtype == DType::i8)) {
+    detail::fail("KeyValueCache: it needs layers, a shape [batch, heads, width] and f32, f16, bf16 or i8, but has ",
+                 layers, ", ", token, " and ", dtype);
+  }
+  for (std::int64_t layer = 0; layer < layers; ++layer) {
+    for (int part = 0; part < (dtype == DType::i8 ? 4 : 2); ++part) {
+      tensors_.push_back(
+          full({token[0], token[1], 0, part < 2 ? token[2] : 1}, 0, part < 2 ? dtype : DType::f32, device));
+    }
+  }
+}
+
+KeyValueCache::KeyValueCache(Tensors tensors) : tensors_(std::move(tensors)) {
+  bool fits = !tensors_.empty();
+  for (const Tensor& part : tensors_) fits = fits && part.defined() && part.rank() == 4;
+  if (!fits || tensors_.size() % per_layer() != 0 || !(is_floating(tensors_[0].dtype()) || per_layer() == 4))
+    detail::fail("KeyValueCache: these ", tensors_.size(), " tensors are not what tensors() gives");
+}
+
+std::int64_t KeyValueCache::layers() const { return static_cast<std::int64_t>(tensors_.size() / per_layer()); }
+
+void KeyValueCache::reserve(std::int64_t length) {
+  if (length <= capacity()) return;
+  std::int64_t step = 64;
+  while (step < length / 16) step *= 2;
+  const std::int64_t more = detail::divide_up(length, step) * step - capacity();
+  for (Tensor& part : tensors_) part = pad(part, {0, 0, 0, more});
+}
+
+// Gives all that is stored there, as floats.
+Tensor KeyValueCache::store(std::size_t place, const Tensor& fresh, const Tensor& offset) {
+  Tensor& held = tensors_[place];
+  if (is_floating(held.dtype())) return held = slice_update(held, fresh.to(held.dtype()), 2, offset);
+  const Tensor exact = fresh.to(DType::f32);
+  const Tensor scale = clamp_min(amax(abs(exact), -1, true) / 127, std::numeric_limits<float>::min());
+  held = slice_update(held, round(exact / scale).to(DType::i8), 2, offset);
+  tensors_[place + 2] = slice_update(tensors_[place + 2], scale, 2, offset);
+  return held * tensors_[place + 2];
+}
+
+Tensor KeyValueCache::attend(std::int64_t layer, const Tensor& query, const Tensor& key, const Tensor& value,
+                             const Tensor& positions, AttentionOptions options) {
+  const char* const name = "KeyValueCache";
+  if (layer < 0 || layer >= layers()) detail::fail(name, ": there is no layer ", layer, " among its ", layers());
+  const Shape &asked = detail::peek_shape(query, name), &given = detail::peek_shape(key, name);
+  if (asked.rank() != 4 || given.rank() != 4 || asked[2] != given[2] || given != detail::peek_shape(value, name) ||
+      detail::peek_shape(positions, name) != Shape{given[2]} || given[2] == 0) {
+    detail::fail(name, ": the query ", asked, ", the key ", given, " and the value ", detail::peek_shape(value),
+                 " must be [batch, heads, time, width], at the positions ", detail::peek_shape(positions));
+  }
+  if (given[2] > capacity()) detail::fail(name, ": it has room for ", capacity(), " tokens; call reserve()");
+  const std::size_t first = static_cast<std::size_t>(layer) * per_layer();
+  const Tensor offset = select(positions, 0, 0);
+  const Tensor keys = store(first, key, offset).to(query.dtype());
+  const Tensor values = store(first + 1, value, offset).to(query.dtype());
+
+  const bool has_own_mask = options.mask.defined();
+  const Tensor seen = arange(capacity(), positions.device()) <= unsqueeze(positions, 1);
+  options.mask = !has_own_mask ? seen
+                 : is_floating(options.mask.dtype())
+                     ? where(seen, options.mask, -std::numeric_limits<double>::infinity())
+                     : logical_and(seen, options.mask);
+  options.causal = false;
+  if (query.size(2) > 1 || options.mask.rank() > 2 || query.size(1) % key.size(1) != 0)
+    return scaled_dot_product_attention(query, keys, values, options);
+  // One token's heads that share keys are the rows of one product, which reads those keys once.
+  const Tensor rows = unflatten(select(query, 2, 0), 1, {key.size(1), -1});
+  return unsqueeze(flatten(scaled_dot_product_attention(rows, keys, values, options), 1, 2), 2);
+}
+
+}  // namespace torshq
+#endif  // nn/key_value_cache.cpp
+
 // ---- nn/layer_support.hpp -------------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
 // What the layers share: checks of their arguments, and initial values.
@@ -42923,7 +43149,7 @@ std::string running_layer(const char* kind);
 #endif  // nn/layer_support.hpp
 
 // ---- nn/layer_support.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(2)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(3)
 
 namespace torshq::detail {
 
@@ -43133,7 +43359,7 @@ Tensor GroupNorm::forward(const Tensor& x) { return group_norm(x, groups_, weigh
 #endif  // nn/norm_layers.cpp
 
 // ---- nn/recurrent.cpp -----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(3)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(4)
 
 namespace torshq::detail::bases {
 
@@ -43806,7 +44032,7 @@ struct OptimizerAccess {
 #endif  // train/optimizer_access.hpp
 
 // ---- train/checkpoint.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(6)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(7)
 
 namespace torshq {
 namespace detail {
@@ -45653,7 +45879,7 @@ void clip_grad_value(const Tensors& parameters, float max_value) {
 #endif  // train/optimizers.cpp
 
 // ---- train/port_roles.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(14)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(15)
 
 namespace torshq::detail {
 namespace {
@@ -45858,7 +46084,7 @@ Tensors predict(Module& model, const Dataset& data) {
 #endif  // train/predict.cpp
 
 // ---- train/progress_bar.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(15)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(16)
 
 #if defined(_WIN32)
 #include <io.h>
@@ -46737,7 +46963,7 @@ void equalize_layers(Module& model, LayerIndex& index, const Recipe& recipe, con
 #endif  // quant/passes/repairs.hpp
 
 // ---- quant/calibration.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(17)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(18)
 
 namespace torshq::detail {
 namespace {
@@ -47007,7 +47233,7 @@ InputClipping input_clipping(const LayerStatistics& statistics, const IntegerFor
 #endif  // quant/calibration.cpp
 
 // ---- quant/call_counts.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(18)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(19)
 
 namespace torshq::detail {
 
@@ -47199,7 +47425,7 @@ const char* fixed_basis_kind(const Tensor& weight) {
 #endif  // quant/fixed_basis.cpp
 
 // ---- quant/graph_layers.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(19)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(20)
 
 namespace torshq {
 namespace detail {
@@ -47346,7 +47572,7 @@ std::vector<QuantizedLayerInfo> graph_layers(GraphModel& model) {
 #endif  // quant/graph_layers.cpp
 
 // ---- quant/layer_index.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(20)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(21)
 
 namespace torshq::detail {
 namespace {
@@ -48085,7 +48311,7 @@ void apply_options(Graph& graph, const SaveModelOptions& options);
 #endif  // quant/model_graph.hpp
 
 // ---- quant/model_graph.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(22)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(23)
 
 namespace torshq {
 namespace detail {
@@ -48167,7 +48393,7 @@ void save_model(const std::string& path, Module& model, const Tensors& example_i
 #endif  // quant/model_graph.cpp
 
 // ---- quant/model_state.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(23)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(24)
 
 namespace torshq::detail {
 namespace {
@@ -49294,7 +49520,7 @@ void drop_float_weights(Graph& graph, const QuantizedLayers& layers) {
 #endif  // quant/passes/attach_layers.cpp
 
 // ---- quant/passes/equalization.cpp ----------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(27)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(28)
 // Cross-layer equalization: between two layers joined only by ops that commute with a positive factor on each channel,
 // that factor can be moved from one to the other.
 
@@ -49663,7 +49889,7 @@ InputFactor::InputFactor(Span<const float*> panels, std::size_t width, Span<floa
 #endif  // quant/passes/input_factor.cpp
 
 // ---- quant/passes/input_moments.cpp ---------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(28)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(29)
 
 namespace torshq::detail {
 namespace {
@@ -50959,7 +51185,7 @@ QuantizedLayers load_layers(const Json& manifest, LayerIndex index, Device devic
 #endif  // quant/state_file.hpp
 
 // ---- quant/quantized_model.cpp --------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(34)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(35)
 
 namespace torshq {
 namespace detail {
@@ -53108,7 +53334,7 @@ double median_milliseconds(FunctionRef<Tensors()> run, Device device, double mil
 #endif  // search/scoring.hpp
 
 // ---- search/auto_quantize.cpp ---------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(40)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(41)
 // quantize_model() with no budget.
 
 namespace torshq {
@@ -54132,7 +54358,7 @@ void TrialSet::estimate_at(const Dataset& data, const Metric& metric, const std:
 #endif  // search/estimate.cpp
 
 // ---- search/fine_tuning.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(44)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(45)
 
 namespace torshq::detail {
 
@@ -54496,7 +54722,7 @@ std::vector<std::size_t> KnapsackFrontier::choice(std::size_t point) const {
 #endif  // search/knapsack.cpp
 
 // ---- search/layer_errors.cpp ----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(46)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(47)
 
 namespace torshq::detail {
 namespace {

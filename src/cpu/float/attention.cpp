@@ -1,6 +1,6 @@
 // Attention, a block of queries at a time: the block's scores stay in the second-level cache from the first product,
-// through the mask and the softmax, to the second. Under a causal mask, the keys that no query of a block sees are
-// skipped.
+// through the mask and the softmax, to the second. The last keys are skipped where no query of a block sees
+// them.
 #include <algorithm>
 #include <limits>
 
@@ -32,7 +32,7 @@ class AttentionBlock {
   void run() const {
     const Operand& key = call_.inputs[Attention::kKey];
     const Operand& output = call_.outputs[0];
-    const std::int64_t keys = keys_seen_by(queries_ - 1);
+    const std::int64_t keys = without_masked_end(keys_seen_by(queries_ - 1));
     const AttentionMatrix result = part_of(output, first_query_, queries_, output.extent(-1));
     if (keys == 0) {
       std::fill_n(static_cast<float*>(result.data), result.layout.numel(), 0.0F);
@@ -50,7 +50,7 @@ class AttentionBlock {
     if (mask.present()) apply_mask(part_of(mask, first_query_, queries_, keys), scores);
     for (std::int64_t query = 0; query < queries_; ++query) {
       float* row = static_cast<float*>(scores.data) + query * keys;
-      std::fill(row + keys_seen_by(query), row + keys, kUnseen);
+      std::fill(row + std::min(keys, keys_seen_by(query)), row + keys, kUnseen);
     }
 
     const AttentionMatrix weights = temporary(keys);
@@ -65,6 +65,25 @@ class AttentionBlock {
     const std::int64_t keys = call_.inputs[Attention::kKey].extent(-2);
     const std::int64_t later_queries = call_.outputs[0].extent(-2) - 1 - first_query_ - query;
     return attention_.causal ? std::max<std::int64_t>(keys - later_queries, 0) : keys;
+  }
+
+  // A cache's empty end would add exact zeros, so the cost follows its length and not its capacity.
+  std::int64_t without_masked_end(std::int64_t keys) const {
+    const Operand& mask = call_.inputs[Attention::kMask];
+    if (!mask.present()) return keys;
+    const void* const entries = part_of(mask, first_query_, queries_, keys).data;
+    const auto is_masked = [&](std::int64_t at) {
+      return mask.dtype == DType::boolean ? static_cast<const std::uint8_t*>(entries)[at] == 0
+                                          : static_cast<const float*>(entries)[at] == kUnseen;
+    };
+    const std::int64_t row_step = mask.stride(-2), step = mask.stride(-1);
+    std::int64_t seen = 0;
+    for (std::int64_t query = row_step == 0 ? 1 : queries_; query-- > 0;) {
+      std::int64_t end = keys;
+      while (end > seen && is_masked(query * row_step + (end - 1) * step)) --end;
+      seen = end;
+    }
+    return seen;
   }
 
   AttentionMatrix part_of(const Operand& operand, std::int64_t first_row, std::int64_t rows,

@@ -86,6 +86,30 @@ Tensor weigh_values(const char* name, const Tensor& weights, const Tensor& key, 
   return matmul(weights, value);
 }
 
+// How many query heads share each head of the keys. It is 1 where the heads broadcast, or do not fit.
+std::int64_t heads_to_a_key(const char* name, const Tensor& query, const Tensor& key) {
+  const Shape &asking = peek_shape(query, name), &given = peek_shape(key, name);
+  const bool shares = asking.rank() > 3 && given.rank() > 2 && given[-3] > 1 && asking[-3] % given[-3] == 0;
+  return shares ? std::max<std::int64_t>(asking[-3] / given[-3], 1) : 1;
+}
+
+// [..., heads, rows, columns] to [..., key heads, the heads that share one, rows, columns].
+Tensor by_key_head(const Tensor& x, std::int64_t key_heads) {
+  if (!x.defined() || x.rank() < 3) return x;
+  return x.size(-3) % key_heads == 0 ? unflatten(x, -3, {key_heads, x.size(-3) / key_heads}) : unsqueeze(x, -3);
+}
+
+AttentionOptions by_key_head(AttentionOptions options, std::int64_t key_heads) {
+  options.mask = by_key_head(options.mask, key_heads);
+  return options;
+}
+
+// A cache may be kept in half precision.
+Tensor as_wide_as(const Tensor& query, const Tensor& x) {
+  const bool widens = query.defined() && x.defined() && query.dtype() == DType::f32 && is_floating(x.dtype());
+  return widens && x.dtype() != DType::f32 ? x.to(DType::f32) : x;
+}
+
 // Inputs: query, key, optional mask, value. It never forms the weights, so it serves only where nothing wants them.
 struct FusedAttentionOp final : OpOf<FusedAttentionOp> {
   Attention kernel;
@@ -164,12 +188,25 @@ void AttentionWeightsOp::derive(Derivation& step) const {
 namespace torshq {
 
 Tensor attention_weights(const Tensor& query, const Tensor& key, const AttentionOptions& options) {
-  return detail::weigh_keys("attention_weights", query, key, options);
+  const char* const name = "attention_weights";
+  if (detail::heads_to_a_key(name, query, key) == 1)
+    return detail::weigh_keys(name, query, detail::as_wide_as(query, key), options);
+  const auto grouped = [heads = key.size(-3)](const auto& part) { return detail::by_key_head(part, heads); };
+  return flatten(attention_weights(grouped(query), grouped(key), grouped(options)), -4, -3);
 }
 
 Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                                     const AttentionOptions& options) {
   const char* const name = "scaled_dot_product_attention";
+  if (const Tensor keys = detail::as_wide_as(query, key), values = detail::as_wide_as(query, value);
+      !keys.is_same(key) || !values.is_same(value)) {
+    return scaled_dot_product_attention(query, keys, values, options);
+  }
+  if (detail::heads_to_a_key(name, query, key) > 1) {
+    const auto grouped = [heads = key.size(-3)](const auto& part) { return detail::by_key_head(part, heads); };
+    return flatten(scaled_dot_product_attention(grouped(query), grouped(key), grouped(value), grouped(options)), -4,
+                   -3);
+  }
   if (options.dropout != 0)
     return detail::weigh_values(name, detail::weigh_keys(name, query, key, options), key, value);
   detail::AttentionOp op;

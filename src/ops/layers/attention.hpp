@@ -17,7 +17,9 @@ struct AttentionOptions {
 };
 
 // query [..., queries, width], key [..., keys, width] and value [..., keys, out] give [..., queries, out]. Leading axes
-// broadcast. A query that may attend to nothing gives zeros. In f32 on the CPU, with no tape or dropout, it is one
+// broadcast. With four axes or more, consecutive query heads may also share a head of the keys and values, and an f32
+// query takes those in any float dtype.
+// A query that may attend to nothing gives zeros. In f32 on the CPU, with no tape or dropout, it is one
 // kernel that holds only a block of the scores, and whose sums may round differently outside an ExactScope.
 Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                                     const AttentionOptions& options = {});

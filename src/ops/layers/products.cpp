@@ -7,6 +7,7 @@
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/views.hpp"
 #include "plan/queue.hpp"
+#include "tensor/conversion_ops.hpp"
 #include "tensor/lowering.hpp"
 
 namespace torshq {
@@ -107,9 +108,11 @@ void LinearOp::lower(Lowering& call) const {
   const Value& x = call.value(0);
   const Value& weight = call.value(1);
   const Shape shape = result_shape(x.shape(), weight.shape(), call.inputs[2]);
-  require_same_dtype(call.op, x, weight);
+  for (const std::size_t held : {std::size_t{1}, std::size_t{2}}) {
+    if (call.has(held) && (x.dtype != DType::f32 || !is_floating(call.value(held).dtype)))
+      require_same_dtype(call.op, x, call.value(held));
+  }
   require_floating(call.op, "the input", x);
-  if (call.has(2)) require_same_dtype(call.op, x, call.value(2));
   Value product = matrix_product(x.rank() == 2 ? x : reshaped(x, as_rows(x.shape())), weight.permuted({1, 0}),
                                  call.has(2) ? call.value(2) : Value{});
   product.layout = Layout::dense(shape);
@@ -117,7 +120,7 @@ void LinearOp::lower(Lowering& call) const {
 }
 
 void LinearOp::derive(Derivation& step) const {
-  if (step.needs(0)) step.add(0, matmul(step.grad(), step.input(1)));
+  if (step.needs(0)) step.add(0, matmul(step.grad(), in_dtype(step.input(1), step.grad().dtype())));
   const Tensor rows = with_shape(step.grad(), as_rows(value_of(step.grad()).shape()));
   if (step.needs(1)) step.add(1, matmul(transpose(rows, 0, 1), with_shape(step.input(0), as_rows(step.shape(0)))));
   if (step.needs(2)) step.add(2, rows);
