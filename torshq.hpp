@@ -2515,9 +2515,13 @@ struct Recipe {
   float percentile = 99.99F;  // for Range::percentile
   Repairs repairs = {};       // for every layer not named below
   std::map<std::string, Repairs> layer_repairs = {};
+  // Of attention's products, which are float unless they are named here: "h.0.attn:scores", "*:values", "*". The keys
+  // or the values are the weights, at per_channel_symmetric(2 to 8). Each token's range is always taken at run time.
+  std::map<std::string, Precision> attention = {};
 
   const Precision& precision_of(const std::string& layer) const;
   const Repairs& repairs_of(const std::string& layer) const;
+  Precision attention_of(const std::string& product) const;
 
   // A member that the text leaves out keeps its default, and one that is not known is an error.
   std::string json() const;
@@ -2532,6 +2536,7 @@ struct Recipe {
 namespace detail {
 bool name_matches(const std::string& pattern, const std::string& name);
 bool gives_precision(const Recipe& recipe, const std::string& layer);  // other than by `others`
+bool gives_attention(const Recipe& recipe, const std::string& product);
 }  // namespace detail
 
 }  // namespace torshq
@@ -2695,6 +2700,9 @@ Module& float_model_of(Module& model);
 // path, plus ":" and the parameter's name unless that is the module's own `weight`, plus the slice if it is a part:
 // "attn:in_proj[0:64]".
 std::vector<std::string> layer_names(Module& model, const Tensors& example_inputs);
+// The products of the float attention that these inputs reach, for Recipe::attention: the issuing module's path, plus
+// ":scores" for query times key, or ":values" for probabilities times value.
+std::vector<std::string> attention_names(Module& model, const Tensors& example_inputs);
 
 struct FloatWeight {
   std::string name;
@@ -3326,13 +3334,15 @@ struct LayerSensitivity {
   std::vector<Trial> trials = {};
   Precision recommended = Precision::float32();  // the smallest candidate that was good enough, else float
   std::size_t float_bytes = 0;
-  Histogram input = {};  // empty for an embedding, and without data
+  Histogram input = {};       // empty for an embedding, and without data
+  bool is_attention = false;  // a product of attention, whose precision goes in Recipe::attention
 
   double mean_drop() const;  // over the trials that did not fail; infinite if all did
 };
 
 struct Progress {
-  std::string stage;  // "calibrating", "quantizing", "measuring", "estimating", "timing", "searching", "fine-tuning"
+  // "calibrating", "quantizing", "measuring", "estimating", "measuring attention", "timing", "searching", "fine-tuning"
+  std::string stage;
   std::int64_t done = 0, total = 0;
 };
 
@@ -3345,6 +3355,7 @@ struct SensitivityOptions {
   std::optional<Dataset> calibration = {};  // for ranges and repairs; empty: the data that is scored
   bool progress = false;                    // a bar on standard error, if that is a terminal
   std::function<void(const Progress&)> on_progress = {};
+  bool attention = false;  // also measures each of attention's products at 8 bits; their rows come after the layers'
 };
 
 struct SensitivityResults {
@@ -3429,6 +3440,9 @@ struct SearchOptions {
   Tensors latency_inputs = {};  // empty: the data's first batch
   bool progress = false;        // a bar on standard error, if that is a terminal
   std::function<void(const Progress&)> on_progress = {};
+  // Attention's products may go to 8 bits too. They have no bytes, so under max_milliseconds they go by their time, and
+  // otherwise they take what the layers leave of max_drop.
+  bool attention = false;
 };
 
 // Throws if the budget cannot be met, giving the nearest point reached. Calibrating with the result on the same data
@@ -5170,6 +5184,16 @@ struct Attention {
   bool exact = false;  // of its two products
 };
 
+// Attention with one product or both on integers, as docs/arithmetic.md defines it; only where the back end has
+// integer_attention(). The operands are an Attention's, in f32, and the kernel finds their codes. Neither n nor the
+// width is above kMostTerms. Without a value, the output is the softmax's, [batch..., m, n].
+struct IntegerAttention {
+  static constexpr std::int64_t kMostTerms = 32768;
+  float scale = 1;
+  bool causal = false;
+  std::int32_t key_bits = 8, value_bits = 8;  // 2 to 8; or 0, and that product is an exact Matmul
+};
+
 // y[o, j, i] = source[o, indices[o, j, i], i], for any dtype. Indices are i32 or i64; zero strides make it an
 // embedding. An index outside the source is never followed: the CPU fails, and a device writes 0.
 struct Gather {
@@ -5245,7 +5269,7 @@ struct IntegerLayer {
 };
 
 using Kernel = std::variant<Map, Matmul, Conv, Pooling, Softmax, Normalize, Gather, ScatterAdd, Paste, Histogram,
-                            PackWeights, UnpackWeights, IntegerLayer, Attention>;
+                            PackWeights, UnpackWeights, IntegerLayer, Attention, IntegerAttention>;
 
 const char* kernel_name(const Kernel& kernel);
 
@@ -5339,6 +5363,11 @@ class Backend : Pinned {
 
   virtual bool half_matmul() const { return false; }
   virtual bool fused_attention() const { return false; }
+  // For keys and values of these widths. The second is 0 where there is no value.
+  virtual bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,
+                                 std::int64_t /*out*/) const {
+    return false;
+  }
   virtual std::size_t packed_bytes(const CodeMatrix& matrix) const = 0;
 
   virtual void execute(const Kernel& kernel, const KernelCall& call) = 0;
@@ -5489,6 +5518,9 @@ class KeyWriter {
   void operator()(const Softmax& softmax) { words(softmax.logarithmic); }
   void operator()(const Normalize& normalize) { words(normalize.centered, pair(normalize.epsilon, 0)); }
   void operator()(const Attention& attention) { words(attention.causal, attention.exact, pair(attention.scale, 0)); }
+  void operator()(const IntegerAttention& attention) {
+    words(attention.causal, attention.key_bits, attention.value_bits, pair(attention.scale, 0));
+  }
   void operator()(const Gather& /*no fields*/) {}
   void operator()(const ScatterAdd& /*no fields*/) {}
   void operator()(const Histogram& /*no fields*/) {}
@@ -5545,9 +5577,10 @@ const char* opcode_name(Opcode opcode) {
 }
 
 const char* kernel_name(const Kernel& kernel) {
-  static constexpr const char* kNames[] = {"map",          "matmul",         "conv",          "pooling",  "softmax",
-                                           "normalize",    "gather",         "scatter_add",   "paste",    "histogram",
-                                           "pack_weights", "unpack_weights", "integer_layer", "attention"};
+  static constexpr const char* kNames[] = {
+      "map",          "matmul",         "conv",          "pooling",   "softmax",
+      "normalize",    "gather",         "scatter_add",   "paste",     "histogram",
+      "pack_weights", "unpack_weights", "integer_layer", "attention", "integer_attention"};
   static_assert(std::size(kNames) == std::variant_size_v<Kernel>);
   return kNames[kernel.index()];
 }
@@ -5700,6 +5733,7 @@ void run_histogram(const KernelCall& call);
 void run_matmul(const Matmul& matmul, const KernelCall& call);
 void run_conv(const Conv& conv, const KernelCall& call);
 void run_attention(const Attention& attention, const KernelCall& call);
+void run_integer_attention(const IntegerAttention& attention, const KernelCall& call);
 std::size_t cpu_packed_bytes(const CodeMatrix& matrix);
 void run_pack_weights(const PackWeights& kernel, const KernelCall& call);
 void run_unpack_weights(const UnpackWeights& kernel, const KernelCall& call);
@@ -5912,6 +5946,7 @@ struct CpuKernelRunner {
   void operator()(const Matmul& kernel) const { run_matmul(kernel, call); }
   void operator()(const Conv& kernel) const { run_conv(kernel, call); }
   void operator()(const Attention& kernel) const { run_attention(kernel, call); }
+  void operator()(const IntegerAttention& kernel) const { run_integer_attention(kernel, call); }
   void operator()(const PackWeights& kernel) const { run_pack_weights(kernel, call); }
   void operator()(const UnpackWeights& kernel) const { run_unpack_weights(kernel, call); }
   void operator()(const IntegerLayer& kernel) const { run_integer_layer(kernel, call); }
@@ -5928,6 +5963,10 @@ class CpuBackend final : public Backend {
   void download(void* host, const void* source, std::size_t bytes) override { upload(host, source, bytes); }
 
   bool fused_attention() const override { return true; }
+  bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,
+                         std::int64_t /*out*/) const override {
+    return true;
+  }
   std::size_t packed_bytes(const CodeMatrix& matrix) const override { return cpu_packed_bytes(matrix); }
 
   void execute(const Kernel& kernel, const KernelCall& call) override {
@@ -5944,18 +5983,16 @@ Backend& cpu_backend() { return process_instance<CpuBackend>(); }
 }  // namespace torshq::detail
 #endif  // cpu/cpu_backend.cpp
 
-// ---- cpu/float/attention.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(4)
-// Attention, a block of queries at a time: the block's scores stay in the second-level cache from the first product,
-// through the mask and the softmax, to the second. The last keys are skipped where no query of a block sees
-// them.
+// ---- cpu/float/attention_block.hpp ----------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
+// A block of one matrix's queries, and the stages that they pass through in f32.
 
 namespace torshq::detail {
-namespace {
 
 // Part of one matrix of an operand.
 struct AttentionMatrix {
   Operand operand() const { return {data, &layout, dtype}; }
+  float* row(std::int64_t number) const { return static_cast<float*>(data) + number * layout.strides[0]; }
 
   void* data;
   Layout layout;
@@ -5973,107 +6010,35 @@ class AttentionBlock {
         first_query_(first_query),
         queries_(queries) {}
 
-  void run() const {
-    const Operand& key = call_.inputs[Attention::kKey];
-    const Operand& output = call_.outputs[0];
-    const std::int64_t keys = without_masked_end(keys_seen_by(queries_ - 1));
-    const AttentionMatrix result = part_of(output, first_query_, queries_, output.extent(-1));
-    if (keys == 0) {
-      std::fill_n(static_cast<float*>(result.data), result.layout.numel(), 0.0F);
-      return;
-    }
+  // Of so many queries that their scores stay in the second-level cache.
+  static std::int64_t queries_in_one(const KernelCall& call);
 
-    const AttentionMatrix scaled = temporary(key.extent(-1));
-    scale(part_of(call_.inputs[Attention::kQuery], first_query_, queries_, key.extent(-1)), scaled);
-    AttentionMatrix key_columns = part_of(key, 0, keys, key.extent(-1));
-    key_columns.layout = key_columns.layout.permuted({1, 0});
-    const AttentionMatrix scores = temporary(keys);
-    multiply(scaled, key_columns, scores);
-
-    const Operand& mask = call_.inputs[Attention::kMask];
-    if (mask.present()) apply_mask(part_of(mask, first_query_, queries_, keys), scores);
-    for (std::int64_t query = 0; query < queries_; ++query) {
-      float* row = static_cast<float*>(scores.data) + query * keys;
-      std::fill(row + std::min(keys, keys_seen_by(query)), row + keys, kUnseen);
-    }
-
-    const AttentionMatrix weights = temporary(keys);
-    run_softmax({}, {{scores.operand()}, {weights.operand()}, {}, team_});
-    multiply(weights, part_of(call_.inputs[Attention::kValue], 0, keys, output.extent(-1)), result);
+  std::int64_t keys_seen() const;  // up to the last that any query sees
+  AttentionMatrix first_rows(const Operand& operand, std::int64_t rows) const {
+    return part_of(operand, 0, rows, operand.extent(-1));
   }
+  AttentionMatrix own_rows(const Operand& operand) const {
+    return part_of(operand, first_query_, queries_, operand.extent(-1));
+  }
+  AttentionMatrix temporary(std::int64_t columns) const;
+
+  // The scores and the weights are dense, with a column for each of the first keys.
+  AttentionMatrix scaled_queries() const;
+  void multiply_keys(const AttentionMatrix& scores) const;
+  void mask(const AttentionMatrix& scores) const;
+  void softmax(const AttentionMatrix& scores, const AttentionMatrix& weights) const;
+  void weigh_values(const AttentionMatrix& scores) const;
+  void give_zeros() const;
 
  private:
   static constexpr float kUnseen = -std::numeric_limits<float>::infinity();
 
-  std::int64_t keys_seen_by(std::int64_t query) const {
-    const std::int64_t keys = call_.inputs[Attention::kKey].extent(-2);
-    const std::int64_t later_queries = call_.outputs[0].extent(-2) - 1 - first_query_ - query;
-    return attention_.causal ? std::max<std::int64_t>(keys - later_queries, 0) : keys;
-  }
-
-  // A cache's empty end would add exact zeros, so the cost follows its length and not its capacity.
-  std::int64_t without_masked_end(std::int64_t keys) const {
-    const Operand& mask = call_.inputs[Attention::kMask];
-    if (!mask.present()) return keys;
-    const void* const entries = part_of(mask, first_query_, queries_, keys).data;
-    const auto is_masked = [&](std::int64_t at) {
-      return mask.dtype == DType::boolean ? static_cast<const std::uint8_t*>(entries)[at] == 0
-                                          : static_cast<const float*>(entries)[at] == kUnseen;
-    };
-    const std::int64_t row_step = mask.stride(-2), step = mask.stride(-1);
-    std::int64_t seen = 0;
-    for (std::int64_t query = row_step == 0 ? 1 : queries_; query-- > 0;) {
-      std::int64_t end = keys;
-      while (end > seen && is_masked(query * row_step + (end - 1) * step)) --end;
-      seen = end;
-    }
-    return seen;
-  }
-
+  std::int64_t keys_seen_by(std::int64_t query) const;
   AttentionMatrix part_of(const Operand& operand, std::int64_t first_row, std::int64_t rows,
-                          std::int64_t columns) const {
-    std::int64_t offset = first_row * operand.stride(-2);
-    std::int64_t rest = matrix_;
-    for (int axis = operand.layout->rank() - 3; axis >= 0; --axis) {
-      offset += rest % operand.extent(axis) * operand.stride(axis);
-      rest /= operand.extent(axis);
-    }
-    return {operand.as<std::byte>() + offset * static_cast<std::int64_t>(dtype_size(operand.dtype)),
-            {{rows, columns}, {operand.stride(-2), operand.stride(-1)}, 0},
-            operand.dtype};
-  }
-
-  AttentionMatrix temporary(std::int64_t columns) const {
-    return {team_.scratch().take<float>(queries_ * columns), Layout::dense({queries_, columns})};
-  }
-
-  void multiply(const AttentionMatrix& a, const AttentionMatrix& b, const AttentionMatrix& product) const {
-    const Scratch::Frame frame(team_.scratch());
-    Operand inputs[Matmul::kInputs];
-    inputs[Matmul::kA] = a.operand();
-    inputs[Matmul::kB] = b.operand();
-    run_matmul({{}, {}, attention_.exact}, {{inputs, Matmul::kInputs}, {product.operand(), Operand()}, {}, team_});
-  }
-
-  // The programs here fit a Program's own storage, so they allocate nothing.
+                          std::int64_t columns) const;
+  void multiply(const AttentionMatrix& a, const AttentionMatrix& b, const AttentionMatrix& product) const;
   void run_program(std::initializer_list<Instruction> code, Span<Operand> inputs, float constant,
-                   const AttentionMatrix& result) const {
-    const Scratch::Frame frame(team_.scratch());
-    const Map map{result.layout.numel(), 1, 1, {code, {{static_cast<Register>(code.size() - 1)}}}};
-    run_map(map, {inputs, {result.operand()}, {Constant{constant}}, team_});
-  }
-
-  void scale(const AttentionMatrix& query, const AttentionMatrix& scaled) const {
-    run_program({{Opcode::load}, {Opcode::constant}, {Opcode::mul, {0, 1}}}, {query.operand()}, attention_.scale,
-                scaled);
-  }
-
-  void apply_mask(const AttentionMatrix& mask, const AttentionMatrix& scores) const {
-    const Instruction last =
-        mask.dtype == DType::boolean ? Instruction{Opcode::select, {1, 0, 2}} : Instruction{Opcode::add, {0, 1}};
-    run_program({{Opcode::load}, {Opcode::load, {}, mask.dtype, 1}, {Opcode::constant}, last},
-                {scores.operand(), mask.operand()}, kUnseen, scores);
-  }
+                   const AttentionMatrix& result) const;
 
   const Attention& attention_;
   const KernelCall& call_;
@@ -6081,25 +6046,145 @@ class AttentionBlock {
   std::int64_t matrix_, first_query_, queries_;
 };
 
-}  // namespace
+}  // namespace torshq::detail
+#endif  // cpu/float/attention_block.hpp
 
-void run_attention(const Attention& attention, const KernelCall& call) {
+// ---- cpu/float/attention.cpp ----------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(4)
+// Attention, a block of queries at a time: the block's scores stay in the second-level cache from the first product,
+// through the mask and the softmax, to the second. The last keys are skipped where no query of a block sees them.
+
+namespace torshq::detail {
+
+std::int64_t AttentionBlock::queries_in_one(const KernelCall& call) {
   // Fewer queries than this would not repay packing the keys.
   constexpr std::int64_t kFewestQueries = 48, kScoresInCache = 96 * 1024;
+  const std::int64_t queries = call.outputs[0].extent(-2), keys = call.inputs[Attention::kKey].extent(-2);
+  return divide_up(queries, divide_up(queries, std::max(kFewestQueries, kScoresInCache / keys)));
+}
+
+// A cache's empty end would add exact zeros, so the cost follows its length and not its capacity.
+std::int64_t AttentionBlock::keys_seen() const {
+  const std::int64_t keys = keys_seen_by(queries_ - 1);
+  const Operand& mask = call_.inputs[Attention::kMask];
+  if (!mask.present()) return keys;
+  const void* const entries = part_of(mask, first_query_, queries_, keys).data;
+  const auto is_masked = [&](std::int64_t at) {
+    return mask.dtype == DType::boolean ? static_cast<const std::uint8_t*>(entries)[at] == 0
+                                        : static_cast<const float*>(entries)[at] == kUnseen;
+  };
+  const std::int64_t row_step = mask.stride(-2), step = mask.stride(-1);
+  std::int64_t seen = 0;
+  for (std::int64_t query = row_step == 0 ? 1 : queries_; query-- > 0;) {
+    std::int64_t end = keys;
+    while (end > seen && is_masked(query * row_step + (end - 1) * step)) --end;
+    seen = end;
+  }
+  return seen;
+}
+
+AttentionMatrix AttentionBlock::temporary(std::int64_t columns) const {
+  return {team_.scratch().take<float>(queries_ * columns), Layout::dense({queries_, columns})};
+}
+
+AttentionMatrix AttentionBlock::scaled_queries() const {
+  const Operand& query = call_.inputs[Attention::kQuery];
+  const AttentionMatrix scaled = temporary(query.extent(-1));
+  run_program({{Opcode::load}, {Opcode::constant}, {Opcode::mul, {0, 1}}}, {own_rows(query).operand()},
+              attention_.scale, scaled);
+  return scaled;
+}
+
+void AttentionBlock::multiply_keys(const AttentionMatrix& scores) const {
+  AttentionMatrix key_columns = first_rows(call_.inputs[Attention::kKey], scores.layout.shape[1]);
+  key_columns.layout = key_columns.layout.permuted({1, 0});
+  multiply(scaled_queries(), key_columns, scores);
+}
+
+void AttentionBlock::mask(const AttentionMatrix& scores) const {
+  const std::int64_t keys = scores.layout.shape[1];
+  if (const Operand& given = call_.inputs[Attention::kMask]; given.present()) {
+    const Instruction last =
+        given.dtype == DType::boolean ? Instruction{Opcode::select, {1, 0, 2}} : Instruction{Opcode::add, {0, 1}};
+    run_program({{Opcode::load}, {Opcode::load, {}, given.dtype, 1}, {Opcode::constant}, last},
+                {scores.operand(), part_of(given, first_query_, queries_, keys).operand()}, kUnseen, scores);
+  }
+  for (std::int64_t query = 0; query < queries_; ++query)
+    std::fill(scores.row(query) + std::min(keys, keys_seen_by(query)), scores.row(query) + keys, kUnseen);
+}
+
+void AttentionBlock::softmax(const AttentionMatrix& scores, const AttentionMatrix& weights) const {
+  run_softmax({}, {{scores.operand()}, {weights.operand()}, {}, team_});
+}
+
+void AttentionBlock::weigh_values(const AttentionMatrix& scores) const {
+  const std::int64_t keys = scores.layout.shape[1];
+  const AttentionMatrix weights = temporary(keys);
+  softmax(scores, weights);
+  multiply(weights, first_rows(call_.inputs[Attention::kValue], keys), own_rows(call_.outputs[0]));
+}
+
+void AttentionBlock::give_zeros() const {
+  const AttentionMatrix result = own_rows(call_.outputs[0]);
+  std::fill_n(result.row(0), result.layout.numel(), 0.0F);
+}
+
+std::int64_t AttentionBlock::keys_seen_by(std::int64_t query) const {
+  const std::int64_t keys = call_.inputs[Attention::kKey].extent(-2);
+  const std::int64_t later_queries = call_.outputs[0].extent(-2) - 1 - first_query_ - query;
+  return attention_.causal ? std::max<std::int64_t>(keys - later_queries, 0) : keys;
+}
+
+AttentionMatrix AttentionBlock::part_of(const Operand& operand, std::int64_t first_row, std::int64_t rows,
+                                        std::int64_t columns) const {
+  std::int64_t offset = first_row * operand.stride(-2);
+  std::int64_t rest = matrix_;
+  for (int axis = operand.layout->rank() - 3; axis >= 0; --axis) {
+    offset += rest % operand.extent(axis) * operand.stride(axis);
+    rest /= operand.extent(axis);
+  }
+  return {operand.as<std::byte>() + offset * static_cast<std::int64_t>(dtype_size(operand.dtype)),
+          {{rows, columns}, {operand.stride(-2), operand.stride(-1)}, 0},
+          operand.dtype};
+}
+
+void AttentionBlock::multiply(const AttentionMatrix& a, const AttentionMatrix& b,
+                              const AttentionMatrix& product) const {
+  const Scratch::Frame frame(team_.scratch());
+  Operand inputs[Matmul::kInputs];
+  inputs[Matmul::kA] = a.operand();
+  inputs[Matmul::kB] = b.operand();
+  run_matmul({{}, {}, attention_.exact}, {{inputs, Matmul::kInputs}, {product.operand(), Operand()}, {}, team_});
+}
+
+// The programs here fit a Program's own storage, so they allocate nothing.
+void AttentionBlock::run_program(std::initializer_list<Instruction> code, Span<Operand> inputs, float constant,
+                                 const AttentionMatrix& result) const {
+  const Scratch::Frame frame(team_.scratch());
+  const Map map{result.layout.numel(), 1, 1, {code, {{static_cast<Register>(code.size() - 1)}}}};
+  run_map(map, {inputs, {result.operand()}, {Constant{constant}}, team_});
+}
+
+void run_attention(const Attention& attention, const KernelCall& call) {
   const Operand& output = call.outputs[0];
   const Operand& key = call.inputs[Attention::kKey];
-  const std::int64_t queries = output.extent(-2);
-  const std::int64_t blocks = divide_up(queries, std::max(kFewestQueries, kScoresInCache / key.extent(-2)));
-  const std::int64_t block = divide_up(queries, blocks);
-  const std::int64_t matrices = output.numel() / (queries * output.extent(-1));
-  const std::int64_t block_cost = block * key.extent(-2) * (key.extent(-1) + output.extent(-1)) / 4 + 1;
+  const std::int64_t queries = output.extent(-2), each = AttentionBlock::queries_in_one(call);
+  const std::int64_t blocks = divide_up(queries, each), matrices = output.numel() / (queries * output.extent(-1));
+  const std::int64_t block_cost = each * key.extent(-2) * (key.extent(-1) + output.extent(-1)) / 4 + 1;
   share_items(call.team, matrices * blocks, block_cost, [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
     for (std::int64_t item = first; item < last; ++item) {
       const Scratch::Frame frame(scratch);
-      const std::int64_t first_query = item % blocks * block;
-      if (first_query >= queries) continue;
-      AttentionBlock(attention, call, scratch, item / blocks, first_query, std::min(block, queries - first_query))
-          .run();
+      const std::int64_t query = item % blocks * each;
+      const AttentionBlock block(attention, call, scratch, item / blocks, query, std::min(each, queries - query));
+      const std::int64_t keys = block.keys_seen();
+      if (keys == 0) {
+        block.give_zeros();
+        continue;
+      }
+      const AttentionMatrix scores = block.temporary(keys);
+      block.multiply_keys(scores);
+      block.mask(scores);
+      block.weigh_values(scores);
     }
   });
 }
@@ -7091,7 +7176,7 @@ void correlate_few_outputs(const Routines& isa, const Correlation& correlation, 
 #endif  // cpu/float/few_outputs.cpp
 
 // ---- cpu/float/matmul.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(8)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(7)
 // f32 matmul. Weights change between calls, so nothing is packed ahead of time, and the route is chosen by whether
 // packing can pay for itself within the call:
 //   - one side thin, both operands contiguous along k: dot products, reading each operand once where it lies;
@@ -9250,7 +9335,7 @@ TORSHQ_END_TARGET
 #endif  // cpu/epilogue.hpp
 
 // ---- cpu/float/routines.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(11)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(10)
 
 #define TORSHQ_KERNEL_TEXT "cpu/float/tiles.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
@@ -11519,7 +11604,7 @@ void with_output(const Epilogue& epilogue, const KernelCall& call, FunctionRef<v
 #endif  // cpu/float/routines.cpp
 
 // ---- cpu/float/weight_gradient.cpp ----------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(13)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(12)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -11675,7 +11760,7 @@ void weight_gradient(const Routines& isa, const Correlation& correlation, const 
 #endif  // cpu/float/weight_gradient.cpp
 
 // ---- cpu/float/winograd.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(14)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(13)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -12015,7 +12100,7 @@ void read_all(const Team& team, const Walk& walk, std::int64_t count, void* to);
 #endif  // cpu/walk.hpp
 
 // ---- cpu/histogram.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(15)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(14)
 
 namespace torshq::detail {
 namespace {
@@ -12283,7 +12368,7 @@ float far_sine(float angle, bool cosine);
 #endif  // cpu/map/loops.hpp
 
 // ---- cpu/indexing.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(16)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(15)
 // Gather, ScatterAdd and Paste: kernels whose addresses come from data.
 
 namespace torshq::detail {
@@ -12681,8 +12766,1006 @@ class BlockGrid {
 }  // namespace torshq::detail
 #endif  // cpu/integer/block_kernels.hpp
 
+// ---- cpu/softmax_parts.hpp ------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
+// What the softmax shares with integer attention, for every instruction set.
+
+#define TORSHQ_KERNEL_TEXT "cpu/softmax_parts.inc"
+// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
+// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
+// file, and call TORSHQ_DISPATCH(function)(arguments).
+//
+// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
+// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
+// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
+
+#define TORSHQ_IN_PORTABLE
+namespace torshq::detail::portable {
+// In every lane.
+TORSHQ_INLINE F32 largest_lane(F32 a) {
+  TORSHQ_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2) a = max(a, swap_lanes(a, half));
+  return a;
+}
+
+// From the largest value that each lane has seen. It is never -0, which only some orders would find.
+TORSHQ_INLINE F32 softmax_peak(F32 largest) {
+  const F32 peak = largest_lane(largest);
+  return select(peak == splat(-kInfiniteFloat), zeros(), peak + zeros());
+}
+
+// The exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a weight, and leaves
+// it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
+class WeightTotal {
+ public:
+  static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
+
+  TORSHQ_INLINE WeightTotal() : upper_(splat(0)), lower_(splat(0)), undefined_(is_nan(zeros())) {}
+
+  TORSHQ_INLINE void add(F32 weight) {
+    const F32 upper_carrier = splat(2.0F), lower_carrier = splat(0x1.8p-21F);
+    const F32 upper = weight + upper_carrier, rest = weight - (upper - upper_carrier);
+    upper_ = upper_ + (to_bits(upper) - to_bits(upper_carrier));
+    lower_ = lower_ + (to_bits(rest + lower_carrier) - to_bits(lower_carrier));
+    undefined_ = undefined_ | is_nan(weight);
+  }
+  TORSHQ_INLINE void flush() {
+    std::int32_t uppers[kLanes], lowers[kLanes];
+    store(uppers, upper_);
+    store(lowers, lower_);
+    for (int lane = 0; lane < kLanes; ++lane) upper_total_ += uppers[lane], lower_total_ += lowers[lane];
+    upper_ = lower_ = splat(0);
+  }
+  TORSHQ_INLINE double divisor() const {
+    if (any(undefined_)) return double{kNanFloat};
+    if (upper_total_ == 0) return 1;  // a row of -infinity; any other has a weight of 1
+    return static_cast<double>(upper_total_) * 0x1p-22 + static_cast<double>(lower_total_) * 0x1p-44;
+  }
+
+ private:
+  I32 upper_, lower_;
+  Mask undefined_;
+  std::int64_t upper_total_ = 0, lower_total_ = 0;
+};
+}  // namespace torshq::detail::portable
+#undef TORSHQ_IN_PORTABLE
+
+#if TORSHQ_NEON
+#define TORSHQ_IN_NEON
+namespace torshq::detail::neon {
+// In every lane.
+TORSHQ_INLINE F32 largest_lane(F32 a) {
+  TORSHQ_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2) a = max(a, swap_lanes(a, half));
+  return a;
+}
+
+// From the largest value that each lane has seen. It is never -0, which only some orders would find.
+TORSHQ_INLINE F32 softmax_peak(F32 largest) {
+  const F32 peak = largest_lane(largest);
+  return select(peak == splat(-kInfiniteFloat), zeros(), peak + zeros());
+}
+
+// The exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a weight, and leaves
+// it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
+class WeightTotal {
+ public:
+  static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
+
+  TORSHQ_INLINE WeightTotal() : upper_(splat(0)), lower_(splat(0)), undefined_(is_nan(zeros())) {}
+
+  TORSHQ_INLINE void add(F32 weight) {
+    const F32 upper_carrier = splat(2.0F), lower_carrier = splat(0x1.8p-21F);
+    const F32 upper = weight + upper_carrier, rest = weight - (upper - upper_carrier);
+    upper_ = upper_ + (to_bits(upper) - to_bits(upper_carrier));
+    lower_ = lower_ + (to_bits(rest + lower_carrier) - to_bits(lower_carrier));
+    undefined_ = undefined_ | is_nan(weight);
+  }
+  TORSHQ_INLINE void flush() {
+    std::int32_t uppers[kLanes], lowers[kLanes];
+    store(uppers, upper_);
+    store(lowers, lower_);
+    for (int lane = 0; lane < kLanes; ++lane) upper_total_ += uppers[lane], lower_total_ += lowers[lane];
+    upper_ = lower_ = splat(0);
+  }
+  TORSHQ_INLINE double divisor() const {
+    if (any(undefined_)) return double{kNanFloat};
+    if (upper_total_ == 0) return 1;  // a row of -infinity; any other has a weight of 1
+    return static_cast<double>(upper_total_) * 0x1p-22 + static_cast<double>(lower_total_) * 0x1p-44;
+  }
+
+ private:
+  I32 upper_, lower_;
+  Mask undefined_;
+  std::int64_t upper_total_ = 0, lower_total_ = 0;
+};
+}  // namespace torshq::detail::neon
+#undef TORSHQ_IN_NEON
+#endif
+
+#if TORSHQ_X86
+#define TORSHQ_IN_AVX2
+TORSHQ_BEGIN_AVX2
+namespace torshq::detail::avx2 {
+// In every lane.
+TORSHQ_INLINE F32 largest_lane(F32 a) {
+  TORSHQ_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2) a = max(a, swap_lanes(a, half));
+  return a;
+}
+
+// From the largest value that each lane has seen. It is never -0, which only some orders would find.
+TORSHQ_INLINE F32 softmax_peak(F32 largest) {
+  const F32 peak = largest_lane(largest);
+  return select(peak == splat(-kInfiniteFloat), zeros(), peak + zeros());
+}
+
+// The exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a weight, and leaves
+// it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
+class WeightTotal {
+ public:
+  static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
+
+  TORSHQ_INLINE WeightTotal() : upper_(splat(0)), lower_(splat(0)), undefined_(is_nan(zeros())) {}
+
+  TORSHQ_INLINE void add(F32 weight) {
+    const F32 upper_carrier = splat(2.0F), lower_carrier = splat(0x1.8p-21F);
+    const F32 upper = weight + upper_carrier, rest = weight - (upper - upper_carrier);
+    upper_ = upper_ + (to_bits(upper) - to_bits(upper_carrier));
+    lower_ = lower_ + (to_bits(rest + lower_carrier) - to_bits(lower_carrier));
+    undefined_ = undefined_ | is_nan(weight);
+  }
+  TORSHQ_INLINE void flush() {
+    std::int32_t uppers[kLanes], lowers[kLanes];
+    store(uppers, upper_);
+    store(lowers, lower_);
+    for (int lane = 0; lane < kLanes; ++lane) upper_total_ += uppers[lane], lower_total_ += lowers[lane];
+    upper_ = lower_ = splat(0);
+  }
+  TORSHQ_INLINE double divisor() const {
+    if (any(undefined_)) return double{kNanFloat};
+    if (upper_total_ == 0) return 1;  // a row of -infinity; any other has a weight of 1
+    return static_cast<double>(upper_total_) * 0x1p-22 + static_cast<double>(lower_total_) * 0x1p-44;
+  }
+
+ private:
+  I32 upper_, lower_;
+  Mask undefined_;
+  std::int64_t upper_total_ = 0, lower_total_ = 0;
+};
+}  // namespace torshq::detail::avx2
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX2
+
+#define TORSHQ_IN_AVX512
+TORSHQ_BEGIN_AVX512
+namespace torshq::detail::avx512 {
+// In every lane.
+TORSHQ_INLINE F32 largest_lane(F32 a) {
+  TORSHQ_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2) a = max(a, swap_lanes(a, half));
+  return a;
+}
+
+// From the largest value that each lane has seen. It is never -0, which only some orders would find.
+TORSHQ_INLINE F32 softmax_peak(F32 largest) {
+  const F32 peak = largest_lane(largest);
+  return select(peak == splat(-kInfiniteFloat), zeros(), peak + zeros());
+}
+
+// The exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a weight, and leaves
+// it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
+class WeightTotal {
+ public:
+  static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
+
+  TORSHQ_INLINE WeightTotal() : upper_(splat(0)), lower_(splat(0)), undefined_(is_nan(zeros())) {}
+
+  TORSHQ_INLINE void add(F32 weight) {
+    const F32 upper_carrier = splat(2.0F), lower_carrier = splat(0x1.8p-21F);
+    const F32 upper = weight + upper_carrier, rest = weight - (upper - upper_carrier);
+    upper_ = upper_ + (to_bits(upper) - to_bits(upper_carrier));
+    lower_ = lower_ + (to_bits(rest + lower_carrier) - to_bits(lower_carrier));
+    undefined_ = undefined_ | is_nan(weight);
+  }
+  TORSHQ_INLINE void flush() {
+    std::int32_t uppers[kLanes], lowers[kLanes];
+    store(uppers, upper_);
+    store(lowers, lower_);
+    for (int lane = 0; lane < kLanes; ++lane) upper_total_ += uppers[lane], lower_total_ += lowers[lane];
+    upper_ = lower_ = splat(0);
+  }
+  TORSHQ_INLINE double divisor() const {
+    if (any(undefined_)) return double{kNanFloat};
+    if (upper_total_ == 0) return 1;  // a row of -infinity; any other has a weight of 1
+    return static_cast<double>(upper_total_) * 0x1p-22 + static_cast<double>(lower_total_) * 0x1p-44;
+  }
+
+ private:
+  I32 upper_, lower_;
+  Mask undefined_;
+  std::int64_t upper_total_ = 0, lower_total_ = 0;
+};
+}  // namespace torshq::detail::avx512
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX512
+#endif
+
+#undef TORSHQ_KERNEL_TEXT
+#endif  // cpu/softmax_parts.hpp
+
+// ---- cpu/integer/attention_in_bytes.cpp -----------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(16)
+// Attention on integers. A matrix's keys and values are packed as a layer's weights are, and go through the same tiles.
+
+namespace torshq::detail {
+namespace {
+
+// Where up to four neighbouring values go.
+struct ValueQuad {
+  std::uint8_t* unit;  // in the first panel
+  std::int64_t panel_bytes;
+  std::int32_t* sums;  // of each channel's codes so far
+  float* scales;
+};
+
+// Those that return a float give the row's scale. A row of codes is written in whole vectors.
+struct AttentionRowKernels {
+  float (*quantize_query)(const float* x, std::int64_t width, std::uint8_t* codes, std::int32_t& zero_point);
+  float (*pack_key)(const float* x, std::int64_t width, float qmax, std::uint8_t* quads, std::int32_t& sum);
+  void (*pack_values)(const float* const* rows, int count, std::int64_t out, float qmax, const ValueQuad& quad);
+  void (*take_logarithms)(const float* x, std::int64_t length, float* logarithms);
+  float (*weigh_in_bytes)(const float* x, std::int64_t keys, const float* scales, const float* logarithms,
+                          std::uint8_t* codes);
+  void (*scale_sums)(const BlockProduct& block, std::int64_t columns, float* products, std::int64_t stride);
+};
+
+}  // namespace
+}  // namespace torshq::detail
+
+#define TORSHQ_KERNEL_TEXT "cpu/integer/attention_rows.inc"
+// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
+// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
+// file, and call TORSHQ_DISPATCH(function)(arguments).
+//
+// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
+// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
+// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
+
+#define TORSHQ_IN_PORTABLE
+namespace torshq::detail::portable {
+namespace {
+
+// The least of 0 and a row's finite values in `lo`, and the greatest in `hi`, in every lane.
+TORSHQ_INLINE void finite_bounds(const float* x, std::int64_t length, F32& lo, F32& hi) {
+  lo = hi = zeros();
+  for (std::int64_t at = 0; at < length; at += kLanes) {
+    const F32 given = load_up_to(x + at, length - at);
+    const F32 value = select(abs(given) < splat(kInfiniteFloat), given, zeros());
+    lo = min(value, lo);
+    hi = max(value, hi);
+  }
+  lo = -largest_lane(-lo);
+  hi = largest_lane(hi);
+}
+
+TORSHQ_INLINE F32 bounded_scale(F32 scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
+
+TORSHQ_INLINE F32 symmetric_scale(const float* x, std::int64_t length, float qmax, float of_zeros) {
+  F32 size = zeros();
+  for (std::int64_t at = 0; at < length; at += kLanes) {
+    const F32 given = abs(load_up_to(x + at, length - at));
+    size = max(select(given < splat(kInfiniteFloat), given, zeros()), size);
+  }
+  const F32 scale = largest_lane(size) / splat(qmax);
+  return select(scale == zeros(), splat(of_zeros), bounded_scale(scale));
+}
+
+TORSHQ_INLINE I32 symmetric_codes(const float* x, std::int64_t left, F32 scale, float qmax) {
+  return to_int(quantize(load_up_to(x, left), scale, zeros(), splat(-qmax), splat(qmax)));
+}
+
+float quantize_query(const float* x, std::int64_t width, std::uint8_t* codes, std::int32_t& zero_point) {
+  const F32 steps = splat(255.0F);
+  F32 lo, hi;
+  finite_bounds(x, width, lo, hi);
+  const F32 below = zeros() - lo, range = hi - lo;
+  const F32 wanted = select(range < splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
+  const F32 scale = select(wanted == zeros(), splat(1.0F), bounded_scale(wanted));
+  const F32 zero = clip(round(below / scale), zeros(), steps);
+  for (std::int64_t at = 0; at < width; at += kLanes)
+    store(codes + at, to_int(quantize(load_up_to(x + at, width - at), scale, zero, zeros(), steps)));
+  zero_point = static_cast<std::int32_t>(first_lane(zero));
+  return first_lane(scale);
+}
+
+float pack_key(const float* x, std::int64_t width, float qmax, std::uint8_t* quads, std::int32_t& sum) {
+  const F32 scale = symmetric_scale(x, width, qmax, 1);
+  I32 sums = splat(0);
+  for (std::int64_t at = 0; at < width; at += kLanes) {
+    const I32 codes = symmetric_codes(x + at, width - at, scale, qmax);
+    sums = sums + codes;
+    std::uint8_t bytes[kLanes];
+    store(bytes, codes);
+    TORSHQ_UNROLL
+    for (int lane = 0; lane < kLanes; lane += 4) {
+      if (at + lane < width) std::memcpy(quads + (at + lane) * kPanelRows, bytes + lane, 4);
+    }
+  }
+  sum = static_cast<std::int32_t>(sum_lanes(to_float(sums)));  // below 2^24
+  return first_lane(scale);
+}
+
+void pack_values(const float* const* rows, int count, std::int64_t out, float qmax, const ValueQuad& quad) {
+  F32 scales[4];
+  for (int row = 0; row < count; ++row) {
+    scales[row] = symmetric_scale(rows[row], out, qmax, 0x1p-126F);
+    quad.scales[row] = first_lane(scales[row]);
+  }
+  for (std::int64_t at = 0; at < out; at += kLanes) {
+    I32 bytes = splat(0), sums = load(quad.sums + at);
+    for (int row = 0; row < count; ++row) {
+      const I32 codes = symmetric_codes(rows[row] + at, out - at, scales[row], qmax);
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
+      bytes = bytes | ((codes & splat(0xFF)) << (24 - 8 * row));
+#else
+      bytes = bytes | ((codes & splat(0xFF)) << (8 * row));
+#endif
+      sums = sums + codes;
+    }
+    store(quad.sums + at, sums);
+    std::memcpy(quad.unit + at / kPanelRows * quad.panel_bytes + at % kPanelRows * 4, &bytes, sizeof bytes);
+  }
+}
+
+void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
+  for (std::int64_t at = 0; at < length; at += kLanes)
+    store_up_to(logarithms + at, log(load_up_to(x + at, length - at)), length - at);
+}
+
+float weigh_in_bytes(const float* x, std::int64_t keys, const float* scales, const float* logarithms,
+                     std::uint8_t* codes) {
+  const F32 lowest = splat(-kInfiniteFloat), steps = splat(255.0F);
+  F32 peak = lowest, top = lowest;
+  for (std::int64_t at = 0; at < keys; at += kLanes) {
+    const F32 score = padded(load_up_to(x + at, keys - at), keys - at, lowest);
+    peak = max(score, peak);
+    top = max(score + load_up_to(logarithms + at, keys - at), top);
+  }
+  peak = softmax_peak(peak);
+  const F32 step = bounded_scale(exp(largest_lane(top) - peak) / steps), inverse = splat(1.0F) / step;
+
+  WeightTotal weights;
+  for (std::int64_t first = 0; first < keys; first += WeightTotal::kMostBeforeFlush) {
+    for (std::int64_t at = first; at < std::min(keys, first + WeightTotal::kMostBeforeFlush); at += kLanes) {
+      const F32 weight = exp(padded(load_up_to(x + at, keys - at) - peak, keys - at, lowest));
+      weights.add(weight);
+      // A NaN may take any code, since it spoils the total.
+      store(codes + at, to_int(min(round(weight * load_up_to(scales + at, keys - at) * inverse), steps)));
+    }
+    weights.flush();
+  }
+  return first_lane(step * splat(static_cast<float>(1 / weights.divisor())));
+}
+
+void scale_sums(const BlockProduct& block, std::int64_t columns, float* products, std::int64_t stride) {
+  for (std::int64_t at = 0; at < columns; at += kLanes) {
+    const F32 column_scales = load(reinterpret_cast<const float*>(block.panels.scales) + at);
+    for (std::int64_t row = 0; row < block.rows.count; ++row) {
+      const F32 sums = to_float(load(block.sums + row * kBlockColumns + at));
+      store_up_to(products + row * stride + at, sums * (splat(block.rows.scales[row]) * column_scales), columns - at);
+    }
+  }
+}
+
+constexpr AttentionRowKernels kAttentionRowKernels = {quantize_query,  pack_key,       pack_values,
+                                                      take_logarithms, weigh_in_bytes, scale_sums};
+
+}  // namespace
+}  // namespace torshq::detail::portable
+#undef TORSHQ_IN_PORTABLE
+
+#if TORSHQ_NEON
+#define TORSHQ_IN_NEON
+namespace torshq::detail::neon {
+namespace {
+
+// The least of 0 and a row's finite values in `lo`, and the greatest in `hi`, in every lane.
+TORSHQ_INLINE void finite_bounds(const float* x, std::int64_t length, F32& lo, F32& hi) {
+  lo = hi = zeros();
+  for (std::int64_t at = 0; at < length; at += kLanes) {
+    const F32 given = load_up_to(x + at, length - at);
+    const F32 value = select(abs(given) < splat(kInfiniteFloat), given, zeros());
+    lo = min(value, lo);
+    hi = max(value, hi);
+  }
+  lo = -largest_lane(-lo);
+  hi = largest_lane(hi);
+}
+
+TORSHQ_INLINE F32 bounded_scale(F32 scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
+
+TORSHQ_INLINE F32 symmetric_scale(const float* x, std::int64_t length, float qmax, float of_zeros) {
+  F32 size = zeros();
+  for (std::int64_t at = 0; at < length; at += kLanes) {
+    const F32 given = abs(load_up_to(x + at, length - at));
+    size = max(select(given < splat(kInfiniteFloat), given, zeros()), size);
+  }
+  const F32 scale = largest_lane(size) / splat(qmax);
+  return select(scale == zeros(), splat(of_zeros), bounded_scale(scale));
+}
+
+TORSHQ_INLINE I32 symmetric_codes(const float* x, std::int64_t left, F32 scale, float qmax) {
+  return to_int(quantize(load_up_to(x, left), scale, zeros(), splat(-qmax), splat(qmax)));
+}
+
+float quantize_query(const float* x, std::int64_t width, std::uint8_t* codes, std::int32_t& zero_point) {
+  const F32 steps = splat(255.0F);
+  F32 lo, hi;
+  finite_bounds(x, width, lo, hi);
+  const F32 below = zeros() - lo, range = hi - lo;
+  const F32 wanted = select(range < splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
+  const F32 scale = select(wanted == zeros(), splat(1.0F), bounded_scale(wanted));
+  const F32 zero = clip(round(below / scale), zeros(), steps);
+  for (std::int64_t at = 0; at < width; at += kLanes)
+    store(codes + at, to_int(quantize(load_up_to(x + at, width - at), scale, zero, zeros(), steps)));
+  zero_point = static_cast<std::int32_t>(first_lane(zero));
+  return first_lane(scale);
+}
+
+float pack_key(const float* x, std::int64_t width, float qmax, std::uint8_t* quads, std::int32_t& sum) {
+  const F32 scale = symmetric_scale(x, width, qmax, 1);
+  I32 sums = splat(0);
+  for (std::int64_t at = 0; at < width; at += kLanes) {
+    const I32 codes = symmetric_codes(x + at, width - at, scale, qmax);
+    sums = sums + codes;
+    std::uint8_t bytes[kLanes];
+    store(bytes, codes);
+    TORSHQ_UNROLL
+    for (int lane = 0; lane < kLanes; lane += 4) {
+      if (at + lane < width) std::memcpy(quads + (at + lane) * kPanelRows, bytes + lane, 4);
+    }
+  }
+  sum = static_cast<std::int32_t>(sum_lanes(to_float(sums)));  // below 2^24
+  return first_lane(scale);
+}
+
+void pack_values(const float* const* rows, int count, std::int64_t out, float qmax, const ValueQuad& quad) {
+  F32 scales[4];
+  for (int row = 0; row < count; ++row) {
+    scales[row] = symmetric_scale(rows[row], out, qmax, 0x1p-126F);
+    quad.scales[row] = first_lane(scales[row]);
+  }
+  for (std::int64_t at = 0; at < out; at += kLanes) {
+    I32 bytes = splat(0), sums = load(quad.sums + at);
+    for (int row = 0; row < count; ++row) {
+      const I32 codes = symmetric_codes(rows[row] + at, out - at, scales[row], qmax);
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
+      bytes = bytes | ((codes & splat(0xFF)) << (24 - 8 * row));
+#else
+      bytes = bytes | ((codes & splat(0xFF)) << (8 * row));
+#endif
+      sums = sums + codes;
+    }
+    store(quad.sums + at, sums);
+    std::memcpy(quad.unit + at / kPanelRows * quad.panel_bytes + at % kPanelRows * 4, &bytes, sizeof bytes);
+  }
+}
+
+void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
+  for (std::int64_t at = 0; at < length; at += kLanes)
+    store_up_to(logarithms + at, log(load_up_to(x + at, length - at)), length - at);
+}
+
+float weigh_in_bytes(const float* x, std::int64_t keys, const float* scales, const float* logarithms,
+                     std::uint8_t* codes) {
+  const F32 lowest = splat(-kInfiniteFloat), steps = splat(255.0F);
+  F32 peak = lowest, top = lowest;
+  for (std::int64_t at = 0; at < keys; at += kLanes) {
+    const F32 score = padded(load_up_to(x + at, keys - at), keys - at, lowest);
+    peak = max(score, peak);
+    top = max(score + load_up_to(logarithms + at, keys - at), top);
+  }
+  peak = softmax_peak(peak);
+  const F32 step = bounded_scale(exp(largest_lane(top) - peak) / steps), inverse = splat(1.0F) / step;
+
+  WeightTotal weights;
+  for (std::int64_t first = 0; first < keys; first += WeightTotal::kMostBeforeFlush) {
+    for (std::int64_t at = first; at < std::min(keys, first + WeightTotal::kMostBeforeFlush); at += kLanes) {
+      const F32 weight = exp(padded(load_up_to(x + at, keys - at) - peak, keys - at, lowest));
+      weights.add(weight);
+      // A NaN may take any code, since it spoils the total.
+      store(codes + at, to_int(min(round(weight * load_up_to(scales + at, keys - at) * inverse), steps)));
+    }
+    weights.flush();
+  }
+  return first_lane(step * splat(static_cast<float>(1 / weights.divisor())));
+}
+
+void scale_sums(const BlockProduct& block, std::int64_t columns, float* products, std::int64_t stride) {
+  for (std::int64_t at = 0; at < columns; at += kLanes) {
+    const F32 column_scales = load(reinterpret_cast<const float*>(block.panels.scales) + at);
+    for (std::int64_t row = 0; row < block.rows.count; ++row) {
+      const F32 sums = to_float(load(block.sums + row * kBlockColumns + at));
+      store_up_to(products + row * stride + at, sums * (splat(block.rows.scales[row]) * column_scales), columns - at);
+    }
+  }
+}
+
+constexpr AttentionRowKernels kAttentionRowKernels = {quantize_query,  pack_key,       pack_values,
+                                                      take_logarithms, weigh_in_bytes, scale_sums};
+
+}  // namespace
+}  // namespace torshq::detail::neon
+#undef TORSHQ_IN_NEON
+#endif
+
+#if TORSHQ_X86
+#define TORSHQ_IN_AVX2
+TORSHQ_BEGIN_AVX2
+namespace torshq::detail::avx2 {
+namespace {
+
+// The least of 0 and a row's finite values in `lo`, and the greatest in `hi`, in every lane.
+TORSHQ_INLINE void finite_bounds(const float* x, std::int64_t length, F32& lo, F32& hi) {
+  lo = hi = zeros();
+  for (std::int64_t at = 0; at < length; at += kLanes) {
+    const F32 given = load_up_to(x + at, length - at);
+    const F32 value = select(abs(given) < splat(kInfiniteFloat), given, zeros());
+    lo = min(value, lo);
+    hi = max(value, hi);
+  }
+  lo = -largest_lane(-lo);
+  hi = largest_lane(hi);
+}
+
+TORSHQ_INLINE F32 bounded_scale(F32 scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
+
+TORSHQ_INLINE F32 symmetric_scale(const float* x, std::int64_t length, float qmax, float of_zeros) {
+  F32 size = zeros();
+  for (std::int64_t at = 0; at < length; at += kLanes) {
+    const F32 given = abs(load_up_to(x + at, length - at));
+    size = max(select(given < splat(kInfiniteFloat), given, zeros()), size);
+  }
+  const F32 scale = largest_lane(size) / splat(qmax);
+  return select(scale == zeros(), splat(of_zeros), bounded_scale(scale));
+}
+
+TORSHQ_INLINE I32 symmetric_codes(const float* x, std::int64_t left, F32 scale, float qmax) {
+  return to_int(quantize(load_up_to(x, left), scale, zeros(), splat(-qmax), splat(qmax)));
+}
+
+float quantize_query(const float* x, std::int64_t width, std::uint8_t* codes, std::int32_t& zero_point) {
+  const F32 steps = splat(255.0F);
+  F32 lo, hi;
+  finite_bounds(x, width, lo, hi);
+  const F32 below = zeros() - lo, range = hi - lo;
+  const F32 wanted = select(range < splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
+  const F32 scale = select(wanted == zeros(), splat(1.0F), bounded_scale(wanted));
+  const F32 zero = clip(round(below / scale), zeros(), steps);
+  for (std::int64_t at = 0; at < width; at += kLanes)
+    store(codes + at, to_int(quantize(load_up_to(x + at, width - at), scale, zero, zeros(), steps)));
+  zero_point = static_cast<std::int32_t>(first_lane(zero));
+  return first_lane(scale);
+}
+
+float pack_key(const float* x, std::int64_t width, float qmax, std::uint8_t* quads, std::int32_t& sum) {
+  const F32 scale = symmetric_scale(x, width, qmax, 1);
+  I32 sums = splat(0);
+  for (std::int64_t at = 0; at < width; at += kLanes) {
+    const I32 codes = symmetric_codes(x + at, width - at, scale, qmax);
+    sums = sums + codes;
+    std::uint8_t bytes[kLanes];
+    store(bytes, codes);
+    TORSHQ_UNROLL
+    for (int lane = 0; lane < kLanes; lane += 4) {
+      if (at + lane < width) std::memcpy(quads + (at + lane) * kPanelRows, bytes + lane, 4);
+    }
+  }
+  sum = static_cast<std::int32_t>(sum_lanes(to_float(sums)));  // below 2^24
+  return first_lane(scale);
+}
+
+void pack_values(const float* const* rows, int count, std::int64_t out, float qmax, const ValueQuad& quad) {
+  F32 scales[4];
+  for (int row = 0; row < count; ++row) {
+    scales[row] = symmetric_scale(rows[row], out, qmax, 0x1p-126F);
+    quad.scales[row] = first_lane(scales[row]);
+  }
+  for (std::int64_t at = 0; at < out; at += kLanes) {
+    I32 bytes = splat(0), sums = load(quad.sums + at);
+    for (int row = 0; row < count; ++row) {
+      const I32 codes = symmetric_codes(rows[row] + at, out - at, scales[row], qmax);
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
+      bytes = bytes | ((codes & splat(0xFF)) << (24 - 8 * row));
+#else
+      bytes = bytes | ((codes & splat(0xFF)) << (8 * row));
+#endif
+      sums = sums + codes;
+    }
+    store(quad.sums + at, sums);
+    std::memcpy(quad.unit + at / kPanelRows * quad.panel_bytes + at % kPanelRows * 4, &bytes, sizeof bytes);
+  }
+}
+
+void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
+  for (std::int64_t at = 0; at < length; at += kLanes)
+    store_up_to(logarithms + at, log(load_up_to(x + at, length - at)), length - at);
+}
+
+float weigh_in_bytes(const float* x, std::int64_t keys, const float* scales, const float* logarithms,
+                     std::uint8_t* codes) {
+  const F32 lowest = splat(-kInfiniteFloat), steps = splat(255.0F);
+  F32 peak = lowest, top = lowest;
+  for (std::int64_t at = 0; at < keys; at += kLanes) {
+    const F32 score = padded(load_up_to(x + at, keys - at), keys - at, lowest);
+    peak = max(score, peak);
+    top = max(score + load_up_to(logarithms + at, keys - at), top);
+  }
+  peak = softmax_peak(peak);
+  const F32 step = bounded_scale(exp(largest_lane(top) - peak) / steps), inverse = splat(1.0F) / step;
+
+  WeightTotal weights;
+  for (std::int64_t first = 0; first < keys; first += WeightTotal::kMostBeforeFlush) {
+    for (std::int64_t at = first; at < std::min(keys, first + WeightTotal::kMostBeforeFlush); at += kLanes) {
+      const F32 weight = exp(padded(load_up_to(x + at, keys - at) - peak, keys - at, lowest));
+      weights.add(weight);
+      // A NaN may take any code, since it spoils the total.
+      store(codes + at, to_int(min(round(weight * load_up_to(scales + at, keys - at) * inverse), steps)));
+    }
+    weights.flush();
+  }
+  return first_lane(step * splat(static_cast<float>(1 / weights.divisor())));
+}
+
+void scale_sums(const BlockProduct& block, std::int64_t columns, float* products, std::int64_t stride) {
+  for (std::int64_t at = 0; at < columns; at += kLanes) {
+    const F32 column_scales = load(reinterpret_cast<const float*>(block.panels.scales) + at);
+    for (std::int64_t row = 0; row < block.rows.count; ++row) {
+      const F32 sums = to_float(load(block.sums + row * kBlockColumns + at));
+      store_up_to(products + row * stride + at, sums * (splat(block.rows.scales[row]) * column_scales), columns - at);
+    }
+  }
+}
+
+constexpr AttentionRowKernels kAttentionRowKernels = {quantize_query,  pack_key,       pack_values,
+                                                      take_logarithms, weigh_in_bytes, scale_sums};
+
+}  // namespace
+}  // namespace torshq::detail::avx2
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX2
+
+#define TORSHQ_IN_AVX512
+TORSHQ_BEGIN_AVX512
+namespace torshq::detail::avx512 {
+namespace {
+
+// The least of 0 and a row's finite values in `lo`, and the greatest in `hi`, in every lane.
+TORSHQ_INLINE void finite_bounds(const float* x, std::int64_t length, F32& lo, F32& hi) {
+  lo = hi = zeros();
+  for (std::int64_t at = 0; at < length; at += kLanes) {
+    const F32 given = load_up_to(x + at, length - at);
+    const F32 value = select(abs(given) < splat(kInfiniteFloat), given, zeros());
+    lo = min(value, lo);
+    hi = max(value, hi);
+  }
+  lo = -largest_lane(-lo);
+  hi = largest_lane(hi);
+}
+
+TORSHQ_INLINE F32 bounded_scale(F32 scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
+
+TORSHQ_INLINE F32 symmetric_scale(const float* x, std::int64_t length, float qmax, float of_zeros) {
+  F32 size = zeros();
+  for (std::int64_t at = 0; at < length; at += kLanes) {
+    const F32 given = abs(load_up_to(x + at, length - at));
+    size = max(select(given < splat(kInfiniteFloat), given, zeros()), size);
+  }
+  const F32 scale = largest_lane(size) / splat(qmax);
+  return select(scale == zeros(), splat(of_zeros), bounded_scale(scale));
+}
+
+TORSHQ_INLINE I32 symmetric_codes(const float* x, std::int64_t left, F32 scale, float qmax) {
+  return to_int(quantize(load_up_to(x, left), scale, zeros(), splat(-qmax), splat(qmax)));
+}
+
+float quantize_query(const float* x, std::int64_t width, std::uint8_t* codes, std::int32_t& zero_point) {
+  const F32 steps = splat(255.0F);
+  F32 lo, hi;
+  finite_bounds(x, width, lo, hi);
+  const F32 below = zeros() - lo, range = hi - lo;
+  const F32 wanted = select(range < splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
+  const F32 scale = select(wanted == zeros(), splat(1.0F), bounded_scale(wanted));
+  const F32 zero = clip(round(below / scale), zeros(), steps);
+  for (std::int64_t at = 0; at < width; at += kLanes)
+    store(codes + at, to_int(quantize(load_up_to(x + at, width - at), scale, zero, zeros(), steps)));
+  zero_point = static_cast<std::int32_t>(first_lane(zero));
+  return first_lane(scale);
+}
+
+float pack_key(const float* x, std::int64_t width, float qmax, std::uint8_t* quads, std::int32_t& sum) {
+  const F32 scale = symmetric_scale(x, width, qmax, 1);
+  I32 sums = splat(0);
+  for (std::int64_t at = 0; at < width; at += kLanes) {
+    const I32 codes = symmetric_codes(x + at, width - at, scale, qmax);
+    sums = sums + codes;
+    std::uint8_t bytes[kLanes];
+    store(bytes, codes);
+    TORSHQ_UNROLL
+    for (int lane = 0; lane < kLanes; lane += 4) {
+      if (at + lane < width) std::memcpy(quads + (at + lane) * kPanelRows, bytes + lane, 4);
+    }
+  }
+  sum = static_cast<std::int32_t>(sum_lanes(to_float(sums)));  // below 2^24
+  return first_lane(scale);
+}
+
+void pack_values(const float* const* rows, int count, std::int64_t out, float qmax, const ValueQuad& quad) {
+  F32 scales[4];
+  for (int row = 0; row < count; ++row) {
+    scales[row] = symmetric_scale(rows[row], out, qmax, 0x1p-126F);
+    quad.scales[row] = first_lane(scales[row]);
+  }
+  for (std::int64_t at = 0; at < out; at += kLanes) {
+    I32 bytes = splat(0), sums = load(quad.sums + at);
+    for (int row = 0; row < count; ++row) {
+      const I32 codes = symmetric_codes(rows[row] + at, out - at, scales[row], qmax);
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
+      bytes = bytes | ((codes & splat(0xFF)) << (24 - 8 * row));
+#else
+      bytes = bytes | ((codes & splat(0xFF)) << (8 * row));
+#endif
+      sums = sums + codes;
+    }
+    store(quad.sums + at, sums);
+    std::memcpy(quad.unit + at / kPanelRows * quad.panel_bytes + at % kPanelRows * 4, &bytes, sizeof bytes);
+  }
+}
+
+void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
+  for (std::int64_t at = 0; at < length; at += kLanes)
+    store_up_to(logarithms + at, log(load_up_to(x + at, length - at)), length - at);
+}
+
+float weigh_in_bytes(const float* x, std::int64_t keys, const float* scales, const float* logarithms,
+                     std::uint8_t* codes) {
+  const F32 lowest = splat(-kInfiniteFloat), steps = splat(255.0F);
+  F32 peak = lowest, top = lowest;
+  for (std::int64_t at = 0; at < keys; at += kLanes) {
+    const F32 score = padded(load_up_to(x + at, keys - at), keys - at, lowest);
+    peak = max(score, peak);
+    top = max(score + load_up_to(logarithms + at, keys - at), top);
+  }
+  peak = softmax_peak(peak);
+  const F32 step = bounded_scale(exp(largest_lane(top) - peak) / steps), inverse = splat(1.0F) / step;
+
+  WeightTotal weights;
+  for (std::int64_t first = 0; first < keys; first += WeightTotal::kMostBeforeFlush) {
+    for (std::int64_t at = first; at < std::min(keys, first + WeightTotal::kMostBeforeFlush); at += kLanes) {
+      const F32 weight = exp(padded(load_up_to(x + at, keys - at) - peak, keys - at, lowest));
+      weights.add(weight);
+      // A NaN may take any code, since it spoils the total.
+      store(codes + at, to_int(min(round(weight * load_up_to(scales + at, keys - at) * inverse), steps)));
+    }
+    weights.flush();
+  }
+  return first_lane(step * splat(static_cast<float>(1 / weights.divisor())));
+}
+
+void scale_sums(const BlockProduct& block, std::int64_t columns, float* products, std::int64_t stride) {
+  for (std::int64_t at = 0; at < columns; at += kLanes) {
+    const F32 column_scales = load(reinterpret_cast<const float*>(block.panels.scales) + at);
+    for (std::int64_t row = 0; row < block.rows.count; ++row) {
+      const F32 sums = to_float(load(block.sums + row * kBlockColumns + at));
+      store_up_to(products + row * stride + at, sums * (splat(block.rows.scales[row]) * column_scales), columns - at);
+    }
+  }
+}
+
+constexpr AttentionRowKernels kAttentionRowKernels = {quantize_query,  pack_key,       pack_values,
+                                                      take_logarithms, weigh_in_bytes, scale_sums};
+
+}  // namespace
+}  // namespace torshq::detail::avx512
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX512
+#endif
+
+#undef TORSHQ_KERNEL_TEXT
+
+namespace torshq::detail {
+namespace {
+
+static_assert(IntegerAttention::kMostTerms <= 4 * kSpanQuads);
+
+// The keys, or the transposed values, of one matrix at a time.
+struct PackedTokens {
+  PackedTokens(std::int64_t rows, std::int64_t depth, int bits, Scratch& scratch)
+      : layout(CodeMatrix{bits == 0 ? 0 : rows, depth}),
+        qmax(static_cast<float>((1 << bits) / 2 - 1)),
+        bytes(scratch.take<std::uint8_t>(layout.bytes)) {}
+
+  // Heads that share their keys find them packed.
+  void turn_to(const AttentionMatrix& matrix) {
+    if (std::exchange(source, matrix.data) == matrix.data) return;
+    std::fill(bytes + layout.scales_at, bytes + layout.bytes, 0);
+    count = 0;
+  }
+  float* scales() const { return reinterpret_cast<float*>(bytes + layout.scales_at); }
+  std::int32_t* sums() const { return reinterpret_cast<std::int32_t*>(bytes + layout.sums_at); }
+
+  PackedLayout layout;
+  float qmax;
+  std::uint8_t* bytes;
+  const void* source = nullptr;
+  std::int64_t count = 0;  // of the first tokens, which are packed
+};
+
+// A block's queries or weights, as codes.
+struct ByteRows {
+  ByteRows(std::int64_t rows, std::int64_t depth, Scratch& scratch)
+      : count(rows),
+        stride(divide_up(depth, kMostLanes) * kMostLanes),
+        codes(scratch.take<std::uint8_t>(rows * stride)),
+        scales(scratch.take<float>(rows)),
+        lifts(scratch.take<std::int32_t>(rows)) {}
+
+  std::int64_t count, stride;
+  std::uint8_t* codes;
+  float* scales;
+  std::int32_t* lifts;
+};
+
+// One thread's share of the blocks.
+class IntegerAttentionTask {
+ public:
+  IntegerAttentionTask(const IntegerAttention& attention, const KernelCall& call, Scratch& scratch)
+      : attention_(attention),
+        call_(call),
+        scratch_(scratch),
+        key_count_(call.inputs[Attention::kKey].extent(-2)),
+        keys_(key_count_, call.inputs[Attention::kKey].extent(-1), attention.key_bits, scratch),
+        values_(call.outputs[0].extent(-1), key_count_, has_values() ? attention.value_bits : 0, scratch),
+        value_scales_(scratch.take<float>(key_count_)),
+        value_logarithms_(scratch.take<float>(key_count_)) {}
+
+  void run(const AttentionBlock& block) {
+    const Scratch::Frame frame(scratch_);
+    const std::int64_t seen = block.keys_seen();
+    if (seen == 0) return block.give_zeros();
+    const AttentionMatrix scores = block.temporary(has_values() ? seen : key_count_);
+    attention_.key_bits != 0 ? multiply_keys(block, scores) : block.multiply_keys(scores);
+    block.mask(scores);
+    if (!has_values()) return block.softmax(scores, block.own_rows(call_.outputs[0]));
+    attention_.value_bits != 0 ? weigh_values(block, scores) : block.weigh_values(scores);
+  }
+
+ private:
+  bool has_values() const { return call_.inputs[Attention::kValue].present(); }
+
+  // It is copied to `spare` unless it lies in one piece.
+  static const float* dense_row(const AttentionMatrix& matrix, std::int64_t row, float* spare) {
+    const std::int64_t stride = matrix.layout.strides[1];
+    if (stride == 1) return matrix.row(row);
+    for (std::int64_t at = 0; at < matrix.layout.shape[1]; ++at) spare[at] = matrix.row(row)[at * stride];
+    return spare;
+  }
+
+  void pack_keys(const AttentionMatrix& keys) {
+    keys_.turn_to(keys);
+    const std::int64_t width = keys_.layout.depth;
+    auto* const spare = scratch_.take<float>(width);
+    for (std::int64_t& key = keys_.count; key < keys.layout.shape[0]; ++key) {
+      std::uint8_t* const quads = keys_.bytes + key / kPanelRows * keys_.layout.codes_stride + key % kPanelRows * 4;
+      keys_.scales()[key] = rows_.pack_key(dense_row(keys, key, spare), width, keys_.qmax, quads, keys_.sums()[key]);
+    }
+  }
+
+  // In whole quads.
+  void pack_values(const AttentionMatrix& values, std::int64_t wanted) {
+    values_.turn_to(values);
+    const std::int64_t out = values_.layout.rows, before = values_.count;
+    auto* const spare = scratch_.take<float>(4 * out);
+    std::fill_n(values_.scales(), out, 1.0F);
+    for (std::int64_t first = before; first < wanted; first = values_.count) {
+      const auto count = static_cast<int>(std::min<std::int64_t>(4, key_count_ - first));
+      const float* rows[4] = {};
+      for (int row = 0; row < count; ++row) rows[row] = dense_row(values, first + row, spare + row * out);
+      rows_.pack_values(
+          rows, count, out, values_.qmax,
+          {values_.bytes + first * kPanelRows, values_.layout.codes_stride, values_.sums(), value_scales_ + first});
+      values_.count += count;
+    }
+    rows_.take_logarithms(value_scales_ + before, values_.count - before, value_logarithms_ + before);
+  }
+
+  void multiply_keys(const AttentionBlock& block, const AttentionMatrix& scores) {
+    pack_keys(block.first_rows(call_.inputs[Attention::kKey], scores.layout.shape[1]));
+    const std::int64_t width = keys_.layout.depth;
+    const AttentionMatrix scaled = block.scaled_queries();
+    const ByteRows queries(scores.layout.shape[0], width, scratch_);
+    for (std::int64_t row = 0; row < queries.count; ++row) {
+      std::int32_t zero = 0;
+      queries.scales[row] = rows_.quantize_query(scaled.row(row), width, queries.codes + row * queries.stride, zero);
+      queries.lifts[row] = tiles_.neutral - zero;
+    }
+    multiply(queries, keys_, width, scores);
+  }
+
+  void weigh_values(const AttentionBlock& block, const AttentionMatrix& scores) {
+    const std::int64_t seen = scores.layout.shape[1];
+    pack_values(block.first_rows(call_.inputs[Attention::kValue], key_count_), seen);
+    const std::int64_t depth = values_.count;  // a lift applies to the sums of all that are packed
+    const ByteRows weights(scores.layout.shape[0], depth, scratch_);
+    for (std::int64_t row = 0; row < weights.count; ++row) {
+      std::uint8_t* const codes = weights.codes + row * weights.stride;
+      weights.scales[row] = rows_.weigh_in_bytes(scores.row(row), seen, value_scales_, value_logarithms_, codes);
+      weights.lifts[row] = tiles_.neutral;
+      std::fill(codes + seen, codes + weights.stride, 0);
+    }
+    multiply(weights, values_, depth, block.own_rows(call_.outputs[0]));
+  }
+
+  void multiply(const ByteRows& bytes, const PackedTokens& tokens, std::int64_t depth,
+                const AttentionMatrix& products) const {
+    auto* const origins = scratch_.take<const std::uint8_t*>(bytes.count);
+    for (std::int64_t row = 0; row < bytes.count; ++row) origins[row] = bytes.codes + row * bytes.stride;
+    const InputRows all{origins, bytes.scales, bytes.lifts, 1, bytes.count};
+    const DepthRun whole{0, static_cast<std::int32_t>(divide_up(depth, 4)), true, true, true};
+    const BlockRoute& route = tokens.qmax <= 64 ? tiles_.pair_safe : tiles_.any_codes;
+    auto* const sums = scratch_.take<std::int32_t>(std::int64_t{kSumStripRows} * kBlockColumns);
+    for (std::int64_t column = 0; column < products.layout.shape[1]; column += kBlockColumns) {
+      const std::int64_t columns = std::min<std::int64_t>(kBlockColumns, products.layout.shape[1] - column);
+      const CodePanels panels(tokens.layout, tokens.bytes, column / kPanelRows,
+                              static_cast<int>(divide_up(columns, kPanelRows)));
+      for (std::int64_t row = 0; row < all.count; row += kSumStripRows) {
+        const InputRows strip = all.from(row, std::min<std::int64_t>(kSumStripRows, all.count - row));
+        const BlockProduct block{panels, panels.codes, tokens.layout.codes_stride, {&whole, 1}, strip, sums, nullptr,
+                                 row,    false};
+        route.multiply(block);
+        rows_.scale_sums(block, columns, products.row(row) + column, products.layout.strides[0]);
+      }
+    }
+  }
+
+  const IntegerAttention& attention_;
+  const KernelCall& call_;
+  Scratch& scratch_;
+  IntegerKernels tiles_ = active_integer_kernels();
+  AttentionRowKernels rows_ = TORSHQ_DISPATCH(kAttentionRowKernels);
+  std::int64_t key_count_;
+  PackedTokens keys_, values_;
+  float *value_scales_, *value_logarithms_;
+};
+
+}  // namespace
+
+void run_integer_attention(const IntegerAttention& attention, const KernelCall& call) {
+  constexpr std::int64_t kQueries = 4 * std::int64_t{kSumStripRows};  // with no keys to pack for each, blocks are small
+  const Attention floats{attention.scale, attention.causal, true};
+  const Operand& output = call.outputs[0];
+  const Operand& key = call.inputs[Attention::kKey];
+  const std::int64_t queries = output.extent(-2);
+  const bool has_float_product = attention.key_bits == 0 || attention.value_bits == 0;
+  const std::int64_t each = has_float_product ? AttentionBlock::queries_in_one(call) : std::min(queries, kQueries);
+  const std::int64_t blocks = divide_up(queries, each), matrices = output.numel() / (queries * output.extent(-1));
+  const std::int64_t block_cost = (each + kQueries) * key.extent(-2) * key.extent(-1) / 8 + 1;
+  share_items(call.team, matrices * blocks, block_cost, [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
+    const Scratch::Frame frame(scratch);
+    IntegerAttentionTask task(attention, call, scratch);
+    for (std::int64_t item = first; item < last; ++item) {
+      const std::int64_t query = item % blocks * each;
+      task.run({floats, call, scratch, item / blocks, query, std::min(each, queries - query)});
+    }
+  });
+}
+
+}  // namespace torshq::detail
+#endif  // cpu/integer/attention_in_bytes.cpp
+
 // ---- cpu/integer/block_kernels.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(19)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(20)
 
 // Older compilers come with assemblers that do not know AVX-VNNI; such a processor then runs AVX2's routes.
 #if TORSHQ_X86 && (defined(__clang__) ? __clang_major__ >= 13 : (__GNUC__ >= 12 || _MSC_VER >= 1930))
@@ -16738,7 +17821,7 @@ BlockGrid::Task BlockGrid::operator[](std::int64_t index) const {
 #endif  // cpu/integer/block_kernels.cpp
 
 // ---- cpu/integer/integer_layer.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(23)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(24)
 // An integer layer is a product of input rows and weight columns. A task takes some rows through some blocks of
 // columns, a strip of rows at a time, so that the sums are still in the nearest cache when the epilogue reads them.
 
@@ -16992,7 +18075,7 @@ void run_integer_layer(const IntegerLayer& layer, const KernelCall& call) {
 #endif  // cpu/integer/integer_layer.cpp
 
 // ---- cpu/integer/layer_input.cpp ------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(24)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(25)
 
 namespace torshq::detail {
 namespace {
@@ -17224,7 +18307,7 @@ void sum_row_spans(const std::uint8_t* origin, Span<DepthRun> runs, std::uint8_t
 #endif  // cpu/integer/layer_input.cpp
 
 // ---- cpu/integer/packed_weights.cpp ---------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(25)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(26)
 
 namespace torshq::detail {
 
@@ -17539,7 +18622,7 @@ void run_unpack_weights(const UnpackWeights& kernel, const KernelCall& call) {
 #endif  // cpu/integer/packed_weights.cpp
 
 // ---- cpu/integer/weight_only_layer.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(26)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
 // A linear layer on f32 activations and packed weights. A row or two decode the weights as they go; more rows share a
 // widened stretch of them. Both give the same bits.
 
@@ -17617,7 +18700,7 @@ void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call) {
 #endif  // cpu/integer/weight_only_layer.cpp
 
 // ---- cpu/isa/isa.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
 
 #if TORSHQ_X86 && defined(_MSC_VER) && !defined(__clang__)
 #include <intrin.h>
@@ -17863,7 +18946,7 @@ void fill_empty_folds(const Map& map, const KernelCall& call);
 #endif  // cpu/map/plan.hpp
 
 // ---- cpu/map/exact_fold.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
 // Folds in the one order that Map::exact defines.
 
 namespace torshq::detail {
@@ -17971,7 +19054,7 @@ void run_exact_folds(const Map& map, const MapPlan& plan, const Team& team) {
 #endif  // cpu/map/exact_fold.cpp
 
 // ---- cpu/map/fold.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(29)
 // Maps with folded outputs. The order of a sum depends on the three extents alone, not on threads or instruction set.
 //
 // A block holds as many whole rows of `inner` as fit, or a strip of one long row. Up to kBlocksPerRound blocks are
@@ -18200,7 +19283,7 @@ void fill_empty_folds(const Map& map, const KernelCall& call) {
 #endif  // cpu/map/fold.cpp
 
 // ---- cpu/map/loops.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(30)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(31)
 
 namespace torshq::detail {
 
@@ -19800,7 +20883,7 @@ void add_to_doubles(double* totals, const float* terms, int count, int period) {
 #endif  // cpu/map/loops.cpp
 
 // ---- cpu/map/map.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(31)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(32)
 
 namespace torshq::detail {
 namespace {
@@ -19933,7 +21016,7 @@ void run_map(const Map& map, const KernelCall& call) {
 #endif  // cpu/map/map.cpp
 
 // ---- cpu/map/plan.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(32)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(33)
 
 namespace torshq::detail {
 namespace {
@@ -20303,7 +21386,7 @@ bool plan_map(const Map& map, const KernelCall& call, MapPlan& plan) { return Ma
 #endif  // cpu/map/plan.cpp
 
 // ---- cpu/map/scalar_loops.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(34)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(35)
 // The loops that are the same on every instruction set: integers, and the rarer functions.
 
 namespace torshq::detail {
@@ -20600,7 +21683,7 @@ RowFoldLoop integer_row_fold_loop(Fold fold) {
 #endif  // cpu/map/scalar_loops.cpp
 
 // ---- cpu/pooling.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(35)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(36)
 
 namespace torshq::detail {
 namespace {
@@ -21313,7 +22396,7 @@ void run_pooling(const Pooling& pooling, const KernelCall& call) { PoolingRun(po
 #endif  // cpu/pooling.cpp
 
 // ---- cpu/rows.cpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(36)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(37)
 // Softmax and normalization: kernels that see a whole row at once.
 
 namespace torshq::detail {
@@ -21339,47 +22422,12 @@ struct RowMoments {
 namespace torshq::detail::portable {
 namespace {
 
-// The exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a weight, and leaves
-// it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
-class WeightTotal {
- public:
-  static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
-
-  TORSHQ_INLINE WeightTotal() : upper_(splat(0)), lower_(splat(0)), undefined_(is_nan(zeros())) {}
-
-  TORSHQ_INLINE void add(F32 weight) {
-    const F32 upper_carrier = splat(2.0F), lower_carrier = splat(0x1.8p-21F);
-    const F32 upper = weight + upper_carrier, rest = weight - (upper - upper_carrier);
-    upper_ = upper_ + (to_bits(upper) - to_bits(upper_carrier));
-    lower_ = lower_ + (to_bits(rest + lower_carrier) - to_bits(lower_carrier));
-    undefined_ = undefined_ | is_nan(weight);
-  }
-  TORSHQ_INLINE void flush() {
-    std::int32_t uppers[kLanes], lowers[kLanes];
-    store(uppers, upper_);
-    store(lowers, lower_);
-    for (int lane = 0; lane < kLanes; ++lane) upper_total_ += uppers[lane], lower_total_ += lowers[lane];
-    upper_ = lower_ = splat(0);
-  }
-  TORSHQ_INLINE double value() const {
-    if (any(undefined_)) return double{kNanFloat};
-    return static_cast<double>(upper_total_) * 0x1p-22 + static_cast<double>(lower_total_) * 0x1p-44;
-  }
-
- private:
-  I32 upper_, lower_;
-  Mask undefined_;
-  std::int64_t upper_total_ = 0, lower_total_ = 0;
-};
-
 void softmax_row(const float* x, float* y, std::int64_t length, bool logarithmic) {
   const F32 lowest = splat(-kInfiniteFloat);
   F32 peak = lowest;
   for (std::int64_t at = 0; at < length; at += kLanes)
     peak = max(padded(load_up_to(x + at, length - at), length - at, lowest), peak);
-  TORSHQ_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) peak = max(peak, swap_lanes(peak, half));
-  peak = select(peak == lowest, zeros(), peak + zeros());  // never -0, which only some orders would find
+  peak = softmax_peak(peak);
 
   WeightTotal weights;
   for (std::int64_t first = 0; first < length; first += WeightTotal::kMostBeforeFlush) {
@@ -21390,8 +22438,7 @@ void softmax_row(const float* x, float* y, std::int64_t length, bool logarithmic
     }
     weights.flush();
   }
-  double total = weights.value();
-  if (total == 0) total = 1;  // a row of -infinity
+  const double total = weights.divisor();
 
   if (logarithmic) {
     const F32 offset = log(splat(static_cast<float>(total)));
@@ -21473,47 +22520,12 @@ void normalize_row(const Normalize& normalize, const KernelCall& call, std::int6
 namespace torshq::detail::neon {
 namespace {
 
-// The exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a weight, and leaves
-// it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
-class WeightTotal {
- public:
-  static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
-
-  TORSHQ_INLINE WeightTotal() : upper_(splat(0)), lower_(splat(0)), undefined_(is_nan(zeros())) {}
-
-  TORSHQ_INLINE void add(F32 weight) {
-    const F32 upper_carrier = splat(2.0F), lower_carrier = splat(0x1.8p-21F);
-    const F32 upper = weight + upper_carrier, rest = weight - (upper - upper_carrier);
-    upper_ = upper_ + (to_bits(upper) - to_bits(upper_carrier));
-    lower_ = lower_ + (to_bits(rest + lower_carrier) - to_bits(lower_carrier));
-    undefined_ = undefined_ | is_nan(weight);
-  }
-  TORSHQ_INLINE void flush() {
-    std::int32_t uppers[kLanes], lowers[kLanes];
-    store(uppers, upper_);
-    store(lowers, lower_);
-    for (int lane = 0; lane < kLanes; ++lane) upper_total_ += uppers[lane], lower_total_ += lowers[lane];
-    upper_ = lower_ = splat(0);
-  }
-  TORSHQ_INLINE double value() const {
-    if (any(undefined_)) return double{kNanFloat};
-    return static_cast<double>(upper_total_) * 0x1p-22 + static_cast<double>(lower_total_) * 0x1p-44;
-  }
-
- private:
-  I32 upper_, lower_;
-  Mask undefined_;
-  std::int64_t upper_total_ = 0, lower_total_ = 0;
-};
-
 void softmax_row(const float* x, float* y, std::int64_t length, bool logarithmic) {
   const F32 lowest = splat(-kInfiniteFloat);
   F32 peak = lowest;
   for (std::int64_t at = 0; at < length; at += kLanes)
     peak = max(padded(load_up_to(x + at, length - at), length - at, lowest), peak);
-  TORSHQ_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) peak = max(peak, swap_lanes(peak, half));
-  peak = select(peak == lowest, zeros(), peak + zeros());  // never -0, which only some orders would find
+  peak = softmax_peak(peak);
 
   WeightTotal weights;
   for (std::int64_t first = 0; first < length; first += WeightTotal::kMostBeforeFlush) {
@@ -21524,8 +22536,7 @@ void softmax_row(const float* x, float* y, std::int64_t length, bool logarithmic
     }
     weights.flush();
   }
-  double total = weights.value();
-  if (total == 0) total = 1;  // a row of -infinity
+  const double total = weights.divisor();
 
   if (logarithmic) {
     const F32 offset = log(splat(static_cast<float>(total)));
@@ -21609,47 +22620,12 @@ TORSHQ_BEGIN_AVX2
 namespace torshq::detail::avx2 {
 namespace {
 
-// The exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a weight, and leaves
-// it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
-class WeightTotal {
- public:
-  static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
-
-  TORSHQ_INLINE WeightTotal() : upper_(splat(0)), lower_(splat(0)), undefined_(is_nan(zeros())) {}
-
-  TORSHQ_INLINE void add(F32 weight) {
-    const F32 upper_carrier = splat(2.0F), lower_carrier = splat(0x1.8p-21F);
-    const F32 upper = weight + upper_carrier, rest = weight - (upper - upper_carrier);
-    upper_ = upper_ + (to_bits(upper) - to_bits(upper_carrier));
-    lower_ = lower_ + (to_bits(rest + lower_carrier) - to_bits(lower_carrier));
-    undefined_ = undefined_ | is_nan(weight);
-  }
-  TORSHQ_INLINE void flush() {
-    std::int32_t uppers[kLanes], lowers[kLanes];
-    store(uppers, upper_);
-    store(lowers, lower_);
-    for (int lane = 0; lane < kLanes; ++lane) upper_total_ += uppers[lane], lower_total_ += lowers[lane];
-    upper_ = lower_ = splat(0);
-  }
-  TORSHQ_INLINE double value() const {
-    if (any(undefined_)) return double{kNanFloat};
-    return static_cast<double>(upper_total_) * 0x1p-22 + static_cast<double>(lower_total_) * 0x1p-44;
-  }
-
- private:
-  I32 upper_, lower_;
-  Mask undefined_;
-  std::int64_t upper_total_ = 0, lower_total_ = 0;
-};
-
 void softmax_row(const float* x, float* y, std::int64_t length, bool logarithmic) {
   const F32 lowest = splat(-kInfiniteFloat);
   F32 peak = lowest;
   for (std::int64_t at = 0; at < length; at += kLanes)
     peak = max(padded(load_up_to(x + at, length - at), length - at, lowest), peak);
-  TORSHQ_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) peak = max(peak, swap_lanes(peak, half));
-  peak = select(peak == lowest, zeros(), peak + zeros());  // never -0, which only some orders would find
+  peak = softmax_peak(peak);
 
   WeightTotal weights;
   for (std::int64_t first = 0; first < length; first += WeightTotal::kMostBeforeFlush) {
@@ -21660,8 +22636,7 @@ void softmax_row(const float* x, float* y, std::int64_t length, bool logarithmic
     }
     weights.flush();
   }
-  double total = weights.value();
-  if (total == 0) total = 1;  // a row of -infinity
+  const double total = weights.divisor();
 
   if (logarithmic) {
     const F32 offset = log(splat(static_cast<float>(total)));
@@ -21744,47 +22719,12 @@ TORSHQ_BEGIN_AVX512
 namespace torshq::detail::avx512 {
 namespace {
 
-// The exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a weight, and leaves
-// it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
-class WeightTotal {
- public:
-  static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
-
-  TORSHQ_INLINE WeightTotal() : upper_(splat(0)), lower_(splat(0)), undefined_(is_nan(zeros())) {}
-
-  TORSHQ_INLINE void add(F32 weight) {
-    const F32 upper_carrier = splat(2.0F), lower_carrier = splat(0x1.8p-21F);
-    const F32 upper = weight + upper_carrier, rest = weight - (upper - upper_carrier);
-    upper_ = upper_ + (to_bits(upper) - to_bits(upper_carrier));
-    lower_ = lower_ + (to_bits(rest + lower_carrier) - to_bits(lower_carrier));
-    undefined_ = undefined_ | is_nan(weight);
-  }
-  TORSHQ_INLINE void flush() {
-    std::int32_t uppers[kLanes], lowers[kLanes];
-    store(uppers, upper_);
-    store(lowers, lower_);
-    for (int lane = 0; lane < kLanes; ++lane) upper_total_ += uppers[lane], lower_total_ += lowers[lane];
-    upper_ = lower_ = splat(0);
-  }
-  TORSHQ_INLINE double value() const {
-    if (any(undefined_)) return double{kNanFloat};
-    return static_cast<double>(upper_total_) * 0x1p-22 + static_cast<double>(lower_total_) * 0x1p-44;
-  }
-
- private:
-  I32 upper_, lower_;
-  Mask undefined_;
-  std::int64_t upper_total_ = 0, lower_total_ = 0;
-};
-
 void softmax_row(const float* x, float* y, std::int64_t length, bool logarithmic) {
   const F32 lowest = splat(-kInfiniteFloat);
   F32 peak = lowest;
   for (std::int64_t at = 0; at < length; at += kLanes)
     peak = max(padded(load_up_to(x + at, length - at), length - at, lowest), peak);
-  TORSHQ_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) peak = max(peak, swap_lanes(peak, half));
-  peak = select(peak == lowest, zeros(), peak + zeros());  // never -0, which only some orders would find
+  peak = softmax_peak(peak);
 
   WeightTotal weights;
   for (std::int64_t first = 0; first < length; first += WeightTotal::kMostBeforeFlush) {
@@ -21795,8 +22735,7 @@ void softmax_row(const float* x, float* y, std::int64_t length, bool logarithmic
     }
     weights.flush();
   }
-  double total = weights.value();
-  if (total == 0) total = 1;  // a row of -infinity
+  const double total = weights.divisor();
 
   if (logarithmic) {
     const F32 offset = log(splat(static_cast<float>(total)));
@@ -22778,7 +23717,7 @@ class Binding : Pinned {
 #endif  // plan/binding.hpp
 
 // ---- plan/binding.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(39)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(40)
 
 namespace torshq::detail {
 
@@ -24324,7 +25263,7 @@ void GraphMutex::refuse_orphan() {
 #endif  // plan/lock.cpp
 
 // ---- plan/modes.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(45)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(46)
 
 namespace torshq {
 
@@ -24739,7 +25678,7 @@ std::string Profiler::str() const {
 #endif  // plan/profile.cpp
 
 // ---- plan/queue.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(47)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(48)
 
 namespace torshq::detail {
 namespace {
@@ -24869,6 +25808,7 @@ OperandPositions operand_positions(const Kernel& kernel) {
   if (std::holds_alternative<PackWeights>(kernel)) return {PackWeights::kInputs, 1};
   if (std::holds_alternative<UnpackWeights>(kernel)) return {UnpackWeights::kInputs, UnpackWeights::kOutputs};
   if (std::holds_alternative<Attention>(kernel)) return {Attention::kInputs, 1};
+  if (std::holds_alternative<IntegerAttention>(kernel)) return {Attention::kInputs, 1};
   if (std::holds_alternative<Histogram>(kernel)) return {Histogram::kInputs, 1};
   if (std::holds_alternative<Paste>(kernel)) return {Paste::kPieces, 1};
   if (const auto* pooling = std::get_if<Pooling>(&kernel)) return {1, pooling->kind == Pooling::Kind::max ? 2U : 1U};
@@ -26336,15 +27276,15 @@ Results apply_op(const Op& op, Span<Tensor> inputs) {
     op.lower(call);
     return std::move(call.results);
   }
+  if (Interceptor* interceptor = hooks.interceptor) {
+    const Override unseen(hooks.interceptor, nullptr);
+    if (interceptor->intercept(op, inputs, call.results)) return std::move(call.results);
+  }
   if (op.form() == Op::Form::compound) {
     const Override inside(hooks.in_compound, true);
     const auto issue = [&] { op.lower(call); };
     Tracer::active != nullptr ? Tracer::active->record_whole(op, call, issue) : issue();
     return std::move(call.results);
-  }
-  if (Interceptor* interceptor = hooks.interceptor) {
-    const Override unseen(hooks.interceptor, nullptr);
-    if (interceptor->intercept(op, inputs, call.results)) return std::move(call.results);
   }
   for (const auto& recorder : hooks.recorders) {
     call.differentiated = call.differentiated || recorder->differentiates(op, inputs);
@@ -26820,7 +27760,7 @@ Value softmax_gradient(const Value& y, const Value& dy, int axis, bool logarithm
 #endif  // ops/building_blocks.cpp
 
 // ---- ops/layers/attention_ops.hpp -----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_ONNX)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
 // The ops behind attention.hpp.
 
 namespace torshq::detail {
@@ -26854,6 +27794,17 @@ struct AttentionOp final : OpOf<AttentionOp> {
   void lower(Lowering& call) const override;
 };
 
+// These take the inputs of the ops above. The first returns the shape of the scores, and the second the result's.
+Shape check_attention_operands(const Lowering& call);
+Shape check_attention_values(const char* op, const Shape& scores, const Value& key, const Value& value);
+// Submits a kernel whose operands are an Attention's.
+Value fused_attention(const Kernel& kernel, const Lowering& call, const Shape& scores, const Shape& result);
+
+Value masked_scores(const Value& scores, const Value& mask, bool causal);  // the mask may be absent
+Tensor weigh_values(const char* name, const Tensor& weights, const Tensor& key, const Tensor& value);
+// Whether a product with it is a layer.
+bool is_weight_operand(const Tensor& value);
+
 }  // namespace torshq::detail
 #endif  // ops/layers/attention_ops.hpp
 
@@ -26865,37 +27816,6 @@ namespace {
 
 Shape attention_batch(const Shape& operand) { return sub_shape(operand, 0, operand.rank() - 2); }
 
-// Returns the shape of the scores.
-Shape check_attention_operands(const Lowering& call) {
-  const Shape& query = call.value(0).shape();
-  const Shape& key = call.value(1).shape();
-  require_floating(call.op, "the query", call.value(0));
-  require_same_dtype(call.op, call.value(0), call.value(1));
-  if (query.rank() < 2 || key.rank() < 2 || query[-1] != key[-1]) {
-    fail(call.op, ": the query ", query, " and the key ", key, " must be [..., queries, width] and [..., keys, width]");
-  }
-  const Shape scores =
-      joined(broadcast_shapes(call.op, attention_batch(query), attention_batch(key)), {query[-2], key[-2]});
-  if (!call.has(2)) return scores;
-  const Value& mask = call.value(2);
-  if (mask.dtype != DType::boolean && !is_floating(mask.dtype))
-    fail(call.op, ": the mask must be boolean or floating, but is ", mask.dtype);
-  if (broadcast_shapes(call.op, scores, mask.shape()) != scores) {
-    fail(call.op, ": the mask ", mask.shape(), " does not broadcast to the scores ", scores);
-  }
-  return scores;
-}
-
-// Returns the shape of the result.
-Shape check_attention_values(const char* op, const Shape& scores, const Value& key, const Value& value) {
-  require_same_dtype(op, key, value);
-  if (value.rank() < 2 || value.shape()[-2] != scores[-1]) {
-    fail(op, ": the value ", value.shape(), " must have a row for each row of the key ", key.shape());
-  }
-  return joined(broadcast_shapes(op, attention_batch(scores), attention_batch(value.shape())),
-                {scores[-2], value.shape()[-1]});
-}
-
 Value causal_mask(DeviceState& device, std::int64_t queries, std::int64_t keys) {
   const Value rows = along_axis(counting(device, queries), 0, 2);
   const Value columns = counting(device, keys);
@@ -26903,7 +27823,7 @@ Value causal_mask(DeviceState& device, std::int64_t queries, std::int64_t keys) 
   return sole_result(map, map.load(columns) - map.load(rows) <= keys - queries, DType::boolean);
 }
 
-Value masked_scores(const Value& scores, const Value& mask) {
+Value under_mask(const Value& scores, const Value& mask) {
   MapBuilder map({&scores});
   const Expr score = map.load(scores);
   const Expr entry = map.load(mask);
@@ -26926,11 +27846,6 @@ AttentionWeightsOp weights_op(const char* name, const AttentionOptions& options)
 Tensor weigh_keys(const char* name, const Tensor& query, const Tensor& key, const AttentionOptions& options) {
   const Tensor weights = apply_one(weights_op(name, options), {query, key, options.mask});
   return options.dropout > 0 ? dropout(weights, options.dropout, true) : weights;
-}
-
-Tensor weigh_values(const char* name, const Tensor& weights, const Tensor& key, const Tensor& value) {
-  check_attention_values(name, peek_shape(weights), value_of(key), value_of(value, name));
-  return matmul(weights, value);
 }
 
 // How many query heads share each head of the keys. It is 1 where the heads broadcast, or do not fit.
@@ -26965,8 +27880,7 @@ struct FusedAttentionOp final : OpOf<FusedAttentionOp> {
   // weights, and must not give another result for want of a tape.
   static bool serves(const Value& key, const Tensor& value) {
     return key.device().backend.fused_attention() && key.dtype == DType::f32 && key.numel() > 0 &&
-           op_hooks().recorders.empty() && value.defined() && !parameter_behind(value).defined() &&
-           !is_placeholder(value);
+           op_hooks().recorders.empty() && value.defined() && !is_weight_operand(value);
   }
 
   const char* name() const override { return "scaled_dot_product_attention"; }
@@ -26975,23 +27889,73 @@ struct FusedAttentionOp final : OpOf<FusedAttentionOp> {
   void lower(Lowering& call) const override {
     const Shape scores = check_attention_operands(call);
     const Shape shape = check_attention_values(call.op, scores, call.value(1), call.value(3));
-    KernelTask task(call.value(0).device(), kernel);
-    const auto set = [&](Attention::Input position, const Value& operand, const Shape& matrices) {
-      const Value given = operand.dtype == DType::boolean ? operand : converted(operand, DType::f32);
-      task.input(position,
-                 given.viewed(given.layout.broadcast_to(joined(attention_batch(shape), {matrices[-2], matrices[-1]}))));
-    };
-    set(Attention::kQuery, call.value(0), call.value(0).shape());
-    set(Attention::kKey, call.value(1), call.value(1).shape());
-    set(Attention::kValue, call.value(3), call.value(3).shape());
-    if (call.has(2)) set(Attention::kMask, call.value(2), scores);
-    const Value result = task.output(0, shape, DType::f32);
-    task.submit();
-    call.give(result);
+    call.give(fused_attention(kernel, call, scores, shape));
   }
 };
 
 }  // namespace
+
+Shape check_attention_operands(const Lowering& call) {
+  const Shape& query = call.value(0).shape();
+  const Shape& key = call.value(1).shape();
+  require_floating(call.op, "the query", call.value(0));
+  require_same_dtype(call.op, call.value(0), call.value(1));
+  if (query.rank() < 2 || key.rank() < 2 || query[-1] != key[-1]) {
+    fail(call.op, ": the query ", query, " and the key ", key, " must be [..., queries, width] and [..., keys, width]");
+  }
+  const Shape scores =
+      joined(broadcast_shapes(call.op, attention_batch(query), attention_batch(key)), {query[-2], key[-2]});
+  if (!call.has(2)) return scores;
+  const Value& mask = call.value(2);
+  if (mask.dtype != DType::boolean && !is_floating(mask.dtype))
+    fail(call.op, ": the mask must be boolean or floating, but is ", mask.dtype);
+  if (broadcast_shapes(call.op, scores, mask.shape()) != scores) {
+    fail(call.op, ": the mask ", mask.shape(), " does not broadcast to the scores ", scores);
+  }
+  return scores;
+}
+
+Shape check_attention_values(const char* op, const Shape& scores, const Value& key, const Value& value) {
+  require_same_dtype(op, key, value);
+  if (value.rank() < 2 || value.shape()[-2] != scores[-1]) {
+    fail(op, ": the value ", value.shape(), " must have a row for each row of the key ", key.shape());
+  }
+  return joined(broadcast_shapes(op, attention_batch(scores), attention_batch(value.shape())),
+                {scores[-2], value.shape()[-1]});
+}
+
+Tensor weigh_values(const char* name, const Tensor& weights, const Tensor& key, const Tensor& value) {
+  check_attention_values(name, peek_shape(weights), value_of(key), value_of(value, name));
+  return matmul(weights, value);
+}
+
+bool is_weight_operand(const Tensor& value) {
+  return value.defined() && (parameter_behind(value).defined() || is_placeholder(value));
+}
+
+Value masked_scores(const Value& scores, const Value& mask, bool causal) {
+  const Shape& shape = scores.shape();
+  // A single query is the last one, and sees every key.
+  const Value order = causal && shape[-2] > 1 ? causal_mask(scores.device(), shape[-2], shape[-1]) : Value{};
+  const Value masked = mask.present() ? under_mask(scores, mask) : scores;
+  return order.present() ? under_mask(masked, order) : masked;
+}
+
+Value fused_attention(const Kernel& kernel, const Lowering& call, const Shape& scores, const Shape& result) {
+  KernelTask task(call.value(0).device(), kernel);
+  const auto set = [&](Attention::Input position, const Value& operand, const Shape& matrices) {
+    const Value given = operand.dtype == DType::boolean ? operand : converted(operand, DType::f32);
+    task.input(position,
+               given.viewed(given.layout.broadcast_to(joined(attention_batch(result), {matrices[-2], matrices[-1]}))));
+  };
+  set(Attention::kQuery, call.value(0), call.value(0).shape());
+  set(Attention::kKey, call.value(1), call.value(1).shape());
+  if (call.has(3)) set(Attention::kValue, call.value(3), call.value(3).shape());
+  if (call.has(2)) set(Attention::kMask, call.value(2), scores);
+  const Value output = task.output(0, result, DType::f32);
+  task.submit();
+  return output;
+}
 
 float AttentionWeightsOp::scale_for(const Shape& query) const {
   const auto width = static_cast<double>(query.empty() ? 1 : std::max<std::int64_t>(query[-1], 1));
@@ -27010,14 +27974,10 @@ void AttentionOp::lower(Lowering& call) const {
 
 void AttentionWeightsOp::lower(Lowering& call) const {
   check_attention_operands(call);
-  Value scores = value_of(
+  const Value products = value_of(
       matmul(in_f32(call.inputs[0]) * scale_for(call.value(0).shape()), transpose(in_f32(call.inputs[1]), -2, -1)));
-  const Shape shape = scores.shape();
-  // A single query is the last one, and sees every key.
-  const Value order = causal && shape[-2] > 1 ? causal_mask(scores.device(), shape[-2], shape[-1]) : Value{};
-  if (call.has(2)) scores = masked_scores(scores, call.value(2));
-  if (order.present()) scores = masked_scores(scores, order);
-  call.give(converted(softmax_values(scores, shape.rank() - 1, false), call.value(0).dtype));
+  const Value scores = masked_scores(products, optional_value(call.inputs[2]), causal);
+  call.give(converted(softmax_values(scores, scores.rank() - 1, false), call.value(0).dtype));
 }
 
 #ifndef TORSHQ_RUNTIME_ONLY
@@ -28379,7 +29339,7 @@ struct RecurrenceOp final : OpOf<RecurrenceOp> {
 #endif  // ops/layers/recurrence.hpp
 
 // ---- ops/layers/recurrence.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(13)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(12)
 
 namespace torshq::detail {
 namespace {
@@ -29916,7 +30876,7 @@ Tensor sum_to_shape(const Tensor& x, const Shape& shape);
 #endif  // ops/pointwise/reduction_ops.hpp
 
 // ---- ops/pointwise/reductions.cpp -----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(19)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(18)
 
 namespace torshq {
 namespace detail {
@@ -30188,7 +31148,7 @@ struct FillOp final : OpOf<FillOp> {
 #endif  // ops/shape/creation_ops.hpp
 
 // ---- ops/shape/creation.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(20)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(19)
 
 namespace torshq {
 namespace detail {
@@ -31645,7 +32605,7 @@ class Blocks {
 #endif  // formats/blocks.hpp
 
 // ---- formats/blocks.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(24)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(23)
 
 namespace torshq::detail {
 
@@ -31808,7 +32768,7 @@ class InputRowsView {
 #endif  // formats/geometry.hpp
 
 // ---- formats/geometry.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(25)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(24)
 
 namespace torshq::detail {
 namespace {
@@ -32017,6 +32977,226 @@ Value InputRowsView::result(const Value& product, const Shape& result_shape) con
 
 }  // namespace torshq::detail
 #endif  // formats/geometry.cpp
+
+// ---- formats/integer_attention.hpp ----------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
+// Attention with its products on integers. docs/arithmetic.md defines it.
+
+namespace torshq::detail {
+
+// Of the keys in the first product, and of the values in the second. A product with 0 is float.
+struct AttentionBits {
+  std::int32_t keys = 0, values = 0;
+
+  bool any() const { return keys != 0 || values != 0; }
+};
+
+// Inputs: query, key, optional mask, optional value. Without a value it gives the weights. A value that is a weight
+// makes the second product a layer, whatever the bits.
+struct IntegerAttentionOp final : OpOf<IntegerAttentionOp> {
+  AttentionWeightsOp weights;
+  AttentionBits bits;
+
+  const char* name() const override { return "integer_attention"; }
+  Form form() const override { return Form::compound; }
+  void fields(Fields& show) override;
+  void lower(Lowering& call) const override;
+};
+
+// The attributes of an AttentionOp or an AttentionWeightsOp; null for any other.
+const AttentionWeightsOp* float_attention_in(const Op& op);
+IntegerAttentionOp on_integers(const AttentionWeightsOp& weights, AttentionBits bits);
+
+}  // namespace torshq::detail
+#endif  // formats/integer_attention.hpp
+
+// ---- formats/integer_attention.cpp ----------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(25)
+
+namespace torshq::detail {
+namespace {
+
+AxisMask token_axis_of(const Value& x) { return axis_range(x.rank() - 1, x.rank()); }
+
+CodeRange token_codes(int bits) {
+  const auto qmax = static_cast<float>((1 << (bits - 1)) - 1);
+  return {-qmax, qmax, false};
+}
+
+Value swapped_axes(const Value& x) { return value_of(transpose(as_tensor(x), -2, -1)); }
+
+Value largest_in_rows(MapBuilder& map, Expr terms) {
+  const Value largest = map.fold(terms, Fold::max);
+  map.submit();
+  return largest;
+}
+
+// As f32, less the zero point.
+Value centred_codes(const Value& x, const Grid& grid, const CodeRange& codes) {
+  MapBuilder map(x.device(), x.shape());
+  const GridExpr own = load_grid(map, grid);
+  const Expr code = map.emit(Opcode::quantize, DType::f32, {map.load(x), own.scale, own.zero}, codes.lo, codes.hi);
+  return sole_result(map, code - own.zero);
+}
+
+// Of codes, rounded once. A float product of so few terms is exact in any order, and at any MatmulPrecision.
+Value product_of_codes(const Value& a, const Value& b) {
+  constexpr std::int64_t kExactTerms = 512;
+  const std::int64_t depth = a.shape()[-1];
+  const Tensor rows = as_tensor(a), columns = as_tensor(b);
+  if (depth <= kExactTerms) return value_of(matmul(rows, columns) + 0);
+  Tensor total;
+  for (std::int64_t first = 0; first < depth; first += kExactTerms) {
+    const std::int64_t count = std::min(kExactTerms, depth - first);
+    const Tensor part = matmul(narrow(rows, -1, first, count), narrow(columns, -2, first, count)).to(DType::i64);
+    total = total.defined() ? total + part : part;
+  }
+  return converted(value_of(total), DType::f32);
+}
+
+Value integer_scores(const Value& query, const Value& key, int bits) {
+  const Grid of_query = dynamic_grid(query, token_axis_of(query), {});
+  const Grid of_key = dynamic_grid(key, token_axis_of(key), token_codes(bits));
+  const Value sums =
+      product_of_codes(centred_codes(query, of_query, {}), swapped_axes(centred_codes(key, of_key, token_codes(bits))));
+  MapBuilder map({&sums});
+  const Expr scales = map.load(value_of(of_query.scale)) * map.load(swapped_axes(value_of(of_key.scale)));
+  return sole_result(map, map.load(sums) * scales);
+}
+
+Grid value_grid(const Value& value, const CodeRange& codes) {
+  const Bounds bounds = bounds_along(value, token_axis_of(value));
+  MapBuilder map(value.device(), bounds.lo.shape());
+  const Expr size = binary(Opcode::max, 0 - map.load(bounds.lo), map.load(bounds.hi));
+  Grid grid{as_tensor(map.store(clip(size / codes.hi, kSmallestScale, kLargestScale))),
+            as_tensor(map.store(map.constant(0)))};
+  map.submit();
+  return grid;
+}
+
+Value integer_weighing(const Value& scores, const Value& value, int bits) {
+  const Grid grid = value_grid(value, token_codes(bits));
+  const Value scales = swapped_axes(value_of(grid.scale));
+  const Value logarithms = value_of(log(as_tensor(scales)));
+  const Value peaks = value_of(amax(as_tensor(scores), -1, true));
+  const Value tops = value_of(amax(as_tensor(scores) + as_tensor(logarithms), -1, true));
+  // The peak's weight is 1 before it is divided by the total.
+  const Value weights = softmax_values(scores, scores.rank() - 1, false);
+  MapBuilder totals({&weights}, token_axis_of(weights));
+  const Value inverse_totals = largest_in_rows(totals, totals.load(weights));
+
+  MapBuilder rows(scores.device(), tops.shape());
+  const Expr largest = rows.load(peaks);
+  const Expr peak = choose(largest == -std::numeric_limits<float>::infinity(), rows.constant(0), largest);
+  const Expr step = clip(unary(Opcode::exp, rows.load(tops) - peak) / 255, kSmallestScale, kLargestScale);
+  const Value offsets = rows.store(peak), inverse_steps = rows.store(1 / step);
+  const Value factors = rows.store(step * rows.load(inverse_totals));
+  rows.submit();
+
+  MapBuilder map({&scores, &scales});
+  const Expr weight = unary(Opcode::exp, map.load(scores) - map.load(offsets));
+  const Expr steps = weight * map.load(scales) * map.load(inverse_steps);
+  const Value codes =
+      sole_result(map, map.emit(Opcode::quantize, DType::f32, {steps, map.constant(1), map.constant(0)}, 0, 255));
+  return value_of(as_tensor(product_of_codes(codes, centred_codes(value, grid, token_codes(bits)))) *
+                  as_tensor(factors));
+}
+
+// The inputs are an IntegerAttentionOp's. The gradient passes straight through each rounding.
+struct AttentionInBytesOp final : OpOf<AttentionInBytesOp> {
+  IntegerAttentionOp whole;
+
+  const char* name() const override { return whole.weights.name(); }
+  Form form() const override { return Form::composite; }
+  bool saves_input(std::size_t /*input*/, Span<bool> /*needs*/) const override { return true; }
+
+  void lower(Lowering& call) const override {
+    const Shape scores = check_attention_operands(call);
+    const Shape shape = call.has(3) ? check_attention_values(call.op, scores, call.value(1), call.value(3)) : scores;
+    const IntegerAttention kernel{whole.weights.scale_for(call.value(0).shape()), whole.weights.causal, whole.bits.keys,
+                                  call.has(3) ? whole.bits.values : 0};
+    const Value& key = call.value(1);
+    const bool is_fused = key.numel() > 0 && std::max(scores[-1], key.shape()[-1]) <= IntegerAttention::kMostTerms &&
+                          key.device().backend.integer_attention(kernel, key.shape()[-1], call.has(3) ? shape[-1] : 0);
+    call.give(converted(is_fused ? fused_attention(kernel, call, scores, shape) : in_steps(kernel, call), key.dtype));
+  }
+
+  static Value in_steps(const IntegerAttention& kernel, const Lowering& call) {
+    const ExactScope exact;
+    const auto in_f32 = [&](std::size_t input) { return converted(call.value(input), DType::f32); };
+    const Tensor query = as_tensor(in_f32(0)) * kernel.scale;
+    const Value products = kernel.key_bits != 0 ? integer_scores(value_of(query), in_f32(1), kernel.key_bits)
+                                                : value_of(matmul(query, as_tensor(swapped_axes(in_f32(1)))));
+    const Value scores = masked_scores(products, optional_value(call.inputs[2]), kernel.causal);
+    if (kernel.value_bits != 0 && scores.numel() > 0) return integer_weighing(scores, in_f32(3), kernel.value_bits);
+    const Value weights = softmax_values(scores, scores.rank() - 1, false);
+    return call.has(3) ? value_of(matmul(as_tensor(weights), as_tensor(in_f32(3)))) : weights;
+  }
+
+#ifndef TORSHQ_RUNTIME_ONLY
+  void derive(Derivation& step) const override {
+    const auto rounded = [](const Tensor& x, bool quantized, const CodeRange& codes) {
+      DynamicFakeQuantizeOp rounding;
+      rounding.codes = codes;
+      rounding.axes = token_axis_of(value_of(x));
+      return quantized ? apply_one(rounding, {x}) : x;
+    };
+    const auto token = [&](std::size_t input, int bits) {
+      return rounded(step.input(input).to(DType::f32), bits != 0, token_codes(std::max(bits, 2)));
+    };
+    const float scale = whole.weights.scale_for(step.shape(0));
+    const Tensor query = rounded(step.input(0).to(DType::f32) * scale, whole.bits.keys != 0, {});
+    const Tensor key = token(1, whole.bits.keys);
+    AttentionWeightsOp unscaled = whole.weights;
+    unscaled.scale = 1;
+    const Tensor weights = apply_one(unscaled, {query, key, step.input(2)});
+    Tensor by_weights = step.grad().to(DType::f32);
+    if (step.input(3).defined()) {
+      if (step.needs(3)) step.add(3, matmul(transpose(weights, -2, -1), by_weights));
+      by_weights = matmul(by_weights, transpose(token(3, whole.bits.values), -2, -1));
+    }
+    const Tensor by_scores = weights * (by_weights - sum(by_weights * weights, -1, true));
+    if (step.needs(2)) step.add(2, by_scores);
+    if (step.needs(0)) step.add(0, matmul(by_scores, key) * scale);
+    if (step.needs(1)) step.add(1, matmul(transpose(by_scores, -2, -1), query));
+  }
+#endif
+};
+
+}  // namespace
+
+void IntegerAttentionOp::fields(Fields& show) {
+  weights.fields(show("key_bits", bits.keys)("value_bits", bits.values));
+  for (const std::int32_t width : {bits.keys, bits.values}) {
+    if (width != 0 && (width < 2 || width > 8)) fail_on_input("attention cannot have codes of ", width, " bits");
+  }
+}
+
+void IntegerAttentionOp::lower(Lowering& call) const {
+  AttentionInBytesOp op;
+  op.whole = *this;
+  if (!is_weight_operand(call.inputs[3])) {
+    call.results = apply_op(op, call.inputs);
+    return;
+  }
+  const Tensor alone = apply_one(op, {call.inputs[0], call.inputs[1], call.inputs[2], Tensor()});
+  call.results = {weigh_values(weights.name(), alone, call.inputs[1], call.inputs[3])};
+}
+
+const AttentionWeightsOp* float_attention_in(const Op& op) {
+  const auto* whole = op.as<AttentionOp>();
+  return whole != nullptr ? &whole->weights : op.as<AttentionWeightsOp>();
+}
+
+IntegerAttentionOp on_integers(const AttentionWeightsOp& weights, AttentionBits bits) {
+  IntegerAttentionOp op;
+  op.weights = weights;
+  op.bits = bits;
+  return op;
+}
+
+}  // namespace torshq::detail
+#endif  // formats/integer_attention.cpp
 
 // ---- formats/integer_layer.hpp --------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
@@ -32818,7 +33998,7 @@ void DynamicFakeQuantizeOp::lower(Lowering& call) const {
 #endif  // formats/quantize_ops.cpp
 
 // ---- formats/scheme.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(28)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
 
 namespace torshq {
 namespace detail {
@@ -33173,7 +34353,7 @@ std::uint32_t crc32_of(const Bytes& bytes, std::uint32_t so_far = 0);
 }  // namespace torshq::detail
 
 // ---- io/crc32.cpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(52)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(53)
 
 namespace torshq::detail {
 namespace {
@@ -33231,7 +34411,7 @@ std::string shortest_decimal(float value);
 #endif  // io/decimal.hpp
 
 // ---- io/decimal.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
 // The C library rounds correctly, and the decimal separator is all that it takes from the locale. So it is never shown
 // one, and the one that it writes is passed over.
 
@@ -33589,7 +34769,7 @@ void check_expansion(std::uint64_t packed, std::uint64_t claimed);
 #endif  // io/inflate.hpp
 
 // ---- io/idx.cpp -----------------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(31)
 
 namespace torshq::detail {
 namespace {
@@ -34213,7 +35393,7 @@ void Json::write(std::string& out, int indent, int depth) const {
 #endif  // io/json.cpp
 
 // ---- io/json_parser.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(31)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(32)
 
 namespace torshq::detail {
 namespace {
@@ -34500,7 +35680,7 @@ class ZipWriter {
 #endif  // io/zip.hpp
 
 // ---- io/npy.cpp -----------------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(32)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(33)
 
 namespace torshq::detail {
 namespace {
@@ -35091,7 +36271,7 @@ void remove(const std::string& path) { ::unlink(path.c_str()); }
 #endif  // io/system_file_posix.cpp
 
 // ---- io/system_file_windows.cpp -------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(34)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(35)
 
 #if !defined(TORSHQ_NO_FILES) && defined(_WIN32)
 #pragma push_macro("NOMINMAX")
@@ -35824,6 +37004,71 @@ struct Graph {
 }  // namespace torshq::detail
 #endif  // graph/graph.hpp
 
+// ---- graph/attention_nodes.hpp --------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
+// The nodes of a graph that are attention, and the bits that they run at.
+
+namespace torshq::detail {
+
+bool is_attention(const Node& node);
+AttentionBits attention_bits_of(const Node& node);  // none for any other node
+void set_attention_bits(Node& node, AttentionBits bits);
+
+}  // namespace torshq::detail
+#endif  // graph/attention_nodes.hpp
+
+// ---- graph/op_table.hpp ---------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS)
+// The library's ops by the names that they have in files.
+
+namespace torshq::detail {
+
+// Null for an op that cannot be saved: a random one, a loss, or the user's own.
+const char* stored_name_of(const Op& op);
+Attributes attributes_of(const Op& op);
+// Gives the node the op of this name, from its attributes. Throws if they do not fit.
+void restore_op(Node& node, const std::string& name);
+
+}  // namespace torshq::detail
+#endif  // graph/op_table.hpp
+
+// ---- graph/attention_nodes.cpp --------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(37)
+
+namespace torshq::detail {
+
+// With a cap, or with its scores as an output, the standard op runs step by step.
+bool is_attention(const Node& node) {
+  if (node.op != nullptr)
+    return float_attention_in(*node.op) != nullptr || node.op->as<IntegerAttentionOp>() != nullptr;
+  if (!node.is("Attention")) return node.is(":attention");
+  return !(node.real_or("softcap", 0) > 0) && (node.outputs.size() < 4 || node.outputs[3] == kNoSlot);
+}
+
+AttentionBits attention_bits_of(const Node& node) {
+  if (!is_attention(node)) return {};
+  if (node.op != nullptr) {
+    const auto* integer = node.op->as<IntegerAttentionOp>();
+    return integer != nullptr ? integer->bits : AttentionBits();
+  }
+  return {static_cast<std::int32_t>(node.integer_or("key_bits", 0)),
+          static_cast<std::int32_t>(node.integer_or("value_bits", 0))};
+}
+
+void set_attention_bits(Node& node, AttentionBits bits) {
+  if (node.op == nullptr) {
+    node.attributes.push_back(Attribute::of_integer("key_bits", bits.keys));
+    node.attributes.push_back(Attribute::of_integer("value_bits", bits.values));
+    return;
+  }
+  node.op = on_integers(*float_attention_in(*node.op), bits).clone();
+  node.inputs.resize(4, kNoSlot);
+  node.attributes = attributes_of(*node.op);
+}
+
+}  // namespace torshq::detail
+#endif  // graph/attention_nodes.cpp
+
 // ---- graph/capture.hpp ----------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
 // A function's ops as a graph. Its own branches and loops are fixed as they ran, and assign() is not an op.
@@ -35878,21 +37123,6 @@ Tensor run_layer_use(const LayerUse& use, const Op& op, Span<Tensor> inputs);
 
 }  // namespace torshq::detail
 #endif  // graph/layer_site.hpp
-
-// ---- graph/op_table.hpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS)
-// The library's ops by the names that they have in files.
-
-namespace torshq::detail {
-
-// Null for an op that cannot be saved: a random one, a loss, or the user's own.
-const char* stored_name_of(const Op& op);
-Attributes attributes_of(const Op& op);
-// Gives the node the op of this name, from its attributes. Throws if they do not fit.
-void restore_op(Node& node, const std::string& name);
-
-}  // namespace torshq::detail
-#endif  // graph/op_table.hpp
 
 // ---- graph/capture.cpp ----------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(37)
@@ -37044,7 +38274,8 @@ Tensors Graph::run(const Tensors& given) const {
     fail(title, ": it takes ", inputs.size(), " inputs (", names, "), but was given ", given.size());
   }
   bool quantized = false;
-  visit_nodes([&](const Node& node) { quantized = quantized || !node.layers.empty(); });
+  visit_nodes(
+      [&](const Node& node) { quantized = quantized || !node.layers.empty() || attention_bits_of(node).any(); });
   const ExactScope exact(quantized);
   const DeferScope defer;
   std::vector<GraphValue> values(constants.size());
@@ -37085,7 +38316,7 @@ std::vector<ValueType> Graph::types_for(const Tensors& given) const {
 #endif  // graph/graph.cpp
 
 // ---- graph/layer_site.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(40)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(41)
 
 namespace torshq::detail {
 namespace {
@@ -37212,7 +38443,7 @@ Span<Json> list_member(const Json& entry, const char* key);  // empty if it is a
 #endif  // graph/model_file.hpp
 
 // ---- graph/model_reader.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(41)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(42)
 // Reading a graph, and checking all that running it would take on trust.
 
 namespace torshq::detail {
@@ -37513,7 +38744,7 @@ Graph read_graph(const TensorFile& file, FunctionRef<void()> consumed) {
 #endif  // graph/model_reader.cpp
 
 // ---- graph/model_writer.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(42)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(43)
 // Writing a graph: tensors for its constants and layers, and JSON for the rest.
 
 namespace torshq::detail {
@@ -37687,7 +38918,7 @@ void write_graph(const Graph& graph, FormWriter& forms, TensorFile& file) {
 #endif  // graph/model_writer.cpp
 
 // ---- graph/node_call.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(43)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(44)
 
 namespace torshq::detail {
 namespace {
@@ -37976,6 +39207,7 @@ constexpr StoredOp kStoredOps[] = {
     stored_op<SoftmaxOp>("softmax", 1),
     stored_op<AttentionWeightsOp>("attention_weights", 3),
     stored_op<AttentionOp>("attention", 4),
+    stored_op<IntegerAttentionOp>("integer_attention", 4),
     stored_op<RecurrenceOp>("recurrence", 5),
     stored_op<QuantizeOp>("quantize", 3),
     stored_op<DequantizeOp>("dequantize", 3),
@@ -38476,6 +39708,15 @@ Slot SizeRule::write(Graph& graph, const std::vector<Slot>& extents) const {
 namespace torshq::detail {
 namespace {
 
+Tensor attention_of_node(const Node& node, const Tensor& query, const Tensor& key, const Tensor& value,
+                         const AttentionOptions& options) {
+  const AttentionBits bits = attention_bits_of(node);
+  if (!bits.any()) return scaled_dot_product_attention(query, key, value, options);
+  AttentionWeightsOp weights;
+  if (options.scale) weights.scale = *options.scale;
+  return apply_one(on_integers(weights, bits), {query, key, options.mask, value});
+}
+
 // Inputs: query, transposed key, value, optional additive mask. Only now is it known whether the shapes are
 // attention's.
 void run_spelled_attention(NodeCall& call) {
@@ -38487,7 +39728,7 @@ void run_spelled_attention(NodeCall& call) {
   const bool fits = std::min({query.rank(), keys.rank(), value.rank()}) >= 2 &&
                     axis_among(call.integer("axis"), scores.rank()) == scores.rank() - 1 &&
                     (!call.has(3) || broadcast_shapes("add", scores, call.shape(3)) == scores);
-  if (fits) return call.give(scaled_dot_product_attention(query, transpose(keys, -2, -1), value, options));
+  if (fits) return call.give(attention_of_node(call.node, query, transpose(keys, -2, -1), value, options));
   Tensor sums = matmul(query, keys) * *options.scale;
   if (call.has(3)) sums = sums + options.mask;
   call.give(matmul(softmax(sums, axis_among(call.integer("axis"), sums.rank())), value));
@@ -38559,7 +39800,7 @@ void run_attention(NodeCall& call) {
   if (call.node.find("scale") != nullptr) options.scale = call.real("scale", 1);
   call.give(joined_like_input(call, call.wants(3) || call.real("softcap", 0) > 0
                                         ? stepwise_attention(call, query, remembered, options.mask)
-                                        : scaled_dot_product_attention(query, remembered[0], remembered[1], options)));
+                                        : attention_of_node(call.node, query, remembered[0], remembered[1], options)));
 }
 
 void run_rotary_embedding(NodeCall& call) {
@@ -38620,10 +39861,12 @@ void run_linear_attention(NodeCall& call) {
 }
 
 constexpr StandardOp kAttentionStandardOps[] = {
-    {":attention", run_spelled_attention, 3, 4, "scale:f axis guarded"},  // `guarded`: its file gave zeros for NaN
+    // `guarded`: its file gave zeros for NaN. The bits, here and below, are set by quantizing.
+    {":attention", run_spelled_attention, 3, 4,
+     "scale:f axis guarded key_bits=0|2|3|4|5|6|7|8 value_bits=0|2|3|4|5|6|7|8"},
     {"Attention", run_attention, 3, 7,
      "is_causal q_num_heads kv_num_heads scale:f softcap:f softmax_precision=1|10|11|16 qk_matmul_output_mode=0|1|2|3 "
-     "left_window_size right_window_size",
+     "left_window_size right_window_size key_bits=0|2|3|4|5|6|7|8 value_bits=0|2|3|4|5|6|7|8",
      4},
     {"LinearAttention", run_linear_attention, 3, 6,
      "!q_num_heads !kv_num_heads v_num_heads scale:f chunk_size update_rule=linear|gated|delta|gated_delta", 3},
@@ -39148,7 +40391,7 @@ void run_einsum(NodeCall& call) {
 #endif  // graph/standard/einsum.cpp
 
 // ---- graph/standard/element.cpp -------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(49)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(50)
 
 namespace torshq::detail {
 
@@ -41230,7 +42473,7 @@ Span<StandardOp> shape_standard_ops() { return {kShapeStandardOps, std::size(kSh
 #endif  // graph/standard/shape_table.cpp
 
 // ---- graph/standard/signal_table.cpp --------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(59)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(60)
 // Fourier transforms, as matrix products, and random signals.
 
 namespace torshq::detail {
@@ -45610,7 +46853,7 @@ Dataset dataset_for(GraphModel& model, const std::vector<DataPart>& parts, const
 #endif  // train/model_data.cpp
 
 // ---- train/optimizers.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(14)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(13)
 
 namespace torshq {
 namespace detail {
@@ -45879,7 +47122,7 @@ void clip_grad_value(const Tensors& parameters, float max_value) {
 #endif  // train/optimizers.cpp
 
 // ---- train/port_roles.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(15)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(14)
 
 namespace torshq::detail {
 namespace {
@@ -46084,7 +47327,7 @@ Tensors predict(Module& model, const Dataset& data) {
 #endif  // train/predict.cpp
 
 // ---- train/progress_bar.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(16)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(15)
 
 #if defined(_WIN32)
 #include <io.h>
@@ -46192,8 +47435,8 @@ AxisVerdict verdict_of_output(const Tensor& of_all, const Tensor& of_later, std:
 double rounding_of(const Graph& graph) {
   bool is_quantized = false;
   graph.visit_nodes([&](const Node& node) {
-    is_quantized =
-        is_quantized || !node.layers.empty() || node.is("QuantizeLinear") || node.is("DynamicQuantizeLinear");
+    is_quantized = is_quantized || !node.layers.empty() || attention_bits_of(node).any() || node.is("QuantizeLinear") ||
+                   node.is("DynamicQuantizeLinear");
   });
   return is_quantized ? 3e-2 : 1e-5;
 }
@@ -46370,7 +47613,7 @@ Dataset with_state_of(const DataOptions& options, Dataset data) {
 #endif  // train/sample_layout.cpp
 
 // ---- train/schedule.cpp ---------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(17)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(16)
 
 namespace torshq {
 namespace detail {
@@ -46436,6 +47679,155 @@ double Schedule::operator()(std::int64_t step, std::int64_t total_steps) const {
 
 }  // namespace torshq
 #endif  // train/schedule.cpp
+
+// ---- quant/attention_index.hpp --------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS | TORSHQ_ONNX)
+// Attention's products by name, and the bits that a recipe gives them.
+
+namespace torshq::detail {
+
+inline constexpr const char *kScoresSuffix = ":scores", *kValuesSuffix = ":values";
+
+// A site is where attention is issued, and names its products. It is the issuing module's path. A graph's node that has
+// no module goes by the part of the path that the layers before and after it share.
+class AttentionIndex {
+ public:
+  void add_graph(const Module& model, const std::string& path, const Graph& graph);
+  // `path` is the module's, and the node may be null.
+  const std::string& site_of(const Module* module, const std::string& path, const Node* node) const;
+
+  void note(const std::string& product);
+  const std::vector<std::string>& products() const { return products_; }  // in the order in which they first ran
+  // Throws for a name in the recipe that is no product's.
+  void require_products(const Recipe& recipe, const char* asker) const;
+  bool quantizes_any(const Recipe& recipe) const;  // before any has run, the recipe alone answers
+
+ private:
+  std::map<std::pair<const Module*, Slot>, std::string> node_sites_;
+  std::vector<std::string> products_;
+};
+
+AttentionBits attention_bits_at(const Recipe& recipe, const std::string& site);
+// As it runs, whatever it says of `dynamic` and `pair_safe`.
+Precision attention_precision(const Precision& given);
+// Throws for a precision that attention cannot have.
+void require_runnable_attention(const Recipe& recipe, const std::string& asker);
+// The products that are on integers in the graph.
+std::vector<std::string> integer_products_in(const Graph& graph);
+
+}  // namespace torshq::detail
+#endif  // quant/attention_index.hpp
+
+// ---- quant/attention_index.cpp --------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(17)
+
+namespace torshq::detail {
+namespace {
+
+// "a.b" for "a.b.c" and "a.b.d".
+std::string shared_path(const std::string& first, const std::string& second) {
+  const std::string a = first + '.', b = second + '.';
+  const std::string shared(a.begin(), std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first);
+  const std::size_t dot = shared.rfind('.');
+  return dot == std::string::npos ? "" : shared.substr(0, dot);
+}
+
+// The names are those of users' recipes, so the rule stays.
+std::vector<std::pair<const Node*, std::string>> attention_sites_in(const Graph& graph) {
+  std::vector<std::pair<const Node*, std::string>> sites;
+  std::string before;
+  std::size_t settled = 0;
+  graph.visit_nodes([&](const Node& node) {
+    if (is_attention(node)) return void(sites.emplace_back(&node, node.path.value_or(before)));
+    if (!node.path) return;
+    before = *node.path;
+    for (; settled < sites.size(); ++settled) {
+      if (!sites[settled].first->path) sites[settled].second = shared_path(sites[settled].second, before);
+    }
+  });
+  std::set<std::string> taken;
+  for (auto& [node, name] : sites) {
+    const std::string plain = name.empty() ? "attention" : name;
+    if (node->path) continue;
+    name = plain;
+    for (int repeat = 2; !taken.insert(name).second; ++repeat) name = text(plain, '#', repeat);
+  }
+  return sites;
+}
+
+Slot first_output_of(const Node& node) { return node.outputs.empty() ? kNoSlot : node.outputs[0]; }
+
+}  // namespace
+
+void AttentionIndex::add_graph(const Module& model, const std::string& path, const Graph& graph) {
+  for (const auto& [node, name] : attention_sites_in(graph)) {
+    if (!node->path) node_sites_.emplace(std::pair(&model, first_output_of(*node)), dotted(path, name));
+  }
+}
+
+const std::string& AttentionIndex::site_of(const Module* module, const std::string& path, const Node* node) const {
+  const auto found = node != nullptr ? node_sites_.find({module, first_output_of(*node)}) : node_sites_.end();
+  return found != node_sites_.end() ? found->second : path;
+}
+
+void AttentionIndex::note(const std::string& product) {
+  if (std::find(products_.begin(), products_.end(), product) == products_.end()) products_.push_back(product);
+}
+
+void AttentionIndex::require_products(const Recipe& recipe, const char* asker) const {
+  for (const auto& entry : recipe.attention) {
+    const auto matches = [&](const std::string& product) { return name_matches(entry.first, product); };
+    if (std::any_of(products_.begin(), products_.end(), matches)) continue;
+    fail(asker, ": the model has no attention product \"", entry.first, "\"; ",
+         products_.empty() ? "it has run no float attention" : "its products are " + quoted_list(products_));
+  }
+}
+
+bool AttentionIndex::quantizes_any(const Recipe& recipe) const {
+  if (recipe.attention.empty()) return false;
+  return products_.empty() || std::any_of(products_.begin(), products_.end(), [&](const std::string& product) {
+           return !recipe.attention_of(product).is_float();
+         });
+}
+
+AttentionBits attention_bits_at(const Recipe& recipe, const std::string& site) {
+  const auto bits_of = [&](const char* suffix) {
+    const Precision precision = recipe.attention_of(site + suffix);
+    return precision.is_float() ? 0 : precision.weights.bits();
+  };
+  return {bits_of(kScoresSuffix), bits_of(kValuesSuffix)};
+}
+
+Precision attention_precision(const Precision& given) {
+  return given.is_float() ? Precision::float32() : Precision{given.weights, given.activations, true};
+}
+
+void require_runnable_attention(const Recipe& recipe, const std::string& asker) {
+  for (const auto& [name, precision] : recipe.attention) {
+    const int bits = precision.weights.bits();
+    if (precision.is_float() || (bits >= 2 && bits <= 8 && precision.weights == Scheme::per_channel_symmetric(bits) &&
+                                 precision.activations == Scheme::per_tensor_affine())) {
+      continue;
+    }
+    fail(asker, ": attention \"", name, "\" cannot have the weights ", precision.weights.name(),
+         " and the activations ", precision.activations.name(),
+         "; unless both are float32, its keys or values take per_channel_symmetric of 2 to 8 bits, and its queries or "
+         "probabilities per_tensor_affine(8)");
+  }
+}
+
+std::vector<std::string> integer_products_in(const Graph& graph) {
+  AttentionIndex found;
+  for (const auto& [node, site] : attention_sites_in(graph)) {
+    const AttentionBits bits = attention_bits_of(*node);
+    if (bits.keys != 0) found.note(site + kScoresSuffix);
+    if (bits.values != 0) found.note(site + kValuesSuffix);
+  }
+  return found.products();
+}
+
+}  // namespace torshq::detail
+#endif  // quant/attention_index.cpp
 
 // ---- quant/layer_index.hpp ------------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS | TORSHQ_ONNX)
@@ -46506,6 +47898,11 @@ class LayerIndex {
   // The buffers, and the constants of a graph under the names of the nodes that read them.
   const NamedTensors& constants() const { return constants_; }
 
+  AttentionIndex& attention() { return attention_; }
+  const AttentionIndex& attention() const { return attention_; }
+  const std::string& attention_site(const Module* module, const Node* node) const;
+  const std::string& running_attention_site() const { return attention_site(op_hooks().module, op_hooks().node); }
+
   // The layer that this op is, among those known, or kNone. Of the inputs only the weight need be defined.
   std::size_t find(const Op& op, Span<Tensor> inputs, const Module* module) const;
   // The same, but it adds a new layer, and notes which parameters any other op reads.
@@ -46554,27 +47951,32 @@ class LayerIndex {
   std::vector<std::string> named_;  // by the recipe
   std::vector<LayerUse> given_;
   std::size_t given_bytes_ = 0;
+  AttentionIndex attention_;
   std::unordered_map<const Handle*, std::size_t> parameter_numbers_;
   std::unordered_map<const Module*, std::string> paths_;
 };
 
 // While it lives, `replace` is called for each layer op of this thread, in a forward or in a graph. It gives
-// the op's result, or an undefined tensor to let the op run. It must outlive the scope.
+// the op's result, or an undefined tensor to let the op run. It must outlive the scope. Attention runs as
+// the recipe says, if there is one.
 class LayerScope final : Interceptor {
  public:
   using Replace = FunctionRef<Tensor(const LayerCall&)>;
   enum class Discovery { on, off };  // off: the index is only read, so threads may share it
 
-  [[nodiscard]] LayerScope(LayerIndex& index, Replace replace, Discovery discovery = Discovery::on);
+  [[nodiscard]] LayerScope(LayerIndex& index, Replace replace, Discovery discovery = Discovery::on,
+                           const Recipe* of_attention = nullptr);
 
   std::size_t calls_of(std::size_t layer) const { return layer < calls_.size() ? calls_[layer] : 0; }
 
  private:
   bool intercept(const Op& op, Span<Tensor> inputs, Results& results) override;
+  bool intercept_attention(const AttentionWeightsOp& weights, Span<Tensor> inputs, Results& results);
 
   LayerIndex& index_;
   Replace replace_;
   Discovery discovery_;
+  const Recipe* of_attention_;
   std::vector<std::size_t> calls_;
   Override<Interceptor*> installed_;
 };
@@ -47655,7 +49057,14 @@ LayerIndex::LayerIndex(Module& model, const Recipe& recipe) : root_(&model) {
     parameters_.push_back({name, own, {}, false, is_in_doubt ? fixed_basis_kind(own) : nullptr});
   }
   for (const auto& [name, buffer] : model.named_buffers()) constants_.emplace_back(name, substituted(buffer));
-  for (const auto& [path, module] : model.named_modules()) paths_[module] = path;
+  for (const auto& [path, module] : model.named_modules()) {
+    paths_[module] = path;
+    if (const GraphModel* inner = module_as<GraphModel>(*module)) attention_.add_graph(*module, path, graph_in(*inner));
+  }
+}
+
+const std::string& LayerIndex::attention_site(const Module* module, const Node* node) const {
+  return attention_.site_of(module, path_of(paths_.count(module) != 0 ? module : root_), node);
 }
 
 void LayerIndex::note_names(const Recipe& recipe) {
@@ -47741,7 +49150,7 @@ void LayerIndex::add(Layer layer) {
 }
 
 std::size_t LayerIndex::discover(const Op& op, Span<Tensor> inputs, const Module* module) {
-  if (op.form() == Op::Form::view) return kNone;
+  if (op.form() == Op::Form::view || op.form() == Op::Form::compound) return kNone;
   const std::optional<Site> site = site_of(op, inputs);
   std::size_t layer = site ? find(*site, op, module) : kNone;
   if (site && layer == kNone && !parameters_[site->parameter].sealed) {
@@ -47877,13 +49286,34 @@ void LayerIndex::restore_other_use(const std::string& parameter) {
       true;  // a later release may know more kinds of layer, for which the file has no ranges
 }
 
-LayerScope::LayerScope(LayerIndex& index, Replace replace, Discovery discovery)
+LayerScope::LayerScope(LayerIndex& index, Replace replace, Discovery discovery, const Recipe* of_attention)
     : index_(index),
       replace_(replace),
       discovery_(discovery),
+      of_attention_(of_attention),
       installed_(op_hooks().interceptor, static_cast<Interceptor*>(this)) {}
 
+bool LayerScope::intercept_attention(const AttentionWeightsOp& weights, Span<Tensor> inputs, Results& results) {
+  const std::string& site = index_.running_attention_site();
+  const Tensor value = inputs.size() > 3 ? inputs[3] : Tensor();
+  if (inputs.size() > 3 && !value.defined()) return false;  // for the op to refuse
+  const bool has_values = value.defined() && !is_weight_operand(value);
+  if (discovery_ == Discovery::on) {
+    index_.attention().note(site + kScoresSuffix);
+    if (has_values) index_.attention().note(site + kValuesSuffix);
+  }
+  if (of_attention_ == nullptr || of_attention_->attention.empty()) return false;
+  AttentionBits bits = attention_bits_at(*of_attention_, site);
+  if (!has_values) bits.values = 0;
+  if (!bits.any()) return false;
+  const Override seen(op_hooks().interceptor, static_cast<Interceptor*>(this));  // an operand may be a parameter
+  results = apply_op(on_integers(weights, bits), {inputs[0], inputs[1], inputs[2], value});
+  return true;
+}
+
 bool LayerScope::intercept(const Op& op, Span<Tensor> inputs, Results& results) {
+  const AttentionWeightsOp* attention = float_attention_in(op);
+  if (attention != nullptr && intercept_attention(*attention, inputs, results)) return true;
   const Module* module = op_hooks().module;
   const std::size_t layer =
       discovery_ == Discovery::on ? index_.discover(op, inputs, module) : index_.find(op, inputs, module);
@@ -48001,6 +49431,7 @@ void require_runnable(const Recipe& recipe, const std::string& asker) {
   require_runnable_input(recipe.others, asker);
   for (const auto& [name, precision] : recipe.layers)
     require_runnable_input(precision, text(asker, ": layer \"", name, "\""));
+  require_runnable_attention(recipe, asker);
   require_percentile(asker.c_str(), recipe.percentile);
 }
 
@@ -48253,6 +49684,7 @@ class QuantizedLayers {
   Recipe recipe;
   LayerIndex index;
   bool converted = false, ranges_frozen = false, batch_norm_frozen = false;
+  bool attention_calibrated = false;            // it has nothing to fit, but calibrate() still ends the first mode
   bool from_elsewhere = false;                  // loaded, and not known to stem from the wrapped model's weights
   std::optional<std::uint32_t> float_checksum;  // of the wrapped model's parameters, which they do stem from
   std::vector<ValueType> example;               // of the inputs that it has seen, from which save() makes its graph
@@ -48426,7 +49858,8 @@ void warn_of_gaps(QuantizedLayers& layers) {
     warn("calibrate: these weights stay float, since no data took their branch of the graph: " +
          quoted_list(unreached));
   }
-  if (index.size() == 0 && index.unseen().empty()) warn("calibrate: the model has no layer to quantize");
+  if (index.size() == 0 && index.unseen().empty() && !layers.attention_calibrated)
+    warn("calibrate: the model has no layer to quantize");
 }
 
 }  // namespace
@@ -48480,6 +49913,7 @@ void QuantizedLayers::check_names() {
   if (names_checked_) return;
   for (const auto& entry : recipe.layers) index.require_layer(entry.first, "Recipe");
   for (const auto& entry : recipe.layer_repairs) index.require_layer(entry.first, "Recipe");
+  index.attention().require_products(recipe, "Recipe");
   names_checked_ = true;
 }
 
@@ -48493,6 +49927,7 @@ void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
     slots_[layer].twin = weight_twin(index, recipe, layer);
   }
   fit(std::move(statistics));
+  attention_calibrated = index.attention().quantizes_any(recipe);
   warn_of_gaps(*this);
   example = types_of(Feed(model, data).batch(0).inputs);
 }
@@ -48752,6 +50187,9 @@ std::string QuantizedLayers::summary() {
     counted.push_back(form.weights.get());
     float_bytes += static_cast<std::size_t>(info.weight_shape.numel()) * sizeof(float);
   }
+  for (const std::string& product :
+       recipe.attention.empty() ? std::vector<std::string>() : index.attention().products())
+    rows.push_back({product, "attention", "", attention_precision(recipe.attention_of(product)).name(), "", ""});
   for (const LayerIndex::Parameter& parameter : index.parameters()) {
     float_bytes += stored_bytes(parameter.tensor);
     if (parameter.layers.empty()) small_bytes += stored_bytes(parameter.tensor);
@@ -49477,6 +50915,12 @@ Graph with_layers(const GraphModel& floats, const OwnTensorTable& own, Quantized
   }
   graph.visit_nodes([&](Node& node) {
     for (LayerUse& use : node.layers) replace(use.weight);
+    if (is_attention(node) && !attention_bits_of(node).any()) {
+      const Module* issuer = node.module != nullptr ? node.module : &floats;
+      AttentionBits bits = attention_bits_at(layers.recipe, layers.index.attention_site(issuer, &node));
+      if (node.op != nullptr && node.input(3) == kNoSlot) bits.values = 0;
+      if (bits.any()) set_attention_bits(node, bits);
+    }
     std::vector<std::size_t> found;
     for (std::size_t position = 0; issues_layers(node) && position < node.inputs.size(); ++position) {
       for (const std::size_t layer : reaching[node.inputs[position]]) {
@@ -49889,7 +51333,7 @@ InputFactor::InputFactor(Span<const float*> panels, std::size_t width, Span<floa
 #endif  // quant/passes/input_factor.cpp
 
 // ---- quant/passes/input_moments.cpp ---------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(29)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(28)
 
 namespace torshq::detail {
 namespace {
@@ -51185,7 +52629,7 @@ QuantizedLayers load_layers(const Json& manifest, LayerIndex index, Device devic
 #endif  // quant/state_file.hpp
 
 // ---- quant/quantized_model.cpp --------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(35)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(34)
 
 namespace torshq {
 namespace detail {
@@ -51250,6 +52694,7 @@ struct QuantizedState {
 
   // As its graph would have a quantized layer. Before the layers are known, the recipe answers.
   static bool quantizes_a_layer(const QuantizedLayers& chosen) {
+    if (chosen.index.attention().quantizes_any(chosen.recipe)) return true;
     for (std::size_t layer = 0; layer < chosen.index.size(); ++layer) {
       if (!chosen.recipe.precision_of(chosen.index[layer].name).is_float()) return true;
     }
@@ -51267,7 +52712,7 @@ struct QuantizedState {
     const ExactScope exact(!training && quantizes_a_layer(chosen));
     const auto replace = [&](const LayerCall& call) { return chosen.run(call, training); };
     const LayerScope scope(chosen.index, replace,
-                           chosen.converted ? LayerScope::Discovery::off : LayerScope::Discovery::on);
+                           chosen.converted ? LayerScope::Discovery::off : LayerScope::Discovery::on, &chosen.recipe);
     Tensors outputs = model->call(inputs);
     if (!chosen.converted) chosen.check_names();
     check_counted_uses(chosen.index, scope);
@@ -51511,6 +52956,12 @@ std::vector<std::string> layer_names(Module& model, const Tensors& example_input
   return index.names();
 }
 
+std::vector<std::string> attention_names(Module& model, const Tensors& example_inputs) {
+  detail::LayerIndex index(model);
+  index.discover(model, example_inputs);
+  return index.attention().products();
+}
+
 std::vector<FloatWeight> float_weights(Module& model, const Tensors& example_inputs) {
   detail::LayerIndex index(model);
   index.discover(model, example_inputs);
@@ -51544,7 +52995,7 @@ bool QuantizedModel::trains_now() const {
   for (std::size_t layer = 0; layer < layers.index.size(); ++layer) {
     if (layers.slot(layer).calibrated) return false;
   }
-  return true;
+  return !layers.attention_calibrated;
 }
 
 Tensors QuantizedModel::forward_many(const Tensors& inputs) {
@@ -51918,6 +53369,10 @@ bool gives_precision(const Recipe& recipe, const std::string& layer) {
   return entry_for(recipe.layers, layer) != nullptr;
 }
 
+bool gives_attention(const Recipe& recipe, const std::string& product) {
+  return entry_for(recipe.attention, product) != nullptr;
+}
+
 Json json_of(const Precision& precision) {
   Json json = Json::object();
   json.add("weights", precision.weights.name()).add("activations", precision.activations.name());
@@ -51937,12 +53392,14 @@ Json json_of(const Recipe& recipe) {
   json.add("others", json_of(recipe.others)).add("layers", json_by_layer(recipe.layers));
   json.add("weight_range", range_name(recipe.weight_range));
   json.add("activation_range", range_name(recipe.activation_range)).add("percentile", recipe.percentile);
+  if (!recipe.attention.empty()) json.add("attention", json_by_layer(recipe.attention));
   return json.add("repairs", json_of(recipe.repairs)).add("layer_repairs", json_by_layer(recipe.layer_repairs));
 }
 
 Recipe recipe_from(const Json& json) {
   Recipe recipe;
-  require_known_members(json, json_of(recipe), "a recipe");
+  require_known_members(json, json_of(recipe).add("attention", Json()), "a recipe");
+  if (const Json* value = json.find("attention")) recipe.attention = by_layer_from(*value, "attention", precision_from);
   if (const Json* value = json.find("others")) recipe.others = precision_from(*value);
   if (const Json* value = json.find("layers")) recipe.layers = by_layer_from(*value, "layers", precision_from);
   if (const Json* value = json.find("weight_range"))
@@ -52001,6 +53458,11 @@ const Repairs& Recipe::repairs_of(const std::string& layer) const {
   return found != nullptr ? *found : repairs;
 }
 
+Precision Recipe::attention_of(const std::string& product) const {
+  const Precision* found = detail::entry_for(attention, product);
+  return found != nullptr ? *found : Precision::float32();
+}
+
 std::string Recipe::json() const { return detail::json_of(*this).dump(2) + "\n"; }
 Recipe Recipe::from_json(const std::string& text) { return detail::parse_recipe(text, "the recipe"); }
 void Recipe::save(const std::string& path) const { detail::write_file(path, json()); }
@@ -52009,7 +53471,7 @@ Recipe Recipe::load(const std::string& path) { return detail::parse_recipe(detai
 bool Recipe::operator==(const Recipe& other) const {
   return others == other.others && layers == other.layers && weight_range == other.weight_range &&
          activation_range == other.activation_range && percentile == other.percentile && repairs == other.repairs &&
-         layer_repairs == other.layer_repairs;
+         layer_repairs == other.layer_repairs && attention == other.attention;
 }
 
 }  // namespace torshq
@@ -52059,7 +53521,7 @@ bool is_float_throughout(Module& model) {
   for (const auto& entry : model.named_modules()) {
     const GraphModel* loaded = module_as<GraphModel>(*entry.second);
     if (module_as<QuantizedModel>(*entry.second) != nullptr ||
-        (loaded != nullptr && !graph_in(*loaded).layers().empty()))
+        (loaded != nullptr && !(graph_in(*loaded).layers().empty() && integer_products_in(graph_in(*loaded)).empty())))
       return false;
   }
   return true;
@@ -52327,6 +53789,7 @@ std::string save_layers(QuantizedLayers& layers, const std::string& prefix, Form
   manifest.add("format_version", version).add("converted", layers.converted);
   manifest.add("ranges_frozen", layers.ranges_frozen).add("batch_norm_frozen", layers.batch_norm_frozen);
   manifest.add("recipe", json_of(layers.recipe)).add("layers", std::move(entries));
+  if (!layers.recipe.attention.empty()) manifest.add("attention", Json::array_of(index.attention().products()));
   if (layers.float_checksum) manifest.add("float_checksum", *layers.float_checksum);
   Json example = Json::array();
   for (const ValueType& input : layers.example)
@@ -52347,6 +53810,7 @@ QuantizedLayers load_layers(const Json& manifest, LayerIndex index, Device devic
     const bool is_unknown = parameter.layers.empty() && loader.given().count(prefix + parameter.name) == 0;
     if (is_unknown && handle_of(parameter.tensor).may_be_unsaved) index.restore_other_use(parameter.name);
   }
+  for (const Json& product : list_member(manifest, "attention")) index.attention().note(product.as_string("a product"));
   QuantizedLayers layers(recipe_from(manifest.at("recipe")), std::move(index));
   layers.index.note_names(layers.recipe);
   require_runnable(layers.recipe, ErrorSubject::prefix() + "the recipe");
@@ -52609,43 +54073,6 @@ class ProgressReporter {
 
 }  // namespace torshq::detail
 #endif  // search/progress.hpp
-
-// ---- search/fine_tuning.hpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
-// The last step of quantize_model(), with or without a budget.
-
-namespace torshq::detail {
-
-void check_fine_tuning(const FineTuning& tuning);
-// Trains the result's model and scores it. If that made it worse, it is calibrated afresh, and this is false.
-bool fine_tune(QuantizeResult& result, const std::shared_ptr<Module>& original, const FineTuning& tuning,
-               const Dataset& calibration, const Metric& metric, FunctionRef<Comparison()> score,
-               ProgressReporter& progress);
-
-std::shared_ptr<QuantizedModel> calibrated_model(const std::shared_ptr<Module>& original, const Recipe& recipe,
-                                                 const Dataset& calibration, ProgressReporter& progress);
-
-}  // namespace torshq::detail
-#endif  // search/fine_tuning.hpp
-
-// ---- search/recipe_search.hpp ---------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
-// The search for a recipe: trials, a knapsack over them, and measurements of the recipes that it proposes.
-
-namespace torshq::detail {
-
-// These throw if the budget cannot be met.
-Recipe find_recipe(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
-                   const Budget& budget, const SearchOptions& options);
-// The model, calibrated and not converted, and its report.
-QuantizeResult find_model(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
-                          const Budget& budget, const QuantizeOptions& options);
-
-bool keeps_fine_tuning(const SearchReport& report);
-OperatingPoint operating_point(std::size_t bytes, const Comparison& comparison);
-
-}  // namespace torshq::detail
-#endif  // search/recipe_search.hpp
 
 // ---- search/replay.hpp ----------------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
@@ -53074,6 +54501,385 @@ struct Rubric {
 }  // namespace torshq::detail
 #endif  // search/rubric.hpp
 
+// ---- search/scoring.hpp ---------------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
+// A changed model's outputs, held against the float model's over one pass through the data.
+
+namespace torshq::detail {
+
+// The divergence, 20 dB, that is tolerated in an output which the metric cannot judge.
+inline constexpr double kOtherOutputsLimit = 0.01;
+
+inline constexpr double kFlipsPerDivergence = 10;  // at 20 dB about a tenth of close calls flip
+
+struct Measurement {
+  Comparison comparison;  // its doubts are left to doubts_about()
+  // It says much the same as the drop with far less noise. 0 where an output holds only labels, and so has none.
+  double divergence = 0;
+  double other_outputs = 0;  // the worst divergence among the outputs that the metric cannot judge
+  std::string worst_other_output = {};
+  double flip = 0;  // what one flipped prediction adds to the drop; 0 where the score changes smoothly
+  std::shared_ptr<const Rubric> rubric = {};
+  std::optional<std::int64_t> labelled_samples = {};  // for a metric that takes targets
+  std::vector<double> sample_levels = {};             // LoudnessTally::level() of each part; empty where all are 0
+
+  bool is_finite() const;
+};
+
+// The float model's outputs for one batch, which others are held against.
+class ReferenceBatch {
+ public:
+  const Rubric& rubric() const { return *rubric_; }
+  const PartScorer& scorer(std::size_t part) const { return scorers_[part]; }
+  Tensors views(const Tensors& outputs) const;  // one for each of the rubric's parts
+
+ private:
+  friend class Judge;
+  friend class MeasurementTally;
+  std::shared_ptr<const Rubric> rubric_;
+  std::vector<PartScorer> scorers_;
+  std::vector<SampleScores> scores_;
+};
+
+// Leads the float model through the data, once: take batch(index), run the model on it, and give reference() the
+// outputs.
+class Judge {
+ public:
+  // scoring: no second model will be held against this one.
+  enum class Purpose { scoring, comparing };
+  Judge(Module& model, const Dataset& data, const Metric& metric, Purpose purpose = Purpose::comparing);
+
+  void level_samples(std::vector<double> levels) { sample_levels_ = std::move(levels); }  // see Rubric; call it first
+  Batch batch(std::size_t index) const;  // on the model's device, and computed
+  ReferenceBatch reference(const Batch& batch, const Tensors& outputs);
+
+ private:
+  Module& model_;
+  Dataset data_;
+  Metric metric_;
+  Purpose purpose_;
+  Feed feed_;
+  std::shared_ptr<Rubric> rubric_;
+  std::vector<double> sample_levels_;
+};
+
+class MeasurementTally {
+ public:
+  void add(const ReferenceBatch& reference, const Tensors& outputs) { add_views(reference, reference.views(outputs)); }
+  void add_views(const ReferenceBatch& reference, const Tensors& views);
+  void add_unchanged(const ReferenceBatch& reference);
+  // For the unchanged model's tally: as if these parts' sums were larger by this much.
+  Measurement measurement_with(const std::vector<double>& added) const;
+  Measurement measurement() const { return measurement_with({}); }  // throws if nothing counted
+
+ private:
+  void add_part(const ReferenceBatch& reference, std::size_t part, const SampleScores& changed);
+
+  std::shared_ptr<const Rubric> rubric_;
+  std::vector<PairedTally> parts_;
+  std::vector<LoudnessTally> by_loudness_;
+};
+
+// While it lives, this thread's models run as in eval(), deferred, and unseen by the caller's tapes and pools.
+class InferenceScope : Pinned {
+ public:
+  [[nodiscard]] InferenceScope() {}
+
+ private:
+  AsideScope aside_;
+  TrainingOverride in_eval_{false};
+};
+
+void require_batches(const char* asker, const Dataset& data);
+
+// `changed` gives every output, and goes on from its own recurrent state. It warns of nothing.
+using Forward = FunctionRef<Tensors(const Tensors& inputs)>;
+Measurement measure_against(Module& original, Forward changed, const Dataset& data, const Metric& metric);
+
+// The median time that the pending results of `run` take to issue and compute, over about `milliseconds` of runs.
+double median_milliseconds(FunctionRef<Tensors()> run, Device device, double milliseconds);
+
+}  // namespace torshq::detail
+#endif  // search/scoring.hpp
+
+// ---- search/trials.hpp ----------------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
+// Every layer of a model in every candidate precision, ready to run.
+
+namespace torshq::detail {
+
+using Trial = LayerSensitivity::Trial;
+
+void mark_failed(Trial& trial, const std::string& message);
+void record_measurement(Trial& trial, const Measurement& measured);
+
+// Runs `action` unless the trial has failed, and records what it throws as the trial's failure.
+void attempt(Trial& trial, FunctionRef<void()> action);
+
+// The candidates, or the defaults, and then their parts if they are to be tried apart.
+struct CandidateList {
+  CandidateList(const char* asker, const SensitivityOptions& options);
+
+  std::vector<Precision> precisions;
+  std::size_t whole = 0;  // how many of the first may be recommended
+};
+void recommend_precisions(SensitivityResults& results, std::size_t whole_candidates, double max_drop);
+
+// Use it under an InferenceScope.
+class TrialSet : Pinned {
+ public:
+  // `recipe` gives the range methods and repairs. A layer that it names is tried at that precision alone.
+  // `dynamic_layers` try each candidate with a dynamic range.
+  TrialSet(Module& model, const Dataset& calibration, const Recipe& recipe, const std::vector<Precision>& candidates,
+           ProgressReporter& progress, std::set<std::string> dynamic_layers = {});
+
+  // Either one fills in the results.
+  void measure(const Dataset& data, const Metric& metric);
+  void estimate(const Dataset& data, const Metric& metric) { estimate_at(data, metric, {}); }
+  // Times every trial's layer alone, and gives the times of the float layers.
+  std::vector<double> time_layers(const Tensors& inputs);
+
+  LayerIndex& index() { return index_; }
+  const LayerIndex& index() const { return index_; }
+  const SensitivityResults& results() const { return results_; }
+  // The most that one flipped prediction added to a trial's drop, as in Measurement.
+  double flip() const { return flip_; }
+  // What calibrate() gives each layer under a recipe of tried precisions, unless it equalizes.
+  std::vector<FormPointer> forms_under(const Recipe& recipe);
+  Measurement measure_under(const Recipe& recipe, const Dataset& data, const Metric& metric);
+  // The trial of this number for all these layers at once. Tied layers' errors do not add up, so it is measured anew.
+  Trial together(const std::vector<std::size_t>& layers, std::size_t number, const Dataset& data, const Metric& metric);
+  // The model's outputs with these forms, one for each layer, and with the recipe's attention.
+  Tensors run(const std::vector<FormPointer>& forms, const Recipe& recipe, const Tensors& inputs);
+
+ private:
+  struct Fitted {
+    std::vector<Precision> precisions;  // of the tied_layers()
+    FormPointer form;
+  };
+
+  void estimate_at(const Dataset& data, const Metric& metric, const std::vector<double>& sample_levels);
+  std::vector<Trial> trials_for(const Layer& layer) const;
+  Recipe recipe_with(const Layer& layer, const Precision& precision) const;  // and all others float
+  FormPointer form_under(const Recipe& recipe, std::size_t layer);
+  void add_layer();
+  void add_uncalibrated_layers();
+  void measure_snr(const LayerSample& call);
+  std::vector<std::vector<MeasurementTally>> tallies_by_trial() const;
+  void begin(SensitivityResults::Method method, const Metric& metric);
+  void finish(const Measurement& unchanged);
+
+  RoomyPlanCache plans_;
+  Module& model_;
+  StateRestorer buffers_;  // a forward may assign them even in eval()
+  LayerIndex index_;
+  Recipe recipe_;
+  std::vector<Precision> candidates_;
+  std::set<std::string> dynamic_layers_;
+  ProgressReporter& progress_;
+  std::vector<LayerStatistics> statistics_;      // once the trials are made, those of tied layers alone
+  std::multimap<std::size_t, Fitted> fitted_;    // by layer
+  std::vector<std::vector<FormPointer>> forms_;  // by layer and trial
+  std::vector<bool> reached_;                    // by the data that is scored
+  SensitivityResults results_;
+  double flip_ = 0;
+};
+
+}  // namespace torshq::detail
+#endif  // search/trials.hpp
+
+// ---- search/attention_trials.hpp ------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
+// Each of attention's products on integers, with all else in float.
+
+namespace torshq::detail {
+
+// Use it under an InferenceScope, once the index has seen the data.
+class AttentionTrials {
+ public:
+  // A product that the recipe names is tried at that precision. The others are tried at 8 bits, or left out.
+  AttentionTrials(Module& model, LayerIndex& index, const Recipe& recipe, bool tries_all);
+
+  // Each trial runs the model whole. Returns the most that one flipped prediction added to a drop.
+  double measure(const Dataset& data, const Metric& metric, ProgressReporter& progress);
+  // Times each trial's product, with the softmax's share, and gives the times of the float products.
+  std::vector<double> time_products(const Tensors& inputs);
+
+  // One trial for each product.
+  std::vector<LayerSensitivity> rows;
+
+ private:
+  Module& model_;
+  LayerIndex& index_;
+};
+
+}  // namespace torshq::detail
+#endif  // search/attention_trials.hpp
+
+// ---- search/attention_trials.cpp ------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(40)
+
+namespace torshq::detail {
+namespace {
+
+Recipe recipe_of_product(const LayerSensitivity& row) {
+  Recipe recipe{Precision::float32()};
+  recipe.attention[row.layer] = row.trials[0].precision;
+  return recipe;
+}
+
+// Sees each call of float attention, and lets it run.
+class AttentionWatch final : Interceptor {
+ public:
+  using Seen = FunctionRef<void(const AttentionWeightsOp&, const Tensors& operands)>;
+  explicit AttentionWatch(Seen seen)
+      : seen_(seen), installed_(op_hooks().interceptor, static_cast<Interceptor*>(this)) {}
+
+ private:
+  bool intercept(const Op& op, Span<Tensor> inputs, Results& results) override {
+    const AttentionWeightsOp* weights = float_attention_in(op);
+    if (weights == nullptr) return false;
+    Tensors operands(inputs.begin(), inputs.end());
+    operands.resize(4);
+    seen_(*weights, operands);
+    results = apply_op(op, inputs);
+    return true;
+  }
+
+  Seen seen_;
+  Override<Interceptor*> installed_;
+};
+
+}  // namespace
+
+AttentionTrials::AttentionTrials(Module& model, LayerIndex& index, const Recipe& recipe, bool tries_all)
+    : model_(model), index_(index) {
+  require_runnable_attention(recipe, "the recipe");
+  index.attention().require_products(recipe, "the recipe");
+  for (const std::string& product : index.attention().products()) {
+    const bool is_named = gives_attention(recipe, product);
+    if (!is_named && !tries_all) continue;
+    LayerSensitivity& row = rows.emplace_back(LayerSensitivity{product});
+    row.trials = {Trial{attention_precision(is_named ? recipe.attention_of(product) : Precision())}};
+    row.is_attention = true;
+  }
+}
+
+double AttentionTrials::measure(const Dataset& data, const Metric& metric, ProgressReporter& progress) {
+  if (rows.empty()) return 0;
+  Judge judge(model_, data, metric);
+  std::vector<MeasurementTally> tallies(rows.size());
+  std::vector<Feed> feeds(rows.size(), Feed(model_, data));
+  const auto leave_layers = [](const LayerCall&) {
+    drain();  // so that one plan serves each stretch of every trial
+    return Tensor();
+  };
+  for (std::size_t index = 0; index < data.size(); ++index) {
+    const Batch batch = judge.batch(index);
+    const ReferenceBatch reference = judge.reference(batch, model_.call(batch.inputs));
+    for (std::size_t row = 0; row < rows.size(); ++row) {
+      attempt(rows[row].trials[0], [&] {
+        const Recipe recipe = recipe_of_product(rows[row]);
+        Tensors outputs;
+        {
+          const ExactScope exact(!rows[row].trials[0].precision.is_float());
+          const LayerScope scope(index_, leave_layers, LayerScope::Discovery::off, &recipe);
+          outputs = model_.call(feeds[row].batch(index, batch).inputs);
+          drain();
+        }
+        feeds[row].carry(outputs);
+        tallies[row].add(reference, outputs);
+      });
+    }
+    progress.report("measuring attention", index + 1, data.size());
+  }
+  double flip = 0;
+  for (std::size_t row = 0; row < rows.size(); ++row) {
+    if (rows[row].trials[0].failed()) continue;
+    const Measurement measured = tallies[row].measurement();
+    record_measurement(rows[row].trials[0], measured);
+    flip = std::max(flip, measured.flip);
+  }
+  return flip;
+}
+
+// A call is timed with neither product on integers, and with each alone. Half of the float time is taken to be
+// either's.
+std::vector<double> AttentionTrials::time_products(const Tensors& inputs) {
+  constexpr double kMillisecondsEach = 3;
+  std::vector<double> float_times(rows.size());
+  if (rows.empty()) return float_times;
+  const ExactScope exact;
+  const auto time_call = [&](const AttentionWeightsOp& weights, const Tensors& operands) {
+    drain();
+    const auto time_of = [&](AttentionBits bits) {
+      AttentionOp whole;
+      whole.weights = weights;
+      const auto run = [&] {
+        if (bits.any()) return Tensors{apply_one(on_integers(weights, bits), operands)};
+        return Tensors{operands[3].defined() ? apply_one(whole, operands) : apply_one(weights, {operands.data(), 3})};
+      };
+      return median_milliseconds(run, model_.device(), kMillisecondsEach);
+    };
+    const std::string& site = index_.running_attention_site();
+    const double in_float = time_of({});
+    for (std::size_t row = 0; row < rows.size(); ++row) {
+      const bool is_scores = rows[row].layer == site + kScoresSuffix;
+      if (!is_scores && (rows[row].layer != site + kValuesSuffix || !operands[3].defined())) continue;
+      const double own = operands[3].defined() ? in_float / 2 : in_float;
+      Trial& trial = rows[row].trials[0];
+      float_times[row] += own;
+      attempt(trial, [&] {
+        const double saved = in_float - time_of(attention_bits_at(recipe_of_product(rows[row]), site));
+        trial.milliseconds = trial.milliseconds.value_or(0) + std::max(0.0, own - saved);
+      });
+    }
+  };
+  const AttentionWatch watch(time_call);
+  model_.call(inputs);
+  return float_times;
+}
+
+}  // namespace torshq::detail
+#endif  // search/attention_trials.cpp
+
+// ---- search/fine_tuning.hpp -----------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
+// The last step of quantize_model(), with or without a budget.
+
+namespace torshq::detail {
+
+void check_fine_tuning(const FineTuning& tuning);
+// Trains the result's model and scores it. If that made it worse, it is calibrated afresh, and this is false.
+bool fine_tune(QuantizeResult& result, const std::shared_ptr<Module>& original, const FineTuning& tuning,
+               const Dataset& calibration, const Metric& metric, FunctionRef<Comparison()> score,
+               ProgressReporter& progress);
+
+std::shared_ptr<QuantizedModel> calibrated_model(const std::shared_ptr<Module>& original, const Recipe& recipe,
+                                                 const Dataset& calibration, ProgressReporter& progress);
+
+}  // namespace torshq::detail
+#endif  // search/fine_tuning.hpp
+
+// ---- search/recipe_search.hpp ---------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
+// The search for a recipe: trials, a knapsack over them, and measurements of the recipes that it proposes.
+
+namespace torshq::detail {
+
+// These throw if the budget cannot be met.
+Recipe find_recipe(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
+                   const Budget& budget, const SearchOptions& options);
+// The model, calibrated and not converted, and its report.
+QuantizeResult find_model(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
+                          const Budget& budget, const QuantizeOptions& options);
+
+bool keeps_fine_tuning(const SearchReport& report);
+OperatingPoint operating_point(std::size_t bytes, const Comparison& comparison);
+
+}  // namespace torshq::detail
+#endif  // search/recipe_search.hpp
+
 // ---- search/layer_errors.hpp ----------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
 // What any form of a layer would cost at the model's outputs, judged on a few samples without running the model again.
@@ -53231,107 +55037,6 @@ class SampleCutter {
 
 }  // namespace torshq::detail
 #endif  // search/sample_cutter.hpp
-
-// ---- search/scoring.hpp ---------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
-// A changed model's outputs, held against the float model's over one pass through the data.
-
-namespace torshq::detail {
-
-// The divergence, 20 dB, that is tolerated in an output which the metric cannot judge.
-inline constexpr double kOtherOutputsLimit = 0.01;
-
-inline constexpr double kFlipsPerDivergence = 10;  // at 20 dB about a tenth of close calls flip
-
-struct Measurement {
-  Comparison comparison;  // its doubts are left to doubts_about()
-  // It says much the same as the drop with far less noise. 0 where an output holds only labels, and so has none.
-  double divergence = 0;
-  double other_outputs = 0;  // the worst divergence among the outputs that the metric cannot judge
-  std::string worst_other_output = {};
-  double flip = 0;  // what one flipped prediction adds to the drop; 0 where the score changes smoothly
-  std::shared_ptr<const Rubric> rubric = {};
-  std::optional<std::int64_t> labelled_samples = {};  // for a metric that takes targets
-  std::vector<double> sample_levels = {};             // LoudnessTally::level() of each part; empty where all are 0
-
-  bool is_finite() const;
-};
-
-// The float model's outputs for one batch, which others are held against.
-class ReferenceBatch {
- public:
-  const Rubric& rubric() const { return *rubric_; }
-  const PartScorer& scorer(std::size_t part) const { return scorers_[part]; }
-  Tensors views(const Tensors& outputs) const;  // one for each of the rubric's parts
-
- private:
-  friend class Judge;
-  friend class MeasurementTally;
-  std::shared_ptr<const Rubric> rubric_;
-  std::vector<PartScorer> scorers_;
-  std::vector<SampleScores> scores_;
-};
-
-// Leads the float model through the data, once: take batch(index), run the model on it, and give reference() the
-// outputs.
-class Judge {
- public:
-  // scoring: no second model will be held against this one.
-  enum class Purpose { scoring, comparing };
-  Judge(Module& model, const Dataset& data, const Metric& metric, Purpose purpose = Purpose::comparing);
-
-  void level_samples(std::vector<double> levels) { sample_levels_ = std::move(levels); }  // see Rubric; call it first
-  Batch batch(std::size_t index) const;  // on the model's device, and computed
-  ReferenceBatch reference(const Batch& batch, const Tensors& outputs);
-
- private:
-  Module& model_;
-  Dataset data_;
-  Metric metric_;
-  Purpose purpose_;
-  Feed feed_;
-  std::shared_ptr<Rubric> rubric_;
-  std::vector<double> sample_levels_;
-};
-
-class MeasurementTally {
- public:
-  void add(const ReferenceBatch& reference, const Tensors& outputs) { add_views(reference, reference.views(outputs)); }
-  void add_views(const ReferenceBatch& reference, const Tensors& views);
-  void add_unchanged(const ReferenceBatch& reference);
-  // For the unchanged model's tally: as if these parts' sums were larger by this much.
-  Measurement measurement_with(const std::vector<double>& added) const;
-  Measurement measurement() const { return measurement_with({}); }  // throws if nothing counted
-
- private:
-  void add_part(const ReferenceBatch& reference, std::size_t part, const SampleScores& changed);
-
-  std::shared_ptr<const Rubric> rubric_;
-  std::vector<PairedTally> parts_;
-  std::vector<LoudnessTally> by_loudness_;
-};
-
-// While it lives, this thread's models run as in eval(), deferred, and unseen by the caller's tapes and pools.
-class InferenceScope : Pinned {
- public:
-  [[nodiscard]] InferenceScope() {}
-
- private:
-  AsideScope aside_;
-  TrainingOverride in_eval_{false};
-};
-
-void require_batches(const char* asker, const Dataset& data);
-
-// `changed` gives every output, and goes on from its own recurrent state. It warns of nothing.
-using Forward = FunctionRef<Tensors(const Tensors& inputs)>;
-Measurement measure_against(Module& original, Forward changed, const Dataset& data, const Metric& metric);
-
-// The median time that the pending results of `run` take to issue and compute, over about `milliseconds` of runs.
-double median_milliseconds(FunctionRef<Tensors()> run, Device device, double milliseconds);
-
-}  // namespace torshq::detail
-#endif  // search/scoring.hpp
 
 // ---- search/auto_quantize.cpp ---------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(41)
@@ -53984,90 +55689,6 @@ double DropModel::cost(const DropEvidence& evidence) const {
 
 }  // namespace torshq::detail
 #endif  // search/drop_model.cpp
-
-// ---- search/trials.hpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
-// Every layer of a model in every candidate precision, ready to run.
-
-namespace torshq::detail {
-
-using Trial = LayerSensitivity::Trial;
-
-void mark_failed(Trial& trial, const std::string& message);
-
-// Runs `action` unless the trial has failed, and records what it throws as the trial's failure.
-void attempt(Trial& trial, FunctionRef<void()> action);
-
-// The candidates, or the defaults, and then their parts if they are to be tried apart.
-struct CandidateList {
-  CandidateList(const char* asker, const SensitivityOptions& options);
-
-  std::vector<Precision> precisions;
-  std::size_t whole = 0;  // how many of the first may be recommended
-};
-void recommend_precisions(SensitivityResults& results, std::size_t whole_candidates, double max_drop);
-
-// Use it under an InferenceScope.
-class TrialSet : Pinned {
- public:
-  // `recipe` gives the range methods and repairs. A layer that it names is tried at that precision alone.
-  // `dynamic_layers` try each candidate with a dynamic range.
-  TrialSet(Module& model, const Dataset& calibration, const Recipe& recipe, const std::vector<Precision>& candidates,
-           ProgressReporter& progress, std::set<std::string> dynamic_layers = {});
-
-  // Either one fills in the results.
-  void measure(const Dataset& data, const Metric& metric);
-  void estimate(const Dataset& data, const Metric& metric) { estimate_at(data, metric, {}); }
-  // Times every trial's layer alone, and gives the times of the float layers.
-  std::vector<double> time_layers(const Tensors& inputs);
-
-  const LayerIndex& index() const { return index_; }
-  const SensitivityResults& results() const { return results_; }
-  // The most that one flipped prediction added to a trial's drop, as in Measurement.
-  double flip() const { return flip_; }
-  // What calibrate() gives each layer under a recipe of tried precisions, unless it equalizes.
-  std::vector<FormPointer> forms_under(const Recipe& recipe);
-  Measurement measure_under(const Recipe& recipe, const Dataset& data, const Metric& metric);
-  // The trial of this number for all these layers at once. Tied layers' errors do not add up, so it is measured anew.
-  Trial together(const std::vector<std::size_t>& layers, std::size_t number, const Dataset& data, const Metric& metric);
-  // The model's outputs with these forms, one for each layer.
-  Tensors run(const std::vector<FormPointer>& forms, const Tensors& inputs);
-
- private:
-  struct Fitted {
-    std::vector<Precision> precisions;  // of the tied_layers()
-    FormPointer form;
-  };
-
-  void estimate_at(const Dataset& data, const Metric& metric, const std::vector<double>& sample_levels);
-  std::vector<Trial> trials_for(const Layer& layer) const;
-  Recipe recipe_with(const Layer& layer, const Precision& precision) const;  // and all others float
-  FormPointer form_under(const Recipe& recipe, std::size_t layer);
-  void add_layer();
-  void add_uncalibrated_layers();
-  void measure_snr(const LayerSample& call);
-  std::vector<std::vector<MeasurementTally>> tallies_by_trial() const;
-  void begin(SensitivityResults::Method method, const Metric& metric);
-  void finish(const Measurement& unchanged);
-
-  RoomyPlanCache plans_;
-  Module& model_;
-  StateRestorer buffers_;  // a forward may assign them even in eval()
-  LayerIndex index_;
-  Recipe recipe_;
-  std::vector<Precision> candidates_;
-  std::set<std::string> dynamic_layers_;
-  ProgressReporter& progress_;
-  std::vector<LayerStatistics> statistics_;      // once the trials are made, those of tied layers alone
-  std::multimap<std::size_t, Fitted> fitted_;    // by layer
-  std::vector<std::vector<FormPointer>> forms_;  // by layer and trial
-  std::vector<bool> reached_;                    // by the data that is scored
-  SensitivityResults results_;
-  double flip_ = 0;
-};
-
-}  // namespace torshq::detail
-#endif  // search/trials.hpp
 
 // ---- search/estimate.cpp --------------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(44)
@@ -55586,8 +57207,8 @@ class RecipeSearch {
         parts_(checked_search_parts(*model, data, options, budget.max_drop() && !rule_of(metric).is_share())),
         latency_inputs_(latency_inputs_of(*model, data, options)),
         progress_(options.progress, options.on_progress),
-        trials_(*model, parts_.first, options.recipe, search_candidates(options), progress_,
-                std::move(dynamic_layers)) {}
+        trials_(*model, parts_.first, options.recipe, search_candidates(options), progress_, std::move(dynamic_layers)),
+        attention_(*model, trials_.index(), options.recipe, options.attention) {}
 
   // Without `whole_report` it has only the chosen point and the doubts.
   QuantizeResult result(bool whole_report) {
@@ -55596,7 +57217,7 @@ class RecipeSearch {
     found.report.chosen = outcome.point;
     if (whole_report) found.report = report_of(outcome);
     found.report.doubts = doubts_about(outcome.measurement, budget_.max_drop(), options_.confidence);
-    if (is_float(outcome.choice) && !menu_.empty()) {
+    if (trials_.index().size() > 0 && leaves_layers_float(outcome.choice)) {
       found.report.doubts.emplace(found.report.doubts.begin(),
                                   "every layer stays float, so the model is not quantized and no smaller; loosen the "
                                   "budget, give more samples, or look for outliers in the data");
@@ -55625,10 +57246,11 @@ class RecipeSearch {
     double cost = 0, milliseconds = 0;
     std::size_t bytes = 0;
   };
-  // Layers that take one precision together.
+  // Layers that take one precision together, or a product of attention.
   struct Group {
     std::vector<std::size_t> layers;
     std::vector<Option> options = {};
+    std::string product = {};
   };
   using Choice = std::vector<std::size_t>;  // an option for each group
   struct Outcome {
@@ -55640,16 +57262,19 @@ class RecipeSearch {
 
   Outcome search() {
     trials_.measure(parts_.second, metric_);
+    const double flip = std::max(trials_.flip(), attention_.measure(parts_.second, metric_, progress_));
     drops_ = drop_model_of(trials_.results());
     const std::vector<double> float_times =
         budget_.max_milliseconds() ? trials_.time_layers(latency_inputs_) : std::vector<double>(trials_.index().size());
     group_layers();
     for (Group& group : menu_) list_options(group, float_times);
+    add_attention_groups();
     count_bytes();
-    Outcome outcome = budget_.max_milliseconds() ? choose_in_time(*budget_.max_milliseconds()) : choose(frontier());
+    Outcome outcome =
+        budget_.max_milliseconds() ? choose_in_time(*budget_.max_milliseconds()) : with_attention(choose(frontier()));
     progress_.report("searching", kMostProbes, kMostProbes);
     outcome.measurement.flip =
-        std::max(outcome.measurement.flip, trials_.flip() * static_cast<double>(trials_.results().samples) /
+        std::max(outcome.measurement.flip, flip * static_cast<double>(trials_.results().samples) /
                                                static_cast<double>(outcome.measurement.rubric->evidence.samples()));
     return outcome;
   }
@@ -55692,6 +57317,45 @@ class RecipeSearch {
     }
   }
 
+  void add_attention_groups() {
+    const std::vector<double> float_times = budget_.max_milliseconds() ? attention_.time_products(latency_inputs_)
+                                                                       : std::vector<double>(attention_.rows.size());
+    for (std::size_t row = 0; row < attention_.rows.size(); ++row) {
+      Group& group = menu_.emplace_back(Group{{}, {}, attention_.rows[row].layer});
+      const Trial& trial = attention_.rows[row].trials[0];
+      if (!gives_attention(options_.recipe, group.product)) {
+        group.options.push_back({Precision::float32(), 0, float_times[row]});
+      } else if (trial.failed()) {
+        fail("search: the attention product \"", group.product, "\" cannot run as the recipe says: ", trial.failure);
+      }
+      if (!trial.failed()) group.options.push_back({trial.precision, cost_of(trial), trial.milliseconds.value_or(0)});
+    }
+  }
+
+  // Attention has no bytes to save, so it takes what the layers leave of the drop, its most harmless products first.
+  Outcome with_attention(Outcome outcome) {
+    const std::optional<double> max_drop = budget_.max_drop();
+    std::vector<std::pair<double, std::size_t>> waiting;
+    for (std::size_t group = 0; max_drop && group < menu_.size(); ++group) {
+      if (!menu_[group].product.empty() && menu_[group].options.size() > 1 && outcome.choice[group] == 0)
+        waiting.emplace_back(menu_[group].options[1].cost, group);
+    }
+    std::sort(waiting.begin(), waiting.end());
+    const auto with_first = [&](std::size_t count) {
+      Choice choice = outcome.choice;
+      for (std::size_t place = 0; place < count; ++place) choice[waiting[place].second] = 1;
+      return choice;
+    };
+    const auto breaks_budget = [&](std::size_t count) { return !(probe(with_first(count)) <= max_drop); };
+    std::size_t count = waiting.size();
+    if (count > 0 && breaks_budget(count)) count = first_point(1, count, breaks_budget) - 1;
+    for (; count > 0; count /= 2) {
+      Outcome more = build(with_first(count));
+      if (assured_drop(more.choice, more.measurement) <= max_drop) return more;
+    }
+    return outcome;
+  }
+
   // An output that the metric cannot judge spends the whole budget when it reaches its own limit.
   double as_drop(double other_outputs) const {
     const double budget = budget_.max_drop().value_or(SensitivityOptions().max_drop);
@@ -55706,11 +57370,15 @@ class RecipeSearch {
     return std::max(cost, as_drop(trial.other_outputs));
   }
 
-  bool is_float(const Choice& choice) const {
-    for (std::size_t group = 0; group < menu_.size(); ++group) {
+  bool is_float_in_first(std::size_t groups, const Choice& choice) const {
+    for (std::size_t group = 0; group < groups; ++group) {
       if (!option_in(choice, group).precision.is_float()) return false;
     }
     return true;
+  }
+  bool is_float(const Choice& choice) const { return is_float_in_first(menu_.size(), choice); }
+  bool leaves_layers_float(const Choice& choice) const {
+    return is_float_in_first(menu_.size() - attention_.rows.size(), choice);
   }
 
   // A weight that other layers or ops read may stay although its layer is quantized. So an option's bytes are what it
@@ -55747,8 +57415,9 @@ class RecipeSearch {
       // With no choice it is pinned, or float like the others. Calibration may never meet it, and then refuses its
       // name.
       if (menu_[group].options.size() == 1) continue;
-      for (const std::size_t layer : menu_[group].layers)
-        recipe.layers[name_of(layer)] = option_in(choice, group).precision;
+      const Precision& precision = option_in(choice, group).precision;
+      for (const std::size_t layer : menu_[group].layers) recipe.layers[name_of(layer)] = precision;
+      if (!menu_[group].product.empty() && !precision.is_float()) recipe.attention[menu_[group].product] = precision;
     }
     return recipe;
   }
@@ -55874,7 +57543,8 @@ class RecipeSearch {
       const Choice choice = points.choice(point);
       bool throughout = true;
       for (std::size_t group = 0; group < menu_.size(); ++group) {
-        throughout = throughout && (menu_[group].options.size() == 1 || !option_in(choice, group).precision.is_float());
+        throughout = throughout && (menu_[group].options.size() == 1 || menu_[group].layers.empty() ||
+                                    !option_in(choice, group).precision.is_float());
       }
       if (throughout) return point;
     }
@@ -55934,8 +57604,9 @@ class RecipeSearch {
   // What a forward takes beside its layers' own times. Fusion makes that depend on the recipe.
   double time_outside_layers(const Choice& choice) {
     constexpr double kMilliseconds = 20;
-    const std::vector<FormPointer> forms = trials_.forms_under(recipe_of(choice));
-    const auto forward = [&] { return trials_.run(forms, latency_inputs_); };
+    const Recipe recipe = recipe_of(choice);
+    const std::vector<FormPointer> forms = trials_.forms_under(recipe);
+    const auto forward = [&] { return trials_.run(forms, recipe, latency_inputs_); };
     return median_milliseconds(forward, model_->device(), kMilliseconds) - layer_time_of(choice);
   }
 
@@ -55975,6 +57646,7 @@ class RecipeSearch {
     SearchReport report;
     report.budget = budget_;
     report.sensitivity = trials_.results();
+    report.sensitivity.layers.insert(report.sensitivity.layers.end(), attention_.rows.begin(), attention_.rows.end());
     recommend_precisions(report.sensitivity, std::numeric_limits<std::size_t>::max(),
                          budget_.max_drop().value_or(SensitivityOptions().max_drop));
     report.recipe = recipe_of(outcome.choice);
@@ -55999,6 +57671,7 @@ class RecipeSearch {
   Tensors latency_inputs_;
   ProgressReporter progress_;
   TrialSet trials_;
+  AttentionTrials attention_;
   DropModel drops_{std::vector<DropEvidence>()};
   std::vector<Group> menu_;
   std::vector<OperatingPoint> measured_;
@@ -56599,7 +58272,7 @@ std::vector<std::string> Rubric::assumptions() const {
 #endif  // search/rubric.cpp
 
 // ---- search/sample_cutter.cpp ---------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(55)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(56)
 
 namespace torshq::detail {
 namespace {
@@ -57058,6 +58731,9 @@ SensitivityResults run_trials(const char* asker, TrialMethod method, Module& mod
   TrialSet trials(model, options.calibration.value_or(data), recipe, candidates.precisions, progress);
   (trials.*method)(data, metric);
   SensitivityResults results = trials.results();
+  AttentionTrials attention(model, trials.index(), {}, options.attention);
+  attention.measure(data, metric, progress);
+  results.layers.insert(results.layers.end(), attention.rows.begin(), attention.rows.end());
   recommend_precisions(results, candidates.whole, options.max_drop);
   warn_of(results.doubts);
   return results;
@@ -57305,6 +58981,8 @@ Module& required_float_model(Module& model) {
   return model;
 }
 
+}  // namespace
+
 void record_measurement(Trial& trial, const Measurement& measured) {
   trial.score = measured.comparison.score;
   trial.drop = measured.comparison.drop;
@@ -57313,8 +58991,6 @@ void record_measurement(Trial& trial, const Measurement& measured) {
   trial.other_outputs = measured.other_outputs;
   if (!measured.is_finite()) mark_failed(trial, "the model's output or its score is NaN or infinite");
 }
-
-}  // namespace
 
 void mark_failed(Trial& trial, const std::string& message) {
   trial = {trial.precision, {}, std::numeric_limits<double>::infinity(), message.empty() ? "it failed" : message};
@@ -57527,7 +59203,7 @@ void TrialSet::measure(const Dataset& data, const Metric& metric) {
 Measurement TrialSet::measure_under(const Recipe& recipe, const Dataset& data, const Metric& metric) {
   const std::vector<FormPointer> forms = forms_under(recipe);
   return measure_against(
-      model_, [&](const Tensors& inputs) { return run(forms, inputs); }, data, metric);
+      model_, [&](const Tensors& inputs) { return run(forms, recipe, inputs); }, data, metric);
 }
 
 Trial TrialSet::together(const std::vector<std::size_t>& layers, std::size_t number, const Dataset& data,
@@ -57568,13 +59244,14 @@ std::vector<double> TrialSet::time_layers(const Tensors& inputs) {
   return float_times;
 }
 
-Tensors TrialSet::run(const std::vector<FormPointer>& forms, const Tensors& inputs) {
+Tensors TrialSet::run(const std::vector<FormPointer>& forms, const Recipe& recipe, const Tensors& inputs) {
   const ExactScope exact(
+      index_.attention().quantizes_any(recipe) ||
       std::any_of(forms.begin(), forms.end(), [](const FormPointer& form) { return form != nullptr; }));
   const auto replace = [&](const LayerCall& call) {
     return forms[call.layer] != nullptr ? run_layer(forms[call.layer], call) : Tensor();
   };
-  const LayerScope scope(index_, replace, LayerScope::Discovery::off);
+  const LayerScope scope(index_, replace, LayerScope::Discovery::off, &recipe);
   return model_.call(inputs);
 }
 
@@ -57634,7 +59311,7 @@ const LayerSensitivity::Trial* trial_at(const LayerSensitivity& layer, const Pre
 // Whether the drop cannot be told from none.
 bool is_within_noise(const LayerSensitivity::Trial& trial);
 // The recipe's precision, or without a search the recommended one.
-const Precision& precision_shown(const LayerSensitivity& layer, const SearchReport* search);
+Precision precision_shown(const LayerSensitivity& layer, const SearchReport* search);
 std::size_t bytes_at(const LayerSensitivity& layer, const Precision& precision);
 // "w4 channel, a8" as "w4", "channel" and "a8", for a narrow column.
 std::vector<std::string> heading_lines(const Precision& precision);
@@ -58072,6 +59749,7 @@ Json layer_sensitivity_json(const LayerSensitivity& layer) {
   input.add("counts", Json::array_of(layer.input.counts));
   json.add("layer", layer.layer).add("float_bytes", layer.float_bytes).add("recommended", json_of(layer.recommended));
   json.add("trials", trials).add("input", input);
+  if (layer.is_attention) json.add("is_attention", true);
   return json;
 }
 
@@ -58338,8 +60016,10 @@ bool is_within_noise(const LayerSensitivity::Trial& trial) {
   return trial.interval && trial.interval->lo <= 0 && trial.interval->hi >= 0;
 }
 
-const Precision& precision_shown(const LayerSensitivity& layer, const SearchReport* search) {
-  return search != nullptr ? search->recipe.precision_of(layer.layer) : layer.recommended;
+Precision precision_shown(const LayerSensitivity& layer, const SearchReport* search) {
+  if (search == nullptr) return layer.recommended;
+  return layer.is_attention ? attention_precision(search->recipe.attention_of(layer.layer))
+                            : search->recipe.precision_of(layer.layer);
 }
 
 std::size_t bytes_at(const LayerSensitivity& layer, const Precision& precision) {
@@ -59263,6 +60943,11 @@ void save_onnx(const std::string& path, Module& model, const Tensors& example_in
   {
     const detail::ErrorSubject subject("save_onnx");
     const detail::Graph graph = detail::graph_of(model, example_inputs, {options});
+    if (const std::vector<std::string> products = detail::integer_products_in(graph); !products.empty()) {
+      detail::fail_on_input(
+          "ONNX has no attention on integers, so these products cannot be written: ", detail::quoted_list(products),
+          ". Leave \"attention\" out of the recipe, or save as .safetensors");
+    }
     const detail::AsideScope aside;
     detail::onnx::serialize(detail::onnx::exporting::GraphExport(graph, example_inputs, widened).model(), file);
   }
@@ -62642,7 +64327,7 @@ bool expand_nodes(ModelProto& model, int opset) {
 #endif  // onnx/import/rewrite/rewrite.cpp
 
 // ---- onnx/import/rewrite/standard_forms.cpp -------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(47)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(48)
 // ONNX's ops in their old forms, and those that a few others can spell out.
 
 namespace torshq::detail::onnx {

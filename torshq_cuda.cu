@@ -556,6 +556,16 @@ struct Attention {
   bool exact = false;  // of its two products
 };
 
+// Attention with one product or both on integers, as docs/arithmetic.md defines it; only where the back end has
+// integer_attention(). The operands are an Attention's, in f32, and the kernel finds their codes. Neither n nor the
+// width is above kMostTerms. Without a value, the output is the softmax's, [batch..., m, n].
+struct IntegerAttention {
+  static constexpr std::int64_t kMostTerms = 32768;
+  float scale = 1;
+  bool causal = false;
+  std::int32_t key_bits = 8, value_bits = 8;  // 2 to 8; or 0, and that product is an exact Matmul
+};
+
 // y[o, j, i] = source[o, indices[o, j, i], i], for any dtype. Indices are i32 or i64; zero strides make it an
 // embedding. An index outside the source is never followed: the CPU fails, and a device writes 0.
 struct Gather {
@@ -631,7 +641,7 @@ struct IntegerLayer {
 };
 
 using Kernel = std::variant<Map, Matmul, Conv, Pooling, Softmax, Normalize, Gather, ScatterAdd, Paste, Histogram,
-                            PackWeights, UnpackWeights, IntegerLayer, Attention>;
+                            PackWeights, UnpackWeights, IntegerLayer, Attention, IntegerAttention>;
 
 const char* kernel_name(const Kernel& kernel);
 
@@ -2136,6 +2146,7 @@ void lower(const PackWeights& pack, KernelLowering& lowering);
 void lower(const UnpackWeights& unpack, KernelLowering& lowering);
 void lower(const IntegerLayer& layer, KernelLowering& lowering);
 void lower(const Attention& attention, KernelLowering& lowering);
+void lower(const IntegerAttention& attention, KernelLowering& lowering);
 
 // The view itself if it is dense, else a copy in the workspace.
 View made_dense(const View& view, KernelLowering& lowering);
@@ -2488,6 +2499,11 @@ class Backend : Pinned {
 
   virtual bool half_matmul() const { return false; }
   virtual bool fused_attention() const { return false; }
+  // For keys and values of these widths. The second is 0 where there is no value.
+  virtual bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,
+                                 std::int64_t /*out*/) const {
+    return false;
+  }
   virtual std::size_t packed_bytes(const CodeMatrix& matrix) const = 0;
 
   virtual void execute(const Kernel& kernel, const KernelCall& call) = 0;
@@ -4686,6 +4702,10 @@ namespace torshq::detail::gpu {
 
 void lower(const Attention& /*attention*/, KernelLowering& /*lowering*/) {
   fail("CUDA runs attention as products and a softmax, but was given the fused kernel");
+}
+
+void lower(const IntegerAttention& /*attention*/, KernelLowering& /*lowering*/) {
+  fail("CUDA runs integer attention as products and a softmax, but was given the fused kernel");
 }
 
 Routine lower(const Signature& signature, const Target& target) {

@@ -1,7 +1,7 @@
 // Checks that a real model has the same bits everywhere, or times it. See docs/figures.md.
 //
-//     same_bits check MODEL INPUTS.npz [--dynamic] [--save FILE]
-//     same_bits time MODEL INPUTS.npz [--dynamic]
+//     same_bits check MODEL INPUTS.npz [--dynamic] [--attention] [--save FILE]
+//     same_bits time MODEL INPUTS.npz [--dynamic] [--attention]
 //
 // An ONNX file is first quantized to 8 bits on the inputs, and any other is loaded as it is. The inputs have the names
 // of the model's, with samples along their first axis. For the cost, build this against two versions of the header.
@@ -35,8 +35,15 @@ Tensor sample_by_sample(Module& model, const Tensors& inputs) {
   return concat(outputs, 0);
 }
 
+// For a model of tokens [batch, time] whose output has no axis of time.
+Tensor with_more_padding(Module& model, const Tensors& inputs) {
+  Tensors padded;
+  for (const Tensor& input : inputs) padded.push_back(pad(input, {0, 23}).to(model.device()));
+  return model(padded);
+}
+
 // Prints a hash to compare with other machines', and returns whether all the ways of running agree on this one.
-bool check(Module& model, const Tensors& inputs) {
+bool check(Module& model, const Tensors& inputs, bool has_mask) {
   const std::vector<std::uint32_t> wanted = bits_of(model(inputs));
   std::uint64_t hash = 0xCBF29CE484222325;
   for (const std::uint32_t bits : wanted) hash = (hash ^ bits) * 0x100000001B3;
@@ -49,7 +56,11 @@ bool check(Module& model, const Tensors& inputs) {
     std::printf(" %s %zu,", way.c_str(), differing);
     agree = agree && differing == 0;
   };
-  compare("one by one", sample_by_sample(model, inputs));
+  const auto compare_batches = [&](const std::string& where) {
+    compare(where + "one by one", sample_by_sample(model, inputs));
+    if (has_mask) compare(where + "padded", with_more_padding(model, inputs));
+  };
+  compare_batches("");
   set_num_threads(num_threads() == 3 ? 1 : 3);
   for (const std::string& isa : available_cpu_isas()) {
     set_cpu_isa(isa);
@@ -58,7 +69,7 @@ bool check(Module& model, const Tensors& inputs) {
   if (const Device device = Device::cuda_if_available(); !device.is_cpu()) {
     model.to(device);
     compare("cuda", model(Batch{inputs, {}}.to(device).inputs));
-    compare("cuda one by one", sample_by_sample(model, inputs));
+    compare_batches("cuda ");
   }
   std::puts(agree ? " so all agree" : " so they disagree");
   return agree;
@@ -81,12 +92,14 @@ double least_milliseconds(Module& model, const Tensors& inputs) {
 int main(int count, char** arguments) try {
   const std::vector<std::string> words(arguments + 1, arguments + count);
   if (words.size() < 3 || (words[0] != "check" && words[0] != "time"))
-    throw Error("usage: same_bits check|time MODEL INPUTS.npz [--dynamic] [--save FILE]");
+    throw Error("usage: same_bits check|time MODEL INPUTS.npz [--dynamic] [--attention] [--save FILE]");
   Recipe recipe;
   std::string saved;
   for (std::size_t at = 3; at < words.size(); ++at) {
     if (words[at] == "--dynamic") {
       recipe.others.dynamic = true;
+    } else if (words[at] == "--attention") {
+      recipe.attention["*"] = {};
     } else if (words[at] == "--save" && at + 1 < words.size()) {
       saved = words[++at];
     } else {
@@ -109,7 +122,8 @@ int main(int count, char** arguments) try {
     model = quantized;
   }
   if (!saved.empty()) save_model(saved, *model, {});
-  if (words[0] == "check") return check(*model, inputs) ? 0 : 1;
+  if (words[0] == "check")
+    return check(*model, inputs, named.count("attention_mask") != 0 && (*model)(inputs).rank() == 2) ? 0 : 1;
   std::printf("%.2f ms\n", least_milliseconds(*model, inputs));
   return 0;
 } catch (const Error& error) {

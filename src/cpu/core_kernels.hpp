@@ -18,6 +18,7 @@ void run_histogram(const KernelCall& call);
 void run_matmul(const Matmul& matmul, const KernelCall& call);
 void run_conv(const Conv& conv, const KernelCall& call);
 void run_attention(const Attention& attention, const KernelCall& call);
+void run_integer_attention(const IntegerAttention& attention, const KernelCall& call);
 std::size_t cpu_packed_bytes(const CodeMatrix& matrix);
 void run_pack_weights(const PackWeights& kernel, const KernelCall& call);
 void run_unpack_weights(const UnpackWeights& kernel, const KernelCall& call);

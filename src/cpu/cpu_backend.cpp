@@ -68,6 +68,7 @@ struct CpuKernelRunner {
   void operator()(const Matmul& kernel) const { run_matmul(kernel, call); }
   void operator()(const Conv& kernel) const { run_conv(kernel, call); }
   void operator()(const Attention& kernel) const { run_attention(kernel, call); }
+  void operator()(const IntegerAttention& kernel) const { run_integer_attention(kernel, call); }
   void operator()(const PackWeights& kernel) const { run_pack_weights(kernel, call); }
   void operator()(const UnpackWeights& kernel) const { run_unpack_weights(kernel, call); }
   void operator()(const IntegerLayer& kernel) const { run_integer_layer(kernel, call); }
@@ -84,6 +85,10 @@ class CpuBackend final : public Backend {
   void download(void* host, const void* source, std::size_t bytes) override { upload(host, source, bytes); }
 
   bool fused_attention() const override { return true; }
+  bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,
+                         std::int64_t /*out*/) const override {
+    return true;
+  }
   std::size_t packed_bytes(const CodeMatrix& matrix) const override { return cpu_packed_bytes(matrix); }
 
   void execute(const Kernel& kernel, const KernelCall& call) override {

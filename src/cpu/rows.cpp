@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "cpu/core_kernels.hpp"
-#include "cpu/isa/vector.hpp"
+#include "cpu/softmax_parts.hpp"
 
 namespace torshq::detail {
 namespace {

@@ -18,6 +18,7 @@ void lower(const PackWeights& pack, KernelLowering& lowering);
 void lower(const UnpackWeights& unpack, KernelLowering& lowering);
 void lower(const IntegerLayer& layer, KernelLowering& lowering);
 void lower(const Attention& attention, KernelLowering& lowering);
+void lower(const IntegerAttention& attention, KernelLowering& lowering);
 
 // The view itself if it is dense, else a copy in the workspace.
 View made_dense(const View& view, KernelLowering& lowering);

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "base/bytes.hpp"
+#include "graph/attention_nodes.hpp"
 #include "graph/node_call.hpp"
 #include "ops/shape/creation.hpp"
 #include "ops/shape/view_ops.hpp"
@@ -269,7 +270,8 @@ Tensors Graph::run(const Tensors& given) const {
     fail(title, ": it takes ", inputs.size(), " inputs (", names, "), but was given ", given.size());
   }
   bool quantized = false;
-  visit_nodes([&](const Node& node) { quantized = quantized || !node.layers.empty(); });
+  visit_nodes(
+      [&](const Node& node) { quantized = quantized || !node.layers.empty() || attention_bits_of(node).any(); });
   const ExactScope exact(quantized);
   const DeferScope defer;
   std::vector<GraphValue> values(constants.size());

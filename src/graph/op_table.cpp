@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "base/bytes.hpp"
-#include "ops/layers/attention_ops.hpp"
+#include "formats/integer_attention.hpp"
 #include "ops/layers/normalization_ops.hpp"
 #include "ops/layers/recurrence.hpp"
 #include "ops/layers/window_ops.hpp"
@@ -68,6 +68,7 @@ constexpr StoredOp kStoredOps[] = {
     stored_op<SoftmaxOp>("softmax", 1),
     stored_op<AttentionWeightsOp>("attention_weights", 3),
     stored_op<AttentionOp>("attention", 4),
+    stored_op<IntegerAttentionOp>("integer_attention", 4),
     stored_op<RecurrenceOp>("recurrence", 5),
     stored_op<QuantizeOp>("quantize", 3),
     stored_op<DequantizeOp>("dequantize", 3),

@@ -92,6 +92,11 @@ class Backend : Pinned {
 
   virtual bool half_matmul() const { return false; }
   virtual bool fused_attention() const { return false; }
+  // For keys and values of these widths. The second is 0 where there is no value.
+  virtual bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,
+                                 std::int64_t /*out*/) const {
+    return false;
+  }
   virtual std::size_t packed_bytes(const CodeMatrix& matrix) const = 0;
 
   virtual void execute(const Kernel& kernel, const KernelCall& call) = 0;

@@ -38,6 +38,9 @@ class KeyWriter {
   void operator()(const Softmax& softmax) { words(softmax.logarithmic); }
   void operator()(const Normalize& normalize) { words(normalize.centered, pair(normalize.epsilon, 0)); }
   void operator()(const Attention& attention) { words(attention.causal, attention.exact, pair(attention.scale, 0)); }
+  void operator()(const IntegerAttention& attention) {
+    words(attention.causal, attention.key_bits, attention.value_bits, pair(attention.scale, 0));
+  }
   void operator()(const Gather& /*no fields*/) {}
   void operator()(const ScatterAdd& /*no fields*/) {}
   void operator()(const Histogram& /*no fields*/) {}
@@ -94,9 +97,10 @@ const char* opcode_name(Opcode opcode) {
 }
 
 const char* kernel_name(const Kernel& kernel) {
-  static constexpr const char* kNames[] = {"map",          "matmul",         "conv",          "pooling",  "softmax",
-                                           "normalize",    "gather",         "scatter_add",   "paste",    "histogram",
-                                           "pack_weights", "unpack_weights", "integer_layer", "attention"};
+  static constexpr const char* kNames[] = {
+      "map",          "matmul",         "conv",          "pooling",   "softmax",
+      "normalize",    "gather",         "scatter_add",   "paste",     "histogram",
+      "pack_weights", "unpack_weights", "integer_layer", "attention", "integer_attention"};
   static_assert(std::size(kNames) == std::variant_size_v<Kernel>);
   return kNames[kernel.index()];
 }

@@ -125,6 +125,16 @@ struct Attention {
   bool exact = false;  // of its two products
 };
 
+// Attention with one product or both on integers, as docs/arithmetic.md defines it; only where the back end has
+// integer_attention(). The operands are an Attention's, in f32, and the kernel finds their codes. Neither n nor the
+// width is above kMostTerms. Without a value, the output is the softmax's, [batch..., m, n].
+struct IntegerAttention {
+  static constexpr std::int64_t kMostTerms = 32768;
+  float scale = 1;
+  bool causal = false;
+  std::int32_t key_bits = 8, value_bits = 8;  // 2 to 8; or 0, and that product is an exact Matmul
+};
+
 // y[o, j, i] = source[o, indices[o, j, i], i], for any dtype. Indices are i32 or i64; zero strides make it an
 // embedding. An index outside the source is never followed: the CPU fails, and a device writes 0.
 struct Gather {
@@ -200,7 +210,7 @@ struct IntegerLayer {
 };
 
 using Kernel = std::variant<Map, Matmul, Conv, Pooling, Softmax, Normalize, Gather, ScatterAdd, Paste, Histogram,
-                            PackWeights, UnpackWeights, IntegerLayer, Attention>;
+                            PackWeights, UnpackWeights, IntegerLayer, Attention, IntegerAttention>;
 
 const char* kernel_name(const Kernel& kernel);
 

@@ -91,7 +91,14 @@ LayerIndex::LayerIndex(Module& model, const Recipe& recipe) : root_(&model) {
     parameters_.push_back({name, own, {}, false, is_in_doubt ? fixed_basis_kind(own) : nullptr});
   }
   for (const auto& [name, buffer] : model.named_buffers()) constants_.emplace_back(name, substituted(buffer));
-  for (const auto& [path, module] : model.named_modules()) paths_[module] = path;
+  for (const auto& [path, module] : model.named_modules()) {
+    paths_[module] = path;
+    if (const GraphModel* inner = module_as<GraphModel>(*module)) attention_.add_graph(*module, path, graph_in(*inner));
+  }
+}
+
+const std::string& LayerIndex::attention_site(const Module* module, const Node* node) const {
+  return attention_.site_of(module, path_of(paths_.count(module) != 0 ? module : root_), node);
 }
 
 void LayerIndex::note_names(const Recipe& recipe) {
@@ -177,7 +184,7 @@ void LayerIndex::add(Layer layer) {
 }
 
 std::size_t LayerIndex::discover(const Op& op, Span<Tensor> inputs, const Module* module) {
-  if (op.form() == Op::Form::view) return kNone;
+  if (op.form() == Op::Form::view || op.form() == Op::Form::compound) return kNone;
   const std::optional<Site> site = site_of(op, inputs);
   std::size_t layer = site ? find(*site, op, module) : kNone;
   if (site && layer == kNone && !parameters_[site->parameter].sealed) {
@@ -313,13 +320,34 @@ void LayerIndex::restore_other_use(const std::string& parameter) {
       true;  // a later release may know more kinds of layer, for which the file has no ranges
 }
 
-LayerScope::LayerScope(LayerIndex& index, Replace replace, Discovery discovery)
+LayerScope::LayerScope(LayerIndex& index, Replace replace, Discovery discovery, const Recipe* of_attention)
     : index_(index),
       replace_(replace),
       discovery_(discovery),
+      of_attention_(of_attention),
       installed_(op_hooks().interceptor, static_cast<Interceptor*>(this)) {}
 
+bool LayerScope::intercept_attention(const AttentionWeightsOp& weights, Span<Tensor> inputs, Results& results) {
+  const std::string& site = index_.running_attention_site();
+  const Tensor value = inputs.size() > 3 ? inputs[3] : Tensor();
+  if (inputs.size() > 3 && !value.defined()) return false;  // for the op to refuse
+  const bool has_values = value.defined() && !is_weight_operand(value);
+  if (discovery_ == Discovery::on) {
+    index_.attention().note(site + kScoresSuffix);
+    if (has_values) index_.attention().note(site + kValuesSuffix);
+  }
+  if (of_attention_ == nullptr || of_attention_->attention.empty()) return false;
+  AttentionBits bits = attention_bits_at(*of_attention_, site);
+  if (!has_values) bits.values = 0;
+  if (!bits.any()) return false;
+  const Override seen(op_hooks().interceptor, static_cast<Interceptor*>(this));  // an operand may be a parameter
+  results = apply_op(on_integers(weights, bits), {inputs[0], inputs[1], inputs[2], value});
+  return true;
+}
+
 bool LayerScope::intercept(const Op& op, Span<Tensor> inputs, Results& results) {
+  const AttentionWeightsOp* attention = float_attention_in(op);
+  if (attention != nullptr && intercept_attention(*attention, inputs, results)) return true;
   const Module* module = op_hooks().module;
   const std::size_t layer =
       discovery_ == Discovery::on ? index_.discover(op, inputs, module) : index_.find(op, inputs, module);

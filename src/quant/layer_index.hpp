@@ -12,6 +12,7 @@
 #include "graph/layer_site.hpp"
 #include "plan/memory.hpp"
 #include "plan/modes.hpp"
+#include "quant/attention_index.hpp"
 #include "quant/recipe.hpp"
 #include "runtime/module.hpp"
 
@@ -80,6 +81,11 @@ class LayerIndex {
   // The buffers, and the constants of a graph under the names of the nodes that read them.
   const NamedTensors& constants() const { return constants_; }
 
+  AttentionIndex& attention() { return attention_; }
+  const AttentionIndex& attention() const { return attention_; }
+  const std::string& attention_site(const Module* module, const Node* node) const;
+  const std::string& running_attention_site() const { return attention_site(op_hooks().module, op_hooks().node); }
+
   // The layer that this op is, among those known, or kNone. Of the inputs only the weight need be defined.
   std::size_t find(const Op& op, Span<Tensor> inputs, const Module* module) const;
   // The same, but it adds a new layer, and notes which parameters any other op reads.
@@ -128,27 +134,32 @@ class LayerIndex {
   std::vector<std::string> named_;  // by the recipe
   std::vector<LayerUse> given_;
   std::size_t given_bytes_ = 0;
+  AttentionIndex attention_;
   std::unordered_map<const Handle*, std::size_t> parameter_numbers_;
   std::unordered_map<const Module*, std::string> paths_;
 };
 
 // While it lives, `replace` is called for each layer op of this thread, in a forward or in a graph. It gives
-// the op's result, or an undefined tensor to let the op run. It must outlive the scope.
+// the op's result, or an undefined tensor to let the op run. It must outlive the scope. Attention runs as
+// the recipe says, if there is one.
 class LayerScope final : Interceptor {
  public:
   using Replace = FunctionRef<Tensor(const LayerCall&)>;
   enum class Discovery { on, off };  // off: the index is only read, so threads may share it
 
-  [[nodiscard]] LayerScope(LayerIndex& index, Replace replace, Discovery discovery = Discovery::on);
+  [[nodiscard]] LayerScope(LayerIndex& index, Replace replace, Discovery discovery = Discovery::on,
+                           const Recipe* of_attention = nullptr);
 
   std::size_t calls_of(std::size_t layer) const { return layer < calls_.size() ? calls_[layer] : 0; }
 
  private:
   bool intercept(const Op& op, Span<Tensor> inputs, Results& results) override;
+  bool intercept_attention(const AttentionWeightsOp& weights, Span<Tensor> inputs, Results& results);
 
   LayerIndex& index_;
   Replace replace_;
   Discovery discovery_;
+  const Recipe* of_attention_;
   std::vector<std::size_t> calls_;
   Override<Interceptor*> installed_;
 };

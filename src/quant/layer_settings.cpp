@@ -56,6 +56,7 @@ void require_runnable(const Recipe& recipe, const std::string& asker) {
   require_runnable_input(recipe.others, asker);
   for (const auto& [name, precision] : recipe.layers)
     require_runnable_input(precision, text(asker, ": layer \"", name, "\""));
+  require_runnable_attention(recipe, asker);
   require_percentile(asker.c_str(), recipe.percentile);
 }
 

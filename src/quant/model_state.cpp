@@ -43,7 +43,8 @@ void warn_of_gaps(QuantizedLayers& layers) {
     warn("calibrate: these weights stay float, since no data took their branch of the graph: " +
          quoted_list(unreached));
   }
-  if (index.size() == 0 && index.unseen().empty()) warn("calibrate: the model has no layer to quantize");
+  if (index.size() == 0 && index.unseen().empty() && !layers.attention_calibrated)
+    warn("calibrate: the model has no layer to quantize");
 }
 
 }  // namespace
@@ -97,6 +98,7 @@ void QuantizedLayers::check_names() {
   if (names_checked_) return;
   for (const auto& entry : recipe.layers) index.require_layer(entry.first, "Recipe");
   for (const auto& entry : recipe.layer_repairs) index.require_layer(entry.first, "Recipe");
+  index.attention().require_products(recipe, "Recipe");
   names_checked_ = true;
 }
 
@@ -110,6 +112,7 @@ void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
     slots_[layer].twin = weight_twin(index, recipe, layer);
   }
   fit(std::move(statistics));
+  attention_calibrated = index.attention().quantizes_any(recipe);
   warn_of_gaps(*this);
   example = types_of(Feed(model, data).batch(0).inputs);
 }
@@ -369,6 +372,9 @@ std::string QuantizedLayers::summary() {
     counted.push_back(form.weights.get());
     float_bytes += static_cast<std::size_t>(info.weight_shape.numel()) * sizeof(float);
   }
+  for (const std::string& product :
+       recipe.attention.empty() ? std::vector<std::string>() : index.attention().products())
+    rows.push_back({product, "attention", "", attention_precision(recipe.attention_of(product)).name(), "", ""});
   for (const LayerIndex::Parameter& parameter : index.parameters()) {
     float_bytes += stored_bytes(parameter.tensor);
     if (parameter.layers.empty()) small_bytes += stored_bytes(parameter.tensor);

@@ -83,6 +83,7 @@ struct QuantizedState {
 
   // As its graph would have a quantized layer. Before the layers are known, the recipe answers.
   static bool quantizes_a_layer(const QuantizedLayers& chosen) {
+    if (chosen.index.attention().quantizes_any(chosen.recipe)) return true;
     for (std::size_t layer = 0; layer < chosen.index.size(); ++layer) {
       if (!chosen.recipe.precision_of(chosen.index[layer].name).is_float()) return true;
     }
@@ -100,7 +101,7 @@ struct QuantizedState {
     const ExactScope exact(!training && quantizes_a_layer(chosen));
     const auto replace = [&](const LayerCall& call) { return chosen.run(call, training); };
     const LayerScope scope(chosen.index, replace,
-                           chosen.converted ? LayerScope::Discovery::off : LayerScope::Discovery::on);
+                           chosen.converted ? LayerScope::Discovery::off : LayerScope::Discovery::on, &chosen.recipe);
     Tensors outputs = model->call(inputs);
     if (!chosen.converted) chosen.check_names();
     check_counted_uses(chosen.index, scope);
@@ -344,6 +345,12 @@ std::vector<std::string> layer_names(Module& model, const Tensors& example_input
   return index.names();
 }
 
+std::vector<std::string> attention_names(Module& model, const Tensors& example_inputs) {
+  detail::LayerIndex index(model);
+  index.discover(model, example_inputs);
+  return index.attention().products();
+}
+
 std::vector<FloatWeight> float_weights(Module& model, const Tensors& example_inputs) {
   detail::LayerIndex index(model);
   index.discover(model, example_inputs);
@@ -377,7 +384,7 @@ bool QuantizedModel::trains_now() const {
   for (std::size_t layer = 0; layer < layers.index.size(); ++layer) {
     if (layers.slot(layer).calibrated) return false;
   }
-  return true;
+  return !layers.attention_calibrated;
 }
 
 Tensors QuantizedModel::forward_many(const Tensors& inputs) {

@@ -26,6 +26,9 @@ Module& float_model_of(Module& model);
 // path, plus ":" and the parameter's name unless that is the module's own `weight`, plus the slice if it is a part:
 // "attn:in_proj[0:64]".
 std::vector<std::string> layer_names(Module& model, const Tensors& example_inputs);
+// The products of the float attention that these inputs reach, for Recipe::attention: the issuing module's path, plus
+// ":scores" for query times key, or ":values" for probabilities times value.
+std::vector<std::string> attention_names(Module& model, const Tensors& example_inputs);
 
 struct FloatWeight {
   std::string name;

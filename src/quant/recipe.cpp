@@ -133,6 +133,10 @@ bool gives_precision(const Recipe& recipe, const std::string& layer) {
   return entry_for(recipe.layers, layer) != nullptr;
 }
 
+bool gives_attention(const Recipe& recipe, const std::string& product) {
+  return entry_for(recipe.attention, product) != nullptr;
+}
+
 Json json_of(const Precision& precision) {
   Json json = Json::object();
   json.add("weights", precision.weights.name()).add("activations", precision.activations.name());
@@ -152,12 +156,14 @@ Json json_of(const Recipe& recipe) {
   json.add("others", json_of(recipe.others)).add("layers", json_by_layer(recipe.layers));
   json.add("weight_range", range_name(recipe.weight_range));
   json.add("activation_range", range_name(recipe.activation_range)).add("percentile", recipe.percentile);
+  if (!recipe.attention.empty()) json.add("attention", json_by_layer(recipe.attention));
   return json.add("repairs", json_of(recipe.repairs)).add("layer_repairs", json_by_layer(recipe.layer_repairs));
 }
 
 Recipe recipe_from(const Json& json) {
   Recipe recipe;
-  require_known_members(json, json_of(recipe), "a recipe");
+  require_known_members(json, json_of(recipe).add("attention", Json()), "a recipe");
+  if (const Json* value = json.find("attention")) recipe.attention = by_layer_from(*value, "attention", precision_from);
   if (const Json* value = json.find("others")) recipe.others = precision_from(*value);
   if (const Json* value = json.find("layers")) recipe.layers = by_layer_from(*value, "layers", precision_from);
   if (const Json* value = json.find("weight_range"))
@@ -216,6 +222,11 @@ const Repairs& Recipe::repairs_of(const std::string& layer) const {
   return found != nullptr ? *found : repairs;
 }
 
+Precision Recipe::attention_of(const std::string& product) const {
+  const Precision* found = detail::entry_for(attention, product);
+  return found != nullptr ? *found : Precision::float32();
+}
+
 std::string Recipe::json() const { return detail::json_of(*this).dump(2) + "\n"; }
 Recipe Recipe::from_json(const std::string& text) { return detail::parse_recipe(text, "the recipe"); }
 void Recipe::save(const std::string& path) const { detail::write_file(path, json()); }
@@ -224,7 +235,7 @@ Recipe Recipe::load(const std::string& path) { return detail::parse_recipe(detai
 bool Recipe::operator==(const Recipe& other) const {
   return others == other.others && layers == other.layers && weight_range == other.weight_range &&
          activation_range == other.activation_range && percentile == other.percentile && repairs == other.repairs &&
-         layer_repairs == other.layer_repairs;
+         layer_repairs == other.layer_repairs && attention == other.attention;
 }
 
 }  // namespace torshq

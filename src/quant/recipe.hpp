@@ -54,9 +54,13 @@ struct Recipe {
   float percentile = 99.99F;  // for Range::percentile
   Repairs repairs = {};       // for every layer not named below
   std::map<std::string, Repairs> layer_repairs = {};
+  // Of attention's products, which are float unless they are named here: "h.0.attn:scores", "*:values", "*". The keys
+  // or the values are the weights, at per_channel_symmetric(2 to 8). Each token's range is always taken at run time.
+  std::map<std::string, Precision> attention = {};
 
   const Precision& precision_of(const std::string& layer) const;
   const Repairs& repairs_of(const std::string& layer) const;
+  Precision attention_of(const std::string& product) const;
 
   // A member that the text leaves out keeps its default, and one that is not known is an error.
   std::string json() const;
@@ -71,6 +75,7 @@ struct Recipe {
 namespace detail {
 bool name_matches(const std::string& pattern, const std::string& name);
 bool gives_precision(const Recipe& recipe, const std::string& layer);  // other than by `others`
+bool gives_attention(const Recipe& recipe, const std::string& product);
 }  // namespace detail
 
 }  // namespace torshq

@@ -53,7 +53,7 @@ bool is_float_throughout(Module& model) {
   for (const auto& entry : model.named_modules()) {
     const GraphModel* loaded = module_as<GraphModel>(*entry.second);
     if (module_as<QuantizedModel>(*entry.second) != nullptr ||
-        (loaded != nullptr && !graph_in(*loaded).layers().empty()))
+        (loaded != nullptr && !(graph_in(*loaded).layers().empty() && integer_products_in(graph_in(*loaded)).empty())))
       return false;
   }
   return true;

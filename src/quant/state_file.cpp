@@ -218,6 +218,7 @@ std::string save_layers(QuantizedLayers& layers, const std::string& prefix, Form
   manifest.add("format_version", version).add("converted", layers.converted);
   manifest.add("ranges_frozen", layers.ranges_frozen).add("batch_norm_frozen", layers.batch_norm_frozen);
   manifest.add("recipe", json_of(layers.recipe)).add("layers", std::move(entries));
+  if (!layers.recipe.attention.empty()) manifest.add("attention", Json::array_of(index.attention().products()));
   if (layers.float_checksum) manifest.add("float_checksum", *layers.float_checksum);
   Json example = Json::array();
   for (const ValueType& input : layers.example)
@@ -238,6 +239,7 @@ QuantizedLayers load_layers(const Json& manifest, LayerIndex index, Device devic
     const bool is_unknown = parameter.layers.empty() && loader.given().count(prefix + parameter.name) == 0;
     if (is_unknown && handle_of(parameter.tensor).may_be_unsaved) index.restore_other_use(parameter.name);
   }
+  for (const Json& product : list_member(manifest, "attention")) index.attention().note(product.as_string("a product"));
   QuantizedLayers layers(recipe_from(manifest.at("recipe")), std::move(index));
   layers.index.note_names(layers.recipe);
   require_runnable(layers.recipe, ErrorSubject::prefix() + "the recipe");

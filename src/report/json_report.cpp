@@ -45,6 +45,7 @@ Json layer_sensitivity_json(const LayerSensitivity& layer) {
   input.add("counts", Json::array_of(layer.input.counts));
   json.add("layer", layer.layer).add("float_bytes", layer.float_bytes).add("recommended", json_of(layer.recommended));
   json.add("trials", trials).add("input", input);
+  if (layer.is_attention) json.add("is_attention", true);
   return json;
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/bytes.hpp"
 #include "io/file.hpp"
+#include "quant/attention_index.hpp"
 #include "search/recipe_search.hpp"
 
 namespace torshq {
@@ -100,8 +101,10 @@ bool is_within_noise(const LayerSensitivity::Trial& trial) {
   return trial.interval && trial.interval->lo <= 0 && trial.interval->hi >= 0;
 }
 
-const Precision& precision_shown(const LayerSensitivity& layer, const SearchReport* search) {
-  return search != nullptr ? search->recipe.precision_of(layer.layer) : layer.recommended;
+Precision precision_shown(const LayerSensitivity& layer, const SearchReport* search) {
+  if (search == nullptr) return layer.recommended;
+  return layer.is_attention ? attention_precision(search->recipe.attention_of(layer.layer))
+                            : search->recipe.precision_of(layer.layer);
 }
 
 std::size_t bytes_at(const LayerSensitivity& layer, const Precision& precision) {

@@ -37,7 +37,7 @@ const LayerSensitivity::Trial* trial_at(const LayerSensitivity& layer, const Pre
 // Whether the drop cannot be told from none.
 bool is_within_noise(const LayerSensitivity::Trial& trial);
 // The recipe's precision, or without a search the recommended one.
-const Precision& precision_shown(const LayerSensitivity& layer, const SearchReport* search);
+Precision precision_shown(const LayerSensitivity& layer, const SearchReport* search);
 std::size_t bytes_at(const LayerSensitivity& layer, const Precision& precision);
 // "w4 channel, a8" as "w4", "channel" and "a8", for a narrow column.
 std::vector<std::string> heading_lines(const Precision& precision);

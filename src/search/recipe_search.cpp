@@ -5,9 +5,9 @@
 #include <limits>
 
 #include "base/host.hpp"
+#include "search/attention_trials.hpp"
 #include "search/drop_model.hpp"
 #include "search/knapsack.hpp"
-#include "search/trials.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -79,8 +79,8 @@ class RecipeSearch {
         parts_(checked_search_parts(*model, data, options, budget.max_drop() && !rule_of(metric).is_share())),
         latency_inputs_(latency_inputs_of(*model, data, options)),
         progress_(options.progress, options.on_progress),
-        trials_(*model, parts_.first, options.recipe, search_candidates(options), progress_,
-                std::move(dynamic_layers)) {}
+        trials_(*model, parts_.first, options.recipe, search_candidates(options), progress_, std::move(dynamic_layers)),
+        attention_(*model, trials_.index(), options.recipe, options.attention) {}
 
   // Without `whole_report` it has only the chosen point and the doubts.
   QuantizeResult result(bool whole_report) {
@@ -89,7 +89,7 @@ class RecipeSearch {
     found.report.chosen = outcome.point;
     if (whole_report) found.report = report_of(outcome);
     found.report.doubts = doubts_about(outcome.measurement, budget_.max_drop(), options_.confidence);
-    if (is_float(outcome.choice) && !menu_.empty()) {
+    if (trials_.index().size() > 0 && leaves_layers_float(outcome.choice)) {
       found.report.doubts.emplace(found.report.doubts.begin(),
                                   "every layer stays float, so the model is not quantized and no smaller; loosen the "
                                   "budget, give more samples, or look for outliers in the data");
@@ -118,10 +118,11 @@ class RecipeSearch {
     double cost = 0, milliseconds = 0;
     std::size_t bytes = 0;
   };
-  // Layers that take one precision together.
+  // Layers that take one precision together, or a product of attention.
   struct Group {
     std::vector<std::size_t> layers;
     std::vector<Option> options = {};
+    std::string product = {};
   };
   using Choice = std::vector<std::size_t>;  // an option for each group
   struct Outcome {
@@ -133,16 +134,19 @@ class RecipeSearch {
 
   Outcome search() {
     trials_.measure(parts_.second, metric_);
+    const double flip = std::max(trials_.flip(), attention_.measure(parts_.second, metric_, progress_));
     drops_ = drop_model_of(trials_.results());
     const std::vector<double> float_times =
         budget_.max_milliseconds() ? trials_.time_layers(latency_inputs_) : std::vector<double>(trials_.index().size());
     group_layers();
     for (Group& group : menu_) list_options(group, float_times);
+    add_attention_groups();
     count_bytes();
-    Outcome outcome = budget_.max_milliseconds() ? choose_in_time(*budget_.max_milliseconds()) : choose(frontier());
+    Outcome outcome =
+        budget_.max_milliseconds() ? choose_in_time(*budget_.max_milliseconds()) : with_attention(choose(frontier()));
     progress_.report("searching", kMostProbes, kMostProbes);
     outcome.measurement.flip =
-        std::max(outcome.measurement.flip, trials_.flip() * static_cast<double>(trials_.results().samples) /
+        std::max(outcome.measurement.flip, flip * static_cast<double>(trials_.results().samples) /
                                                static_cast<double>(outcome.measurement.rubric->evidence.samples()));
     return outcome;
   }
@@ -185,6 +189,45 @@ class RecipeSearch {
     }
   }
 
+  void add_attention_groups() {
+    const std::vector<double> float_times = budget_.max_milliseconds() ? attention_.time_products(latency_inputs_)
+                                                                       : std::vector<double>(attention_.rows.size());
+    for (std::size_t row = 0; row < attention_.rows.size(); ++row) {
+      Group& group = menu_.emplace_back(Group{{}, {}, attention_.rows[row].layer});
+      const Trial& trial = attention_.rows[row].trials[0];
+      if (!gives_attention(options_.recipe, group.product)) {
+        group.options.push_back({Precision::float32(), 0, float_times[row]});
+      } else if (trial.failed()) {
+        fail("search: the attention product \"", group.product, "\" cannot run as the recipe says: ", trial.failure);
+      }
+      if (!trial.failed()) group.options.push_back({trial.precision, cost_of(trial), trial.milliseconds.value_or(0)});
+    }
+  }
+
+  // Attention has no bytes to save, so it takes what the layers leave of the drop, its most harmless products first.
+  Outcome with_attention(Outcome outcome) {
+    const std::optional<double> max_drop = budget_.max_drop();
+    std::vector<std::pair<double, std::size_t>> waiting;
+    for (std::size_t group = 0; max_drop && group < menu_.size(); ++group) {
+      if (!menu_[group].product.empty() && menu_[group].options.size() > 1 && outcome.choice[group] == 0)
+        waiting.emplace_back(menu_[group].options[1].cost, group);
+    }
+    std::sort(waiting.begin(), waiting.end());
+    const auto with_first = [&](std::size_t count) {
+      Choice choice = outcome.choice;
+      for (std::size_t place = 0; place < count; ++place) choice[waiting[place].second] = 1;
+      return choice;
+    };
+    const auto breaks_budget = [&](std::size_t count) { return !(probe(with_first(count)) <= max_drop); };
+    std::size_t count = waiting.size();
+    if (count > 0 && breaks_budget(count)) count = first_point(1, count, breaks_budget) - 1;
+    for (; count > 0; count /= 2) {
+      Outcome more = build(with_first(count));
+      if (assured_drop(more.choice, more.measurement) <= max_drop) return more;
+    }
+    return outcome;
+  }
+
   // An output that the metric cannot judge spends the whole budget when it reaches its own limit.
   double as_drop(double other_outputs) const {
     const double budget = budget_.max_drop().value_or(SensitivityOptions().max_drop);
@@ -199,11 +242,15 @@ class RecipeSearch {
     return std::max(cost, as_drop(trial.other_outputs));
   }
 
-  bool is_float(const Choice& choice) const {
-    for (std::size_t group = 0; group < menu_.size(); ++group) {
+  bool is_float_in_first(std::size_t groups, const Choice& choice) const {
+    for (std::size_t group = 0; group < groups; ++group) {
       if (!option_in(choice, group).precision.is_float()) return false;
     }
     return true;
+  }
+  bool is_float(const Choice& choice) const { return is_float_in_first(menu_.size(), choice); }
+  bool leaves_layers_float(const Choice& choice) const {
+    return is_float_in_first(menu_.size() - attention_.rows.size(), choice);
   }
 
   // A weight that other layers or ops read may stay although its layer is quantized. So an option's bytes are what it
@@ -240,8 +287,9 @@ class RecipeSearch {
       // With no choice it is pinned, or float like the others. Calibration may never meet it, and then refuses its
       // name.
       if (menu_[group].options.size() == 1) continue;
-      for (const std::size_t layer : menu_[group].layers)
-        recipe.layers[name_of(layer)] = option_in(choice, group).precision;
+      const Precision& precision = option_in(choice, group).precision;
+      for (const std::size_t layer : menu_[group].layers) recipe.layers[name_of(layer)] = precision;
+      if (!menu_[group].product.empty() && !precision.is_float()) recipe.attention[menu_[group].product] = precision;
     }
     return recipe;
   }
@@ -367,7 +415,8 @@ class RecipeSearch {
       const Choice choice = points.choice(point);
       bool throughout = true;
       for (std::size_t group = 0; group < menu_.size(); ++group) {
-        throughout = throughout && (menu_[group].options.size() == 1 || !option_in(choice, group).precision.is_float());
+        throughout = throughout && (menu_[group].options.size() == 1 || menu_[group].layers.empty() ||
+                                    !option_in(choice, group).precision.is_float());
       }
       if (throughout) return point;
     }
@@ -427,8 +476,9 @@ class RecipeSearch {
   // What a forward takes beside its layers' own times. Fusion makes that depend on the recipe.
   double time_outside_layers(const Choice& choice) {
     constexpr double kMilliseconds = 20;
-    const std::vector<FormPointer> forms = trials_.forms_under(recipe_of(choice));
-    const auto forward = [&] { return trials_.run(forms, latency_inputs_); };
+    const Recipe recipe = recipe_of(choice);
+    const std::vector<FormPointer> forms = trials_.forms_under(recipe);
+    const auto forward = [&] { return trials_.run(forms, recipe, latency_inputs_); };
     return median_milliseconds(forward, model_->device(), kMilliseconds) - layer_time_of(choice);
   }
 
@@ -468,6 +518,7 @@ class RecipeSearch {
     SearchReport report;
     report.budget = budget_;
     report.sensitivity = trials_.results();
+    report.sensitivity.layers.insert(report.sensitivity.layers.end(), attention_.rows.begin(), attention_.rows.end());
     recommend_precisions(report.sensitivity, std::numeric_limits<std::size_t>::max(),
                          budget_.max_drop().value_or(SensitivityOptions().max_drop));
     report.recipe = recipe_of(outcome.choice);
@@ -492,6 +543,7 @@ class RecipeSearch {
   Tensors latency_inputs_;
   ProgressReporter progress_;
   TrialSet trials_;
+  AttentionTrials attention_;
   DropModel drops_{std::vector<DropEvidence>()};
   std::vector<Group> menu_;
   std::vector<OperatingPoint> measured_;

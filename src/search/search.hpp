@@ -45,6 +45,9 @@ struct SearchOptions {
   Tensors latency_inputs = {};  // empty: the data's first batch
   bool progress = false;        // a bar on standard error, if that is a terminal
   std::function<void(const Progress&)> on_progress = {};
+  // Attention's products may go to 8 bits too. They have no bytes, so under max_milliseconds they go by their time, and
+  // otherwise they take what the layers leave of max_drop.
+  bool attention = false;
 };
 
 // Throws if the budget cannot be met, giving the nearest point reached. Calibrating with the result on the same data

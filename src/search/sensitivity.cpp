@@ -6,7 +6,7 @@
 #include <tuple>
 
 #include "base/bytes.hpp"
-#include "search/trials.hpp"
+#include "search/attention_trials.hpp"
 
 namespace torshq {
 namespace detail {
@@ -34,6 +34,9 @@ SensitivityResults run_trials(const char* asker, TrialMethod method, Module& mod
   TrialSet trials(model, options.calibration.value_or(data), recipe, candidates.precisions, progress);
   (trials.*method)(data, metric);
   SensitivityResults results = trials.results();
+  AttentionTrials attention(model, trials.index(), {}, options.attention);
+  attention.measure(data, metric, progress);
+  results.layers.insert(results.layers.end(), attention.rows.begin(), attention.rows.end());
   recommend_precisions(results, candidates.whole, options.max_drop);
   warn_of(results.doubts);
   return results;

@@ -45,13 +45,15 @@ struct LayerSensitivity {
   std::vector<Trial> trials = {};
   Precision recommended = Precision::float32();  // the smallest candidate that was good enough, else float
   std::size_t float_bytes = 0;
-  Histogram input = {};  // empty for an embedding, and without data
+  Histogram input = {};       // empty for an embedding, and without data
+  bool is_attention = false;  // a product of attention, whose precision goes in Recipe::attention
 
   double mean_drop() const;  // over the trials that did not fail; infinite if all did
 };
 
 struct Progress {
-  std::string stage;  // "calibrating", "quantizing", "measuring", "estimating", "timing", "searching", "fine-tuning"
+  // "calibrating", "quantizing", "measuring", "estimating", "measuring attention", "timing", "searching", "fine-tuning"
+  std::string stage;
   std::int64_t done = 0, total = 0;
 };
 
@@ -64,6 +66,7 @@ struct SensitivityOptions {
   std::optional<Dataset> calibration = {};  // for ranges and repairs; empty: the data that is scored
   bool progress = false;                    // a bar on standard error, if that is a terminal
   std::function<void(const Progress&)> on_progress = {};
+  bool attention = false;  // also measures each of attention's products at 8 bits; their rows come after the layers'
 };
 
 struct SensitivityResults {

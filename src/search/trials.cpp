@@ -17,6 +17,8 @@ Module& required_float_model(Module& model) {
   return model;
 }
 
+}  // namespace
+
 void record_measurement(Trial& trial, const Measurement& measured) {
   trial.score = measured.comparison.score;
   trial.drop = measured.comparison.drop;
@@ -25,8 +27,6 @@ void record_measurement(Trial& trial, const Measurement& measured) {
   trial.other_outputs = measured.other_outputs;
   if (!measured.is_finite()) mark_failed(trial, "the model's output or its score is NaN or infinite");
 }
-
-}  // namespace
 
 void mark_failed(Trial& trial, const std::string& message) {
   trial = {trial.precision, {}, std::numeric_limits<double>::infinity(), message.empty() ? "it failed" : message};
@@ -239,7 +239,7 @@ void TrialSet::measure(const Dataset& data, const Metric& metric) {
 Measurement TrialSet::measure_under(const Recipe& recipe, const Dataset& data, const Metric& metric) {
   const std::vector<FormPointer> forms = forms_under(recipe);
   return measure_against(
-      model_, [&](const Tensors& inputs) { return run(forms, inputs); }, data, metric);
+      model_, [&](const Tensors& inputs) { return run(forms, recipe, inputs); }, data, metric);
 }
 
 Trial TrialSet::together(const std::vector<std::size_t>& layers, std::size_t number, const Dataset& data,
@@ -280,13 +280,14 @@ std::vector<double> TrialSet::time_layers(const Tensors& inputs) {
   return float_times;
 }
 
-Tensors TrialSet::run(const std::vector<FormPointer>& forms, const Tensors& inputs) {
+Tensors TrialSet::run(const std::vector<FormPointer>& forms, const Recipe& recipe, const Tensors& inputs) {
   const ExactScope exact(
+      index_.attention().quantizes_any(recipe) ||
       std::any_of(forms.begin(), forms.end(), [](const FormPointer& form) { return form != nullptr; }));
   const auto replace = [&](const LayerCall& call) {
     return forms[call.layer] != nullptr ? run_layer(forms[call.layer], call) : Tensor();
   };
-  const LayerScope scope(index_, replace, LayerScope::Discovery::off);
+  const LayerScope scope(index_, replace, LayerScope::Discovery::off, &recipe);
   return model_.call(inputs);
 }
 

@@ -18,6 +18,7 @@ namespace torshq::detail {
 using Trial = LayerSensitivity::Trial;
 
 void mark_failed(Trial& trial, const std::string& message);
+void record_measurement(Trial& trial, const Measurement& measured);
 
 // Runs `action` unless the trial has failed, and records what it throws as the trial's failure.
 void attempt(Trial& trial, FunctionRef<void()> action);
@@ -45,6 +46,7 @@ class TrialSet : Pinned {
   // Times every trial's layer alone, and gives the times of the float layers.
   std::vector<double> time_layers(const Tensors& inputs);
 
+  LayerIndex& index() { return index_; }
   const LayerIndex& index() const { return index_; }
   const SensitivityResults& results() const { return results_; }
   // The most that one flipped prediction added to a trial's drop, as in Measurement.
@@ -54,8 +56,8 @@ class TrialSet : Pinned {
   Measurement measure_under(const Recipe& recipe, const Dataset& data, const Metric& metric);
   // The trial of this number for all these layers at once. Tied layers' errors do not add up, so it is measured anew.
   Trial together(const std::vector<std::size_t>& layers, std::size_t number, const Dataset& data, const Metric& metric);
-  // The model's outputs with these forms, one for each layer.
-  Tensors run(const std::vector<FormPointer>& forms, const Tensors& inputs);
+  // The model's outputs with these forms, one for each layer, and with the recipe's attention.
+  Tensors run(const std::vector<FormPointer>& forms, const Recipe& recipe, const Tensors& inputs);
 
  private:
   struct Fitted {

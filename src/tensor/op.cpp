@@ -95,15 +95,15 @@ Results apply_op(const Op& op, Span<Tensor> inputs) {
     op.lower(call);
     return std::move(call.results);
   }
+  if (Interceptor* interceptor = hooks.interceptor) {
+    const Override unseen(hooks.interceptor, nullptr);
+    if (interceptor->intercept(op, inputs, call.results)) return std::move(call.results);
+  }
   if (op.form() == Op::Form::compound) {
     const Override inside(hooks.in_compound, true);
     const auto issue = [&] { op.lower(call); };
     Tracer::active != nullptr ? Tracer::active->record_whole(op, call, issue) : issue();
     return std::move(call.results);
-  }
-  if (Interceptor* interceptor = hooks.interceptor) {
-    const Override unseen(hooks.interceptor, nullptr);
-    if (interceptor->intercept(op, inputs, call.results)) return std::move(call.results);
   }
   for (const auto& recorder : hooks.recorders) {
     call.differentiated = call.differentiated || recorder->differentiates(op, inputs);

@@ -4,6 +4,7 @@
 
 #include "base/bytes.hpp"
 #include "base/out_of_memory.hpp"
+#include "graph/attention_nodes.hpp"
 #include "graph/graph.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
@@ -37,8 +38,8 @@ AxisVerdict verdict_of_output(const Tensor& of_all, const Tensor& of_later, std:
 double rounding_of(const Graph& graph) {
   bool is_quantized = false;
   graph.visit_nodes([&](const Node& node) {
-    is_quantized =
-        is_quantized || !node.layers.empty() || node.is("QuantizeLinear") || node.is("DynamicQuantizeLinear");
+    is_quantized = is_quantized || !node.layers.empty() || attention_bits_of(node).any() || node.is("QuantizeLinear") ||
+                   node.is("DynamicQuantizeLinear");
   });
   return is_quantized ? 3e-2 : 1e-5;
 }

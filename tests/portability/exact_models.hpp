@@ -1,4 +1,4 @@
-// A transformer, a recurrent model and a mobile CNN, with the hashes that their outputs have on every platform.
+// Two transformers, a recurrent model and a mobile CNN, with the hashes that their outputs have on every platform.
 // A change of a hash changes the results of users' stored models: see docs/arithmetic.md before recording another.
 #pragma once
 #include <cstdint>
@@ -86,6 +86,8 @@ inline std::vector<Case> cases() {
   const Precision floats = Precision::float32(), four_bits = Precision::weight_only(Scheme::per_group(4, 32));
   const Precision bytes = Precision::weight_only(Scheme::per_channel_symmetric());
   const Precision dynamic{Scheme::per_channel_symmetric(), Scheme::per_tensor_affine(), true};
+  Recipe attending{dynamic, {{"head", bytes}}};
+  attending.attention = {{"*", dynamic}, {"second.*:values", {Scheme::per_channel_symmetric(5)}}};
   manual_seed(1);
   const Tensor lengths = randint(9, 20, {6, 1}), tokens = randint(1, 40, {6, 19}) * (arange(19) < lengths);
   return {
@@ -103,7 +105,8 @@ inline std::vector<Case> cases() {
        std::make_shared<MobileCnn>(),
        {{}, {{"stem", floats}, {"excite", dynamic}, {"project", bytes}, {"up", floats}, {"head", floats}}},
        randn({6, 3, 16, 12}),
-       0x80D8FF01D88478DD}};
+       0x80D8FF01D88478DD},
+      {"integer-attention", std::make_shared<Transformer>(), attending, tokens, 0x8B4E567E1F962024}};
 }
 
 inline std::string path_beside(const std::string& other, const Case& each) {

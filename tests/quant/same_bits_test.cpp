@@ -10,7 +10,7 @@ namespace {
 
 using testing::test_device;
 
-TEST_CASE("three quantized models have their recorded hashes on each instruction set and device, in any batch") {
+TEST_CASE("four quantized models have their recorded hashes on each instruction set and device, in any batch") {
   for (const Case& each : cases()) {
     CAPTURE(std::string(each.name));
     const auto model = each.calibrated();
@@ -46,11 +46,12 @@ TEST_CASE("under an ExactScope each instruction set calibrates to the same file,
 }
 
 TEST_CASE("masked padding before and after a sequence changes no bit") {
-  const Case transformer = cases()[0];
-  const auto model = transformer.calibrated();
-  model->to(test_device());
-  for (const std::int64_t before : {0, 5})
-    CHECK(hash_of((*model)(pad(transformer.input, {before, 23}).to(test_device()))) == transformer.hash);
+  for (const Case& transformer : {cases()[0], cases()[3]}) {
+    const auto model = transformer.calibrated();
+    model->to(test_device());
+    for (const std::int64_t before : {0, 5})
+      CHECK(hash_of((*model)(pad(transformer.input, {before, 23}).to(test_device()))) == transformer.hash);
+  }
 }
 
 TEST_CASE("a recurrent layer gives the same bits at once and step by step") {

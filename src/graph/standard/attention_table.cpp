@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "graph/attention_nodes.hpp"
 #include "graph/node_call.hpp"
 #include "ops/layers/attention.hpp"
 #include "ops/layers/normalization.hpp"
@@ -14,6 +15,15 @@
 namespace torshq::detail {
 namespace {
 
+Tensor attention_of_node(const Node& node, const Tensor& query, const Tensor& key, const Tensor& value,
+                         const AttentionOptions& options) {
+  const AttentionBits bits = attention_bits_of(node);
+  if (!bits.any()) return scaled_dot_product_attention(query, key, value, options);
+  AttentionWeightsOp weights;
+  if (options.scale) weights.scale = *options.scale;
+  return apply_one(on_integers(weights, bits), {query, key, options.mask, value});
+}
+
 // Inputs: query, transposed key, value, optional additive mask. Only now is it known whether the shapes are
 // attention's.
 void run_spelled_attention(NodeCall& call) {
@@ -25,7 +35,7 @@ void run_spelled_attention(NodeCall& call) {
   const bool fits = std::min({query.rank(), keys.rank(), value.rank()}) >= 2 &&
                     axis_among(call.integer("axis"), scores.rank()) == scores.rank() - 1 &&
                     (!call.has(3) || broadcast_shapes("add", scores, call.shape(3)) == scores);
-  if (fits) return call.give(scaled_dot_product_attention(query, transpose(keys, -2, -1), value, options));
+  if (fits) return call.give(attention_of_node(call.node, query, transpose(keys, -2, -1), value, options));
   Tensor sums = matmul(query, keys) * *options.scale;
   if (call.has(3)) sums = sums + options.mask;
   call.give(matmul(softmax(sums, axis_among(call.integer("axis"), sums.rank())), value));
@@ -97,7 +107,7 @@ void run_attention(NodeCall& call) {
   if (call.node.find("scale") != nullptr) options.scale = call.real("scale", 1);
   call.give(joined_like_input(call, call.wants(3) || call.real("softcap", 0) > 0
                                         ? stepwise_attention(call, query, remembered, options.mask)
-                                        : scaled_dot_product_attention(query, remembered[0], remembered[1], options)));
+                                        : attention_of_node(call.node, query, remembered[0], remembered[1], options)));
 }
 
 void run_rotary_embedding(NodeCall& call) {
@@ -158,10 +168,12 @@ void run_linear_attention(NodeCall& call) {
 }
 
 constexpr StandardOp kAttentionStandardOps[] = {
-    {":attention", run_spelled_attention, 3, 4, "scale:f axis guarded"},  // `guarded`: its file gave zeros for NaN
+    // `guarded`: its file gave zeros for NaN. The bits, here and below, are set by quantizing.
+    {":attention", run_spelled_attention, 3, 4,
+     "scale:f axis guarded key_bits=0|2|3|4|5|6|7|8 value_bits=0|2|3|4|5|6|7|8"},
     {"Attention", run_attention, 3, 7,
      "is_causal q_num_heads kv_num_heads scale:f softcap:f softmax_precision=1|10|11|16 qk_matmul_output_mode=0|1|2|3 "
-     "left_window_size right_window_size",
+     "left_window_size right_window_size key_bits=0|2|3|4|5|6|7|8 value_bits=0|2|3|4|5|6|7|8",
      4},
     {"LinearAttention", run_linear_attention, 3, 6,
      "!q_num_heads !kv_num_heads v_num_heads scale:f chunk_size update_rule=linear|gated|delta|gated_delta", 3},

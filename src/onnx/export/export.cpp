@@ -1,3 +1,4 @@
+#include "base/bytes.hpp"
 #include "base/host.hpp"
 #include "io/file.hpp"
 #include "onnx/export/translation.hpp"
@@ -13,6 +14,11 @@ void save_onnx(const std::string& path, Module& model, const Tensors& example_in
   {
     const detail::ErrorSubject subject("save_onnx");
     const detail::Graph graph = detail::graph_of(model, example_inputs, {options});
+    if (const std::vector<std::string> products = detail::integer_products_in(graph); !products.empty()) {
+      detail::fail_on_input(
+          "ONNX has no attention on integers, so these products cannot be written: ", detail::quoted_list(products),
+          ". Leave \"attention\" out of the recipe, or save as .safetensors");
+    }
     const detail::AsideScope aside;
     detail::onnx::serialize(detail::onnx::exporting::GraphExport(graph, example_inputs, widened).model(), file);
   }

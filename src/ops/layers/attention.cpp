@@ -18,37 +18,6 @@ namespace {
 
 Shape attention_batch(const Shape& operand) { return sub_shape(operand, 0, operand.rank() - 2); }
 
-// Returns the shape of the scores.
-Shape check_attention_operands(const Lowering& call) {
-  const Shape& query = call.value(0).shape();
-  const Shape& key = call.value(1).shape();
-  require_floating(call.op, "the query", call.value(0));
-  require_same_dtype(call.op, call.value(0), call.value(1));
-  if (query.rank() < 2 || key.rank() < 2 || query[-1] != key[-1]) {
-    fail(call.op, ": the query ", query, " and the key ", key, " must be [..., queries, width] and [..., keys, width]");
-  }
-  const Shape scores =
-      joined(broadcast_shapes(call.op, attention_batch(query), attention_batch(key)), {query[-2], key[-2]});
-  if (!call.has(2)) return scores;
-  const Value& mask = call.value(2);
-  if (mask.dtype != DType::boolean && !is_floating(mask.dtype))
-    fail(call.op, ": the mask must be boolean or floating, but is ", mask.dtype);
-  if (broadcast_shapes(call.op, scores, mask.shape()) != scores) {
-    fail(call.op, ": the mask ", mask.shape(), " does not broadcast to the scores ", scores);
-  }
-  return scores;
-}
-
-// Returns the shape of the result.
-Shape check_attention_values(const char* op, const Shape& scores, const Value& key, const Value& value) {
-  require_same_dtype(op, key, value);
-  if (value.rank() < 2 || value.shape()[-2] != scores[-1]) {
-    fail(op, ": the value ", value.shape(), " must have a row for each row of the key ", key.shape());
-  }
-  return joined(broadcast_shapes(op, attention_batch(scores), attention_batch(value.shape())),
-                {scores[-2], value.shape()[-1]});
-}
-
 Value causal_mask(DeviceState& device, std::int64_t queries, std::int64_t keys) {
   const Value rows = along_axis(counting(device, queries), 0, 2);
   const Value columns = counting(device, keys);
@@ -56,7 +25,7 @@ Value causal_mask(DeviceState& device, std::int64_t queries, std::int64_t keys) 
   return sole_result(map, map.load(columns) - map.load(rows) <= keys - queries, DType::boolean);
 }
 
-Value masked_scores(const Value& scores, const Value& mask) {
+Value under_mask(const Value& scores, const Value& mask) {
   MapBuilder map({&scores});
   const Expr score = map.load(scores);
   const Expr entry = map.load(mask);
@@ -79,11 +48,6 @@ AttentionWeightsOp weights_op(const char* name, const AttentionOptions& options)
 Tensor weigh_keys(const char* name, const Tensor& query, const Tensor& key, const AttentionOptions& options) {
   const Tensor weights = apply_one(weights_op(name, options), {query, key, options.mask});
   return options.dropout > 0 ? dropout(weights, options.dropout, true) : weights;
-}
-
-Tensor weigh_values(const char* name, const Tensor& weights, const Tensor& key, const Tensor& value) {
-  check_attention_values(name, peek_shape(weights), value_of(key), value_of(value, name));
-  return matmul(weights, value);
 }
 
 // How many query heads share each head of the keys. It is 1 where the heads broadcast, or do not fit.
@@ -118,8 +82,7 @@ struct FusedAttentionOp final : OpOf<FusedAttentionOp> {
   // weights, and must not give another result for want of a tape.
   static bool serves(const Value& key, const Tensor& value) {
     return key.device().backend.fused_attention() && key.dtype == DType::f32 && key.numel() > 0 &&
-           op_hooks().recorders.empty() && value.defined() && !parameter_behind(value).defined() &&
-           !is_placeholder(value);
+           op_hooks().recorders.empty() && value.defined() && !is_weight_operand(value);
   }
 
   const char* name() const override { return "scaled_dot_product_attention"; }
@@ -128,23 +91,73 @@ struct FusedAttentionOp final : OpOf<FusedAttentionOp> {
   void lower(Lowering& call) const override {
     const Shape scores = check_attention_operands(call);
     const Shape shape = check_attention_values(call.op, scores, call.value(1), call.value(3));
-    KernelTask task(call.value(0).device(), kernel);
-    const auto set = [&](Attention::Input position, const Value& operand, const Shape& matrices) {
-      const Value given = operand.dtype == DType::boolean ? operand : converted(operand, DType::f32);
-      task.input(position,
-                 given.viewed(given.layout.broadcast_to(joined(attention_batch(shape), {matrices[-2], matrices[-1]}))));
-    };
-    set(Attention::kQuery, call.value(0), call.value(0).shape());
-    set(Attention::kKey, call.value(1), call.value(1).shape());
-    set(Attention::kValue, call.value(3), call.value(3).shape());
-    if (call.has(2)) set(Attention::kMask, call.value(2), scores);
-    const Value result = task.output(0, shape, DType::f32);
-    task.submit();
-    call.give(result);
+    call.give(fused_attention(kernel, call, scores, shape));
   }
 };
 
 }  // namespace
+
+Shape check_attention_operands(const Lowering& call) {
+  const Shape& query = call.value(0).shape();
+  const Shape& key = call.value(1).shape();
+  require_floating(call.op, "the query", call.value(0));
+  require_same_dtype(call.op, call.value(0), call.value(1));
+  if (query.rank() < 2 || key.rank() < 2 || query[-1] != key[-1]) {
+    fail(call.op, ": the query ", query, " and the key ", key, " must be [..., queries, width] and [..., keys, width]");
+  }
+  const Shape scores =
+      joined(broadcast_shapes(call.op, attention_batch(query), attention_batch(key)), {query[-2], key[-2]});
+  if (!call.has(2)) return scores;
+  const Value& mask = call.value(2);
+  if (mask.dtype != DType::boolean && !is_floating(mask.dtype))
+    fail(call.op, ": the mask must be boolean or floating, but is ", mask.dtype);
+  if (broadcast_shapes(call.op, scores, mask.shape()) != scores) {
+    fail(call.op, ": the mask ", mask.shape(), " does not broadcast to the scores ", scores);
+  }
+  return scores;
+}
+
+Shape check_attention_values(const char* op, const Shape& scores, const Value& key, const Value& value) {
+  require_same_dtype(op, key, value);
+  if (value.rank() < 2 || value.shape()[-2] != scores[-1]) {
+    fail(op, ": the value ", value.shape(), " must have a row for each row of the key ", key.shape());
+  }
+  return joined(broadcast_shapes(op, attention_batch(scores), attention_batch(value.shape())),
+                {scores[-2], value.shape()[-1]});
+}
+
+Tensor weigh_values(const char* name, const Tensor& weights, const Tensor& key, const Tensor& value) {
+  check_attention_values(name, peek_shape(weights), value_of(key), value_of(value, name));
+  return matmul(weights, value);
+}
+
+bool is_weight_operand(const Tensor& value) {
+  return value.defined() && (parameter_behind(value).defined() || is_placeholder(value));
+}
+
+Value masked_scores(const Value& scores, const Value& mask, bool causal) {
+  const Shape& shape = scores.shape();
+  // A single query is the last one, and sees every key.
+  const Value order = causal && shape[-2] > 1 ? causal_mask(scores.device(), shape[-2], shape[-1]) : Value{};
+  const Value masked = mask.present() ? under_mask(scores, mask) : scores;
+  return order.present() ? under_mask(masked, order) : masked;
+}
+
+Value fused_attention(const Kernel& kernel, const Lowering& call, const Shape& scores, const Shape& result) {
+  KernelTask task(call.value(0).device(), kernel);
+  const auto set = [&](Attention::Input position, const Value& operand, const Shape& matrices) {
+    const Value given = operand.dtype == DType::boolean ? operand : converted(operand, DType::f32);
+    task.input(position,
+               given.viewed(given.layout.broadcast_to(joined(attention_batch(result), {matrices[-2], matrices[-1]}))));
+  };
+  set(Attention::kQuery, call.value(0), call.value(0).shape());
+  set(Attention::kKey, call.value(1), call.value(1).shape());
+  if (call.has(3)) set(Attention::kValue, call.value(3), call.value(3).shape());
+  if (call.has(2)) set(Attention::kMask, call.value(2), scores);
+  const Value output = task.output(0, result, DType::f32);
+  task.submit();
+  return output;
+}
 
 float AttentionWeightsOp::scale_for(const Shape& query) const {
   const auto width = static_cast<double>(query.empty() ? 1 : std::max<std::int64_t>(query[-1], 1));
@@ -163,14 +176,10 @@ void AttentionOp::lower(Lowering& call) const {
 
 void AttentionWeightsOp::lower(Lowering& call) const {
   check_attention_operands(call);
-  Value scores = value_of(
+  const Value products = value_of(
       matmul(in_f32(call.inputs[0]) * scale_for(call.value(0).shape()), transpose(in_f32(call.inputs[1]), -2, -1)));
-  const Shape shape = scores.shape();
-  // A single query is the last one, and sees every key.
-  const Value order = causal && shape[-2] > 1 ? causal_mask(scores.device(), shape[-2], shape[-1]) : Value{};
-  if (call.has(2)) scores = masked_scores(scores, call.value(2));
-  if (order.present()) scores = masked_scores(scores, order);
-  call.give(converted(softmax_values(scores, shape.rank() - 1, false), call.value(0).dtype));
+  const Value scores = masked_scores(products, optional_value(call.inputs[2]), causal);
+  call.give(converted(softmax_values(scores, scores.rank() - 1, false), call.value(0).dtype));
 }
 
 void AttentionWeightsOp::derive(Derivation& step) const {

@@ -31,4 +31,15 @@ struct AttentionOp final : OpOf<AttentionOp> {
   void lower(Lowering& call) const override;
 };
 
+// These take the inputs of the ops above. The first returns the shape of the scores, and the second the result's.
+Shape check_attention_operands(const Lowering& call);
+Shape check_attention_values(const char* op, const Shape& scores, const Value& key, const Value& value);
+// Submits a kernel whose operands are an Attention's.
+Value fused_attention(const Kernel& kernel, const Lowering& call, const Shape& scores, const Shape& result);
+
+Value masked_scores(const Value& scores, const Value& mask, bool causal);  // the mask may be absent
+Tensor weigh_values(const char* name, const Tensor& weights, const Tensor& key, const Tensor& value);
+// Whether a product with it is a layer.
+bool is_weight_operand(const Tensor& value);
+
 }  // namespace torshq::detail

@@ -36,6 +36,12 @@ Graph with_layers(const GraphModel& floats, const OwnTensorTable& own, Quantized
   }
   graph.visit_nodes([&](Node& node) {
     for (LayerUse& use : node.layers) replace(use.weight);
+    if (is_attention(node) && !attention_bits_of(node).any()) {
+      const Module* issuer = node.module != nullptr ? node.module : &floats;
+      AttentionBits bits = attention_bits_at(layers.recipe, layers.index.attention_site(issuer, &node));
+      if (node.op != nullptr && node.input(3) == kNoSlot) bits.values = 0;
+      if (bits.any()) set_attention_bits(node, bits);
+    }
     std::vector<std::size_t> found;
     for (std::size_t position = 0; issues_layers(node) && position < node.inputs.size(); ++position) {
       for (const std::size_t layer : reaching[node.inputs[position]]) {
