@@ -2,6 +2,7 @@
 # project and by its package. Nothing here is built unless a program links it.
 #   torshq::compiled    everything
 #   torshq::runtime     what TORSHQ_RUNTIME_ONLY leaves
+#   torshq::shared      a shared library that exports the C interface alone
 set(TORSHQ_PARTS "" CACHE STRING "Into how many parts each group of the implementation is cut; empty: by the cores")
 
 # Adds the object library <name>_<group>: one group of the header in `folder`, with further arguments as definitions.
@@ -32,7 +33,7 @@ function(torshq_add_group name group folder)
 ")
     target_sources(${target} PRIVATE ${source})
   endforeach()
-  set_target_properties(${target} PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF)
+  set_target_properties(${target} PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF POSITION_INDEPENDENT_CODE ON)
   target_include_directories(${target} PRIVATE ${folder})
   target_compile_definitions(${target} PRIVATE ${ARGN})
   target_link_libraries(${target} PRIVATE Threads::Threads)
@@ -55,6 +56,7 @@ function(torshq_add_group name group folder)
     target_compile_options(${target} PRIVATE $<$<CONFIG:>:-O1>)
   endif()
   target_compile_options(${target} PRIVATE -ffunction-sections -fdata-sections
+                                           $<$<CXX_COMPILER_ID:GNU>:-fno-semantic-interposition>
                                            $<$<BOOL:${MINGW}>:-Wa,-mbig-obj>)
 endfunction()
 
@@ -71,6 +73,31 @@ function(torshq_add_library name groups folder)
   target_compile_definitions(${name} INTERFACE TORSHQ_IMPLEMENTED ${ARGN})
 endfunction()
 
+# Puts the implementation into a shared library, which exports the C functions that the further files declare.
+function(torshq_export_c_functions target)
+  target_link_libraries(${target} PRIVATE torshq_compiled_loops torshq_compiled_ops torshq_compiled_tools
+                                          torshq_compiled_onnx torshq::torshq)
+  set_target_properties(${target} PROPERTIES LINKER_LANGUAGE CXX)
+  set(list ${CMAKE_CURRENT_BINARY_DIR}/${target}_exports)
+  if(WIN32)
+    set(names "")
+    foreach(source ${ARGN})
+      file(STRINGS ${source} lines REGEX "^[a-z_ *]+ torshq_[a-z_]+\\(")
+      string(REGEX MATCHALL "torshq_[a-z_]+\\(" found "${lines}")
+      list(APPEND names ${found})
+    endforeach()
+    list(REMOVE_DUPLICATES names)
+    string(REGEX REPLACE "\\(;?" "\n" names "${names}")
+    file(CONFIGURE OUTPUT ${list}.def CONTENT "EXPORTS\n${names}")
+    target_sources(${target} PRIVATE ${list}.def)
+  elseif(APPLE)
+    target_link_options(${target} PRIVATE "LINKER:-exported_symbol,_torshq_*" LINKER:-dead_strip)
+  else()
+    file(CONFIGURE OUTPUT ${list} CONTENT "{ global: torshq_*; local: *; };\n")
+    target_link_options(${target} PRIVATE LINKER:--version-script=${list} LINKER:--gc-sections)
+  endif()
+endfunction()
+
 if(NOT TARGET torshq_compiled)
   torshq_add_library(torshq_compiled "loops;ops;tools;onnx" ${torshq_header_dir})
   torshq_add_library(torshq_runtime "loops;ops" ${torshq_header_dir} TORSHQ_RUNTIME_ONLY)
@@ -78,6 +105,14 @@ if(NOT TARGET torshq_compiled)
     add_library(torshq::${torshq_library} ALIAS torshq_${torshq_library})
     target_link_libraries(torshq_${torshq_library} INTERFACE torshq::torshq)
   endforeach()
+  get_property(torshq_can_share GLOBAL PROPERTY TARGET_SUPPORTS_SHARED_LIBS)
+  if(torshq_can_share)
+    add_library(torshq_shared SHARED EXCLUDE_FROM_ALL)
+    add_library(torshq::shared ALIAS torshq_shared)
+    set_target_properties(torshq_shared PROPERTIES OUTPUT_NAME torshq PDB_NAME torshq_shared)
+    target_include_directories(torshq_shared INTERFACE ${torshq_header_dir})
+    torshq_export_c_functions(torshq_shared ${torshq_header_dir}/torshq.hpp)
+  endif()
   if(APPLE)
     target_link_options(torshq_runtime INTERFACE LINKER:-dead_strip)
   elseif(NOT MSVC)

@@ -13,6 +13,8 @@
 //     torshq::Tensor logits = quantized(images);
 //     quantized.save("model.safetensors");
 //
+// A C file that includes it gets the C interface alone.
+//
 // Macros to define beside TORSHQ_IMPLEMENTATION:
 //
 //     TORSHQ_CUDA          adds the GPU; compile and link torshq_cuda.cu as well
@@ -76,6 +78,7 @@
 #include "quant/quantized_model.hpp"
 #include "quant/recipe.hpp"
 #include "quant/save_model.hpp"
+#include "runtime/c_interface.hpp"
 #include "runtime/graph_model.hpp"
 #include "runtime/module.hpp"
 #include "runtime/runner.hpp"

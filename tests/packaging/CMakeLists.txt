@@ -1,6 +1,6 @@
 # A program that uses torshq from outside its checkout, in the way that WAY names.
 cmake_minimum_required(VERSION 3.18)
-project(app LANGUAGES CXX)
+project(app LANGUAGES C CXX)
 
 if(WAY STREQUAL "subdirectory")
   add_subdirectory(third_party/torshq)
@@ -23,3 +23,13 @@ target_link_libraries(quickstart PRIVATE torshq::compiled)
 # Every object, with nothing dropped: what the macro keeps must not refer to what it leaves out.
 add_executable(runtime_only EXCLUDE_FROM_ALL runtime_only.cpp)
 target_link_libraries(runtime_only PRIVATE torshq_runtime_loops torshq_runtime_ops torshq::runtime -Wl,--no-gc-sections)
+
+# The C interface: linked, and loaded at run time.
+set(CMAKE_C_STANDARD 99)
+set(CMAKE_C_EXTENSIONS OFF)
+foreach(program program host)
+  add_executable(c_${program} EXCLUDE_FROM_ALL c_interface/${program}.c)
+  target_compile_options(c_${program} PRIVATE -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror)
+endforeach()
+target_link_libraries(c_program PRIVATE torshq::shared)
+target_link_libraries(c_host PRIVATE torshq::torshq ${CMAKE_DL_LIBS})
