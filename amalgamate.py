@@ -19,7 +19,7 @@ from pathlib import Path
 
 # A layer may include itself and the layers of earlier rows.
 LAYER_ORDER = (
-    "base kernels cpu|cuda plan tensor ops formats io graph runtime autograd nn train quant search report onnx"
+    "base kernels cpu|cuda plan tensor ops formats io graph runtime codegen autograd nn train quant search report onnx"
 )
 LAYER_ROWS = [row.split("|") for row in LAYER_ORDER.split()]
 ROW_OF_LAYER = {layer: row for row, layers in enumerate(LAYER_ROWS) for layer in layers}
@@ -45,6 +45,7 @@ GROUPS = {
     "TORSHQ_OPS": [
         *"tensor ops formats io graph runtime".split(),
         *"plan/draft plan/fuse_epilogues plan/fuse_maps plan/placement".split(),  # once for each plan, which is cached
+        *"plan/carried_state plan/frozen_draft".split(),
         *"base/error plan/inspect plan/profile".split(),
     ],
     "TORSHQ_TOOLS": [layer for layer in ABOVE_RUNTIME if layer != "onnx"],

@@ -43,6 +43,7 @@
 #include "base/random.hpp"
 #include "base/shape.hpp"
 #include "base/threads.hpp"
+#include "codegen/save_c.hpp"
 #include "cpu/cpu_isa.hpp"
 #include "formats/scheme.hpp"
 #include "io/tensor_files.hpp"

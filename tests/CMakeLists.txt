@@ -105,13 +105,15 @@ foreach(folder ${folders})
     add_test_program(${folder} torshq_kernels)
   elseif(folder MATCHES "^(autograd|graph)$")
     add_test_program(${folder} op_cases test_support torshq_sources)
-  elseif(NOT folder STREQUAL "embedding")
+  elseif(folder STREQUAL "codegen" AND UNIX)
+    add_test_program(codegen op_cases test_support torshq_sources ${CMAKE_DL_LIBS})
+  elseif(NOT folder MATCHES "^(codegen|embedding)$")
     add_test_program(${folder} test_support torshq_sources)
   elseif(CMAKE_SYSTEM_NAME STREQUAL "Linux")
     # The whole library as a guest in a program, which counts the locks that are taken.
     add_test_program(embedding test_support torshq_sources -Wl,--wrap=pthread_mutex_lock)
   else()
-    message(STATUS "The tests in embedding/ are left out: they need Linux")
+    message(STATUS "The tests in ${folder}/ are left out: they need Linux")
   endif()
 endforeach()
 
@@ -120,6 +122,9 @@ target_link_libraries(resave PRIVATE torshq_sources)
 
 add_executable(compare_pytorch EXCLUDE_FROM_ALL pytorch/compare.cpp)
 target_link_libraries(compare_pytorch PRIVATE test_main test_support torshq_sources)
+
+add_executable(cortex_keywords EXCLUDE_FROM_ALL cortex/keywords.cpp)
+target_link_libraries(cortex_keywords PRIVATE torshq_sources)
 
 add_executable(onnx_cases EXCLUDE_FROM_ALL onnx/peers/run_cases.cpp)
 target_link_libraries(onnx_cases PRIVATE torshq_sources)

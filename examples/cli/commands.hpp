@@ -1,4 +1,4 @@
-// The five commands.
+// The commands.
 #pragma once
 #include "arguments.hpp"
 
@@ -8,6 +8,7 @@ Command info_command();
 Command run_command();
 Command analyze_command();
 Command quantize_command();
+Command compile_command();
 Command bench_command();
 
 }  // namespace cli

@@ -1,4 +1,4 @@
-// The torshq program: inspects, runs, analyses, quantizes and times models. See docs/cli.md.
+// The torshq program: inspects, runs, analyses, quantizes, compiles and times models. See docs/cli.md.
 #include <algorithm>
 #include <cstdio>
 #include <new>
@@ -57,8 +57,8 @@ void dispatch(const std::vector<Command>& commands, std::vector<std::string> wor
 }
 
 int run_program(const std::vector<std::string>& words) {
-  const std::vector<Command> commands = {info_command(), run_command(), analyze_command(), quantize_command(),
-                                         bench_command()};
+  const std::vector<Command> commands = {info_command(),     run_command(),     analyze_command(),
+                                         quantize_command(), compile_command(), bench_command()};
   if (words.empty()) {
     std::fputs(overview(commands).c_str(), stderr);
     return kMisuse;

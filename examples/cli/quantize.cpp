@@ -19,7 +19,10 @@ std::optional<Budget> budget_from(const Arguments& arguments) {
   if (const auto drop = arguments.share("--max-drop")) budget.max_drop(*drop);
   if (const auto bytes = arguments.bytes("--max-bytes")) budget.max_bytes(*bytes);
   if (const auto time = arguments.positive("--max-ms")) budget.max_milliseconds(*time);
-  return budget.max_drop() || budget.max_bytes() || budget.max_milliseconds() ? std::optional(budget) : std::nullopt;
+  if (const auto bytes = arguments.bytes("--max-ram")) budget.max_workspace_bytes(*bytes);
+  return budget.max_drop() || budget.max_bytes() || budget.max_milliseconds() || budget.max_workspace_bytes()
+             ? std::optional(budget)
+             : std::nullopt;
 }
 
 // Its data is left for the job to fill in.
@@ -290,6 +293,7 @@ Command quantize_command() {
                              {"--max-drop", "DROP", "budget: the most that the metric may lose, as 0.005 or 0.5%"},
                              {"--max-bytes", "SIZE", "budget: the file's size, as 250000, 250KB or 1.5MiB"},
                              {"--max-ms", "MS", "budget: the time of one batch, in torshq on this machine"},
+                             {"--max-ram", "SIZE", "budget: the workspace of torshq compile, for one sample"},
                              {"--recipe", "FILE", "a JSON recipe; under a budget, the layers that it names are fixed"},
                              {"--save-recipe", "FILE", "write the recipe that was used"},
                              {"--finetune", nullptr, "then train towards the float model's outputs"},

@@ -1,55 +1,15 @@
 #include "cpu/cpu_backend.hpp"
 
-#include <cfenv>
 #include <cstring>
 
 #include "base/error.hpp"
 #include "base/host.hpp"
 #include "base/instances.hpp"
 #include "cpu/core_kernels.hpp"
-#include "cpu/isa/isa.hpp"
-
-#if TORSHQ_X86
-#include <xmmintrin.h>
-#endif
+#include "cpu/float_mode.hpp"
 
 namespace torshq::detail {
 namespace {
-
-// The bits of the control register that choose rounding, flushing to zero and traps, and their IEEE defaults.
-#if TORSHQ_X86
-constexpr std::uint64_t kFloatModeBits = 0xFFC0, kIeeeFloatMode = 0x1F80;
-std::uint64_t read_float_mode() { return _mm_getcsr(); }
-void write_float_mode(std::uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
-#elif defined(__aarch64__)
-constexpr std::uint64_t kFloatModeBits = ~std::uint64_t{0}, kIeeeFloatMode = 0;
-std::uint64_t read_float_mode() {
-  std::uint64_t mode = 0;
-  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
-  return mode;
-}
-void write_float_mode(std::uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
-#else
-constexpr std::uint64_t kFloatModeBits = ~std::uint64_t{0}, kIeeeFloatMode = FE_TONEAREST;
-std::uint64_t read_float_mode() { return static_cast<std::uint64_t>(std::fegetround()); }
-void write_float_mode(std::uint64_t mode) { std::fesetround(static_cast<int>(mode)); }
-#endif
-
-// Sets the host's floating-point mode aside. Workers never have any but the default.
-class IeeeFloatMode : Pinned {
- public:
-  IeeeFloatMode() {
-    if (differs()) write_float_mode(kIeeeFloatMode);
-  }
-  ~IeeeFloatMode() {
-    if (differs()) write_float_mode(host_mode_);
-  }
-
- private:
-  bool differs() const { return (host_mode_ & kFloatModeBits) != kIeeeFloatMode; }
-
-  std::uint64_t host_mode_ = read_float_mode();
-};
 
 struct CpuKernelRunner {
   const KernelCall& call;

@@ -10,6 +10,7 @@
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/views.hpp"
+#include "plan/frozen_draft.hpp"
 #include "plan/modes.hpp"
 
 namespace torshq::detail {
@@ -115,7 +116,8 @@ struct AttentionInBytesOp final : OpOf<AttentionInBytesOp> {
     const IntegerAttention kernel{whole.weights.scale_for(call.value(0).shape()), whole.weights.causal, whole.bits.keys,
                                   call.has(3) ? whole.bits.values : 0};
     const Value& key = call.value(1);
-    const bool is_fused = key.numel() > 0 && std::max(scores[-1], key.shape()[-1]) <= IntegerAttention::kMostTerms &&
+    const bool is_fused = !traces_for_c() && key.numel() > 0 &&
+                          std::max(scores[-1], key.shape()[-1]) <= IntegerAttention::kMostTerms &&
                           key.device().backend.integer_attention(kernel, key.shape()[-1], call.has(3) ? shape[-1] : 0);
     call.give(converted(is_fused ? fused_attention(kernel, call, scores, shape) : in_steps(kernel, call), key.dtype));
   }

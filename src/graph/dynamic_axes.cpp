@@ -7,6 +7,7 @@
 #include "base/host.hpp"
 #include "base/out_of_memory.hpp"
 #include "graph/size_proof.hpp"
+#include "graph/state_links.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -188,8 +189,10 @@ class PortDescriber {
 }  // namespace
 
 void rename_ports(Graph& graph, const SaveModelOptions& options) {
+  const PlacedLinks state = options.state.empty() ? state_links_of(graph) : PlacedLinks();
   rename(graph.inputs, "input", options.input_names);
   rename(graph.outputs, "output", options.output_names);
+  set_state_links(graph, options.state.empty() ? state : place_state_links(graph, options.state));
   std::map<std::string, Slot> slots;  // a loaded model may give an input as an output
   for (std::size_t port = 0; port < graph.inputs.size() + graph.outputs.size(); ++port) {
     const bool is_input = port < graph.inputs.size();

@@ -28,6 +28,8 @@ struct SaveModelOptions {
   // A forward() that reads a dynamic extent is checked at every size that the file will accept. For an axis's name, the
   // least and the greatest: {{"batch", {1, 64}}}. Left out, as many as a few seconds allow.
   std::map<std::string, std::pair<std::int64_t, std::int64_t>> size_ranges = {};
+  // An output, and the input of the next call that it is. Left empty, a loaded model's own.
+  std::vector<std::pair<std::string, std::string>> state = {};
 };
 
 }  // namespace torshq

@@ -3,127 +3,96 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/error.hpp"
-#include "plan/binding.hpp"
-#include "plan/plan_cache.hpp"
+#include "cpu/direct_plan.hpp"
+#include "cpu/float_mode.hpp"
+#include "plan/placement.hpp"
 
 namespace torshq::detail {
-namespace {
-
-std::size_t position_of_buffer(const std::vector<Value>& values, const Buffer* buffer) {
-  const auto holds = [&](const Value& value) { return value.buffer.get() == buffer; };
-  return static_cast<std::size_t>(std::find_if(values.begin(), values.end(), holds) - values.begin());
-}
-
-// Computes all that does not depend on the inputs, and returns the rest.
-QueuedTasks fold_constant_nodes(const std::vector<Value>& outputs) {
-  std::vector<Buffer*> results;
-  std::vector<Buffer*> constants;
-  for (const Value& output : outputs) {
-    require_usable("Runner", *output.buffer);
-    (output.buffer->symbolic ? results : constants).push_back(output.buffer.get());
-  }
-  for (const auto& node : nodes_behind(results)) {
-    const auto& inputs = node->task.inputs;
-    if (std::none_of(inputs.begin(), inputs.end(),
-                     [](const Value& in) { return in.present() && in.buffer->symbolic; })) {
-      continue;
-    }
-    for (const Value& input : inputs) {
-      if (input.present() && !input.buffer->symbolic) constants.push_back(input.buffer.get());
-    }
-  }
-  compute(constants);
-  return nodes_behind(results);
-}
-
-}  // namespace
-
-Value symbolic_value(const Shape& shape, DType dtype) {
-  Value value = wrapped(nullptr, shape, dtype, nullptr);
-  value.buffer->symbolic = true;
-  return value;
-}
 
 struct FrozenPlan::Parts {
   struct CallerSlot {
-    std::size_t slot, position, shift;
-  };
-  struct FixedOutput {
-    std::size_t position;
-    std::shared_ptr<Buffer> buffer;
+    std::size_t slot, position, shift, bytes;
   };
 
-  void bind(const QueuedTasks& nodes, const std::vector<Value>& inputs, const std::vector<Value>& outputs) {
-    Binding binding(nodes);
-    addresses.resize(binding.slots.size());
-    for (std::size_t number = 0; number < addresses.size(); ++number) {
-      BoundSlot& slot = binding.slots[number];
-      slot.donor = SlotUse::kAbsent;
-      if (slot.role != SlotRole::input) {
-        const std::size_t position = position_of_buffer(outputs, slot.buffer);
-        slot.role = position < outputs.size() ? SlotRole::held : SlotRole::temporary;
-        if (slot.role == SlotRole::held) output_slots.push_back({number, position, 0});
-      } else if (slot.buffer->symbolic) {
-        const std::size_t position = position_of_buffer(inputs, slot.buffer);
-        if (position == inputs.size()) fail("Runner: the model kept a tensor from another Runner's inputs");
-        input_slots.push_back({number, position, slot.shift});
-      } else {
-        if (slot.buffer->pool != nullptr) fail("Runner: the model uses a tensor that lives in a pool");
-        weights.push_back(*slot.input);
-        addresses[number] = slot.buffer->data + slot.shift;
-      }
-    }
-    DeviceState& host = device_state(Device::cpu());
-    constants = binding.constants;
-    plan = make_plan(host.backend, binding.draft(), false);
-    arena = MemoryBlock(host, plan.placement.arena_bytes);
-    for (const Placement::Temporary& temporary : plan.placement.temporaries) {
-      addresses[temporary.slot] = arena.data() + temporary.offset;
+  void end_call() {
+    for (const FrozenDraft::Carry& carry : frozen.carries)
+      std::memcpy(state.data() + carry.to, state.data() + carry.from, carry.bytes);
+    for (const FrozenDraft::Cursors& cursors : frozen.cursors) {
+      auto* const places = reinterpret_cast<std::int32_t*>(state.data() + cursors.offset);
+      for (std::size_t at = 0; at < cursors.count; ++at)
+        places[at] = places[at] + 1 == cursors.length ? 0 : places[at] + 1;
     }
   }
 
-  Plan plan;
-  MemoryBlock arena;
+  FrozenDraft frozen;
+  MemoryBlock arena, state;
   Scratch scratch;
   std::vector<void*> addresses;
-  std::vector<Constant> constants;
-  std::vector<std::shared_ptr<Buffer>> weights;
   std::vector<CallerSlot> input_slots, output_slots;
-  std::vector<FixedOutput> fixed_outputs;
+  std::unique_ptr<DirectPlan> plan;
 };
 
-FrozenPlan::FrozenPlan(const std::vector<Value>& inputs, const std::vector<Value>& outputs, const void* const* examples)
+FrozenPlan::FrozenPlan(FrozenDraft frozen, std::vector<std::size_t> input_bytes, std::vector<std::size_t> output_bytes,
+                       const void* const* examples)
     : parts_(std::make_unique<Parts>()) {
-  const QueuedTasks nodes = fold_constant_nodes(outputs);
-  if (!nodes.empty()) parts_->bind(nodes, inputs, outputs);
+  Parts& parts = *parts_;
+  DeviceState& host = device_state(Device::cpu());
+  const Placement placement = place_results(frozen.draft);
+  parts.arena = MemoryBlock(host, placement.arena_bytes);
+  parts.state = MemoryBlock(host, frozen.state.size());
+  parts.addresses.resize(frozen.homes.size());
+  std::vector<char> is_weight(frozen.homes.size());
+  for (std::size_t slot = 0; slot < frozen.homes.size(); ++slot) {
+    const SlotHome& home = frozen.homes[slot];
+    is_weight[slot] = home.kind == SlotHome::Kind::weight ? 1 : 0;
+    if (home.kind == SlotHome::Kind::weight) parts.addresses[slot] = home.buffer->data + home.shift;
+    if (home.kind == SlotHome::Kind::state) parts.addresses[slot] = parts.state.data() + home.shift;
+    if (home.kind == SlotHome::Kind::input)
+      parts.input_slots.push_back({slot, home.position, home.shift, input_bytes[home.position]});
+    if (home.kind == SlotHome::Kind::output)
+      parts.output_slots.push_back({slot, home.position, 0, output_bytes[home.position]});
+  }
+  for (const Placement::Temporary& temporary : placement.temporaries)
+    parts.addresses[temporary.slot] = parts.arena.data() + temporary.offset;
+  std::vector<Step> steps;
+  for (Step& step : frozen.draft.steps) steps.push_back(std::move(step));
+  parts.plan = std::make_unique<DirectPlan>(std::move(steps), parts.addresses, is_weight, frozen.constants);
+  frozen.draft = {};
+  parts.frozen = std::move(frozen);
 
   std::vector<MemoryBlock> blocks;
   std::vector<void*> results;
-  for (std::size_t position = 0; position < outputs.size(); ++position) {
-    const std::shared_ptr<Buffer>& buffer = outputs[position].buffer;
-    if (!buffer->device.is_host()) fail("Runner: output ", position, " is on ", buffer->device.device, ", not the CPU");
-    if (!buffer->symbolic) parts_->fixed_outputs.push_back({position, buffer});
-    results.push_back(blocks.emplace_back(buffer->device, buffer->bytes).data());
-  }
-  run(examples, results.data());  // grows the scratch, and touches every page
+  for (const std::size_t bytes : output_bytes) results.push_back(blocks.emplace_back(host, bytes).data());
+  reset();
+  run(examples, results.data(), 1);  // grows the scratch, and touches every page
+  reset();
 }
 
 FrozenPlan::~FrozenPlan() = default;
 
-void FrozenPlan::run(const void* const* inputs, void* const* outputs) {
+void FrozenPlan::reset() noexcept {
+  std::copy(parts_->frozen.state.begin(), parts_->frozen.state.end(), parts_->state.data());
+}
+
+void FrozenPlan::run(const void* const* inputs, void* const* outputs, std::size_t calls) {
   Parts& parts = *parts_;
-  for (const Parts::FixedOutput& fixed : parts.fixed_outputs) {
-    if (fixed.buffer->bytes > 0) std::memcpy(outputs[fixed.position], fixed.buffer->data, fixed.buffer->bytes);
-  }
-  if (parts.plan.kernels == 0) return;
-  for (const Parts::CallerSlot& input : parts.input_slots) {
-    parts.addresses[input.slot] = static_cast<std::byte*>(const_cast<void*>(inputs[input.position])) + input.shift;
-  }
-  for (const Parts::CallerSlot& output : parts.output_slots) parts.addresses[output.slot] = outputs[output.position];
+  const IeeeFloatMode mode;
   const Team team(parts.scratch);
-  Launch launch{parts.addresses, parts.constants, team};
-  parts.plan.executable->run(launch);
+  const Launch launch{parts.addresses, parts.frozen.constants, team};
+  for (std::size_t call = 0; call < calls; ++call) {
+    for (const FrozenDraft::FixedOutput& fixed : parts.frozen.fixed_outputs) {
+      std::copy_n(fixed.buffer->data, fixed.buffer->bytes,
+                  static_cast<std::byte*>(outputs[fixed.position]) + call * fixed.buffer->bytes);
+    }
+    for (const Parts::CallerSlot& input : parts.input_slots) {
+      parts.addresses[input.slot] =
+          static_cast<std::byte*>(const_cast<void*>(inputs[input.position])) + call * input.bytes + input.shift;
+    }
+    for (const Parts::CallerSlot& output : parts.output_slots)
+      parts.addresses[output.slot] = static_cast<std::byte*>(outputs[output.position]) + call * output.bytes;
+    parts.plan->run(launch);
+    parts.end_call();
+  }
 }
 
 }  // namespace torshq::detail

@@ -101,6 +101,7 @@ std::string SearchReport::json() const {
   limits.add("max_drop", detail::figure_json(budget.max_drop()))
       .add("max_bytes", max_bytes ? Json(*max_bytes) : Json());
   limits.add("max_milliseconds", detail::figure_json(budget.max_milliseconds()));
+  if (const auto bytes = budget.max_workspace_bytes()) limits.add("max_workspace_bytes", *bytes);
   all.add("budget", limits).add("recipe", detail::json_of(recipe));
   all.add("original", point_json(original)).add("chosen", point_json(chosen));
   all.add("calibrated", point_json(calibrated)).add("fine_tuned", point_json(fine_tuned));

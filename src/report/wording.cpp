@@ -18,6 +18,7 @@ std::string limits_in_words(const Budget& budget, const std::string& drop) {
   if (budget.max_drop()) add("a drop of at most " + drop);
   if (const std::optional<std::size_t> bytes = budget.max_bytes()) add("at most " + byte_count(*bytes));
   if (const std::optional<double> milliseconds = budget.max_milliseconds()) add(text("at most ", *milliseconds, " ms"));
+  if (const auto bytes = budget.max_workspace_bytes()) add("a workspace of at most " + byte_count(*bytes));
   return limits.empty() ? "no limits" : limits;
 }
 

@@ -12,7 +12,7 @@
 #include "plan/modes.hpp"
 #include "plan/plan_cache.hpp"
 #include "runtime/c_handles.hpp"
-#include "runtime/runner.hpp"
+#include "runtime/frozen_model.hpp"
 
 struct torshq_outputs {
   struct Output {
@@ -237,7 +237,11 @@ torshq_status torshq_runner_create(const torshq_model* model, const torshq_tenso
       ordered.push_back(named.extract(port.name).mapped());
     }
     if (!named.empty()) torshq::detail::fail(function, ": the input \"", named.begin()->first, "\" is not known");
-    *runner = new torshq_runner{torshq::Runner(loaded, ordered), loaded.input_names(), loaded.output_names()};
+    const std::vector<torshq::StateLink> state = torshq::declared_state(loaded);
+    std::vector<std::string> inputs = loaded.input_names(), outputs = loaded.output_names();
+    torshq::detail::drop_state_ports(inputs, state, &torshq::StateLink::input);
+    torshq::detail::drop_state_ports(outputs, state, &torshq::StateLink::output);
+    *runner = new torshq_runner{torshq::Runner(loaded, ordered, state), std::move(inputs), std::move(outputs)};
     return TORSHQ_OK;
   });
 }
@@ -259,10 +263,19 @@ torshq_status torshq_runner_output(const torshq_runner* runner, size_t index, to
 }
 
 torshq_status torshq_runner_run(torshq_runner* runner, const void* const* inputs, void* const* outputs) {
-  if (runner == nullptr) return torshq::detail::c_misuse(__func__, "the runner is null");
-  if (runner->runner.run(inputs, outputs)) return TORSHQ_OK;
+  return torshq_runner_run_block(runner, inputs, outputs, 1);
+}
+
+torshq_status torshq_runner_run_block(torshq_runner* runner, const void* const* inputs, void* const* outputs,
+                                      size_t calls) {
+  if (runner == nullptr) return torshq::detail::c_misuse("torshq_runner_run", "the runner is null");
+  if (runner->runner.run_block(inputs, outputs, calls)) return TORSHQ_OK;
   return torshq::detail::c_failure(TORSHQ_FAILED,
                                    "torshq_runner_run: a buffer is null or misaligned, or an index is out of range");
+}
+
+void torshq_runner_reset(torshq_runner* runner) {
+  if (runner != nullptr) runner->runner.reset();
 }
 
 void torshq_runner_free(torshq_runner* runner) { delete runner; }

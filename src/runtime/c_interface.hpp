@@ -59,7 +59,8 @@ torshq_status torshq_model_run(const torshq_model* model, const torshq_tensor* i
 torshq_status torshq_outputs_get(const torshq_outputs* outputs, size_t index, torshq_tensor* tensor);
 void torshq_outputs_free(torshq_outputs* outputs);
 
-// A Runner, at the shapes of the examples, whose data may be null for zeros. It outlives the model.
+// A Runner, at the shapes of the examples, whose data may be null for zeros. It outlives the model, and keeps the
+// state that the model declares, which is then not among its inputs and outputs.
 torshq_status torshq_runner_create(const torshq_model* model, const torshq_tensor* examples, size_t count,
                                    torshq_runner** runner);
 size_t torshq_runner_input_count(const torshq_runner* runner);
@@ -68,6 +69,10 @@ torshq_status torshq_runner_input(const torshq_runner* runner, size_t index, tor
 torshq_status torshq_runner_output(const torshq_runner* runner, size_t index, torshq_tensor* description);
 // With no allocation, lock or system call, unless it fails.
 torshq_status torshq_runner_run(torshq_runner* runner, const void* const* inputs, void* const* outputs);
+// Any number of calls, 0 too. Each buffer holds their values one call after another.
+torshq_status torshq_runner_run_block(torshq_runner* runner, const void* const* inputs, void* const* outputs,
+                                      size_t calls);
+void torshq_runner_reset(torshq_runner* runner);  // the state starts afresh
 void torshq_runner_free(torshq_runner* runner);
 
 #ifdef __cplusplus

@@ -5,9 +5,11 @@
 #include <limits>
 
 #include "base/host.hpp"
+#include "codegen/c_program.hpp"
 #include "search/attention_trials.hpp"
 #include "search/drop_model.hpp"
 #include "search/knapsack.hpp"
+#include "search/sample_cutter.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -117,6 +119,7 @@ class RecipeSearch {
     Precision precision;
     double cost = 0, milliseconds = 0;
     std::size_t bytes = 0;
+    bool barred = false;  // for the workspace that it needs
   };
   // Layers that take one precision together, or a product of attention.
   struct Group {
@@ -142,8 +145,7 @@ class RecipeSearch {
     for (Group& group : menu_) list_options(group, float_times);
     add_attention_groups();
     count_bytes();
-    Outcome outcome =
-        budget_.max_milliseconds() ? choose_in_time(*budget_.max_milliseconds()) : with_attention(choose(frontier()));
+    Outcome outcome = choose_in_workspace();
     progress_.report("searching", kMostProbes, kMostProbes);
     outcome.measurement.flip =
         std::max(outcome.measurement.flip, flip * static_cast<double>(trials_.results().samples) /
@@ -208,7 +210,7 @@ class RecipeSearch {
   Outcome with_attention(Outcome outcome) {
     const std::optional<double> max_drop = budget_.max_drop();
     std::vector<std::pair<double, std::size_t>> waiting;
-    for (std::size_t group = 0; max_drop && group < menu_.size(); ++group) {
+    for (std::size_t group = 0; max_drop && !budget_.max_workspace_bytes() && group < menu_.size(); ++group) {
       if (!menu_[group].product.empty() && menu_[group].options.size() > 1 && outcome.choice[group] == 0)
         waiting.emplace_back(menu_[group].options[1].cost, group);
     }
@@ -273,8 +275,9 @@ class RecipeSearch {
     Choice choice;
     for (const Group& group : menu_) {
       const std::vector<Option>& options = group.options;
-      const auto best = std::min_element(options.begin(), options.end(),
-                                         [&](const Option& a, const Option& b) { return a.*field < b.*field; });
+      const auto best = std::min_element(options.begin(), options.end(), [&](const Option& a, const Option& b) {
+        return std::pair(a.barred, a.*field) < std::pair(b.barred, b.*field);
+      });
       choice.push_back(static_cast<std::size_t>(best - options.begin()));
     }
     return choice;
@@ -312,6 +315,7 @@ class RecipeSearch {
         const double extra = option.milliseconds - option_in(fastest, group).milliseconds;
         double steps = 0;
         if (slack && extra > 0) steps = extra > *slack ? kTimeSteps + 1 : std::round(extra / *slack * kTimeSteps);
+        if (option.barred) steps = kTimeSteps + 1;
         groups[group].push_back(
             {bytes_matter() || !slack ? option.bytes : 0, option.cost, static_cast<std::size_t>(steps)});
       }
@@ -498,6 +502,63 @@ class RecipeSearch {
     }
   }
 
+  std::size_t workspace_of(Forward forward) const {
+    Tensors inputs = options_.workspace_inputs;
+    if (inputs.empty()) {
+      const SampleCutter cutter(*model_, data_);
+      const Batch first = Feed(*model_, data_).batch(0);
+      inputs = (cutter.can_cut() ? cutter.cut(first, 0, 1) : first).inputs;
+    }
+    return c::Source("max_workspace_bytes", *model_, forward, inputs, declared_state(*model_)).workspace_bytes();
+  }
+
+  std::size_t workspace_of(const Choice& choice) {
+    const Recipe recipe = recipe_of(choice);
+    const std::vector<FormPointer> forms = trials_.forms_under(recipe);
+    return workspace_of([&](const Tensors& inputs) { return trials_.run(forms, recipe, inputs); });
+  }
+
+  // Inputs that are codes take less memory than floats, and 8-bit weights need no widening.
+  Choice leanest() const {
+    const auto leanness = [](const Option& option) {
+      const Precision& precision = option.precision;
+      const int bits = precision.weights.is_float() ? 0 : precision.weights.bits();
+      return std::tuple(bits > 0 && !precision.activations.is_float(), !precision.dynamic, bits);
+    };
+    Choice choice;
+    for (const Group& group : menu_) {
+      const auto best = std::max_element(group.options.begin(), group.options.end(),
+                                         [&](const Option& a, const Option& b) { return leanness(a) < leanness(b); });
+      choice.push_back(group.product.empty() ? static_cast<std::size_t>(best - group.options.begin()) : 0);
+    }
+    return choice;
+  }
+
+  // The workspace is a peak, not a sum. So a result that needs too much is reached from the leanest recipe one group at
+  // a time, each option that breaks the limit is barred, and the search chooses again.
+  Outcome choose_in_workspace() {
+    for (;;) {
+      Outcome outcome =
+          budget_.max_milliseconds() ? choose_in_time(*budget_.max_milliseconds()) : with_attention(choose(frontier()));
+      if (!budget_.max_workspace_bytes()) return outcome;
+      const std::size_t limit = *budget_.max_workspace_bytes();
+      const std::size_t needed = workspace_of([&](const Tensors& inputs) { return outcome.model->call(inputs); });
+      if (needed <= limit) return outcome;
+      Choice fitting = leanest();
+      const std::size_t least_needed = workspace_of(fitting);
+      bool barred = false;
+      for (std::size_t group = 0; least_needed <= limit && group < menu_.size(); ++group) {
+        const std::size_t lean = std::exchange(fitting[group], outcome.choice[group]);
+        if (lean == fitting[group] || workspace_of(fitting) <= limit) continue;
+        barred = menu_[group].options[std::exchange(fitting[group], lean)].barred = true;
+      }
+      if (!barred) {
+        fail("search: no recipe meets the budget (", budget_.str(), "); the nearest reached needs a workspace of ",
+             least_needed > limit ? std::min(least_needed, needed) : needed, " bytes");
+      }
+    }
+  }
+
   // No more points than a chart can show.
   std::vector<OperatingPoint> predicted_points() const {
     constexpr double kGrowth = 1.01;
@@ -560,7 +621,8 @@ QuantizeResult search_with_fallback(const std::shared_ptr<Module>& model, const 
   std::set<std::string> layers = search->layers_to_retry(best);
   search.reset();
   const std::optional<double> max_drop = budget.max_drop();
-  if ((falls_back || options.candidates.empty()) && max_drop && !budget.max_milliseconds() && !layers.empty()) {
+  if ((falls_back || options.candidates.empty()) && max_drop && !budget.max_milliseconds() &&
+      !budget.max_workspace_bytes() && !layers.empty()) {
     const Budget drop_alone = Budget().max_drop(*max_drop);  // a smaller model is within max_bytes too
     QuantizeResult other =
         RecipeSearch(model, data, metric, drop_alone, options, std::move(layers)).result(whole_report);

@@ -27,6 +27,11 @@ Budget& Budget::max_milliseconds(double milliseconds) {
   return *this;
 }
 
+Budget& Budget::max_workspace_bytes(std::size_t bytes) {
+  workspace_bytes_ = bytes;
+  return *this;
+}
+
 Recipe search_recipe(Module& model, const Dataset& data, const Metric& metric, const Budget& budget,
                      const SearchOptions& options) {
   const std::shared_ptr<Module> borrowed(&model, [](Module*) {});

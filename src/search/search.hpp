@@ -19,18 +19,20 @@ namespace torshq {
 class Budget {
  public:
   Budget() = default;
-  Budget& max_drop(double drop);                  // in the metric's unit: 0.005 is half a point of accuracy
-  Budget& max_bytes(std::size_t bytes);           // of QuantizedModel::weight_bytes()
-  Budget& max_milliseconds(double milliseconds);  // of measure_latency(), on SearchOptions::latency_inputs
+  Budget& max_drop(double drop);                   // in the metric's unit: 0.005 is half a point of accuracy
+  Budget& max_bytes(std::size_t bytes);            // of QuantizedModel::weight_bytes()
+  Budget& max_milliseconds(double milliseconds);   // of measure_latency(), on SearchOptions::latency_inputs
+  Budget& max_workspace_bytes(std::size_t bytes);  // of save_c(), on SearchOptions::workspace_inputs
 
   std::optional<double> max_drop() const { return drop_; }
   std::optional<std::size_t> max_bytes() const { return bytes_; }
   std::optional<double> max_milliseconds() const { return milliseconds_; }
+  std::optional<std::size_t> max_workspace_bytes() const { return workspace_bytes_; }
   std::string str() const;  // "a drop of at most 0.005, at most 100.0 KB"
 
  private:
   std::optional<double> drop_, milliseconds_;
-  std::optional<std::size_t> bytes_;
+  std::optional<std::size_t> bytes_, workspace_bytes_;
 };
 
 struct SearchOptions {
@@ -48,6 +50,7 @@ struct SearchOptions {
   // Attention's products may go to 8 bits too. They have no bytes, so under max_milliseconds they go by their time, and
   // otherwise they take what the layers leave of max_drop.
   bool attention = false;
+  Tensors workspace_inputs = {};  // empty: the data's first sample, or its first batch if that cannot be cut
 };
 
 // Throws if the budget cannot be met, giving the nearest point reached. Calibrating with the result on the same data

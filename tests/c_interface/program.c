@@ -102,6 +102,8 @@ int main(int argc, char** argv) {
   CHECK(torshq_runner_output(runner, 0, &port) == TORSHQ_OK && port.shape[1] == kClasses);
   CHECK(torshq_shutdown() == TORSHQ_OK);
   CHECK(torshq_runner_run(runner, from, to) == TORSHQ_OK && memcmp(again, scores.data, sizeof again) == 0);
+  torshq_runner_reset(runner);
+  CHECK(torshq_runner_run_block(runner, NULL, NULL, 0) == TORSHQ_OK);
   FAILS(torshq_runner_run(runner, from, NULL), TORSHQ_FAILED, "null");
   print_scores(again);
   torshq_runner_free(runner);

@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 from safetensors.numpy import load_file, save_file
 
 PROGRAM = str(Path(sys.argv.pop(1)).resolve())
-COMMANDS = "info run analyze quantize bench".split()
+COMMANDS = "info run analyze quantize compile bench".split()
 node = helper.make_node
 rng = np.random.default_rng(0)
 
@@ -284,6 +284,18 @@ class Commands(Case):
         np.testing.assert_array_equal(np.load("y.npy"), x.T)
         save_model("turn.onnx", 17, turn, {"x": ["batch", 2]}, [2, "other"], {})
         self.refused("run turn.onnx pairs.npy -o y.npy --batch-size 2", 1, "cannot be joined")
+
+    def test_compile(self):
+        self.result("quantize mlp.onnx --data x.npy -o tiny.safetensors --max-drop 0.5 --max-ram 200")
+        needs = self.result("compile tiny.safetensors -o my-net.c")
+        self.assertLessEqual(needs["workspace_bytes"], 200)
+        self.assertIn(f"MY_NET_WORKSPACE_BYTES {needs['workspace_bytes']}\n", Path("my-net.h").read_text())
+        self.assertRegex(
+            self.call("compile old.onnx -o net.c --axes batch=3", 0).stdout, r"(?s)\[3, 6, 128\].*flash.*RAM"
+        )
+        self.refused("compile mlp.onnx -o net.cpp", 2, "ends in .c")
+        self.refused("compile mlp.onnx -o other.c --state z=x", 1, 'no output "z"')
+        self.refused("compile mlp.onnx -o other.c --state y=x", 1, "[1, 64]")
 
     def test_bench(self):
         timing = self.result("bench old.onnx --axes batch=3 --seconds 0.01 --threads 1")

@@ -1,0 +1,94 @@
+#include "plan/frozen_draft.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "base/error.hpp"
+#include "plan/binding.hpp"
+
+namespace torshq::detail {
+namespace {
+
+std::size_t position_of_buffer(const std::vector<Value>& values, const Buffer* buffer) {
+  const auto holds = [&](const Value& value) { return value.buffer.get() == buffer; };
+  return static_cast<std::size_t>(std::find_if(values.begin(), values.end(), holds) - values.begin());
+}
+
+// Computes all that does not depend on the inputs, and returns the rest.
+QueuedTasks fold_constant_nodes(const char* who, const std::vector<Value>& outputs, PackedUse packed) {
+  std::vector<Buffer*> results;
+  std::vector<Buffer*> constants;
+  for (const Value& output : outputs) {
+    require_usable(who, *output.buffer);
+    (output.buffer->symbolic ? results : constants).push_back(output.buffer.get());
+  }
+  std::set<const QueuedTask*> kept;
+  const auto waits = [&](const Value& in) {
+    return in.present() && (in.buffer->symbolic || kept.count(in.buffer->producer.get()) != 0);
+  };
+  for (const auto& node : nodes_behind(results)) {
+    const auto& inputs = node->task.inputs;
+    const bool widens =
+        packed == PackedUse::widened_each_call && std::holds_alternative<UnpackWeights>(node->task.kernel);
+    if (!widens && std::none_of(inputs.begin(), inputs.end(), waits)) continue;
+    kept.insert(node.get());
+    for (const Value& input : inputs) {
+      if (input.present() && !waits(input)) constants.push_back(input.buffer.get());
+    }
+  }
+  compute(constants);
+  return nodes_behind(results);
+}
+
+}  // namespace
+
+Value symbolic_value(const Shape& shape, DType dtype) {
+  Value value = wrapped(nullptr, shape, dtype, nullptr);
+  value.buffer->symbolic = true;
+  return value;
+}
+
+bool& traces_for_c() {
+  static thread_local bool traces = false;
+  return traces;
+}
+
+const std::byte* FrozenDraft::known(const SlotUse& use) const {
+  if (!use.present() || home(use).kind != SlotHome::Kind::weight) return nullptr;
+  return home(use).buffer->data + home(use).shift + static_cast<std::size_t>(use.layout.offset) * dtype_size(use.dtype);
+}
+
+FrozenDraft freeze_draft(const char* who, const std::vector<Value>& inputs, const std::vector<Value>& outputs,
+                         PackedUse packed) {
+  using Kind = SlotHome::Kind;
+  FrozenDraft frozen;
+  const QueuedTasks nodes = fold_constant_nodes(who, outputs, packed);
+  for (std::size_t position = 0; position < outputs.size(); ++position) {
+    const std::shared_ptr<Buffer>& buffer = outputs[position].buffer;
+    if (!buffer->device.is_host()) fail(who, ": output ", position, " is on ", buffer->device.device, ", not the CPU");
+    if (!buffer->symbolic) frozen.fixed_outputs.push_back({position, buffer});
+  }
+  if (nodes.empty()) return frozen;
+
+  Binding binding(nodes);
+  for (BoundSlot& slot : binding.slots) {
+    slot.donor = SlotUse::kAbsent;
+    if (slot.role != SlotRole::input) {
+      const std::size_t position = position_of_buffer(outputs, slot.buffer);
+      slot.role = position < outputs.size() ? SlotRole::held : SlotRole::temporary;
+      frozen.homes.push_back({slot.role == SlotRole::held ? Kind::output : Kind::temporary, position});
+    } else if (slot.buffer->symbolic) {
+      const std::size_t position = position_of_buffer(inputs, slot.buffer);
+      if (position == inputs.size()) fail(who, ": the model kept a tensor from another Runner's inputs");
+      frozen.homes.push_back({Kind::input, position, slot.shift});
+    } else {
+      if (slot.buffer->pool != nullptr) fail(who, ": the model uses a tensor that lives in a pool");
+      frozen.homes.push_back({Kind::weight, 0, slot.shift, *slot.input});
+    }
+  }
+  frozen.constants = binding.constants;
+  frozen.draft = binding.draft();
+  return frozen;
+}
+
+}  // namespace torshq::detail
