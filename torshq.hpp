@@ -3319,6 +3319,25 @@ void save_model(const std::string& path, Module& model, const Tensors& example_i
 }  // namespace torshq
 #endif  // quant/save_model.hpp
 
+// ---- runtime/c_handles.hpp ------------------------------------------------------------------------------------------
+// What stands behind the C interface's handles, and the guard that turns an exception into a status.
+
+struct torshq_model {
+  std::shared_ptr<torshq::GraphModel> model;
+};
+
+namespace torshq::detail {
+
+// Runs the work of the C function of that name.
+torshq_status c_call(FunctionRef<torshq_status()> work) noexcept;
+// Leaves the message for torshq_last_error().
+torshq_status c_misuse(const char* function, const char* cause) noexcept;
+// `source` is the path or the bytes that `load` reads.
+torshq_status c_load(const char* function, const void* source, torshq_model** model,
+                     FunctionRef<std::shared_ptr<GraphModel>()> load) noexcept;
+
+}  // namespace torshq::detail
+
 // ---- search/metric.hpp ----------------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY)
 // Scoring a model on data, and comparing tensors.
@@ -43961,27 +43980,6 @@ void set_state_links(Graph& graph, const PlacedLinks& links) {
 
 }  // namespace torshq::detail
 #endif  // graph/state_links.cpp
-
-// ---- runtime/c_handles.hpp ------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_ONNX)
-// What stands behind the C interface's handles, and the guard that turns an exception into a status.
-
-struct torshq_model {
-  std::shared_ptr<torshq::GraphModel> model;
-};
-
-namespace torshq::detail {
-
-// Runs the work of the C function of that name.
-torshq_status c_call(FunctionRef<torshq_status()> work) noexcept;
-// Leaves the message for torshq_last_error().
-torshq_status c_misuse(const char* function, const char* cause) noexcept;
-// `source` is the path or the bytes that `load` reads.
-torshq_status c_load(const char* function, const void* source, torshq_model** model,
-                     FunctionRef<std::shared_ptr<GraphModel>()> load) noexcept;
-
-}  // namespace torshq::detail
-#endif  // runtime/c_handles.hpp
 
 // ---- runtime/frozen_model.hpp ---------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS)

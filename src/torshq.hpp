@@ -79,6 +79,7 @@
 #include "quant/quantized_model.hpp"
 #include "quant/recipe.hpp"
 #include "quant/save_model.hpp"
+#include "runtime/c_handles.hpp"
 #include "runtime/c_interface.hpp"
 #include "runtime/graph_model.hpp"
 #include "runtime/module.hpp"
