@@ -39,8 +39,9 @@ OMITTED_UNDER = {
 # The values of TORSHQ_GROUP, which lets a build optimize each as it deserves. The longest name that fits a file counts.
 GROUPS = {
     "TORSHQ_LOOPS": [
-        *"base kernels cpu plan formats/bit_packing io/crc32 io/inflate".split(),
-        *"quant/observe/distribution quant/passes/input_factor quant/passes/rounding".split(),
+        *"base kernels cpu plan formats/bit_packing formats/stored_codes io/crc32 io/inflate".split(),
+        *"quant/observe/distribution quant/passes/input_factor".split(),
+        *"quant/passes/rounding quant/passes/group_rounding".split(),
     ],
     "TORSHQ_OPS": [
         *"tensor ops formats io graph runtime".split(),

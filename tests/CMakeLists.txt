@@ -58,7 +58,7 @@ else()
   list(FILTER other_sources EXCLUDE REGEX "/src/(base|kernels|cpu|cuda)/")
   if(NOT CMAKE_BUILD_TYPE)
     set(hot_sources ${other_sources})
-    list(FILTER hot_sources INCLUDE REGEX "/src/plan/|/(bit_packing|crc32|distribution|input_factor|rounding)\\.cpp$")
+    list(FILTER hot_sources INCLUDE REGEX "/src/plan/|/(bit_packing|crc32|distribution|input_factor|rounding|group_rounding|stored_codes)\\.cpp$")
     set(level -O2)
     if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=")
       set(level -O1)  # with a check at each step, more only makes the compiler slow

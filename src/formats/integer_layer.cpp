@@ -213,15 +213,25 @@ const PackedWeights* PackedWeights::phases(const Window& window) const {
 }
 
 PackedWeights::PackedWeights(const CodeMatrix& matrix, const WeightCodes& codes)
-    : matrix_(matrix), one_scale_(codes.scales.numel() == 1), has_zeros_(codes.zeros.defined()) {
+    : matrix_(matrix),
+      one_scale_(codes.scales.numel() == 1),
+      has_zeros_(codes.zeros.defined()),
+      stored_(codes.stored),
+      multiples_(codes.multiples) {
   check_weight_codes(matrix, codes);
   const AsideScope aside;
   DeviceState& device = value_of(codes.codes).device();
-  KernelTask task(device, PackWeights{matrix});
+  const int run = stored_.group_size();
+  const bool as_levels =
+      multiples_.defined() && device.device.is_cpu() && stored_.bits() <= 4 && run % 8 == 0 && matrix.depth % run == 0;
+  matrix_.level_bits = as_levels ? stored_.bits() : 0;
+  matrix_.level_group = as_levels ? run : 0;
+  KernelTask task(device, PackWeights{matrix_});
+  if (as_levels) task.input(PackWeights::kMultiples, value_of(multiples_));
   task.input(PackWeights::kCodes, dense(value_of(codes.codes)));
   task.input(PackWeights::kScales, spread_f32(codes.scales, {matrix.rows, matrix.scales_per_row()}));
   if (has_zeros_) task.input(PackWeights::kZeros, reshaped(spread_f32(codes.zeros, {matrix.rows, 1}), {matrix.rows}));
-  const Value pending = task.output(0, {static_cast<std::int64_t>(device.backend.packed_bytes(matrix))}, DType::u8);
+  const Value pending = task.output(0, {static_cast<std::int64_t>(device.backend.packed_bytes(matrix_))}, DType::u8);
   task.submit();
   packed_ = value_of(lasting(as_tensor(pending)));
 }
@@ -235,8 +245,13 @@ WeightCodes PackedWeights::unpacked() const {
   const Value zeros = has_zeros_ ? task.output(UnpackWeights::kZeros, {matrix_.rows}, DType::f32) : Value();
   task.submit();
   const Layout layout = Layout::dense(one_scale_ ? Shape{1, 1} : scales.shape());
-  return {matrix_.bits, matrix_.group_size, as_tensor(codes), as_tensor(scales.viewed(layout)),
-          has_zeros_ ? as_tensor(zeros.viewed(layout)) : Tensor()};
+  return {matrix_.bits,
+          matrix_.group_size,
+          as_tensor(codes),
+          as_tensor(scales.viewed(layout)),
+          has_zeros_ ? as_tensor(zeros.viewed(layout)) : Tensor(),
+          stored_,
+          multiples_};
 }
 
 Scheme PackedWeights::scheme() const {

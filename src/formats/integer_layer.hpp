@@ -19,6 +19,9 @@ struct WeightCodes {
   Tensor codes;        // i8 [rows, depth]
   Tensor scales;       // f32 [1, 1] for the whole matrix, [rows, 1], or [rows, groups]
   Tensor zeros;        // f32 whole numbers in [-128, 127], shaped as the scales. Undefined for 0, and with groups
+  // Unless it is float32, the format with signed scales that these were widened from (stored_codes.hpp).
+  Scheme stored = Scheme::float32();
+  Tensor multiples = {};  // of nested groups: i8 [rows, groups], on the CPU
 };
 
 // Weights as their device's kernels read them. They never change.
@@ -33,8 +36,8 @@ class PackedWeights {
 
   const CodeMatrix& matrix() const { return matrix_; }
   const Value& packed() const { return packed_; }
-  std::int64_t scale_count() const { return one_scale_ ? 1 : matrix_.rows * matrix_.scales_per_row(); }
   Scheme scheme() const;  // the plainest that holds these codes
+  Scheme stored_scheme() const { return stored_.is_float() ? scheme() : stored_; }  // in a file
   bool has_zeros() const { return has_zeros_; }
   // Of a transposed convolution with this stride, where there are any: the same codes as a plain convolution's, with a
   // row for each place in a stride. That gives the same sums, without the products of inserted zeros.
@@ -46,6 +49,8 @@ class PackedWeights {
   CodeMatrix matrix_;
   Value packed_;
   bool one_scale_, has_zeros_;
+  Scheme stored_;
+  Tensor multiples_;
   std::shared_ptr<const PackedWeights> phases_;
   Window phased_window_;
 };

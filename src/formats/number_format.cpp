@@ -2,6 +2,9 @@
 
 #include <iterator>
 
+#include "base/shape.hpp"
+#include "kernels/levels.hpp"
+
 namespace torshq::detail {
 namespace {
 
@@ -15,6 +18,7 @@ constexpr NumberFormat::Levels kFromZero = {FormatCodes::affine, [](int) { retur
 constexpr NumberFormat::Levels kAboutZero = {FormatCodes::symmetric,
                                              [](int bits) { return bits == 8 ? -127 : -(1 << (bits - 1)); },
                                              [](int bits) { return (1 << (bits - 1)) - 1; }};
+constexpr NumberFormat::Levels kUneven = {FormatCodes::symmetric, kAboutZero.least, kAboutZero.greatest, true};
 constexpr NumberFormat::Levels kSignsAndZero = {FormatCodes::ternary, [](int) { return -1; }, [](int) { return 1; }};
 constexpr NumberFormat::Levels kSignsAlone = {FormatCodes::binary, kSignsAndZero.least, kSignsAndZero.greatest};
 
@@ -40,6 +44,12 @@ constexpr NumberFormat kNumberFormats[] = {
      {kPerGroup, ScaleRule::range, DType::f32, false}, &kBitFields, {8, {}}, 4},
     {"per_group", "", "group", 1, 1, kSignsAlone,
      {kPerGroup, ScaleRule::mean_magnitude, DType::f32, false}, &kBitFields, {0, {}}, 4},
+    {"signed_groups", "", "signed", 2, 8, kAboutZero,
+     {kPerGroup, ScaleRule::searched, DType::f16, false}, &kBitFields, {0, {}}, 4},
+    {"uneven_groups", "", "uneven", 2, 6, kUneven,
+     {kPerGroup, ScaleRule::searched, DType::f16, false}, &kBitFields, {0, {}}, 0},
+    {"nested_groups", "", "nested", 2, 6, kUneven,
+     {kPerGroup, ScaleRule::searched, DType::f32, false, true}, &kBitFields, {0, {}}, 0},
     {"", "ternary", "", 2, 2, kSignsAndZero,
      {kPerChannel, ScaleRule::kept_magnitude, DType::f32, false}, &kBitFields, {0, {}}, 4},
     {"per_channel_symmetric", "binary", "", 1, 1, kSignsAlone,
@@ -51,10 +61,13 @@ constexpr NumberFormat kNumberFormats[] = {
 
 Span<NumberFormat> NumberFormat::all() { return {kNumberFormats, std::size(kNumberFormats)}; }
 
-std::int64_t scheme_bytes(const Scheme& scheme, std::int64_t codes, std::int64_t scales) {
+std::int64_t scheme_bytes(const Scheme& scheme, std::int64_t rows, std::int64_t depth) {
   const NumberFormat& format = NumberFormat::of(scheme);
   const auto each = static_cast<std::int64_t>(dtype_size(format.scales.type)) + (format.scales.zero_points ? 1 : 0);
-  return format.packing->bytes(codes, scheme.bits()) + scales * each;
+  const std::int64_t channels = format.scales.granularity == kPerTensor ? 1 : rows;
+  const std::int64_t groups = format.has_groups() ? rows * divide_up(depth, scheme.group_size()) : channels;
+  return format.packing->bytes(rows * depth, scheme.bits()) +
+         (format.scales.nested ? rows * each + format.packing->bytes(groups, kMultipleBits) : groups * each);
 }
 
 }  // namespace torshq::detail

@@ -16,17 +16,20 @@ struct NumberFormat {
     Scheme::Codes kind;
     std::int32_t (*least)(int bits);
     std::int32_t (*greatest)(int bits);
+    bool uneven = false;  // from the least up, they number the bytes of uneven_levels()
   };
   enum class ScaleRule : std::uint8_t {
     range,           // the levels cover what a Range method chooses
     mean_magnitude,  // of all values: the best for their signs
     kept_magnitude,  // of the values whose code is not 0
+    searched,        // with a sign, together with the codes (quant/passes/group_rounding.hpp)
   };
   struct Scales {
     Scheme::Granularity granularity;
     ScaleRule rule;
     DType type;
-    bool zero_points;  // one byte beside each scale
+    bool zero_points;     // one byte beside each scale
+    bool nested = false;  // a row has one scale of that type, and each group a multiple of kMultipleBits
   };
   struct Kernels {
     int pair_safe_bits;          // the width at which weights can be made pair-safe; 0 for none
@@ -59,7 +62,11 @@ inline bool is_scaled_by_range(const Scheme& scheme) {
 inline bool can_be_pair_safe(const Scheme& scheme) {
   return NumberFormat::of(scheme).kernels.pair_safe_bits == scheme.bits();
 }
-// What a file holds for this many codes and scales.
-std::int64_t scheme_bytes(const Scheme& scheme, std::int64_t codes, std::int64_t scales);
+inline bool is_searched(const Scheme& scheme) {
+  return NumberFormat::of(scheme).scales.rule == NumberFormat::ScaleRule::searched;
+}
+inline bool is_nested(const Scheme& scheme) { return NumberFormat::of(scheme).scales.nested; }
+// What a file holds for this matrix.
+std::int64_t scheme_bytes(const Scheme& scheme, std::int64_t rows, std::int64_t depth);
 
 }  // namespace torshq::detail

@@ -59,6 +59,15 @@ Scheme Scheme::per_tensor_symmetric(int bits) { return detail::scheme_in_family(
 Scheme Scheme::per_channel_affine(int bits) { return detail::scheme_in_family("per_channel_affine", bits); }
 Scheme Scheme::per_channel_symmetric(int bits) { return detail::scheme_in_family("per_channel_symmetric", bits); }
 Scheme Scheme::per_group(int bits, int group_size) { return detail::scheme_in_family("per_group", bits, group_size); }
+Scheme Scheme::signed_groups(int bits, int group_size) {
+  return detail::scheme_in_family("signed_groups", bits, group_size);
+}
+Scheme Scheme::uneven_groups(int bits, int group_size) {
+  return detail::scheme_in_family("uneven_groups", bits, group_size);
+}
+Scheme Scheme::nested_groups(int bits, int group_size) {
+  return detail::scheme_in_family("nested_groups", bits, group_size);
+}
 Scheme Scheme::ternary() { return parse("ternary"); }
 Scheme Scheme::binary() { return parse("binary"); }
 

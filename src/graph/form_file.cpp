@@ -4,18 +4,19 @@
 
 #include "base/bytes.hpp"
 #include "formats/number_format.hpp"
+#include "formats/stored_codes.hpp"
+#include "kernels/levels.hpp"
 #include "ops/shape/creation.hpp"
 #include "ops/shape/views.hpp"
 
 namespace torshq::detail {
 namespace {
 
-Tensor packed_code_tensor(const WeightCodes& weights, const CodePacking& packing) {
-  const std::vector<std::int8_t> codes = weights.codes.to_vector<std::int8_t>();
-  const std::int64_t size = packing.bytes(weights.codes.numel(), weights.bits);
+Tensor packed_code_tensor(const std::vector<std::int8_t>& codes, int bits, const CodePacking& packing) {
+  const std::int64_t size = packing.bytes(static_cast<std::int64_t>(codes.size()), bits);
   std::uint8_t* writable = nullptr;
   const Bytes bytes = allocate_bytes(static_cast<std::uint64_t>(size), writable);
-  packing.pack(codes.data(), codes.size(), weights.bits, writable);
+  packing.pack(codes.data(), codes.size(), bits, writable);
   return wrap_memory(bytes.data, {size}, DType::u8, bytes.owner);
 }
 
@@ -40,12 +41,23 @@ const std::string& FormWriter::write(const std::string& prefix, const IntegerFor
   put(prefix + "input_factors", form.input_factors);
   put(prefix + "column_means", form.column_means);
   put(prefix + "bias_offset", form.bias_offset);
-  if (form.weights != nullptr && prefixes_.emplace(form.weights.get(), prefix).second) {
-    const WeightCodes weights = form.weights->unpacked();
-    put(prefix + "codes", packed_code_tensor(weights, *NumberFormat::of(form.weights->scheme()).packing));
-    put_grid(prefix + "weight_", {weights.scales, weights.zeros}, DType::i8);
-  }
+  if (form.weights != nullptr) write_codes(prefix, *form.weights);
   return entry->second;
+}
+
+void FormWriter::write_codes(const std::string& prefix, const PackedWeights& weights) {
+  if (!prefixes_.emplace(&weights, prefix).second) return;
+  const WeightCodes plain = weights.unpacked();
+  const NumberFormat& format = NumberFormat::of(weights.stored_scheme());
+  if (plain.stored.is_float()) {
+    put(prefix + "codes", packed_code_tensor(plain.codes.to_vector<std::int8_t>(), plain.bits, *format.packing));
+    return put_grid(prefix + "weight_", {plain.scales, plain.zeros}, DType::i8);
+  }
+  const StoredCodes stored(plain);
+  put(prefix + "codes", packed_code_tensor(stored.codes, stored.scheme.bits(), *format.packing));
+  put(prefix + "weight_scale", plain.scales.to(format.scales.type));
+  if (format.scales.nested)
+    put(prefix + "weight_multiples", packed_code_tensor(stored.multiples, kMultipleBits, *format.packing));
 }
 
 void FormWriter::put(const std::string& name, const Tensor& tensor) {
@@ -60,6 +72,9 @@ void FormWriter::put_grid(const std::string& of, const Grid& grid, DType zero_ty
 }
 
 FormOutline FormOutline::of(const IntegerForm& form) {
+  if (const Scheme stored = form.weights != nullptr ? form.weights->stored_scheme() : Scheme::float32();
+      is_searched(stored))
+    return {form.geometry, form.input, stored.bits(), stored.group_size(), stored};
   const CodeMatrix* matrix = form.weights != nullptr ? &form.weights->matrix() : nullptr;
   return {form.geometry, form.input, matrix != nullptr ? matrix->bits : 0, matrix != nullptr ? matrix->group_size : 0};
 }
@@ -68,6 +83,16 @@ void FormOutline::fields(Fields& show) {
   show("kind", geometry.kind, "linear|matmul|matmul_left|convolution|embedding|conv_transpose")("shape",
                                                                                                 geometry.weight_shape);
   show("bits", bits)("group_size", group_size)("input", input.mode, "float|fixed|dynamic|whole");
+  // Files without these formats stay as the releases before them can read.
+  const auto is_family = [](const Attribute& given) { return given.name == "family"; };
+  if (!stored.is_float() || std::any_of(show.attributes().begin(), show.attributes().end(), is_family)) {
+    constexpr Scheme (*kFamilies[])(int, int) = {Scheme::signed_groups, Scheme::uneven_groups, Scheme::nested_groups};
+    int family = is_nested(stored) ? 2 : int{NumberFormat::of(stored).levels.uneven};
+    show("family", family, "signed_groups|uneven_groups|nested_groups");
+    if (bits < 2 || bits > (family == 0 ? 8 : 6) || group_size < 1)
+      fail_on_input("its family has no format of ", bits, " bits in groups of ", group_size);
+    stored = kFamilies[family](bits, group_size);
+  }
   if (geometry.slides()) geometry.conv.fields(show);
   if (geometry.kind == LayerKind::conv_transpose) show("output_padding", geometry.output_padding);
   if (input.mode != InputQuantization::Mode::none) input.codes.fields(show);
@@ -108,6 +133,21 @@ Grid FormReader::grid(const std::string& of, const Shape& shape, const CodeRange
   return {required(of + "scale", shape, kSmallestScale / 2), required(of + "zero_point", shape, lo, hi, DType::u8)};
 }
 
+WeightCodes FormReader::read_stored_codes(const Scheme& scheme, const Shape& shape, const std::string& prefix) {
+  const NumberFormat& format = NumberFormat::of(scheme);
+  const auto fields = [&](const char* name, std::int64_t count, int bits) {
+    const Tensor& packed = take(prefix + name, {format.packing->bytes(count, bits)}, DType::u8);
+    return unpacked_code_tensor(packed, {count}, bits, *format.packing).to_vector<std::int8_t>();
+  };
+  StoredCodes stored(scheme, 0, shape[1]);
+  stored.codes = fields("codes", shape.numel(), scheme.bits());
+  stored.rows = shape[0];
+  if (format.scales.nested) stored.multiples = fields("weight_multiples", shape[0] * stored.groups(), kMultipleBits);
+  stored.scales =
+      required(prefix + "weight_scale", stored.scales_shape(), -kLargest, kLargest, format.scales.type).to_vector();
+  return stored.widened(device_);
+}
+
 std::shared_ptr<const PackedWeights> FormReader::read_codes(const FormOutline& outline, const std::string& prefix) {
   const LayerGeometry& geometry = outline.geometry;
   std::shared_ptr<const PackedWeights>& known = codes_[prefix];
@@ -120,6 +160,11 @@ std::shared_ptr<const PackedWeights> FormReader::read_codes(const FormOutline& o
     return known;
   }
   const Shape shape = {geometry.rows(), geometry.depth()};
+  if (!outline.stored.is_float()) {
+    known = std::make_shared<PackedWeights>(geometry, read_stored_codes(outline.stored, shape, prefix));
+    consumed_();
+    return known;
+  }
   const Scheme scheme = outline.group_size != 0 ? Scheme::per_group(outline.bits, outline.group_size)
                                                 : Scheme::per_channel_symmetric(outline.bits);
   const CodePacking& packing = *NumberFormat::of(scheme).packing;
@@ -159,8 +204,7 @@ std::size_t stored_form_bytes(const IntegerForm& form, std::vector<const PackedW
   if (weights == nullptr || std::count(counted.begin(), counted.end(), weights) != 0) return bytes;
   counted.push_back(weights);
   const CodeMatrix& matrix = weights->matrix();
-  return bytes +
-         static_cast<std::size_t>(scheme_bytes(weights->scheme(), matrix.rows * matrix.depth, weights->scale_count()));
+  return bytes + static_cast<std::size_t>(scheme_bytes(weights->stored_scheme(), matrix.rows, matrix.depth));
 }
 
 std::size_t integer_layer_bytes(const Graph& graph) {

@@ -17,6 +17,8 @@ class FormWriter {
   const std::string& write(const std::string& prefix, const IntegerForm& form);
   const std::string& prefix_of_codes(const IntegerForm& form) const { return prefixes_.at(form.weights.get()); }
 
+  void write_codes(const std::string& prefix, const PackedWeights& weights);  // with their scales, likewise
+
   // Leaves out an undefined tensor.
   void put(const std::string& name, const Tensor& tensor);
   void put_grid(const std::string& of, const Grid& grid, DType zero_type);
@@ -33,7 +35,8 @@ struct FormOutline {
 
   LayerGeometry geometry;
   InputQuantization input;
-  int bits = 0, group_size = 0;  // no bits: float weights
+  int bits = 0, group_size = 0;       // no bits: float weights
+  Scheme stored = Scheme::float32();  // a format with signed scales, whose bits and groups those are
 };
 
 // Reads and checks the tensors that a FormWriter wrote. Errors come from fail_on_input().
@@ -45,6 +48,7 @@ class FormReader {
 
   std::shared_ptr<const IntegerForm> read(const FormOutline& outline, const std::string& prefix,
                                           const std::string& prefix_of_codes);
+  std::shared_ptr<const PackedWeights> read_codes(const FormOutline& outline, const std::string& prefix);
   // As f32 on the device, and a copy, so that it does not keep a mapped file in use. Undefined if there is none.
   Tensor optional(const std::string& name, const Shape& shape, float lo = -kLargest, float hi = kLargest,
                   DType dtype = DType::f32);
@@ -59,7 +63,7 @@ class FormReader {
 
  private:
   const Tensor& take(const std::string& name, const Shape& shape, DType dtype);
-  std::shared_ptr<const PackedWeights> read_codes(const FormOutline& outline, const std::string& prefix);
+  WeightCodes read_stored_codes(const Scheme& scheme, const Shape& shape, const std::string& prefix);
 
   const TensorMap& tensors_;
   Device device_;

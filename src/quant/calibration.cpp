@@ -36,30 +36,6 @@ LayerStatistics copied_ranges(const LayerStatistics& statistics) {
   return {copy(statistics.input), copy(statistics.channels), nullptr};
 }
 
-// The mask [samples, positions] in a shape that broadcasts over x, or undefined if x has no such axes. They may be
-// apart, as around the heads of attention, in either order, or merged into one.
-Tensor mask_over(const LayerGeometry& geometry, const Shape& x, const Tensor& mask) {
-  const AxisMask channels = geometry.slides() ? 0b10U : geometry.dynamic_axes(x.rank());
-  const auto axis_of = [&](std::int64_t extent, int other) {
-    for (int axis = 0; axis < x.rank(); ++axis) {
-      if (axis != other && x[axis] == extent && (channels >> axis & 1U) == 0) return axis;
-    }
-    return -1;
-  };
-  Shape shape;
-  while (shape.rank() < x.rank()) shape.push_back(1);
-  const int samples = axis_of(mask.size(0), -1), positions = axis_of(mask.size(1), samples);
-  if (samples >= 0 && positions >= 0) {
-    shape[samples] = mask.size(0);
-    shape[positions] = mask.size(1);
-    return reshape(samples < positions ? mask : transpose(mask, 0, 1), shape);
-  }
-  const int merged = axis_of(mask.numel(), -1);
-  if (merged < 0) return {};
-  shape[merged] = mask.numel();
-  return reshape(mask, shape);
-}
-
 // As [samples..., channels...], and the number of those first axes.
 std::pair<Value, int> by_channel(const LayerGeometry& geometry, const Value& x) {
   if (geometry.slides()) return {x.permuted({0, 2, 3, 1}), 3};
@@ -194,6 +170,28 @@ class StatisticsGatherer {
 };
 
 }  // namespace
+
+Tensor mask_over(const LayerGeometry& geometry, const Shape& x, const Tensor& mask) {
+  const AxisMask channels = geometry.slides() ? 0b10U : geometry.dynamic_axes(x.rank());
+  const auto axis_of = [&](std::int64_t extent, int other) {
+    for (int axis = 0; axis < x.rank(); ++axis) {
+      if (axis != other && x[axis] == extent && (channels >> axis & 1U) == 0) return axis;
+    }
+    return -1;
+  };
+  Shape shape;
+  while (shape.rank() < x.rank()) shape.push_back(1);
+  const int samples = axis_of(mask.size(0), -1), positions = axis_of(mask.size(1), samples);
+  if (samples >= 0 && positions >= 0) {
+    shape[samples] = mask.size(0);
+    shape[positions] = mask.size(1);
+    return reshape(samples < positions ? mask : transpose(mask, 0, 1), shape);
+  }
+  const int merged = axis_of(mask.numel(), -1);
+  if (merged < 0) return {};
+  shape[merged] = mask.numel();
+  return reshape(mask, shape);
+}
 
 StatisticsWanted StatisticsWanted::by(const LayerSettings& settings) {
   const bool histogram = settings.has_static_input() && RangeMethod{settings.activation_range}.needs_histogram();

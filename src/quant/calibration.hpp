@@ -32,6 +32,10 @@ struct LayerStatistics {
   std::vector<LayerStatistics> uses = {};           // the input and the channels, for each of Layer::uses
 };
 
+// The mask [samples, positions] in a shape that broadcasts over x, or undefined if x has no such axes. They may be
+// apart, as around the heads of attention, in either order, or merged into one.
+Tensor mask_over(const LayerGeometry& geometry, const Shape& x, const Tensor& mask);
+
 // Runs the float model as in eval(), adding to `index` the layers that it meets. One entry for each of the index.
 // Padding is left out.
 std::vector<LayerStatistics> gather_statistics(Module& model, LayerIndex& index, const Dataset& data,

@@ -4,7 +4,6 @@
 
 #include "formats/number_format.hpp"
 #include "quant/observe/range_statistics.hpp"
-#include "quant/weight_quantizer.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -131,8 +130,7 @@ std::size_t added_bytes(const LayerIndex& index, const Recipe& recipe, std::size
   const Precision& precision = settings.precision;
   std::int64_t bytes = settings.corrects_bias() ? kFloat * geometry.rows() : 0;
   if (!precision.weights.is_float() && weight_twin(index, recipe, layer) == layer) {
-    bytes += scheme_bytes(precision.weights, index[layer].view.numel(),
-                          WeightQuantizer(geometry, settings).blocks().count());
+    bytes += scheme_bytes(precision.weights, geometry.rows(), geometry.depth());
   }
   if (settings.has_static_input()) {  // with a zero point even if symmetric, since its codes are unsigned
     const NumberFormat& input = NumberFormat::of(precision.activations);

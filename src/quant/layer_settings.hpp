@@ -27,7 +27,8 @@ struct LayerSettings {
   bool has_static_input() const { return !precision.activations.is_float() && !precision.dynamic; }
   InputQuantization input_quantization() const;  // without its grid
   bool corrects_bias() const { return repairs.rounding || repairs.refit; }
-  bool changes_weight() const { return corrects_bias() || repairs.smoothing; }
+  bool changes_weight() const { return corrects_bias() || repairs.smoothing || repairs.following; }
+  bool compensates() const { return repairs.rounding || repairs.following; }
 };
 
 inline std::size_t float_weight_bytes(const Layer& layer) {

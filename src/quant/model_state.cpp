@@ -113,6 +113,7 @@ void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
   }
   fit(std::move(statistics));
   attention_calibrated = index.attention().quantizes_any(recipe);
+  if (asks_for(recipe, &Repairs::following)) follow_error(model, *this, data);
   warn_of_gaps(*this);
   example = types_of(Feed(model, data).batch(0).inputs);
 }
@@ -188,6 +189,9 @@ void QuantizedLayers::learn_steps(bool weights, bool activations) {
     LayerState& state = slots_[layer].state;
     if (weights && state.weight != nullptr) {
       holding.hold_weight_grid();
+      Tensor& step = state.weight->quantizer.step;
+      if (state.weight->chosen != nullptr && !step.defined())
+        step = parameter(zeros_like(state.weight->chosen->unpacked().scales));
       add_step(state.weight->quantizer);
     }
     if (activations && state.input.has_grid()) {
@@ -229,6 +233,8 @@ void QuantizedLayers::move_to(Device device) {
   if (!converted) drop_caches();
   for (std::size_t layer = 0; layer < slots_.size(); ++layer) {
     LayerState& state = slots_[layer].state;
+    if (state.weight != nullptr && state.weight->chosen != nullptr)
+      state.weight->chosen = state.weight->chosen->to(device);
     if (state.form != nullptr) {
       const std::size_t twin = slots_[layer].twin;
       state.form = twin == layer ? state.form->to(device) : state.form->to(device, slots_[twin].state.form->weights);
@@ -297,7 +303,7 @@ std::vector<QuantizedLayerInfo> QuantizedLayers::given_info() const {
   for (const LayerUse& use : index.given()) {
     const IntegerForm& form = *use.form;
     const InputQuantization& input = form.input;
-    const Scheme scheme = form.weights != nullptr ? form.weights->scheme() : Scheme::float32();
+    const Scheme scheme = form.weights != nullptr ? form.weights->stored_scheme() : Scheme::float32();
     QuantizedLayerInfo info{use.name,
                             {scheme, input.scheme(), input.mode >= InputQuantization::Mode::dynamic},
                             {},

@@ -243,7 +243,9 @@ void keep_step_identities(QuantizedLayers& old_layers, QuantizedLayers& loaded, 
 void forget_repairs(QuantizedLayers& layers) {
   bool repaired = false;
   for (std::size_t layer = 0; layer < layers.index.size(); ++layer) {
-    repaired = repaired || layers.slot(layer).settings.repairs.any();
+    const LayerSlot& slot = layers.slot(layer);
+    repaired = repaired || slot.settings.repairs.any() ||
+               (slot.state.weight != nullptr && slot.state.weight->chosen != nullptr);
   }
   for (std::size_t layer = 0; repaired && layer < layers.index.size(); ++layer) {
     layers.slot(layer).state = {};

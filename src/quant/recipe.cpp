@@ -18,7 +18,8 @@ struct RepairField {
 constexpr RepairField kRepairFields[] = {{"rounding", &Repairs::rounding},
                                          {"refit", &Repairs::refit},
                                          {"smoothing", &Repairs::smoothing},
-                                         {"equalization", &Repairs::equalization}};
+                                         {"equalization", &Repairs::equalization},
+                                         {"following", &Repairs::following}};
 
 std::string short_weight_name(const Scheme& scheme) {
   if (scheme.is_float()) return "float weights";
@@ -57,7 +58,7 @@ Repairs repairs_from(const Json& json) {
     const auto* field = std::find_if(std::begin(kRepairFields), std::end(kRepairFields),
                                      [&](const RepairField& known) { return name == known.name; });
     if (field == std::end(kRepairFields)) {
-      fail_on_input(excerpt(name), " is not a repair; those are ", Repairs::all().name());
+      fail_on_input(excerpt(name), " is not a repair; those are ", Repairs::all().name(), ", following");
     }
     repairs.*field->flag = true;
   }
@@ -209,7 +210,7 @@ std::string Repairs::name() const {
 
 bool Repairs::operator==(const Repairs& other) const {
   return rounding == other.rounding && refit == other.refit && smoothing == other.smoothing &&
-         equalization == other.equalization;
+         equalization == other.equalization && following == other.following;
 }
 
 const Precision& Recipe::precision_of(const std::string& layer) const {

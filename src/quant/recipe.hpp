@@ -37,8 +37,11 @@ struct Repairs {
   bool smoothing = false;
   // Evens out channel ranges between two layers that both ask for it, where one feeds only the other.
   bool equalization = false;
+  // Takes the layers in turn, and rounds each towards the float model's outputs from the inputs that the quantized
+  // layers before it give. It adds no bias. It holds a layer's inputs for all of the data, so all() leaves it out.
+  bool following = false;
 
-  bool any() const { return rounding || refit || smoothing || equalization; }
+  bool any() const { return rounding || refit || smoothing || equalization || following; }
   std::string name() const;  // "rounding, refit", or "none"
   bool operator==(const Repairs& other) const;
   bool operator!=(const Repairs& other) const { return !(*this == other); }

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "base/bytes.hpp"
+#include "formats/number_format.hpp"
 #include "graph/model_file.hpp"
 #include "ops/shape/creation.hpp"
 #include "quant/recipe_json.hpp"
@@ -94,6 +95,13 @@ void write_training_state(FormWriter& out, const std::string& prefix, const Laye
   if (state.weight == nullptr || !with_weights) return;
   write_quantizer(out, prefix + "weight_", state.weight->quantizer);
   out.put(prefix + "weight_offset", state.weight->offset);
+  if (state.weight->chosen != nullptr) out.write_codes(prefix, *state.weight->chosen);
+}
+
+FormOutline outline_of(const LayerGeometry& geometry, const LayerSettings& settings) {
+  const Scheme& scheme = settings.precision.weights;
+  return {geometry, settings.input_quantization(), scheme.is_float() ? 0 : scheme.bits(), scheme.group_size(),
+          is_searched(scheme) ? scheme : Scheme::float32()};
 }
 
 QuantizerState read_quantizer(FormReader& in, const std::string& of, const Shape& shape, const CodeRange& codes,
@@ -142,9 +150,19 @@ LayerState read_training_state(FormReader& in, QuantizedLayers& layers, std::siz
   const LayerSlot& repairer = layers.slot(weight_repairer(layers.index, layers.recipe, layer));
   const bool repaired = repairer.calibrated && repairer.settings.corrects_bias();
   WeightState weight;
+  if (is_searched(slot.settings.precision.weights)) {
+    if (!repaired && !in.has(prefix + "codes")) return state;
+    weight.chosen = in.read_codes(outline_of(geometry, slot.settings), prefix);
+    if (in.has(prefix + "weight_step"))
+      weight.quantizer.step = parameter(in.required(prefix + "weight_step", quantizer.scales_shape()));
+    state.weight = std::make_shared<WeightState>(weight);
+    return state;
+  }
   weight.quantizer =
       read_quantizer(in, prefix + "weight_", quantizer.blocks().grid_shape(), quantizer.codes(), repaired);
-  if (repaired) weight.offset = in.required(prefix + "weight_offset", {geometry.rows(), geometry.depth()});
+  if (repaired ||
+      (repairer.settings.repairs.following && weight.quantizer.has_grid() && in.has(prefix + "weight_offset")))
+    weight.offset = in.required(prefix + "weight_offset", {geometry.rows(), geometry.depth()});
   if (weight.quantizer.has_grid()) state.weight = std::make_shared<WeightState>(weight);
   return state;
 }
@@ -157,14 +175,13 @@ std::shared_ptr<const IntegerForm> read_form(FormReader& in, QuantizedLayers& la
   const std::string own = prefix + layers.index[layer].name + "/",
                     of_codes = prefix + layers.index[slot.twin].name + "/";
   read_repairs(in, layers, layer, own);
-  if (!scheme.is_float()) {
+  if (!scheme.is_float() && !is_searched(scheme)) {
     const WeightQuantizer quantizer(geometry, slot.settings);
     in.required(of_codes + "weight_scale", quantizer.scales_shape());
     if (quantizer.codes().affine)
       in.required(of_codes + "weight_zero_point", quantizer.scales_shape(), -128, 127, DType::i8);
   }
-  const FormOutline outline{geometry, slot.settings.input_quantization(), scheme.is_float() ? 0 : scheme.bits(),
-                            scheme.group_size()};
+  const FormOutline outline = outline_of(geometry, slot.settings);
   const auto form = std::make_shared<IntegerForm>(*in.read(outline, own, of_codes));
   for (const std::string& use :
        slot.settings.has_static_input() ? layers.index[layer].uses : std::vector<std::string>()) {

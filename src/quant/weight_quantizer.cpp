@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "kernels/levels.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/shape/creation.hpp"
 #include "ops/shape/views.hpp"
@@ -111,6 +112,7 @@ WeightQuantizer::WeightQuantizer(const LayerGeometry& geometry, const LayerSetti
       codes_(CodeRange::of(scheme_)) {}
 
 Shape WeightQuantizer::scales_shape() const {
+  if (is_nested(scheme_)) return {matrix_shape_[0], 1};
   const std::int64_t rows = blocks_.count() == 1 ? 1 : matrix_shape_[0];
   return {rows, blocks_.count() / rows};
 }
@@ -199,8 +201,11 @@ WeightCodes WeightQuantizer::encode(const Tensor& blocked, const Grid& grid) con
 }
 
 QParams WeightQuantizer::qparams(const WeightCodes& encoded) const {
-  const Tensor zeros = codes_.affine ? (encoded.zeros + shift()) / stretch() : zeros_like(encoded.scales);
-  return qparams_of({encoded.scales * stretch(), zeros}, codes_,
+  const Tensor scales = encoded.multiples.defined()
+                            ? encoded.scales.to(Device::cpu()) * encoded.multiples / LevelNumbers::kWhole
+                            : encoded.scales;
+  const Tensor zeros = codes_.affine ? (encoded.zeros + shift()) / stretch() : zeros_like(scales);
+  return qparams_of({scales * stretch(), zeros}, codes_,
                     Blocks::spelled_out(Blocks::block_of(scheme_, 2, 0), matrix_shape_));
 }
 

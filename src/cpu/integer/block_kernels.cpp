@@ -1,6 +1,9 @@
 #include "cpu/integer/block_kernels.hpp"
 
+#include <array>
+
 #include "cpu/isa/vector.hpp"
+#include "kernels/levels.hpp"
 
 // Older compilers come with assemblers that do not know AVX-VNNI; such a processor then runs AVX2's routes.
 #if TORSHQ_X86 && (defined(__clang__) ? __clang_major__ >= 13 : (__GNUC__ >= 12 || _MSC_VER >= 1930))
@@ -24,6 +27,8 @@ namespace torshq::detail::avx2 {
 TORSHQ_END_TARGET
 #endif
 
+#define TORSHQ_KERNEL_TEXT "cpu/integer/levels.inc"
+#include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/integer/block_products.inc"
 #include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/integer/weight_only.inc"
@@ -40,6 +45,14 @@ IntegerKernels active_integer_kernels() {
   if (active_isa() == Isa::neon_dot) return neon::kIntegerKernelsOf<Dot, Dot, Dot>;
 #endif
   return TORSHQ_DISPATCH(kIntegerKernels);
+}
+
+CodePanels with_levels_expanded(CodePanels panels, Scratch& scratch) {
+  if (panels.layout->level_bits == 0) return panels;
+  auto* const bytes = scratch.take<std::uint8_t>(panels.count * panels.layout->codes_stride);
+  active_integer_kernels().expand_levels(panels, bytes);
+  panels.codes = bytes;
+  return panels;
 }
 
 WeightOnlyKernels active_weight_only_kernels() { return TORSHQ_DISPATCH(kWeightOnlyKernels); }

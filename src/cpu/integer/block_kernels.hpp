@@ -79,10 +79,16 @@ struct IntegerKernels {
   // sums[r][c] -= row_sums[r * row_step] * zero[c]
   void (*subtract_zeros)(const BlockProduct& block, const std::int32_t* row_sums, std::int64_t row_step);
   void (*finish)(const BoundEpilogue& epilogue, const BlockSums& block);
+  // Levels to their bytes, a unit for each quad; and one row against levels as they are packed, into block.sums.
+  void (*expand_levels)(const CodePanels& panels, std::uint8_t* weights);
+  void (*multiply_levels)(const BlockProduct& block);
   const WideRoute* wide;  // null where any_codes is as fast
 };
 
 IntegerKernels active_integer_kernels();
+
+// The panels with plain bytes, in scratch memory, if they hold levels.
+CodePanels with_levels_expanded(CodePanels panels, Scratch& scratch);
 
 // A stretch of the weights as f32: one piece of a long group, or several short groups. Both are kBlockColumns wide.
 struct WidePieces {

@@ -139,6 +139,8 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {Any::kNeutral,
                                                      multiply_packed_fields<Low>,
                                                      subtract_weight_zeros,
                                                      finish_integer_block,
+                                                     expand_levels,
+                                                     multiply_levels<Any>,
                                                      kWide};
 
 #if defined(TORSHQ_IN_AVX2)

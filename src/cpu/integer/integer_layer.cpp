@@ -27,6 +27,7 @@ struct IntegerLayerPlan {
                   CodePanels(layout, packed, 0, static_cast<int>(layout.panels)).any_has(PackedLayout::kHasZeros)),
         reads_fields(!layer.convolution && layout.bits < 8 && !deep && input.rows() <= kMostFieldRows &&
                      (layout.groups <= 1 || layout.group_quads % layout.fields() == 0)),
+        reads_levels(layout.level_bits != 0 && !layer.convolution && !deep && input.rows() == 1),
         widens(kernels.wide != nullptr && is_worth_widening()),
         strip_rows(layout.quads >= 64 ? kSumStripRows : 4 * kSumStripRows) {
     const bool low_bit = layout.bits < 8 && !input.depthwise();
@@ -51,7 +52,7 @@ struct IntegerLayerPlan {
   LayerInput input;
   BoundEpilogue epilogue;
   std::int64_t conv_groups, group_columns, group_blocks;
-  bool deep, has_zeros, reads_fields, widens;
+  bool deep, has_zeros, reads_fields, reads_levels, widens;
   std::int64_t strip_rows;
   Span<DepthRun> runs;
 };
@@ -79,8 +80,9 @@ class IntegerLayerTask {
   // Computes the columns [first, last), which lie in one block from `first_panel` on.
   void run(std::int64_t first_panel, std::int64_t first, std::int64_t last, bool more_follow) {
     const Scratch::Frame frame(scratch_);
-    const CodePanels panels(layout_, plan_.packed, first_panel,
+    const CodePanels stored(layout_, plan_.packed, first_panel,
                             static_cast<int>(divide_up(last, kPanelRows) - first_panel));
+    const CodePanels panels = plan_.reads_levels ? stored : with_levels_expanded(stored, scratch_);
     BlockProduct block{panels,
                        panels.codes,
                        layout_.codes_stride,
@@ -89,7 +91,7 @@ class IntegerLayerTask {
                        sums_,
                        layout_.grouped && !plan_.deep ? totals_ : nullptr,
                        0,
-                       more_follow};
+                       more_follow && layout_.level_bits == 0};
     const BlockRoute route = prepare(block, first_panel);
     const std::int64_t skipped = first - first_panel * kPanelRows;
     float column_scales[kBlockColumns];
@@ -170,6 +172,8 @@ class IntegerLayerTask {
   void multiply(const BlockRoute& route, const BlockProduct& block, std::int64_t row) const {
     if (plan_.reads_fields) {
       plan_.kernels.multiply_fields(block, row_sums_ + row * spans_);
+    } else if (plan_.reads_levels) {
+      plan_.kernels.multiply_levels(block);
     } else if (plan_.widens) {
       plan_.kernels.wide->multiply(block, row_terms_ + row, column_terms_);
     } else {

@@ -1,9 +1,11 @@
 #include "cpu/integer/packed_weights.hpp"
 
 #include <cstring>
+#include <optional>
 
 #include "base/error.hpp"
 #include "cpu/core_kernels.hpp"
+#include "kernels/levels.hpp"
 
 namespace torshq::detail {
 
@@ -13,6 +15,8 @@ PackedLayout::PackedLayout(const CodeMatrix& matrix)
       panels(divide_up(rows, kPanelRows)),
       bits(matrix.bits <= 2 ? matrix.bits : (matrix.bits <= 4 ? 4 : 8)),
       grouped(matrix.group_size != 0),
+      level_bits(matrix.level_bits),
+      level_group(matrix.level_group),
       groups(matrix.scales_per_row()),
       group_depth(grouped ? std::min<std::int64_t>(matrix.group_size, depth) : depth) {
   if (matrix.bits < 1 || matrix.bits > 8) fail("pack_weights: codes have 1 to 8 bits, not ", matrix.bits);
@@ -24,22 +28,26 @@ PackedLayout::PackedLayout(const CodeMatrix& matrix)
   codes_stride = units * kUnitBytes;
   scales_stride = groups * kPanelRows * 4;
   sums_stride = groups * spans_per_group * span_bytes();
-  scales_at = panels * codes_stride;
+  stored_stride = level_bits != 0 ? codes_stride / 2 : codes_stride;
+  multiples_stride = level_bits != 0 ? depth / level_group * kPanelRows : 0;
+  scales_at = panels * stored_stride;
   sums_at = scales_at + panels * scales_stride;
   zeros_at = sums_at + panels * sums_stride;
   traits_at = zeros_at + (grouped ? 0 : panels * kPanelRows);
-  bytes = traits_at + panels;
+  multiples_at = traits_at + panels;
+  bytes = multiples_at + panels * multiples_stride;
 }
 
 CodePanels::CodePanels(const PackedLayout& whole, const std::uint8_t* packed, std::int64_t first, int how_many)
     : layout(&whole),
       count(how_many),
-      codes(packed + first * whole.codes_stride),
+      codes(packed + first * whole.stored_stride),
       scales(packed + whole.scales_at + first * whole.scales_stride),
       sums(packed + whole.sums_at + first * whole.sums_stride),
       traits(packed + whole.traits_at + first),
       zeros(whole.grouped ? nullptr
-                          : reinterpret_cast<const std::int8_t*>(packed + whole.zeros_at) + first * kPanelRows) {}
+                          : reinterpret_cast<const std::int8_t*>(packed + whole.zeros_at) + first * kPanelRows),
+      multiples(reinterpret_cast<const std::int8_t*>(packed + whole.multiples_at) + first * whole.multiples_stride) {}
 
 float CodePanels::scale(std::int64_t row, std::int64_t group) const {
   float value = 0;
@@ -54,7 +62,17 @@ void CodePanels::read_row(std::int64_t row, std::int8_t* target) const {
   const int bits = layout->bits;
   const std::uint32_t mask = ((1U << bits) - 1) * kEachByte;
   const std::uint32_t offset = static_cast<std::uint32_t>(layout->field_offset()) * kEachByte;
-  const std::uint8_t* unit = codes + row / kPanelRows * layout->codes_stride + row % kPanelRows * 4;
+  const std::uint8_t* unit = codes + row / kPanelRows * layout->stored_stride + row % kPanelRows * 4;
+  if (layout->level_bits != 0) {
+    const std::int8_t* const levels = uneven_levels(layout->level_bits);
+    const std::int8_t* multiple = multiples + row / kPanelRows * layout->multiples_stride + row % kPanelRows;
+    for (const std::int8_t* const end = target + layout->depth; target != end; multiple += kPanelRows) {
+      for (int left = layout->level_group; left > 0; left -= 8, unit += kUnitBytes) {
+        for (int at = 0; at < 8; ++at) *target++ = multiplied_level(levels[unit[at % 4] >> (at & 4) & 0xF], *multiple);
+      }
+    }
+    return;
+  }
   int shift = 0;
   for (std::int64_t group = 0; group < layout->groups; ++group) {
     std::int8_t* next = target + group * layout->group_depth;
@@ -99,11 +117,12 @@ class PanelPacker {
         call_(call),
         packed_(call.outputs[0].as<std::uint8_t>()) {}
 
-  void pack(Scratch& scratch) {
-    std::uint8_t* target = packed_ + panel_ * layout_.codes_stride;
+  // `numbers` is null without levels.
+  void pack(const LevelNumbers* numbers, Scratch& scratch) {
+    std::uint8_t* target = packed_ + panel_ * layout_.stored_stride;
     const std::int64_t staged_bytes = layout_.codes_stride * layout_.fields();
-    std::int8_t* staged =
-        layout_.bits == 8 ? reinterpret_cast<std::int8_t*>(target) : scratch.take<std::int8_t>(staged_bytes);
+    std::int8_t* staged = layout_.bits == 8 && numbers == nullptr ? reinterpret_cast<std::int8_t*>(target)
+                                                                  : scratch.take<std::int8_t>(staged_bytes);
     if (rows_ < kPanelRows || layout_.depth != staged_bytes / kPanelRows) std::fill_n(staged, staged_bytes, 0);
     if (bits_ < 8) check_codes();
     if (!layout_.grouped) write_zeros();
@@ -114,6 +133,7 @@ class PanelPacker {
       for (std::int64_t span = 0; span < layout_.spans_per_group; ++span) write_sums(group, span, quads);
     }
     if (layout_.bits < 8) narrow(staged, target);
+    if (numbers != nullptr) write_levels(*numbers, target);
     packed_[layout_.traits_at + panel_] = traits_;
   }
 
@@ -240,6 +260,26 @@ class PanelPacker {
     }
   }
 
+  // Rows beyond the last have the multiple 0, and so are zeros.
+  void write_levels(const LevelNumbers& numbers, std::uint8_t* target) const {
+    const std::int64_t groups = layout_.depth / layout_.level_group;
+    const auto* given = call_.inputs[PackWeights::kMultiples].as<const std::int8_t>() + first_row_ * groups;
+    std::uint8_t* const multiples = packed_ + layout_.multiples_at + panel_ * layout_.multiples_stride;
+    std::fill_n(multiples, layout_.multiples_stride, std::uint8_t{0});
+    std::fill_n(target, layout_.stored_stride, std::uint8_t{0});
+    for (std::int64_t row = 0; row < rows_; ++row) {
+      for (std::int64_t group = 0; group < groups; ++group, ++given) {
+        multiples[group * kPanelRows + row] = static_cast<std::uint8_t>(*given);
+        for (std::int64_t at = group * layout_.level_group; at < (group + 1) * layout_.level_group; ++at) {
+          const std::uint8_t number = numbers.of(codes_[row * layout_.depth + at], *given);
+          if (number == LevelNumbers::kNone)
+            fail("pack_weights: column ", at, " of row ", first_row_ + row, " is no level");
+          target[(at >> 3) * kUnitBytes + row * 4 + (at & 3)] |= static_cast<std::uint8_t>(number << (at & 4));
+        }
+      }
+    }
+  }
+
   const PackedLayout& layout_;
   int bits_;
   std::int64_t panel_, first_row_, rows_;
@@ -298,9 +338,12 @@ void run_pack_weights(const PackWeights& kernel, const KernelCall& call) {
   if (layout.grouped && call.inputs[PackWeights::kZeros].present()) {
     fail("pack_weights: groups of ", kernel.matrix.group_size, " cannot have zero points");
   }
+  std::optional<LevelNumbers> numbers;
+  if (layout.level_bits != 0) numbers.emplace(layout.level_bits);
   for_each_share_of_codes(
-      call.team, layout.panels, kPanelRows * layout.depth,
-      [&](std::int64_t panel, Scratch& scratch) { PanelPacker(kernel.matrix, layout, call, panel).pack(scratch); });
+      call.team, layout.panels, kPanelRows * layout.depth, [&](std::int64_t panel, Scratch& scratch) {
+        PanelPacker(kernel.matrix, layout, call, panel).pack(numbers ? &*numbers : nullptr, scratch);
+      });
 }
 
 void run_unpack_weights(const UnpackWeights& kernel, const KernelCall& call) {

@@ -5,6 +5,8 @@
 // bits of each byte, as unsigned fields: code + 2^(bits - 1), or (code + 1) / 2 at one bit. Three bits are stored as
 // four, and five to seven as eight. Each group of scales starts a new quad.
 //
+// Bytes that are levels times multiples are kept as the levels' numbers, two quads to a unit. All else is as at 8 bits.
+//
 // A panel is pair-safe when |code[2i] + code[2i + 1]| <= 128 in all its rows, with i counted from the start of the row
 // [kh, kw, c / groups]. Taps are not padded, so with an odd channel count a pair spans two taps; an odd row's last code
 // stands alone. Only groups of an odd size differ: there i is counted from the start of each group. Results are exact
@@ -28,6 +30,7 @@ inline constexpr std::int64_t kSpanQuads = 8192;
 //   sums    [groups * spans_per_group][16], of code - zero; i16 when short_sums, else i32
 //   zeros   [16] i8, without groups only
 //   traits  one byte
+//   multiples  [depth / level_group][16] i8, with levels only
 struct PackedLayout {
   enum Trait : std::uint8_t { kPairsOverflow = 1, kHasZeros = 2 };
 
@@ -44,10 +47,12 @@ struct PackedLayout {
   std::int64_t rows, depth, panels;
   int bits;  // as stored
   bool grouped, short_sums;
+  int level_bits, level_group;
   std::int64_t groups, group_depth, group_quads, spans_per_group;
   std::int64_t quads, units;                              // of one panel
   std::int64_t codes_stride, scales_stride, sums_stride;  // bytes from one panel to the next
-  std::int64_t scales_at, sums_at, zeros_at, traits_at, bytes;
+  std::int64_t stored_stride, multiples_stride;           // the first is codes_stride, or with levels half of it
+  std::int64_t scales_at, sums_at, zeros_at, traits_at, multiples_at, bytes;
 };
 
 // Packed weights from some panel on.
@@ -65,7 +70,7 @@ struct CodePanels {
   const PackedLayout* layout;
   int count;
   const std::uint8_t *codes, *scales, *sums, *traits;
-  const std::int8_t* zeros;
+  const std::int8_t *zeros, *multiples;
 };
 
 }  // namespace torshq::detail

@@ -60,7 +60,9 @@ void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call) {
     for (std::int64_t block = task.first_block; block < task.end_block; ++block) {
       const std::int64_t first = block * kBlockColumns;
       const std::int64_t columns = std::min<std::int64_t>(kBlockColumns, layout.rows - first);
-      const CodePanels panels(layout, packed, block * kBlockPanels, static_cast<int>(divide_up(columns, kPanelRows)));
+      const Scratch::Frame frame(scratch);
+      const CodePanels panels = with_levels_expanded(
+          {layout, packed, block * kBlockPanels, static_cast<int>(divide_up(columns, kPanelRows))}, scratch);
       if (input.extent(0) > kMostDecodingRows) {
         multiply_widened(kernels, panels, x, task.rows, totals, scratch);
       } else {

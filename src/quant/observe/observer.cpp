@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "formats/blocks.hpp"
+#include "formats/number_format.hpp"
 #include "quant/layer_index.hpp"
 #include "quant/observe/range_statistics.hpp"
 #include "tensor/lowering.hpp"
@@ -13,6 +14,8 @@ namespace {
 
 RangeStatistics::Options checked_observer_options(const ObserverConfig& config) {
   if (config.scheme.is_float()) fail("Observer: float32 has no range to observe");
+  if (is_searched(config.scheme))
+    fail("Observer: ", config.scheme.name(), " has no range; it is for a layer's weights");
   if (config.calibration_batches < 1) {
     fail("Observer: calibration_batches must be at least 1, not ", config.calibration_batches);
   }

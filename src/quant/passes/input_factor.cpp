@@ -95,7 +95,7 @@ InputFactor::InputFactor(Span<const float*> panels, std::size_t width, Span<floa
     return variance[a] != variance[b] ? variance[a] < variance[b] : a < b;
   });
 
-  const double unit = typical > 0 ? 1 / typical : 0;
+  unit = typical > 0 ? 1 / typical : 0;
   const double trust = 1 / (1 + kShrinkage * static_cast<double>(size) / samples);
   upper.resize(size * size);
   Team().run(static_cast<std::int64_t>(size), [&](std::int64_t index, Scratch&) {
@@ -105,11 +105,86 @@ InputFactor::InputFactor(Span<const float*> panels, std::size_t width, Span<floa
       upper[row * size + column] = static_cast<float>(covariance(order[row], order[column]) * unit * trust);
     }
   });
+  factor();
+}
+
+void InputFactor::factor() {
+  const std::size_t size = order.size();
+  pivots.clear();
   cholesky_upper(upper.data(), size);
   for (std::size_t row = 0; row < size; ++row) {
     const float root = upper[row * size + row];
     pivots.push_back(root * root);
     for (std::size_t column = row; column < size; ++column) upper[row * size + column] /= root;
+  }
+}
+
+InputFactor InputFactor::in_groups(std::size_t size) const {
+  const std::size_t count = order.size();
+  std::vector<std::size_t> loudest((count + size - 1) / size), places(count);
+  for (std::size_t place = 0; place < count; ++place) loudest[order[place] / size] = places[place] = place;
+  const auto rank_of = [&](std::size_t place) { return std::pair(loudest[order[place] / size], place); };
+  std::sort(places.begin(), places.end(), [&](std::size_t a, std::size_t b) { return rank_of(a) < rank_of(b); });
+
+  InputFactor grouped = *this;
+  std::vector<float> root(count * count);  // its columns in the new order; the matrix is its Gram matrix
+  for (std::size_t row = 0; row < count; ++row) {
+    grouped.order[row] = order[places[row]];
+    const float scale = std::sqrt(pivots[row]);
+    for (std::size_t column = 0; column < count; ++column)
+      root[row * count + column] = places[column] >= row ? scale * upper[row * count + places[column]] : 0;
+  }
+  const HostMatrix whole(root.data(), count, count, count);
+  host_product(whole.transposed(), whole, grouped.upper.data(), Team());
+  grouped.factor();
+  return grouped;
+}
+
+// U^T and then U are each undone a block of rows at a time, with one product for all that is known by then.
+void InputFactor::solve(float* matrix, std::size_t columns) const {
+  constexpr std::size_t kBlock = 32, kLanes = 16;
+  const std::size_t size = order.size(), width = (columns + kLanes - 1) / kLanes * kLanes;
+  std::vector<float> solved(size * width), known(kBlock * width);
+  const auto subtract = [&](std::size_t row, float times, const float* other) {
+    for (std::size_t first = 0; first < width; first += kLanes) {
+      float part[kLanes];  // a copy cannot alias the row, so the loop is vectorized
+      std::copy_n(other + first, kLanes, part);
+      float* const own = &solved[row * width + first];
+      for (std::size_t lane = 0; lane < kLanes; ++lane) own[lane] -= times * part[lane];
+    }
+  };
+  for (std::size_t row = 0; row < size; ++row)
+    std::copy_n(matrix + order[row] * columns, columns, &solved[row * width]);
+  const Team team;
+  for (std::size_t first = 0; first < size; first += kBlock) {
+    const std::size_t end = std::min(size, first + kBlock);
+    if (first > 0) {
+      host_product(HostMatrix(&upper[first], first, end - first, size).transposed(),
+                   {solved.data(), first, width, width}, known.data(), team);
+    }
+    for (std::size_t row = first; row < end; ++row) {
+      if (first > 0) subtract(row, 1, &known[(row - first) * width]);
+      for (std::size_t other = first; other < row; ++other)
+        subtract(row, upper[other * size + row], &solved[other * width]);
+    }
+  }
+  for (std::size_t row = 0; row < size; ++row) {
+    const double scale = unit / pivots[row];
+    for (std::size_t at = row * width; at < (row + 1) * width; ++at)
+      solved[at] = static_cast<float>(solved[at] * scale);
+  }
+  for (std::size_t end = size, first = 0; end > 0; end = first) {
+    first = end - std::min(kBlock, end);
+    if (end < size) {
+      host_product({&upper[first * size + end], end - first, size - end, size},
+                   {&solved[end * width], size - end, width, width}, known.data(), team);
+    }
+    for (std::size_t row = end; row-- > first;) {
+      if (end < size) subtract(row, 1, &known[(row - first) * width]);
+      for (std::size_t other = row + 1; other < end; ++other)
+        subtract(row, upper[row * size + other], &solved[other * width]);
+      std::copy_n(&solved[row * width], columns, matrix + order[row] * columns);
+    }
   }
 }
 

@@ -15,7 +15,6 @@
 namespace torshq::detail {
 namespace {
 
-// The Gram matrix is symmetric, so it is kept as panels of rows that end at the diagonal.
 constexpr std::int64_t kGramPanel = 256;
 // Fewer vectors than this are not worth a pass over the Gram matrix.
 constexpr std::int64_t kGramVectors = 1024;
@@ -69,15 +68,30 @@ Tensor real_vectors(const LayerGeometry& geometry, const Tensor& x, const Tensor
 
 }  // namespace
 
-void InputMoments::add(const LayerGeometry& geometry, const Tensor& x, const Tensor& real, std::size_t batches_in_all) {
-  if (x.numel() == 0) return;
+Tensor layer_vectors(const LayerGeometry& geometry, const Tensor& x, const Tensor& real, std::int64_t turn,
+                     std::size_t batches_in_all) {
   const std::int64_t enough = std::max<std::int64_t>(32 * geometry.depth(), 16384);
   const std::int64_t wanted = enough / static_cast<std::int64_t>(batches_in_all) + 1;
   Tensor vectors = finite_vectors(
-      geometry.slides() ? convolution_patches(geometry, real.defined() ? where(real, x, 0) : x, wanted, batches_)
+      geometry.slides() ? convolution_patches(geometry, real.defined() ? where(real, x, 0) : x, wanted, turn)
                         : InputRowsView(geometry, value_of(x)).values(),
       geometry);
   if (real.defined() && !geometry.slides()) vectors = index_select(vectors, 0, real_vectors(geometry, x, real));
+  return vectors;
+}
+
+Tensors gram_panels(const Tensor& vectors) {
+  Tensors panels;
+  for (std::int64_t first = 0; first < vectors.size(2); first += kGramPanel) {
+    const std::int64_t end = std::min(vectors.size(2), first + kGramPanel);
+    panels.push_back(matmul(transpose(slice(vectors, 2, first, end), 1, 2), slice(vectors, 2, 0, end)));
+  }
+  return panels;
+}
+
+void InputMoments::add(const LayerGeometry& geometry, const Tensor& x, const Tensor& real, std::size_t batches_in_all) {
+  if (x.numel() == 0) return;
+  Tensor vectors = layer_vectors(geometry, x, real, batches_, batches_in_all);
   if (vectors.size(0) == 0) return;
   vectors = without_held_out(vectors, x.rank() > 1 ? x.size(0) : 1, batches_in_all);
   ++batches_;
@@ -111,18 +125,9 @@ void InputMoments::sum_waiting() {
   if (!shift_.defined()) shift_ = mean(vectors, 0);
   const Tensor shifted = vectors - shift_;
   sums_ = sums_.defined() ? sums_ + sum(shifted, 0) : sum(shifted, 0);
-  const std::int64_t depth = vectors.size(2);
-  const Tensor by_group = transpose(shifted, 0, 1);
-  for (std::int64_t first = 0; first < depth; first += kGramPanel) {
-    const std::int64_t end = std::min(depth, first + kGramPanel);
-    const Tensor products = matmul(transpose(slice(by_group, 2, first, end), 1, 2), slice(by_group, 2, 0, end));
-    const auto panel = static_cast<std::size_t>(first / kGramPanel);
-    if (vectors_ == 0) {
-      panels_.push_back(products);
-    } else {
-      panels_[panel].assign(products + panels_[panel]);
-    }
-  }
+  const Tensors products = gram_panels(transpose(shifted, 0, 1));
+  for (std::size_t panel = 0; panel < panels_.size(); ++panel) panels_[panel].assign(products[panel] + panels_[panel]);
+  if (panels_.empty()) panels_ = products;
   vectors_ += std::exchange(vectors_waiting_, 0);
   waiting_.clear();
 }
@@ -141,18 +146,22 @@ const InputMoments::Factors& InputMoments::factors() {
 
 std::vector<InputFactor> InputMoments::factored() {
   sum_waiting();
-  std::vector<std::vector<float>> panels;
-  for (const Tensor& panel : panels_) panels.push_back(panel.to_vector());
-  const std::vector<float> sums = sums_.to_vector();
-  const std::vector<float> shift = shift_.to_vector();
-  const auto groups = static_cast<std::size_t>(sums_.size(0));
-  const std::size_t depth = sums.size() / groups;
+  return input_factors_from(panels_, sums_, shift_, vectors_);
+}
+
+std::vector<InputFactor> input_factors_from(const Tensors& panels, const Tensor& sums, const Tensor& shift,
+                                            std::int64_t vectors) {
+  std::vector<std::vector<float>> products;
+  for (const Tensor& panel : panels) products.push_back(panel.to_vector());
+  const std::vector<float> totals = sums.to_vector(), centres = shift.to_vector();
+  const auto groups = static_cast<std::size_t>(sums.size(0));
+  const std::size_t depth = totals.size() / groups;
   std::vector<InputFactor> factors;
   for (std::size_t group = 0; group < groups; ++group) {
     std::vector<const float*> of_group;
-    for (const std::vector<float>& panel : panels) of_group.push_back(&panel[group * (panel.size() / groups)]);
-    factors.emplace_back(of_group, kGramPanel, Span<float>(&sums[group * depth], depth),
-                         Span<float>(&shift[group * depth], depth), static_cast<double>(vectors_));
+    for (const std::vector<float>& panel : products) of_group.push_back(&panel[group * (panel.size() / groups)]);
+    factors.emplace_back(of_group, kGramPanel, Span<float>(&totals[group * depth], depth),
+                         Span<float>(&centres[group * depth], depth), static_cast<double>(vectors));
   }
   return factors;
 }

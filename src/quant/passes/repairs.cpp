@@ -29,7 +29,7 @@ std::vector<float> geometric_steps(double first, double last, int count) {
 // min-max one has room to shrink.
 std::vector<float> scale_multipliers(const LayerSettings& settings) {
   const Scheme& scheme = settings.precision.weights;
-  if (!settings.repairs.rounding || scheme.bits() > 6) return {1};
+  if (!settings.compensates() || scheme.bits() > 6) return {1};
   if (!is_scaled_by_range(scheme)) return geometric_steps(1, scheme.bits() == 1 ? 3.2 : 2.2, 7);
   if (RangeMethod{settings.weight_range}.needs_histogram()) {
     return scheme.bits() > 3 ? geometric_steps(1, 1.2, 3) : geometric_steps(1, 2, 7);
@@ -120,19 +120,35 @@ RoundingStrength best_on_held_out(RoundingProblem problem, InputMoments& moments
   return best;
 }
 
+std::vector<float> factors_by_column(const LayerGeometry& geometry, const Tensor& input_factors) {
+  const Shape by_tap = {geometry.groups(), geometry.taps(), geometry.depth() / geometry.taps()};
+  return input_factors.defined() ? expand(reshape(input_factors, {by_tap[0], 1, by_tap[2]}), by_tap).to_vector()
+                                 : std::vector<float>(static_cast<std::size_t>(by_tap.numel()), 1);
+}
+
 }  // namespace
 
-RepairedWeights repair_rounding(const Layer& layer, const LayerSettings& settings, const Tensor& matrix,
-                                const Tensor& input_factors, const Grid& grid, InputMoments& moments) {
-  const LayerGeometry& geometry = layer.geometry;
-  const std::vector<InputFactor>& inputs = moments.factors().of_all;
+void require_finite_inputs(const Layer& layer, Span<InputFactor> inputs) {
   if (std::any_of(inputs.begin(), inputs.end(), [](const InputFactor& input) { return !input.finite; })) {
     fail("layer \"", layer.name, "\" cannot be repaired: the squares of its inputs overflow f32");
   }
-  const Shape by_tap = {geometry.groups(), geometry.taps(), geometry.depth() / geometry.taps()};
-  const std::vector<float> column_factors =
-      input_factors.defined() ? expand(reshape(input_factors, {by_tap[0], 1, by_tap[2]}), by_tap).to_vector()
-                              : std::vector<float>(static_cast<std::size_t>(by_tap.numel()), 1);
+}
+
+RoundedGroups repair_groups(const Layer& layer, const LayerSettings& settings, const Tensor& matrix,
+                            const Tensor& input_factors, Span<InputFactor> inputs) {
+  require_finite_inputs(layer, inputs);
+  const std::vector<float> weights = matrix.to_vector(), factors = factors_by_column(layer.geometry, input_factors);
+  const auto depth = static_cast<std::size_t>(layer.geometry.depth());
+  return round_groups(
+      {settings.precision.weights, weights.size() / depth, depth, weights, inputs, factors, settings.compensates()});
+}
+
+RepairedWeights repair_rounding(const Layer& layer, const LayerSettings& settings, const Tensor& matrix,
+                                const Tensor& input_factors, const Grid& grid, Span<InputFactor> inputs,
+                                InputMoments* judge) {
+  const LayerGeometry& geometry = layer.geometry;
+  require_finite_inputs(layer, inputs);
+  const std::vector<float> column_factors = factors_by_column(geometry, input_factors);
   const std::vector<float> weights = matrix.to_vector();
   const std::vector<float> scales = grid.scale.to_vector();
   const std::vector<float> zeros = grid.zero.to_vector();
@@ -152,10 +168,11 @@ RepairedWeights repair_rounding(const Layer& layer, const LayerSettings& setting
                                 codes.hi,
                                 codes.binary,
                                 settings.precision.pair_safe,
-                                settings.repairs.rounding ? 1.0F : 0.0F,
+                                settings.compensates() ? 1.0F : 0.0F,
                                 settings.repairs.refit,
                                 multipliers};
-  const RoundingStrength strength = best_on_held_out(problem, moments);
+  const RoundingStrength strength =
+      judge != nullptr ? best_on_held_out(problem, *judge) : RoundingStrength{true, 1, true};
   if (!strength.fits_scales) {
     return {input_factors.defined() ? geometry.columns_over(matrix, input_factors) : matrix, grid.scale,
             full({geometry.rows()}, 0, DType::f32, matrix.device())};

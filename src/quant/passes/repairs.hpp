@@ -4,16 +4,28 @@
 #include <vector>
 
 #include "quant/calibration.hpp"
-#include "quant/passes/rounding.hpp"
+#include "quant/passes/group_rounding.hpp"
 
 namespace torshq::detail {
+
+class QuantizedLayers;
+
+// [vectors, groups, depth]: what a layer's rows multiply, made finite. `geometry` has the call's window. Of large
+// images it takes a lattice of positions, which moves with `turn`. `real` is undefined, or broadcasts over x and is
+// false at padding.
+Tensor layer_vectors(const LayerGeometry& geometry, const Tensor& x, const Tensor& real, std::int64_t turn,
+                     std::size_t batches_in_all);
+// The Gram matrices of [groups, vectors, depth] are symmetric, so they are kept as panels that end at the diagonal.
+Tensors gram_panels(const Tensor& vectors);
+// One for each group. The sums and the shift are [groups, depth], as InputFactor takes them.
+std::vector<InputFactor> input_factors_from(const Tensors& panels, const Tensor& sums, const Tensor& shift,
+                                            std::int64_t vectors);
+void require_finite_inputs(const Layer& layer, Span<InputFactor> inputs);
 
 // The mean and the Gram matrix of the vectors that a layer's rows multiply, summed on their device. Some vectors are
 // held out, to judge a repair that was fitted to the others.
 class InputMoments {
  public:
-  // `geometry` has the call's window. Of large images it takes a lattice of positions, which moves from call to call.
-  // `real` is undefined, or broadcasts over x and is false at padding.
   void add(const LayerGeometry& geometry, const Tensor& x, const Tensor& real, std::size_t batches_in_all);
   std::int64_t batches() const { return batches_; }
 
@@ -41,10 +53,17 @@ struct RepairedWeights {
   Tensor matrix;  // rounds to the chosen codes on the new scales
   Tensor scale, bias_offset;
 };
-// Error-compensating rounding and the refit, as the settings ask and as far as they help held-out vectors. `grid` is
-// for the matrix over the input factors.
+// Error-compensating rounding and the refit, as the settings ask and, with a `judge`, as far as they help its held-out
+// vectors. `grid` is for the matrix over the input factors.
 RepairedWeights repair_rounding(const Layer& layer, const LayerSettings& settings, const Tensor& matrix,
-                                const Tensor& input_factors, const Grid& grid, InputMoments& moments);
+                                const Tensor& input_factors, const Grid& grid, Span<InputFactor> inputs,
+                                InputMoments* judge);
+// The same for a format whose scales are searched for.
+RoundedGroups repair_groups(const Layer& layer, const LayerSettings& settings, const Tensor& matrix,
+                            const Tensor& input_factors, Span<InputFactor> inputs);
+
+// Repairs::following, for calibrated layers.
+void follow_error(Module& model, QuantizedLayers& layers, const Dataset& data);
 
 // What to multiply each input channel by, and divide its weights by, for the least error on held-out samples.
 std::vector<float> smoothing_factors(const LayerGeometry& geometry, const LayerSettings& settings, const Tensor& matrix,

@@ -14,11 +14,20 @@ struct InputFactor {
   // end. Those and `sums` are of the inputs less `shift`. Nothing is factored if they are not finite.
   InputFactor(Span<const float*> panels, std::size_t width, Span<float> sums, Span<float> shift, double samples);
 
+  // The same with each run of `size` inputs together, and the runs in order of their loudest.
+  InputFactor in_groups(std::size_t size) const;
+  // Multiplies [inputs, columns] by the inverse of the damped sums of products.
+  void solve(float* matrix, std::size_t columns) const;
+
   bool finite = true;
+  double unit = 0;                 // what the sums of products were multiplied by
   std::vector<double> mean;        // of each input
   std::vector<std::size_t> order;  // the input at each place
   std::vector<float> pivots;       // D
   std::vector<float> upper;        // U, row-major; only what lies above the diagonal is meaningful
+
+ private:
+  void factor();  // from the upper triangle of the matrix, which is in `upper`
 };
 
 struct RoundingProblem {

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "formats/number_format.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/creation.hpp"
@@ -89,6 +90,9 @@ class SmoothingSearch {
     }
     column_squares_ = sum(square(reshape(matrix_, {groups, -1, channels})), 1).to_vector();
     settings_.weight_range = Range::min_max;
+    Scheme& weights = settings_.precision.weights;
+    if (is_searched(weights))
+      weights = Scheme::per_group(weights.bits(), weights.group_size());  // errs alike, and is quick
   }
 
   std::vector<float> factors(const SmoothingStrength& strength, const ChannelSummary& fitted) const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/number_format.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/creation.hpp"
@@ -9,6 +10,7 @@
 #include "quant/observe/range_statistics.hpp"
 #include "quant/passes/repairs.hpp"
 #include "quant/weight_quantizer.hpp"
+#include "tensor/conversion_ops.hpp"
 #include "tensor/lowering.hpp"
 
 namespace torshq::detail {
@@ -131,7 +133,9 @@ void LayerQuantizer::start_weights() {
   fresh.weight = std::make_shared<WeightState>();
   const LayerQuantizer starting(layer_, settings_, fresh, frozen_);
   const WeightQuantizer quantizer(layer_.geometry, settings_);
-  if (starting.weight_grid_is_held()) {
+  if (is_searched(settings_.precision.weights)) {
+    finite_matrix();
+  } else if (starting.weight_grid_is_held()) {
     fresh.weight->quantizer.set_grid(quantizer.choose(starting.repaired(finite_matrix())));
   } else if (weight_range_is_tracked()) {
     track_state_range(fresh.weight->quantizer, quantizer.blocks().split(starting.repaired(finite_matrix())),
@@ -142,6 +146,10 @@ void LayerQuantizer::start_weights() {
 
 void LayerQuantizer::hold_weight_grid() {
   if (state_.weight == nullptr) return;
+  if (is_searched(settings_.precision.weights)) {
+    state_.weight->chosen = chosen_codes();
+    return;
+  }
   QuantizerState& weights = state_.weight->quantizer;
   if (weights.has_grid() && (weight_grid_is_held() || weight_range_is_tracked())) return;
   const AsideScope aside;
@@ -169,14 +177,49 @@ void LayerQuantizer::settle_input_range() {
   state_.pending = nullptr;
 }
 
-void LayerQuantizer::repair_weights(InputMoments& moments) {
+void LayerQuantizer::round_towards(const Tensor& matrix, Span<InputFactor> inputs, InputMoments* judge) {
   WeightState& weight = *state_.weight;
-  const Tensor matrix = layer_.matrix();
-  const RepairedWeights result =
-      repair_rounding(layer_, settings_, centred(matrix), state_.input_factors, weight.quantizer.grid, moments);
-  weight.offset = lasting(result.matrix - repaired(matrix));
-  weight.quantizer.grid.scale = lasting(result.scale);
-  state_.bias_offset = lasting(result.bias_offset);
+  const Tensor& factors = state_.input_factors;
+  weight.packed = nullptr;
+  Tensor bias;
+  if (is_searched(settings_.precision.weights)) {
+    const RoundedGroups rounded = repair_groups(layer_, settings_, centred(matrix), factors, inputs);
+    weight.chosen = std::make_shared<PackedWeights>(layer_.geometry, rounded.stored.widened(matrix.device()));
+    bias = tensor(rounded.bias, {layer_.geometry.rows()}, matrix.device());
+    if (judge != nullptr && !judge->has_one_mean) bias = zeros_like(bias);
+  } else {
+    weight.offset = {};
+    if (judge == nullptr)
+      weight.quantizer.set_grid(WeightQuantizer(layer_.geometry, settings_).choose(repaired(matrix)));
+    const RepairedWeights result =
+        repair_rounding(layer_, settings_, centred(matrix), factors, weight.quantizer.grid, inputs, judge);
+    weight.offset = lasting(result.matrix - repaired(layer_.matrix()));
+    weight.quantizer.grid.scale = lasting(result.scale);
+    bias = result.bias_offset;
+  }
+  if (settings_.corrects_bias()) state_.bias_offset = lasting(bias);
+}
+
+// Those that are held, or else the nearest to the present weights.
+std::shared_ptr<const PackedWeights> LayerQuantizer::chosen_codes() const {
+  if (state_.weight->chosen != nullptr) return state_.weight->chosen;
+  const AsideScope aside;
+  const RoundedGroups rounded = repair_groups(layer_, settings_, repaired(finite_matrix()), {}, {});
+  return std::make_shared<PackedWeights>(layer_.geometry, rounded.stored.widened(layer_.source.device()));
+}
+
+Tensor LayerQuantizer::learned_scales(const Tensor& scales) const {
+  const Tensor& step = state_.weight->quantizer.step;
+  if (!step.defined()) return scales;
+  return scales * apply_one(LearnedScaleOp(), {frozen_ ? step.detach() : step, ones_like(scales)});
+}
+
+// The codes stay as they are, so a tape keeps a byte for each weight, and only the scales have a gradient.
+Tensor LayerQuantizer::trained_codes() {
+  hold_weight_grid();
+  const WeightCodes codes = state_.weight->chosen->unpacked();
+  const Blocks blocks(codes.codes.shape(), {1, codes.group_size});
+  return blocks.join(blocks.split(codes.codes) * reshape(learned_scales(codes.scales), blocks.grid_shape()));
 }
 
 void LayerQuantizer::fit(const LayerStatistics& statistics) {
@@ -194,7 +237,8 @@ void LayerQuantizer::fit(const LayerStatistics& statistics) {
       fit_input(state_.use_inputs.emplace_back(), input_peak(use).value_or(0) > 0 ? use : statistics, factors);
   }
   start_weights();
-  if (settings_.corrects_bias()) repair_weights(*statistics.moments);
+  if (settings_.corrects_bias())
+    round_towards(layer_.matrix(), statistics.moments->factors().of_all, statistics.moments.get());
 }
 
 Tensor LayerQuantizer::trained_input(QuantizerState& input, const Tensor& x) {
@@ -218,14 +262,13 @@ Tensor LayerQuantizer::trained_input(QuantizerState& input, const Tensor& x) {
   return fake_quantized(x, training_grid(input, frozen_), rounding.codes, gradient_for(input, frozen_));
 }
 
-Tensor LayerQuantizer::trained_weight(const Tensor& weight) {
+Tensor LayerQuantizer::trained_weight(const Tensor& weight, DType dtype) {
   if (state_.weight == nullptr) return weight;
   state_.weight->packed = nullptr;
+  if (is_searched(settings_.precision.weights)) return in_dtype(layer_.geometry.from_matrix(trained_codes()), dtype);
   const WeightQuantizer quantizer(layer_.geometry, settings_);
   const Blocks& blocks = quantizer.blocks();
-  const DType dtype = weight.dtype();
-  const Tensor blocked =
-      blocks.split(repaired(layer_.geometry.to_matrix(dtype == DType::f32 ? weight : weight.to(DType::f32))));
+  const Tensor blocked = blocks.split(repaired(layer_.geometry.to_matrix(in_dtype(weight, DType::f32))));
 
   QuantizerState& state = state_.weight->quantizer;
   FakeQuantizeOp::Gradient gradient = gradient_for(state, frozen_);
@@ -245,7 +288,7 @@ Tensor LayerQuantizer::trained_weight(const Tensor& weight) {
   }
   const Tensor rounded =
       layer_.geometry.from_matrix(blocks.join(fake_quantized(blocked, grid, quantizer.codes(), gradient)));
-  return dtype == DType::f32 ? rounded : rounded.to(dtype);
+  return in_dtype(rounded, dtype);
 }
 
 Tensor LayerQuantizer::train(const LayerCall& call) {
@@ -257,7 +300,7 @@ Tensor LayerQuantizer::train(const LayerCall& call) {
   QuantizerState& range = use < state_.use_inputs.size() ? state_.use_inputs[use] : state_.input;
   return with_input_factors(geometry, call.x, state_.input_factors, state_.column_means, [&](const Tensor& input) {
     const Tensor x = trained_input(range, input);
-    const Tensor weight = trained_weight(call.weight);
+    const Tensor weight = trained_weight(call.weight, (geometry.kind == LayerKind::linear ? x : call.weight).dtype());
     return geometry.apply(call.op, x, weight, bias_plus_offset(call.bias, state_.bias_offset));
   });
 }
@@ -269,13 +312,22 @@ void LayerQuantizer::pack_weights() {
     return;
   }
   const AsideScope aside;
-  const WeightQuantizer quantizer(layer_.geometry, settings_);
-  const Tensor matrix = repaired(finite_matrix());
-  const Tensor blocked = quantizer.blocks().split(matrix);
-  const Grid grid = weight_grid_is_held() || weight_range_is_tracked()
-                        ? quantizer.pair_safe(blocked, weight.quantizer.current_grid())
-                        : quantizer.choose(matrix);
-  weight.packed = std::make_shared<PackedWeights>(layer_.geometry, quantizer.encode(blocked, grid));
+  if (!is_searched(settings_.precision.weights)) {
+    const WeightQuantizer quantizer(layer_.geometry, settings_);
+    const Tensor matrix = repaired(finite_matrix());
+    const Tensor blocked = quantizer.blocks().split(matrix);
+    const Grid grid = weight_grid_is_held() || weight_range_is_tracked()
+                          ? quantizer.pair_safe(blocked, weight.quantizer.current_grid())
+                          : quantizer.choose(matrix);
+    weight.packed = std::make_shared<PackedWeights>(layer_.geometry, quantizer.encode(blocked, grid));
+  } else if (weight.quantizer.step.defined()) {
+    WeightCodes codes = chosen_codes()->unpacked();
+    codes.scales = learned_scales(codes.scales);
+    if (!is_nested(codes.stored)) codes.scales = clamp(codes.scales, -65504, 65504).to(DType::f16).to(DType::f32);
+    weight.packed = std::make_shared<PackedWeights>(layer_.geometry, codes);
+  } else {
+    weight.packed = chosen_codes();
+  }
   weight.packed_from = ValueStamp(layer_.source);
   weight.packed_step = ValueStamp(weight.quantizer.step);
 }

@@ -7,6 +7,8 @@
 
 namespace torshq::detail {
 
+struct InputFactor;
+
 // Tells whether a tensor has been assigned since, without keeping its old value alive.
 class ValueStamp {
  public:
@@ -34,6 +36,9 @@ struct QuantizerState {
 struct WeightState {
   QuantizerState quantizer;
   Tensor offset;  // [rows, depth]: what the repairs added to the weights
+  // In place of the grid and the offset, where scales are searched for: the codes that a repair chose, or that training
+  // holds. The step then changes their scales.
+  std::shared_ptr<const PackedWeights> chosen;
 
   std::shared_ptr<const PackedWeights> packed;  // a cache
   ValueStamp packed_from, packed_step;
@@ -61,6 +66,8 @@ class LayerQuantizer {
 
   // Sets the ranges and applies the repairs. A weight state that is there already is kept.
   void fit(const LayerStatistics& statistics);
+  // Rounds the fitted layer afresh, to stand for this matrix on these inputs.
+  void round_towards(const Tensor& matrix, Span<InputFactor> inputs, InputMoments* judge = nullptr);
   // The part of fit() that needs no data.
   void start_weights();
   // Fixes the grids at their present values, before they are frozen or learned.
@@ -72,14 +79,16 @@ class LayerQuantizer {
 
  private:
   void fit_input(QuantizerState& input, const LayerStatistics& statistics, const std::vector<float>& factors) const;
-  void repair_weights(InputMoments& moments);
+  std::shared_ptr<const PackedWeights> chosen_codes() const;
+  Tensor learned_scales(const Tensor& scales) const;
+  Tensor trained_codes();
   bool weight_grid_is_held() const;
   bool weight_range_is_tracked() const;
   Tensor finite_matrix() const;
   Tensor centred(const Tensor& matrix) const;
   Tensor repaired(const Tensor& matrix) const;
   Tensor trained_input(QuantizerState& input, const Tensor& x);
-  Tensor trained_weight(const Tensor& weight);
+  Tensor trained_weight(const Tensor& weight, DType dtype);
   void pack_weights();
 
   const Layer& layer_;
