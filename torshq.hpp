@@ -1152,6 +1152,13 @@ class Scheme {
   static Scheme per_channel_symmetric(int bits = 8);
   // Symmetric, with a scale for each run of `group_size` along the contracted axis. The last run may be shorter.
   static Scheme per_group(int bits, int group_size);
+  // In the next three, a group's scale is searched for and has a sign, so that every code is of use. They ignore Range.
+  // An f16 scale for each group, at 2 to 8 bits. With groups of 32 they are GGUF's Q4_0, Q5_0 and Q8_0.
+  static Scheme signed_groups(int bits, int group_size = 32);
+  // The same with levels that are denser near 0, at 2 to 6 bits. At 4, with groups of 32, it is GGUF's IQ4_NL.
+  static Scheme uneven_groups(int bits, int group_size = 32);
+  // Those levels times 6 bits for each group, rounded to a byte, under one scale for a channel.
+  static Scheme nested_groups(int bits, int group_size = 32);
   // Codes -1, 0 and 1, or the sign with 0 positive. Each channel has the scale that minimizes the squared error.
   static Scheme ternary();
   static Scheme binary();
@@ -2673,8 +2680,11 @@ struct Repairs {
   bool smoothing = false;
   // Evens out channel ranges between two layers that both ask for it, where one feeds only the other.
   bool equalization = false;
+  // Takes the layers in turn, and rounds each towards the float model's outputs from the inputs that the quantized
+  // layers before it give. It adds no bias. It holds a layer's inputs for all of the data, so all() leaves it out.
+  bool following = false;
 
-  bool any() const { return rounding || refit || smoothing || equalization; }
+  bool any() const { return rounding || refit || smoothing || equalization || following; }
   std::string name() const;  // "rounding, refit", or "none"
   bool operator==(const Repairs& other) const;
   bool operator!=(const Repairs& other) const { return !(*this == other); }
@@ -4352,7 +4362,7 @@ T& thread_instance() {
 }  // namespace torshq::detail
 
 // ---- base/instances.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(1)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(0)
 
 #if !defined(TORSHQ_NO_THREADS) && (defined(__unix__) || defined(__APPLE__))
 #include <pthread.h>
@@ -5388,14 +5398,18 @@ struct CodeMatrix {
   std::int32_t group_size = 0;  // codes of a row that share a scale, the last group perhaps short; 0: the whole row
   std::int32_t taps = 1;        // kh * kw
   std::int32_t conv_groups = 1;
+  // Unless they are 0: each byte is one of the uneven levels of 2 to 4 bits times the multiple of its run of
+  // `level_group` (levels.hpp), which divides the depth and is a multiple of 8. A back end may keep them so.
+  std::int32_t level_bits = 0, level_group = 0;
 
   std::int64_t scales_per_row() const { return group_size == 0 ? 1 : divide_up(depth, group_size); }
 };
 
 // Dense i8 codes [rows, depth] and f32 scales [rows, scales_per_row] -> u8 [Backend::packed_bytes(matrix)], in a form
 // that only this back end reads. Zero points are optional, f32 [rows] in [-128, 127], and never come with groups.
+// With level_bits it also takes the dense i8 multiples [rows, depth / level_group].
 struct PackWeights {
-  enum Input { kCodes, kScales, kZeros, kInputs };
+  enum Input { kCodes, kScales, kZeros, kMultiples, kInputs };
   CodeMatrix matrix;
 };
 
@@ -5714,6 +5728,7 @@ class KeyWriter {
   }
   void part(const CodeMatrix& matrix) {
     words(matrix.rows, matrix.depth, matrix.bits, matrix.group_size, matrix.taps, matrix.conv_groups);
+    words(matrix.level_bits, matrix.level_group);
   }
 
   std::vector<std::int64_t>& key_;
@@ -6090,7 +6105,7 @@ class IeeeFloatMode : Pinned {
 #endif  // cpu/float_mode.hpp
 
 // ---- cpu/cpu_backend.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(4)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(3)
 
 namespace torshq::detail {
 namespace {
@@ -8337,7 +8352,7 @@ class AttentionBlock {
 #endif  // cpu/float/attention_block.hpp
 
 // ---- cpu/float/attention.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(6)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(5)
 // Attention, a block of queries at a time: the block's scores stay in the second-level cache from the first product,
 // through the mask and the softmax, to the second. The last keys are skipped where no query of a block sees them.
 
@@ -8991,7 +9006,7 @@ void winograd_weight_gradient(const Routines& isa, const Correlation& correlatio
 #endif  // cpu/float/winograd.hpp
 
 // ---- cpu/float/conv.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(7)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(6)
 // f32 convolution: turns each pass into correlations (see correlation.hpp), and runs those as implicit products whose
 // rows are positions, whose depth is taps and input channels, and whose columns are output channels.
 
@@ -9268,7 +9283,7 @@ void run_conv(const Conv& conv, const KernelCall& call) {
 #endif  // cpu/float/conv.cpp
 
 // ---- cpu/float/correlation.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(8)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(7)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -9394,7 +9409,7 @@ void finish_box(const Correlation& correlation, const Box& box, IndexRange chann
 #endif  // cpu/float/correlation.cpp
 
 // ---- cpu/float/few_outputs.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(8)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(7)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -9463,7 +9478,7 @@ void correlate_few_outputs(const Routines& isa, const Correlation& correlation, 
 #endif  // cpu/float/few_outputs.cpp
 
 // ---- cpu/float/matmul.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(9)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(8)
 // f32 matmul. Weights change between calls, so nothing is packed ahead of time, and the route is chosen by whether
 // packing can pay for itself within the call:
 //   - one side thin, both operands contiguous along k: dot products, reading each operand once where it lies;
@@ -10072,7 +10087,7 @@ TORSHQ_END_TARGET
 #endif  // cpu/epilogue.hpp
 
 // ---- cpu/float/routines.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(11)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(10)
 
 #define TORSHQ_KERNEL_TEXT "cpu/float/tiles.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
@@ -12341,7 +12356,7 @@ void with_output(const Epilogue& epilogue, const KernelCall& call, FunctionRef<v
 #endif  // cpu/float/routines.cpp
 
 // ---- cpu/float/weight_gradient.cpp ----------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(13)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(12)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -12497,7 +12512,7 @@ void weight_gradient(const Routines& isa, const Correlation& correlation, const 
 #endif  // cpu/float/weight_gradient.cpp
 
 // ---- cpu/float/winograd.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(15)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(13)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -12837,7 +12852,7 @@ void read_all(const Team& team, const Walk& walk, std::int64_t count, void* to);
 #endif  // cpu/walk.hpp
 
 // ---- cpu/histogram.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(16)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(14)
 
 namespace torshq::detail {
 namespace {
@@ -13054,7 +13069,7 @@ void run_histogram(const KernelCall& call) {
 #endif  // cpu/histogram.cpp
 
 // ---- cpu/indexing.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(16)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(15)
 // Gather, ScatterAdd and Paste: kernels whose addresses come from data.
 
 namespace torshq::detail {
@@ -13191,6 +13206,8 @@ void run_paste(const Paste& paste, const KernelCall& call) {
 // bits of each byte, as unsigned fields: code + 2^(bits - 1), or (code + 1) / 2 at one bit. Three bits are stored as
 // four, and five to seven as eight. Each group of scales starts a new quad.
 //
+// Bytes that are levels times multiples are kept as the levels' numbers, two quads to a unit. All else is as at 8 bits.
+//
 // A panel is pair-safe when |code[2i] + code[2i + 1]| <= 128 in all its rows, with i counted from the start of the row
 // [kh, kw, c / groups]. Taps are not padded, so with an odd channel count a pair spans two taps; an odd row's last code
 // stands alone. Only groups of an odd size differ: there i is counted from the start of each group. Results are exact
@@ -13209,6 +13226,7 @@ inline constexpr std::int64_t kSpanQuads = 8192;
 //   sums    [groups * spans_per_group][16], of code - zero; i16 when short_sums, else i32
 //   zeros   [16] i8, without groups only
 //   traits  one byte
+//   multiples  [depth / level_group][16] i8, with levels only
 struct PackedLayout {
   enum Trait : std::uint8_t { kPairsOverflow = 1, kHasZeros = 2 };
 
@@ -13225,10 +13243,12 @@ struct PackedLayout {
   std::int64_t rows, depth, panels;
   int bits;  // as stored
   bool grouped, short_sums;
+  int level_bits, level_group;
   std::int64_t groups, group_depth, group_quads, spans_per_group;
   std::int64_t quads, units;                              // of one panel
   std::int64_t codes_stride, scales_stride, sums_stride;  // bytes from one panel to the next
-  std::int64_t scales_at, sums_at, zeros_at, traits_at, bytes;
+  std::int64_t stored_stride, multiples_stride;           // the first is codes_stride, or with levels half of it
+  std::int64_t scales_at, sums_at, zeros_at, traits_at, multiples_at, bytes;
 };
 
 // Packed weights from some panel on.
@@ -13246,7 +13266,7 @@ struct CodePanels {
   const PackedLayout* layout;
   int count;
   const std::uint8_t *codes, *scales, *sums, *traits;
-  const std::int8_t* zeros;
+  const std::int8_t *zeros, *multiples;
 };
 
 }  // namespace torshq::detail
@@ -13403,10 +13423,16 @@ struct IntegerKernels {
   // sums[r][c] -= row_sums[r * row_step] * zero[c]
   void (*subtract_zeros)(const BlockProduct& block, const std::int32_t* row_sums, std::int64_t row_step);
   void (*finish)(const BoundEpilogue& epilogue, const BlockSums& block);
+  // Levels to their bytes, a unit for each quad; and one row against levels as they are packed, into block.sums.
+  void (*expand_levels)(const CodePanels& panels, std::uint8_t* weights);
+  void (*multiply_levels)(const BlockProduct& block);
   const WideRoute* wide;  // null where any_codes is as fast
 };
 
 IntegerKernels active_integer_kernels();
+
+// The panels with plain bytes, in scratch memory, if they hold levels.
+CodePanels with_levels_expanded(CodePanels panels, Scratch& scratch);
 
 // A stretch of the weights as f32: one piece of a long group, or several short groups. Both are kBlockColumns wide.
 struct WidePieces {
@@ -13681,7 +13707,7 @@ TORSHQ_END_TARGET
 #endif  // cpu/softmax_parts.hpp
 
 // ---- cpu/integer/attention_in_bytes.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(17)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(16)
 // Attention on integers. A matrix's keys and values are packed as a layer's weights are, and go through the same tiles.
 
 namespace torshq::detail {
@@ -14450,8 +14476,63 @@ void run_integer_attention(const IntegerAttention& attention, const KernelCall& 
 }  // namespace torshq::detail
 #endif  // cpu/integer/attention_in_bytes.cpp
 
+// ---- kernels/levels.hpp ---------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_OPS | TORSHQ_TOOLS)
+// Uneven levels: the bytes that the codes of such formats stand for. Files depend on them, so they never change.
+
+namespace torshq::detail {
+
+inline constexpr int kMultipleBits = 6;
+
+// The 2^bits levels, rising, for 2 to 6 bits. They are denser near 0, and reach further below it, since a signed scale
+// puts a group's extreme there.
+inline const std::int8_t* uneven_levels(int bits) {
+  // clang-format off
+  static constexpr std::int8_t kLevels[] = {
+      -127, -40, 16, 82,
+      -127, -72, -41, -16, 7, 31, 60, 101,
+      -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,  // those of GGUF's IQ4_NL
+      -127, -114, -101, -90, -79, -70, -61, -53, -46, -39, -32, -27, -21, -16, -11, -6,
+      -1, 3, 8, 13, 18, 23, 29, 35, 41, 48, 56, 64, 73, 83, 94, 106,
+      -127, -120, -114, -108, -102, -96, -90, -85, -80, -75, -71, -66, -62, -58, -54, -50,
+      -46, -43, -40, -36, -33, -30, -28, -25, -22, -20, -17, -14, -12, -10, -7, -5,
+      -3, 0, 2, 4, 7, 9, 11, 14, 16, 19, 21, 24, 27, 30, 32, 36,
+      39, 42, 45, 49, 53, 56, 61, 65, 69, 74, 78, 83, 89, 94, 100, 106};
+  // clang-format on
+  return kLevels + (1 << bits) - 4;
+}
+
+// A level times its group's multiple, from -32 to 31, over 32. Halves go up.
+constexpr std::int8_t multiplied_level(int level, int multiple) {
+  return static_cast<std::int8_t>((level * multiple + 16 + 4096) / 32 - 128);
+}
+
+// For each multiple and each byte that it gives, the number of a level that gives it. Any other byte has kNone.
+class LevelNumbers {
+ public:
+  static constexpr std::uint8_t kNone = 0xFF;
+  static constexpr int kWhole = 32;  // the multiple that leaves a level as it is
+
+  explicit LevelNumbers(int bits) {
+    for (int multiple = -kWhole; multiple <= kWhole; ++multiple) {
+      for (std::uint8_t& number : numbers_[multiple + kWhole]) number = kNone;
+      for (int number = 0; number < 1 << bits; ++number) {
+        const std::int8_t value = multiplied_level(uneven_levels(bits)[number], multiple);
+        numbers_[multiple + kWhole][value + 128] = static_cast<std::uint8_t>(number);
+      }
+    }
+  }
+  std::uint8_t of(std::int8_t value, int multiple) const { return numbers_[multiple + kWhole][value + 128]; }
+
+ private:
+  std::uint8_t numbers_[2 * kWhole + 1][256];
+};
+
+}  // namespace torshq::detail
+#endif  // kernels/levels.hpp
+
 // ---- cpu/integer/block_kernels.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(21)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(20)
 
 // Older compilers come with assemblers that do not know AVX-VNNI; such a processor then runs AVX2's routes.
 #if TORSHQ_X86 && (defined(__clang__) ? __clang_major__ >= 13 : (__GNUC__ >= 12 || _MSC_VER >= 1930))
@@ -17118,6 +17199,500 @@ inline constexpr WideRoute kWideRoute = {widen_rows, widen_weights, multiply_wid
 TORSHQ_END_TARGET
 #endif
 
+#define TORSHQ_KERNEL_TEXT "cpu/integer/levels.inc"
+// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
+// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
+// file, and call TORSHQ_DISPATCH(function)(arguments).
+//
+// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
+// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
+// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
+
+#define TORSHQ_IN_PORTABLE
+namespace torshq::detail::portable {
+// Nibbles that number levels, to the bytes that they stand for.
+
+class LevelDecoder {
+ public:
+  TORSHQ_INLINE explicit LevelDecoder(const PackedLayout& layout) : levels_(uneven_levels(layout.level_bits)) {}
+
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  // Four times each lane's multiple, in both of its halves.
+  static TORSHQ_INLINE I32 multiples(const std::int8_t* from) {
+    const I32 each = load(from);
+    return ((each << 2) & splat(0xFFFF)) | (each << 18);
+  }
+  // The multiply gives (256 * level * 4 * multiple + 2^14) >> 15.
+  TORSHQ_INLINE I32 values(I32 numbers, I32 multiples) const {
+#if defined(TORSHQ_IN_AVX512)
+    const __m512i levels = _mm512_shuffle_epi8(_mm512_broadcast_i32x4(table_), numbers.raw);
+    const __m512i even = _mm512_mulhrs_epi16(_mm512_slli_epi16(levels, 8), multiples.raw);
+    const __m512i odd = _mm512_mulhrs_epi16((I32{levels} & splat(~0x00FF00FF)).raw, multiples.raw);
+    return (I32{even} & splat(0x00FF00FF)) | I32{_mm512_slli_epi16(odd, 8)};
+#else
+    const __m256i levels = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table_), numbers.raw);
+    const __m256i even = _mm256_mulhrs_epi16(_mm256_slli_epi16(levels, 8), multiples.raw);
+    const __m256i odd = _mm256_mulhrs_epi16((I32{levels} & splat(~0x00FF00FF)).raw, multiples.raw);
+    return (I32{even} & splat(0x00FF00FF)) | I32{_mm256_slli_epi16(odd, 8)};
+#endif
+  }
+#else
+  // Each lane's multiple, in all of its bytes.
+  static TORSHQ_INLINE I32 multiples(const std::int8_t* from) {
+    const I32 each = load(from) & splat(0xFF), twice = each | (each << 8);
+    return twice | (twice << 16);
+  }
+  TORSHQ_INLINE I32 values(I32 numbers, I32 multiples) const {
+#if defined(TORSHQ_IN_NEON)
+    const int8x16_t levels = vqtbl1q_s8(vld1q_s8(levels_), vreinterpretq_u8_s32(numbers.raw));
+    const int8x16_t times = vreinterpretq_s8_s32(multiples.raw);
+    return {vreinterpretq_s32_s8(vcombine_s8(vrshrn_n_s16(vmull_s8(vget_low_s8(levels), vget_low_s8(times)), 5),
+                                             vrshrn_n_s16(vmull_s8(vget_high_s8(levels), vget_high_s8(times)), 5)))};
+#else
+    auto bytes = bit_cast<std::array<std::int8_t, sizeof(I32)>>(numbers);
+    const auto times = bit_cast<std::array<std::int8_t, sizeof(I32)>>(multiples);
+    for (std::size_t at = 0; at < bytes.size(); ++at) bytes[at] = multiplied_level(levels_[bytes[at]], times[at]);
+    return bit_cast<I32>(bytes);
+#endif
+  }
+#endif
+
+  // Of a unit's first quad or its second.
+  TORSHQ_INLINE I32 quad(I32 unit, int which, I32 multiples) const {
+    return values((which == 0 ? unit : unit >> 4) & splat_byte(0x0F), multiples);
+  }
+
+ private:
+  const std::int8_t* levels_;  // 16 may be read, as longer lists follow the shorter ones
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  __m128i table_ = _mm_loadu_si128(reinterpret_cast<const __m128i*>(levels_));
+#endif
+};
+
+inline void expand_levels(const CodePanels& panels, std::uint8_t* weights) {
+  const PackedLayout& layout = *panels.layout;
+  const LevelDecoder decoder(layout);
+  const std::int64_t units = layout.level_group / 8;
+  const std::uint8_t* unit = panels.codes;
+  const std::uint8_t* const end = unit + panels.count * layout.stored_stride;
+  for (const std::int8_t* multiples = panels.multiples; unit != end; multiples += kPanelRows) {
+    for (std::int64_t left = units; left > 0; --left, unit += kUnitBytes, weights += 2 * kUnitBytes) {
+      prefetch_ahead(unit, kStreamAhead);
+      TORSHQ_UNROLL
+      for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+        const I32 numbers = load_quads(unit + 4 * lane), times = LevelDecoder::multiples(multiples + lane);
+        store(reinterpret_cast<std::int32_t*>(weights) + lane, decoder.quad(numbers, 0, times));
+        store(reinterpret_cast<std::int32_t*>(weights + kUnitBytes) + lane, decoder.quad(numbers, 1, times));
+      }
+    }
+  }
+}
+
+// One row, a panel at a time, so that the weights are one stream.
+template <class Route>
+void multiply_levels(const BlockProduct& block) {
+  constexpr int kVectors = kPanelRows / kLanes;
+  const PackedLayout& layout = *block.panels.layout;
+  const LevelDecoder decoder(layout);
+  const std::int64_t group_depth = layout.level_group, depth = layout.depth;
+  const std::uint8_t* unit = block.panels.codes;
+  const std::int8_t* multiples = block.panels.multiples;
+  for (int column = 0; column < block.panels.count * kPanelRows; column += kPanelRows) {
+    I32 sums[2][kVectors];
+    TORSHQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[0][v] = sums[1][v] = splat(0);
+    const std::uint8_t* x = block.rows.origins[0];
+    for (const std::uint8_t* const row_end = x + depth; x != row_end; multiples += kPanelRows) {
+      I32 times[kVectors];
+      TORSHQ_UNROLL
+      for (int v = 0; v < kVectors; ++v) times[v] = LevelDecoder::multiples(multiples + v * kLanes);
+      prefetch_ahead(multiples, kStreamAhead / 2);
+      for (const std::uint8_t* const end = x + group_depth; x != end; x += 8, unit += kUnitBytes) {
+        prefetch_ahead(unit, 4 * kStreamAhead);
+        TORSHQ_UNROLL
+        for (int index = 0; index < 2 * kVectors; ++index) {
+          const int v = index / 2, which = index % 2;
+          const I32 values = decoder.quad(load_quads(unit + 4 * v * kLanes), which, times[v]);
+          sums[which][v] = Route::add(sums[which][v], Route::input(x + 4 * which, 0),
+                                      Route::weights(reinterpret_cast<const std::uint8_t*>(&values)));
+        }
+      }
+    }
+    const SpanFacts facts(block.panels, column);
+    TORSHQ_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      store(block.sums + column + v * kLanes, sums[0][v] + sums[1][v] + splat(block.rows.lifts[0]) * facts.sums(v));
+  }
+}
+}  // namespace torshq::detail::portable
+#undef TORSHQ_IN_PORTABLE
+
+#if TORSHQ_NEON
+#define TORSHQ_IN_NEON
+namespace torshq::detail::neon {
+// Nibbles that number levels, to the bytes that they stand for.
+
+class LevelDecoder {
+ public:
+  TORSHQ_INLINE explicit LevelDecoder(const PackedLayout& layout) : levels_(uneven_levels(layout.level_bits)) {}
+
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  // Four times each lane's multiple, in both of its halves.
+  static TORSHQ_INLINE I32 multiples(const std::int8_t* from) {
+    const I32 each = load(from);
+    return ((each << 2) & splat(0xFFFF)) | (each << 18);
+  }
+  // The multiply gives (256 * level * 4 * multiple + 2^14) >> 15.
+  TORSHQ_INLINE I32 values(I32 numbers, I32 multiples) const {
+#if defined(TORSHQ_IN_AVX512)
+    const __m512i levels = _mm512_shuffle_epi8(_mm512_broadcast_i32x4(table_), numbers.raw);
+    const __m512i even = _mm512_mulhrs_epi16(_mm512_slli_epi16(levels, 8), multiples.raw);
+    const __m512i odd = _mm512_mulhrs_epi16((I32{levels} & splat(~0x00FF00FF)).raw, multiples.raw);
+    return (I32{even} & splat(0x00FF00FF)) | I32{_mm512_slli_epi16(odd, 8)};
+#else
+    const __m256i levels = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table_), numbers.raw);
+    const __m256i even = _mm256_mulhrs_epi16(_mm256_slli_epi16(levels, 8), multiples.raw);
+    const __m256i odd = _mm256_mulhrs_epi16((I32{levels} & splat(~0x00FF00FF)).raw, multiples.raw);
+    return (I32{even} & splat(0x00FF00FF)) | I32{_mm256_slli_epi16(odd, 8)};
+#endif
+  }
+#else
+  // Each lane's multiple, in all of its bytes.
+  static TORSHQ_INLINE I32 multiples(const std::int8_t* from) {
+    const I32 each = load(from) & splat(0xFF), twice = each | (each << 8);
+    return twice | (twice << 16);
+  }
+  TORSHQ_INLINE I32 values(I32 numbers, I32 multiples) const {
+#if defined(TORSHQ_IN_NEON)
+    const int8x16_t levels = vqtbl1q_s8(vld1q_s8(levels_), vreinterpretq_u8_s32(numbers.raw));
+    const int8x16_t times = vreinterpretq_s8_s32(multiples.raw);
+    return {vreinterpretq_s32_s8(vcombine_s8(vrshrn_n_s16(vmull_s8(vget_low_s8(levels), vget_low_s8(times)), 5),
+                                             vrshrn_n_s16(vmull_s8(vget_high_s8(levels), vget_high_s8(times)), 5)))};
+#else
+    auto bytes = bit_cast<std::array<std::int8_t, sizeof(I32)>>(numbers);
+    const auto times = bit_cast<std::array<std::int8_t, sizeof(I32)>>(multiples);
+    for (std::size_t at = 0; at < bytes.size(); ++at) bytes[at] = multiplied_level(levels_[bytes[at]], times[at]);
+    return bit_cast<I32>(bytes);
+#endif
+  }
+#endif
+
+  // Of a unit's first quad or its second.
+  TORSHQ_INLINE I32 quad(I32 unit, int which, I32 multiples) const {
+    return values((which == 0 ? unit : unit >> 4) & splat_byte(0x0F), multiples);
+  }
+
+ private:
+  const std::int8_t* levels_;  // 16 may be read, as longer lists follow the shorter ones
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  __m128i table_ = _mm_loadu_si128(reinterpret_cast<const __m128i*>(levels_));
+#endif
+};
+
+inline void expand_levels(const CodePanels& panels, std::uint8_t* weights) {
+  const PackedLayout& layout = *panels.layout;
+  const LevelDecoder decoder(layout);
+  const std::int64_t units = layout.level_group / 8;
+  const std::uint8_t* unit = panels.codes;
+  const std::uint8_t* const end = unit + panels.count * layout.stored_stride;
+  for (const std::int8_t* multiples = panels.multiples; unit != end; multiples += kPanelRows) {
+    for (std::int64_t left = units; left > 0; --left, unit += kUnitBytes, weights += 2 * kUnitBytes) {
+      prefetch_ahead(unit, kStreamAhead);
+      TORSHQ_UNROLL
+      for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+        const I32 numbers = load_quads(unit + 4 * lane), times = LevelDecoder::multiples(multiples + lane);
+        store(reinterpret_cast<std::int32_t*>(weights) + lane, decoder.quad(numbers, 0, times));
+        store(reinterpret_cast<std::int32_t*>(weights + kUnitBytes) + lane, decoder.quad(numbers, 1, times));
+      }
+    }
+  }
+}
+
+// One row, a panel at a time, so that the weights are one stream.
+template <class Route>
+void multiply_levels(const BlockProduct& block) {
+  constexpr int kVectors = kPanelRows / kLanes;
+  const PackedLayout& layout = *block.panels.layout;
+  const LevelDecoder decoder(layout);
+  const std::int64_t group_depth = layout.level_group, depth = layout.depth;
+  const std::uint8_t* unit = block.panels.codes;
+  const std::int8_t* multiples = block.panels.multiples;
+  for (int column = 0; column < block.panels.count * kPanelRows; column += kPanelRows) {
+    I32 sums[2][kVectors];
+    TORSHQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[0][v] = sums[1][v] = splat(0);
+    const std::uint8_t* x = block.rows.origins[0];
+    for (const std::uint8_t* const row_end = x + depth; x != row_end; multiples += kPanelRows) {
+      I32 times[kVectors];
+      TORSHQ_UNROLL
+      for (int v = 0; v < kVectors; ++v) times[v] = LevelDecoder::multiples(multiples + v * kLanes);
+      prefetch_ahead(multiples, kStreamAhead / 2);
+      for (const std::uint8_t* const end = x + group_depth; x != end; x += 8, unit += kUnitBytes) {
+        prefetch_ahead(unit, 4 * kStreamAhead);
+        TORSHQ_UNROLL
+        for (int index = 0; index < 2 * kVectors; ++index) {
+          const int v = index / 2, which = index % 2;
+          const I32 values = decoder.quad(load_quads(unit + 4 * v * kLanes), which, times[v]);
+          sums[which][v] = Route::add(sums[which][v], Route::input(x + 4 * which, 0),
+                                      Route::weights(reinterpret_cast<const std::uint8_t*>(&values)));
+        }
+      }
+    }
+    const SpanFacts facts(block.panels, column);
+    TORSHQ_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      store(block.sums + column + v * kLanes, sums[0][v] + sums[1][v] + splat(block.rows.lifts[0]) * facts.sums(v));
+  }
+}
+}  // namespace torshq::detail::neon
+#undef TORSHQ_IN_NEON
+#endif
+
+#if TORSHQ_X86
+#define TORSHQ_IN_AVX2
+TORSHQ_BEGIN_AVX2
+namespace torshq::detail::avx2 {
+// Nibbles that number levels, to the bytes that they stand for.
+
+class LevelDecoder {
+ public:
+  TORSHQ_INLINE explicit LevelDecoder(const PackedLayout& layout) : levels_(uneven_levels(layout.level_bits)) {}
+
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  // Four times each lane's multiple, in both of its halves.
+  static TORSHQ_INLINE I32 multiples(const std::int8_t* from) {
+    const I32 each = load(from);
+    return ((each << 2) & splat(0xFFFF)) | (each << 18);
+  }
+  // The multiply gives (256 * level * 4 * multiple + 2^14) >> 15.
+  TORSHQ_INLINE I32 values(I32 numbers, I32 multiples) const {
+#if defined(TORSHQ_IN_AVX512)
+    const __m512i levels = _mm512_shuffle_epi8(_mm512_broadcast_i32x4(table_), numbers.raw);
+    const __m512i even = _mm512_mulhrs_epi16(_mm512_slli_epi16(levels, 8), multiples.raw);
+    const __m512i odd = _mm512_mulhrs_epi16((I32{levels} & splat(~0x00FF00FF)).raw, multiples.raw);
+    return (I32{even} & splat(0x00FF00FF)) | I32{_mm512_slli_epi16(odd, 8)};
+#else
+    const __m256i levels = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table_), numbers.raw);
+    const __m256i even = _mm256_mulhrs_epi16(_mm256_slli_epi16(levels, 8), multiples.raw);
+    const __m256i odd = _mm256_mulhrs_epi16((I32{levels} & splat(~0x00FF00FF)).raw, multiples.raw);
+    return (I32{even} & splat(0x00FF00FF)) | I32{_mm256_slli_epi16(odd, 8)};
+#endif
+  }
+#else
+  // Each lane's multiple, in all of its bytes.
+  static TORSHQ_INLINE I32 multiples(const std::int8_t* from) {
+    const I32 each = load(from) & splat(0xFF), twice = each | (each << 8);
+    return twice | (twice << 16);
+  }
+  TORSHQ_INLINE I32 values(I32 numbers, I32 multiples) const {
+#if defined(TORSHQ_IN_NEON)
+    const int8x16_t levels = vqtbl1q_s8(vld1q_s8(levels_), vreinterpretq_u8_s32(numbers.raw));
+    const int8x16_t times = vreinterpretq_s8_s32(multiples.raw);
+    return {vreinterpretq_s32_s8(vcombine_s8(vrshrn_n_s16(vmull_s8(vget_low_s8(levels), vget_low_s8(times)), 5),
+                                             vrshrn_n_s16(vmull_s8(vget_high_s8(levels), vget_high_s8(times)), 5)))};
+#else
+    auto bytes = bit_cast<std::array<std::int8_t, sizeof(I32)>>(numbers);
+    const auto times = bit_cast<std::array<std::int8_t, sizeof(I32)>>(multiples);
+    for (std::size_t at = 0; at < bytes.size(); ++at) bytes[at] = multiplied_level(levels_[bytes[at]], times[at]);
+    return bit_cast<I32>(bytes);
+#endif
+  }
+#endif
+
+  // Of a unit's first quad or its second.
+  TORSHQ_INLINE I32 quad(I32 unit, int which, I32 multiples) const {
+    return values((which == 0 ? unit : unit >> 4) & splat_byte(0x0F), multiples);
+  }
+
+ private:
+  const std::int8_t* levels_;  // 16 may be read, as longer lists follow the shorter ones
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  __m128i table_ = _mm_loadu_si128(reinterpret_cast<const __m128i*>(levels_));
+#endif
+};
+
+inline void expand_levels(const CodePanels& panels, std::uint8_t* weights) {
+  const PackedLayout& layout = *panels.layout;
+  const LevelDecoder decoder(layout);
+  const std::int64_t units = layout.level_group / 8;
+  const std::uint8_t* unit = panels.codes;
+  const std::uint8_t* const end = unit + panels.count * layout.stored_stride;
+  for (const std::int8_t* multiples = panels.multiples; unit != end; multiples += kPanelRows) {
+    for (std::int64_t left = units; left > 0; --left, unit += kUnitBytes, weights += 2 * kUnitBytes) {
+      prefetch_ahead(unit, kStreamAhead);
+      TORSHQ_UNROLL
+      for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+        const I32 numbers = load_quads(unit + 4 * lane), times = LevelDecoder::multiples(multiples + lane);
+        store(reinterpret_cast<std::int32_t*>(weights) + lane, decoder.quad(numbers, 0, times));
+        store(reinterpret_cast<std::int32_t*>(weights + kUnitBytes) + lane, decoder.quad(numbers, 1, times));
+      }
+    }
+  }
+}
+
+// One row, a panel at a time, so that the weights are one stream.
+template <class Route>
+void multiply_levels(const BlockProduct& block) {
+  constexpr int kVectors = kPanelRows / kLanes;
+  const PackedLayout& layout = *block.panels.layout;
+  const LevelDecoder decoder(layout);
+  const std::int64_t group_depth = layout.level_group, depth = layout.depth;
+  const std::uint8_t* unit = block.panels.codes;
+  const std::int8_t* multiples = block.panels.multiples;
+  for (int column = 0; column < block.panels.count * kPanelRows; column += kPanelRows) {
+    I32 sums[2][kVectors];
+    TORSHQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[0][v] = sums[1][v] = splat(0);
+    const std::uint8_t* x = block.rows.origins[0];
+    for (const std::uint8_t* const row_end = x + depth; x != row_end; multiples += kPanelRows) {
+      I32 times[kVectors];
+      TORSHQ_UNROLL
+      for (int v = 0; v < kVectors; ++v) times[v] = LevelDecoder::multiples(multiples + v * kLanes);
+      prefetch_ahead(multiples, kStreamAhead / 2);
+      for (const std::uint8_t* const end = x + group_depth; x != end; x += 8, unit += kUnitBytes) {
+        prefetch_ahead(unit, 4 * kStreamAhead);
+        TORSHQ_UNROLL
+        for (int index = 0; index < 2 * kVectors; ++index) {
+          const int v = index / 2, which = index % 2;
+          const I32 values = decoder.quad(load_quads(unit + 4 * v * kLanes), which, times[v]);
+          sums[which][v] = Route::add(sums[which][v], Route::input(x + 4 * which, 0),
+                                      Route::weights(reinterpret_cast<const std::uint8_t*>(&values)));
+        }
+      }
+    }
+    const SpanFacts facts(block.panels, column);
+    TORSHQ_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      store(block.sums + column + v * kLanes, sums[0][v] + sums[1][v] + splat(block.rows.lifts[0]) * facts.sums(v));
+  }
+}
+}  // namespace torshq::detail::avx2
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX2
+
+#define TORSHQ_IN_AVX512
+TORSHQ_BEGIN_AVX512
+namespace torshq::detail::avx512 {
+// Nibbles that number levels, to the bytes that they stand for.
+
+class LevelDecoder {
+ public:
+  TORSHQ_INLINE explicit LevelDecoder(const PackedLayout& layout) : levels_(uneven_levels(layout.level_bits)) {}
+
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  // Four times each lane's multiple, in both of its halves.
+  static TORSHQ_INLINE I32 multiples(const std::int8_t* from) {
+    const I32 each = load(from);
+    return ((each << 2) & splat(0xFFFF)) | (each << 18);
+  }
+  // The multiply gives (256 * level * 4 * multiple + 2^14) >> 15.
+  TORSHQ_INLINE I32 values(I32 numbers, I32 multiples) const {
+#if defined(TORSHQ_IN_AVX512)
+    const __m512i levels = _mm512_shuffle_epi8(_mm512_broadcast_i32x4(table_), numbers.raw);
+    const __m512i even = _mm512_mulhrs_epi16(_mm512_slli_epi16(levels, 8), multiples.raw);
+    const __m512i odd = _mm512_mulhrs_epi16((I32{levels} & splat(~0x00FF00FF)).raw, multiples.raw);
+    return (I32{even} & splat(0x00FF00FF)) | I32{_mm512_slli_epi16(odd, 8)};
+#else
+    const __m256i levels = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table_), numbers.raw);
+    const __m256i even = _mm256_mulhrs_epi16(_mm256_slli_epi16(levels, 8), multiples.raw);
+    const __m256i odd = _mm256_mulhrs_epi16((I32{levels} & splat(~0x00FF00FF)).raw, multiples.raw);
+    return (I32{even} & splat(0x00FF00FF)) | I32{_mm256_slli_epi16(odd, 8)};
+#endif
+  }
+#else
+  // Each lane's multiple, in all of its bytes.
+  static TORSHQ_INLINE I32 multiples(const std::int8_t* from) {
+    const I32 each = load(from) & splat(0xFF), twice = each | (each << 8);
+    return twice | (twice << 16);
+  }
+  TORSHQ_INLINE I32 values(I32 numbers, I32 multiples) const {
+#if defined(TORSHQ_IN_NEON)
+    const int8x16_t levels = vqtbl1q_s8(vld1q_s8(levels_), vreinterpretq_u8_s32(numbers.raw));
+    const int8x16_t times = vreinterpretq_s8_s32(multiples.raw);
+    return {vreinterpretq_s32_s8(vcombine_s8(vrshrn_n_s16(vmull_s8(vget_low_s8(levels), vget_low_s8(times)), 5),
+                                             vrshrn_n_s16(vmull_s8(vget_high_s8(levels), vget_high_s8(times)), 5)))};
+#else
+    auto bytes = bit_cast<std::array<std::int8_t, sizeof(I32)>>(numbers);
+    const auto times = bit_cast<std::array<std::int8_t, sizeof(I32)>>(multiples);
+    for (std::size_t at = 0; at < bytes.size(); ++at) bytes[at] = multiplied_level(levels_[bytes[at]], times[at]);
+    return bit_cast<I32>(bytes);
+#endif
+  }
+#endif
+
+  // Of a unit's first quad or its second.
+  TORSHQ_INLINE I32 quad(I32 unit, int which, I32 multiples) const {
+    return values((which == 0 ? unit : unit >> 4) & splat_byte(0x0F), multiples);
+  }
+
+ private:
+  const std::int8_t* levels_;  // 16 may be read, as longer lists follow the shorter ones
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  __m128i table_ = _mm_loadu_si128(reinterpret_cast<const __m128i*>(levels_));
+#endif
+};
+
+inline void expand_levels(const CodePanels& panels, std::uint8_t* weights) {
+  const PackedLayout& layout = *panels.layout;
+  const LevelDecoder decoder(layout);
+  const std::int64_t units = layout.level_group / 8;
+  const std::uint8_t* unit = panels.codes;
+  const std::uint8_t* const end = unit + panels.count * layout.stored_stride;
+  for (const std::int8_t* multiples = panels.multiples; unit != end; multiples += kPanelRows) {
+    for (std::int64_t left = units; left > 0; --left, unit += kUnitBytes, weights += 2 * kUnitBytes) {
+      prefetch_ahead(unit, kStreamAhead);
+      TORSHQ_UNROLL
+      for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+        const I32 numbers = load_quads(unit + 4 * lane), times = LevelDecoder::multiples(multiples + lane);
+        store(reinterpret_cast<std::int32_t*>(weights) + lane, decoder.quad(numbers, 0, times));
+        store(reinterpret_cast<std::int32_t*>(weights + kUnitBytes) + lane, decoder.quad(numbers, 1, times));
+      }
+    }
+  }
+}
+
+// One row, a panel at a time, so that the weights are one stream.
+template <class Route>
+void multiply_levels(const BlockProduct& block) {
+  constexpr int kVectors = kPanelRows / kLanes;
+  const PackedLayout& layout = *block.panels.layout;
+  const LevelDecoder decoder(layout);
+  const std::int64_t group_depth = layout.level_group, depth = layout.depth;
+  const std::uint8_t* unit = block.panels.codes;
+  const std::int8_t* multiples = block.panels.multiples;
+  for (int column = 0; column < block.panels.count * kPanelRows; column += kPanelRows) {
+    I32 sums[2][kVectors];
+    TORSHQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[0][v] = sums[1][v] = splat(0);
+    const std::uint8_t* x = block.rows.origins[0];
+    for (const std::uint8_t* const row_end = x + depth; x != row_end; multiples += kPanelRows) {
+      I32 times[kVectors];
+      TORSHQ_UNROLL
+      for (int v = 0; v < kVectors; ++v) times[v] = LevelDecoder::multiples(multiples + v * kLanes);
+      prefetch_ahead(multiples, kStreamAhead / 2);
+      for (const std::uint8_t* const end = x + group_depth; x != end; x += 8, unit += kUnitBytes) {
+        prefetch_ahead(unit, 4 * kStreamAhead);
+        TORSHQ_UNROLL
+        for (int index = 0; index < 2 * kVectors; ++index) {
+          const int v = index / 2, which = index % 2;
+          const I32 values = decoder.quad(load_quads(unit + 4 * v * kLanes), which, times[v]);
+          sums[which][v] = Route::add(sums[which][v], Route::input(x + 4 * which, 0),
+                                      Route::weights(reinterpret_cast<const std::uint8_t*>(&values)));
+        }
+      }
+    }
+    const SpanFacts facts(block.panels, column);
+    TORSHQ_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      store(block.sums + column + v * kLanes, sums[0][v] + sums[1][v] + splat(block.rows.lifts[0]) * facts.sums(v));
+  }
+}
+}  // namespace torshq::detail::avx512
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX512
+#endif
+
+#undef TORSHQ_KERNEL_TEXT
 #define TORSHQ_KERNEL_TEXT "cpu/integer/block_products.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
 // and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
@@ -17270,6 +17845,8 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {Any::kNeutral,
                                                      multiply_packed_fields<Low>,
                                                      subtract_weight_zeros,
                                                      finish_integer_block,
+                                                     expand_levels,
+                                                     multiply_levels<Any>,
                                                      kWide};
 
 #if defined(TORSHQ_IN_AVX2)
@@ -17424,6 +18001,8 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {Any::kNeutral,
                                                      multiply_packed_fields<Low>,
                                                      subtract_weight_zeros,
                                                      finish_integer_block,
+                                                     expand_levels,
+                                                     multiply_levels<Any>,
                                                      kWide};
 
 #if defined(TORSHQ_IN_AVX2)
@@ -17580,6 +18159,8 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {Any::kNeutral,
                                                      multiply_packed_fields<Low>,
                                                      subtract_weight_zeros,
                                                      finish_integer_block,
+                                                     expand_levels,
+                                                     multiply_levels<Any>,
                                                      kWide};
 
 #if defined(TORSHQ_IN_AVX2)
@@ -17735,6 +18316,8 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {Any::kNeutral,
                                                      multiply_packed_fields<Low>,
                                                      subtract_weight_zeros,
                                                      finish_integer_block,
+                                                     expand_levels,
+                                                     multiply_levels<Any>,
                                                      kWide};
 
 #if defined(TORSHQ_IN_AVX2)
@@ -18472,6 +19055,14 @@ IntegerKernels active_integer_kernels() {
   return TORSHQ_DISPATCH(kIntegerKernels);
 }
 
+CodePanels with_levels_expanded(CodePanels panels, Scratch& scratch) {
+  if (panels.layout->level_bits == 0) return panels;
+  auto* const bytes = scratch.take<std::uint8_t>(panels.count * panels.layout->codes_stride);
+  active_integer_kernels().expand_levels(panels, bytes);
+  panels.codes = bytes;
+  return panels;
+}
+
 WeightOnlyKernels active_weight_only_kernels() { return TORSHQ_DISPATCH(kWeightOnlyKernels); }
 
 BlockGrid::BlockGrid(std::int64_t rows, std::int64_t blocks, std::int64_t most_rows, std::int64_t block_cost,
@@ -18507,7 +19098,7 @@ BlockGrid::Task BlockGrid::operator[](std::int64_t index) const {
 #endif  // cpu/integer/block_kernels.cpp
 
 // ---- cpu/integer/integer_layer.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(25)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(24)
 // An integer layer is a product of input rows and weight columns. A task takes some rows through some blocks of
 // columns, a strip of rows at a time, so that the sums are still in the nearest cache when the epilogue reads them.
 
@@ -18532,6 +19123,7 @@ struct IntegerLayerPlan {
                   CodePanels(layout, packed, 0, static_cast<int>(layout.panels)).any_has(PackedLayout::kHasZeros)),
         reads_fields(!layer.convolution && layout.bits < 8 && !deep && input.rows() <= kMostFieldRows &&
                      (layout.groups <= 1 || layout.group_quads % layout.fields() == 0)),
+        reads_levels(layout.level_bits != 0 && !layer.convolution && !deep && input.rows() == 1),
         widens(kernels.wide != nullptr && is_worth_widening()),
         strip_rows(layout.quads >= 64 ? kSumStripRows : 4 * kSumStripRows) {
     const bool low_bit = layout.bits < 8 && !input.depthwise();
@@ -18556,7 +19148,7 @@ struct IntegerLayerPlan {
   LayerInput input;
   BoundEpilogue epilogue;
   std::int64_t conv_groups, group_columns, group_blocks;
-  bool deep, has_zeros, reads_fields, widens;
+  bool deep, has_zeros, reads_fields, reads_levels, widens;
   std::int64_t strip_rows;
   Span<DepthRun> runs;
 };
@@ -18584,8 +19176,9 @@ class IntegerLayerTask {
   // Computes the columns [first, last), which lie in one block from `first_panel` on.
   void run(std::int64_t first_panel, std::int64_t first, std::int64_t last, bool more_follow) {
     const Scratch::Frame frame(scratch_);
-    const CodePanels panels(layout_, plan_.packed, first_panel,
+    const CodePanels stored(layout_, plan_.packed, first_panel,
                             static_cast<int>(divide_up(last, kPanelRows) - first_panel));
+    const CodePanels panels = plan_.reads_levels ? stored : with_levels_expanded(stored, scratch_);
     BlockProduct block{panels,
                        panels.codes,
                        layout_.codes_stride,
@@ -18594,7 +19187,7 @@ class IntegerLayerTask {
                        sums_,
                        layout_.grouped && !plan_.deep ? totals_ : nullptr,
                        0,
-                       more_follow};
+                       more_follow && layout_.level_bits == 0};
     const BlockRoute route = prepare(block, first_panel);
     const std::int64_t skipped = first - first_panel * kPanelRows;
     float column_scales[kBlockColumns];
@@ -18675,6 +19268,8 @@ class IntegerLayerTask {
   void multiply(const BlockRoute& route, const BlockProduct& block, std::int64_t row) const {
     if (plan_.reads_fields) {
       plan_.kernels.multiply_fields(block, row_sums_ + row * spans_);
+    } else if (plan_.reads_levels) {
+      plan_.kernels.multiply_levels(block);
     } else if (plan_.widens) {
       plan_.kernels.wide->multiply(block, row_terms_ + row, column_terms_);
     } else {
@@ -18761,7 +19356,7 @@ void run_integer_layer(const IntegerLayer& layer, const KernelCall& call) {
 #endif  // cpu/integer/integer_layer.cpp
 
 // ---- cpu/integer/layer_input.cpp ------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(26)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(25)
 
 namespace torshq::detail {
 namespace {
@@ -18993,7 +19588,7 @@ void sum_row_spans(const std::uint8_t* origin, Span<DepthRun> runs, std::uint8_t
 #endif  // cpu/integer/layer_input.cpp
 
 // ---- cpu/integer/packed_weights.cpp ---------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(26)
 
 namespace torshq::detail {
 
@@ -19003,6 +19598,8 @@ PackedLayout::PackedLayout(const CodeMatrix& matrix)
       panels(divide_up(rows, kPanelRows)),
       bits(matrix.bits <= 2 ? matrix.bits : (matrix.bits <= 4 ? 4 : 8)),
       grouped(matrix.group_size != 0),
+      level_bits(matrix.level_bits),
+      level_group(matrix.level_group),
       groups(matrix.scales_per_row()),
       group_depth(grouped ? std::min<std::int64_t>(matrix.group_size, depth) : depth) {
   if (matrix.bits < 1 || matrix.bits > 8) fail("pack_weights: codes have 1 to 8 bits, not ", matrix.bits);
@@ -19014,22 +19611,26 @@ PackedLayout::PackedLayout(const CodeMatrix& matrix)
   codes_stride = units * kUnitBytes;
   scales_stride = groups * kPanelRows * 4;
   sums_stride = groups * spans_per_group * span_bytes();
-  scales_at = panels * codes_stride;
+  stored_stride = level_bits != 0 ? codes_stride / 2 : codes_stride;
+  multiples_stride = level_bits != 0 ? depth / level_group * kPanelRows : 0;
+  scales_at = panels * stored_stride;
   sums_at = scales_at + panels * scales_stride;
   zeros_at = sums_at + panels * sums_stride;
   traits_at = zeros_at + (grouped ? 0 : panels * kPanelRows);
-  bytes = traits_at + panels;
+  multiples_at = traits_at + panels;
+  bytes = multiples_at + panels * multiples_stride;
 }
 
 CodePanels::CodePanels(const PackedLayout& whole, const std::uint8_t* packed, std::int64_t first, int how_many)
     : layout(&whole),
       count(how_many),
-      codes(packed + first * whole.codes_stride),
+      codes(packed + first * whole.stored_stride),
       scales(packed + whole.scales_at + first * whole.scales_stride),
       sums(packed + whole.sums_at + first * whole.sums_stride),
       traits(packed + whole.traits_at + first),
       zeros(whole.grouped ? nullptr
-                          : reinterpret_cast<const std::int8_t*>(packed + whole.zeros_at) + first * kPanelRows) {}
+                          : reinterpret_cast<const std::int8_t*>(packed + whole.zeros_at) + first * kPanelRows),
+      multiples(reinterpret_cast<const std::int8_t*>(packed + whole.multiples_at) + first * whole.multiples_stride) {}
 
 float CodePanels::scale(std::int64_t row, std::int64_t group) const {
   float value = 0;
@@ -19044,7 +19645,17 @@ void CodePanels::read_row(std::int64_t row, std::int8_t* target) const {
   const int bits = layout->bits;
   const std::uint32_t mask = ((1U << bits) - 1) * kEachByte;
   const std::uint32_t offset = static_cast<std::uint32_t>(layout->field_offset()) * kEachByte;
-  const std::uint8_t* unit = codes + row / kPanelRows * layout->codes_stride + row % kPanelRows * 4;
+  const std::uint8_t* unit = codes + row / kPanelRows * layout->stored_stride + row % kPanelRows * 4;
+  if (layout->level_bits != 0) {
+    const std::int8_t* const levels = uneven_levels(layout->level_bits);
+    const std::int8_t* multiple = multiples + row / kPanelRows * layout->multiples_stride + row % kPanelRows;
+    for (const std::int8_t* const end = target + layout->depth; target != end; multiple += kPanelRows) {
+      for (int left = layout->level_group; left > 0; left -= 8, unit += kUnitBytes) {
+        for (int at = 0; at < 8; ++at) *target++ = multiplied_level(levels[unit[at % 4] >> (at & 4) & 0xF], *multiple);
+      }
+    }
+    return;
+  }
   int shift = 0;
   for (std::int64_t group = 0; group < layout->groups; ++group) {
     std::int8_t* next = target + group * layout->group_depth;
@@ -19089,11 +19700,12 @@ class PanelPacker {
         call_(call),
         packed_(call.outputs[0].as<std::uint8_t>()) {}
 
-  void pack(Scratch& scratch) {
-    std::uint8_t* target = packed_ + panel_ * layout_.codes_stride;
+  // `numbers` is null without levels.
+  void pack(const LevelNumbers* numbers, Scratch& scratch) {
+    std::uint8_t* target = packed_ + panel_ * layout_.stored_stride;
     const std::int64_t staged_bytes = layout_.codes_stride * layout_.fields();
-    std::int8_t* staged =
-        layout_.bits == 8 ? reinterpret_cast<std::int8_t*>(target) : scratch.take<std::int8_t>(staged_bytes);
+    std::int8_t* staged = layout_.bits == 8 && numbers == nullptr ? reinterpret_cast<std::int8_t*>(target)
+                                                                  : scratch.take<std::int8_t>(staged_bytes);
     if (rows_ < kPanelRows || layout_.depth != staged_bytes / kPanelRows) std::fill_n(staged, staged_bytes, 0);
     if (bits_ < 8) check_codes();
     if (!layout_.grouped) write_zeros();
@@ -19104,6 +19716,7 @@ class PanelPacker {
       for (std::int64_t span = 0; span < layout_.spans_per_group; ++span) write_sums(group, span, quads);
     }
     if (layout_.bits < 8) narrow(staged, target);
+    if (numbers != nullptr) write_levels(*numbers, target);
     packed_[layout_.traits_at + panel_] = traits_;
   }
 
@@ -19230,6 +19843,26 @@ class PanelPacker {
     }
   }
 
+  // Rows beyond the last have the multiple 0, and so are zeros.
+  void write_levels(const LevelNumbers& numbers, std::uint8_t* target) const {
+    const std::int64_t groups = layout_.depth / layout_.level_group;
+    const auto* given = call_.inputs[PackWeights::kMultiples].as<const std::int8_t>() + first_row_ * groups;
+    std::uint8_t* const multiples = packed_ + layout_.multiples_at + panel_ * layout_.multiples_stride;
+    std::fill_n(multiples, layout_.multiples_stride, std::uint8_t{0});
+    std::fill_n(target, layout_.stored_stride, std::uint8_t{0});
+    for (std::int64_t row = 0; row < rows_; ++row) {
+      for (std::int64_t group = 0; group < groups; ++group, ++given) {
+        multiples[group * kPanelRows + row] = static_cast<std::uint8_t>(*given);
+        for (std::int64_t at = group * layout_.level_group; at < (group + 1) * layout_.level_group; ++at) {
+          const std::uint8_t number = numbers.of(codes_[row * layout_.depth + at], *given);
+          if (number == LevelNumbers::kNone)
+            fail("pack_weights: column ", at, " of row ", first_row_ + row, " is no level");
+          target[(at >> 3) * kUnitBytes + row * 4 + (at & 3)] |= static_cast<std::uint8_t>(number << (at & 4));
+        }
+      }
+    }
+  }
+
   const PackedLayout& layout_;
   int bits_;
   std::int64_t panel_, first_row_, rows_;
@@ -19288,9 +19921,12 @@ void run_pack_weights(const PackWeights& kernel, const KernelCall& call) {
   if (layout.grouped && call.inputs[PackWeights::kZeros].present()) {
     fail("pack_weights: groups of ", kernel.matrix.group_size, " cannot have zero points");
   }
+  std::optional<LevelNumbers> numbers;
+  if (layout.level_bits != 0) numbers.emplace(layout.level_bits);
   for_each_share_of_codes(
-      call.team, layout.panels, kPanelRows * layout.depth,
-      [&](std::int64_t panel, Scratch& scratch) { PanelPacker(kernel.matrix, layout, call, panel).pack(scratch); });
+      call.team, layout.panels, kPanelRows * layout.depth, [&](std::int64_t panel, Scratch& scratch) {
+        PanelPacker(kernel.matrix, layout, call, panel).pack(numbers ? &*numbers : nullptr, scratch);
+      });
 }
 
 void run_unpack_weights(const UnpackWeights& kernel, const KernelCall& call) {
@@ -19308,7 +19944,7 @@ void run_unpack_weights(const UnpackWeights& kernel, const KernelCall& call) {
 #endif  // cpu/integer/packed_weights.cpp
 
 // ---- cpu/integer/weight_only_layer.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
 // A linear layer on f32 activations and packed weights. A row or two decode the weights as they go; more rows share a
 // widened stretch of them. Both give the same bits.
 
@@ -19369,7 +20005,9 @@ void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call) {
     for (std::int64_t block = task.first_block; block < task.end_block; ++block) {
       const std::int64_t first = block * kBlockColumns;
       const std::int64_t columns = std::min<std::int64_t>(kBlockColumns, layout.rows - first);
-      const CodePanels panels(layout, packed, block * kBlockPanels, static_cast<int>(divide_up(columns, kPanelRows)));
+      const Scratch::Frame frame(scratch);
+      const CodePanels panels = with_levels_expanded(
+          {layout, packed, block * kBlockPanels, static_cast<int>(divide_up(columns, kPanelRows))}, scratch);
       if (input.extent(0) > kMostDecodingRows) {
         multiply_widened(kernels, panels, x, task.rows, totals, scratch);
       } else {
@@ -19386,7 +20024,7 @@ void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call) {
 #endif  // cpu/integer/weight_only_layer.cpp
 
 // ---- cpu/isa/isa.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(29)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
 
 #if TORSHQ_X86 && defined(_MSC_VER) && !defined(__clang__)
 #include <intrin.h>
@@ -19632,7 +20270,7 @@ void fill_empty_folds(const Map& map, const KernelCall& call);
 #endif  // cpu/map/plan.hpp
 
 // ---- cpu/map/exact_fold.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(29)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
 // Folds in the one order that Map::exact defines.
 
 namespace torshq::detail {
@@ -19740,7 +20378,7 @@ void run_exact_folds(const Map& map, const MapPlan& plan, const Team& team) {
 #endif  // cpu/map/exact_fold.cpp
 
 // ---- cpu/map/fold.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(30)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
 // Maps with folded outputs. The order of a sum depends on the three extents alone, not on threads or instruction set.
 //
 // A block holds as many whole rows of `inner` as fit, or a strip of one long row. Up to kBlocksPerRound blocks are
@@ -19969,7 +20607,7 @@ void fill_empty_folds(const Map& map, const KernelCall& call) {
 #endif  // cpu/map/fold.cpp
 
 // ---- cpu/map/loops.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(32)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(30)
 
 namespace torshq::detail {
 
@@ -21569,7 +22207,7 @@ void add_to_doubles(double* totals, const float* terms, int count, int period) {
 #endif  // cpu/map/loops.cpp
 
 // ---- cpu/map/map.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(33)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(31)
 
 namespace torshq::detail {
 namespace {
@@ -21702,7 +22340,7 @@ void run_map(const Map& map, const KernelCall& call) {
 #endif  // cpu/map/map.cpp
 
 // ---- cpu/map/plan.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(34)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(32)
 
 namespace torshq::detail {
 namespace {
@@ -22072,7 +22710,7 @@ bool plan_map(const Map& map, const KernelCall& call, MapPlan& plan) { return Ma
 #endif  // cpu/map/plan.cpp
 
 // ---- cpu/map/scalar_loops.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(35)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(34)
 // The loops that are the same on every instruction set: integers, and the rarer functions.
 
 namespace torshq::detail {
@@ -22369,7 +23007,7 @@ RowFoldLoop integer_row_fold_loop(Fold fold) {
 #endif  // cpu/map/scalar_loops.cpp
 
 // ---- cpu/pooling.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(37)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(35)
 
 namespace torshq::detail {
 namespace {
@@ -23082,7 +23720,7 @@ void run_pooling(const Pooling& pooling, const KernelCall& call) { PoolingRun(po
 #endif  // cpu/pooling.cpp
 
 // ---- cpu/rows.cpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(38)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(36)
 // Softmax and normalization: kernels that see a whole row at once.
 
 namespace torshq::detail {
@@ -23534,7 +24172,7 @@ void run_normalize(const Normalize& normalize, const KernelCall& call) {
 #endif  // cpu/rows.cpp
 
 // ---- cpu/walk.cpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(39)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(37)
 
 namespace torshq::detail {
 namespace {
@@ -24403,7 +25041,7 @@ class Binding : Pinned {
 #endif  // plan/binding.hpp
 
 // ---- plan/binding.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(40)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(38)
 
 namespace torshq::detail {
 
@@ -24673,7 +25311,7 @@ class BlockCache : Pinned {
 #endif  // plan/block_cache.hpp
 
 // ---- plan/block_cache.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(42)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(39)
 
 namespace torshq::detail {
 namespace {
@@ -25217,7 +25855,7 @@ void optimize_with_state(FrozenDraft& frozen, const std::vector<CarriedState>& s
 #endif  // plan/carried_state.cpp
 
 // ---- plan/devices.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(43)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(40)
 
 namespace torshq {
 namespace detail {
@@ -25565,7 +26203,7 @@ Placement place_results(const Draft& draft);
 #endif  // plan/placement.hpp
 
 // ---- plan/frozen_plan.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(44)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(41)
 
 namespace torshq::detail {
 
@@ -26106,7 +26744,7 @@ std::unique_ptr<Executable> profiled_executable(Backend& backend, Draft draft);
 #endif  // plan/profile.hpp
 
 // ---- plan/inspect.cpp -----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(4)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(3)
 
 namespace torshq {
 namespace detail {
@@ -26241,7 +26879,7 @@ class RoomyPlanCache : Pinned {
 #endif  // plan/plan_cache.hpp
 
 // ---- plan/launch.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(45)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(42)
 
 namespace torshq::detail {
 namespace {
@@ -26327,7 +26965,7 @@ void launch_on_one_device(QueuedTasks nodes, LaunchSite site) {
 #endif  // plan/launch.cpp
 
 // ---- plan/lock.cpp --------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(46)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(43)
 
 #ifndef TORSHQ_NO_THREADS
 #include <atomic>
@@ -26412,7 +27050,7 @@ void GraphMutex::refuse_orphan() {
 #endif  // plan/lock.cpp
 
 // ---- plan/modes.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(46)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(43)
 
 namespace torshq {
 
@@ -26606,7 +27244,7 @@ Placement place_results(const Draft& draft) { return ResultPlacer(draft).run(); 
 #endif  // plan/placement.cpp
 
 // ---- plan/plan_cache.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(47)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(44)
 
 namespace torshq::detail {
 namespace {
@@ -26719,7 +27357,7 @@ std::size_t cached_plan_count() {
 #endif  // plan/plan_cache.cpp
 
 // ---- plan/pool.cpp --------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(47)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(45)
 
 namespace torshq {
 
@@ -26827,7 +27465,7 @@ std::string Profiler::str() const {
 #endif  // plan/profile.cpp
 
 // ---- plan/queue.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(48)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(45)
 
 namespace torshq::detail {
 namespace {
@@ -26940,7 +27578,7 @@ void drain_if_overlong(GraphThread& thread) {
 #endif  // plan/queue.cpp
 
 // ---- plan/task.cpp --------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(49)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(46)
 
 namespace torshq::detail {
 namespace {
@@ -27082,7 +27720,7 @@ void KernelTask::submit() {
 #endif  // plan/task.cpp
 
 // ---- plan/value.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(51)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(48)
 
 namespace torshq::detail {
 namespace {
@@ -27277,7 +27915,6 @@ void require_readable(const char* op, const Buffer& buffer) {
 #endif  // plan/value.cpp
 
 // ---- tensor/fields.hpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
 // An op's attributes by name. Saving, loading and comparing ops all go through these.
 
 namespace torshq::detail {
@@ -27341,10 +27978,8 @@ class Fields {
 };
 
 }  // namespace torshq::detail
-#endif  // tensor/fields.hpp
 
 // ---- tensor/handle.hpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
 // What lies behind a Tensor, for the layers of the library.
 
 namespace torshq::detail {
@@ -27408,10 +28043,8 @@ Tensor parameter_behind(const Tensor& tensor);
 bool is_placeholder(const Tensor& tensor);
 
 }  // namespace torshq::detail
-#endif  // tensor/handle.hpp
 
 // ---- tensor/op.hpp --------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
 // What an op is, and the one function through which every op passes.
 //
 // An op is a class with its attributes, its lowering and its derivative, and a public function that applies it:
@@ -27527,10 +28160,8 @@ void add_gradient(Derivation& step, std::size_t input, Value gradient);
 inline Tensor apply_one(const Op& op, Span<Tensor> inputs) { return std::move(apply_op(op, inputs)[0]); }
 
 }  // namespace torshq::detail
-#endif  // tensor/op.hpp
 
 // ---- tensor/hooks.hpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
 // How higher layers take part in this thread's ops. Set a field with an Override.
 
 namespace torshq {
@@ -27638,7 +28269,6 @@ class AsideScope : Pinned {
 };
 
 }  // namespace torshq::detail
-#endif  // tensor/hooks.hpp
 
 // ---- tensor/custom_op.cpp -------------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(5)
@@ -27854,7 +28484,6 @@ Fields& Fields::operator()(const char* name, std::vector<double>& values) {
 #endif  // tensor/fields.cpp
 
 // ---- tensor/map_builder.hpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
 // Writes a pointwise or reducing kernel as expressions.
 //
 //   MapBuilder map({&x, &scale});                    // their broadcast shape, in x's memory order
@@ -27937,7 +28566,6 @@ TORSHQ_EXPR_OPERATOR(>=, less_equal, b, a)
 inline Expr operator-(Expr a) { return unary(Opcode::neg, a); }
 
 }  // namespace torshq::detail
-#endif  // tensor/map_builder.hpp
 
 // ---- tensor/lowering.hpp --------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS)
@@ -28958,7 +29586,7 @@ bool is_weight_operand(const Tensor& value);
 #endif  // ops/layers/attention_ops.hpp
 
 // ---- ops/layers/attention.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(9)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(8)
 
 namespace torshq::detail {
 namespace {
@@ -29176,7 +29804,6 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
 #endif  // ops/layers/attention.cpp
 
 // ---- ops/layers/layer_ops.hpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
 // The ops that can be a quantized layer. Their shape rules throw for operands that do not fit.
 
 namespace torshq::detail {
@@ -29239,7 +29866,6 @@ struct EmbeddingOp final : OpOf<EmbeddingOp> {
 };
 
 }  // namespace torshq::detail
-#endif  // ops/layers/layer_ops.hpp
 
 // ---- ops/layers/window_ops.hpp --------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_ONNX)
@@ -29329,7 +29955,7 @@ Tensor as_images(const char* op, const Tensor& x, int spatial_axes, FunctionRef<
 #endif  // ops/layers/window_ops.hpp
 
 // ---- ops/layers/convolution.cpp -------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(10)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(9)
 
 namespace torshq::detail {
 namespace {
@@ -31037,7 +31663,7 @@ Tensor kl_div(const Tensor& log_probabilities, const Tensor& target, Reduction r
 #endif  // ops/losses/losses.cpp
 
 // ---- ops/pointwise/pointwise_ops.hpp --------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_ONNX)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
 // Pointwise ops differ so little that each is one record, a PointwiseRule, which one Op class carries out.
 
 namespace torshq::detail {
@@ -33540,7 +34166,7 @@ void unpack_code_bits(const std::uint8_t* bytes, std::size_t count, int bits, st
 }  // namespace torshq::detail
 
 // ---- formats/bit_packing.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(52)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(49)
 
 namespace torshq::detail {
 
@@ -33579,7 +34205,6 @@ void unpack_code_bits(const std::uint8_t* bytes, std::size_t count, int bits, st
 #endif  // formats/bit_packing.cpp
 
 // ---- formats/quantize_ops.hpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
 // The ops that round. Scales and zero points are f32 tensors that broadcast over x.
 
 namespace torshq::detail {
@@ -33715,7 +34340,6 @@ struct DynamicFakeQuantizeOp final : OpOf<DynamicFakeQuantizeOp> {
 };
 
 }  // namespace torshq::detail
-#endif  // formats/quantize_ops.hpp
 
 // ---- formats/blocks.hpp ---------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS)
@@ -33834,7 +34458,6 @@ Value Blocks::rows_along(const Value& x, AxisMask shared) {
 #endif  // formats/blocks.cpp
 
 // ---- formats/geometry.hpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
 // Every kind of layer as a matrix of weights: a row for each output channel, a column for each contracted element.
 
 namespace torshq::detail {
@@ -33914,10 +34537,9 @@ class InputRowsView {
 };
 
 }  // namespace torshq::detail
-#endif  // formats/geometry.hpp
 
 // ---- formats/geometry.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(25)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(24)
 
 namespace torshq::detail {
 namespace {
@@ -34349,7 +34971,6 @@ IntegerAttentionOp on_integers(const AttentionWeightsOp& weights, AttentionBits 
 #endif  // formats/integer_attention.cpp
 
 // ---- formats/integer_layer.hpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
 // A layer in the form that is shipped, and the op that runs it.
 
 namespace torshq::detail {
@@ -34361,6 +34982,9 @@ struct WeightCodes {
   Tensor codes;        // i8 [rows, depth]
   Tensor scales;       // f32 [1, 1] for the whole matrix, [rows, 1], or [rows, groups]
   Tensor zeros;        // f32 whole numbers in [-128, 127], shaped as the scales. Undefined for 0, and with groups
+  // Unless it is float32, the format with signed scales that these were widened from (stored_codes.hpp).
+  Scheme stored = Scheme::float32();
+  Tensor multiples = {};  // of nested groups: i8 [rows, groups], on the CPU
 };
 
 // Weights as their device's kernels read them. They never change.
@@ -34375,8 +34999,8 @@ class PackedWeights {
 
   const CodeMatrix& matrix() const { return matrix_; }
   const Value& packed() const { return packed_; }
-  std::int64_t scale_count() const { return one_scale_ ? 1 : matrix_.rows * matrix_.scales_per_row(); }
   Scheme scheme() const;  // the plainest that holds these codes
+  Scheme stored_scheme() const { return stored_.is_float() ? scheme() : stored_; }  // in a file
   bool has_zeros() const { return has_zeros_; }
   // Of a transposed convolution with this stride, where there are any: the same codes as a plain convolution's, with a
   // row for each place in a stride. That gives the same sums, without the products of inserted zeros.
@@ -34388,6 +35012,8 @@ class PackedWeights {
   CodeMatrix matrix_;
   Value packed_;
   bool one_scale_, has_zeros_;
+  Scheme stored_;
+  Tensor multiples_;
   std::shared_ptr<const PackedWeights> phases_;
   Window phased_window_;
 };
@@ -34447,7 +35073,6 @@ Tensor bias_plus_offset(const Tensor& bias, const Tensor& offset);
 Tensor rounded_input(const LayerGeometry& geometry, const InputQuantization& input, const Tensor& x);
 
 }  // namespace torshq::detail
-#endif  // formats/integer_layer.hpp
 
 // ---- formats/integer_layer.cpp --------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(27)
@@ -34657,15 +35282,25 @@ const PackedWeights* PackedWeights::phases(const Window& window) const {
 }
 
 PackedWeights::PackedWeights(const CodeMatrix& matrix, const WeightCodes& codes)
-    : matrix_(matrix), one_scale_(codes.scales.numel() == 1), has_zeros_(codes.zeros.defined()) {
+    : matrix_(matrix),
+      one_scale_(codes.scales.numel() == 1),
+      has_zeros_(codes.zeros.defined()),
+      stored_(codes.stored),
+      multiples_(codes.multiples) {
   check_weight_codes(matrix, codes);
   const AsideScope aside;
   DeviceState& device = value_of(codes.codes).device();
-  KernelTask task(device, PackWeights{matrix});
+  const int run = stored_.group_size();
+  const bool as_levels =
+      multiples_.defined() && device.device.is_cpu() && stored_.bits() <= 4 && run % 8 == 0 && matrix.depth % run == 0;
+  matrix_.level_bits = as_levels ? stored_.bits() : 0;
+  matrix_.level_group = as_levels ? run : 0;
+  KernelTask task(device, PackWeights{matrix_});
+  if (as_levels) task.input(PackWeights::kMultiples, value_of(multiples_));
   task.input(PackWeights::kCodes, dense(value_of(codes.codes)));
   task.input(PackWeights::kScales, spread_f32(codes.scales, {matrix.rows, matrix.scales_per_row()}));
   if (has_zeros_) task.input(PackWeights::kZeros, reshaped(spread_f32(codes.zeros, {matrix.rows, 1}), {matrix.rows}));
-  const Value pending = task.output(0, {static_cast<std::int64_t>(device.backend.packed_bytes(matrix))}, DType::u8);
+  const Value pending = task.output(0, {static_cast<std::int64_t>(device.backend.packed_bytes(matrix_))}, DType::u8);
   task.submit();
   packed_ = value_of(lasting(as_tensor(pending)));
 }
@@ -34679,8 +35314,13 @@ WeightCodes PackedWeights::unpacked() const {
   const Value zeros = has_zeros_ ? task.output(UnpackWeights::kZeros, {matrix_.rows}, DType::f32) : Value();
   task.submit();
   const Layout layout = Layout::dense(one_scale_ ? Shape{1, 1} : scales.shape());
-  return {matrix_.bits, matrix_.group_size, as_tensor(codes), as_tensor(scales.viewed(layout)),
-          has_zeros_ ? as_tensor(zeros.viewed(layout)) : Tensor()};
+  return {matrix_.bits,
+          matrix_.group_size,
+          as_tensor(codes),
+          as_tensor(scales.viewed(layout)),
+          has_zeros_ ? as_tensor(zeros.viewed(layout)) : Tensor(),
+          stored_,
+          multiples_};
 }
 
 Scheme PackedWeights::scheme() const {
@@ -34817,7 +35457,6 @@ Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const Op& op, 
 #endif  // formats/integer_layer.cpp
 
 // ---- formats/number_format.hpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
 // The table of number formats. A Scheme is one of its rows, a number of bits and perhaps a group size.
 
 namespace torshq::detail {
@@ -34828,17 +35467,20 @@ struct NumberFormat {
     Scheme::Codes kind;
     std::int32_t (*least)(int bits);
     std::int32_t (*greatest)(int bits);
+    bool uneven = false;  // from the least up, they number the bytes of uneven_levels()
   };
   enum class ScaleRule : std::uint8_t {
     range,           // the levels cover what a Range method chooses
     mean_magnitude,  // of all values: the best for their signs
     kept_magnitude,  // of the values whose code is not 0
+    searched,        // with a sign, together with the codes (quant/passes/group_rounding.hpp)
   };
   struct Scales {
     Scheme::Granularity granularity;
     ScaleRule rule;
     DType type;
-    bool zero_points;  // one byte beside each scale
+    bool zero_points;     // one byte beside each scale
+    bool nested = false;  // a row has one scale of that type, and each group a multiple of kMultipleBits
   };
   struct Kernels {
     int pair_safe_bits;          // the width at which weights can be made pair-safe; 0 for none
@@ -34871,11 +35513,14 @@ inline bool is_scaled_by_range(const Scheme& scheme) {
 inline bool can_be_pair_safe(const Scheme& scheme) {
   return NumberFormat::of(scheme).kernels.pair_safe_bits == scheme.bits();
 }
-// What a file holds for this many codes and scales.
-std::int64_t scheme_bytes(const Scheme& scheme, std::int64_t codes, std::int64_t scales);
+inline bool is_searched(const Scheme& scheme) {
+  return NumberFormat::of(scheme).scales.rule == NumberFormat::ScaleRule::searched;
+}
+inline bool is_nested(const Scheme& scheme) { return NumberFormat::of(scheme).scales.nested; }
+// What a file holds for this matrix.
+std::int64_t scheme_bytes(const Scheme& scheme, std::int64_t rows, std::int64_t depth);
 
 }  // namespace torshq::detail
-#endif  // formats/number_format.hpp
 
 // ---- formats/number_format.cpp --------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(28)
@@ -34893,6 +35538,7 @@ constexpr NumberFormat::Levels kFromZero = {FormatCodes::affine, [](int) { retur
 constexpr NumberFormat::Levels kAboutZero = {FormatCodes::symmetric,
                                              [](int bits) { return bits == 8 ? -127 : -(1 << (bits - 1)); },
                                              [](int bits) { return (1 << (bits - 1)) - 1; }};
+constexpr NumberFormat::Levels kUneven = {FormatCodes::symmetric, kAboutZero.least, kAboutZero.greatest, true};
 constexpr NumberFormat::Levels kSignsAndZero = {FormatCodes::ternary, [](int) { return -1; }, [](int) { return 1; }};
 constexpr NumberFormat::Levels kSignsAlone = {FormatCodes::binary, kSignsAndZero.least, kSignsAndZero.greatest};
 
@@ -34918,6 +35564,12 @@ constexpr NumberFormat kNumberFormats[] = {
      {kPerGroup, ScaleRule::range, DType::f32, false}, &kBitFields, {8, {}}, 4},
     {"per_group", "", "group", 1, 1, kSignsAlone,
      {kPerGroup, ScaleRule::mean_magnitude, DType::f32, false}, &kBitFields, {0, {}}, 4},
+    {"signed_groups", "", "signed", 2, 8, kAboutZero,
+     {kPerGroup, ScaleRule::searched, DType::f16, false}, &kBitFields, {0, {}}, 4},
+    {"uneven_groups", "", "uneven", 2, 6, kUneven,
+     {kPerGroup, ScaleRule::searched, DType::f16, false}, &kBitFields, {0, {}}, 0},
+    {"nested_groups", "", "nested", 2, 6, kUneven,
+     {kPerGroup, ScaleRule::searched, DType::f32, false, true}, &kBitFields, {0, {}}, 0},
     {"", "ternary", "", 2, 2, kSignsAndZero,
      {kPerChannel, ScaleRule::kept_magnitude, DType::f32, false}, &kBitFields, {0, {}}, 4},
     {"per_channel_symmetric", "binary", "", 1, 1, kSignsAlone,
@@ -34929,10 +35581,13 @@ constexpr NumberFormat kNumberFormats[] = {
 
 Span<NumberFormat> NumberFormat::all() { return {kNumberFormats, std::size(kNumberFormats)}; }
 
-std::int64_t scheme_bytes(const Scheme& scheme, std::int64_t codes, std::int64_t scales) {
+std::int64_t scheme_bytes(const Scheme& scheme, std::int64_t rows, std::int64_t depth) {
   const NumberFormat& format = NumberFormat::of(scheme);
   const auto each = static_cast<std::int64_t>(dtype_size(format.scales.type)) + (format.scales.zero_points ? 1 : 0);
-  return format.packing->bytes(codes, scheme.bits()) + scales * each;
+  const std::int64_t channels = format.scales.granularity == kPerTensor ? 1 : rows;
+  const std::int64_t groups = format.has_groups() ? rows * divide_up(depth, scheme.group_size()) : channels;
+  return format.packing->bytes(rows * depth, scheme.bits()) +
+         (format.scales.nested ? rows * each + format.packing->bytes(groups, kMultipleBits) : groups * each);
 }
 
 }  // namespace torshq::detail
@@ -35202,6 +35857,15 @@ Scheme Scheme::per_tensor_symmetric(int bits) { return detail::scheme_in_family(
 Scheme Scheme::per_channel_affine(int bits) { return detail::scheme_in_family("per_channel_affine", bits); }
 Scheme Scheme::per_channel_symmetric(int bits) { return detail::scheme_in_family("per_channel_symmetric", bits); }
 Scheme Scheme::per_group(int bits, int group_size) { return detail::scheme_in_family("per_group", bits, group_size); }
+Scheme Scheme::signed_groups(int bits, int group_size) {
+  return detail::scheme_in_family("signed_groups", bits, group_size);
+}
+Scheme Scheme::uneven_groups(int bits, int group_size) {
+  return detail::scheme_in_family("uneven_groups", bits, group_size);
+}
+Scheme Scheme::nested_groups(int bits, int group_size) {
+  return detail::scheme_in_family("nested_groups", bits, group_size);
+}
 Scheme Scheme::ternary() { return parse("ternary"); }
 Scheme Scheme::binary() { return parse("binary"); }
 
@@ -35252,6 +35916,101 @@ Range parse_range(const std::string& name) {
 
 }  // namespace torshq
 #endif  // formats/scheme.cpp
+
+// ---- formats/stored_codes.hpp ---------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_OPS | TORSHQ_TOOLS)
+// The formats whose groups have signed scales, between their files and their kernels.
+
+namespace torshq::detail {
+
+// A matrix as a file holds it, on the host, a byte to each field.
+struct StoredCodes {
+  // With its vectors at their sizes.
+  StoredCodes(const Scheme& format, std::int64_t row_count, std::int64_t row_length);
+  explicit StoredCodes(const WeightCodes& widened);  // which has a `stored` scheme
+
+  // The same values as plain codes, which any back end's kernels take.
+  WeightCodes widened(Device device) const;
+
+  std::int64_t groups() const { return divide_up(depth, scheme.group_size()); }
+  Shape scales_shape() const { return {rows, is_nested(scheme) ? 1 : groups()}; }
+
+  Scheme scheme;
+  std::int64_t rows, depth;
+  std::vector<std::int8_t> codes;      // [rows, depth], from qmin() to qmax()
+  std::vector<float> scales;           // an f16 value for each group, or with multiples an f32 for each row
+  std::vector<std::int8_t> multiples;  // [rows, groups], for nested groups alone
+};
+
+}  // namespace torshq::detail
+#endif  // formats/stored_codes.hpp
+
+// ---- formats/stored_codes.cpp ---------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(50)
+
+namespace torshq::detail {
+namespace {
+
+// Calls visit(first, end, multiple) for each group of the codes.
+template <class Visit>
+void for_each_stored_group(const StoredCodes& stored, const Visit& visit) {
+  const auto depth = static_cast<std::size_t>(stored.depth),
+             size = static_cast<std::size_t>(stored.scheme.group_size());
+  std::size_t group = 0;
+  for (std::size_t row = 0; row < stored.codes.size(); row += depth) {
+    for (std::size_t first = row; first < row + depth; first += size, ++group) {
+      visit(first, std::min(first + size, row + depth),
+            stored.multiples.empty() ? LevelNumbers::kWhole : int{stored.multiples[group]});
+    }
+  }
+}
+
+}  // namespace
+
+StoredCodes::StoredCodes(const Scheme& format, std::int64_t row_count, std::int64_t row_length)
+    : scheme(format), rows(row_count), depth(row_length), codes(static_cast<std::size_t>(rows * depth)) {
+  if (is_nested(scheme)) multiples.resize(static_cast<std::size_t>(rows * groups()));
+  scales.resize(static_cast<std::size_t>(scales_shape().numel()));
+}
+
+StoredCodes::StoredCodes(const WeightCodes& widened)
+    : scheme(widened.stored),
+      rows(widened.codes.size(0)),
+      depth(widened.codes.size(1)),
+      codes(widened.codes.to_vector<std::int8_t>()),
+      scales(widened.scales.to_vector()) {
+  if (is_nested(scheme)) multiples = widened.multiples.to_vector<std::int8_t>();
+  if (!NumberFormat::of(scheme).levels.uneven) return;
+  const auto numbers = std::make_unique<LevelNumbers>(scheme.bits());
+  const int least = scheme.qmin();
+  for_each_stored_group(*this, [&](std::size_t first, std::size_t end, int multiple) {
+    for (std::size_t at = first; at < end; ++at)
+      codes[at] = static_cast<std::int8_t>(numbers->of(codes[at], multiple) + least);
+  });
+}
+
+WeightCodes StoredCodes::widened(Device device) const {
+  const bool uneven = NumberFormat::of(scheme).levels.uneven;
+  WeightCodes plain{uneven ? 8 : scheme.bits(),
+                    multiples.empty() ? scheme.group_size() : 0,
+                    {},
+                    tensor(scales, scales_shape(), device),
+                    {},
+                    scheme};
+  if (!multiples.empty()) plain.multiples = from_memory(multiples.data(), {rows, groups()}, DType::i8);
+  const auto values = std::make_shared<std::vector<std::int8_t>>(codes);
+  if (uneven) {
+    const std::int8_t* const levels = uneven_levels(scheme.bits()) - scheme.qmin();
+    for_each_stored_group(*this, [&, value = values->data()](std::size_t first, std::size_t end, int multiple) {
+      for (std::size_t at = first; at < end; ++at) value[at] = multiplied_level(levels[value[at]], multiple);
+    });
+  }
+  plain.codes = wrap_memory(values->data(), {rows, depth}, DType::i8, values).to(device);
+  return plain;
+}
+
+}  // namespace torshq::detail
+#endif  // formats/stored_codes.cpp
 
 // ---- io/arrays.hpp --------------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
@@ -35503,7 +36262,7 @@ std::uint32_t crc32_of(const Bytes& bytes, std::uint32_t so_far = 0);
 }  // namespace torshq::detail
 
 // ---- io/crc32.cpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(53)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(50)
 
 namespace torshq::detail {
 namespace {
@@ -35978,7 +36737,7 @@ LoadedArray read_idx(const Bytes& file) {
 #endif  // io/idx.cpp
 
 // ---- io/inflate.cpp -------------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(54)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(52)
 
 namespace torshq::detail {
 namespace {
@@ -36830,7 +37589,7 @@ class ZipWriter {
 #endif  // io/zip.hpp
 
 // ---- io/npy.cpp -----------------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(33)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(32)
 
 namespace torshq::detail {
 namespace {
@@ -38539,7 +39298,7 @@ void set_state_links(Graph& graph, const PlacedLinks& links);
 #endif  // graph/state_links.hpp
 
 // ---- graph/dynamic_axes.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(38)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(37)
 
 namespace torshq::detail {
 namespace {
@@ -38803,6 +39562,8 @@ class FormWriter {
   const std::string& write(const std::string& prefix, const IntegerForm& form);
   const std::string& prefix_of_codes(const IntegerForm& form) const { return prefixes_.at(form.weights.get()); }
 
+  void write_codes(const std::string& prefix, const PackedWeights& weights);  // with their scales, likewise
+
   // Leaves out an undefined tensor.
   void put(const std::string& name, const Tensor& tensor);
   void put_grid(const std::string& of, const Grid& grid, DType zero_type);
@@ -38819,7 +39580,8 @@ struct FormOutline {
 
   LayerGeometry geometry;
   InputQuantization input;
-  int bits = 0, group_size = 0;  // no bits: float weights
+  int bits = 0, group_size = 0;       // no bits: float weights
+  Scheme stored = Scheme::float32();  // a format with signed scales, whose bits and groups those are
 };
 
 // Reads and checks the tensors that a FormWriter wrote. Errors come from fail_on_input().
@@ -38831,6 +39593,7 @@ class FormReader {
 
   std::shared_ptr<const IntegerForm> read(const FormOutline& outline, const std::string& prefix,
                                           const std::string& prefix_of_codes);
+  std::shared_ptr<const PackedWeights> read_codes(const FormOutline& outline, const std::string& prefix);
   // As f32 on the device, and a copy, so that it does not keep a mapped file in use. Undefined if there is none.
   Tensor optional(const std::string& name, const Shape& shape, float lo = -kLargest, float hi = kLargest,
                   DType dtype = DType::f32);
@@ -38845,7 +39608,7 @@ class FormReader {
 
  private:
   const Tensor& take(const std::string& name, const Shape& shape, DType dtype);
-  std::shared_ptr<const PackedWeights> read_codes(const FormOutline& outline, const std::string& prefix);
+  WeightCodes read_stored_codes(const Scheme& scheme, const Shape& shape, const std::string& prefix);
 
   const TensorMap& tensors_;
   Device device_;
@@ -38867,12 +39630,11 @@ std::size_t integer_layer_bytes(const Graph& graph);
 namespace torshq::detail {
 namespace {
 
-Tensor packed_code_tensor(const WeightCodes& weights, const CodePacking& packing) {
-  const std::vector<std::int8_t> codes = weights.codes.to_vector<std::int8_t>();
-  const std::int64_t size = packing.bytes(weights.codes.numel(), weights.bits);
+Tensor packed_code_tensor(const std::vector<std::int8_t>& codes, int bits, const CodePacking& packing) {
+  const std::int64_t size = packing.bytes(static_cast<std::int64_t>(codes.size()), bits);
   std::uint8_t* writable = nullptr;
   const Bytes bytes = allocate_bytes(static_cast<std::uint64_t>(size), writable);
-  packing.pack(codes.data(), codes.size(), weights.bits, writable);
+  packing.pack(codes.data(), codes.size(), bits, writable);
   return wrap_memory(bytes.data, {size}, DType::u8, bytes.owner);
 }
 
@@ -38897,12 +39659,23 @@ const std::string& FormWriter::write(const std::string& prefix, const IntegerFor
   put(prefix + "input_factors", form.input_factors);
   put(prefix + "column_means", form.column_means);
   put(prefix + "bias_offset", form.bias_offset);
-  if (form.weights != nullptr && prefixes_.emplace(form.weights.get(), prefix).second) {
-    const WeightCodes weights = form.weights->unpacked();
-    put(prefix + "codes", packed_code_tensor(weights, *NumberFormat::of(form.weights->scheme()).packing));
-    put_grid(prefix + "weight_", {weights.scales, weights.zeros}, DType::i8);
-  }
+  if (form.weights != nullptr) write_codes(prefix, *form.weights);
   return entry->second;
+}
+
+void FormWriter::write_codes(const std::string& prefix, const PackedWeights& weights) {
+  if (!prefixes_.emplace(&weights, prefix).second) return;
+  const WeightCodes plain = weights.unpacked();
+  const NumberFormat& format = NumberFormat::of(weights.stored_scheme());
+  if (plain.stored.is_float()) {
+    put(prefix + "codes", packed_code_tensor(plain.codes.to_vector<std::int8_t>(), plain.bits, *format.packing));
+    return put_grid(prefix + "weight_", {plain.scales, plain.zeros}, DType::i8);
+  }
+  const StoredCodes stored(plain);
+  put(prefix + "codes", packed_code_tensor(stored.codes, stored.scheme.bits(), *format.packing));
+  put(prefix + "weight_scale", plain.scales.to(format.scales.type));
+  if (format.scales.nested)
+    put(prefix + "weight_multiples", packed_code_tensor(stored.multiples, kMultipleBits, *format.packing));
 }
 
 void FormWriter::put(const std::string& name, const Tensor& tensor) {
@@ -38917,6 +39690,9 @@ void FormWriter::put_grid(const std::string& of, const Grid& grid, DType zero_ty
 }
 
 FormOutline FormOutline::of(const IntegerForm& form) {
+  if (const Scheme stored = form.weights != nullptr ? form.weights->stored_scheme() : Scheme::float32();
+      is_searched(stored))
+    return {form.geometry, form.input, stored.bits(), stored.group_size(), stored};
   const CodeMatrix* matrix = form.weights != nullptr ? &form.weights->matrix() : nullptr;
   return {form.geometry, form.input, matrix != nullptr ? matrix->bits : 0, matrix != nullptr ? matrix->group_size : 0};
 }
@@ -38925,6 +39701,16 @@ void FormOutline::fields(Fields& show) {
   show("kind", geometry.kind, "linear|matmul|matmul_left|convolution|embedding|conv_transpose")("shape",
                                                                                                 geometry.weight_shape);
   show("bits", bits)("group_size", group_size)("input", input.mode, "float|fixed|dynamic|whole");
+  // Files without these formats stay as the releases before them can read.
+  const auto is_family = [](const Attribute& given) { return given.name == "family"; };
+  if (!stored.is_float() || std::any_of(show.attributes().begin(), show.attributes().end(), is_family)) {
+    constexpr Scheme (*kFamilies[])(int, int) = {Scheme::signed_groups, Scheme::uneven_groups, Scheme::nested_groups};
+    int family = is_nested(stored) ? 2 : int{NumberFormat::of(stored).levels.uneven};
+    show("family", family, "signed_groups|uneven_groups|nested_groups");
+    if (bits < 2 || bits > (family == 0 ? 8 : 6) || group_size < 1)
+      fail_on_input("its family has no format of ", bits, " bits in groups of ", group_size);
+    stored = kFamilies[family](bits, group_size);
+  }
   if (geometry.slides()) geometry.conv.fields(show);
   if (geometry.kind == LayerKind::conv_transpose) show("output_padding", geometry.output_padding);
   if (input.mode != InputQuantization::Mode::none) input.codes.fields(show);
@@ -38965,6 +39751,21 @@ Grid FormReader::grid(const std::string& of, const Shape& shape, const CodeRange
   return {required(of + "scale", shape, kSmallestScale / 2), required(of + "zero_point", shape, lo, hi, DType::u8)};
 }
 
+WeightCodes FormReader::read_stored_codes(const Scheme& scheme, const Shape& shape, const std::string& prefix) {
+  const NumberFormat& format = NumberFormat::of(scheme);
+  const auto fields = [&](const char* name, std::int64_t count, int bits) {
+    const Tensor& packed = take(prefix + name, {format.packing->bytes(count, bits)}, DType::u8);
+    return unpacked_code_tensor(packed, {count}, bits, *format.packing).to_vector<std::int8_t>();
+  };
+  StoredCodes stored(scheme, 0, shape[1]);
+  stored.codes = fields("codes", shape.numel(), scheme.bits());
+  stored.rows = shape[0];
+  if (format.scales.nested) stored.multiples = fields("weight_multiples", shape[0] * stored.groups(), kMultipleBits);
+  stored.scales =
+      required(prefix + "weight_scale", stored.scales_shape(), -kLargest, kLargest, format.scales.type).to_vector();
+  return stored.widened(device_);
+}
+
 std::shared_ptr<const PackedWeights> FormReader::read_codes(const FormOutline& outline, const std::string& prefix) {
   const LayerGeometry& geometry = outline.geometry;
   std::shared_ptr<const PackedWeights>& known = codes_[prefix];
@@ -38977,6 +39778,11 @@ std::shared_ptr<const PackedWeights> FormReader::read_codes(const FormOutline& o
     return known;
   }
   const Shape shape = {geometry.rows(), geometry.depth()};
+  if (!outline.stored.is_float()) {
+    known = std::make_shared<PackedWeights>(geometry, read_stored_codes(outline.stored, shape, prefix));
+    consumed_();
+    return known;
+  }
   const Scheme scheme = outline.group_size != 0 ? Scheme::per_group(outline.bits, outline.group_size)
                                                 : Scheme::per_channel_symmetric(outline.bits);
   const CodePacking& packing = *NumberFormat::of(scheme).packing;
@@ -39016,8 +39822,7 @@ std::size_t stored_form_bytes(const IntegerForm& form, std::vector<const PackedW
   if (weights == nullptr || std::count(counted.begin(), counted.end(), weights) != 0) return bytes;
   counted.push_back(weights);
   const CodeMatrix& matrix = weights->matrix();
-  return bytes +
-         static_cast<std::size_t>(scheme_bytes(weights->scheme(), matrix.rows * matrix.depth, weights->scale_count()));
+  return bytes + static_cast<std::size_t>(scheme_bytes(weights->stored_scheme(), matrix.rows, matrix.depth));
 }
 
 std::size_t integer_layer_bytes(const Graph& graph) {
@@ -40448,7 +41253,7 @@ void restore_op(Node& node, const std::string& name) {
 #endif  // graph/op_table.cpp
 
 // ---- graph/size_proof.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(44)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(45)
 
 namespace torshq::detail {
 namespace {
@@ -46143,7 +46948,7 @@ void write_attention(Function& f, const Attention& attention) {
 #endif  // codegen/c_layers.cpp
 
 // ---- codegen/c_maps.cpp ---------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(4)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(3)
 // The C of the kernels that go element by element.
 
 namespace torshq::detail::c {
@@ -47300,7 +48105,7 @@ Text routines_for(const Text& code) {
 #endif  // codegen/c_routines.cpp
 
 // ---- codegen/save_c.cpp ---------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(8)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(7)
 
 namespace torshq {
 
@@ -47924,7 +48729,7 @@ void TapeLog::forget() {
 #endif  // autograd/tape_log.cpp
 
 // ---- autograd/tape_memory.cpp ---------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(10)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(9)
 // The report of what a tape keeps alive.
 
 namespace torshq {
@@ -48171,7 +48976,7 @@ std::string running_layer(const char* kind) {
 #endif  // nn/layer_support.cpp
 
 // ---- nn/layers.cpp --------------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(11)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(10)
 
 namespace torshq::detail::bases {
 
@@ -48445,7 +49250,7 @@ GRU::GRU(std::int64_t in, std::int64_t hidden, const RecurrentOptions& options)
 #endif  // nn/recurrent.cpp
 
 // ---- nn/stateless_layers.cpp ----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(12)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(11)
 
 namespace torshq::nn {
 
@@ -48671,7 +49476,7 @@ Tensors TemporalFusionTransformer::forward_many(const Tensors& inputs) {
 #endif  // nn/tft.cpp
 
 // ---- nn/tft_blocks.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(13)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(12)
 
 namespace torshq::detail {
 namespace {
@@ -49020,7 +49825,7 @@ struct OptimizerAccess {
 #endif  // train/optimizer_access.hpp
 
 // ---- train/checkpoint.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(14)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(13)
 
 namespace torshq {
 namespace detail {
@@ -50598,7 +51403,7 @@ Dataset dataset_for(GraphModel& model, const std::vector<DataPart>& parts, const
 #endif  // train/model_data.cpp
 
 // ---- train/optimizers.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(20)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(19)
 
 namespace torshq {
 namespace detail {
@@ -50867,7 +51672,7 @@ void clip_grad_value(const Tensors& parameters, float max_value) {
 #endif  // train/optimizers.cpp
 
 // ---- train/port_roles.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(21)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(20)
 
 namespace torshq::detail {
 namespace {
@@ -51154,7 +51959,7 @@ std::string progress_line(const std::string& label, std::int64_t done, std::int6
 #endif  // train/progress_bar.cpp
 
 // ---- train/sample_layout.cpp ----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(22)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(21)
 
 namespace torshq::detail {
 namespace {
@@ -51464,7 +52269,7 @@ std::vector<std::string> integer_products_in(const Graph& graph);
 #endif  // quant/attention_index.hpp
 
 // ---- quant/attention_index.cpp --------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(23)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(22)
 
 namespace torshq::detail {
 namespace {
@@ -51753,7 +52558,8 @@ struct LayerSettings {
   bool has_static_input() const { return !precision.activations.is_float() && !precision.dynamic; }
   InputQuantization input_quantization() const;  // without its grid
   bool corrects_bias() const { return repairs.rounding || repairs.refit; }
-  bool changes_weight() const { return corrects_bias() || repairs.smoothing; }
+  bool changes_weight() const { return corrects_bias() || repairs.smoothing || repairs.following; }
+  bool compensates() const { return repairs.rounding || repairs.following; }
 };
 
 inline std::size_t float_weight_bytes(const Layer& layer) {
@@ -51809,6 +52615,10 @@ struct LayerStatistics {
   std::shared_ptr<RangeStatistics> halves[2] = {};  // the channels again, for two sets of samples that check each other
   std::vector<LayerStatistics> uses = {};           // the input and the channels, for each of Layer::uses
 };
+
+// The mask [samples, positions] in a shape that broadcasts over x, or undefined if x has no such axes. They may be
+// apart, as around the heads of attention, in either order, or merged into one.
+Tensor mask_over(const LayerGeometry& geometry, const Shape& x, const Tensor& mask);
 
 // Runs the float model as in eval(), adding to `index` the layers that it meets. One entry for each of the index.
 // Padding is left out.
@@ -52017,11 +52827,20 @@ struct InputFactor {
   // end. Those and `sums` are of the inputs less `shift`. Nothing is factored if they are not finite.
   InputFactor(Span<const float*> panels, std::size_t width, Span<float> sums, Span<float> shift, double samples);
 
+  // The same with each run of `size` inputs together, and the runs in order of their loudest.
+  InputFactor in_groups(std::size_t size) const;
+  // Multiplies [inputs, columns] by the inverse of the damped sums of products.
+  void solve(float* matrix, std::size_t columns) const;
+
   bool finite = true;
+  double unit = 0;                 // what the sums of products were multiplied by
   std::vector<double> mean;        // of each input
   std::vector<std::size_t> order;  // the input at each place
   std::vector<float> pivots;       // D
   std::vector<float> upper;        // U, row-major; only what lies above the diagonal is meaningful
+
+ private:
+  void factor();  // from the upper triangle of the matrix, which is in `upper`
 };
 
 struct RoundingProblem {
@@ -52054,18 +52873,56 @@ RoundedWeights round_weights(const RoundingProblem& problem);
 }  // namespace torshq::detail
 #endif  // quant/passes/rounding.hpp
 
+// ---- quant/passes/group_rounding.hpp --------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_TOOLS)
+// Choosing the codes and the scales of the formats whose groups have signed scales.
+
+namespace torshq::detail {
+
+struct GroupRoundingProblem {
+  Scheme scheme;
+  std::size_t rows = 0, depth = 0;
+  Span<float> weights;  // [rows, depth]
+  // One for each equal run of rows. Without any, the weights' own error is what counts.
+  Span<InputFactor> inputs = {};
+  Span<float> column_factors = {};  // [runs, depth], beside inputs: a code stands for its value times this
+  bool compensates = true;
+};
+
+struct RoundedGroups {
+  StoredCodes stored;
+  std::vector<float> bias;  // [rows]: takes out the mean error
+};
+
+RoundedGroups round_groups(const GroupRoundingProblem& problem);
+
+}  // namespace torshq::detail
+#endif  // quant/passes/group_rounding.hpp
+
 // ---- quant/passes/repairs.hpp ---------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
 // The repairs that need no labels.
 
 namespace torshq::detail {
 
+class QuantizedLayers;
+
+// [vectors, groups, depth]: what a layer's rows multiply, made finite. `geometry` has the call's window. Of large
+// images it takes a lattice of positions, which moves with `turn`. `real` is undefined, or broadcasts over x and is
+// false at padding.
+Tensor layer_vectors(const LayerGeometry& geometry, const Tensor& x, const Tensor& real, std::int64_t turn,
+                     std::size_t batches_in_all);
+// The Gram matrices of [groups, vectors, depth] are symmetric, so they are kept as panels that end at the diagonal.
+Tensors gram_panels(const Tensor& vectors);
+// One for each group. The sums and the shift are [groups, depth], as InputFactor takes them.
+std::vector<InputFactor> input_factors_from(const Tensors& panels, const Tensor& sums, const Tensor& shift,
+                                            std::int64_t vectors);
+void require_finite_inputs(const Layer& layer, Span<InputFactor> inputs);
+
 // The mean and the Gram matrix of the vectors that a layer's rows multiply, summed on their device. Some vectors are
 // held out, to judge a repair that was fitted to the others.
 class InputMoments {
  public:
-  // `geometry` has the call's window. Of large images it takes a lattice of positions, which moves from call to call.
-  // `real` is undefined, or broadcasts over x and is false at padding.
   void add(const LayerGeometry& geometry, const Tensor& x, const Tensor& real, std::size_t batches_in_all);
   std::int64_t batches() const { return batches_; }
 
@@ -52093,10 +52950,17 @@ struct RepairedWeights {
   Tensor matrix;  // rounds to the chosen codes on the new scales
   Tensor scale, bias_offset;
 };
-// Error-compensating rounding and the refit, as the settings ask and as far as they help held-out vectors. `grid` is
-// for the matrix over the input factors.
+// Error-compensating rounding and the refit, as the settings ask and, with a `judge`, as far as they help its held-out
+// vectors. `grid` is for the matrix over the input factors.
 RepairedWeights repair_rounding(const Layer& layer, const LayerSettings& settings, const Tensor& matrix,
-                                const Tensor& input_factors, const Grid& grid, InputMoments& moments);
+                                const Tensor& input_factors, const Grid& grid, Span<InputFactor> inputs,
+                                InputMoments* judge);
+// The same for a format whose scales are searched for.
+RoundedGroups repair_groups(const Layer& layer, const LayerSettings& settings, const Tensor& matrix,
+                            const Tensor& input_factors, Span<InputFactor> inputs);
+
+// Repairs::following, for calibrated layers.
+void follow_error(Module& model, QuantizedLayers& layers, const Dataset& data);
 
 // What to multiply each input channel by, and divide its weights by, for the least error on held-out samples.
 std::vector<float> smoothing_factors(const LayerGeometry& geometry, const LayerSettings& settings, const Tensor& matrix,
@@ -52110,7 +52974,7 @@ void equalize_layers(Module& model, LayerIndex& index, const Recipe& recipe, con
 #endif  // quant/passes/repairs.hpp
 
 // ---- quant/calibration.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(24)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(23)
 
 namespace torshq::detail {
 namespace {
@@ -52134,30 +52998,6 @@ LayerStatistics copied_ranges(const LayerStatistics& statistics) {
     return part != nullptr ? std::make_shared<RangeStatistics>(*part) : nullptr;
   };
   return {copy(statistics.input), copy(statistics.channels), nullptr};
-}
-
-// The mask [samples, positions] in a shape that broadcasts over x, or undefined if x has no such axes. They may be
-// apart, as around the heads of attention, in either order, or merged into one.
-Tensor mask_over(const LayerGeometry& geometry, const Shape& x, const Tensor& mask) {
-  const AxisMask channels = geometry.slides() ? 0b10U : geometry.dynamic_axes(x.rank());
-  const auto axis_of = [&](std::int64_t extent, int other) {
-    for (int axis = 0; axis < x.rank(); ++axis) {
-      if (axis != other && x[axis] == extent && (channels >> axis & 1U) == 0) return axis;
-    }
-    return -1;
-  };
-  Shape shape;
-  while (shape.rank() < x.rank()) shape.push_back(1);
-  const int samples = axis_of(mask.size(0), -1), positions = axis_of(mask.size(1), samples);
-  if (samples >= 0 && positions >= 0) {
-    shape[samples] = mask.size(0);
-    shape[positions] = mask.size(1);
-    return reshape(samples < positions ? mask : transpose(mask, 0, 1), shape);
-  }
-  const int merged = axis_of(mask.numel(), -1);
-  if (merged < 0) return {};
-  shape[merged] = mask.numel();
-  return reshape(mask, shape);
 }
 
 // As [samples..., channels...], and the number of those first axes.
@@ -52294,6 +53134,28 @@ class StatisticsGatherer {
 };
 
 }  // namespace
+
+Tensor mask_over(const LayerGeometry& geometry, const Shape& x, const Tensor& mask) {
+  const AxisMask channels = geometry.slides() ? 0b10U : geometry.dynamic_axes(x.rank());
+  const auto axis_of = [&](std::int64_t extent, int other) {
+    for (int axis = 0; axis < x.rank(); ++axis) {
+      if (axis != other && x[axis] == extent && (channels >> axis & 1U) == 0) return axis;
+    }
+    return -1;
+  };
+  Shape shape;
+  while (shape.rank() < x.rank()) shape.push_back(1);
+  const int samples = axis_of(mask.size(0), -1), positions = axis_of(mask.size(1), samples);
+  if (samples >= 0 && positions >= 0) {
+    shape[samples] = mask.size(0);
+    shape[positions] = mask.size(1);
+    return reshape(samples < positions ? mask : transpose(mask, 0, 1), shape);
+  }
+  const int merged = axis_of(mask.numel(), -1);
+  if (merged < 0) return {};
+  shape[merged] = mask.numel();
+  return reshape(mask, shape);
+}
 
 StatisticsWanted StatisticsWanted::by(const LayerSettings& settings) {
   const bool histogram = settings.has_static_input() && RangeMethod{settings.activation_range}.needs_histogram();
@@ -52451,7 +53313,7 @@ const char* fixed_basis_kind(const Tensor& weight);
 #endif  // quant/fixed_basis.hpp
 
 // ---- quant/fixed_basis.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(25)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(24)
 
 namespace torshq::detail {
 namespace {
@@ -53077,52 +53939,6 @@ bool LayerScope::intercept(const Op& op, Span<Tensor> inputs, Results& results) 
 }  // namespace torshq::detail
 #endif  // quant/layer_index.cpp
 
-// ---- quant/weight_quantizer.hpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
-// Scales and codes for a layer's matrix of weights.
-
-namespace torshq::detail {
-
-// Tensors called `blocked` come from blocks().split() of an f32 matrix, and grids broadcast over those.
-class WeightQuantizer {
- public:
-  WeightQuantizer(const LayerGeometry& geometry, const LayerSettings& settings);
-
-  const Blocks& blocks() const { return blocks_; }
-  const CodeRange& codes() const { return codes_; }
-  Shape scales_shape() const;  // as in WeightCodes
-
-  // By the settings' range method, and pair-safe. It may read the weights.
-  Grid choose(const Tensor& matrix) const;
-  // For a training step, on the device: the min-max grid, the binary one, or a ternary one nearer the best than
-  // `earlier`.
-  Grid follow(const Tensor& blocked, const Grid& earlier = {}) const;
-  // With scales raised where the settings ask for it. Differentiable in the scale.
-  Grid pair_safe(const Tensor& blocked, const Grid& grid) const;
-
-  WeightCodes encode(const Tensor& blocked, const Grid& grid) const;
-  // What encode() was given.
-  QParams qparams(const WeightCodes& encoded) const;
-
- private:
-  Grid least_error_grid(const Tensor& blocked) const;
-  Grid grid_from_host(const Tensor& matrix) const;
-  // Stored codes are signed: stored = code * stretch - shift.
-  float stretch() const { return codes_.affine && scheme_.bits() == 1 ? 2 : 1; }
-  float shift() const { return codes_.affine ? static_cast<float>(1 << (scheme_.bits() - 1)) : 0; }
-
-  Scheme scheme_;
-  Range range_;
-  float percentile_;
-  bool pair_safe_;
-  Shape matrix_shape_;
-  Blocks blocks_;
-  CodeRange codes_;
-};
-
-}  // namespace torshq::detail
-#endif  // quant/weight_quantizer.hpp
-
 // ---- quant/layer_settings.cpp ---------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(27)
 
@@ -53251,8 +54067,7 @@ std::size_t added_bytes(const LayerIndex& index, const Recipe& recipe, std::size
   const Precision& precision = settings.precision;
   std::int64_t bytes = settings.corrects_bias() ? kFloat * geometry.rows() : 0;
   if (!precision.weights.is_float() && weight_twin(index, recipe, layer) == layer) {
-    bytes += scheme_bytes(precision.weights, index[layer].view.numel(),
-                          WeightQuantizer(geometry, settings).blocks().count());
+    bytes += scheme_bytes(precision.weights, geometry.rows(), geometry.depth());
   }
   if (settings.has_static_input()) {  // with a zero point even if symmetric, since its codes are unsigned
     const NumberFormat& input = NumberFormat::of(precision.activations);
@@ -53293,6 +54108,8 @@ std::size_t model_bytes(const LayerIndex& index, const Recipe& recipe) {
 
 namespace torshq::detail {
 
+struct InputFactor;
+
 // Tells whether a tensor has been assigned since, without keeping its old value alive.
 class ValueStamp {
  public:
@@ -53320,6 +54137,9 @@ struct QuantizerState {
 struct WeightState {
   QuantizerState quantizer;
   Tensor offset;  // [rows, depth]: what the repairs added to the weights
+  // In place of the grid and the offset, where scales are searched for: the codes that a repair chose, or that training
+  // holds. The step then changes their scales.
+  std::shared_ptr<const PackedWeights> chosen;
 
   std::shared_ptr<const PackedWeights> packed;  // a cache
   ValueStamp packed_from, packed_step;
@@ -53347,6 +54167,8 @@ class LayerQuantizer {
 
   // Sets the ranges and applies the repairs. A weight state that is there already is kept.
   void fit(const LayerStatistics& statistics);
+  // Rounds the fitted layer afresh, to stand for this matrix on these inputs.
+  void round_towards(const Tensor& matrix, Span<InputFactor> inputs, InputMoments* judge = nullptr);
   // The part of fit() that needs no data.
   void start_weights();
   // Fixes the grids at their present values, before they are frozen or learned.
@@ -53358,14 +54180,16 @@ class LayerQuantizer {
 
  private:
   void fit_input(QuantizerState& input, const LayerStatistics& statistics, const std::vector<float>& factors) const;
-  void repair_weights(InputMoments& moments);
+  std::shared_ptr<const PackedWeights> chosen_codes() const;
+  Tensor learned_scales(const Tensor& scales) const;
+  Tensor trained_codes();
   bool weight_grid_is_held() const;
   bool weight_range_is_tracked() const;
   Tensor finite_matrix() const;
   Tensor centred(const Tensor& matrix) const;
   Tensor repaired(const Tensor& matrix) const;
   Tensor trained_input(QuantizerState& input, const Tensor& x);
-  Tensor trained_weight(const Tensor& weight);
+  Tensor trained_weight(const Tensor& weight, DType dtype);
   void pack_weights();
 
   const Layer& layer_;
@@ -53488,7 +54312,7 @@ void apply_options(Graph& graph, const SaveModelOptions& options);
 #endif  // quant/model_graph.hpp
 
 // ---- quant/model_graph.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(28)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(27)
 
 namespace torshq {
 namespace detail {
@@ -53569,8 +54393,54 @@ void save_model(const std::string& path, Module& model, const Tensors& example_i
 }  // namespace torshq
 #endif  // quant/model_graph.cpp
 
+// ---- quant/weight_quantizer.hpp -------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
+// Scales and codes for a layer's matrix of weights.
+
+namespace torshq::detail {
+
+// Tensors called `blocked` come from blocks().split() of an f32 matrix, and grids broadcast over those.
+class WeightQuantizer {
+ public:
+  WeightQuantizer(const LayerGeometry& geometry, const LayerSettings& settings);
+
+  const Blocks& blocks() const { return blocks_; }
+  const CodeRange& codes() const { return codes_; }
+  Shape scales_shape() const;  // as in WeightCodes
+
+  // By the settings' range method, and pair-safe. It may read the weights.
+  Grid choose(const Tensor& matrix) const;
+  // For a training step, on the device: the min-max grid, the binary one, or a ternary one nearer the best than
+  // `earlier`.
+  Grid follow(const Tensor& blocked, const Grid& earlier = {}) const;
+  // With scales raised where the settings ask for it. Differentiable in the scale.
+  Grid pair_safe(const Tensor& blocked, const Grid& grid) const;
+
+  WeightCodes encode(const Tensor& blocked, const Grid& grid) const;
+  // What encode() was given.
+  QParams qparams(const WeightCodes& encoded) const;
+
+ private:
+  Grid least_error_grid(const Tensor& blocked) const;
+  Grid grid_from_host(const Tensor& matrix) const;
+  // Stored codes are signed: stored = code * stretch - shift.
+  float stretch() const { return codes_.affine && scheme_.bits() == 1 ? 2 : 1; }
+  float shift() const { return codes_.affine ? static_cast<float>(1 << (scheme_.bits() - 1)) : 0; }
+
+  Scheme scheme_;
+  Range range_;
+  float percentile_;
+  bool pair_safe_;
+  Shape matrix_shape_;
+  Blocks blocks_;
+  CodeRange codes_;
+};
+
+}  // namespace torshq::detail
+#endif  // quant/weight_quantizer.hpp
+
 // ---- quant/model_state.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(29)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(28)
 
 namespace torshq::detail {
 namespace {
@@ -53673,6 +54543,7 @@ void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
   }
   fit(std::move(statistics));
   attention_calibrated = index.attention().quantizes_any(recipe);
+  if (asks_for(recipe, &Repairs::following)) follow_error(model, *this, data);
   warn_of_gaps(*this);
   example = types_of(Feed(model, data).batch(0).inputs);
 }
@@ -53748,6 +54619,9 @@ void QuantizedLayers::learn_steps(bool weights, bool activations) {
     LayerState& state = slots_[layer].state;
     if (weights && state.weight != nullptr) {
       holding.hold_weight_grid();
+      Tensor& step = state.weight->quantizer.step;
+      if (state.weight->chosen != nullptr && !step.defined())
+        step = parameter(zeros_like(state.weight->chosen->unpacked().scales));
       add_step(state.weight->quantizer);
     }
     if (activations && state.input.has_grid()) {
@@ -53789,6 +54663,8 @@ void QuantizedLayers::move_to(Device device) {
   if (!converted) drop_caches();
   for (std::size_t layer = 0; layer < slots_.size(); ++layer) {
     LayerState& state = slots_[layer].state;
+    if (state.weight != nullptr && state.weight->chosen != nullptr)
+      state.weight->chosen = state.weight->chosen->to(device);
     if (state.form != nullptr) {
       const std::size_t twin = slots_[layer].twin;
       state.form = twin == layer ? state.form->to(device) : state.form->to(device, slots_[twin].state.form->weights);
@@ -53857,7 +54733,7 @@ std::vector<QuantizedLayerInfo> QuantizedLayers::given_info() const {
   for (const LayerUse& use : index.given()) {
     const IntegerForm& form = *use.form;
     const InputQuantization& input = form.input;
-    const Scheme scheme = form.weights != nullptr ? form.weights->scheme() : Scheme::float32();
+    const Scheme scheme = form.weights != nullptr ? form.weights->stored_scheme() : Scheme::float32();
     QuantizedLayerInfo info{use.name,
                             {scheme, input.scheme(), input.mode >= InputQuantization::Mode::dynamic},
                             {},
@@ -53956,7 +54832,7 @@ std::string QuantizedLayers::summary() {
 #endif  // quant/model_state.cpp
 
 // ---- quant/observe/distribution.cpp ---------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(57)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(54)
 
 namespace torshq::detail {
 namespace {
@@ -54227,7 +55103,7 @@ float MagnitudeSums::ternary_scale() const {
 #endif  // quant/observe/distribution.cpp
 
 // ---- quant/observe/observer.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(30)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(29)
 
 namespace torshq {
 namespace detail {
@@ -54235,6 +55111,8 @@ namespace {
 
 RangeStatistics::Options checked_observer_options(const ObserverConfig& config) {
   if (config.scheme.is_float()) fail("Observer: float32 has no range to observe");
+  if (is_searched(config.scheme))
+    fail("Observer: ", config.scheme.name(), " has no range; it is for a layer's weights");
   if (config.calibration_batches < 1) {
     fail("Observer: calibration_batches must be at least 1, not ", config.calibration_batches);
   }
@@ -54373,7 +55251,7 @@ QParams Observer::qparams() const {
 #endif  // quant/observe/observer.cpp
 
 // ---- quant/observe/range_statistics.cpp -----------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(31)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(30)
 
 namespace torshq::detail {
 namespace {
@@ -54709,7 +55587,7 @@ void drop_float_weights(Graph& graph, const QuantizedLayers& layers) {
 #endif  // quant/passes/attach_layers.cpp
 
 // ---- quant/passes/equalization.cpp ----------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(32)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(31)
 // Cross-layer equalization: between two layers joined only by ops that commute with a positive factor on each channel,
 // that factor can be moved from one to the other.
 
@@ -54926,6 +55804,261 @@ void equalize_layers(Module& model, LayerIndex& index, const Recipe& recipe, con
 }  // namespace torshq::detail
 #endif  // quant/passes/equalization.cpp
 
+// ---- quant/passes/following.cpp -------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(32)
+// The repair that follows the error through the network. Every batch goes through the float model and the quantized one
+// side by side, and all stop at the next layer. That layer is fitted by least squares to give the float outputs from
+// the quantized model's inputs, and is then rounded with compensation. Only the values that are live there are held.
+
+namespace torshq::detail {
+namespace {
+
+// What a layer meets in the quantized model, and what its float weights then miss of the float outputs.
+struct FollowedVectors {
+  Tensor inputs, misses;  // [groups, vectors, depth] and [groups, vectors, rows of a group]
+};
+
+// A few vectors, as a language model's first token, can be a thousand times as loud as the rest, and would be all that
+// is fitted. This gives each a factor that brings it within a few times the typical norm.
+Tensor quieting_factors(const Tensor& vectors) {
+  constexpr double kLoudest = 8;
+  const Tensor norms = norm(vectors, {0, 2}, true), counts = (norms > 0).to(DType::f32);
+  const Tensor most = exp(sum(log(norms + (1 - counts))) / clamp_min(sum(counts), 1)) * kLoudest;
+  return where(norms > most, most / norms, 1);
+}
+
+// The sums that least squares needs.
+class FollowedMoments {
+ public:
+  void add(const FollowedVectors& vectors) {
+    const Tensor& x = vectors.inputs;
+    Tensors terms = {matmul(transpose(x, 1, 2), vectors.misses), mean(x, 1) * x.size(1)};
+    for (const Tensor& panel : gram_panels(x)) terms.push_back(panel);
+    for (std::size_t at = 0; at < sums_.size(); ++at) terms[at] = terms[at] + sums_[at];
+    sums_ = std::move(terms);
+    for (Tensor& part : sums_) part = lasting(part);
+    count_ += x.size(1);
+  }
+  bool empty() const { return count_ == 0; }
+
+  // About 0 and not about the mean, since a layer may have no bias.
+  std::vector<InputFactor> factors() const {
+    return input_factors_from({sums_.begin() + 2, sums_.end()}, zeros_like(sums_[1]), sums_[1] / count_, count_);
+  }
+
+  // [groups, depth, rows of a group]: the change of the weights that explains most of the misses.
+  Tensor correction(const std::vector<InputFactor>& inputs) const {
+    std::vector<float> solved = sums_[0].to_vector();
+    const std::size_t each = solved.size() / inputs.size();
+    for (std::size_t group = 0; group < inputs.size(); ++group)
+      inputs[group].solve(&solved[group * each], static_cast<std::size_t>(sums_[0].size(2)));
+    return tensor(solved, sums_[0].shape(), sums_[0].device());
+  }
+
+ private:
+  Tensors sums_;  // of inputs times misses, of the inputs, and then the panels of their Gram matrix
+  std::int64_t count_ = 0;
+};
+
+// One batch, on its way through both models.
+class FollowedBatch {
+ public:
+  FollowedBatch(QuantizedLayers& layers, Graph graph, const Tensors& inputs, Tensor mask)
+      : layers_(&layers), graph_(std::move(graph)), mask_(std::move(mask)) {
+    layer_of_node_ = layers.index.discover(graph_);
+    readers_.resize(graph_.constants.size());
+    for (std::size_t number = 0; number < graph_.nodes.size(); ++number) {
+      for (const Slot slot : graph_.nodes[number].inputs) readers_[slot].push_back(number);
+    }
+    place_.exact.resize(graph_.constants.size());
+    for (std::size_t input = 0; input < inputs.size(); ++input)
+      place_.exact[graph_.input_slots[input]].tensor = inputs[input];
+    place_.rounded = place_.exact;
+  }
+
+  // Stops before the layer's first call. Its other calls are reached by a copy, in which it and those after it are
+  // float.
+  std::vector<FollowedVectors> vectors_of(std::size_t layer, const Tensor& matrix, std::size_t turn,
+                                          std::size_t batches) {
+    std::vector<FollowedVectors> found;
+    std::optional<Place> ahead;
+    for (std::size_t number = place_.node; number < layer_of_node_.size(); ++number) {
+      if (layer_of_node_[number] != layer) continue;
+      if (!found.empty() && !ahead) ahead = place_;
+      Place& place = ahead ? *ahead : place_;
+      advance(place, number, layer);
+      found.push_back(vectors_at(place, matrix, turn, batches));
+    }
+    return found;
+  }
+
+ private:
+  struct Place {
+    std::size_t node = 0;
+    std::vector<GraphValue> exact, rounded;
+  };
+
+  Tensor value_in(const std::vector<GraphValue>& values, Slot slot) const {
+    return tensor_on(graph_.device, values[slot].present() ? values[slot] : graph_.constants[slot]);
+  }
+
+  // The work is only queued, so what no later layer reads is never done.
+  void advance(Place& place, std::size_t end, std::size_t first_float) {
+    for (; place.node < end; ++place.node) {
+      const Node& node = graph_.nodes[place.node];
+      const std::size_t layer = layer_of_node_[place.node];
+      NodeCall(graph_, node, place.exact, graph_.device).run();
+      const bool differs = std::any_of(node.inputs.begin(), node.inputs.end(), [&](Slot slot) {
+        return !place.rounded[slot].tensor.is_same(place.exact[slot].tensor);
+      });
+      if (layer < first_float && !layers_->slot(layer).settings.precision.is_float()) {
+        Tensors inputs;
+        for (const Slot slot : node.inputs) inputs.push_back(value_in(place.rounded, slot));
+        place.rounded[node.outputs[0]] = {run_layer(layers_->form(layer), *node.op, inputs)};
+      } else if (differs) {
+        NodeCall(graph_, node, place.rounded, graph_.device).run();
+      } else {
+        for (const Slot slot : node.outputs) place.rounded[slot] = place.exact[slot];
+      }
+      for (const std::vector<Slot>* slots : {&node.inputs, &node.outputs}) {
+        for (const Slot slot : *slots) {
+          if (readers_[slot].empty() || readers_[slot].back() == place.node)
+            place.exact[slot] = place.rounded[slot] = {};
+        }
+      }
+    }
+  }
+
+  // The value that the result is added to, perhaps after a bias, if that is all that becomes of it.
+  Slot residual_of(const Place& place) const {
+    for (Slot result = graph_.nodes[place.node].outputs[0]; readers_[result].size() == 1;) {
+      const Node& reader = graph_.nodes[readers_[result][0]];
+      if (std::strcmp(reader.op->name(), "add") != 0) break;
+      const Slot other = reader.input(reader.input(0) == result ? 1 : 0);
+      if (!graph_.constants[other].present()) return place.exact[other].tensor.defined() ? other : kNoSlot;
+      result = reader.outputs[0];
+    }
+    return kNoSlot;
+  }
+
+  FollowedVectors vectors_at(const Place& place, const Tensor& matrix, std::size_t turn, std::size_t batches) const {
+    const Node& node = graph_.nodes[place.node];
+    const LayerGeometry geometry = layers_->index[layer_of_node_[place.node]].geometry.with_window_of(*node.op);
+    const Slot slot = node.inputs[geometry.input_position()];
+    const Tensor x = value_in(place.rounded, slot).to(DType::f32);
+    if (x.numel() == 0) return {};
+    const Tensor real = mask_.defined() ? mask_over(geometry, x.shape(), mask_) : Tensor();
+    const auto vectors = [&](const LayerGeometry& of, const Tensor& values) {
+      return transpose(layer_vectors(of, values, real, static_cast<std::int64_t>(turn), batches), 0, 1);
+    };
+    const Tensor inputs = vectors(geometry, x);
+    if (inputs.size(1) == 0) return {};
+    Tensor misses = matmul(vectors(geometry, value_in(place.exact, slot) - x),
+                           transpose(unflatten(matrix, 0, {geometry.groups(), -1}), 1, 2));
+    // The sum is what later layers see, so the layer also makes up for what the other term has lost.
+    const bool gives_rows = geometry.groups() == 1 && !geometry.slides() && geometry.kind != LayerKind::matmul_left;
+    if (const Slot residual = gives_rows ? residual_of(place) : kNoSlot; residual != kNoSlot) {
+      const Tensor lost = place.exact[residual].tensor - place.rounded[residual].tensor;
+      if (!lost.shape().empty() && lost.shape() == geometry.result_shape(x.shape(), {}) && lost.rank() == x.rank())
+        misses = misses + vectors({LayerKind::linear, {1, geometry.rows()}}, lost);
+    }
+    const Tensor factors = minimum(quieting_factors(inputs), quieting_factors(misses));
+    return {inputs * factors, misses * factors};
+  }
+
+  QuantizedLayers* layers_;
+  Graph graph_;
+  Tensor mask_;
+  std::vector<std::size_t> layer_of_node_;
+  std::vector<std::vector<std::size_t>> readers_;  // by slot: the numbers of nodes, in order
+  Place place_;
+};
+
+// A least-squares fit also fits noise. This is the share of it that does best on vectors that it has not seen.
+double share_that_helps(const Tensor& correction, const std::vector<FollowedVectors>& held_out) {
+  double explained = 0, moved = 0;
+  for (const FollowedVectors& vectors : held_out) {
+    const Tensor change = matmul(vectors.inputs, correction);
+    explained += sum(change * vectors.misses).item<double>();
+    moved += sum(square(change)).item<double>();
+  }
+  return explained > 0 && moved > 0 ? std::min(explained / moved, 1.0) : 0;
+}
+
+// False if no batch reaches the layer.
+bool follow_layer(QuantizedLayers& layers, std::size_t layer, std::vector<FollowedBatch>& batches) {
+  constexpr std::int64_t kHeldShare = 8;
+  const Tensor matrix = lasting(layers.index[layer].matrix());
+  const auto count = static_cast<std::int64_t>(batches.size());
+  FollowedMoments moments;
+  std::vector<FollowedVectors> held_out;
+  for (std::size_t batch = 0; batch < batches.size(); ++batch) {
+    for (const FollowedVectors& all : batches[batch].vectors_of(layer, matrix, batch, batches.size())) {
+      if (!all.inputs.defined()) continue;
+      // Neighbours are alike, so whole batches are held out where there are enough.
+      const std::int64_t size = all.inputs.size(1);
+      const bool is_late = static_cast<std::int64_t>(batch) >= count - count / kHeldShare;
+      const std::int64_t kept = count < kHeldShare && size >= kHeldShare ? size - size / kHeldShare
+                                : is_late                                ? 0
+                                                                         : size;
+      if (kept > 0) moments.add({slice(all.inputs, 1, 0, kept), slice(all.misses, 1, 0, kept)});
+      if (kept < size) held_out.push_back({lasting(slice(all.inputs, 1, kept)), lasting(slice(all.misses, 1, kept))});
+    }
+  }
+  const auto finite_factors = [&] {
+    std::vector<InputFactor> inputs = moments.factors();
+    require_finite_inputs(layers.index[layer], inputs);
+    return inputs;
+  };
+  const double share =
+      moments.empty() || held_out.empty() ? 0 : share_that_helps(moments.correction(finite_factors()), held_out);
+  for (const FollowedVectors& vectors : std::exchange(held_out, {})) moments.add(vectors);
+  if (moments.empty()) return false;
+  const std::vector<InputFactor> inputs = finite_factors();
+  const Tensor target =
+      share > 0 ? matrix + reshape(transpose(moments.correction(inputs), 1, 2), matrix.shape()) * share : matrix;
+  layers.quantizer(layer).round_towards(target, inputs);
+  return true;
+}
+
+// An embedding has run on these codes already.
+bool shares_codes(QuantizedLayers& layers, std::size_t layer) {
+  const std::vector<std::size_t> tied = tied_layers(layers.index, layer);
+  return std::any_of(tied.begin(), tied.end(), [&](std::size_t other) {
+    return other != layer && layers.slot(other).state.weight == layers.slot(layer).state.weight;
+  });
+}
+
+}  // namespace
+
+void follow_error(Module& model, QuantizedLayers& layers, const Dataset& data) {
+  const AsideScope aside;
+  const TrainingOverride in_eval(false);
+  std::vector<FollowedBatch> batches;
+  Feed feed(model, data);
+  for (std::size_t number = 0; number < data.size(); ++number) {
+    const Batch batch = feed.batch(number);
+    const auto forward = [&](const Tensors& inputs) {
+      Tensors outputs = model.call(inputs);
+      feed.carry(outputs);
+      return outputs;
+    };
+    batches.emplace_back(layers, capture(forward, batch.inputs), batch.inputs, feed.real_positions(batch));
+  }
+  std::vector<std::string> passed;
+  for (std::size_t layer = 0; layer < layers.index.size(); ++layer) {
+    const LayerSlot& slot = layers.slot(layer);
+    if (!slot.settings.repairs.following || !slot.calibrated || shares_codes(layers, layer)) continue;
+    if (!follow_layer(layers, layer, batches)) passed.push_back(layers.index[layer].name);
+  }
+  if (!passed.empty())
+    warn("calibrate: no data reached these layers in their turn, so they do not follow the error: " +
+         quoted_list(passed));
+}
+
+}  // namespace torshq::detail
+#endif  // quant/passes/following.cpp
+
 // ---- quant/passes/host_product.hpp ----------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS)
 // The CPU's matmul kernel on plain memory.
@@ -54962,6 +56095,235 @@ inline void host_product(const HostMatrix& a, const HostMatrix& b, float* result
 
 }  // namespace torshq::detail
 #endif  // quant/passes/host_product.hpp
+
+// ---- quant/passes/group_rounding.cpp --------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(57)
+// As in rounding.cpp, each weight makes up for those rounded before it. Here the groups are taken one at a time,
+// loudest first. Each is rounded at many scales side by side, with all that earlier groups have fed back, and keeps the
+// scale at which the outputs err least.
+
+namespace torshq::detail {
+namespace {
+
+constexpr std::size_t kScalesOfASign = 16, kScalesTried = 2 * kScalesOfASign;
+constexpr std::size_t kGroupTaskRows = 48;
+using ScaleLanes = std::array<float, kScalesTried>;
+
+// The nearest level to any number. Levels are whole, so it is the same throughout each half of a unit.
+struct NearestLevel {
+  static constexpr int kHalves = 512;
+
+  NearestLevel(const Scheme& scheme, int multiple) {
+    std::vector<std::pair<int, int>> levels;
+    for (int each = scheme.qmin(); each <= scheme.qmax(); ++each) {
+      levels.emplace_back(NumberFormat::of(scheme).levels.uneven
+                              ? multiplied_level(uneven_levels(scheme.bits())[each - scheme.qmin()], multiple)
+                              : each,
+                          each);
+    }
+    std::sort(levels.begin(), levels.end());
+    std::size_t at = 0;
+    for (int half = 0; half < kHalves; ++half) {
+      while (at + 1 < levels.size() && levels[at].first + levels[at + 1].first <= half - kHalves / 2) ++at;
+      value[half] = static_cast<std::int8_t>(levels[at].first);
+      code[half] = static_cast<std::int8_t>(levels[at].second);
+    }
+  }
+
+  // Written so that NaN gives 0.
+  static int half_of(float twice) {
+    const float moved = twice + kHalves / 2.0F, raised = moved > 0 ? moved : 0;
+    return static_cast<int>(raised < kHalves - 1 ? raised : kHalves - 1);
+  }
+
+  std::int8_t value[kHalves], code[kHalves];
+};
+
+// The scales at which one group is tried. Nested groups differ in their levels, and the others in their steps.
+class ScaleChoices {
+ public:
+  struct Lanes {
+    ScaleLanes steps;
+    std::array<int, kScalesTried> multiples;
+  };
+
+  explicit ScaleChoices(const Scheme& scheme) : nested_(is_nested(scheme)) {
+    for (int multiple = nested_ ? -kWhole : kWhole; multiple <= kWhole; ++multiple)
+      tables_.emplace_back(scheme, multiple);
+    // Around the scale that puts the extreme on the last level. Few levels gain most from cutting it off.
+    constexpr double kSpans[][2] = {{0.5, 1.1},   {0.72, 1.18}, {0.86, 1.17}, {0.93, 1.13},
+                                    {0.97, 1.09}, {0.99, 1.06}, {0.995, 1.04}};
+    const auto [least, most] = kSpans[scheme.bits() - 2];
+    const std::int8_t* const levels = tables_.back().value;
+    for (std::size_t lane = 0; lane < kScalesTried; ++lane) {
+      const double share = static_cast<double>(lane % kScalesOfASign) / (kScalesOfASign - 1);
+      const double last = levels[lane < kScalesOfASign ? 0 : NearestLevel::kHalves - 1];
+      of_peak_[lane] = static_cast<float>((least + share * (most - least)) / last);
+    }
+  }
+
+  const NearestLevel& table(int multiple) const { return tables_[nested_ ? std::size_t(multiple + kWhole) : 0]; }
+
+  // `peak` is the group's extreme, with its sign.
+  Lanes around(float peak, float row_scale) const {
+    Lanes lanes{};
+    for (std::size_t lane = 0; !nested_ && lane < kScalesTried; ++lane) {
+      const float step = peak * of_peak_[lane];
+      lanes.steps[lane] =
+          std::copysign(f16_to_float(float_to_f16(std::clamp(std::abs(step), 0x1p-24F, 65504.0F))), step);
+    }
+    for (std::size_t first = 0; nested_ && first < kScalesTried; first += kScalesOfASign) {
+      constexpr int kCount = kScalesOfASign;
+      const float middle = peak * of_peak_[first + kScalesOfASign / 2] / row_scale * kWhole;
+      const int nearest = static_cast<int>(std::fmin(std::abs(middle), kWhole));
+      const int least = std::clamp(nearest - kCount / 2 + 1, 0, kWhole - kCount + (middle < 0 ? 1 : 0));
+      for (std::size_t lane = 0; lane < kScalesOfASign; ++lane) {
+        lanes.steps[first + lane] = row_scale;
+        lanes.multiples[first + lane] = (least + static_cast<int>(lane)) * (middle < 0 ? -1 : 1);
+      }
+    }
+    return lanes;
+  }
+
+ private:
+  static constexpr int kWhole = LevelNumbers::kWhole;
+
+  bool nested_;
+  std::vector<NearestLevel> tables_;
+  ScaleLanes of_peak_{};
+};
+
+// Some rows of one run.
+class GroupRoundingTask {
+ public:
+  GroupRoundingTask(const GroupRoundingProblem& problem, const ScaleChoices& choices, const InputFactor* input,
+                    std::size_t run, RoundedGroups& result)
+      : problem_(problem),
+        choices_(choices),
+        input_(input),
+        factors_(input != nullptr ? &problem.column_factors[run * problem.depth] : nullptr),
+        result_(result),
+        size_(std::min(problem.depth, static_cast<std::size_t>(problem.scheme.group_size()))),
+        tried_(size_),
+        halves_(size_) {}
+
+  void run(std::size_t first_row, std::size_t rows, const Team& team) {
+    const std::size_t depth = problem_.depth;
+    std::vector<float> errors(rows * depth), feedback(rows * size_);
+    for (std::size_t row = first_row; !result_.stored.multiples.empty() && row < first_row + rows; ++row) {
+      float peak = 0;
+      for (std::size_t column = 0; column < depth; ++column)
+        peak = std::max(peak, std::abs(problem_.weights[row * depth + column]) / factor(column));
+      result_.stored.scales[row] = std::clamp(peak / 127, kSmallestScale, kLargestScale);
+    }
+    for (std::size_t end = depth, first = 0; end > 0; end = first) {
+      first = end - std::min(size_, depth - column_at(end - 1) / size_ * size_);
+      if (input_ != nullptr && end < depth) {
+        host_product({&errors[end], rows, depth - end, depth},
+                     HostMatrix(&input_->upper[first * depth + end], end - first, depth - end, depth).transposed(),
+                     feedback.data(), team);
+      }
+      for (std::size_t row = 0; row < rows; ++row)
+        round_group(first_row + row, first, end - first, &feedback[row * (end - first)], &errors[row * depth + first]);
+    }
+  }
+
+ private:
+  std::size_t column_at(std::size_t place) const { return input_ != nullptr ? input_->order[place] : place; }
+  float factor(std::size_t column) const { return factors_ != nullptr ? factors_[column] : 1; }
+
+  // The `count` places from `first` on, to which the feedback and the errors belong.
+  void round_group(std::size_t row, std::size_t first, std::size_t count, const float* feedback, float* errors) {
+    const float* const weights = &problem_.weights[row * problem_.depth];
+    const float compensation = problem_.compensates ? 1 : 0;
+    StoredCodes& stored = result_.stored;
+    float peak = 0;
+    for (std::size_t at = 0; at < count; ++at) {
+      const std::size_t column = column_at(first + at);
+      const float wanted = (weights[column] + compensation * feedback[at]) / factor(column);
+      if (std::abs(wanted) > std::abs(peak)) peak = wanted;
+    }
+    const ScaleChoices::Lanes lanes = choices_.around(peak, stored.multiples.empty() ? 1 : stored.scales[row]);
+    std::array<const std::int8_t*, kScalesTried> levels{};
+    ScaleLanes costs{}, inverses{};
+    for (std::size_t lane = 0; lane < kScalesTried; ++lane) {
+      levels[lane] = choices_.table(lanes.multiples[lane]).value;
+      inverses[lane] = 2 / lanes.steps[lane];
+    }
+    const float unit = peak != 0 ? 1 / std::max(std::abs(peak), kSmallestScale) : 1;  // keeps the squares within f32
+
+    for (std::size_t at = count; at-- > 0;) {
+      const std::size_t place = first + at, column = column_at(place);
+      ScaleLanes fed, misses;
+      fed.fill(feedback[at]);
+      for (std::size_t later = at + 1; input_ != nullptr && later < count; ++later) {
+        const float entry = input_->upper[place * problem_.depth + first + later];
+        const ScaleLanes& earlier = tried_[later];
+        for (std::size_t lane = 0; lane < kScalesTried; ++lane) fed[lane] += entry * earlier[lane];
+      }
+      const float weight = weights[column], growth = factor(column), shrinkage = 1 / growth;
+      const float pivot = input_ != nullptr ? input_->pivots[place] : 1;
+      std::array<int, kScalesTried> halves;
+      for (std::size_t lane = 0; lane < kScalesTried; ++lane)
+        halves[lane] = NearestLevel::half_of((weight + compensation * fed[lane]) * shrinkage * inverses[lane]);
+      for (std::size_t lane = 0; lane < kScalesTried; ++lane) misses[lane] = levels[lane][halves[lane]];
+      for (std::size_t lane = 0; lane < kScalesTried; ++lane) {
+        misses[lane] = weight - misses[lane] * lanes.steps[lane] * growth;
+        const float residual = (misses[lane] + fed[lane]) * unit;
+        costs[lane] += pivot * residual * residual;
+      }
+      tried_[at] = misses;
+      halves_[at] = halves;
+    }
+
+    const auto best = static_cast<std::size_t>(std::min_element(costs.begin(), costs.end()) - costs.begin());
+    const std::size_t group = row * static_cast<std::size_t>(stored.groups()) + column_at(first) / size_;
+    if (stored.multiples.empty()) {
+      stored.scales[group] = lanes.steps[best];
+    } else {
+      stored.multiples[group] = static_cast<std::int8_t>(lanes.multiples[best]);
+    }
+    for (std::size_t at = 0; at < count; ++at) {
+      const std::size_t column = column_at(first + at);
+      errors[at] = tried_[at][best];
+      stored.codes[row * problem_.depth + column] = choices_.table(lanes.multiples[best]).code[halves_[at][best]];
+      if (input_ != nullptr) result_.bias[row] += static_cast<float>(input_->mean[column]) * errors[at];
+    }
+  }
+
+  const GroupRoundingProblem& problem_;
+  const ScaleChoices& choices_;
+  const InputFactor* input_;
+  const float* factors_;
+  RoundedGroups& result_;
+  std::size_t size_;
+  std::vector<ScaleLanes> tried_;  // each place's error at each scale
+  std::vector<std::array<int, kScalesTried>> halves_;
+};
+
+}  // namespace
+
+RoundedGroups round_groups(const GroupRoundingProblem& problem) {
+  RoundedGroups result{
+      {problem.scheme, static_cast<std::int64_t>(problem.rows), static_cast<std::int64_t>(problem.depth)},
+      std::vector<float>(problem.rows)};
+  const ScaleChoices choices(problem.scheme);
+  std::vector<InputFactor> inputs;
+  for (const InputFactor& input : problem.inputs)
+    inputs.push_back(input.in_groups(static_cast<std::size_t>(problem.scheme.group_size())));
+  const std::size_t runs = std::max<std::size_t>(inputs.size(), 1), rows_per_run = problem.rows / runs;
+  const std::size_t tasks_per_run = (rows_per_run + kGroupTaskRows - 1) / kGroupTaskRows;
+  Team().run(static_cast<std::int64_t>(runs * tasks_per_run), [&](std::int64_t index, Scratch& scratch) {
+    const std::size_t run = static_cast<std::size_t>(index) / tasks_per_run;
+    const std::size_t within = static_cast<std::size_t>(index) % tasks_per_run * kGroupTaskRows;
+    GroupRoundingTask(problem, choices, inputs.empty() ? nullptr : &inputs[run], run, result)
+        .run(run * rows_per_run + within, std::min(kGroupTaskRows, rows_per_run - within), Team(scratch));
+  });
+  return result;
+}
+
+}  // namespace torshq::detail
+#endif  // quant/passes/group_rounding.cpp
 
 // ---- quant/passes/input_factor.cpp ----------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(59)
@@ -55056,7 +56418,7 @@ InputFactor::InputFactor(Span<const float*> panels, std::size_t width, Span<floa
     return variance[a] != variance[b] ? variance[a] < variance[b] : a < b;
   });
 
-  const double unit = typical > 0 ? 1 / typical : 0;
+  unit = typical > 0 ? 1 / typical : 0;
   const double trust = 1 / (1 + kShrinkage * static_cast<double>(size) / samples);
   upper.resize(size * size);
   Team().run(static_cast<std::int64_t>(size), [&](std::int64_t index, Scratch&) {
@@ -55066,11 +56428,86 @@ InputFactor::InputFactor(Span<const float*> panels, std::size_t width, Span<floa
       upper[row * size + column] = static_cast<float>(covariance(order[row], order[column]) * unit * trust);
     }
   });
+  factor();
+}
+
+void InputFactor::factor() {
+  const std::size_t size = order.size();
+  pivots.clear();
   cholesky_upper(upper.data(), size);
   for (std::size_t row = 0; row < size; ++row) {
     const float root = upper[row * size + row];
     pivots.push_back(root * root);
     for (std::size_t column = row; column < size; ++column) upper[row * size + column] /= root;
+  }
+}
+
+InputFactor InputFactor::in_groups(std::size_t size) const {
+  const std::size_t count = order.size();
+  std::vector<std::size_t> loudest((count + size - 1) / size), places(count);
+  for (std::size_t place = 0; place < count; ++place) loudest[order[place] / size] = places[place] = place;
+  const auto rank_of = [&](std::size_t place) { return std::pair(loudest[order[place] / size], place); };
+  std::sort(places.begin(), places.end(), [&](std::size_t a, std::size_t b) { return rank_of(a) < rank_of(b); });
+
+  InputFactor grouped = *this;
+  std::vector<float> root(count * count);  // its columns in the new order; the matrix is its Gram matrix
+  for (std::size_t row = 0; row < count; ++row) {
+    grouped.order[row] = order[places[row]];
+    const float scale = std::sqrt(pivots[row]);
+    for (std::size_t column = 0; column < count; ++column)
+      root[row * count + column] = places[column] >= row ? scale * upper[row * count + places[column]] : 0;
+  }
+  const HostMatrix whole(root.data(), count, count, count);
+  host_product(whole.transposed(), whole, grouped.upper.data(), Team());
+  grouped.factor();
+  return grouped;
+}
+
+// U^T and then U are each undone a block of rows at a time, with one product for all that is known by then.
+void InputFactor::solve(float* matrix, std::size_t columns) const {
+  constexpr std::size_t kBlock = 32, kLanes = 16;
+  const std::size_t size = order.size(), width = (columns + kLanes - 1) / kLanes * kLanes;
+  std::vector<float> solved(size * width), known(kBlock * width);
+  const auto subtract = [&](std::size_t row, float times, const float* other) {
+    for (std::size_t first = 0; first < width; first += kLanes) {
+      float part[kLanes];  // a copy cannot alias the row, so the loop is vectorized
+      std::copy_n(other + first, kLanes, part);
+      float* const own = &solved[row * width + first];
+      for (std::size_t lane = 0; lane < kLanes; ++lane) own[lane] -= times * part[lane];
+    }
+  };
+  for (std::size_t row = 0; row < size; ++row)
+    std::copy_n(matrix + order[row] * columns, columns, &solved[row * width]);
+  const Team team;
+  for (std::size_t first = 0; first < size; first += kBlock) {
+    const std::size_t end = std::min(size, first + kBlock);
+    if (first > 0) {
+      host_product(HostMatrix(&upper[first], first, end - first, size).transposed(),
+                   {solved.data(), first, width, width}, known.data(), team);
+    }
+    for (std::size_t row = first; row < end; ++row) {
+      if (first > 0) subtract(row, 1, &known[(row - first) * width]);
+      for (std::size_t other = first; other < row; ++other)
+        subtract(row, upper[other * size + row], &solved[other * width]);
+    }
+  }
+  for (std::size_t row = 0; row < size; ++row) {
+    const double scale = unit / pivots[row];
+    for (std::size_t at = row * width; at < (row + 1) * width; ++at)
+      solved[at] = static_cast<float>(solved[at] * scale);
+  }
+  for (std::size_t end = size, first = 0; end > 0; end = first) {
+    first = end - std::min(kBlock, end);
+    if (end < size) {
+      host_product({&upper[first * size + end], end - first, size - end, size},
+                   {&solved[end * width], size - end, width, width}, known.data(), team);
+    }
+    for (std::size_t row = end; row-- > first;) {
+      if (end < size) subtract(row, 1, &known[(row - first) * width]);
+      for (std::size_t other = row + 1; other < end; ++other)
+        subtract(row, upper[row * size + other], &solved[other * width]);
+      std::copy_n(&solved[row * width], columns, matrix + order[row] * columns);
+    }
   }
 }
 
@@ -55083,7 +56520,6 @@ InputFactor::InputFactor(Span<const float*> panels, std::size_t width, Span<floa
 namespace torshq::detail {
 namespace {
 
-// The Gram matrix is symmetric, so it is kept as panels of rows that end at the diagonal.
 constexpr std::int64_t kGramPanel = 256;
 // Fewer vectors than this are not worth a pass over the Gram matrix.
 constexpr std::int64_t kGramVectors = 1024;
@@ -55137,15 +56573,30 @@ Tensor real_vectors(const LayerGeometry& geometry, const Tensor& x, const Tensor
 
 }  // namespace
 
-void InputMoments::add(const LayerGeometry& geometry, const Tensor& x, const Tensor& real, std::size_t batches_in_all) {
-  if (x.numel() == 0) return;
+Tensor layer_vectors(const LayerGeometry& geometry, const Tensor& x, const Tensor& real, std::int64_t turn,
+                     std::size_t batches_in_all) {
   const std::int64_t enough = std::max<std::int64_t>(32 * geometry.depth(), 16384);
   const std::int64_t wanted = enough / static_cast<std::int64_t>(batches_in_all) + 1;
   Tensor vectors = finite_vectors(
-      geometry.slides() ? convolution_patches(geometry, real.defined() ? where(real, x, 0) : x, wanted, batches_)
+      geometry.slides() ? convolution_patches(geometry, real.defined() ? where(real, x, 0) : x, wanted, turn)
                         : InputRowsView(geometry, value_of(x)).values(),
       geometry);
   if (real.defined() && !geometry.slides()) vectors = index_select(vectors, 0, real_vectors(geometry, x, real));
+  return vectors;
+}
+
+Tensors gram_panels(const Tensor& vectors) {
+  Tensors panels;
+  for (std::int64_t first = 0; first < vectors.size(2); first += kGramPanel) {
+    const std::int64_t end = std::min(vectors.size(2), first + kGramPanel);
+    panels.push_back(matmul(transpose(slice(vectors, 2, first, end), 1, 2), slice(vectors, 2, 0, end)));
+  }
+  return panels;
+}
+
+void InputMoments::add(const LayerGeometry& geometry, const Tensor& x, const Tensor& real, std::size_t batches_in_all) {
+  if (x.numel() == 0) return;
+  Tensor vectors = layer_vectors(geometry, x, real, batches_, batches_in_all);
   if (vectors.size(0) == 0) return;
   vectors = without_held_out(vectors, x.rank() > 1 ? x.size(0) : 1, batches_in_all);
   ++batches_;
@@ -55179,18 +56630,9 @@ void InputMoments::sum_waiting() {
   if (!shift_.defined()) shift_ = mean(vectors, 0);
   const Tensor shifted = vectors - shift_;
   sums_ = sums_.defined() ? sums_ + sum(shifted, 0) : sum(shifted, 0);
-  const std::int64_t depth = vectors.size(2);
-  const Tensor by_group = transpose(shifted, 0, 1);
-  for (std::int64_t first = 0; first < depth; first += kGramPanel) {
-    const std::int64_t end = std::min(depth, first + kGramPanel);
-    const Tensor products = matmul(transpose(slice(by_group, 2, first, end), 1, 2), slice(by_group, 2, 0, end));
-    const auto panel = static_cast<std::size_t>(first / kGramPanel);
-    if (vectors_ == 0) {
-      panels_.push_back(products);
-    } else {
-      panels_[panel].assign(products + panels_[panel]);
-    }
-  }
+  const Tensors products = gram_panels(transpose(shifted, 0, 1));
+  for (std::size_t panel = 0; panel < panels_.size(); ++panel) panels_[panel].assign(products[panel] + panels_[panel]);
+  if (panels_.empty()) panels_ = products;
   vectors_ += std::exchange(vectors_waiting_, 0);
   waiting_.clear();
 }
@@ -55209,18 +56651,22 @@ const InputMoments::Factors& InputMoments::factors() {
 
 std::vector<InputFactor> InputMoments::factored() {
   sum_waiting();
-  std::vector<std::vector<float>> panels;
-  for (const Tensor& panel : panels_) panels.push_back(panel.to_vector());
-  const std::vector<float> sums = sums_.to_vector();
-  const std::vector<float> shift = shift_.to_vector();
-  const auto groups = static_cast<std::size_t>(sums_.size(0));
-  const std::size_t depth = sums.size() / groups;
+  return input_factors_from(panels_, sums_, shift_, vectors_);
+}
+
+std::vector<InputFactor> input_factors_from(const Tensors& panels, const Tensor& sums, const Tensor& shift,
+                                            std::int64_t vectors) {
+  std::vector<std::vector<float>> products;
+  for (const Tensor& panel : panels) products.push_back(panel.to_vector());
+  const std::vector<float> totals = sums.to_vector(), centres = shift.to_vector();
+  const auto groups = static_cast<std::size_t>(sums.size(0));
+  const std::size_t depth = totals.size() / groups;
   std::vector<InputFactor> factors;
   for (std::size_t group = 0; group < groups; ++group) {
     std::vector<const float*> of_group;
-    for (const std::vector<float>& panel : panels) of_group.push_back(&panel[group * (panel.size() / groups)]);
-    factors.emplace_back(of_group, kGramPanel, Span<float>(&sums[group * depth], depth),
-                         Span<float>(&shift[group * depth], depth), static_cast<double>(vectors_));
+    for (const std::vector<float>& panel : products) of_group.push_back(&panel[group * (panel.size() / groups)]);
+    factors.emplace_back(of_group, kGramPanel, Span<float>(&totals[group * depth], depth),
+                         Span<float>(&centres[group * depth], depth), static_cast<double>(vectors));
   }
   return factors;
 }
@@ -55246,7 +56692,7 @@ std::vector<float> geometric_steps(double first, double last, int count) {
 // min-max one has room to shrink.
 std::vector<float> scale_multipliers(const LayerSettings& settings) {
   const Scheme& scheme = settings.precision.weights;
-  if (!settings.repairs.rounding || scheme.bits() > 6) return {1};
+  if (!settings.compensates() || scheme.bits() > 6) return {1};
   if (!is_scaled_by_range(scheme)) return geometric_steps(1, scheme.bits() == 1 ? 3.2 : 2.2, 7);
   if (RangeMethod{settings.weight_range}.needs_histogram()) {
     return scheme.bits() > 3 ? geometric_steps(1, 1.2, 3) : geometric_steps(1, 2, 7);
@@ -55337,19 +56783,35 @@ RoundingStrength best_on_held_out(RoundingProblem problem, InputMoments& moments
   return best;
 }
 
+std::vector<float> factors_by_column(const LayerGeometry& geometry, const Tensor& input_factors) {
+  const Shape by_tap = {geometry.groups(), geometry.taps(), geometry.depth() / geometry.taps()};
+  return input_factors.defined() ? expand(reshape(input_factors, {by_tap[0], 1, by_tap[2]}), by_tap).to_vector()
+                                 : std::vector<float>(static_cast<std::size_t>(by_tap.numel()), 1);
+}
+
 }  // namespace
 
-RepairedWeights repair_rounding(const Layer& layer, const LayerSettings& settings, const Tensor& matrix,
-                                const Tensor& input_factors, const Grid& grid, InputMoments& moments) {
-  const LayerGeometry& geometry = layer.geometry;
-  const std::vector<InputFactor>& inputs = moments.factors().of_all;
+void require_finite_inputs(const Layer& layer, Span<InputFactor> inputs) {
   if (std::any_of(inputs.begin(), inputs.end(), [](const InputFactor& input) { return !input.finite; })) {
     fail("layer \"", layer.name, "\" cannot be repaired: the squares of its inputs overflow f32");
   }
-  const Shape by_tap = {geometry.groups(), geometry.taps(), geometry.depth() / geometry.taps()};
-  const std::vector<float> column_factors =
-      input_factors.defined() ? expand(reshape(input_factors, {by_tap[0], 1, by_tap[2]}), by_tap).to_vector()
-                              : std::vector<float>(static_cast<std::size_t>(by_tap.numel()), 1);
+}
+
+RoundedGroups repair_groups(const Layer& layer, const LayerSettings& settings, const Tensor& matrix,
+                            const Tensor& input_factors, Span<InputFactor> inputs) {
+  require_finite_inputs(layer, inputs);
+  const std::vector<float> weights = matrix.to_vector(), factors = factors_by_column(layer.geometry, input_factors);
+  const auto depth = static_cast<std::size_t>(layer.geometry.depth());
+  return round_groups(
+      {settings.precision.weights, weights.size() / depth, depth, weights, inputs, factors, settings.compensates()});
+}
+
+RepairedWeights repair_rounding(const Layer& layer, const LayerSettings& settings, const Tensor& matrix,
+                                const Tensor& input_factors, const Grid& grid, Span<InputFactor> inputs,
+                                InputMoments* judge) {
+  const LayerGeometry& geometry = layer.geometry;
+  require_finite_inputs(layer, inputs);
+  const std::vector<float> column_factors = factors_by_column(geometry, input_factors);
   const std::vector<float> weights = matrix.to_vector();
   const std::vector<float> scales = grid.scale.to_vector();
   const std::vector<float> zeros = grid.zero.to_vector();
@@ -55369,10 +56831,11 @@ RepairedWeights repair_rounding(const Layer& layer, const LayerSettings& setting
                                 codes.hi,
                                 codes.binary,
                                 settings.precision.pair_safe,
-                                settings.repairs.rounding ? 1.0F : 0.0F,
+                                settings.compensates() ? 1.0F : 0.0F,
                                 settings.repairs.refit,
                                 multipliers};
-  const RoundingStrength strength = best_on_held_out(problem, moments);
+  const RoundingStrength strength =
+      judge != nullptr ? best_on_held_out(problem, *judge) : RoundingStrength{true, 1, true};
   if (!strength.fits_scales) {
     return {input_factors.defined() ? geometry.columns_over(matrix, input_factors) : matrix, grid.scale,
             full({geometry.rows()}, 0, DType::f32, matrix.device())};
@@ -55644,7 +57107,7 @@ RoundedWeights round_weights(const RoundingProblem& problem) {
 #endif  // quant/passes/rounding.cpp
 
 // ---- quant/passes/smoothing.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(34)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(35)
 // SmoothQuant. Each layer fits every strength to half of the samples, and takes the one that does best on the others.
 
 namespace torshq::detail {
@@ -55725,6 +57188,9 @@ class SmoothingSearch {
     }
     column_squares_ = sum(square(reshape(matrix_, {groups, -1, channels})), 1).to_vector();
     settings_.weight_range = Range::min_max;
+    Scheme& weights = settings_.precision.weights;
+    if (is_searched(weights))
+      weights = Scheme::per_group(weights.bits(), weights.group_size());  // errs alike, and is quick
   }
 
   std::vector<float> factors(const SmoothingStrength& strength, const ChannelSummary& fitted) const {
@@ -55873,7 +57339,7 @@ Loss distillation_loss(std::shared_ptr<Module> teacher, const DistillationOption
 #endif  // quant/qat/distillation.cpp
 
 // ---- quant/qat/fake_quantize.cpp ------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(35)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(36)
 
 namespace torshq {
 namespace detail {
@@ -56031,7 +57497,7 @@ QParams LearnedFakeQuantize::qparams() const {
 #endif  // quant/qat/fake_quantize.cpp
 
 // ---- quant/qat/layer_quantizer.cpp ----------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(36)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(37)
 
 namespace torshq::detail {
 namespace {
@@ -56155,7 +57621,9 @@ void LayerQuantizer::start_weights() {
   fresh.weight = std::make_shared<WeightState>();
   const LayerQuantizer starting(layer_, settings_, fresh, frozen_);
   const WeightQuantizer quantizer(layer_.geometry, settings_);
-  if (starting.weight_grid_is_held()) {
+  if (is_searched(settings_.precision.weights)) {
+    finite_matrix();
+  } else if (starting.weight_grid_is_held()) {
     fresh.weight->quantizer.set_grid(quantizer.choose(starting.repaired(finite_matrix())));
   } else if (weight_range_is_tracked()) {
     track_state_range(fresh.weight->quantizer, quantizer.blocks().split(starting.repaired(finite_matrix())),
@@ -56166,6 +57634,10 @@ void LayerQuantizer::start_weights() {
 
 void LayerQuantizer::hold_weight_grid() {
   if (state_.weight == nullptr) return;
+  if (is_searched(settings_.precision.weights)) {
+    state_.weight->chosen = chosen_codes();
+    return;
+  }
   QuantizerState& weights = state_.weight->quantizer;
   if (weights.has_grid() && (weight_grid_is_held() || weight_range_is_tracked())) return;
   const AsideScope aside;
@@ -56193,14 +57665,49 @@ void LayerQuantizer::settle_input_range() {
   state_.pending = nullptr;
 }
 
-void LayerQuantizer::repair_weights(InputMoments& moments) {
+void LayerQuantizer::round_towards(const Tensor& matrix, Span<InputFactor> inputs, InputMoments* judge) {
   WeightState& weight = *state_.weight;
-  const Tensor matrix = layer_.matrix();
-  const RepairedWeights result =
-      repair_rounding(layer_, settings_, centred(matrix), state_.input_factors, weight.quantizer.grid, moments);
-  weight.offset = lasting(result.matrix - repaired(matrix));
-  weight.quantizer.grid.scale = lasting(result.scale);
-  state_.bias_offset = lasting(result.bias_offset);
+  const Tensor& factors = state_.input_factors;
+  weight.packed = nullptr;
+  Tensor bias;
+  if (is_searched(settings_.precision.weights)) {
+    const RoundedGroups rounded = repair_groups(layer_, settings_, centred(matrix), factors, inputs);
+    weight.chosen = std::make_shared<PackedWeights>(layer_.geometry, rounded.stored.widened(matrix.device()));
+    bias = tensor(rounded.bias, {layer_.geometry.rows()}, matrix.device());
+    if (judge != nullptr && !judge->has_one_mean) bias = zeros_like(bias);
+  } else {
+    weight.offset = {};
+    if (judge == nullptr)
+      weight.quantizer.set_grid(WeightQuantizer(layer_.geometry, settings_).choose(repaired(matrix)));
+    const RepairedWeights result =
+        repair_rounding(layer_, settings_, centred(matrix), factors, weight.quantizer.grid, inputs, judge);
+    weight.offset = lasting(result.matrix - repaired(layer_.matrix()));
+    weight.quantizer.grid.scale = lasting(result.scale);
+    bias = result.bias_offset;
+  }
+  if (settings_.corrects_bias()) state_.bias_offset = lasting(bias);
+}
+
+// Those that are held, or else the nearest to the present weights.
+std::shared_ptr<const PackedWeights> LayerQuantizer::chosen_codes() const {
+  if (state_.weight->chosen != nullptr) return state_.weight->chosen;
+  const AsideScope aside;
+  const RoundedGroups rounded = repair_groups(layer_, settings_, repaired(finite_matrix()), {}, {});
+  return std::make_shared<PackedWeights>(layer_.geometry, rounded.stored.widened(layer_.source.device()));
+}
+
+Tensor LayerQuantizer::learned_scales(const Tensor& scales) const {
+  const Tensor& step = state_.weight->quantizer.step;
+  if (!step.defined()) return scales;
+  return scales * apply_one(LearnedScaleOp(), {frozen_ ? step.detach() : step, ones_like(scales)});
+}
+
+// The codes stay as they are, so a tape keeps a byte for each weight, and only the scales have a gradient.
+Tensor LayerQuantizer::trained_codes() {
+  hold_weight_grid();
+  const WeightCodes codes = state_.weight->chosen->unpacked();
+  const Blocks blocks(codes.codes.shape(), {1, codes.group_size});
+  return blocks.join(blocks.split(codes.codes) * reshape(learned_scales(codes.scales), blocks.grid_shape()));
 }
 
 void LayerQuantizer::fit(const LayerStatistics& statistics) {
@@ -56218,7 +57725,8 @@ void LayerQuantizer::fit(const LayerStatistics& statistics) {
       fit_input(state_.use_inputs.emplace_back(), input_peak(use).value_or(0) > 0 ? use : statistics, factors);
   }
   start_weights();
-  if (settings_.corrects_bias()) repair_weights(*statistics.moments);
+  if (settings_.corrects_bias())
+    round_towards(layer_.matrix(), statistics.moments->factors().of_all, statistics.moments.get());
 }
 
 Tensor LayerQuantizer::trained_input(QuantizerState& input, const Tensor& x) {
@@ -56242,14 +57750,13 @@ Tensor LayerQuantizer::trained_input(QuantizerState& input, const Tensor& x) {
   return fake_quantized(x, training_grid(input, frozen_), rounding.codes, gradient_for(input, frozen_));
 }
 
-Tensor LayerQuantizer::trained_weight(const Tensor& weight) {
+Tensor LayerQuantizer::trained_weight(const Tensor& weight, DType dtype) {
   if (state_.weight == nullptr) return weight;
   state_.weight->packed = nullptr;
+  if (is_searched(settings_.precision.weights)) return in_dtype(layer_.geometry.from_matrix(trained_codes()), dtype);
   const WeightQuantizer quantizer(layer_.geometry, settings_);
   const Blocks& blocks = quantizer.blocks();
-  const DType dtype = weight.dtype();
-  const Tensor blocked =
-      blocks.split(repaired(layer_.geometry.to_matrix(dtype == DType::f32 ? weight : weight.to(DType::f32))));
+  const Tensor blocked = blocks.split(repaired(layer_.geometry.to_matrix(in_dtype(weight, DType::f32))));
 
   QuantizerState& state = state_.weight->quantizer;
   FakeQuantizeOp::Gradient gradient = gradient_for(state, frozen_);
@@ -56269,7 +57776,7 @@ Tensor LayerQuantizer::trained_weight(const Tensor& weight) {
   }
   const Tensor rounded =
       layer_.geometry.from_matrix(blocks.join(fake_quantized(blocked, grid, quantizer.codes(), gradient)));
-  return dtype == DType::f32 ? rounded : rounded.to(dtype);
+  return in_dtype(rounded, dtype);
 }
 
 Tensor LayerQuantizer::train(const LayerCall& call) {
@@ -56281,7 +57788,7 @@ Tensor LayerQuantizer::train(const LayerCall& call) {
   QuantizerState& range = use < state_.use_inputs.size() ? state_.use_inputs[use] : state_.input;
   return with_input_factors(geometry, call.x, state_.input_factors, state_.column_means, [&](const Tensor& input) {
     const Tensor x = trained_input(range, input);
-    const Tensor weight = trained_weight(call.weight);
+    const Tensor weight = trained_weight(call.weight, (geometry.kind == LayerKind::linear ? x : call.weight).dtype());
     return geometry.apply(call.op, x, weight, bias_plus_offset(call.bias, state_.bias_offset));
   });
 }
@@ -56293,13 +57800,22 @@ void LayerQuantizer::pack_weights() {
     return;
   }
   const AsideScope aside;
-  const WeightQuantizer quantizer(layer_.geometry, settings_);
-  const Tensor matrix = repaired(finite_matrix());
-  const Tensor blocked = quantizer.blocks().split(matrix);
-  const Grid grid = weight_grid_is_held() || weight_range_is_tracked()
-                        ? quantizer.pair_safe(blocked, weight.quantizer.current_grid())
-                        : quantizer.choose(matrix);
-  weight.packed = std::make_shared<PackedWeights>(layer_.geometry, quantizer.encode(blocked, grid));
+  if (!is_searched(settings_.precision.weights)) {
+    const WeightQuantizer quantizer(layer_.geometry, settings_);
+    const Tensor matrix = repaired(finite_matrix());
+    const Tensor blocked = quantizer.blocks().split(matrix);
+    const Grid grid = weight_grid_is_held() || weight_range_is_tracked()
+                          ? quantizer.pair_safe(blocked, weight.quantizer.current_grid())
+                          : quantizer.choose(matrix);
+    weight.packed = std::make_shared<PackedWeights>(layer_.geometry, quantizer.encode(blocked, grid));
+  } else if (weight.quantizer.step.defined()) {
+    WeightCodes codes = chosen_codes()->unpacked();
+    codes.scales = learned_scales(codes.scales);
+    if (!is_nested(codes.stored)) codes.scales = clamp(codes.scales, -65504, 65504).to(DType::f16).to(DType::f32);
+    weight.packed = std::make_shared<PackedWeights>(layer_.geometry, codes);
+  } else {
+    weight.packed = chosen_codes();
+  }
   weight.packed_from = ValueStamp(layer_.source);
   weight.packed_step = ValueStamp(weight.quantizer.step);
 }
@@ -56599,7 +58115,9 @@ void keep_step_identities(QuantizedLayers& old_layers, QuantizedLayers& loaded, 
 void forget_repairs(QuantizedLayers& layers) {
   bool repaired = false;
   for (std::size_t layer = 0; layer < layers.index.size(); ++layer) {
-    repaired = repaired || layers.slot(layer).settings.repairs.any();
+    const LayerSlot& slot = layers.slot(layer);
+    repaired = repaired || slot.settings.repairs.any() ||
+               (slot.state.weight != nullptr && slot.state.weight->chosen != nullptr);
   }
   for (std::size_t layer = 0; repaired && layer < layers.index.size(); ++layer) {
     layers.slot(layer).state = {};
@@ -56999,7 +58517,8 @@ struct RepairField {
 constexpr RepairField kRepairFields[] = {{"rounding", &Repairs::rounding},
                                          {"refit", &Repairs::refit},
                                          {"smoothing", &Repairs::smoothing},
-                                         {"equalization", &Repairs::equalization}};
+                                         {"equalization", &Repairs::equalization},
+                                         {"following", &Repairs::following}};
 
 std::string short_weight_name(const Scheme& scheme) {
   if (scheme.is_float()) return "float weights";
@@ -57038,7 +58557,7 @@ Repairs repairs_from(const Json& json) {
     const auto* field = std::find_if(std::begin(kRepairFields), std::end(kRepairFields),
                                      [&](const RepairField& known) { return name == known.name; });
     if (field == std::end(kRepairFields)) {
-      fail_on_input(excerpt(name), " is not a repair; those are ", Repairs::all().name());
+      fail_on_input(excerpt(name), " is not a repair; those are ", Repairs::all().name(), ", following");
     }
     repairs.*field->flag = true;
   }
@@ -57190,7 +58709,7 @@ std::string Repairs::name() const {
 
 bool Repairs::operator==(const Repairs& other) const {
   return rounding == other.rounding && refit == other.refit && smoothing == other.smoothing &&
-         equalization == other.equalization;
+         equalization == other.equalization && following == other.following;
 }
 
 const Precision& Recipe::precision_of(const std::string& layer) const {
@@ -57223,7 +58742,7 @@ bool Recipe::operator==(const Recipe& other) const {
 #endif  // quant/recipe.cpp
 
 // ---- quant/reference_model.cpp --------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(40)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(41)
 
 namespace torshq::detail {
 namespace {
@@ -57326,7 +58845,7 @@ Module& reference_model_of(Module& model, const std::string& asker) {
 #endif  // quant/reference_model.cpp
 
 // ---- quant/state_file.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(41)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(42)
 
 namespace torshq::detail {
 namespace {
@@ -57410,6 +58929,13 @@ void write_training_state(FormWriter& out, const std::string& prefix, const Laye
   if (state.weight == nullptr || !with_weights) return;
   write_quantizer(out, prefix + "weight_", state.weight->quantizer);
   out.put(prefix + "weight_offset", state.weight->offset);
+  if (state.weight->chosen != nullptr) out.write_codes(prefix, *state.weight->chosen);
+}
+
+FormOutline outline_of(const LayerGeometry& geometry, const LayerSettings& settings) {
+  const Scheme& scheme = settings.precision.weights;
+  return {geometry, settings.input_quantization(), scheme.is_float() ? 0 : scheme.bits(), scheme.group_size(),
+          is_searched(scheme) ? scheme : Scheme::float32()};
 }
 
 QuantizerState read_quantizer(FormReader& in, const std::string& of, const Shape& shape, const CodeRange& codes,
@@ -57458,9 +58984,19 @@ LayerState read_training_state(FormReader& in, QuantizedLayers& layers, std::siz
   const LayerSlot& repairer = layers.slot(weight_repairer(layers.index, layers.recipe, layer));
   const bool repaired = repairer.calibrated && repairer.settings.corrects_bias();
   WeightState weight;
+  if (is_searched(slot.settings.precision.weights)) {
+    if (!repaired && !in.has(prefix + "codes")) return state;
+    weight.chosen = in.read_codes(outline_of(geometry, slot.settings), prefix);
+    if (in.has(prefix + "weight_step"))
+      weight.quantizer.step = parameter(in.required(prefix + "weight_step", quantizer.scales_shape()));
+    state.weight = std::make_shared<WeightState>(weight);
+    return state;
+  }
   weight.quantizer =
       read_quantizer(in, prefix + "weight_", quantizer.blocks().grid_shape(), quantizer.codes(), repaired);
-  if (repaired) weight.offset = in.required(prefix + "weight_offset", {geometry.rows(), geometry.depth()});
+  if (repaired ||
+      (repairer.settings.repairs.following && weight.quantizer.has_grid() && in.has(prefix + "weight_offset")))
+    weight.offset = in.required(prefix + "weight_offset", {geometry.rows(), geometry.depth()});
   if (weight.quantizer.has_grid()) state.weight = std::make_shared<WeightState>(weight);
   return state;
 }
@@ -57473,14 +59009,13 @@ std::shared_ptr<const IntegerForm> read_form(FormReader& in, QuantizedLayers& la
   const std::string own = prefix + layers.index[layer].name + "/",
                     of_codes = prefix + layers.index[slot.twin].name + "/";
   read_repairs(in, layers, layer, own);
-  if (!scheme.is_float()) {
+  if (!scheme.is_float() && !is_searched(scheme)) {
     const WeightQuantizer quantizer(geometry, slot.settings);
     in.required(of_codes + "weight_scale", quantizer.scales_shape());
     if (quantizer.codes().affine)
       in.required(of_codes + "weight_zero_point", quantizer.scales_shape(), -128, 127, DType::i8);
   }
-  const FormOutline outline{geometry, slot.settings.input_quantization(), scheme.is_float() ? 0 : scheme.bits(),
-                            scheme.group_size()};
+  const FormOutline outline = outline_of(geometry, slot.settings);
   const auto form = std::make_shared<IntegerForm>(*in.read(outline, own, of_codes));
   for (const std::string& use :
        slot.settings.has_static_input() ? layers.index[layer].uses : std::vector<std::string>()) {
@@ -57584,7 +59119,7 @@ QuantizedLayers load_layers(const Json& manifest, LayerIndex index, Device devic
 #endif  // quant/state_file.cpp
 
 // ---- quant/weight_quantizer.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(42)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(43)
 
 namespace torshq::detail {
 namespace {
@@ -57689,6 +59224,7 @@ WeightQuantizer::WeightQuantizer(const LayerGeometry& geometry, const LayerSetti
       codes_(CodeRange::of(scheme_)) {}
 
 Shape WeightQuantizer::scales_shape() const {
+  if (is_nested(scheme_)) return {matrix_shape_[0], 1};
   const std::int64_t rows = blocks_.count() == 1 ? 1 : matrix_shape_[0];
   return {rows, blocks_.count() / rows};
 }
@@ -57777,8 +59313,11 @@ WeightCodes WeightQuantizer::encode(const Tensor& blocked, const Grid& grid) con
 }
 
 QParams WeightQuantizer::qparams(const WeightCodes& encoded) const {
-  const Tensor zeros = codes_.affine ? (encoded.zeros + shift()) / stretch() : zeros_like(encoded.scales);
-  return qparams_of({encoded.scales * stretch(), zeros}, codes_,
+  const Tensor scales = encoded.multiples.defined()
+                            ? encoded.scales.to(Device::cpu()) * encoded.multiples / LevelNumbers::kWhole
+                            : encoded.scales;
+  const Tensor zeros = codes_.affine ? (encoded.zeros + shift()) / stretch() : zeros_like(scales);
+  return qparams_of({scales * stretch(), zeros}, codes_,
                     Blocks::spelled_out(Blocks::block_of(scheme_, 2, 0), matrix_shape_));
 }
 
@@ -59436,7 +60975,7 @@ double DropModel::cost(const DropEvidence& evidence) const {
 #endif  // search/drop_model.cpp
 
 // ---- search/estimate.cpp --------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(46)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(47)
 // Sensitivity from gradients.
 //
 // Take a random direction v at the model's output whose covariance is the curvature of the divergence there, and let g
@@ -60285,7 +61824,7 @@ double LayerErrors::input_noise(std::size_t layer, const FormPointer& form) cons
 #endif  // search/layer_errors.cpp
 
 // ---- search/loudness.cpp --------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(49)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(50)
 
 namespace torshq::detail {
 namespace {
@@ -61769,7 +63308,7 @@ std::vector<LayerChange> RemedySearch::changes() const {
 #endif  // search/remedies.cpp
 
 // ---- search/replay.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(55)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(56)
 
 namespace torshq::detail {
 
@@ -62158,7 +63697,7 @@ std::optional<std::pair<Dataset, Dataset>> SampleCutter::held_out() const {
 #endif  // search/sample_cutter.cpp
 
 // ---- search/scoring.cpp ---------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(57)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(58)
 
 namespace torshq {
 namespace detail {
@@ -62513,7 +64052,7 @@ QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data
 #endif  // search/search.cpp
 
 // ---- search/sensitivity.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(58)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(59)
 
 namespace torshq {
 namespace detail {

@@ -1,4 +1,4 @@
-// The two recipes, and loading what they give.
+// The two recipes.
 #pragma once
 #include "model.hpp"
 
@@ -14,25 +14,6 @@ inline torshq::Recipe recipe_for(int block_bits) {
   recipe.repairs.rounding = true;
   if (block_bits < 8) recipe.others.weights = torshq::Scheme::per_group(block_bits, 96);
   return recipe;
-}
-
-// All that the blocks' layers store, scales and repairs included, over the number of their weights.
-inline double bits_per_block_weight(const torshq::QuantizedModel& model) {
-  double bits = 0;
-  double weights = 0;
-  for (const torshq::QuantizedLayerInfo& layer : model.layers()) {
-    if (layer.name.compare(0, 2, "h.") != 0) continue;
-    bits += 8 * static_cast<double>(layer.bytes);
-    weights += static_cast<double>(layer.weight_shape.numel());
-  }
-  return bits / weights;
-}
-
-// The float weights never exist.
-inline std::shared_ptr<torshq::QuantizedModel> load_quantized(const Config& config, const std::string& path) {
-  auto model = std::make_shared<torshq::QuantizedModel>(empty_model(config));
-  model->load(path);
-  return model;
 }
 
 }  // namespace gpt2

@@ -2,9 +2,9 @@
 
 #include "torshq.hpp"
 // The example's headers need the library's before them.
-#include "../../examples/gpt2/compression.hpp"
-#include "../../examples/gpt2/inference.hpp"
 #include "../../examples/gpt2/quantization.hpp"
+#include "../../examples/gpt2/tokenizer.hpp"
+#include "../../examples/language/compression.hpp"
 #include "io/file.hpp"
 #include "support/devices.hpp"
 #include "support/temporary_folder.hpp"
@@ -209,7 +209,7 @@ TEST_CASE("a quantized GPT-2 stores its head once, and generates from its file")
     quantized.save(folder / "integer.safetensors");
     CHECK(load_tensors(folder / "integer.safetensors").count("lm_head/codes") == 0);
 
-    const auto loaded = gpt2::load_quantized(config, folder / "integer.safetensors");
+    const auto loaded = gpt2::load_quantized<gpt2::Model>(config, folder / "integer.safetensors");
     const Tensor exact = logits_of(*model, tokens);
     CHECK(equal(logits_of(*loaded, tokens), logits_of(quantized, tokens)));
     CHECK((norm(logits_of(*loaded, tokens) - exact) / norm(exact)).item() < most_error);

@@ -2,7 +2,7 @@
 // Each table lists, in turn, the first character of a run of its category and the first one after that run.
 #pragma once
 
-namespace gpt2 {
+namespace language {
 
 // clang-format off
 inline constexpr char32_t kLetterEdges[] = {
@@ -128,4 +128,4 @@ inline constexpr char32_t kNumberEdges[] = {
     0x1ECAD, 0x1ECB0, 0x1ECB1, 0x1ECB5, 0x1ED01, 0x1ED2E, 0x1ED2F, 0x1ED3E, 0x1F100, 0x1F10D, 0x1FBF0, 0x1FBFA};
 // clang-format on
 
-}  // namespace gpt2
+}  // namespace language

@@ -20,7 +20,7 @@ Path(__file__).with_name("unicode.hpp").write_text(f"""\
 // Each table lists, in turn, the first character of a run of its category and the first one after that run.
 #pragma once
 
-namespace gpt2 {{
+namespace language {{
 
 // clang-format off
 {edges("kLetterEdges", "L")}
@@ -28,5 +28,5 @@ namespace gpt2 {{
 {edges("kNumberEdges", "N")}
 // clang-format on
 
-}}  // namespace gpt2
+}}  // namespace language
 """)

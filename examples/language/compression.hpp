@@ -5,7 +5,7 @@
 
 #include "inference.hpp"
 
-namespace gpt2 {
+namespace language {
 
 // The range of 32-bit codes that are still possible. The packer and the unpacker narrow it in step.
 class CodeRange {
@@ -52,7 +52,7 @@ class CodeRange {
 };
 
 // The model starts afresh, from the token `start`, after this many.
-inline std::int64_t packing_window(const Config& config) { return std::min<std::int64_t>(config.context, 512); }
+inline std::int64_t packing_window(const Decoder& config) { return std::min<std::int64_t>(config.context, 512); }
 
 inline std::uint32_t checksum_of(const Tokens& tokens) {
   std::uint32_t sum = 0x811C9DC5;
@@ -61,7 +61,7 @@ inline std::uint32_t checksum_of(const Tokens& tokens) {
 }
 
 // The count and the checksum in 32 bits each, and then the code. The model takes each window at once.
-inline std::string pack(Module& model, const Config& config, std::int64_t start, const Tokens& tokens) {
+inline std::string pack(Module& model, const Decoder& config, std::int64_t start, const Tokens& tokens) {
   if (tokens.size() > UINT32_MAX) throw Error("the text has too many tokens to pack");
   std::string bytes;
   std::size_t written = 0, undecided = 0;
@@ -96,7 +96,7 @@ inline std::string pack(Module& model, const Config& config, std::int64_t start,
 }
 
 // The model takes one token at a time, with a cache.
-inline Tokens unpack(Module& model, const Config& config, std::int64_t start, std::string_view bytes) {
+inline Tokens unpack(Module& model, const Decoder& config, std::int64_t start, std::string_view bytes) {
   constexpr const char* kMismatch = "it is damaged, or was not packed with this model";
   std::size_t taken = 0;
   // The unpacker reads up to 32 bits further than the packer wrote.
@@ -127,4 +127,4 @@ inline Tokens unpack(Module& model, const Config& config, std::int64_t start, st
   return tokens;
 }
 
-}  // namespace gpt2
+}  // namespace language

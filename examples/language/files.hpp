@@ -1,4 +1,4 @@
-// Text files: UTF-8, and as much of JSON as config.json and vocab.json need.
+// Text files: UTF-8, and as much of JSON as a model's folder needs.
 #pragma once
 #include <cerrno>
 #include <charconv>
@@ -6,11 +6,13 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
-namespace gpt2 {
+namespace language {
 
 using torshq::Error;
 
@@ -79,22 +81,31 @@ inline std::int64_t whole_number(const std::string& what, std::string_view text,
 inline float real_number(const std::string& what, const std::string& text) {
   char* end = nullptr;
   const float value = std::strtof(text.c_str(), &end);
-  if (text.empty() || *end != 0 || !(value >= 0 && value <= 1e6F)) {
-    throw Error(what + " must be a number from 0 to 1000000, but is '" + text + "'");
+  if (text.empty() || *end != 0 || !(value >= 0 && value <= 1e12F)) {
+    throw Error(what + " must be a number from 0 to 1e12, but is '" + text + "'");
   }
   return value;
 }
 
-// Steps through one JSON object. A member's value is given as its text, so strings keep their quotes.
+// Steps through one JSON object or list. A member's value is given as its text, so strings keep their quotes.
 class JsonMembers {
  public:
-  explicit JsonMembers(std::string_view text) : text_(text) { expect('{'); }
+  explicit JsonMembers(std::string_view text, char opening = '{') : text_(text), has_keys_(opening == '{') {
+    expect(opening);
+  }
+  static std::string unquoted(std::string_view text) {
+    JsonMembers reader(text, '"');
+    reader.at_ = 0;
+    return reader.read_string();
+  }
 
   bool next() {
-    if (take('}')) return false;
+    if (take(has_keys_ ? '}' : ']')) return false;
     if (!value.empty()) expect(',');
-    key = read_string();
-    expect(':');
+    if (has_keys_) {
+      key = read_string();
+      expect(':');
+    }
     skip_spaces();
     const std::size_t first = at_;
     skip_value();
@@ -143,17 +154,21 @@ class JsonMembers {
     std::string text;
     for (expect('"'); peek() != '"';) {
       const char byte = text_[at_++];
-      if (byte == '\\') {
-        append_character(text, read_escape());
-      } else {
+      if (byte != '\\') {
         text += byte;
+        continue;
       }
+      char32_t code = read_escape();
+      if (code >> 10U == 0xD800 >> 10U) {  // the first of a surrogate pair
+        expect('\\');
+        code = 0x10000 + ((code & 0x3FFU) << 10U | (read_escape() & 0x3FFU));
+      }
+      append_character(text, code);
     }
     ++at_;
     return text;
   }
 
-  // The halves of a surrogate pair stay apart: a byte-level vocabulary has no such character.
   char32_t read_escape() {
     const std::size_t simple = std::string_view("\"\\/bfnrt").find(peek());
     if (simple != std::string_view::npos) return ++at_, U"\"\\/\b\f\n\r\t"[simple];
@@ -167,7 +182,46 @@ class JsonMembers {
   }
 
   std::string_view text_;
+  bool has_keys_;
   std::size_t at_ = 0;
 };
 
-}  // namespace gpt2
+inline std::vector<std::string_view> json_list(std::string_view text) {
+  std::vector<std::string_view> items;
+  for (JsonMembers item(text, '['); item.next();) items.push_back(item.value);
+  return items;
+}
+
+// An object's members by name, which lie in its text. One that is null counts as absent, except to mentions().
+class JsonObject {
+ public:
+  explicit JsonObject(std::string_view text) {
+    for (JsonMembers member(text); member.next();) members_[member.key] = member.value;
+  }
+
+  bool mentions(const std::string& key) const { return members_.count(key) != 0; }
+  bool has(const std::string& key) const { return mentions(key) && members_.at(key) != "null"; }
+  std::string_view operator[](const std::string& key) const {
+    if (!has(key)) throw Error(key + " is missing");
+    return members_.at(key);
+  }
+  std::string string(const std::string& key) const { return JsonMembers::unquoted((*this)[key]); }
+  std::int64_t size(const std::string& key, std::int64_t most = 1 << 24) const {
+    return whole_number(key, (*this)[key], 1, most);
+  }
+  float real(const std::string& key) const { return real_number(key, std::string((*this)[key])); }
+  bool flag(const std::string& key, bool otherwise = false) const {
+    if (has(key) && (*this)[key] != "true" && (*this)[key] != "false") throw Error(key + " must be true or false");
+    return has(key) ? (*this)[key] == "true" : otherwise;
+  }
+  // It may be absent.
+  void require_value(const std::string& key, const std::string& value) const {
+    if (has(key) && (*this)[key] != value)
+      throw Error(key + " is " + std::string((*this)[key].substr(0, 200)) + ", but only " + value + " is supported");
+  }
+
+ private:
+  std::map<std::string, std::string_view> members_;
+};
+
+}  // namespace language

@@ -1,23 +1,29 @@
-// Scoring and generating text, with a float GPT-2 or a quantized one.
+// Scoring and generating text, with a float model or a quantized one.
 #pragma once
 #include <cmath>
 #include <numeric>
 #include <random>
 
-#include "model.hpp"
+#include "decoder.hpp"
 #include "tokenizer.hpp"
 
-namespace gpt2 {
+namespace language {
 
-// The first `count` windows of the text, which do not overlap, one to a batch.
-inline torshq::Dataset windows_of(Tokens tokens, std::int64_t count, std::int64_t length) {
-  const auto needed = static_cast<std::size_t>(count * length);
-  if (tokens.size() < needed) {
-    throw Error("the text has " + std::to_string(tokens.size()) + " tokens, but " + std::to_string(count) +
-                " windows of " + std::to_string(length) + " need " + std::to_string(needed));
+// `count` windows of the text, which do not overlap, one to a batch. They are its first, or are `spread` evenly over
+// it. The `opening` tokens replace the first of each.
+inline torshq::Dataset windows_of(const Tokens& tokens, std::int64_t count, std::int64_t length,
+                                  const Tokens& opening = {}, bool spread = false) {
+  const auto size = static_cast<std::int64_t>(tokens.size());
+  if (size < count * length) {
+    throw Error("the text has " + std::to_string(size) + " tokens, but " + std::to_string(count) + " windows of " +
+                std::to_string(length) + " need " + std::to_string(count * length));
   }
-  tokens.resize(needed);
-  return {torshq::index_tensor(tokens, {count, length}), Tensor(), 1};
+  Tokens taken;
+  for (std::int64_t window = 0; window < count; ++window) {
+    const auto first = tokens.begin() + window * (spread ? size / count : length);
+    std::copy(opening.begin(), opening.end(), taken.insert(taken.end(), first, first + length));
+  }
+  return {torshq::index_tensor(taken, {count, length}), Tensor(), 1};
 }
 
 // Each token of a window but its first is predicted from those before it.
@@ -32,15 +38,17 @@ inline double perplexity(Module& model, const torshq::Dataset& windows) {
   return std::exp(total / static_cast<double>(windows.size()));
 }
 
-// A sequence that grows, and its key-value cache.
+// A sequence that grows up to a capacity, and its key-value cache, which grows with it.
 class Sequence {
  public:
-  Sequence(Module& model, const Config& config, std::int64_t capacity) : model_(model), capacity_(capacity) {
+  Sequence(Module& model, const Decoder& config, std::int64_t capacity)
+      : model_(model),
+        capacity_(capacity),
+        cache_(config.blocks, {1, config.key_heads, config.head_width}, config.cache, model.device()) {
     if (capacity > config.context) {
       throw Error("the prompt and the new tokens need " + std::to_string(capacity) + " positions, but the model has " +
                   std::to_string(config.context));
     }
-    cache_ = Model::empty_cache(config, capacity, model.device());
   }
 
   // Gives the logits of the token that follows these.
@@ -52,6 +60,7 @@ class Sequence {
                   std::to_string(count));
     }
     const torshq::ModeScope deferred(torshq::Mode::deferred);
+    cache_.reserve(length_ + count);
     auto first = tokens.begin();
     for (; tokens.end() - first > kPiece; first += kPiece) {
       step({first, first + kPiece});
@@ -68,16 +77,16 @@ class Sequence {
     std::iota(positions.begin(), positions.end(), length_);
     Tensors inputs = {torshq::index_tensor(tokens, {1, count}, model_.device()),
                       torshq::index_tensor(positions, {count}, model_.device())};
-    inputs.insert(inputs.end(), cache_.begin(), cache_.end());
+    inputs.insert(inputs.end(), cache_.tensors().begin(), cache_.tensors().end());
     const Tensors outputs = model_.call(inputs);
-    cache_.assign(outputs.begin() + 1, outputs.end());
+    cache_ = torshq::KeyValueCache(Tensors(outputs.begin() + 1, outputs.end()));
     length_ += count;
     return outputs[0];
   }
 
   Module& model_;
   std::int64_t capacity_, length_ = 0;
-  Tensors cache_;
+  torshq::KeyValueCache cache_;
 };
 
 // Draws from the `top_k` likeliest tokens. At temperature 0 it takes the likeliest.
@@ -114,7 +123,7 @@ class Sampler {
 };
 
 // Gives up to `count` new tokens to `accept`, which returns whether to go on.
-inline void generate(Module& model, const Config& config, const Tokens& prompt, std::int64_t count, Sampler sampler,
+inline void generate(Module& model, const Decoder& config, const Tokens& prompt, std::int64_t count, Sampler sampler,
                      const std::function<bool(std::int64_t)>& accept) {
   Sequence sequence(model, config, static_cast<std::int64_t>(prompt.size()) + count - 1);
   for (Tokens unread = prompt; count > 0; --count) {
@@ -123,4 +132,4 @@ inline void generate(Module& model, const Config& config, const Tokens& prompt, 
   }
 }
 
-}  // namespace gpt2
+}  // namespace language
