@@ -46,6 +46,7 @@
 #include "codegen/save_c.hpp"
 #include "cpu/cpu_isa.hpp"
 #include "formats/scheme.hpp"
+#include "formats/target.hpp"
 #include "io/tensor_files.hpp"
 #include "nn/containers.hpp"
 #include "nn/key_value_cache.hpp"

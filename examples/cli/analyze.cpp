@@ -32,6 +32,7 @@ Command analyze_command() {
           with_data_options({{"--max-drop", "DROP", "recommend a precision that loses at most this; default: 0.005"},
                              {"--all-precisions", nullptr, "try every width from 1 to 8 bits, as .safetensors holds"},
                              {"--estimate", nullptr, "estimate from gradients, which is faster than measuring"},
+                             {"--target", "NAME", "try only what torshq, onnxruntime, openvino or tensorrt can run"},
                              {"--recipe", "FILE", "take ranges, repairs and input precision from this JSON recipe"}}),
           analyze};
 }

@@ -101,6 +101,21 @@ void require_fitting_metric(const Job& job) {
   }
 }
 
+std::optional<Target> target_from(const Arguments& arguments, const std::optional<Recipe>& recipe) {
+  const std::optional<Target> of_recipe = recipe ? recipe->target : std::nullopt;
+  const std::optional<std::string> name = arguments.text("--target");
+  if (!name) return of_recipe;
+  Target named{};
+  try {
+    named = parse_target(*name);
+  } catch (const Error&) {
+    arguments.refuse("--target", "torshq, onnxruntime, openvino or tensorrt");
+  }
+  if (of_recipe && of_recipe != named)
+    throw Misuse("--target is " + *name + ", but the recipe's target is " + target_name(*of_recipe));
+  return named;
+}
+
 }  // namespace
 
 std::vector<Option> with_data_options(const std::vector<Option>& own) {
@@ -126,9 +141,11 @@ Job open_job(const Arguments& arguments, ProgressLog& progress) {
   check_destinations(arguments);
   std::optional<Recipe> recipe;
   if (arguments.has("--recipe")) recipe = Recipe::load(*arguments.text("--recipe"));
+  const std::optional<Target> target = target_from(arguments, recipe);
+  if (recipe) recipe->target = target;
   const std::shared_ptr<GraphModel> model = open_model(arguments, progress);
   const Dataset data = read_data(arguments.texts("--data"), *model, options);
-  Job job{model, data, {}, request.metric_for(*model, data), recipe, count_samples(*model, data)};
+  Job job{model, data, {}, request.metric_for(*model, data), recipe, count_samples(*model, data), target};
   if (arguments.has("--calibration"))
     job.calibration = read_data(arguments.texts("--calibration"), *model, options, Labels::dropped);
 
@@ -163,6 +180,7 @@ std::function<void(const Progress&)> reporter_to(ProgressLog& progress) {
 SensitivityOptions sensitivity_options(const Job& job, Format format, ProgressLog& progress) {
   SensitivityOptions options;
   options.recipe = job.recipe.value_or(Recipe());
+  options.recipe.target = job.target;
   options.candidates = precisions_for(format, options.recipe.others);
   options.calibration = job.calibration;
   options.on_progress = reporter_to(progress);

@@ -20,6 +20,7 @@ struct Job {
   torshq::Metric metric;
   std::optional<torshq::Recipe> recipe;
   std::int64_t samples;
+  std::optional<torshq::Target> target = {};  // the recipe's too, if there is one
 
   const torshq::Dataset& calibration_data() const { return calibration ? *calibration : data; }
 };

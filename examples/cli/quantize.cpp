@@ -43,6 +43,7 @@ QuantizeResult without_budget(const Job& job, const std::optional<FineTuning>& t
   options.calibration = job.calibration;
   options.metric = job.metric;
   options.recipe = job.recipe;
+  options.target = job.target;
   options.fine_tuning = tuning;
   options.convert = false;
   options.on_progress = reporter_to(progress);
@@ -63,13 +64,17 @@ void complete_report(const Job& job, Format format, QuantizeResult& result, Prog
 // The search counts weights, and --max-bytes the whole file. The rest is measured with each candidate in every layer.
 std::size_t bytes_beside_weights(const Job& job, const std::vector<Precision>& candidates, const std::string& path,
                                  Format format) {
+  set_log_sink([](const std::string&) {});  // none of these models is the user's
   std::size_t most = 0;
   for (const Precision& precision : candidates) {
-    QuantizedModel quantized(job.model, Recipe{precision});
+    Recipe recipe{precision};
+    recipe.target = job.target;
+    QuantizedModel quantized(job.model, recipe);
     quantized.calibrate(job.data.take(1));
     const std::size_t size = size_on_disk(path, format, quantized);
     most = std::max(most, size - std::min(size, quantized.weight_bytes()));
   }
+  set_log_sink(print_warning);
   return most;
 }
 
@@ -77,6 +82,7 @@ QuantizeResult search(const Job& job, const Budget& budget, const std::optional<
                       const std::string& path, Format format, ProgressLog& progress) {
   QuantizeOptions options;
   options.recipe = job.recipe.value_or(options.recipe);
+  options.recipe.target = job.target;
   options.candidates = precisions_for(format, options.recipe.others);
   options.dynamic_fallback = !job.recipe;
   options.calibration = job.calibration;
@@ -193,8 +199,9 @@ void print_outcome(const Arguments& arguments, const Job& job, const QuantizeRes
   const double score = point.score.value_or(NAN);
   const bool is_part = scores_a_part(job, report), held_out = is_part || job.calibration;
   const std::int64_t samples = is_part ? report.held_out_samples : job.samples;
+  const char* target = target_name(job.target.value_or(Target::torshq));
   Table rows = {
-      {"wrote", path + ", " + byte_size(size)},
+      {"wrote", path + ", " + byte_size(size) + (job.target ? std::string(", for ") + target : "")},
       {job.metric.name(), figure(score) + " on " + std::to_string(samples) + (samples == 1 ? " sample" : " samples") +
                               (is_part    ? " held out from calibration"
                                : held_out ? ""
@@ -230,6 +237,7 @@ void print_outcome(const Arguments& arguments, const Job& job, const QuantizeRes
       arguments, result.model->summary() + '\n' + changes_text(report) + aligned(rows),
       Json::object(
           {{"path", Json::string(path)},
+           {"target", Json::string(target)},
            {"file_bytes", Json::integer(size)},
            {"weight_bytes", Json::integer(point.bytes)},
            {"float_weight_bytes", Json::integer(report.original.bytes)},
@@ -259,6 +267,7 @@ void quantize(const Arguments& arguments) {
   if (!format) arguments.refuse("--output", "a name that ends in .safetensors or .onnx");
   ProgressLog progress(arguments);
   Job job = open_job(arguments, progress);
+  if (!job.target && !job.recipe && format == Format::onnx) job.target = Target::onnxruntime;
   // The same samples are not held out for being named twice.
   if (!budget && arguments.texts("--calibration") == arguments.texts("--data")) job.calibration.reset();
   if (budget && budget->max_drop() >= 0.1 && job.metric.name() == "accuracy") {
@@ -287,6 +296,7 @@ Command quantize_command() {
           "the smallest model within --max-drop, or else the most accurate within the other limits.\n\n"
           "OUT.safetensors holds the whole model, for load_model() and these commands, with weights of 1 to 8 bits.\n"
           "OUT.onnx is for other runtimes, and there the search keeps to 4 bits, 8 bits and float.\n"
+          "--target names the runtime; with no --recipe, that of an ONNX file is onnxruntime.\n"
           "The file that was written is scored. With no recipe, budget or --calibration, a quarter of --data is\n"
           "first held out, and gives the score.",
           with_data_options({{"--output", "OUT", "the .safetensors or .onnx file to write", true, "-o"},
@@ -295,6 +305,7 @@ Command quantize_command() {
                              {"--max-ms", "MS", "budget: the time of one batch, in torshq on this machine"},
                              {"--max-ram", "SIZE", "budget: the workspace of torshq compile, for one sample"},
                              {"--recipe", "FILE", "a JSON recipe; under a budget, the layers that it names are fixed"},
+                             {"--target", "NAME", "torshq, onnxruntime, openvino or tensorrt"},
                              {"--save-recipe", "FILE", "write the recipe that was used"},
                              {"--finetune", nullptr, "then train towards the float model's outputs"},
                              {"--epochs", "N", "of --finetune; default: 1"},

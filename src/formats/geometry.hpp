@@ -32,6 +32,9 @@ struct LayerGeometry {
   std::int64_t input_channels() const { return groups() * (depth() / taps()); }
   bool is_valid() const;  // an op with any other weight refuses it itself
   bool is_matmul() const { return kind == LayerKind::matmul || kind == LayerKind::matmul_left; }
+  bool is_plain_matrix() const {
+    return (kind == LayerKind::linear || kind == LayerKind::matmul) && weight_shape.rank() == 2;
+  }
   bool slides() const { return kind == LayerKind::convolution || kind == LayerKind::conv_transpose; }
   std::size_t input_position() const { return kind == LayerKind::matmul_left ? 1 : 0; }
   std::size_t weight_position() const { return 1 - input_position(); }

@@ -279,6 +279,22 @@ std::shared_ptr<const PackedWeights> PackedWeights::to(Device device) const {
   return moved;
 }
 
+void IntegerForm::set_target(Target runtime) {
+  target = runtime;
+  const bool has_integer_bias = target == Target::onnxruntime && weights != nullptr &&
+                                input.mode == InputQuantization::Mode::fixed &&
+                                (geometry.kind == LayerKind::convolution || geometry.is_plain_matrix());
+  const AsideScope aside;
+  bias_unit = has_integer_bias
+                  ? lasting(clamp_min(flatten(weights->unpacked().scales * input.grid.scale), kSmallestScale))
+                  : Tensor();
+}
+
+bool IntegerForm::reads_bytes() const {
+  return input.mode == InputQuantization::Mode::fixed && input.codes.affine && input.codes.lo == 0 &&
+         input.codes.hi == 255 && !input_factors.defined();
+}
+
 bool IntegerForm::is_on(Device device) const {
   if (weights != nullptr) return weights->packed().device().device == device;
   return !input.grid.scale.defined() || input.grid.scale.device() == device;
@@ -292,7 +308,7 @@ std::shared_ptr<const IntegerForm> IntegerForm::to(Device device, std::shared_pt
   auto form = std::make_shared<IntegerForm>(*this);
   form->weights = std::move(moved);
   for (Tensor* part : {&form->input.grid.scale, &form->input.grid.zero, &form->input_factors, &form->bias_offset,
-                       &form->column_means}) {
+                       &form->column_means, &form->result.scale, &form->result.zero, &form->bias_unit}) {
     *part = moved_if_defined(*part, device);
   }
   for (auto& use : form->uses) use.second = use.second->to(device, form->weights);
@@ -355,6 +371,12 @@ Tensor rounded_input(const LayerGeometry& geometry, const InputQuantization& inp
   geometry.result_shape(x.shape(), {});
   DynamicFakeQuantizeOp op;
   op.codes = input.codes;
+  if (input.mode == InputQuantization::Mode::groups) {
+    const std::int64_t depth = geometry.depth(), groups = divide_up(depth, std::int64_t{input.group_size});
+    const Tensor runs = unflatten(pad(x, {0, groups * input.group_size - depth}), -1, {groups, input.group_size});
+    op.axes = 1U << static_cast<unsigned>(x.rank());
+    return narrow(flatten(apply_one(op, {runs}), -2), -1, 0, depth);
+  }
   op.axes = input.mode == InputQuantization::Mode::whole ? first_axes(x.rank()) : geometry.dynamic_axes(x.rank());
   return apply_one(op, {x});
 }
@@ -362,14 +384,21 @@ Tensor rounded_input(const LayerGeometry& geometry, const InputQuantization& inp
 Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const Tensor& x, const Tensor& bias,
                  const Tensor& weight) {
   const LayerGeometry& geometry = layer->geometry;
-  const Tensor total_bias = bias_plus_offset(bias, layer->bias_offset);
+  Tensor total_bias = bias_plus_offset(bias, layer->bias_offset);
+  if (total_bias.defined() && layer->bias_unit.defined()) {
+    const Tensor units = total_bias / layer->bias_unit;
+    total_bias = where(abs(units) < kMostBiasUnits, round(units) * layer->bias_unit, total_bias);
+  }
   const Tensor y = with_input_factors(geometry, x, layer->input_factors, layer->column_means, [&](const Tensor& input) {
     if (layer->weights == nullptr)
       return geometry.apply(rounded_input(geometry, layer->input, input), weight, total_bias);
     IntegerLayerOp op;
     op.layer = layer;
-    return apply_one(op, {input, total_bias});
+    if (layer->input.mode != InputQuantization::Mode::groups) return apply_one(op, {input, total_bias});
+    op.layer = std::make_shared<IntegerForm>(IntegerForm{geometry, {}, layer->weights});
+    return apply_one(op, {rounded_input(geometry, layer->input, input), total_bias});
   });
+  if (layer->result.scale.defined()) return fake_quantized(y, layer->result, CodeRange());
   const bool narrows = geometry.kind == LayerKind::embedding && weight.defined() && weight.dtype() != DType::f32;
   return narrows ? y.to(weight.dtype()) : y;
 }

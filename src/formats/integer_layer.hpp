@@ -8,6 +8,7 @@
 
 #include "formats/geometry.hpp"
 #include "formats/quantize_ops.hpp"
+#include "formats/target.hpp"
 #include "tensor/hooks.hpp"
 
 namespace torshq::detail {
@@ -57,13 +58,18 @@ class PackedWeights {
 
 struct InputQuantization {
   // `dynamic` measures a range for each sample, and `whole` one for all of the input, as ONNX's dynamic form does.
-  enum class Mode : std::uint8_t { none, fixed, dynamic, whole };
+  // `groups` measures one for each run of a row that meets a group of weights, which then multiply floats.
+  enum class Mode : std::uint8_t { none, fixed, dynamic, whole, groups };
   Mode mode = Mode::none;
   CodeRange codes;  // within u8
   Grid grid = {};   // fixed: one element each
+  int group_size = 0;
 
   Scheme scheme() const;
 };
+
+// A larger bias would leave an int32 no room for the products, so it stays a float.
+inline constexpr float kMostBiasUnits = 0x1p30F;
 
 // To run given codes: fill in the geometry, the input and the weights, and call run_layer().
 struct IntegerForm {
@@ -75,7 +81,13 @@ struct IntegerForm {
   Tensor column_means = {};   // optional, [depth], beside input factors: each row of weights lacks these
   // The same with another input range, for each use of a shared weight that has its own. A graph's nodes hold these.
   std::map<std::string, std::shared_ptr<const IntegerForm>> uses = {};
+  Target target = Target::torshq;
+  Grid result = {};       // optional, one element each: the result is rounded to these affine bytes
+  Tensor bias_unit = {};  // [rows] or [1], from set_target(): the bias is rounded to a multiple of it
 
+  void set_target(Target runtime);  // once the weights and the input are in place
+  // Whether the input is rounded, as it comes, to affine bytes on a fixed grid.
+  bool reads_bytes() const;
   bool is_on(Device device) const;
   std::shared_ptr<const IntegerForm> to(Device device) const;
   // With weights that are there already.

@@ -41,6 +41,7 @@ const std::string& FormWriter::write(const std::string& prefix, const IntegerFor
   put(prefix + "input_factors", form.input_factors);
   put(prefix + "column_means", form.column_means);
   put(prefix + "bias_offset", form.bias_offset);
+  put_grid(prefix + "result_", form.result, DType::u8);
   if (form.weights != nullptr) write_codes(prefix, *form.weights);
   return entry->second;
 }
@@ -76,16 +77,24 @@ FormOutline FormOutline::of(const IntegerForm& form) {
       is_searched(stored))
     return {form.geometry, form.input, stored.bits(), stored.group_size(), stored};
   const CodeMatrix* matrix = form.weights != nullptr ? &form.weights->matrix() : nullptr;
-  return {form.geometry, form.input, matrix != nullptr ? matrix->bits : 0, matrix != nullptr ? matrix->group_size : 0};
+  return {form.geometry, form.input, matrix != nullptr ? matrix->bits : 0, matrix != nullptr ? matrix->group_size : 0,
+          form.target};
 }
 
 void FormOutline::fields(Fields& show) {
   show("kind", geometry.kind, "linear|matmul|matmul_left|convolution|embedding|conv_transpose")("shape",
                                                                                                 geometry.weight_shape);
-  show("bits", bits)("group_size", group_size)("input", input.mode, "float|fixed|dynamic|whole");
+  show("bits", bits)("group_size", group_size)("input", input.mode, "float|fixed|dynamic|whole|groups");
+  if (target != Target::torshq || show.is_given("target"))
+    show("target", target, "torshq|onnxruntime|openvino|tensorrt");
+  if (input.mode == InputQuantization::Mode::groups) {
+    show("input_group_size", input.group_size);
+    if (input.group_size < 1 || input.group_size > geometry.weight_shape.numel() || !geometry.is_plain_matrix() ||
+        bits == 0)
+      fail_on_input("its input cannot be rounded in groups of ", input.group_size);
+  }
   // Files without these formats stay as the releases before them can read.
-  const auto is_family = [](const Attribute& given) { return given.name == "family"; };
-  if (!stored.is_float() || std::any_of(show.attributes().begin(), show.attributes().end(), is_family)) {
+  if (!stored.is_float() || show.is_given("family")) {
     constexpr Scheme (*kFamilies[])(int, int) = {Scheme::signed_groups, Scheme::uneven_groups, Scheme::nested_groups};
     int family = is_nested(stored) ? 2 : int{NumberFormat::of(stored).levels.uneven};
     show("family", family, "signed_groups|uneven_groups|nested_groups");
@@ -193,11 +202,14 @@ std::shared_ptr<const IntegerForm> FormReader::read(const FormOutline& outline, 
   form->input_factors = optional(prefix + "input_factors", {geometry.input_channels()}, kSmallestScale / 2);
   form->column_means = optional(prefix + "column_means", {geometry.depth()});
   form->bias_offset = optional(prefix + "bias_offset", {geometry.rows()});
+  if (has(prefix + "result_scale")) form->result = grid(prefix + "result_", {}, CodeRange());
+  if (outline.target != Target::torshq) form->set_target(outline.target);
   return form;
 }
 
 std::size_t stored_form_bytes(const IntegerForm& form, std::vector<const PackedWeights*>& counted) {
   std::size_t bytes = form.input.mode == InputQuantization::Mode::fixed ? sizeof(float) + 1 : 0;
+  if (form.result.scale.defined()) bytes += sizeof(float) + 1;
   for (const Tensor* part : {&form.input_factors, &form.column_means, &form.bias_offset})
     bytes += part->defined() ? stored_bytes(*part) : 0;
   const PackedWeights* weights = form.weights.get();

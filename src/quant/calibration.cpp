@@ -25,6 +25,8 @@ LayerStatistics empty_statistics(const StatisticsWanted& wanted) {
     statistics.channels = made(wanted.channel_histograms, RangeStatistics::kChannelBins, true);
     for (auto& half : statistics.halves) half = made(false, 0, true);
   }
+  if (wanted.result)
+    statistics.result = made(wanted.histogram || wanted.channel_histograms, Distribution::kFineBins, false);
   if (wanted.moments) statistics.moments = std::make_shared<InputMoments>();
   return statistics;
 }
@@ -75,6 +77,25 @@ class StatisticsGatherer {
     observe_ranges(statistics, geometry, x);
     if (statistics.channels != nullptr) observe_halves(statistics, geometry, x);
     if (statistics.moments != nullptr) statistics.moments->add(geometry, call.x, real, batches_);
+  }
+
+  // After observe(). Gives the layer's result, if it had to be issued.
+  Tensor observe_result(const LayerCall& call) {
+    LayerStatistics& statistics = statistics_[call.layer];
+    if (statistics.result == nullptr) return {};
+    if (call.bias.defined() && call.bias.shape() == Shape{call.known->geometry.rows()}) {
+      const Tensor sizes = abs(call.bias.to(DType::f32));
+      statistics.bias = lasting(statistics.bias.defined() ? maximum(statistics.bias, sizes) : sizes);
+    }
+    const LayerFlow& flow = call.known->flow;
+    if (!flow.rounds_result) return {};
+    Tensor y = apply_one(call.op, call.inputs);
+    const Tensor real = mask_.defined() ? mask_over(call.known->geometry, y.shape(), mask_) : Tensor();
+    const Tensor read = clamp(y, flow.lo, flow.hi);
+    statistics.result->observe(
+        value_of(real.defined() ? where(real, read, std::numeric_limits<double>::quiet_NaN()) : read),
+        first_axes(y.rank()));
+    return y;
   }
 
   bool has_reached(std::size_t layer) const { return layer < uses_.size() && uses_[layer].is_reached; }
@@ -196,13 +217,21 @@ Tensor mask_over(const LayerGeometry& geometry, const Shape& x, const Tensor& ma
 StatisticsWanted StatisticsWanted::by(const LayerSettings& settings) {
   const bool histogram = settings.has_static_input() && RangeMethod{settings.activation_range}.needs_histogram();
   const bool smoothing = settings.repairs.smoothing;
-  return {settings.has_static_input() && !smoothing, histogram && !smoothing, smoothing, histogram && smoothing,
-          settings.corrects_bias()};
+  return {settings.has_static_input() && !smoothing,
+          histogram && !smoothing,
+          smoothing,
+          histogram && smoothing,
+          settings.corrects_bias(),
+          settings.has_integer_bias()};
 }
 
 StatisticsWanted& StatisticsWanted::operator|=(const StatisticsWanted& other) {
-  return *this = {range || other.range, histogram || other.histogram, channel_ranges || other.channel_ranges,
-                  channel_histograms || other.channel_histograms, moments || other.moments};
+  return *this = {range || other.range,
+                  histogram || other.histogram,
+                  channel_ranges || other.channel_ranges,
+                  channel_histograms || other.channel_histograms,
+                  moments || other.moments,
+                  result || other.result};
 }
 
 std::vector<LayerStatistics> gather_statistics(Module& model, LayerIndex& index, const Dataset& data,
@@ -211,7 +240,7 @@ std::vector<LayerStatistics> gather_statistics(Module& model, LayerIndex& index,
   StatisticsGatherer gatherer(index, wanted, data.size());
   const auto observe = [&](const LayerCall& call) {
     gatherer.observe(call);
-    return Tensor();
+    return gatherer.observe_result(call);
   };
 
   const AsideScope aside;

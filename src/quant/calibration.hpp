@@ -22,6 +22,7 @@ struct StatisticsWanted {
   bool range = false, histogram = false;
   bool channel_ranges = false, channel_histograms = false;  // for smoothing
   bool moments = false;                                     // the Gram matrix, for rounding and the refit
+  bool result = false;                                      // the bias, and the range of a result that may be rounded
 };
 
 // Of one layer's input. What was not wanted is null, as is all of an embedding's.
@@ -30,6 +31,8 @@ struct LayerStatistics {
   std::shared_ptr<InputMoments> moments;
   std::shared_ptr<RangeStatistics> halves[2] = {};  // the channels again, for two sets of samples that check each other
   std::vector<LayerStatistics> uses = {};           // the input and the channels, for each of Layer::uses
+  std::shared_ptr<RangeStatistics> result = {};
+  Tensor bias = {};  // its greatest magnitudes
 };
 
 // The mask [samples, positions] in a shape that broadcasts over x, or undefined if x has no such axes. They may be

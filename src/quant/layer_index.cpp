@@ -6,6 +6,7 @@
 #include "graph/form_file.hpp"
 #include "graph/layer_site.hpp"
 #include "graph/node_call.hpp"
+#include "ops/layers/normalization_ops.hpp"
 #include "quant/fixed_basis.hpp"
 #include "runtime/graph_model.hpp"
 #include "tensor/lowering.hpp"
@@ -70,6 +71,7 @@ LayerUse Layer::use_of(std::shared_ptr<const IntegerForm> form, const std::strin
 }
 
 Tensor run_layer(const std::shared_ptr<const IntegerForm>& form, const LayerCall& call) {
+  if (call.shared != nullptr && form->reads_bytes()) call.shared->note(call.x, form->input.grid);
   if (Tracer::active == nullptr && form->uses.empty()) return run_layer(form, call.op, call.inputs);
   return run_layer_use(call.known->use_of(form, call.use()), call.op, call.inputs);
 }
@@ -176,7 +178,25 @@ std::string LayerIndex::name_for(const Module* module, const Site& site) const {
   return name;
 }
 
+bool LayerIndex::has_folded(const Op& op, const Tensor& bias) const {
+  if (op.as<BatchNormOp>() == nullptr || !bias.defined()) return false;
+  const Tensor& own = substituted(bias);
+  return std::any_of(layers_.begin(), layers_.end(), [&](const Layer& layer) {
+    return layer.flow.norm_bias.defined() && layer.flow.norm_bias.is_same(own);
+  });
+}
+
+void LayerIndex::unfold_norms() {
+  for (Layer& layer : layers_) layer.flow.norm_bias = {};
+}
+
 void LayerIndex::add(Layer layer) {
+  const auto note_recurrence = [&](const Node& node) {
+    for (std::size_t input = 1; input < 3 && (node.is("RNN") || node.is("GRU") || node.is("LSTM")); ++input)
+      layer.is_recurrent =
+          layer.is_recurrent || parameter_of(graph_->constants[node.input(input)].tensor) == layer.parameter;
+  };
+  if (graph_ != nullptr && layer.source.rank() == 3) graph_->visit_nodes(note_recurrence);
   std::vector<std::size_t>& of_parameter = parameters_[layer.parameter].layers;
   of_parameter.reserve(of_parameter.size() + 1);
   layers_.push_back(std::move(layer));
@@ -325,6 +345,7 @@ LayerScope::LayerScope(LayerIndex& index, Replace replace, Discovery discovery, 
       replace_(replace),
       discovery_(discovery),
       of_attention_(of_attention),
+      shared_(index.graph()),
       installed_(op_hooks().interceptor, static_cast<Interceptor*>(this)) {}
 
 bool LayerScope::intercept_attention(const AttentionWeightsOp& weights, Span<Tensor> inputs, Results& results) {
@@ -351,13 +372,23 @@ bool LayerScope::intercept(const Op& op, Span<Tensor> inputs, Results& results) 
   const Module* module = op_hooks().module;
   const std::size_t layer =
       discovery_ == Discovery::on ? index_.discover(op, inputs, module) : index_.find(op, inputs, module);
-  if (layer == LayerIndex::kNone) return false;
+  if (layer == LayerIndex::kNone) {
+    const bool is_folded = inputs.size() > BatchNormOp::kBias && index_.has_folded(op, inputs[BatchNormOp::kBias]);
+    Tensor result = is_folded ? inputs[0] : shared_.sum_of(op, inputs);
+    if (result.defined()) results.push_back(std::move(result));
+    return !results.empty();
+  }
+  const LayerFlow& flow = index_[layer].flow;
+  const Tensors with_norm = flow.norm_bias.defined() ? Tensors{inputs[0], inputs[1], flow.norm_bias} : Tensors();
+  if (!with_norm.empty()) inputs = with_norm;
   const LayerGeometry& geometry = index_[layer].geometry;
   const Tensor& x = inputs[geometry.input_position()];
   if (!x.defined()) return false;  // for the op to refuse
   calls_.resize(index_.size());
-  Tensor result = replace_({layer, op, inputs, x, inputs[geometry.weight_position()],
-                            inputs.size() > 2 ? inputs[2] : Tensor(), &index_[layer], calls_[layer]++});
+  Tensor result =
+      replace_({layer, op, inputs, x, inputs[geometry.weight_position()], inputs.size() > 2 ? inputs[2] : Tensor(),
+                &index_[layer], calls_[layer]++, flow.shares_input ? &shared_ : nullptr});
+  if (!result.defined() && !with_norm.empty()) result = apply_one(op, inputs);
   if (!result.defined()) return false;
   results.push_back(std::move(result));
   return true;

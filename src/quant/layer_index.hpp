@@ -2,6 +2,7 @@
 #pragma once
 #include <cstddef>
 #include <deque>
+#include <limits>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -14,9 +15,20 @@
 #include "plan/modes.hpp"
 #include "quant/attention_index.hpp"
 #include "quant/recipe.hpp"
+#include "quant/targets/shared_inputs.hpp"
 #include "runtime/module.hpp"
 
 namespace torshq::detail {
+
+// How a convolution meets its neighbours, for a runtime that passes bytes between them.
+struct LayerFlow {
+  Tensor norm_bias = {};  // of a batch norm that is folded into it. The layer adds it, and the norm does nothing
+  bool rounds_result = false;
+  // Beyond these, the activation that follows is flat.
+  float lo = -std::numeric_limits<float>::infinity(), hi = std::numeric_limits<float>::infinity();
+  std::size_t reader = ~std::size_t{0};  // a layer whose input range the result can take
+  bool shares_input = false;             // with a later sum
+};
 
 struct Layer {
   std::string name;
@@ -27,6 +39,8 @@ struct Layer {
   Tensor source;                       // the parameter
   std::vector<std::string> uses = {};  // the use_name() of each that has an input range of its own
   bool untaken = false;                // it lies in a branch that calibration never took, so it must do without data
+  bool is_recurrent = false;           // it lies in one of ONNX's recurrent ops
+  LayerFlow flow = {};
 
   // "head@2". Its tensors in a file, and its entry in a saved graph, go by that.
   std::string name_in(const std::string& use) const;
@@ -45,7 +59,8 @@ struct LayerCall {
   const Tensor &x, &weight;
   Tensor bias;  // may be undefined
   const Layer* known;
-  std::size_t earlier_calls = 0;  // in this forward
+  std::size_t earlier_calls = 0;   // in this forward
+  SharedInputs* shared = nullptr;  // to be told how the input is rounded, if a sum reads it too
 
   std::string use() const { return use_name(op_hooks().node, earlier_calls); }
 };
@@ -75,6 +90,7 @@ class LayerIndex {
   std::vector<std::string> names() const;
   std::size_t find(const std::string& name) const;
   const std::vector<Parameter>& parameters() const { return parameters_; }
+  std::size_t parameter_of(const Tensor& tensor) const;  // kNone unless it is one, or a view of one
   // The layers of a loaded model that came quantized. They stay as they are, and are not among the others.
   const std::vector<LayerUse>& given() const { return given_; }
   std::size_t buffer_bytes() const;  // with those, and with a graph's constants
@@ -100,6 +116,11 @@ class LayerIndex {
   void seal_branches();
   void set_untaken(std::size_t layer, bool untaken) { layers_[layer].untaken = untaken; }
   void set_uses(std::size_t layer, std::vector<std::string> uses) { layers_[layer].uses = std::move(uses); }
+  LayerFlow& flow_of(std::size_t layer) { return layers_[layer].flow; }
+  // Whether the op is a batch norm, with this bias, that a layer has taken in.
+  bool has_folded(const Op& op, const Tensor& bias) const;
+  void unfold_norms();  // they run again, which changes nothing
+  const Graph* graph() const { return graph_; }
 
   // Parameters of two or more axes that no op has read, under the names that their owners' layers would have.
   std::vector<std::string> unseen() const;
@@ -112,6 +133,7 @@ class LayerIndex {
   void restore(std::string name, const LayerGeometry& geometry, const std::string& module_path,
                const std::string& parameter, const Layout& view);
   void restore_other_use(const std::string& parameter);
+  std::size_t parameter_named(const std::string& name) const;
 
  private:
   struct Site {
@@ -121,8 +143,6 @@ class LayerIndex {
   };
   std::optional<Site> site_of(const Op& op, Span<Tensor> inputs) const;
   std::size_t find(const Site& site, const Op& op, const Module* module) const;
-  std::size_t parameter_of(const Tensor& tensor) const;
-  std::size_t parameter_named(const std::string& name) const;
   std::string name_for(const Module* module, const Site& site) const;
   void add(Layer layer);
 
@@ -161,6 +181,7 @@ class LayerScope final : Interceptor {
   Discovery discovery_;
   const Recipe* of_attention_;
   std::vector<std::size_t> calls_;
+  SharedInputs shared_;
   Override<Interceptor*> installed_;
 };
 

@@ -4,6 +4,7 @@
 
 #include "formats/number_format.hpp"
 #include "quant/observe/range_statistics.hpp"
+#include "quant/targets/constraints.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -57,12 +58,22 @@ void require_runnable(const Recipe& recipe, const std::string& asker) {
     require_runnable_input(precision, text(asker, ": layer \"", name, "\""));
   require_runnable_attention(recipe, asker);
   require_percentile(asker.c_str(), recipe.percentile);
+  for (const auto& [name, precision] : recipe.attention) {
+    if (!precision.is_float() && target_of(recipe) != Target::torshq)
+      fail(asker, ": attention \"", name, "\" cannot be quantized for ", target_name(target_of(recipe)), ", but only for torshq");
+  }
 }
 
 InputQuantization LayerSettings::input_quantization() const {
   if (precision.activations.is_float()) return {};
-  return {precision.dynamic ? InputQuantization::Mode::dynamic : InputQuantization::Mode::fixed,
-          CodeRange::of_input(precision.activations)};
+  using Mode = InputQuantization::Mode;
+  InputQuantization input{precision.dynamic ? Mode::dynamic : Mode::fixed, CodeRange::of_input(precision.activations)};
+  if (target == Target::tensorrt) input.codes.lo = 0;  // it saturates at -128, and would not fuse a Clip
+  if (target == Target::onnxruntime && precision.dynamic) {
+    input.group_size = precision.weights.group_size();
+    input.mode = input.group_size != 0 ? Mode::groups : Mode::whole;
+  }
+  return input;
 }
 
 LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
@@ -76,6 +87,9 @@ LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
   if (embedding || layer.untaken || precision.weights.is_float()) settings.repairs = {};
   require_runnable_input(precision, "layer \"" + layer.name + "\"");
   require_percentile("Recipe", recipe.percentile);
+  settings.target = target_of(recipe);
+  precision = precision_for(settings.target, precision, layer).precision;
+  settings.rounds_result = settings.has_integer_bias() && layer.flow.rounds_result;
   precision.dynamic = precision.dynamic && !precision.activations.is_float();
   precision.pair_safe = precision.pair_safe && can_be_pair_safe(precision.weights);
   return settings;
@@ -137,6 +151,7 @@ std::size_t added_bytes(const LayerIndex& index, const Recipe& recipe, std::size
     const std::size_t each = dtype_size(input.scales.type) + dtype_size(*input.kernels.input);
     bytes += static_cast<std::int64_t>(each * (1 + index[layer].uses.size()));
   }
+  if (settings.rounds_result) bytes += kFloat + 1;
   // An embedding keeps a copy of its head's factors and means.
   const LayerSettings repairer = LayerSettings::of(recipe, index, weight_repairer(index, recipe, layer));
   if (repairer.repairs.smoothing) bytes += kFloat * geometry.input_channels();

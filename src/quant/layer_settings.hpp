@@ -23,8 +23,16 @@ struct LayerSettings {
   // Its columns' means are kept aside, in f32. A tied head's loudest inputs meet columns that are nearly constant, and
   // smoothing would otherwise enlarge those until they left the embedding few of its bits.
   bool centred = false;
+  Target target = Target::torshq;
+  bool rounds_result = false;
 
   bool has_static_input() const { return !precision.activations.is_float() && !precision.dynamic; }
+  bool has_integer_bias() const { return target == Target::onnxruntime && has_static_input(); }
+  bool reads_bytes() const {  // as IntegerForm's
+    return has_static_input() && precision.activations == Scheme::per_tensor_affine() && !repairs.smoothing;
+  }
+  // Training alone cannot give it what it needs.
+  bool needs_calibration() const { return repairs.any() || has_integer_bias(); }
   InputQuantization input_quantization() const;  // without its grid
   bool corrects_bias() const { return repairs.rounding || repairs.refit; }
   bool changes_weight() const { return corrects_bias() || repairs.smoothing || repairs.following; }

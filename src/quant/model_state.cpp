@@ -8,6 +8,8 @@
 #include "graph/form_file.hpp"
 #include "ops/shape/creation.hpp"
 #include "quant/passes/repairs.hpp"
+#include "quant/targets/byte_flow.hpp"
+#include "quant/targets/constraints.hpp"
 #include "quant/weight_quantizer.hpp"
 #include "runtime/state_loader.hpp"
 #include "train/feed.hpp"
@@ -59,19 +61,21 @@ LayerSlot& QuantizedLayers::add_slots(std::size_t layer) {
 
 bool QuantizedLayers::is_ready(std::size_t layer) {
   const LayerSlot& entry = slot(layer);
-  return converted || ((entry.calibrated || !entry.settings.repairs.any()) &&
+  return converted || ((entry.calibrated || !entry.settings.needs_calibration()) &&
                        (entry.state.input.has_grid() || !entry.settings.has_static_input()));
 }
 
 void QuantizedLayers::require_ready(std::size_t layer) {
   if (is_ready(layer)) return;
   fail("QuantizedModel: layer \"", index[layer].name, "\" is not calibrated: it never saw data. Call calibrate()",
-       slot(layer).settings.repairs.any() ? ", which also applies its repairs" : ", or train it");
+       slot(layer).settings.repairs.any()         ? ", which also applies its repairs"
+       : slot(layer).settings.needs_calibration() ? ", which its target needs before training too"
+                                                  : ", or train it");
 }
 
 LayerQuantizer QuantizedLayers::quantizer(std::size_t layer) {
   LayerSlot& entry = slot(layer);
-  if (entry.settings.repairs.any()) require_ready(layer);
+  if (entry.settings.needs_calibration()) require_ready(layer);
   LayerQuantizer result(index[layer], entry.settings, entry.state, ranges_frozen);
   if (entry.state.weight != nullptr) return result;
   LayerSlot& owner = slots_[entry.twin];
@@ -86,12 +90,24 @@ const std::shared_ptr<const IntegerForm>& QuantizedLayers::form(std::size_t laye
   if (converted) return slots_[layer].state.form;
   require_ready(layer);
   const ExactScope exact;  // a scale may come from a sum, and must be the same whether eval() or convert() asks first
-  return quantizer(layer).form();
+  const std::size_t reader = byte_reader_of(layer);
+  const std::shared_ptr<const IntegerForm> next = reader != LayerIndex::kNone ? quantizer(reader).form() : nullptr;
+  const std::shared_ptr<const IntegerForm> own = quantizer(layer).form();
+  return slots_[layer].state.form = rounding_for(own, next.get());
+}
+
+std::size_t QuantizedLayers::byte_reader_of(std::size_t layer) {
+  const std::size_t reader = index[layer].flow.reader;
+  const bool joins = slot(layer).settings.rounds_result && reader != LayerIndex::kNone &&
+                     slot(reader).settings.reads_bytes() && is_ready(reader);
+  return joins ? reader : LayerIndex::kNone;
 }
 
 Tensor QuantizedLayers::run(const LayerCall& call, bool training) {
   if (slot(call.layer).settings.precision.is_float()) return {};
-  return training ? quantizer(call.layer).train(call) : run_layer(form(call.layer), call);
+  if (!training) return run_layer(form(call.layer), call);
+  const bool is_read_as_bytes = byte_reader_of(call.layer) != LayerIndex::kNone;
+  return quantizer(call.layer).train(call, is_read_as_bytes);
 }
 
 void QuantizedLayers::check_names() {
@@ -103,7 +119,10 @@ void QuantizedLayers::check_names() {
 }
 
 void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
+  index.unfold_norms();
   if (!data.empty() && asks_for(recipe, &Repairs::equalization)) equalize_layers(model, index, recipe, data);
+  fold_norms(model, index, recipe, data);
+  trace_flows(model, index, recipe, data);
   std::vector<LayerStatistics> statistics = gather_statistics(
       model, index, data, [&](const Layer& layer) { return StatisticsWanted::by(LayerSettings::of(recipe, layer)); });
   check_names();
@@ -115,6 +134,7 @@ void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
   attention_calibrated = index.attention().quantizes_any(recipe);
   if (asks_for(recipe, &Repairs::following)) follow_error(model, *this, data);
   warn_of_gaps(*this);
+  if (!std::exchange(has_warned_of_target, true)) warn_of_constraints(recipe, index);
   example = types_of(Feed(model, data).batch(0).inputs);
 }
 
@@ -251,10 +271,11 @@ Tensors QuantizedLayers::state_tensors() const {
   for (const LayerSlot& entry : slots_) {
     add(entry.state.input);
     for (const QuantizerState& use : entry.state.use_inputs) add(use);
-    found.insert(found.end(), {entry.state.input_factors, entry.state.column_means, entry.state.bias_offset});
+    found.insert(found.end(), {entry.state.input_factors, entry.state.column_means, entry.state.bias_offset,
+                               entry.state.result.scale, entry.state.result.zero});
     if (entry.state.weight == nullptr) continue;
     add(entry.state.weight->quantizer);
-    found.push_back(entry.state.weight->offset);
+    found.insert(found.end(), {entry.state.weight->offset, entry.state.weight->least_scale});
   }
   found.erase(std::remove_if(found.begin(), found.end(), [](const Tensor& tensor) { return !tensor.defined(); }),
               found.end());
@@ -287,6 +308,7 @@ QuantizedLayerInfo QuantizedLayers::info(std::size_t layer) {
                             layer_bytes(index, recipe, layer),
                             {},
                             {}};
+  result.precision = precision_for(settings.target, result.precision, known).precision;
   if (known.untaken) result.precision = settings.precision;
   if (settings.precision.is_float() || !is_ready(layer)) return result;
   const AsideScope aside;
@@ -356,11 +378,12 @@ std::string QuantizedLayers::summary() {
     if (entry.settings.has_static_input() && !known.uses.empty())
       note(text("a range for each of ", known.uses.size(), " uses"));
     if (entry.settings.repairs.any()) note(entry.settings.repairs.name());
+    if (known.flow.norm_bias.defined()) note("its batch norm is folded in");
     if (known.untaken) note("calibration never took its branch");
     if (entry.saw_only_zeros) note("its range saw only zeros");
     if (!is_ready(layer)) note("not calibrated");
     Precision shown = entry.settings.precision;
-    shown.pair_safe = recipe.precision_of(known.name).pair_safe;
+    shown.pair_safe = precision_for(entry.settings.target, recipe.precision_of(known.name), known).precision.pair_safe;
     rows.push_back({known.name.empty() ? "(the model)" : known.name, layer_kind_name(known.geometry.kind),
                     known.geometry.weight_shape.str(), shown.name(), byte_count(layer_bytes(index, recipe, layer)),
                     notes});

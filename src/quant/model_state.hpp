@@ -55,6 +55,7 @@ class QuantizedLayers {
   LayerIndex index;
   bool converted = false, ranges_frozen = false, batch_norm_frozen = false;
   bool attention_calibrated = false;            // it has nothing to fit, but calibrate() still ends the first mode
+  bool has_warned_of_target = false;
   bool from_elsewhere = false;                  // loaded, and not known to stem from the wrapped model's weights
   std::optional<std::uint32_t> float_checksum;  // of the wrapped model's parameters, which they do stem from
   std::vector<ValueType> example;               // of the inputs that it has seen, from which save() makes its graph
@@ -62,7 +63,8 @@ class QuantizedLayers {
  private:
   LayerSlot& add_slots(std::size_t layer);
   void require_ready(std::size_t layer);
-  void share_repairs();  // of tied heads, with their embeddings
+  std::size_t byte_reader_of(std::size_t layer);  // the layer whose input grid its result takes, or kNone
+  void share_repairs();                           // of tied heads, with their embeddings
   void drop_caches();
 
   std::vector<LayerSlot> slots_;

@@ -244,9 +244,10 @@ void forget_repairs(QuantizedLayers& layers) {
   bool repaired = false;
   for (std::size_t layer = 0; layer < layers.index.size(); ++layer) {
     const LayerSlot& slot = layers.slot(layer);
-    repaired = repaired || slot.settings.repairs.any() ||
+    repaired = repaired || slot.settings.needs_calibration() ||
                (slot.state.weight != nullptr && slot.state.weight->chosen != nullptr);
   }
+  layers.index.unfold_norms();
   for (std::size_t layer = 0; repaired && layer < layers.index.size(); ++layer) {
     layers.slot(layer).state = {};
     layers.slot(layer).calibrated = false;
@@ -407,7 +408,8 @@ Tensors QuantizedModel::forward_many(const Tensors& inputs) {
 void QuantizedModel::calibrate(const Dataset& data) {
   state_->require_unconverted("calibrate");
   const detail::SubstitutionScope own(state_->tensors);
-  const Tensors changeable = parameters();
+  Tensors changeable = parameters();
+  for (const Tensor& buffer : buffers()) changeable.push_back(buffer);
   Tensors before;
   for (const Tensor& parameter : changeable) before.push_back(detail::snapshot(parameter));
   const detail::AtExit undo([&] {

@@ -154,6 +154,7 @@ Json json_of(const Repairs& repairs) {
 
 Json json_of(const Recipe& recipe) {
   Json json = Json::object();
+  if (recipe.target) json.add("target", target_name(*recipe.target));
   json.add("others", json_of(recipe.others)).add("layers", json_by_layer(recipe.layers));
   json.add("weight_range", range_name(recipe.weight_range));
   json.add("activation_range", range_name(recipe.activation_range)).add("percentile", recipe.percentile);
@@ -163,8 +164,9 @@ Json json_of(const Recipe& recipe) {
 
 Recipe recipe_from(const Json& json) {
   Recipe recipe;
-  require_known_members(json, json_of(recipe).add("attention", Json()), "a recipe");
+  require_known_members(json, json_of(recipe).add("attention", Json()).add("target", Json()), "a recipe");
   if (const Json* value = json.find("attention")) recipe.attention = by_layer_from(*value, "attention", precision_from);
+  if (const Json* value = json.find("target")) recipe.target = parse_target(value->as_string("target"));
   if (const Json* value = json.find("others")) recipe.others = precision_from(*value);
   if (const Json* value = json.find("layers")) recipe.layers = by_layer_from(*value, "layers", precision_from);
   if (const Json* value = json.find("weight_range"))
@@ -236,7 +238,7 @@ Recipe Recipe::load(const std::string& path) { return detail::parse_recipe(detai
 bool Recipe::operator==(const Recipe& other) const {
   return others == other.others && layers == other.layers && weight_range == other.weight_range &&
          activation_range == other.activation_range && percentile == other.percentile && repairs == other.repairs &&
-         layer_repairs == other.layer_repairs && attention == other.attention;
+         layer_repairs == other.layer_repairs && attention == other.attention && target == other.target;
 }
 
 }  // namespace torshq

@@ -1,9 +1,12 @@
 // What to do with each layer of a model.
 #pragma once
 #include <map>
+#include <optional>
 #include <string>
+#include <tuple>
 
 #include "formats/scheme.hpp"
+#include "formats/target.hpp"
 
 namespace torshq {
 
@@ -60,6 +63,7 @@ struct Recipe {
   // Of attention's products, which are float unless they are named here: "h.0.attn:scores", "*:values", "*". The keys
   // or the values are the weights, at per_channel_symmetric(2 to 8). Each token's range is always taken at run time.
   std::map<std::string, Precision> attention = {};
+  std::optional<Target> target = {};  // none: torshq, unless the command writes an ONNX file
 
   const Precision& precision_of(const std::string& layer) const;
   const Repairs& repairs_of(const std::string& layer) const;
@@ -73,12 +77,31 @@ struct Recipe {
 
   bool operator==(const Recipe& other) const;
   bool operator!=(const Recipe& other) const { return !(*this == other); }
+
+  template <std::size_t kMember>  // a structured binding takes the first seven
+  const auto& get() const {
+    return std::get<kMember>(
+        std::tie(others, layers, weight_range, activation_range, percentile, repairs, layer_repairs));
+  }
+  template <std::size_t kMember>
+  auto& get() {
+    return std::get<kMember>(
+        std::tie(others, layers, weight_range, activation_range, percentile, repairs, layer_repairs));
+  }
 };
 
 namespace detail {
+inline Target target_of(const Recipe& recipe) { return recipe.target.value_or(Target::torshq); }
 bool name_matches(const std::string& pattern, const std::string& name);
 bool gives_precision(const Recipe& recipe, const std::string& layer);  // other than by `others`
 bool gives_attention(const Recipe& recipe, const std::string& product);
 }  // namespace detail
 
 }  // namespace torshq
+
+template <>
+struct std::tuple_size<torshq::Recipe> : std::integral_constant<std::size_t, 7> {};
+template <std::size_t kMember>
+struct std::tuple_element<kMember, torshq::Recipe> {
+  using type = std::remove_reference_t<decltype(std::declval<torshq::Recipe&>().get<kMember>())>;
+};

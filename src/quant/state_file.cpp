@@ -37,6 +37,11 @@ Json layer_entry(const LayerIndex& index, std::size_t number, const LayerSlot& s
   if (slot.twin != number) entry.add("codes_of", index[slot.twin].name);
   if (layer.untaken) entry.add("untaken", true);
   if (!layer.uses.empty()) entry.add("uses", Json::array_of(layer.uses));
+  const LayerFlow& flow = layer.flow;
+  if (flow.norm_bias.defined()) entry.add("norm_bias", index.parameters()[index.parameter_of(flow.norm_bias)].name);
+  if (flow.rounds_result) entry.add("rounds_result", true);
+  if (flow.reader != LayerIndex::kNone) entry.add("result_for", index[flow.reader].name);
+  if (flow.shares_input) entry.add("shares_input", true);
   if (!layer.geometry.slides()) return entry;
   if (layer.geometry.kind == LayerKind::conv_transpose)
     entry.add("output_padding", Json::array_of(layer.geometry.output_padding));
@@ -80,6 +85,21 @@ void restore_layer_entry(LayerIndex& index, const Json& entry) {
   if (saved != own) fail_on_input("its parameter had shape ", saved, ", but this model's has shape ", own);
 }
 
+// Once every layer is there.
+void restore_flow(LayerIndex& index, std::size_t layer, const Json& entry) {
+  const ErrorSubject subject("layer " + excerpt(index[layer].name));
+  if (index[layer].geometry.kind != LayerKind::convolution) return;
+  LayerFlow& flow = index.flow_of(layer);
+  if (const Json* name = entry.find("norm_bias"))
+    flow.norm_bias = index.parameters()[index.parameter_named(name->as_string("norm_bias"))].tensor;
+  if (const Json* flag = entry.find("rounds_result")) flow.rounds_result = flag->as_bool("rounds_result");
+  if (const Json* flag = entry.find("shares_input")) flow.shares_input = flag->as_bool("shares_input");
+  if (const Json* name = entry.find("result_for")) {
+    flow.reader = index.find(name->as_string("result_for"));
+    if (flow.reader == LayerIndex::kNone) fail_on_input("its result is for a layer that is not listed");
+  }
+}
+
 void write_quantizer(FormWriter& out, const std::string& of, const QuantizerState& state) {
   out.put_grid(of, state.grid, DType::u8);
   out.put(of + "lo", state.lo);
@@ -92,16 +112,18 @@ void write_training_state(FormWriter& out, const std::string& prefix, const Laye
   out.put(prefix + "input_factors", state.input_factors);
   out.put(prefix + "column_means", state.column_means);
   out.put(prefix + "bias_offset", state.bias_offset);
+  out.put_grid(prefix + "result_", state.result, DType::u8);
   if (state.weight == nullptr || !with_weights) return;
   write_quantizer(out, prefix + "weight_", state.weight->quantizer);
   out.put(prefix + "weight_offset", state.weight->offset);
+  out.put(prefix + "weight_least_scale", state.weight->least_scale);
   if (state.weight->chosen != nullptr) out.write_codes(prefix, *state.weight->chosen);
 }
 
 FormOutline outline_of(const LayerGeometry& geometry, const LayerSettings& settings) {
   const Scheme& scheme = settings.precision.weights;
   return {geometry, settings.input_quantization(), scheme.is_float() ? 0 : scheme.bits(), scheme.group_size(),
-          is_searched(scheme) ? scheme : Scheme::float32()};
+          is_searched(scheme) ? scheme : Scheme::float32(), settings.target};
 }
 
 QuantizerState read_quantizer(FormReader& in, const std::string& of, const Shape& shape, const CodeRange& codes,
@@ -144,6 +166,7 @@ LayerState read_training_state(FormReader& in, QuantizedLayers& layers, std::siz
       state.use_inputs.push_back(read_quantizer(in, of_use, {}, slot.settings.input_quantization().codes, true));
     }
   }
+  if (slot.settings.rounds_result && slot.calibrated) state.result = in.grid(prefix + "result_", {}, CodeRange());
   if (slot.twin != layer) state.weight = layers.slot(slot.twin).state.weight;
   if (slot.settings.precision.weights.is_float() || slot.twin != layer) return state;
   const WeightQuantizer quantizer(geometry, slot.settings);
@@ -163,7 +186,8 @@ LayerState read_training_state(FormReader& in, QuantizedLayers& layers, std::siz
   if (repaired ||
       (repairer.settings.repairs.following && weight.quantizer.has_grid() && in.has(prefix + "weight_offset")))
     weight.offset = in.required(prefix + "weight_offset", {geometry.rows(), geometry.depth()});
-  if (weight.quantizer.has_grid()) state.weight = std::make_shared<WeightState>(weight);
+  weight.least_scale = in.optional(prefix + "weight_least_scale", {geometry.rows()}, 0);
+  if (weight.quantizer.has_grid() || weight.least_scale.defined()) state.weight = std::make_shared<WeightState>(weight);
   return state;
 }
 
@@ -249,6 +273,7 @@ QuantizedLayers load_layers(const Json& manifest, LayerIndex index, Device devic
   format_version_of(manifest);
   const std::vector<Json>& entries = manifest.at("layers").as_array("layers");
   for (const Json& entry : entries) restore_layer_entry(index, entry);
+  for (std::size_t layer = 0; layer < entries.size(); ++layer) restore_flow(index, layer, entries[layer]);
   for (const Json& name : manifest.at("read_as_float").as_array("read_as_float")) {
     index.restore_other_use(name.as_string("a parameter's name"));
   }

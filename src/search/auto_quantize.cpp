@@ -102,7 +102,7 @@ Verdict choose_recipe(Module& model, const Dataset& calibration, const Dataset& 
                       SearchReport& report, std::set<std::string>& layers_run, ProgressReporter& progress) {
   constexpr double kNearEnough = 1.4;  // 1.5 dB
   const InferenceScope inference;
-  RemedySearch search(model, calibration, progress);
+  RemedySearch search(model, calibration, report.recipe, progress);
   const auto run = [&](const Tensors& inputs) { return search.run(inputs); };
   Verdict best = referee.verdict_on(run);
   layers_run = search.layers_run();
@@ -199,6 +199,8 @@ QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data
   if (&float_model_of(*model) != model.get())
     fail("quantize_model: there is nothing to quantize: the model is quantized already");
   if (!std::isfinite(options.aim_db)) fail("quantize_model: aim_db must be finite, but is ", options.aim_db);
+  if (options.recipe && options.target && options.target != options.recipe->target)
+    fail("quantize_model: the recipe is used as it is, so the target must be its own");
   require_batches("quantize_model", data);
   check_quantizable(*model, options.calibration.value_or(data), options.recipe.value_or(Recipe()));
   QuantizeResult result;
@@ -232,6 +234,7 @@ QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data
   if (options.recipe) {
     report.recipe = *options.recipe;
   } else {
+    report.recipe = plain_recipe(options.target);
     verdict = choose_recipe(*model, calibration, scored, options.aim_db, referee, report, layers_run, progress);
   }
   // Fine-tuning is still to be judged on the samples that were held out.

@@ -7,6 +7,8 @@
 #include "base/host.hpp"
 #include "codegen/c_program.hpp"
 #include "search/attention_trials.hpp"
+#include "quant/model_state.hpp"
+#include "quant/targets/byte_flow.hpp"
 #include "search/drop_model.hpp"
 #include "search/knapsack.hpp"
 #include "search/sample_cutter.hpp"
@@ -348,6 +350,8 @@ class RecipeSearch {
 
   std::shared_ptr<QuantizedModel> calibrated_on(const Dataset& data, const Recipe& recipe) const {
     auto quantized = std::make_shared<QuantizedModel>(model_, recipe);
+    // The candidates are only suggestions, and the result's layers() say what became of them.
+    QuantizedAccess::layers(*quantized).has_warned_of_target = true;
     quantized->calibrate(data);
     quantized->eval();
     return quantized;
@@ -359,10 +363,11 @@ class RecipeSearch {
   }
 
   // On the part of the data that did not calibrate it. Equalization changes the float weights and all that was gathered
-  // from them, by which layers are quantized, so then the trials' statistics cannot serve.
+  // from them, by which layers are quantized, so then the trials' statistics cannot serve. Folding norms does too.
   double probe(const Choice& choice) {
     const Recipe recipe = recipe_of(choice);
-    const Measurement measured = asks_for(recipe, &Repairs::equalization)
+    const bool may_fold = passes_bytes(recipe) && !model_->buffers().empty();
+    const Measurement measured = asks_for(recipe, &Repairs::equalization) || may_fold
                                      ? measure(*calibrated_on(parts_.first, recipe), parts_.second)
                                      : trials_.measure_under(recipe, parts_.second, metric_);
     note(operating_point(bytes_of(choice), measured.comparison));

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "quant/targets/byte_flow.hpp"
+#include "quant/targets/constraints.hpp"
 #include "search/sample_cutter.hpp"
 
 namespace torshq::detail {
@@ -40,42 +42,60 @@ Recipe with_remedy(Recipe recipe, const std::string& layer, const Remedy& remedy
   recipe.layers.erase(layer);
   recipe.layer_repairs.erase(layer);
   if (remedy.precision() != recipe.others) recipe.layers[layer] = remedy.precision();
-  if (remedy.smoothing) recipe.layer_repairs[layer].smoothing = true;
+  if (remedy.smoothing) (recipe.layer_repairs[layer] = recipe.repairs).smoothing = true;
   return recipe;
 }
 
-bool remedy_suits(const Remedy& remedy, const Layer& layer) {
+bool remedy_suits(const Remedy& remedy, const Layer& layer, Target target) {
+  if (!precision_for(target, remedy.precision(), layer).reasons.empty()) return false;
   if (layer.geometry.kind == LayerKind::embedding) return remedy.float_weights;
   return !layer.slides_over_volume() || (!remedy.smoothing && remedy.input != Remedy::Input::dynamic);
 }
 
 std::vector<LayerStatistics> statistics_for_remedies(Module& model, LayerIndex& index, const Dataset& calibration,
-                                                     ProgressReporter& progress) {
-  const auto wanted = [](const Layer& layer) {
-    StatisticsWanted all = StatisticsWanted::by(LayerSettings::of(Recipe(), layer));
+                                                     const Recipe& plain, ProgressReporter& progress) {
+  fold_norms(model, index, plain, calibration);
+  trace_flows(model, index, plain, calibration);
+  const auto wanted = [&](const Layer& layer) {
+    StatisticsWanted all = StatisticsWanted::by(LayerSettings::of(plain, layer));
     for (const Remedy& remedy : kRemedies)
-      all |= StatisticsWanted::by(LayerSettings::of(with_remedy({}, layer.name, remedy), layer));
+      all |= StatisticsWanted::by(LayerSettings::of(with_remedy(plain, layer.name, remedy), layer));
     return all;
   };
   return gather_statistics(model, index, progress.reading("calibrating", calibration), wanted);
 }
 
+Tensors changeable_state(Module& model, const Recipe& recipe) {
+  Tensors state = model.buffers();
+  for (const Tensor& parameter : passes_bytes(recipe) ? model.parameters() : Tensors()) state.push_back(parameter);
+  return state;
+}
+
 }  // namespace
 
-RemedySearch::RemedySearch(Module& model, const Dataset& calibration, ProgressReporter& progress)
+// Another runtime has fewer remedies to offer, and rounds more values, so it starts with what is free as it runs.
+Recipe plain_recipe(std::optional<Target> target) {
+  Recipe recipe;
+  recipe.target = target;
+  if (target_of(recipe) != Target::torshq) recipe.repairs = {true, true};
+  return recipe;
+}
+
+RemedySearch::RemedySearch(Module& model, const Dataset& calibration, Recipe plain, ProgressReporter& progress)
     : model_(model),
-      buffers_(model.buffers()),
+      state_(changeable_state(model, plain)),
+      recipe_(std::move(plain)),
       index_(model),
       progress_(progress),
-      statistics_(statistics_for_remedies(model, index_, calibration, progress)),
+      statistics_(statistics_for_remedies(model, index_, calibration, recipe_, progress)),
       calibration_samples_(SampleCutter(model, calibration).rough_samples()),
       float_bytes_(model_bytes(index_, {Precision::float32()})),
       int8_bytes_(model_bytes(index_, recipe_)) {
   progress.report("calibrating", calibration.size(), calibration.size());
-  QuantizedLayers plain(recipe_, index_);
-  plain.fit(statistics_);
+  QuantizedLayers fitted(recipe_, index_);
+  fitted.fit(statistics_);
   for (std::size_t layer = 0; layer < index_.size(); ++layer) {
-    patients_.push_back({plain.form(layer)});
+    patients_.push_back({fitted.quantizer(layer).form()});
     progress_.report("quantizing", layer + 1, index_.size());
   }
 }
@@ -120,11 +140,14 @@ bool RemedySearch::try_next_remedy(std::size_t layer) {
   constexpr double kMostLeft = 0.7;  // of the layer's error, by a remedy that is worth its cost
   Patient& patient = patients_[layer];
   const Remedy& remedy = kRemedies[patient.tried++];
-  if (!remedy_suits(remedy, index_[layer])) return false;
+  if (!remedy_suits(remedy, index_[layer], target_of(recipe_))) return false;
   Recipe treated = with_remedy(recipe_, index_[layer].name, remedy);
 
   const std::vector<std::size_t> tied = tied_layers(index_, layer);
-  Recipe part{Precision::float32()};
+  Recipe part = recipe_;
+  part.others = Precision::float32();
+  part.layers.clear();
+  part.layer_repairs.clear();
   for (const std::size_t other : tied) {
     const std::string& name = index_[other].name;
     part.layers[name] = treated.precision_of(name);
@@ -177,12 +200,15 @@ bool RemedySearch::treat(double measured, double allowed) {
 }
 
 Tensors RemedySearch::run(const Tensors& inputs) {
+  std::vector<FormPointer> forms;
+  for (const Patient& patient : patients_) forms.push_back(patient.form);
+  join_roundings(index_, forms);
   const auto replace = [&](const LayerCall& call) {
     Patient& patient = patients_[call.layer];
     patient.has_run = true;
     if (patient.form == nullptr) return Tensor();
     patient.noise.add(patient.form, call.use(), call.x);
-    return run_layer(patient.form, call);
+    return run_layer(forms[call.layer], call);
   };
   const ExactScope exact;  // as in the model that is shipped
   const LayerScope scope(index_, replace, LayerScope::Discovery::off);

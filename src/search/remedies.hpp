@@ -21,11 +21,14 @@ inline constexpr double kPoorDecibels = 20;
 // A model this much nearer to float than it need be is left alone.
 inline constexpr double kSpareDivergence = 2.5;  // 4 dB
 
+// Int8 as it suits the target.
+Recipe plain_recipe(std::optional<Target> target);
+
 // Use it under an InferenceScope.
 class RemedySearch : Pinned {
  public:
-  // Ranges and repairs come from `calibration` alone. It starts at plain int8.
-  RemedySearch(Module& model, const Dataset& calibration, ProgressReporter& progress);
+  // Ranges and repairs come from `calibration` alone. It starts at `plain`, which names no layer.
+  RemedySearch(Module& model, const Dataset& calibration, Recipe plain, ProgressReporter& progress);
 
   // The model under recipe(). It notes how much each static range loses.
   Tensors run(const Tensors& inputs);
@@ -57,13 +60,13 @@ class RemedySearch : Pinned {
   bool affords(const Recipe& recipe, double gain) const;
 
   Module& model_;
-  StateRestorer buffers_;  // a forward may assign them even in eval()
+  StateRestorer state_;  // a forward may assign buffers even in eval(), and a target may fold norms
+  Recipe recipe_;
   LayerIndex index_;
   ProgressReporter& progress_;
   std::vector<LayerStatistics> statistics_;
   std::int64_t calibration_samples_;
   std::optional<LayerErrors> errors_;
-  Recipe recipe_;
   std::vector<Patient> patients_;  // by layer
   std::size_t float_bytes_ = 0, int8_bytes_ = 0;
   double correction_ = 1;  // of the sum of the layers' errors

@@ -141,6 +141,7 @@ struct AutoOptions {
   bool convert = true;
   bool progress = false;
   std::function<void(const Progress&)> on_progress = {};
+  std::optional<Target> target = {};  // of the recipe that is chosen; one that is given has its own
 };
 
 // With no budget: int8 wherever that is harmless, and smoothing, a dynamic range or float for the layers where it is

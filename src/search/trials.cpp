@@ -8,6 +8,8 @@
 
 #include "base/out_of_memory.hpp"
 #include "quant/model_state.hpp"
+#include "quant/targets/byte_flow.hpp"
+#include "quant/targets/constraints.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -61,6 +63,7 @@ TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& reci
     }
     return all;
   };
+  trace_flows(model, index_, recipe, calibration);
   statistics_ = gather_statistics(model, index_, progress_.reading("calibrating", calibration), wanted);
   progress_.report("calibrating", calibration.size(), calibration.size());
 
@@ -78,7 +81,8 @@ std::vector<Trial> TrialSet::trials_for(const Layer& layer) const {
   std::vector<Trial> trials;
   for (Precision precision : candidates_) {
     if (dynamic_layers_.count(layer.name) > 0 && !precision.activations.is_float()) precision.dynamic = true;
-    trials.push_back({precision});
+    const TargetPrecision allowed = precision_for(target_of(recipe_), precision, layer);
+    trials.push_back({allowed.reasons.empty() ? precision : allowed.precision});
   }
   return trials;
 }
@@ -112,6 +116,7 @@ FormPointer TrialSet::form_under(const Recipe& recipe, std::size_t layer) {
 std::vector<FormPointer> TrialSet::forms_under(const Recipe& recipe) {
   std::vector<FormPointer> forms;
   for (std::size_t layer = 0; layer < index_.size(); ++layer) forms.push_back(form_under(recipe, layer));
+  join_roundings(index_, forms);
   return forms;
 }
 

@@ -40,6 +40,11 @@ Attribute Fields::exchange(Attribute own) {
   fail_on_input("the attribute '", own.name, "' is missing, or of another type");
 }
 
+bool Fields::is_given(const char* name) const {
+  return sets_ && std::any_of(attributes_.begin(), attributes_.end(),
+                              [&](const Attribute& given) { return given.name == name; });
+}
+
 std::int64_t Fields::whole(const char* name, std::int64_t value, std::int64_t lo, std::int64_t hi) {
   value = exchange(Attribute::of_integer(name, value)).integers[0];
   if (value < lo || value > hi) fail_on_input("the attribute '", name, "' cannot be ", value);

@@ -39,6 +39,8 @@ class Fields {
   explicit Fields(Attributes given) : attributes_(std::move(given)), sets_(true) {}
   // All that was noted, or what was given and not asked for.
   Attributes& attributes() { return attributes_; }
+  // For one that is left out where it has its default, as it is in older files.
+  bool is_given(const char* name) const;
 
   Fields& operator()(const char* name, bool& value);
   Fields& operator()(const char* name, std::int32_t& value);

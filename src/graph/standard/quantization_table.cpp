@@ -51,10 +51,16 @@ void run_dynamic_quantize_linear(NodeCall& call) {
   call.give(grid.zero.to(DType::u8), 2);
 }
 
+// As a layer rounds its input to affine bytes.
+void run_rounded(NodeCall& call) {
+  call.give(fake_quantized(call.input(0), {call.input(1), call.input(2)}, CodeRange()));
+}
+
 constexpr StandardOp kQuantizationStandardOps[] = {
     {"QuantizeLinear", run_quantize_linear, 2, 3, "axis block_size saturate output_dtype=0|2|3|21|22 precision=0|1"},
     {"DequantizeLinear", run_dequantize_linear, 2, 3, "axis block_size output_dtype=0|1|10|16"},
     {"DynamicQuantizeLinear", run_dynamic_quantize_linear, 1, 1, "", 3},
+    {":rounded", run_rounded, 3, 3},
 };
 
 }  // namespace

@@ -20,9 +20,9 @@ void save_onnx(const std::string& path, Module& model, const Tensors& example_in
           ". Leave \"attention\" out of the recipe, or save as .safetensors");
     }
     const detail::AsideScope aside;
-    detail::onnx::serialize(detail::onnx::exporting::GraphExport(graph, example_inputs, widened).model(), file);
+    detail::onnx::exporting::write_model_file(
+        detail::onnx::exporting::GraphExport(graph, example_inputs, widened).model(), path, file);
   }
-  file.commit();
   for (const std::string& line : widened.lines()) detail::warn("save_onnx: " + line);
 }
 

@@ -9,7 +9,7 @@ namespace {
 class OpsetRaiser {
  public:
   // Constants go into the main graph, which every graph within it can read.
-  OpsetRaiser(GraphProto& main, std::int64_t from) : out_(main), from_(from) {}
+  OpsetRaiser(GraphProto& main, std::int64_t from, std::int64_t to) : out_(main), from_(from), to_(to) {}
 
   void raise(std::vector<NodeProto>& nodes) {
     std::vector<NodeProto> raised;
@@ -47,17 +47,18 @@ class OpsetRaiser {
 
   void move_attributes(NodeProto& node) {
     const std::string& op = node.op;
-    if (op == "Squeeze" || op == "Unsqueeze" || op.rfind("Reduce", 0) == 0) move_to_input(node, "axes");
+    if (op == "Squeeze" || op == "Unsqueeze" || op == "ReduceSum" || (to_ >= 18 && op.rfind("Reduce", 0) == 0))
+      move_to_input(node, "axes");
     if (op == "Split" && from_ < 18) {
       move_to_input(node, "split");
-      if (node.inputs.size() == 1 || node.inputs[1].empty()) {
+      if (to_ >= 18 && (node.inputs.size() == 1 || node.inputs[1].empty())) {
         node.attributes.push_back(
             AttributeProto::of_integer("num_outputs", static_cast<std::int64_t>(node.outputs.size())));
       }
     }
     if (op == "Dropout" && from_ < 12) take(node, "ratio");  // it does nothing outside training
     if (op == "Resize" && from_ < 13 && node.inputs.size() == 4 && !node.inputs[3].empty()) node.inputs[2].clear();
-    if (op != "GroupNormalization") return;
+    if (op != "GroupNormalization" || to_ < kOpset) return;
     fail("save_onnx: node \"", node.name, "\" is a GroupNormalization from before opset 21, which gave it another ",
          "meaning and which quantized models need; export the float model at opset 21 or later");
   }
@@ -85,17 +86,33 @@ class OpsetRaiser {
   }
 
   Writer out_;
-  std::int64_t from_;
+  std::int64_t from_, to_;
 };
 
 }  // namespace
 
-void raise_opset(ModelProto& model) {
-  model.ir_version = std::max(model.ir_version, kIrVersion);
+std::int64_t opset_needed(const GraphProto& graph) {
+  std::int64_t needed = 13;
+  for (const TensorProto& tensor : graph.initializers) {
+    if (element_bits(tensor.type) == 4) return kOpset;
+  }
+  for (const NodeProto& node : graph.nodes) {
+    if (node.op == "DequantizeLinear" && node.find("block_size") != nullptr) return kOpset;
+    const bool takes_axes = node.op.rfind("Reduce", 0) == 0 && node.op != "ReduceSum" && node.inputs.size() > 1;
+    if (takes_axes || (node.op == "Shape" && !node.attributes.empty())) needed = std::max<std::int64_t>(needed, 18);
+    for (const AttributeProto& attribute : node.attributes) {
+      if (attribute.graph != nullptr) needed = std::max(needed, opset_needed(*attribute.graph));
+    }
+  }
+  return needed;
+}
+
+void raise_opset(ModelProto& model, std::int64_t to) {
+  if (to == kOpset) model.ir_version = std::max(model.ir_version, kIrVersion);
   for (Opset& opset : model.opsets) {
-    if ((!opset.domain.empty() && opset.domain != "ai.onnx") || opset.version >= kOpset) continue;
-    OpsetRaiser(model.graph, opset.version).raise(model.graph.nodes);
-    opset.version = kOpset;
+    if ((!opset.domain.empty() && opset.domain != "ai.onnx") || opset.version >= to) continue;
+    OpsetRaiser(model.graph, opset.version, to).raise(model.graph.nodes);
+    opset.version = to;
   }
 }
 

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "formats/number_format.hpp"
+#include "graph/node_call.hpp"
 #include "ops/pointwise/pointwise.hpp"
+#include "ops/pointwise/reductions.hpp"
 #include "ops/shape/creation.hpp"
 #include "ops/shape/views.hpp"
 #include "runtime/module.hpp"
@@ -71,8 +73,9 @@ Wire QdqWriter::code_constant(const std::string& name, const Tensor& codes, Elem
   return out_.constant(name, type, dims_of(codes.shape()), std::move(bytes));
 }
 
-const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const PackedWeights& weights, bool transposed,
+const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const IntegerForm& form, bool transposed,
                                            const LayerGeometry* convolution, bool one_dimensional) {
+  const PackedWeights& weights = *form.weights;
   const Shape filters = convolution != nullptr ? convolution_weight_shape(*convolution, one_dimensional) : Shape();
   Stored& entry = stored_[{&weights, filters.size()}];
   if (entry.codes.present()) return entry;
@@ -80,7 +83,8 @@ const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const Packe
   WeightCodes given = weights.unpacked();
   // Without VNNI, runtimes add pairs of u8 by i8 products in 16 bits, which affine bytes overflow. Two u8s do not.
   const Element byte = given.bits == 8 && given.zeros.defined() ? Element::u8 : Element::i8;
-  const Element type = fits_a_nibble(given, weights.scheme()) ? Element::i4 : byte;
+  const bool has_nibbles = given.group_size != 0 || (form.target != Target::tensorrt && !keeps_opset);
+  const Element type = has_nibbles && fits_a_nibble(given, weights.scheme()) ? Element::i4 : byte;
   if (given.bits != element_bits(type)) {
     widened_.add(text(given.bits, "-bit weights are widened to ", element_name(type), ", with the same values"), layer);
   }
@@ -94,12 +98,15 @@ const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const Packe
     if (transposed) given.scales = transpose(given.scales, 0, 1);
   } else {
     const Shape shape = given.scales.numel() == 1 ? Shape() : Shape{given.scales.numel()};
-    if (!shape.empty())
-      attributes = {
-          {"axis", transposed || (convolution != nullptr && convolution->kind == LayerKind::conv_transpose) ? 1 : 0}};
+    const int axis = transposed || (convolution != nullptr && convolution->kind == LayerKind::conv_transpose) ? 1 : 0;
+    if (!shape.empty()) {
+      attributes = {{"axis", axis}};
+      entry.spread = shape_along(axis, given.codes.rank());
+    }
     given.scales = reshape(given.scales, shape);
     entry.zeros =
-        code_constant(stem + "_zero_point", given.zeros.defined() ? reshape(given.zeros, shape) : zeros(shape), type);
+        code_constant(stem + "_zero_point", given.zeros.defined() ? reshape(given.zeros, shape) : zeros(shape),
+                      form.target == Target::onnxruntime ? byte : type);
   }
   entry.codes = code_constant(stem + "_quantized", given.codes, type);
   entry.scales = out_.constant(stem + "_scale", given.scales);
@@ -107,26 +114,41 @@ const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const Packe
   return entry;
 }
 
-Wire QdqWriter::values(const Stored& entry) {
-  return out_.node("DequantizeLinear", {entry.codes, entry.scales, entry.zeros}, entry.attributes, Element::f32);
+// As it loads a file, ONNX Runtime folds a Cast and a Mul, but never a DequantizeLinear. Its integer kernels take
+// bytes.
+Wire QdqWriter::values(const Stored& entry, const IntegerForm& form) {
+  const bool for_runtime = form.target == Target::onnxruntime && entry.zeros.present();
+  if (for_runtime && !form.bias_unit.defined()) {
+    const Wire scales = entry.spread.rank() > 1 ? out_.reshape(entry.scales, dims_of(entry.spread)) : entry.scales;
+    return out_.formula("Mul(Float(a), b)", {entry.codes, scales});
+  }
+  const Wire codes = for_runtime ? out_.cast(entry.codes, Element::i8) : entry.codes;
+  const Wire floats = out_.node("DequantizeLinear", {codes, entry.scales, entry.zeros}, entry.attributes, Element::f32);
+  if (for_runtime) integer_weights.emplace(floats.name);
+  return floats;
 }
 
 // With groups of either kind, no one axis of the weight runs along the scales.
 Wire QdqWriter::transposed_filters(const std::string& layer, const IntegerForm& form, bool one_dimensional) {
   const LayerGeometry& geometry = form.geometry;
   if (form.weights->matrix().group_size == 0 && geometry.groups() == 1)
-    return values(stored(layer, *form.weights, false, &geometry, one_dimensional));
+    return values(stored(layer, form, false, &geometry, one_dimensional), form);
   Integers backwards;
   for (std::int64_t tap = geometry.taps(); tap-- > 0;) backwards.push_back(tap);
-  const Wire rows = out_.reshape(matrix(layer, *form.weights, false),
-                                 {geometry.groups(), geometry.weight_shape[1], geometry.taps(), -1});
+  const Wire rows =
+      out_.reshape(matrix(layer, form, false), {geometry.groups(), geometry.weight_shape[1], geometry.taps(), -1});
   const Wire taps = out_.node("Gather", {rows, out_.integers(backwards)}, {{"axis", 2}});
   return out_.reshape(out_.transpose(taps, {0, 3, 1, 2}), dims_of(convolution_weight_shape(geometry, one_dimensional)));
 }
 
-Wire QdqWriter::matrix(const std::string& layer, const PackedWeights& weights, bool transposed) {
-  const Stored& entry = stored(layer, weights, transposed);
-  return entry.transposed == transposed ? values(entry) : out_.transpose(values(entry), {1, 0});
+Wire QdqWriter::matrix(const std::string& layer, const IntegerForm& form, bool transposed) {
+  Stored entry = stored(layer, form, transposed);
+  if (entry.transposed == transposed) return values(entry, form);
+  if (!form.bias_unit.defined()) return out_.transpose(values(entry, form), {1, 0});
+  // Nothing may stand between the DequantizeLinear and its layer.
+  entry.codes = out_.transpose(out_.cast(entry.codes, Element::i8), {1, 0});
+  if (!entry.attributes.empty()) entry.attributes = {{"axis", transposed ? 1 : 0}};
+  return values(entry, form);
 }
 
 Wire QdqWriter::weight(const std::string& layer, const IntegerForm& form, bool one_dimensional) {
@@ -135,26 +157,32 @@ Wire QdqWriter::weight(const std::string& layer, const IntegerForm& form, bool o
   Shape shape = geometry.weight_shape;
   if (geometry.kind == LayerKind::conv_transpose) return transposed_filters(layer, form, one_dimensional);
   if (geometry.kind == LayerKind::convolution) {
-    if (weights.matrix().group_size == 0) return values(stored(layer, weights, false, &geometry, one_dimensional));
+    if (weights.matrix().group_size == 0) return values(stored(layer, form, false, &geometry, one_dimensional), form);
     // Groups run along the channels-last row, so the blocks are those of the matrix.
-    const Wire rows = matrix(layer, weights, false);
+    const Wire rows = matrix(layer, form, false);
     if (one_dimensional) return out_.transpose(out_.reshape(rows, {shape[0], shape[3], shape[1]}), {0, 2, 1});
     return out_.transpose(out_.reshape(rows, {shape[0], shape[2], shape[3], shape[1]}), {0, 3, 1, 2});
   }
   const bool transposed = geometry.kind == LayerKind::matmul && shape.rank() > 1;
-  if (shape.rank() == 2) return matrix(layer, weights, transposed);
+  if (shape.rank() == 2) return matrix(layer, form, transposed);
   if (transposed) std::swap(shape[-1], shape[-2]);
-  const Wire stack = out_.reshape(matrix(layer, weights, false), dims_of(shape));
+  const Wire stack = out_.reshape(matrix(layer, form, false), dims_of(shape));
   return transposed ? out_.swap_last_axes(stack, shape.rank()) : stack;
 }
 
 // A runtime dequantizes the whole table at each run, so where the format allows it the rows are picked first.
-Wire QdqWriter::rows(const std::string& layer, const PackedWeights& weights, const Wire& indices) {
-  const Stored& entry = stored(layer, weights, false);
-  if (entry.transposed || entry.codes.type == Element::i4 || !entry.zeros.present()) {
-    return out_.node("Gather", {matrix(layer, weights, false), indices});
+Wire QdqWriter::rows(const std::string& layer, const IntegerForm& form, const Wire& indices) {
+  const PackedWeights& weights = *form.weights;
+  const bool for_runtime = form.target == Target::onnxruntime;
+  if (for_runtime && weights.matrix().group_size != 0) {
+    if (const Wire picked = rows_of_blocks(layer, weights, indices); picked.present()) return picked;
   }
-  const Wire picked = out_.node("Gather", {entry.codes, indices});
+  const Stored& entry = stored(layer, form, false);
+  if (entry.transposed || (entry.codes.type == Element::i4 && !for_runtime) || !entry.zeros.present() ||
+      form.target == Target::tensorrt) {
+    return out_.node("Gather", {matrix(layer, form, false), indices});
+  }
+  const Wire picked = out_.node("Gather", {out_.cast(entry.codes, entry.zeros.type), indices});
   if (weights.unpacked().scales.numel() == 1) {
     return out_.node("DequantizeLinear", {picked, entry.scales, entry.zeros}, {}, Element::f32);
   }
@@ -190,9 +218,13 @@ Wire QdqWriter::rounded(const std::string& layer, const Wire& x, const InputQuan
   if (input.mode == InputQuantization::Mode::none) return x;
   const CodeRange& range = input.codes;
   if (input.mode == InputQuantization::Mode::dynamic) return dynamically_rounded(x, range, axes);
+  if (input.mode == InputQuantization::Mode::groups) {
+    widened_.add("only a target of onnxruntime rounds inputs in groups, so those are widened to float", layer);
+    return x;
+  }
   if (input.mode == InputQuantization::Mode::whole) {
     return out_.node("DequantizeLinear",
-                     out_.append({"DynamicQuantizeLinear"}, {x}, {Element::u8, Element::f32, Element::u8}));
+                     out_.nodes("DynamicQuantizeLinear", {x}, {Element::u8, Element::f32, Element::u8}));
   }
   const float step = input.grid.scale.item();
   const float zero_code = input.grid.zero.item();
@@ -210,6 +242,31 @@ Wire QdqWriter::rounded(const std::string& layer, const Wire& x, const InputQuan
   return out_.formula("DequantizeLinear(QuantizeLinear(a, b, c), b, c)", {clipped, out_.number(step), zero});
 }
 
+Wire QdqWriter::to_bytes_and_back(const Wire& x, const Grid& grid) {
+  return out_.cast(rounded({}, out_.cast(x, Element::f32), {InputQuantization::Mode::fixed, {}, grid}, {}), x.type);
+}
+
+void QdqWriter::warn_without_target(const LayerUse& use) {
+  const IntegerForm& form = *use.form;
+  if (form.target != Target::torshq || form.weights == nullptr || form.input.mode == InputQuantization::Mode::none)
+    return;
+  const CodeMatrix& matrix = form.weights->matrix();
+  const auto warn = [&](const char* fault) { widened_.add(text(fault, "; give the recipe a target"), use.name); };
+  if (form.input.mode != InputQuantization::Mode::fixed)
+    return warn("runtimes run this form of a dynamic range more slowly than the float model");
+  if (form.geometry.kind == LayerKind::convolution)
+    warn("ONNX Runtime runs a convolution in float unless its result is quantized too");
+  if (matrix.group_size != 0 && matrix.bits > 4 && !form.geometry.slides())
+    warn(
+        "ONNX Runtime's default optimizations throw or give wrong results for groups of over 4 bits with a static "
+        "input");
+  if (matrix.bits != 8 || matrix.group_size != 0) return;
+  const Tensor codes = form.weights->unpacked().codes.to(DType::f32);
+  const Tensor pairs = slice(codes, 1, 0, matrix.depth - 1, 2) + slice(codes, 1, 1, matrix.depth, 2);
+  if (form.weights->has_zeros() || any(abs(pairs) > 128).item<bool>())
+    warn("runtimes may refuse weights that are affine or not pair-safe, or saturate on them without VNNI");
+}
+
 Wire QdqWriter::times_factors(const LayerUse& use, const Wire& x, const Shape& spread) {
   const Tensor& factors = use.form->input_factors;
   return factors.defined()
@@ -219,13 +276,7 @@ Wire QdqWriter::times_factors(const LayerUse& use, const Wire& x, const Shape& s
 
 Wire QdqWriter::layer_input(const LayerUse& use, const Wire& x, int rank, bool one_dimensional) {
   const IntegerForm& form = *use.form;
-  if (form.weights != nullptr && form.input.mode == InputQuantization::Mode::fixed &&
-      form.weights->matrix().group_size != 0 && form.weights->matrix().bits > 4 && !form.geometry.slides()) {
-    widened_.add(
-        "ONNX Runtime's default optimizations throw or give wrong results for groups of over 4 bits with a static "
-        "input",
-        use.name);
-  }
+  warn_without_target(use);
   if (!form.input_factors.defined() && form.input.mode == InputQuantization::Mode::none) return x;
   const Shape spread = one_dimensional ? Shape{form.geometry.input_channels(), 1} : form.geometry.over_input(rank);
   const std::vector<std::int64_t> axes =
@@ -233,7 +284,10 @@ Wire QdqWriter::layer_input(const LayerUse& use, const Wire& x, int rank, bool o
   return out_.cast(rounded(use.name, times_factors(use, out_.cast(x, Element::f32), spread), form.input, axes), x.type);
 }
 
-Wire QdqWriter::corrected_bias(const LayerUse& use, const Wire& bias, const Shape& spread, Element type) {
+Wire QdqWriter::corrected_bias(const LayerUse& use, const Wire& bias, const Shape& spread, Element type,
+                               bool is_operand) {
+  if (use.form->bias_unit.defined() && (bias.present() || use.form->bias_offset.defined()))
+    return out_.cast(integer_bias(use, bias, is_operand), type);
   if (!use.form->bias_offset.defined()) return bias;
   const Wire offset =
       out_.constant(dotted(use.name, "bias_offset"), type, dims_of(spread), bytes_as(use.form->bias_offset, type));
@@ -249,7 +303,7 @@ Wire QdqWriter::plus_means(const LayerUse& use, const Wire& x, const Wire& y) {
 
 Wire QdqWriter::embedded(const LayerUse& use, const Wire& indices) {
   const IntegerForm& form = *use.form;
-  const Wire scaled = times_factors(use, rows(use.name, *form.weights, indices), {form.geometry.depth()});
+  const Wire scaled = times_factors(use, rows(use.name, form, indices), {form.geometry.depth()});
   return form.column_means.defined()
              ? out_.node("Add", {scaled, out_.constant(dotted(use.name, "column_means"), form.column_means)})
              : scaled;
@@ -257,20 +311,25 @@ Wire QdqWriter::embedded(const LayerUse& use, const Wire& indices) {
 
 Wire QdqWriter::product(const LayerUse& use, const Wire& x, int rank, const Wire& float_weight) {
   const IntegerForm& form = *use.form;
-  const Wire weights = form.weights != nullptr ? out_.cast(weight(use.name, form), x.type) : float_weight;
-  const Wire y = out_.formula(form.geometry.kind == LayerKind::matmul ? "MatMul(a, b)" : "MatMul(b, a)",
-                              {layer_input(use, x, rank), weights});
-  return plus_means(use, x, out_.plus(y, corrected_bias(use, {}, form.geometry.over_result(rank), x.type)));
+  Wire y = runtime_product(use, x);
+  if (!y.present()) {
+    const Wire weights = form.weights != nullptr ? out_.cast(weight(use.name, form), x.type) : float_weight;
+    y = out_.formula(form.geometry.kind == LayerKind::matmul ? "MatMul(a, b)" : "MatMul(b, a)",
+                     {layer_input(use, x, rank), weights});
+  }
+  return plus_means(use, x, out_.plus(y, corrected_bias(use, {}, form.geometry.over_result(rank), x.type, false)));
 }
 
 Wire QdqWriter::linear(const LayerUse* use, const Wire& x, bool is_matrix, const Wire& weight, bool transposed,
                        const Wire& bias) {
   const PackedWeights* codes = use != nullptr ? use->form->weights.get() : nullptr;
-  const Wire input = use != nullptr ? layer_input(*use, x, 2) : x;
-  const Wire added = use != nullptr ? corrected_bias(*use, bias, {use->form->geometry.rows()}, x.type) : bias;
   // Runtimes know blocked weights as the second operand of a MatMul.
   const bool as_gemm = is_matrix && (codes == nullptr || codes->matrix().group_size == 0);
-  Wire y = codes != nullptr        ? out_.cast(matrix(use->name, *codes, !as_gemm), x.type)
+  const Wire added = use != nullptr ? corrected_bias(*use, bias, {use->form->geometry.rows()}, x.type, as_gemm) : bias;
+  if (const Wire own = use != nullptr ? runtime_product(*use, x) : Wire(); own.present())
+    return plus_means(*use, x, out_.plus(own, added));
+  const Wire input = use != nullptr ? layer_input(*use, x, 2) : x;
+  Wire y = codes != nullptr        ? out_.cast(matrix(use->name, *use->form, !as_gemm), x.type)
            : as_gemm || transposed ? weight
                                    : out_.transpose(weight, {1, 0});
   if (as_gemm) {

@@ -1,5 +1,6 @@
 // Quantized weights and inputs as QuantizeLinear and DequantizeLinear nodes.
 #pragma once
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -25,13 +26,15 @@ class Findings {
 // `layer` names the nodes, the initializers and the warnings. All floats are f32.
 class QdqWriter {
  public:
-  QdqWriter(Writer& writer, Findings& widened) : out_(writer), widened_(widened) {}
+  // `constant_behind` gives a wire's values, if it is a constant.
+  QdqWriter(Writer& writer, Findings& widened, std::function<Tensor(const Wire&)> constant_behind)
+      : out_(writer), widened_(widened), constant_behind_(std::move(constant_behind)) {}
 
   // [rows, depth], or [depth, rows].
-  Wire matrix(const std::string& layer, const PackedWeights& weights, bool transposed);
+  Wire matrix(const std::string& layer, const IntegerForm& form, bool transposed);
   // As the layer's op takes it, but that a convolution's may lack the height.
   Wire weight(const std::string& layer, const IntegerForm& form, bool one_dimensional = false);
-  Wire rows(const std::string& layer, const PackedWeights& weights, const Wire& indices);
+  Wire rows(const std::string& layer, const IntegerForm& form, const Wire& indices);
 
   // x as it comes back from its codes. `axes` share a dynamic range.
   Wire rounded(const std::string& layer, const Wire& x, const InputQuantization& input, Span<std::int64_t> axes);
@@ -39,8 +42,9 @@ class QdqWriter {
   // What stands around a layer's product. Its input, times its factors and rounded.
   Wire layer_input(const LayerUse& use, const Wire& x, int rank, bool one_dimensional = false);
   Wire times_factors(const LayerUse& use, const Wire& x, const Shape& spread);
-  // The bias, which may be absent, plus the layer's offset in this shape.
-  Wire corrected_bias(const LayerUse& use, const Wire& bias, const Shape& spread, Element type);
+  // The bias, which may be absent, plus the layer's offset in this shape. An operand is one of a Conv or a Gemm.
+  Wire corrected_bias(const LayerUse& use, const Wire& bias, const Shape& spread, Element type, bool is_operand = true);
+  Wire to_bytes_and_back(const Wire& x, const Grid& grid);
   // The product y of x, with what the weights' column means add to it.
   Wire plus_means(const LayerUse& use, const Wire& x, const Wire& y);
   Wire embedded(const LayerUse& use, const Wire& indices);
@@ -55,20 +59,36 @@ class QdqWriter {
   Wire codes(const Wire& x, const Wire& scale, const Wire& zero, const CodeRange& range);
   Wire rounded(const Wire& x, const Wire& scale, const Wire& zero, const CodeRange& range);
 
+  bool has_runtime_ops = false;
+  bool keeps_opset = false;               // at the price of 4-bit integers
+  std::set<std::string> integer_weights;  // the values that ONNX Runtime should fuse into integer kernels
+
  private:
   struct Stored {
     Wire codes, scales, zeros;
     std::vector<Setting> attributes;
     bool transposed = false;
+    Shape spread;  // in which scales without groups broadcast over the codes
   };
-  const Stored& stored(const std::string& layer, const PackedWeights& weights, bool transposed,
+  const Stored& stored(const std::string& layer, const IntegerForm& form, bool transposed,
                        const LayerGeometry* convolution = nullptr, bool one_dimensional = false);
-  Wire values(const Stored& entry);  // anew in each branch, whose nodes the others cannot see
+  // Anew in each branch, whose nodes the others cannot see.
+  Wire values(const Stored& entry, const IntegerForm& form);
+  void warn_without_target(const LayerUse& use);
   Wire transposed_filters(const std::string& layer, const IntegerForm& form, bool one_dimensional);
   Wire dynamically_rounded(const Wire& x, const CodeRange& range, Span<std::int64_t> axes);
 
+  // ONNX Runtime's own forms. The first two are absent where a layer has none.
+  Wire runtime_product(const LayerUse& use, const Wire& x);
+  Wire rows_of_blocks(const std::string& layer, const PackedWeights& weights, const Wire& indices);
+  Wire integer_bias(const LayerUse& use, const Wire& bias, bool is_operand);
+  Wire runtime_op(const char* op, Span<Wire> inputs, std::vector<AttributeProto> attributes);
+  std::pair<Wire, Wire> blocks(const std::string& layer, const PackedWeights& weights, const Integers& dims);
+
   Writer& out_;
   Findings& widened_;
+  std::function<Tensor(const Wire&)> constant_behind_;
+  std::map<std::pair<const PackedWeights*, std::size_t>, std::pair<Wire, Wire>> blocks_;  // codes and scales
   std::map<std::pair<const PackedWeights*, std::size_t>, Stored> stored_;  // by the rank of the codes too
 };
 

@@ -33,6 +33,11 @@ class StandardExport {
     }
     if (use != nullptr && node_.is("Gather")) return {out_.cast(whole_.qdq.embedded(*use, input(1)), input(0).type)};
     if (use != nullptr) return slides ? convolution(*use) : std::vector<Wire>{product(*use)};
+    if (node_.is(":rounded")) {
+      const std::vector<GraphValue>& constants = whole_.graph.constants;
+      const Grid grid = {constants[node_.inputs[1]].tensor, constants[node_.inputs[2]].tensor};
+      return {whole_.qdq.to_bytes_and_back(input(0), grid)};
+    }
     if (node_.is(":guard")) {
       whole_.guard(input(0), input(1), input(2));
       return {};
@@ -161,7 +166,7 @@ class StandardExport {
     const float epsilon = node_.real_or("epsilon", 1e-5F);
     if (node_.is("LayerNormalization") && (whole_.opset < 17 || !input(1).present())) {
       const Wire centered = out_.node("Sub", {x, last_axis_mean(x)});
-      const Wire variance = last_axis_mean(out_.node("Mul", {centered, centered}));
+      const Wire variance = last_axis_mean(out_.node("Pow", {centered, number(2)}));  // which runtimes fuse
       return affine(out_.formula("Div(a, Sqrt(Add(b, c)))", {centered, variance, number(epsilon)}));
     }
     if (node_.is(":grouped")) {
@@ -246,7 +251,7 @@ class StandardExport {
       }
       if (form.weights == nullptr) continue;
       add_floats_up_to(offset / depth);
-      parts.push_back(whole_.qdq.times_factors(*use, whole_.qdq.matrix(use->name, *form.weights, false), {depth}));
+      parts.push_back(whole_.qdq.times_factors(*use, whole_.qdq.matrix(use->name, form, false), {depth}));
       if (form.bias_offset.defined()) offsets = slice_update(offsets, form.bias_offset.to(Device::cpu()), 0, next);
       has_offsets_ = has_offsets_ || form.bias_offset.defined();
       next += form.geometry.rows();

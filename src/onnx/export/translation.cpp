@@ -79,9 +79,26 @@ bool has_overflowing_bias(const Graph& graph, const Node& node) {
   return any(torshq::abs(unsqueeze(bias.to(DType::f32).to(units.device()), 1)) > units * 0x1p30).item<bool>();
 }
 
+Target target_of_layers(const Graph& graph) {
+  Target target = Target::torshq;
+  for (const LayerUse* use : graph.layers()) target = std::max(target, use->form->target);
+  return target;
+}
+
+// The nodes that ONNX Runtime or OpenVINO get wrong at kOpset, and right before it.
+std::vector<std::string> harmed_by_raising(const Graph& graph) {
+  std::vector<std::string> names;
+  graph.visit_nodes([&](const Node& node) {
+    const Attribute* mode = node.is("Resize") ? node.find("mode") : nullptr;
+    const bool is_harmed = (mode != nullptr && mode->strings[0] == "cubic") || node.integer_or("ceil_mode", 0) != 0;
+    if (is_harmed && node.standard != nullptr && graph.opset < 19) names.push_back(node.name);
+  });
+  return names;
+}
+
 // Until the next opset, a pool in ceil mode kept a last window that lies in the padding alone.
-std::int64_t opset_for(const Graph& graph, bool is_quantized) {
-  std::int64_t opset = is_quantized ? std::max<std::int64_t>(graph.opset, kOpset) : graph.opset;
+std::int64_t opset_for(const Graph& graph, bool is_raised) {
+  std::int64_t opset = is_raised ? std::max<std::int64_t>(graph.opset, kOpset) : graph.opset;
   graph.visit_nodes([&](const Node& node) {
     if (node.op != nullptr && node.integer_or("ceil_mode", 0) != 0) opset = std::max(opset, kOpset + 1);
   });
@@ -97,13 +114,15 @@ Element lane_of(DType dtype) {
 GraphExport::GraphExport(const Graph& source, const Tensors& examples, Findings& widenings)
     : graph(source),
       is_quantized(!source.layers().empty()),
-      opset(opset_for(source, is_quantized)),
+      target(target_of_layers(source)),
+      opset(opset_for(source, is_quantized && target == Target::torshq)),
       proto{"torshq", {}, {}, declared(source.inputs), declared(source.outputs)},
       out(proto),
-      qdq(out, widenings),
+      qdq(out, widenings, [this](const Wire& value) { return constant_behind(value); }),
       widened(widenings),
       examples_(examples.empty() ? made_up_inputs(source) : examples),
       wires_(source.constants.size()) {
+  qdq.keeps_opset = target != Target::torshq && !harmed_by_raising(graph).empty();
   if (examples_.size() != graph.inputs.size())
     fail_on_input("the model has ", graph.inputs.size(), " inputs, but there are ", examples_.size(), " examples");
   for (std::size_t input = 0; input < graph.inputs.size(); ++input) {
@@ -132,6 +151,11 @@ Wire GraphExport::wire(Slot slot) {
   return wires_[slot];
 }
 
+Tensor GraphExport::constant_behind(const Wire& value) const {
+  const auto found = constants_.find(std::string(value.name));
+  return found != constants_.end() ? tensor_on(graph.device, graph.constants[found->second]) : Tensor();
+}
+
 // It is subtracted, since a runtime would fuse a sum back into the product.
 std::vector<Wire> GraphExport::with_bias_apart(const Node& node, FunctionRef<std::vector<Wire>()> translated) {
   const Tensor& bias = graph.constants[node.inputs[2]].tensor;
@@ -149,8 +173,10 @@ void GraphExport::write(const std::vector<Node>& nodes) {
     const auto translated = [&] {
       return node.op != nullptr ? OpExport(*this, node).results() : translate_standard(*this, node);
     };
-    const std::vector<Wire> results =
-        has_overflowing_bias(graph, node) ? with_bias_apart(node, translated) : translated();
+    std::vector<Wire> results = has_overflowing_bias(graph, node) ? with_bias_apart(node, translated) : translated();
+    for (const LayerUse* use : node.layers.empty() ? std::vector<const LayerUse*>() : layers_of(node)) {
+      if (use->form->result.scale.defined()) results[0] = qdq.to_bytes_and_back(results[0], use->form->result);
+    }
     for (std::size_t place = 0; place < results.size(); ++place) {
       if (node.outputs[place] != kNoSlot) wires_[node.outputs[place]] = results[place];
     }
@@ -248,12 +274,19 @@ ModelProto GraphExport::model() {
   remove_unused(proto);
   hoist_matmul_weights(proto);
   fill_constants();
+  if (target == Target::onnxruntime) chain_bytes(proto, qdq.integer_weights);
   const std::int64_t ir_version = opset <= 18   ? 8
                                   : opset <= 20 ? 9
                                                 : std::max(kIrVersion, std::min<std::int64_t>(opset - 12, 13));
   ModelProto written{ir_version,      {{"", types.empty() ? graph.opset : opset}}, "torshq", {}, graph.metadata,
                      std::move(proto)};
-  if (is_quantized) raise_opset(written);
+  if (is_quantized) raise_opset(written, target == Target::torshq ? kOpset : opset_needed(written.graph));
+  if (written.opsets[0].version >= kOpset) {
+    for (const std::string& name : harmed_by_raising(graph))
+      widened.add("this recipe needs opset 21, in which some runtimes get a cubic Resize or a pool in ceil mode wrong",
+                  name);
+  }
+  if (qdq.has_runtime_ops) written.opsets.push_back({kRuntimeDomain, 1});
   return written;
 }
 

@@ -33,6 +33,7 @@ class GraphExport {
 
   const Graph& graph;
   const bool is_quantized;
+  const Target target;
   const std::int64_t opset;
   bool is_dynamic = false;
   std::vector<ValueType> types;  // for each slot, where the graph has ops of the library's own
@@ -44,6 +45,7 @@ class GraphExport {
 
  private:
   std::vector<Wire> with_bias_apart(const Node& node, FunctionRef<std::vector<Wire>()> translated);
+  Tensor constant_behind(const Wire& value) const;
   void write_outputs();
   void fill_constants();
   void find_issued_layers();

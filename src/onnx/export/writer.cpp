@@ -105,6 +105,16 @@ Wire Writer::node(std::string_view op, Span<Wire> inputs, Span<Setting> settings
   return result;
 }
 
+std::vector<Wire> Writer::nodes(std::string_view op, Span<Wire> inputs, Span<Element> types) {
+  NodeProto added{std::string(op)};
+  for (const Wire& input : inputs) added.inputs.emplace_back(input.name);
+  const auto place = [&](std::size_t output) -> Wire& { return written_[text(output, ' ') + key_of_node(added)]; };
+  std::vector<Wire> results = place(0).present() ? std::vector<Wire>(types.size()) : append({added.op}, inputs, types);
+  for (std::size_t output = 0; output < results.size(); ++output)
+    results[output].present() ? place(output) = results[output] : results[output] = place(output);
+  return results;
+}
+
 std::vector<Wire> Writer::append(NodeProto node, Span<Wire> inputs, Span<Element> types) {
   for (const Wire& input : inputs) node.inputs.emplace_back(input.name);
   node.name = fresh_name(!node.name.empty() ? node.name : scope_.empty() ? node.op : scope_ + '/' + node.op);

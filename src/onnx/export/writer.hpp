@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/span.hpp"
+#include "io/file.hpp"
 #include "onnx/proto/proto.hpp"
 #include "tensor/tensor.hpp"
 
@@ -15,6 +16,7 @@ namespace torshq::detail::onnx::exporting {
 
 // The first with 4-bit integers and blocked scales. What is written here is valid from this opset on.
 inline constexpr std::int64_t kOpset = 21, kIrVersion = 10;
+inline constexpr const char* kRuntimeDomain = "com.microsoft";
 
 // A value of the graph. Its name belongs to the Writer, and is empty for an optional input that is left out.
 struct Wire {
@@ -56,6 +58,8 @@ class Writer {
 
   // The result has the type of the first input, unless the op or `type` says otherwise.
   Wire node(std::string_view op, Span<Wire> inputs, Span<Setting> settings = {}, Element type = Element::undefined);
+  // The same for an op of several results and no attributes.
+  std::vector<Wire> nodes(std::string_view op, Span<Wire> inputs, Span<Element> types);
   // Nested calls, as in "Mul(a, Add(b, 0.5))". The letters stand for the operands, and numbers have a's type.
   Wire formula(std::string_view text, Span<Wire> operands);
   // Adds a node as it is, with fresh names for as many outputs as there are types.
@@ -88,8 +92,17 @@ class Writer {
   std::map<std::string, Wire> written_;
 };
 
-// Brings the model's own ops to kOpset, unless they are later already.
-void raise_opset(ModelProto& model);
+// Brings the model's own ops to this opset, which is 13, 18 or kOpset, unless they are later already.
+void raise_opset(ModelProto& model, std::int64_t to = kOpset);
+// The least of those three in which all that a Writer has added is valid.
+std::int64_t opset_needed(const GraphProto& graph);
+
+// For ONNX Runtime. `integer_weights` are those of the layers that it should fuse.
+void chain_bytes(GraphProto& graph, const std::set<std::string>& integer_weights);
+
+// Commits `file`, which is at `path`. Beyond `most_bytes` of weights, those go into path + ".data".
+void write_model_file(ModelProto model, const std::string& path, AtomicFile& file,
+                      std::uint64_t most_bytes = 2'000'000'000);
 
 // Dequantizes the weights of products in branches and loops before those. ONNX Runtime cannot load a file in which it
 // would fuse the two nodes around an initializer of another graph.

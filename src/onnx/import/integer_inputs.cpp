@@ -116,6 +116,8 @@ bool are_last_axes(const Translation& in, Slot slot, std::int64_t count) {
 // Dequantized values come back to their codes exactly, so the layer can quantize its input again. Better still, it
 // takes what was quantized.
 InputQuantization take_quantized_input(const Translation& in, Slot& x, int dynamic_axes) {
+  const Translation::Entry* copy = in.producer(x, "Sum");
+  if (copy != nullptr && copy->step.inputs.size() == 1) x = copy->step.inputs[0];
   const Translation::Entry* widened = in.producer(x, "DequantizeLinear");
   if (widened == nullptr) return take_dynamic_input(in, x, dynamic_axes);
   if (const Translation::Entry* measured = in.producer(widened->step.inputs[0], "DynamicQuantizeLinear");

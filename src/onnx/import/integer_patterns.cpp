@@ -143,7 +143,7 @@ class IntegerLayerFinder {
     Translation::Entry rows = *picked;
     rows.step.outputs = entry.step.outputs;
     if (const auto geometry = geometry_of_layer(rows.step, 0, in_.constant_shape(dequantizer.inputs[0])))
-      attach(rows, 0, *geometry, {&dequantizer, false});
+      attach(rows, 0, *geometry, as_stored({dequantizer, false}));
     if (!rows.step.layers.empty()) entry = std::move(rows);
   }
 
@@ -174,7 +174,7 @@ class IntegerLayerFinder {
       if (!source || size.rank() != 2 || size[1] != depth || size != in_.constant_shape(part) || size[0] == 0) return;
       if (factors.defined() && (factors.shape() != Shape{depth} || !are_usable_scales(factors))) return;
       const auto all =
-          DequantizedWeight(in_, *source->dequantizer, source->transposed).codes_for({LayerKind::linear, size});
+          DequantizedWeight(in_, source->dequantizer, source->transposed).codes_for({LayerKind::linear, size});
       for (std::int64_t first = 0, count = 0; first < size[0]; first += count, row += count) {
         count = is_cut && row % gates == 0 ? gates / 3 * 2 : gates - row % gates;
         if (!all || count == 0 || first + count > size[0]) return;
@@ -186,7 +186,7 @@ class IntegerLayerFinder {
         Layout view = without_idle_strides(Layout::dense(geometry.weight_shape));
         view.offset = row * depth;
         const IntegerForm form{geometry, input, std::make_shared<PackedWeights>(geometry, codes), factors};
-        uses.push_back({name_for(entry, in_.values[source->dequantizer->inputs[0]].name), values, view,
+        uses.push_back({name_for(entry, in_.values[source->dequantizer.inputs[0]].name), values, view,
                         std::make_shared<IntegerForm>(form)});
       }
     }
@@ -196,8 +196,9 @@ class IntegerLayerFinder {
 
  private:
   struct Source {
-    const Node* dequantizer;
+    Node dequantizer;
     bool transposed;
+    bool quantizes_groups = false;
   };
 
   bool is_f32_constant(Slot slot) const {
@@ -213,10 +214,45 @@ class IntegerLayerFinder {
       if (in_.constant_shape(weight).rank() != 2 || (order != nullptr && order->integers != Integers{1, 0}))
         return std::nullopt;
     }
-    const Translation::Entry* widened =
-        in_.producer(turned != nullptr ? turned->step.inputs[0] : weight, "DequantizeLinear");
+    if (turned != nullptr) weight = turned->step.inputs[0];
+    if (const std::optional<Node> spelled = spelled_dequantizer(weight))
+      return as_stored({*spelled, turned != nullptr});
+    const Translation::Entry* widened = in_.producer(weight, "DequantizeLinear");
     if (widened == nullptr || !widened->folded) return std::nullopt;
-    return Source{&widened->step, turned != nullptr};
+    const bool is_marked =
+        widened->source != nullptr && find_property(widened->source->metadata, kQuantizesGroups) != nullptr;
+    return as_stored({widened->step, turned != nullptr, is_marked});
+  }
+
+  // Signed codes as floats, times a scale for the whole or for each place along one axis.
+  std::optional<Node> spelled_dequantizer(Slot weight) const {
+    SpelledForm form(in_);
+    if (!form.matches(weight, "Mul(Float(c),s)") || !in_.is_constant(form['c']) || in_.values[form['c']].replaceable ||
+        in_.graph.constants[form['c']].dtype() != DType::i8)
+      return std::nullopt;
+    const Shape codes = in_.constant_shape(form['c']), spread = in_.constant_shape(form['s']);
+    const std::int64_t axis =
+        std::max_element(spread.begin(), spread.end()) - spread.begin() + codes.rank() - spread.rank();
+    if (spread.rank() > codes.rank() || (spread.numel() != 1 && spread.numel() != codes[static_cast<int>(axis)]))
+      return std::nullopt;
+    return standard_node("DequantizeLinear", {form['c'], form['s']}, {}, {Attribute::of_integer("axis", axis)});
+  }
+
+  // Past a transpose of the codes, and their widening from four bits.
+  Source as_stored(Source source) const {
+    Node& step = source.dequantizer;
+    const Translation::Entry* turned = in_.producer(step.inputs[0], "Transpose");
+    if (const Attribute* order = turned != nullptr ? turned->step.find("perm") : nullptr;
+        order != nullptr && order->integers == Integers{1, 0} && step.find("block_size") == nullptr) {
+      step.inputs[0] = turned->step.inputs[0];
+      step.attributes = {Attribute::of_integer("axis", step.integer_or("axis", 1) % 2 == 0 ? 1 : 0)};
+      source.transposed = !source.transposed;
+    }
+    const Translation::Entry* cast = in_.producer(step.inputs[0], "Cast");
+    if (cast != nullptr && in_.graph.constants[step.inputs[0]].dtype() == DType::i8 &&
+        in_.graph.constants[cast->step.inputs[0]].dtype() == DType::i8)
+      step.inputs[0] = cast->step.inputs[0];
+    return source;
   }
 
   // Where no axis of a weight runs along its scales, it is rearranged from the layer's matrix. The values prove that.
@@ -243,7 +279,7 @@ class IntegerLayerFinder {
   // The node's weight becomes a shape alone, with a layer on it.
   void attach(Translation::Entry& entry, std::size_t position, const LayerGeometry& geometry, const Source& source) {
     Node& step = entry.step;
-    const Node& dequantizer = *source.dequantizer;
+    const Node& dequantizer = source.dequantizer;
     const std::string form = text(dequantizer.integer_or("axis", 1), ' ', dequantizer.integer_or("block_size", 0), ' ',
                                   source.transposed ? 't' : ' ', geometry.groups(), ' ', geometry.taps(),
                                   geometry.slides() ? layer_kind_name(geometry.kind) : "");
@@ -257,8 +293,16 @@ class IntegerLayerFinder {
     const int dynamic_axes = geometry.slides()                                                        ? shape.rank() - 1
                              : geometry.dynamic_axes(Shape::kMaxRank) == 1U << (Shape::kMaxRank - 1U) ? 1
                                                                                                       : 0;
-    const InputQuantization input =
-        entry.is("Gather") ? InputQuantization() : take_quantized_input(in_, step.inputs[1 - position], dynamic_axes);
+    InputQuantization input;
+    if (source.quantizes_groups && geometry.is_plain_matrix()) {
+      const int group = packed->matrix().group_size;
+      input = {group != 0 ? InputQuantization::Mode::groups : InputQuantization::Mode::dynamic,
+               CodeRange::of_input(Scheme::per_tensor_symmetric()),
+               {},
+               group};
+    } else if (!entry.is("Gather")) {
+      input = take_quantized_input(in_, step.inputs[1 - position], dynamic_axes);
+    }
     // Calls of one weight that quantize their inputs alike are one layer, as the steps of an unrolled LSTM are.
     std::string kind = text(layer_kind_name(geometry.kind), shape, static_cast<int>(input.mode), ' ', input.codes.lo,
                             ' ', input.codes.hi, ' ', input.codes.center);

@@ -2,7 +2,9 @@
 #include <algorithm>
 
 #include "graph/layer_site.hpp"
+#include "ops/layers/normalization_ops.hpp"
 #include "quant/model_graph.hpp"
+#include "tensor/conversion_ops.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -14,6 +16,30 @@ bool issues_layers(const Node& node) {
     if (node.is(name)) return true;
   }
   return false;
+}
+
+// Each folded norm hands its bias to its layer, and does nothing.
+void drop_folded_norms(Graph& graph, const LayerIndex& index) {
+  for (std::size_t layer = 0; layer < index.size(); ++layer) {
+    const Tensor& bias = index[layer].flow.norm_bias;
+    if (!bias.defined()) continue;
+    Slot slot = kNoSlot;
+    graph.visit_nodes([&](Node& node) {
+      const bool is_norm =
+          node.is("BatchNormalization") || (node.op != nullptr && node.op->as<BatchNormOp>() != nullptr);
+      if (!is_norm || !graph.constants[node.input(BatchNormOp::kBias)].tensor.is_same(bias)) return;
+      slot = node.input(BatchNormOp::kBias);
+      Node same = standard_node("Identity", {node.inputs[0]}, {node.outputs[0]});
+      if (node.op != nullptr) same = {IdentityOp().clone(), nullptr, same.inputs, same.outputs};
+      same.last_uses = node.last_uses;
+      node = std::move(same);
+    });
+    graph.visit_nodes([&](Node& node) {
+      if (node.layers.empty() || node.layers[0].name != index[layer].name) return;
+      node.inputs.resize(3);
+      node.inputs[2] = slot;
+    });
+  }
 }
 
 }  // namespace
@@ -59,6 +85,11 @@ Graph with_layers(const GraphModel& floats, const OwnTensorTable& own, Quantized
     for (const Slot slot : node.outputs) {
       if (slot != kNoSlot) reaching[slot].insert(reaching[slot].end(), viewed.begin(), viewed.end());
     }
+  });
+  drop_folded_norms(graph, layers.index);
+  share_inputs(graph, [&](const LayerUse& use) {
+    const std::size_t layer = layers.index.find(use.name);
+    return layer != LayerIndex::kNone && layers.index[layer].flow.shares_input;
   });
   graph.move_to(device);
   return graph;

@@ -2,22 +2,18 @@
 // that factor can be moved from one to the other.
 #include <algorithm>
 #include <optional>
-#include <string_view>
 
-#include "graph/capture.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/views.hpp"
 #include "quant/model_state.hpp"
+#include "quant/passes/dataflow.hpp"
 #include "quant/passes/repairs.hpp"
+#include "quant/targets/byte_flow.hpp"
 #include "train/feed.hpp"
 
 namespace torshq::detail {
 namespace {
-
-bool is_named(const Op& op, std::initializer_list<std::string_view> names) {
-  return std::find(names.begin(), names.end(), op.name()) != names.end();
-}
 
 struct EqualizedPair {
   const Layer *first = nullptr, *second = nullptr;
@@ -27,45 +23,32 @@ struct EqualizedPair {
 
 class PairFinder {
  public:
-  PairFinder(const Graph& captured, const Tensors& inputs, LayerIndex& index, const Recipe& recipe)
-      : graph_(captured),
-        types_(captured.types_for(inputs)),
-        index_(index),
-        recipe_(recipe),
-        layer_of_(index.discover(captured)),
-        readers_(captured.constants.size()) {
-    for (std::size_t call = 0; call < captured.nodes.size(); ++call) {
-      for (const std::size_t input : captured.nodes[call].inputs) {
-        readers_[input].push_back(call);
-      }
-    }
-    for (const std::size_t output : captured.output_slots) {
-      readers_[output].push_back(kNoReader);
-    }
-  }
+  PairFinder(const Dataflow& flow, const LayerIndex& index, const Recipe& recipe)
+      : flow_(flow), graph_(flow.graph), index_(index), recipe_(recipe) {}
 
   std::optional<EqualizedPair> pair_from(std::size_t start) const {
-    EqualizedPair pair{rescalable_layer(start), nullptr, {}, sole_parameter(start, 2)};
+    EqualizedPair pair{rescalable_layer(start), nullptr, {}, flow_.sole_parameter(start, 2)};
     if (pair.first == nullptr) return std::nullopt;
     bool movable = pair.bias.defined() || graph_.nodes[start].inputs[2] == kNoSlot;
     const std::int64_t channels = pair.first->geometry.rows();
     std::size_t tensor = graph_.nodes[start].outputs[0];
     // Channels lie on axis 1, each perhaps over several neighbouring places, unless they are a linear layer's last.
-    const bool on_second_axis = pair.first->geometry.kind == LayerKind::convolution || shape_of(tensor).rank() == 2;
-    for (std::size_t call = sole_reader(tensor); call != kNoReader; call = sole_reader(tensor)) {
+    const bool on_second_axis =
+        pair.first->geometry.kind == LayerKind::convolution || flow_.shape_of(tensor).rank() == 2;
+    for (std::size_t call = flow_.sole_reader(tensor); call != Dataflow::kNoReader; call = flow_.sole_reader(tensor)) {
       const Node& step = graph_.nodes[call];
       if (step.inputs[0] != tensor) break;
-      if (layer_of_[call] != LayerIndex::kNone) {
+      if (flow_.layer_of[call] != LayerIndex::kNone) {
         pair.second = rescalable_layer(call);
         if (pair.second == nullptr || !movable) break;
         const bool reads_second_axis =
-            pair.second->geometry.kind == LayerKind::convolution || shape_of(tensor).rank() == 2;
+            pair.second->geometry.kind == LayerKind::convolution || flow_.shape_of(tensor).rank() == 2;
         if (reads_second_axis == on_second_axis) return pair;
         break;
       }
-      if (is_named(*step.op, {"batch_norm"}) && on_second_axis && shape_of(tensor)[1] == channels) {
-        pair.norm_weight = sole_parameter(call, 1);
-        pair.bias = sole_parameter(call, 2);
+      if (is_named(*step.op, {"batch_norm"}) && on_second_axis && flow_.shape_of(tensor)[1] == channels) {
+        pair.norm_weight = flow_.sole_parameter(call, 1);
+        pair.bias = flow_.sole_parameter(call, 2);
         movable = pair.norm_weight.defined() && pair.bias.defined();
       } else if (!keeps_channels(step, on_second_axis, channels)) {
         break;
@@ -76,40 +59,19 @@ class PairFinder {
   }
 
  private:
-  const Shape& shape_of(std::size_t tensor) const { return types_[tensor].shape; }
-  std::size_t sole_reader(std::size_t tensor) const {
-    return readers_[tensor].size() == 1 ? readers_[tensor][0] : kNoReader;
-  }
-
-  // The parameter at this input, or behind a reshape there, if nothing else reads it.
-  Tensor sole_parameter(std::size_t call, std::size_t position) const {
-    const std::vector<std::size_t>& inputs = graph_.nodes[call].inputs;
-    if (position >= inputs.size() || inputs[position] == kNoSlot || sole_reader(inputs[position]) != call) return {};
-    const Tensor& constant = graph_.constants[inputs[position]].tensor;
-    if (constant.defined()) return constant.is_parameter() ? constant : Tensor();
-    for (std::size_t earlier = 0; earlier < call; ++earlier) {
-      const Node& view = graph_.nodes[earlier];
-      if (is_reshape(*view.op) && view.outputs[0] == inputs[position] && position == 1)
-        return sole_parameter(earlier, 0);
-    }
-    return {};
-  }
-
   const Layer* rescalable_layer(std::size_t call) const {
-    if (layer_of_[call] == LayerIndex::kNone) return nullptr;
-    const Layer& layer = index_[layer_of_[call]];
+    if (flow_.layer_of[call] == LayerIndex::kNone) return nullptr;
+    const Layer& layer = index_[flow_.layer_of[call]];
     const bool fits = layer.geometry.kind == LayerKind::linear || layer.geometry.kind == LayerKind::convolution;
-    return fits && LayerSettings::of(recipe_, layer).repairs.equalization && sole_parameter(call, 1).defined()
+    return fits && LayerSettings::of(recipe_, layer).repairs.equalization && flow_.sole_parameter(call, 1).defined()
                ? &layer
                : nullptr;
   }
 
-  static bool is_reshape(const Op& op) { return is_named(op, {"reshape", "flatten", "squeeze", "unsqueeze"}); }
-
   bool keeps_channels(const Node& step, bool on_second_axis, std::int64_t channels) const {
     if (is_named(*step.op, {"relu", "leaky_relu", "contiguous"})) return true;
-    const Shape& before = shape_of(step.inputs[0]);
-    const Shape& after = shape_of(step.outputs[0]);
+    const Shape& before = flow_.shape_of(step.inputs[0]);
+    const Shape& after = flow_.shape_of(step.outputs[0]);
     const bool pools = is_named(*step.op, {"max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d",
                                            "adaptive_avg_pool1d", "adaptive_avg_pool2d"});
     if (pools) return on_second_axis && before.rank() == 4;
@@ -117,19 +79,11 @@ class PairFinder {
            after[1] % channels == 0;
   }
 
-  static constexpr std::size_t kNoReader = ~std::size_t{0};
-
+  const Dataflow& flow_;
   const Graph& graph_;
-  std::vector<ValueType> types_;
   const LayerIndex& index_;
   const Recipe& recipe_;
-  std::vector<std::size_t> layer_of_;
-  std::vector<std::vector<std::size_t>> readers_;  // of each tensor; an output has one more
 };
-
-void assign_rescaled(Tensor parameter, const Tensor& value) {
-  parameter.assign(lasting(contiguous(reshape(value, parameter.shape())).to(parameter.dtype())));
-}
 
 // How large each channel is where it is made. A bias counts too, or a channel that has little else would be blown up.
 Tensor made_magnitudes(const EqualizedPair& pair) {
@@ -169,6 +123,7 @@ double plain_error(Module& model, const LayerIndex& index, Recipe recipe, const 
   recipe.repairs = {};
   recipe.layer_repairs.clear();
   QuantizedLayers layers(std::move(recipe), index);
+  trace_flows(model, layers.index, layers.recipe, data);
   layers.fit(gather_statistics(model, layers.index, data.take(1), [&](const Layer& layer) {
     return StatisticsWanted::by(LayerSettings::of(layers.recipe, layer));
   }));
@@ -193,11 +148,10 @@ double plain_error(Module& model, const LayerIndex& index, Recipe recipe, const 
 void equalize_layers(Module& model, LayerIndex& index, const Recipe& recipe, const Dataset& data) {
   const AsideScope aside;
   const TrainingOverride in_eval(false);
-  const Tensors example_inputs = Feed(model, data).batch(0).inputs;
-  const Graph captured = capture([&](const Tensors& inputs) { return model.call(inputs); }, example_inputs);
-  const PairFinder finder(captured, example_inputs, index, recipe);
+  const Dataflow flow(model, Feed(model, data).batch(0).inputs, index);
+  const PairFinder finder(flow, index, recipe);
   std::vector<EqualizedPair> pairs;
-  for (std::size_t call = 0; call < captured.nodes.size(); ++call) {
+  for (std::size_t call = 0; call < flow.graph.nodes.size(); ++call) {
     if (const std::optional<EqualizedPair> pair = finder.pair_from(call)) pairs.push_back(*pair);
   }
   if (pairs.empty()) return;

@@ -93,7 +93,8 @@ bool has_seen_data(const LayerStatistics& statistics, const LayerSettings& setti
   const StatisticsWanted wanted = StatisticsWanted::by(settings);
   const auto has_batches = [](const auto& gathered) { return gathered != nullptr && gathered->batches() > 0; };
   return (!wanted.range || has_batches(statistics.input)) && (!wanted.moments || has_batches(statistics.moments)) &&
-         (!wanted.channel_ranges || has_batches(statistics.channels));
+         (!wanted.channel_ranges || has_batches(statistics.channels)) &&
+         (!settings.rounds_result || has_batches(statistics.result));
 }
 
 bool LayerQuantizer::weight_grid_is_held() const {
@@ -170,6 +171,31 @@ void LayerQuantizer::fit_input(QuantizerState& input, const LayerStatistics& sta
   input.hi = method.needs_histogram() ? Tensor() : lasting(as_tensor(bounds.hi));
 }
 
+void LayerQuantizer::fit_result(const LayerStatistics& statistics) {
+  if (settings_.rounds_result) {
+    const Interval range = statistics.result->read().range(0, {settings_.activation_range, settings_.percentile}, {});
+    const Grid grid = grid_for(upload_ranges({range}, {}, value_of(layer_.source).device()), {});
+    state_.result = {frozen_value(grid.scale), frozen_value(grid.zero)};
+  }
+  const Scheme& scheme = settings_.precision.weights;
+  if (!statistics.bias.defined() || !is_scaled_by_range(scheme) || scheme.granularity() != Scheme::Granularity::channel)
+    return;
+  // Far below the limit, which leaves room for training. Weights that are so small beside their bias lose nothing.
+  constexpr float kBiasUnits = 0x1p24F;
+  Tensor finest = state_.input.grid.scale;
+  for (const QuantizerState& use : state_.use_inputs) finest = minimum(finest, use.grid.scale);
+  const Tensor needed = statistics.bias / (finest * kBiasUnits), least = where(needed <= kLargestScale, needed, 0);
+  WeightState& weight = *state_.weight;
+  weight.least_scale = lasting(weight.least_scale.defined() ? maximum(weight.least_scale, least) : least);
+  weight.packed = nullptr;
+}
+
+Grid LayerQuantizer::with_room_for_bias(Grid grid) const {
+  const Tensor& least = state_.weight->least_scale;
+  if (least.defined()) grid.scale = maximum(grid.scale, reshape(least, grid.scale.shape()));
+  return grid;
+}
+
 void LayerQuantizer::settle_input_range() {
   if (state_.pending == nullptr) return;
   const AsideScope aside;
@@ -237,6 +263,7 @@ void LayerQuantizer::fit(const LayerStatistics& statistics) {
       fit_input(state_.use_inputs.emplace_back(), input_peak(use).value_or(0) > 0 ? use : statistics, factors);
   }
   start_weights();
+  if (settings_.has_integer_bias()) fit_result(statistics);
   if (settings_.corrects_bias())
     round_towards(layer_.matrix(), statistics.moments->factors().of_all, statistics.moments.get());
 }
@@ -287,22 +314,28 @@ Tensor LayerQuantizer::trained_weight(const Tensor& weight, DType dtype) {
     gradient = FakeQuantizeOp::Gradient::whole;
   }
   const Tensor rounded =
-      layer_.geometry.from_matrix(blocks.join(fake_quantized(blocked, grid, quantizer.codes(), gradient)));
+      layer_.geometry.from_matrix(blocks.join(fake_quantized(blocked, with_room_for_bias(grid), quantizer.codes(), gradient)));
   return in_dtype(rounded, dtype);
 }
 
-Tensor LayerQuantizer::train(const LayerCall& call) {
+Tensor LayerQuantizer::train(const LayerCall& call, bool result_is_read_as_bytes) {
   const LayerGeometry& geometry = layer_.geometry;
   state_.form = nullptr;
   const std::vector<std::string>& uses = layer_.uses;
   const auto use =
       static_cast<std::size_t>(uses.empty() ? 0 : std::find(uses.begin(), uses.end(), call.use()) - uses.begin());
   QuantizerState& range = use < state_.use_inputs.size() ? state_.use_inputs[use] : state_.input;
-  return with_input_factors(geometry, call.x, state_.input_factors, state_.column_means, [&](const Tensor& input) {
-    const Tensor x = trained_input(range, input);
-    const Tensor weight = trained_weight(call.weight, (geometry.kind == LayerKind::linear ? x : call.weight).dtype());
-    return geometry.apply(call.op, x, weight, bias_plus_offset(call.bias, state_.bias_offset));
-  });
+  const Tensor y =
+      with_input_factors(geometry, call.x, state_.input_factors, state_.column_means, [&](const Tensor& input) {
+        const Tensor x = trained_input(range, input);
+        const Tensor weight = trained_weight(call.weight, (geometry.kind == LayerKind::linear ? x : call.weight).dtype());
+        return geometry.apply(call.op, x, weight, bias_plus_offset(call.bias, state_.bias_offset));
+      });
+  if (call.shared != nullptr && range.has_grid() && settings_.reads_bytes()) {
+    const Grid grid = range.current_grid();
+    call.shared->note(call.x, {grid.scale.detach(), grid.zero});
+  }
+  return state_.result.scale.defined() && !result_is_read_as_bytes ? fake_quantized(y, state_.result, CodeRange()) : y;
 }
 
 void LayerQuantizer::pack_weights() {
@@ -319,7 +352,7 @@ void LayerQuantizer::pack_weights() {
     const Grid grid = weight_grid_is_held() || weight_range_is_tracked()
                           ? quantizer.pair_safe(blocked, weight.quantizer.current_grid())
                           : quantizer.choose(matrix);
-    weight.packed = std::make_shared<PackedWeights>(layer_.geometry, quantizer.encode(blocked, grid));
+    weight.packed = std::make_shared<PackedWeights>(layer_.geometry, quantizer.encode(blocked, with_room_for_bias(grid)));
   } else if (weight.quantizer.step.defined()) {
     WeightCodes codes = chosen_codes()->unpacked();
     codes.scales = learned_scales(codes.scales);
@@ -353,6 +386,8 @@ const std::shared_ptr<const IntegerForm>& LayerQuantizer::form() {
     auto made = std::make_shared<IntegerForm>(common);
     const Grid grid = input.current_grid();
     made->input.grid = {frozen_value(grid.scale), frozen_value(grid.zero)};
+    made->result = {frozen_value(state_.result.scale), frozen_value(state_.result.zero)};
+    if (settings_.target != Target::torshq) made->set_target(settings_.target);
     steps.emplace_back(input.step);
     return made;
   };

@@ -39,6 +39,7 @@ struct WeightState {
   // In place of the grid and the offset, where scales are searched for: the codes that a repair chose, or that training
   // holds. The step then changes their scales.
   std::shared_ptr<const PackedWeights> chosen;
+  Tensor least_scale;  // [rows]: below it, a bias would not fit an integer
 
   std::shared_ptr<const PackedWeights> packed;  // a cache
   ValueStamp packed_from, packed_step;
@@ -49,6 +50,7 @@ struct LayerState {
   QuantizerState input;
   std::vector<QuantizerState> use_inputs;  // for each of Layer::uses, or none
   Tensor input_factors, column_means, bias_offset;
+  Grid result;  // as calibrated
   // What training without calibrate() has seen, for a range method that only the host can apply.
   std::shared_ptr<RangeStatistics> pending;
 
@@ -74,7 +76,8 @@ class LayerQuantizer {
   void hold_weight_grid();
   void settle_input_range();
 
-  Tensor train(const LayerCall& call);
+  // A result that the next layer rounds is left to it, so that it can track its range.
+  Tensor train(const LayerCall& call, bool result_is_read_as_bytes = false);
   const std::shared_ptr<const IntegerForm>& form();
 
  private:
@@ -82,6 +85,8 @@ class LayerQuantizer {
   std::shared_ptr<const PackedWeights> chosen_codes() const;
   Tensor learned_scales(const Tensor& scales) const;
   Tensor trained_codes();
+  void fit_result(const LayerStatistics& statistics);
+  Grid with_room_for_bias(Grid grid) const;
   bool weight_grid_is_held() const;
   bool weight_range_is_tracked() const;
   Tensor finite_matrix() const;

@@ -13,7 +13,11 @@ std::string measured_scale(const Rewrite& r, const NodeProto& product) {
 }
 
 bool has_stored_weight(const Rewrite& r, const NodeProto& product) {
-  const TensorProto* weight = r.scope.constant(product.inputs[1]);
+  std::string codes = product.inputs[1];
+  for (const char* op : {"Transpose", "Cast"}) {
+    if (const NodeProto* step = r.scope.producer(codes, op)) codes = step->inputs[0];
+  }
+  const TensorProto* weight = r.scope.constant(codes);
   return weight != nullptr && (product.op == "ConvInteger" || weight->dims.size() == 2);
 }
 
@@ -79,6 +83,7 @@ void write_blocked_weight(Rewrite& r, std::size_t position, std::int64_t rows, s
 
 void prepare_matmul_n_bits(Rewrite& r) {
   if (r.has(4)) fail_on_input("the input g_idx is not supported");
+  if (r.integer("accuracy_level") == 4) r.node.metadata.emplace_back(kQuantizesGroups, "");
   write_blocked_weight(r, 1, r.integer("N"), r.integer("K"));
   const bool is_f32 = r.constant(2) != nullptr && r.constant(2)->type == Element::f32;
   r(is_f32 ? "Add(MatMul($0,Transpose(w)),$5)" : "Add(~MatMul(Cast<to=1>($0),Transpose(w)),$5)");
@@ -139,7 +144,6 @@ constexpr Expansion kStandardQuantizedExpansions[] = {
 constexpr Expansion kRuntimeQuantizedExpansions[] = {
     {"QuantizeLinear", 2, 3, "axis", 1, "", "QuantizeLinear<*>($0,$1,$2)"},
     {"DequantizeLinear", 2, 3, "axis", 1, "", "DequantizeLinear<*>($0,$1,$2)"},
-    // accuracy_level is the least precision that the input may be given.
     {"MatMulNBits", 3, 6, "!K !N bits=2|4|8 !block_size accuracy_level weight_prepacked=0", 1, "bits=4", "",
      prepare_matmul_n_bits},
     {"GatherBlockQuantized", 3, 4, "bits=2|4|8 block_size gather_axis quantize_axis", 1,

@@ -91,5 +91,7 @@ void write_packed_attention(Rewrite& rewrite);
 
 // In a node's metadata: its layers measure one range for each of their inputs.
 inline constexpr const char* kQuantizesInputs = "torshq.quantizes_inputs";
+// In a DequantizeLinear's: its layer rounds the input of each block of weights.
+inline constexpr const char* kQuantizesGroups = "torshq.quantizes_groups";
 
 }  // namespace torshq::detail::onnx

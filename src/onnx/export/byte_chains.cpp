@@ -1,0 +1,119 @@
+// ONNX Runtime fuses whatever stands between a DequantizeLinear and a QuantizeLinear. This pass gives it those patterns
+// where it should, and takes them away where it would round a weight by itself. No value changes.
+#include <algorithm>
+#include <cstring>
+
+#include "onnx/export/writer.hpp"
+
+namespace torshq::detail::onnx::exporting {
+namespace {
+
+bool is_one_of(const std::string& op, std::initializer_list<const char*> ops) {
+  return std::find(ops.begin(), ops.end(), op) != ops.end();
+}
+
+class ByteChains {
+ public:
+  ByteChains(GraphProto& main, const std::set<std::string>& integer_weights)
+      : names_(main), integer_weights_(integer_weights) {
+    for (const TensorProto& tensor : main.initializers) {
+      if (tensor.type == Element::u8 && tensor.data.size == 1) numbers_[tensor.name] = tensor.data.data[0];
+      if (tensor.type == Element::f32 && tensor.data.size == 4)
+        std::memcpy(&numbers_[tensor.name], tensor.data.data, 4);
+    }
+  }
+
+  void rewrite(GraphProto& graph) {
+    for (NodeProto& node : std::exchange(graph.nodes, {})) {
+      for (std::string& input : node.inputs) {
+        if (const auto found = same_as_.find(input); found != same_as_.end()) input = found->second;
+      }
+      change_subgraphs(node, [&](GraphProto& inner) { rewrite(inner); });
+      if (!node.inputs.empty() && is_idle(node)) continue;
+      add(std::move(node), graph.nodes);
+    }
+  }
+
+ private:
+  using Operands = std::vector<std::string>;  // of a DequantizeLinear: codes, scale, zero point
+
+  float number(const NodeProto& node, std::size_t position, float if_absent) const {
+    if (position >= node.inputs.size() || node.inputs[position].empty()) return if_absent;
+    const auto found = numbers_.find(node.inputs[position]);
+    return found != numbers_.end() ? found->second : std::numeric_limits<float>::quiet_NaN();
+  }
+
+  // Rounding again on the same grid, and clipping what that grid has clipped.
+  bool is_idle(const NodeProto& node) {
+    const auto found = bytes_.find(node.inputs[0]);
+    if (found == bytes_.end()) return false;
+    const Operands& source = found->second;
+    if (node.op == "QuantizeLinear") {
+      if (node.inputs.size() != 3 || node.inputs[1] != source[1] || node.inputs[2] != source[2]) return false;
+      same_as_[node.outputs[0]] = source[0];
+      return true;
+    }
+    if (!is_one_of(node.op, {"Relu", "Clip"})) return false;
+    constexpr float kRoundOff = 1 - 0x1p-22F, kEndless = std::numeric_limits<float>::infinity();
+    const float scale = numbers_.at(source[1]) * kRoundOff, zero = numbers_.at(source[2]);
+    if (!(-zero * scale >= number(node, 1, node.op == "Relu" ? 0 : -kEndless) &&
+          (255 - zero) * scale <= number(node, 2, kEndless)))
+      return false;
+    same_as_[node.outputs[0]] = node.inputs[0];
+    return true;
+  }
+
+  static bool picks_values(const NodeProto& node) {
+    const AttributeProto *mode = node.find("mode"), *outside = node.find("coordinate_transformation_mode");
+    return node.op == "MaxPool" || (node.op == "Resize" && (mode == nullptr || mode->strings[0] == "nearest") &&
+                                    (outside == nullptr || outside->strings[0] != "tf_crop_and_resize"));
+  }
+
+  std::string append(const char* op, Operands inputs, std::vector<NodeProto>& nodes) {
+    const std::string& name = names_.fresh_name(inputs[0] + '/' + op);
+    nodes.push_back({op, std::move(inputs), {name}, {}, name});
+    return name;
+  }
+
+  void add(NodeProto node, std::vector<NodeProto>& nodes) {
+    const bool follows_codes = !node.inputs.empty() && dequantized_.count(node.inputs[0]) != 0;
+    // A sum of one value is the one copy that no optimizer removes.
+    if (follows_codes && is_one_of(node.op, {"Conv", "ConvTranspose", "Gemm", "MatMul"}) &&
+        integer_weights_.count(node.inputs[1]) == 0)
+      node.inputs[0] = append("Sum", {node.inputs[0]}, nodes);
+    if (node.op == "DequantizeLinear" ||
+        (follows_codes &&
+         is_one_of(node.op, {"MaxPool", "Resize", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice",
+                             "Gather", "Identity", "Dropout", "Expand", "Cast", "Pad"})))
+      dequantized_.insert(node.outputs[0]);
+    if (node.op == "DequantizeLinear" && node.inputs.size() == 3 && numbers_.count(node.inputs[1]) != 0 &&
+        numbers_.count(node.inputs[2]) != 0)
+      bytes_[node.outputs[0]] = node.inputs;
+    const auto source =
+        follows_codes && node.outputs.size() == 1 && picks_values(node) ? bytes_.find(node.inputs[0]) : bytes_.end();
+    nodes.push_back(std::move(node));
+    if (source == bytes_.end()) return;
+    Operands operands = source->second;
+    const std::string picked = operands[0] = nodes.back().outputs[0];
+    operands[0] = append("QuantizeLinear", operands, nodes);
+    const std::string again = same_as_[picked] = append("DequantizeLinear", operands, nodes);
+    bytes_[again] = operands;
+    dequantized_.insert(again);
+  }
+
+  Writer names_;
+  const std::set<std::string>& integer_weights_;
+  std::map<std::string, float> numbers_;
+  std::map<std::string, std::string> same_as_;
+  std::map<std::string, Operands> bytes_;  // the values that come straight from uint8 on one grid
+  std::set<std::string> dequantized_;      // those that the runtime can trace back to any codes
+};
+
+}  // namespace
+
+void chain_bytes(GraphProto& graph, const std::set<std::string>& integer_weights) {
+  ByteChains(graph, integer_weights).rewrite(graph);
+  remove_unused(graph);
+}
+
+}  // namespace torshq::detail::onnx::exporting
