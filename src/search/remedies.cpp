@@ -77,7 +77,9 @@ Tensors changeable_state(Module& model, const Recipe& recipe) {
 Recipe plain_recipe(std::optional<Target> target) {
   Recipe recipe;
   recipe.target = target;
-  if (target_of(recipe) != Target::torshq) recipe.repairs = {true, true};
+  if (target_of(recipe) == Target::torshq) return recipe;
+  recipe.activation_range = Range::mse;
+  recipe.repairs = {true, true};
   return recipe;
 }
 
@@ -170,8 +172,15 @@ bool RemedySearch::try_next_remedy(std::size_t layer) {
   return true;
 }
 
+// In another runtime, a layer that leaves the integer kernels, or the chain of bytes, takes several times as long.
+bool RemedySearch::next_remedy_is_slow(std::size_t layer) const {
+  if (target_of(recipe_) == Target::torshq) return false;
+  return kRemedies[patients_[layer].tried].cost > 1 || index_[layer].geometry.slides();
+}
+
 // Beyond the aim, only a layer that has most of the error is still treated, and only with the cheap remedies.
 std::size_t RemedySearch::most_urgent(double allowed) const {
+  constexpr double kPriceOfSpeed = 3.2;  // 5 dB
   const double total = predicted();
   const bool is_met = total <= allowed;
   // A layer is harmless if it takes under half of its share of what is allowed.
@@ -181,6 +190,7 @@ std::size_t RemedySearch::most_urgent(double allowed) const {
   for (std::size_t layer = 0; total > allowed / kSpareDivergence && layer < patients_.size(); ++layer) {
     const Patient& patient = patients_[layer];
     if (patient.error <= harmless || urgency(layer) <= most || (is_met && kRemedies[patient.tried].cost > 1)) continue;
+    if (total <= allowed * kPriceOfSpeed && next_remedy_is_slow(layer)) continue;
     worst = layer;
     most = urgency(layer);
   }

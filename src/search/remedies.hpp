@@ -56,6 +56,7 @@ class RemedySearch : Pinned {
   void correct(double measured);
   std::size_t most_urgent(double allowed) const;
   double urgency(std::size_t layer) const;
+  bool next_remedy_is_slow(std::size_t layer) const;
   bool try_next_remedy(std::size_t layer);
   bool affords(const Recipe& recipe, double gain) const;
 

@@ -85,7 +85,8 @@ const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const Integ
   const Element byte = given.bits == 8 && given.zeros.defined() ? Element::u8 : Element::i8;
   const bool has_nibbles = given.group_size != 0 || (form.target != Target::tensorrt && !keeps_opset);
   const Element type = has_nibbles && fits_a_nibble(given, weights.scheme()) ? Element::i4 : byte;
-  if (given.bits != element_bits(type)) {
+  // Seven bits are how OpenVINO is kept from saturating.
+  if (given.bits != element_bits(type) && (given.bits != 7 || form.target != Target::openvino)) {
     widened_.add(text(given.bits, "-bit weights are widened to ", element_name(type), ", with the same values"), layer);
   }
   if (convolution != nullptr) given.codes = reshape(convolution->from_matrix(given.codes), filters);
