@@ -77,8 +77,9 @@ FormOutline FormOutline::of(const IntegerForm& form) {
       is_searched(stored))
     return {form.geometry, form.input, stored.bits(), stored.group_size(), stored};
   const CodeMatrix* matrix = form.weights != nullptr ? &form.weights->matrix() : nullptr;
-  return {form.geometry, form.input, matrix != nullptr ? matrix->bits : 0, matrix != nullptr ? matrix->group_size : 0,
-          form.target};
+  return {
+      form.geometry,     form.input, matrix != nullptr ? matrix->bits : 0, matrix != nullptr ? matrix->group_size : 0,
+      Scheme::float32(), form.target};
 }
 
 void FormOutline::fields(Fields& show) {

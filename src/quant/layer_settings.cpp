@@ -60,7 +60,8 @@ void require_runnable(const Recipe& recipe, const std::string& asker) {
   require_percentile(asker.c_str(), recipe.percentile);
   for (const auto& [name, precision] : recipe.attention) {
     if (!precision.is_float() && target_of(recipe) != Target::torshq)
-      fail(asker, ": attention \"", name, "\" cannot be quantized for ", target_name(target_of(recipe)), ", but only for torshq");
+      fail(asker, ": attention \"", name, "\" cannot be quantized for ", target_name(target_of(recipe)),
+           ", but only for torshq");
   }
 }
 

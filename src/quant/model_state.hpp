@@ -54,7 +54,7 @@ class QuantizedLayers {
   Recipe recipe;
   LayerIndex index;
   bool converted = false, ranges_frozen = false, batch_norm_frozen = false;
-  bool attention_calibrated = false;            // it has nothing to fit, but calibrate() still ends the first mode
+  bool attention_calibrated = false;  // it has nothing to fit, but calibrate() still ends the first mode
   bool has_warned_of_target = false;
   bool from_elsewhere = false;                  // loaded, and not known to stem from the wrapped model's weights
   std::optional<std::uint32_t> float_checksum;  // of the wrapped model's parameters, which they do stem from

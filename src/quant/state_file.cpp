@@ -122,8 +122,12 @@ void write_training_state(FormWriter& out, const std::string& prefix, const Laye
 
 FormOutline outline_of(const LayerGeometry& geometry, const LayerSettings& settings) {
   const Scheme& scheme = settings.precision.weights;
-  return {geometry, settings.input_quantization(), scheme.is_float() ? 0 : scheme.bits(), scheme.group_size(),
-          is_searched(scheme) ? scheme : Scheme::float32(), settings.target};
+  return {geometry,
+          settings.input_quantization(),
+          scheme.is_float() ? 0 : scheme.bits(),
+          scheme.group_size(),
+          is_searched(scheme) ? scheme : Scheme::float32(),
+          settings.target};
 }
 
 QuantizerState read_quantizer(FormReader& in, const std::string& of, const Shape& shape, const CodeRange& codes,

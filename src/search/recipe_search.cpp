@@ -6,9 +6,9 @@
 
 #include "base/host.hpp"
 #include "codegen/c_program.hpp"
-#include "search/attention_trials.hpp"
 #include "quant/model_state.hpp"
 #include "quant/targets/byte_flow.hpp"
+#include "search/attention_trials.hpp"
 #include "search/drop_model.hpp"
 #include "search/knapsack.hpp"
 #include "search/sample_cutter.hpp"
@@ -337,7 +337,8 @@ class RecipeSearch {
     double widening = kSkewOfErrors / std::sqrt(static_cast<double>(measured.rubric->evidence.samples()));
     if (measured.flip > 0)
       widening = kSkewOfFlips / std::sqrt(std::max(1.0, budget_.max_drop().value_or(0) / measured.flip));
-    // The trials flip the same close calls, so their prior shares the data's luck, and cannot undo a count's own noise.
+    // The trials flip the same close calls, so their prior shares the data's luck, and cannot undo a count's own
+    // noise.
     belief.deviation =
         (1 + widening) * std::max(belief.deviation, std::sqrt(std::max(0.0, belief.mean) * measured.flip));
     return std::max({change.drop, belief.bound(options_.confidence), others});
@@ -362,8 +363,9 @@ class RecipeSearch {
         *model_, [&](const Tensors& inputs) { return quantized.call(inputs); }, data, metric_);
   }
 
-  // On the part of the data that did not calibrate it. Equalization changes the float weights and all that was gathered
-  // from them, by which layers are quantized, so then the trials' statistics cannot serve. Folding norms does too.
+  // On the part of the data that did not calibrate it. Equalization changes the float weights and all that was
+  // gathered from them, by which layers are quantized, so then the trials' statistics cannot serve. Folding norms
+  // does too.
   double probe(const Choice& choice) {
     const Recipe recipe = recipe_of(choice);
     const bool may_fold = passes_bytes(recipe) && !model_->buffers().empty();
@@ -440,7 +442,8 @@ class RecipeSearch {
     constexpr double kDistinctCost = 0.9;   // measuring the likes of a recipe that failed would only wait for luck
     std::size_t first = 0;
     double drop_per_cost = 1;
-    // Equalization needs both neighbours quantized, so no trial shows what it gains, and a larger recipe may be worse.
+    // Equalization needs both neighbours quantized, so no trial shows what it gains, and a larger recipe may be
+    // worse.
     const bool equalizes = asks_for(options_.recipe, &Repairs::equalization);
     if (const std::size_t point = equalizes ? best_quantized_throughout(points, last) : last; point != last) {
       const double drop = probe(points.choice(point));
@@ -539,8 +542,8 @@ class RecipeSearch {
     return choice;
   }
 
-  // The workspace is a peak, not a sum. So a result that needs too much is reached from the leanest recipe one group at
-  // a time, each option that breaks the limit is barred, and the search chooses again.
+  // The workspace is a peak, not a sum. So a result that needs too much is reached from the leanest recipe one group
+  // at a time, each option that breaks the limit is barred, and the search chooses again.
   Outcome choose_in_workspace() {
     for (;;) {
       Outcome outcome =
@@ -615,8 +618,9 @@ class RecipeSearch {
   std::vector<OperatingPoint> measured_;
 };
 
-// A static range that one outlier or the loudest samples stretch harms a layer at any width of weights. The trials need
-// not even show it, as they calibrate on a part of the data. So it is the result that tells which layers to try again.
+// A static range that one outlier or the loudest samples stretch harms a layer at any width of weights. The trials
+// need not even show it, as they calibrate on a part of the data. So it is the result that tells which layers to try
+// again.
 QuantizeResult search_with_fallback(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
                                     const Budget& budget, const SearchOptions& options, bool falls_back,
                                     bool whole_report) {

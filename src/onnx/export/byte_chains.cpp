@@ -24,6 +24,9 @@ class ByteChains {
   }
 
   void rewrite(GraphProto& graph) {
+    for (const NodeProto& node : graph.nodes) {
+      if (node.op != "QuantizeLinear") read_as_float_.insert(node.inputs.begin(), node.inputs.end());
+    }
     for (NodeProto& node : std::exchange(graph.nodes, {})) {
       for (std::string& input : node.inputs) {
         if (const auto found = same_as_.find(input); found != same_as_.end()) input = found->second;
@@ -81,6 +84,12 @@ class ByteChains {
     if (follows_codes && is_one_of(node.op, {"Conv", "ConvTranspose", "Gemm", "MatMul"}) &&
         integer_weights_.count(node.inputs[1]) == 0)
       node.inputs[0] = append("Sum", {node.inputs[0]}, nodes);
+    // It takes an activation into the product's pattern, and then fuses neither unless bytes come out.
+    if ((node.op == "Clip" || (node.op == "Relu" && read_as_float_.count(node.outputs[0]) != 0)) &&
+        products_.count(node.inputs[0]) != 0)
+      node.inputs[0] = append("Sum", {node.inputs[0]}, nodes);
+    if (is_one_of(node.op, {"Gemm", "MatMul"}) && integer_weights_.count(node.inputs[1]) != 0)
+      products_.insert(node.outputs[0]);
     if (node.op == "DequantizeLinear" ||
         (follows_codes &&
          is_one_of(node.op, {"MaxPool", "Resize", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice",
@@ -105,6 +114,7 @@ class ByteChains {
   const std::set<std::string>& integer_weights_;
   std::map<std::string, float> numbers_;
   std::map<std::string, std::string> same_as_;
+  std::set<std::string> products_, read_as_float_;
   std::map<std::string, Operands> bytes_;  // the values that come straight from uint8 on one grid
   std::set<std::string> dequantized_;      // those that the runtime can trace back to any codes
 };

@@ -123,8 +123,12 @@ Wire QdqWriter::values(const Stored& entry, const IntegerForm& form) {
     const Wire scales = entry.spread.rank() > 1 ? out_.reshape(entry.scales, dims_of(entry.spread)) : entry.scales;
     return out_.formula("Mul(Float(a), b)", {entry.codes, scales});
   }
-  const Wire codes = for_runtime ? out_.cast(entry.codes, Element::i8) : entry.codes;
-  const Wire floats = out_.node("DequantizeLinear", {codes, entry.scales, entry.zeros}, entry.attributes, Element::f32);
+  // So do OpenVINO's, and a zero point would keep it from folding the weights of a float kernel.
+  const bool for_openvino = form.target == Target::openvino;
+  const bool takes_bytes = for_runtime || (for_openvino && form.input.mode == InputQuantization::Mode::fixed);
+  const Wire codes = takes_bytes ? out_.cast(entry.codes, Element::i8) : entry.codes;
+  const Wire floats = out_.node("DequantizeLinear", {codes, entry.scales, for_openvino ? Wire() : entry.zeros},
+                                entry.attributes, Element::f32);
   if (for_runtime) integer_weights.emplace(floats.name);
   return floats;
 }

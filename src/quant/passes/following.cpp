@@ -122,7 +122,9 @@ class FollowedBatch {
       if (layer < first_float && !layers_->slot(layer).settings.precision.is_float()) {
         Tensors inputs;
         for (const Slot slot : node.inputs) inputs.push_back(value_in(place.rounded, slot));
-        place.rounded[node.outputs[0]] = {run_layer(layers_->form(layer), *node.op, inputs)};
+        const auto form = std::make_shared<IntegerForm>(*layers_->form(layer));
+        if (layers_->index[layer].flow.norm_bias.defined()) form->result = {};  // here the norm still adds its bias
+        place.rounded[node.outputs[0]] = {run_layer(form, *node.op, inputs)};
       } else if (differs) {
         NodeCall(graph_, node, place.rounded, graph_.device).run();
       } else {

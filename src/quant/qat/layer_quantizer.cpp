@@ -313,8 +313,8 @@ Tensor LayerQuantizer::trained_weight(const Tensor& weight, DType dtype) {
     grid = quantizer.follow(blocked);
     gradient = FakeQuantizeOp::Gradient::whole;
   }
-  const Tensor rounded =
-      layer_.geometry.from_matrix(blocks.join(fake_quantized(blocked, with_room_for_bias(grid), quantizer.codes(), gradient)));
+  const Tensor rounded = layer_.geometry.from_matrix(
+      blocks.join(fake_quantized(blocked, with_room_for_bias(grid), quantizer.codes(), gradient)));
   return in_dtype(rounded, dtype);
 }
 
@@ -328,7 +328,8 @@ Tensor LayerQuantizer::train(const LayerCall& call, bool result_is_read_as_bytes
   const Tensor y =
       with_input_factors(geometry, call.x, state_.input_factors, state_.column_means, [&](const Tensor& input) {
         const Tensor x = trained_input(range, input);
-        const Tensor weight = trained_weight(call.weight, (geometry.kind == LayerKind::linear ? x : call.weight).dtype());
+        const Tensor weight =
+            trained_weight(call.weight, (geometry.kind == LayerKind::linear ? x : call.weight).dtype());
         return geometry.apply(call.op, x, weight, bias_plus_offset(call.bias, state_.bias_offset));
       });
   if (call.shared != nullptr && range.has_grid() && settings_.reads_bytes()) {
@@ -352,7 +353,8 @@ void LayerQuantizer::pack_weights() {
     const Grid grid = weight_grid_is_held() || weight_range_is_tracked()
                           ? quantizer.pair_safe(blocked, weight.quantizer.current_grid())
                           : quantizer.choose(matrix);
-    weight.packed = std::make_shared<PackedWeights>(layer_.geometry, quantizer.encode(blocked, with_room_for_bias(grid)));
+    weight.packed =
+        std::make_shared<PackedWeights>(layer_.geometry, quantizer.encode(blocked, with_room_for_bias(grid)));
   } else if (weight.quantizer.step.defined()) {
     WeightCodes codes = chosen_codes()->unpacked();
     codes.scales = learned_scales(codes.scales);
