@@ -1201,6 +1201,19 @@ Range parse_range(const std::string& name);
 
 }  // namespace torshq
 
+// ---- formats/target.hpp ---------------------------------------------------------------------------------------------
+// The runtime that a quantized model is made for.
+
+namespace torshq {
+
+// Any but torshq is a set of constraints, under which the model that torshq evaluates is the one that the runtime
+// computes from the exported file, in the forms that it runs fast. docs/targets.md lists them.
+enum class Target : std::uint8_t { torshq, onnxruntime, openvino, tensorrt };
+const char* target_name(Target target);
+Target parse_target(const std::string& name);
+
+}  // namespace torshq
+
 // ---- io/tensor_files.hpp --------------------------------------------------------------------------------------------
 // Named tensors in files and in memory: safetensors, NumPy's .npy and .npz, and IDX.
 
@@ -2703,6 +2716,7 @@ struct Recipe {
   // Of attention's products, which are float unless they are named here: "h.0.attn:scores", "*:values", "*". The keys
   // or the values are the weights, at per_channel_symmetric(2 to 8). Each token's range is always taken at run time.
   std::map<std::string, Precision> attention = {};
+  std::optional<Target> target = {};  // none: torshq, unless the command writes an ONNX file
 
   const Precision& precision_of(const std::string& layer) const;
   const Repairs& repairs_of(const std::string& layer) const;
@@ -2716,15 +2730,34 @@ struct Recipe {
 
   bool operator==(const Recipe& other) const;
   bool operator!=(const Recipe& other) const { return !(*this == other); }
+
+  template <std::size_t kMember>  // a structured binding takes the first seven
+  const auto& get() const {
+    return std::get<kMember>(
+        std::tie(others, layers, weight_range, activation_range, percentile, repairs, layer_repairs));
+  }
+  template <std::size_t kMember>
+  auto& get() {
+    return std::get<kMember>(
+        std::tie(others, layers, weight_range, activation_range, percentile, repairs, layer_repairs));
+  }
 };
 
 namespace detail {
+inline Target target_of(const Recipe& recipe) { return recipe.target.value_or(Target::torshq); }
 bool name_matches(const std::string& pattern, const std::string& name);
 bool gives_precision(const Recipe& recipe, const std::string& layer);  // other than by `others`
 bool gives_attention(const Recipe& recipe, const std::string& product);
 }  // namespace detail
 
 }  // namespace torshq
+
+template <>
+struct std::tuple_size<torshq::Recipe> : std::integral_constant<std::size_t, 7> {};
+template <std::size_t kMember>
+struct std::tuple_element<kMember, torshq::Recipe> {
+  using type = std::remove_reference_t<decltype(std::declval<torshq::Recipe&>().get<kMember>())>;
+};
 #endif  // quant/recipe.hpp
 
 // ---- train/dataset.hpp ----------------------------------------------------------------------------------------------
@@ -3702,6 +3735,7 @@ struct AutoOptions {
   bool convert = true;
   bool progress = false;
   std::function<void(const Progress&)> on_progress = {};
+  std::optional<Target> target = {};  // of the recipe that is chosen; one that is given has its own
 };
 
 // With no budget: int8 wherever that is harmless, and smoothing, a dynamic range or float for the layers where it is
@@ -27947,6 +27981,8 @@ class Fields {
   explicit Fields(Attributes given) : attributes_(std::move(given)), sets_(true) {}
   // All that was noted, or what was given and not asked for.
   Attributes& attributes() { return attributes_; }
+  // For one that is left out where it has its default, as it is in older files.
+  bool is_given(const char* name) const;
 
   Fields& operator()(const char* name, bool& value);
   Fields& operator()(const char* name, std::int32_t& value);
@@ -28271,7 +28307,7 @@ class AsideScope : Pinned {
 }  // namespace torshq::detail
 
 // ---- tensor/custom_op.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(5)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(4)
 
 namespace torshq {
 namespace detail {
@@ -28383,6 +28419,11 @@ Attribute Fields::exchange(Attribute own) {
     return own;
   }
   fail_on_input("the attribute '", own.name, "' is missing, or of another type");
+}
+
+bool Fields::is_given(const char* name) const {
+  return sets_ && std::any_of(attributes_.begin(), attributes_.end(),
+                              [&](const Attribute& given) { return given.name == name; });
 }
 
 std::int64_t Fields::whole(const char* name, std::int64_t value, std::int64_t lo, std::int64_t hi) {
@@ -30202,7 +30243,7 @@ Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bia
 #endif  // ops/layers/convolution.cpp
 
 // ---- ops/layers/normalization_ops.hpp -------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_ONNX)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
 // The ops behind normalization.hpp. Each norm keeps its mean and the inverse of its deviation.
 
 namespace torshq::detail {
@@ -34487,6 +34528,9 @@ struct LayerGeometry {
   std::int64_t input_channels() const { return groups() * (depth() / taps()); }
   bool is_valid() const;  // an op with any other weight refuses it itself
   bool is_matmul() const { return kind == LayerKind::matmul || kind == LayerKind::matmul_left; }
+  bool is_plain_matrix() const {
+    return (kind == LayerKind::linear || kind == LayerKind::matmul) && weight_shape.rank() == 2;
+  }
   bool slides() const { return kind == LayerKind::convolution || kind == LayerKind::conv_transpose; }
   std::size_t input_position() const { return kind == LayerKind::matmul_left ? 1 : 0; }
   std::size_t weight_position() const { return 1 - input_position(); }
@@ -35020,13 +35064,18 @@ class PackedWeights {
 
 struct InputQuantization {
   // `dynamic` measures a range for each sample, and `whole` one for all of the input, as ONNX's dynamic form does.
-  enum class Mode : std::uint8_t { none, fixed, dynamic, whole };
+  // `groups` measures one for each run of a row that meets a group of weights, which then multiply floats.
+  enum class Mode : std::uint8_t { none, fixed, dynamic, whole, groups };
   Mode mode = Mode::none;
   CodeRange codes;  // within u8
   Grid grid = {};   // fixed: one element each
+  int group_size = 0;
 
   Scheme scheme() const;
 };
+
+// A larger bias would leave an int32 no room for the products, so it stays a float.
+inline constexpr float kMostBiasUnits = 0x1p30F;
 
 // To run given codes: fill in the geometry, the input and the weights, and call run_layer().
 struct IntegerForm {
@@ -35038,7 +35087,13 @@ struct IntegerForm {
   Tensor column_means = {};   // optional, [depth], beside input factors: each row of weights lacks these
   // The same with another input range, for each use of a shared weight that has its own. A graph's nodes hold these.
   std::map<std::string, std::shared_ptr<const IntegerForm>> uses = {};
+  Target target = Target::torshq;
+  Grid result = {};       // optional, one element each: the result is rounded to these affine bytes
+  Tensor bias_unit = {};  // [rows] or [1], from set_target(): the bias is rounded to a multiple of it
 
+  void set_target(Target runtime);  // once the weights and the input are in place
+  // Whether the input is rounded, as it comes, to affine bytes on a fixed grid.
+  bool reads_bytes() const;
   bool is_on(Device device) const;
   std::shared_ptr<const IntegerForm> to(Device device) const;
   // With weights that are there already.
@@ -35075,7 +35130,7 @@ Tensor rounded_input(const LayerGeometry& geometry, const InputQuantization& inp
 }  // namespace torshq::detail
 
 // ---- formats/integer_layer.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(27)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(26)
 
 namespace torshq::detail {
 namespace {
@@ -35348,6 +35403,22 @@ std::shared_ptr<const PackedWeights> PackedWeights::to(Device device) const {
   return moved;
 }
 
+void IntegerForm::set_target(Target runtime) {
+  target = runtime;
+  const bool has_integer_bias = target == Target::onnxruntime && weights != nullptr &&
+                                input.mode == InputQuantization::Mode::fixed &&
+                                (geometry.kind == LayerKind::convolution || geometry.is_plain_matrix());
+  const AsideScope aside;
+  bias_unit = has_integer_bias
+                  ? lasting(clamp_min(flatten(weights->unpacked().scales * input.grid.scale), kSmallestScale))
+                  : Tensor();
+}
+
+bool IntegerForm::reads_bytes() const {
+  return input.mode == InputQuantization::Mode::fixed && input.codes.affine && input.codes.lo == 0 &&
+         input.codes.hi == 255 && !input_factors.defined();
+}
+
 bool IntegerForm::is_on(Device device) const {
   if (weights != nullptr) return weights->packed().device().device == device;
   return !input.grid.scale.defined() || input.grid.scale.device() == device;
@@ -35361,7 +35432,7 @@ std::shared_ptr<const IntegerForm> IntegerForm::to(Device device, std::shared_pt
   auto form = std::make_shared<IntegerForm>(*this);
   form->weights = std::move(moved);
   for (Tensor* part : {&form->input.grid.scale, &form->input.grid.zero, &form->input_factors, &form->bias_offset,
-                       &form->column_means}) {
+                       &form->column_means, &form->result.scale, &form->result.zero, &form->bias_unit}) {
     *part = moved_if_defined(*part, device);
   }
   for (auto& use : form->uses) use.second = use.second->to(device, form->weights);
@@ -35424,6 +35495,12 @@ Tensor rounded_input(const LayerGeometry& geometry, const InputQuantization& inp
   geometry.result_shape(x.shape(), {});
   DynamicFakeQuantizeOp op;
   op.codes = input.codes;
+  if (input.mode == InputQuantization::Mode::groups) {
+    const std::int64_t depth = geometry.depth(), groups = divide_up(depth, std::int64_t{input.group_size});
+    const Tensor runs = unflatten(pad(x, {0, groups * input.group_size - depth}), -1, {groups, input.group_size});
+    op.axes = 1U << static_cast<unsigned>(x.rank());
+    return narrow(flatten(apply_one(op, {runs}), -2), -1, 0, depth);
+  }
   op.axes = input.mode == InputQuantization::Mode::whole ? first_axes(x.rank()) : geometry.dynamic_axes(x.rank());
   return apply_one(op, {x});
 }
@@ -35431,14 +35508,21 @@ Tensor rounded_input(const LayerGeometry& geometry, const InputQuantization& inp
 Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const Tensor& x, const Tensor& bias,
                  const Tensor& weight) {
   const LayerGeometry& geometry = layer->geometry;
-  const Tensor total_bias = bias_plus_offset(bias, layer->bias_offset);
+  Tensor total_bias = bias_plus_offset(bias, layer->bias_offset);
+  if (total_bias.defined() && layer->bias_unit.defined()) {
+    const Tensor units = total_bias / layer->bias_unit;
+    total_bias = where(abs(units) < kMostBiasUnits, round(units) * layer->bias_unit, total_bias);
+  }
   const Tensor y = with_input_factors(geometry, x, layer->input_factors, layer->column_means, [&](const Tensor& input) {
     if (layer->weights == nullptr)
       return geometry.apply(rounded_input(geometry, layer->input, input), weight, total_bias);
     IntegerLayerOp op;
     op.layer = layer;
-    return apply_one(op, {input, total_bias});
+    if (layer->input.mode != InputQuantization::Mode::groups) return apply_one(op, {input, total_bias});
+    op.layer = std::make_shared<IntegerForm>(IntegerForm{geometry, {}, layer->weights});
+    return apply_one(op, {rounded_input(geometry, layer->input, input), total_bias});
   });
+  if (layer->result.scale.defined()) return fake_quantized(y, layer->result, CodeRange());
   const bool narrows = geometry.kind == LayerKind::embedding && weight.defined() && weight.dtype() != DType::f32;
   return narrows ? y.to(weight.dtype()) : y;
 }
@@ -36011,6 +36095,27 @@ WeightCodes StoredCodes::widened(Device device) const {
 
 }  // namespace torshq::detail
 #endif  // formats/stored_codes.cpp
+
+// ---- formats/target.cpp ---------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
+
+namespace torshq {
+namespace detail {
+constexpr const char* kTargetNames[] = {"torshq", "onnxruntime", "openvino", "tensorrt"};
+}
+
+const char* target_name(Target target) { return detail::kTargetNames[static_cast<std::size_t>(target)]; }
+
+Target parse_target(const std::string& name) {
+  for (std::size_t index = 0; index < std::size(detail::kTargetNames); ++index) {
+    if (name == detail::kTargetNames[index]) return static_cast<Target>(index);
+  }
+  detail::fail_on_input(detail::excerpt(name),
+                        " is not a target; those are torshq, onnxruntime, openvino and tensorrt");
+}
+
+}  // namespace torshq
+#endif  // formats/target.cpp
 
 // ---- io/arrays.hpp --------------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS | TORSHQ_ONNX)
@@ -37589,7 +37694,7 @@ class ZipWriter {
 #endif  // io/zip.hpp
 
 // ---- io/npy.cpp -----------------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(32)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(33)
 
 namespace torshq::detail {
 namespace {
@@ -39298,7 +39403,7 @@ void set_state_links(Graph& graph, const PlacedLinks& links);
 #endif  // graph/state_links.hpp
 
 // ---- graph/dynamic_axes.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(37)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(38)
 
 namespace torshq::detail {
 namespace {
@@ -39582,6 +39687,7 @@ struct FormOutline {
   InputQuantization input;
   int bits = 0, group_size = 0;       // no bits: float weights
   Scheme stored = Scheme::float32();  // a format with signed scales, whose bits and groups those are
+  Target target = Target::torshq;
 };
 
 // Reads and checks the tensors that a FormWriter wrote. Errors come from fail_on_input().
@@ -39659,6 +39765,7 @@ const std::string& FormWriter::write(const std::string& prefix, const IntegerFor
   put(prefix + "input_factors", form.input_factors);
   put(prefix + "column_means", form.column_means);
   put(prefix + "bias_offset", form.bias_offset);
+  put_grid(prefix + "result_", form.result, DType::u8);
   if (form.weights != nullptr) write_codes(prefix, *form.weights);
   return entry->second;
 }
@@ -39694,16 +39801,25 @@ FormOutline FormOutline::of(const IntegerForm& form) {
       is_searched(stored))
     return {form.geometry, form.input, stored.bits(), stored.group_size(), stored};
   const CodeMatrix* matrix = form.weights != nullptr ? &form.weights->matrix() : nullptr;
-  return {form.geometry, form.input, matrix != nullptr ? matrix->bits : 0, matrix != nullptr ? matrix->group_size : 0};
+  return {
+      form.geometry,     form.input, matrix != nullptr ? matrix->bits : 0, matrix != nullptr ? matrix->group_size : 0,
+      Scheme::float32(), form.target};
 }
 
 void FormOutline::fields(Fields& show) {
   show("kind", geometry.kind, "linear|matmul|matmul_left|convolution|embedding|conv_transpose")("shape",
                                                                                                 geometry.weight_shape);
-  show("bits", bits)("group_size", group_size)("input", input.mode, "float|fixed|dynamic|whole");
+  show("bits", bits)("group_size", group_size)("input", input.mode, "float|fixed|dynamic|whole|groups");
+  if (target != Target::torshq || show.is_given("target"))
+    show("target", target, "torshq|onnxruntime|openvino|tensorrt");
+  if (input.mode == InputQuantization::Mode::groups) {
+    show("input_group_size", input.group_size);
+    if (input.group_size < 1 || input.group_size > geometry.weight_shape.numel() || !geometry.is_plain_matrix() ||
+        bits == 0)
+      fail_on_input("its input cannot be rounded in groups of ", input.group_size);
+  }
   // Files without these formats stay as the releases before them can read.
-  const auto is_family = [](const Attribute& given) { return given.name == "family"; };
-  if (!stored.is_float() || std::any_of(show.attributes().begin(), show.attributes().end(), is_family)) {
+  if (!stored.is_float() || show.is_given("family")) {
     constexpr Scheme (*kFamilies[])(int, int) = {Scheme::signed_groups, Scheme::uneven_groups, Scheme::nested_groups};
     int family = is_nested(stored) ? 2 : int{NumberFormat::of(stored).levels.uneven};
     show("family", family, "signed_groups|uneven_groups|nested_groups");
@@ -39811,11 +39927,14 @@ std::shared_ptr<const IntegerForm> FormReader::read(const FormOutline& outline, 
   form->input_factors = optional(prefix + "input_factors", {geometry.input_channels()}, kSmallestScale / 2);
   form->column_means = optional(prefix + "column_means", {geometry.depth()});
   form->bias_offset = optional(prefix + "bias_offset", {geometry.rows()});
+  if (has(prefix + "result_scale")) form->result = grid(prefix + "result_", {}, CodeRange());
+  if (outline.target != Target::torshq) form->set_target(outline.target);
   return form;
 }
 
 std::size_t stored_form_bytes(const IntegerForm& form, std::vector<const PackedWeights*>& counted) {
   std::size_t bytes = form.input.mode == InputQuantization::Mode::fixed ? sizeof(float) + 1 : 0;
+  if (form.result.scale.defined()) bytes += sizeof(float) + 1;
   for (const Tensor* part : {&form.input_factors, &form.column_means, &form.bias_offset})
     bytes += part->defined() ? stored_bytes(*part) : 0;
   const PackedWeights* weights = form.weights.get();
@@ -40290,7 +40409,7 @@ std::vector<ValueType> Graph::types_for(const Tensors& given) const {
 #endif  // graph/graph.cpp
 
 // ---- graph/layer_site.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(40)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(41)
 
 namespace torshq::detail {
 namespace {
@@ -41596,7 +41715,7 @@ SizeProof prove_sizes(CapturedFunction function, const std::vector<ValueType>& e
 #endif  // graph/size_proof.cpp
 
 // ---- graph/size_rule.cpp --------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(45)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(46)
 
 namespace torshq::detail {
 namespace {
@@ -43369,10 +43488,16 @@ void run_dynamic_quantize_linear(NodeCall& call) {
   call.give(grid.zero.to(DType::u8), 2);
 }
 
+// As a layer rounds its input to affine bytes.
+void run_rounded(NodeCall& call) {
+  call.give(fake_quantized(call.input(0), {call.input(1), call.input(2)}, CodeRange()));
+}
+
 constexpr StandardOp kQuantizationStandardOps[] = {
     {"QuantizeLinear", run_quantize_linear, 2, 3, "axis block_size saturate output_dtype=0|2|3|21|22 precision=0|1"},
     {"DequantizeLinear", run_dequantize_linear, 2, 3, "axis block_size output_dtype=0|1|10|16"},
     {"DynamicQuantizeLinear", run_dynamic_quantize_linear, 1, 1, "", 3},
+    {":rounded", run_rounded, 3, 3},
 };
 
 }  // namespace
@@ -43797,7 +43922,7 @@ Span<StandardOp> sampling_standard_ops() { return {kSamplingStandardOps, std::si
 #endif  // graph/standard/sampling_table.cpp
 
 // ---- graph/standard/selection_table.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(55)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(56)
 // Ops that read their inputs and work on the host. Most give a shape that depends on the values.
 
 namespace torshq::detail {
@@ -47273,7 +47398,7 @@ class Source {
 #endif  // codegen/c_program.hpp
 
 // ---- codegen/c_program.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(5)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(4)
 
 namespace torshq::detail::c {
 namespace {
@@ -48420,7 +48545,7 @@ Tensors issue_gradients(const Recording& recording, const Tensor& loss, const st
 #endif  // autograd/backward_pass.cpp
 
 // ---- autograd/tape.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(9)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(8)
 
 namespace torshq {
 namespace detail {
@@ -48806,7 +48931,7 @@ std::string TapeMemory::str() const {
 #endif  // autograd/tape_memory.cpp
 
 // ---- nn/containers.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(10)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(9)
 
 namespace torshq::nn {
 
@@ -48837,7 +48962,7 @@ Tensors Sequential::forward_many(const Tensors& inputs) {
 #endif  // nn/containers.cpp
 
 // ---- nn/key_value_cache.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(10)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(9)
 
 namespace torshq {
 
@@ -49089,7 +49214,7 @@ Tensor Embedding::forward(const Tensor& indices) { return embedding(indices, wei
 #endif  // nn/layers.cpp
 
 // ---- nn/norm_layers.cpp ---------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(11)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(10)
 
 namespace torshq::detail::bases {
 
@@ -49349,7 +49474,7 @@ class InterpretableAttention : public Module {
 #endif  // nn/tft_blocks.hpp
 
 // ---- nn/tft.cpp -----------------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(12)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(11)
 
 namespace torshq::nn {
 namespace {
@@ -49600,7 +49725,7 @@ Tensors InterpretableAttention::forward_many(const Tensors& inputs) {
 #endif  // nn/tft_blocks.cpp
 
 // ---- nn/transformer.cpp ---------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(13)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(12)
 
 namespace torshq::nn {
 namespace {
@@ -49988,7 +50113,7 @@ struct DatasetAccess {
 #endif  // train/data_roles.hpp
 
 // ---- train/dataset.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(15)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(14)
 
 namespace torshq {
 
@@ -50454,7 +50579,7 @@ std::vector<std::pair<std::string, std::string>> likely_state(const std::vector<
 #endif  // train/port_roles.hpp
 
 // ---- train/feed.cpp -------------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(16)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(15)
 
 namespace torshq::detail {
 
@@ -50674,7 +50799,7 @@ std::string progress_line(const std::string& label, std::int64_t done, std::int6
 #endif  // train/progress_bar.hpp
 
 // ---- train/fit.cpp --------------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(17)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(16)
 
 namespace torshq {
 namespace detail {
@@ -50969,7 +51094,7 @@ Dataset with_state_of(const DataOptions& options, Dataset data);
 #endif  // train/sample_layout.hpp
 
 // ---- train/model_data.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(18)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(17)
 
 namespace torshq {
 namespace detail {
@@ -51672,7 +51797,7 @@ void clip_grad_value(const Tensors& parameters, float max_value) {
 #endif  // train/optimizers.cpp
 
 // ---- train/port_roles.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(20)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(19)
 
 namespace torshq::detail {
 namespace {
@@ -51774,7 +51899,7 @@ std::vector<std::pair<std::string, std::string>> likely_state(const std::vector<
 #endif  // train/port_roles.cpp
 
 // ---- train/predict.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(21)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(20)
 // Going through a whole dataset for its outputs, or its size.
 
 namespace torshq {
@@ -51877,7 +52002,7 @@ Tensors predict(Module& model, const Dataset& data) {
 #endif  // train/predict.cpp
 
 // ---- train/progress_bar.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(21)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(20)
 
 #if defined(_WIN32)
 #include <io.h>
@@ -51959,7 +52084,7 @@ std::string progress_line(const std::string& label, std::int64_t done, std::int6
 #endif  // train/progress_bar.cpp
 
 // ---- train/sample_layout.cpp ----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(21)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(20)
 
 namespace torshq::detail {
 namespace {
@@ -52163,7 +52288,7 @@ Dataset with_state_of(const DataOptions& options, Dataset data) {
 #endif  // train/sample_layout.cpp
 
 // ---- train/schedule.cpp ---------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(22)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(21)
 
 namespace torshq {
 namespace detail {
@@ -52269,7 +52394,7 @@ std::vector<std::string> integer_products_in(const Graph& graph);
 #endif  // quant/attention_index.hpp
 
 // ---- quant/attention_index.cpp --------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(22)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(21)
 
 namespace torshq::detail {
 namespace {
@@ -52379,11 +52504,56 @@ std::vector<std::string> integer_products_in(const Graph& graph) {
 }  // namespace torshq::detail
 #endif  // quant/attention_index.cpp
 
+// ---- quant/targets/shared_inputs.hpp --------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS | TORSHQ_ONNX)
+// A residual sum reads the bytes that a convolution has made of its operand.
+
+namespace torshq::detail {
+
+// In one forward. `graph` is the model's, if it is one: then only its own slots count, as in share_inputs().
+class SharedInputs {
+ public:
+  explicit SharedInputs(const Graph* graph) : graph_(graph) {}
+
+  // The running layer rounds x to bytes on this grid.
+  void note(const Tensor& x, const Grid& grid);
+  // The op's result on rounded operands, or nothing if it is no sum of one that was noted.
+  Tensor sum_of(const Op& op, Span<Tensor> inputs) const;
+
+ private:
+  struct Entry {
+    std::weak_ptr<Buffer> buffer;
+    std::int64_t count;
+    Slot slot;
+    Grid grid;
+  };
+  const Node* main_node() const;
+
+  const Graph* graph_;
+  std::vector<Entry> entries_;
+};
+
+// The same for a graph that is shipped, in nodes. `shares` says which of its layers do.
+void share_inputs(Graph& graph, FunctionRef<bool(const LayerUse&)> shares);
+
+}  // namespace torshq::detail
+#endif  // quant/targets/shared_inputs.hpp
+
 // ---- quant/layer_index.hpp ------------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS | TORSHQ_ONNX)
 // Recognising a model's layers as their ops are issued, and running something else in their place.
 
 namespace torshq::detail {
+
+// How a convolution meets its neighbours, for a runtime that passes bytes between them.
+struct LayerFlow {
+  Tensor norm_bias = {};  // of a batch norm that is folded into it. The layer adds it, and the norm does nothing
+  bool rounds_result = false;
+  // Beyond these, the activation that follows is flat.
+  float lo = -std::numeric_limits<float>::infinity(), hi = std::numeric_limits<float>::infinity();
+  std::size_t reader = ~std::size_t{0};  // a layer whose input range the result can take
+  bool shares_input = false;             // with a later sum
+};
 
 struct Layer {
   std::string name;
@@ -52394,6 +52564,8 @@ struct Layer {
   Tensor source;                       // the parameter
   std::vector<std::string> uses = {};  // the use_name() of each that has an input range of its own
   bool untaken = false;                // it lies in a branch that calibration never took, so it must do without data
+  bool is_recurrent = false;           // it lies in one of ONNX's recurrent ops
+  LayerFlow flow = {};
 
   // "head@2". Its tensors in a file, and its entry in a saved graph, go by that.
   std::string name_in(const std::string& use) const;
@@ -52412,7 +52584,8 @@ struct LayerCall {
   const Tensor &x, &weight;
   Tensor bias;  // may be undefined
   const Layer* known;
-  std::size_t earlier_calls = 0;  // in this forward
+  std::size_t earlier_calls = 0;   // in this forward
+  SharedInputs* shared = nullptr;  // to be told how the input is rounded, if a sum reads it too
 
   std::string use() const { return use_name(op_hooks().node, earlier_calls); }
 };
@@ -52442,6 +52615,7 @@ class LayerIndex {
   std::vector<std::string> names() const;
   std::size_t find(const std::string& name) const;
   const std::vector<Parameter>& parameters() const { return parameters_; }
+  std::size_t parameter_of(const Tensor& tensor) const;  // kNone unless it is one, or a view of one
   // The layers of a loaded model that came quantized. They stay as they are, and are not among the others.
   const std::vector<LayerUse>& given() const { return given_; }
   std::size_t buffer_bytes() const;  // with those, and with a graph's constants
@@ -52467,6 +52641,11 @@ class LayerIndex {
   void seal_branches();
   void set_untaken(std::size_t layer, bool untaken) { layers_[layer].untaken = untaken; }
   void set_uses(std::size_t layer, std::vector<std::string> uses) { layers_[layer].uses = std::move(uses); }
+  LayerFlow& flow_of(std::size_t layer) { return layers_[layer].flow; }
+  // Whether the op is a batch norm, with this bias, that a layer has taken in.
+  bool has_folded(const Op& op, const Tensor& bias) const;
+  void unfold_norms();  // they run again, which changes nothing
+  const Graph* graph() const { return graph_; }
 
   // Parameters of two or more axes that no op has read, under the names that their owners' layers would have.
   std::vector<std::string> unseen() const;
@@ -52479,6 +52658,7 @@ class LayerIndex {
   void restore(std::string name, const LayerGeometry& geometry, const std::string& module_path,
                const std::string& parameter, const Layout& view);
   void restore_other_use(const std::string& parameter);
+  std::size_t parameter_named(const std::string& name) const;
 
  private:
   struct Site {
@@ -52488,8 +52668,6 @@ class LayerIndex {
   };
   std::optional<Site> site_of(const Op& op, Span<Tensor> inputs) const;
   std::size_t find(const Site& site, const Op& op, const Module* module) const;
-  std::size_t parameter_of(const Tensor& tensor) const;
-  std::size_t parameter_named(const std::string& name) const;
   std::string name_for(const Module* module, const Site& site) const;
   void add(Layer layer);
 
@@ -52528,6 +52706,7 @@ class LayerScope final : Interceptor {
   Discovery discovery_;
   const Recipe* of_attention_;
   std::vector<std::size_t> calls_;
+  SharedInputs shared_;
   Override<Interceptor*> installed_;
 };
 
@@ -52554,8 +52733,16 @@ struct LayerSettings {
   // Its columns' means are kept aside, in f32. A tied head's loudest inputs meet columns that are nearly constant, and
   // smoothing would otherwise enlarge those until they left the embedding few of its bits.
   bool centred = false;
+  Target target = Target::torshq;
+  bool rounds_result = false;
 
   bool has_static_input() const { return !precision.activations.is_float() && !precision.dynamic; }
+  bool has_integer_bias() const { return target == Target::onnxruntime && has_static_input(); }
+  bool reads_bytes() const {  // as IntegerForm's
+    return has_static_input() && precision.activations == Scheme::per_tensor_affine() && !repairs.smoothing;
+  }
+  // Training alone cannot give it what it needs.
+  bool needs_calibration() const { return repairs.any() || has_integer_bias(); }
   InputQuantization input_quantization() const;  // without its grid
   bool corrects_bias() const { return repairs.rounding || repairs.refit; }
   bool changes_weight() const { return corrects_bias() || repairs.smoothing || repairs.following; }
@@ -52606,6 +52793,7 @@ struct StatisticsWanted {
   bool range = false, histogram = false;
   bool channel_ranges = false, channel_histograms = false;  // for smoothing
   bool moments = false;                                     // the Gram matrix, for rounding and the refit
+  bool result = false;                                      // the bias, and the range of a result that may be rounded
 };
 
 // Of one layer's input. What was not wanted is null, as is all of an embedding's.
@@ -52614,6 +52802,8 @@ struct LayerStatistics {
   std::shared_ptr<InputMoments> moments;
   std::shared_ptr<RangeStatistics> halves[2] = {};  // the channels again, for two sets of samples that check each other
   std::vector<LayerStatistics> uses = {};           // the input and the channels, for each of Layer::uses
+  std::shared_ptr<RangeStatistics> result = {};
+  Tensor bias = {};  // its greatest magnitudes
 };
 
 // The mask [samples, positions] in a shape that broadcasts over x, or undefined if x has no such axes. They may be
@@ -52974,7 +53164,7 @@ void equalize_layers(Module& model, LayerIndex& index, const Recipe& recipe, con
 #endif  // quant/passes/repairs.hpp
 
 // ---- quant/calibration.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(23)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(22)
 
 namespace torshq::detail {
 namespace {
@@ -52989,6 +53179,8 @@ LayerStatistics empty_statistics(const StatisticsWanted& wanted) {
     statistics.channels = made(wanted.channel_histograms, RangeStatistics::kChannelBins, true);
     for (auto& half : statistics.halves) half = made(false, 0, true);
   }
+  if (wanted.result)
+    statistics.result = made(wanted.histogram || wanted.channel_histograms, Distribution::kFineBins, false);
   if (wanted.moments) statistics.moments = std::make_shared<InputMoments>();
   return statistics;
 }
@@ -53039,6 +53231,25 @@ class StatisticsGatherer {
     observe_ranges(statistics, geometry, x);
     if (statistics.channels != nullptr) observe_halves(statistics, geometry, x);
     if (statistics.moments != nullptr) statistics.moments->add(geometry, call.x, real, batches_);
+  }
+
+  // After observe(). Gives the layer's result, if it had to be issued.
+  Tensor observe_result(const LayerCall& call) {
+    LayerStatistics& statistics = statistics_[call.layer];
+    if (statistics.result == nullptr) return {};
+    if (call.bias.defined() && call.bias.shape() == Shape{call.known->geometry.rows()}) {
+      const Tensor sizes = abs(call.bias.to(DType::f32));
+      statistics.bias = lasting(statistics.bias.defined() ? maximum(statistics.bias, sizes) : sizes);
+    }
+    const LayerFlow& flow = call.known->flow;
+    if (!flow.rounds_result) return {};
+    Tensor y = apply_one(call.op, call.inputs);
+    const Tensor real = mask_.defined() ? mask_over(call.known->geometry, y.shape(), mask_) : Tensor();
+    const Tensor read = clamp(y, flow.lo, flow.hi);
+    statistics.result->observe(
+        value_of(real.defined() ? where(real, read, std::numeric_limits<double>::quiet_NaN()) : read),
+        first_axes(y.rank()));
+    return y;
   }
 
   bool has_reached(std::size_t layer) const { return layer < uses_.size() && uses_[layer].is_reached; }
@@ -53160,13 +53371,21 @@ Tensor mask_over(const LayerGeometry& geometry, const Shape& x, const Tensor& ma
 StatisticsWanted StatisticsWanted::by(const LayerSettings& settings) {
   const bool histogram = settings.has_static_input() && RangeMethod{settings.activation_range}.needs_histogram();
   const bool smoothing = settings.repairs.smoothing;
-  return {settings.has_static_input() && !smoothing, histogram && !smoothing, smoothing, histogram && smoothing,
-          settings.corrects_bias()};
+  return {settings.has_static_input() && !smoothing,
+          histogram && !smoothing,
+          smoothing,
+          histogram && smoothing,
+          settings.corrects_bias(),
+          settings.has_integer_bias()};
 }
 
 StatisticsWanted& StatisticsWanted::operator|=(const StatisticsWanted& other) {
-  return *this = {range || other.range, histogram || other.histogram, channel_ranges || other.channel_ranges,
-                  channel_histograms || other.channel_histograms, moments || other.moments};
+  return *this = {range || other.range,
+                  histogram || other.histogram,
+                  channel_ranges || other.channel_ranges,
+                  channel_histograms || other.channel_histograms,
+                  moments || other.moments,
+                  result || other.result};
 }
 
 std::vector<LayerStatistics> gather_statistics(Module& model, LayerIndex& index, const Dataset& data,
@@ -53175,7 +53394,7 @@ std::vector<LayerStatistics> gather_statistics(Module& model, LayerIndex& index,
   StatisticsGatherer gatherer(index, wanted, data.size());
   const auto observe = [&](const LayerCall& call) {
     gatherer.observe(call);
-    return Tensor();
+    return gatherer.observe_result(call);
   };
 
   const AsideScope aside;
@@ -53242,7 +53461,7 @@ InputClipping input_clipping(const LayerStatistics& statistics, const IntegerFor
 #endif  // quant/calibration.cpp
 
 // ---- quant/call_counts.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(24)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(23)
 
 namespace torshq::detail {
 
@@ -53313,7 +53532,7 @@ const char* fixed_basis_kind(const Tensor& weight);
 #endif  // quant/fixed_basis.hpp
 
 // ---- quant/fixed_basis.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(24)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(23)
 
 namespace torshq::detail {
 namespace {
@@ -53434,7 +53653,7 @@ const char* fixed_basis_kind(const Tensor& weight) {
 #endif  // quant/fixed_basis.cpp
 
 // ---- quant/graph_layers.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(25)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(24)
 
 namespace torshq {
 namespace detail {
@@ -53581,7 +53800,7 @@ std::vector<QuantizedLayerInfo> graph_layers(GraphModel& model) {
 #endif  // quant/graph_layers.cpp
 
 // ---- quant/layer_index.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(26)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(25)
 
 namespace torshq::detail {
 namespace {
@@ -53643,6 +53862,7 @@ LayerUse Layer::use_of(std::shared_ptr<const IntegerForm> form, const std::strin
 }
 
 Tensor run_layer(const std::shared_ptr<const IntegerForm>& form, const LayerCall& call) {
+  if (call.shared != nullptr && form->reads_bytes()) call.shared->note(call.x, form->input.grid);
   if (Tracer::active == nullptr && form->uses.empty()) return run_layer(form, call.op, call.inputs);
   return run_layer_use(call.known->use_of(form, call.use()), call.op, call.inputs);
 }
@@ -53749,7 +53969,25 @@ std::string LayerIndex::name_for(const Module* module, const Site& site) const {
   return name;
 }
 
+bool LayerIndex::has_folded(const Op& op, const Tensor& bias) const {
+  if (op.as<BatchNormOp>() == nullptr || !bias.defined()) return false;
+  const Tensor& own = substituted(bias);
+  return std::any_of(layers_.begin(), layers_.end(), [&](const Layer& layer) {
+    return layer.flow.norm_bias.defined() && layer.flow.norm_bias.is_same(own);
+  });
+}
+
+void LayerIndex::unfold_norms() {
+  for (Layer& layer : layers_) layer.flow.norm_bias = {};
+}
+
 void LayerIndex::add(Layer layer) {
+  const auto note_recurrence = [&](const Node& node) {
+    for (std::size_t input = 1; input < 3 && (node.is("RNN") || node.is("GRU") || node.is("LSTM")); ++input)
+      layer.is_recurrent =
+          layer.is_recurrent || parameter_of(graph_->constants[node.input(input)].tensor) == layer.parameter;
+  };
+  if (graph_ != nullptr && layer.source.rank() == 3) graph_->visit_nodes(note_recurrence);
   std::vector<std::size_t>& of_parameter = parameters_[layer.parameter].layers;
   of_parameter.reserve(of_parameter.size() + 1);
   layers_.push_back(std::move(layer));
@@ -53898,6 +54136,7 @@ LayerScope::LayerScope(LayerIndex& index, Replace replace, Discovery discovery, 
       replace_(replace),
       discovery_(discovery),
       of_attention_(of_attention),
+      shared_(index.graph()),
       installed_(op_hooks().interceptor, static_cast<Interceptor*>(this)) {}
 
 bool LayerScope::intercept_attention(const AttentionWeightsOp& weights, Span<Tensor> inputs, Results& results) {
@@ -53924,13 +54163,23 @@ bool LayerScope::intercept(const Op& op, Span<Tensor> inputs, Results& results) 
   const Module* module = op_hooks().module;
   const std::size_t layer =
       discovery_ == Discovery::on ? index_.discover(op, inputs, module) : index_.find(op, inputs, module);
-  if (layer == LayerIndex::kNone) return false;
+  if (layer == LayerIndex::kNone) {
+    const bool is_folded = inputs.size() > BatchNormOp::kBias && index_.has_folded(op, inputs[BatchNormOp::kBias]);
+    Tensor result = is_folded ? inputs[0] : shared_.sum_of(op, inputs);
+    if (result.defined()) results.push_back(std::move(result));
+    return !results.empty();
+  }
+  const LayerFlow& flow = index_[layer].flow;
+  const Tensors with_norm = flow.norm_bias.defined() ? Tensors{inputs[0], inputs[1], flow.norm_bias} : Tensors();
+  if (!with_norm.empty()) inputs = with_norm;
   const LayerGeometry& geometry = index_[layer].geometry;
   const Tensor& x = inputs[geometry.input_position()];
   if (!x.defined()) return false;  // for the op to refuse
   calls_.resize(index_.size());
-  Tensor result = replace_({layer, op, inputs, x, inputs[geometry.weight_position()],
-                            inputs.size() > 2 ? inputs[2] : Tensor(), &index_[layer], calls_[layer]++});
+  Tensor result =
+      replace_({layer, op, inputs, x, inputs[geometry.weight_position()], inputs.size() > 2 ? inputs[2] : Tensor(),
+                &index_[layer], calls_[layer]++, flow.shares_input ? &shared_ : nullptr});
+  if (!result.defined() && !with_norm.empty()) result = apply_one(op, inputs);
   if (!result.defined()) return false;
   results.push_back(std::move(result));
   return true;
@@ -53939,8 +54188,28 @@ bool LayerScope::intercept(const Op& op, Span<Tensor> inputs, Results& results) 
 }  // namespace torshq::detail
 #endif  // quant/layer_index.cpp
 
+// ---- quant/targets/constraints.hpp ----------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
+// What each runtime can do with a layer.
+
+namespace torshq::detail {
+
+struct TargetPrecision {
+  Precision precision;
+  // Why it is not what was asked for. Empty if it only says the same in the runtime's own terms.
+  std::vector<const char*> reasons = {};
+};
+// The nearest precision that the runtime computes as torshq does.
+TargetPrecision precision_for(Target target, const Precision& asked, const Layer& layer);
+
+// Warns of the layers that do not get what the recipe gives them.
+void warn_of_constraints(const Recipe& recipe, const LayerIndex& index);
+
+}  // namespace torshq::detail
+#endif  // quant/targets/constraints.hpp
+
 // ---- quant/layer_settings.cpp ---------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(27)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(26)
 
 namespace torshq::detail {
 namespace {
@@ -53994,12 +54263,23 @@ void require_runnable(const Recipe& recipe, const std::string& asker) {
     require_runnable_input(precision, text(asker, ": layer \"", name, "\""));
   require_runnable_attention(recipe, asker);
   require_percentile(asker.c_str(), recipe.percentile);
+  for (const auto& [name, precision] : recipe.attention) {
+    if (!precision.is_float() && target_of(recipe) != Target::torshq)
+      fail(asker, ": attention \"", name, "\" cannot be quantized for ", target_name(target_of(recipe)),
+           ", but only for torshq");
+  }
 }
 
 InputQuantization LayerSettings::input_quantization() const {
   if (precision.activations.is_float()) return {};
-  return {precision.dynamic ? InputQuantization::Mode::dynamic : InputQuantization::Mode::fixed,
-          CodeRange::of_input(precision.activations)};
+  using Mode = InputQuantization::Mode;
+  InputQuantization input{precision.dynamic ? Mode::dynamic : Mode::fixed, CodeRange::of_input(precision.activations)};
+  if (target == Target::tensorrt) input.codes.lo = 0;  // it saturates at -128, and would not fuse a Clip
+  if (target == Target::onnxruntime && precision.dynamic) {
+    input.group_size = precision.weights.group_size();
+    input.mode = input.group_size != 0 ? Mode::groups : Mode::whole;
+  }
+  return input;
 }
 
 LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
@@ -54013,6 +54293,9 @@ LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
   if (embedding || layer.untaken || precision.weights.is_float()) settings.repairs = {};
   require_runnable_input(precision, "layer \"" + layer.name + "\"");
   require_percentile("Recipe", recipe.percentile);
+  settings.target = target_of(recipe);
+  precision = precision_for(settings.target, precision, layer).precision;
+  settings.rounds_result = settings.has_integer_bias() && layer.flow.rounds_result;
   precision.dynamic = precision.dynamic && !precision.activations.is_float();
   precision.pair_safe = precision.pair_safe && can_be_pair_safe(precision.weights);
   return settings;
@@ -54074,6 +54357,7 @@ std::size_t added_bytes(const LayerIndex& index, const Recipe& recipe, std::size
     const std::size_t each = dtype_size(input.scales.type) + dtype_size(*input.kernels.input);
     bytes += static_cast<std::int64_t>(each * (1 + index[layer].uses.size()));
   }
+  if (settings.rounds_result) bytes += kFloat + 1;
   // An embedding keeps a copy of its head's factors and means.
   const LayerSettings repairer = LayerSettings::of(recipe, index, weight_repairer(index, recipe, layer));
   if (repairer.repairs.smoothing) bytes += kFloat * geometry.input_channels();
@@ -54140,6 +54424,7 @@ struct WeightState {
   // In place of the grid and the offset, where scales are searched for: the codes that a repair chose, or that training
   // holds. The step then changes their scales.
   std::shared_ptr<const PackedWeights> chosen;
+  Tensor least_scale;  // [rows]: below it, a bias would not fit an integer
 
   std::shared_ptr<const PackedWeights> packed;  // a cache
   ValueStamp packed_from, packed_step;
@@ -54150,6 +54435,7 @@ struct LayerState {
   QuantizerState input;
   std::vector<QuantizerState> use_inputs;  // for each of Layer::uses, or none
   Tensor input_factors, column_means, bias_offset;
+  Grid result;  // as calibrated
   // What training without calibrate() has seen, for a range method that only the host can apply.
   std::shared_ptr<RangeStatistics> pending;
 
@@ -54175,7 +54461,8 @@ class LayerQuantizer {
   void hold_weight_grid();
   void settle_input_range();
 
-  Tensor train(const LayerCall& call);
+  // A result that the next layer rounds is left to it, so that it can track its range.
+  Tensor train(const LayerCall& call, bool result_is_read_as_bytes = false);
   const std::shared_ptr<const IntegerForm>& form();
 
  private:
@@ -54183,6 +54470,8 @@ class LayerQuantizer {
   std::shared_ptr<const PackedWeights> chosen_codes() const;
   Tensor learned_scales(const Tensor& scales) const;
   Tensor trained_codes();
+  void fit_result(const LayerStatistics& statistics);
+  Grid with_room_for_bias(Grid grid) const;
   bool weight_grid_is_held() const;
   bool weight_range_is_tracked() const;
   Tensor finite_matrix() const;
@@ -54253,7 +54542,8 @@ class QuantizedLayers {
   Recipe recipe;
   LayerIndex index;
   bool converted = false, ranges_frozen = false, batch_norm_frozen = false;
-  bool attention_calibrated = false;            // it has nothing to fit, but calibrate() still ends the first mode
+  bool attention_calibrated = false;  // it has nothing to fit, but calibrate() still ends the first mode
+  bool has_warned_of_target = false;
   bool from_elsewhere = false;                  // loaded, and not known to stem from the wrapped model's weights
   std::optional<std::uint32_t> float_checksum;  // of the wrapped model's parameters, which they do stem from
   std::vector<ValueType> example;               // of the inputs that it has seen, from which save() makes its graph
@@ -54261,7 +54551,8 @@ class QuantizedLayers {
  private:
   LayerSlot& add_slots(std::size_t layer);
   void require_ready(std::size_t layer);
-  void share_repairs();  // of tied heads, with their embeddings
+  std::size_t byte_reader_of(std::size_t layer);  // the layer whose input grid its result takes, or kNone
+  void share_repairs();                           // of tied heads, with their embeddings
   void drop_caches();
 
   std::vector<LayerSlot> slots_;
@@ -54312,7 +54603,7 @@ void apply_options(Graph& graph, const SaveModelOptions& options);
 #endif  // quant/model_graph.hpp
 
 // ---- quant/model_graph.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(27)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(26)
 
 namespace torshq {
 namespace detail {
@@ -54393,6 +54684,29 @@ void save_model(const std::string& path, Module& model, const Tensors& example_i
 }  // namespace torshq
 #endif  // quant/model_graph.cpp
 
+// ---- quant/targets/byte_flow.hpp ------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
+// ONNX Runtime has an integer convolution only from bytes to bytes. These find what that means for each layer.
+
+namespace torshq::detail {
+
+inline bool passes_bytes(const Recipe& recipe) { return target_of(recipe) == Target::onnxruntime; }
+
+// Gives each layer of the index its LayerFlow, from the first batch. It does nothing for another target.
+void trace_flows(Module& model, LayerIndex& index, const Recipe& recipe, const Dataset& data);
+
+// Moves each batch norm that follows a convolution into its weights and into the norm's own bias, which the layer then
+// adds. The model's function stays as it is. It does nothing for another target.
+void fold_norms(Module& model, LayerIndex& index, const Recipe& recipe, const Dataset& data);
+
+// The form, with its result rounded as `reader` rounds it anyway, if that is to bytes. Either may be null.
+std::shared_ptr<const IntegerForm> rounding_for(std::shared_ptr<const IntegerForm> form, const IntegerForm* reader);
+// The same for every layer of the index.
+void join_roundings(const LayerIndex& index, std::vector<std::shared_ptr<const IntegerForm>>& forms);
+
+}  // namespace torshq::detail
+#endif  // quant/targets/byte_flow.hpp
+
 // ---- quant/weight_quantizer.hpp -------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
 // Scales and codes for a layer's matrix of weights.
@@ -54440,7 +54754,7 @@ class WeightQuantizer {
 #endif  // quant/weight_quantizer.hpp
 
 // ---- quant/model_state.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(28)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(27)
 
 namespace torshq::detail {
 namespace {
@@ -54489,19 +54803,21 @@ LayerSlot& QuantizedLayers::add_slots(std::size_t layer) {
 
 bool QuantizedLayers::is_ready(std::size_t layer) {
   const LayerSlot& entry = slot(layer);
-  return converted || ((entry.calibrated || !entry.settings.repairs.any()) &&
+  return converted || ((entry.calibrated || !entry.settings.needs_calibration()) &&
                        (entry.state.input.has_grid() || !entry.settings.has_static_input()));
 }
 
 void QuantizedLayers::require_ready(std::size_t layer) {
   if (is_ready(layer)) return;
   fail("QuantizedModel: layer \"", index[layer].name, "\" is not calibrated: it never saw data. Call calibrate()",
-       slot(layer).settings.repairs.any() ? ", which also applies its repairs" : ", or train it");
+       slot(layer).settings.repairs.any()         ? ", which also applies its repairs"
+       : slot(layer).settings.needs_calibration() ? ", which its target needs before training too"
+                                                  : ", or train it");
 }
 
 LayerQuantizer QuantizedLayers::quantizer(std::size_t layer) {
   LayerSlot& entry = slot(layer);
-  if (entry.settings.repairs.any()) require_ready(layer);
+  if (entry.settings.needs_calibration()) require_ready(layer);
   LayerQuantizer result(index[layer], entry.settings, entry.state, ranges_frozen);
   if (entry.state.weight != nullptr) return result;
   LayerSlot& owner = slots_[entry.twin];
@@ -54516,12 +54832,24 @@ const std::shared_ptr<const IntegerForm>& QuantizedLayers::form(std::size_t laye
   if (converted) return slots_[layer].state.form;
   require_ready(layer);
   const ExactScope exact;  // a scale may come from a sum, and must be the same whether eval() or convert() asks first
-  return quantizer(layer).form();
+  const std::size_t reader = byte_reader_of(layer);
+  const std::shared_ptr<const IntegerForm> next = reader != LayerIndex::kNone ? quantizer(reader).form() : nullptr;
+  const std::shared_ptr<const IntegerForm> own = quantizer(layer).form();
+  return slots_[layer].state.form = rounding_for(own, next.get());
+}
+
+std::size_t QuantizedLayers::byte_reader_of(std::size_t layer) {
+  const std::size_t reader = index[layer].flow.reader;
+  const bool joins = slot(layer).settings.rounds_result && reader != LayerIndex::kNone &&
+                     slot(reader).settings.reads_bytes() && is_ready(reader);
+  return joins ? reader : LayerIndex::kNone;
 }
 
 Tensor QuantizedLayers::run(const LayerCall& call, bool training) {
   if (slot(call.layer).settings.precision.is_float()) return {};
-  return training ? quantizer(call.layer).train(call) : run_layer(form(call.layer), call);
+  if (!training) return run_layer(form(call.layer), call);
+  const bool is_read_as_bytes = byte_reader_of(call.layer) != LayerIndex::kNone;
+  return quantizer(call.layer).train(call, is_read_as_bytes);
 }
 
 void QuantizedLayers::check_names() {
@@ -54533,7 +54861,10 @@ void QuantizedLayers::check_names() {
 }
 
 void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
+  index.unfold_norms();
   if (!data.empty() && asks_for(recipe, &Repairs::equalization)) equalize_layers(model, index, recipe, data);
+  fold_norms(model, index, recipe, data);
+  trace_flows(model, index, recipe, data);
   std::vector<LayerStatistics> statistics = gather_statistics(
       model, index, data, [&](const Layer& layer) { return StatisticsWanted::by(LayerSettings::of(recipe, layer)); });
   check_names();
@@ -54545,6 +54876,7 @@ void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
   attention_calibrated = index.attention().quantizes_any(recipe);
   if (asks_for(recipe, &Repairs::following)) follow_error(model, *this, data);
   warn_of_gaps(*this);
+  if (!std::exchange(has_warned_of_target, true)) warn_of_constraints(recipe, index);
   example = types_of(Feed(model, data).batch(0).inputs);
 }
 
@@ -54681,10 +55013,11 @@ Tensors QuantizedLayers::state_tensors() const {
   for (const LayerSlot& entry : slots_) {
     add(entry.state.input);
     for (const QuantizerState& use : entry.state.use_inputs) add(use);
-    found.insert(found.end(), {entry.state.input_factors, entry.state.column_means, entry.state.bias_offset});
+    found.insert(found.end(), {entry.state.input_factors, entry.state.column_means, entry.state.bias_offset,
+                               entry.state.result.scale, entry.state.result.zero});
     if (entry.state.weight == nullptr) continue;
     add(entry.state.weight->quantizer);
-    found.push_back(entry.state.weight->offset);
+    found.insert(found.end(), {entry.state.weight->offset, entry.state.weight->least_scale});
   }
   found.erase(std::remove_if(found.begin(), found.end(), [](const Tensor& tensor) { return !tensor.defined(); }),
               found.end());
@@ -54717,6 +55050,7 @@ QuantizedLayerInfo QuantizedLayers::info(std::size_t layer) {
                             layer_bytes(index, recipe, layer),
                             {},
                             {}};
+  result.precision = precision_for(settings.target, result.precision, known).precision;
   if (known.untaken) result.precision = settings.precision;
   if (settings.precision.is_float() || !is_ready(layer)) return result;
   const AsideScope aside;
@@ -54786,11 +55120,12 @@ std::string QuantizedLayers::summary() {
     if (entry.settings.has_static_input() && !known.uses.empty())
       note(text("a range for each of ", known.uses.size(), " uses"));
     if (entry.settings.repairs.any()) note(entry.settings.repairs.name());
+    if (known.flow.norm_bias.defined()) note("its batch norm is folded in");
     if (known.untaken) note("calibration never took its branch");
     if (entry.saw_only_zeros) note("its range saw only zeros");
     if (!is_ready(layer)) note("not calibrated");
     Precision shown = entry.settings.precision;
-    shown.pair_safe = recipe.precision_of(known.name).pair_safe;
+    shown.pair_safe = precision_for(entry.settings.target, recipe.precision_of(known.name), known).precision.pair_safe;
     rows.push_back({known.name.empty() ? "(the model)" : known.name, layer_kind_name(known.geometry.kind),
                     known.geometry.weight_shape.str(), shown.name(), byte_count(layer_bytes(index, recipe, layer)),
                     notes});
@@ -55103,7 +55438,7 @@ float MagnitudeSums::ternary_scale() const {
 #endif  // quant/observe/distribution.cpp
 
 // ---- quant/observe/observer.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(29)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(28)
 
 namespace torshq {
 namespace detail {
@@ -55251,7 +55586,7 @@ QParams Observer::qparams() const {
 #endif  // quant/observe/observer.cpp
 
 // ---- quant/observe/range_statistics.cpp -----------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(30)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(29)
 
 namespace torshq::detail {
 namespace {
@@ -55503,7 +55838,7 @@ RangeSummary RangeStatistics::read() const {
 #endif  // quant/observe/range_statistics.cpp
 
 // ---- quant/passes/attach_layers.cpp ---------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(31)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(30)
 // Quantizing a graph: its nodes stay, and take their layers' integer forms.
 
 namespace torshq::detail {
@@ -55516,6 +55851,30 @@ bool issues_layers(const Node& node) {
     if (node.is(name)) return true;
   }
   return false;
+}
+
+// Each folded norm hands its bias to its layer, and does nothing.
+void drop_folded_norms(Graph& graph, const LayerIndex& index) {
+  for (std::size_t layer = 0; layer < index.size(); ++layer) {
+    const Tensor& bias = index[layer].flow.norm_bias;
+    if (!bias.defined()) continue;
+    Slot slot = kNoSlot;
+    graph.visit_nodes([&](Node& node) {
+      const bool is_norm =
+          node.is("BatchNormalization") || (node.op != nullptr && node.op->as<BatchNormOp>() != nullptr);
+      if (!is_norm || !graph.constants[node.input(BatchNormOp::kBias)].tensor.is_same(bias)) return;
+      slot = node.input(BatchNormOp::kBias);
+      Node same = standard_node("Identity", {node.inputs[0]}, {node.outputs[0]});
+      if (node.op != nullptr) same = {IdentityOp().clone(), nullptr, same.inputs, same.outputs};
+      same.last_uses = node.last_uses;
+      node = std::move(same);
+    });
+    graph.visit_nodes([&](Node& node) {
+      if (node.layers.empty() || node.layers[0].name != index[layer].name) return;
+      node.inputs.resize(3);
+      node.inputs[2] = slot;
+    });
+  }
 }
 
 }  // namespace
@@ -55562,6 +55921,11 @@ Graph with_layers(const GraphModel& floats, const OwnTensorTable& own, Quantized
       if (slot != kNoSlot) reaching[slot].insert(reaching[slot].end(), viewed.begin(), viewed.end());
     }
   });
+  drop_folded_norms(graph, layers.index);
+  share_inputs(graph, [&](const LayerUse& use) {
+    const std::size_t layer = layers.index.find(use.name);
+    return layer != LayerIndex::kNone && layers.index[layer].flow.shares_input;
+  });
   graph.move_to(device);
   return graph;
 }
@@ -55586,6 +55950,85 @@ void drop_float_weights(Graph& graph, const QuantizedLayers& layers) {
 }  // namespace torshq::detail
 #endif  // quant/passes/attach_layers.cpp
 
+// ---- quant/passes/dataflow.hpp --------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
+// Which op reads which value, in one forward.
+
+namespace torshq::detail {
+
+class Dataflow {
+ public:
+  static constexpr std::size_t kNoReader = ~std::size_t{0};
+
+  // Adds to `index` the layers that it meets. Use it under an AsideScope, as in eval().
+  Dataflow(Module& model, const Tensors& inputs, LayerIndex& index);
+
+  const Shape& shape_of(Slot value) const { return types_[value].shape; }
+  std::size_t sole_reader(Slot value) const { return readers[value].size() == 1 ? readers[value][0] : kNoReader; }
+  // The parameter or the buffer at this input, or behind a reshape of a weight, if nothing else reads it.
+  Tensor sole_state(std::size_t call, std::size_t position) const;
+  Tensor sole_parameter(std::size_t call, std::size_t position) const;
+
+  const Graph graph;
+  const std::vector<std::size_t> layer_of;        // each call, or LayerIndex::kNone
+  std::vector<std::vector<std::size_t>> readers;  // of each value; an output has kNoReader too
+
+ private:
+  std::vector<ValueType> types_;
+};
+
+bool is_named(const Op& op, std::initializer_list<std::string_view> names);
+inline bool is_reshape(const Op& op) { return is_named(op, {"reshape", "flatten", "squeeze", "unsqueeze"}); }
+// In the tensor's own shape and dtype.
+void assign_rescaled(Tensor state, const Tensor& value);
+
+}  // namespace torshq::detail
+#endif  // quant/passes/dataflow.hpp
+
+// ---- quant/passes/dataflow.cpp --------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(30)
+
+namespace torshq::detail {
+
+Dataflow::Dataflow(Module& model, const Tensors& inputs, LayerIndex& index)
+    : graph(capture([&](const Tensors& given) { return model.call(given); }, inputs)),
+      layer_of(index.discover(graph)),
+      readers(graph.constants.size()),
+      types_(graph.types_for(inputs)) {
+  for (std::size_t call = 0; call < graph.nodes.size(); ++call) {
+    for (const Slot input : graph.nodes[call].inputs) readers[input].push_back(call);
+  }
+  for (const Slot output : graph.output_slots) readers[output].push_back(kNoReader);
+}
+
+Tensor Dataflow::sole_state(std::size_t call, std::size_t position) const {
+  const Slot input = graph.nodes[call].input(position);
+  if (input == kNoSlot || sole_reader(input) != call) return {};
+  const Tensor& constant = graph.constants[input].tensor;
+  if (constant.defined()) return handle_of(constant).role != Role::result ? constant : Tensor();
+  for (std::size_t earlier = 0; earlier < call; ++earlier) {
+    const Node& view = graph.nodes[earlier];
+    if (is_reshape(*view.op) && view.outputs[0] == input && position == 1) return sole_state(earlier, 0);
+  }
+  return {};
+}
+
+Tensor Dataflow::sole_parameter(std::size_t call, std::size_t position) const {
+  const Tensor state = sole_state(call, position);
+  return state.defined() && state.is_parameter() ? state : Tensor();
+}
+
+bool is_named(const Op& op, std::initializer_list<std::string_view> names) {
+  return std::find(names.begin(), names.end(), op.name()) != names.end();
+}
+
+void assign_rescaled(Tensor state, const Tensor& value) {
+  state.assign(lasting(contiguous(reshape(value, state.shape())).to(state.dtype())));
+}
+
+}  // namespace torshq::detail
+#endif  // quant/passes/dataflow.cpp
+
 // ---- quant/passes/equalization.cpp ----------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(31)
 // Cross-layer equalization: between two layers joined only by ops that commute with a positive factor on each channel,
@@ -55593,10 +56036,6 @@ void drop_float_weights(Graph& graph, const QuantizedLayers& layers) {
 
 namespace torshq::detail {
 namespace {
-
-bool is_named(const Op& op, std::initializer_list<std::string_view> names) {
-  return std::find(names.begin(), names.end(), op.name()) != names.end();
-}
 
 struct EqualizedPair {
   const Layer *first = nullptr, *second = nullptr;
@@ -55606,45 +56045,32 @@ struct EqualizedPair {
 
 class PairFinder {
  public:
-  PairFinder(const Graph& captured, const Tensors& inputs, LayerIndex& index, const Recipe& recipe)
-      : graph_(captured),
-        types_(captured.types_for(inputs)),
-        index_(index),
-        recipe_(recipe),
-        layer_of_(index.discover(captured)),
-        readers_(captured.constants.size()) {
-    for (std::size_t call = 0; call < captured.nodes.size(); ++call) {
-      for (const std::size_t input : captured.nodes[call].inputs) {
-        readers_[input].push_back(call);
-      }
-    }
-    for (const std::size_t output : captured.output_slots) {
-      readers_[output].push_back(kNoReader);
-    }
-  }
+  PairFinder(const Dataflow& flow, const LayerIndex& index, const Recipe& recipe)
+      : flow_(flow), graph_(flow.graph), index_(index), recipe_(recipe) {}
 
   std::optional<EqualizedPair> pair_from(std::size_t start) const {
-    EqualizedPair pair{rescalable_layer(start), nullptr, {}, sole_parameter(start, 2)};
+    EqualizedPair pair{rescalable_layer(start), nullptr, {}, flow_.sole_parameter(start, 2)};
     if (pair.first == nullptr) return std::nullopt;
     bool movable = pair.bias.defined() || graph_.nodes[start].inputs[2] == kNoSlot;
     const std::int64_t channels = pair.first->geometry.rows();
     std::size_t tensor = graph_.nodes[start].outputs[0];
     // Channels lie on axis 1, each perhaps over several neighbouring places, unless they are a linear layer's last.
-    const bool on_second_axis = pair.first->geometry.kind == LayerKind::convolution || shape_of(tensor).rank() == 2;
-    for (std::size_t call = sole_reader(tensor); call != kNoReader; call = sole_reader(tensor)) {
+    const bool on_second_axis =
+        pair.first->geometry.kind == LayerKind::convolution || flow_.shape_of(tensor).rank() == 2;
+    for (std::size_t call = flow_.sole_reader(tensor); call != Dataflow::kNoReader; call = flow_.sole_reader(tensor)) {
       const Node& step = graph_.nodes[call];
       if (step.inputs[0] != tensor) break;
-      if (layer_of_[call] != LayerIndex::kNone) {
+      if (flow_.layer_of[call] != LayerIndex::kNone) {
         pair.second = rescalable_layer(call);
         if (pair.second == nullptr || !movable) break;
         const bool reads_second_axis =
-            pair.second->geometry.kind == LayerKind::convolution || shape_of(tensor).rank() == 2;
+            pair.second->geometry.kind == LayerKind::convolution || flow_.shape_of(tensor).rank() == 2;
         if (reads_second_axis == on_second_axis) return pair;
         break;
       }
-      if (is_named(*step.op, {"batch_norm"}) && on_second_axis && shape_of(tensor)[1] == channels) {
-        pair.norm_weight = sole_parameter(call, 1);
-        pair.bias = sole_parameter(call, 2);
+      if (is_named(*step.op, {"batch_norm"}) && on_second_axis && flow_.shape_of(tensor)[1] == channels) {
+        pair.norm_weight = flow_.sole_parameter(call, 1);
+        pair.bias = flow_.sole_parameter(call, 2);
         movable = pair.norm_weight.defined() && pair.bias.defined();
       } else if (!keeps_channels(step, on_second_axis, channels)) {
         break;
@@ -55655,40 +56081,19 @@ class PairFinder {
   }
 
  private:
-  const Shape& shape_of(std::size_t tensor) const { return types_[tensor].shape; }
-  std::size_t sole_reader(std::size_t tensor) const {
-    return readers_[tensor].size() == 1 ? readers_[tensor][0] : kNoReader;
-  }
-
-  // The parameter at this input, or behind a reshape there, if nothing else reads it.
-  Tensor sole_parameter(std::size_t call, std::size_t position) const {
-    const std::vector<std::size_t>& inputs = graph_.nodes[call].inputs;
-    if (position >= inputs.size() || inputs[position] == kNoSlot || sole_reader(inputs[position]) != call) return {};
-    const Tensor& constant = graph_.constants[inputs[position]].tensor;
-    if (constant.defined()) return constant.is_parameter() ? constant : Tensor();
-    for (std::size_t earlier = 0; earlier < call; ++earlier) {
-      const Node& view = graph_.nodes[earlier];
-      if (is_reshape(*view.op) && view.outputs[0] == inputs[position] && position == 1)
-        return sole_parameter(earlier, 0);
-    }
-    return {};
-  }
-
   const Layer* rescalable_layer(std::size_t call) const {
-    if (layer_of_[call] == LayerIndex::kNone) return nullptr;
-    const Layer& layer = index_[layer_of_[call]];
+    if (flow_.layer_of[call] == LayerIndex::kNone) return nullptr;
+    const Layer& layer = index_[flow_.layer_of[call]];
     const bool fits = layer.geometry.kind == LayerKind::linear || layer.geometry.kind == LayerKind::convolution;
-    return fits && LayerSettings::of(recipe_, layer).repairs.equalization && sole_parameter(call, 1).defined()
+    return fits && LayerSettings::of(recipe_, layer).repairs.equalization && flow_.sole_parameter(call, 1).defined()
                ? &layer
                : nullptr;
   }
 
-  static bool is_reshape(const Op& op) { return is_named(op, {"reshape", "flatten", "squeeze", "unsqueeze"}); }
-
   bool keeps_channels(const Node& step, bool on_second_axis, std::int64_t channels) const {
     if (is_named(*step.op, {"relu", "leaky_relu", "contiguous"})) return true;
-    const Shape& before = shape_of(step.inputs[0]);
-    const Shape& after = shape_of(step.outputs[0]);
+    const Shape& before = flow_.shape_of(step.inputs[0]);
+    const Shape& after = flow_.shape_of(step.outputs[0]);
     const bool pools = is_named(*step.op, {"max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d",
                                            "adaptive_avg_pool1d", "adaptive_avg_pool2d"});
     if (pools) return on_second_axis && before.rank() == 4;
@@ -55696,19 +56101,11 @@ class PairFinder {
            after[1] % channels == 0;
   }
 
-  static constexpr std::size_t kNoReader = ~std::size_t{0};
-
+  const Dataflow& flow_;
   const Graph& graph_;
-  std::vector<ValueType> types_;
   const LayerIndex& index_;
   const Recipe& recipe_;
-  std::vector<std::size_t> layer_of_;
-  std::vector<std::vector<std::size_t>> readers_;  // of each tensor; an output has one more
 };
-
-void assign_rescaled(Tensor parameter, const Tensor& value) {
-  parameter.assign(lasting(contiguous(reshape(value, parameter.shape())).to(parameter.dtype())));
-}
 
 // How large each channel is where it is made. A bias counts too, or a channel that has little else would be blown up.
 Tensor made_magnitudes(const EqualizedPair& pair) {
@@ -55748,6 +56145,7 @@ double plain_error(Module& model, const LayerIndex& index, Recipe recipe, const 
   recipe.repairs = {};
   recipe.layer_repairs.clear();
   QuantizedLayers layers(std::move(recipe), index);
+  trace_flows(model, layers.index, layers.recipe, data);
   layers.fit(gather_statistics(model, layers.index, data.take(1), [&](const Layer& layer) {
     return StatisticsWanted::by(LayerSettings::of(layers.recipe, layer));
   }));
@@ -55772,11 +56170,10 @@ double plain_error(Module& model, const LayerIndex& index, Recipe recipe, const 
 void equalize_layers(Module& model, LayerIndex& index, const Recipe& recipe, const Dataset& data) {
   const AsideScope aside;
   const TrainingOverride in_eval(false);
-  const Tensors example_inputs = Feed(model, data).batch(0).inputs;
-  const Graph captured = capture([&](const Tensors& inputs) { return model.call(inputs); }, example_inputs);
-  const PairFinder finder(captured, example_inputs, index, recipe);
+  const Dataflow flow(model, Feed(model, data).batch(0).inputs, index);
+  const PairFinder finder(flow, index, recipe);
   std::vector<EqualizedPair> pairs;
-  for (std::size_t call = 0; call < captured.nodes.size(); ++call) {
+  for (std::size_t call = 0; call < flow.graph.nodes.size(); ++call) {
     if (const std::optional<EqualizedPair> pair = finder.pair_from(call)) pairs.push_back(*pair);
   }
   if (pairs.empty()) return;
@@ -55805,7 +56202,7 @@ void equalize_layers(Module& model, LayerIndex& index, const Recipe& recipe, con
 #endif  // quant/passes/equalization.cpp
 
 // ---- quant/passes/following.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(32)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(31)
 // The repair that follows the error through the network. Every batch goes through the float model and the quantized one
 // side by side, and all stop at the next layer. That layer is fitted by least squares to give the float outputs from
 // the quantized model's inputs, and is then rounded with compensation. Only the values that are live there are held.
@@ -55914,7 +56311,9 @@ class FollowedBatch {
       if (layer < first_float && !layers_->slot(layer).settings.precision.is_float()) {
         Tensors inputs;
         for (const Slot slot : node.inputs) inputs.push_back(value_in(place.rounded, slot));
-        place.rounded[node.outputs[0]] = {run_layer(layers_->form(layer), *node.op, inputs)};
+        const auto form = std::make_shared<IntegerForm>(*layers_->form(layer));
+        if (layers_->index[layer].flow.norm_bias.defined()) form->result = {};  // here the norm still adds its bias
+        place.rounded[node.outputs[0]] = {run_layer(form, *node.op, inputs)};
       } else if (differs) {
         NodeCall(graph_, node, place.rounded, graph_.device).run();
       } else {
@@ -56515,7 +56914,7 @@ void InputFactor::solve(float* matrix, std::size_t columns) const {
 #endif  // quant/passes/input_factor.cpp
 
 // ---- quant/passes/input_moments.cpp ---------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(33)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(32)
 
 namespace torshq::detail {
 namespace {
@@ -56675,7 +57074,7 @@ std::vector<InputFactor> input_factors_from(const Tensors& panels, const Tensor&
 #endif  // quant/passes/input_moments.cpp
 
 // ---- quant/passes/repairs.cpp ---------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(34)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(33)
 
 namespace torshq::detail {
 namespace {
@@ -57107,7 +57506,7 @@ RoundedWeights round_weights(const RoundingProblem& problem) {
 #endif  // quant/passes/rounding.cpp
 
 // ---- quant/passes/smoothing.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(35)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(34)
 // SmoothQuant. Each layer fits every strength to half of the samples, and takes the one that does best on the others.
 
 namespace torshq::detail {
@@ -57295,7 +57694,7 @@ std::vector<float> smoothing_factors(const LayerGeometry& geometry, const LayerS
 #endif  // quant/passes/smoothing.cpp
 
 // ---- quant/qat/distillation.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(35)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(34)
 
 namespace torshq {
 namespace detail {
@@ -57339,7 +57738,7 @@ Loss distillation_loss(std::shared_ptr<Module> teacher, const DistillationOption
 #endif  // quant/qat/distillation.cpp
 
 // ---- quant/qat/fake_quantize.cpp ------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(36)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(35)
 
 namespace torshq {
 namespace detail {
@@ -57497,7 +57896,7 @@ QParams LearnedFakeQuantize::qparams() const {
 #endif  // quant/qat/fake_quantize.cpp
 
 // ---- quant/qat/layer_quantizer.cpp ----------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(37)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(36)
 
 namespace torshq::detail {
 namespace {
@@ -57581,7 +57980,8 @@ bool has_seen_data(const LayerStatistics& statistics, const LayerSettings& setti
   const StatisticsWanted wanted = StatisticsWanted::by(settings);
   const auto has_batches = [](const auto& gathered) { return gathered != nullptr && gathered->batches() > 0; };
   return (!wanted.range || has_batches(statistics.input)) && (!wanted.moments || has_batches(statistics.moments)) &&
-         (!wanted.channel_ranges || has_batches(statistics.channels));
+         (!wanted.channel_ranges || has_batches(statistics.channels)) &&
+         (!settings.rounds_result || has_batches(statistics.result));
 }
 
 bool LayerQuantizer::weight_grid_is_held() const {
@@ -57658,6 +58058,31 @@ void LayerQuantizer::fit_input(QuantizerState& input, const LayerStatistics& sta
   input.hi = method.needs_histogram() ? Tensor() : lasting(as_tensor(bounds.hi));
 }
 
+void LayerQuantizer::fit_result(const LayerStatistics& statistics) {
+  if (settings_.rounds_result) {
+    const Interval range = statistics.result->read().range(0, {settings_.activation_range, settings_.percentile}, {});
+    const Grid grid = grid_for(upload_ranges({range}, {}, value_of(layer_.source).device()), {});
+    state_.result = {frozen_value(grid.scale), frozen_value(grid.zero)};
+  }
+  const Scheme& scheme = settings_.precision.weights;
+  if (!statistics.bias.defined() || !is_scaled_by_range(scheme) || scheme.granularity() != Scheme::Granularity::channel)
+    return;
+  // Far below the limit, which leaves room for training. Weights that are so small beside their bias lose nothing.
+  constexpr float kBiasUnits = 0x1p24F;
+  Tensor finest = state_.input.grid.scale;
+  for (const QuantizerState& use : state_.use_inputs) finest = minimum(finest, use.grid.scale);
+  const Tensor needed = statistics.bias / (finest * kBiasUnits), least = where(needed <= kLargestScale, needed, 0);
+  WeightState& weight = *state_.weight;
+  weight.least_scale = lasting(weight.least_scale.defined() ? maximum(weight.least_scale, least) : least);
+  weight.packed = nullptr;
+}
+
+Grid LayerQuantizer::with_room_for_bias(Grid grid) const {
+  const Tensor& least = state_.weight->least_scale;
+  if (least.defined()) grid.scale = maximum(grid.scale, reshape(least, grid.scale.shape()));
+  return grid;
+}
+
 void LayerQuantizer::settle_input_range() {
   if (state_.pending == nullptr) return;
   const AsideScope aside;
@@ -57725,6 +58150,7 @@ void LayerQuantizer::fit(const LayerStatistics& statistics) {
       fit_input(state_.use_inputs.emplace_back(), input_peak(use).value_or(0) > 0 ? use : statistics, factors);
   }
   start_weights();
+  if (settings_.has_integer_bias()) fit_result(statistics);
   if (settings_.corrects_bias())
     round_towards(layer_.matrix(), statistics.moments->factors().of_all, statistics.moments.get());
 }
@@ -57774,23 +58200,30 @@ Tensor LayerQuantizer::trained_weight(const Tensor& weight, DType dtype) {
     grid = quantizer.follow(blocked);
     gradient = FakeQuantizeOp::Gradient::whole;
   }
-  const Tensor rounded =
-      layer_.geometry.from_matrix(blocks.join(fake_quantized(blocked, grid, quantizer.codes(), gradient)));
+  const Tensor rounded = layer_.geometry.from_matrix(
+      blocks.join(fake_quantized(blocked, with_room_for_bias(grid), quantizer.codes(), gradient)));
   return in_dtype(rounded, dtype);
 }
 
-Tensor LayerQuantizer::train(const LayerCall& call) {
+Tensor LayerQuantizer::train(const LayerCall& call, bool result_is_read_as_bytes) {
   const LayerGeometry& geometry = layer_.geometry;
   state_.form = nullptr;
   const std::vector<std::string>& uses = layer_.uses;
   const auto use =
       static_cast<std::size_t>(uses.empty() ? 0 : std::find(uses.begin(), uses.end(), call.use()) - uses.begin());
   QuantizerState& range = use < state_.use_inputs.size() ? state_.use_inputs[use] : state_.input;
-  return with_input_factors(geometry, call.x, state_.input_factors, state_.column_means, [&](const Tensor& input) {
-    const Tensor x = trained_input(range, input);
-    const Tensor weight = trained_weight(call.weight, (geometry.kind == LayerKind::linear ? x : call.weight).dtype());
-    return geometry.apply(call.op, x, weight, bias_plus_offset(call.bias, state_.bias_offset));
-  });
+  const Tensor y =
+      with_input_factors(geometry, call.x, state_.input_factors, state_.column_means, [&](const Tensor& input) {
+        const Tensor x = trained_input(range, input);
+        const Tensor weight =
+            trained_weight(call.weight, (geometry.kind == LayerKind::linear ? x : call.weight).dtype());
+        return geometry.apply(call.op, x, weight, bias_plus_offset(call.bias, state_.bias_offset));
+      });
+  if (call.shared != nullptr && range.has_grid() && settings_.reads_bytes()) {
+    const Grid grid = range.current_grid();
+    call.shared->note(call.x, {grid.scale.detach(), grid.zero});
+  }
+  return state_.result.scale.defined() && !result_is_read_as_bytes ? fake_quantized(y, state_.result, CodeRange()) : y;
 }
 
 void LayerQuantizer::pack_weights() {
@@ -57807,7 +58240,8 @@ void LayerQuantizer::pack_weights() {
     const Grid grid = weight_grid_is_held() || weight_range_is_tracked()
                           ? quantizer.pair_safe(blocked, weight.quantizer.current_grid())
                           : quantizer.choose(matrix);
-    weight.packed = std::make_shared<PackedWeights>(layer_.geometry, quantizer.encode(blocked, grid));
+    weight.packed =
+        std::make_shared<PackedWeights>(layer_.geometry, quantizer.encode(blocked, with_room_for_bias(grid)));
   } else if (weight.quantizer.step.defined()) {
     WeightCodes codes = chosen_codes()->unpacked();
     codes.scales = learned_scales(codes.scales);
@@ -57841,6 +58275,8 @@ const std::shared_ptr<const IntegerForm>& LayerQuantizer::form() {
     auto made = std::make_shared<IntegerForm>(common);
     const Grid grid = input.current_grid();
     made->input.grid = {frozen_value(grid.scale), frozen_value(grid.zero)};
+    made->result = {frozen_value(state_.result.scale), frozen_value(state_.result.zero)};
+    if (settings_.target != Target::torshq) made->set_target(settings_.target);
     steps.emplace_back(input.step);
     return made;
   };
@@ -58116,9 +58552,10 @@ void forget_repairs(QuantizedLayers& layers) {
   bool repaired = false;
   for (std::size_t layer = 0; layer < layers.index.size(); ++layer) {
     const LayerSlot& slot = layers.slot(layer);
-    repaired = repaired || slot.settings.repairs.any() ||
+    repaired = repaired || slot.settings.needs_calibration() ||
                (slot.state.weight != nullptr && slot.state.weight->chosen != nullptr);
   }
+  layers.index.unfold_norms();
   for (std::size_t layer = 0; repaired && layer < layers.index.size(); ++layer) {
     layers.slot(layer).state = {};
     layers.slot(layer).calibrated = false;
@@ -58279,7 +58716,8 @@ Tensors QuantizedModel::forward_many(const Tensors& inputs) {
 void QuantizedModel::calibrate(const Dataset& data) {
   state_->require_unconverted("calibrate");
   const detail::SubstitutionScope own(state_->tensors);
-  const Tensors changeable = parameters();
+  Tensors changeable = parameters();
+  for (const Tensor& buffer : buffers()) changeable.push_back(buffer);
   Tensors before;
   for (const Tensor& parameter : changeable) before.push_back(detail::snapshot(parameter));
   const detail::AtExit undo([&] {
@@ -58504,7 +58942,7 @@ Recipe recipe_from(const Json& json);
 #endif  // quant/recipe_json.hpp
 
 // ---- quant/recipe.cpp -----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(40)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(39)
 
 namespace torshq {
 namespace detail {
@@ -58653,6 +59091,7 @@ Json json_of(const Repairs& repairs) {
 
 Json json_of(const Recipe& recipe) {
   Json json = Json::object();
+  if (recipe.target) json.add("target", target_name(*recipe.target));
   json.add("others", json_of(recipe.others)).add("layers", json_by_layer(recipe.layers));
   json.add("weight_range", range_name(recipe.weight_range));
   json.add("activation_range", range_name(recipe.activation_range)).add("percentile", recipe.percentile);
@@ -58662,8 +59101,9 @@ Json json_of(const Recipe& recipe) {
 
 Recipe recipe_from(const Json& json) {
   Recipe recipe;
-  require_known_members(json, json_of(recipe).add("attention", Json()), "a recipe");
+  require_known_members(json, json_of(recipe).add("attention", Json()).add("target", Json()), "a recipe");
   if (const Json* value = json.find("attention")) recipe.attention = by_layer_from(*value, "attention", precision_from);
+  if (const Json* value = json.find("target")) recipe.target = parse_target(value->as_string("target"));
   if (const Json* value = json.find("others")) recipe.others = precision_from(*value);
   if (const Json* value = json.find("layers")) recipe.layers = by_layer_from(*value, "layers", precision_from);
   if (const Json* value = json.find("weight_range"))
@@ -58735,14 +59175,14 @@ Recipe Recipe::load(const std::string& path) { return detail::parse_recipe(detai
 bool Recipe::operator==(const Recipe& other) const {
   return others == other.others && layers == other.layers && weight_range == other.weight_range &&
          activation_range == other.activation_range && percentile == other.percentile && repairs == other.repairs &&
-         layer_repairs == other.layer_repairs && attention == other.attention;
+         layer_repairs == other.layer_repairs && attention == other.attention && target == other.target;
 }
 
 }  // namespace torshq
 #endif  // quant/recipe.cpp
 
 // ---- quant/reference_model.cpp --------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(41)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(40)
 
 namespace torshq::detail {
 namespace {
@@ -58845,7 +59285,7 @@ Module& reference_model_of(Module& model, const std::string& asker) {
 #endif  // quant/reference_model.cpp
 
 // ---- quant/state_file.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(42)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(41)
 
 namespace torshq::detail {
 namespace {
@@ -58871,6 +59311,11 @@ Json layer_entry(const LayerIndex& index, std::size_t number, const LayerSlot& s
   if (slot.twin != number) entry.add("codes_of", index[slot.twin].name);
   if (layer.untaken) entry.add("untaken", true);
   if (!layer.uses.empty()) entry.add("uses", Json::array_of(layer.uses));
+  const LayerFlow& flow = layer.flow;
+  if (flow.norm_bias.defined()) entry.add("norm_bias", index.parameters()[index.parameter_of(flow.norm_bias)].name);
+  if (flow.rounds_result) entry.add("rounds_result", true);
+  if (flow.reader != LayerIndex::kNone) entry.add("result_for", index[flow.reader].name);
+  if (flow.shares_input) entry.add("shares_input", true);
   if (!layer.geometry.slides()) return entry;
   if (layer.geometry.kind == LayerKind::conv_transpose)
     entry.add("output_padding", Json::array_of(layer.geometry.output_padding));
@@ -58914,6 +59359,21 @@ void restore_layer_entry(LayerIndex& index, const Json& entry) {
   if (saved != own) fail_on_input("its parameter had shape ", saved, ", but this model's has shape ", own);
 }
 
+// Once every layer is there.
+void restore_flow(LayerIndex& index, std::size_t layer, const Json& entry) {
+  const ErrorSubject subject("layer " + excerpt(index[layer].name));
+  if (index[layer].geometry.kind != LayerKind::convolution) return;
+  LayerFlow& flow = index.flow_of(layer);
+  if (const Json* name = entry.find("norm_bias"))
+    flow.norm_bias = index.parameters()[index.parameter_named(name->as_string("norm_bias"))].tensor;
+  if (const Json* flag = entry.find("rounds_result")) flow.rounds_result = flag->as_bool("rounds_result");
+  if (const Json* flag = entry.find("shares_input")) flow.shares_input = flag->as_bool("shares_input");
+  if (const Json* name = entry.find("result_for")) {
+    flow.reader = index.find(name->as_string("result_for"));
+    if (flow.reader == LayerIndex::kNone) fail_on_input("its result is for a layer that is not listed");
+  }
+}
+
 void write_quantizer(FormWriter& out, const std::string& of, const QuantizerState& state) {
   out.put_grid(of, state.grid, DType::u8);
   out.put(of + "lo", state.lo);
@@ -58926,16 +59386,22 @@ void write_training_state(FormWriter& out, const std::string& prefix, const Laye
   out.put(prefix + "input_factors", state.input_factors);
   out.put(prefix + "column_means", state.column_means);
   out.put(prefix + "bias_offset", state.bias_offset);
+  out.put_grid(prefix + "result_", state.result, DType::u8);
   if (state.weight == nullptr || !with_weights) return;
   write_quantizer(out, prefix + "weight_", state.weight->quantizer);
   out.put(prefix + "weight_offset", state.weight->offset);
+  out.put(prefix + "weight_least_scale", state.weight->least_scale);
   if (state.weight->chosen != nullptr) out.write_codes(prefix, *state.weight->chosen);
 }
 
 FormOutline outline_of(const LayerGeometry& geometry, const LayerSettings& settings) {
   const Scheme& scheme = settings.precision.weights;
-  return {geometry, settings.input_quantization(), scheme.is_float() ? 0 : scheme.bits(), scheme.group_size(),
-          is_searched(scheme) ? scheme : Scheme::float32()};
+  return {geometry,
+          settings.input_quantization(),
+          scheme.is_float() ? 0 : scheme.bits(),
+          scheme.group_size(),
+          is_searched(scheme) ? scheme : Scheme::float32(),
+          settings.target};
 }
 
 QuantizerState read_quantizer(FormReader& in, const std::string& of, const Shape& shape, const CodeRange& codes,
@@ -58978,6 +59444,7 @@ LayerState read_training_state(FormReader& in, QuantizedLayers& layers, std::siz
       state.use_inputs.push_back(read_quantizer(in, of_use, {}, slot.settings.input_quantization().codes, true));
     }
   }
+  if (slot.settings.rounds_result && slot.calibrated) state.result = in.grid(prefix + "result_", {}, CodeRange());
   if (slot.twin != layer) state.weight = layers.slot(slot.twin).state.weight;
   if (slot.settings.precision.weights.is_float() || slot.twin != layer) return state;
   const WeightQuantizer quantizer(geometry, slot.settings);
@@ -58997,7 +59464,8 @@ LayerState read_training_state(FormReader& in, QuantizedLayers& layers, std::siz
   if (repaired ||
       (repairer.settings.repairs.following && weight.quantizer.has_grid() && in.has(prefix + "weight_offset")))
     weight.offset = in.required(prefix + "weight_offset", {geometry.rows(), geometry.depth()});
-  if (weight.quantizer.has_grid()) state.weight = std::make_shared<WeightState>(weight);
+  weight.least_scale = in.optional(prefix + "weight_least_scale", {geometry.rows()}, 0);
+  if (weight.quantizer.has_grid() || weight.least_scale.defined()) state.weight = std::make_shared<WeightState>(weight);
   return state;
 }
 
@@ -59083,6 +59551,7 @@ QuantizedLayers load_layers(const Json& manifest, LayerIndex index, Device devic
   format_version_of(manifest);
   const std::vector<Json>& entries = manifest.at("layers").as_array("layers");
   for (const Json& entry : entries) restore_layer_entry(index, entry);
+  for (std::size_t layer = 0; layer < entries.size(); ++layer) restore_flow(index, layer, entries[layer]);
   for (const Json& name : manifest.at("read_as_float").as_array("read_as_float")) {
     index.restore_other_use(name.as_string("a parameter's name"));
   }
@@ -59117,6 +59586,405 @@ QuantizedLayers load_layers(const Json& manifest, LayerIndex index, Device devic
 
 }  // namespace torshq::detail
 #endif  // quant/state_file.cpp
+
+// ---- quant/targets/byte_flow.cpp ------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(42)
+
+namespace torshq::detail {
+namespace {
+
+constexpr std::size_t kNoCall = Dataflow::kNoReader;
+
+class FlowTracer {
+ public:
+  FlowTracer(Module& model, LayerIndex& index, const Dataset& data)
+      : index_(index), flow_(model, Feed(model, data).batch(0).inputs, index), calls_(index.size()) {
+    feeds_layer_.resize(flow_.readers.size());
+    for (std::size_t call = nodes().size(); call-- > 0;) {
+      const bool is_layer = flow_.layer_of[call] != LayerIndex::kNone;
+      if (is_layer) ++calls_[flow_.layer_of[call]];
+      const std::vector<Slot>& outputs = nodes()[call].outputs;
+      if (!is_layer && std::none_of(outputs.begin(), outputs.end(), [&](Slot slot) { return feeds_layer_[slot]; }))
+        continue;
+      for (const Slot input : nodes()[call].inputs) feeds_layer_[input] = true;
+    }
+  }
+
+  // The results of the last layers stay float: they are what the user reads.
+  void trace() {
+    is_rounded_.resize(flow_.readers.size());
+    for (std::size_t call = 0; call < nodes().size(); ++call) {
+      if (!is_single_convolution(call)) continue;
+      LayerFlow& found = index_.flow_of(flow_.layer_of[call]);
+      found = {found.norm_bias};
+      Slot result = past_views(nodes()[call].outputs[0]);
+      found.rounds_result = feeds_layer_[result] && norm_after(result) == kNoCall;
+      if (!found.rounds_result) continue;
+      is_rounded_[result] = true;
+      if (narrow_to_activation(result, found)) result = nodes()[flow_.sole_reader(result)].outputs[0];
+      found.reader = layer_reading(result);
+    }
+    for (std::size_t call = 0; call < nodes().size(); ++call) {
+      if (is_single_convolution(call))
+        index_.flow_of(flow_.layer_of[call]).shares_input = joins_rounded_result_after(call);
+    }
+  }
+
+  void fold(const Recipe& recipe) {
+    for (std::size_t call = 0; call < nodes().size(); ++call) {
+      if (!is_single_convolution(call)) continue;
+      const Layer& layer = index_[flow_.layer_of[call]];
+      const std::size_t norm = norm_after(past_views(nodes()[call].outputs[0]));
+      if (norm == kNoCall || recipe.precision_of(layer.name).weights.is_float()) continue;
+      const Tensor weight = flow_.sole_parameter(call, 1), bias = flow_.sole_parameter(call, 2);
+      const Tensor gain = flow_.sole_parameter(norm, BatchNormOp::kWeight);
+      const Tensor shift = flow_.sole_parameter(norm, BatchNormOp::kBias);
+      const Tensor mean = flow_.sole_state(norm, BatchNormOp::kRunningMean);
+      const Tensor variance = flow_.sole_state(norm, BatchNormOp::kRunningVariance);
+      if (!weight.defined() || !gain.defined() || !shift.defined() || !mean.defined() || !variance.defined() ||
+          (!bias.defined() && nodes()[call].input(2) != kNoSlot))
+        continue;
+      const float epsilon = nodes()[norm].op->as<BatchNormOp>()->eps;
+      const Tensor factors = lasting(gain.to(DType::f32) / sqrt(variance.to(DType::f32) + epsilon));
+      assign_rescaled(weight, layer.geometry.from_matrix(layer.matrix() * unsqueeze(factors, 1)));
+      assign_rescaled(shift, shift + (bias.defined() ? bias - mean : -mean) * factors);
+      if (bias.defined()) assign_rescaled(bias, zeros_like(bias));
+      assign_rescaled(gain, ones_like(gain));
+      assign_rescaled(mean, zeros_like(mean));
+      assign_rescaled(variance, ones_like(variance) - epsilon);
+      index_.flow_of(flow_.layer_of[call]).norm_bias = shift;
+    }
+  }
+
+ private:
+  const std::vector<Node>& nodes() const { return flow_.graph.nodes; }
+
+  // One that is called again would need a range for each result.
+  bool is_single_convolution(std::size_t call) const {
+    const std::size_t layer = call == kNoCall ? LayerIndex::kNone : flow_.layer_of[call];
+    return layer != LayerIndex::kNone && calls_[layer] == 1 && index_[layer].geometry.kind == LayerKind::convolution &&
+           !index_[layer].slides_over_volume();
+  }
+
+  // Past a folded norm too, and as far as the channels stay where they are.
+  Slot past_views(Slot value) const {
+    for (std::size_t call = 0; (call = flow_.sole_reader(value)) != kNoCall; value = nodes()[call].outputs[0]) {
+      const Node& step = nodes()[call];
+      const Shape &before = flow_.shape_of(value), &after = flow_.shape_of(step.outputs[0]);
+      const bool keeps_channels =
+          is_reshape(*step.op) && after.rank() > 1 && after[0] == before[0] && after[1] == before[1];
+      if (!keeps_channels && !is_named(*step.op, {"identity"}) &&
+          !index_.has_folded(*step.op, flow_.graph.constants[step.input(BatchNormOp::kBias)].tensor))
+        break;
+    }
+    return value;
+  }
+
+  std::size_t norm_after(Slot value) const {
+    const std::size_t call = flow_.sole_reader(value);
+    return call != kNoCall && nodes()[call].op->as<BatchNormOp>() != nullptr ? call : kNoCall;
+  }
+
+  // Codes are wasted where the activation that follows is flat. True if it only clips.
+  bool narrow_to_activation(Slot result, LayerFlow& found) const {
+    const std::size_t call = flow_.sole_reader(result);
+    const PointwiseOp* op = call != kNoCall ? nodes()[call].op->as<PointwiseOp>() : nullptr;
+    if (op == nullptr) return false;
+    const auto bound = [&](std::size_t position, float otherwise) {
+      return op->scalars[position] ? static_cast<float>(op->scalars[position]->real()) : otherwise;
+    };
+    if (is_named(*op, {"relu", "hardtanh", "clamp", "clamp_min"})) {
+      found.lo = is_named(*op, {"relu"}) ? 0 : std::min(bound(1, found.lo), 0.0F);
+      found.hi = std::max(bound(2, found.hi), 0.0F);
+      return true;
+    }
+    // With room for a zero point to round. The smooth ones are within 1e-4 of their limits there.
+    if (is_named(*op, {"hardswish", "hardsigmoid"})) found.lo = -3.25F;
+    if (is_named(*op, {"hardsigmoid"})) found.hi = 3.25F;
+    if (is_named(*op, {"gelu", "gelu_tanh", "tanh"})) found.lo = -5;
+    if (is_named(*op, {"tanh"})) found.hi = 5;
+    if (is_named(*op, {"silu"})) found.lo = -12;
+    return false;
+  }
+
+  // A layer whose input range suits all that read the value.
+  std::size_t layer_reading(Slot value) const {
+    for (const std::size_t call : flow_.readers[value]) {
+      if (call == kNoCall) continue;
+      const Node& step = nodes()[call];
+      if (const std::size_t layer = flow_.layer_of[call]; layer != LayerIndex::kNone) {
+        if (calls_[layer] == 1 && step.inputs[index_[layer].geometry.input_position()] == value) return layer;
+        continue;
+      }
+      // Rounding commutes with the last two, but their results' range is not the value's.
+      const bool keeps_values = is_reshape(*step.op) ||
+                                is_named(*step.op, {"permute", "transpose", "contiguous", "identity"}) ||
+                                (flow_.sole_reader(value) == call && is_named(*step.op, {"max_pool1d", "max_pool2d"}));
+      const std::size_t layer = keeps_values ? layer_reading(step.outputs[0]) : LayerIndex::kNone;
+      if (layer != LayerIndex::kNone) return layer;
+    }
+    return LayerIndex::kNone;
+  }
+
+  bool joins_rounded_result_after(std::size_t convolution) const {
+    Slot x = nodes()[convolution].inputs[0];
+    if (convolution > 0 && is_reshape(*nodes()[convolution - 1].op) && nodes()[convolution - 1].outputs[0] == x)
+      x = nodes()[convolution - 1].inputs[0];
+    return std::any_of(flow_.readers[x].begin(), flow_.readers[x].end(), [&](std::size_t call) {
+      return call != kNoCall && call > convolution && is_named(*nodes()[call].op, {"add"}) &&
+             is_rounded_[nodes()[call].inputs[nodes()[call].inputs[0] == x ? 1 : 0]];
+    });
+  }
+
+  LayerIndex& index_;
+  Dataflow flow_;
+  std::vector<std::size_t> calls_;  // of each layer
+  std::vector<bool> feeds_layer_, is_rounded_;
+};
+
+}  // namespace
+
+void trace_flows(Module& model, LayerIndex& index, const Recipe& recipe, const Dataset& data) {
+  if (!passes_bytes(recipe) || data.empty()) return;
+  const AsideScope aside;
+  const TrainingOverride in_eval(false);
+  FlowTracer(model, index, data).trace();
+}
+
+void fold_norms(Module& model, LayerIndex& index, const Recipe& recipe, const Dataset& data) {
+  if (!passes_bytes(recipe) || data.empty() || model.buffers().empty()) return;
+  const AsideScope aside;
+  const TrainingOverride in_eval(false);
+  FlowTracer(model, index, data).fold(recipe);
+}
+
+std::shared_ptr<const IntegerForm> rounding_for(std::shared_ptr<const IntegerForm> form, const IntegerForm* reader) {
+  if (form == nullptr || !form->result.scale.defined() || reader == nullptr || !reader->reads_bytes() ||
+      form->result.scale.is_same(reader->input.grid.scale))
+    return form;
+  const auto joined = std::make_shared<IntegerForm>(*form);
+  joined->result = reader->input.grid;
+  return joined;
+}
+
+void join_roundings(const LayerIndex& index, std::vector<std::shared_ptr<const IntegerForm>>& forms) {
+  for (std::size_t layer = 0; layer < forms.size(); ++layer) {
+    const std::size_t reader = index[layer].flow.reader;
+    if (reader < forms.size()) forms[layer] = rounding_for(forms[layer], forms[reader].get());
+  }
+}
+
+}  // namespace torshq::detail
+#endif  // quant/targets/byte_flow.cpp
+
+// ---- quant/targets/constraints.cpp ----------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(42)
+
+namespace torshq::detail {
+namespace {
+
+class LayerConstraints {
+ public:
+  LayerConstraints(const Precision& asked, const Layer& layer) : result{asked}, layer_(layer) {
+    if (is_table()) now().activations = Scheme::float32();
+    if (now().weights.is_float()) use_float_input("it has no product of integer inputs and float weights");
+    if (layer.is_recurrent) use_float_input("ONNX's recurrent ops take float inputs");
+    if (now().weights.codes() == Scheme::Codes::affine) {
+      const bool has_one_scale = now().weights.granularity() == Scheme::Granularity::tensor;
+      use_weights((has_one_scale ? Scheme::per_tensor_symmetric : Scheme::per_channel_symmetric)(bits()),
+                  "its integer kernels take weights without zero points");
+    }
+    if (has_groups()) use_weights(Scheme::per_group(bits(), group()), "it has only even levels under float scales");
+    if (has_groups() && group() >= depth()) now().weights = Scheme::per_channel_symmetric(bits());
+  }
+
+  void for_onnxruntime() {
+    if (has_groups() && (is_matrix() || is_table())) {
+      int size = 16;
+      while (size < 256 && 2 * size <= group()) size *= 2;
+      use_groups_of(size, "its groups have 16, 32, 64, 128 or 256 weights");
+    } else if (rounds_input() && !now().dynamic) {
+      use_channels("it has groups only in matrices and embeddings");
+    }
+    if (now().dynamic && !is_matrix()) use_float_input("its dynamic ranges are fast only before a matrix");
+    if (has_groups() && rounds_input()) {
+      if (!now().dynamic || now().activations.bits() != 8)
+        result.reasons.push_back("it rounds the input of groups as it runs, to 8 bits");
+      now().dynamic = true;
+      now().activations = Scheme::per_tensor_symmetric();
+      return;
+    }
+    use_unsigned_input(now().dynamic ? 8 : now().activations.bits());
+    avoid_saturation();
+  }
+
+  void for_openvino() {
+    if (now().dynamic) use_float_input("it has no dynamic range that a file can ask for");
+    if (has_groups() && is_matrix()) use_float_input("its groups take float inputs");
+    if (rounds_input()) use_channels("its integer kernels have no groups");
+    if (has_groups()) {
+      int size = group();
+      while (depth() % size != 0) --size;
+      use_groups_of(size < std::min(group(), 16) ? 0 : size, "it refuses a short last group");
+    }
+    use_unsigned_input(now().activations.bits());
+    avoid_saturation();
+    // It pads each tap's channels, so its pairs are not the neighbours that were made safe.
+    const std::int64_t channels = depth() / layer_.geometry.taps();
+    const bool is_depthwise = channels == 1 && layer_.geometry.groups() == layer_.geometry.rows();
+    const bool pairs_otherwise =
+        layer_.geometry.slides() && (is_depthwise ? layer_.geometry.groups() == 1 : channels % 4 != 0);
+    if (rounds_input() && bits() == 8 && pairs_otherwise) now().weights = NumberFormat::of(now().weights).scheme(7);
+  }
+
+  void for_tensorrt() {
+    if (has_groups()) {
+      const int size = group() >= 128 && depth() % 128 == 0 ? 128 : 64;
+      use_groups_of(is_matrix() && bits() <= 4 && depth() % size == 0 ? size : 0,
+                    "its groups are whole runs of 64 or 128 four-bit weights in a matrix");
+    }
+    if (has_groups()) use_float_input("its groups take float inputs");
+    if (now().dynamic) use_float_input("it has no dynamic range for integers");
+    if (layer_.geometry.kind == LayerKind::conv_transpose && layer_.geometry.groups() > 1)
+      use_float_input("the scales of a grouped transposed convolution lie along no axis");
+    if (!rounds_input()) return;
+    if (now().activations.bits() != 8) result.reasons.push_back("its inputs have 8 bits");
+    now().activations = Scheme::per_tensor_symmetric();
+    now().pair_safe = false;  // a GPU adds in 32 bits
+  }
+
+  TargetPrecision result;
+
+ private:
+  Precision& now() { return result.precision; }
+  int bits() const { return result.precision.weights.bits(); }
+  int group() const { return result.precision.weights.group_size(); }
+  std::int64_t depth() const { return layer_.geometry.depth(); }
+  bool has_groups() const { return group() != 0; }
+  bool rounds_input() const { return !result.precision.activations.is_float(); }
+  bool is_table() const { return layer_.geometry.kind == LayerKind::embedding; }
+  bool is_matrix() const { return layer_.geometry.is_plain_matrix() && !layer_.is_recurrent; }
+
+  void use_weights(const Scheme& weights, const char* reason) {
+    if (std::exchange(now().weights, weights) != weights) result.reasons.push_back(reason);
+  }
+  void use_channels(const char* reason) {
+    if (has_groups()) use_groups_of(0, reason);
+  }
+  void use_groups_of(int size, const char* reason) {
+    const bool is_whole_row = size == 0 || size >= depth();
+    use_weights(is_whole_row ? Scheme::per_channel_symmetric(bits()) : Scheme::per_group(bits(), size), reason);
+  }
+  void use_float_input(const char* reason) {
+    if (rounds_input()) result.reasons.push_back(reason);
+    now().activations = Scheme::float32();
+    now().dynamic = false;
+  }
+  void use_unsigned_input(int input_bits) {
+    if (!rounds_input()) return;
+    const Scheme affine = Scheme::per_tensor_affine(input_bits);
+    if (std::exchange(now().activations, affine) != affine)
+      result.reasons.push_back("its fast kernels take unsigned bytes");
+  }
+  void avoid_saturation() {
+    if (rounds_input() && can_be_pair_safe(now().weights) && !std::exchange(now().pair_safe, true))
+      result.reasons.push_back("without VNNI it adds pairs of products in 16 bits");
+  }
+
+  const Layer& layer_;
+};
+
+}  // namespace
+
+TargetPrecision precision_for(Target target, const Precision& asked, const Layer& layer) {
+  if (target == Target::torshq) return {asked};
+  LayerConstraints constraints(asked, layer);
+  if (target == Target::onnxruntime) constraints.for_onnxruntime();
+  if (target == Target::openvino) constraints.for_openvino();
+  if (target == Target::tensorrt) constraints.for_tensorrt();
+  return constraints.result;
+}
+
+void warn_of_constraints(const Recipe& recipe, const LayerIndex& index) {
+  const Target target = target_of(recipe);
+  std::map<std::string, std::vector<std::string>> changed;
+  for (std::size_t layer = 0; layer < index.size(); ++layer) {
+    const TargetPrecision given = precision_for(target, recipe.precision_of(index[layer].name), index[layer]);
+    std::string words;
+    for (const char* reason : given.reasons) words += text(words.empty() ? ", since " : ", and ", reason);
+    if (!words.empty()) changed[given.precision.name() + words].push_back(index[layer].name);
+  }
+  for (const auto& [change, names] : changed)
+    warn(text("for ", target_name(target), " these layers are ", change, ": ", quoted_list(names)));
+}
+
+}  // namespace torshq::detail
+#endif  // quant/targets/constraints.cpp
+
+// ---- quant/targets/shared_inputs.cpp --------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(43)
+
+namespace torshq::detail {
+namespace {
+
+bool is_addition(const Op& op) { return std::strcmp(op.name(), "add") == 0; }
+bool is_addition(const Node& node) { return node.op != nullptr ? is_addition(*node.op) : node.is("Add"); }
+
+}  // namespace
+
+// A branch may not run.
+const Node* SharedInputs::main_node() const {
+  const Node *node = op_hooks().node, *first = graph_->nodes.data();
+  return !std::less<>()(node, first) && std::less<>()(node, first + graph_->nodes.size()) ? node : nullptr;
+}
+
+void SharedInputs::note(const Tensor& x, const Grid& grid) {
+  if (graph_ != nullptr && main_node() == nullptr) return;
+  const Value& value = value_of(x);
+  entries_.push_back({value.buffer, value.numel(), graph_ != nullptr ? main_node()->input(0) : kNoSlot, grid});
+}
+
+Tensor SharedInputs::sum_of(const Op& op, Span<Tensor> inputs) const {
+  if (entries_.empty() || !is_addition(op)) return {};
+  const Node* node = graph_ != nullptr ? main_node() : nullptr;
+  if (graph_ != nullptr && (node == nullptr || !is_addition(*node))) return {};
+  Tensors operands(inputs.begin(), inputs.end());
+  bool is_shared = false;
+  for (std::size_t position = 0; position < operands.size(); ++position) {
+    Tensor& x = operands[position];
+    const auto entry = std::find_if(entries_.begin(), entries_.end(), [&](const Entry& noted) {
+      if (node != nullptr) return x.defined() && noted.slot == node->input(position);
+      return x.defined() && noted.buffer.lock() == value_of(x).buffer && noted.count == value_of(x).numel();
+    });
+    if (entry == entries_.end()) continue;
+    x = fake_quantized(x, entry->grid, CodeRange());
+    is_shared = true;
+  }
+  return is_shared ? apply_one(op, operands) : Tensor();
+}
+
+void share_inputs(Graph& graph, FunctionRef<bool(const LayerUse&)> shares) {
+  std::map<Slot, Grid> grids;
+  std::vector<Node> nodes;
+  for (Node& node : graph.nodes) {
+    for (const LayerUse& use : node.layers) {
+      if (use.form->reads_bytes() && shares(use)) grids.emplace(node.input(0), use.form->input.grid);
+    }
+    for (Slot& operand : node.inputs) {
+      const auto found = grids.find(operand);
+      if (found == grids.end() || !is_addition(node)) continue;
+      const Slot scale = graph.add_slot({found->second.scale}), zero = graph.add_slot({found->second.zero});
+      nodes.push_back(standard_node(":rounded", {operand, scale, zero}, {graph.add_slot()}));
+      operand = nodes.back().outputs[0];
+    }
+    nodes.push_back(std::move(node));
+  }
+  graph.nodes = std::move(nodes);
+  if (!grids.empty()) graph.finish();
+}
+
+}  // namespace torshq::detail
+#endif  // quant/targets/shared_inputs.cpp
 
 // ---- quant/weight_quantizer.cpp -------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(43)
@@ -60001,7 +60869,7 @@ class AttentionTrials {
 #endif  // search/attention_trials.hpp
 
 // ---- search/attention_trials.cpp ------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(43)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(44)
 
 namespace torshq::detail {
 namespace {
@@ -60241,11 +61109,14 @@ inline constexpr double kPoorDecibels = 20;
 // A model this much nearer to float than it need be is left alone.
 inline constexpr double kSpareDivergence = 2.5;  // 4 dB
 
+// Int8 as it suits the target.
+Recipe plain_recipe(std::optional<Target> target);
+
 // Use it under an InferenceScope.
 class RemedySearch : Pinned {
  public:
-  // Ranges and repairs come from `calibration` alone. It starts at plain int8.
-  RemedySearch(Module& model, const Dataset& calibration, ProgressReporter& progress);
+  // Ranges and repairs come from `calibration` alone. It starts at `plain`, which names no layer.
+  RemedySearch(Module& model, const Dataset& calibration, Recipe plain, ProgressReporter& progress);
 
   // The model under recipe(). It notes how much each static range loses.
   Tensors run(const Tensors& inputs);
@@ -60273,17 +61144,18 @@ class RemedySearch : Pinned {
   void correct(double measured);
   std::size_t most_urgent(double allowed) const;
   double urgency(std::size_t layer) const;
+  bool next_remedy_is_slow(std::size_t layer) const;
   bool try_next_remedy(std::size_t layer);
   bool affords(const Recipe& recipe, double gain) const;
 
   Module& model_;
-  StateRestorer buffers_;  // a forward may assign them even in eval()
+  StateRestorer state_;  // a forward may assign buffers even in eval(), and a target may fold norms
+  Recipe recipe_;
   LayerIndex index_;
   ProgressReporter& progress_;
   std::vector<LayerStatistics> statistics_;
   std::int64_t calibration_samples_;
   std::optional<LayerErrors> errors_;
-  Recipe recipe_;
   std::vector<Patient> patients_;  // by layer
   std::size_t float_bytes_ = 0, int8_bytes_ = 0;
   double correction_ = 1;  // of the sum of the layers' errors
@@ -60323,7 +61195,7 @@ class SampleCutter {
 #endif  // search/sample_cutter.hpp
 
 // ---- search/auto_quantize.cpp ---------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(44)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(45)
 // quantize_model() with no budget.
 
 namespace torshq {
@@ -60417,7 +61289,7 @@ Verdict choose_recipe(Module& model, const Dataset& calibration, const Dataset& 
                       SearchReport& report, std::set<std::string>& layers_run, ProgressReporter& progress) {
   constexpr double kNearEnough = 1.4;  // 1.5 dB
   const InferenceScope inference;
-  RemedySearch search(model, calibration, progress);
+  RemedySearch search(model, calibration, report.recipe, progress);
   const auto run = [&](const Tensors& inputs) { return search.run(inputs); };
   Verdict best = referee.verdict_on(run);
   layers_run = search.layers_run();
@@ -60514,6 +61386,8 @@ QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data
   if (&float_model_of(*model) != model.get())
     fail("quantize_model: there is nothing to quantize: the model is quantized already");
   if (!std::isfinite(options.aim_db)) fail("quantize_model: aim_db must be finite, but is ", options.aim_db);
+  if (options.recipe && options.target && options.target != options.recipe->target)
+    fail("quantize_model: the recipe is used as it is, so the target must be its own");
   require_batches("quantize_model", data);
   check_quantizable(*model, options.calibration.value_or(data), options.recipe.value_or(Recipe()));
   QuantizeResult result;
@@ -60547,6 +61421,7 @@ QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data
   if (options.recipe) {
     report.recipe = *options.recipe;
   } else {
+    report.recipe = plain_recipe(options.target);
     verdict = choose_recipe(*model, calibration, scored, options.aim_db, referee, report, layers_run, progress);
   }
   // Fine-tuning is still to be judged on the samples that were held out.
@@ -60588,7 +61463,7 @@ QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data
 #endif  // search/auto_quantize.cpp
 
 // ---- search/doubts.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(45)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(46)
 
 namespace torshq::detail {
 namespace {
@@ -60919,7 +61794,7 @@ class DropModel {
 #endif  // search/drop_model.hpp
 
 // ---- search/drop_model.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(46)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(47)
 
 namespace torshq::detail {
 namespace {
@@ -61263,7 +62138,7 @@ void TrialSet::estimate_at(const Dataset& data, const Metric& metric, const std:
 #endif  // search/estimate.cpp
 
 // ---- search/fine_tuning.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(47)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(48)
 
 namespace torshq::detail {
 
@@ -61559,7 +62434,7 @@ class KnapsackFrontier {
 #endif  // search/knapsack.hpp
 
 // ---- search/knapsack.cpp --------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(48)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(49)
 
 namespace torshq::detail {
 
@@ -61950,7 +62825,7 @@ double SamplePowers::spread() const {
 #endif  // search/loudness.cpp
 
 // ---- search/metric.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(50)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(51)
 
 namespace torshq {
 namespace detail {
@@ -62745,7 +63620,8 @@ class RecipeSearch {
     double widening = kSkewOfErrors / std::sqrt(static_cast<double>(measured.rubric->evidence.samples()));
     if (measured.flip > 0)
       widening = kSkewOfFlips / std::sqrt(std::max(1.0, budget_.max_drop().value_or(0) / measured.flip));
-    // The trials flip the same close calls, so their prior shares the data's luck, and cannot undo a count's own noise.
+    // The trials flip the same close calls, so their prior shares the data's luck, and cannot undo a count's own
+    // noise.
     belief.deviation =
         (1 + widening) * std::max(belief.deviation, std::sqrt(std::max(0.0, belief.mean) * measured.flip));
     return std::max({change.drop, belief.bound(options_.confidence), others});
@@ -62758,6 +63634,8 @@ class RecipeSearch {
 
   std::shared_ptr<QuantizedModel> calibrated_on(const Dataset& data, const Recipe& recipe) const {
     auto quantized = std::make_shared<QuantizedModel>(model_, recipe);
+    // The candidates are only suggestions, and the result's layers() say what became of them.
+    QuantizedAccess::layers(*quantized).has_warned_of_target = true;
     quantized->calibrate(data);
     quantized->eval();
     return quantized;
@@ -62768,11 +63646,13 @@ class RecipeSearch {
         *model_, [&](const Tensors& inputs) { return quantized.call(inputs); }, data, metric_);
   }
 
-  // On the part of the data that did not calibrate it. Equalization changes the float weights and all that was gathered
-  // from them, by which layers are quantized, so then the trials' statistics cannot serve.
+  // On the part of the data that did not calibrate it. Equalization changes the float weights and all that was
+  // gathered from them, by which layers are quantized, so then the trials' statistics cannot serve. Folding norms
+  // does too.
   double probe(const Choice& choice) {
     const Recipe recipe = recipe_of(choice);
-    const Measurement measured = asks_for(recipe, &Repairs::equalization)
+    const bool may_fold = passes_bytes(recipe) && !model_->buffers().empty();
+    const Measurement measured = asks_for(recipe, &Repairs::equalization) || may_fold
                                      ? measure(*calibrated_on(parts_.first, recipe), parts_.second)
                                      : trials_.measure_under(recipe, parts_.second, metric_);
     note(operating_point(bytes_of(choice), measured.comparison));
@@ -62845,7 +63725,8 @@ class RecipeSearch {
     constexpr double kDistinctCost = 0.9;   // measuring the likes of a recipe that failed would only wait for luck
     std::size_t first = 0;
     double drop_per_cost = 1;
-    // Equalization needs both neighbours quantized, so no trial shows what it gains, and a larger recipe may be worse.
+    // Equalization needs both neighbours quantized, so no trial shows what it gains, and a larger recipe may be
+    // worse.
     const bool equalizes = asks_for(options_.recipe, &Repairs::equalization);
     if (const std::size_t point = equalizes ? best_quantized_throughout(points, last) : last; point != last) {
       const double drop = probe(points.choice(point));
@@ -62944,8 +63825,8 @@ class RecipeSearch {
     return choice;
   }
 
-  // The workspace is a peak, not a sum. So a result that needs too much is reached from the leanest recipe one group at
-  // a time, each option that breaks the limit is barred, and the search chooses again.
+  // The workspace is a peak, not a sum. So a result that needs too much is reached from the leanest recipe one group
+  // at a time, each option that breaks the limit is barred, and the search chooses again.
   Outcome choose_in_workspace() {
     for (;;) {
       Outcome outcome =
@@ -63020,8 +63901,9 @@ class RecipeSearch {
   std::vector<OperatingPoint> measured_;
 };
 
-// A static range that one outlier or the loudest samples stretch harms a layer at any width of weights. The trials need
-// not even show it, as they calibrate on a part of the data. So it is the result that tells which layers to try again.
+// A static range that one outlier or the loudest samples stretch harms a layer at any width of weights. The trials
+// need not even show it, as they calibrate on a part of the data. So it is the result that tells which layers to try
+// again.
 QuantizeResult search_with_fallback(const std::shared_ptr<Module>& model, const Dataset& data, const Metric& metric,
                                     const Budget& budget, const SearchOptions& options, bool falls_back,
                                     bool whole_report) {
@@ -63116,42 +63998,62 @@ Recipe with_remedy(Recipe recipe, const std::string& layer, const Remedy& remedy
   recipe.layers.erase(layer);
   recipe.layer_repairs.erase(layer);
   if (remedy.precision() != recipe.others) recipe.layers[layer] = remedy.precision();
-  if (remedy.smoothing) recipe.layer_repairs[layer].smoothing = true;
+  if (remedy.smoothing) (recipe.layer_repairs[layer] = recipe.repairs).smoothing = true;
   return recipe;
 }
 
-bool remedy_suits(const Remedy& remedy, const Layer& layer) {
+bool remedy_suits(const Remedy& remedy, const Layer& layer, Target target) {
+  if (!precision_for(target, remedy.precision(), layer).reasons.empty()) return false;
   if (layer.geometry.kind == LayerKind::embedding) return remedy.float_weights;
   return !layer.slides_over_volume() || (!remedy.smoothing && remedy.input != Remedy::Input::dynamic);
 }
 
 std::vector<LayerStatistics> statistics_for_remedies(Module& model, LayerIndex& index, const Dataset& calibration,
-                                                     ProgressReporter& progress) {
-  const auto wanted = [](const Layer& layer) {
-    StatisticsWanted all = StatisticsWanted::by(LayerSettings::of(Recipe(), layer));
+                                                     const Recipe& plain, ProgressReporter& progress) {
+  fold_norms(model, index, plain, calibration);
+  trace_flows(model, index, plain, calibration);
+  const auto wanted = [&](const Layer& layer) {
+    StatisticsWanted all = StatisticsWanted::by(LayerSettings::of(plain, layer));
     for (const Remedy& remedy : kRemedies)
-      all |= StatisticsWanted::by(LayerSettings::of(with_remedy({}, layer.name, remedy), layer));
+      all |= StatisticsWanted::by(LayerSettings::of(with_remedy(plain, layer.name, remedy), layer));
     return all;
   };
   return gather_statistics(model, index, progress.reading("calibrating", calibration), wanted);
 }
 
+Tensors changeable_state(Module& model, const Recipe& recipe) {
+  Tensors state = model.buffers();
+  for (const Tensor& parameter : passes_bytes(recipe) ? model.parameters() : Tensors()) state.push_back(parameter);
+  return state;
+}
+
 }  // namespace
 
-RemedySearch::RemedySearch(Module& model, const Dataset& calibration, ProgressReporter& progress)
+// Another runtime has fewer remedies to offer, and rounds more values, so it starts with what is free as it runs.
+Recipe plain_recipe(std::optional<Target> target) {
+  Recipe recipe;
+  recipe.target = target;
+  if (target_of(recipe) == Target::torshq) return recipe;
+  recipe.activation_range = Range::mse;
+  recipe.repairs = {true, true};
+  return recipe;
+}
+
+RemedySearch::RemedySearch(Module& model, const Dataset& calibration, Recipe plain, ProgressReporter& progress)
     : model_(model),
-      buffers_(model.buffers()),
+      state_(changeable_state(model, plain)),
+      recipe_(std::move(plain)),
       index_(model),
       progress_(progress),
-      statistics_(statistics_for_remedies(model, index_, calibration, progress)),
+      statistics_(statistics_for_remedies(model, index_, calibration, recipe_, progress)),
       calibration_samples_(SampleCutter(model, calibration).rough_samples()),
       float_bytes_(model_bytes(index_, {Precision::float32()})),
       int8_bytes_(model_bytes(index_, recipe_)) {
   progress.report("calibrating", calibration.size(), calibration.size());
-  QuantizedLayers plain(recipe_, index_);
-  plain.fit(statistics_);
+  QuantizedLayers fitted(recipe_, index_);
+  fitted.fit(statistics_);
   for (std::size_t layer = 0; layer < index_.size(); ++layer) {
-    patients_.push_back({plain.form(layer)});
+    patients_.push_back({fitted.quantizer(layer).form()});
     progress_.report("quantizing", layer + 1, index_.size());
   }
 }
@@ -63196,11 +64098,14 @@ bool RemedySearch::try_next_remedy(std::size_t layer) {
   constexpr double kMostLeft = 0.7;  // of the layer's error, by a remedy that is worth its cost
   Patient& patient = patients_[layer];
   const Remedy& remedy = kRemedies[patient.tried++];
-  if (!remedy_suits(remedy, index_[layer])) return false;
+  if (!remedy_suits(remedy, index_[layer], target_of(recipe_))) return false;
   Recipe treated = with_remedy(recipe_, index_[layer].name, remedy);
 
   const std::vector<std::size_t> tied = tied_layers(index_, layer);
-  Recipe part{Precision::float32()};
+  Recipe part = recipe_;
+  part.others = Precision::float32();
+  part.layers.clear();
+  part.layer_repairs.clear();
   for (const std::size_t other : tied) {
     const std::string& name = index_[other].name;
     part.layers[name] = treated.precision_of(name);
@@ -63223,8 +64128,15 @@ bool RemedySearch::try_next_remedy(std::size_t layer) {
   return true;
 }
 
+// In another runtime, a layer that leaves the integer kernels, or the chain of bytes, takes several times as long.
+bool RemedySearch::next_remedy_is_slow(std::size_t layer) const {
+  if (target_of(recipe_) == Target::torshq) return false;
+  return kRemedies[patients_[layer].tried].cost > 1 || index_[layer].geometry.slides();
+}
+
 // Beyond the aim, only a layer that has most of the error is still treated, and only with the cheap remedies.
 std::size_t RemedySearch::most_urgent(double allowed) const {
+  constexpr double kPriceOfSpeed = 3.2;  // 5 dB
   const double total = predicted();
   const bool is_met = total <= allowed;
   // A layer is harmless if it takes under half of its share of what is allowed.
@@ -63234,6 +64146,7 @@ std::size_t RemedySearch::most_urgent(double allowed) const {
   for (std::size_t layer = 0; total > allowed / kSpareDivergence && layer < patients_.size(); ++layer) {
     const Patient& patient = patients_[layer];
     if (patient.error <= harmless || urgency(layer) <= most || (is_met && kRemedies[patient.tried].cost > 1)) continue;
+    if (total <= allowed * kPriceOfSpeed && next_remedy_is_slow(layer)) continue;
     worst = layer;
     most = urgency(layer);
   }
@@ -63253,12 +64166,15 @@ bool RemedySearch::treat(double measured, double allowed) {
 }
 
 Tensors RemedySearch::run(const Tensors& inputs) {
+  std::vector<FormPointer> forms;
+  for (const Patient& patient : patients_) forms.push_back(patient.form);
+  join_roundings(index_, forms);
   const auto replace = [&](const LayerCall& call) {
     Patient& patient = patients_[call.layer];
     patient.has_run = true;
     if (patient.form == nullptr) return Tensor();
     patient.noise.add(patient.form, call.use(), call.x);
-    return run_layer(patient.form, call);
+    return run_layer(forms[call.layer], call);
   };
   const ExactScope exact;  // as in the model that is shipped
   const LayerScope scope(index_, replace, LayerScope::Discovery::off);
@@ -63445,7 +64361,7 @@ Tensors BatchReplay::outputs_with(std::size_t layer, const FormPointer& form) co
 #endif  // search/replay.cpp
 
 // ---- search/rubric.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(56)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(57)
 
 namespace torshq::detail {
 namespace {
@@ -64374,6 +65290,7 @@ TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& reci
     }
     return all;
   };
+  trace_flows(model, index_, recipe, calibration);
   statistics_ = gather_statistics(model, index_, progress_.reading("calibrating", calibration), wanted);
   progress_.report("calibrating", calibration.size(), calibration.size());
 
@@ -64391,7 +65308,8 @@ std::vector<Trial> TrialSet::trials_for(const Layer& layer) const {
   std::vector<Trial> trials;
   for (Precision precision : candidates_) {
     if (dynamic_layers_.count(layer.name) > 0 && !precision.activations.is_float()) precision.dynamic = true;
-    trials.push_back({precision});
+    const TargetPrecision allowed = precision_for(target_of(recipe_), precision, layer);
+    trials.push_back({allowed.reasons.empty() ? precision : allowed.precision});
   }
   return trials;
 }
@@ -64425,6 +65343,7 @@ FormPointer TrialSet::form_under(const Recipe& recipe, std::size_t layer) {
 std::vector<FormPointer> TrialSet::forms_under(const Recipe& recipe) {
   std::vector<FormPointer> forms;
   for (std::size_t layer = 0; layer < index_.size(); ++layer) forms.push_back(form_under(recipe, layer));
+  join_roundings(index_, forms);
   return forms;
 }
 
@@ -65542,6 +66461,7 @@ namespace torshq::detail::onnx::exporting {
 
 // The first with 4-bit integers and blocked scales. What is written here is valid from this opset on.
 inline constexpr std::int64_t kOpset = 21, kIrVersion = 10;
+inline constexpr const char* kRuntimeDomain = "com.microsoft";
 
 // A value of the graph. Its name belongs to the Writer, and is empty for an optional input that is left out.
 struct Wire {
@@ -65583,6 +66503,8 @@ class Writer {
 
   // The result has the type of the first input, unless the op or `type` says otherwise.
   Wire node(std::string_view op, Span<Wire> inputs, Span<Setting> settings = {}, Element type = Element::undefined);
+  // The same for an op of several results and no attributes.
+  std::vector<Wire> nodes(std::string_view op, Span<Wire> inputs, Span<Element> types);
   // Nested calls, as in "Mul(a, Add(b, 0.5))". The letters stand for the operands, and numbers have a's type.
   Wire formula(std::string_view text, Span<Wire> operands);
   // Adds a node as it is, with fresh names for as many outputs as there are types.
@@ -65615,8 +66537,17 @@ class Writer {
   std::map<std::string, Wire> written_;
 };
 
-// Brings the model's own ops to kOpset, unless they are later already.
-void raise_opset(ModelProto& model);
+// Brings the model's own ops to this opset, which is 13, 18 or kOpset, unless they are later already.
+void raise_opset(ModelProto& model, std::int64_t to = kOpset);
+// The least of those three in which all that a Writer has added is valid.
+std::int64_t opset_needed(const GraphProto& graph);
+
+// For ONNX Runtime. `integer_weights` are those of the layers that it should fuse.
+void chain_bytes(GraphProto& graph, const std::set<std::string>& integer_weights);
+
+// Commits `file`, which is at `path`. Beyond `most_bytes` of weights, those go into path + ".data".
+void write_model_file(ModelProto model, const std::string& path, AtomicFile& file,
+                      std::uint64_t most_bytes = 2'000'000'000);
 
 // Dequantizes the weights of products in branches and loops before those. ONNX Runtime cannot load a file in which it
 // would fuse the two nodes around an initializer of another graph.
@@ -65649,13 +66580,15 @@ class Findings {
 // `layer` names the nodes, the initializers and the warnings. All floats are f32.
 class QdqWriter {
  public:
-  QdqWriter(Writer& writer, Findings& widened) : out_(writer), widened_(widened) {}
+  // `constant_behind` gives a wire's values, if it is a constant.
+  QdqWriter(Writer& writer, Findings& widened, std::function<Tensor(const Wire&)> constant_behind)
+      : out_(writer), widened_(widened), constant_behind_(std::move(constant_behind)) {}
 
   // [rows, depth], or [depth, rows].
-  Wire matrix(const std::string& layer, const PackedWeights& weights, bool transposed);
+  Wire matrix(const std::string& layer, const IntegerForm& form, bool transposed);
   // As the layer's op takes it, but that a convolution's may lack the height.
   Wire weight(const std::string& layer, const IntegerForm& form, bool one_dimensional = false);
-  Wire rows(const std::string& layer, const PackedWeights& weights, const Wire& indices);
+  Wire rows(const std::string& layer, const IntegerForm& form, const Wire& indices);
 
   // x as it comes back from its codes. `axes` share a dynamic range.
   Wire rounded(const std::string& layer, const Wire& x, const InputQuantization& input, Span<std::int64_t> axes);
@@ -65663,8 +66596,9 @@ class QdqWriter {
   // What stands around a layer's product. Its input, times its factors and rounded.
   Wire layer_input(const LayerUse& use, const Wire& x, int rank, bool one_dimensional = false);
   Wire times_factors(const LayerUse& use, const Wire& x, const Shape& spread);
-  // The bias, which may be absent, plus the layer's offset in this shape.
-  Wire corrected_bias(const LayerUse& use, const Wire& bias, const Shape& spread, Element type);
+  // The bias, which may be absent, plus the layer's offset in this shape. An operand is one of a Conv or a Gemm.
+  Wire corrected_bias(const LayerUse& use, const Wire& bias, const Shape& spread, Element type, bool is_operand = true);
+  Wire to_bytes_and_back(const Wire& x, const Grid& grid);
   // The product y of x, with what the weights' column means add to it.
   Wire plus_means(const LayerUse& use, const Wire& x, const Wire& y);
   Wire embedded(const LayerUse& use, const Wire& indices);
@@ -65679,20 +66613,36 @@ class QdqWriter {
   Wire codes(const Wire& x, const Wire& scale, const Wire& zero, const CodeRange& range);
   Wire rounded(const Wire& x, const Wire& scale, const Wire& zero, const CodeRange& range);
 
+  bool has_runtime_ops = false;
+  bool keeps_opset = false;               // at the price of 4-bit integers
+  std::set<std::string> integer_weights;  // the values that ONNX Runtime should fuse into integer kernels
+
  private:
   struct Stored {
     Wire codes, scales, zeros;
     std::vector<Setting> attributes;
     bool transposed = false;
+    Shape spread;  // in which scales without groups broadcast over the codes
   };
-  const Stored& stored(const std::string& layer, const PackedWeights& weights, bool transposed,
+  const Stored& stored(const std::string& layer, const IntegerForm& form, bool transposed,
                        const LayerGeometry* convolution = nullptr, bool one_dimensional = false);
-  Wire values(const Stored& entry);  // anew in each branch, whose nodes the others cannot see
+  // Anew in each branch, whose nodes the others cannot see.
+  Wire values(const Stored& entry, const IntegerForm& form);
+  void warn_without_target(const LayerUse& use);
   Wire transposed_filters(const std::string& layer, const IntegerForm& form, bool one_dimensional);
   Wire dynamically_rounded(const Wire& x, const CodeRange& range, Span<std::int64_t> axes);
 
+  // ONNX Runtime's own forms. The first two are absent where a layer has none.
+  Wire runtime_product(const LayerUse& use, const Wire& x);
+  Wire rows_of_blocks(const std::string& layer, const PackedWeights& weights, const Wire& indices);
+  Wire integer_bias(const LayerUse& use, const Wire& bias, bool is_operand);
+  Wire runtime_op(const char* op, Span<Wire> inputs, std::vector<AttributeProto> attributes);
+  std::pair<Wire, Wire> blocks(const std::string& layer, const PackedWeights& weights, const Integers& dims);
+
   Writer& out_;
   Findings& widened_;
+  std::function<Tensor(const Wire&)> constant_behind_;
+  std::map<std::pair<const PackedWeights*, std::size_t>, std::pair<Wire, Wire>> blocks_;  // codes and scales
   std::map<std::pair<const PackedWeights*, std::size_t>, Stored> stored_;  // by the rank of the codes too
 };
 
@@ -65735,6 +66685,7 @@ class GraphExport {
 
   const Graph& graph;
   const bool is_quantized;
+  const Target target;
   const std::int64_t opset;
   bool is_dynamic = false;
   std::vector<ValueType> types;  // for each slot, where the graph has ops of the library's own
@@ -65746,6 +66697,7 @@ class GraphExport {
 
  private:
   std::vector<Wire> with_bias_apart(const Node& node, FunctionRef<std::vector<Wire>()> translated);
+  Tensor constant_behind(const Wire& value) const;
   void write_outputs();
   void fill_constants();
   void find_issued_layers();
@@ -66208,8 +67160,137 @@ std::vector<Wire> translate_arrangement(OpExport& call) {
 }  // namespace torshq::detail::onnx::exporting
 #endif  // onnx/export/arrangement_nodes.cpp
 
-// ---- onnx/export/einsum_nodes.cpp -----------------------------------------------------------------------------------
+// ---- onnx/export/byte_chains.cpp ------------------------------------------------------------------------------------
 #if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(5)
+// ONNX Runtime fuses whatever stands between a DequantizeLinear and a QuantizeLinear. This pass gives it those patterns
+// where it should, and takes them away where it would round a weight by itself. No value changes.
+
+namespace torshq::detail::onnx::exporting {
+namespace {
+
+bool is_one_of(const std::string& op, std::initializer_list<const char*> ops) {
+  return std::find(ops.begin(), ops.end(), op) != ops.end();
+}
+
+class ByteChains {
+ public:
+  ByteChains(GraphProto& main, const std::set<std::string>& integer_weights)
+      : names_(main), integer_weights_(integer_weights) {
+    for (const TensorProto& tensor : main.initializers) {
+      if (tensor.type == Element::u8 && tensor.data.size == 1) numbers_[tensor.name] = tensor.data.data[0];
+      if (tensor.type == Element::f32 && tensor.data.size == 4)
+        std::memcpy(&numbers_[tensor.name], tensor.data.data, 4);
+    }
+  }
+
+  void rewrite(GraphProto& graph) {
+    for (const NodeProto& node : graph.nodes) {
+      if (node.op != "QuantizeLinear") read_as_float_.insert(node.inputs.begin(), node.inputs.end());
+    }
+    for (NodeProto& node : std::exchange(graph.nodes, {})) {
+      for (std::string& input : node.inputs) {
+        if (const auto found = same_as_.find(input); found != same_as_.end()) input = found->second;
+      }
+      change_subgraphs(node, [&](GraphProto& inner) { rewrite(inner); });
+      if (!node.inputs.empty() && is_idle(node)) continue;
+      add(std::move(node), graph.nodes);
+    }
+  }
+
+ private:
+  using Operands = std::vector<std::string>;  // of a DequantizeLinear: codes, scale, zero point
+
+  float number(const NodeProto& node, std::size_t position, float if_absent) const {
+    if (position >= node.inputs.size() || node.inputs[position].empty()) return if_absent;
+    const auto found = numbers_.find(node.inputs[position]);
+    return found != numbers_.end() ? found->second : std::numeric_limits<float>::quiet_NaN();
+  }
+
+  // Rounding again on the same grid, and clipping what that grid has clipped.
+  bool is_idle(const NodeProto& node) {
+    const auto found = bytes_.find(node.inputs[0]);
+    if (found == bytes_.end()) return false;
+    const Operands& source = found->second;
+    if (node.op == "QuantizeLinear") {
+      if (node.inputs.size() != 3 || node.inputs[1] != source[1] || node.inputs[2] != source[2]) return false;
+      same_as_[node.outputs[0]] = source[0];
+      return true;
+    }
+    if (!is_one_of(node.op, {"Relu", "Clip"})) return false;
+    constexpr float kRoundOff = 1 - 0x1p-22F, kEndless = std::numeric_limits<float>::infinity();
+    const float scale = numbers_.at(source[1]) * kRoundOff, zero = numbers_.at(source[2]);
+    if (!(-zero * scale >= number(node, 1, node.op == "Relu" ? 0 : -kEndless) &&
+          (255 - zero) * scale <= number(node, 2, kEndless)))
+      return false;
+    same_as_[node.outputs[0]] = node.inputs[0];
+    return true;
+  }
+
+  static bool picks_values(const NodeProto& node) {
+    const AttributeProto *mode = node.find("mode"), *outside = node.find("coordinate_transformation_mode");
+    return node.op == "MaxPool" || (node.op == "Resize" && (mode == nullptr || mode->strings[0] == "nearest") &&
+                                    (outside == nullptr || outside->strings[0] != "tf_crop_and_resize"));
+  }
+
+  std::string append(const char* op, Operands inputs, std::vector<NodeProto>& nodes) {
+    const std::string& name = names_.fresh_name(inputs[0] + '/' + op);
+    nodes.push_back({op, std::move(inputs), {name}, {}, name});
+    return name;
+  }
+
+  void add(NodeProto node, std::vector<NodeProto>& nodes) {
+    const bool follows_codes = !node.inputs.empty() && dequantized_.count(node.inputs[0]) != 0;
+    // A sum of one value is the one copy that no optimizer removes.
+    if (follows_codes && is_one_of(node.op, {"Conv", "ConvTranspose", "Gemm", "MatMul"}) &&
+        integer_weights_.count(node.inputs[1]) == 0)
+      node.inputs[0] = append("Sum", {node.inputs[0]}, nodes);
+    // It takes an activation into the product's pattern, and then fuses neither unless bytes come out.
+    if ((node.op == "Clip" || (node.op == "Relu" && read_as_float_.count(node.outputs[0]) != 0)) &&
+        products_.count(node.inputs[0]) != 0)
+      node.inputs[0] = append("Sum", {node.inputs[0]}, nodes);
+    if (is_one_of(node.op, {"Gemm", "MatMul"}) && integer_weights_.count(node.inputs[1]) != 0)
+      products_.insert(node.outputs[0]);
+    if (node.op == "DequantizeLinear" ||
+        (follows_codes &&
+         is_one_of(node.op, {"MaxPool", "Resize", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice",
+                             "Gather", "Identity", "Dropout", "Expand", "Cast", "Pad"})))
+      dequantized_.insert(node.outputs[0]);
+    if (node.op == "DequantizeLinear" && node.inputs.size() == 3 && numbers_.count(node.inputs[1]) != 0 &&
+        numbers_.count(node.inputs[2]) != 0)
+      bytes_[node.outputs[0]] = node.inputs;
+    const auto source =
+        follows_codes && node.outputs.size() == 1 && picks_values(node) ? bytes_.find(node.inputs[0]) : bytes_.end();
+    nodes.push_back(std::move(node));
+    if (source == bytes_.end()) return;
+    Operands operands = source->second;
+    const std::string picked = operands[0] = nodes.back().outputs[0];
+    operands[0] = append("QuantizeLinear", operands, nodes);
+    const std::string again = same_as_[picked] = append("DequantizeLinear", operands, nodes);
+    bytes_[again] = operands;
+    dequantized_.insert(again);
+  }
+
+  Writer names_;
+  const std::set<std::string>& integer_weights_;
+  std::map<std::string, float> numbers_;
+  std::map<std::string, std::string> same_as_;
+  std::set<std::string> products_, read_as_float_;
+  std::map<std::string, Operands> bytes_;  // the values that come straight from uint8 on one grid
+  std::set<std::string> dequantized_;      // those that the runtime can trace back to any codes
+};
+
+}  // namespace
+
+void chain_bytes(GraphProto& graph, const std::set<std::string>& integer_weights) {
+  ByteChains(graph, integer_weights).rewrite(graph);
+  remove_unused(graph);
+}
+
+}  // namespace torshq::detail::onnx::exporting
+#endif  // onnx/export/byte_chains.cpp
+
+// ---- onnx/export/einsum_nodes.cpp -----------------------------------------------------------------------------------
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(6)
 // An Einsum with a quantized weight, spelled out as it is run: a matrix product between two rearrangements.
 
 namespace torshq::detail::onnx::exporting {
@@ -66296,7 +67377,7 @@ Wire translate_einsum_layer(GraphExport& whole, const Node& node, const LayerUse
 #endif  // onnx/export/einsum_nodes.cpp
 
 // ---- onnx/export/export.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(6)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(7)
 
 namespace torshq {
 
@@ -66313,17 +67394,59 @@ void save_onnx(const std::string& path, Module& model, const Tensors& example_in
           ". Leave \"attention\" out of the recipe, or save as .safetensors");
     }
     const detail::AsideScope aside;
-    detail::onnx::serialize(detail::onnx::exporting::GraphExport(graph, example_inputs, widened).model(), file);
+    detail::onnx::exporting::write_model_file(
+        detail::onnx::exporting::GraphExport(graph, example_inputs, widened).model(), path, file);
   }
-  file.commit();
   for (const std::string& line : widened.lines()) detail::warn("save_onnx: " + line);
 }
 
 }  // namespace torshq
 #endif  // onnx/export/export.cpp
 
+// ---- onnx/export/external_data.cpp ----------------------------------------------------------------------------------
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(7)
+// A file holds at most 2 GB, so a larger model's weights go into one beside it.
+
+namespace torshq::detail::onnx::exporting {
+
+#ifdef _WIN32
+constexpr const char* kSeparators = "/\\:";
+#else
+constexpr const char* kSeparators = "/";
+#endif
+
+// The data is committed last but one, so a failure while writing leaves an earlier model whole.
+void write_model_file(ModelProto model, const std::string& path, AtomicFile& file, std::uint64_t most_bytes) {
+  constexpr std::size_t kLeastOutside = 1024;    // shape inference reads the small ones
+  constexpr std::uint64_t kAlignment = 1 << 16;  // at which every system can map a file
+  std::uint64_t total = 0;
+  for (const TensorProto& tensor : model.graph.initializers) total += tensor.data.size;
+  std::optional<AtomicFile> data;
+  if (total > most_bytes) {
+    data.emplace(path + ".data");
+    const std::string location = path.substr(path.find_last_of(kSeparators) + 1) + ".data";
+    std::uint64_t end = 0;
+    for (TensorProto& tensor : model.graph.initializers) {
+      if (tensor.data.size < kLeastOutside) continue;
+      const std::uint64_t step = tensor.data.size >= 16 * kAlignment ? kAlignment : 64;
+      const std::string gap(static_cast<std::size_t>((step - end % step) % step), '\0');
+      data->write(gap.data(), gap.size());
+      data->write(tensor.data.data, tensor.data.size);
+      tensor.external = {
+          {"location", location}, {"offset", text(end + gap.size())}, {"length", text(tensor.data.size)}};
+      end += gap.size() + std::exchange(tensor.data, {}).size;
+    }
+  }
+  serialize(model, file);
+  if (data) data->commit();
+  file.commit();
+}
+
+}  // namespace torshq::detail::onnx::exporting
+#endif  // onnx/export/external_data.cpp
+
 // ---- onnx/export/layer_nodes.cpp ------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(8)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(9)
 // Products, windows, norms and quantized layers, in ONNX.
 
 namespace torshq::detail::onnx::exporting {
@@ -66594,8 +67717,103 @@ std::vector<Wire> translate_layer(OpExport& call) {
 }  // namespace torshq::detail::onnx::exporting
 #endif  // onnx/export/layer_nodes.cpp
 
+// ---- onnx/export/onnxruntime_forms.cpp ------------------------------------------------------------------------------
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(12)
+// The spellings of a layer that ONNX Runtime runs on its integer kernels, and computes as torshq does.
+
+namespace torshq::detail::onnx::exporting {
+
+// Unsigned, with each row filled up to `width` by the code of 0.
+std::pair<Wire, Wire> QdqWriter::blocks(const std::string& layer, const PackedWeights& weights, const Integers& dims) {
+  std::pair<Wire, Wire>& entry = blocks_[{&weights, dims.size()}];
+  if (entry.first.present()) return entry;
+  const WeightCodes given = weights.unpacked();
+  const std::vector<std::int8_t> codes = given.codes.to_vector<std::int8_t>();
+  const auto rows = static_cast<std::size_t>(dims[0]), depth = codes.size() / rows;
+  const auto row_bytes = static_cast<std::size_t>(Shape(dims).numel()) / rows;
+  const std::size_t per_byte = given.bits <= 4 ? 2 : 1;
+  if (given.bits != 4 && given.bits != 8)
+    widened_.add(text(given.bits, "-bit weights are widened to ", 8 / per_byte, " bits, with the same values"), layer);
+  std::uint8_t* packed = nullptr;
+  Bytes bytes = allocate_bytes(rows * row_bytes, packed);
+  for (std::size_t row = 0; row < rows; ++row) {
+    const auto code = [&](std::size_t at) { return at < depth ? int{codes[row * depth + at]} : 0; };
+    for (std::size_t at = 0; at < row_bytes; ++at) {
+      const int byte = per_byte == 1 ? code(at) + 128 : code(2 * at) + 8 + (code(2 * at + 1) + 8) * 16;
+      packed[row * row_bytes + at] = static_cast<std::uint8_t>(byte);
+    }
+  }
+  const std::string stem = dotted(layer, "weight");
+  return entry = {out_.constant(stem + "_quantized", Element::u8, dims, std::move(bytes)),
+                  out_.constant(stem + "_scale", given.scales)};
+}
+
+Wire QdqWriter::runtime_op(const char* op, Span<Wire> inputs, std::vector<AttributeProto> attributes) {
+  has_runtime_ops = true;
+  return out_.append({op, {}, {}, std::move(attributes), {}, kRuntimeDomain}, inputs, {Element::f32})[0];
+}
+
+Wire QdqWriter::rows_of_blocks(const std::string& layer, const PackedWeights& weights, const Wire& indices) {
+  const CodeMatrix& matrix = weights.matrix();
+  const int bits = matrix.bits <= 4 ? 4 : 8;
+  if (matrix.depth * bits % 8 != 0) return {};
+  const auto [codes, scales] = blocks(layer, weights, {matrix.rows, matrix.depth * bits / 8});
+  return runtime_op("GatherBlockQuantized", {codes, indices, scales},
+                    {Attribute::of_integer("bits", bits), Attribute::of_integer("block_size", matrix.group_size)});
+}
+
+Wire QdqWriter::runtime_product(const LayerUse& use, const Wire& x) {
+  const IntegerForm& form = *use.form;
+  if (form.target != Target::onnxruntime || form.weights == nullptr || !form.geometry.is_plain_matrix()) return {};
+  const CodeMatrix& matrix = form.weights->matrix();
+  if (matrix.group_size == 0 && form.input.mode != InputQuantization::Mode::whole) return {};
+  const Wire input = times_factors(use, out_.cast(x, Element::f32), {matrix.depth});
+  if (matrix.group_size != 0) {
+    const int bits = matrix.bits <= 4 ? 4 : 8;
+    const bool rounds = form.input.mode == InputQuantization::Mode::groups;
+    const auto [codes, scales] =
+        blocks(use.name, *form.weights, {matrix.rows, matrix.scales_per_row(), matrix.group_size * bits / 8});
+    return out_.cast(
+        runtime_op("MatMulNBits", {input, codes, scales},
+                   {Attribute::of_integer("K", matrix.depth), Attribute::of_integer("N", matrix.rows),
+                    Attribute::of_integer("bits", bits), Attribute::of_integer("block_size", matrix.group_size),
+                    Attribute::of_integer("accuracy_level", rounds ? 4 : 1)}),
+        x.type);
+  }
+  const Stored& entry = stored(use.name, form, true);
+  const Wire codes = out_.cast(entry.codes, Element::i8);
+  const std::vector<Wire> measured =
+      out_.nodes("DynamicQuantizeLinear", {input}, {Element::u8, Element::f32, Element::u8});
+  const Wire sums =
+      out_.node("MatMulInteger",
+                {measured[0], entry.transposed ? codes : out_.transpose(codes, {1, 0}), measured[2], entry.zeros}, {},
+                Element::i32);
+  return out_.cast(out_.formula("Mul(Float(a), Mul(b, c))", {sums, measured[1], entry.scales}), x.type);
+}
+
+Wire QdqWriter::integer_bias(const LayerUse& use, const Wire& bias, bool is_operand) {
+  const Tensor &unit = use.form->bias_unit, &offset = use.form->bias_offset;
+  const Tensor given = bias.present() ? constant_behind_(bias) : Tensor();
+  const std::string stem = dotted(use.name, "bias");
+  if (bias.present() && (!given.defined() || given.shape() != Shape{use.form->geometry.rows()})) {
+    const Wire total =
+        out_.plus(out_.cast(bias, Element::f32), offset.defined() ? out_.constant(stem + "_offset", offset) : Wire());
+    return out_.formula("Mul(Round(Div(a, b)), b)", {total, out_.constant(stem + "_scale", unit)});
+  }
+  const Tensor total = bias_plus_offset(given.defined() ? given.to(unit.device()) : given, offset).to(DType::f32);
+  const Tensor units = round(total / unit), fits = abs(units) < kMostBiasUnits;
+  if (!is_operand || !all(fits).item<bool>()) return out_.constant(stem, where(fits, units * unit, total));
+  return out_.node("DequantizeLinear",
+                   {out_.constant(stem + "_quantized", units.to(DType::i32)),
+                    out_.constant(stem + "_scale", unit.numel() == 1 ? reshape(unit, {}) : unit)},
+                   {{"axis", 0}});
+}
+
+}  // namespace torshq::detail::onnx::exporting
+#endif  // onnx/export/onnxruntime_forms.cpp
+
 // ---- onnx/export/opset.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(10)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(13)
 // What has changed, from opset 11 to kOpset, in the ops that a graph can hold. Importing uses it too.
 
 namespace torshq::detail::onnx::exporting {
@@ -66604,7 +67822,7 @@ namespace {
 class OpsetRaiser {
  public:
   // Constants go into the main graph, which every graph within it can read.
-  OpsetRaiser(GraphProto& main, std::int64_t from) : out_(main), from_(from) {}
+  OpsetRaiser(GraphProto& main, std::int64_t from, std::int64_t to) : out_(main), from_(from), to_(to) {}
 
   void raise(std::vector<NodeProto>& nodes) {
     std::vector<NodeProto> raised;
@@ -66642,17 +67860,18 @@ class OpsetRaiser {
 
   void move_attributes(NodeProto& node) {
     const std::string& op = node.op;
-    if (op == "Squeeze" || op == "Unsqueeze" || op.rfind("Reduce", 0) == 0) move_to_input(node, "axes");
+    if (op == "Squeeze" || op == "Unsqueeze" || op == "ReduceSum" || (to_ >= 18 && op.rfind("Reduce", 0) == 0))
+      move_to_input(node, "axes");
     if (op == "Split" && from_ < 18) {
       move_to_input(node, "split");
-      if (node.inputs.size() == 1 || node.inputs[1].empty()) {
+      if (to_ >= 18 && (node.inputs.size() == 1 || node.inputs[1].empty())) {
         node.attributes.push_back(
             AttributeProto::of_integer("num_outputs", static_cast<std::int64_t>(node.outputs.size())));
       }
     }
     if (op == "Dropout" && from_ < 12) take(node, "ratio");  // it does nothing outside training
     if (op == "Resize" && from_ < 13 && node.inputs.size() == 4 && !node.inputs[3].empty()) node.inputs[2].clear();
-    if (op != "GroupNormalization") return;
+    if (op != "GroupNormalization" || to_ < kOpset) return;
     fail("save_onnx: node \"", node.name, "\" is a GroupNormalization from before opset 21, which gave it another ",
          "meaning and which quantized models need; export the float model at opset 21 or later");
   }
@@ -66680,17 +67899,33 @@ class OpsetRaiser {
   }
 
   Writer out_;
-  std::int64_t from_;
+  std::int64_t from_, to_;
 };
 
 }  // namespace
 
-void raise_opset(ModelProto& model) {
-  model.ir_version = std::max(model.ir_version, kIrVersion);
+std::int64_t opset_needed(const GraphProto& graph) {
+  std::int64_t needed = 13;
+  for (const TensorProto& tensor : graph.initializers) {
+    if (element_bits(tensor.type) == 4) return kOpset;
+  }
+  for (const NodeProto& node : graph.nodes) {
+    if (node.op == "DequantizeLinear" && node.find("block_size") != nullptr) return kOpset;
+    const bool takes_axes = node.op.rfind("Reduce", 0) == 0 && node.op != "ReduceSum" && node.inputs.size() > 1;
+    if (takes_axes || (node.op == "Shape" && !node.attributes.empty())) needed = std::max<std::int64_t>(needed, 18);
+    for (const AttributeProto& attribute : node.attributes) {
+      if (attribute.graph != nullptr) needed = std::max(needed, opset_needed(*attribute.graph));
+    }
+  }
+  return needed;
+}
+
+void raise_opset(ModelProto& model, std::int64_t to) {
+  if (to == kOpset) model.ir_version = std::max(model.ir_version, kIrVersion);
   for (Opset& opset : model.opsets) {
-    if ((!opset.domain.empty() && opset.domain != "ai.onnx") || opset.version >= kOpset) continue;
-    OpsetRaiser(model.graph, opset.version).raise(model.graph.nodes);
-    opset.version = kOpset;
+    if ((!opset.domain.empty() && opset.domain != "ai.onnx") || opset.version >= to) continue;
+    OpsetRaiser(model.graph, opset.version, to).raise(model.graph.nodes);
+    opset.version = to;
   }
 }
 
@@ -66698,7 +67933,7 @@ void raise_opset(ModelProto& model) {
 #endif  // onnx/export/opset.cpp
 
 // ---- onnx/export/qdq.cpp --------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(13)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(16)
 
 namespace torshq::detail::onnx::exporting {
 namespace {
@@ -66763,8 +67998,9 @@ Wire QdqWriter::code_constant(const std::string& name, const Tensor& codes, Elem
   return out_.constant(name, type, dims_of(codes.shape()), std::move(bytes));
 }
 
-const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const PackedWeights& weights, bool transposed,
+const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const IntegerForm& form, bool transposed,
                                            const LayerGeometry* convolution, bool one_dimensional) {
+  const PackedWeights& weights = *form.weights;
   const Shape filters = convolution != nullptr ? convolution_weight_shape(*convolution, one_dimensional) : Shape();
   Stored& entry = stored_[{&weights, filters.size()}];
   if (entry.codes.present()) return entry;
@@ -66772,8 +68008,10 @@ const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const Packe
   WeightCodes given = weights.unpacked();
   // Without VNNI, runtimes add pairs of u8 by i8 products in 16 bits, which affine bytes overflow. Two u8s do not.
   const Element byte = given.bits == 8 && given.zeros.defined() ? Element::u8 : Element::i8;
-  const Element type = fits_a_nibble(given, weights.scheme()) ? Element::i4 : byte;
-  if (given.bits != element_bits(type)) {
+  const bool has_nibbles = given.group_size != 0 || (form.target != Target::tensorrt && !keeps_opset);
+  const Element type = has_nibbles && fits_a_nibble(given, weights.scheme()) ? Element::i4 : byte;
+  // Seven bits are how OpenVINO is kept from saturating.
+  if (given.bits != element_bits(type) && (given.bits != 7 || form.target != Target::openvino)) {
     widened_.add(text(given.bits, "-bit weights are widened to ", element_name(type), ", with the same values"), layer);
   }
   if (convolution != nullptr) given.codes = reshape(convolution->from_matrix(given.codes), filters);
@@ -66786,12 +68024,15 @@ const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const Packe
     if (transposed) given.scales = transpose(given.scales, 0, 1);
   } else {
     const Shape shape = given.scales.numel() == 1 ? Shape() : Shape{given.scales.numel()};
-    if (!shape.empty())
-      attributes = {
-          {"axis", transposed || (convolution != nullptr && convolution->kind == LayerKind::conv_transpose) ? 1 : 0}};
+    const int axis = transposed || (convolution != nullptr && convolution->kind == LayerKind::conv_transpose) ? 1 : 0;
+    if (!shape.empty()) {
+      attributes = {{"axis", axis}};
+      entry.spread = shape_along(axis, given.codes.rank());
+    }
     given.scales = reshape(given.scales, shape);
     entry.zeros =
-        code_constant(stem + "_zero_point", given.zeros.defined() ? reshape(given.zeros, shape) : zeros(shape), type);
+        code_constant(stem + "_zero_point", given.zeros.defined() ? reshape(given.zeros, shape) : zeros(shape),
+                      form.target == Target::onnxruntime ? byte : type);
   }
   entry.codes = code_constant(stem + "_quantized", given.codes, type);
   entry.scales = out_.constant(stem + "_scale", given.scales);
@@ -66799,26 +68040,45 @@ const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const Packe
   return entry;
 }
 
-Wire QdqWriter::values(const Stored& entry) {
-  return out_.node("DequantizeLinear", {entry.codes, entry.scales, entry.zeros}, entry.attributes, Element::f32);
+// As it loads a file, ONNX Runtime folds a Cast and a Mul, but never a DequantizeLinear. Its integer kernels take
+// bytes.
+Wire QdqWriter::values(const Stored& entry, const IntegerForm& form) {
+  const bool for_runtime = form.target == Target::onnxruntime && entry.zeros.present();
+  if (for_runtime && !form.bias_unit.defined()) {
+    const Wire scales = entry.spread.rank() > 1 ? out_.reshape(entry.scales, dims_of(entry.spread)) : entry.scales;
+    return out_.formula("Mul(Float(a), b)", {entry.codes, scales});
+  }
+  // So do OpenVINO's, and a zero point would keep it from folding the weights of a float kernel.
+  const bool for_openvino = form.target == Target::openvino;
+  const bool takes_bytes = for_runtime || (for_openvino && form.input.mode == InputQuantization::Mode::fixed);
+  const Wire codes = takes_bytes ? out_.cast(entry.codes, Element::i8) : entry.codes;
+  const Wire floats = out_.node("DequantizeLinear", {codes, entry.scales, for_openvino ? Wire() : entry.zeros},
+                                entry.attributes, Element::f32);
+  if (for_runtime) integer_weights.emplace(floats.name);
+  return floats;
 }
 
 // With groups of either kind, no one axis of the weight runs along the scales.
 Wire QdqWriter::transposed_filters(const std::string& layer, const IntegerForm& form, bool one_dimensional) {
   const LayerGeometry& geometry = form.geometry;
   if (form.weights->matrix().group_size == 0 && geometry.groups() == 1)
-    return values(stored(layer, *form.weights, false, &geometry, one_dimensional));
+    return values(stored(layer, form, false, &geometry, one_dimensional), form);
   Integers backwards;
   for (std::int64_t tap = geometry.taps(); tap-- > 0;) backwards.push_back(tap);
-  const Wire rows = out_.reshape(matrix(layer, *form.weights, false),
-                                 {geometry.groups(), geometry.weight_shape[1], geometry.taps(), -1});
+  const Wire rows =
+      out_.reshape(matrix(layer, form, false), {geometry.groups(), geometry.weight_shape[1], geometry.taps(), -1});
   const Wire taps = out_.node("Gather", {rows, out_.integers(backwards)}, {{"axis", 2}});
   return out_.reshape(out_.transpose(taps, {0, 3, 1, 2}), dims_of(convolution_weight_shape(geometry, one_dimensional)));
 }
 
-Wire QdqWriter::matrix(const std::string& layer, const PackedWeights& weights, bool transposed) {
-  const Stored& entry = stored(layer, weights, transposed);
-  return entry.transposed == transposed ? values(entry) : out_.transpose(values(entry), {1, 0});
+Wire QdqWriter::matrix(const std::string& layer, const IntegerForm& form, bool transposed) {
+  Stored entry = stored(layer, form, transposed);
+  if (entry.transposed == transposed) return values(entry, form);
+  if (!form.bias_unit.defined()) return out_.transpose(values(entry, form), {1, 0});
+  // Nothing may stand between the DequantizeLinear and its layer.
+  entry.codes = out_.transpose(out_.cast(entry.codes, Element::i8), {1, 0});
+  if (!entry.attributes.empty()) entry.attributes = {{"axis", transposed ? 1 : 0}};
+  return values(entry, form);
 }
 
 Wire QdqWriter::weight(const std::string& layer, const IntegerForm& form, bool one_dimensional) {
@@ -66827,26 +68087,32 @@ Wire QdqWriter::weight(const std::string& layer, const IntegerForm& form, bool o
   Shape shape = geometry.weight_shape;
   if (geometry.kind == LayerKind::conv_transpose) return transposed_filters(layer, form, one_dimensional);
   if (geometry.kind == LayerKind::convolution) {
-    if (weights.matrix().group_size == 0) return values(stored(layer, weights, false, &geometry, one_dimensional));
+    if (weights.matrix().group_size == 0) return values(stored(layer, form, false, &geometry, one_dimensional), form);
     // Groups run along the channels-last row, so the blocks are those of the matrix.
-    const Wire rows = matrix(layer, weights, false);
+    const Wire rows = matrix(layer, form, false);
     if (one_dimensional) return out_.transpose(out_.reshape(rows, {shape[0], shape[3], shape[1]}), {0, 2, 1});
     return out_.transpose(out_.reshape(rows, {shape[0], shape[2], shape[3], shape[1]}), {0, 3, 1, 2});
   }
   const bool transposed = geometry.kind == LayerKind::matmul && shape.rank() > 1;
-  if (shape.rank() == 2) return matrix(layer, weights, transposed);
+  if (shape.rank() == 2) return matrix(layer, form, transposed);
   if (transposed) std::swap(shape[-1], shape[-2]);
-  const Wire stack = out_.reshape(matrix(layer, weights, false), dims_of(shape));
+  const Wire stack = out_.reshape(matrix(layer, form, false), dims_of(shape));
   return transposed ? out_.swap_last_axes(stack, shape.rank()) : stack;
 }
 
 // A runtime dequantizes the whole table at each run, so where the format allows it the rows are picked first.
-Wire QdqWriter::rows(const std::string& layer, const PackedWeights& weights, const Wire& indices) {
-  const Stored& entry = stored(layer, weights, false);
-  if (entry.transposed || entry.codes.type == Element::i4 || !entry.zeros.present()) {
-    return out_.node("Gather", {matrix(layer, weights, false), indices});
+Wire QdqWriter::rows(const std::string& layer, const IntegerForm& form, const Wire& indices) {
+  const PackedWeights& weights = *form.weights;
+  const bool for_runtime = form.target == Target::onnxruntime;
+  if (for_runtime && weights.matrix().group_size != 0) {
+    if (const Wire picked = rows_of_blocks(layer, weights, indices); picked.present()) return picked;
   }
-  const Wire picked = out_.node("Gather", {entry.codes, indices});
+  const Stored& entry = stored(layer, form, false);
+  if (entry.transposed || (entry.codes.type == Element::i4 && !for_runtime) || !entry.zeros.present() ||
+      form.target == Target::tensorrt) {
+    return out_.node("Gather", {matrix(layer, form, false), indices});
+  }
+  const Wire picked = out_.node("Gather", {out_.cast(entry.codes, entry.zeros.type), indices});
   if (weights.unpacked().scales.numel() == 1) {
     return out_.node("DequantizeLinear", {picked, entry.scales, entry.zeros}, {}, Element::f32);
   }
@@ -66882,9 +68148,13 @@ Wire QdqWriter::rounded(const std::string& layer, const Wire& x, const InputQuan
   if (input.mode == InputQuantization::Mode::none) return x;
   const CodeRange& range = input.codes;
   if (input.mode == InputQuantization::Mode::dynamic) return dynamically_rounded(x, range, axes);
+  if (input.mode == InputQuantization::Mode::groups) {
+    widened_.add("only a target of onnxruntime rounds inputs in groups, so those are widened to float", layer);
+    return x;
+  }
   if (input.mode == InputQuantization::Mode::whole) {
     return out_.node("DequantizeLinear",
-                     out_.append({"DynamicQuantizeLinear"}, {x}, {Element::u8, Element::f32, Element::u8}));
+                     out_.nodes("DynamicQuantizeLinear", {x}, {Element::u8, Element::f32, Element::u8}));
   }
   const float step = input.grid.scale.item();
   const float zero_code = input.grid.zero.item();
@@ -66902,6 +68172,31 @@ Wire QdqWriter::rounded(const std::string& layer, const Wire& x, const InputQuan
   return out_.formula("DequantizeLinear(QuantizeLinear(a, b, c), b, c)", {clipped, out_.number(step), zero});
 }
 
+Wire QdqWriter::to_bytes_and_back(const Wire& x, const Grid& grid) {
+  return out_.cast(rounded({}, out_.cast(x, Element::f32), {InputQuantization::Mode::fixed, {}, grid}, {}), x.type);
+}
+
+void QdqWriter::warn_without_target(const LayerUse& use) {
+  const IntegerForm& form = *use.form;
+  if (form.target != Target::torshq || form.weights == nullptr || form.input.mode == InputQuantization::Mode::none)
+    return;
+  const CodeMatrix& matrix = form.weights->matrix();
+  const auto warn = [&](const char* fault) { widened_.add(text(fault, "; give the recipe a target"), use.name); };
+  if (form.input.mode != InputQuantization::Mode::fixed)
+    return warn("runtimes run this form of a dynamic range more slowly than the float model");
+  if (form.geometry.kind == LayerKind::convolution)
+    warn("ONNX Runtime runs a convolution in float unless its result is quantized too");
+  if (matrix.group_size != 0 && matrix.bits > 4 && !form.geometry.slides())
+    warn(
+        "ONNX Runtime's default optimizations throw or give wrong results for groups of over 4 bits with a static "
+        "input");
+  if (matrix.bits != 8 || matrix.group_size != 0) return;
+  const Tensor codes = form.weights->unpacked().codes.to(DType::f32);
+  const Tensor pairs = slice(codes, 1, 0, matrix.depth - 1, 2) + slice(codes, 1, 1, matrix.depth, 2);
+  if (form.weights->has_zeros() || any(abs(pairs) > 128).item<bool>())
+    warn("runtimes may refuse weights that are affine or not pair-safe, or saturate on them without VNNI");
+}
+
 Wire QdqWriter::times_factors(const LayerUse& use, const Wire& x, const Shape& spread) {
   const Tensor& factors = use.form->input_factors;
   return factors.defined()
@@ -66911,13 +68206,7 @@ Wire QdqWriter::times_factors(const LayerUse& use, const Wire& x, const Shape& s
 
 Wire QdqWriter::layer_input(const LayerUse& use, const Wire& x, int rank, bool one_dimensional) {
   const IntegerForm& form = *use.form;
-  if (form.weights != nullptr && form.input.mode == InputQuantization::Mode::fixed &&
-      form.weights->matrix().group_size != 0 && form.weights->matrix().bits > 4 && !form.geometry.slides()) {
-    widened_.add(
-        "ONNX Runtime's default optimizations throw or give wrong results for groups of over 4 bits with a static "
-        "input",
-        use.name);
-  }
+  warn_without_target(use);
   if (!form.input_factors.defined() && form.input.mode == InputQuantization::Mode::none) return x;
   const Shape spread = one_dimensional ? Shape{form.geometry.input_channels(), 1} : form.geometry.over_input(rank);
   const std::vector<std::int64_t> axes =
@@ -66925,7 +68214,10 @@ Wire QdqWriter::layer_input(const LayerUse& use, const Wire& x, int rank, bool o
   return out_.cast(rounded(use.name, times_factors(use, out_.cast(x, Element::f32), spread), form.input, axes), x.type);
 }
 
-Wire QdqWriter::corrected_bias(const LayerUse& use, const Wire& bias, const Shape& spread, Element type) {
+Wire QdqWriter::corrected_bias(const LayerUse& use, const Wire& bias, const Shape& spread, Element type,
+                               bool is_operand) {
+  if (use.form->bias_unit.defined() && (bias.present() || use.form->bias_offset.defined()))
+    return out_.cast(integer_bias(use, bias, is_operand), type);
   if (!use.form->bias_offset.defined()) return bias;
   const Wire offset =
       out_.constant(dotted(use.name, "bias_offset"), type, dims_of(spread), bytes_as(use.form->bias_offset, type));
@@ -66941,7 +68233,7 @@ Wire QdqWriter::plus_means(const LayerUse& use, const Wire& x, const Wire& y) {
 
 Wire QdqWriter::embedded(const LayerUse& use, const Wire& indices) {
   const IntegerForm& form = *use.form;
-  const Wire scaled = times_factors(use, rows(use.name, *form.weights, indices), {form.geometry.depth()});
+  const Wire scaled = times_factors(use, rows(use.name, form, indices), {form.geometry.depth()});
   return form.column_means.defined()
              ? out_.node("Add", {scaled, out_.constant(dotted(use.name, "column_means"), form.column_means)})
              : scaled;
@@ -66949,20 +68241,25 @@ Wire QdqWriter::embedded(const LayerUse& use, const Wire& indices) {
 
 Wire QdqWriter::product(const LayerUse& use, const Wire& x, int rank, const Wire& float_weight) {
   const IntegerForm& form = *use.form;
-  const Wire weights = form.weights != nullptr ? out_.cast(weight(use.name, form), x.type) : float_weight;
-  const Wire y = out_.formula(form.geometry.kind == LayerKind::matmul ? "MatMul(a, b)" : "MatMul(b, a)",
-                              {layer_input(use, x, rank), weights});
-  return plus_means(use, x, out_.plus(y, corrected_bias(use, {}, form.geometry.over_result(rank), x.type)));
+  Wire y = runtime_product(use, x);
+  if (!y.present()) {
+    const Wire weights = form.weights != nullptr ? out_.cast(weight(use.name, form), x.type) : float_weight;
+    y = out_.formula(form.geometry.kind == LayerKind::matmul ? "MatMul(a, b)" : "MatMul(b, a)",
+                     {layer_input(use, x, rank), weights});
+  }
+  return plus_means(use, x, out_.plus(y, corrected_bias(use, {}, form.geometry.over_result(rank), x.type, false)));
 }
 
 Wire QdqWriter::linear(const LayerUse* use, const Wire& x, bool is_matrix, const Wire& weight, bool transposed,
                        const Wire& bias) {
   const PackedWeights* codes = use != nullptr ? use->form->weights.get() : nullptr;
-  const Wire input = use != nullptr ? layer_input(*use, x, 2) : x;
-  const Wire added = use != nullptr ? corrected_bias(*use, bias, {use->form->geometry.rows()}, x.type) : bias;
   // Runtimes know blocked weights as the second operand of a MatMul.
   const bool as_gemm = is_matrix && (codes == nullptr || codes->matrix().group_size == 0);
-  Wire y = codes != nullptr        ? out_.cast(matrix(use->name, *codes, !as_gemm), x.type)
+  const Wire added = use != nullptr ? corrected_bias(*use, bias, {use->form->geometry.rows()}, x.type, as_gemm) : bias;
+  if (const Wire own = use != nullptr ? runtime_product(*use, x) : Wire(); own.present())
+    return plus_means(*use, x, out_.plus(own, added));
+  const Wire input = use != nullptr ? layer_input(*use, x, 2) : x;
+  Wire y = codes != nullptr        ? out_.cast(matrix(use->name, *use->form, !as_gemm), x.type)
            : as_gemm || transposed ? weight
                                    : out_.transpose(weight, {1, 0});
   if (as_gemm) {
@@ -66977,7 +68274,7 @@ Wire QdqWriter::linear(const LayerUse* use, const Wire& x, bool is_matrix, const
 #endif  // onnx/export/qdq.cpp
 
 // ---- onnx/export/standard_nodes.cpp ---------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(17)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(20)
 // Standard ops in ONNX. Most are written as they are; those that the importer fused are spelled out again.
 
 namespace torshq::detail::onnx::exporting {
@@ -67007,6 +68304,11 @@ class StandardExport {
     }
     if (use != nullptr && node_.is("Gather")) return {out_.cast(whole_.qdq.embedded(*use, input(1)), input(0).type)};
     if (use != nullptr) return slides ? convolution(*use) : std::vector<Wire>{product(*use)};
+    if (node_.is(":rounded")) {
+      const std::vector<GraphValue>& constants = whole_.graph.constants;
+      const Grid grid = {constants[node_.inputs[1]].tensor, constants[node_.inputs[2]].tensor};
+      return {whole_.qdq.to_bytes_and_back(input(0), grid)};
+    }
     if (node_.is(":guard")) {
       whole_.guard(input(0), input(1), input(2));
       return {};
@@ -67135,7 +68437,7 @@ class StandardExport {
     const float epsilon = node_.real_or("epsilon", 1e-5F);
     if (node_.is("LayerNormalization") && (whole_.opset < 17 || !input(1).present())) {
       const Wire centered = out_.node("Sub", {x, last_axis_mean(x)});
-      const Wire variance = last_axis_mean(out_.node("Mul", {centered, centered}));
+      const Wire variance = last_axis_mean(out_.node("Pow", {centered, number(2)}));  // which runtimes fuse
       return affine(out_.formula("Div(a, Sqrt(Add(b, c)))", {centered, variance, number(epsilon)}));
     }
     if (node_.is(":grouped")) {
@@ -67220,7 +68522,7 @@ class StandardExport {
       }
       if (form.weights == nullptr) continue;
       add_floats_up_to(offset / depth);
-      parts.push_back(whole_.qdq.times_factors(*use, whole_.qdq.matrix(use->name, *form.weights, false), {depth}));
+      parts.push_back(whole_.qdq.times_factors(*use, whole_.qdq.matrix(use->name, form, false), {depth}));
       if (form.bias_offset.defined()) offsets = slice_update(offsets, form.bias_offset.to(Device::cpu()), 0, next);
       has_offsets_ = has_offsets_ || form.bias_offset.defined();
       next += form.geometry.rows();
@@ -67270,7 +68572,7 @@ std::vector<Wire> translate_standard(GraphExport& whole, const Node& node) {
 #endif  // onnx/export/standard_nodes.cpp
 
 // ---- onnx/export/translation.cpp ------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(21)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(23)
 
 namespace torshq::detail::onnx::exporting {
 namespace {
@@ -67340,9 +68642,26 @@ bool has_overflowing_bias(const Graph& graph, const Node& node) {
   return any(torshq::abs(unsqueeze(bias.to(DType::f32).to(units.device()), 1)) > units * 0x1p30).item<bool>();
 }
 
+Target target_of_layers(const Graph& graph) {
+  Target target = Target::torshq;
+  for (const LayerUse* use : graph.layers()) target = std::max(target, use->form->target);
+  return target;
+}
+
+// The nodes that ONNX Runtime or OpenVINO get wrong at kOpset, and right before it.
+std::vector<std::string> harmed_by_raising(const Graph& graph) {
+  std::vector<std::string> names;
+  graph.visit_nodes([&](const Node& node) {
+    const Attribute* mode = node.is("Resize") ? node.find("mode") : nullptr;
+    const bool is_harmed = (mode != nullptr && mode->strings[0] == "cubic") || node.integer_or("ceil_mode", 0) != 0;
+    if (is_harmed && node.standard != nullptr && graph.opset < 19) names.push_back(node.name);
+  });
+  return names;
+}
+
 // Until the next opset, a pool in ceil mode kept a last window that lies in the padding alone.
-std::int64_t opset_for(const Graph& graph, bool is_quantized) {
-  std::int64_t opset = is_quantized ? std::max<std::int64_t>(graph.opset, kOpset) : graph.opset;
+std::int64_t opset_for(const Graph& graph, bool is_raised) {
+  std::int64_t opset = is_raised ? std::max<std::int64_t>(graph.opset, kOpset) : graph.opset;
   graph.visit_nodes([&](const Node& node) {
     if (node.op != nullptr && node.integer_or("ceil_mode", 0) != 0) opset = std::max(opset, kOpset + 1);
   });
@@ -67358,13 +68677,15 @@ Element lane_of(DType dtype) {
 GraphExport::GraphExport(const Graph& source, const Tensors& examples, Findings& widenings)
     : graph(source),
       is_quantized(!source.layers().empty()),
-      opset(opset_for(source, is_quantized)),
+      target(target_of_layers(source)),
+      opset(opset_for(source, is_quantized && target == Target::torshq)),
       proto{"torshq", {}, {}, declared(source.inputs), declared(source.outputs)},
       out(proto),
-      qdq(out, widenings),
+      qdq(out, widenings, [this](const Wire& value) { return constant_behind(value); }),
       widened(widenings),
       examples_(examples.empty() ? made_up_inputs(source) : examples),
       wires_(source.constants.size()) {
+  qdq.keeps_opset = target != Target::torshq && !harmed_by_raising(graph).empty();
   if (examples_.size() != graph.inputs.size())
     fail_on_input("the model has ", graph.inputs.size(), " inputs, but there are ", examples_.size(), " examples");
   for (std::size_t input = 0; input < graph.inputs.size(); ++input) {
@@ -67393,6 +68714,11 @@ Wire GraphExport::wire(Slot slot) {
   return wires_[slot];
 }
 
+Tensor GraphExport::constant_behind(const Wire& value) const {
+  const auto found = constants_.find(std::string(value.name));
+  return found != constants_.end() ? tensor_on(graph.device, graph.constants[found->second]) : Tensor();
+}
+
 // It is subtracted, since a runtime would fuse a sum back into the product.
 std::vector<Wire> GraphExport::with_bias_apart(const Node& node, FunctionRef<std::vector<Wire>()> translated) {
   const Tensor& bias = graph.constants[node.inputs[2]].tensor;
@@ -67410,8 +68736,10 @@ void GraphExport::write(const std::vector<Node>& nodes) {
     const auto translated = [&] {
       return node.op != nullptr ? OpExport(*this, node).results() : translate_standard(*this, node);
     };
-    const std::vector<Wire> results =
-        has_overflowing_bias(graph, node) ? with_bias_apart(node, translated) : translated();
+    std::vector<Wire> results = has_overflowing_bias(graph, node) ? with_bias_apart(node, translated) : translated();
+    for (const LayerUse* use : node.layers.empty() ? std::vector<const LayerUse*>() : layers_of(node)) {
+      if (use->form->result.scale.defined()) results[0] = qdq.to_bytes_and_back(results[0], use->form->result);
+    }
     for (std::size_t place = 0; place < results.size(); ++place) {
       if (node.outputs[place] != kNoSlot) wires_[node.outputs[place]] = results[place];
     }
@@ -67509,12 +68837,19 @@ ModelProto GraphExport::model() {
   remove_unused(proto);
   hoist_matmul_weights(proto);
   fill_constants();
+  if (target == Target::onnxruntime) chain_bytes(proto, qdq.integer_weights);
   const std::int64_t ir_version = opset <= 18   ? 8
                                   : opset <= 20 ? 9
                                                 : std::max(kIrVersion, std::min<std::int64_t>(opset - 12, 13));
   ModelProto written{ir_version,      {{"", types.empty() ? graph.opset : opset}}, "torshq", {}, graph.metadata,
                      std::move(proto)};
-  if (is_quantized) raise_opset(written);
+  if (is_quantized) raise_opset(written, target == Target::torshq ? kOpset : opset_needed(written.graph));
+  if (written.opsets[0].version >= kOpset) {
+    for (const std::string& name : harmed_by_raising(graph))
+      widened.add("this recipe needs opset 21, in which some runtimes get a cubic Resize or a pool in ceil mode wrong",
+                  name);
+  }
+  if (qdq.has_runtime_ops) written.opsets.push_back({kRuntimeDomain, 1});
   return written;
 }
 
@@ -67605,7 +68940,7 @@ std::vector<Wire> OpExport::results() {
 #endif  // onnx/export/translation.cpp
 
 // ---- onnx/export/writer.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(24)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(27)
 
 namespace torshq::detail::onnx::exporting {
 namespace {
@@ -67705,6 +69040,16 @@ Wire Writer::node(std::string_view op, Span<Wire> inputs, Span<Setting> settings
   added.name = added.outputs.emplace_back(result.name);
   graph_.nodes.push_back(std::move(added));
   return result;
+}
+
+std::vector<Wire> Writer::nodes(std::string_view op, Span<Wire> inputs, Span<Element> types) {
+  NodeProto added{std::string(op)};
+  for (const Wire& input : inputs) added.inputs.emplace_back(input.name);
+  const auto place = [&](std::size_t output) -> Wire& { return written_[text(output, ' ') + key_of_node(added)]; };
+  std::vector<Wire> results = place(0).present() ? std::vector<Wire>(types.size()) : append({added.op}, inputs, types);
+  for (std::size_t output = 0; output < results.size(); ++output)
+    results[output].present() ? place(output) = results[output] : results[output] = place(output);
+  return results;
 }
 
 std::vector<Wire> Writer::append(NodeProto node, Span<Wire> inputs, Span<Element> types) {
@@ -68012,12 +69357,14 @@ void write_packed_attention(Rewrite& rewrite);
 
 // In a node's metadata: its layers measure one range for each of their inputs.
 inline constexpr const char* kQuantizesInputs = "torshq.quantizes_inputs";
+// In a DequantizeLinear's: its layer rounds the input of each block of weights.
+inline constexpr const char* kQuantizesGroups = "torshq.quantizes_groups";
 
 }  // namespace torshq::detail::onnx
 #endif  // onnx/import/rewrite/rewrite.hpp
 
 // ---- onnx/import/importer.cpp ---------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(27)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(29)
 
 namespace torshq {
 namespace detail::onnx {
@@ -68248,7 +69595,7 @@ InputQuantization take_quantized_input(const Translation& in, Slot& x, int dynam
 #endif  // onnx/import/integer_inputs.hpp
 
 // ---- onnx/import/integer_inputs.cpp ---------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(28)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(31)
 
 namespace torshq::detail::onnx {
 namespace {
@@ -68361,6 +69708,8 @@ bool are_last_axes(const Translation& in, Slot slot, std::int64_t count) {
 // Dequantized values come back to their codes exactly, so the layer can quantize its input again. Better still, it
 // takes what was quantized.
 InputQuantization take_quantized_input(const Translation& in, Slot& x, int dynamic_axes) {
+  const Translation::Entry* copy = in.producer(x, "Sum");
+  if (copy != nullptr && copy->step.inputs.size() == 1) x = copy->step.inputs[0];
   const Translation::Entry* widened = in.producer(x, "DequantizeLinear");
   if (widened == nullptr) return take_dynamic_input(in, x, dynamic_axes);
   if (const Translation::Entry* measured = in.producer(widened->step.inputs[0], "DynamicQuantizeLinear");
@@ -68380,7 +69729,7 @@ InputQuantization take_quantized_input(const Translation& in, Slot& x, int dynam
 #endif  // onnx/import/integer_inputs.cpp
 
 // ---- onnx/import/integer_patterns.cpp -------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(31)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(34)
 // Layers in QDQ form, as the integer kernels take them.
 
 namespace torshq::detail::onnx {
@@ -68514,7 +69863,7 @@ class IntegerLayerFinder {
     Translation::Entry rows = *picked;
     rows.step.outputs = entry.step.outputs;
     if (const auto geometry = geometry_of_layer(rows.step, 0, in_.constant_shape(dequantizer.inputs[0])))
-      attach(rows, 0, *geometry, {&dequantizer, false});
+      attach(rows, 0, *geometry, as_stored({dequantizer, false}));
     if (!rows.step.layers.empty()) entry = std::move(rows);
   }
 
@@ -68545,7 +69894,7 @@ class IntegerLayerFinder {
       if (!source || size.rank() != 2 || size[1] != depth || size != in_.constant_shape(part) || size[0] == 0) return;
       if (factors.defined() && (factors.shape() != Shape{depth} || !are_usable_scales(factors))) return;
       const auto all =
-          DequantizedWeight(in_, *source->dequantizer, source->transposed).codes_for({LayerKind::linear, size});
+          DequantizedWeight(in_, source->dequantizer, source->transposed).codes_for({LayerKind::linear, size});
       for (std::int64_t first = 0, count = 0; first < size[0]; first += count, row += count) {
         count = is_cut && row % gates == 0 ? gates / 3 * 2 : gates - row % gates;
         if (!all || count == 0 || first + count > size[0]) return;
@@ -68557,7 +69906,7 @@ class IntegerLayerFinder {
         Layout view = without_idle_strides(Layout::dense(geometry.weight_shape));
         view.offset = row * depth;
         const IntegerForm form{geometry, input, std::make_shared<PackedWeights>(geometry, codes), factors};
-        uses.push_back({name_for(entry, in_.values[source->dequantizer->inputs[0]].name), values, view,
+        uses.push_back({name_for(entry, in_.values[source->dequantizer.inputs[0]].name), values, view,
                         std::make_shared<IntegerForm>(form)});
       }
     }
@@ -68567,8 +69916,9 @@ class IntegerLayerFinder {
 
  private:
   struct Source {
-    const Node* dequantizer;
+    Node dequantizer;
     bool transposed;
+    bool quantizes_groups = false;
   };
 
   bool is_f32_constant(Slot slot) const {
@@ -68584,10 +69934,45 @@ class IntegerLayerFinder {
       if (in_.constant_shape(weight).rank() != 2 || (order != nullptr && order->integers != Integers{1, 0}))
         return std::nullopt;
     }
-    const Translation::Entry* widened =
-        in_.producer(turned != nullptr ? turned->step.inputs[0] : weight, "DequantizeLinear");
+    if (turned != nullptr) weight = turned->step.inputs[0];
+    if (const std::optional<Node> spelled = spelled_dequantizer(weight))
+      return as_stored({*spelled, turned != nullptr});
+    const Translation::Entry* widened = in_.producer(weight, "DequantizeLinear");
     if (widened == nullptr || !widened->folded) return std::nullopt;
-    return Source{&widened->step, turned != nullptr};
+    const bool is_marked =
+        widened->source != nullptr && find_property(widened->source->metadata, kQuantizesGroups) != nullptr;
+    return as_stored({widened->step, turned != nullptr, is_marked});
+  }
+
+  // Signed codes as floats, times a scale for the whole or for each place along one axis.
+  std::optional<Node> spelled_dequantizer(Slot weight) const {
+    SpelledForm form(in_);
+    if (!form.matches(weight, "Mul(Float(c),s)") || !in_.is_constant(form['c']) || in_.values[form['c']].replaceable ||
+        in_.graph.constants[form['c']].dtype() != DType::i8)
+      return std::nullopt;
+    const Shape codes = in_.constant_shape(form['c']), spread = in_.constant_shape(form['s']);
+    const std::int64_t axis =
+        std::max_element(spread.begin(), spread.end()) - spread.begin() + codes.rank() - spread.rank();
+    if (spread.rank() > codes.rank() || (spread.numel() != 1 && spread.numel() != codes[static_cast<int>(axis)]))
+      return std::nullopt;
+    return standard_node("DequantizeLinear", {form['c'], form['s']}, {}, {Attribute::of_integer("axis", axis)});
+  }
+
+  // Past a transpose of the codes, and their widening from four bits.
+  Source as_stored(Source source) const {
+    Node& step = source.dequantizer;
+    const Translation::Entry* turned = in_.producer(step.inputs[0], "Transpose");
+    if (const Attribute* order = turned != nullptr ? turned->step.find("perm") : nullptr;
+        order != nullptr && order->integers == Integers{1, 0} && step.find("block_size") == nullptr) {
+      step.inputs[0] = turned->step.inputs[0];
+      step.attributes = {Attribute::of_integer("axis", step.integer_or("axis", 1) % 2 == 0 ? 1 : 0)};
+      source.transposed = !source.transposed;
+    }
+    const Translation::Entry* cast = in_.producer(step.inputs[0], "Cast");
+    if (cast != nullptr && in_.graph.constants[step.inputs[0]].dtype() == DType::i8 &&
+        in_.graph.constants[cast->step.inputs[0]].dtype() == DType::i8)
+      step.inputs[0] = cast->step.inputs[0];
+    return source;
   }
 
   // Where no axis of a weight runs along its scales, it is rearranged from the layer's matrix. The values prove that.
@@ -68614,7 +69999,7 @@ class IntegerLayerFinder {
   // The node's weight becomes a shape alone, with a layer on it.
   void attach(Translation::Entry& entry, std::size_t position, const LayerGeometry& geometry, const Source& source) {
     Node& step = entry.step;
-    const Node& dequantizer = *source.dequantizer;
+    const Node& dequantizer = source.dequantizer;
     const std::string form = text(dequantizer.integer_or("axis", 1), ' ', dequantizer.integer_or("block_size", 0), ' ',
                                   source.transposed ? 't' : ' ', geometry.groups(), ' ', geometry.taps(),
                                   geometry.slides() ? layer_kind_name(geometry.kind) : "");
@@ -68628,8 +70013,16 @@ class IntegerLayerFinder {
     const int dynamic_axes = geometry.slides()                                                        ? shape.rank() - 1
                              : geometry.dynamic_axes(Shape::kMaxRank) == 1U << (Shape::kMaxRank - 1U) ? 1
                                                                                                       : 0;
-    const InputQuantization input =
-        entry.is("Gather") ? InputQuantization() : take_quantized_input(in_, step.inputs[1 - position], dynamic_axes);
+    InputQuantization input;
+    if (source.quantizes_groups && geometry.is_plain_matrix()) {
+      const int group = packed->matrix().group_size;
+      input = {group != 0 ? InputQuantization::Mode::groups : InputQuantization::Mode::dynamic,
+               CodeRange::of_input(Scheme::per_tensor_symmetric()),
+               {},
+               group};
+    } else if (!entry.is("Gather")) {
+      input = take_quantized_input(in_, step.inputs[1 - position], dynamic_axes);
+    }
     // Calls of one weight that quantize their inputs alike are one layer, as the steps of an unrolled LSTM are.
     std::string kind = text(layer_kind_name(geometry.kind), shape, static_cast<int>(input.mode), ' ', input.codes.lo,
                             ' ', input.codes.hi, ' ', input.codes.center);
@@ -68684,7 +70077,7 @@ void recognise_integer_layers(Translation& translation) {
 #endif  // onnx/import/integer_patterns.cpp
 
 // ---- onnx/import/patterns.cpp ---------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(35)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(38)
 // Each pattern replaces the last step of what it has matched. The others die, unless something else reads them.
 
 namespace torshq::detail::onnx {
@@ -68949,7 +70342,7 @@ void recognise_patterns(Translation& translation) {
 #endif  // onnx/import/patterns.cpp
 
 // ---- onnx/import/rewrite/functions.cpp ------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(38)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(40)
 // Local functions.
 
 namespace torshq::detail::onnx {
@@ -69062,7 +70455,7 @@ void inline_functions(ModelProto& model) {
 #endif  // onnx/import/rewrite/functions.cpp
 
 // ---- onnx/import/rewrite/fused_forms.cpp ----------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(39)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(41)
 // The fused ops of ONNX Runtime's own domain, which its optimizer writes.
 
 namespace torshq::detail::onnx {
@@ -69211,7 +70604,7 @@ Span<Expansion> fused_expansions() { return {kFusedExpansions, std::size(kFusedE
 #endif  // onnx/import/rewrite/fused_forms.cpp
 
 // ---- onnx/import/rewrite/quantized_forms.cpp ------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(42)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(44)
 // Ops on codes, as float ops between DequantizeLinear and QuantizeLinear. That form is what the integer kernels take.
 
 namespace torshq::detail::onnx {
@@ -69226,7 +70619,11 @@ std::string measured_scale(const Rewrite& r, const NodeProto& product) {
 }
 
 bool has_stored_weight(const Rewrite& r, const NodeProto& product) {
-  const TensorProto* weight = r.scope.constant(product.inputs[1]);
+  std::string codes = product.inputs[1];
+  for (const char* op : {"Transpose", "Cast"}) {
+    if (const NodeProto* step = r.scope.producer(codes, op)) codes = step->inputs[0];
+  }
+  const TensorProto* weight = r.scope.constant(codes);
   return weight != nullptr && (product.op == "ConvInteger" || weight->dims.size() == 2);
 }
 
@@ -69292,6 +70689,7 @@ void write_blocked_weight(Rewrite& r, std::size_t position, std::int64_t rows, s
 
 void prepare_matmul_n_bits(Rewrite& r) {
   if (r.has(4)) fail_on_input("the input g_idx is not supported");
+  if (r.integer("accuracy_level") == 4) r.node.metadata.emplace_back(kQuantizesGroups, "");
   write_blocked_weight(r, 1, r.integer("N"), r.integer("K"));
   const bool is_f32 = r.constant(2) != nullptr && r.constant(2)->type == Element::f32;
   r(is_f32 ? "Add(MatMul($0,Transpose(w)),$5)" : "Add(~MatMul(Cast<to=1>($0),Transpose(w)),$5)");
@@ -69352,7 +70750,6 @@ constexpr Expansion kStandardQuantizedExpansions[] = {
 constexpr Expansion kRuntimeQuantizedExpansions[] = {
     {"QuantizeLinear", 2, 3, "axis", 1, "", "QuantizeLinear<*>($0,$1,$2)"},
     {"DequantizeLinear", 2, 3, "axis", 1, "", "DequantizeLinear<*>($0,$1,$2)"},
-    // accuracy_level is the least precision that the input may be given.
     {"MatMulNBits", 3, 6, "!K !N bits=2|4|8 !block_size accuracy_level weight_prepacked=0", 1, "bits=4", "",
      prepare_matmul_n_bits},
     {"GatherBlockQuantized", 3, 4, "bits=2|4|8 block_size gather_axis quantize_axis", 1,
@@ -69444,7 +70841,7 @@ Span<Expansion> quantized_expansions(bool of_runtime) {
 #endif  // onnx/import/rewrite/quantized_forms.cpp
 
 // ---- onnx/import/rewrite/rewrite.cpp --------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(45)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(47)
 
 namespace torshq::detail::onnx {
 namespace {
@@ -69691,7 +71088,7 @@ bool expand_nodes(ModelProto& model, int opset) {
 #endif  // onnx/import/rewrite/rewrite.cpp
 
 // ---- onnx/import/rewrite/standard_forms.cpp -------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(48)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(49)
 // ONNX's ops in their old forms, and those that a few others can spell out.
 
 namespace torshq::detail::onnx {
@@ -69833,7 +71230,7 @@ Span<Expansion> standard_expansions() { return {kStandardExpansions, std::size(k
 #endif  // onnx/import/rewrite/standard_forms.cpp
 
 // ---- onnx/import/support.cpp ----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(49)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(51)
 // What a model asks for that cannot be run, found before anything is.
 
 namespace torshq::detail::onnx {
@@ -69960,7 +71357,7 @@ int require_supported(const ModelProto& model) {
 #endif  // onnx/import/support.cpp
 
 // ---- onnx/import/translation.cpp ------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(52)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(53)
 // From named values and nested graphs to numbered slots and one list of steps.
 
 namespace torshq::detail::onnx {
@@ -70304,7 +71701,7 @@ const Translation::Entry* Translation::sole_producer(Slot slot, const char* op) 
 #endif  // onnx/import/translation.cpp
 
 // ---- onnx/import/weights.cpp ----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(56)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(57)
 // Which constants are weights, and what PyTorch called them.
 
 namespace torshq::detail::onnx {

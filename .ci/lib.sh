@@ -55,7 +55,7 @@ need_python() {
       python3 -c 'import ensurepip' 2>/dev/null || need_packages python3 python3-venv
       python3 -m venv --clear "$environment"
     fi
-    (($# > 0)) || set -- $(sed -n 's/==.*//p' .ci/requirements.txt)
+    (($# > 0)) || set -- $(sed -n '/# alone/d; s/==.*//p' .ci/requirements.txt)
     if [[ " $* " == *" torch "* ]] && ! "${pip[@]}" show torch &>/dev/null; then
       # The CPU build is a tenth of the size, but not every index has it.
       "${pip[@]}" install --no-compile "$(grep '^torch==' .ci/requirements.txt)+cpu" 2>/dev/null || echo "Taking the full PyTorch"
@@ -63,6 +63,12 @@ need_python() {
     "${pip[@]}" install --no-compile --constraint .ci/requirements.txt "$@"
   fi
   export PATH=$environment/bin:$PATH
+}
+
+# need_python_alone NAME: after need_python, a package without its dependencies. OpenVINO's would send usage statistics.
+need_python_alone() {
+  [[ -n ${TORSHQ_PYTHON_ENV:-} ]] ||
+    python -m pip --quiet --disable-pip-version-check install --no-compile --no-deps --constraint .ci/requirements.txt "$1"
 }
 
 # sources PATTERN...: the files of the checkout that match, less the generated ones, each ending in a NUL.

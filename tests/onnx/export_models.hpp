@@ -40,6 +40,30 @@ class Images : public Module {
   Module& head = add<nn::Linear>("head", 21, 5);
 };
 
+class Residual : public Module {
+ public:
+  Residual() {
+    for (const auto& [name, tensor] : named_parameters()) {
+      if (name.find("norm") != std::string::npos) Tensor(tensor).assign(tensor + randn(tensor.shape()) * 0.3);
+    }
+    for (int step = 0; step < 8; ++step) (*this)(randn({4, 3, 8, 8}));  // moves the running statistics
+  }
+
+ private:
+  Tensor forward(const Tensor& images) override {
+    const Tensor x = max_pool2d(relu(stem_norm(stem(images))), 2);
+    const Tensor y = relu(second_norm(second(relu(first(x)))) + x);
+    return head(mean(relu(y + third(y)), {2, 3}));
+  }
+  Module& stem = add<nn::Conv2d>("stem", 3, 8, 3, 1, 1);
+  Module& stem_norm = add<nn::BatchNorm2d>("stem_norm", 8);
+  Module& first = add<nn::Conv2d>("first", 8, 8, 3, 1, 1);
+  Module& second = add<nn::Conv2d>("second", 8, 8, 3, 1, 1, 1, 1, false);
+  Module& second_norm = add<nn::BatchNorm2d>("second_norm", 8);
+  Module& third = add<nn::Conv2d>("third", 8, 8, 1);
+  Module& head = add<nn::Linear>("head", 8, 5);
+};
+
 // Its head is tied to its embedding.
 class Tokens : public Module {
   static nn::TransformerLayerOptions layer_options() {
@@ -100,6 +124,20 @@ inline std::vector<std::pair<std::string, Recipe>> recipes() {
           {"dynamic", {{Scheme::float32(), Scheme::per_tensor_symmetric(), true}}},
           {"binary", {{Scheme::binary()}}},
           {"repaired", repaired}};
+}
+
+inline std::vector<std::pair<std::string, Recipe>> recipes_with_targets() {
+  std::vector<std::pair<std::string, Recipe>> all;
+  for (const Target target : {Target::onnxruntime, Target::openvino, Target::tensorrt}) {
+    for (auto [name, recipe] : recipes()) {
+      recipe.target = target;
+      if (name == "tensor8") recipe.others.dynamic = true;
+      if (name == "int8" || name == "groups" ||
+          (target == Target::onnxruntime && (name == "repaired" || name == "tensor8")))
+        all.emplace_back(name + "-" + target_name(target), recipe);
+    }
+  }
+  return all;
 }
 
 inline std::shared_ptr<QuantizedModel> calibrated(std::shared_ptr<Module> model, const Recipe& recipe,

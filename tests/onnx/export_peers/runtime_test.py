@@ -39,6 +39,8 @@ def check(kind, stem):
             if kind == "quantized":
                 # Float sums flip a code now and then, and fused kernels round biases and inputs of their own accord.
                 assert snr_db(expected, got) > (20 if optimized else 50), f"{snr_db(expected, got):.1f} dB"
+            elif kind == "targeted":
+                assert snr_db(expected, got) > 50, f"{snr_db(expected, got):.1f} dB"
             else:
                 tolerance = 2e-3 if got.dtype == np.float16 else 2e-5
                 np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance)

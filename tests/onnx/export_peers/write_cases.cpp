@@ -57,4 +57,17 @@ int main(int argc, char** argv) {
       write_model(argv[1], "quantized", subject.name + "-" + name, *quantized, subject);
     }
   }
+  std::vector<export_models::Subject> subjects = export_models::subjects();
+  subjects.push_back({"residual",
+                      std::make_shared<export_models::Residual>(),
+                      {{0, "batch"}},
+                      randn({2, 3, 8, 8}),
+                      randn({6, 3, 8, 8})});
+  for (const export_models::Subject& subject : subjects) {
+    for (const auto& [name, recipe] : export_models::recipes_with_targets()) {
+      if (recipe.target != Target::onnxruntime) continue;
+      const auto quantized = export_models::calibrated(subject.model, recipe, subject.other);
+      write_model(argv[1], "targeted", subject.name + "-" + name, *quantized, subject);
+    }
+  }
 }
