@@ -173,7 +173,7 @@ TEST_CASE("a channel with next to no weights gets a scale at which its bias fits
   const TemporaryFolder folder;
   const auto layer = std::make_shared<nn::Linear>(8, 2);
   Tensor(layer->weight()).assign(randn({2, 8}) * tensor({1e-9F, 1.0F}, {2, 1}));
-  Tensor(layer->bias()).assign(tensor({2.0F, 0.5F}));
+  Tensor(layer->bias()).assign(tensor({2.0F, 0.5F}, {2}));
   const Tensor x = randn({8, 8});
   const auto quantized = calibrated(layer, aimed_at(Target::onnxruntime), x);
   CHECK(allclose(select((*quantized)(x), 1, 0), full({8}, 2), 1e-5, 0));
@@ -186,10 +186,10 @@ TEST_CASE("every target's file loads again with its layers, and gives what was e
   const TemporaryFolder folder;
   const Warnings of_constraints;
   for (const export_models::Subject& subject : export_models::subjects()) {
-    for (const auto& [name, recipe] : export_models::recipes_with_targets()) {
+    for (const auto& named : export_models::recipes_with_targets()) {
       CAPTURE(subject.name);
-      CAPTURE(name);
-      const auto quantized = calibrated(subject.model, recipe, subject.other);
+      CAPTURE(named.first);
+      const auto quantized = calibrated(subject.model, named.second, subject.other);
       save_onnx(folder / "model.onnx", *quantized, {subject.other});
       const auto loaded = load_onnx(folder / "model.onnx");
       CHECK(decibels((*quantized)(subject.other), (*loaded)(subject.other)) > 45);
