@@ -15,6 +15,7 @@ namespace {
 const Option kCommonOptions[] = {
     {"--json", nullptr, "print the result as one JSON object"},
     {"--device", "DEVICE", "cpu (the default), cuda or cuda:N"},
+    {"--precision", "TYPE", "what a GPU's float products round to: f32 (the default), tf32, bf16 or f16"},
     {"--threads", "N", "CPU threads; default: TORSHQ_THREADS, else every core"},
     {"--quiet", nullptr, "print no progress", false, "-q"},
     {"--help", nullptr, "print this help", false, "-h"},

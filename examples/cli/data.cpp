@@ -23,6 +23,18 @@ Device device_from(const Arguments& arguments) {
   return Device::cuda(std::stoi(name.substr(5)));
 }
 
+MatmulPrecision precision_from(const Arguments& arguments, Device device) {
+  const std::map<std::string, MatmulPrecision> known = {{"f32", MatmulPrecision::f32},
+                                                        {"tf32", MatmulPrecision::tf32},
+                                                        {"bf16", MatmulPrecision::bf16},
+                                                        {"f16", MatmulPrecision::f16}};
+  const auto found = known.find(arguments.text("--precision").value_or("f32"));
+  if (found == known.end()) arguments.refuse("--precision", "f32, tf32, bf16 or f16");
+  if (found->second != MatmulPrecision::f32 && device.is_cpu())
+    throw Misuse("--precision " + found->first + " needs --device cuda: the CPU never rounds a product's operands");
+  return found->second;
+}
+
 std::string in_quotes(const std::string& name) { return '"' + name + '"'; }
 
 // Each NAME=VALUE of an option, given once with commas or several times. The name is empty if there is no "=".
@@ -81,6 +93,7 @@ std::shared_ptr<GraphModel> open_model(const Arguments& arguments, ProgressLog& 
     set_num_threads(static_cast<int>(*threads));
   }
   const Device device = device_from(arguments);
+  set_matmul_precision(precision_from(arguments, device));
   progress.report("loading " + arguments.operand(0));
   return read_model(arguments.operand(0), device);
 }

@@ -13,7 +13,7 @@
 
 namespace cli {
 
-// The first operand, on --device. It applies --threads too.
+// The first operand, on --device. It applies --threads and --precision too.
 std::shared_ptr<torshq::GraphModel> open_model(const Arguments& arguments, ProgressLog& progress);
 
 // "f32 [batch, 3, 224, 224]"

@@ -29,6 +29,9 @@ struct CpuKernelRunner {
   void operator()(const Conv& kernel) const { run_conv(kernel, call); }
   void operator()(const Attention& kernel) const { run_attention(kernel, call); }
   void operator()(const IntegerAttention& kernel) const { run_integer_attention(kernel, call); }
+  void operator()(const RoundedAttention& /*kernel*/) const {
+    fail("the CPU has no attention that rounds its operands");
+  }
   void operator()(const PackWeights& kernel) const { run_pack_weights(kernel, call); }
   void operator()(const UnpackWeights& kernel) const { run_unpack_weights(kernel, call); }
   void operator()(const IntegerLayer& kernel) const { run_integer_layer(kernel, call); }

@@ -32,23 +32,23 @@ BlasHandle make_blas_handle() {
 
 BlasProduct::BlasProduct(cublasLtHandle_t handle, const BlasShape& shape)
     : handle_(handle),
-      a_(transposed_layout(shape, shape.a, shape.m, shape.k)),
-      b_(transposed_layout(shape, shape.b, shape.k, shape.n)),
-      c_(transposed_layout(shape, shape.c, shape.m, shape.n)) {
+      adds_bias_(shape.adds_bias),
+      a_(transposed_layout(shape, shape.a, shape.dtype, shape.m, shape.k)),
+      b_(transposed_layout(shape, shape.b, shape.dtype, shape.k, shape.n)),
+      c_(transposed_layout(shape, shape.c, shape.result_dtype, shape.m, shape.n)) {
   cublasLtMatmulDesc_t operation = nullptr;
   check(cublasLtMatmulDescCreate(&operation, compute_type(shape), CUDA_R_32F), "describing a matmul to cuBLASLt");
   operation_.reset(operation);
   const auto set = cublasLtMatmulDescSetAttribute;
   set_attribute(set, operation_, CUBLASLT_MATMUL_DESC_TRANSA, shape.b.by_rows ? CUBLAS_OP_N : CUBLAS_OP_T);
   set_attribute(set, operation_, CUBLASLT_MATMUL_DESC_TRANSB, shape.a.by_rows ? CUBLAS_OP_N : CUBLAS_OP_T);
+  if (adds_bias_) set_attribute(set, operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
   choose_algorithm(shape);
 }
 
 BlasProduct::MatrixLayout BlasProduct::transposed_layout(const BlasShape& shape, const BlasShape::Matrix& matrix,
-                                                         std::int64_t rows, std::int64_t columns) {
-  const cudaDataType type = shape.dtype == DType::f16    ? CUDA_R_16F
-                            : shape.dtype == DType::bf16 ? CUDA_R_16BF
-                                                         : CUDA_R_32F;
+                                                         DType dtype, std::int64_t rows, std::int64_t columns) {
+  const cudaDataType type = dtype == DType::f16 ? CUDA_R_16F : dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F;
   cublasLtMatrixLayout_t created = nullptr;
   check(cublasLtMatrixLayoutCreate(&created, type, static_cast<std::uint64_t>(matrix.by_rows ? columns : rows),
                                    static_cast<std::uint64_t>(matrix.by_rows ? rows : columns), matrix.pitch),
@@ -69,7 +69,8 @@ void BlasProduct::choose_algorithm(const BlasShape& shape) {
   };
   prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{shape.workspace_bytes});
   // Slices of the depth are summed in f32, in a fixed order.
-  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+         std::uint32_t{shape.may_slice ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE : CUBLASLT_REDUCTION_SCHEME_NONE});
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, static_cast<std::uint32_t>(shape.b.alignment));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, static_cast<std::uint32_t>(shape.a.alignment));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, static_cast<std::uint32_t>(shape.c.alignment));
@@ -87,6 +88,7 @@ void BlasProduct::choose_algorithm(const BlasShape& shape) {
 void BlasProduct::launch(const std::uint64_t* addresses, cudaStream_t stream) const {
   const float one = 1, zero = 0;
   const auto at = [&](int place) { return bit_cast<void*>(addresses[place]); };
+  if (adds_bias_) set_attribute(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, at(4));
   check(cublasLtMatmul(handle_, operation_.get(), &one, at(1), b_.get(), at(0), a_.get(), &zero, at(2), c_.get(), at(2),
                        c_.get(), &choice_.algo, at(3), choice_.workspaceSize, stream),
         "a cuBLASLt matmul");

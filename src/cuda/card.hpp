@@ -37,6 +37,7 @@ class Card : Pinned {
   };
 
   CUcontext context() const { return context_; }
+  const Target& target() const { return target_; }
   cudaStream_t stream() const { return stream_.get(); }
   void synchronize() const;
 

@@ -8,7 +8,7 @@
 #include "base/half.hpp"
 #include "base/host.hpp"
 #include "base/instances.hpp"
-#include "cuda/launch_list.hpp"
+#include "cuda/lower.hpp"
 #include "cuda/plan.hpp"
 
 namespace torshq::detail {
@@ -88,6 +88,16 @@ class CudaBackend final : public Backend {
 
   void synchronize() override { card_.synchronize(); }
   bool half_matmul() const override { return true; }
+  bool rounded_attention() const override { return card_.target().has_tensor_cores(); }
+  DType rounded_type(const Step& step, std::size_t input) const override {
+    if (const auto* attention = std::get_if<RoundedAttention>(&step.kernel))
+      return input == RoundedAttention::kMask || input == RoundedAttention::kRowStatistics ? DType::f32
+                                                                                           : attention->type;
+    const auto* matmul = std::get_if<Matmul>(&step.kernel);
+    if (matmul == nullptr || input < Matmul::kA) return DType::f32;
+    return gpu::rounded_type(*matmul, step.inputs[Matmul::kA].layout.shape, step.inputs[Matmul::kB].layout.shape,
+                             card_.target());
+  }
   std::size_t packed_bytes(const CodeMatrix& matrix) const override { return packed_size(matrix); }
 
   void execute(const Kernel& kernel, const KernelCall& call) override {

@@ -76,33 +76,53 @@ std::optional<BlasShape::Matrix> blas_matrix(const View& view) {
   return std::nullopt;
 }
 
+constexpr double kWorthALibraryCall = 1 << 27;
+constexpr std::int64_t kMostBlasLayers = 65535;
+
 // False when the product is small, or has strides that cuBLASLt cannot express.
-bool lower_with_blas(const DeviceProduct& product, MatmulPrecision precision, const Destination& destination,
-                     KernelLowering& lowering) {
-  constexpr double kWorthALibraryCall = 1 << 27;
-  constexpr std::int64_t kMostLayers = 65535, kWorkspaceBytes = 32 << 20;
-  const View& a = lowering.inputs[Matmul::kA];
-  const View& b = lowering.inputs[Matmul::kB];
+//
+// A plan may give a product of rounded operands another type of result or a bias, for which cuBLASLt takes another
+// algorithm. That changes no bits as long as it leaves the depth whole, and a deep product has just one form.
+bool lower_with_blas(const DeviceProduct& product, const View& a, const View& b, MatmulPrecision precision,
+                     bool rounded, Destination destination, KernelLowering& lowering) {
+  constexpr std::int64_t kWorkspaceBytes = 32 << 20;
   const auto first = blas_matrix(a), second = blas_matrix(b);
   if (static_cast<double>(product.count()) * static_cast<double>(product.depth) < kWorthALibraryCall ||
-      product.layers > kMostLayers || !first || !second) {
+      product.layers > kMostBlasLayers || !first || !second) {
     return false;
   }
-  const View& values = destination.outputs[Epilogue::kValues];
-  View c = values.present() ? values : lowering.temporary(DType::f32, {product.count()});
+  const bool whole = rounded && product.depth <= 2 * std::max(product.rows, product.columns);
+  const View values = destination.outputs[Epilogue::kValues];
+  View bias;
+  if (whole && is_aligned(destination.inputs[Epilogue::kBias], kFloatRun))
+    std::swap(bias, destination.inputs[Epilogue::kBias]);
+  const bool plain = !destination.has_stages();
+  const bool direct =
+      values.present() && (!rounded || values.dtype == DType::f32 || (whole && plain && !bias.present()));
+  View c = direct ? values : lowering.temporary(DType::f32, {product.count()});
   c.layout = Layout::dense({product.layers, product.rows, product.columns});
   const View workspace = lowering.temporary(DType::u8, {kWorkspaceBytes});
 
   Task task;
   task.name = "cublas";
-  task.blas_shape =
-      std::make_shared<const BlasShape>(BlasShape{product.layers, product.rows, product.columns, product.depth, *first,
-                                                  *second, *blas_matrix(c), a.dtype, precision, kWorkspaceBytes});
+  task.blas_shape = std::make_shared<const BlasShape>(
+      BlasShape{product.layers, product.rows, product.columns, product.depth, *first, *second, *blas_matrix(c), a.dtype,
+                c.dtype, precision, kWorkspaceBytes, bias.present(), !whole});
   for (const View* view : {&a, &b, &std::as_const(c), &workspace}) task.bind(*view);
+  if (bias.present()) task.bind(bias);
   lowering.add(std::move(task));
   c.layout = Layout::dense({1, product.count()});
-  if (destination.has_stages()) lower_finish(c, product.columns, {}, destination, lowering);
+  if (!plain || !direct) lower_finish(c, product.columns, {}, destination, lowering);
   return true;
+}
+
+// A matrix stays by rows or by columns, so that it is rounded in one pass along its memory.
+View rounded_operand(const View& view, DType type, KernelLowering& lowering) {
+  if (view.dtype == type && blas_matrix(view)) return view;
+  Shape order;
+  while (order.rank() < view.layout.rank()) order.push_back(order.rank());
+  if (view.stride(-2) < view.stride(-1)) std::swap(order[-2], order[-1]);
+  return copied_as(view, type, lowering, order);
 }
 
 }  // namespace
@@ -151,9 +171,24 @@ void lower_float_product(const DeviceProduct& product, MatmulPrecision precision
                lowering);
 }
 
+// With a short side, rounding the other operand would take as long as the product does.
+DType rounded_type(const Matmul& matmul, const Shape& a, const Shape& b, const Target& target) {
+  constexpr std::int64_t kShortest = 128;
+  const bool worth = target.has_tensor_cores() && std::min(a[-2], b[-1]) >= kShortest &&
+                     static_cast<double>(a.numel()) * static_cast<double>(b[-1]) >= kWorthALibraryCall;
+  if (worth && matmul.precision == MatmulPrecision::bf16) return DType::bf16;
+  return worth && matmul.precision == MatmulPrecision::f16 ? DType::f16 : DType::f32;
+}
+
 void lower(const Matmul& matmul, KernelLowering& lowering) {
-  const View& a = lowering.inputs[Matmul::kA];
-  View b = lowering.inputs[Matmul::kB];
+  View a = lowering.inputs[Matmul::kA], right = lowering.inputs[Matmul::kB];
+  const DType type = rounded_type(matmul, a.layout.shape, right.layout.shape, lowering.target);
+  const bool rounded = type != DType::f32 && (a.dtype == DType::f32 || a.dtype == type);
+  if (rounded) {
+    a = rounded_operand(a, type, lowering);
+    right = rounded_operand(right, type, lowering);
+  }
+  View b = right;
   std::swap(b.layout.shape[-1], b.layout.shape[-2]);
   std::swap(b.layout.strides[-1], b.layout.strides[-2]);
   DeviceProduct product{matrix_factor(a, kFloatRun),
@@ -169,7 +204,8 @@ void lower(const Matmul& matmul, KernelLowering& lowering) {
   const Destination destination(matmul.epilogue, lowering);
   // Before tensor cores for bf16, cuBLASLt has no product of that type.
   const bool supported = lowering.target.has_tensor_cores() || precision == MatmulPrecision::f32;
-  if (supported && !product.exact && lower_with_blas(product, precision, destination, lowering)) return;
+  if (supported && !product.exact && lower_with_blas(product, a, right, precision, rounded, destination, lowering))
+    return;
   lower_float_product(product, precision, destination, lowering);
 }
 

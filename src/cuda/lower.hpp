@@ -19,7 +19,13 @@ void lower(const UnpackWeights& unpack, KernelLowering& lowering);
 void lower(const IntegerLayer& layer, KernelLowering& lowering);
 void lower(const Attention& attention, KernelLowering& lowering);
 void lower(const IntegerAttention& attention, KernelLowering& lowering);
+void lower(const RoundedAttention& attention, KernelLowering& lowering);
 
+// The type to which a matmul of f32 [m, k] and [k, n] rounds whole operands before it starts, or f32.
+DType rounded_type(const Matmul& matmul, const Shape& a, const Shape& b, const Target& target);
+
+// A copy in the workspace, with its axes in `order` in memory, or row-major. Batch axes that repeat still do.
+View copied_as(const View& view, DType dtype, KernelLowering& lowering, Shape order = {});
 // The view itself if it is dense, else a copy in the workspace.
 View made_dense(const View& view, KernelLowering& lowering);
 

@@ -258,21 +258,37 @@ class MapWriter {
   KernelLowering& lowering_;
 };
 
+View dense_copy(const View& view, DType dtype, KernelLowering& lowering) {
+  const View dense = lowering.temporary(dtype, view.layout.shape);
+  Map copy;
+  copy.outer = view.numel();
+  copy.program.code.push_back({Opcode::load, {}, view.dtype});
+  if (dtype != view.dtype) copy.program.code.push_back({Opcode::cast, {0}, dtype});
+  copy.program.stores.push_back({static_cast<Register>(copy.program.code.size() - 1)});
+  MapWriter(copy, {view}, {dense}, lowering).write();
+  return dense;
+}
+
 }  // namespace
 
 void lower(const Map& map, KernelLowering& lowering) {
   MapWriter(map, lowering.inputs, lowering.outputs, lowering).write();
 }
 
+View copied_as(const View& view, DType dtype, KernelLowering& lowering, Shape order) {
+  View source = view;
+  for (int axis = 0; axis < view.layout.rank() - 2; ++axis) {
+    if (view.stride(axis) == 0) source.layout.shape[axis] = 1;
+  }
+  while (order.rank() < view.layout.rank()) order.push_back(order.rank());
+  source.layout = source.layout.permuted(order);
+  View copy = dense_copy(source, dtype, lowering);
+  copy.layout = copy.layout.permuted(inverse_order(order)).broadcast_to(view.layout.shape);
+  return copy;
+}
+
 View made_dense(const View& view, KernelLowering& lowering) {
-  if (view.layout.is_dense()) return view;
-  const View dense = lowering.temporary(view.dtype, view.layout.shape);
-  Map copy;
-  copy.outer = view.numel();
-  copy.program.code.push_back({Opcode::load, {}, view.dtype});
-  copy.program.stores.push_back({});
-  MapWriter(copy, {view}, {dense}, lowering).write();
-  return dense;
+  return view.layout.is_dense() ? view : dense_copy(view, view.dtype, lowering);
 }
 
 }  // namespace torshq::detail::gpu

@@ -80,6 +80,10 @@ std::string warpgroup_instruction(const Spelling& types, int columns, bool from_
 
 }  // namespace
 
+std::string warp_instruction(Tiling::Operands operands, const Target& target) {
+  return warp_instruction(spelling_of(operands), target);
+}
+
 Factor matrix_factor(const View& view, std::int64_t run) {
   const Layout layers = batch_axes(view.layout);
   const int outer_axes = std::max(layers.rank() - 1, 0);
@@ -95,6 +99,12 @@ Factor matrix_factor(const View& view, std::int64_t run) {
     draft.put_walk(layers, outer_axes);
   };
   return factor;
+}
+
+void add_matrix(LaunchList& draft, const char* name, const View& view) {
+  const Factor matrix = matrix_factor(view, 1);
+  draft.member(text(matrix.type, ' ', name));
+  matrix.put_words(draft);
 }
 
 Factor patch_factor(const View& images, const Shape& grid, const Patching& patching, std::int64_t run) {
@@ -211,7 +221,7 @@ void Tiling::declare(LaunchList& draft, const DeviceProduct& product, const Targ
   draft.fixed("kWarpgroups", core == Core::warpgroup);
   draft.divisor("row_tiles", divide_up(product.rows, rows));
   draft.divisor("column_tiles", divide_up(product.columns, columns));
-  draft.code(kTileCode);
+  draft.code(text(kSwizzleCode, kTileCode));
   Spelling types = spelling_of(operands);
   if (swapped) std::swap(types.a, types.b);
   switch (core) {

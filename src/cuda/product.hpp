@@ -24,6 +24,8 @@ struct Factor {
 
 // `view` is [layers..., rows, depth]. Runs are `run` elements long.
 Factor matrix_factor(const View& view, std::int64_t run);
+// Such a matrix as a member of the arguments.
+void add_matrix(LaunchList& draft, const char* name, const View& view);
 // How the windows of images make a factor's depth.
 struct Patching {
   Window window;
@@ -93,6 +95,9 @@ struct Tiling {
   std::size_t shared_bytes(int stages) const;
   void declare(LaunchList& draft, const DeviceProduct& product, const Target& target) const;
 };
+
+// Defines mma(), a warp's instruction for these operands.
+std::string warp_instruction(Tiling::Operands operands, const Target& target);
 
 // Columns that are the depth of `patches` are written in the order [channel, tap].
 void lower_float_product(const DeviceProduct& product, MatmulPrecision precision, const Destination& destination,

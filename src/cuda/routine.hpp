@@ -70,13 +70,15 @@ struct BlasShape {
   };
   std::int64_t batch = 1, m = 0, n = 0, k = 0;
   Matrix a, b, c;
-  DType dtype = DType::f32;
+  DType dtype = DType::f32, result_dtype = DType::f32;
   MatmulPrecision precision = MatmulPrecision::f32;
   std::size_t workspace_bytes = 0;
+  bool adds_bias = false;  // f32 [n]
+  bool may_slice = true;   // the depth, whose sum then depends on the algorithm
 };
 class BlasProduct;
 
-// One launch: of generated code, or of a cuBLASLt product whose words are a, b, c and its workspace.
+// One launch: of generated code, or of a cuBLASLt product whose words are a, b, c, its workspace and any bias.
 struct Task {
   const char* name = "";
   std::string source;  // until it is compiled

@@ -24,7 +24,7 @@ inline T over_team(T value, Merge merge) {
 struct Row {
   Index number, length;
   const f32* x;
-  f32* y;
+  decltype(Arguments::y) y;
 
   // A team past the last row has an empty one, and still takes part in the shuffles.
   explicit Row(const Arguments& p)
@@ -108,7 +108,7 @@ __forceinline__ void run(const Arguments& p) {
     value = (value - centre - residue) * inverse;
     if (p.has_weight) value *= p.weight[i];
     if (p.has_bias) value += p.bias[i];
-    row.y[i] = value;
+    narrow(row.y[i], value);
   });
   if (threadIdx.x % kTeam != 0 || row.number >= p.rows) return;
   if (p.has_mean) p.mean[row.number] = centre + residue;
@@ -116,11 +116,68 @@ __forceinline__ void run(const Arguments& p) {
 }
 )cuda";
 
+// The same for a row that 16 threads can hold, which is then read once.
+constexpr char kShortNormalizeCode[] = R"cuda(
+__forceinline__ void run(const Arguments& p) {
+  constexpr int kHeld = (kLength + 15) / 16;
+  const Row row(p);
+  const u32 lane = threadIdx.x % 16;
+  const auto has = [&](int i) { return 16 * i + 15 < kLength || 16 * i + lane < kLength; };
+  const f32* const x = p.x + min(row.number, p.rows - 1) * kLength + lane;
+  f32 held[kHeld];
+  #pragma unroll
+  for (int i = 0; i < kHeld; ++i) held[i] = has(i) ? x[16 * i] : 0.0f;
+  f64 mean, square;
+  const auto take_moments = [&](f32 centre) {
+    mean = square = 0;
+    #pragma unroll
+    for (int first = 0; first < kHeld; first += kStretch / 16) {
+      f32 sum = 0, squares = 0;
+      #pragma unroll
+      for (int i = first; i < first + kStretch / 16; ++i) {
+        if (i >= kHeld || !has(i)) continue;
+        const f32 deviation = held[i] - centre;
+        sum += deviation;
+        squares = fmaf(deviation, deviation, squares);
+      }
+      for (int half = 8; half > 0; half /= 2) {
+        sum += __shfl_xor_sync(kWholeWarp, sum, half);
+        squares += __shfl_xor_sync(kWholeWarp, squares, half);
+      }
+      mean += sum;
+      square += squares;
+    }
+    mean /= kLength;
+    square /= kLength;
+  };
+  if (kCentered) take_moments(0);
+  const f32 centre = kCentered ? f32(mean) : 0.0f;
+  take_moments(centre);
+  const f32 residue = kCentered ? f32(mean) : 0.0f;
+  const f64 variance = square - f64(residue) * residue;
+  const f32 inverse = 1 / sqrt((variance < 0 ? 0 : variance) + p.epsilon);
+  if (row.number >= p.rows) return;
+  #pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (!has(i)) continue;
+    f32 value = (held[i] - centre - residue) * inverse;
+    if (p.has_weight) value *= __ldg(p.weight + 16 * i + lane);
+    if (p.has_bias) value += __ldg(p.bias + 16 * i + lane);
+    narrow(row.y[16 * i + lane], value);
+  }
+  if (p.has_mean && lane == 0) p.mean[row.number] = centre + residue;
+  if (p.has_inverse_deviation && lane == 0) p.inverse_deviation[row.number] = inverse;
+}
+)cuda";
+
+constexpr std::int64_t kShortRow = 1024;
+
 int softmax_team(std::int64_t length) {
   return length <= 16 ? 8 : length <= 512 ? 32 : length <= 8192 ? kBlockThreads : 1024;
 }
 
 int normalize_team(std::int64_t length) {
+  if (length <= kShortRow) return kSumLanes;
   return kSumLanes << std::min(log2_up(divide_up(length, Normalize::kStretch)), log2_up(kBlockThreads / kSumLanes));
 }
 
@@ -151,15 +208,20 @@ void lower(const Softmax& softmax, KernelLowering& lowering) {
 }
 
 void lower(const Normalize& normalize, KernelLowering& lowering) {
-  lower_rows("normalize", kNormalizeCode, normalize_team, lowering, [&](LaunchList& draft) {
-    draft.fixed("kCentered", normalize.centered);
-    draft.fixed("kStretch", Normalize::kStretch);
-    draft.real("epsilon", normalize.epsilon);
-    draft.pointer("weight", lowering.inputs[Normalize::kWeight]);
-    draft.pointer("bias", lowering.inputs[Normalize::kBias]);
-    draft.pointer("mean", lowering.outputs[Normalize::kMean]);
-    draft.pointer("inverse_deviation", lowering.outputs[Normalize::kInverseDeviation]);
-  });
+  const View& x = lowering.inputs[Normalize::kX];
+  const std::int64_t length = x.layout.rank() == 0 ? 1 : x.extent(-1);
+  const bool is_short = length > 0 && length <= kShortRow;
+  lower_rows("normalize", is_short ? kShortNormalizeCode : kNormalizeCode, normalize_team, lowering,
+             [&](LaunchList& draft) {
+               if (is_short) draft.fixed("kLength", length);
+               draft.fixed("kCentered", normalize.centered);
+               draft.fixed("kStretch", Normalize::kStretch);
+               draft.real("epsilon", normalize.epsilon);
+               draft.pointer("weight", lowering.inputs[Normalize::kWeight]);
+               draft.pointer("bias", lowering.inputs[Normalize::kBias]);
+               draft.pointer("mean", lowering.outputs[Normalize::kMean]);
+               draft.pointer("inverse_deviation", lowering.outputs[Normalize::kInverseDeviation]);
+             });
 }
 
 }  // namespace torshq::detail::gpu

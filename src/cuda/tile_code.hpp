@@ -7,9 +7,8 @@
 
 namespace torshq::detail::gpu {
 
-inline constexpr char kTileCode[] = R"cuda(
+inline constexpr char kSwizzleCode[] = R"cuda(
 extern __shared__ __align__(1024) u8 shared[];
-constexpr int kStageBytes = (kRows + kColumns) * 128;
 using Chunk = Pack<u32, 4>;
 
 // Eight consecutive rows hold a chunk in different banks.
@@ -42,6 +41,11 @@ inline void publish() {
 // Keeps the compiler from reading a sum before this point.
 inline void pin(f32& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
 inline void pin(int& sum) { asm volatile("" : "+r"(sum) :: "memory"); }
+)cuda";
+
+// Follows kSwizzleCode.
+inline constexpr char kTileCode[] = R"cuda(
+constexpr int kStageBytes = (kRows + kColumns) * 128;
 
 // A factor whose runs lie along its rows is dealt into the tile, its rows 4a + e at a + e * kLines / 4, so that
 // neighbouring threads store to neighbouring lines.

@@ -41,6 +41,9 @@ class KeyWriter {
   void operator()(const IntegerAttention& attention) {
     words(attention.causal, attention.key_bits, attention.value_bits, pair(attention.scale, 0));
   }
+  void operator()(const RoundedAttention& rounded) {
+    words(rounded.type, rounded.causal, rounded.gradient, rounded.inner_axes, pair(rounded.scale, 0));
+  }
   void operator()(const Gather& /*no fields*/) {}
   void operator()(const ScatterAdd& /*no fields*/) {}
   void operator()(const Histogram& /*no fields*/) {}
@@ -101,7 +104,7 @@ const char* kernel_name(const Kernel& kernel) {
   static constexpr const char* kNames[] = {
       "map",          "matmul",         "conv",          "pooling",   "softmax",
       "normalize",    "gather",         "scatter_add",   "paste",     "histogram",
-      "pack_weights", "unpack_weights", "integer_layer", "attention", "integer_attention"};
+      "pack_weights", "unpack_weights", "integer_layer", "attention", "integer_attention", "rounded_attention"};
   static_assert(std::size(kNames) == std::variant_size_v<Kernel>);
   return kNames[kernel.index()];
 }

@@ -53,6 +53,7 @@ struct Epilogue {
 
 // a [batch..., m, k] times b [batch..., k, n]; both have the output's batch shape, through zero strides if need be.
 // All are f32, or, where the back end has half_matmul(), all f16 or all bf16, summed in f32 and with no epilogue.
+// A plan may also give it operands that are rounded already: see Backend::rounded_type().
 struct Matmul {
   enum Input { kA = Epilogue::kInputs, kB, kInputs };
   MatmulPrecision precision = MatmulPrecision::f32;
@@ -135,6 +136,20 @@ struct IntegerAttention {
   std::int32_t key_bits = 8, value_bits = 8;  // 2 to 8; or 0, and that product is an exact Matmul
 };
 
+// Attention on tensor cores, and its gradient, where the back end has rounded_attention(). Operands are as
+// Attention's, in f32 or `type`. They are rounded to `type`, as the weights are; sums are f32 in any order.
+struct RoundedAttention {
+  static constexpr std::int64_t kWidthUnit = 8, kWidest = 128;                          // for both widths
+  enum Input { kQuery, kKey, kValue, kMask, kY, kRowStatistics, kYGradient, kInputs };  // the last three: `gradient`
+  enum Output { kResult, kStatistics, kOutputs = 3 };  // with `gradient`: one for the query, the key and the value
+  DType type = DType::bf16;
+  float scale = 1;
+  bool causal = false, gradient = false;
+  // So many of the last batch axes come after the rows in an output, as heads do in [batch, time, heads, width]. The
+  // statistics are dense f32 [batch..., m, 2]: a query's largest score, and the base-2 logarithm of its weights' total.
+  std::int32_t inner_axes = 0;
+};
+
 // y[o, j, i] = source[o, indices[o, j, i], i], for any dtype. Indices are i32 or i64; zero strides make it an
 // embedding. An index outside the source is never followed: the CPU fails, and a device writes 0.
 struct Gather {
@@ -214,7 +229,7 @@ struct IntegerLayer {
 };
 
 using Kernel = std::variant<Map, Matmul, Conv, Pooling, Softmax, Normalize, Gather, ScatterAdd, Paste, Histogram,
-                            PackWeights, UnpackWeights, IntegerLayer, Attention, IntegerAttention>;
+                            PackWeights, UnpackWeights, IntegerLayer, Attention, IntegerAttention, RoundedAttention>;
 
 const char* kernel_name(const Kernel& kernel);
 

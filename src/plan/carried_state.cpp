@@ -299,7 +299,8 @@ class StateKeeper {
 }  // namespace
 
 void optimize_with_state(FrozenDraft& frozen, const std::vector<CarriedState>& states) {
-  if (states.empty()) return optimize(frozen.draft);
+  const Backend& host = device_state(Device::cpu()).backend;
+  if (states.empty()) return optimize(frozen.draft, host);
   StateKeeper keeper(frozen);
   keeper.narrow_to_taps();
   std::vector<const CarriedState*> whole;
@@ -307,7 +308,7 @@ void optimize_with_state(FrozenDraft& frozen, const std::vector<CarriedState>& s
     if (!keeper.keep_in_ring(state)) whole.push_back(&state);
   }
   keeper.skip_plain_copies();
-  optimize(frozen.draft);
+  optimize(frozen.draft, host);
   for (const CarriedState* state : whole) keeper.keep_whole(*state);
 
   const auto renumber = [&](std::size_t& position, std::size_t CarriedState::*port) {

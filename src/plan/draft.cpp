@@ -104,9 +104,10 @@ bool Draft::can_sink(std::int32_t index, std::int32_t time) const {
   return true;
 }
 
-void optimize(Draft& draft) {
+void optimize(Draft& draft, const Backend& backend) {
   remove_unread_results(draft);
   fuse_epilogues(draft);
+  narrow_operands(draft, backend);
   fuse_maps(draft);
   remove_unread_results(draft);
   close_gaps(draft);

@@ -59,10 +59,12 @@ struct Draft {
 
 // None of the passes changes a result's bits.
 void fuse_epilogues(Draft& draft);
+// Stores in 16 bits what its readers would round to them. It adds steps, and temporary slots.
+void narrow_operands(Draft& draft, const Backend& backend);
 void fuse_maps(Draft& draft);
 // Drops stores that nothing reads, and the instructions and inputs that only they needed.
 void prune_map(Step& step, FunctionRef<bool(const SlotUse& output)> is_needed);
 // Runs all the passes, and closes the gaps.
-void optimize(Draft& draft);
+void optimize(Draft& draft, const Backend& backend);
 
 }  // namespace torshq::detail

@@ -51,7 +51,7 @@ MemoryEstimate estimate_pending_memory(Binding::Donors donors) {
   for (const QueuedTasks& nodes : split_by_device(nodes_to_drain())) {
     const Binding binding(nodes, donors);
     Draft draft = binding.draft();
-    optimize(draft);
+    optimize(draft, nodes[0]->task.device->backend);
     const Placement placement = place_results(draft);
     std::vector<const Buffer*> inputs;
     for (const BoundSlot& slot : binding.slots) {
@@ -83,7 +83,7 @@ std::string pending_graph_dot(Fusion fusion) {
   int devices = 0;
   for (const detail::QueuedTasks& nodes : detail::split_by_device(detail::nodes_to_drain())) {
     detail::Draft draft = detail::Binding(nodes).draft();
-    if (fusion == Fusion::after) optimize(draft);
+    if (fusion == Fusion::after) optimize(draft, nodes[0]->task.device->backend);
     dot += detail::dot_statements(draft, detail::text("d", devices++));
   }
   return dot + "}\n";

@@ -18,12 +18,13 @@ std::shared_ptr<const Plan> plan_for(Binding& binding, Backend& backend, GraphTh
 std::vector<void*> slot_addresses(const Binding& binding, const Placement& placement, std::byte* arena) {
   std::vector<void*> addresses(binding.slots.size());
   for (const Placement::Temporary& temporary : placement.temporaries) {
+    if (temporary.slot >= addresses.size()) addresses.resize(temporary.slot + 1);  // one that the plan added
     addresses[temporary.slot] = arena + temporary.offset;
   }
   for (const Placement::Donation& donation : placement.donations) {
     addresses[donation.result] = binding.slots[donation.donor].buffer->data;
   }
-  for (std::size_t number = 0; number < addresses.size(); ++number) {
+  for (std::size_t number = 0; number < binding.slots.size(); ++number) {
     const BoundSlot& slot = binding.slots[number];
     if (slot.role == SlotRole::temporary || addresses[number] != nullptr) continue;
     if (slot.role == SlotRole::held) slot.buffer->allocate();

@@ -50,7 +50,7 @@ std::uint64_t hash_plan_key(const std::vector<std::int64_t>& key) {
 }  // namespace
 
 Plan make_plan(Backend& backend, Draft draft, bool profiled) {
-  optimize(draft);
+  optimize(draft, backend);
   Plan plan{place_results(draft), nullptr, draft.step_count()};
   if (profiled) {
     plan.executable = profiled_executable(backend, std::move(draft));

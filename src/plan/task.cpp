@@ -22,6 +22,7 @@ OperandPositions operand_positions(const Kernel& kernel) {
   if (std::holds_alternative<UnpackWeights>(kernel)) return {UnpackWeights::kInputs, UnpackWeights::kOutputs};
   if (std::holds_alternative<Attention>(kernel)) return {Attention::kInputs, 1};
   if (std::holds_alternative<IntegerAttention>(kernel)) return {Attention::kInputs, 1};
+  if (std::holds_alternative<RoundedAttention>(kernel)) return {RoundedAttention::kInputs, RoundedAttention::kOutputs};
   if (std::holds_alternative<Histogram>(kernel)) return {Histogram::kInputs, 1};
   if (std::holds_alternative<Paste>(kernel)) return {Paste::kPieces, 1};
   if (const auto* pooling = std::get_if<Pooling>(&kernel)) return {1, pooling->kind == Pooling::Kind::max ? 2U : 1U};

@@ -173,6 +173,8 @@ class CommandLine(Case):
             "info mlp.onnx --threads 0": "a whole number of 1 or more",
             "info mlp.onnx --threads --json": "--threads needs a value",
             "info mlp.onnx --device gpu": "cpu, cuda or cuda:N",
+            "bench mlp.onnx --precision half": "f32, tf32, bf16 or f16",
+            "run mlp.onnx x.npy -o y.npy --precision bf16": "needs --device cuda",
             "run mlp.onnx x.npy": "-o OUTPUTS is missing",
             "run mlp.onnx x.npy -o y.csv": ".safetensors, .npz or .npy",
             "run mlp.onnx x.npy -o ./x.npy": "would be overwritten",

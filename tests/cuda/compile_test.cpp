@@ -75,6 +75,17 @@ TEST_CASE("the other products compile") {
   check_compiles(90, UnpackWeights{matrix}, {packed, kAbsent}, {codes, {{4, 10}}, kAbsent, kAbsent});
 }
 
+TEST_CASE("attention compiles for warps and warpgroups") {
+  const Description rows{{2, 70, 64}, DType::bf16}, statistics{{2, 70, 2}};
+  for (const int architecture : {80, 90}) {
+    const Description mask = architecture == 80 ? Description{{2, 70, 70}, DType::boolean} : kAbsent;
+    check_compiles(architecture, RoundedAttention{DType::bf16, 1, true}, {rows, rows, rows, mask},
+                   {rows, statistics, kAbsent});
+    check_compiles(architecture, RoundedAttention{DType::bf16, 1, true, true},
+                   {rows, rows, rows, mask, rows, statistics, rows}, {rows, rows, rows});
+  }
+}
+
 TEST_CASE("every opcode and fold compiles") {
   Assembler program(1, 100001, 1);
   Register value = program.load(0, DType::bf16);

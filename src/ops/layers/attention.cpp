@@ -7,6 +7,7 @@
 #include "ops/building_blocks.hpp"
 #include "ops/layers/attention_ops.hpp"
 #include "ops/layers/products.hpp"
+#include "ops/layers/rounded_attention.hpp"
 #include "ops/pointwise/activations.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/shape/views.hpp"
@@ -169,6 +170,13 @@ void AttentionOp::lower(Lowering& call) const {
     FusedAttentionOp fused;
     fused.kernel = {weights.scale_for(call.value(0).shape()), weights.causal, graph_thread().exact};
     call.results = apply_op(fused, call.inputs);
+  } else if (const DType type = RoundedAttentionOp::type_for(call.value(0), call.value(1), call.inputs[3]);
+             type != DType::f32) {
+    RoundedAttentionOp rounded;
+    rounded.kernel = {type, weights.scale_for(call.value(0).shape()), weights.causal};
+    rounded.batch =
+        attention_batch(check_attention_values(call.op, check_attention_operands(call), call.value(1), call.value(3)));
+    call.results = apply_op(rounded, call.inputs);
   } else {
     call.results = {weigh_values(call.op, apply_one(weights, {call.inputs.data(), 3}), call.inputs[1], call.inputs[3])};
   }

@@ -1,0 +1,62 @@
+// What a plan keeps in 16 bits, for a back end whose products round their operands.
+#include "plan/binding.hpp"
+#include "plan/queue.hpp"
+#include "support/graph_checks.hpp"
+
+namespace torshq::testing {
+namespace {
+
+using detail::Draft;
+using detail::DraftStep;
+using detail::Matmul;
+
+class RoundingBackend final : public detail::Backend {
+ public:
+  DType rounded_type(const detail::Step& step, std::size_t input) const override {
+    return std::holds_alternative<Matmul>(step.kernel) && input >= Matmul::kA ? DType::bf16 : DType::f32;
+  }
+
+  // Planning calls none of these.
+  void* allocate(std::size_t /*bytes*/) override { return nullptr; }
+  void release(void* /*memory*/) noexcept override {}
+  void upload(void* /*target*/, const void* /*host*/, std::size_t /*bytes*/) override {}
+  void download(void* /*host*/, const void* /*source*/, std::size_t /*bytes*/) override {}
+  std::size_t packed_bytes(const detail::CodeMatrix& /*matrix*/) const override { return 0; }
+  void execute(const detail::Kernel& /*kernel*/, const detail::KernelCall& /*call*/) override {}
+};
+
+// Each step of the pending plan, as "kernel inputs -> outputs".
+std::string planned_types() {
+  const detail::QueuedTasks nodes = detail::nodes_to_drain();
+  Draft draft = detail::Binding(nodes).draft();
+  optimize(draft, RoundingBackend());
+  std::string listing;
+  for (const DraftStep& step : draft.steps) {
+    listing += detail::text(listing.empty() ? "" : "; ", kernel_name(step.kernel));
+    for (const auto* uses : {&step.inputs, &step.outputs}) {
+      if (uses == &step.outputs) listing += " ->";
+      for (const detail::SlotUse& use : *uses) listing += use.present() ? detail::text(' ', use.dtype) : "";
+    }
+  }
+  return listing;
+}
+
+TEST_CASE("what only products read is never stored in f32, and a weight is rounded once") {
+  const Tensor x = computed_randn({48, 48}), weight = computed_randn({48, 48});
+  const ModeScope deferred(Mode::deferred);
+  const Tensor y = matmul(matmul(exp(x), weight), transpose(weight, 0, 1));
+  CHECK(planned_types() == "map f32 -> bf16; map f32 -> bf16; matmul bf16 bf16 -> bf16; matmul bf16 bf16 -> f32");
+}
+
+TEST_CASE("what is held, or has another reader, stays f32 beside its rounded copy") {
+  const Tensor x = computed_randn({48, 48});
+  const ModeScope deferred(Mode::deferred);
+  const Tensor held = exp(x);
+  Tensor y = matmul(held, held);
+  y = matmul(y, y) + y;
+  CHECK(planned_types() ==
+        "map f32 -> f32 bf16; matmul bf16 bf16 -> f32; map f32 -> bf16; matmul f32 bf16 bf16 -> f32");
+}
+
+}  // namespace
+}  // namespace torshq::testing
