@@ -90,6 +90,7 @@
 #include "search/sensitivity.hpp"
 #include "tensor/custom_op.hpp"
 #include "tensor/tensor.hpp"
+#include "train/collectives.hpp"
 #include "train/dataset.hpp"
 #include "train/fit.hpp"
 #include "train/model_data.hpp"

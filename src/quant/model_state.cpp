@@ -7,6 +7,7 @@
 #include "base/text_table.hpp"
 #include "graph/form_file.hpp"
 #include "ops/shape/creation.hpp"
+#include "quant/layer_owners.hpp"
 #include "quant/passes/repairs.hpp"
 #include "quant/targets/byte_flow.hpp"
 #include "quant/targets/constraints.hpp"
@@ -118,19 +119,23 @@ void QuantizedLayers::check_names() {
   names_checked_ = true;
 }
 
-void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
+void QuantizedLayers::calibrate(Module& model, const Dataset& data, SharedCalibration* shared) {
+  LayerOwners* const owners = shared != nullptr ? &shared->owners : nullptr;
   index.unfold_norms();
   if (!data.empty() && asks_for(recipe, &Repairs::equalization)) equalize_layers(model, index, recipe, data);
   fold_norms(model, index, recipe, data);
   trace_flows(model, index, recipe, data);
-  std::vector<LayerStatistics> statistics = gather_statistics(
-      model, index, data, [&](const Layer& layer) { return StatisticsWanted::by(LayerSettings::of(recipe, layer)); });
+  std::vector<LayerStatistics> statistics = gather_statistics(model, index, data, [&](const Layer& layer) {
+    return owners == nullptr || owners->owns(layer) ? StatisticsWanted::by(LayerSettings::of(recipe, layer))
+                                                    : StatisticsWanted();
+  });
   check_names();
   for (std::size_t layer = 0; layer < slots_.size(); ++layer) {  // a branch may have been taken for the first time
     slots_[layer].settings = LayerSettings::of(recipe, index, layer);
     slots_[layer].twin = weight_twin(index, recipe, layer);
   }
-  fit(std::move(statistics));
+  fit(std::move(statistics), owners);
+  if (shared != nullptr) shared->exchange(*this, model.device());
   attention_calibrated = index.attention().quantizes_any(recipe);
   if (asks_for(recipe, &Repairs::following)) follow_error(model, *this, data);
   warn_of_gaps(*this);
@@ -138,13 +143,14 @@ void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
   example = types_of(Feed(model, data).batch(0).inputs);
 }
 
-void QuantizedLayers::fit(std::vector<LayerStatistics> statistics) {
+void QuantizedLayers::fit(std::vector<LayerStatistics> statistics, LayerOwners* owners) {
   statistics.resize(index.size());
   const AsideScope aside;
   Tensors learned;
   for (std::size_t layer = 0; layer < index.size(); ++layer) {
     LayerSlot& entry = slot(layer);
     const LayerStatistics seen = std::move(statistics[layer]);  // and freed before the next
+    if (owners != nullptr && !owners->owns(index[layer])) continue;
     // A repaired head fits its own weights, which its embedding then takes.
     const bool has_twin = entry.twin != layer && !entry.settings.changes_weight();
     if (has_twin) entry.state.weight = slots_[entry.twin].state.weight;

@@ -8,6 +8,9 @@
 
 namespace torshq::detail {
 
+class LayerOwners;
+struct SharedCalibration;
+
 struct LayerSlot {
   LayerSettings settings;
   std::size_t twin = 0;     // the layer whose codes it uses
@@ -30,10 +33,10 @@ class QuantizedLayers {
   Tensor run(const LayerCall& call, bool training);
 
   // `model` must be under the substitution that the index was made in.
-  void calibrate(Module& model, const Dataset& data);
+  void calibrate(Module& model, const Dataset& data, SharedCalibration* shared = nullptr);
   // The part of calibrate() that the search shares, and the only way from statistics to forms. A layer that lacks its
   // statistics is left as it is. Factorizations are kept in them, so later fits cost less than the first.
-  void fit(std::vector<LayerStatistics> statistics);
+  void fit(std::vector<LayerStatistics> statistics, LayerOwners* owners = nullptr);
   void learn_steps(bool weights, bool activations);
   void freeze_ranges(bool frozen);
   void convert();

@@ -16,9 +16,11 @@
 #include "plan/lock.hpp"
 #include "plan/queue.hpp"
 #include "quant/graph_layers.hpp"
+#include "quant/layer_owners.hpp"
 #include "quant/model_graph.hpp"
 #include "quant/reference_model.hpp"
 #include "quant/state_file.hpp"
+#include "train/ranks.hpp"
 
 namespace torshq {
 namespace detail {
@@ -405,7 +407,16 @@ Tensors QuantizedModel::forward_many(const Tensors& inputs) {
   return outputs;
 }
 
-void QuantizedModel::calibrate(const Dataset& data) {
+void QuantizedModel::calibrate(const Dataset& data) { calibrate_on(data, nullptr); }
+
+void QuantizedModel::calibrate(const Dataset& data, Collectives& ranks) {
+  if (!state_->layers.steps().empty()) detail::fail("calibrate: on several ranks, it must come before learn_steps()");
+  detail::require_same_job("calibrate", ranks, detail::text(data.size(), " batches and the recipe ", recipe().json()));
+  detail::SharedCalibration shared{detail::LayerOwners(ranks), state_->fresh_index({})};
+  calibrate_on(data, &shared);
+}
+
+void QuantizedModel::calibrate_on(const Dataset& data, detail::SharedCalibration* shared) {
   state_->require_unconverted("calibrate");
   const detail::SubstitutionScope own(state_->tensors);
   Tensors changeable = parameters();
@@ -417,7 +428,7 @@ void QuantizedModel::calibrate(const Dataset& data) {
       detail::handle_of(changeable[index]).value = detail::value_of(before[index]);
   });
   detail::QuantizedLayers calibrated = state_->layers;
-  calibrated.calibrate(*state_->model, data);
+  calibrated.calibrate(*state_->model, data, shared);
   state_->layers = std::move(calibrated);
   before.clear();
 }

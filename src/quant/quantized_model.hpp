@@ -13,10 +13,12 @@
 #include "train/dataset.hpp"
 
 namespace torshq {
+class Collectives;
 namespace detail {
 struct Bytes;
 struct QuantizedAccess;
 struct QuantizedState;
+struct SharedCalibration;
 // The module itself, or the one that a QuantizedModel wraps.
 Module& float_model_of(Module& model);
 }  // namespace detail
@@ -61,6 +63,8 @@ class QuantizedModel : public Module {
   // Chooses every range afresh from the float activations on `data`, and applies the recipe's repairs. It needs no
   // labels, and the same data gives the same model. If it throws, nothing has changed.
   void calibrate(const Dataset& data);
+  // The same result, with the layers shared among the ranks. Each must have the same model and all the data.
+  void calibrate(const Dataset& data, Collectives& ranks);
   bool is_calibrated() const;  // layers have been seen, and all can run in eval()
 
   // Turns the scales of the layers seen so far into parameters (learned step size). Make the optimizer afterwards.
@@ -104,6 +108,7 @@ class QuantizedModel : public Module {
   void load_own_state(const std::string& prefix, detail::StateLoader& loader) final;
   std::shared_ptr<void> preserve_own_state() final;
 
+  void calibrate_on(const Dataset& data, detail::SharedCalibration* shared);
   bool trains_now() const;
   void register_tensors();
   void plan_load(const std::string& manifest, const std::string& prefix, detail::StateLoader& loader,

@@ -7,6 +7,8 @@
 
 #include "base/bytes.hpp"
 #include "search/attention_trials.hpp"
+#include "search/shared_trials.hpp"
+#include "train/ranks.hpp"
 
 namespace torshq {
 namespace detail {
@@ -31,9 +33,16 @@ SensitivityResults run_trials(const char* asker, TrialMethod method, Module& mod
   recipe.layers.clear();
   const InferenceScope inference;
   ProgressReporter progress(options.progress, options.on_progress);
-  TrialSet trials(model, options.calibration.value_or(data), recipe, candidates.precisions, progress);
+  std::optional<LayerOwners> owners;
+  if (options.ranks != nullptr) {
+    require_same_job(asker, *options.ranks, text(data.size(), " batches and the recipe ", recipe.json()));
+    owners.emplace(*options.ranks);
+  }
+  TrialSet trials(model, options.calibration.value_or(data), recipe, candidates.precisions, progress, {},
+                  owners ? &*owners : nullptr);
   (trials.*method)(data, metric);
   SensitivityResults results = trials.results();
+  if (owners) exchange_trials(*owners, trials.index(), results);
   AttentionTrials attention(model, trials.index(), {}, options.attention);
   attention.measure(data, metric, progress);
   results.layers.insert(results.layers.end(), attention.rows.begin(), attention.rows.end());
@@ -134,6 +143,7 @@ SensitivityResults analyze_layers(const std::vector<std::string>& layers, double
                                   const std::function<double(const std::string& layer, const Precision&)>& score,
                                   const SensitivityOptions& options) {
   if (!std::isfinite(baseline)) detail::fail("analyze_layers: the baseline must be finite, but is ", baseline);
+  if (options.ranks != nullptr) detail::fail("analyze_layers: it takes no ranks; give each rank some of the layers");
   if (!score) detail::fail("analyze_layers: the score function is empty");
   const detail::CandidateList candidates("analyze_layers", options);
   detail::ProgressReporter progress(options.progress, options.on_progress);

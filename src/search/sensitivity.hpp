@@ -12,6 +12,8 @@
 
 namespace torshq {
 
+class Collectives;
+
 struct LayerSensitivity {
   // This layer at one precision, with every other in float.
   struct Trial {
@@ -67,6 +69,7 @@ struct SensitivityOptions {
   bool progress = false;                    // a bar on standard error, if that is a terminal
   std::function<void(const Progress&)> on_progress = {};
   bool attention = false;  // also measures each of attention's products at 8 bits; their rows come after the layers'
+  Collectives* ranks = nullptr;  // that share a SensitivityAnalyzer's layers; each gets one process's results
 };
 
 struct SensitivityResults {

@@ -42,17 +42,19 @@ void attempt(Trial& trial, FunctionRef<void()> action) {
 
 TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& recipe,
                    const std::vector<Precision>& candidates, ProgressReporter& progress,
-                   std::set<std::string> dynamic_layers)
+                   std::set<std::string> dynamic_layers, LayerOwners* owners)
     : model_(required_float_model(model)),
       buffers_(model.buffers()),
       index_(model, recipe),
       recipe_(recipe),
       candidates_(candidates),
       dynamic_layers_(std::move(dynamic_layers)),
-      progress_(progress) {
+      progress_(progress),
+      owners_(owners) {
   require_batches("calibration", calibration);
   const auto wanted = [&](const Layer& layer) {
     StatisticsWanted all;
+    if (owners_ != nullptr && !owners_->owns(layer)) return all;
     all.range = all.histogram = true;
     for (Trial& trial : trials_for(layer)) {
       attempt(trial, [&] {
@@ -134,6 +136,7 @@ void TrialSet::add_layer() {
   for (std::size_t number = 0; number < forms.size(); ++number) {
     Trial& trial = entry.trials[number];
     if (statistics == nullptr) mark_failed(trial, "the calibration data never reaches this layer");
+    if (owners_ != nullptr && !owners_->owns(layer)) mark_failed(trial, "another rank tries this layer");
     attempt(trial, [&] {
       const Recipe recipe = recipe_with(layer, trial.precision);
       forms[number] = form_under(recipe, place);

@@ -8,6 +8,7 @@
 
 #include "plan/plan_cache.hpp"
 #include "quant/calibration.hpp"
+#include "quant/layer_owners.hpp"
 #include "runtime/state_loader.hpp"
 #include "search/progress.hpp"
 #include "search/replay.hpp"
@@ -36,9 +37,9 @@ void recommend_precisions(SensitivityResults& results, std::size_t whole_candida
 class TrialSet : Pinned {
  public:
   // `recipe` gives the range methods and repairs. A layer that it names is tried at that precision alone.
-  // `dynamic_layers` try each candidate with a dynamic range.
+  // `dynamic_layers` try each candidate with a dynamic range. With `owners`, other ranks' layers count as failed.
   TrialSet(Module& model, const Dataset& calibration, const Recipe& recipe, const std::vector<Precision>& candidates,
-           ProgressReporter& progress, std::set<std::string> dynamic_layers = {});
+           ProgressReporter& progress, std::set<std::string> dynamic_layers = {}, LayerOwners* owners = nullptr);
 
   // Either one fills in the results.
   void measure(const Dataset& data, const Metric& metric);
@@ -84,6 +85,7 @@ class TrialSet : Pinned {
   std::vector<Precision> candidates_;
   std::set<std::string> dynamic_layers_;
   ProgressReporter& progress_;
+  LayerOwners* owners_;
   std::vector<LayerStatistics> statistics_;      // once the trials are made, those of tied layers alone
   std::multimap<std::size_t, Fitted> fitted_;    // by layer
   std::vector<std::vector<FormPointer>> forms_;  // by layer and trial

@@ -8,6 +8,7 @@
 #include "io/tensor_files.hpp"
 #include "runtime/state_loader.hpp"
 #include "train/optimizer_access.hpp"
+#include "train/ranks.hpp"
 
 namespace torshq {
 namespace detail {
@@ -83,10 +84,7 @@ void require_readable_checkpoint(const Json& header, const Optimizer& optimizer)
   }
 }
 
-}  // namespace
-
-void write_checkpoint(const std::string& path, const Module& model, const Optimizer& optimizer,
-                      const FitPosition* position) {
+TensorFile checkpoint_file(const Module& model, const Optimizer& optimizer, const FitPosition* position) {
   TensorFile file;
   for (const auto& [name, tensor] : model.state()) file.tensors["model." + name] = tensor;
   for (const auto& [name, tensor] : optimizer.state()) file.tensors["optimizer." + name] = tensor;
@@ -103,11 +101,11 @@ void write_checkpoint(const std::string& path, const Module& model, const Optimi
     }
   }
   file.metadata[kCheckpointKey] = header.dump();
-  save_safetensors(path, file);
+  return file;
 }
 
-void read_checkpoint(const std::string& path, Module& model, Optimizer& optimizer, FitPosition* position) {
-  TensorFile file = load_tensor_file(path);
+void restore_checkpoint(TensorFile file, const std::string& path, Module& model, Optimizer& optimizer,
+                        FitPosition* position) {
   const Json header = checkpoint_header(file, path);
   const ErrorSubject subject(path);
   require_readable_checkpoint(header, optimizer);
@@ -127,6 +125,26 @@ void read_checkpoint(const std::string& path, Module& model, Optimizer& optimize
   optimizer.set_learning_rate(rate);
   set_random_state(random);
   if (position != nullptr) *position = std::move(reached);
+}
+
+}  // namespace
+
+void write_checkpoint(const std::string& path, const Module& model, const Optimizer& optimizer,
+                      const FitPosition* position) {
+  save_safetensors(path, checkpoint_file(model, optimizer, position));
+}
+
+void read_checkpoint(const std::string& path, Module& model, Optimizer& optimizer, FitPosition* position) {
+  restore_checkpoint(load_tensor_file(path), path, model, optimizer, position);
+}
+
+void share_checkpoint(Collectives& ranks, Module& model, Optimizer& optimizer, FitPosition& position) {
+  if (ranks.size() == 1) return;
+  const bool sends = ranks.rank() == 0;
+  const std::string name = "fit: the state of rank 0";
+  const std::string bytes =
+      bytes_from(ranks, 0, sends ? safetensors_bytes(checkpoint_file(model, optimizer, &position)) : "");
+  if (!sends) restore_checkpoint(load_tensor_file(bytes.data(), bytes.size(), name), name, model, optimizer, &position);
 }
 
 }  // namespace detail

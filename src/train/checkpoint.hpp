@@ -27,5 +27,7 @@ struct FitPosition {
 void write_checkpoint(const std::string& path, const Module& model, const Optimizer& optimizer,
                       const FitPosition* position);
 void read_checkpoint(const std::string& path, Module& model, Optimizer& optimizer, FitPosition* position);
+// Gives every rank what a checkpoint of rank 0 would hold.
+void share_checkpoint(Collectives& ranks, Module& model, Optimizer& optimizer, FitPosition& position);
 
 }  // namespace torshq::detail

@@ -16,6 +16,7 @@
 #include "train/feed.hpp"
 #include "train/optimizer_access.hpp"
 #include "train/progress_bar.hpp"
+#include "train/ranks.hpp"
 
 namespace torshq {
 namespace detail {
@@ -55,9 +56,11 @@ class LossMeter {
     return totals;
   }
 
-  double mean() const {
+  double mean(Collectives* ranks = nullptr) const {
     const LossTotals totals = read();
-    return (totals.settled + totals.recent) / static_cast<double>(std::max<std::int64_t>(1, totals.samples));
+    const auto total = [&](double own) { return ranks != nullptr ? sum_over_ranks(*ranks, own) : own; };
+    const double losses = total(totals.settled + totals.recent);
+    return losses / std::max(1.0, total(static_cast<double>(totals.samples)));
   }
 
  private:
@@ -91,12 +94,34 @@ class TrainingStep {
   }
 
   Tensor issue(const Batch& batch, float learning_rate, Feed* feed = nullptr) {
+    return update(learning_rate, [&] { return LossShare{differentiated_loss(batch, feed)}; }).loss;
+  }
+
+  // One step of all the ranks. This one may have no batch left.
+  LossShare issue_shared(const std::optional<Batch>& batch, float learning_rate, Feed& feed) {
+    Collectives& ranks = *options_.ranks;
+    return update(learning_rate, [&] {
+      LossShare own;
+      if (batch) {
+        // Each rank has dropout masks of its own.
+        const RandomState common = random_state();
+        const AtExit rejoin([&] { set_random_state({common.seed, random_state().draws}); });
+        if (ranks.rank() > 0)
+          set_random_state({mix_bits(common.seed, static_cast<std::uint64_t>(ranks.rank())), common.draws});
+        own = {differentiated_loss(*batch, &feed), feed.samples(*batch)};
+      }
+      return share_gradients(ranks, trained_, own, model_.device());
+    });
+  }
+
+ private:
+  LossShare update(float learning_rate, FunctionRef<LossShare()> differentiate) {
     clear_gradients();
     const AtExit clean_up([this, base_rate = optimizer_.learning_rate()] {
       clear_gradients();
       optimizer_.set_learning_rate(base_rate);
     });
-    Tensor value = differentiated_loss(batch, feed);
+    LossShare value = differentiate();
     if (options_.max_grad_value) clip_grad_value(trained_, *options_.max_grad_value);
     if (options_.max_grad_norm) clip_grad_norm(trained_, *options_.max_grad_norm);
     optimizer_.set_learning_rate(learning_rate);
@@ -104,7 +129,6 @@ class TrainingStep {
     return value;
   }
 
- private:
   Tensor differentiated_loss(const Batch& batch, Feed* feed) {
     Tape tape;
     Tensor value = loss_of_batch(model_, loss_, batch, feed);
@@ -134,8 +158,18 @@ class FitRun {
  public:
   FitRun(Module& model, const Dataset& data, const Loss& loss, Optimizer& optimizer, const FitOptions& options)
       : model_(model), data_(data), loss_(loss), optimizer_(optimizer), options_(options) {
-    position_.batches_per_epoch = static_cast<std::int64_t>(data.size());
-    if (!options.resume_from.empty()) read_checkpoint(options.resume_from, model, optimizer, &position_);
+    if (ranks_ != nullptr) {
+      require_same_job("fit", *ranks_,
+                       text(data.size(), " batches, ", options.validation ? options.validation->size() : 0,
+                            " to validate on, ", options.epochs, " epochs, ", optimizer.parameters().size(),
+                            " parameters, shuffle seed ", options.shuffle_seed ? text(*options.shuffle_seed) : "none",
+                            " and checkpoint_steps ", options.checkpoint_steps));
+      rank_ = static_cast<std::size_t>(ranks_->rank());
+      rank_count_ = static_cast<std::size_t>(ranks_->size());
+    }
+    position_.batches_per_epoch = static_cast<std::int64_t>((data.size() + rank_count_ - 1) / rank_count_);
+    if (rank_ == 0 && !options.resume_from.empty()) read_checkpoint(options.resume_from, model, optimizer, &position_);
+    if (ranks_ != nullptr) share_checkpoint(*ranks_, model, optimizer, position_);
   }
 
   FitResult run() {
@@ -172,9 +206,11 @@ class FitRun {
   bool run_batches(TrainingStep& step, Feed& feed, LossMeter& meter) {
     const std::int64_t batches = position_.batches_per_epoch;
     const std::string label = options_.label.empty() ? "epoch" : options_.label;
-    ProgressBar bar(options_.progress, text(label, ' ', epoch() + 1, '/', options_.epochs), meter.batches(), batches);
+    ProgressBar bar(options_.progress && rank_ == 0, text(label, ' ', epoch() + 1, '/', options_.epochs),
+                    meter.batches(), batches);
     while (meter.batches() < batches) {
-      if (options_.should_stop && options_.should_stop()) return false;
+      const bool stops = options_.should_stop && options_.should_stop();
+      if (ranks_ != nullptr ? on_any_rank(*ranks_, stops) : stops) return false;
       const StepReport report = run_step(step, feed, meter);
       meter.settle_if_due();
       if (bar.is_due(meter.batches())) bar.draw(meter.batches(), "loss " + fixed(meter.mean(), 4));
@@ -191,8 +227,13 @@ class FitRun {
     StepReport report{
         epoch(), done + 1, total, static_cast<float>(optimizer_.learning_rate() * options_.schedule(done, total)), {}};
     const DeferScope deferred;
-    {
-      const Batch batch = feed.batch(static_cast<std::size_t>(meter.batches()));
+    const std::size_t index = static_cast<std::size_t>(meter.batches()) * rank_count_ + rank_;
+    if (rank_count_ > 1) {
+      const LossShare all = step.issue_shared(index < data_.size() ? std::optional(feed.batch(index)) : std::nullopt,
+                                              report.learning_rate, feed);
+      meter.add(report.loss = all.loss, all.samples);
+    } else {
+      const Batch batch = feed.batch(index);
       report.loss = step.issue(batch, report.learning_rate, &feed);
       meter.add(report.loss, feed.samples(batch));
     }
@@ -206,7 +247,7 @@ class FitRun {
     const DeferScope deferred;
     Feed feed(model_, *options_.validation);
     LossMeter meter(model_.device(), {});
-    for (std::size_t index = 0; index < options_.validation->size(); ++index) {
+    for (std::size_t index = rank_; index < options_.validation->size(); index += rank_count_) {
       {
         const Batch batch = feed.batch(index);
         meter.add(loss_of_batch(model_, loss_, batch, &feed), feed.samples(batch));
@@ -214,13 +255,16 @@ class FitRun {
       drain();
       meter.settle_if_due();
     }
-    return meter.mean();
+    return meter.mean(ranks_);
   }
 
   void save(const LossTotals& this_epoch, Tensors carried) {
     position_.this_epoch = this_epoch;
     position_.carried = std::move(carried);
-    if (!options_.checkpoint_path.empty()) write_checkpoint(options_.checkpoint_path, model_, optimizer_, &position_);
+    if (rank_ == 0 && !options_.checkpoint_path.empty())
+      write_checkpoint(options_.checkpoint_path, model_, optimizer_, &position_);
+    // Statistics and ranges have followed each rank's own batches, and a resumed run would know only these.
+    if (ranks_ != nullptr) share_checkpoint(*ranks_, model_, optimizer_, position_);
   }
 
   Module& model_;
@@ -229,6 +273,8 @@ class FitRun {
   Optimizer& optimizer_;
   const FitOptions& options_;
   FitPosition position_;
+  Collectives* ranks_ = options_.ranks;
+  std::size_t rank_ = 0, rank_count_ = 1;
 };
 
 void require_usable_fit_options(const Dataset& data, const FitOptions& options) {
@@ -237,6 +283,9 @@ void require_usable_fit_options(const Dataset& data, const FitOptions& options) 
   if (options.epochs < 0 || options.epochs > INT64_MAX / static_cast<std::int64_t>(data.size())) {
     fail("fit: cannot count ", options.epochs, " epochs of ", data.size(), " batches");
   }
+  const bool carries_state = data.carries_state() || (options.validation && options.validation->carries_state());
+  if (options.ranks != nullptr && options.ranks->size() > 1 && carries_state)
+    fail("fit: ranks cannot share data that carries state, since each batch needs the one before it");
   if (options.checkpoint_steps < 0) fail("fit: checkpoint_steps is ", options.checkpoint_steps);
   if (options.checkpoint_steps > 0 && options.checkpoint_path.empty()) {
     fail("fit: checkpoint_steps is set, but checkpoint_path is not");

@@ -17,6 +17,8 @@
 
 namespace torshq {
 
+class Collectives;
+
 // Gives a batch's mean loss, as one element. Make one from a function of (output, target) or of (output, batch).
 class Loss {
  public:
@@ -77,6 +79,9 @@ struct FitOptions {
   std::int64_t checkpoint_steps = 0;
   // A checkpoint to go on from. With the same data and options, the run ends with the bits of one never interrupted.
   std::string resume_from = {};
+
+  // The processes that share the run: each step takes one batch on each, and the mean of their gradients.
+  Collectives* ranks = nullptr;
 };
 
 struct FitResult {

@@ -19,6 +19,7 @@ struct Classifier : Module {
 extern std::shared_ptr<Module> model;
 extern QuantizedModel quantized;
 extern Adam optimizer;
+extern Collectives& ranks;
 extern Dataset data, samples, train, validation;
 extern Tensors tensors;
 extern Tensor x, weight, bias, example, images, labels, logits, class_weights, sequence;
