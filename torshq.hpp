@@ -2905,10 +2905,12 @@ class Dataset {
 // Any module, with its layers quantized.
 
 namespace torshq {
+class Collectives;
 namespace detail {
 struct Bytes;
 struct QuantizedAccess;
 struct QuantizedState;
+struct SharedCalibration;
 // The module itself, or the one that a QuantizedModel wraps.
 Module& float_model_of(Module& model);
 }  // namespace detail
@@ -2953,6 +2955,8 @@ class QuantizedModel : public Module {
   // Chooses every range afresh from the float activations on `data`, and applies the recipe's repairs. It needs no
   // labels, and the same data gives the same model. If it throws, nothing has changed.
   void calibrate(const Dataset& data);
+  // The same result, with the layers shared among the ranks. Each must have the same model and all the data.
+  void calibrate(const Dataset& data, Collectives& ranks);
   bool is_calibrated() const;  // layers have been seen, and all can run in eval()
 
   // Turns the scales of the layers seen so far into parameters (learned step size). Make the optimizer afterwards.
@@ -2996,6 +3000,7 @@ class QuantizedModel : public Module {
   void load_own_state(const std::string& prefix, detail::StateLoader& loader) final;
   std::shared_ptr<void> preserve_own_state() final;
 
+  void calibrate_on(const Dataset& data, detail::SharedCalibration* shared);
   bool trains_now() const;
   void register_tensors();
   void plan_load(const std::string& manifest, const std::string& prefix, detail::StateLoader& loader,
@@ -3192,6 +3197,8 @@ class Schedule {
 
 namespace torshq {
 
+class Collectives;
+
 // Gives a batch's mean loss, as one element. Make one from a function of (output, target) or of (output, batch).
 class Loss {
  public:
@@ -3252,6 +3259,9 @@ struct FitOptions {
   std::int64_t checkpoint_steps = 0;
   // A checkpoint to go on from. With the same data and options, the run ends with the bits of one never interrupted.
   std::string resume_from = {};
+
+  // The processes that share the run: each step takes one batch on each, and the mean of their gradients.
+  Collectives* ranks = nullptr;
 };
 
 struct FitResult {
@@ -3500,6 +3510,8 @@ struct std::tuple_element<kMember, torshq::Comparison> {
 
 namespace torshq {
 
+class Collectives;
+
 struct LayerSensitivity {
   // This layer at one precision, with every other in float.
   struct Trial {
@@ -3555,6 +3567,7 @@ struct SensitivityOptions {
   bool progress = false;                    // a bar on standard error, if that is a terminal
   std::function<void(const Progress&)> on_progress = {};
   bool attention = false;  // also measures each of attention's products at 8 bits; their rows come after the layers'
+  Collectives* ranks = nullptr;  // that share a SensitivityAnalyzer's layers; each gets one process's results
 };
 
 struct SensitivityResults {
@@ -3783,6 +3796,37 @@ class NanCheckScope : detail::Pinned {
 
 }  // namespace torshq
 #endif  // tensor/custom_op.hpp
+
+// ---- train/collectives.hpp ------------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY)
+// How several processes, the ranks, share one job.
+
+namespace torshq {
+
+// Implement it over MPI, NCCL or the like; examples/ranks/mpi.hpp is one. Every rank makes the same calls in the same
+// order, from the thread that called the library. A call that fails should throw. The others are then waiting for this
+// rank, so an exception on any rank must end the whole job.
+class Collectives {
+ public:
+  virtual ~Collectives() = default;
+
+  virtual int rank() const = 0;  // from 0
+  virtual int size() const = 0;
+  // Replaces each value by its sum over the ranks, with the same bits on all of them.
+  virtual void sum(float* values, std::size_t count, Device device) = 0;
+  // Gives every rank the bytes of rank `root`. They are in the host's memory.
+  virtual void broadcast(void* bytes, std::size_t count, int root) = 0;
+  // Whether sum() takes this device's memory. It must take the CPU's, through which other devices' values then pass.
+  virtual bool reaches(Device device) const { return device.is_cpu(); }
+
+ protected:
+  Collectives() = default;
+  Collectives(const Collectives&) = default;
+  Collectives& operator=(const Collectives&) = default;
+};
+
+}  // namespace torshq
+#endif  // train/collectives.hpp
 
 // ---- train/model_data.hpp -------------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY)
@@ -5315,6 +5359,7 @@ struct Epilogue {
 
 // a [batch..., m, k] times b [batch..., k, n]; both have the output's batch shape, through zero strides if need be.
 // All are f32, or, where the back end has half_matmul(), all f16 or all bf16, summed in f32 and with no epilogue.
+// A plan may also give it operands that are rounded already: see Backend::rounded_type().
 struct Matmul {
   enum Input { kA = Epilogue::kInputs, kB, kInputs };
   MatmulPrecision precision = MatmulPrecision::f32;
@@ -5366,6 +5411,12 @@ struct Softmax {
   bool logarithmic = false;
 };
 
+// For a back end that has coded_results(): where a kernel's first output is u8, it holds the codes of the result, as
+// Opcode::quantize gives them. Two more inputs then follow all the others: the scale and the zero point, one f32 each.
+struct CodedResult {
+  float lo = 0, hi = 0;
+};
+
 // Layer or RMS normalization along the last axis; all dense f32. The variance is taken about the mean.
 struct Normalize {
   static constexpr int kStretch = 16 * kSumLanes;  // so many terms are summed in f32 lanes, and those sums in f64
@@ -5373,6 +5424,7 @@ struct Normalize {
   enum Output { kY, kMean, kInverseDeviation, kOutputs };  // the last two are optional, one element a row
   bool centered = true;                                    // false: RMS, with a mean of 0
   float epsilon = 0;
+  CodedResult coded = {};
 };
 
 // softmax(query * scale @ key^T + mask) @ value in f32, without ever holding all the scores; only where the back end
@@ -5395,6 +5447,22 @@ struct IntegerAttention {
   float scale = 1;
   bool causal = false;
   std::int32_t key_bits = 8, value_bits = 8;  // 2 to 8; or 0, and that product is an exact Matmul
+  CodedResult coded = {};
+};
+
+// Attention on tensor cores, and its gradient, where the back end has rounded_attention(). Operands are as
+// Attention's, in f32 or `type`. They are rounded to `type`, as the weights are; sums are f32 in any order.
+struct RoundedAttention {
+  static constexpr std::int64_t kWidthUnit = 8, kWidest = 128;                          // for both widths
+  enum Input { kQuery, kKey, kValue, kMask, kY, kRowStatistics, kYGradient, kInputs };  // the last three: `gradient`
+  enum Output { kResult, kStatistics, kOutputs = 3 };  // with `gradient`: one for the query, the key and the value
+  DType type = DType::bf16;
+  float scale = 1;
+  bool causal = false, gradient = false;
+  // So many of the last batch axes come after the rows in an output, as heads do in [batch, time, heads, width]. The
+  // statistics are dense f32 [batch..., m, 2]: a query's largest score, and the base-2 logarithm of its weights' total.
+  std::int32_t inner_axes = 0;
+  CodedResult coded = {};
 };
 
 // y[o, j, i] = source[o, indices[o, j, i], i], for any dtype. Indices are i32 or i64; zero strides make it an
@@ -5473,10 +5541,11 @@ struct IntegerLayer {
   bool convolution = false;
   Window window;
   Epilogue epilogue;
+  MatmulPrecision precision = MatmulPrecision::f32;  // with f32 x, it lets a device round x and the scaled weights
 };
 
 using Kernel = std::variant<Map, Matmul, Conv, Pooling, Softmax, Normalize, Gather, ScatterAdd, Paste, Histogram,
-                            PackWeights, UnpackWeights, IntegerLayer, Attention, IntegerAttention>;
+                            PackWeights, UnpackWeights, IntegerLayer, Attention, IntegerAttention, RoundedAttention>;
 
 const char* kernel_name(const Kernel& kernel);
 
@@ -5575,6 +5644,11 @@ class Backend : Pinned {
                                  std::int64_t /*out*/) const {
     return false;
   }
+  virtual bool coded_results() const { return false; }
+  virtual bool rounded_attention() const { return false; }
+  // f16 or bf16 if the step rounds this f32 input to that type before all else, and so takes it in either; else f32. A
+  // back end that ever says so also writes the first result of a product or a norm, and attention's, in that type.
+  virtual DType rounded_type(const Step& /*step*/, std::size_t /*input*/) const { return DType::f32; }
   virtual std::size_t packed_bytes(const CodeMatrix& matrix) const = 0;
 
   virtual void execute(const Kernel& kernel, const KernelCall& call) = 0;
@@ -5721,10 +5795,17 @@ class KeyWriter {
     part(pooling.window);
   }
   void operator()(const Softmax& softmax) { words(softmax.logarithmic); }
-  void operator()(const Normalize& normalize) { words(normalize.centered, pair(normalize.epsilon, 0)); }
+  void operator()(const Normalize& normalize) {
+    words(normalize.centered, pair(normalize.epsilon, 0), pair(normalize.coded.lo, normalize.coded.hi));
+  }
   void operator()(const Attention& attention) { words(attention.causal, attention.exact, pair(attention.scale, 0)); }
   void operator()(const IntegerAttention& attention) {
-    words(attention.causal, attention.key_bits, attention.value_bits, pair(attention.scale, 0));
+    words(attention.causal, attention.key_bits, attention.value_bits, pair(attention.scale, 0),
+          pair(attention.coded.lo, attention.coded.hi));
+  }
+  void operator()(const RoundedAttention& rounded) {
+    words(rounded.type, rounded.causal, rounded.gradient, rounded.inner_axes, pair(rounded.scale, 0),
+          pair(rounded.coded.lo, rounded.coded.hi));
   }
   void operator()(const Gather& /*no fields*/) {}
   void operator()(const ScatterAdd& /*no fields*/) {}
@@ -5736,7 +5817,7 @@ class KeyWriter {
   void operator()(const PackWeights& pack) { part(pack.matrix); }
   void operator()(const UnpackWeights& unpack) { part(unpack.matrix); }
   void operator()(const IntegerLayer& layer) {
-    words(layer.convolution);
+    words(layer.convolution, layer.precision);
     part(layer.matrix);
     part(layer.window);
     part(layer.epilogue);
@@ -5783,10 +5864,22 @@ const char* opcode_name(Opcode opcode) {
 }
 
 const char* kernel_name(const Kernel& kernel) {
-  static constexpr const char* kNames[] = {
-      "map",          "matmul",         "conv",          "pooling",   "softmax",
-      "normalize",    "gather",         "scatter_add",   "paste",     "histogram",
-      "pack_weights", "unpack_weights", "integer_layer", "attention", "integer_attention"};
+  static constexpr const char* kNames[] = {"map",
+                                           "matmul",
+                                           "conv",
+                                           "pooling",
+                                           "softmax",
+                                           "normalize",
+                                           "gather",
+                                           "scatter_add",
+                                           "paste",
+                                           "histogram",
+                                           "pack_weights",
+                                           "unpack_weights",
+                                           "integer_layer",
+                                           "attention",
+                                           "integer_attention",
+                                           "rounded_attention"};
   static_assert(std::size(kNames) == std::variant_size_v<Kernel>);
   return kNames[kernel.index()];
 }
@@ -6162,6 +6255,9 @@ struct CpuKernelRunner {
   void operator()(const Conv& kernel) const { run_conv(kernel, call); }
   void operator()(const Attention& kernel) const { run_attention(kernel, call); }
   void operator()(const IntegerAttention& kernel) const { run_integer_attention(kernel, call); }
+  void operator()(const RoundedAttention& /*kernel*/) const {
+    fail("the CPU has no attention that rounds its operands");
+  }
   void operator()(const PackWeights& kernel) const { run_pack_weights(kernel, call); }
   void operator()(const UnpackWeights& kernel) const { run_unpack_weights(kernel, call); }
   void operator()(const IntegerLayer& kernel) const { run_integer_layer(kernel, call); }
@@ -24747,12 +24843,14 @@ struct Draft {
 };
 
 // None of the passes changes a result's bits.
-void fuse_epilogues(Draft& draft);
+void fuse_epilogues(Draft& draft, const Backend& backend);
+// Stores in 16 bits what its readers would round to them. It adds steps, and temporary slots.
+void narrow_operands(Draft& draft, const Backend& backend);
 void fuse_maps(Draft& draft);
 // Drops stores that nothing reads, and the instructions and inputs that only they needed.
 void prune_map(Step& step, FunctionRef<bool(const SlotUse& output)> is_needed);
 // Runs all the passes, and closes the gaps.
-void optimize(Draft& draft);
+void optimize(Draft& draft, const Backend& backend);
 
 }  // namespace torshq::detail
 #endif  // plan/draft.hpp
@@ -25854,7 +25952,8 @@ class StateKeeper {
 }  // namespace
 
 void optimize_with_state(FrozenDraft& frozen, const std::vector<CarriedState>& states) {
-  if (states.empty()) return optimize(frozen.draft);
+  const Backend& host = device_state(Device::cpu()).backend;
+  if (states.empty()) return optimize(frozen.draft, host);
   StateKeeper keeper(frozen);
   keeper.narrow_to_taps();
   std::vector<const CarriedState*> whole;
@@ -25862,7 +25961,7 @@ void optimize_with_state(FrozenDraft& frozen, const std::vector<CarriedState>& s
     if (!keeper.keep_in_ring(state)) whole.push_back(&state);
   }
   keeper.skip_plain_copies();
-  optimize(frozen.draft);
+  optimize(frozen.draft, host);
   for (const CarriedState* state : whole) keeper.keep_whole(*state);
 
   const auto renumber = [&](std::size_t& position, std::size_t CarriedState::*port) {
@@ -26082,9 +26181,10 @@ bool Draft::can_sink(std::int32_t index, std::int32_t time) const {
   return true;
 }
 
-void optimize(Draft& draft) {
+void optimize(Draft& draft, const Backend& backend) {
   remove_unread_results(draft);
-  fuse_epilogues(draft);
+  fuse_epilogues(draft, backend);
+  narrow_operands(draft, backend);
   fuse_maps(draft);
   remove_unread_results(draft);
   close_gaps(draft);
@@ -26346,6 +26446,15 @@ Epilogue* epilogue_of_step(Step& step) {
   return conv != nullptr && conv->pass == Conv::Pass::forward ? &conv->epilogue : nullptr;
 }
 
+// Null for a step that cannot have one.
+CodedResult* coded_result_of(Step& step) {
+  if (step.outputs.empty() || !step.outputs[0].present() || step.outputs[0].dtype != DType::f32) return nullptr;
+  if (auto* norm = std::get_if<Normalize>(&step.kernel)) return &norm->coded;
+  if (auto* attention = std::get_if<IntegerAttention>(&step.kernel)) return &attention->coded;
+  auto* rounded = std::get_if<RoundedAttention>(&step.kernel);
+  return rounded != nullptr && !rounded->gradient ? &rounded->coded : nullptr;
+}
+
 // A Map that is f32 loads and at most one other instruction. A copy is a `load`.
 struct LoneInstruction {
   Instruction instruction;
@@ -26387,9 +26496,10 @@ class EpilogueFuser {
   explicit EpilogueFuser(Draft& draft) : draft_(draft) {}
 
   // A product that takes in a reader moves to the reader's place, where the loop comes upon it again.
-  void run() {
+  void run(bool codes_results) {
     for (std::int32_t index = 0; index < draft_.step_count(); ++index) {
       DraftStep& step = draft_.step(index);
+      if (!step.removed && codes_results && coded_result_of(step) != nullptr) code_result(index);
       if (step.removed || epilogue_of_step(step) == nullptr || step.outputs[Epilogue::kCodes].present()) continue;
       if (!absorb_stage(index)) absorb_quantize(index);
     }
@@ -26546,12 +26656,47 @@ class EpilogueFuser {
     }
   }
 
+  // A norm or an attention whose result is only quantized, perhaps after a copy, writes the codes instead.
+  void code_result(std::int32_t index) {
+    std::vector<std::int32_t> readers;
+    std::optional<LoneInstruction> quantize;
+    for (const SlotUse* values = draft_.step(index).outputs.data(); !quantize;) {
+      if (!draft_.has_sole_reader(*values)) return;
+      readers.push_back(draft_.slot(*values).readers[0]);
+      const DraftStep& reader = draft_.step(readers.back());
+      quantize = quantize_of(reader, values->slot);
+      if (!quantize && !works_on_codes(reader, draft_.step(index))) return;
+      values = reader.outputs.data();
+    }
+    const auto& [source, scale, zero] = quantize->operands;
+    if (std::max(draft_.slot(scale).producer, draft_.slot(zero).producer) > index) return;
+    const bool is_direct = readers.size() == 1 && draft_.reads_flat(source);
+
+    DraftStep coded = draft_.take(index);
+    *coded_result_of(coded) = {quantize->instruction.lo, quantize->instruction.hi};
+    coded.inputs.insert(coded.inputs.end(), {as_dense_use(scale, {1}), as_dense_use(zero, {1})});
+    coded.outputs[0].dtype = DType::u8;
+    for (const std::int32_t place : readers) {
+      DraftStep step = draft_.take(place);
+      make_byte_copy(step, SlotUse(place == readers.back() ? source : step.inputs[0]));
+      step.inputs[0].dtype = step.outputs[0].dtype = DType::u8;
+      draft_.slot(step.inputs[0]).bytes /= sizeof(float);
+      if (is_direct) {
+        coded.outputs[0].slot = step.outputs[0].slot;
+        for (const char* op : step.ops) coded.add_op(op);
+      } else {
+        draft_.put(place, std::move(step));
+      }
+    }
+    draft_.put(index, std::move(coded));
+  }
+
   Draft& draft_;
 };
 
 }  // namespace
 
-void fuse_epilogues(Draft& draft) { EpilogueFuser(draft).run(); }
+void fuse_epilogues(Draft& draft, const Backend& backend) { EpilogueFuser(draft).run(backend.coded_results()); }
 
 }  // namespace torshq::detail
 #endif  // plan/fuse_epilogues.cpp
@@ -26778,7 +26923,7 @@ std::unique_ptr<Executable> profiled_executable(Backend& backend, Draft draft);
 #endif  // plan/profile.hpp
 
 // ---- plan/inspect.cpp -----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(3)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(4)
 
 namespace torshq {
 namespace detail {
@@ -26824,7 +26969,7 @@ MemoryEstimate estimate_pending_memory(Binding::Donors donors) {
   for (const QueuedTasks& nodes : split_by_device(nodes_to_drain())) {
     const Binding binding(nodes, donors);
     Draft draft = binding.draft();
-    optimize(draft);
+    optimize(draft, nodes[0]->task.device->backend);
     const Placement placement = place_results(draft);
     std::vector<const Buffer*> inputs;
     for (const BoundSlot& slot : binding.slots) {
@@ -26856,7 +27001,7 @@ std::string pending_graph_dot(Fusion fusion) {
   int devices = 0;
   for (const detail::QueuedTasks& nodes : detail::split_by_device(detail::nodes_to_drain())) {
     detail::Draft draft = detail::Binding(nodes).draft();
-    if (fusion == Fusion::after) optimize(draft);
+    if (fusion == Fusion::after) optimize(draft, nodes[0]->task.device->backend);
     dot += detail::dot_statements(draft, detail::text("d", devices++));
   }
   return dot + "}\n";
@@ -26930,12 +27075,13 @@ std::shared_ptr<const Plan> plan_for(Binding& binding, Backend& backend, GraphTh
 std::vector<void*> slot_addresses(const Binding& binding, const Placement& placement, std::byte* arena) {
   std::vector<void*> addresses(binding.slots.size());
   for (const Placement::Temporary& temporary : placement.temporaries) {
+    if (temporary.slot >= addresses.size()) addresses.resize(temporary.slot + 1);  // one that the plan added
     addresses[temporary.slot] = arena + temporary.offset;
   }
   for (const Placement::Donation& donation : placement.donations) {
     addresses[donation.result] = binding.slots[donation.donor].buffer->data;
   }
-  for (std::size_t number = 0; number < addresses.size(); ++number) {
+  for (std::size_t number = 0; number < binding.slots.size(); ++number) {
     const BoundSlot& slot = binding.slots[number];
     if (slot.role == SlotRole::temporary || addresses[number] != nullptr) continue;
     if (slot.role == SlotRole::held) slot.buffer->allocate();
@@ -27127,6 +27273,121 @@ void detail::DeferScope::finish() const {
 
 }  // namespace torshq
 #endif  // plan/modes.cpp
+
+// ---- plan/narrow_operands.cpp ---------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(4)
+// Mixed precision. What a product would round to 16 bits is rounded once, where it is made, and waits for the backward
+// pass in that form.
+
+namespace torshq::detail {
+namespace {
+
+// The uses that round one slot to one type.
+struct RoundingUses {
+  std::vector<std::pair<std::int32_t, std::size_t>> places;                // steps in order, and their inputs
+  std::int64_t first = std::numeric_limits<std::int64_t>::max(), end = 0;  // the elements that they span
+  std::int64_t elements = 0;                                               // that they read, each use counted
+
+  void add(std::int32_t step, std::size_t input, const Layout& layout) {
+    constexpr std::int64_t kVector = 8;  // a copy that starts at a multiple of this keeps each use's alignment
+    places.emplace_back(step, input);
+    std::int64_t last = layout.offset;
+    for (int axis = 0; axis < layout.rank(); ++axis) last += (layout.shape[axis] - 1) * layout.strides[axis];
+    first = std::min(first, layout.offset / kVector * kVector);
+    end = std::max(end, last + 1);
+    elements += layout.numel();
+  }
+};
+
+class OperandNarrower {
+ public:
+  explicit OperandNarrower(Draft& draft) : draft_(draft) {}
+
+  void run(const Backend& backend) {
+    std::map<std::pair<std::int32_t, DType>, RoundingUses> by_slot;
+    for (std::int32_t index = 0; index < draft_.step_count(); ++index) {
+      const DraftStep& step = draft_.step(index);
+      for (std::size_t input = 0; !step.removed && input < step.inputs.size(); ++input) {
+        const SlotUse& use = step.inputs[input];
+        const DType type = use.present() && use.dtype == DType::f32 ? backend.rounded_type(step, input) : DType::f32;
+        if (type != DType::f32) by_slot[{use.slot, type}].add(index, input, use.layout);
+      }
+    }
+    for (const auto& [key, uses] : by_slot) {
+      const SlotUse source{key.first, DType::f32, {}};
+      const bool has_one_type = by_slot.count({key.first, key.second == DType::f16 ? DType::bf16 : DType::f16}) == 0;
+      if (!has_one_type || !narrow_in_place(source, key.second, uses)) add_copy(source, key.second, uses);
+    }
+    if (!by_slot.empty()) insert_copies();
+  }
+
+ private:
+  SlotUse& use_at(std::pair<std::int32_t, std::size_t> place) { return draft_.step(place.first).inputs[place.second]; }
+
+  bool narrow_in_place(const SlotUse& source, DType type, const RoundingUses& uses) {
+    DraftSlot& slot = draft_.slot(source);
+    if (slot.role != SlotRole::temporary) return false;
+    const auto is_source = [&](const SlotUse& use) { return use.slot == source.slot; };
+    std::ptrdiff_t reads = 0;
+    for (const std::int32_t reader : slot.readers)
+      reads += std::count_if(draft_.step(reader).inputs.begin(), draft_.step(reader).inputs.end(), is_source);
+    Step& producer = draft_.step(slot.producer);
+    const Kernel& kernel = producer.kernel;
+    const bool writes_either = std::holds_alternative<RoundedAttention>(kernel) ||
+                               (is_source(producer.outputs[0]) && (std::holds_alternative<Matmul>(kernel) ||
+                                                                   std::holds_alternative<IntegerLayer>(kernel) ||
+                                                                   std::holds_alternative<Normalize>(kernel)));
+    if (!writes_either || static_cast<std::size_t>(reads) != uses.places.size()) return false;
+    std::find_if(producer.outputs.begin(), producer.outputs.end(), is_source)->dtype = type;
+    for (const auto& place : uses.places) use_at(place).dtype = type;
+    slot.bytes /= 2;
+    return true;
+  }
+
+  // A copy right after a Map is fused with it, which then drops its f32 result unless something else reads that.
+  void add_copy(const SlotUse& source, DType type, const RoundingUses& uses) {
+    const std::int64_t count = uses.end - uses.first;
+    if (count > 2 * uses.elements) return;  // a small part of something large, which the kernel rounds for itself
+    const auto copy = static_cast<std::int32_t>(draft_.slots.size());
+    const std::int32_t producer = draft_.slot(source).producer;
+    draft_.slots.push_back(
+        {SlotRole::temporary, static_cast<std::size_t>(count) * dtype_size(type), SlotUse::kAbsent, kNoStep, {}});
+    DraftStep step;
+    step.kernel = Map{count, 1, 1, {{{Opcode::load}, {Opcode::cast, {0}, type}}, {{1}}}};
+    step.inputs = {{source.slot, DType::f32, {{count}, {1}, uses.first}}};
+    step.outputs = {{copy, type, Layout::dense({count})}};
+    step.ops = {"to"};
+    copies_.emplace(producer != kNoStep ? producer + 1 : uses.places[0].first, std::move(step));
+    for (const auto& place : uses.places) {
+      SlotUse& use = use_at(place);
+      use = {copy, type, {use.layout.shape, use.layout.strides, use.layout.offset - uses.first}};
+    }
+  }
+
+  void insert_copies() {
+    std::vector<DraftStep> old = std::exchange(draft_.steps, {});
+    for (DraftSlot& slot : draft_.slots) slot.readers.clear();
+    const auto append = [&](DraftStep& step) {
+      draft_.steps.emplace_back();
+      draft_.put(draft_.step_count() - 1, std::move(step));
+    };
+    auto copy = copies_.begin();
+    for (std::size_t index = 0; index < old.size(); ++index) {
+      for (; copy != copies_.end() && static_cast<std::size_t>(copy->first) == index; ++copy) append(copy->second);
+      if (!old[index].removed) append(old[index]);
+    }
+  }
+
+  Draft& draft_;
+  std::multimap<std::int32_t, DraftStep> copies_;  // by the step that each comes before
+};
+
+}  // namespace
+
+void narrow_operands(Draft& draft, const Backend& backend) { OperandNarrower(draft).run(backend); }
+
+}  // namespace torshq::detail
+#endif  // plan/narrow_operands.cpp
 
 // ---- plan/placement.cpp ---------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(4)
@@ -27323,7 +27584,7 @@ std::uint64_t hash_plan_key(const std::vector<std::int64_t>& key) {
 }  // namespace
 
 Plan make_plan(Backend& backend, Draft draft, bool profiled) {
-  optimize(draft);
+  optimize(draft, backend);
   Plan plan{place_results(draft), nullptr, draft.step_count()};
   if (profiled) {
     plan.executable = profiled_executable(backend, std::move(draft));
@@ -27420,7 +27681,7 @@ PoolScope::~PoolScope() { detail::graph_thread().pool = std::move(outer_); }
 #endif  // plan/pool.cpp
 
 // ---- plan/profile.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(4)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(5)
 
 namespace torshq {
 namespace detail {
@@ -27630,6 +27891,7 @@ OperandPositions operand_positions(const Kernel& kernel) {
   if (std::holds_alternative<UnpackWeights>(kernel)) return {UnpackWeights::kInputs, UnpackWeights::kOutputs};
   if (std::holds_alternative<Attention>(kernel)) return {Attention::kInputs, 1};
   if (std::holds_alternative<IntegerAttention>(kernel)) return {Attention::kInputs, 1};
+  if (std::holds_alternative<RoundedAttention>(kernel)) return {RoundedAttention::kInputs, RoundedAttention::kOutputs};
   if (std::holds_alternative<Histogram>(kernel)) return {Histogram::kInputs, 1};
   if (std::holds_alternative<Paste>(kernel)) return {Paste::kPieces, 1};
   if (const auto* pooling = std::get_if<Pooling>(&kernel)) return {1, pooling->kind == Pooling::Kind::max ? 2U : 1U};
@@ -28307,7 +28569,7 @@ class AsideScope : Pinned {
 }  // namespace torshq::detail
 
 // ---- tensor/custom_op.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(4)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(5)
 
 namespace torshq {
 namespace detail {
@@ -28645,7 +28907,7 @@ void require_indices(const char* op, const char* what, const Value& indices, std
 #endif  // tensor/lowering.hpp
 
 // ---- tensor/handle.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(5)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(6)
 
 namespace torshq::detail {
 namespace {
@@ -28815,7 +29077,7 @@ void require_indices(const char* op, const char* what, const Value& indices, std
 #endif  // tensor/lowering.cpp
 
 // ---- tensor/map_builder.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(6)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(7)
 
 namespace torshq::detail {
 namespace {
@@ -29147,7 +29409,7 @@ void remove_recorder(const Recorder* recorder) noexcept {
 #endif  // tensor/op.cpp
 
 // ---- tensor/printing.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(7)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(8)
 // A tensor as text, in the manner of NumPy.
 
 namespace torshq {
@@ -29279,7 +29541,7 @@ inline Tensor in_dtype(const Tensor& x, DType dtype) { return x.dtype() == dtype
 #endif  // tensor/conversion_ops.hpp
 
 // ---- tensor/tensor.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(7)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(8)
 
 namespace torshq {
 
@@ -29626,8 +29888,34 @@ bool is_weight_operand(const Tensor& value);
 }  // namespace torshq::detail
 #endif  // ops/layers/attention_ops.hpp
 
+// ---- ops/layers/rounded_attention.hpp -------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS)
+// Attention as one kernel on a device's tensor cores, which holds no scores in either pass.
+
+namespace torshq::detail {
+
+// Inputs: query, key, optional mask, value, all checked.
+struct RoundedAttentionOp final : OpOf<RoundedAttentionOp> {
+  RoundedAttention kernel;
+  Shape batch;  // of the result
+
+  // The type that it would round these to, or f32 where it does not serve.
+  static DType type_for(const Value& query, const Value& key, const Tensor& value);
+
+  const char* name() const override { return "scaled_dot_product_attention"; }
+  void lower(Lowering& call) const override;
+  bool saves_input(std::size_t /*input*/, Span<bool> /*needs*/) const override { return true; }
+  bool saves_results() const override { return true; }
+#ifndef TORSHQ_RUNTIME_ONLY
+  void derive(Derivation& step) const override;
+#endif
+};
+
+}  // namespace torshq::detail
+#endif  // ops/layers/rounded_attention.hpp
+
 // ---- ops/layers/attention.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(8)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(9)
 
 namespace torshq::detail {
 namespace {
@@ -29785,6 +30073,13 @@ void AttentionOp::lower(Lowering& call) const {
     FusedAttentionOp fused;
     fused.kernel = {weights.scale_for(call.value(0).shape()), weights.causal, graph_thread().exact};
     call.results = apply_op(fused, call.inputs);
+  } else if (const DType type = RoundedAttentionOp::type_for(call.value(0), call.value(1), call.inputs[3]);
+             type != DType::f32) {
+    RoundedAttentionOp rounded;
+    rounded.kernel = {type, weights.scale_for(call.value(0).shape()), weights.causal};
+    rounded.batch =
+        attention_batch(check_attention_values(call.op, check_attention_operands(call), call.value(1), call.value(3)));
+    call.results = apply_op(rounded, call.inputs);
   } else {
     call.results = {weigh_values(call.op, apply_one(weights, {call.inputs.data(), 3}), call.inputs[1], call.inputs[3])};
   }
@@ -29996,7 +30291,7 @@ Tensor as_images(const char* op, const Tensor& x, int spatial_axes, FunctionRef<
 #endif  // ops/layers/window_ops.hpp
 
 // ---- ops/layers/convolution.cpp -------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(9)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(10)
 
 namespace torshq::detail {
 namespace {
@@ -30707,7 +31002,7 @@ Tensor log_softmax(const Tensor& x, int axis) { return detail::apply_softmax(x, 
 #endif  // ops/layers/normalization.cpp
 
 // ---- ops/layers/pooling.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(12)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(13)
 
 namespace torshq::detail {
 namespace {
@@ -31155,7 +31450,7 @@ struct RecurrenceOp final : OpOf<RecurrenceOp> {
 #endif  // ops/layers/recurrence.hpp
 
 // ---- ops/layers/recurrence.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(13)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(14)
 
 namespace torshq::detail {
 namespace {
@@ -31244,6 +31539,112 @@ Tensor rotary_embedding(const Tensor& x, const Tensor& cosines, const Tensor& si
 
 }  // namespace torshq
 #endif  // ops/layers/rotary.cpp
+
+// ---- ops/layers/rounded_attention.cpp -------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(14)
+
+namespace torshq::detail {
+namespace {
+
+// The operands that both passes read, and outputs whose axes lie in memory as the query's do. Merging the heads of a
+// result then moves nothing.
+class RoundedAttentionTask {
+ public:
+  RoundedAttentionTask(const RoundedAttentionOp& op, Span<Tensor> inputs, bool gradient)
+      : batch_(op.batch), task_(value_of(inputs[0]).device(), op.kernel) {
+    const auto set = [&](RoundedAttention::Input position, const Value& operand, const Shape& matrix) {
+      input(position, operand.viewed(operand.layout.broadcast_to(joined(batch_, {matrix[-2], matrix[-1]}))));
+    };
+    set(RoundedAttention::kQuery, value_of(inputs[0]), peek_shape(inputs[0]));
+    set(RoundedAttention::kKey, value_of(inputs[1]), peek_shape(inputs[1]));
+    set(RoundedAttention::kValue, value_of(inputs[3]), peek_shape(inputs[3]));
+    if (inputs[2].defined())
+      set(RoundedAttention::kMask, value_of(inputs[2]), {peek_shape(inputs[0])[-2], peek_shape(inputs[1])[-2]});
+
+    RoundedAttention& kernel = *std::get_if<RoundedAttention>(&task_.kernel);
+    kernel.gradient = gradient;
+    const Shape& strides = task_.inputs[RoundedAttention::kQuery].layout.strides;
+    int outer = batch_.rank();
+    while (outer > 0 && strides[outer - 1] < strides[-2]) --outer;
+    kernel.inner_axes = batch_.rank() - outer;
+    for (int axis = 0; axis <= batch_.rank(); ++axis)
+      order_.push_back(axis < outer ? axis : axis == outer ? batch_.rank() : axis - 1);
+    order_.push_back(batch_.rank() + 1);
+  }
+
+  void input(std::size_t position, Value value) { task_.input(position, std::move(value)); }
+  Value output(std::size_t position, std::int64_t rows, std::int64_t width, DType dtype) {
+    const Shape in_memory = Layout::dense(joined(batch_, {rows, width})).permuted(order_).shape;
+    return task_.output(position, in_memory, dtype).permuted(inverse_order(order_));
+  }
+  Value statistics(std::int64_t rows) {
+    return task_.output(RoundedAttention::kStatistics, joined(batch_, {rows, 2}), DType::f32);
+  }
+  void submit() { task_.submit(); }
+
+ private:
+  Shape batch_, order_;
+  KernelTask task_;
+};
+
+}  // namespace
+
+DType RoundedAttentionOp::type_for(const Value& query, const Value& key, const Tensor& value) {
+  // A few queries have few scores, and would leave most of a tile empty.
+  constexpr std::int64_t kFewestQueries = 16;
+  const auto fits = [](const Value& operand) {
+    return operand.rank() >= 2 && operand.numel() > 0 && operand.shape()[-1] % RoundedAttention::kWidthUnit == 0 &&
+           operand.shape()[-1] <= RoundedAttention::kWidest;
+  };
+  // A value that is a weight makes its product a layer, and a graph has no node for this op.
+  if (!query.device().backend.rounded_attention() || !value.defined() || is_weight_operand(value) ||
+      Tracer::active != nullptr || !fits(query) || !fits(key) || !fits(value_of(value)) ||
+      query.shape()[-2] < kFewestQueries) {
+    return DType::f32;
+  }
+  const MatmulPrecision precision = matmul_precision();
+  if (graph_thread().exact && precision == MatmulPrecision::f32) return DType::f32;
+  if (query.dtype == DType::f16 || query.dtype == DType::bf16) return query.dtype;
+  return precision == MatmulPrecision::bf16 ? DType::bf16 : precision == MatmulPrecision::f16 ? DType::f16 : DType::f32;
+}
+
+void RoundedAttentionOp::lower(Lowering& call) const {
+  const Value& query = call.value(0);
+  RoundedAttentionTask task(*this, call.inputs, false);
+  call.give(task.output(RoundedAttention::kResult, query.shape()[-2], call.value(3).shape()[-1], query.dtype));
+  if (call.differentiated) call.keep(task.statistics(query.shape()[-2]));
+  task.submit();
+}
+
+#ifndef TORSHQ_RUNTIME_ONLY
+void RoundedAttentionOp::derive(Derivation& step) const {
+  // A mask that learns needs the gradient of every score, so those are formed for as long as it takes.
+  if (step.needs(2)) {
+    const auto wide = [](const Tensor& x) { return x.to(DType::f32); };
+    const Tensor weights =
+        attention_weights(wide(step.input(0)), wide(step.input(1)), {step.input(2), kernel.causal, 0, kernel.scale});
+    const Tensor by_weights = matmul(wide(step.grad()), transpose(wide(step.input(3)), -2, -1));
+    add_gradient(step, 2, softmax_gradient(value_of(weights), value_of(by_weights), by_weights.rank() - 1, false));
+  }
+  RoundedAttentionTask task(*this, {step.input(0), step.input(1), step.input(2), step.input(3)}, true);
+  task.input(RoundedAttention::kY, value_of(step.result(0)));
+  task.input(RoundedAttention::kRowStatistics, value_of(step.field(0)));
+  task.input(RoundedAttention::kYGradient, value_of(step.grad()));
+  constexpr std::size_t kInputOf[RoundedAttention::kOutputs] = {0, 1, 3};
+  Value gradients[RoundedAttention::kOutputs];
+  for (std::size_t output = 0; output < RoundedAttention::kOutputs; ++output) {
+    const Shape& shape = step.shape(kInputOf[output]);
+    if (step.needs(kInputOf[output])) gradients[output] = task.output(output, shape[-2], shape[-1], DType::f32);
+  }
+  task.submit();
+  for (std::size_t output = 0; output < RoundedAttention::kOutputs; ++output) {
+    if (gradients[output].present()) add_gradient(step, kInputOf[output], gradients[output]);
+  }
+}
+#endif
+
+}  // namespace torshq::detail
+#endif  // ops/layers/rounded_attention.cpp
 
 // ---- ops/losses/loss_ops.hpp ----------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS)
@@ -31933,7 +32334,7 @@ Shape without_axis(const Shape& shape, int axis);
 #endif  // ops/shape/view_ops.hpp
 
 // ---- ops/pointwise/activations.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(16)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(17)
 
 namespace torshq {
 namespace detail {
@@ -32116,7 +32517,7 @@ Tensor dropout(const Tensor& x, float probability, bool training) {
 #endif  // ops/pointwise/activations.cpp
 
 // ---- ops/pointwise/arithmetic.cpp -----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(17)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(18)
 // Pointwise ops of two or three operands, and predicates.
 
 namespace torshq {
@@ -32411,7 +32812,7 @@ Tensor isfinite(const Tensor& x) { return pointwise(detail::arithmetic_rules::kI
 #endif  // ops/pointwise/arithmetic.cpp
 
 // ---- ops/pointwise/functions.cpp ------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(18)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(19)
 // Mathematical functions of one operand.
 
 namespace torshq {
@@ -32539,7 +32940,7 @@ Tensor erf(const Tensor& x) { return pointwise(detail::function_rules::kErf, x);
 #endif  // ops/pointwise/functions.cpp
 
 // ---- ops/pointwise/pointwise_ops.cpp --------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(18)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(19)
 
 namespace torshq::detail {
 namespace {
@@ -32692,7 +33093,7 @@ Tensor sum_to_shape(const Tensor& x, const Shape& shape);
 #endif  // ops/pointwise/reduction_ops.hpp
 
 // ---- ops/pointwise/reductions.cpp -----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(19)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(20)
 
 namespace torshq {
 namespace detail {
@@ -32964,7 +33365,7 @@ struct FillOp final : OpOf<FillOp> {
 #endif  // ops/shape/creation_ops.hpp
 
 // ---- ops/shape/creation.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(20)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(21)
 
 namespace torshq {
 namespace detail {
@@ -33263,7 +33664,7 @@ struct CumsumOp final : OpOf<CumsumOp> {
 #endif  // ops/shape/indexing_ops.hpp
 
 // ---- ops/shape/indexing.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(21)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(22)
 
 namespace torshq::detail {
 namespace {
@@ -33704,7 +34105,7 @@ Tensor cumsum(const Tensor& x, int axis) { return detail::apply_along<detail::Cu
 #endif  // ops/shape/indexing.cpp
 
 // ---- ops/shape/pasting.cpp ------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(22)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(23)
 // Ops that assemble a tensor from pieces.
 
 namespace torshq {
@@ -33859,7 +34260,7 @@ Tensor slice_update(const Tensor& x, const Tensor& update, int axis, const Tenso
 #endif  // ops/shape/pasting.cpp
 
 // ---- ops/shape/views.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(23)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(24)
 
 namespace torshq {
 namespace detail {
@@ -34583,7 +34984,7 @@ class InputRowsView {
 }  // namespace torshq::detail
 
 // ---- formats/geometry.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(24)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(25)
 
 namespace torshq::detail {
 namespace {
@@ -34826,7 +35227,7 @@ IntegerAttentionOp on_integers(const AttentionWeightsOp& weights, AttentionBits 
 #endif  // formats/integer_attention.hpp
 
 // ---- formats/integer_attention.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(25)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(26)
 
 namespace torshq::detail {
 namespace {
@@ -35130,7 +35531,7 @@ Tensor rounded_input(const LayerGeometry& geometry, const InputQuantization& inp
 }  // namespace torshq::detail
 
 // ---- formats/integer_layer.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(26)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(27)
 
 namespace torshq::detail {
 namespace {
@@ -35210,7 +35611,8 @@ class IntegerProduct {
   }
 
   Value run(const Shape& x_shape, const Shape& y_shape, const Window& window, const Tensor& bias) {
-    KernelTask task(x_.device(), IntegerLayer{layer_.weights->matrix(), x_shape.rank() == 4, window, {}});
+    KernelTask task(x_.device(),
+                    IntegerLayer{layer_.weights->matrix(), x_shape.rank() == 4, window, {}, matmul_precision()});
     const std::int64_t offset = x_.layout.offset;
     x_.layout = Layout::dense(x_shape);
     x_.layout.offset = offset;
@@ -35678,7 +36080,7 @@ std::int64_t scheme_bytes(const Scheme& scheme, std::int64_t rows, std::int64_t 
 #endif  // formats/number_format.cpp
 
 // ---- formats/quantize_ops.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(28)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
 
 namespace torshq::detail {
 namespace {
@@ -36097,7 +36499,7 @@ WeightCodes StoredCodes::widened(Device device) const {
 #endif  // formats/stored_codes.cpp
 
 // ---- formats/target.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
 
 namespace torshq {
 namespace detail {
@@ -36169,7 +36571,7 @@ struct ArrayToSave {
 #endif  // io/arrays.hpp
 
 // ---- io/arrays.cpp --------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
 
 #if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "torshq needs a little-endian target"
@@ -36425,7 +36827,7 @@ std::string shortest_decimal(float value);
 #endif  // io/decimal.hpp
 
 // ---- io/decimal.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(31)
 // The C library rounds correctly, and the decimal separator is all that it takes from the locale. So it is never shown
 // one, and the one that it writes is passed over.
 
@@ -36594,7 +36996,7 @@ inline std::string temporary_name(const std::string& target, std::uint64_t proce
 #endif  // io/system_file.hpp
 
 // ---- io/file.cpp ----------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(31)
 
 namespace torshq::detail {
 namespace {
@@ -37215,7 +37617,7 @@ class Json {
 #endif  // io/json.hpp
 
 // ---- io/json.cpp ----------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(31)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(32)
 // JSON values and their writer.
 
 namespace torshq::detail {
@@ -37952,7 +38354,7 @@ void write_safetensors(ByteSink& sink, const std::vector<ArrayToSave>& arrays,
 #endif  // io/safetensors.hpp
 
 // ---- io/safetensors.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(33)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(34)
 
 namespace torshq::detail {
 namespace {
@@ -38161,7 +38563,7 @@ void remove(const std::string&) {}
 #endif  // io/system_file_none.cpp
 
 // ---- io/system_file_posix.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(34)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(35)
 
 #if !defined(TORSHQ_NO_FILES) && !defined(_WIN32)
 #include <fcntl.h>
@@ -38285,7 +38687,7 @@ void remove(const std::string& path) { ::unlink(path.c_str()); }
 #endif  // io/system_file_posix.cpp
 
 // ---- io/system_file_windows.cpp -------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(34)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(35)
 
 #if !defined(TORSHQ_NO_FILES) && defined(_WIN32)
 #pragma push_macro("NOMINMAX")
@@ -38583,7 +38985,7 @@ void require_intact(const Bytes& file) {
 #endif  // io/tensor_file.cpp
 
 // ---- io/tensor_files.cpp --------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(35)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(36)
 
 namespace torshq {
 namespace detail {
@@ -39047,7 +39449,7 @@ void restore_op(Node& node, const std::string& name);
 #endif  // graph/op_table.hpp
 
 // ---- graph/attention_nodes.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(36)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(37)
 
 namespace torshq::detail {
 
@@ -40536,7 +40938,7 @@ Span<Json> list_member(const Json& entry, const char* key);  // empty if it is a
 #endif  // graph/model_file.hpp
 
 // ---- graph/model_reader.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(41)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(42)
 // Reading a graph, and checking all that running it would take on trust.
 
 namespace torshq::detail {
@@ -40837,7 +41239,7 @@ Graph read_graph(const TensorFile& file, FunctionRef<void()> consumed) {
 #endif  // graph/model_reader.cpp
 
 // ---- graph/model_writer.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(42)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(43)
 // Writing a graph: tensors for its constants and layers, and JSON for the rest.
 
 namespace torshq::detail {
@@ -41011,7 +41413,7 @@ void write_graph(const Graph& graph, FormWriter& forms, TensorFile& file) {
 #endif  // graph/model_writer.cpp
 
 // ---- graph/node_call.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(43)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(44)
 
 namespace torshq::detail {
 namespace {
@@ -41795,7 +42197,7 @@ Slot SizeRule::write(Graph& graph, const std::vector<Slot>& extents) const {
 #endif  // graph/size_rule.cpp
 
 // ---- graph/standard/attention_table.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(46)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(47)
 // Attention, and rotary position embeddings.
 
 namespace torshq::detail {
@@ -42052,7 +42454,7 @@ std::vector<std::string> attribute_refusals(const Node& node) {
 #endif  // graph/standard/attribute_rules.cpp
 
 // ---- graph/standard/control_table.cpp -------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(47)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(48)
 // Branches and loops, and the sequences and optional values that they pass on.
 
 namespace torshq::detail {
@@ -42325,7 +42727,7 @@ void run_einsum(NodeCall& call);
 #endif  // graph/standard/einsum.hpp
 
 // ---- graph/standard/einsum.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(48)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(49)
 
 namespace torshq::detail {
 namespace {
@@ -42728,7 +43130,7 @@ Tensor places_of_window_maxima(const NodeCall& call);
 #endif  // graph/standard/windows.hpp
 
 // ---- graph/standard/layer_table.cpp ---------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(50)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(51)
 // Products, convolution, pooling and normalization.
 
 namespace torshq::detail {
@@ -48371,7 +48773,7 @@ Tensors issue_gradients(const Recording& recording, const Tensor& loss, const st
 #endif  // autograd/backward_pass.hpp
 
 // ---- autograd/backward_pass.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(8)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(7)
 
 namespace torshq::detail {
 namespace {
@@ -49067,7 +49469,7 @@ std::string running_layer(const char* kind);
 #endif  // nn/layer_support.hpp
 
 // ---- nn/layer_support.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(10)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(9)
 
 namespace torshq::detail {
 
@@ -49277,7 +49679,7 @@ Tensor GroupNorm::forward(const Tensor& x) { return group_norm(x, groups_, weigh
 #endif  // nn/norm_layers.cpp
 
 // ---- nn/recurrent.cpp -----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(11)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(10)
 
 namespace torshq::detail::bases {
 
@@ -49601,7 +50003,7 @@ Tensors TemporalFusionTransformer::forward_many(const Tensors& inputs) {
 #endif  // nn/tft.cpp
 
 // ---- nn/tft_blocks.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(12)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(11)
 
 namespace torshq::detail {
 namespace {
@@ -49912,6 +50314,8 @@ struct FitPosition {
 void write_checkpoint(const std::string& path, const Module& model, const Optimizer& optimizer,
                       const FitPosition* position);
 void read_checkpoint(const std::string& path, Module& model, Optimizer& optimizer, FitPosition* position);
+// Gives every rank what a checkpoint of rank 0 would hold.
+void share_checkpoint(Collectives& ranks, Module& model, Optimizer& optimizer, FitPosition& position);
 
 }  // namespace torshq::detail
 #endif  // train/checkpoint.hpp
@@ -49948,6 +50352,32 @@ struct OptimizerAccess {
 
 }  // namespace torshq::detail
 #endif  // train/optimizer_access.hpp
+
+// ---- train/ranks.hpp ------------------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
+// What the library builds from a Collectives.
+
+namespace torshq::detail {
+
+// The bytes that rank `root` passed.
+std::string bytes_from(Collectives& ranks, int root, std::string own);
+// Throws on every rank unless all have the same description of their job.
+void require_same_job(const char* asker, Collectives& ranks, const std::string& description);
+bool on_any_rank(Collectives& ranks, bool here);
+// In order of rank.
+double sum_over_ranks(Collectives& ranks, double own);
+
+// A rank's mean loss over its samples, which may be none.
+struct LossShare {
+  Tensor loss;
+  std::int64_t samples = 0;
+};
+// Gives the parameters the mean of all ranks' gradients, weighted by their samples, and returns that of their losses.
+// A parameter that has no gradient on any rank is left without one. All of it travels in one sum.
+LossShare share_gradients(Collectives& ranks, const Tensors& parameters, const LossShare& own, Device device);
+
+}  // namespace torshq::detail
+#endif  // train/ranks.hpp
 
 // ---- train/checkpoint.cpp -------------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(13)
@@ -50026,10 +50456,7 @@ void require_readable_checkpoint(const Json& header, const Optimizer& optimizer)
   }
 }
 
-}  // namespace
-
-void write_checkpoint(const std::string& path, const Module& model, const Optimizer& optimizer,
-                      const FitPosition* position) {
+TensorFile checkpoint_file(const Module& model, const Optimizer& optimizer, const FitPosition* position) {
   TensorFile file;
   for (const auto& [name, tensor] : model.state()) file.tensors["model." + name] = tensor;
   for (const auto& [name, tensor] : optimizer.state()) file.tensors["optimizer." + name] = tensor;
@@ -50046,11 +50473,11 @@ void write_checkpoint(const std::string& path, const Module& model, const Optimi
     }
   }
   file.metadata[kCheckpointKey] = header.dump();
-  save_safetensors(path, file);
+  return file;
 }
 
-void read_checkpoint(const std::string& path, Module& model, Optimizer& optimizer, FitPosition* position) {
-  TensorFile file = load_tensor_file(path);
+void restore_checkpoint(TensorFile file, const std::string& path, Module& model, Optimizer& optimizer,
+                        FitPosition* position) {
   const Json header = checkpoint_header(file, path);
   const ErrorSubject subject(path);
   require_readable_checkpoint(header, optimizer);
@@ -50070,6 +50497,26 @@ void read_checkpoint(const std::string& path, Module& model, Optimizer& optimize
   optimizer.set_learning_rate(rate);
   set_random_state(random);
   if (position != nullptr) *position = std::move(reached);
+}
+
+}  // namespace
+
+void write_checkpoint(const std::string& path, const Module& model, const Optimizer& optimizer,
+                      const FitPosition* position) {
+  save_safetensors(path, checkpoint_file(model, optimizer, position));
+}
+
+void read_checkpoint(const std::string& path, Module& model, Optimizer& optimizer, FitPosition* position) {
+  restore_checkpoint(load_tensor_file(path), path, model, optimizer, position);
+}
+
+void share_checkpoint(Collectives& ranks, Module& model, Optimizer& optimizer, FitPosition& position) {
+  if (ranks.size() == 1) return;
+  const bool sends = ranks.rank() == 0;
+  const std::string name = "fit: the state of rank 0";
+  const std::string bytes =
+      bytes_from(ranks, 0, sends ? safetensors_bytes(checkpoint_file(model, optimizer, &position)) : "");
+  if (!sends) restore_checkpoint(load_tensor_file(bytes.data(), bytes.size(), name), name, model, optimizer, &position);
 }
 
 }  // namespace detail
@@ -50839,9 +51286,11 @@ class LossMeter {
     return totals;
   }
 
-  double mean() const {
+  double mean(Collectives* ranks = nullptr) const {
     const LossTotals totals = read();
-    return (totals.settled + totals.recent) / static_cast<double>(std::max<std::int64_t>(1, totals.samples));
+    const auto total = [&](double own) { return ranks != nullptr ? sum_over_ranks(*ranks, own) : own; };
+    const double losses = total(totals.settled + totals.recent);
+    return losses / std::max(1.0, total(static_cast<double>(totals.samples)));
   }
 
  private:
@@ -50875,12 +51324,34 @@ class TrainingStep {
   }
 
   Tensor issue(const Batch& batch, float learning_rate, Feed* feed = nullptr) {
+    return update(learning_rate, [&] { return LossShare{differentiated_loss(batch, feed)}; }).loss;
+  }
+
+  // One step of all the ranks. This one may have no batch left.
+  LossShare issue_shared(const std::optional<Batch>& batch, float learning_rate, Feed& feed) {
+    Collectives& ranks = *options_.ranks;
+    return update(learning_rate, [&] {
+      LossShare own;
+      if (batch) {
+        // Each rank has dropout masks of its own.
+        const RandomState common = random_state();
+        const AtExit rejoin([&] { set_random_state({common.seed, random_state().draws}); });
+        if (ranks.rank() > 0)
+          set_random_state({mix_bits(common.seed, static_cast<std::uint64_t>(ranks.rank())), common.draws});
+        own = {differentiated_loss(*batch, &feed), feed.samples(*batch)};
+      }
+      return share_gradients(ranks, trained_, own, model_.device());
+    });
+  }
+
+ private:
+  LossShare update(float learning_rate, FunctionRef<LossShare()> differentiate) {
     clear_gradients();
     const AtExit clean_up([this, base_rate = optimizer_.learning_rate()] {
       clear_gradients();
       optimizer_.set_learning_rate(base_rate);
     });
-    Tensor value = differentiated_loss(batch, feed);
+    LossShare value = differentiate();
     if (options_.max_grad_value) clip_grad_value(trained_, *options_.max_grad_value);
     if (options_.max_grad_norm) clip_grad_norm(trained_, *options_.max_grad_norm);
     optimizer_.set_learning_rate(learning_rate);
@@ -50888,7 +51359,6 @@ class TrainingStep {
     return value;
   }
 
- private:
   Tensor differentiated_loss(const Batch& batch, Feed* feed) {
     Tape tape;
     Tensor value = loss_of_batch(model_, loss_, batch, feed);
@@ -50918,8 +51388,18 @@ class FitRun {
  public:
   FitRun(Module& model, const Dataset& data, const Loss& loss, Optimizer& optimizer, const FitOptions& options)
       : model_(model), data_(data), loss_(loss), optimizer_(optimizer), options_(options) {
-    position_.batches_per_epoch = static_cast<std::int64_t>(data.size());
-    if (!options.resume_from.empty()) read_checkpoint(options.resume_from, model, optimizer, &position_);
+    if (ranks_ != nullptr) {
+      require_same_job("fit", *ranks_,
+                       text(data.size(), " batches, ", options.validation ? options.validation->size() : 0,
+                            " to validate on, ", options.epochs, " epochs, ", optimizer.parameters().size(),
+                            " parameters, shuffle seed ", options.shuffle_seed ? text(*options.shuffle_seed) : "none",
+                            " and checkpoint_steps ", options.checkpoint_steps));
+      rank_ = static_cast<std::size_t>(ranks_->rank());
+      rank_count_ = static_cast<std::size_t>(ranks_->size());
+    }
+    position_.batches_per_epoch = static_cast<std::int64_t>((data.size() + rank_count_ - 1) / rank_count_);
+    if (rank_ == 0 && !options.resume_from.empty()) read_checkpoint(options.resume_from, model, optimizer, &position_);
+    if (ranks_ != nullptr) share_checkpoint(*ranks_, model, optimizer, position_);
   }
 
   FitResult run() {
@@ -50956,9 +51436,11 @@ class FitRun {
   bool run_batches(TrainingStep& step, Feed& feed, LossMeter& meter) {
     const std::int64_t batches = position_.batches_per_epoch;
     const std::string label = options_.label.empty() ? "epoch" : options_.label;
-    ProgressBar bar(options_.progress, text(label, ' ', epoch() + 1, '/', options_.epochs), meter.batches(), batches);
+    ProgressBar bar(options_.progress && rank_ == 0, text(label, ' ', epoch() + 1, '/', options_.epochs),
+                    meter.batches(), batches);
     while (meter.batches() < batches) {
-      if (options_.should_stop && options_.should_stop()) return false;
+      const bool stops = options_.should_stop && options_.should_stop();
+      if (ranks_ != nullptr ? on_any_rank(*ranks_, stops) : stops) return false;
       const StepReport report = run_step(step, feed, meter);
       meter.settle_if_due();
       if (bar.is_due(meter.batches())) bar.draw(meter.batches(), "loss " + fixed(meter.mean(), 4));
@@ -50975,8 +51457,13 @@ class FitRun {
     StepReport report{
         epoch(), done + 1, total, static_cast<float>(optimizer_.learning_rate() * options_.schedule(done, total)), {}};
     const DeferScope deferred;
-    {
-      const Batch batch = feed.batch(static_cast<std::size_t>(meter.batches()));
+    const std::size_t index = static_cast<std::size_t>(meter.batches()) * rank_count_ + rank_;
+    if (rank_count_ > 1) {
+      const LossShare all = step.issue_shared(index < data_.size() ? std::optional(feed.batch(index)) : std::nullopt,
+                                              report.learning_rate, feed);
+      meter.add(report.loss = all.loss, all.samples);
+    } else {
+      const Batch batch = feed.batch(index);
       report.loss = step.issue(batch, report.learning_rate, &feed);
       meter.add(report.loss, feed.samples(batch));
     }
@@ -50990,7 +51477,7 @@ class FitRun {
     const DeferScope deferred;
     Feed feed(model_, *options_.validation);
     LossMeter meter(model_.device(), {});
-    for (std::size_t index = 0; index < options_.validation->size(); ++index) {
+    for (std::size_t index = rank_; index < options_.validation->size(); index += rank_count_) {
       {
         const Batch batch = feed.batch(index);
         meter.add(loss_of_batch(model_, loss_, batch, &feed), feed.samples(batch));
@@ -50998,13 +51485,16 @@ class FitRun {
       drain();
       meter.settle_if_due();
     }
-    return meter.mean();
+    return meter.mean(ranks_);
   }
 
   void save(const LossTotals& this_epoch, Tensors carried) {
     position_.this_epoch = this_epoch;
     position_.carried = std::move(carried);
-    if (!options_.checkpoint_path.empty()) write_checkpoint(options_.checkpoint_path, model_, optimizer_, &position_);
+    if (rank_ == 0 && !options_.checkpoint_path.empty())
+      write_checkpoint(options_.checkpoint_path, model_, optimizer_, &position_);
+    // Statistics and ranges have followed each rank's own batches, and a resumed run would know only these.
+    if (ranks_ != nullptr) share_checkpoint(*ranks_, model_, optimizer_, position_);
   }
 
   Module& model_;
@@ -51013,6 +51503,8 @@ class FitRun {
   Optimizer& optimizer_;
   const FitOptions& options_;
   FitPosition position_;
+  Collectives* ranks_ = options_.ranks;
+  std::size_t rank_ = 0, rank_count_ = 1;
 };
 
 void require_usable_fit_options(const Dataset& data, const FitOptions& options) {
@@ -51021,6 +51513,9 @@ void require_usable_fit_options(const Dataset& data, const FitOptions& options) 
   if (options.epochs < 0 || options.epochs > INT64_MAX / static_cast<std::int64_t>(data.size())) {
     fail("fit: cannot count ", options.epochs, " epochs of ", data.size(), " batches");
   }
+  const bool carries_state = data.carries_state() || (options.validation && options.validation->carries_state());
+  if (options.ranks != nullptr && options.ranks->size() > 1 && carries_state)
+    fail("fit: ranks cannot share data that carries state, since each batch needs the one before it");
   if (options.checkpoint_steps < 0) fail("fit: checkpoint_steps is ", options.checkpoint_steps);
   if (options.checkpoint_steps > 0 && options.checkpoint_path.empty()) {
     fail("fit: checkpoint_steps is set, but checkpoint_path is not");
@@ -52083,8 +52578,100 @@ std::string progress_line(const std::string& label, std::int64_t done, std::int6
 }  // namespace torshq::detail
 #endif  // train/progress_bar.cpp
 
-// ---- train/sample_layout.cpp ----------------------------------------------------------------------------------------
+// ---- train/ranks.cpp ------------------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(20)
+
+namespace torshq::detail {
+namespace {
+
+Tensor summed_by_ranks(Collectives& ranks, Tensors pieces, Device device) {
+  // A copy that nothing else refers to, so it can be written in place. Draining lets the step's temporaries go.
+  Value sums = copied(value_of(concat(pieces, 0)));
+  pieces.clear();
+  drain();
+  if (!ranks.reaches(device)) sums = transferred("fit", sums, device_state(Device::cpu()));
+  synchronize(sums.device().device);
+  ranks.sum(reinterpret_cast<float*>(sums.buffer->data), static_cast<std::size_t>(sums.numel()), sums.device().device);
+  return TensorAccess::make(sums).to(device);
+}
+
+}  // namespace
+
+std::string bytes_from(Collectives& ranks, int root, std::string own) {
+  std::uint64_t size = own.size();
+  ranks.broadcast(&size, sizeof size, root);
+  own.resize(static_cast<std::size_t>(size));
+  ranks.broadcast(own.data(), own.size(), root);
+  return own;
+}
+
+void require_same_job(const char* asker, Collectives& ranks, const std::string& description) {
+  if (ranks.rank() < 0 || ranks.rank() >= ranks.size())
+    fail(asker, ": there is no rank ", ranks.rank(), " among ", ranks.size());
+  const std::string first = bytes_from(ranks, 0, description);
+  for (int rank = 1; rank < ranks.size(); ++rank) {
+    const std::string other = bytes_from(ranks, rank, description);
+    if (other != first) {
+      fail(asker, ": every rank must be given the same job, but rank 0 has ", first, ", and rank ", rank, " has ",
+           other);
+    }
+  }
+}
+
+bool on_any_rank(Collectives& ranks, bool here) {
+  float count = here ? 1 : 0;
+  ranks.sum(&count, 1, Device::cpu());
+  return count > 0;
+}
+
+double sum_over_ranks(Collectives& ranks, double own) {
+  double total = 0;
+  for (int rank = 0; rank < ranks.size(); ++rank) {
+    double term = own;
+    ranks.broadcast(&term, sizeof term, rank);
+    total += term;
+  }
+  return total;
+}
+
+LossShare share_gradients(Collectives& ranks, const Tensors& parameters, const LossShare& own, Device device) {
+  const auto weighted = [&](const Tensor& part, std::int64_t count) {
+    return part.defined() ? reshape(part.to(DType::f32).to(device), {count}) * own.samples : zeros({count}, device);
+  };
+  // After the gradients come the loss, whether each parameter has a gradient, and the samples.
+  Tensors pieces;
+  std::vector<float> counts;
+  for (Tensor parameter : parameters) {
+    const Tensor gradient = parameter.grad().value_or(Tensor());
+    pieces.push_back(weighted(gradient, parameter.numel()));
+    counts.push_back(gradient.defined() ? 1 : 0);
+    parameter.clear_grad();
+  }
+  counts.push_back(static_cast<float>(own.samples));
+  const auto counted = static_cast<std::int64_t>(counts.size());
+  pieces.push_back(weighted(own.loss, 1));
+  pieces.push_back(tensor(counts, {counted}, device));
+  const Tensor sums = summed_by_ranks(ranks, std::move(pieces), device);
+
+  counts = narrow(sums, 0, sums.numel() - counted, counted).to_vector();
+  std::int64_t taken = 0;
+  const auto next_mean = [&](const Shape& shape) {
+    taken += shape.numel();
+    return reshape(narrow(sums, 0, taken - shape.numel(), shape.numel()), shape) / std::max(counts.back(), 1.0F);
+  };
+  for (std::size_t place = 0; place < parameters.size(); ++place) {
+    const Tensor& parameter = parameters[place];
+    const Tensor gradient = next_mean(parameter.shape());
+    if (counts[place] > 0) handle_of(parameter).grad = gradient.to(parameter.dtype()).to(parameter.device());
+  }
+  return {next_mean({}), static_cast<std::int64_t>(counts.back())};
+}
+
+}  // namespace torshq::detail
+#endif  // train/ranks.cpp
+
+// ---- train/sample_layout.cpp ----------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(21)
 
 namespace torshq::detail {
 namespace {
@@ -52394,7 +52981,7 @@ std::vector<std::string> integer_products_in(const Graph& graph);
 #endif  // quant/attention_index.hpp
 
 // ---- quant/attention_index.cpp --------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(21)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(22)
 
 namespace torshq::detail {
 namespace {
@@ -54188,6 +54775,299 @@ bool LayerScope::intercept(const Op& op, Span<Tensor> inputs, Results& results) 
 }  // namespace torshq::detail
 #endif  // quant/layer_index.cpp
 
+// ---- quant/layer_owners.hpp -----------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
+// Ranks share calibration and the trials by layer. Each sees all the data, so it gets just what one process would.
+
+namespace torshq::detail {
+
+class QuantizedLayers;
+
+// A layer goes to the rank that has least so far, and layers on one parameter go together. Every rank must first ask
+// about them in the same order.
+class LayerOwners {
+ public:
+  explicit LayerOwners(Collectives& all) : ranks(all), loads_(static_cast<std::size_t>(all.size())) {}
+
+  int owner_of(const Layer& layer);
+  bool owns(const Layer& layer) { return owner_of(layer) == ranks.rank(); }
+
+  Collectives& ranks;
+
+ private:
+  std::vector<double> loads_;
+  std::map<std::size_t, int> by_parameter_;
+};
+
+struct SharedCalibration {
+  LayerOwners owners;
+  LayerIndex blank;  // the model's, with no layers yet
+
+  // Gives each layer the state that its owner fitted.
+  void exchange(QuantizedLayers& layers, Device device);
+};
+
+}  // namespace torshq::detail
+#endif  // quant/layer_owners.hpp
+
+// ---- quant/qat/layer_quantizer.hpp ----------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS | TORSHQ_ONNX)
+// What a layer keeps until it is converted, and the three things done with it: fitting, training, and the integer form.
+
+namespace torshq::detail {
+
+struct InputFactor;
+
+// Tells whether a tensor has been assigned since, without keeping its old value alive.
+class ValueStamp {
+ public:
+  ValueStamp() = default;
+  explicit ValueStamp(const Tensor& tensor);
+  bool matches(const Tensor& tensor) const;
+
+ private:
+  std::weak_ptr<Buffer> buffer_;
+  Layout layout_;
+};
+
+// All tensors live on the layer's device, and training assigns them there.
+struct QuantizerState {
+  Grid grid;      // undefined until there is one, and for weights whose scales are simply taken from them
+  Tensor lo, hi;  // while training tracks the range
+  Tensor step;    // a parameter, 0 at first: the scale's learned change
+
+  bool has_grid() const { return grid.scale.defined(); }
+  void set_grid(const Grid& value);
+  Grid current_grid() const;  // differentiable in the step
+};
+
+// Tied layers with the same settings share one.
+struct WeightState {
+  QuantizerState quantizer;
+  Tensor offset;  // [rows, depth]: what the repairs added to the weights
+  // In place of the grid and the offset, where scales are searched for: the codes that a repair chose, or that training
+  // holds. The step then changes their scales.
+  std::shared_ptr<const PackedWeights> chosen;
+  Tensor least_scale;  // [rows]: below it, a bias would not fit an integer
+
+  std::shared_ptr<const PackedWeights> packed;  // a cache
+  ValueStamp packed_from, packed_step;
+};
+
+struct LayerState {
+  std::shared_ptr<WeightState> weight;  // null for float weights
+  QuantizerState input;
+  std::vector<QuantizerState> use_inputs;  // for each of Layer::uses, or none
+  Tensor input_factors, column_means, bias_offset;
+  Grid result;  // as calibrated
+  // What training without calibrate() has seen, for a range method that only the host can apply.
+  std::shared_ptr<RangeStatistics> pending;
+
+  std::shared_ptr<const IntegerForm> form;  // a cache
+  std::vector<ValueStamp> form_steps;       // of the input, and then of each use
+};
+
+// Whether the statistics have all that these settings need.
+bool has_seen_data(const LayerStatistics& statistics, const LayerSettings& settings);
+
+class LayerQuantizer {
+ public:
+  LayerQuantizer(const Layer& layer, const LayerSettings& settings, LayerState& state, bool frozen = false)
+      : layer_(layer), settings_(settings), state_(state), frozen_(frozen) {}
+
+  // Sets the ranges and applies the repairs. A weight state that is there already is kept.
+  void fit(const LayerStatistics& statistics);
+  // Rounds the fitted layer afresh, to stand for this matrix on these inputs.
+  void round_towards(const Tensor& matrix, Span<InputFactor> inputs, InputMoments* judge = nullptr);
+  // The part of fit() that needs no data.
+  void start_weights();
+  // Fixes the grids at their present values, before they are frozen or learned.
+  void hold_weight_grid();
+  void settle_input_range();
+
+  // A result that the next layer rounds is left to it, so that it can track its range.
+  Tensor train(const LayerCall& call, bool result_is_read_as_bytes = false);
+  const std::shared_ptr<const IntegerForm>& form();
+
+ private:
+  void fit_input(QuantizerState& input, const LayerStatistics& statistics, const std::vector<float>& factors) const;
+  std::shared_ptr<const PackedWeights> chosen_codes() const;
+  Tensor learned_scales(const Tensor& scales) const;
+  Tensor trained_codes();
+  void fit_result(const LayerStatistics& statistics);
+  Grid with_room_for_bias(Grid grid) const;
+  bool weight_grid_is_held() const;
+  bool weight_range_is_tracked() const;
+  Tensor finite_matrix() const;
+  Tensor centred(const Tensor& matrix) const;
+  Tensor repaired(const Tensor& matrix) const;
+  Tensor trained_input(QuantizerState& input, const Tensor& x);
+  Tensor trained_weight(const Tensor& weight, DType dtype);
+  void pack_weights();
+
+  const Layer& layer_;
+  const LayerSettings& settings_;
+  LayerState& state_;
+  bool frozen_;
+};
+
+}  // namespace torshq::detail
+#endif  // quant/qat/layer_quantizer.hpp
+
+// ---- quant/model_state.hpp ------------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS | TORSHQ_ONNX)
+// All of a QuantizedModel that a load replaces, other than its parameters and buffers.
+
+namespace torshq::detail {
+
+class LayerOwners;
+struct SharedCalibration;
+
+struct LayerSlot {
+  LayerSettings settings;
+  std::size_t twin = 0;     // the layer whose codes it uses
+  bool calibrated = false;  // by calibrate(), so its repairs are in place
+  LayerState state = {};    // once converted, only the form
+  bool saw_only_zeros = false;
+};
+
+class QuantizedLayers {
+ public:
+  QuantizedLayers(Recipe given, LayerIndex known) : recipe(std::move(given)), index(std::move(known)) {}
+
+  LayerSlot& slot(std::size_t layer) { return layer < slots_.size() ? slots_[layer] : add_slots(layer); }
+  // These throw, naming the layer, if it lacks the data that it needs.
+  LayerQuantizer quantizer(std::size_t layer);
+  const std::shared_ptr<const IntegerForm>& form(std::size_t layer);
+  bool is_ready(std::size_t layer);
+
+  // The result of a layer's op, or nothing for a float layer.
+  Tensor run(const LayerCall& call, bool training);
+
+  // `model` must be under the substitution that the index was made in.
+  void calibrate(Module& model, const Dataset& data, SharedCalibration* shared = nullptr);
+  // The part of calibrate() that the search shares, and the only way from statistics to forms. A layer that lacks its
+  // statistics is left as it is. Factorizations are kept in them, so later fits cost less than the first.
+  void fit(std::vector<LayerStatistics> statistics, LayerOwners* owners = nullptr);
+  void learn_steps(bool weights, bool activations);
+  void freeze_ranges(bool frozen);
+  void convert();
+  void move_to(Device device);
+  // Throws for a name in the recipe that is no layer's.
+  void check_names();
+  // Throws unless every layer that is to be quantized has been seen and is ready.
+  void require_complete(const char* asker);
+  std::vector<std::string> lacking_data();
+
+  // The learned steps, under the names that they have as parameters.
+  NamedTensors steps();
+  Tensors state_tensors() const;  // all others
+  QuantizedLayerInfo info(std::size_t layer);
+  std::vector<QuantizedLayerInfo> given_info() const;  // of the layers that a loaded model came with
+  std::string summary();
+
+  Recipe recipe;
+  LayerIndex index;
+  bool converted = false, ranges_frozen = false, batch_norm_frozen = false;
+  bool attention_calibrated = false;  // it has nothing to fit, but calibrate() still ends the first mode
+  bool has_warned_of_target = false;
+  bool from_elsewhere = false;                  // loaded, and not known to stem from the wrapped model's weights
+  std::optional<std::uint32_t> float_checksum;  // of the wrapped model's parameters, which they do stem from
+  std::vector<ValueType> example;               // of the inputs that it has seen, from which save() makes its graph
+
+ private:
+  LayerSlot& add_slots(std::size_t layer);
+  void require_ready(std::size_t layer);
+  std::size_t byte_reader_of(std::size_t layer);  // the layer whose input grid its result takes, or kNone
+  void share_repairs();                           // of tied heads, with their embeddings
+  void drop_caches();
+
+  std::vector<LayerSlot> slots_;
+  bool names_checked_ = false;
+};
+
+std::vector<FloatWeight> float_weights_in(const LayerIndex& index);
+
+struct CaptureRequest;
+class FormWriter;
+struct TensorFile;
+
+struct QuantizedAccess {
+  // As graph_of(). It finds the layers of a model that has not run yet.
+  static Graph graph(QuantizedModel& model, const Tensors& examples, const CaptureRequest& request);
+  // Adds what load() needs, as if the model had been converted.
+  static void write_converted(QuantizedModel& model, FormWriter& forms, TensorFile& file);
+  static QuantizedLayers& layers(QuantizedModel& model);
+  // What stands in for a parameter or a buffer of the wrapped model.
+  static const Tensor& own(QuantizedModel& model, const Tensor& wrapped);
+};
+
+}  // namespace torshq::detail
+#endif  // quant/model_state.hpp
+
+// ---- quant/state_file.hpp -------------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
+// A quantized model's layers as named tensors and a JSON manifest. docs/formats.md has the format.
+
+namespace torshq::detail {
+
+// Adds the layers' tensors, and gives the manifest.
+std::string save_layers(QuantizedLayers& layers, const std::string& prefix, FormWriter& out, int version);
+
+// `index` is the model's, with no layers yet. `consumed` is called each time that a layer's codes have been packed.
+QuantizedLayers load_layers(const Json& manifest, LayerIndex index, Device device, const std::string& prefix,
+                            StateLoader& loader, FunctionRef<void()> consumed);
+
+}  // namespace torshq::detail
+#endif  // quant/state_file.hpp
+
+// ---- quant/layer_owners.cpp -----------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(26)
+
+namespace torshq::detail {
+
+int LayerOwners::owner_of(const Layer& layer) {
+  const auto least = std::min_element(loads_.begin(), loads_.end());
+  const auto [entry, is_new] = by_parameter_.emplace(layer.parameter, static_cast<int>(least - loads_.begin()));
+  if (is_new) *least += static_cast<double>(layer.source.numel());
+  return entry->second;
+}
+
+// The layers travel in their stored form, which holds all that calibration gives them.
+void SharedCalibration::exchange(QuantizedLayers& layers, Device device) {
+  QuantizedLayers own = layers;
+  for (std::size_t layer = 0; layer < own.index.size(); ++layer) {
+    LayerSlot& slot = own.slot(layer);
+    if (!owners.owns(own.index[layer])) slot = {slot.settings, slot.twin};
+  }
+  TensorFile file;
+  FormWriter forms(file.tensors);
+  file.metadata[kManifestKey] = save_layers(own, "", forms, 1);
+
+  Collectives& ranks = owners.ranks;
+  for (int rank = 0; rank < ranks.size(); ++rank) {
+    const std::string bytes = bytes_from(ranks, rank, rank == ranks.rank() ? safetensors_bytes(file) : "");
+    if (rank == ranks.rank()) continue;
+    const std::string name = text("calibrate: the layers of rank ", rank);
+    const TensorFile sent = load_tensor_file(bytes.data(), bytes.size(), name);
+    const ErrorSubject subject(name);
+    StateLoader loader(sent.tensors);
+    QuantizedLayers theirs =
+        load_layers(Json::parse(sent.metadata.at(kManifestKey), "the manifest"), blank, device, "", loader, [] {});
+    for (std::size_t layer = 0; layer < layers.index.size(); ++layer) {
+      if (layer >= theirs.index.size() || theirs.index[layer].name != layers.index[layer].name)
+        fail_on_input("they are not this rank's; every rank must have the same model and data");
+      if (owners.owner_of(layers.index[layer]) != rank) continue;
+      layers.index.set_uses(layer, theirs.index[layer].uses);
+      layers.slot(layer).state = theirs.slot(layer).state;
+      layers.slot(layer).calibrated = theirs.slot(layer).calibrated;
+    }
+  }
+}
+
+}  // namespace torshq::detail
+#endif  // quant/layer_owners.cpp
+
 // ---- quant/targets/constraints.hpp ----------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
 // What each runtime can do with a layer.
@@ -54386,198 +55266,6 @@ std::size_t model_bytes(const LayerIndex& index, const Recipe& recipe) {
 }  // namespace torshq::detail
 #endif  // quant/layer_settings.cpp
 
-// ---- quant/qat/layer_quantizer.hpp ----------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS | TORSHQ_ONNX)
-// What a layer keeps until it is converted, and the three things done with it: fitting, training, and the integer form.
-
-namespace torshq::detail {
-
-struct InputFactor;
-
-// Tells whether a tensor has been assigned since, without keeping its old value alive.
-class ValueStamp {
- public:
-  ValueStamp() = default;
-  explicit ValueStamp(const Tensor& tensor);
-  bool matches(const Tensor& tensor) const;
-
- private:
-  std::weak_ptr<Buffer> buffer_;
-  Layout layout_;
-};
-
-// All tensors live on the layer's device, and training assigns them there.
-struct QuantizerState {
-  Grid grid;      // undefined until there is one, and for weights whose scales are simply taken from them
-  Tensor lo, hi;  // while training tracks the range
-  Tensor step;    // a parameter, 0 at first: the scale's learned change
-
-  bool has_grid() const { return grid.scale.defined(); }
-  void set_grid(const Grid& value);
-  Grid current_grid() const;  // differentiable in the step
-};
-
-// Tied layers with the same settings share one.
-struct WeightState {
-  QuantizerState quantizer;
-  Tensor offset;  // [rows, depth]: what the repairs added to the weights
-  // In place of the grid and the offset, where scales are searched for: the codes that a repair chose, or that training
-  // holds. The step then changes their scales.
-  std::shared_ptr<const PackedWeights> chosen;
-  Tensor least_scale;  // [rows]: below it, a bias would not fit an integer
-
-  std::shared_ptr<const PackedWeights> packed;  // a cache
-  ValueStamp packed_from, packed_step;
-};
-
-struct LayerState {
-  std::shared_ptr<WeightState> weight;  // null for float weights
-  QuantizerState input;
-  std::vector<QuantizerState> use_inputs;  // for each of Layer::uses, or none
-  Tensor input_factors, column_means, bias_offset;
-  Grid result;  // as calibrated
-  // What training without calibrate() has seen, for a range method that only the host can apply.
-  std::shared_ptr<RangeStatistics> pending;
-
-  std::shared_ptr<const IntegerForm> form;  // a cache
-  std::vector<ValueStamp> form_steps;       // of the input, and then of each use
-};
-
-// Whether the statistics have all that these settings need.
-bool has_seen_data(const LayerStatistics& statistics, const LayerSettings& settings);
-
-class LayerQuantizer {
- public:
-  LayerQuantizer(const Layer& layer, const LayerSettings& settings, LayerState& state, bool frozen = false)
-      : layer_(layer), settings_(settings), state_(state), frozen_(frozen) {}
-
-  // Sets the ranges and applies the repairs. A weight state that is there already is kept.
-  void fit(const LayerStatistics& statistics);
-  // Rounds the fitted layer afresh, to stand for this matrix on these inputs.
-  void round_towards(const Tensor& matrix, Span<InputFactor> inputs, InputMoments* judge = nullptr);
-  // The part of fit() that needs no data.
-  void start_weights();
-  // Fixes the grids at their present values, before they are frozen or learned.
-  void hold_weight_grid();
-  void settle_input_range();
-
-  // A result that the next layer rounds is left to it, so that it can track its range.
-  Tensor train(const LayerCall& call, bool result_is_read_as_bytes = false);
-  const std::shared_ptr<const IntegerForm>& form();
-
- private:
-  void fit_input(QuantizerState& input, const LayerStatistics& statistics, const std::vector<float>& factors) const;
-  std::shared_ptr<const PackedWeights> chosen_codes() const;
-  Tensor learned_scales(const Tensor& scales) const;
-  Tensor trained_codes();
-  void fit_result(const LayerStatistics& statistics);
-  Grid with_room_for_bias(Grid grid) const;
-  bool weight_grid_is_held() const;
-  bool weight_range_is_tracked() const;
-  Tensor finite_matrix() const;
-  Tensor centred(const Tensor& matrix) const;
-  Tensor repaired(const Tensor& matrix) const;
-  Tensor trained_input(QuantizerState& input, const Tensor& x);
-  Tensor trained_weight(const Tensor& weight, DType dtype);
-  void pack_weights();
-
-  const Layer& layer_;
-  const LayerSettings& settings_;
-  LayerState& state_;
-  bool frozen_;
-};
-
-}  // namespace torshq::detail
-#endif  // quant/qat/layer_quantizer.hpp
-
-// ---- quant/model_state.hpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS | TORSHQ_ONNX)
-// All of a QuantizedModel that a load replaces, other than its parameters and buffers.
-
-namespace torshq::detail {
-
-struct LayerSlot {
-  LayerSettings settings;
-  std::size_t twin = 0;     // the layer whose codes it uses
-  bool calibrated = false;  // by calibrate(), so its repairs are in place
-  LayerState state = {};    // once converted, only the form
-  bool saw_only_zeros = false;
-};
-
-class QuantizedLayers {
- public:
-  QuantizedLayers(Recipe given, LayerIndex known) : recipe(std::move(given)), index(std::move(known)) {}
-
-  LayerSlot& slot(std::size_t layer) { return layer < slots_.size() ? slots_[layer] : add_slots(layer); }
-  // These throw, naming the layer, if it lacks the data that it needs.
-  LayerQuantizer quantizer(std::size_t layer);
-  const std::shared_ptr<const IntegerForm>& form(std::size_t layer);
-  bool is_ready(std::size_t layer);
-
-  // The result of a layer's op, or nothing for a float layer.
-  Tensor run(const LayerCall& call, bool training);
-
-  // `model` must be under the substitution that the index was made in.
-  void calibrate(Module& model, const Dataset& data);
-  // The part of calibrate() that the search shares, and the only way from statistics to forms. A layer that lacks its
-  // statistics is left as it is. Factorizations are kept in them, so later fits cost less than the first.
-  void fit(std::vector<LayerStatistics> statistics);
-  void learn_steps(bool weights, bool activations);
-  void freeze_ranges(bool frozen);
-  void convert();
-  void move_to(Device device);
-  // Throws for a name in the recipe that is no layer's.
-  void check_names();
-  // Throws unless every layer that is to be quantized has been seen and is ready.
-  void require_complete(const char* asker);
-  std::vector<std::string> lacking_data();
-
-  // The learned steps, under the names that they have as parameters.
-  NamedTensors steps();
-  Tensors state_tensors() const;  // all others
-  QuantizedLayerInfo info(std::size_t layer);
-  std::vector<QuantizedLayerInfo> given_info() const;  // of the layers that a loaded model came with
-  std::string summary();
-
-  Recipe recipe;
-  LayerIndex index;
-  bool converted = false, ranges_frozen = false, batch_norm_frozen = false;
-  bool attention_calibrated = false;  // it has nothing to fit, but calibrate() still ends the first mode
-  bool has_warned_of_target = false;
-  bool from_elsewhere = false;                  // loaded, and not known to stem from the wrapped model's weights
-  std::optional<std::uint32_t> float_checksum;  // of the wrapped model's parameters, which they do stem from
-  std::vector<ValueType> example;               // of the inputs that it has seen, from which save() makes its graph
-
- private:
-  LayerSlot& add_slots(std::size_t layer);
-  void require_ready(std::size_t layer);
-  std::size_t byte_reader_of(std::size_t layer);  // the layer whose input grid its result takes, or kNone
-  void share_repairs();                           // of tied heads, with their embeddings
-  void drop_caches();
-
-  std::vector<LayerSlot> slots_;
-  bool names_checked_ = false;
-};
-
-std::vector<FloatWeight> float_weights_in(const LayerIndex& index);
-
-struct CaptureRequest;
-class FormWriter;
-struct TensorFile;
-
-struct QuantizedAccess {
-  // As graph_of(). It finds the layers of a model that has not run yet.
-  static Graph graph(QuantizedModel& model, const Tensors& examples, const CaptureRequest& request);
-  // Adds what load() needs, as if the model had been converted.
-  static void write_converted(QuantizedModel& model, FormWriter& forms, TensorFile& file);
-  static QuantizedLayers& layers(QuantizedModel& model);
-  // What stands in for a parameter or a buffer of the wrapped model.
-  static const Tensor& own(QuantizedModel& model, const Tensor& wrapped);
-};
-
-}  // namespace torshq::detail
-#endif  // quant/model_state.hpp
-
 // ---- quant/model_graph.hpp ------------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS | TORSHQ_ONNX)
 // From a module to the graph that is shipped.
@@ -54603,7 +55291,7 @@ void apply_options(Graph& graph, const SaveModelOptions& options);
 #endif  // quant/model_graph.hpp
 
 // ---- quant/model_graph.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(26)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(27)
 
 namespace torshq {
 namespace detail {
@@ -54754,7 +55442,7 @@ class WeightQuantizer {
 #endif  // quant/weight_quantizer.hpp
 
 // ---- quant/model_state.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(27)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(28)
 
 namespace torshq::detail {
 namespace {
@@ -54860,19 +55548,23 @@ void QuantizedLayers::check_names() {
   names_checked_ = true;
 }
 
-void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
+void QuantizedLayers::calibrate(Module& model, const Dataset& data, SharedCalibration* shared) {
+  LayerOwners* const owners = shared != nullptr ? &shared->owners : nullptr;
   index.unfold_norms();
   if (!data.empty() && asks_for(recipe, &Repairs::equalization)) equalize_layers(model, index, recipe, data);
   fold_norms(model, index, recipe, data);
   trace_flows(model, index, recipe, data);
-  std::vector<LayerStatistics> statistics = gather_statistics(
-      model, index, data, [&](const Layer& layer) { return StatisticsWanted::by(LayerSettings::of(recipe, layer)); });
+  std::vector<LayerStatistics> statistics = gather_statistics(model, index, data, [&](const Layer& layer) {
+    return owners == nullptr || owners->owns(layer) ? StatisticsWanted::by(LayerSettings::of(recipe, layer))
+                                                    : StatisticsWanted();
+  });
   check_names();
   for (std::size_t layer = 0; layer < slots_.size(); ++layer) {  // a branch may have been taken for the first time
     slots_[layer].settings = LayerSettings::of(recipe, index, layer);
     slots_[layer].twin = weight_twin(index, recipe, layer);
   }
-  fit(std::move(statistics));
+  fit(std::move(statistics), owners);
+  if (shared != nullptr) shared->exchange(*this, model.device());
   attention_calibrated = index.attention().quantizes_any(recipe);
   if (asks_for(recipe, &Repairs::following)) follow_error(model, *this, data);
   warn_of_gaps(*this);
@@ -54880,13 +55572,14 @@ void QuantizedLayers::calibrate(Module& model, const Dataset& data) {
   example = types_of(Feed(model, data).batch(0).inputs);
 }
 
-void QuantizedLayers::fit(std::vector<LayerStatistics> statistics) {
+void QuantizedLayers::fit(std::vector<LayerStatistics> statistics, LayerOwners* owners) {
   statistics.resize(index.size());
   const AsideScope aside;
   Tensors learned;
   for (std::size_t layer = 0; layer < index.size(); ++layer) {
     LayerSlot& entry = slot(layer);
     const LayerStatistics seen = std::move(statistics[layer]);  // and freed before the next
+    if (owners != nullptr && !owners->owns(index[layer])) continue;
     // A repaired head fits its own weights, which its embedding then takes.
     const bool has_twin = entry.twin != layer && !entry.settings.changes_weight();
     if (has_twin) entry.state.weight = slots_[entry.twin].state.weight;
@@ -55438,7 +56131,7 @@ float MagnitudeSums::ternary_scale() const {
 #endif  // quant/observe/distribution.cpp
 
 // ---- quant/observe/observer.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(28)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(29)
 
 namespace torshq {
 namespace detail {
@@ -56202,7 +56895,7 @@ void equalize_layers(Module& model, LayerIndex& index, const Recipe& recipe, con
 #endif  // quant/passes/equalization.cpp
 
 // ---- quant/passes/following.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(31)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(32)
 // The repair that follows the error through the network. Every batch goes through the float model and the quantized one
 // side by side, and all stop at the next layer. That layer is fitted by least squares to give the float outputs from
 // the quantized model's inputs, and is then rounded with compensation. Only the values that are live there are held.
@@ -56914,7 +57607,7 @@ void InputFactor::solve(float* matrix, std::size_t columns) const {
 #endif  // quant/passes/input_factor.cpp
 
 // ---- quant/passes/input_moments.cpp ---------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(32)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(33)
 
 namespace torshq::detail {
 namespace {
@@ -58309,22 +59002,6 @@ bool holds_values_of(const Tensor& given, const Tensor& tensor);
 }  // namespace torshq::detail
 #endif  // quant/reference_model.hpp
 
-// ---- quant/state_file.hpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
-// A quantized model's layers as named tensors and a JSON manifest. docs/formats.md has the format.
-
-namespace torshq::detail {
-
-// Adds the layers' tensors, and gives the manifest.
-std::string save_layers(QuantizedLayers& layers, const std::string& prefix, FormWriter& out, int version);
-
-// `index` is the model's, with no layers yet. `consumed` is called each time that a layer's codes have been packed.
-QuantizedLayers load_layers(const Json& manifest, LayerIndex index, Device device, const std::string& prefix,
-                            StateLoader& loader, FunctionRef<void()> consumed);
-
-}  // namespace torshq::detail
-#endif  // quant/state_file.hpp
-
 // ---- quant/quantized_model.cpp --------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(38)
 
@@ -58713,7 +59390,16 @@ Tensors QuantizedModel::forward_many(const Tensors& inputs) {
   return outputs;
 }
 
-void QuantizedModel::calibrate(const Dataset& data) {
+void QuantizedModel::calibrate(const Dataset& data) { calibrate_on(data, nullptr); }
+
+void QuantizedModel::calibrate(const Dataset& data, Collectives& ranks) {
+  if (!state_->layers.steps().empty()) detail::fail("calibrate: on several ranks, it must come before learn_steps()");
+  detail::require_same_job("calibrate", ranks, detail::text(data.size(), " batches and the recipe ", recipe().json()));
+  detail::SharedCalibration shared{detail::LayerOwners(ranks), state_->fresh_index({})};
+  calibrate_on(data, &shared);
+}
+
+void QuantizedModel::calibrate_on(const Dataset& data, detail::SharedCalibration* shared) {
   state_->require_unconverted("calibrate");
   const detail::SubstitutionScope own(state_->tensors);
   Tensors changeable = parameters();
@@ -58725,7 +59411,7 @@ void QuantizedModel::calibrate(const Dataset& data) {
       detail::handle_of(changeable[index]).value = detail::value_of(before[index]);
   });
   detail::QuantizedLayers calibrated = state_->layers;
-  calibrated.calibrate(*state_->model, data);
+  calibrated.calibrate(*state_->model, data, shared);
   state_->layers = std::move(calibrated);
   before.clear();
 }
@@ -59778,7 +60464,7 @@ void join_roundings(const LayerIndex& index, std::vector<std::shared_ptr<const I
 #endif  // quant/targets/byte_flow.cpp
 
 // ---- quant/targets/constraints.cpp ----------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(42)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(43)
 
 namespace torshq::detail {
 namespace {
@@ -60781,9 +61467,9 @@ void recommend_precisions(SensitivityResults& results, std::size_t whole_candida
 class TrialSet : Pinned {
  public:
   // `recipe` gives the range methods and repairs. A layer that it names is tried at that precision alone.
-  // `dynamic_layers` try each candidate with a dynamic range.
+  // `dynamic_layers` try each candidate with a dynamic range. With `owners`, other ranks' layers count as failed.
   TrialSet(Module& model, const Dataset& calibration, const Recipe& recipe, const std::vector<Precision>& candidates,
-           ProgressReporter& progress, std::set<std::string> dynamic_layers = {});
+           ProgressReporter& progress, std::set<std::string> dynamic_layers = {}, LayerOwners* owners = nullptr);
 
   // Either one fills in the results.
   void measure(const Dataset& data, const Metric& metric);
@@ -60829,6 +61515,7 @@ class TrialSet : Pinned {
   std::vector<Precision> candidates_;
   std::set<std::string> dynamic_layers_;
   ProgressReporter& progress_;
+  LayerOwners* owners_;
   std::vector<LayerStatistics> statistics_;      // once the trials are made, those of tied layers alone
   std::multimap<std::size_t, Fitted> fitted_;    // by layer
   std::vector<std::vector<FormPointer>> forms_;  // by layer and trial
@@ -64361,7 +65048,7 @@ Tensors BatchReplay::outputs_with(std::size_t layer, const FormPointer& form) co
 #endif  // search/replay.cpp
 
 // ---- search/rubric.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(57)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(56)
 
 namespace torshq::detail {
 namespace {
@@ -64967,6 +65654,18 @@ QuantizeResult quantize_model(std::shared_ptr<Module> model, const Dataset& data
 }  // namespace torshq
 #endif  // search/search.cpp
 
+// ---- search/shared_trials.hpp ---------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
+// The trials of several ranks, put together.
+
+namespace torshq::detail {
+
+// Gives each layer of the index the row that its owner found.
+void exchange_trials(LayerOwners& owners, const LayerIndex& index, SensitivityResults& results);
+
+}  // namespace torshq::detail
+#endif  // search/shared_trials.hpp
+
 // ---- search/sensitivity.cpp -----------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(59)
 
@@ -64993,9 +65692,16 @@ SensitivityResults run_trials(const char* asker, TrialMethod method, Module& mod
   recipe.layers.clear();
   const InferenceScope inference;
   ProgressReporter progress(options.progress, options.on_progress);
-  TrialSet trials(model, options.calibration.value_or(data), recipe, candidates.precisions, progress);
+  std::optional<LayerOwners> owners;
+  if (options.ranks != nullptr) {
+    require_same_job(asker, *options.ranks, text(data.size(), " batches and the recipe ", recipe.json()));
+    owners.emplace(*options.ranks);
+  }
+  TrialSet trials(model, options.calibration.value_or(data), recipe, candidates.precisions, progress, {},
+                  owners ? &*owners : nullptr);
   (trials.*method)(data, metric);
   SensitivityResults results = trials.results();
+  if (owners) exchange_trials(*owners, trials.index(), results);
   AttentionTrials attention(model, trials.index(), {}, options.attention);
   attention.measure(data, metric, progress);
   results.layers.insert(results.layers.end(), attention.rows.begin(), attention.rows.end());
@@ -65096,6 +65802,7 @@ SensitivityResults analyze_layers(const std::vector<std::string>& layers, double
                                   const std::function<double(const std::string& layer, const Precision&)>& score,
                                   const SensitivityOptions& options) {
   if (!std::isfinite(baseline)) detail::fail("analyze_layers: the baseline must be finite, but is ", baseline);
+  if (options.ranks != nullptr) detail::fail("analyze_layers: it takes no ranks; give each rank some of the layers");
   if (!score) detail::fail("analyze_layers: the score function is empty");
   const detail::CandidateList candidates("analyze_layers", options);
   detail::ProgressReporter progress(options.progress, options.on_progress);
@@ -65128,6 +65835,58 @@ SensitivityResults guess_sensitivity(const std::vector<std::string>& layers) {
 
 }  // namespace torshq
 #endif  // search/sensitivity.cpp
+
+// ---- search/shared_trials.cpp ---------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(59)
+
+namespace torshq::detail {
+namespace {
+
+// All ranks run one program, so plain values travel as their bytes.
+class RowBroadcast {
+ public:
+  RowBroadcast(Collectives& ranks, int root) : ranks_(ranks), root_(root) {}
+
+  void operator()(LayerSensitivity& layer) {
+    plain(layer.input.first, layer.input.width);
+    sequence(layer.input.counts);
+    for (LayerSensitivity::Trial& trial : layer.trials) {
+      plain(trial.score, trial.drop, trial.interval, trial.divergence, trial.snr_db, trial.clipping, trial.bytes,
+            trial.milliseconds, trial.other_outputs);
+      sequence(trial.failure);
+    }
+  }
+
+ private:
+  template <class... Values>
+  void plain(Values&... values) {
+    static_assert((std::is_trivially_copyable_v<Values> && ...));
+    (ranks_.broadcast(&values, sizeof values, root_), ...);
+  }
+  template <class Sequence>
+  void sequence(Sequence& items) {
+    std::size_t count = items.size();
+    plain(count);
+    items.resize(count);
+    ranks_.broadcast(items.data(), count * sizeof items[0], root_);
+  }
+
+  Collectives& ranks_;
+  int root_;
+};
+
+}  // namespace
+
+void exchange_trials(LayerOwners& owners, const LayerIndex& index, SensitivityResults& results) {
+  std::size_t trials = 0;
+  for (const LayerSensitivity& layer : results.layers) trials += layer.trials.size();
+  require_same_job("sensitivity", owners.ranks, text(trials, " trials of ", index.size(), " layers"));
+  for (std::size_t layer = 0; layer < index.size(); ++layer)
+    RowBroadcast(owners.ranks, owners.owner_of(index[layer]))(results.layers[layer]);
+}
+
+}  // namespace torshq::detail
+#endif  // search/shared_trials.cpp
 
 // ---- search/tally.cpp -----------------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(59)
@@ -65269,17 +66028,19 @@ void attempt(Trial& trial, FunctionRef<void()> action) {
 
 TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& recipe,
                    const std::vector<Precision>& candidates, ProgressReporter& progress,
-                   std::set<std::string> dynamic_layers)
+                   std::set<std::string> dynamic_layers, LayerOwners* owners)
     : model_(required_float_model(model)),
       buffers_(model.buffers()),
       index_(model, recipe),
       recipe_(recipe),
       candidates_(candidates),
       dynamic_layers_(std::move(dynamic_layers)),
-      progress_(progress) {
+      progress_(progress),
+      owners_(owners) {
   require_batches("calibration", calibration);
   const auto wanted = [&](const Layer& layer) {
     StatisticsWanted all;
+    if (owners_ != nullptr && !owners_->owns(layer)) return all;
     all.range = all.histogram = true;
     for (Trial& trial : trials_for(layer)) {
       attempt(trial, [&] {
@@ -65361,6 +66122,7 @@ void TrialSet::add_layer() {
   for (std::size_t number = 0; number < forms.size(); ++number) {
     Trial& trial = entry.trials[number];
     if (statistics == nullptr) mark_failed(trial, "the calibration data never reaches this layer");
+    if (owners_ != nullptr && !owners_->owns(layer)) mark_failed(trial, "another rank tries this layer");
     attempt(trial, [&] {
       const Recipe recipe = recipe_with(layer, trial.precision);
       forms[number] = form_under(recipe, place);

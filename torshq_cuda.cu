@@ -59,6 +59,446 @@
 #define TORSHQ_INLINE __forceinline
 #endif
 
+// ---- base/error.hpp -------------------------------------------------------------------------------------------------
+// Errors, and the text that goes into them.
+
+namespace torshq {
+
+// what() names the op, layer or file, the cause, and the values.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+class Shape;
+class Device;
+enum class DType;
+
+namespace detail {
+
+// One part of a message. It only refers to its value, which keeps the code at each of the many calls small. Numbers are
+// written the same way in every locale.
+class Piece {
+ public:
+  Piece(const char* value) : kind_(Kind::literal), address_(value) {}
+  Piece(const std::string& value) : kind_(Kind::string), address_(&value) {}
+  Piece(const Shape& value) : kind_(Kind::shape), address_(&value) {}
+  Piece(const Device& value) : kind_(Kind::device), address_(&value) {}
+  TORSHQ_INLINE Piece(double value) : kind_(Kind::real), real_(value) {}
+  Piece(char value) : kind_(Kind::character), whole_(static_cast<unsigned char>(value)) {}
+  Piece(DType value) : kind_(Kind::dtype), whole_(static_cast<std::uint64_t>(value)) {}
+  template <class Integer, std::enable_if_t<std::is_integral_v<Integer>, int> = 0>
+  Piece(Integer value)
+      : kind_(std::is_signed_v<Integer> ? Kind::integer : Kind::natural), whole_(static_cast<std::uint64_t>(+value)) {}
+
+  void append_to(std::string& message) const;
+
+ private:
+  enum class Kind { literal, string, shape, device, real, character, dtype, integer, natural };
+  Kind kind_;
+  union {
+    const void* address_;
+    double real_;
+    std::uint64_t whole_;
+  };
+};
+
+std::string join_pieces(std::initializer_list<Piece> pieces);
+[[noreturn]] void raise(std::initializer_list<Piece> pieces);
+
+template <class... Parts>
+std::string text(const Parts&... parts) {
+  return join_pieces({parts...});
+}
+
+// The one way in which the library reports an error.
+template <class... Parts>
+[[noreturn]] void fail(const Parts&... parts) {
+  raise({parts...});
+}
+
+// `value` with this many decimals, and a point in every locale.
+std::string fixed(double value, int decimals);
+// "812 B", "12.4 KB", "3.1 MB", in powers of 1000.
+std::string byte_count(std::uint64_t bytes);
+
+}  // namespace detail
+}  // namespace torshq
+
+// ---- cuda/attention_code.hpp ----------------------------------------------------------------------------------------
+// Device code for attention on the tensor cores.
+//
+// In each of the three kernels a warp keeps 16 rows of one side in registers, while tiles of 64 rows of the other side
+// pass through shared memory. Scores are made and used in registers. Every result has one owner, so nothing is added
+// atomically, and each run gives the same bits.
+
+namespace torshq::detail::gpu {
+
+// Follows the instruction, mma() or wgmma<transposed>(), and kSwizzleCode.
+inline constexpr char kAttentionTileCode[] = R"cuda(
+constexpr int kTile = 64, kOwnRows = kThreads / 2, kPanelBytes = kTile * 128;
+constexpr int steps_in(int width) { return (width + 15) / 16; }
+constexpr int panels_in(int width) { return (width + 63) / 64; }
+// A stage has a tile as wide as a key, one as wide as a value, and for the gradient 16 bytes for each row.
+constexpr int kSecondAt = panels_in(kKeyWidth) * kPanelBytes, kNotesAt = kSecondAt + panels_in(kValueWidth) * kPanelBytes;
+
+// Over the four threads that share a row.
+template <class Merge>
+inline f32 over_row(f32 a, Merge merge) {
+  a = merge(a, __shfl_xor_sync(kWholeWarp, a, 1));
+  return merge(a, __shfl_xor_sync(kWholeWarp, a, 2));
+}
+inline f32 row_sum(f32 a) { return over_row(a, [](f32 b, f32 c) { return b + c; }); }
+
+// A block's matrix and first row. The longest blocks start first, among as many matrices as stay in the cache.
+struct Block {
+  u32 layer, first;
+  int group_first;  // of the 64 rows that this thread's four warps have
+
+  Block(const Arguments& p, bool later_is_longer) {
+    const u32 before = blockIdx.x / u32(p.tiles * p.layers_at_once) * p.layers_at_once;
+    const u32 layers = min(u32(p.layers_at_once), u32(p.layers) - before), number = blockIdx.x - before * p.tiles;
+    layer = before + number % layers;
+    first = (later_is_longer ? p.tiles - 1 - number / layers : number / layers) * kOwnRows;
+    group_first = first + __shfl_sync(kWholeWarp, threadIdx.x / 128, 0) * 64;
+  }
+  u32 row(int half) const { return first + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
+  template <class Rows>
+  auto* line(const Rows& rows, u32 row) const { return rows.first + rows.layers(Index(layer)) + row * Index(rows.row_stride); }
+};
+
+// A warp's 16 rows, as the instruction's first factor.
+template <int kWidth>
+struct Fragments {
+  Chunk steps[steps_in(kWidth)];
+
+  Fragments() = default;
+  template <class Rows>
+  __forceinline__ Fragments(const Block& block, const Rows& rows) {
+    #pragma unroll
+    for (int i = 0; i < 4 * steps_in(kWidth); ++i) {
+      const u32 row = block.row(i % 2);
+      const u32* const pairs = reinterpret_cast<const u32*>(block.line(rows, row));
+      steps[i / 4].at[i % 4] = i / 2 * 8 < kWidth && row < rows.rows ? pairs[i / 2 * 4 + threadIdx.x % 4] : 0;
+    }
+  }
+};
+
+// A warp's 16 rows, as the instruction's sums.
+template <int kWidth>
+struct Table {
+  static constexpr int kBlocks = kWarpgroups ? 8 * panels_in(kWidth) : 2 * steps_in(kWidth);
+  f32 at[kBlocks][4] = {};
+
+  // visit(value, which of the thread's two rows, column)
+  template <class Visit>
+  __forceinline__ void each(Visit visit) {
+    #pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) visit(at[i / 4][i % 4], i % 4 / 2, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
+  }
+  __forceinline__ void pin_all() {
+    #pragma unroll
+    for (int i = 0; i < 4 * kBlocks; ++i) {
+      if (kWarpgroups) pin(at[i / 4][i % 4]);
+    }
+  }
+  __forceinline__ Fragments<kWidth> rounded() const {
+    Fragments<kWidth> fragments;
+    #pragma unroll
+    for (int i = 0; i < kWidth / 4; ++i) {
+      u32& pair = fragments.steps[i / 4].at[i % 4] = rounded_pair(at[i / 2][i % 2 * 2], at[i / 2][i % 2 * 2 + 1]);
+      if (kWarpgroups) pin(reinterpret_cast<int&>(pair));
+    }
+    return fragments;
+  }
+  template <class T, int kAxes>
+  __forceinline__ void write(const Writer& writer, const Block& block, const Matrix<T, kAxes>& rows, f32 upper, f32 lower) const {
+    #pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (block.row(half) >= rows.rows) continue;
+      T* const line = const_cast<T*>(block.line(rows, block.row(half))) + threadIdx.x % 4 * 2;
+      #pragma unroll
+      for (int j = 0; j < kWidth / 8; ++j) {
+        Pack<T, 2> pair;
+        const f32 factor = half == 0 ? upper : lower;
+        writer(pair, {at[j][2 * half] * factor, at[j][2 * half + 1] * factor});
+        store<true>(line + 8 * j, pair);
+      }
+    }
+  }
+};
+
+// Products start in compare() and weigh(), and are complete after finish().
+template <class... Tables>
+__forceinline__ void finish(Tables&... tables) {
+  if constexpr (kWarpgroups) asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  (tables.pin_all(), ...);
+}
+
+// scores, which are new, become `own` times the transpose of the tile.
+template <int kWidth>
+__forceinline__ void compare(Table<kTile>& scores, const Fragments<kWidth>& own, u32 tile) {
+  if constexpr (kWarpgroups) asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  #pragma unroll
+  for (int step = 0; step < steps_in(kWidth); ++step) {
+    const u32 panel = tile + step / 4 * kPanelBytes, lane = threadIdx.x % 32;
+    if constexpr (kWarpgroups) {
+      wgmma<false>(scores.at, own.steps[step], tile_descriptor(panel) + step % 4 * 2, step > 0);
+    } else {
+      #pragma unroll
+      for (int j = 0; j < 8; j += 2) {
+        const Chunk b = load_fragments(panel + chunk_offset(lane % 8 + lane / 16 * 8, step % 4 * 2 + lane / 8 % 2) + j * 1024);
+        mma(scores.at[j], own.steps[step], b.at[0], b.at[1]);
+        mma(scores.at[j + 1], own.steps[step], b.at[2], b.at[3]);
+      }
+    }
+  }
+}
+
+// sums += weights times the tile.
+template <int kWidth>
+__forceinline__ void weigh(Table<kWidth>& sums, const Fragments<kTile>& weights, u32 tile) {
+  if constexpr (kWarpgroups) asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  #pragma unroll
+  for (int step = 0; step < kTile / 16; ++step) {
+    #pragma unroll
+    for (int j = 0; j < Table<kWidth>::kBlocks; j += kWarpgroups ? 8 : 2) {
+      const u32 rows = tile + j / 8 * kPanelBytes + step * 16 * 128, lane = threadIdx.x % 32;
+      if constexpr (kWarpgroups) {
+        wgmma<true>(sums.at + j, weights.steps[step], tile_descriptor(rows), true);
+      } else {
+        Chunk b;
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(b.at[0]), "=r"(b.at[1]), "=r"(b.at[2]), "=r"(b.at[3])
+                     : "r"(shared_address(rows + chunk_offset(lane % 16, j % 8 + lane / 16))) : "memory");
+        mma(sums.at[j], weights.steps[step], b.at[0], b.at[1]);
+        mma(sums.at[j + 1], weights.steps[step], b.at[2], b.at[3]);
+      }
+    }
+  }
+}
+
+inline void copy_chunk(u32 offset, const void* source, bool real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"(shared_address(offset)), "l"(__cvta_generic_to_global(source)), "r"(real ? 16 : 0) : "memory");
+}
+
+// What lies outside the matrix is 0.
+template <int kWidth>
+struct TileSource {
+  const Half* own;  // this thread's first chunk of the first tile
+  Index stride;
+  u32 rows;
+
+  template <class Rows>
+  TileSource(const Block& block, const Rows& of)
+      : own(block.line(of, threadIdx.x / 8) + threadIdx.x % 8 * 8), stride(of.row_stride), rows(of.rows) {}
+
+  __forceinline__ void copy(u32 tile, u32 first) const {
+    #pragma unroll
+    for (int panel = 0; panel < panels_in(kWidth); ++panel) {
+      #pragma unroll
+      for (int further = 0; further < kTile; further += kThreads / 8) {
+        copy_chunk(tile + panel * kPanelBytes + further * 128 + chunk_offset(threadIdx.x / 8, threadIdx.x % 8),
+                   own + (first + further) * stride + 64 * panel,
+                   first + further + threadIdx.x / 8 < rows && (kWidth % 64 == 0 || 64 * panel + threadIdx.x % 8 * 8 < kWidth));
+      }
+    }
+  }
+};
+
+// visit(stage, first row) for the tiles of the other side's rows [begin, end), each copied kStages - 1 turns before.
+template <class First, class Second, class Visit>
+__forceinline__ void each_tile(const Block& block, const First& first, const Second& second, const Chunk* notes,
+                               int begin, int end, Visit visit) {
+  const TileSource<kKeyWidth> firsts(block, first);
+  const TileSource<kValueWidth> seconds(block, second);
+  const auto start = [&](u32 stage, int row) {
+    if (row < end) {
+      firsts.copy(stage, row);
+      seconds.copy(stage + kSecondAt, row);
+      if (kNoted && threadIdx.x < kTile) {
+        copy_chunk(stage + kNotesAt + 16 * threadIdx.x, notes + row + threadIdx.x, row + threadIdx.x < first.rows);
+      }
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  };
+  #pragma unroll
+  for (int turn = 0; turn < kStages - 1; ++turn) start(turn * kStageBytes, begin + turn * kTile);
+  u32 stage = 0, spare = (kStages - 1) * kStageBytes;
+  #pragma unroll 1
+  for (int row = begin; row < end; row += kTile) {
+    asm volatile("cp.async.wait_group %0;" :: "n"(kStages - 2) : "memory");
+    if constexpr (kWarpgroups) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    __syncthreads();
+    start(spare, row + (kStages - 1) * kTile);
+    visit(stage, row);
+    spare = stage;
+    stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
+  }
+}
+
+// Which keys each query sees, and what the mask does to their scores.
+struct Sight {
+  const Arguments& p;
+  int queries, keys;
+  decltype(Arguments::mask.first) mask;
+
+  Sight(const Arguments& all, const Block& block)
+      : p(all), queries(all.query.rows), keys(all.key.rows), mask(block.line(all.mask, 0)) {}
+
+  int keys_of(int query) const { return kCausal ? min(keys, query + 1 + keys - queries) : keys; }
+  int first_query_of(int key) const { return kCausal ? key + queries - keys : 0; }
+
+  f32 score(f32 product, u32 query, u32 key) const {
+    if (!kMasked) return product * p.scale;
+    const f32 entry = widen(mask[min(query, queries - 1) * Index(p.mask.row_stride) + min(key, keys - 1) * Index(p.mask.depth_stride)]);
+    return !kBoolean ? fmaf(product, p.scale, entry) : entry != 0 ? product * p.scale : -infinity();
+  }
+};
+
+// What the gradient knows of a query.
+struct alignas(16) Note {
+  f32 offset, overlap, peak, log_total;  // the offset joins the last two; the overlap is y times its gradient
+
+  // A mask can make scores so large that they must be taken from the peak before anything else is.
+  f32 weight(const Sight& sight, f32 product, u32 query, u32 key) const {
+    return rough_exp2(kMasked ? fmaf(sight.score(product, query, key) - peak, kLog2E, -log_total)
+                                : fmaf(product, sight.p.scale * kLog2E, -offset));
+  }
+};
+)cuda";
+
+// The weights are taken from the greatest score so far, and what has been summed is scaled down when that grows.
+inline constexpr char kAttentionForwardCode[] = R"cuda(
+__forceinline__ void run(const Arguments& p) {
+  const Block block(p, true);
+  const Sight sight(p, block);
+  const Fragments<kKeyWidth> query(block, p.query);
+  Table<kValueWidth> y;
+  f32 peaks[2] = {-infinity(), -infinity()}, totals[2] = {};
+  const auto base_of = [](f32 peak) { return peak == -infinity() ? 0.0f : peak; };
+  each_tile(block, p.key, p.value, nullptr, 0, sight.keys_of(block.first + kOwnRows - 1), [&](u32 stage, int first) {
+    if (first >= sight.keys_of(block.group_first + 63) || block.group_first >= sight.queries) return;
+    Table<kTile> scores;
+    compare(scores, query, stage);
+    finish(scores);
+    scores.each([&](f32& s, int half, u32 key) { s = sight.score(s, block.row(half), first + key); });
+    if (first + kTile > sight.keys_of(block.group_first)) {
+      scores.each([&](f32& s, int half, int key) { s = first + key < sight.keys_of(block.row(half)) ? s : -infinity(); });
+    }
+    f32 bases[2] = {peaks[0], peaks[1]}, shrinks[2];
+    scores.each([&](f32& s, int half, u32) { bases[half] = fmaxf(bases[half], s); });
+    for (int half = 0; half < 2; ++half) {
+      const f32 peak = over_row(bases[half], [](f32 a, f32 b) { return fmaxf(a, b); });
+      bases[half] = base_of(peak);
+      shrinks[half] = rough_exp2((peaks[half] - bases[half]) * kLog2E);
+      peaks[half] = peak;
+      totals[half] *= shrinks[half];
+    }
+    scores.each([&](f32& s, int half, u32) {
+      s = rough_exp2(kMasked ? (s - bases[half]) * kLog2E : fmaf(s, kLog2E, bases[half] * -kLog2E));
+      totals[half] += s;
+    });
+    y.each([&](f32& sum, int half, u32) { sum *= shrinks[half]; });
+    y.pin_all();
+    weigh(y, scores.rounded(), stage + kSecondAt);
+    finish(y);
+  });
+  for (int half = 0; half < 2; ++half) {
+    const f32 total = row_sum(totals[half]);
+    totals[half] = total == 0 ? 1.0f : total;
+    if (!p.has_statistics || threadIdx.x % 4 != 0 || block.row(half) >= sight.queries) continue;
+    store<true>(p.statistics + 2 * (Index(block.layer) * sight.queries + block.row(half)),
+                Pack<f32, 2>{{base_of(peaks[half]), __log2f(totals[half])}});
+  }
+  y.write(Writer(p), block, p.y, 1 / totals[0], 1 / totals[1]);
+}
+)cuda";
+
+// It also writes each query's Note, for the kernel after it.
+inline constexpr char kAttentionQueryGradientCode[] = R"cuda(
+__forceinline__ void run(const Arguments& p) {
+  const Block block(p, true);
+  const Sight sight(p, block);
+  const Fragments<kKeyWidth> query(block, p.query);
+  const Fragments<kValueWidth> y(block, p.y), by_y(block, p.by_y);
+  Note notes[2] = {};
+  #pragma unroll
+  for (int i = 0; i < 4 * steps_in(kValueWidth); ++i) {
+    const u32 a = y.steps[i / 4].at[i % 4], b = by_y.steps[i / 4].at[i % 4];
+    for (int shift = 0; shift < 32; shift += 16) {
+      notes[i % 2].overlap = fmaf(widen(Half{u16(a >> shift)}), widen(Half{u16(b >> shift)}), notes[i % 2].overlap);
+    }
+  }
+  for (int half = 0; half < 2; ++half) {
+    const f32 overlap = row_sum(notes[half].overlap);
+    const Index place = Index(block.layer) * sight.queries + min(block.row(half), sight.queries - 1);
+    const f32 peak = p.statistics[2 * place], log_total = p.statistics[2 * place + 1];
+    notes[half] = {peak * kLog2E + log_total, overlap, peak, log_total};
+    if (threadIdx.x % 4 == 0 && block.row(half) < sight.queries) static_cast<Note*>(p.notes)[place] = notes[half];
+  }
+  Table<kKeyWidth> by_query;
+  each_tile(block, p.key, p.value, nullptr, 0, sight.keys_of(block.first + kOwnRows - 1), [&](u32 stage, int first) {
+    if (first >= sight.keys_of(block.group_first + 63) || block.group_first >= sight.queries) return;
+    Table<kTile> scores, by_weights;
+    compare(scores, query, stage);
+    compare(by_weights, by_y, stage + kSecondAt);
+    finish(scores, by_weights);
+    int i = 0;
+    scores.each([&](f32& s, int half, u32 key) {
+      s = notes[half].weight(sight, s, block.row(half), first + key) * (by_weights.at[i / 4][i % 4] - notes[half].overlap);
+      ++i;
+    });
+    if (first + kTile > sight.keys_of(block.group_first)) {
+      scores.each([&](f32& s, int half, int key) { s = first + key < sight.keys_of(block.row(half)) ? s : 0.0f; });
+    }
+    weigh(by_query, scores.rounded(), stage);
+    finish(by_query);
+  });
+  by_query.write(Writer(p), block, p.by_query, p.scale, p.scale);
+}
+)cuda";
+
+// Here the rows are keys, and the scores are transposed.
+inline constexpr char kAttentionKeyGradientCode[] = R"cuda(
+__forceinline__ void run(const Arguments& p) {
+  const Block block(p, false);
+  const Sight sight(p, block);
+  const Fragments<kKeyWidth> key(block, p.key);
+  const Fragments<kValueWidth> value(block, p.value);
+  Table<kKeyWidth> by_key;
+  Table<kValueWidth> by_value;
+  const Chunk* const all_notes = static_cast<const Chunk*>(p.notes) + Index(block.layer) * sight.queries;
+  each_tile(block, p.query, p.by_y, all_notes, max(sight.first_query_of(block.first), 0), sight.queries, [&](u32 stage, int first) {
+    const Note* const notes = reinterpret_cast<const Note*>(shared + stage + kNotesAt);
+    Table<kTile> weights, by_scores;
+    compare(weights, key, stage);
+    compare(by_scores, value, stage + kSecondAt);
+    finish(weights, by_scores);
+    weights.each([&](f32& s, int half, u32 query) { s = notes[query].weight(sight, s, first + query, block.row(half)); });
+    if (first < sight.first_query_of(block.group_first + 63) || first + kTile > sight.queries) {
+      weights.each([&](f32& s, int half, int query) {
+        s = first + query >= sight.first_query_of(block.row(half)) && first + query < sight.queries ? s : 0.0f;
+      });
+    }
+    int i = 0;
+    by_scores.each([&](f32& s, int, u32 query) {
+      s = weights.at[i / 4][i % 4] * (s - notes[query].overlap);
+      ++i;
+    });
+    const Fragments<kTile> of_values = weights.rounded(), of_keys = by_scores.rounded();
+    weigh(by_value, of_values, stage + kSecondAt);
+    weigh(by_key, of_keys, stage);
+    finish(by_value, by_key);
+  });
+  by_key.write(Writer(p), block, p.by_key, p.scale, p.scale);
+  by_value.write(Writer(p), block, p.by_value, 1, 1);
+}
+)cuda";
+
+}  // namespace torshq::detail::gpu
+
 // ---- base/shape.hpp -------------------------------------------------------------------------------------------------
 // The extents of a tensor's axes.
 
@@ -484,6 +924,7 @@ struct Epilogue {
 
 // a [batch..., m, k] times b [batch..., k, n]; both have the output's batch shape, through zero strides if need be.
 // All are f32, or, where the back end has half_matmul(), all f16 or all bf16, summed in f32 and with no epilogue.
+// A plan may also give it operands that are rounded already: see Backend::rounded_type().
 struct Matmul {
   enum Input { kA = Epilogue::kInputs, kB, kInputs };
   MatmulPrecision precision = MatmulPrecision::f32;
@@ -535,6 +976,12 @@ struct Softmax {
   bool logarithmic = false;
 };
 
+// For a back end that has coded_results(): where a kernel's first output is u8, it holds the codes of the result, as
+// Opcode::quantize gives them. Two more inputs then follow all the others: the scale and the zero point, one f32 each.
+struct CodedResult {
+  float lo = 0, hi = 0;
+};
+
 // Layer or RMS normalization along the last axis; all dense f32. The variance is taken about the mean.
 struct Normalize {
   static constexpr int kStretch = 16 * kSumLanes;  // so many terms are summed in f32 lanes, and those sums in f64
@@ -542,6 +989,7 @@ struct Normalize {
   enum Output { kY, kMean, kInverseDeviation, kOutputs };  // the last two are optional, one element a row
   bool centered = true;                                    // false: RMS, with a mean of 0
   float epsilon = 0;
+  CodedResult coded = {};
 };
 
 // softmax(query * scale @ key^T + mask) @ value in f32, without ever holding all the scores; only where the back end
@@ -564,6 +1012,22 @@ struct IntegerAttention {
   float scale = 1;
   bool causal = false;
   std::int32_t key_bits = 8, value_bits = 8;  // 2 to 8; or 0, and that product is an exact Matmul
+  CodedResult coded = {};
+};
+
+// Attention on tensor cores, and its gradient, where the back end has rounded_attention(). Operands are as
+// Attention's, in f32 or `type`. They are rounded to `type`, as the weights are; sums are f32 in any order.
+struct RoundedAttention {
+  static constexpr std::int64_t kWidthUnit = 8, kWidest = 128;                          // for both widths
+  enum Input { kQuery, kKey, kValue, kMask, kY, kRowStatistics, kYGradient, kInputs };  // the last three: `gradient`
+  enum Output { kResult, kStatistics, kOutputs = 3 };  // with `gradient`: one for the query, the key and the value
+  DType type = DType::bf16;
+  float scale = 1;
+  bool causal = false, gradient = false;
+  // So many of the last batch axes come after the rows in an output, as heads do in [batch, time, heads, width]. The
+  // statistics are dense f32 [batch..., m, 2]: a query's largest score, and the base-2 logarithm of its weights' total.
+  std::int32_t inner_axes = 0;
+  CodedResult coded = {};
 };
 
 // y[o, j, i] = source[o, indices[o, j, i], i], for any dtype. Indices are i32 or i64; zero strides make it an
@@ -642,10 +1106,11 @@ struct IntegerLayer {
   bool convolution = false;
   Window window;
   Epilogue epilogue;
+  MatmulPrecision precision = MatmulPrecision::f32;  // with f32 x, it lets a device round x and the scaled weights
 };
 
 using Kernel = std::variant<Map, Matmul, Conv, Pooling, Softmax, Normalize, Gather, ScatterAdd, Paste, Histogram,
-                            PackWeights, UnpackWeights, IntegerLayer, Attention, IntegerAttention>;
+                            PackWeights, UnpackWeights, IntegerLayer, Attention, IntegerAttention, RoundedAttention>;
 
 const char* kernel_name(const Kernel& kernel);
 
@@ -720,13 +1185,15 @@ struct BlasShape {
   };
   std::int64_t batch = 1, m = 0, n = 0, k = 0;
   Matrix a, b, c;
-  DType dtype = DType::f32;
+  DType dtype = DType::f32, result_dtype = DType::f32;
   MatmulPrecision precision = MatmulPrecision::f32;
   std::size_t workspace_bytes = 0;
+  bool adds_bias = false;  // f32 [n]
+  bool may_slice = true;   // the depth, whose sum then depends on the algorithm
 };
 class BlasProduct;
 
-// One launch: of generated code, or of a cuBLASLt product whose words are a, b, c and its workspace.
+// One launch: of generated code, or of a cuBLASLt product whose words are a, b, c, its workspace and any bias.
 struct Task {
   const char* name = "";
   std::string source;  // until it is compiled
@@ -763,6 +1230,758 @@ struct Signature {
 Routine lower(const Signature& signature, const Target& target);
 
 std::size_t packed_size(const CodeMatrix& matrix);
+
+}  // namespace torshq::detail::gpu
+
+// ---- cuda/launch_list.hpp -------------------------------------------------------------------------------------------
+// Writes the source of one device kernel, and its arguments beside it.
+//
+// What belongs to a model (windows, channels, programs) is compiled in, and what belongs to a batch is an argument, so
+// a new batch size or sequence length seldom needs new code.
+
+namespace torshq::detail::gpu {
+
+inline constexpr int kBlockThreads = 256;
+
+// The exponent of the least power of two that is at least `value`.
+constexpr int log2_up(std::int64_t value) {
+  int exponent = 0;
+  while ((std::int64_t{1} << exponent) < value) ++exponent;
+  return exponent;
+}
+
+// All axes but the last two, coalesced.
+Layout batch_axes(const Layout& layout);
+
+// One past the furthest element from the first.
+std::int64_t reach(const Layout& layout);
+
+// Whether `run` neighbours along `axis`, from any multiple of `run`, can be read in one aligned access.
+bool has_runs(const View& view, int axis, std::int64_t run);
+// The same for the elements of a dense operand.
+bool is_aligned(const View& view, std::int64_t run);
+
+const char* device_type(DType dtype);
+std::string axis_type(const Window& window, int axis);
+
+// Device code defines `void run(const Arguments& p)`. It sees the prelude, `Index` (32 bits unless the extents need
+// more), `kThreads`, and whatever is declared here.
+class LaunchList {
+ public:
+  LaunchList(const char* name, bool wide_index, int threads = kBlockThreads);
+
+  void fixed(const std::string& name, std::int64_t value);
+  void alias(const std::string& name, const std::string& type);
+  // Before Arguments, and after it.
+  void types(const std::string& code) { definitions_ += code; }
+  void code(const std::string& code) { code_ += code; }
+
+  // Members of Arguments.
+  void index(const std::string& name, std::int64_t value);
+  void real(const std::string& name, float value);
+  void divisor(const std::string& name, std::int64_t value);
+  // Turns a position in the layout's row-major order into an offset.
+  void walk(const std::string& name, const Layout& layout);
+  // With a constant `has_<name>`, false when the view is absent.
+  void pointer(const std::string& name, const View& view, const char* type = nullptr);
+  void constant(const std::string& name, std::uint32_t slot, bool integer);
+
+  // A member of any other type, and then its words.
+  void member(const std::string& declaration);
+  void put(std::int64_t word) { task_.words.push_back(static_cast<std::uint64_t>(word)); }
+  void put_address(const View& view) { task_.bind(view); }
+  void put_divisor(std::int64_t value);
+  void put_walk(const Layout& coalesced, int outer_axes);
+
+  // `resident` blocks are to fit on a multiprocessor at once, which limits their registers. With 0, the compiler
+  // chooses, and spares registers.
+  Task finish(std::int64_t blocks, std::int64_t slices = 1, std::size_t shared_bytes = 0, int resident = 0);
+  // With a thread for each item.
+  Task finish_for(std::int64_t items) { return finish(divide_up(items, task_.threads)); }
+
+ private:
+  Task task_;
+  std::string definitions_, members_, code_;
+};
+
+// The lowering of one kernel.
+class KernelLowering {
+ public:
+  KernelLowering(const Signature& signature, const Target& card);
+
+  const std::vector<View>& inputs;
+  const std::vector<View>& outputs;
+  const Target& target;
+
+  LaunchList draft(const char* name, int threads = kBlockThreads) const { return {name, wide_index_, threads}; }
+  // Dense, and valid until the routine's end.
+  View temporary(DType dtype, const Shape& shape);
+  void add(Task task) { routine_.tasks.push_back(std::move(task)); }
+  Routine finish() { return std::move(routine_); }
+
+ private:
+  Routine routine_;
+  bool wide_index_ = false;
+};
+
+}  // namespace torshq::detail::gpu
+
+// ---- cuda/lower.hpp -------------------------------------------------------------------------------------------------
+// How each kind of kernel becomes launches.
+
+namespace torshq::detail::gpu {
+
+void lower(const Map& map, KernelLowering& lowering);
+void lower(const Matmul& matmul, KernelLowering& lowering);
+void lower(const Conv& conv, KernelLowering& lowering);
+void lower(const Pooling& pooling, KernelLowering& lowering);
+void lower(const Softmax& softmax, KernelLowering& lowering);
+void lower(const Normalize& normalize, KernelLowering& lowering);
+void lower(const Gather& gather, KernelLowering& lowering);
+void lower(const ScatterAdd& scatter, KernelLowering& lowering);
+void lower(const Paste& paste, KernelLowering& lowering);
+void lower(const Histogram& histogram, KernelLowering& lowering);
+void lower(const PackWeights& pack, KernelLowering& lowering);
+void lower(const UnpackWeights& unpack, KernelLowering& lowering);
+void lower(const IntegerLayer& layer, KernelLowering& lowering);
+void lower(const Attention& attention, KernelLowering& lowering);
+void lower(const IntegerAttention& attention, KernelLowering& lowering);
+void lower(const RoundedAttention& attention, KernelLowering& lowering);
+
+// Defines Writer, which turns floats into the first output's type, or into its codes.
+void declare_writer(const CodedResult& coded, LaunchList& draft, const KernelLowering& lowering);
+
+// Whether the kernel takes keys and values of these widths.
+bool fuses(const IntegerAttention& attention, std::int64_t width, std::int64_t out, const Target& target);
+// The type to which a matmul of f32 [m, k] and [k, n] rounds whole operands before it starts, or f32.
+DType rounded_type(const Matmul& matmul, const Shape& a, const Shape& b, const Target& target);
+
+// A copy in the workspace, with its axes in `order` in memory, or row-major. Batch axes that repeat still do.
+View copied_as(const View& view, DType dtype, KernelLowering& lowering, Shape order = {});
+// The view itself if it is dense, else a copy in the workspace.
+View made_dense(const View& view, KernelLowering& lowering);
+
+}  // namespace torshq::detail::gpu
+
+// ---- cuda/product.hpp -----------------------------------------------------------------------------------------------
+// What float and integer products share when they are lowered.
+
+namespace torshq::detail::gpu {
+
+inline constexpr std::int64_t kFloatRun = 4;
+
+// One side of a product, as a struct of product_code.hpp.
+struct Factor {
+  // Along which axis neighbours can be read in one access.
+  enum class Runs { none, along_depth, along_rows };
+  std::string type;
+  Runs runs = Runs::none;
+  bool deep = false;  // neighbours in depth are neighbours in memory, whatever their alignment
+  std::function<void(LaunchList&)> put_words;
+  const char* type_code = "";  // defines the type, if product_code.hpp does not
+};
+
+// `view` is [layers..., rows, depth]. Runs are `run` elements long.
+Factor matrix_factor(const View& view, std::int64_t run);
+// Such a matrix as a member of the arguments.
+void add_matrix(LaunchList& draft, const char* name, const View& view);
+// How the windows of images make a factor's depth.
+struct Patching {
+  Window window;
+  std::int64_t groups = 1;
+  std::int64_t block = 1;  // the channels that a tap takes before the next tap does
+  bool backward = false;
+
+  std::int64_t taps() const { return std::int64_t{window.size[0]} * window.size[1]; }
+};
+// The windows of dense `images` [n, h, w, c] for each pixel of `grid` [n, gh, gw, any].
+Factor patch_factor(const View& images, const Shape& grid, const Patching& patching, std::int64_t run);
+Factor transposed(Factor factor);
+
+// The operands of an Epilogue, at its positions.
+struct Destination {
+  Epilogue epilogue;
+  View inputs[Epilogue::kInputs];
+  View outputs[Epilogue::kOutputs];
+
+  // Those of the kernel being lowered.
+  Destination(const Epilogue& stages, const KernelLowering& lowering);
+  // No stage at all.
+  explicit Destination(const View& values) { outputs[Epilogue::kValues] = values; }
+
+  const View& result() const { return outputs[outputs[Epilogue::kValues].present() ? 0 : 1]; }
+  bool has_stages() const;
+  // `run` channels of a result lie together. Returns kWidth, the channels that a thread writes at once.
+  std::int64_t declare(LaunchList& draft, std::int64_t run) const;
+};
+
+struct DeviceProduct {
+  Factor a, b;
+  std::int64_t layers = 1, rows = 0, columns = 0, depth = 0;
+  // The result is [rows, layers, columns], as a convolution's is, and otherwise [layers, rows, columns].
+  bool layers_are_channels = false;
+  // Where the rows start, if they are scattered through the result. Such a product is never cut into slices.
+  std::optional<Layout> row_places = std::nullopt;
+  // Each result is one chain of multiply-adds, on the plain cores.
+  bool exact = false;
+  // If not 0, the second factor is packed weights, and the chain starts anew with each of their pieces. Groups have
+  // this size, a multiple of 8.
+  std::int64_t group_size = 0;
+
+  std::int64_t count() const { return layers * rows * columns; }
+  // Too thin for tiles: the groups of a depthwise convolution.
+  bool is_thin() const;
+  // So few that the time goes into reading the other factor once.
+  bool has_few_rows() const { return layers == 1 && rows <= 4; }
+  void declare(LaunchList& draft) const;
+};
+
+// The rows and columns that a block computes, and the cores that it uses.
+struct Tiling {
+  enum class Core { plain, warp, warpgroup };
+  // The first four are those of MatmulPrecision.
+  enum class Operands { f32, tf32, bf16, f16, codes };
+  Operands operands;
+  Core core = Core::plain;
+  int rows = 0, columns = 0, warp_rows = 0, warp_columns = 0;
+  bool swapped = false;  // the second factor is the instruction's first, and comes from registers
+
+  // Halves the tile while there are fewer than `wanted` of them.
+  Tiling(Operands types, const DeviceProduct& product, std::int64_t wanted, const Target& target);
+
+  int threads() const { return rows / warp_rows * (columns / warp_columns) * 32; }
+  std::int64_t tiles(const DeviceProduct& product) const;
+  std::size_t shared_bytes(int stages) const;
+  void declare(LaunchList& draft, const DeviceProduct& product, const Target& target) const;
+};
+
+// Defines mma(), a warp's instruction for these operands.
+std::string warp_instruction(Tiling::Operands operands, const Target& target);
+
+// For f16 or bf16: mma(), rounded_pair(low, high) and fused_pairs(a, b, c), which is a * b + c.
+std::string half_instructions(DType type, const Target& target);
+
+// a [layers..., m, k] times `right` [layers..., k, n], by cuBLASLt or by tiles.
+void lower_matmul(const Matmul& matmul, View a, View right, const Destination& destination, KernelLowering& lowering);
+// Columns that are the depth of `patches` are written in the order [channel, tap].
+void lower_float_product(const DeviceProduct& product, MatmulPrecision precision, const Destination& destination,
+                         KernelLowering& lowering, const Patching& patches = {});
+
+}  // namespace torshq::detail::gpu
+
+// ---- cuda/product_code.hpp ------------------------------------------------------------------------------------------
+// Device code that all products share: where their factors come from, and what follows them.
+//
+// A product has layers (a batch, or a convolution's groups), each a [rows, depth] factor times the transpose of a
+// [columns, depth] one.
+
+namespace torshq::detail::gpu {
+
+// A factor gives a Spot for a row and one for a depth. Their sum names an element, so a loop over both divides once
+// for each, and not once for each pair.
+inline constexpr char kFactorCode[] = R"cuda(
+struct Spot {
+  Index offset;
+  int y, x;
+};
+inline Spot operator+(Spot a, Spot b) { return {a.offset + b.offset, a.y + b.y, a.x + b.x}; }
+constexpr int kNowhere = -(1 << 29);
+enum Runs { kNoRuns, kAlongDepth, kAlongRows };
+
+inline int dot_codes(u32 unsigned_codes, u32 signed_codes, int sum) {
+  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(unsigned_codes), "r"(signed_codes));
+  return sum;
+}
+
+template <int kLanes, class T>
+inline T sum_of_lanes(T sum) {
+  for (int distance = 1; distance < kLanes; distance *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+  return sum;
+}
+
+// Zeros for what is outside.
+template <int kCount, class Factor>
+inline Pack<f32, kCount> values_at(const Factor& factor, Spot spot) {
+  Pack<f32, kCount> values = {};
+  if (factor.holds(spot)) {
+    const auto stored = load<kCount, true>(factor.address(spot));
+    for (int i = 0; i < kCount; ++i) values.at[i] = widen(stored.at[i]);
+  }
+  return values;
+}
+
+template <class T, int kLayerAxes>
+struct Matrix {
+  const T* first;
+  u64 rows, depth, row_stride, depth_stride;
+  Walk<kLayerAxes> layers;
+
+  Spot at_row(u32 layer, u32 row) const {
+    return {layers(Index(layer)) + row * Index(row_stride), row < u32(rows) ? 0 : kNowhere, 0};
+  }
+  Spot at_depth(u32, u32 k) const { return {k * Index(depth_stride), k < u32(depth) ? 0 : kNowhere, 0}; }
+  bool holds(Spot spot) const { return spot.y == 0; }
+  const T* address(Spot spot) const { return first + spot.offset; }
+};
+
+// Dense [n, height, width, kChannels] images, seen as a row for each pixel of a grid and a depth of [block, tap, channel
+// in the block].
+// Forward, the grid is the convolution's output. Backward, it is the input, and the images are the output's gradient.
+template <class T, class Down, class Across, int kChannels, int kGroupChannels, int kBlock, bool kBackward>
+struct Patches {
+  const T* first;
+  u64 pixels, height, width;
+  Divisor grid_height, grid_width;
+  static constexpr bool kSpread = kBackward && Down::stride * Across::stride > 1;
+
+  Spot spot(Index offset, int y, int x, bool real) const {
+    return {kSpread ? offset : offset + (Index(y) * Index(width) + Index(x)) * kChannels, real ? y : kNowhere, x};
+  }
+  template <class Side>
+  static int origin(int place) { return kBackward ? place + Side::padding : place * Side::stride - Side::padding; }
+
+  Spot at_row(u32 layer, u32 pixel) const {
+    u32 image = pixel;
+    const int x = peel(image, grid_width), y = peel(image, grid_height);
+    return spot(image * Index(height) * Index(width) * kChannels + layer * kGroupChannels, origin<Down>(y),
+                origin<Across>(x), pixel < u32(pixels));
+  }
+  Spot at_depth(u32, u32 k) const {
+    constexpr u32 kTaps = Down::size * Across::size;
+    const u32 tap = k / kBlock % kTaps, channel = k / (kBlock * kTaps) * kBlock + k % kBlock;
+    const int direction = kBackward ? -1 : 1;
+    return spot(channel, direction * Down::dilation * int(tap / Across::size),
+                direction * Across::dilation * int(tap % Across::size), k < kGroupChannels * kTaps);
+  }
+  bool holds(Spot spot) const {
+    const u32 y = spot.y, x = spot.x;
+    if (!kSpread) return y < u32(height) && x < u32(width);
+    return y < u32(height) * Down::stride && x < u32(width) * Across::stride && y % Down::stride == 0 &&
+           x % Across::stride == 0;
+  }
+  const T* address(Spot spot) const {
+    if (kSpread) spot.offset += (u32(spot.y) / Down::stride * Index(width) + u32(spot.x) / Across::stride) * kChannels;
+    return first + spot.offset;
+  }
+};
+
+template <class Factor>
+struct Transposed : Factor {
+  Spot at_row(u32 layer, u32 row) const { return Factor::at_depth(layer, row); }
+  Spot at_depth(u32 layer, u32 k) const { return Factor::at_row(layer, k); }
+};
+)cuda";
+
+// For kWidth neighbouring channels.
+inline constexpr char kEpilogueCode[] = R"cuda(
+struct Epilogue {
+  Pack<f32, kWidth> bias, scale, shift;
+  Coder coder;
+
+  Epilogue(const Arguments& p, Index channel) {
+    if (p.has_bias) bias = load<kWidth, true>(p.bias + channel);
+    if (p.has_scale) scale = load<kWidth, true>(p.scale + channel);
+    if (p.has_shift) shift = load<kWidth, true>(p.shift + channel);
+    if (p.has_codes) coder = Coder(*p.code_scale, p.has_code_zero ? *p.code_zero : 0.0f, p.code_lo, p.code_hi);
+  }
+
+  static Pack<f32, kWidth> residual_at(const Arguments& p, Index place) {
+    return p.has_residual ? load<kWidth, true>(p.residual + place) : Pack<f32, kWidth>{};
+  }
+  __forceinline__ void write(const Arguments& p, Index place, const Pack<f32, kWidth>& product) const {
+    write(p, place, product, residual_at(p, place));
+  }
+  __forceinline__ void write(const Arguments& p, Index place, const Pack<f32, kWidth>& product,
+                             const Pack<f32, kWidth>& residual) const {
+    f32 results[kWidth], estimates[kWidth];
+    #pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      f32 v = product.at[i];
+      if (p.has_bias) v += bias.at[i];
+      if (p.has_scale) v *= scale.at[i];
+      if (p.has_shift) v += shift.at[i];
+      if (p.has_residual) v += residual.at[i];
+      estimates[i] = estimate(v);
+      results[i] = v;
+    }
+    Pack<u8, kWidth> codes;
+    if (!kEstimates || !coder.guess(codes, estimates, kEstimateError)) {
+      Pack<Result, kWidth> values;
+      #pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        narrow(values.at[i], results[i] = activation(p, results[i]));
+        if (kEstimates) codes.at[i] = coder.code_of(results[i]);
+      }
+      if (p.has_values) store<true>(p.values + place, values);
+      if (p.has_codes && !kEstimates) codes = coder.codes_of(results);
+    }
+    if (p.has_codes) store<true>(p.codes + place, codes);
+  }
+};
+)cuda";
+
+// Which result a team of kLanes threads computes, in kernels that give it just one. Neighbours take neighbouring
+// layers.
+inline constexpr char kCellCode[] = R"cuda(
+struct Cell {
+  u32 lane, layer, column, row;
+  Index place, channel;
+
+  explicit Cell(const Arguments& p) : lane(threadIdx.x % kLanes) {
+    Index number = Index(blockIdx.x) * (kThreads / kLanes) + threadIdx.x / kLanes;
+    layer = peel(number, p.layers);
+    column = peel(number, p.columns);
+    row = number;
+    place = layer * p.layer_pitch + p.row_place(Index(row)) + column;
+    channel = layer * p.layer_channels + column;
+  }
+};
+)cuda";
+
+}  // namespace torshq::detail::gpu
+
+// ---- cuda/tile_code.hpp ---------------------------------------------------------------------------------------------
+// Device code that multiplies tiles in shared memory.
+//
+// A tile's row is 128 bytes of depth, in eight swizzled chunks, and a step multiplies 32 bytes of each. Counted in
+// bytes, the tensor cores want the same fragments for every type, and the plain cores keep their sums in the same
+// places, so one layout and one way out serve them all.
+
+namespace torshq::detail::gpu {
+
+inline constexpr char kSwizzleCode[] = R"cuda(
+extern __shared__ __align__(1024) u8 shared[];
+using Chunk = Pack<u32, 4>;
+
+// Eight consecutive rows hold a chunk in different banks.
+inline u32 chunk_offset(u32 row, u32 chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
+inline Chunk& chunk_at(u32 tile, u32 row, u32 chunk) {
+  return *reinterpret_cast<Chunk*>(shared + tile + chunk_offset(row, chunk));
+}
+inline u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(shared)) + offset; }
+
+inline Chunk load_fragments(u32 offset) {
+  Chunk f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3]) : "r"(shared_address(offset)) : "memory");
+  return f;
+}
+
+// Rows of 128 swizzled bytes, in blocks of eight that lie 1024 bytes apart.
+inline u64 tile_descriptor(u32 offset) {
+  return shared_address(offset) >> 4 & 0x3FFF | 1ull << 16 | 64ull << 32 | 1ull << 62;
+}
+
+// Lets the block multiply what its threads have stored, once at most kUnfinished earlier tiles are being multiplied.
+template <int kUnfinished>
+inline void publish() {
+  if constexpr (kWarpgroups) {
+    asm volatile("wgmma.wait_group.sync.aligned %0; fence.proxy.async.shared::cta;" :: "n"(kUnfinished) : "memory");
+  }
+  __syncthreads();
+}
+// Keeps the compiler from reading a sum before this point.
+inline void pin(f32& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
+inline void pin(int& sum) { asm volatile("" : "+r"(sum) :: "memory"); }
+)cuda";
+
+// Follows kSwizzleCode.
+inline constexpr char kTileCode[] = R"cuda(
+constexpr int kStageBytes = (kRows + kColumns) * 128;
+
+// A factor whose runs lie along its rows is dealt into the tile, its rows 4a + e at a + e * kLines / 4, so that
+// neighbouring threads store to neighbouring lines.
+template <int kLines, int kRuns>
+inline u32 row_in_line(u32 line) { return kRuns == kAlongRows ? line % (kLines / 4) * 4 + line / (kLines / 4) : line; }
+
+struct Tile {
+  u32 layer, row, column;
+  explicit Tile(const Arguments& p) : layer(blockIdx.x) {
+    column = peel(layer, p.column_tiles) * kColumns;
+    row = peel(layer, p.row_tiles) * kRows;
+  }
+
+  // Asks for the tile's residuals, so that they are in the cache by the time that its sums are.
+  void prefetch(const Arguments& p) const {
+    constexpr u32 kLines = kColumns / 32;
+    for (u32 line = threadIdx.x; p.has_residual && line < kRows * kLines; line += kThreads) {
+      const u32 r = row + line / kLines, c = column + line % kLines * 32;
+      if (r >= p.rows || c >= p.columns.value) continue;
+      asm volatile("prefetch.global.L2 [%0];" :: "l"(p.residual + layer * p.layer_pitch + p.row_place(Index(r)) + c));
+    }
+  }
+};
+
+// A thread's share of the tile's results: four in each 16 x 8 block of its warp's part. With kSwapped, the
+// columns run down the blocks and the rows across.
+template <class T>
+struct Sums {
+  static constexpr int kDown = (kSwapped ? kWarpColumns : kWarpRows) / 16;
+  static constexpr int kAcross = (kSwapped ? kWarpRows : kWarpColumns) / 8, kPitch = kColumns + (kSwapped ? 4 : 8);
+  T at[kDown][kAcross][4] = {};
+
+  static u32 warp_row() { return threadIdx.x / 32 / (kColumns / kWarpColumns) * kWarpRows; }
+  static u32 warp_column() { return threadIdx.x / 32 % (kColumns / kWarpColumns) * kWarpColumns; }
+  static u32 down(int i, int e) { return i * 16 + e / 2 * 8 + threadIdx.x % 32 / 4; }
+  static u32 across(int j, int e) { return j * 8 + threadIdx.x % 4 * 2 + e % 2; }
+  static u32 row(int i, int j, int e) { return warp_row() + (kSwapped ? across(j, e) : down(i, e)); }
+  static u32 column(int i, int j, int e) { return warp_column() + (kSwapped ? down(i, e) : across(j, e)); }
+
+  template <class Visit>
+  __forceinline__ static void each(Visit visit) {
+    #pragma unroll
+    for (int i = 0; i < kDown; ++i) {
+      #pragma unroll
+      for (int j = 0; j < kAcross; ++j) {
+        #pragma unroll
+        for (int e = 0; e < 4; ++e) visit(i, j, e);
+      }
+    }
+  }
+  __forceinline__ void pin_all() { each([&](int i, int j, int e) { pin(at[i][j][e]); }); }
+
+  // Through shared memory, so that a thread writes neighbouring channels and loads their parameters once.
+  // prepare(channel) gives the function (row in the tile, sums) -> products.
+  template <class Prepare>
+  __forceinline__ void write(const Arguments& p, const Tile& tile, Index origin, Prepare prepare) {
+    T* const table = reinterpret_cast<T*>(shared);
+    publish<0>();
+    pin_all();
+    each([&](int i, int j, int e) {
+      T* const cell = table + row_in_line<kRows, kRunsOfA>(row(i, j, e)) * kPitch +
+                      row_in_line<kColumns, kRunsOfB>(column(i, j, e));
+      if (kSwapped || kRunsOfB == kAlongRows) {
+        *cell = at[i][j][e];
+      } else if (e % 2 == 0) {
+        store<true>(cell, Pack<T, 2>{{at[i][j][e], at[i][j][e + 1]}});
+      }
+    });
+    __syncthreads();
+    constexpr u32 kTeam = kColumns / kWidth;
+    const u32 own = threadIdx.x % kTeam * kWidth, rows = min(u32(p.rows) - tile.row, u32(kRows));
+    if (tile.column + own >= p.columns.value) return;
+    const Index channel = tile.layer * p.layer_channels + tile.column + own;
+    const Epilogue epilogue(p, channel);
+    const auto product = prepare(channel);
+    origin += tile.layer * p.layer_pitch + tile.column + own;
+    // Several rows are loaded before any is stored, or each would wait for memory in turn.
+    constexpr u32 kStep = kThreads / kTeam, kAtOnce = kRows / kStep < 4 ? 1 : 4;
+    #pragma unroll 1
+    for (u32 first = threadIdx.x / kTeam; first < rows; first += kAtOnce * kStep) {
+      Index places[kAtOnce];
+      Pack<f32, kWidth> products[kAtOnce], residuals[kAtOnce];
+      #pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const u32 r = min(first + i * kStep, rows - 1);
+        places[i] = origin + p.row_place(Index(tile.row + r));
+        residuals[i] = Epilogue::residual_at(p, places[i]);
+        products[i] = product(r, load<kWidth, true>(table + r * kPitch + own));
+      }
+      #pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i * kStep < rows) epilogue.write(p, places[i], products[i], residuals[i]);
+      }
+    }
+  }
+};
+)cuda";
+
+inline constexpr char kPlainCoreCode[] = R"cuda(
+constexpr int kStepsUnrolled = 1;
+
+template <class T>
+__forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
+  #pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    sums.each([&](int i, int j, int e) {
+      const Chunk a = chunk_at(stage, sums.row(i, j, e), 2 * step + half);
+      const Chunk b = chunk_at(stage + kRows * 128, sums.column(i, j, e), 2 * step + half);
+      T& sum = sums.at[i][j][e];
+      for (int word = 0; word < 4; ++word) sum = fmaf(__uint_as_float(a.at[word]), __uint_as_float(b.at[word]), sum);
+    });
+  }
+}
+)cuda";
+
+// Follows mma(), the instruction for one type.
+inline constexpr char kWarpCoreCode[] = R"cuda(
+constexpr int kStepsUnrolled = 4;
+
+template <class T>
+__forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
+  const u32 lane = threadIdx.x % 32;
+  Chunk a[Sums<T>::kDown];
+  #pragma unroll
+  for (int i = 0; i < Sums<T>::kDown; ++i) {
+    a[i] = load_fragments(stage + chunk_offset(sums.warp_row() + i * 16 + lane % 16, 2 * step + lane / 16));
+  }
+  #pragma unroll
+  for (int j = 0; j < Sums<T>::kAcross; j += 2) {
+    const u32 column = sums.warp_column() + j * 8 + lane % 8 + lane / 16 * 8;
+    const Chunk b = load_fragments(stage + kRows * 128 + chunk_offset(column, 2 * step + lane / 8 % 2));
+    #pragma unroll
+    for (int i = 0; i < Sums<T>::kDown; ++i) {
+      mma(sums.at[i][j], a[i], b.at[0], b.at[1]);
+      mma(sums.at[i][j + 1], a[i], b.at[2], b.at[3]);
+    }
+  }
+}
+)cuda";
+
+// Follows wgmma(). Four warps multiply 64 rows by all the columns, straight from shared memory, and do not wait.
+inline constexpr char kWarpgroupCoreCode[] = R"cuda(
+constexpr int kStepsUnrolled = 4;
+
+template <class T>
+__forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
+  if (step == 0) asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  wgmma(sums.at[0], tile_descriptor(stage + threadIdx.x / 128 * 64 * 128) + 2 * step,
+        tile_descriptor(stage + kRows * 128) + 2 * step);
+  if (step == kSteps - 1) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+)cuda";
+
+}  // namespace torshq::detail::gpu
+
+// ---- cuda/attention.cpp ---------------------------------------------------------------------------------------------
+// Attention that never holds its scores.
+
+namespace torshq::detail::gpu {
+namespace {
+
+// A warp's instruction, and a warpgroup's.
+std::string attention_instructions(DType type, const Target& target) {
+  const char* const name = dtype_name(type);
+  std::string places, sums;
+  for (int place = 0; place < 32; ++place) {
+    places += text(place > 0 ? ", %" : "%", place);
+    sums += text(place > 0 ? ", " : "", "\"+f\"(d[", place / 4, "][", place % 4, "])");
+  }
+  return text(half_instructions(type, target),
+              "template <bool kTransposed> __forceinline__ void wgmma(f32 (*d)[4], Chunk a, u64 b, int adds) {\n",
+              "asm volatile(\"{ .reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.",
+              name, '.', name, " {", places, "}, {%32, %33, %34, %35}, %36, add, 1, 1, %38; }\"\n: ", sums,
+              R"( : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b), "r"(adds), "n"(int(kTransposed)))",
+              R"( : "memory"); })");
+}
+
+class AttentionLowering {
+ public:
+  AttentionLowering(const RoundedAttention& attention, KernelLowering& lowering)
+      : attention_(attention),
+        lowering_(lowering),
+        query_(operand(RoundedAttention::kQuery)),
+        key_(operand(RoundedAttention::kKey)),
+        value_(operand(RoundedAttention::kValue)),
+        batch_(sub_shape(query_.layout.shape, 0, query_.layout.rank() - 2)) {}
+
+  void forward() {
+    Pass pass = start("attention", query_, 256, false);
+    add_matrix(pass.draft, "y", output(RoundedAttention::kResult, query_.extent(-2), value_.extent(-1)));
+    pass.draft.pointer("statistics", lowering_.outputs[RoundedAttention::kStatistics]);
+    finish(pass, kAttentionForwardCode, 2);
+  }
+
+  void gradient() {
+    const View by_y = operand(RoundedAttention::kYGradient), y = operand(RoundedAttention::kY);
+    const View notes = lowering_.temporary(DType::f32, {batch_.numel(), query_.extent(-2), 4});
+    Pass queries = start("attention_query_gradient", query_, 128, false);
+    add_matrix(queries.draft, "y", y);
+    add_matrix(queries.draft, "by_y", by_y);
+    add_matrix(queries.draft, "by_query", output(0, query_.extent(-2), query_.extent(-1)));
+    queries.draft.pointer("statistics", lowering_.inputs[RoundedAttention::kRowStatistics]);
+    queries.draft.pointer("notes", notes, "void");
+    finish(queries, kAttentionQueryGradientCode, 3);
+    if (!lowering_.outputs[1].present() && !lowering_.outputs[2].present()) return;
+
+    Pass keys = start("attention_key_gradient", key_, 128, true);
+    add_matrix(keys.draft, "by_y", by_y);
+    add_matrix(keys.draft, "by_key", output(1, key_.extent(-2), key_.extent(-1)));
+    add_matrix(keys.draft, "by_value", output(2, key_.extent(-2), value_.extent(-1)));
+    keys.draft.pointer("notes", notes, "void");
+    finish(keys, kAttentionKeyGradientCode, 2);
+  }
+
+ private:
+  struct Pass {
+    LaunchList draft;
+    std::int64_t blocks, shared_bytes;
+  };
+
+  bool is_wide() const { return std::max(key_.extent(-1), value_.extent(-1)) > 64; }
+
+  // In the kernel's type, with rows that can be read 16 bytes at a time.
+  View operand(RoundedAttention::Input position) const {
+    const View& given = lowering_.inputs[position];
+    const bool serves = given.dtype == attention_.type && has_runs(given, -1, RoundedAttention::kWidthUnit);
+    return serves ? given : copied_as(given, attention_.type, lowering_);
+  }
+
+  // As [batch..., rows, width]. One that nobody wants goes to the workspace.
+  View output(std::size_t position, std::int64_t rows, std::int64_t width) const {
+    View view = lowering_.outputs[position];
+    if (!view.present()) return lowering_.temporary(attention_.type, joined(batch_, {rows, width}));
+    if (!is_aligned(view, 2)) fail("cuda: attention's results must be aligned to pairs of elements");
+    const int outer = batch_.rank() - attention_.inner_axes;
+    Shape order;
+    for (int axis = 0; axis < batch_.rank(); ++axis) order.push_back(axis < outer ? axis : axis + 1);
+    view.layout = view.layout.permuted(joined(order, {outer, batch_.rank() + 1}));
+    return view;
+  }
+
+  // A block keeps half as many rows of `own` as it has threads.
+  Pass start(const char* name, const View& own, int threads, bool noted) const {
+    constexpr std::int64_t kCachedBytes = 24 << 20, kPanelBytes = 64 * 128, kNoteBytes = 64 * 16;
+    const View& mask = lowering_.inputs[RoundedAttention::kMask];
+    const std::int64_t key_width = key_.extent(-1), value_width = value_.extent(-1);
+    const std::int64_t tiles = divide_up(own.extent(-2), threads / 2), stages = is_wide() ? 2 : 3;
+    const std::int64_t stage_bytes =
+        (divide_up(key_width, 64) + divide_up(value_width, 64)) * kPanelBytes + (noted ? kNoteBytes : 0);
+    LaunchList draft = lowering_.draft(name, threads);
+    draft.types(kFactorCode);
+    draft.alias("Half", device_type(attention_.type));
+    draft.fixed("kWarpgroups", lowering_.target.has_warpgroups());
+    draft.fixed("kKeyWidth", key_width);
+    draft.fixed("kValueWidth", value_width);
+    draft.fixed("kCausal", attention_.causal);
+    draft.fixed("kMasked", mask.present());
+    draft.fixed("kBoolean", mask.dtype == DType::boolean);
+    draft.fixed("kNoted", noted);
+    draft.fixed("kStages", stages);
+    draft.fixed("kStageBytes", stage_bytes);
+    declare_writer(attention_.coded, draft, lowering_);
+    add_matrix(draft, "query", query_);
+    add_matrix(draft, "key", key_);
+    add_matrix(draft, "value", value_);
+    add_matrix(draft, "mask", mask.present() ? mask : query_);
+    draft.real("scale", attention_.scale);
+    draft.index("layers", batch_.numel());
+    draft.index("tiles", tiles);
+    const std::int64_t layer_bytes = 2 * (key_width + value_width) * std::max(query_.extent(-2), key_.extent(-2));
+    draft.index("layers_at_once", std::clamp<std::int64_t>(kCachedBytes / layer_bytes, 1, batch_.numel()));
+    return {std::move(draft), tiles * batch_.numel(), stages * stage_bytes};
+  }
+
+  // With several blocks at once, one multiplies while another takes exponentials.
+  void finish(Pass& pass, const char* code, int resident) const {
+    pass.draft.code(
+        text(kSwizzleCode, attention_instructions(attention_.type, lowering_.target), kAttentionTileCode, code));
+    lowering_.add(
+        pass.draft.finish(pass.blocks, 1, static_cast<std::size_t>(pass.shared_bytes), is_wide() ? 1 : resident));
+  }
+
+  const RoundedAttention& attention_;
+  KernelLowering& lowering_;
+  View query_, key_, value_;
+  Shape batch_;
+};
+
+}  // namespace
+
+void lower(const RoundedAttention& attention, KernelLowering& lowering) {
+  AttentionLowering passes(attention, lowering);
+  attention.gradient ? passes.gradient() : passes.forward();
+}
 
 }  // namespace torshq::detail::gpu
 
@@ -876,88 +2095,23 @@ BlasHandle make_blas_handle();
 class BlasProduct : Pinned {
  public:
   BlasProduct(cublasLtHandle_t handle, const BlasShape& shape);
-  // `addresses` are those of a, b, c and the workspace.
+  // `addresses` are those of a, b, c, the workspace and any bias.
   void launch(const std::uint64_t* addresses, cudaStream_t stream) const;
 
  private:
   using MatrixLayout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
-  static MatrixLayout transposed_layout(const BlasShape& shape, const BlasShape::Matrix& matrix, std::int64_t rows,
-                                        std::int64_t columns);
+  static MatrixLayout transposed_layout(const BlasShape& shape, const BlasShape::Matrix& matrix, DType dtype,
+                                        std::int64_t rows, std::int64_t columns);
   void choose_algorithm(const BlasShape& shape);
 
   cublasLtHandle_t handle_;
+  bool adds_bias_;
   Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation_;
   MatrixLayout a_, b_, c_;
   cublasLtMatmulHeuristicResult_t choice_{};
 };
 
 }  // namespace torshq::detail::gpu
-
-// ---- base/error.hpp -------------------------------------------------------------------------------------------------
-// Errors, and the text that goes into them.
-
-namespace torshq {
-
-// what() names the op, layer or file, the cause, and the values.
-class Error : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
-class Shape;
-class Device;
-enum class DType;
-
-namespace detail {
-
-// One part of a message. It only refers to its value, which keeps the code at each of the many calls small. Numbers are
-// written the same way in every locale.
-class Piece {
- public:
-  Piece(const char* value) : kind_(Kind::literal), address_(value) {}
-  Piece(const std::string& value) : kind_(Kind::string), address_(&value) {}
-  Piece(const Shape& value) : kind_(Kind::shape), address_(&value) {}
-  Piece(const Device& value) : kind_(Kind::device), address_(&value) {}
-  TORSHQ_INLINE Piece(double value) : kind_(Kind::real), real_(value) {}
-  Piece(char value) : kind_(Kind::character), whole_(static_cast<unsigned char>(value)) {}
-  Piece(DType value) : kind_(Kind::dtype), whole_(static_cast<std::uint64_t>(value)) {}
-  template <class Integer, std::enable_if_t<std::is_integral_v<Integer>, int> = 0>
-  Piece(Integer value)
-      : kind_(std::is_signed_v<Integer> ? Kind::integer : Kind::natural), whole_(static_cast<std::uint64_t>(+value)) {}
-
-  void append_to(std::string& message) const;
-
- private:
-  enum class Kind { literal, string, shape, device, real, character, dtype, integer, natural };
-  Kind kind_;
-  union {
-    const void* address_;
-    double real_;
-    std::uint64_t whole_;
-  };
-};
-
-std::string join_pieces(std::initializer_list<Piece> pieces);
-[[noreturn]] void raise(std::initializer_list<Piece> pieces);
-
-template <class... Parts>
-std::string text(const Parts&... parts) {
-  return join_pieces({parts...});
-}
-
-// The one way in which the library reports an error.
-template <class... Parts>
-[[noreturn]] void fail(const Parts&... parts) {
-  raise({parts...});
-}
-
-// `value` with this many decimals, and a point in every locale.
-std::string fixed(double value, int decimals);
-// "812 B", "12.4 KB", "3.1 MB", in powers of 1000.
-std::string byte_count(std::uint64_t bytes);
-
-}  // namespace detail
-}  // namespace torshq
 
 // ---- base/half.hpp --------------------------------------------------------------------------------------------------
 // f16 and bf16 as bit patterns. Narrowing rounds to even and keeps NaN; widening is exact.
@@ -1038,23 +2192,23 @@ BlasHandle make_blas_handle() {
 
 BlasProduct::BlasProduct(cublasLtHandle_t handle, const BlasShape& shape)
     : handle_(handle),
-      a_(transposed_layout(shape, shape.a, shape.m, shape.k)),
-      b_(transposed_layout(shape, shape.b, shape.k, shape.n)),
-      c_(transposed_layout(shape, shape.c, shape.m, shape.n)) {
+      adds_bias_(shape.adds_bias),
+      a_(transposed_layout(shape, shape.a, shape.dtype, shape.m, shape.k)),
+      b_(transposed_layout(shape, shape.b, shape.dtype, shape.k, shape.n)),
+      c_(transposed_layout(shape, shape.c, shape.result_dtype, shape.m, shape.n)) {
   cublasLtMatmulDesc_t operation = nullptr;
   check(cublasLtMatmulDescCreate(&operation, compute_type(shape), CUDA_R_32F), "describing a matmul to cuBLASLt");
   operation_.reset(operation);
   const auto set = cublasLtMatmulDescSetAttribute;
   set_attribute(set, operation_, CUBLASLT_MATMUL_DESC_TRANSA, shape.b.by_rows ? CUBLAS_OP_N : CUBLAS_OP_T);
   set_attribute(set, operation_, CUBLASLT_MATMUL_DESC_TRANSB, shape.a.by_rows ? CUBLAS_OP_N : CUBLAS_OP_T);
+  if (adds_bias_) set_attribute(set, operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
   choose_algorithm(shape);
 }
 
 BlasProduct::MatrixLayout BlasProduct::transposed_layout(const BlasShape& shape, const BlasShape::Matrix& matrix,
-                                                         std::int64_t rows, std::int64_t columns) {
-  const cudaDataType type = shape.dtype == DType::f16    ? CUDA_R_16F
-                            : shape.dtype == DType::bf16 ? CUDA_R_16BF
-                                                         : CUDA_R_32F;
+                                                         DType dtype, std::int64_t rows, std::int64_t columns) {
+  const cudaDataType type = dtype == DType::f16 ? CUDA_R_16F : dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F;
   cublasLtMatrixLayout_t created = nullptr;
   check(cublasLtMatrixLayoutCreate(&created, type, static_cast<std::uint64_t>(matrix.by_rows ? columns : rows),
                                    static_cast<std::uint64_t>(matrix.by_rows ? rows : columns), matrix.pitch),
@@ -1075,7 +2229,8 @@ void BlasProduct::choose_algorithm(const BlasShape& shape) {
   };
   prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{shape.workspace_bytes});
   // Slices of the depth are summed in f32, in a fixed order.
-  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+         std::uint32_t{shape.may_slice ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE : CUBLASLT_REDUCTION_SCHEME_NONE});
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, static_cast<std::uint32_t>(shape.b.alignment));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, static_cast<std::uint32_t>(shape.a.alignment));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, static_cast<std::uint32_t>(shape.c.alignment));
@@ -1093,6 +2248,7 @@ void BlasProduct::choose_algorithm(const BlasShape& shape) {
 void BlasProduct::launch(const std::uint64_t* addresses, cudaStream_t stream) const {
   const float one = 1, zero = 0;
   const auto at = [&](int place) { return bit_cast<void*>(addresses[place]); };
+  if (adds_bias_) set_attribute(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, at(4));
   check(cublasLtMatmul(handle_, operation_.get(), &one, at(1), b_.get(), at(0), a_.get(), &zero, at(2), c_.get(), at(2),
                        c_.get(), &choice_.algo, at(3), choice_.workspaceSize, stream),
         "a cuBLASLt matmul");
@@ -1221,6 +2377,7 @@ class Card : Pinned {
   };
 
   CUcontext context() const { return context_; }
+  const Target& target() const { return target_; }
   cudaStream_t stream() const { return stream_.get(); }
   void synchronize() const;
 
@@ -1652,6 +2809,62 @@ inline f32 quantize(f32 a, f32 scale, f32 zero, f32 lo, f32 hi) {
   const f32 code = unclamped_code(a, scale, zero);
   return code != code ? zero : clip(code, lo, hi);
 }
+
+// quantize() without its division. A product with the inverse is within 2^-21 of the quotient, so only near a tie is
+// the code in doubt.
+struct Coder {
+  static constexpr f32 kRounder = 0x1.8p23f;  // adding it leaves an integer in the lowest bits
+  f32 scale, zero, lo, hi, inverse;
+
+  Coder() = default;
+  Coder(f32 step, f32 middle, f32 least, f32 most) : scale(step), zero(middle), lo(least), hi(most), inverse(1.0f / step) {}
+
+  // False if a code is in doubt. Each value may be off by `error` times one more than its size.
+  template <int kCount>
+  __forceinline__ bool guess(Pack<u8, kCount>& codes, const f32 (&values)[kCount], f32 error) const {
+    const f32 slope = fabsf(inverse) * (0x1p-21f + error), limit = 0.499999f - fabsf(inverse) * error;
+    bool sure = true;
+    #pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const f32 raised = fmaf(values[i], inverse, kRounder);
+      sure &= fmaf(fabsf(values[i]), slope, fabsf(fmaf(values[i], inverse, kRounder - raised))) < limit;
+      codes.at[i] = __float_as_uint(fminf(fmaxf(raised + zero, lo + kRounder), hi + kRounder));
+    }
+    return sure;
+  }
+  u8 code_of(f32 value) const { return int(quantize(value, scale, zero, lo, hi)); }
+  template <int kCount>
+  __forceinline__ Pack<u8, kCount> codes_of(const f32 (&values)[kCount]) const {
+    Pack<u8, kCount> codes;
+    if (guess(codes, values, 0)) return codes;
+    #pragma unroll
+    for (int i = 0; i < kCount; ++i) codes.at[i] = code_of(values[i]);
+    return codes;
+  }
+};
+
+// Estimates of the activations from the card's own approximations, which only settle codes that are not in doubt.
+// Over all floats, the worst is off by a quarter of kEstimateError times one more than its size.
+constexpr f32 kEstimateError = 0x1p-20f, kLog2E = 1.4426950409f;
+inline f32 rough_exp2(f32 a) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+inline f32 rough_inverse(f32 a) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+inline f32 rough_silu(f32 x) { return x * rough_inverse(1 + rough_exp2(x * -kLog2E)); }
+inline f32 rough_gelu_tanh(f32 x) {
+  return x * rough_inverse(1 + rough_exp2(x * fmaf(x * x, -0.10294324f, -2.3022082f)));
+}
+inline f32 rough_gelu(f32 x) {
+  constexpr f32 kFit[] = {0.584000527f, -0.604719442f, 0.540704832f, -0.0471343883f, 0.119202809f};
+  const f32 t = rough_inverse(fmaf(fabsf(x), 0.25f, 1));
+  f32 tail = -0.0920527858f;
+  for (const f32 coefficient : kFit) tail = fmaf(tail, t, coefficient);
+  return fmaf(-fabsf(x) * t, tail * rough_exp2(x * x * (-0.5f * kLog2E)), fmaxf(x, 0));
+}
 )cuda";
 
 // The CPU's own texts of the elementary functions, over a vocabulary of single floats.
@@ -1670,10 +2883,11 @@ inline f32 select(bool where, f32 yes, f32 no) { return where ? yes : no; }
 inline f32 zeros() { return 0; }
 inline i32 to_bits(f32 a) { return __float_as_int(a); }
 inline f32 from_bits(i32 a) { return __int_as_float(a); }
-inline i32 to_int(f32 a) { return __float2int_rz(a); }
+// The texts round and convert only small numbers, for which an addition is faster than the card's conversions.
+inline f32 round(f32 a) { return a + Coder::kRounder - Coder::kRounder; }
+inline i32 to_int(f32 a) { return to_bits(a + Coder::kRounder) - to_bits(Coder::kRounder); }
 inline f32 to_float(i32 a) { return a; }
 inline f32 mul_add(f32 a, f32 b, f32 c) { return fmaf(a, b, c); }
-inline f32 round(f32 a) { return rintf(a); }
 inline f32 abs(f32 a) { return fabsf(a); }
 inline f32 with_sign_of(f32 size, f32 a) { return from_bits(to_bits(size) | (to_bits(a) & 0x80000000)); }
 inline bool is_nan(f32 a) { return a != a; }
@@ -1682,7 +2896,7 @@ inline f32 at_most(f32 a, f32 hi) { return hi < a ? hi : a; }
 inline f32 power_of_two(i32 exponent) { return from_bits(u32(exponent + 127) << 23); }
 inline f32 scaled_unless(bool vanishes, f32 a, f32 exponent) {
   const i32 whole = to_int(exponent), half = whole >> 1;
-  return vanishes ? 0.0f : a * power_of_two(half) * power_of_two(whole - half);
+  return a * power_of_two(half) * power_of_two(vanishes ? -127 : whole - half);  // which is 0, with no branch
 }
 inline f64 times(f64 a, f64 b) { return a * b; }
 template <class To, class From>
@@ -2038,221 +3252,6 @@ void ModuleCache::trim() {
 
 }  // namespace torshq::detail::gpu
 
-// ---- cuda/launch_list.hpp -------------------------------------------------------------------------------------------
-// Writes the source of one device kernel, and its arguments beside it.
-//
-// What belongs to a model (windows, channels, programs) is compiled in, and what belongs to a batch is an argument, so
-// a new batch size or sequence length seldom needs new code.
-
-namespace torshq::detail::gpu {
-
-inline constexpr int kBlockThreads = 256;
-
-// The exponent of the least power of two that is at least `value`.
-constexpr int log2_up(std::int64_t value) {
-  int exponent = 0;
-  while ((std::int64_t{1} << exponent) < value) ++exponent;
-  return exponent;
-}
-
-// All axes but the last two, coalesced.
-Layout batch_axes(const Layout& layout);
-
-// One past the furthest element from the first.
-std::int64_t reach(const Layout& layout);
-
-// Whether `run` neighbours along `axis`, from any multiple of `run`, can be read in one aligned access.
-bool has_runs(const View& view, int axis, std::int64_t run);
-// The same for the elements of a dense operand.
-bool is_aligned(const View& view, std::int64_t run);
-
-const char* device_type(DType dtype);
-std::string axis_type(const Window& window, int axis);
-
-// Device code defines `void run(const Arguments& p)`. It sees the prelude, `Index` (32 bits unless the extents need
-// more), `kThreads`, and whatever is declared here.
-class LaunchList {
- public:
-  LaunchList(const char* name, bool wide_index, int threads = kBlockThreads);
-
-  void fixed(const std::string& name, std::int64_t value);
-  void alias(const std::string& name, const std::string& type);
-  // Before Arguments, and after it.
-  void types(const std::string& code) { definitions_ += code; }
-  void code(const std::string& code) { code_ += code; }
-
-  // Members of Arguments.
-  void index(const std::string& name, std::int64_t value);
-  void real(const std::string& name, float value);
-  void divisor(const std::string& name, std::int64_t value);
-  // Turns a position in the layout's row-major order into an offset.
-  void walk(const std::string& name, const Layout& layout);
-  // With a constant `has_<name>`, false when the view is absent.
-  void pointer(const std::string& name, const View& view, const char* type = nullptr);
-  void constant(const std::string& name, std::uint32_t slot, bool integer);
-
-  // A member of any other type, and then its words.
-  void member(const std::string& declaration);
-  void put(std::int64_t word) { task_.words.push_back(static_cast<std::uint64_t>(word)); }
-  void put_address(const View& view) { task_.bind(view); }
-  void put_divisor(std::int64_t value);
-  void put_walk(const Layout& coalesced, int outer_axes);
-
-  // `resident` blocks are to fit on a multiprocessor at once, which limits their registers. With 0, the compiler
-  // chooses, and spares registers.
-  Task finish(std::int64_t blocks, std::int64_t slices = 1, std::size_t shared_bytes = 0, int resident = 0);
-  // With a thread for each item.
-  Task finish_for(std::int64_t items) { return finish(divide_up(items, task_.threads)); }
-
- private:
-  Task task_;
-  std::string definitions_, members_, code_;
-};
-
-// The lowering of one kernel.
-class KernelLowering {
- public:
-  KernelLowering(const Signature& signature, const Target& card);
-
-  const std::vector<View>& inputs;
-  const std::vector<View>& outputs;
-  const Target& target;
-
-  LaunchList draft(const char* name, int threads = kBlockThreads) const { return {name, wide_index_, threads}; }
-  // Dense, and valid until the routine's end.
-  View temporary(DType dtype, const Shape& shape);
-  void add(Task task) { routine_.tasks.push_back(std::move(task)); }
-  Routine finish() { return std::move(routine_); }
-
- private:
-  Routine routine_;
-  bool wide_index_ = false;
-};
-
-}  // namespace torshq::detail::gpu
-
-// ---- cuda/lower.hpp -------------------------------------------------------------------------------------------------
-// How each kind of kernel becomes launches.
-
-namespace torshq::detail::gpu {
-
-void lower(const Map& map, KernelLowering& lowering);
-void lower(const Matmul& matmul, KernelLowering& lowering);
-void lower(const Conv& conv, KernelLowering& lowering);
-void lower(const Pooling& pooling, KernelLowering& lowering);
-void lower(const Softmax& softmax, KernelLowering& lowering);
-void lower(const Normalize& normalize, KernelLowering& lowering);
-void lower(const Gather& gather, KernelLowering& lowering);
-void lower(const ScatterAdd& scatter, KernelLowering& lowering);
-void lower(const Paste& paste, KernelLowering& lowering);
-void lower(const Histogram& histogram, KernelLowering& lowering);
-void lower(const PackWeights& pack, KernelLowering& lowering);
-void lower(const UnpackWeights& unpack, KernelLowering& lowering);
-void lower(const IntegerLayer& layer, KernelLowering& lowering);
-void lower(const Attention& attention, KernelLowering& lowering);
-void lower(const IntegerAttention& attention, KernelLowering& lowering);
-
-// The view itself if it is dense, else a copy in the workspace.
-View made_dense(const View& view, KernelLowering& lowering);
-
-}  // namespace torshq::detail::gpu
-
-// ---- cuda/product.hpp -----------------------------------------------------------------------------------------------
-// What float and integer products share when they are lowered.
-
-namespace torshq::detail::gpu {
-
-inline constexpr std::int64_t kFloatRun = 4;
-
-// One side of a product, as a struct of product_code.hpp.
-struct Factor {
-  // Along which axis neighbours can be read in one access.
-  enum class Runs { none, along_depth, along_rows };
-  std::string type;
-  Runs runs = Runs::none;
-  bool deep = false;  // neighbours in depth are neighbours in memory, whatever their alignment
-  std::function<void(LaunchList&)> put_words;
-  const char* type_code = "";  // defines the type, if product_code.hpp does not
-};
-
-// `view` is [layers..., rows, depth]. Runs are `run` elements long.
-Factor matrix_factor(const View& view, std::int64_t run);
-// How the windows of images make a factor's depth.
-struct Patching {
-  Window window;
-  std::int64_t groups = 1;
-  std::int64_t block = 1;  // the channels that a tap takes before the next tap does
-  bool backward = false;
-
-  std::int64_t taps() const { return std::int64_t{window.size[0]} * window.size[1]; }
-};
-// The windows of dense `images` [n, h, w, c] for each pixel of `grid` [n, gh, gw, any].
-Factor patch_factor(const View& images, const Shape& grid, const Patching& patching, std::int64_t run);
-Factor transposed(Factor factor);
-
-// The operands of an Epilogue, at its positions.
-struct Destination {
-  Epilogue epilogue;
-  View inputs[Epilogue::kInputs];
-  View outputs[Epilogue::kOutputs];
-
-  // Those of the kernel being lowered.
-  Destination(const Epilogue& stages, const KernelLowering& lowering);
-  // No stage at all.
-  explicit Destination(const View& values) { outputs[Epilogue::kValues] = values; }
-
-  const View& result() const { return outputs[outputs[Epilogue::kValues].present() ? 0 : 1]; }
-  bool has_stages() const;
-  // `run` channels of a result lie together. Returns kWidth, the channels that a thread writes at once.
-  std::int64_t declare(LaunchList& draft, std::int64_t run) const;
-};
-
-struct DeviceProduct {
-  Factor a, b;
-  std::int64_t layers = 1, rows = 0, columns = 0, depth = 0;
-  // The result is [rows, layers, columns], as a convolution's is, and otherwise [layers, rows, columns].
-  bool layers_are_channels = false;
-  // Where the rows start, if they are scattered through the result. Such a product is never cut into slices.
-  std::optional<Layout> row_places = std::nullopt;
-  // Each result is one chain of multiply-adds, on the plain cores.
-  bool exact = false;
-  // If not 0, the second factor is packed weights, and the chain starts anew with each of their pieces. Groups have
-  // this size, a multiple of 8.
-  std::int64_t group_size = 0;
-
-  std::int64_t count() const { return layers * rows * columns; }
-  // Too thin for tiles: the groups of a depthwise convolution.
-  bool is_thin() const;
-  // So few that the time goes into reading the other factor once.
-  bool has_few_rows() const { return layers == 1 && rows <= 4; }
-  void declare(LaunchList& draft) const;
-};
-
-// The rows and columns that a block computes, and the cores that it uses.
-struct Tiling {
-  enum class Core { plain, warp, warpgroup };
-  // The first four are those of MatmulPrecision.
-  enum class Operands { f32, tf32, bf16, f16, codes };
-  Operands operands;
-  Core core = Core::plain;
-  int rows = 0, columns = 0, warp_rows = 0, warp_columns = 0;
-  bool swapped = false;  // the second factor is the instruction's first, and comes from registers
-
-  // Halves the tile while there are fewer than `wanted` of them.
-  Tiling(Operands types, const DeviceProduct& product, std::int64_t wanted, const Target& target);
-
-  int threads() const { return rows / warp_rows * (columns / warp_columns) * 32; }
-  std::int64_t tiles(const DeviceProduct& product) const;
-  std::size_t shared_bytes(int stages) const;
-  void declare(LaunchList& draft, const DeviceProduct& product, const Target& target) const;
-};
-
-// Columns that are the depth of `patches` are written in the order [channel, tap].
-void lower_float_product(const DeviceProduct& product, MatmulPrecision precision, const Destination& destination,
-                         KernelLowering& lowering, const Patching& patches = {});
-
-}  // namespace torshq::detail::gpu
-
 // ---- cuda/conv.cpp --------------------------------------------------------------------------------------------------
 // The three passes of a convolution, as products whose factors are windows of images.
 
@@ -2508,6 +3507,11 @@ class Backend : Pinned {
                                  std::int64_t /*out*/) const {
     return false;
   }
+  virtual bool coded_results() const { return false; }
+  virtual bool rounded_attention() const { return false; }
+  // f16 or bf16 if the step rounds this f32 input to that type before all else, and so takes it in either; else f32. A
+  // back end that ever says so also writes the first result of a product or a norm, and attention's, in that type.
+  virtual DType rounded_type(const Step& /*step*/, std::size_t /*input*/) const { return DType::f32; }
   virtual std::size_t packed_bytes(const CodeMatrix& matrix) const = 0;
 
   virtual void execute(const Kernel& kernel, const KernelCall& call) = 0;
@@ -2614,6 +3618,22 @@ class CudaBackend final : public Backend {
 
   void synchronize() override { card_.synchronize(); }
   bool half_matmul() const override { return true; }
+  bool coded_results() const override { return true; }
+  bool integer_attention(const IntegerAttention& kernel, std::int64_t width, std::int64_t out) const override {
+    return fuses(kernel, width, out, card_.target());
+  }
+  bool rounded_attention() const override { return card_.target().has_tensor_cores(); }
+  DType rounded_type(const Step& step, std::size_t input) const override {
+    if (const auto* attention = std::get_if<RoundedAttention>(&step.kernel)) {
+      const bool rounds =
+          input <= RoundedAttention::kValue || input == RoundedAttention::kY || input == RoundedAttention::kYGradient;
+      return rounds ? attention->type : DType::f32;
+    }
+    const auto* matmul = std::get_if<Matmul>(&step.kernel);
+    if (matmul == nullptr || input < Matmul::kA) return DType::f32;
+    return gpu::rounded_type(*matmul, step.inputs[Matmul::kA].layout.shape, step.inputs[Matmul::kB].layout.shape,
+                             card_.target());
+  }
   std::size_t packed_bytes(const CodeMatrix& matrix) const override { return packed_size(matrix); }
 
   void execute(const Kernel& kernel, const KernelCall& call) override {
@@ -2924,184 +3944,6 @@ __forceinline__ void run(const Arguments& p) {
 
 }  // namespace torshq::detail::gpu
 
-// ---- cuda/product_code.hpp ------------------------------------------------------------------------------------------
-// Device code that all products share: where their factors come from, and what follows them.
-//
-// A product has layers (a batch, or a convolution's groups), each a [rows, depth] factor times the transpose of a
-// [columns, depth] one.
-
-namespace torshq::detail::gpu {
-
-// A factor gives a Spot for a row and one for a depth. Their sum names an element, so a loop over both divides once
-// for each, and not once for each pair.
-inline constexpr char kFactorCode[] = R"cuda(
-struct Spot {
-  Index offset;
-  int y, x;
-};
-inline Spot operator+(Spot a, Spot b) { return {a.offset + b.offset, a.y + b.y, a.x + b.x}; }
-constexpr int kNowhere = -(1 << 29);
-enum Runs { kNoRuns, kAlongDepth, kAlongRows };
-
-inline int dot_codes(u32 unsigned_codes, u32 signed_codes, int sum) {
-  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(unsigned_codes), "r"(signed_codes));
-  return sum;
-}
-
-template <int kLanes, class T>
-inline T sum_of_lanes(T sum) {
-  for (int distance = 1; distance < kLanes; distance *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
-  return sum;
-}
-
-// Zeros for what is outside.
-template <int kCount, class Factor>
-inline Pack<f32, kCount> values_at(const Factor& factor, Spot spot) {
-  Pack<f32, kCount> values = {};
-  if (factor.holds(spot)) {
-    const auto stored = load<kCount, true>(factor.address(spot));
-    for (int i = 0; i < kCount; ++i) values.at[i] = widen(stored.at[i]);
-  }
-  return values;
-}
-
-template <class T, int kLayerAxes>
-struct Matrix {
-  const T* first;
-  u64 rows, depth, row_stride, depth_stride;
-  Walk<kLayerAxes> layers;
-
-  Spot at_row(u32 layer, u32 row) const {
-    return {layers(Index(layer)) + row * Index(row_stride), row < u32(rows) ? 0 : kNowhere, 0};
-  }
-  Spot at_depth(u32, u32 k) const { return {k * Index(depth_stride), k < u32(depth) ? 0 : kNowhere, 0}; }
-  bool holds(Spot spot) const { return spot.y == 0; }
-  const T* address(Spot spot) const { return first + spot.offset; }
-};
-
-// Dense [n, height, width, kChannels] images, seen as a row for each pixel of a grid and a depth of [block, tap, channel
-// in the block].
-// Forward, the grid is the convolution's output. Backward, it is the input, and the images are the output's gradient.
-template <class T, class Down, class Across, int kChannels, int kGroupChannels, int kBlock, bool kBackward>
-struct Patches {
-  const T* first;
-  u64 pixels, height, width;
-  Divisor grid_height, grid_width;
-  static constexpr bool kSpread = kBackward && Down::stride * Across::stride > 1;
-
-  Spot spot(Index offset, int y, int x, bool real) const {
-    return {kSpread ? offset : offset + (Index(y) * Index(width) + Index(x)) * kChannels, real ? y : kNowhere, x};
-  }
-  template <class Side>
-  static int origin(int place) { return kBackward ? place + Side::padding : place * Side::stride - Side::padding; }
-
-  Spot at_row(u32 layer, u32 pixel) const {
-    u32 image = pixel;
-    const int x = peel(image, grid_width), y = peel(image, grid_height);
-    return spot(image * Index(height) * Index(width) * kChannels + layer * kGroupChannels, origin<Down>(y),
-                origin<Across>(x), pixel < u32(pixels));
-  }
-  Spot at_depth(u32, u32 k) const {
-    constexpr u32 kTaps = Down::size * Across::size;
-    const u32 tap = k / kBlock % kTaps, channel = k / (kBlock * kTaps) * kBlock + k % kBlock;
-    const int direction = kBackward ? -1 : 1;
-    return spot(channel, direction * Down::dilation * int(tap / Across::size),
-                direction * Across::dilation * int(tap % Across::size), k < kGroupChannels * kTaps);
-  }
-  bool holds(Spot spot) const {
-    const u32 y = spot.y, x = spot.x;
-    if (!kSpread) return y < u32(height) && x < u32(width);
-    return y < u32(height) * Down::stride && x < u32(width) * Across::stride && y % Down::stride == 0 &&
-           x % Across::stride == 0;
-  }
-  const T* address(Spot spot) const {
-    if (kSpread) spot.offset += (u32(spot.y) / Down::stride * Index(width) + u32(spot.x) / Across::stride) * kChannels;
-    return first + spot.offset;
-  }
-};
-
-template <class Factor>
-struct Transposed : Factor {
-  Spot at_row(u32 layer, u32 row) const { return Factor::at_depth(layer, row); }
-  Spot at_depth(u32 layer, u32 k) const { return Factor::at_row(layer, k); }
-};
-)cuda";
-
-// For kWidth neighbouring channels.
-inline constexpr char kEpilogueCode[] = R"cuda(
-struct Epilogue {
-  Pack<f32, kWidth> bias, scale, shift;
-  f32 code_scale, code_inverse, code_zero;
-
-  Epilogue(const Arguments& p, Index channel) {
-    if (p.has_bias) bias = load<kWidth, true>(p.bias + channel);
-    if (p.has_scale) scale = load<kWidth, true>(p.scale + channel);
-    if (p.has_shift) shift = load<kWidth, true>(p.shift + channel);
-    if (p.has_codes) code_scale = *p.code_scale;
-    if (p.has_codes) code_inverse = 1.0f / code_scale;
-    code_zero = p.has_code_zero ? *p.code_zero : 0.0f;
-  }
-
-  // As quantize(). A product with the inverse is within 2^-21 of the quotient, so only near a tie does it divide.
-  Pack<u8, kWidth> codes_of(const Arguments& p, const f32 (&values)[kWidth]) const {
-    constexpr f32 kRounder = 0x1.8p23f;
-    int codes[kWidth];
-    bool sure = true;
-    for (int i = 0; i < kWidth; ++i) {
-      const f32 near = values[i] * code_inverse, whole = near + kRounder - kRounder;
-      sure &= fmaf(fabsf(near), 0x1p-21f, fabsf(near - whole)) < 0.5f;
-      codes[i] = fminf(fmaxf(whole + code_zero, p.code_lo), p.code_hi);
-    }
-    if (!sure) {
-      #pragma unroll
-      for (int i = 0; i < kWidth; ++i) codes[i] = quantize(values[i], code_scale, code_zero, p.code_lo, p.code_hi);
-    }
-    Pack<u8, kWidth> bytes;
-    for (int i = 0; i < kWidth; ++i) bytes.at[i] = codes[i];
-    return bytes;
-  }
-
-  void write(const Arguments& p, Index place, const Pack<f32, kWidth>& product) const {
-    Pack<f32, kWidth> residual;
-    if (p.has_residual) residual = load<kWidth, true>(p.residual + place);
-    Pack<Result, kWidth> values;
-    f32 results[kWidth];
-    #pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      f32 v = product.at[i];
-      if (p.has_bias) v += bias.at[i];
-      if (p.has_scale) v *= scale.at[i];
-      if (p.has_shift) v += shift.at[i];
-      if (p.has_residual) v += residual.at[i];
-      results[i] = activation(p, v);
-      narrow(values.at[i], results[i]);
-    }
-    if (p.has_values) store<true>(p.values + place, values);
-    if (p.has_codes) store<true>(p.codes + place, codes_of(p, results));
-  }
-};
-)cuda";
-
-// Which result a team of kLanes threads computes, in kernels that give it just one. Neighbours take neighbouring
-// layers.
-inline constexpr char kCellCode[] = R"cuda(
-struct Cell {
-  u32 lane, layer, column, row;
-  Index place, channel;
-
-  explicit Cell(const Arguments& p) : lane(threadIdx.x % kLanes) {
-    Index number = Index(blockIdx.x) * (kThreads / kLanes) + threadIdx.x / kLanes;
-    layer = peel(number, p.layers);
-    column = peel(number, p.columns);
-    row = number;
-    place = layer * p.layer_pitch + p.row_place(Index(row)) + column;
-    channel = layer * p.layer_channels + column;
-  }
-};
-)cuda";
-
-}  // namespace torshq::detail::gpu
-
 // ---- cuda/float_product.cpp -----------------------------------------------------------------------------------------
 // Float products, and matmul.
 //
@@ -3173,33 +4015,53 @@ std::optional<BlasShape::Matrix> blas_matrix(const View& view) {
   return std::nullopt;
 }
 
+constexpr double kWorthALibraryCall = 1 << 27;
+constexpr std::int64_t kMostBlasLayers = 65535;
+
 // False when the product is small, or has strides that cuBLASLt cannot express.
-bool lower_with_blas(const DeviceProduct& product, MatmulPrecision precision, const Destination& destination,
-                     KernelLowering& lowering) {
-  constexpr double kWorthALibraryCall = 1 << 27;
-  constexpr std::int64_t kMostLayers = 65535, kWorkspaceBytes = 32 << 20;
-  const View& a = lowering.inputs[Matmul::kA];
-  const View& b = lowering.inputs[Matmul::kB];
+//
+// A plan may give a product of rounded operands another type of result or a bias, for which cuBLASLt takes another
+// algorithm. That changes no bits as long as it leaves the depth whole, and a deep product has just one form.
+bool lower_with_blas(const DeviceProduct& product, const View& a, const View& b, MatmulPrecision precision,
+                     bool rounded, Destination destination, KernelLowering& lowering) {
+  constexpr std::int64_t kWorkspaceBytes = 32 << 20;
   const auto first = blas_matrix(a), second = blas_matrix(b);
   if (static_cast<double>(product.count()) * static_cast<double>(product.depth) < kWorthALibraryCall ||
-      product.layers > kMostLayers || !first || !second) {
+      product.layers > kMostBlasLayers || !first || !second) {
     return false;
   }
-  const View& values = destination.outputs[Epilogue::kValues];
-  View c = values.present() ? values : lowering.temporary(DType::f32, {product.count()});
+  const bool whole = rounded && product.depth <= 2 * std::max(product.rows, product.columns);
+  const View values = destination.outputs[Epilogue::kValues];
+  View bias;
+  if (whole && is_aligned(destination.inputs[Epilogue::kBias], kFloatRun))
+    std::swap(bias, destination.inputs[Epilogue::kBias]);
+  const bool plain = !destination.has_stages();
+  const bool direct =
+      values.present() && (!rounded || values.dtype == DType::f32 || (whole && plain && !bias.present()));
+  View c = direct ? values : lowering.temporary(DType::f32, {product.count()});
   c.layout = Layout::dense({product.layers, product.rows, product.columns});
   const View workspace = lowering.temporary(DType::u8, {kWorkspaceBytes});
 
   Task task;
   task.name = "cublas";
-  task.blas_shape =
-      std::make_shared<const BlasShape>(BlasShape{product.layers, product.rows, product.columns, product.depth, *first,
-                                                  *second, *blas_matrix(c), a.dtype, precision, kWorkspaceBytes});
+  task.blas_shape = std::make_shared<const BlasShape>(
+      BlasShape{product.layers, product.rows, product.columns, product.depth, *first, *second, *blas_matrix(c), a.dtype,
+                c.dtype, precision, kWorkspaceBytes, bias.present(), !whole});
   for (const View* view : {&a, &b, &std::as_const(c), &workspace}) task.bind(*view);
+  if (bias.present()) task.bind(bias);
   lowering.add(std::move(task));
   c.layout = Layout::dense({1, product.count()});
-  if (destination.has_stages()) lower_finish(c, product.columns, {}, destination, lowering);
+  if (!plain || !direct) lower_finish(c, product.columns, {}, destination, lowering);
   return true;
+}
+
+// A matrix stays by rows or by columns, so that it is rounded in one pass along its memory.
+View rounded_operand(const View& view, DType type, KernelLowering& lowering) {
+  if (view.dtype == type && blas_matrix(view)) return view;
+  Shape order;
+  while (order.rank() < view.layout.rank()) order.push_back(order.rank());
+  if (view.stride(-2) < view.stride(-1)) std::swap(order[-2], order[-1]);
+  return copied_as(view, type, lowering, order);
 }
 
 }  // namespace
@@ -3248,9 +4110,27 @@ void lower_float_product(const DeviceProduct& product, MatmulPrecision precision
                lowering);
 }
 
+// With a short side, rounding the other operand would take as long as the product does.
+DType rounded_type(const Matmul& matmul, const Shape& a, const Shape& b, const Target& target) {
+  constexpr std::int64_t kShortest = 128;
+  const bool worth = target.has_tensor_cores() && std::min(a[-2], b[-1]) >= kShortest &&
+                     static_cast<double>(a.numel()) * static_cast<double>(b[-1]) >= kWorthALibraryCall;
+  if (worth && matmul.precision == MatmulPrecision::bf16) return DType::bf16;
+  return worth && matmul.precision == MatmulPrecision::f16 ? DType::f16 : DType::f32;
+}
+
 void lower(const Matmul& matmul, KernelLowering& lowering) {
-  const View& a = lowering.inputs[Matmul::kA];
-  View b = lowering.inputs[Matmul::kB];
+  lower_matmul(matmul, lowering.inputs[Matmul::kA], lowering.inputs[Matmul::kB], {matmul.epilogue, lowering}, lowering);
+}
+
+void lower_matmul(const Matmul& matmul, View a, View right, const Destination& destination, KernelLowering& lowering) {
+  const DType type = rounded_type(matmul, a.layout.shape, right.layout.shape, lowering.target);
+  const bool rounded = type != DType::f32 && (a.dtype == DType::f32 || a.dtype == type);
+  if (rounded) {
+    a = rounded_operand(a, type, lowering);
+    right = rounded_operand(right, type, lowering);
+  }
+  View b = right;
   std::swap(b.layout.shape[-1], b.layout.shape[-2]);
   std::swap(b.layout.strides[-1], b.layout.strides[-2]);
   DeviceProduct product{matrix_factor(a, kFloatRun),
@@ -3263,10 +4143,10 @@ void lower(const Matmul& matmul, KernelLowering& lowering) {
                                     : a.dtype == DType::bf16 ? MatmulPrecision::bf16
                                                              : matmul.precision;
   product.exact = matmul.exact && precision == MatmulPrecision::f32;
-  const Destination destination(matmul.epilogue, lowering);
   // Before tensor cores for bf16, cuBLASLt has no product of that type.
   const bool supported = lowering.target.has_tensor_cores() || precision == MatmulPrecision::f32;
-  if (supported && !product.exact && lower_with_blas(product, precision, destination, lowering)) return;
+  if (supported && !product.exact && lower_with_blas(product, a, right, precision, rounded, destination, lowering))
+    return;
   lower_float_product(product, precision, destination, lowering);
 }
 
@@ -3959,12 +4839,13 @@ __forceinline__ void run(const Arguments& p) {
 
 // The cores multiply the codes as they are, and the zero points are taken out afterwards:
 //   sum((x - zx) (w - zw)) = sum(x w) - zx sum(w) - zw (sum(x) - depth zx)
+// With kOverlap, one turn's products may still run while the next one's start.
 // Tiles are copied kAhead turns before they are multiplied. A stage holds kSpans tiles of x, each 128 deep, the codes
 // for all of them, still packed, and with groups a Group for each column and each kPeriod of the depth.
 inline constexpr char kIntegerTileCode[] = R"cuda(
 using Weights = decltype(Arguments::b);
 constexpr bool kLate = kWarpgroups && kSwapped;
-constexpr int kTileDepth = 128 * kSpans, kAhead = kStages - (kWarpgroups && !kSwapped ? 2 : 1);
+constexpr int kTileDepth = 128 * kSpans, kAhead = kStages - 1 - kOverlap;
 constexpr int kCodeChunks = kTileDepth / 16 / Weights::planes, kCodesAt = kRows * kTileDepth;
 constexpr int kGroupsAt = kCodesAt + kColumns * kCodeChunks * 16;
 
@@ -4077,7 +4958,7 @@ struct Copier {
   }
   static void await() {
     if constexpr (kAsynchronous) asm volatile("cp.async.wait_group %0;" :: "n"(kAhead - 1) : "memory");
-    publish<1>();
+    publish<kOverlap>();
   }
 };
 
@@ -4088,6 +4969,7 @@ __forceinline__ void each_span(const Arguments& p, const Tile& tile, Visit visit
   const Copier copier(p, tile);
   #pragma unroll 1
   for (u32 turn = 0; turn < kAhead; ++turn) copier.start(p, tile, turn);
+  tile.prefetch(p);
   u32 turn = 0;
   #pragma unroll 1
   do {
@@ -4260,6 +5142,131 @@ __forceinline__ void run(const Arguments& p) {
 
 }  // namespace torshq::detail::gpu
 
+// ---- cuda/rounded_weights_code.hpp ----------------------------------------------------------------------------------
+// Device code for weight-only layers whose weights may be rounded to 16 bits.
+//
+// A span is four chunks of 16 bytes of each row of codes, one for each of a row's four threads in the instruction. The
+// order of the depth within it is whatever a shift and a mask give, and x is laid out to match.
+
+namespace torshq::detail::gpu {
+
+// x becomes [span, block of 8 rows, word of a chunk, thread], with zeros outside it.
+inline constexpr char kSpreadRowsCode[] = R"cuda(
+__forceinline__ void run(const Arguments& p) {
+  u32 span = thread_number<u32>() / 128;
+  const u32 row = peel(span, p.row_blocks) * 8 + threadIdx.x % 32 / 4, word = threadIdx.x / 32 % 4;
+  Pack<u32, 2 * kPlanes> pairs;
+  #pragma unroll
+  for (int plane = 0; plane < kPlanes; ++plane) {
+    const u32 k = ((span * 4 + threadIdx.x % 4) * kPlanes + plane) * 16 + 4 * word;
+    const Pack<f32, 4> x = values_at<4>(p.x, p.x.at_row(0, row) + p.x.at_depth(0, k));
+    for (int odd = 0; odd < 2; ++odd) pairs.at[2 * plane + odd] = rounded_pair(x.at[odd], x.at[odd + 2]);
+  }
+  static_cast<decltype(pairs)*>(p.spread)[thread_number<Index>()] = pairs;
+}
+)cuda";
+
+// A block takes 16 * kTiles channels and 8 * kBlocks rows. Its warps share out the spans, and then add up in order.
+inline constexpr char kRoundedWeightCode[] = R"cuda(
+extern __shared__ f32 of_warp[];
+
+__forceinline__ void run(const Arguments& p) {
+  const auto& w = p.weights;
+  constexpr int kBits = decltype(p.weights)::bits, kPlanes = 8 / kBits, kWarps = kThreads / 32;
+  constexpr int kChannels = 16 * kTiles, kPitch = kChannels + 4;
+  const u32 lane = threadIdx.x % 32, first = blockIdx.x * kChannels;
+  const auto channel_of = [&](int i) { return min(first + 8 * i + lane / 4, u32(w.rows) - 1); };
+  // With its sign bit flipped, a code becomes the lowest bits of a number in which they count as ones.
+  constexpr u32 kSign = 1 << (kBits - 1), kBoth = 0x10001;
+  u32 offsets[2 * kTiles];
+  #pragma unroll
+  for (int i = 0; i < 2 * kTiles; ++i) {
+    const f32 offset = -(kCarrierValue + int(kSign) + (w.grouped ? 0 : w.zero(channel_of(i))));
+    offsets[i] = rounded_pair(offset, offset);
+  }
+
+  f32 sums[kTiles][kBlocks][4] = {};
+  #pragma unroll 1
+  for (u32 span = threadIdx.x / 32; span < p.spans; span += kWarps) {
+    const u32 chunk = min(4 * span + lane % 4, u32(w.row_words) / 4 - 1);
+    const u32 group = w.grouped ? min(chunk * 16 * kPlanes / w.group_size, u32(w.groups) - 1) : 0;
+    Chunk codes[2 * kTiles];
+    u32 scales[2 * kTiles];
+    #pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(codes[i].at[0]), "=r"(codes[i].at[1]), "=r"(codes[i].at[2]), "=r"(codes[i].at[3])
+                   : "l"(w.words(channel_of(i)) + 4 * chunk));
+    }
+    #pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const f32 scale = w.scale(channel_of(i), group);
+      scales[i] = rounded_pair(scale, scale);
+    }
+    const auto* const spread = static_cast<const Pack<u32, 2 * kPlanes>*>(p.spread) +
+                               (Index(span) * gridDim.y + blockIdx.y) * (kBlocks * 128) + lane;
+    #pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      Pack<u32, 2 * kPlanes> x[kBlocks];
+      #pragma unroll
+      for (int block = 0; block < kBlocks; ++block) x[block] = spread[block * 128 + word * 32];
+      #pragma unroll
+      for (int step = 0; step < kTiles * kPlanes; ++step) {
+        const int tile = step % kTiles, plane = step / kTiles;
+        Chunk weights;
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int own = 2 * tile + i % 2;
+          u32 raised;
+          asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(raised)  // a & b ^ c
+              : "r"(codes[own].at[word] >> (plane * kBits + i / 2 * 8)), "n"((2 * kSign - 1) * kBoth), "n"((kCarrier | kSign) * kBoth));
+          weights.at[i] = fused_pairs(fused_pairs(raised, kOne * kBoth, offsets[own]), scales[own], 0x8000 * kBoth);
+        }
+        #pragma unroll
+        for (int block = 0; block < kBlocks; ++block) mma(sums[tile][block], weights, x[block].at[2 * plane], x[block].at[2 * plane + 1]);
+      }
+    }
+  }
+
+  #pragma unroll
+  for (int i = 0; i < kTiles * kBlocks * 4; ++i) {
+    const int tile = i / 4 / kBlocks, block = i / 4 % kBlocks, e = i % 4;
+    const u32 row = 8 * block + lane % 4 * 2 + e % 2;
+    of_warp[(threadIdx.x / 32 * 8 * kBlocks + row) * kPitch + 16 * tile + e / 2 * 8 + lane / 4] = sums[tile][block][e];
+  }
+  __syncthreads();
+  for (u32 cell = threadIdx.x; cell < 8 * kBlocks * kChannels; cell += kThreads) {
+    const u32 row = blockIdx.y * 8 * kBlocks + cell / kChannels, channel = first + cell % kChannels;
+    if (row >= p.rows || channel >= w.rows) continue;
+    f32 sum = 0;
+    #pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) sum += of_warp[(warp * 8 * kBlocks + cell / kChannels) * kPitch + cell % kChannels];
+    Epilogue(p, channel).write(p, row * Index(w.rows) + channel, {{sum}});
+  }
+}
+)cuda";
+
+// A thread for each run of 8 weights, which share a scale.
+inline constexpr char kWidenWeightsCode[] = R"cuda(
+__forceinline__ void run(const Arguments& p) {
+  const auto& w = p.weights;
+  Index row = thread_number<Index>();
+  const u32 run = peel(row, p.row_runs);
+  if (row >= w.rows) return;
+  const f32 scale = w.scale(row, w.grouped ? 8 * run / w.group_size : 0);
+  const int zero = w.grouped ? 0 : w.zero(row);
+  Chunk pairs;
+  #pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const u32 codes = w.quad(row, 2 * run + i / 2) >> i % 2 * 16;
+    pairs.at[i] = rounded_pair(((i8(codes) >> w.raise) - zero) * scale, ((i8(codes >> 8) >> w.raise) - zero) * scale);
+  }
+  static_cast<Chunk*>(p.widened)[thread_number<Index>()] = pairs;
+}
+)cuda";
+
+}  // namespace torshq::detail::gpu
+
 // ---- cuda/integer.cpp -----------------------------------------------------------------------------------------------
 // Packed weights, and the layers that use them.
 //
@@ -4306,9 +5313,9 @@ Factor packed_factor(const View& packed, const CodeMatrix& matrix) {
 }
 
 LaunchList draft_with_weights(const char* name, const View& packed, const CodeMatrix& matrix,
-                              const KernelLowering& lowering) {
+                              const KernelLowering& lowering, int threads = kBlockThreads) {
   const Factor weights = packed_factor(packed, matrix);
-  LaunchList draft = lowering.draft(name);
+  LaunchList draft = lowering.draft(name, threads);
   draft.types(text(kFactorCode, weights.type_code));
   draft.member(weights.type + " weights");
   weights.put_words(draft);
@@ -4354,8 +5361,6 @@ Tiling tiling_of(const CodeMatrix& matrix, const DeviceProduct& product, const T
     tiling.columns = std::clamp(tiling.columns, warpgroups ? 64 : 32, few || !target.has_tensor_cores() ? 64 : 128);
     tiling.warp_rows = tiling.rows;
     tiling.warp_columns = 16;
-  } else if (warpgroups && product.depth <= kShallowDepth) {
-    tiling.columns = tiling.warp_columns = std::min(tiling.columns, 128);
   }
   return tiling;
 }
@@ -4378,16 +5383,16 @@ void lower_tiles(const IntegerLayer& layer, const DeviceProduct& product, std::i
   while (tiling.swapped && spans < 4 && 6 * spans * span_bytes <= room && 2 * spans * kSpanDepth < product.depth)
     spans *= 2;
   const std::int64_t turn_bytes = round_up(spans * span_bytes, kSwizzleBytes);
-  const std::int64_t stages = warpgroups && !tiling.swapped ? 4 : std::min<std::int64_t>(room / turn_bytes, 4);
+  const std::int64_t stages = std::min<std::int64_t>(room / turn_bytes, 4);
   const std::int64_t rows_at = std::max(std::min(stages, divide_up(product.depth, spans * kSpanDepth)) * turn_bytes,
                                         static_cast<std::int64_t>(tiling.shared_bytes(0)));
   // With several blocks at once, one multiplies while another scales or writes its sums.
   int resident = product.rows <= kFewRows ? 1 : 0;
-  if (warpgroups)
-    resident = tiling.swapped ? 2 : product.depth <= kShallowDepth ? std::min(256 / tiling.columns, 4) : 0;
+  if (warpgroups) resident = tiling.swapped || product.depth > kShallowDepth ? 2 : std::min(256 / tiling.columns, 4);
 
   LaunchList draft = draft_of_layer("integer_tiles", tiling.threads(), product, lowering);
   draft.fixed("kStages", stages);
+  draft.fixed("kOverlap", warpgroups && !tiling.swapped && stages > 3);
   draft.fixed("kSpans", spans);
   draft.fixed("kPieceBytes", piece_bytes);
   draft.fixed("kTurnBytes", turn_bytes);
@@ -4462,6 +5467,82 @@ void lower_weight_dots(const CodeMatrix& matrix, const DeviceProduct& product, c
   lowering.add(draft.finish(divide_up(product.rows, rows) * divide_up(product.columns, columns)));
 }
 
+constexpr char kChunkCode[] = "using Chunk = Pack<u32, 4>;\n";
+
+// The weights go from memory to the tensor cores through registers alone, so the time is that of reading the codes.
+void lower_rounded_rows(const CodeMatrix& matrix, DType type, const Destination& destination,
+                        KernelLowering& lowering) {
+  constexpr int kThreads = 512;
+  const View& x = lowering.inputs[IntegerLayer::kX];
+  const std::int64_t rows = x.extent(0), planes = 8 / DeviceLayout(matrix).bits;
+  const std::int64_t spans = divide_up(matrix.depth, 64 * planes);
+  const std::int64_t blocks = std::min(1 << log2_up(divide_up(rows, 8)), 4), slices = divide_up(rows, 8 * blocks);
+  // A warp's tiles share each load of x, where that leaves enough blocks.
+  std::int64_t tiles = blocks * planes > 4 ? 2 : 4;
+  while (tiles > 1 && 4 * divide_up(matrix.rows, 16 * tiles) * slices < 3 * lowering.target.multiprocessors) tiles /= 2;
+  const View spread = lowering.temporary(DType::i32, {spans, slices * blocks, 128, 2 * planes});
+  const std::string instructions = kChunkCode + half_instructions(type, lowering.target);
+
+  LaunchList spreading = lowering.draft("spread_rows", 128);
+  spreading.types(kFactorCode);
+  add_matrix(spreading, "x", is_aligned(x, kFloatRun) ? x : copied_as(x, DType::f32, lowering));
+  spreading.fixed("kPlanes", planes);
+  spreading.divisor("row_blocks", slices * blocks);
+  spreading.pointer("spread", spread, "void");
+  spreading.code(instructions + kSpreadRowsCode);
+  lowering.add(spreading.finish(spans * slices * blocks));
+
+  LaunchList draft =
+      draft_with_weights("rounded_weights", lowering.inputs[IntegerLayer::kPacked], matrix, lowering, kThreads);
+  draft.fixed("kTiles", tiles);
+  draft.fixed("kBlocks", blocks);
+  draft.fixed("kOne", type == DType::f16 ? 0x3C00 : 0x3F80);
+  draft.fixed("kCarrier", type == DType::f16 ? 0x6400 : 0x4300);
+  draft.fixed("kCarrierValue", type == DType::f16 ? 1024 : 128);
+  draft.index("rows", rows);
+  draft.index("spans", spans);
+  draft.pointer("spread", spread, "void");
+  destination.declare(draft, 1);
+  draft.code(instructions + kRoundedWeightCode);
+  const std::int64_t shared_floats = kThreads / 32 * 8 * blocks * (16 * tiles + 4);
+  lowering.add(
+      draft.finish(divide_up(matrix.rows, 16 * tiles), slices, static_cast<std::size_t>(4 * shared_floats), 1));
+}
+
+// Many rows repay writing the weights out, for cuBLASLt.
+void lower_widened(const IntegerLayer& layer, DType type, const Destination& destination, KernelLowering& lowering) {
+  const CodeMatrix& matrix = layer.matrix;
+  View widened = lowering.temporary(type, {matrix.rows, matrix.depth});
+  LaunchList draft = draft_with_weights("widen_weights", lowering.inputs[IntegerLayer::kPacked], matrix, lowering);
+  draft.divisor("row_runs", matrix.depth / 8);
+  draft.pointer("widened", widened, "void");
+  draft.code(kChunkCode + half_instructions(type, lowering.target) + kWidenWeightsCode);
+  lowering.add(draft.finish_for(widened.numel() / 8));
+  widened.layout = widened.layout.permuted({1, 0});
+  const View x = copied_as(lowering.inputs[IntegerLayer::kX], type, lowering);
+  lower_matmul({layer.precision, {}}, x, widened, destination, lowering);
+}
+
+// False where the precision or the layer's sizes leave it to the exact kernels.
+bool lower_on_tensor_cores(const IntegerLayer& layer, const Destination& destination, KernelLowering& lowering) {
+  constexpr std::int64_t kMostRoundedRows = 96, kMostWeights = std::int64_t{1} << 30;
+  const CodeMatrix& matrix = layer.matrix;
+  const std::int64_t rows = lowering.inputs[IntegerLayer::kX].extent(0);
+  const DType type = layer.precision == MatmulPrecision::f16 ? DType::f16 : DType::bf16;
+  if (layer.precision == MatmulPrecision::f32 || layer.precision == MatmulPrecision::tf32 ||
+      !lowering.target.has_tensor_cores() || matrix.depth == 0 || matrix.depth % 8 != 0 || matrix.group_size % 8 != 0 ||
+      matrix.rows * matrix.depth > kMostWeights) {
+    return false;
+  }
+  const int bits = DeviceLayout(matrix).bits;
+  if (rows <= kMostRoundedRows && (bits == 2 || bits == 4) && matrix.group_size % (128 / bits) == 0) {
+    lower_rounded_rows(matrix, type, destination, lowering);
+    return true;
+  }
+  if (rows > kFewRows / 4) lower_widened(layer, type, destination, lowering);
+  return rows > kFewRows / 4;
+}
+
 // Tiles end a piece only between their steps of 8.
 void lower_weight_only(const CodeMatrix& matrix, DeviceProduct product, const Destination& destination,
                        KernelLowering& lowering) {
@@ -4522,6 +5603,7 @@ void lower(const IntegerLayer& layer, KernelLowering& lowering) {
                               matrix.rows / matrix.conv_groups,
                               matrix.depth,
                               true};
+  if (x.dtype == DType::f32 && lower_on_tensor_cores(layer, destination, lowering)) return;
   if (x.dtype == DType::f32) return lower_weight_only(matrix, product, destination, lowering);
   if (layer.convolution && inputs > 0 && inputs < 4 && matrix.depth <= kDeepestWindow && matrix.group_size == 0) {
     return lower_windows(layer.window, product, destination, lowering);
@@ -4538,6 +5620,308 @@ void lower(const IntegerLayer& layer, KernelLowering& lowering) {
   destination.declare(draft, 1);
   draft.code(text(kCellCode, dots ? kIntegerDotCode : kIntegerCellCode));
   lowering.add(draft.finish_for(product.count() * lanes));
+}
+
+}  // namespace torshq::detail::gpu
+
+// ---- cuda/integer_attention.cpp -------------------------------------------------------------------------------------
+// Attention on integers, with the CPU's bits and without holding its scores.
+//
+// The first kernel codes the keys and values, in tiles of 32 whose words lie as the threads want them. So in the second
+// a warp takes 16 queries through them straight from the cache, and waits for no other warp. Its time goes into the
+// exponentials, and not into the products.
+
+namespace torshq::detail::gpu {
+namespace {
+
+constexpr char kTokenCode[] = R"cuda(
+using Chunk = Pack<u32, 4>;
+constexpr int kKeyWords = kKeyWidth <= 32 ? 2 : kKeyWidth <= 64 ? 4 : 8, kValueWords = (kValueWidth + 15) / 16;
+constexpr f32 kRounder = Coder::kRounder;
+
+struct alignas(16) Note {
+  f32 key_scale;
+  int key_sum;
+  f32 value_scale, value_log;
+};
+struct CodedTile {
+  Pack<u32, kKeyWords> keys[4][32];  // by block of 8 keys, and thread
+  Chunk values[kValueWords][32];     // by block of 16 columns, and thread
+  Note notes[32];
+};
+static_assert(sizeof(CodedTile) == kTileBytes);
+
+inline f32 larger(f32 a, f32 b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+inline f32 row_peak(f32 a) {
+  a = larger(a, __shfl_xor_sync(kWholeWarp, a, 1));
+  return larger(a, __shfl_xor_sync(kWholeWarp, a, 2));
+}
+inline f32 bounded(f32 scale) { return clip(scale, 0x1p-126f, 0x1p126f); }
+inline f32 usable(f32 scale) { return scale == 0 ? 1.0f : bounded(scale); }
+
+// Four threads share a token, and each has every fourth run of four elements. Outside the matrix they are 0.
+template <int kWords>
+struct Token {
+  Pack<f32, 4> runs[kWords];
+  f32 below = 0, above = 0;  // how far its finite elements reach from 0
+
+  template <class Rows>
+  __forceinline__ Token(const Rows& rows, u32 layer, u32 row, f32 factor) {
+    #pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      runs[word] = values_at<4>(rows, rows.at_row(layer, row) + rows.at_depth(layer, 16 * word + threadIdx.x % 4 * 4));
+      for (f32& x : runs[word].at) {
+        x *= factor;
+        if (is_finite(x)) below = fmaxf(below, -x), above = fmaxf(above, x);
+      }
+    }
+    below = row_peak(below);
+    above = row_peak(above);
+  }
+  __forceinline__ u32 codes(int word, const Coder& coder) const {
+    const Pack<u8, 4> bytes = coder.codes_of(runs[word].at);
+    return reinterpret_cast<const u32&>(bytes);
+  }
+};
+)cuda";
+
+// A block for each tile. The values are transposed, with the keys in the order in which a thread holds their scores.
+constexpr char kTokenCodingCode[] = R"cuda(
+__forceinline__ void run(const Arguments& p) {
+  __shared__ Chunk transposed[kValueWords * 32];
+  u32 layer = blockIdx.x;
+  const u32 own = threadIdx.x / 4, row = peel(layer, p.tiles) * 32 + own;
+  CodedTile& tile = static_cast<CodedTile*>(p.coded)[blockIdx.x];
+  const Token<kKeyWords> key(p.key, layer, row, 1);
+  const Token<kValueWords> value(p.value, layer, row, 1);
+  Note note = {usable(fmaxf(key.below, key.above) / kKeyLimit), 0, bounded(fmaxf(value.below, value.above) / kValueLimit)};
+  note.value_log = exact::log(note.value_scale);
+
+  Pack<u32, kKeyWords> words;
+  #pragma unroll
+  for (int word = 0; word < kKeyWords; ++word) {
+    words.at[word] = key.codes(word, Coder(note.key_scale, 0, -kKeyLimit, kKeyLimit));
+    note.key_sum = dot_codes(0x01010101, words.at[word], note.key_sum);
+  }
+  tile.keys[threadIdx.x / 32][threadIdx.x % 32] = words;
+  note.key_sum = sum_of_lanes<4>(note.key_sum);
+  if (threadIdx.x % 4 == 0) tile.notes[own] = note;
+
+  #pragma unroll
+  for (int word = 0; word < kValueWords; ++word) {
+    const u32 codes = value.codes(word, Coder(note.value_scale, 0, -kValueLimit, kValueLimit));
+    for (int i = 0; i < 4; ++i) {
+      const u32 column = threadIdx.x % 4 * 4 + i;
+      u8* const bytes = reinterpret_cast<u8*>(&transposed[word * 32 + column % 8 * 4 + own % 8 / 2]);
+      bytes[column / 8 * 8 + own / 8 * 2 + own % 2] = codes >> 8 * i;
+    }
+  }
+  __syncthreads();
+  for (u32 at = threadIdx.x; at < kValueWords * 32; at += kThreads) tile.values[at / 32][at % 32] = transposed[at];
+}
+)cuda";
+
+// Follows mma(). The total is that of the CPU's WeightTotal.
+constexpr char kIntegerAttentionCode[] = R"cuda(
+// exact::exp() for x <= 0, in fewer instructions. At -104 that is 0 already, and the scaling rounds once, as there.
+inline f32 weight_of(f32 x) {
+  f32 exponent;
+  const f32 fraction = 1.0f + exact::exp_fraction(fmaxf(x, -104.0f), -0.0f, exponent);
+  return __uint_as_float(__float_as_uint(fraction) + (__float_as_uint(exponent + (kRounder + 64)) << 23)) * 0x1p-64f;
+}
+
+__forceinline__ void run(const Arguments& p) {
+  const int lane = threadIdx.x % 32, queries = p.query.rows, keys = p.keys;
+  u32 later = blockIdx.x;  // under a causal mask the last queries take longest, so they start first
+  const u32 layer = peel(later, p.layers);
+  const int first_row = (p.row_tiles - 1 - later) * (kThreads / 2) + threadIdx.x / 32 * 16;
+  if (first_row >= queries) return;
+  const int rows[2] = {first_row + lane / 4, first_row + lane / 4 + 8};
+  const auto keys_of = [&](int query) { return kCausal ? min(keys, query + 1 + keys - queries) : keys; };
+  const CodedTile* const tiles = static_cast<const CodedTile*>(p.coded) + p.first_tile(Index(layer));
+
+  Chunk query[kKeyWords / 2];
+  f32 scales[2];
+  int zeros[2];
+  #pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Token<kKeyWords> token(p.query, layer, rows[half], p.scale);
+    const f32 width = token.above + token.below;
+    scales[half] = usable(width < infinity() ? width / 255 : token.above / 255 + token.below / 255);
+    const f32 zero = clip(rintf(token.below / scales[half]), 0, 255);
+    zeros[half] = zero;
+    #pragma unroll
+    for (int word = 0; word < kKeyWords; ++word) query[word / 2].at[word % 2 * 2 + half] = token.codes(word, Coder(scales[half], zero, 0, 255));
+  }
+
+  // visit(tile, scores, notes) for each tile. A sum stays within 2^22, so it is added to the bits of a float.
+  const auto each_tile = [&](auto visit) {
+    const auto take = [&](int first, bool at_edge) {
+      const CodedTile& tile = tiles[first / 32];
+      f32 scores[4][4];
+      Note notes[4][2];
+      const auto key_at = [&](int j, int e) { return first + 8 * j + lane % 4 * 2 + e % 2; };
+      #pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const Pack<u32, kKeyWords> words = tile.keys[j][lane];
+        for (int e = 0; e < 2; ++e) notes[j][e] = tile.notes[8 * j + lane % 4 * 2 + e];
+        int sums[4];
+        for (int e = 0; e < 4; ++e) sums[e] = __float_as_int(kRounder) - zeros[e / 2] * notes[j][e % 2].key_sum;
+        #pragma unroll
+        for (int step = 0; step < kKeyWords / 2; ++step) mma(sums, query[step], words.at[2 * step], words.at[2 * step + 1]);
+        #pragma unroll
+        for (int e = 0; e < 4; ++e) {
+          f32& x = scores[j][e] = (__int_as_float(sums[e]) - kRounder) * (scales[e / 2] * notes[j][e % 2].key_scale);
+          if (!kMasked) continue;
+          const f32 entry = values_at<1>(p.mask, p.mask.at_row(layer, rows[e / 2]) + p.mask.at_depth(layer, key_at(j, e))).at[0];
+          x = !kBoolean ? x + entry : entry != 0 ? x : -infinity();
+        }
+      }
+      if (at_edge) {
+        #pragma unroll
+        for (int i = 0; i < 16; ++i) {
+          if (key_at(i / 4, i % 4) >= keys_of(rows[i % 4 / 2])) scores[i / 4][i % 4] = -infinity();
+        }
+      }
+      visit(tile, scores, notes);
+    };
+    int first = 0;
+    #pragma unroll 1
+    for (; first + 32 <= keys_of(first_row); first += 32) take(first, false);
+    #pragma unroll 1
+    for (; first < keys_of(first_row + 15); first += 32) take(first, true);
+  };
+
+  f32 peaks[2] = {-infinity(), -infinity()}, tops[2] = {-infinity(), -infinity()}, steps[2], inverse_steps[2];
+  each_tile([&](const CodedTile&, const f32 (&scores)[4][4], const Note (&notes)[4][2]) {
+    #pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      peaks[i % 4 / 2] = larger(peaks[i % 4 / 2], scores[i / 4][i % 4]);
+      tops[i % 4 / 2] = larger(tops[i % 4 / 2], scores[i / 4][i % 4] + notes[i / 4][i % 2].value_log);
+    }
+  });
+  for (int half = 0; half < 2; ++half) {
+    const f32 peak = row_peak(peaks[half]);
+    peaks[half] = peak == -infinity() ? 0.0f : peak;
+    steps[half] = bounded(exact::exp(row_peak(tops[half]) - peaks[half]) / 255);
+    inverse_steps[half] = 1 / steps[half];
+  }
+
+  int sums[2 * kValueWords][4] = {};
+  i64 totals[2] = {};  // in units of 2^-44
+  each_tile([&](const CodedTile& tile, const f32 (&scores)[4][4], const Note (&notes)[4][2]) {
+    u32 codes[4][4], uppers[2] = {}, lowers[2] = {};
+    #pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int half = i % 4 / 2;
+      const f32 weight = weight_of(scores[i / 4][i % 4] - peaks[half]), upper = weight + 2.0f;
+      uppers[half] += __float_as_uint(upper) - __float_as_uint(2.0f);
+      lowers[half] += __float_as_uint(weight - (upper - 2.0f) + 0x1.8p-21f) - __float_as_uint(0x1.8p-21f);
+      codes[i / 4][i % 4] = __float_as_uint(fminf(weight * notes[i / 4][i % 2].value_scale * inverse_steps[half], 255) + kRounder);
+    }
+    for (int half = 0; half < 2; ++half) totals[half] += i64(uppers[half]) * (1 << 22) + int(lowers[half]);
+    Chunk weights;
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto pair = [&](int j) { return __byte_perm(codes[j][i % 2 * 2], codes[j][i % 2 * 2 + 1], 0x40); };
+      weights.at[i] = __byte_perm(pair(i / 2 * 2), pair(i / 2 * 2 + 1), 0x5410);
+    }
+    #pragma unroll
+    for (int word = 0; word < kValueWords; ++word) {
+      const Chunk values = tile.values[word][lane];
+      mma(sums[2 * word], weights, values.at[0], values.at[1]);
+      mma(sums[2 * word + 1], weights, values.at[2], values.at[3]);
+    }
+  });
+
+  const Writer writer(p);
+  #pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const f64 total = f64(sum_of_lanes<4>(totals[half])) * 0x1p-44;
+    const f32 factor = is_finite(peaks[half]) ? steps[half] * f32(1 / (total == 0 ? 1 : total)) : peaks[half] - peaks[half];
+    auto* const line = p.y + (Index(layer) * queries + rows[half]) * kValueWidth + lane % 4 * 2;
+    #pragma unroll
+    for (int j = 0; j < kValueWidth / 8; ++j) {
+      Pack<Result, 2> pair;
+      writer(pair, {sums[j][2 * half] * factor, sums[j][2 * half + 1] * factor});
+      if (rows[half] < queries) store<kAligned>(line + 8 * j, pair);
+    }
+  }
+}
+)cuda";
+
+}  // namespace
+
+bool fuses(const IntegerAttention& attention, std::int64_t width, std::int64_t out, const Target& target) {
+  constexpr std::int64_t kWidest = 128;  // whose sums stay within 2^22
+  const auto fits = [](std::int64_t extent) { return extent > 0 && extent % 8 == 0 && extent <= kWidest; };
+  return target.has_tensor_cores() && attention.key_bits != 0 && attention.value_bits != 0 && fits(width) && fits(out);
+}
+
+void lower(const IntegerAttention& attention, KernelLowering& lowering) {
+  constexpr int kThreads = 128, kTileKeys = 32;
+  View key = lowering.inputs[Attention::kKey], value = lowering.inputs[Attention::kValue];
+  const View &query = lowering.inputs[Attention::kQuery], &mask = lowering.inputs[Attention::kMask];
+  if (!value.present() || !fuses(attention, key.extent(-1), value.extent(-1), lowering.target))
+    fail("cuda: this integer attention runs in steps, but was given as the fused kernel");
+  // Heads that share their keys and values share the codes too.
+  const int batch_rank = key.layout.rank() - 2;
+  const Shape batch = sub_shape(key.layout.shape, 0, batch_rank);
+  for (int axis = 0; axis < batch_rank; ++axis) {
+    if (key.stride(axis) == 0 && value.stride(axis) == 0) key.layout.shape[axis] = value.layout.shape[axis] = 1;
+  }
+  const std::int64_t tiles = divide_up(key.extent(-2), kTileKeys);
+  const Shape coded_batch = sub_shape(key.layout.shape, 0, batch_rank);
+  const std::int64_t tile_bytes =
+      kTileKeys * (std::max(1 << log2_up(key.extent(-1)), 32) + round_up(value.extent(-1), 16) + 16);
+  const View coded = lowering.temporary(DType::u8, {coded_batch.numel(), tiles, tile_bytes});
+
+  const auto start = [&](const char* name) {
+    LaunchList draft = lowering.draft(name, kThreads);
+    draft.types(kFactorCode);
+    draft.fixed("kKeyWidth", key.extent(-1));
+    draft.fixed("kValueWidth", value.extent(-1));
+    draft.fixed("kTileBytes", tile_bytes);
+    draft.pointer("coded", coded, "void");
+    draft.code(kTokenCode);
+    return draft;
+  };
+  const auto in_runs = [&](const View& view) {
+    return has_runs(view, -1, kFloatRun) ? view : copied_as(view, DType::f32, lowering);
+  };
+
+  LaunchList coding = start("attention_codes");
+  add_matrix(coding, "key", in_runs(key));
+  add_matrix(coding, "value", in_runs(value));
+  coding.fixed("kKeyLimit", (1 << (attention.key_bits - 1)) - 1);
+  coding.fixed("kValueLimit", (1 << (attention.value_bits - 1)) - 1);
+  coding.divisor("tiles", tiles);
+  coding.code(kTokenCodingCode);
+  lowering.add(coding.finish(coded_batch.numel() * tiles));
+
+  LaunchList draft = start("integer_attention");
+  const std::int64_t row_tiles = divide_up(query.extent(-2), kThreads / 2);
+  Layout first_tiles = Layout::dense(coded_batch).broadcast_to(batch);
+  for (int axis = 0; axis < batch_rank; ++axis) first_tiles.strides[axis] *= tiles;
+  add_matrix(draft, "query", in_runs(query));
+  add_matrix(draft, "mask", mask.present() ? mask : query);
+  draft.fixed("kCausal", attention.causal);
+  draft.fixed("kMasked", mask.present());
+  draft.fixed("kBoolean", mask.dtype == DType::boolean);
+  draft.fixed("kAligned", is_aligned(lowering.outputs[0], 2));
+  draft.real("scale", attention.scale);
+  draft.index("keys", key.extent(-2));
+  draft.index("row_tiles", row_tiles);
+  draft.divisor("layers", batch.numel());
+  draft.walk("first_tile", first_tiles);
+  draft.alias("Result", device_type(lowering.outputs[0].dtype));
+  declare_writer(attention.coded, draft, lowering);
+  draft.pointer("y", lowering.outputs[0]);
+  draft.code(warp_instruction(Tiling::Operands::codes, lowering.target) + kIntegerAttentionCode);
+  lowering.add(draft.finish(row_tiles * batch.numel(), 1, 0, std::max(key.extent(-1), value.extent(-1)) > 64 ? 2 : 4));
 }
 
 }  // namespace torshq::detail::gpu
@@ -4708,8 +6092,29 @@ void lower(const Attention& /*attention*/, KernelLowering& /*lowering*/) {
   fail("CUDA runs attention as products and a softmax, but was given the fused kernel");
 }
 
-void lower(const IntegerAttention& /*attention*/, KernelLowering& /*lowering*/) {
-  fail("CUDA runs integer attention as products and a softmax, but was given the fused kernel");
+void declare_writer(const CodedResult& coded, LaunchList& draft, const KernelLowering& lowering) {
+  const bool writes_codes = lowering.outputs[0].present() && lowering.outputs[0].dtype == DType::u8;
+  draft.pointer("code_scale", writes_codes ? lowering.inputs[lowering.inputs.size() - 2] : View{});
+  draft.pointer("code_zero", writes_codes ? lowering.inputs.back() : View{});
+  draft.real("code_lo", coded.lo);
+  draft.real("code_hi", coded.hi);
+  draft.code(R"cuda(
+struct Writer {
+  Coder coder;
+
+  explicit Writer(const Arguments& p) {
+    if (p.has_code_scale) coder = Coder(*p.code_scale, *p.code_zero, p.code_lo, p.code_hi);
+  }
+  template <class T, int kCount>
+  __forceinline__ void operator()(Pack<T, kCount>& to, const f32 (&values)[kCount]) const {
+    if constexpr (sizeof(T) == 1) {
+      to = coder.codes_of(values);
+    } else {
+      for (int i = 0; i < kCount; ++i) narrow(to.at[i], values[i]);
+    }
+  }
+};
+)cuda");
 }
 
 Routine lower(const Signature& signature, const Target& target) {
@@ -4986,6 +6391,8 @@ struct FoldGeometry {
     row_bits = map.exact ? log2_up(kSumLanes)
                          : std::min(log2_up(divide_up(turns, map.count() <= kSmall ? 1 : 4)),
                                     log2_up(kBlockThreads) - column_bits);
+    // With rows enough to fill the card, a warp for each needs no barrier.
+    if (!across && map.outer >= 4 * kEnoughBlocks) row_bits = std::min(row_bits, 5);
     column_tiles = divide_up(columns, 1 << column_bits);
     blocks = divide_up(map.outer * column_tiles, kBlockThreads >> (column_bits + row_bits));
     const std::int64_t turns_per_thread = turns >> row_bits;
@@ -5141,21 +6548,37 @@ class MapWriter {
   KernelLowering& lowering_;
 };
 
+View dense_copy(const View& view, DType dtype, KernelLowering& lowering) {
+  const View dense = lowering.temporary(dtype, view.layout.shape);
+  Map copy;
+  copy.outer = view.numel();
+  copy.program.code.push_back({Opcode::load, {}, view.dtype});
+  if (dtype != view.dtype) copy.program.code.push_back({Opcode::cast, {0}, dtype});
+  copy.program.stores.push_back({static_cast<Register>(copy.program.code.size() - 1)});
+  MapWriter(copy, {view}, {dense}, lowering).write();
+  return dense;
+}
+
 }  // namespace
 
 void lower(const Map& map, KernelLowering& lowering) {
   MapWriter(map, lowering.inputs, lowering.outputs, lowering).write();
 }
 
+View copied_as(const View& view, DType dtype, KernelLowering& lowering, Shape order) {
+  View source = view;
+  for (int axis = 0; axis < view.layout.rank() - 2; ++axis) {
+    if (view.stride(axis) == 0) source.layout.shape[axis] = 1;
+  }
+  while (order.rank() < view.layout.rank()) order.push_back(order.rank());
+  source.layout = source.layout.permuted(order);
+  View copy = dense_copy(source, dtype, lowering);
+  copy.layout = copy.layout.permuted(inverse_order(order)).broadcast_to(view.layout.shape);
+  return copy;
+}
+
 View made_dense(const View& view, KernelLowering& lowering) {
-  if (view.layout.is_dense()) return view;
-  const View dense = lowering.temporary(view.dtype, view.layout.shape);
-  Map copy;
-  copy.outer = view.numel();
-  copy.program.code.push_back({Opcode::load, {}, view.dtype});
-  copy.program.stores.push_back({});
-  MapWriter(copy, {view}, {dense}, lowering).write();
-  return dense;
+  return view.layout.is_dense() ? view : dense_copy(view, view.dtype, lowering);
 }
 
 }  // namespace torshq::detail::gpu
@@ -5577,182 +7000,6 @@ void lower(const Pooling& pooling, KernelLowering& lowering) {
 
 }  // namespace torshq::detail::gpu
 
-// ---- cuda/tile_code.hpp ---------------------------------------------------------------------------------------------
-// Device code that multiplies tiles in shared memory.
-//
-// A tile's row is 128 bytes of depth, in eight swizzled chunks, and a step multiplies 32 bytes of each. Counted in
-// bytes, the tensor cores want the same fragments for every type, and the plain cores keep their sums in the same
-// places, so one layout and one way out serve them all.
-
-namespace torshq::detail::gpu {
-
-inline constexpr char kTileCode[] = R"cuda(
-extern __shared__ __align__(1024) u8 shared[];
-constexpr int kStageBytes = (kRows + kColumns) * 128;
-using Chunk = Pack<u32, 4>;
-
-// Eight consecutive rows hold a chunk in different banks.
-inline u32 chunk_offset(u32 row, u32 chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
-inline Chunk& chunk_at(u32 tile, u32 row, u32 chunk) {
-  return *reinterpret_cast<Chunk*>(shared + tile + chunk_offset(row, chunk));
-}
-inline u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(shared)) + offset; }
-
-inline Chunk load_fragments(u32 offset) {
-  Chunk f;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3]) : "r"(shared_address(offset)) : "memory");
-  return f;
-}
-
-// Rows of 128 swizzled bytes, in blocks of eight that lie 1024 bytes apart.
-inline u64 tile_descriptor(u32 offset) {
-  return shared_address(offset) >> 4 & 0x3FFF | 1ull << 16 | 64ull << 32 | 1ull << 62;
-}
-
-// Lets the block multiply what its threads have stored, once at most kUnfinished earlier tiles are being multiplied.
-template <int kUnfinished>
-inline void publish() {
-  if constexpr (kWarpgroups) {
-    asm volatile("wgmma.wait_group.sync.aligned %0; fence.proxy.async.shared::cta;" :: "n"(kUnfinished) : "memory");
-  }
-  __syncthreads();
-}
-// Keeps the compiler from reading a sum before this point.
-inline void pin(f32& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
-inline void pin(int& sum) { asm volatile("" : "+r"(sum) :: "memory"); }
-
-// A factor whose runs lie along its rows is dealt into the tile, its rows 4a + e at a + e * kLines / 4, so that
-// neighbouring threads store to neighbouring lines.
-template <int kLines, int kRuns>
-inline u32 row_in_line(u32 line) { return kRuns == kAlongRows ? line % (kLines / 4) * 4 + line / (kLines / 4) : line; }
-
-struct Tile {
-  u32 layer, row, column;
-  explicit Tile(const Arguments& p) : layer(blockIdx.x) {
-    column = peel(layer, p.column_tiles) * kColumns;
-    row = peel(layer, p.row_tiles) * kRows;
-  }
-};
-
-// A thread's share of the tile's results: four in each 16 x 8 block of its warp's part. With kSwapped, the
-// columns run down the blocks and the rows across.
-template <class T>
-struct Sums {
-  static constexpr int kDown = (kSwapped ? kWarpColumns : kWarpRows) / 16;
-  static constexpr int kAcross = (kSwapped ? kWarpRows : kWarpColumns) / 8, kPitch = kColumns + (kSwapped ? 4 : 8);
-  T at[kDown][kAcross][4] = {};
-
-  static u32 warp_row() { return threadIdx.x / 32 / (kColumns / kWarpColumns) * kWarpRows; }
-  static u32 warp_column() { return threadIdx.x / 32 % (kColumns / kWarpColumns) * kWarpColumns; }
-  static u32 down(int i, int e) { return i * 16 + e / 2 * 8 + threadIdx.x % 32 / 4; }
-  static u32 across(int j, int e) { return j * 8 + threadIdx.x % 4 * 2 + e % 2; }
-  static u32 row(int i, int j, int e) { return warp_row() + (kSwapped ? across(j, e) : down(i, e)); }
-  static u32 column(int i, int j, int e) { return warp_column() + (kSwapped ? down(i, e) : across(j, e)); }
-
-  template <class Visit>
-  __forceinline__ static void each(Visit visit) {
-    #pragma unroll
-    for (int i = 0; i < kDown; ++i) {
-      #pragma unroll
-      for (int j = 0; j < kAcross; ++j) {
-        #pragma unroll
-        for (int e = 0; e < 4; ++e) visit(i, j, e);
-      }
-    }
-  }
-  __forceinline__ void pin_all() { each([&](int i, int j, int e) { pin(at[i][j][e]); }); }
-
-  // Through shared memory, so that a thread writes neighbouring channels and loads their parameters once.
-  // prepare(channel) gives the function (row in the tile, sums) -> products.
-  template <class Prepare>
-  __forceinline__ void write(const Arguments& p, const Tile& tile, Index origin, Prepare prepare) {
-    T* const table = reinterpret_cast<T*>(shared);
-    publish<0>();
-    pin_all();
-    each([&](int i, int j, int e) {
-      T* const cell = table + row_in_line<kRows, kRunsOfA>(row(i, j, e)) * kPitch +
-                      row_in_line<kColumns, kRunsOfB>(column(i, j, e));
-      if (kSwapped || kRunsOfB == kAlongRows) {
-        *cell = at[i][j][e];
-      } else if (e % 2 == 0) {
-        store<true>(cell, Pack<T, 2>{{at[i][j][e], at[i][j][e + 1]}});
-      }
-    });
-    __syncthreads();
-    constexpr u32 kTeam = kColumns / kWidth;
-    const u32 own = threadIdx.x % kTeam * kWidth, rows = min(u32(p.rows) - tile.row, u32(kRows));
-    if (tile.column + own >= p.columns.value) return;
-    const Index channel = tile.layer * p.layer_channels + tile.column + own;
-    const Epilogue epilogue(p, channel);
-    const auto product = prepare(channel);
-    origin += tile.layer * p.layer_pitch + tile.column + own;
-    #pragma unroll 4
-    for (u32 r = threadIdx.x / kTeam; r < rows; r += kThreads / kTeam) {
-      const Index place = origin + p.row_place(Index(tile.row + r));
-      epilogue.write(p, place, product(r, load<kWidth, true>(table + r * kPitch + own)));
-    }
-  }
-};
-)cuda";
-
-inline constexpr char kPlainCoreCode[] = R"cuda(
-constexpr int kStepsUnrolled = 1;
-
-template <class T>
-__forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
-  #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    sums.each([&](int i, int j, int e) {
-      const Chunk a = chunk_at(stage, sums.row(i, j, e), 2 * step + half);
-      const Chunk b = chunk_at(stage + kRows * 128, sums.column(i, j, e), 2 * step + half);
-      T& sum = sums.at[i][j][e];
-      for (int word = 0; word < 4; ++word) sum = fmaf(__uint_as_float(a.at[word]), __uint_as_float(b.at[word]), sum);
-    });
-  }
-}
-)cuda";
-
-// Follows mma(), the instruction for one type.
-inline constexpr char kWarpCoreCode[] = R"cuda(
-constexpr int kStepsUnrolled = 4;
-
-template <class T>
-__forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
-  const u32 lane = threadIdx.x % 32;
-  Chunk a[Sums<T>::kDown];
-  #pragma unroll
-  for (int i = 0; i < Sums<T>::kDown; ++i) {
-    a[i] = load_fragments(stage + chunk_offset(sums.warp_row() + i * 16 + lane % 16, 2 * step + lane / 16));
-  }
-  #pragma unroll
-  for (int j = 0; j < Sums<T>::kAcross; j += 2) {
-    const u32 column = sums.warp_column() + j * 8 + lane % 8 + lane / 16 * 8;
-    const Chunk b = load_fragments(stage + kRows * 128 + chunk_offset(column, 2 * step + lane / 8 % 2));
-    #pragma unroll
-    for (int i = 0; i < Sums<T>::kDown; ++i) {
-      mma(sums.at[i][j], a[i], b.at[0], b.at[1]);
-      mma(sums.at[i][j + 1], a[i], b.at[2], b.at[3]);
-    }
-  }
-}
-)cuda";
-
-// Follows wgmma(). Four warps multiply 64 rows by all the columns, straight from shared memory, and do not wait.
-inline constexpr char kWarpgroupCoreCode[] = R"cuda(
-constexpr int kStepsUnrolled = 4;
-
-template <class T>
-__forceinline__ void multiply(Sums<T>& sums, u32 stage, int step) {
-  if (step == 0) asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  wgmma(sums.at[0], tile_descriptor(stage + threadIdx.x / 128 * 64 * 128) + 2 * step,
-        tile_descriptor(stage + kRows * 128) + 2 * step);
-  if (step == kSteps - 1) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-)cuda";
-
-}  // namespace torshq::detail::gpu
-
 // ---- cuda/product.cpp -----------------------------------------------------------------------------------------------
 
 namespace torshq::detail::gpu {
@@ -5765,6 +7012,16 @@ const char* activation_call(Epilogue::Activation activation) {
     case Epilogue::Activation::gelu_tanh: return "exact::gelu_tanh(v)";
     case Epilogue::Activation::silu: return "exact::silu(v)";
     default: return "v";
+  }
+}
+
+// Null where the activation itself is cheap.
+const char* estimate_call(Epilogue::Activation activation) {
+  switch (activation) {
+    case Epilogue::Activation::gelu: return "rough_gelu(v)";
+    case Epilogue::Activation::gelu_tanh: return "rough_gelu_tanh(v)";
+    case Epilogue::Activation::silu: return "rough_silu(v)";
+    default: return nullptr;
   }
 }
 
@@ -5828,6 +7085,19 @@ std::string warpgroup_instruction(const Spelling& types, int columns, bool from_
 
 }  // namespace
 
+std::string warp_instruction(Tiling::Operands operands, const Target& target) {
+  return warp_instruction(spelling_of(operands), target);
+}
+
+std::string half_instructions(DType type, const Target& target) {
+  const char* const name = dtype_name(type);
+  return text(warp_instruction(type == DType::f16 ? Tiling::Operands::f16 : Tiling::Operands::bf16, target),
+              "\ninline u32 rounded_pair(f32 low, f32 high) {\nu32 pair;\nasm(\"cvt.rn.", name,
+              R"(x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); return pair; })",
+              "\ninline u32 fused_pairs(u32 a, u32 b, u32 c) {\nasm(\"fma.rn.", name,
+              R"(x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); return a; })");
+}
+
 Factor matrix_factor(const View& view, std::int64_t run) {
   const Layout layers = batch_axes(view.layout);
   const int outer_axes = std::max(layers.rank() - 1, 0);
@@ -5843,6 +7113,12 @@ Factor matrix_factor(const View& view, std::int64_t run) {
     draft.put_walk(layers, outer_axes);
   };
   return factor;
+}
+
+void add_matrix(LaunchList& draft, const char* name, const View& view) {
+  const Factor matrix = matrix_factor(view, 1);
+  draft.member(text(matrix.type, ' ', name));
+  matrix.put_words(draft);
 }
 
 Factor patch_factor(const View& images, const Shape& grid, const Patching& patching, std::int64_t run) {
@@ -5894,6 +7170,9 @@ std::int64_t Destination::declare(LaunchList& draft, std::int64_t run) const {
   draft.real("code_hi", epilogue.code_hi);
   const std::int64_t width = in_fours ? 4 : 1;
   draft.fixed("kWidth", width);
+  const char* const estimate = outputs[Epilogue::kValues].present() ? nullptr : estimate_call(epilogue.activation);
+  draft.fixed("kEstimates", estimate != nullptr);
+  draft.code(text("inline f32 estimate(f32 v) { return ", estimate != nullptr ? estimate : "v", "; }\n"));
   draft.code(text("inline f32 activation(const Arguments& p, f32 v) { return ", activation_call(epilogue.activation),
                   "; }\n", kEpilogueCode));
   return width;
@@ -5932,8 +7211,7 @@ Tiling::Tiling(Operands types, const DeviceProduct& product, std::int64_t wanted
   const int fewest_rows = core == Core::warpgroup ? 64 : 32;
   // Cards of compute capability 7.5 have 64 KB of shared memory.
   rows = std::max(tile_side(product.rows, target.has_tensor_cores() ? 128 : 64), fewest_rows);
-  columns =
-      tile_side(product.columns, core == Core::warpgroup && rows == 128 && operands == Operands::codes ? 256 : 128);
+  columns = tile_side(product.columns, 128);
   while (tiles(product) < wanted && (rows > fewest_rows || columns > 32)) {
     (columns > rows || rows == fewest_rows ? columns : rows) /= 2;
   }
@@ -5959,7 +7237,7 @@ void Tiling::declare(LaunchList& draft, const DeviceProduct& product, const Targ
   draft.fixed("kWarpgroups", core == Core::warpgroup);
   draft.divisor("row_tiles", divide_up(product.rows, rows));
   draft.divisor("column_tiles", divide_up(product.columns, columns));
-  draft.code(kTileCode);
+  draft.code(text(kSwizzleCode, kTileCode));
   Spelling types = spelling_of(operands);
   if (swapped) std::swap(types.a, types.b);
   switch (core) {
@@ -5998,7 +7276,7 @@ inline T over_team(T value, Merge merge) {
 struct Row {
   Index number, length;
   const f32* x;
-  f32* y;
+  Result* y;
 
   // A team past the last row has an empty one, and still takes part in the shuffles.
   explicit Row(const Arguments& p)
@@ -6017,22 +7295,33 @@ struct Row {
 constexpr char kSoftmaxCode[] = R"cuda(
 __forceinline__ void run(const Arguments& p) {
   const Row row(p);
+  // With kHeld, the row stays in registers, and so do its weights once they are known.
+  f32 held[kHeld + 1];
+  const auto each = [&](auto visit) {
+    if (kHeld == 0) return row.each([&](Index i, f32 value) { visit(i, value); });
+    #pragma unroll
+    for (int turn = 0; turn < kHeld; ++turn) {
+      if (const Index i = turn * kTeam + threadIdx.x % kTeam; i < row.length) visit(i, held[turn]);
+    }
+  };
+  if (kHeld > 0) each([&](Index i, f32& value) { value = row.x[i]; });
   f32 peak = -infinity();
-  row.each([&](Index, f32 value) { peak = greatest(peak, value); });
+  each([&](Index, f32 value) { peak = greatest(peak, value); });
   peak = over_team(peak, [](f32 a, f32 b) { return greatest(a, b); });
   peak = peak == -infinity() ? 0.0f : peak + 0.0f;
   i64 uppers = 0, lowers = 0;
-  row.each([&](Index, f32 value) {
+  each([&](Index, f32& value) {
     const f32 weight = exact::exp(value - peak), upper = weight + 2.0f, rest = weight - (upper - 2.0f);
     uppers += __float_as_int(upper) - __float_as_int(2.0f);
     lowers += __float_as_int(rest + 0x1.8p-21f) - __float_as_int(0x1.8p-21f);
+    if (!kLogarithmic) value = weight;
   });
   const auto add = [](i64 a, i64 b) { return a + b; };
   const f64 sum = f64(over_team(uppers, add)) * 0x1p-22 + f64(over_team(lowers, add)) * 0x1p-44;
   const f64 total = !is_finite(peak) ? peak - peak : sum == 0 ? 1 : sum;
   const f32 adjustment = kLogarithmic ? exact::log(f32(total)) : f32(1 / total);
-  row.each([&](Index i, f32 value) {
-    row.y[i] = kLogarithmic ? value - peak - adjustment : exact::exp(value - peak) * adjustment;
+  each([&](Index i, f32 value) {
+    row.y[i] = kLogarithmic ? value - peak - adjustment : (kHeld > 0 ? value : exact::exp(value - peak)) * adjustment;
   });
 }
 )cuda";
@@ -6078,11 +7367,12 @@ __forceinline__ void run(const Arguments& p) {
   const f32 residue = kCentered ? f32(about.mean) : 0.0f;
   const f64 variance = about.square - f64(residue) * residue;
   const f32 inverse = 1 / sqrt((variance < 0 ? 0 : variance) + p.epsilon);
+  const Writer writer(p);
   row.each([&](Index i, f32 value) {
     value = (value - centre - residue) * inverse;
     if (p.has_weight) value *= p.weight[i];
     if (p.has_bias) value += p.bias[i];
-    row.y[i] = value;
+    writer(reinterpret_cast<Pack<Result, 1>&>(row.y[i]), {value});
   });
   if (threadIdx.x % kTeam != 0 || row.number >= p.rows) return;
   if (p.has_mean) p.mean[row.number] = centre + residue;
@@ -6090,11 +7380,82 @@ __forceinline__ void run(const Arguments& p) {
 }
 )cuda";
 
+// The same for a row that 16 threads can hold, which is then read once.
+constexpr char kShortNormalizeCode[] = R"cuda(
+__forceinline__ void run(const Arguments& p) {
+  constexpr int kHeld = (kLength + 15) / 16;
+  const Row row(p);
+  const u32 lane = threadIdx.x % 16;
+  const auto has = [&](int i) { return 16 * i + 15 < kLength || 16 * i + lane < kLength; };
+  const f32* const x = p.x + min(row.number, p.rows - 1) * kLength + lane;
+  f32 held[kHeld];
+  #pragma unroll
+  for (int i = 0; i < kHeld; ++i) held[i] = has(i) ? x[16 * i] : 0.0f;
+  f64 mean, square;
+  const auto take_moments = [&](f32 centre) {
+    mean = square = 0;
+    #pragma unroll
+    for (int first = 0; first < kHeld; first += kStretch / 16) {
+      f32 sum = 0, squares = 0;
+      #pragma unroll
+      for (int i = first; i < first + kStretch / 16; ++i) {
+        if (i >= kHeld || !has(i)) continue;
+        const f32 deviation = held[i] - centre;
+        sum += deviation;
+        squares = fmaf(deviation, deviation, squares);
+      }
+      for (int half = 8; half > 0; half /= 2) {
+        sum += __shfl_xor_sync(kWholeWarp, sum, half);
+        squares += __shfl_xor_sync(kWholeWarp, squares, half);
+      }
+      mean += sum;
+      square += squares;
+    }
+    mean /= kLength;
+    square /= kLength;
+  };
+  if (kCentered) take_moments(0);
+  const f32 centre = kCentered ? f32(mean) : 0.0f;
+  take_moments(centre);
+  const f32 residue = kCentered ? f32(mean) : 0.0f;
+  const f64 variance = square - f64(residue) * residue;
+  const f32 inverse = 1 / sqrt((variance < 0 ? 0 : variance) + p.epsilon);
+  if (row.number >= p.rows) return;
+  #pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    held[i] = (held[i] - centre - residue) * inverse;
+    if (p.has_weight && has(i)) held[i] *= p.weight[16 * i + lane];
+    if (p.has_bias && has(i)) held[i] += p.bias[16 * i + lane];
+  }
+  const Writer writer(p);
+  #pragma unroll
+  for (int first = 0; first < kHeld; first += 4) {
+    const auto at = [&](int i) { return first + i < kHeld ? held[first + i] : 0.0f; };
+    Pack<Result, 4> results;
+    writer(results, {at(0), at(1), at(2), at(3)});
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (has(first + i)) row.y[16 * (first + i) + lane] = results.at[i];
+    }
+  }
+  if (p.has_mean && lane == 0) p.mean[row.number] = centre + residue;
+  if (p.has_inverse_deviation && lane == 0) p.inverse_deviation[row.number] = inverse;
+}
+)cuda";
+
+constexpr std::int64_t kShortRow = 1024;
+
+std::int64_t row_length(const KernelLowering& lowering) {
+  const View& x = lowering.inputs[0];
+  return x.layout.rank() == 0 ? 1 : x.extent(-1);
+}
+
 int softmax_team(std::int64_t length) {
-  return length <= 16 ? 8 : length <= 512 ? 32 : length <= 8192 ? kBlockThreads : 1024;
+  return length <= 16 ? 8 : length <= kShortRow ? 32 : length <= 8192 ? kBlockThreads : 1024;
 }
 
 int normalize_team(std::int64_t length) {
+  if (length <= kShortRow) return kSumLanes;
   return kSumLanes << std::min(log2_up(divide_up(length, Normalize::kStretch)), log2_up(kBlockThreads / kSumLanes));
 }
 
@@ -6102,7 +7463,7 @@ template <class Declare>
 void lower_rows(const char* name, const char* code, int (*team_for)(std::int64_t), KernelLowering& lowering,
                 Declare declare) {
   const View& x = lowering.inputs[0];
-  const std::int64_t length = x.layout.rank() == 0 ? 1 : x.extent(-1);
+  const std::int64_t length = row_length(lowering);
   const std::int64_t rows = x.layout.rank() == 0 ? 1 : sub_shape(x.layout.shape, 0, x.layout.rank() - 1).numel();
   const int team = team_for(length);
   LaunchList draft = lowering.draft(name, team > kBlockThreads ? team : kBlockThreads);
@@ -6110,6 +7471,7 @@ void lower_rows(const char* name, const char* code, int (*team_for)(std::int64_t
   draft.index("rows", rows);
   draft.index("length", length);
   draft.pointer("x", x);
+  draft.alias("Result", device_type(lowering.outputs[0].dtype));
   draft.pointer("y", lowering.outputs[0]);
   declare(draft);
   draft.code(kRowCode);
@@ -6120,20 +7482,28 @@ void lower_rows(const char* name, const char* code, int (*team_for)(std::int64_t
 }  // namespace
 
 void lower(const Softmax& softmax, KernelLowering& lowering) {
-  lower_rows("softmax", kSoftmaxCode, softmax_team, lowering,
-             [&](LaunchList& draft) { draft.fixed("kLogarithmic", softmax.logarithmic); });
+  lower_rows("softmax", kSoftmaxCode, softmax_team, lowering, [&](LaunchList& draft) {
+    const std::int64_t turns = divide_up(row_length(lowering), softmax_team(row_length(lowering)));
+    draft.fixed("kLogarithmic", softmax.logarithmic);
+    draft.fixed("kHeld", turns <= 8 ? 8 : turns <= 32 ? 32 : 0);
+  });
 }
 
 void lower(const Normalize& normalize, KernelLowering& lowering) {
-  lower_rows("normalize", kNormalizeCode, normalize_team, lowering, [&](LaunchList& draft) {
-    draft.fixed("kCentered", normalize.centered);
-    draft.fixed("kStretch", Normalize::kStretch);
-    draft.real("epsilon", normalize.epsilon);
-    draft.pointer("weight", lowering.inputs[Normalize::kWeight]);
-    draft.pointer("bias", lowering.inputs[Normalize::kBias]);
-    draft.pointer("mean", lowering.outputs[Normalize::kMean]);
-    draft.pointer("inverse_deviation", lowering.outputs[Normalize::kInverseDeviation]);
-  });
+  const std::int64_t length = row_length(lowering);
+  const bool is_short = length > 0 && length <= kShortRow;
+  lower_rows("normalize", is_short ? kShortNormalizeCode : kNormalizeCode, normalize_team, lowering,
+             [&](LaunchList& draft) {
+               if (is_short) draft.fixed("kLength", length);
+               declare_writer(normalize.coded, draft, lowering);
+               draft.fixed("kCentered", normalize.centered);
+               draft.fixed("kStretch", Normalize::kStretch);
+               draft.real("epsilon", normalize.epsilon);
+               draft.pointer("weight", lowering.inputs[Normalize::kWeight]);
+               draft.pointer("bias", lowering.inputs[Normalize::kBias]);
+               draft.pointer("mean", lowering.outputs[Normalize::kMean]);
+               draft.pointer("inverse_deviation", lowering.outputs[Normalize::kInverseDeviation]);
+             });
 }
 
 }  // namespace torshq::detail::gpu

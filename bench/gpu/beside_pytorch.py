@@ -105,7 +105,9 @@ class Gpt2Block(nn.Module):
         super().__init__()
         self.before = nn.Sequential(nn.LayerNorm(768), nn.Linear(768, 3 * 768))
         self.after = nn.Linear(768, 768)
-        self.feed_forward = nn.Sequential(nn.LayerNorm(768), nn.Linear(768, 3072), nn.GELU(), nn.Linear(3072, 768))
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(768), nn.Linear(768, 3072), nn.GELU("tanh"), nn.Linear(3072, 768)
+        )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         query, key, value = (part.unflatten(2, (12, 64)).transpose(1, 2) for part in self.before(x).chunk(3, 2))
@@ -178,12 +180,15 @@ WORKLOADS = [
     Workload("resnet18_qat", "FX, eager", partial(RESNET, True), 1),
     *(
         Workload(f"{kind}_{rows}", "bf16, CUDA graph", partial(bf16_layers, rows), goal)
-        for kind in ("w4a8_channel", "w4a8_g128", "w4_g128")
+        for kind in ("w4a8_channel", "w4a8_g128", "w4_g128", "w4_g128_bf16")
         for rows, goal in ((1, 2.5), (16, 2), (512, 0.9))
     ),
     Workload("gpt2_step_float", "autocast, CUDA graph", gpt2_step, 0.95),
     Workload("gpt2_step_qat", "autocast, CUDA graph", gpt2_step, 0.85),
-    *(Workload(f"gpt2_{kind}", "bf16, CUDA graph", gpt2_forward, 1.1) for kind in ("int8", "int8_bf16")),
+    *(
+        Workload(f"gpt2_{kind}", "bf16, CUDA graph", gpt2_forward, 1.1)
+        for kind in ("int8", "int8_attention", "int8_bf16")
+    ),
     *(
         Workload(
             f"{name}_{kind}_{batch}", "f16, CUDA graph", partial(classifier, name, batch), goal if batch > 1 else 1
@@ -192,6 +197,7 @@ WORKLOADS = [
             ("resnet50", "int8", 1.5),
             ("mobilenetv3", "int8", 1.1),
             ("vit", "int8", 1.1),
+            ("vit", "int8_attention", 1.1),
             ("vit", "int8_bf16", 1.1),
         )
         for batch in (1, 64)

@@ -99,6 +99,7 @@ Work integer_model(const std::string& name, const std::shared_ptr<Module>& netwo
   network->to(Device::cuda());
   const Tensor x = randn(inputs, Device::cuda());
   Recipe recipe;
+  if (name.find("attention") != std::string::npos) recipe.attention["*"] = {};
   const auto model = std::make_shared<QuantizedModel>(network, recipe);
   model->calibrate(Dataset({Batch{{x}, {}}}));
   model->convert();
@@ -106,7 +107,7 @@ Work integer_model(const std::string& name, const std::shared_ptr<Module>& netwo
 }
 
 std::shared_ptr<Module> gpt2_blocks() {
-  nn::TransformerLayerOptions options{3072, 0, [](const Tensor& x) { return gelu(x); }};
+  nn::TransformerLayerOptions options{3072, 0, [](const Tensor& x) { return gelu(x, GeluForm::tanh); }};
   options.batch_first = options.norm_first = options.causal = true;
   const auto blocks = std::make_shared<nn::Sequential>();
   for (int block = 0; block < 12; ++block) blocks->append<nn::TransformerEncoderLayer>(768, 12, options);

@@ -11,19 +11,15 @@
 namespace torshq::detail::gpu {
 namespace {
 
-// Both instructions are declared, and the one for this card is defined.
+// A warp's instruction, and a warpgroup's.
 std::string attention_instructions(DType type, const Target& target) {
   const char* const name = dtype_name(type);
-  const std::string rounding = text("inline u32 rounded_pair(f32 low, f32 high) {\nu32 pair;\nasm(\"cvt.rn.", name,
-                                    R"(x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); return pair; })");
-  const std::string warp =
-      warp_instruction(type == DType::f16 ? Tiling::Operands::f16 : Tiling::Operands::bf16, target);
   std::string places, sums;
   for (int place = 0; place < 32; ++place) {
     places += text(place > 0 ? ", %" : "%", place);
     sums += text(place > 0 ? ", " : "", "\"+f\"(d[", place / 4, "][", place % 4, "])");
   }
-  return text(rounding, warp,
+  return text(half_instructions(type, target),
               "template <bool kTransposed> __forceinline__ void wgmma(f32 (*d)[4], Chunk a, u64 b, int adds) {\n",
               "asm volatile(\"{ .reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.",
               name, '.', name, " {", places, "}, {%32, %33, %34, %35}, %36, add, 1, 1, %38; }\"\n: ", sums,
@@ -115,6 +111,7 @@ class AttentionLowering {
     draft.fixed("kNoted", noted);
     draft.fixed("kStages", stages);
     draft.fixed("kStageBytes", stage_bytes);
+    declare_writer(attention_.coded, draft, lowering_);
     add_matrix(draft, "query", query_);
     add_matrix(draft, "key", key_);
     add_matrix(draft, "value", value_);

@@ -10,16 +10,11 @@ namespace torshq::detail::gpu {
 // Follows the instruction, mma() or wgmma<transposed>(), and kSwizzleCode.
 inline constexpr char kAttentionTileCode[] = R"cuda(
 constexpr int kTile = 64, kOwnRows = kThreads / 2, kPanelBytes = kTile * 128;
-constexpr f32 kLog2E = 1.4426950409f;
 constexpr int steps_in(int width) { return (width + 15) / 16; }
 constexpr int panels_in(int width) { return (width + 63) / 64; }
 // A stage has a tile as wide as a key, one as wide as a value, and for the gradient 16 bytes for each row.
 constexpr int kSecondAt = panels_in(kKeyWidth) * kPanelBytes, kNotesAt = kSecondAt + panels_in(kValueWidth) * kPanelBytes;
 
-inline f32 power_of_two(f32 a) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));
-  return a;
-}
 // Over the four threads that share a row.
 template <class Merge>
 inline f32 over_row(f32 a, Merge merge) {
@@ -90,7 +85,7 @@ struct Table {
     return fragments;
   }
   template <class T, int kAxes>
-  __forceinline__ void write(const Block& block, const Matrix<T, kAxes>& rows, f32 upper, f32 lower) const {
+  __forceinline__ void write(const Writer& writer, const Block& block, const Matrix<T, kAxes>& rows, f32 upper, f32 lower) const {
     #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (block.row(half) >= rows.rows) continue;
@@ -98,7 +93,8 @@ struct Table {
       #pragma unroll
       for (int j = 0; j < kWidth / 8; ++j) {
         Pack<T, 2> pair;
-        for (int i = 0; i < 2; ++i) narrow(pair.at[i], at[j][2 * half + i] * (half == 0 ? upper : lower));
+        const f32 factor = half == 0 ? upper : lower;
+        writer(pair, {at[j][2 * half] * factor, at[j][2 * half + 1] * factor});
         store<true>(line + 8 * j, pair);
       }
     }
@@ -240,7 +236,7 @@ struct alignas(16) Note {
 
   // A mask can make scores so large that they must be taken from the peak before anything else is.
   f32 weight(const Sight& sight, f32 product, u32 query, u32 key) const {
-    return power_of_two(kMasked ? fmaf(sight.score(product, query, key) - peak, kLog2E, -log_total)
+    return rough_exp2(kMasked ? fmaf(sight.score(product, query, key) - peak, kLog2E, -log_total)
                                 : fmaf(product, sight.p.scale * kLog2E, -offset));
   }
 };
@@ -269,12 +265,12 @@ __forceinline__ void run(const Arguments& p) {
     for (int half = 0; half < 2; ++half) {
       const f32 peak = over_row(bases[half], [](f32 a, f32 b) { return fmaxf(a, b); });
       bases[half] = base_of(peak);
-      shrinks[half] = power_of_two((peaks[half] - bases[half]) * kLog2E);
+      shrinks[half] = rough_exp2((peaks[half] - bases[half]) * kLog2E);
       peaks[half] = peak;
       totals[half] *= shrinks[half];
     }
     scores.each([&](f32& s, int half, u32) {
-      s = power_of_two(kMasked ? (s - bases[half]) * kLog2E : fmaf(s, kLog2E, bases[half] * -kLog2E));
+      s = rough_exp2(kMasked ? (s - bases[half]) * kLog2E : fmaf(s, kLog2E, bases[half] * -kLog2E));
       totals[half] += s;
     });
     y.each([&](f32& sum, int half, u32) { sum *= shrinks[half]; });
@@ -289,7 +285,7 @@ __forceinline__ void run(const Arguments& p) {
     store<true>(p.statistics + 2 * (Index(block.layer) * sight.queries + block.row(half)),
                 Pack<f32, 2>{{base_of(peaks[half]), __log2f(totals[half])}});
   }
-  y.write(block, p.y, 1 / totals[0], 1 / totals[1]);
+  y.write(Writer(p), block, p.y, 1 / totals[0], 1 / totals[1]);
 }
 )cuda";
 
@@ -333,7 +329,7 @@ __forceinline__ void run(const Arguments& p) {
     weigh(by_query, scores.rounded(), stage);
     finish(by_query);
   });
-  by_query.write(block, p.by_query, p.scale, p.scale);
+  by_query.write(Writer(p), block, p.by_query, p.scale, p.scale);
 }
 )cuda";
 
@@ -369,8 +365,8 @@ __forceinline__ void run(const Arguments& p) {
     weigh(by_key, of_keys, stage);
     finish(by_value, by_key);
   });
-  by_key.write(block, p.by_key, p.scale, p.scale);
-  by_value.write(block, p.by_value, 1, 1);
+  by_key.write(Writer(p), block, p.by_key, p.scale, p.scale);
+  by_value.write(Writer(p), block, p.by_value, 1, 1);
 }
 )cuda";
 

@@ -88,11 +88,17 @@ class CudaBackend final : public Backend {
 
   void synchronize() override { card_.synchronize(); }
   bool half_matmul() const override { return true; }
+  bool coded_results() const override { return true; }
+  bool integer_attention(const IntegerAttention& kernel, std::int64_t width, std::int64_t out) const override {
+    return fuses(kernel, width, out, card_.target());
+  }
   bool rounded_attention() const override { return card_.target().has_tensor_cores(); }
   DType rounded_type(const Step& step, std::size_t input) const override {
-    if (const auto* attention = std::get_if<RoundedAttention>(&step.kernel))
-      return input == RoundedAttention::kMask || input == RoundedAttention::kRowStatistics ? DType::f32
-                                                                                           : attention->type;
+    if (const auto* attention = std::get_if<RoundedAttention>(&step.kernel)) {
+      const bool rounds =
+          input <= RoundedAttention::kValue || input == RoundedAttention::kY || input == RoundedAttention::kYGradient;
+      return rounds ? attention->type : DType::f32;
+    }
     const auto* matmul = std::get_if<Matmul>(&step.kernel);
     if (matmul == nullptr || input < Matmul::kA) return DType::f32;
     return gpu::rounded_type(*matmul, step.inputs[Matmul::kA].layout.shape, step.inputs[Matmul::kB].layout.shape,

@@ -181,7 +181,10 @@ DType rounded_type(const Matmul& matmul, const Shape& a, const Shape& b, const T
 }
 
 void lower(const Matmul& matmul, KernelLowering& lowering) {
-  View a = lowering.inputs[Matmul::kA], right = lowering.inputs[Matmul::kB];
+  lower_matmul(matmul, lowering.inputs[Matmul::kA], lowering.inputs[Matmul::kB], {matmul.epilogue, lowering}, lowering);
+}
+
+void lower_matmul(const Matmul& matmul, View a, View right, const Destination& destination, KernelLowering& lowering) {
   const DType type = rounded_type(matmul, a.layout.shape, right.layout.shape, lowering.target);
   const bool rounded = type != DType::f32 && (a.dtype == DType::f32 || a.dtype == type);
   if (rounded) {
@@ -201,7 +204,6 @@ void lower(const Matmul& matmul, KernelLowering& lowering) {
                                     : a.dtype == DType::bf16 ? MatmulPrecision::bf16
                                                              : matmul.precision;
   product.exact = matmul.exact && precision == MatmulPrecision::f32;
-  const Destination destination(matmul.epilogue, lowering);
   // Before tensor cores for bf16, cuBLASLt has no product of that type.
   const bool supported = lowering.target.has_tensor_cores() || precision == MatmulPrecision::f32;
   if (supported && !product.exact && lower_with_blas(product, a, right, precision, rounded, destination, lowering))

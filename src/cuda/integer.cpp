@@ -9,6 +9,7 @@
 #include "cuda/lower.hpp"
 #include "cuda/product.hpp"
 #include "cuda/product_code.hpp"
+#include "cuda/rounded_weights_code.hpp"
 
 namespace torshq::detail::gpu {
 namespace {
@@ -51,9 +52,9 @@ Factor packed_factor(const View& packed, const CodeMatrix& matrix) {
 }
 
 LaunchList draft_with_weights(const char* name, const View& packed, const CodeMatrix& matrix,
-                              const KernelLowering& lowering) {
+                              const KernelLowering& lowering, int threads = kBlockThreads) {
   const Factor weights = packed_factor(packed, matrix);
-  LaunchList draft = lowering.draft(name);
+  LaunchList draft = lowering.draft(name, threads);
   draft.types(text(kFactorCode, weights.type_code));
   draft.member(weights.type + " weights");
   weights.put_words(draft);
@@ -99,8 +100,6 @@ Tiling tiling_of(const CodeMatrix& matrix, const DeviceProduct& product, const T
     tiling.columns = std::clamp(tiling.columns, warpgroups ? 64 : 32, few || !target.has_tensor_cores() ? 64 : 128);
     tiling.warp_rows = tiling.rows;
     tiling.warp_columns = 16;
-  } else if (warpgroups && product.depth <= kShallowDepth) {
-    tiling.columns = tiling.warp_columns = std::min(tiling.columns, 128);
   }
   return tiling;
 }
@@ -123,16 +122,16 @@ void lower_tiles(const IntegerLayer& layer, const DeviceProduct& product, std::i
   while (tiling.swapped && spans < 4 && 6 * spans * span_bytes <= room && 2 * spans * kSpanDepth < product.depth)
     spans *= 2;
   const std::int64_t turn_bytes = round_up(spans * span_bytes, kSwizzleBytes);
-  const std::int64_t stages = warpgroups && !tiling.swapped ? 4 : std::min<std::int64_t>(room / turn_bytes, 4);
+  const std::int64_t stages = std::min<std::int64_t>(room / turn_bytes, 4);
   const std::int64_t rows_at = std::max(std::min(stages, divide_up(product.depth, spans * kSpanDepth)) * turn_bytes,
                                         static_cast<std::int64_t>(tiling.shared_bytes(0)));
   // With several blocks at once, one multiplies while another scales or writes its sums.
   int resident = product.rows <= kFewRows ? 1 : 0;
-  if (warpgroups)
-    resident = tiling.swapped ? 2 : product.depth <= kShallowDepth ? std::min(256 / tiling.columns, 4) : 0;
+  if (warpgroups) resident = tiling.swapped || product.depth > kShallowDepth ? 2 : std::min(256 / tiling.columns, 4);
 
   LaunchList draft = draft_of_layer("integer_tiles", tiling.threads(), product, lowering);
   draft.fixed("kStages", stages);
+  draft.fixed("kOverlap", warpgroups && !tiling.swapped && stages > 3);
   draft.fixed("kSpans", spans);
   draft.fixed("kPieceBytes", piece_bytes);
   draft.fixed("kTurnBytes", turn_bytes);
@@ -207,6 +206,82 @@ void lower_weight_dots(const CodeMatrix& matrix, const DeviceProduct& product, c
   lowering.add(draft.finish(divide_up(product.rows, rows) * divide_up(product.columns, columns)));
 }
 
+constexpr char kChunkCode[] = "using Chunk = Pack<u32, 4>;\n";
+
+// The weights go from memory to the tensor cores through registers alone, so the time is that of reading the codes.
+void lower_rounded_rows(const CodeMatrix& matrix, DType type, const Destination& destination,
+                        KernelLowering& lowering) {
+  constexpr int kThreads = 512;
+  const View& x = lowering.inputs[IntegerLayer::kX];
+  const std::int64_t rows = x.extent(0), planes = 8 / DeviceLayout(matrix).bits;
+  const std::int64_t spans = divide_up(matrix.depth, 64 * planes);
+  const std::int64_t blocks = std::min(1 << log2_up(divide_up(rows, 8)), 4), slices = divide_up(rows, 8 * blocks);
+  // A warp's tiles share each load of x, where that leaves enough blocks.
+  std::int64_t tiles = blocks * planes > 4 ? 2 : 4;
+  while (tiles > 1 && 4 * divide_up(matrix.rows, 16 * tiles) * slices < 3 * lowering.target.multiprocessors) tiles /= 2;
+  const View spread = lowering.temporary(DType::i32, {spans, slices * blocks, 128, 2 * planes});
+  const std::string instructions = kChunkCode + half_instructions(type, lowering.target);
+
+  LaunchList spreading = lowering.draft("spread_rows", 128);
+  spreading.types(kFactorCode);
+  add_matrix(spreading, "x", is_aligned(x, kFloatRun) ? x : copied_as(x, DType::f32, lowering));
+  spreading.fixed("kPlanes", planes);
+  spreading.divisor("row_blocks", slices * blocks);
+  spreading.pointer("spread", spread, "void");
+  spreading.code(instructions + kSpreadRowsCode);
+  lowering.add(spreading.finish(spans * slices * blocks));
+
+  LaunchList draft =
+      draft_with_weights("rounded_weights", lowering.inputs[IntegerLayer::kPacked], matrix, lowering, kThreads);
+  draft.fixed("kTiles", tiles);
+  draft.fixed("kBlocks", blocks);
+  draft.fixed("kOne", type == DType::f16 ? 0x3C00 : 0x3F80);
+  draft.fixed("kCarrier", type == DType::f16 ? 0x6400 : 0x4300);
+  draft.fixed("kCarrierValue", type == DType::f16 ? 1024 : 128);
+  draft.index("rows", rows);
+  draft.index("spans", spans);
+  draft.pointer("spread", spread, "void");
+  destination.declare(draft, 1);
+  draft.code(instructions + kRoundedWeightCode);
+  const std::int64_t shared_floats = kThreads / 32 * 8 * blocks * (16 * tiles + 4);
+  lowering.add(
+      draft.finish(divide_up(matrix.rows, 16 * tiles), slices, static_cast<std::size_t>(4 * shared_floats), 1));
+}
+
+// Many rows repay writing the weights out, for cuBLASLt.
+void lower_widened(const IntegerLayer& layer, DType type, const Destination& destination, KernelLowering& lowering) {
+  const CodeMatrix& matrix = layer.matrix;
+  View widened = lowering.temporary(type, {matrix.rows, matrix.depth});
+  LaunchList draft = draft_with_weights("widen_weights", lowering.inputs[IntegerLayer::kPacked], matrix, lowering);
+  draft.divisor("row_runs", matrix.depth / 8);
+  draft.pointer("widened", widened, "void");
+  draft.code(kChunkCode + half_instructions(type, lowering.target) + kWidenWeightsCode);
+  lowering.add(draft.finish_for(widened.numel() / 8));
+  widened.layout = widened.layout.permuted({1, 0});
+  const View x = copied_as(lowering.inputs[IntegerLayer::kX], type, lowering);
+  lower_matmul({layer.precision, {}}, x, widened, destination, lowering);
+}
+
+// False where the precision or the layer's sizes leave it to the exact kernels.
+bool lower_on_tensor_cores(const IntegerLayer& layer, const Destination& destination, KernelLowering& lowering) {
+  constexpr std::int64_t kMostRoundedRows = 96, kMostWeights = std::int64_t{1} << 30;
+  const CodeMatrix& matrix = layer.matrix;
+  const std::int64_t rows = lowering.inputs[IntegerLayer::kX].extent(0);
+  const DType type = layer.precision == MatmulPrecision::f16 ? DType::f16 : DType::bf16;
+  if (layer.precision == MatmulPrecision::f32 || layer.precision == MatmulPrecision::tf32 ||
+      !lowering.target.has_tensor_cores() || matrix.depth == 0 || matrix.depth % 8 != 0 || matrix.group_size % 8 != 0 ||
+      matrix.rows * matrix.depth > kMostWeights) {
+    return false;
+  }
+  const int bits = DeviceLayout(matrix).bits;
+  if (rows <= kMostRoundedRows && (bits == 2 || bits == 4) && matrix.group_size % (128 / bits) == 0) {
+    lower_rounded_rows(matrix, type, destination, lowering);
+    return true;
+  }
+  if (rows > kFewRows / 4) lower_widened(layer, type, destination, lowering);
+  return rows > kFewRows / 4;
+}
+
 // Tiles end a piece only between their steps of 8.
 void lower_weight_only(const CodeMatrix& matrix, DeviceProduct product, const Destination& destination,
                        KernelLowering& lowering) {
@@ -267,6 +342,7 @@ void lower(const IntegerLayer& layer, KernelLowering& lowering) {
                               matrix.rows / matrix.conv_groups,
                               matrix.depth,
                               true};
+  if (x.dtype == DType::f32 && lower_on_tensor_cores(layer, destination, lowering)) return;
   if (x.dtype == DType::f32) return lower_weight_only(matrix, product, destination, lowering);
   if (layer.convolution && inputs > 0 && inputs < 4 && matrix.depth <= kDeepestWindow && matrix.group_size == 0) {
     return lower_windows(layer.window, product, destination, lowering);

@@ -308,12 +308,13 @@ __forceinline__ void run(const Arguments& p) {
 
 // The cores multiply the codes as they are, and the zero points are taken out afterwards:
 //   sum((x - zx) (w - zw)) = sum(x w) - zx sum(w) - zw (sum(x) - depth zx)
+// With kOverlap, one turn's products may still run while the next one's start.
 // Tiles are copied kAhead turns before they are multiplied. A stage holds kSpans tiles of x, each 128 deep, the codes
 // for all of them, still packed, and with groups a Group for each column and each kPeriod of the depth.
 inline constexpr char kIntegerTileCode[] = R"cuda(
 using Weights = decltype(Arguments::b);
 constexpr bool kLate = kWarpgroups && kSwapped;
-constexpr int kTileDepth = 128 * kSpans, kAhead = kStages - (kWarpgroups && !kSwapped ? 2 : 1);
+constexpr int kTileDepth = 128 * kSpans, kAhead = kStages - 1 - kOverlap;
 constexpr int kCodeChunks = kTileDepth / 16 / Weights::planes, kCodesAt = kRows * kTileDepth;
 constexpr int kGroupsAt = kCodesAt + kColumns * kCodeChunks * 16;
 
@@ -426,7 +427,7 @@ struct Copier {
   }
   static void await() {
     if constexpr (kAsynchronous) asm volatile("cp.async.wait_group %0;" :: "n"(kAhead - 1) : "memory");
-    publish<1>();
+    publish<kOverlap>();
   }
 };
 
@@ -437,6 +438,7 @@ __forceinline__ void each_span(const Arguments& p, const Tile& tile, Visit visit
   const Copier copier(p, tile);
   #pragma unroll 1
   for (u32 turn = 0; turn < kAhead; ++turn) copier.start(p, tile, turn);
+  tile.prefetch(p);
   u32 turn = 0;
   #pragma unroll 1
   do {

@@ -21,6 +21,11 @@ void lower(const Attention& attention, KernelLowering& lowering);
 void lower(const IntegerAttention& attention, KernelLowering& lowering);
 void lower(const RoundedAttention& attention, KernelLowering& lowering);
 
+// Defines Writer, which turns floats into the first output's type, or into its codes.
+void declare_writer(const CodedResult& coded, LaunchList& draft, const KernelLowering& lowering);
+
+// Whether the kernel takes keys and values of these widths.
+bool fuses(const IntegerAttention& attention, std::int64_t width, std::int64_t out, const Target& target);
 // The type to which a matmul of f32 [m, k] and [k, n] rounds whole operands before it starts, or f32.
 DType rounded_type(const Matmul& matmul, const Shape& a, const Shape& b, const Target& target);
 

@@ -103,6 +103,8 @@ struct FoldGeometry {
     row_bits = map.exact ? log2_up(kSumLanes)
                          : std::min(log2_up(divide_up(turns, map.count() <= kSmall ? 1 : 4)),
                                     log2_up(kBlockThreads) - column_bits);
+    // With rows enough to fill the card, a warp for each needs no barrier.
+    if (!across && map.outer >= 4 * kEnoughBlocks) row_bits = std::min(row_bits, 5);
     column_tiles = divide_up(columns, 1 << column_bits);
     blocks = divide_up(map.outer * column_tiles, kBlockThreads >> (column_bits + row_bits));
     const std::int64_t turns_per_thread = turns >> row_bits;

@@ -107,6 +107,62 @@ inline f32 quantize(f32 a, f32 scale, f32 zero, f32 lo, f32 hi) {
   const f32 code = unclamped_code(a, scale, zero);
   return code != code ? zero : clip(code, lo, hi);
 }
+
+// quantize() without its division. A product with the inverse is within 2^-21 of the quotient, so only near a tie is
+// the code in doubt.
+struct Coder {
+  static constexpr f32 kRounder = 0x1.8p23f;  // adding it leaves an integer in the lowest bits
+  f32 scale, zero, lo, hi, inverse;
+
+  Coder() = default;
+  Coder(f32 step, f32 middle, f32 least, f32 most) : scale(step), zero(middle), lo(least), hi(most), inverse(1.0f / step) {}
+
+  // False if a code is in doubt. Each value may be off by `error` times one more than its size.
+  template <int kCount>
+  __forceinline__ bool guess(Pack<u8, kCount>& codes, const f32 (&values)[kCount], f32 error) const {
+    const f32 slope = fabsf(inverse) * (0x1p-21f + error), limit = 0.499999f - fabsf(inverse) * error;
+    bool sure = true;
+    #pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const f32 raised = fmaf(values[i], inverse, kRounder);
+      sure &= fmaf(fabsf(values[i]), slope, fabsf(fmaf(values[i], inverse, kRounder - raised))) < limit;
+      codes.at[i] = __float_as_uint(fminf(fmaxf(raised + zero, lo + kRounder), hi + kRounder));
+    }
+    return sure;
+  }
+  u8 code_of(f32 value) const { return int(quantize(value, scale, zero, lo, hi)); }
+  template <int kCount>
+  __forceinline__ Pack<u8, kCount> codes_of(const f32 (&values)[kCount]) const {
+    Pack<u8, kCount> codes;
+    if (guess(codes, values, 0)) return codes;
+    #pragma unroll
+    for (int i = 0; i < kCount; ++i) codes.at[i] = code_of(values[i]);
+    return codes;
+  }
+};
+
+// Estimates of the activations from the card's own approximations, which only settle codes that are not in doubt.
+// Over all floats, the worst is off by a quarter of kEstimateError times one more than its size.
+constexpr f32 kEstimateError = 0x1p-20f, kLog2E = 1.4426950409f;
+inline f32 rough_exp2(f32 a) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+inline f32 rough_inverse(f32 a) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+inline f32 rough_silu(f32 x) { return x * rough_inverse(1 + rough_exp2(x * -kLog2E)); }
+inline f32 rough_gelu_tanh(f32 x) {
+  return x * rough_inverse(1 + rough_exp2(x * fmaf(x * x, -0.10294324f, -2.3022082f)));
+}
+inline f32 rough_gelu(f32 x) {
+  constexpr f32 kFit[] = {0.584000527f, -0.604719442f, 0.540704832f, -0.0471343883f, 0.119202809f};
+  const f32 t = rough_inverse(fmaf(fabsf(x), 0.25f, 1));
+  f32 tail = -0.0920527858f;
+  for (const f32 coefficient : kFit) tail = fmaf(tail, t, coefficient);
+  return fmaf(-fabsf(x) * t, tail * rough_exp2(x * x * (-0.5f * kLog2E)), fmaxf(x, 0));
+}
 )cuda";
 
 // The CPU's own texts of the elementary functions, over a vocabulary of single floats.
@@ -125,10 +181,11 @@ inline f32 select(bool where, f32 yes, f32 no) { return where ? yes : no; }
 inline f32 zeros() { return 0; }
 inline i32 to_bits(f32 a) { return __float_as_int(a); }
 inline f32 from_bits(i32 a) { return __int_as_float(a); }
-inline i32 to_int(f32 a) { return __float2int_rz(a); }
+// The texts round and convert only small numbers, for which an addition is faster than the card's conversions.
+inline f32 round(f32 a) { return a + Coder::kRounder - Coder::kRounder; }
+inline i32 to_int(f32 a) { return to_bits(a + Coder::kRounder) - to_bits(Coder::kRounder); }
 inline f32 to_float(i32 a) { return a; }
 inline f32 mul_add(f32 a, f32 b, f32 c) { return fmaf(a, b, c); }
-inline f32 round(f32 a) { return rintf(a); }
 inline f32 abs(f32 a) { return fabsf(a); }
 inline f32 with_sign_of(f32 size, f32 a) { return from_bits(to_bits(size) | (to_bits(a) & 0x80000000)); }
 inline bool is_nan(f32 a) { return a != a; }
@@ -137,7 +194,7 @@ inline f32 at_most(f32 a, f32 hi) { return hi < a ? hi : a; }
 inline f32 power_of_two(i32 exponent) { return from_bits(u32(exponent + 127) << 23); }
 inline f32 scaled_unless(bool vanishes, f32 a, f32 exponent) {
   const i32 whole = to_int(exponent), half = whole >> 1;
-  return vanishes ? 0.0f : a * power_of_two(half) * power_of_two(whole - half);
+  return a * power_of_two(half) * power_of_two(vanishes ? -127 : whole - half);  // which is 0, with no branch
 }
 inline f64 times(f64 a, f64 b) { return a * b; }
 template <class To, class From>

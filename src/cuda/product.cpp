@@ -20,6 +20,16 @@ const char* activation_call(Epilogue::Activation activation) {
   }
 }
 
+// Null where the activation itself is cheap.
+const char* estimate_call(Epilogue::Activation activation) {
+  switch (activation) {
+    case Epilogue::Activation::gelu: return "rough_gelu(v)";
+    case Epilogue::Activation::gelu_tanh: return "rough_gelu_tanh(v)";
+    case Epilogue::Activation::silu: return "rough_silu(v)";
+    default: return nullptr;
+  }
+}
+
 // The tile's side that wastes least of `extent`, and the larger one when there is little in it.
 int tile_side(std::int64_t extent, int largest) {
   int side = largest;
@@ -82,6 +92,15 @@ std::string warpgroup_instruction(const Spelling& types, int columns, bool from_
 
 std::string warp_instruction(Tiling::Operands operands, const Target& target) {
   return warp_instruction(spelling_of(operands), target);
+}
+
+std::string half_instructions(DType type, const Target& target) {
+  const char* const name = dtype_name(type);
+  return text(warp_instruction(type == DType::f16 ? Tiling::Operands::f16 : Tiling::Operands::bf16, target),
+              "\ninline u32 rounded_pair(f32 low, f32 high) {\nu32 pair;\nasm(\"cvt.rn.", name,
+              R"(x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); return pair; })",
+              "\ninline u32 fused_pairs(u32 a, u32 b, u32 c) {\nasm(\"fma.rn.", name,
+              R"(x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); return a; })");
 }
 
 Factor matrix_factor(const View& view, std::int64_t run) {
@@ -156,6 +175,9 @@ std::int64_t Destination::declare(LaunchList& draft, std::int64_t run) const {
   draft.real("code_hi", epilogue.code_hi);
   const std::int64_t width = in_fours ? 4 : 1;
   draft.fixed("kWidth", width);
+  const char* const estimate = outputs[Epilogue::kValues].present() ? nullptr : estimate_call(epilogue.activation);
+  draft.fixed("kEstimates", estimate != nullptr);
+  draft.code(text("inline f32 estimate(f32 v) { return ", estimate != nullptr ? estimate : "v", "; }\n"));
   draft.code(text("inline f32 activation(const Arguments& p, f32 v) { return ", activation_call(epilogue.activation),
                   "; }\n", kEpilogueCode));
   return width;
@@ -194,8 +216,7 @@ Tiling::Tiling(Operands types, const DeviceProduct& product, std::int64_t wanted
   const int fewest_rows = core == Core::warpgroup ? 64 : 32;
   // Cards of compute capability 7.5 have 64 KB of shared memory.
   rows = std::max(tile_side(product.rows, target.has_tensor_cores() ? 128 : 64), fewest_rows);
-  columns =
-      tile_side(product.columns, core == Core::warpgroup && rows == 128 && operands == Operands::codes ? 256 : 128);
+  columns = tile_side(product.columns, 128);
   while (tiles(product) < wanted && (rows > fewest_rows || columns > 32)) {
     (columns > rows || rows == fewest_rows ? columns : rows) /= 2;
   }

@@ -99,6 +99,11 @@ struct Tiling {
 // Defines mma(), a warp's instruction for these operands.
 std::string warp_instruction(Tiling::Operands operands, const Target& target);
 
+// For f16 or bf16: mma(), rounded_pair(low, high) and fused_pairs(a, b, c), which is a * b + c.
+std::string half_instructions(DType type, const Target& target);
+
+// a [layers..., m, k] times `right` [layers..., k, n], by cuBLASLt or by tiles.
+void lower_matmul(const Matmul& matmul, View a, View right, const Destination& destination, KernelLowering& lowering);
 // Columns that are the depth of `patches` are written in the order [channel, tap].
 void lower_float_product(const DeviceProduct& product, MatmulPrecision precision, const Destination& destination,
                          KernelLowering& lowering, const Patching& patches = {});

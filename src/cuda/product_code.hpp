@@ -105,41 +105,24 @@ struct Transposed : Factor {
 inline constexpr char kEpilogueCode[] = R"cuda(
 struct Epilogue {
   Pack<f32, kWidth> bias, scale, shift;
-  f32 code_scale, code_inverse, code_zero;
+  Coder coder;
 
   Epilogue(const Arguments& p, Index channel) {
     if (p.has_bias) bias = load<kWidth, true>(p.bias + channel);
     if (p.has_scale) scale = load<kWidth, true>(p.scale + channel);
     if (p.has_shift) shift = load<kWidth, true>(p.shift + channel);
-    if (p.has_codes) code_scale = *p.code_scale;
-    if (p.has_codes) code_inverse = 1.0f / code_scale;
-    code_zero = p.has_code_zero ? *p.code_zero : 0.0f;
+    if (p.has_codes) coder = Coder(*p.code_scale, p.has_code_zero ? *p.code_zero : 0.0f, p.code_lo, p.code_hi);
   }
 
-  // As quantize(). A product with the inverse is within 2^-21 of the quotient, so only near a tie does it divide.
-  Pack<u8, kWidth> codes_of(const Arguments& p, const f32 (&values)[kWidth]) const {
-    constexpr f32 kRounder = 0x1.8p23f;
-    int codes[kWidth];
-    bool sure = true;
-    for (int i = 0; i < kWidth; ++i) {
-      const f32 near = values[i] * code_inverse, whole = near + kRounder - kRounder;
-      sure &= fmaf(fabsf(near), 0x1p-21f, fabsf(near - whole)) < 0.5f;
-      codes[i] = fminf(fmaxf(whole + code_zero, p.code_lo), p.code_hi);
-    }
-    if (!sure) {
-      #pragma unroll
-      for (int i = 0; i < kWidth; ++i) codes[i] = quantize(values[i], code_scale, code_zero, p.code_lo, p.code_hi);
-    }
-    Pack<u8, kWidth> bytes;
-    for (int i = 0; i < kWidth; ++i) bytes.at[i] = codes[i];
-    return bytes;
+  static Pack<f32, kWidth> residual_at(const Arguments& p, Index place) {
+    return p.has_residual ? load<kWidth, true>(p.residual + place) : Pack<f32, kWidth>{};
   }
-
-  void write(const Arguments& p, Index place, const Pack<f32, kWidth>& product) const {
-    Pack<f32, kWidth> residual;
-    if (p.has_residual) residual = load<kWidth, true>(p.residual + place);
-    Pack<Result, kWidth> values;
-    f32 results[kWidth];
+  __forceinline__ void write(const Arguments& p, Index place, const Pack<f32, kWidth>& product) const {
+    write(p, place, product, residual_at(p, place));
+  }
+  __forceinline__ void write(const Arguments& p, Index place, const Pack<f32, kWidth>& product,
+                             const Pack<f32, kWidth>& residual) const {
+    f32 results[kWidth], estimates[kWidth];
     #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       f32 v = product.at[i];
@@ -147,11 +130,21 @@ struct Epilogue {
       if (p.has_scale) v *= scale.at[i];
       if (p.has_shift) v += shift.at[i];
       if (p.has_residual) v += residual.at[i];
-      results[i] = activation(p, v);
-      narrow(values.at[i], results[i]);
+      estimates[i] = estimate(v);
+      results[i] = v;
     }
-    if (p.has_values) store<true>(p.values + place, values);
-    if (p.has_codes) store<true>(p.codes + place, codes_of(p, results));
+    Pack<u8, kWidth> codes;
+    if (!kEstimates || !coder.guess(codes, estimates, kEstimateError)) {
+      Pack<Result, kWidth> values;
+      #pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        narrow(values.at[i], results[i] = activation(p, results[i]));
+        if (kEstimates) codes.at[i] = coder.code_of(results[i]);
+      }
+      if (p.has_values) store<true>(p.values + place, values);
+      if (p.has_codes && !kEstimates) codes = coder.codes_of(results);
+    }
+    if (p.has_codes) store<true>(p.codes + place, codes);
   }
 };
 )cuda";

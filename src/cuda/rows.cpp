@@ -24,7 +24,7 @@ inline T over_team(T value, Merge merge) {
 struct Row {
   Index number, length;
   const f32* x;
-  decltype(Arguments::y) y;
+  Result* y;
 
   // A team past the last row has an empty one, and still takes part in the shuffles.
   explicit Row(const Arguments& p)
@@ -43,22 +43,33 @@ struct Row {
 constexpr char kSoftmaxCode[] = R"cuda(
 __forceinline__ void run(const Arguments& p) {
   const Row row(p);
+  // With kHeld, the row stays in registers, and so do its weights once they are known.
+  f32 held[kHeld + 1];
+  const auto each = [&](auto visit) {
+    if (kHeld == 0) return row.each([&](Index i, f32 value) { visit(i, value); });
+    #pragma unroll
+    for (int turn = 0; turn < kHeld; ++turn) {
+      if (const Index i = turn * kTeam + threadIdx.x % kTeam; i < row.length) visit(i, held[turn]);
+    }
+  };
+  if (kHeld > 0) each([&](Index i, f32& value) { value = row.x[i]; });
   f32 peak = -infinity();
-  row.each([&](Index, f32 value) { peak = greatest(peak, value); });
+  each([&](Index, f32 value) { peak = greatest(peak, value); });
   peak = over_team(peak, [](f32 a, f32 b) { return greatest(a, b); });
   peak = peak == -infinity() ? 0.0f : peak + 0.0f;
   i64 uppers = 0, lowers = 0;
-  row.each([&](Index, f32 value) {
+  each([&](Index, f32& value) {
     const f32 weight = exact::exp(value - peak), upper = weight + 2.0f, rest = weight - (upper - 2.0f);
     uppers += __float_as_int(upper) - __float_as_int(2.0f);
     lowers += __float_as_int(rest + 0x1.8p-21f) - __float_as_int(0x1.8p-21f);
+    if (!kLogarithmic) value = weight;
   });
   const auto add = [](i64 a, i64 b) { return a + b; };
   const f64 sum = f64(over_team(uppers, add)) * 0x1p-22 + f64(over_team(lowers, add)) * 0x1p-44;
   const f64 total = !is_finite(peak) ? peak - peak : sum == 0 ? 1 : sum;
   const f32 adjustment = kLogarithmic ? exact::log(f32(total)) : f32(1 / total);
-  row.each([&](Index i, f32 value) {
-    row.y[i] = kLogarithmic ? value - peak - adjustment : exact::exp(value - peak) * adjustment;
+  each([&](Index i, f32 value) {
+    row.y[i] = kLogarithmic ? value - peak - adjustment : (kHeld > 0 ? value : exact::exp(value - peak)) * adjustment;
   });
 }
 )cuda";
@@ -104,11 +115,12 @@ __forceinline__ void run(const Arguments& p) {
   const f32 residue = kCentered ? f32(about.mean) : 0.0f;
   const f64 variance = about.square - f64(residue) * residue;
   const f32 inverse = 1 / sqrt((variance < 0 ? 0 : variance) + p.epsilon);
+  const Writer writer(p);
   row.each([&](Index i, f32 value) {
     value = (value - centre - residue) * inverse;
     if (p.has_weight) value *= p.weight[i];
     if (p.has_bias) value += p.bias[i];
-    narrow(row.y[i], value);
+    writer(reinterpret_cast<Pack<Result, 1>&>(row.y[i]), {value});
   });
   if (threadIdx.x % kTeam != 0 || row.number >= p.rows) return;
   if (p.has_mean) p.mean[row.number] = centre + residue;
@@ -159,11 +171,20 @@ __forceinline__ void run(const Arguments& p) {
   if (row.number >= p.rows) return;
   #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    if (!has(i)) continue;
-    f32 value = (held[i] - centre - residue) * inverse;
-    if (p.has_weight) value *= __ldg(p.weight + 16 * i + lane);
-    if (p.has_bias) value += __ldg(p.bias + 16 * i + lane);
-    narrow(row.y[16 * i + lane], value);
+    held[i] = (held[i] - centre - residue) * inverse;
+    if (p.has_weight && has(i)) held[i] *= p.weight[16 * i + lane];
+    if (p.has_bias && has(i)) held[i] += p.bias[16 * i + lane];
+  }
+  const Writer writer(p);
+  #pragma unroll
+  for (int first = 0; first < kHeld; first += 4) {
+    const auto at = [&](int i) { return first + i < kHeld ? held[first + i] : 0.0f; };
+    Pack<Result, 4> results;
+    writer(results, {at(0), at(1), at(2), at(3)});
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (has(first + i)) row.y[16 * (first + i) + lane] = results.at[i];
+    }
   }
   if (p.has_mean && lane == 0) p.mean[row.number] = centre + residue;
   if (p.has_inverse_deviation && lane == 0) p.inverse_deviation[row.number] = inverse;
@@ -172,8 +193,13 @@ __forceinline__ void run(const Arguments& p) {
 
 constexpr std::int64_t kShortRow = 1024;
 
+std::int64_t row_length(const KernelLowering& lowering) {
+  const View& x = lowering.inputs[0];
+  return x.layout.rank() == 0 ? 1 : x.extent(-1);
+}
+
 int softmax_team(std::int64_t length) {
-  return length <= 16 ? 8 : length <= 512 ? 32 : length <= 8192 ? kBlockThreads : 1024;
+  return length <= 16 ? 8 : length <= kShortRow ? 32 : length <= 8192 ? kBlockThreads : 1024;
 }
 
 int normalize_team(std::int64_t length) {
@@ -185,7 +211,7 @@ template <class Declare>
 void lower_rows(const char* name, const char* code, int (*team_for)(std::int64_t), KernelLowering& lowering,
                 Declare declare) {
   const View& x = lowering.inputs[0];
-  const std::int64_t length = x.layout.rank() == 0 ? 1 : x.extent(-1);
+  const std::int64_t length = row_length(lowering);
   const std::int64_t rows = x.layout.rank() == 0 ? 1 : sub_shape(x.layout.shape, 0, x.layout.rank() - 1).numel();
   const int team = team_for(length);
   LaunchList draft = lowering.draft(name, team > kBlockThreads ? team : kBlockThreads);
@@ -193,6 +219,7 @@ void lower_rows(const char* name, const char* code, int (*team_for)(std::int64_t
   draft.index("rows", rows);
   draft.index("length", length);
   draft.pointer("x", x);
+  draft.alias("Result", device_type(lowering.outputs[0].dtype));
   draft.pointer("y", lowering.outputs[0]);
   declare(draft);
   draft.code(kRowCode);
@@ -203,17 +230,20 @@ void lower_rows(const char* name, const char* code, int (*team_for)(std::int64_t
 }  // namespace
 
 void lower(const Softmax& softmax, KernelLowering& lowering) {
-  lower_rows("softmax", kSoftmaxCode, softmax_team, lowering,
-             [&](LaunchList& draft) { draft.fixed("kLogarithmic", softmax.logarithmic); });
+  lower_rows("softmax", kSoftmaxCode, softmax_team, lowering, [&](LaunchList& draft) {
+    const std::int64_t turns = divide_up(row_length(lowering), softmax_team(row_length(lowering)));
+    draft.fixed("kLogarithmic", softmax.logarithmic);
+    draft.fixed("kHeld", turns <= 8 ? 8 : turns <= 32 ? 32 : 0);
+  });
 }
 
 void lower(const Normalize& normalize, KernelLowering& lowering) {
-  const View& x = lowering.inputs[Normalize::kX];
-  const std::int64_t length = x.layout.rank() == 0 ? 1 : x.extent(-1);
+  const std::int64_t length = row_length(lowering);
   const bool is_short = length > 0 && length <= kShortRow;
   lower_rows("normalize", is_short ? kShortNormalizeCode : kNormalizeCode, normalize_team, lowering,
              [&](LaunchList& draft) {
                if (is_short) draft.fixed("kLength", length);
+               declare_writer(normalize.coded, draft, lowering);
                draft.fixed("kCentered", normalize.centered);
                draft.fixed("kStretch", Normalize::kStretch);
                draft.real("epsilon", normalize.epsilon);

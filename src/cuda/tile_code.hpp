@@ -58,6 +58,16 @@ struct Tile {
     column = peel(layer, p.column_tiles) * kColumns;
     row = peel(layer, p.row_tiles) * kRows;
   }
+
+  // Asks for the tile's residuals, so that they are in the cache by the time that its sums are.
+  void prefetch(const Arguments& p) const {
+    constexpr u32 kLines = kColumns / 32;
+    for (u32 line = threadIdx.x; p.has_residual && line < kRows * kLines; line += kThreads) {
+      const u32 r = row + line / kLines, c = column + line % kLines * 32;
+      if (r >= p.rows || c >= p.columns.value) continue;
+      asm volatile("prefetch.global.L2 [%0];" :: "l"(p.residual + layer * p.layer_pitch + p.row_place(Index(r)) + c));
+    }
+  }
 };
 
 // A thread's share of the tile's results: four in each 16 x 8 block of its warp's part. With kSwapped, the
@@ -112,10 +122,23 @@ struct Sums {
     const Epilogue epilogue(p, channel);
     const auto product = prepare(channel);
     origin += tile.layer * p.layer_pitch + tile.column + own;
-    #pragma unroll 4
-    for (u32 r = threadIdx.x / kTeam; r < rows; r += kThreads / kTeam) {
-      const Index place = origin + p.row_place(Index(tile.row + r));
-      epilogue.write(p, place, product(r, load<kWidth, true>(table + r * kPitch + own)));
+    // Several rows are loaded before any is stored, or each would wait for memory in turn.
+    constexpr u32 kStep = kThreads / kTeam, kAtOnce = kRows / kStep < 4 ? 1 : 4;
+    #pragma unroll 1
+    for (u32 first = threadIdx.x / kTeam; first < rows; first += kAtOnce * kStep) {
+      Index places[kAtOnce];
+      Pack<f32, kWidth> products[kAtOnce], residuals[kAtOnce];
+      #pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const u32 r = min(first + i * kStep, rows - 1);
+        places[i] = origin + p.row_place(Index(tile.row + r));
+        residuals[i] = Epilogue::residual_at(p, places[i]);
+        products[i] = product(r, load<kWidth, true>(table + r * kPitch + own));
+      }
+      #pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i * kStep < rows) epilogue.write(p, places[i], products[i], residuals[i]);
+      }
     }
   }
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/layers/products.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/indexing.hpp"
@@ -86,7 +87,8 @@ class IntegerProduct {
   }
 
   Value run(const Shape& x_shape, const Shape& y_shape, const Window& window, const Tensor& bias) {
-    KernelTask task(x_.device(), IntegerLayer{layer_.weights->matrix(), x_shape.rank() == 4, window, {}});
+    KernelTask task(x_.device(),
+                    IntegerLayer{layer_.weights->matrix(), x_shape.rank() == 4, window, {}, matmul_precision()});
     const std::int64_t offset = x_.layout.offset;
     x_.layout = Layout::dense(x_shape);
     x_.layout.offset = offset;

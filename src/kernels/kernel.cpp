@@ -36,13 +36,17 @@ class KeyWriter {
     part(pooling.window);
   }
   void operator()(const Softmax& softmax) { words(softmax.logarithmic); }
-  void operator()(const Normalize& normalize) { words(normalize.centered, pair(normalize.epsilon, 0)); }
+  void operator()(const Normalize& normalize) {
+    words(normalize.centered, pair(normalize.epsilon, 0), pair(normalize.coded.lo, normalize.coded.hi));
+  }
   void operator()(const Attention& attention) { words(attention.causal, attention.exact, pair(attention.scale, 0)); }
   void operator()(const IntegerAttention& attention) {
-    words(attention.causal, attention.key_bits, attention.value_bits, pair(attention.scale, 0));
+    words(attention.causal, attention.key_bits, attention.value_bits, pair(attention.scale, 0),
+          pair(attention.coded.lo, attention.coded.hi));
   }
   void operator()(const RoundedAttention& rounded) {
-    words(rounded.type, rounded.causal, rounded.gradient, rounded.inner_axes, pair(rounded.scale, 0));
+    words(rounded.type, rounded.causal, rounded.gradient, rounded.inner_axes, pair(rounded.scale, 0),
+          pair(rounded.coded.lo, rounded.coded.hi));
   }
   void operator()(const Gather& /*no fields*/) {}
   void operator()(const ScatterAdd& /*no fields*/) {}
@@ -54,7 +58,7 @@ class KeyWriter {
   void operator()(const PackWeights& pack) { part(pack.matrix); }
   void operator()(const UnpackWeights& unpack) { part(unpack.matrix); }
   void operator()(const IntegerLayer& layer) {
-    words(layer.convolution);
+    words(layer.convolution, layer.precision);
     part(layer.matrix);
     part(layer.window);
     part(layer.epilogue);
@@ -101,10 +105,22 @@ const char* opcode_name(Opcode opcode) {
 }
 
 const char* kernel_name(const Kernel& kernel) {
-  static constexpr const char* kNames[] = {
-      "map",          "matmul",         "conv",          "pooling",   "softmax",
-      "normalize",    "gather",         "scatter_add",   "paste",     "histogram",
-      "pack_weights", "unpack_weights", "integer_layer", "attention", "integer_attention", "rounded_attention"};
+  static constexpr const char* kNames[] = {"map",
+                                           "matmul",
+                                           "conv",
+                                           "pooling",
+                                           "softmax",
+                                           "normalize",
+                                           "gather",
+                                           "scatter_add",
+                                           "paste",
+                                           "histogram",
+                                           "pack_weights",
+                                           "unpack_weights",
+                                           "integer_layer",
+                                           "attention",
+                                           "integer_attention",
+                                           "rounded_attention"};
   static_assert(std::size(kNames) == std::variant_size_v<Kernel>);
   return kNames[kernel.index()];
 }

@@ -105,6 +105,12 @@ struct Softmax {
   bool logarithmic = false;
 };
 
+// For a back end that has coded_results(): where a kernel's first output is u8, it holds the codes of the result, as
+// Opcode::quantize gives them. Two more inputs then follow all the others: the scale and the zero point, one f32 each.
+struct CodedResult {
+  float lo = 0, hi = 0;
+};
+
 // Layer or RMS normalization along the last axis; all dense f32. The variance is taken about the mean.
 struct Normalize {
   static constexpr int kStretch = 16 * kSumLanes;  // so many terms are summed in f32 lanes, and those sums in f64
@@ -112,6 +118,7 @@ struct Normalize {
   enum Output { kY, kMean, kInverseDeviation, kOutputs };  // the last two are optional, one element a row
   bool centered = true;                                    // false: RMS, with a mean of 0
   float epsilon = 0;
+  CodedResult coded = {};
 };
 
 // softmax(query * scale @ key^T + mask) @ value in f32, without ever holding all the scores; only where the back end
@@ -134,6 +141,7 @@ struct IntegerAttention {
   float scale = 1;
   bool causal = false;
   std::int32_t key_bits = 8, value_bits = 8;  // 2 to 8; or 0, and that product is an exact Matmul
+  CodedResult coded = {};
 };
 
 // Attention on tensor cores, and its gradient, where the back end has rounded_attention(). Operands are as
@@ -148,6 +156,7 @@ struct RoundedAttention {
   // So many of the last batch axes come after the rows in an output, as heads do in [batch, time, heads, width]. The
   // statistics are dense f32 [batch..., m, 2]: a query's largest score, and the base-2 logarithm of its weights' total.
   std::int32_t inner_axes = 0;
+  CodedResult coded = {};
 };
 
 // y[o, j, i] = source[o, indices[o, j, i], i], for any dtype. Indices are i32 or i64; zero strides make it an
@@ -226,6 +235,7 @@ struct IntegerLayer {
   bool convolution = false;
   Window window;
   Epilogue epilogue;
+  MatmulPrecision precision = MatmulPrecision::f32;  // with f32 x, it lets a device round x and the scaled weights
 };
 
 using Kernel = std::variant<Map, Matmul, Conv, Pooling, Softmax, Normalize, Gather, ScatterAdd, Paste, Histogram,

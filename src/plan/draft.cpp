@@ -106,7 +106,7 @@ bool Draft::can_sink(std::int32_t index, std::int32_t time) const {
 
 void optimize(Draft& draft, const Backend& backend) {
   remove_unread_results(draft);
-  fuse_epilogues(draft);
+  fuse_epilogues(draft, backend);
   narrow_operands(draft, backend);
   fuse_maps(draft);
   remove_unread_results(draft);

@@ -58,7 +58,7 @@ struct Draft {
 };
 
 // None of the passes changes a result's bits.
-void fuse_epilogues(Draft& draft);
+void fuse_epilogues(Draft& draft, const Backend& backend);
 // Stores in 16 bits what its readers would round to them. It adds steps, and temporary slots.
 void narrow_operands(Draft& draft, const Backend& backend);
 void fuse_maps(Draft& draft);

@@ -16,6 +16,15 @@ Epilogue* epilogue_of_step(Step& step) {
   return conv != nullptr && conv->pass == Conv::Pass::forward ? &conv->epilogue : nullptr;
 }
 
+// Null for a step that cannot have one.
+CodedResult* coded_result_of(Step& step) {
+  if (step.outputs.empty() || !step.outputs[0].present() || step.outputs[0].dtype != DType::f32) return nullptr;
+  if (auto* norm = std::get_if<Normalize>(&step.kernel)) return &norm->coded;
+  if (auto* attention = std::get_if<IntegerAttention>(&step.kernel)) return &attention->coded;
+  auto* rounded = std::get_if<RoundedAttention>(&step.kernel);
+  return rounded != nullptr && !rounded->gradient ? &rounded->coded : nullptr;
+}
+
 // A Map that is f32 loads and at most one other instruction. A copy is a `load`.
 struct LoneInstruction {
   Instruction instruction;
@@ -57,9 +66,10 @@ class EpilogueFuser {
   explicit EpilogueFuser(Draft& draft) : draft_(draft) {}
 
   // A product that takes in a reader moves to the reader's place, where the loop comes upon it again.
-  void run() {
+  void run(bool codes_results) {
     for (std::int32_t index = 0; index < draft_.step_count(); ++index) {
       DraftStep& step = draft_.step(index);
+      if (!step.removed && codes_results && coded_result_of(step) != nullptr) code_result(index);
       if (step.removed || epilogue_of_step(step) == nullptr || step.outputs[Epilogue::kCodes].present()) continue;
       if (!absorb_stage(index)) absorb_quantize(index);
     }
@@ -216,11 +226,46 @@ class EpilogueFuser {
     }
   }
 
+  // A norm or an attention whose result is only quantized, perhaps after a copy, writes the codes instead.
+  void code_result(std::int32_t index) {
+    std::vector<std::int32_t> readers;
+    std::optional<LoneInstruction> quantize;
+    for (const SlotUse* values = draft_.step(index).outputs.data(); !quantize;) {
+      if (!draft_.has_sole_reader(*values)) return;
+      readers.push_back(draft_.slot(*values).readers[0]);
+      const DraftStep& reader = draft_.step(readers.back());
+      quantize = quantize_of(reader, values->slot);
+      if (!quantize && !works_on_codes(reader, draft_.step(index))) return;
+      values = reader.outputs.data();
+    }
+    const auto& [source, scale, zero] = quantize->operands;
+    if (std::max(draft_.slot(scale).producer, draft_.slot(zero).producer) > index) return;
+    const bool is_direct = readers.size() == 1 && draft_.reads_flat(source);
+
+    DraftStep coded = draft_.take(index);
+    *coded_result_of(coded) = {quantize->instruction.lo, quantize->instruction.hi};
+    coded.inputs.insert(coded.inputs.end(), {as_dense_use(scale, {1}), as_dense_use(zero, {1})});
+    coded.outputs[0].dtype = DType::u8;
+    for (const std::int32_t place : readers) {
+      DraftStep step = draft_.take(place);
+      make_byte_copy(step, SlotUse(place == readers.back() ? source : step.inputs[0]));
+      step.inputs[0].dtype = step.outputs[0].dtype = DType::u8;
+      draft_.slot(step.inputs[0]).bytes /= sizeof(float);
+      if (is_direct) {
+        coded.outputs[0].slot = step.outputs[0].slot;
+        for (const char* op : step.ops) coded.add_op(op);
+      } else {
+        draft_.put(place, std::move(step));
+      }
+    }
+    draft_.put(index, std::move(coded));
+  }
+
   Draft& draft_;
 };
 
 }  // namespace
 
-void fuse_epilogues(Draft& draft) { EpilogueFuser(draft).run(); }
+void fuse_epilogues(Draft& draft, const Backend& backend) { EpilogueFuser(draft).run(backend.coded_results()); }
 
 }  // namespace torshq::detail

@@ -6,6 +6,7 @@
 namespace {
 
 using namespace gpu_test;
+using torshq::detail::IntegerAttention;
 using torshq::detail::RoundedAttention;
 
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
@@ -93,6 +94,9 @@ void check_both_passes(DType type, bool causal, const Array& query, const Array&
   const std::vector<Array> forward =
       harness::run(gpu(), attention, inputs, {blank(0), Array({2, 3, queries, 2}, DType::f32), {}});
   compare(forward[0], expected[0], tolerance);
+  RoundedAttention coding = attention;
+  coding.coded = {0, 255};
+  check_coded_result(coding, inputs, forward[0], 3);
   attention.gradient = true;
   inputs[RoundedAttention::kY] = permuted(forward[0], {0, 2, 1, 3});
   inputs[RoundedAttention::kRowStatistics] = forward[1];
@@ -130,6 +134,54 @@ TEST_CASE("attention under masks, with queries that see nothing" * doctest::skip
   std::fill_n(offsets.begin(), 210, kHidden);
   std::fill_n(offsets.begin() + 280, 200, std::numeric_limits<float>::lowest());
   check_both_passes(DType::f16, false, query, key, value, Array({100, 140}, offsets));
+}
+
+void check_integer_attention(const IntegerAttention& attention, const Array& query, const Array& key,
+                             const Array& value, Array mask = {}) {
+  CAPTURE(attention.causal);
+  CAPTURE(key.layout.shape.str());
+  const std::int64_t queries = query.layout.shape[2];
+  if (mask.present) mask.layout = mask.layout.broadcast_to({2, 3, queries, key.layout.shape[2]});
+  const std::vector<Array> inputs = {query, key, value, mask};
+  const Array y = check_against_cpu(attention, inputs, {Array({2, 3, queries, value.layout.shape[3]}, DType::f32)})[0];
+  IntegerAttention coding = attention;
+  coding.coded = {3, 200};
+  check_coded_result(coding, inputs, y);
+}
+
+TEST_CASE("integer attention gives the CPU's bits" * doctest::skip(lacks_tensor_cores())) {
+  for (const auto& [queries, keys] : {std::pair{1, 70}, {64, 64}, {197, 197}, {70, 333}, {130, 9}}) {
+    for (const bool causal : {false, true})
+      check_integer_attention({0.4F, causal}, tokens(queries, 64, 1), tokens(keys, 64, 2), tokens(keys, 64, 3));
+  }
+  for (const auto& [width, out] : {std::pair{8, 24}, {128, 128}, {72, 40}}) {
+    const auto shared = [](const Array& one) {
+      return one.viewed(one.layout.broadcast_to({2, 3, 90, one.layout.shape[3]}));
+    };
+    check_integer_attention({-0.3F, true, 4, 2}, misaligned(tokens(50, width, 1)), shared(floats({2, 1, 90, width}, 2)),
+                            shared(floats({2, 1, 90, out}, 3)));
+  }
+}
+
+TEST_CASE("integer attention under masks, and with tokens of zeros, infinities and NaN" *
+          doctest::skip(lacks_tensor_cores())) {
+  const auto odd_tokens = [](std::int64_t rows, std::uint64_t seed) {
+    std::vector<float> values = harness::random_floats(2 * 3 * rows * 32, seed, -2, 2);
+    std::fill_n(values.begin() + 64, 32, 0.0F);
+    values[300] = -kHidden;
+    values[400] = std::nanf("");
+    values[2500] = 3e38F;
+    values[2501] = -3e38F;
+    return Array({2, 3, rows, 32}, values);
+  };
+  const Array query = odd_tokens(40, 1), key = odd_tokens(75, 2), value = odd_tokens(75, 3);
+  std::vector<std::uint8_t> padding(2 * 75, 1);
+  std::fill_n(padding.begin(), 50, 0);
+  check_integer_attention({1, true}, query, key, value, Array({2, 1, 1, 75}, padding, DType::boolean));
+  std::vector<float> offsets = harness::random_floats(40 * 75, 4, -3, 3);
+  std::fill_n(offsets.begin(), 100, kHidden);
+  offsets[200] = std::nanf("");
+  check_integer_attention({1, false}, query, key, value, Array({40, 75}, offsets));
 }
 
 }  // namespace

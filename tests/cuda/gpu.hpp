@@ -141,4 +141,20 @@ struct Assembler {
   std::vector<Array> outputs;
 };
 
+// A kernel with a CodedResult gives the codes that the CPU makes of its `floats`.
+template <class Coding>
+void check_coded_result(const Coding& kernel, std::vector<Array> inputs, const Array& floats, std::size_t outputs = 1) {
+  const Array scale({1}, std::vector<float>{0.0123F}), zero({1}, std::vector<float>{99});
+  inputs.insert(inputs.end(), {scale, zero});
+  std::vector<Array> results(outputs);
+  results[0] = Array(floats.layout.shape, DType::u8);
+  Assembler program(floats.layout.numel());
+  const auto value = program.load(0), step = program.load(1), middle = program.load(2);
+  program.store(
+      program.apply(Assembler::Opcode::quantize, DType::u8, value, step, middle, kernel.coded.lo, kernel.coded.hi));
+  const Layout repeated = scale.layout.broadcast_to({floats.layout.numel()});
+  compare(harness::run(gpu(), kernel, inputs, results)[0],
+          harness::run(program.map, {floats, scale.viewed(repeated), zero.viewed(repeated)}, program.outputs)[0]);
+}
+
 }  // namespace gpu_test

@@ -249,4 +249,46 @@ TORSHQ_GPU_CASE("packed weights read back as on the CPU") {
   }
 }
 
+TORSHQ_GPU_CASE("codes that come from an estimate of the activation are the CPU's") {
+  const Weights weights(512, 64, {});
+  const Shape shape = {2048, 512};
+  for (const auto activation :
+       {Epilogue::Activation::gelu, Epilogue::Activation::gelu_tanh, Epilogue::Activation::silu}) {
+    // The finer the codes, the more of them lie near a tie.
+    for (const float step : {0.03F, 1e-3F, 1e-6F}) {
+      std::vector<float> residuals = harness::random_floats(shape.numel(), 7, -6, 3);
+      residuals[0] = std::nanf("");
+      residuals[9] = -(residuals[5] = std::numeric_limits<float>::infinity());
+      std::vector<Array> inputs = every_stage(shape);
+      inputs[Epilogue::kResidual] = Array(shape, residuals);
+      inputs[Epilogue::kCodeScale] = floats({1}, 0, step, step);
+      inputs[Epilogue::kCodeZero] = floats({1}, 0, 170, 170);
+      inputs.insert(inputs.end(), {integers<std::uint8_t>({2048, 64}, 4, 0, 255),
+                                   floats({1}, 5, 0.01F, 0.02F),
+                                   integers<float>({1}, 6, 100, 150),
+                                   {}});
+      weights.check(IntegerLayer{weights.matrix, false, {}, {activation, 0, 0, 0, 255}}, inputs, IntegerLayer::kPacked,
+                    {{}, Array(shape, DType::u8)});
+    }
+  }
+}
+
+TORSHQ_GPU_CASE("weight-only layers that may round stay within their precision") {
+  const std::vector<Layer> layers = {
+      {{1, 4104}, 200, {4, 128}},  {{16, 512}, 7000, {4, 32}},   {{9, 328}, 70, {3, 0, true}}, {{70, 640}, 33, {2, 64}},
+      {{300, 1024}, 520, {4, 64}}, {{20, 96}, 40, {8, 0, true}}, {{12, 128}, 24, {1, 16}}};
+  for (const Layer& layer : layers) {
+    CAPTURE(layer.x.str());
+    const Weights weights(layer.outputs, layer.x[1], layer.coding);
+    const Shape shape = {layer.x[0], layer.outputs};
+    std::vector<Array> inputs(Epilogue::kInputs);
+    inputs[Epilogue::kBias] = floats({layer.outputs}, 8, -1e-3F, 1e-3F);
+    inputs.insert(inputs.end(), {layer.x[0] == 9 ? misaligned(floats(layer.x, 4)) : floats(layer.x, 4), {}, {}, {}});
+    for (const auto precision : {torshq::MatmulPrecision::bf16, torshq::MatmulPrecision::f16}) {
+      weights.check(IntegerLayer{weights.matrix, false, {}, {}, precision}, inputs, IntegerLayer::kPacked,
+                    {Array(shape, DType::f32), {}}, {0, precision == torshq::MatmulPrecision::bf16 ? 1e-2 : 1.5e-3});
+    }
+  }
+}
+
 }  // namespace

@@ -138,4 +138,12 @@ TORSHQ_GPU_CASE("histograms have the CPU's counts") {
   }
 }
 
+TORSHQ_GPU_CASE("a norm writes the codes of its result") {
+  for (const std::int64_t length : {7, 384, 1000, 1500}) {
+    const std::vector<Array> inputs = {floats({37, length}, 1), floats({length}, 2), floats({length}, 3)};
+    const Normalize norm{true, 1e-5F, {0, 255}};
+    check_coded_result(norm, inputs, check_against_cpu(norm, inputs, {Array({37, length}, DType::f32), {}, {}})[0], 3);
+  }
+}
+
 }  // namespace

@@ -1,4 +1,6 @@
-// What a plan keeps in 16 bits, for a back end whose products round their operands.
+// What a plan keeps in 16 or 8 bits, for a back end whose products round their operands and whose norms write codes.
+#include "formats/quantize_ops.hpp"
+#include "ops/layers/normalization.hpp"
 #include "plan/binding.hpp"
 #include "plan/queue.hpp"
 #include "support/graph_checks.hpp"
@@ -15,6 +17,8 @@ class RoundingBackend final : public detail::Backend {
   DType rounded_type(const detail::Step& step, std::size_t input) const override {
     return std::holds_alternative<Matmul>(step.kernel) && input >= Matmul::kA ? DType::bf16 : DType::f32;
   }
+
+  bool coded_results() const override { return true; }
 
   // Planning calls none of these.
   void* allocate(std::size_t /*bytes*/) override { return nullptr; }
@@ -56,6 +60,21 @@ TEST_CASE("what is held, or has another reader, stays f32 beside its rounded cop
   y = matmul(y, y) + y;
   CHECK(planned_types() ==
         "map f32 -> f32 bf16; matmul bf16 bf16 -> f32; map f32 -> bf16; matmul f32 bf16 bf16 -> f32");
+}
+
+TEST_CASE("a norm that is only quantized writes bytes") {
+  const Tensor x = computed_randn({48, 48}), scale = counting_tensor({}), zero = counting_tensor({});
+  const ModeScope deferred(Mode::deferred);
+  const auto coded = [&](const Tensor& values) {
+    return detail::apply_one(detail::QuantizeOp(), {values, scale, zero});
+  };
+  Tensor codes = coded(layer_norm(x, {48}));
+  CHECK(planned_types() == "normalize f32 f32 f32 -> u8");
+  codes = coded(contiguous(transpose(layer_norm(x, {48}), 0, 1)));
+  CHECK(planned_types() == "normalize f32 f32 f32 -> u8; map u8 -> u8");
+  const Tensor held = layer_norm(x, {48});
+  codes = coded(held);
+  CHECK(planned_types() == "normalize f32 -> f32; map f32 f32 f32 -> u8");
 }
 
 }  // namespace

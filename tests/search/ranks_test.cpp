@@ -196,7 +196,10 @@ TEST_CASE("calibration on several ranks gives one process's bits") {
   Recipe repaired{{Scheme::per_channel_symmetric(4)}};
   repaired.activation_range = Range::mse;
   repaired.repairs = Repairs::all();
-  for (Recipe recipe : {Recipe(), repaired}) {
+  Recipe followed{Precision::weight_only(Scheme::nested_groups(4, 8))}, for_runtime;
+  followed.repairs.following = true;
+  for_runtime.target = Target::onnxruntime;
+  for (Recipe recipe : {Recipe(), repaired, followed, for_runtime}) {
     recipe.layers["unused"] = Precision::float32();
     const auto calibrated = [&](Collectives* ranks) {
       QuantizedModel model(seeded_stack(0), recipe);

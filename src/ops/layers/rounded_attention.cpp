@@ -62,7 +62,8 @@ DType RoundedAttentionOp::type_for(const Value& query, const Value& key, const T
            operand.shape()[-1] <= RoundedAttention::kWidest;
   };
   // A value that is a weight makes its product a layer, and a graph has no node for this op.
-  if (!query.device().backend.rounded_attention() || !value.defined() || is_weight_operand(value) || Tracer::active != nullptr || !fits(query) || !fits(key) || !fits(value_of(value)) ||
+  if (!query.device().backend.rounded_attention() || !value.defined() || is_weight_operand(value) ||
+      Tracer::active != nullptr || !fits(query) || !fits(key) || !fits(value_of(value)) ||
       query.shape()[-2] < kFewestQueries) {
     return DType::f32;
   }
