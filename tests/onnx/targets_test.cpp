@@ -190,7 +190,7 @@ TEST_CASE("every target's file loads again with its layers, and gives what was e
       CAPTURE(subject.name);
       CAPTURE(named.first);
       const auto quantized = calibrated(subject.model, named.second, subject.other);
-      save_onnx(folder / "model.onnx", *quantized, {subject.other});
+      save_onnx(folder / "model.onnx", *quantized, {subject.example}, options_for(subject));
       const auto loaded = load_onnx(folder / "model.onnx");
       CHECK(decibels((*quantized)(subject.other), (*loaded)(subject.other)) > 45);
       CHECK(QuantizedModel(loaded, {Precision::float32()}).layers().size() >= quantized->layers().size());
