@@ -64003,6 +64003,8 @@ std::vector<Precision> search_candidates(const SearchOptions& options) {
 std::pair<Dataset, Dataset> checked_search_parts(Module& model, const Dataset& data, const SearchOptions& options,
                                                  bool ranges_matter) {
   require_batches("search", data);
+  if (options.attention && target_of(options.recipe) != Target::torshq)
+    fail("search: attention can be quantized only for torshq, and not for ", target_name(target_of(options.recipe)));
   if (!(options.confidence >= 0.5 && options.confidence < 1)) {
     fail("search: the confidence must be from 0.5 up to, but not, 1; it is ", options.confidence);
   }
@@ -67938,7 +67940,12 @@ class ByteChains {
  public:
   ByteChains(GraphProto& main, const std::set<std::string>& integer_weights)
       : names_(main), integer_weights_(integer_weights) {
+    constexpr std::int64_t kPixelAxes[] = {2, 3};
     for (const TensorProto& tensor : main.initializers) {
+      if (tensor.dims.size() == 4) of_four_axes_.insert(tensor.name);
+      if (tensor.type == Element::i64 && tensor.data.size == sizeof kPixelAxes &&
+          std::memcmp(tensor.data.data, kPixelAxes, sizeof kPixelAxes) == 0)
+        pixel_axes_.insert(tensor.name);
       if (tensor.type == Element::u8 && tensor.data.size == 1) numbers_[tensor.name] = tensor.data.data[0];
       if (tensor.type == Element::f32 && tensor.data.size == 4)
         std::memcpy(&numbers_[tensor.name], tensor.data.data, 4);
@@ -67955,6 +67962,7 @@ class ByteChains {
       }
       change_subgraphs(node, [&](GraphProto& inner) { rewrite(inner); });
       if (!node.inputs.empty() && is_idle(node)) continue;
+      make_pool_of_mean(node);
       add(std::move(node), graph.nodes);
     }
   }
@@ -67992,6 +68000,20 @@ class ByteChains {
     const AttributeProto *mode = node.find("mode"), *outside = node.find("coordinate_transformation_mode");
     return node.op == "MaxPool" || (node.op == "Resize" && (mode == nullptr || mode->strings[0] == "nearest") &&
                                     (outside == nullptr || outside->strings[0] != "tf_crop_and_resize"));
+  }
+
+  // Only the pool has a kernel for bytes.
+  void make_pool_of_mean(NodeProto& node) {
+    const auto has_four_axes = [&](std::size_t input) { return of_four_axes_.count(node.inputs[input]) != 0; };
+    if ((node.op == "Conv" && has_four_axes(1)) ||
+        (is_one_of(node.op, {"Cast", "QuantizeLinear", "DequantizeLinear"}) && has_four_axes(0)))
+      of_four_axes_.insert(node.outputs[0]);
+    if (node.op != "ReduceMean" || !has_four_axes(0) || bytes_.count(node.inputs[0]) == 0) return;
+    const AttributeProto *axes = node.find("axes"), *keeps = node.find("keepdims");
+    const bool is_over_pixels = axes != nullptr ? axes->integers == std::vector<std::int64_t>{2, 3}
+                                                : pixel_axes_.count(node.inputs.back()) != 0;
+    if (is_over_pixels && (keeps == nullptr || keeps->integers[0] != 0))
+      node = {"GlobalAveragePool", {node.inputs[0]}, node.outputs, {}, node.name};
   }
 
   std::string append(const char* op, Operands inputs, std::vector<NodeProto>& nodes) {
@@ -68036,7 +68058,7 @@ class ByteChains {
   const std::set<std::string>& integer_weights_;
   std::map<std::string, float> numbers_;
   std::map<std::string, std::string> same_as_;
-  std::set<std::string> products_, read_as_float_;
+  std::set<std::string> products_, read_as_float_, of_four_axes_, pixel_axes_;
   std::map<std::string, Operands> bytes_;  // the values that come straight from uint8 on one grid
   std::set<std::string> dequantized_;      // those that the runtime can trace back to any codes
 };
@@ -69334,7 +69356,7 @@ std::vector<Wire> translate_standard(GraphExport& whole, const Node& node) {
 #endif  // onnx/export/standard_nodes.cpp
 
 // ---- onnx/export/translation.cpp ------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(23)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(24)
 
 namespace torshq::detail::onnx::exporting {
 namespace {
@@ -71217,7 +71239,7 @@ void inline_functions(ModelProto& model) {
 #endif  // onnx/import/rewrite/functions.cpp
 
 // ---- onnx/import/rewrite/fused_forms.cpp ----------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(41)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(42)
 // The fused ops of ONNX Runtime's own domain, which its optimizer writes.
 
 namespace torshq::detail::onnx {

@@ -16,7 +16,12 @@ class ByteChains {
  public:
   ByteChains(GraphProto& main, const std::set<std::string>& integer_weights)
       : names_(main), integer_weights_(integer_weights) {
+    constexpr std::int64_t kPixelAxes[] = {2, 3};
     for (const TensorProto& tensor : main.initializers) {
+      if (tensor.dims.size() == 4) of_four_axes_.insert(tensor.name);
+      if (tensor.type == Element::i64 && tensor.data.size == sizeof kPixelAxes &&
+          std::memcmp(tensor.data.data, kPixelAxes, sizeof kPixelAxes) == 0)
+        pixel_axes_.insert(tensor.name);
       if (tensor.type == Element::u8 && tensor.data.size == 1) numbers_[tensor.name] = tensor.data.data[0];
       if (tensor.type == Element::f32 && tensor.data.size == 4)
         std::memcpy(&numbers_[tensor.name], tensor.data.data, 4);
@@ -33,6 +38,7 @@ class ByteChains {
       }
       change_subgraphs(node, [&](GraphProto& inner) { rewrite(inner); });
       if (!node.inputs.empty() && is_idle(node)) continue;
+      make_pool_of_mean(node);
       add(std::move(node), graph.nodes);
     }
   }
@@ -70,6 +76,20 @@ class ByteChains {
     const AttributeProto *mode = node.find("mode"), *outside = node.find("coordinate_transformation_mode");
     return node.op == "MaxPool" || (node.op == "Resize" && (mode == nullptr || mode->strings[0] == "nearest") &&
                                     (outside == nullptr || outside->strings[0] != "tf_crop_and_resize"));
+  }
+
+  // Only the pool has a kernel for bytes.
+  void make_pool_of_mean(NodeProto& node) {
+    const auto has_four_axes = [&](std::size_t input) { return of_four_axes_.count(node.inputs[input]) != 0; };
+    if ((node.op == "Conv" && has_four_axes(1)) ||
+        (is_one_of(node.op, {"Cast", "QuantizeLinear", "DequantizeLinear"}) && has_four_axes(0)))
+      of_four_axes_.insert(node.outputs[0]);
+    if (node.op != "ReduceMean" || !has_four_axes(0) || bytes_.count(node.inputs[0]) == 0) return;
+    const AttributeProto *axes = node.find("axes"), *keeps = node.find("keepdims");
+    const bool is_over_pixels = axes != nullptr ? axes->integers == std::vector<std::int64_t>{2, 3}
+                                                : pixel_axes_.count(node.inputs.back()) != 0;
+    if (is_over_pixels && (keeps == nullptr || keeps->integers[0] != 0))
+      node = {"GlobalAveragePool", {node.inputs[0]}, node.outputs, {}, node.name};
   }
 
   std::string append(const char* op, Operands inputs, std::vector<NodeProto>& nodes) {
@@ -114,7 +134,7 @@ class ByteChains {
   const std::set<std::string>& integer_weights_;
   std::map<std::string, float> numbers_;
   std::map<std::string, std::string> same_as_;
-  std::set<std::string> products_, read_as_float_;
+  std::set<std::string> products_, read_as_float_, of_four_axes_, pixel_axes_;
   std::map<std::string, Operands> bytes_;  // the values that come straight from uint8 on one grid
   std::set<std::string> dequantized_;      // those that the runtime can trace back to any codes
 };

@@ -106,8 +106,13 @@ class ImageModel(Builder):
         skip = self.convolution(x, self.channels, 1) if self.chance(0.3) else x
         return self.activation(self.node("Add", *self.pick((y, skip), (skip, y))))
 
+    def average(self, x):
+        if self.chance(0.5):
+            return self.node("GlobalAveragePool", x)
+        return self.with_axes("ReduceMean", x, list(range(2, 2 + self.axes)), 18)
+
     def excite(self, x):
-        squeezed = self.node("Relu", self.convolution(self.node("GlobalAveragePool", x), 4, 1))
+        squeezed = self.node("Relu", self.convolution(self.average(x), 4, 1))
         gate = self.node(self.pick("Sigmoid", "HardSigmoid"), self.convolution(squeezed, self.channels, 1, inputs=4))
         return self.node("Mul", x, gate)
 
