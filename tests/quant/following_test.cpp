@@ -65,7 +65,10 @@ TEST_CASE("a layer makes up for the error of those before it, and of the value t
 TEST_CASE("following helps convolutions and recurrent layers, and does no harm on little data") {
   const auto cnn = small_cnn(3);
   // Neighbouring pixels are alike, as in photographs: white noise leaves a convolution nothing to compensate with.
-  const auto tinted = [](std::int64_t count) { return images(count) + noise({count, 3, 1, 1}) * 2; };
+  const auto tinted = [](std::int64_t count) {
+    const Tensor pixels = images(count);  // first, whichever operand a compiler would start with
+    return pixels + noise({count, 3, 1, 1}) * 2;
+  };
   const Tensor other = tinted(128);
   const Dataset many(tinted(256), Tensor(), 32), few(tinted(3), Tensor(), 3);
   for (const Scheme& scheme : {Scheme::per_channel_symmetric(3), Scheme::nested_groups(3, 16)}) {
@@ -76,7 +79,10 @@ TEST_CASE("following helps convolutions and recurrent layers, and does no harm o
   }
   const auto lstm = std::make_shared<nn::LSTM>(8, 32, nn::RecurrentOptions{1, true, true});
   lstm->to(test_device());
-  const auto sequences = [] { return noise({64, 6, 8}) + noise({64, 1, 1}) * 2; };
+  const auto sequences = [] {
+    const Tensor steps = noise({64, 6, 8});
+    return steps + noise({64, 1, 1}) * 2;
+  };
   const Dataset data(sequences(), Tensor(), 32);
   const Precision coarse = Precision::weight_only(Scheme::per_channel_symmetric(3));
   const Tensor unseen = sequences();
