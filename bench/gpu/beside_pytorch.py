@@ -28,6 +28,7 @@ Timer = Callable[[int], float]
 SIDE = 8192
 ROUNDS = 7
 ROUND_MILLISECONDS = 40
+FEWEST_CALLS = 12  # the host issues each call while the one before it runs, which the first of a round cannot show
 CLASSIFIERS = {"resnet50": "resnet50", "mobilenetv3": "mobilenetv3_large_100", "vit": "vit_small_patch16_224"}
 MODELS = tempfile.TemporaryDirectory()
 
@@ -231,7 +232,7 @@ def time_torshq(program: subprocess.Popen[str], name: str, calls: int) -> float:
 def medians(timers: list[Timer]) -> list[float]:
     for timer in timers:
         timer(8)
-    calls = [max(3, round(ROUND_MILLISECONDS / timer(3))) for timer in timers]
+    calls = [max(FEWEST_CALLS, round(ROUND_MILLISECONDS / timer(3))) for timer in timers]
     rounds = [[timer(count) for timer, count in zip(timers, calls)] for _ in range(ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds)]
 
