@@ -228,10 +228,10 @@ struct Table {
   }
 };
 
-// Products start in compare() and weigh(), and are complete after finish().
-template <class... Tables>
+// Products start in compare() and weigh(). This waits for all but the last kRunning of them.
+template <int kRunning = 0, class... Tables>
 __forceinline__ void finish(Tables&... tables) {
-  if constexpr (kWarpgroups) asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  if constexpr (kWarpgroups) asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(kRunning) : "memory");
   (tables.pin_all(), ...);
 }
 
@@ -253,6 +253,7 @@ __forceinline__ void compare(Table<kTile>& scores, const Fragments<kWidth>& own,
       }
     }
   }
+  if constexpr (kWarpgroups) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 // sums += weights times the tile.
@@ -276,6 +277,7 @@ __forceinline__ void weigh(Table<kWidth>& sums, const Fragments<kTile>& weights,
       }
     }
   }
+  if constexpr (kWarpgroups) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 inline void copy_chunk(u32 offset, const void* source, bool real) {
@@ -444,15 +446,18 @@ __forceinline__ void run(const Arguments& p) {
     Table<kTile> scores, by_weights;
     compare(scores, query, stage);
     compare(by_weights, by_y, stage + kSecondAt);
-    finish(scores, by_weights);
-    int i = 0;
-    scores.each([&](f32& s, int half, u32 key) {
-      s = notes[half].weight(sight, s, block.row(half), first + key) * (by_weights.at[i / 4][i % 4] - notes[half].overlap);
-      ++i;
-    });
+    finish<1>(scores);
+    scores.each([&](f32& s, int half, u32 key) { s = notes[half].weight(sight, s, block.row(half), first + key); });
     if (first + kTile > sight.keys_of(block.group_first)) {
       scores.each([&](f32& s, int half, int key) { s = first + key < sight.keys_of(block.row(half)) ? s : 0.0f; });
     }
+    scores.pin_all();
+    finish(by_weights);
+    int i = 0;
+    scores.each([&](f32& s, int half, u32) {
+      s *= by_weights.at[i / 4][i % 4] - notes[half].overlap;
+      ++i;
+    });
     weigh(by_query, scores.rounded(), stage);
     finish(by_query);
   });
@@ -475,21 +480,21 @@ __forceinline__ void run(const Arguments& p) {
     Table<kTile> weights, by_scores;
     compare(weights, key, stage);
     compare(by_scores, value, stage + kSecondAt);
-    finish(weights, by_scores);
+    finish<1>(weights);
     weights.each([&](f32& s, int half, u32 query) { s = notes[query].weight(sight, s, first + query, block.row(half)); });
     if (first < sight.first_query_of(block.group_first + 63) || first + kTile > sight.queries) {
       weights.each([&](f32& s, int half, int query) {
         s = first + query >= sight.first_query_of(block.row(half)) && first + query < sight.queries ? s : 0.0f;
       });
     }
+    weigh(by_value, weights.rounded(), stage + kSecondAt);
+    finish<1>(by_scores);
     int i = 0;
     by_scores.each([&](f32& s, int, u32 query) {
       s = weights.at[i / 4][i % 4] * (s - notes[query].overlap);
       ++i;
     });
-    const Fragments<kTile> of_values = weights.rounded(), of_keys = by_scores.rounded();
-    weigh(by_value, of_values, stage + kSecondAt);
-    weigh(by_key, of_keys, stage);
+    weigh(by_key, by_scores.rounded(), stage);
     finish(by_value, by_key);
   });
   by_key.write(Writer(p), block, p.by_key, p.scale, p.scale);
