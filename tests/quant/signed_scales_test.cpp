@@ -6,6 +6,7 @@
 #include "formats/bit_packing.hpp"
 #include "io/tensor_files.hpp"
 #include "kernels/levels.hpp"
+#include "onnx/onnx.hpp"
 #include "quant/model_state.hpp"
 #include "quant/models.hpp"
 #include "quant/qat/distillation.hpp"
@@ -123,6 +124,17 @@ TEST_CASE("each of these formats keeps its bits through a move, a conversion and
       CHECK(loaded.layers()[2].precision.weights == scheme);
       CHECK(equal((*load_model(folder / "model.safetensors"))(x.to(Device::cpu())).to(test_device()), expected));
     }
+  }
+}
+
+TEST_CASE("each of these formats gives its values to ONNX") {
+  const TemporaryFolder folder;
+  const Tensor x = images(16);
+  for (const Scheme& scheme : kFourBits) {
+    CAPTURE(scheme.name());
+    const auto model = calibrated(small_cnn(), x, {{scheme}});
+    save_onnx(folder / "model.onnx", *model, {x});
+    CHECK(decibels((*model)(x).to(Device::cpu()), (*load_onnx(folder / "model.onnx"))(x.to(Device::cpu()))) > 45);
   }
 }
 
