@@ -67350,6 +67350,7 @@ class QdqWriter {
 
   // [rows, depth], or [depth, rows].
   Wire matrix(const std::string& layer, const IntegerForm& form, bool transposed);
+  Wire recurrent_matrix(const std::string& layer, const IntegerForm& form);  // [rows, depth], for ONNX's own ops
   // As the layer's op takes it, but that a convolution's may lack the height.
   Wire weight(const std::string& layer, const IntegerForm& form, bool one_dimensional = false);
   Wire rows(const std::string& layer, const IntegerForm& form, const Wire& indices);
@@ -67391,7 +67392,7 @@ class QdqWriter {
   const Stored& stored(const std::string& layer, const IntegerForm& form, bool transposed,
                        const LayerGeometry* convolution = nullptr, bool one_dimensional = false);
   // Anew in each branch, whose nodes the others cannot see.
-  Wire values(const Stored& entry, const IntegerForm& form);
+  Wire values(const Stored& entry, const IntegerForm& form, bool is_recurrent = false);
   void warn_without_target(const LayerUse& use);
   Wire transposed_filters(const std::string& layer, const IntegerForm& form, bool one_dimensional);
   Wire dynamically_rounded(const Wire& x, const CodeRange& range, Span<std::int64_t> axes);
@@ -67961,9 +67962,12 @@ class ByteChains {
         if (const auto found = same_as_.find(input); found != same_as_.end()) input = found->second;
       }
       change_subgraphs(node, [&](GraphProto& inner) { rewrite(inner); });
-      if (!node.inputs.empty() && is_idle(node)) continue;
-      make_pool_of_mean(node);
-      add(std::move(node), graph.nodes);
+      if (node.inputs.empty() || node.outputs.empty()) {
+        graph.nodes.push_back(std::move(node));
+      } else if (!is_idle(node)) {
+        make_pool_of_mean(node);
+        add(std::move(node), graph.nodes);
+      }
     }
   }
 
@@ -68022,36 +68026,48 @@ class ByteChains {
     return name;
   }
 
-  void add(NodeProto node, std::vector<NodeProto>& nodes) {
-    const bool follows_codes = !node.inputs.empty() && dequantized_.count(node.inputs[0]) != 0;
-    // A sum of one value is the one copy that no optimizer removes.
-    if (follows_codes && is_one_of(node.op, {"Conv", "ConvTranspose", "Gemm", "MatMul"}) &&
-        integer_weights_.count(node.inputs[1]) == 0)
-      node.inputs[0] = append("Sum", {node.inputs[0]}, nodes);
+  static std::string grid_of(const NodeProto& node) {
+    return node.inputs[1] + ' ' + (node.inputs.size() > 2 ? node.inputs[2] : "");
+  }
+
+  bool would_be_misfused(const NodeProto& node) const {
     // It takes an activation into the product's pattern, and then fuses neither unless bytes come out.
-    if ((node.op == "Clip" || (node.op == "Relu" && read_as_float_.count(node.outputs[0]) != 0)) &&
-        products_.count(node.inputs[0]) != 0)
-      node.inputs[0] = append("Sum", {node.inputs[0]}, nodes);
-    if (is_one_of(node.op, {"Gemm", "MatMul"}) && integer_weights_.count(node.inputs[1]) != 0)
-      products_.insert(node.outputs[0]);
-    if (node.op == "DequantizeLinear" ||
-        (follows_codes &&
-         is_one_of(node.op, {"MaxPool", "Resize", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice",
-                             "Gather", "Identity", "Dropout", "Expand", "Cast", "Pad"})))
-      dequantized_.insert(node.outputs[0]);
-    if (node.op == "DequantizeLinear" && node.inputs.size() == 3 && numbers_.count(node.inputs[1]) != 0 &&
-        numbers_.count(node.inputs[2]) != 0)
-      bytes_[node.outputs[0]] = node.inputs;
-    const auto source =
-        follows_codes && node.outputs.size() == 1 && picks_values(node) ? bytes_.find(node.inputs[0]) : bytes_.end();
+    const bool stays_float = node.op == "Clip" || (node.op == "Relu" && read_as_float_.count(node.outputs[0]) != 0);
+    if (stays_float && products_.count(node.inputs[0]) != 0) return true;
+    const auto source = dequantized_.find(node.inputs[0]);
+    if (source == dequantized_.end()) return false;
+    // It would merge two roundings into one, or quantize float weights.
+    if (node.op == "QuantizeLinear") return source->second != grid_of(node);
+    return is_one_of(node.op, {"Conv", "ConvTranspose", "Gemm", "MatMul"}) &&
+           integer_weights_.count(node.inputs[1]) == 0;
+  }
+
+  void note_result(const NodeProto& node) {
+    const std::string& result = node.outputs[0];
+    if (is_one_of(node.op, {"Gemm", "MatMul"}) && integer_weights_.count(node.inputs[1]) != 0) products_.insert(result);
+    if (const auto source = dequantized_.find(node.inputs[0]);
+        source != dequantized_.end() &&
+        is_one_of(node.op, {"MaxPool", "Resize", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice",
+                            "Gather", "Identity", "Dropout", "Expand", "Cast", "Pad", "Relu", "Clip"}))
+      dequantized_[result] = source->second;
+    if (node.op != "DequantizeLinear") return;
+    dequantized_[result] = grid_of(node);
+    if (node.inputs.size() == 3 && numbers_.count(node.inputs[1]) != 0 && numbers_.count(node.inputs[2]) != 0)
+      bytes_[result] = node.inputs;
+  }
+
+  void add(NodeProto node, std::vector<NodeProto>& nodes) {
+    // A sum of one value is the one copy that no optimizer removes.
+    if (would_be_misfused(node)) node.inputs[0] = append("Sum", {node.inputs[0]}, nodes);
+    note_result(node);
+    const auto source = node.outputs.size() == 1 && picks_values(node) ? bytes_.find(node.inputs[0]) : bytes_.end();
     nodes.push_back(std::move(node));
     if (source == bytes_.end()) return;
     Operands operands = source->second;
     const std::string picked = operands[0] = nodes.back().outputs[0];
     operands[0] = append("QuantizeLinear", operands, nodes);
-    const std::string again = same_as_[picked] = append("DequantizeLinear", operands, nodes);
-    bytes_[again] = operands;
-    dequantized_.insert(again);
+    same_as_[picked] = append("DequantizeLinear", operands, nodes);
+    note_result(nodes.back());
   }
 
   Writer names_;
@@ -68059,8 +68075,8 @@ class ByteChains {
   std::map<std::string, float> numbers_;
   std::map<std::string, std::string> same_as_;
   std::set<std::string> products_, read_as_float_, of_four_axes_, pixel_axes_;
-  std::map<std::string, Operands> bytes_;  // the values that come straight from uint8 on one grid
-  std::set<std::string> dequantized_;      // those that the runtime can trace back to any codes
+  std::map<std::string, Operands> bytes_;           // the values that come straight from uint8 on one grid
+  std::map<std::string, std::string> dequantized_;  // those that the runtime can trace back to codes, with their grid
 };
 
 }  // namespace
@@ -68826,16 +68842,17 @@ const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const Integ
 
 // As it loads a file, ONNX Runtime folds a Cast and a Mul, but never a DequantizeLinear. Its integer kernels take
 // bytes.
-Wire QdqWriter::values(const Stored& entry, const IntegerForm& form) {
+Wire QdqWriter::values(const Stored& entry, const IntegerForm& form, bool is_recurrent) {
   const bool for_runtime = form.target == Target::onnxruntime && entry.zeros.present();
   if (for_runtime && !form.bias_unit.defined()) {
     const Wire scales = entry.spread.rank() > 1 ? out_.reshape(entry.scales, dims_of(entry.spread)) : entry.scales;
     return out_.formula("Mul(Float(a), b)", {entry.codes, scales});
   }
-  // So do OpenVINO's, and a zero point would keep it from folding the weights of a float kernel.
+  // So do OpenVINO's. It folds int32 codes without a zero point, and its recurrent ops refuse what is not folded.
   const bool for_openvino = form.target == Target::openvino;
   const bool takes_bytes = for_runtime || (for_openvino && form.input.mode == InputQuantization::Mode::fixed);
-  const Wire codes = takes_bytes ? out_.cast(entry.codes, Element::i8) : entry.codes;
+  const bool is_folded = for_openvino && !takes_bytes && (is_recurrent || form.geometry.slides());
+  const Wire codes = out_.cast(entry.codes, takes_bytes ? Element::i8 : is_folded ? Element::i32 : entry.codes.type);
   const Wire floats = out_.node("DequantizeLinear", {codes, entry.scales, for_openvino ? Wire() : entry.zeros},
                                 entry.attributes, Element::f32);
   if (for_runtime) integer_weights.emplace(floats.name);
@@ -68863,6 +68880,11 @@ Wire QdqWriter::matrix(const std::string& layer, const IntegerForm& form, bool t
   entry.codes = out_.transpose(out_.cast(entry.codes, Element::i8), {1, 0});
   if (!entry.attributes.empty()) entry.attributes = {{"axis", transposed ? 1 : 0}};
   return values(entry, form);
+}
+
+Wire QdqWriter::recurrent_matrix(const std::string& layer, const IntegerForm& form) {
+  const Stored& entry = stored(layer, form, false);
+  return entry.transposed ? out_.transpose(values(entry, form, true), {1, 0}) : values(entry, form, true);
 }
 
 Wire QdqWriter::weight(const std::string& layer, const IntegerForm& form, bool one_dimensional) {
@@ -69306,7 +69328,7 @@ class StandardExport {
       }
       if (form.weights == nullptr) continue;
       add_floats_up_to(offset / depth);
-      parts.push_back(whole_.qdq.times_factors(*use, whole_.qdq.matrix(use->name, form, false), {depth}));
+      parts.push_back(whole_.qdq.times_factors(*use, whole_.qdq.recurrent_matrix(use->name, form), {depth}));
       if (form.bias_offset.defined()) offsets = slice_update(offsets, form.bias_offset.to(Device::cpu()), 0, next);
       has_offsets_ = has_offsets_ || form.bias_offset.defined();
       next += form.geometry.rows();
@@ -70742,7 +70764,7 @@ class IntegerLayerFinder {
     return standard_node("DequantizeLinear", {form['c'], form['s']}, {}, {Attribute::of_integer("axis", axis)});
   }
 
-  // Past a transpose of the codes, and their widening from four bits.
+  // Past a transpose of the codes, and their widening.
   Source as_stored(Source source) const {
     Node& step = source.dequantizer;
     const Translation::Entry* turned = in_.producer(step.inputs[0], "Transpose");
@@ -70753,7 +70775,8 @@ class IntegerLayerFinder {
       source.transposed = !source.transposed;
     }
     const Translation::Entry* cast = in_.producer(step.inputs[0], "Cast");
-    if (cast != nullptr && in_.graph.constants[step.inputs[0]].dtype() == DType::i8 &&
+    const DType widened = in_.graph.constants[step.inputs[0]].dtype();
+    if (cast != nullptr && (widened == DType::i8 || widened == DType::i32) &&
         in_.graph.constants[cast->step.inputs[0]].dtype() == DType::i8)
       step.inputs[0] = cast->step.inputs[0];
     return source;

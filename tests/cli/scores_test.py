@@ -151,7 +151,7 @@ class Scores(unittest.TestCase):
     def test_a_search_gives_a_dynamic_range_where_an_outlier_ruins_a_static_one(self):
         x, labels = save_classifier()
         x[0, 3] = -9999
-        result = self.torshq("--max-drop 0.05", x=x, target=labels)
+        result = self.torshq("--max-drop 0.05 --target torshq", x=x, target=labels)
         self.assertIn("dynamic", result["layers"][0]["precision"])
         self.assertGreater(np.mean(outputs_of("q.onnx", x)[0].argmax(1) == labels), 0.94)
 

@@ -37,9 +37,12 @@ class ByteChains {
         if (const auto found = same_as_.find(input); found != same_as_.end()) input = found->second;
       }
       change_subgraphs(node, [&](GraphProto& inner) { rewrite(inner); });
-      if (!node.inputs.empty() && is_idle(node)) continue;
-      make_pool_of_mean(node);
-      add(std::move(node), graph.nodes);
+      if (node.inputs.empty() || node.outputs.empty()) {
+        graph.nodes.push_back(std::move(node));
+      } else if (!is_idle(node)) {
+        make_pool_of_mean(node);
+        add(std::move(node), graph.nodes);
+      }
     }
   }
 
@@ -98,36 +101,48 @@ class ByteChains {
     return name;
   }
 
-  void add(NodeProto node, std::vector<NodeProto>& nodes) {
-    const bool follows_codes = !node.inputs.empty() && dequantized_.count(node.inputs[0]) != 0;
-    // A sum of one value is the one copy that no optimizer removes.
-    if (follows_codes && is_one_of(node.op, {"Conv", "ConvTranspose", "Gemm", "MatMul"}) &&
-        integer_weights_.count(node.inputs[1]) == 0)
-      node.inputs[0] = append("Sum", {node.inputs[0]}, nodes);
+  static std::string grid_of(const NodeProto& node) {
+    return node.inputs[1] + ' ' + (node.inputs.size() > 2 ? node.inputs[2] : "");
+  }
+
+  bool would_be_misfused(const NodeProto& node) const {
     // It takes an activation into the product's pattern, and then fuses neither unless bytes come out.
-    if ((node.op == "Clip" || (node.op == "Relu" && read_as_float_.count(node.outputs[0]) != 0)) &&
-        products_.count(node.inputs[0]) != 0)
-      node.inputs[0] = append("Sum", {node.inputs[0]}, nodes);
-    if (is_one_of(node.op, {"Gemm", "MatMul"}) && integer_weights_.count(node.inputs[1]) != 0)
-      products_.insert(node.outputs[0]);
-    if (node.op == "DequantizeLinear" ||
-        (follows_codes &&
-         is_one_of(node.op, {"MaxPool", "Resize", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice",
-                             "Gather", "Identity", "Dropout", "Expand", "Cast", "Pad"})))
-      dequantized_.insert(node.outputs[0]);
-    if (node.op == "DequantizeLinear" && node.inputs.size() == 3 && numbers_.count(node.inputs[1]) != 0 &&
-        numbers_.count(node.inputs[2]) != 0)
-      bytes_[node.outputs[0]] = node.inputs;
-    const auto source =
-        follows_codes && node.outputs.size() == 1 && picks_values(node) ? bytes_.find(node.inputs[0]) : bytes_.end();
+    const bool stays_float = node.op == "Clip" || (node.op == "Relu" && read_as_float_.count(node.outputs[0]) != 0);
+    if (stays_float && products_.count(node.inputs[0]) != 0) return true;
+    const auto source = dequantized_.find(node.inputs[0]);
+    if (source == dequantized_.end()) return false;
+    // It would merge two roundings into one, or quantize float weights.
+    if (node.op == "QuantizeLinear") return source->second != grid_of(node);
+    return is_one_of(node.op, {"Conv", "ConvTranspose", "Gemm", "MatMul"}) &&
+           integer_weights_.count(node.inputs[1]) == 0;
+  }
+
+  void note_result(const NodeProto& node) {
+    const std::string& result = node.outputs[0];
+    if (is_one_of(node.op, {"Gemm", "MatMul"}) && integer_weights_.count(node.inputs[1]) != 0) products_.insert(result);
+    if (const auto source = dequantized_.find(node.inputs[0]);
+        source != dequantized_.end() &&
+        is_one_of(node.op, {"MaxPool", "Resize", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice",
+                            "Gather", "Identity", "Dropout", "Expand", "Cast", "Pad", "Relu", "Clip"}))
+      dequantized_[result] = source->second;
+    if (node.op != "DequantizeLinear") return;
+    dequantized_[result] = grid_of(node);
+    if (node.inputs.size() == 3 && numbers_.count(node.inputs[1]) != 0 && numbers_.count(node.inputs[2]) != 0)
+      bytes_[result] = node.inputs;
+  }
+
+  void add(NodeProto node, std::vector<NodeProto>& nodes) {
+    // A sum of one value is the one copy that no optimizer removes.
+    if (would_be_misfused(node)) node.inputs[0] = append("Sum", {node.inputs[0]}, nodes);
+    note_result(node);
+    const auto source = node.outputs.size() == 1 && picks_values(node) ? bytes_.find(node.inputs[0]) : bytes_.end();
     nodes.push_back(std::move(node));
     if (source == bytes_.end()) return;
     Operands operands = source->second;
     const std::string picked = operands[0] = nodes.back().outputs[0];
     operands[0] = append("QuantizeLinear", operands, nodes);
-    const std::string again = same_as_[picked] = append("DequantizeLinear", operands, nodes);
-    bytes_[again] = operands;
-    dequantized_.insert(again);
+    same_as_[picked] = append("DequantizeLinear", operands, nodes);
+    note_result(nodes.back());
   }
 
   Writer names_;
@@ -135,8 +150,8 @@ class ByteChains {
   std::map<std::string, float> numbers_;
   std::map<std::string, std::string> same_as_;
   std::set<std::string> products_, read_as_float_, of_four_axes_, pixel_axes_;
-  std::map<std::string, Operands> bytes_;  // the values that come straight from uint8 on one grid
-  std::set<std::string> dequantized_;      // those that the runtime can trace back to any codes
+  std::map<std::string, Operands> bytes_;           // the values that come straight from uint8 on one grid
+  std::map<std::string, std::string> dequantized_;  // those that the runtime can trace back to codes, with their grid
 };
 
 }  // namespace

@@ -117,16 +117,17 @@ const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const Integ
 
 // As it loads a file, ONNX Runtime folds a Cast and a Mul, but never a DequantizeLinear. Its integer kernels take
 // bytes.
-Wire QdqWriter::values(const Stored& entry, const IntegerForm& form) {
+Wire QdqWriter::values(const Stored& entry, const IntegerForm& form, bool is_recurrent) {
   const bool for_runtime = form.target == Target::onnxruntime && entry.zeros.present();
   if (for_runtime && !form.bias_unit.defined()) {
     const Wire scales = entry.spread.rank() > 1 ? out_.reshape(entry.scales, dims_of(entry.spread)) : entry.scales;
     return out_.formula("Mul(Float(a), b)", {entry.codes, scales});
   }
-  // So do OpenVINO's, and a zero point would keep it from folding the weights of a float kernel.
+  // So do OpenVINO's. It folds int32 codes without a zero point, and its recurrent ops refuse what is not folded.
   const bool for_openvino = form.target == Target::openvino;
   const bool takes_bytes = for_runtime || (for_openvino && form.input.mode == InputQuantization::Mode::fixed);
-  const Wire codes = takes_bytes ? out_.cast(entry.codes, Element::i8) : entry.codes;
+  const bool is_folded = for_openvino && !takes_bytes && (is_recurrent || form.geometry.slides());
+  const Wire codes = out_.cast(entry.codes, takes_bytes ? Element::i8 : is_folded ? Element::i32 : entry.codes.type);
   const Wire floats = out_.node("DequantizeLinear", {codes, entry.scales, for_openvino ? Wire() : entry.zeros},
                                 entry.attributes, Element::f32);
   if (for_runtime) integer_weights.emplace(floats.name);
@@ -154,6 +155,11 @@ Wire QdqWriter::matrix(const std::string& layer, const IntegerForm& form, bool t
   entry.codes = out_.transpose(out_.cast(entry.codes, Element::i8), {1, 0});
   if (!entry.attributes.empty()) entry.attributes = {{"axis", transposed ? 1 : 0}};
   return values(entry, form);
+}
+
+Wire QdqWriter::recurrent_matrix(const std::string& layer, const IntegerForm& form) {
+  const Stored& entry = stored(layer, form, false);
+  return entry.transposed ? out_.transpose(values(entry, form, true), {1, 0}) : values(entry, form, true);
 }
 
 Wire QdqWriter::weight(const std::string& layer, const IntegerForm& form, bool one_dimensional) {

@@ -32,6 +32,7 @@ class QdqWriter {
 
   // [rows, depth], or [depth, rows].
   Wire matrix(const std::string& layer, const IntegerForm& form, bool transposed);
+  Wire recurrent_matrix(const std::string& layer, const IntegerForm& form);  // [rows, depth], for ONNX's own ops
   // As the layer's op takes it, but that a convolution's may lack the height.
   Wire weight(const std::string& layer, const IntegerForm& form, bool one_dimensional = false);
   Wire rows(const std::string& layer, const IntegerForm& form, const Wire& indices);
@@ -73,7 +74,7 @@ class QdqWriter {
   const Stored& stored(const std::string& layer, const IntegerForm& form, bool transposed,
                        const LayerGeometry* convolution = nullptr, bool one_dimensional = false);
   // Anew in each branch, whose nodes the others cannot see.
-  Wire values(const Stored& entry, const IntegerForm& form);
+  Wire values(const Stored& entry, const IntegerForm& form, bool is_recurrent = false);
   void warn_without_target(const LayerUse& use);
   Wire transposed_filters(const std::string& layer, const IntegerForm& form, bool one_dimensional);
   Wire dynamically_rounded(const Wire& x, const CodeRange& range, Span<std::int64_t> axes);

@@ -251,7 +251,7 @@ class StandardExport {
       }
       if (form.weights == nullptr) continue;
       add_floats_up_to(offset / depth);
-      parts.push_back(whole_.qdq.times_factors(*use, whole_.qdq.matrix(use->name, form, false), {depth}));
+      parts.push_back(whole_.qdq.times_factors(*use, whole_.qdq.recurrent_matrix(use->name, form), {depth}));
       if (form.bias_offset.defined()) offsets = slice_update(offsets, form.bias_offset.to(Device::cpu()), 0, next);
       has_offsets_ = has_offsets_ || form.bias_offset.defined();
       next += form.geometry.rows();

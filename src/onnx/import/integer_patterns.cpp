@@ -238,7 +238,7 @@ class IntegerLayerFinder {
     return standard_node("DequantizeLinear", {form['c'], form['s']}, {}, {Attribute::of_integer("axis", axis)});
   }
 
-  // Past a transpose of the codes, and their widening from four bits.
+  // Past a transpose of the codes, and their widening.
   Source as_stored(Source source) const {
     Node& step = source.dequantizer;
     const Translation::Entry* turned = in_.producer(step.inputs[0], "Transpose");
@@ -249,7 +249,8 @@ class IntegerLayerFinder {
       source.transposed = !source.transposed;
     }
     const Translation::Entry* cast = in_.producer(step.inputs[0], "Cast");
-    if (cast != nullptr && in_.graph.constants[step.inputs[0]].dtype() == DType::i8 &&
+    const DType widened = in_.graph.constants[step.inputs[0]].dtype();
+    if (cast != nullptr && (widened == DType::i8 || widened == DType::i32) &&
         in_.graph.constants[cast->step.inputs[0]].dtype() == DType::i8)
       step.inputs[0] = cast->step.inputs[0];
     return source;

@@ -214,7 +214,8 @@ class SequenceModel(Builder):
                 self.rng.integers(40, size=(samples, self.length)),
                 self.layer(self.normal(40, self.width), 1)[1],
             )
-            x = self.node("Gather", table, x)
+            # Without positions its values would lie on a grid, and so often exactly on the next rounding's boundaries.
+            x = self.node("Add", self.node("Gather", table, x), self.constant(self.normal(self.length, self.width)))
         for _ in range(self.rng.integers(1, 3)):
             blocks = self.feed_forward, self.feed_forward, self.attention, self.attention
             x = self.pick(*blocks, self.recurrent, self.mix_positions)(x)
