@@ -60,3 +60,7 @@ endif()
 if(TORSHQ_BUILD_CLI)
   add_subdirectory(examples/cli)
 endif()
+
+if(SKBUILD AND torshq_is_top_level)
+  add_subdirectory(python)
+endif()
