@@ -1,5 +1,5 @@
 # The torshq program. Beside the tests it is linked against their libraries, and otherwise against the single header.
-add_executable(torshq_cli main.cpp arguments.cpp data.cpp model_file.cpp output.cpp interrupts.cpp inspect.cpp
+add_executable(torshq_cli main.cpp command_line.cpp arguments.cpp data.cpp model_file.cpp output.cpp interrupts.cpp inspect.cpp
                           job.cpp analyze.cpp quantize.cpp compile.cpp)
 set_target_properties(torshq_cli PROPERTIES OUTPUT_NAME torshq RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_compile_features(torshq_cli PRIVATE cxx_std_17)

@@ -4,6 +4,7 @@
 #include <new>
 #include <torshq.hpp>
 
+#include "command_line.hpp"
 #include "commands.hpp"
 #include "interrupts.hpp"
 #include "output.hpp"
@@ -86,4 +87,4 @@ int run_program(const std::vector<std::string>& words) {
 }  // namespace
 }  // namespace cli
 
-int main(int argc, char** argv) { return cli::run_program({argv + std::min(argc, 1), argv + argc}); }
+int main(int argc, char** argv) { return cli::run_program(cli::command_line(argc, argv)); }

@@ -22,7 +22,8 @@ std::optional<Format> format_named_by(const std::string& path) {
 Format format_of_file(const std::string& path) {
   std::string head(9, '\0');
   std::error_code ignored;
-  if (fs::is_regular_file(path, ignored)) std::ifstream(path, std::ios::binary).read(head.data(), 9);  // not a pipe
+  if (fs::is_regular_file(path, ignored))
+    std::ifstream(fs::path(path), std::ios::binary).read(head.data(), 9);  // not a pipe
   // Safetensors begins with a 64-bit length and a brace, and ONNX with the tag of its version.
   if (head.substr(4) == std::string("\0\0\0\0{", 5)) return Format::safetensors;
   if (head[0] == 8 && head[2] != 0) return Format::onnx;

@@ -98,6 +98,11 @@ Handle create_beside(const std::string& target, std::string& name) {
 }
 
 bool sync(Handle handle) {
+#ifdef F_FULLFSYNC
+  // On macOS fsync() leaves the data in the drive's cache. Some file systems refuse this, and have only that.
+  if (despite_signals([&] { return ::fcntl(descriptor(handle), F_FULLFSYNC); }) == 0) return true;
+  if (errno == EIO || errno == ENOSPC) return false;
+#endif
   const int result = despite_signals([&] { return ::fsync(descriptor(handle)); });
   return result == 0 || errno == EINVAL || errno == ENOTSUP;  // some file systems have no such thing
 }
