@@ -94,6 +94,15 @@ build_targets() {
 header_dir=$build/tests/amalgamated
 implementation=$build/tests/libtorshq_sources.a
 
+# Compiles $whole_object, unless it is newer than the header: tests/portability/replay.cpp with all of the
+# implementation but ONNX, in one file at -O2, as the release's first command had it. It takes minutes, so steps share it.
+whole_object=$build/whole.o
+build_whole_object() {
+  [[ $whole_object -nt $header_dir/torshq.hpp ]] ||
+    c++ -std=c++17 -O2 -pthread -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror -DTORSHQ_NO_ONNX -I"$header_dir" \
+      -DTORSHQ_IMPLEMENTATION -DCnn=ReplayedCnn -c tests/portability/replay.cpp -o "$whole_object"
+}
+
 # The folders of tests/ that TORSHQ_TEST_DEVICE moves to another device.
 folders_with_devices() { (cd "$root/tests" && grep -l 'test_device()' -- */*_test.cpp | cut -d/ -f1 | sort -u); }
 
