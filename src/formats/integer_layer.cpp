@@ -78,15 +78,44 @@ class IntegerProduct {
     const auto flat = [](const Tensor& tensor) { return value_of(tensor).viewed(Layout::dense({tensor.numel()})); };
     scale_ = flat(grid.scale);
     zero_ = flat(grid.zero);
+    const auto codes = [&](MapBuilder& map, DType type) {
+      const Expr value = load_f32(map, x);
+      const Expr scale = map.load(dynamic ? value_of(grid.scale) : scale_);
+      const Expr zero = map.load(dynamic ? value_of(grid.zero) : zero_);
+      return map.emit(Opcode::quantize, type, {value, scale, zero}, input.codes.lo, input.codes.hi);
+    };
     MapBuilder map(x.device(), x.shape());
-    const Expr value = load_f32(map, x);
-    const Expr scale = map.load(dynamic ? value_of(grid.scale) : scale_);
-    const Expr zero = map.load(dynamic ? value_of(grid.zero) : zero_);
-    x_ = map.store(map.emit(Opcode::quantize, DType::u8, {value, scale, zero}, input.codes.lo, input.codes.hi));
+    const bool is_wide = input.codes.hi > 255;
+    x_ = map.store(is_wide ? cast(codes(map, DType::f32), DType::u8) : codes(map, DType::u8));  // the cast wraps
     map.submit();
+    if (!is_wide) return;
+
+    const auto upper_byte = [](Expr code) { return unary(Opcode::floor, code * 0x1p-8); };
+    MapBuilder upper(x.device(), x.shape());
+    upper_x_ = upper.store(cast(upper_byte(codes(upper, DType::f32)), DType::u8));
+    upper.submit();
+    MapBuilder grids(x.device(), scale_.shape());
+    const Expr zero = grids.load(zero_), upper_zero = upper_byte(zero);
+    upper_scale_ = grids.store(grids.load(scale_) * 256);
+    upper_zero_ = grids.store(upper_zero);
+    zero_ = grids.store(zero - upper_zero * 256);
+    grids.submit();
   }
 
+  // Codes of more than 8 bits take one product for each of their two bytes.
   Value run(const Shape& x_shape, const Shape& y_shape, const Window& window, const Tensor& bias) {
+    Value lower = run_bytes(x_shape, y_shape, window, bias);
+    if (!upper_x_.present()) return lower;
+    x_ = std::move(upper_x_), scale_ = std::move(upper_scale_), zero_ = std::move(upper_zero_);
+    const Value upper = run_bytes(x_shape, y_shape, window, {});
+    MapBuilder map(lower.device(), y_shape);
+    Value sum = map.store(map.load(lower) + map.load(upper));
+    map.submit();
+    return sum;
+  }
+
+ private:
+  Value run_bytes(const Shape& x_shape, const Shape& y_shape, const Window& window, const Tensor& bias) {
     KernelTask task(x_.device(),
                     IntegerLayer{layer_.weights->matrix(), x_shape.rank() == 4, window, {}, matmul_precision()});
     const std::int64_t offset = x_.layout.offset;
@@ -102,9 +131,8 @@ class IntegerProduct {
     return y;
   }
 
- private:
   const IntegerForm& layer_;
-  Value x_, scale_, zero_;
+  Value x_, scale_, zero_, upper_x_, upper_scale_, upper_zero_;
 };
 
 Value integer_convolution(const IntegerForm& layer, const Value& x, const Tensor& bias, const Shape& result) {

@@ -32,6 +32,10 @@ constexpr NumberFormat kNumberFormats[] = {
      {kPerTensor, ScaleRule::range, DType::f32, false}, nullptr, {0, DType::f32}, 0},
     {"per_tensor_affine", "", "tensor affine", 1, 8, kFromZero,
      {kPerTensor, ScaleRule::range, DType::f32, true}, &kBitFields, {0, DType::u8}, 4},
+    {"per_tensor_affine", "", "tensor affine", 9, 16, kFromZero,  // for inputs alone, so it has no packing
+     {kPerTensor, ScaleRule::range, DType::f32, true}, nullptr, {0, DType::i32}, 0},
+    {"per_tensor_symmetric", "", "tensor", 9, 16, kAboutZero,
+     {kPerTensor, ScaleRule::range, DType::f32, false}, nullptr, {0, DType::i32}, 0},
     {"per_tensor_symmetric", "", "tensor", 2, 8, kAboutZero,
      {kPerTensor, ScaleRule::range, DType::f32, false}, &kBitFields, {8, DType::u8}, 4},
     {"per_tensor_symmetric", "", "tensor", 1, 1, kSignsAlone,

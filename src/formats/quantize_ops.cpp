@@ -66,13 +66,14 @@ CodeRange CodeRange::of(const Scheme& scheme) {
 
 CodeRange CodeRange::of_input(const Scheme& scheme) {
   const CodeRange codes = of(scheme);
-  return codes.affine ? codes : CodeRange{codes.lo + 128, codes.hi + 128, false, 128, codes.binary};
+  const float center = scheme.bits() > 8 ? 32768 : 128;
+  return codes.affine ? codes : CodeRange{codes.lo + center, codes.hi + center, false, center, codes.binary};
 }
 
 void CodeRange::fields(Fields& show) {
   show("lo", lo)("hi", hi)("affine", affine)("center", center)("binary", binary);
-  if (!(lo >= -128 && lo < hi && hi <= (lo < 0 ? 127 : 255) && center >= lo && center < hi)) {
-    fail_on_input("codes from ", lo, " to ", hi, " around ", center, " do not fit a byte");
+  if (!(lo >= -128 && lo < hi && hi <= (lo < 0 ? 127 : 65535) && center >= lo && center < hi)) {
+    fail_on_input("codes from ", lo, " to ", hi, " around ", center, " fit neither a signed byte nor 16 unsigned bits");
   }
 }
 
@@ -163,6 +164,7 @@ TrackedRange track_range(const Tensor& x, const Tensor& lo, const Tensor& hi, Ax
 
 void QuantizeOp::lower(Lowering& call) const {
   require_floating(call.op, "x", call.value(0));
+  if (codes.hi > 255) fail(call.op, ": codes up to ", codes.hi, " do not fit a byte");
   const DType type = codes.lo < 0 ? DType::i8 : DType::u8;
   MapBuilder map({&call.value(0)});
   const Expr x = load_f32(map, call.value(0));

@@ -69,7 +69,9 @@ void FormWriter::put(const std::string& name, const Tensor& tensor) {
 
 void FormWriter::put_grid(const std::string& of, const Grid& grid, DType zero_type) {
   put(of + "scale", grid.scale);
-  if (grid.zero.defined()) put(of + "zero_point", grid.zero.to(zero_type));
+  if (!grid.zero.defined()) return;
+  const bool is_wide = zero_type == DType::u8 && grid.zero.numel() == 1 && grid.zero.item() > 255;
+  put(of + "zero_point", grid.zero.to(is_wide ? DType::i32 : zero_type));
 }
 
 FormOutline FormOutline::of(const IntegerForm& form) {
@@ -140,7 +142,10 @@ Tensor FormReader::optional(const std::string& name, const Shape& shape, float l
 
 Grid FormReader::grid(const std::string& of, const Shape& shape, const CodeRange& codes) {
   const float lo = codes.affine ? codes.lo : codes.center, hi = codes.affine ? codes.hi : codes.center;
-  return {required(of + "scale", shape, kSmallestScale / 2), required(of + "zero_point", shape, lo, hi, DType::u8)};
+  const std::string zero = of + "zero_point";
+  const bool is_wide = hi > 255 && has(zero) && tensors_.at(zero).dtype() == DType::i32;
+  return {required(of + "scale", shape, kSmallestScale / 2),
+          required(zero, shape, lo, hi, is_wide ? DType::i32 : DType::u8)};
 }
 
 WeightCodes FormReader::read_stored_codes(const Scheme& scheme, const Shape& shape, const std::string& prefix) {

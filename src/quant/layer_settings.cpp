@@ -37,7 +37,13 @@ std::size_t tied_head(const LayerIndex& index, const Recipe& recipe, std::size_t
   return std::any_of(layers.begin(), head, shares) ? *head : LayerIndex::kNone;
 }
 
+void require_storable_weights(const Scheme& weights, const std::string& whose) {
+  if (!weights.is_float() && weights.bits() > 8)
+    fail(whose, ": weights cannot be ", weights.name(), ", since only inputs may have more than 8 bits");
+}
+
 void require_runnable_input(const Precision& precision, const std::string& whose) {
+  require_storable_weights(precision.weights, whose);
   const Scheme& input = precision.activations;
   if (NumberFormat::of(input).kernels.input) return;
   fail(whose, ": activations cannot be ", input.name(),
@@ -83,6 +89,7 @@ LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
   Precision& precision = settings.precision;
   const bool embedding = layer.geometry.kind == LayerKind::embedding;
   // ONNX cannot hold a dynamic range for a convolution over three axes.
+  require_storable_weights(precision.weights, layer.name);
   if (embedding || (layer.untaken && layer.source.rank() > 4)) precision.activations = Scheme::float32();
   precision.dynamic = precision.dynamic || layer.untaken;
   if (embedding || layer.untaken || precision.weights.is_float()) settings.repairs = {};

@@ -37,6 +37,7 @@ TEST_CASE("every op gives the library's bits as C") {
 TEST_CASE("every kind of layer, in every format, gives the library's bits as C") {
   std::vector<std::pair<std::string, Recipe>> recipes = export_models::recipes();
   recipes.push_back({"odd groups", {{Scheme::per_group(3, 6)}}});
+  recipes.push_back({"16-bit inputs", {{Scheme::per_channel_symmetric(), Scheme::per_tensor_affine(16)}}});
   recipes.push_back({"binary weights", {Precision::weight_only(Scheme::binary())}});
   recipes.push_back({"affine weights", {Precision::weight_only(Scheme::per_channel_affine())}});
   const auto depthwise = [](const Tensors& x, const Tensors& p) {

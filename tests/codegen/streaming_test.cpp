@@ -25,6 +25,8 @@ Tensor in_blocks(const RunBlock& run, const Tensor& signal, const std::vector<st
   return tensor(results, signal.shape());
 }
 
+const Recipe kWideInputs = {{Scheme::per_channel_symmetric(), Scheme::per_tensor_affine(16), false, false}};
+
 struct Stream {
   std::string name;
   std::shared_ptr<Module> model;
@@ -58,6 +60,7 @@ TEST_CASE("any block size gives the bits of the whole signal, in a Runner and in
   streams.push_back({"int8_lstm", quantized_on(streams[0], {}), streams[0].whole});
   streams.push_back({"int8", quantized_on(streams[1], {}), streams[1].whole});
   streams.push_back({"smoothed", quantized_on(streams[1], smoothed), streams[1].whole});
+  streams.push_back({"wide", quantized_on(streams[1], kWideInputs), streams[1].whole});
   streams.push_back({"dynamic", quantized_on(streams[1], {dynamic}), streams[1].whole, false});
 
   Compiled compiled;
@@ -112,7 +115,8 @@ TEST_CASE("a call's work does not depend on the dilation") {
   for (const std::int64_t dilation : {2, 32}) {
     const auto stack = std::make_shared<Convolutions>(dilation);
     const Stream stream{"", stack, stack->inputs(randn({40}))};
-    for (const auto& model : {stream.model, quantized_on(stream, {}), quantized_on(stream, smoothed)})
+    for (const auto& model :
+         {stream.model, quantized_on(stream, {}), quantized_on(stream, smoothed), quantized_on(stream, kWideInputs)})
       work[dilation].push_back(work_of_call(*model, stream.step()));
   }
   CHECK(work[2] == work[32]);

@@ -44,6 +44,11 @@ TEST_CASE("every format's file holds its levels, in the bytes that its row says"
     CAPTURE(scheme.name());
     const NumberFormat& format = NumberFormat::of(scheme);
     CHECK(scheme.qmin() < scheme.qmax());
+    if (scheme.bits() > 8) {
+      CHECK_FAILS_WITH(calibrated(linear_layer(weight), noise({2, 13}), {Precision::weight_only(scheme)}),
+                       "only inputs");
+      continue;
+    }
     CHECK(scheme.bits() <= format.exported_bits(scheme.bits()));
 
     const auto quantized = calibrated(linear_layer(weight), noise({2, 13}), {Precision::weight_only(scheme)});

@@ -15,7 +15,8 @@ TEST_CASE("every scheme has a name that reads back") {
        {"", "int4", "per_group(4)", "per_group(", "per_tensor_affine(8", "per_tensor_affine(8)x", "per_group(4, "}) {
     CHECK_FAILS_WITH(Scheme::parse(name), "is not a scheme");
   }
-  CHECK_FAILS_WITH(Scheme::per_tensor_affine(9), "from 1 to 8, not 9");
+  CHECK_FAILS_WITH(Scheme::per_channel_affine(9), "from 1 to 8, not 9");
+  CHECK_FAILS_WITH(Scheme::per_tensor_affine(17), "from 1 to 16, not 17");
   CHECK_FAILS_WITH(Scheme::per_group(4, 0), "group size");
 }
 

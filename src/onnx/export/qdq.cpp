@@ -239,6 +239,10 @@ Wire QdqWriter::rounded(const std::string& layer, const Wire& x, const InputQuan
   }
   const float step = input.grid.scale.item();
   const float zero_code = input.grid.zero.item();
+  if (range.hi > 255) {
+    widened_.add("inputs above 8 bits are rounded in float arithmetic, with the same values", layer);
+    return rounded(x, out_.number(step), out_.number(zero_code), range);
+  }
   if (range.hi - range.lo < 254) {
     widened_.add(text("inputs below 8 bits are widened to ", range.affine ? "uint8" : "int8", ", with the same values"),
                  layer);
