@@ -1,5 +1,6 @@
 // The C of the layers whose weights are codes.
 #include <algorithm>
+#include <set>
 
 #include "codegen/c_steps.hpp"
 #include "cpu/cpu_backend.hpp"
@@ -27,6 +28,16 @@ struct HostWeights {
     outputs[UnpackWeights::kZeros] = {zeros.data(), &of_zeros, DType::f32};
     cpu_backend().execute(UnpackWeights{matrix},
                           {{inputs, UnpackWeights::kInputs}, {outputs, UnpackWeights::kOutputs}, {}, Team()});
+    if (matrix.bits == 8 && parts() > 1) find_levels();
+  }
+
+  // A format with uneven levels arrives as bytes. Their numbers take fewer bits.
+  void find_levels() {
+    std::set<std::int8_t> seen(codes.begin(), codes.end());
+    if (part_size() % kQuad != 0 || last_part_size() % kQuad != 0) seen.insert(0);  // for padding
+    if (seen.size() > 128) return;
+    levels.assign(seen.begin(), seen.end());
+    for (matrix.bits = 2; std::size_t{1} << matrix.bits < levels.size();) ++matrix.bits;
   }
 
   std::int8_t code(std::int64_t row, std::int64_t k) const {
@@ -69,19 +80,26 @@ struct HostWeights {
   }
 
   // Declares `w`, which points at `count` codes from `first` on. Narrow ones are widened into scratch memory.
-  void write_codes(Function& f, const std::vector<std::int8_t>& ordered, const Text& first, const Text& count,
+  void write_codes(Function& f, std::vector<std::int8_t> ordered, const Text& first, const Text& count,
                    std::int64_t most) const {
     if (matrix.bits == 8)
       return f.line("const int8_t* const w = ", sum_of({{f.table("weights", DType::i8, ordered)}, {first}}), ';');
+    const int half = 1 << (matrix.bits - 1);
+    for (std::size_t at = 0; !levels.empty() && at < ordered.size(); ++at)
+      ordered[at] =
+          static_cast<std::int8_t>(std::lower_bound(levels.begin(), levels.end(), ordered[at]) - levels.begin() - half);
     const std::int64_t size = packed_code_bytes(static_cast<std::int64_t>(ordered.size()), matrix.bits);
     std::vector<std::uint8_t> bytes(static_cast<std::size_t>(size) + 1);  // codes are read two bytes at a time
     pack_code_bits(ordered.data(), ordered.size(), matrix.bits, bytes.data());
     f.scratch("w", DType::i8, most);
     f.line("tq_unpack(w, ", f.table("weights", DType::u8, bytes), ", ", first, ", ", count, ", ", matrix.bits, ");");
+    if (levels.empty()) return;
+    f.line("for (ptrdiff_t i = 0; i < ", count, "; ++i) w[i] = ", f.table("levels", DType::i8, levels), "[w[i] + ",
+           half, "];");
   }
 
   CodeMatrix matrix;
-  std::vector<std::int8_t> codes;
+  std::vector<std::int8_t> codes, levels;
   std::vector<float> scales, zeros;
 };
 
@@ -206,10 +224,10 @@ class IntegerLayerWriter {
                            sum_of({{group, group_rows * row_codes}, {block.first, row_codes}}),
                            sum_of({{block.width, row_codes}}), block.most * row_codes);
     };
-    if (matrix_.bits < 8) open_channels();  // so that they are widened once
+    if (weights_.matrix.bits < 8) open_channels();  // so that they are widened once
     tile = f.blocks("pixel", pixels, kTilePixels, true);
     stride = write_patches(tile, group);
-    if (matrix_.bits == 8) open_channels();
+    if (weights_.matrix.bits == 8) open_channels();
     add_totals();
 
     const int within_tile = f.depth();

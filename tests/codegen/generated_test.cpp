@@ -38,6 +38,8 @@ TEST_CASE("every kind of layer, in every format, gives the library's bits as C")
   std::vector<std::pair<std::string, Recipe>> recipes = export_models::recipes();
   recipes.push_back({"odd groups", {{Scheme::per_group(3, 6)}}});
   recipes.push_back({"16-bit inputs", {{Scheme::per_channel_symmetric(), Scheme::per_tensor_affine(16)}}});
+  for (const char* name : {"uneven_groups(3, 8)", "nested_groups(4, 8)"})
+    recipes.push_back({name, {{Scheme::parse(name)}}});
   recipes.push_back({"binary weights", {Precision::weight_only(Scheme::binary())}});
   recipes.push_back({"affine weights", {Precision::weight_only(Scheme::per_channel_affine())}});
   const auto depthwise = [](const Tensors& x, const Tensors& p) {
@@ -169,6 +171,7 @@ TEST_CASE("weights stay packed, and the workspace holds only what is alive") {
   CHECK(footprint({}).workspace_bytes == 2 * 256);
   CHECK(footprint({}).weight_bytes == 4 * (256 * 256 + 256 * 8));
   CHECK(footprint({Scheme::per_channel_symmetric(3)}).weight_bytes == 4 * (256 * 256 * 3 / 8 + 1 + 256 * 8));
+  CHECK(footprint({Scheme::parse("uneven_groups(4, 64)")}).weight_bytes == 4 * (256 * 256 / 2 + 1 + 256 * 4 * 8) + 16);
   CHECK(detail::read_file(compiled.folder / "floats.h").find("#define FLOATS_WORKSPACE_BYTES 2048\n") !=
         std::string::npos);
 }
