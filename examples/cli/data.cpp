@@ -64,11 +64,11 @@ std::string sort_key(const std::string& name) {
 std::vector<std::string> files_in(const std::string& folder) {
   std::map<std::string, std::string> files;
   std::vector<std::string> others;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    const std::string name = entry.path().filename().string();
+  for (const fs::directory_entry& entry : fs::directory_iterator(path_from(folder))) {
+    const std::string name = name_of(entry.path().filename());
     if (name[0] == '.') continue;  // such as the ._ files of macOS
     if (!entry.is_directory() && holds_tensors(name)) {
-      files.emplace(sort_key(name), entry.path().string());
+      files.emplace(sort_key(name), name_of(entry.path()));
     } else {
       others.push_back(name);
     }
@@ -145,7 +145,7 @@ Dataset read_data(const std::vector<std::string>& paths, GraphModel& model, cons
   std::vector<DataPart> parts;
   for (const std::string& path : paths) {
     std::error_code ignored;
-    for (const std::string& file : fs::is_directory(path, ignored) ? files_in(path) : std::vector{path}) {
+    for (const std::string& file : fs::is_directory(path_from(path), ignored) ? files_in(path) : std::vector{path}) {
       parts.push_back({file, load_tensors(file)});
       if (drops_target) parts.back().tensors.erase("target");
     }

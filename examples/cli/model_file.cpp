@@ -22,8 +22,8 @@ std::optional<Format> format_named_by(const std::string& path) {
 Format format_of_file(const std::string& path) {
   std::string head(9, '\0');
   std::error_code ignored;
-  if (fs::is_regular_file(path, ignored))
-    std::ifstream(fs::path(path), std::ios::binary).read(head.data(), 9);  // not a pipe
+  if (fs::is_regular_file(path_from(path), ignored))
+    std::ifstream(path_from(path), std::ios::binary).read(head.data(), 9);  // not a pipe
   // Safetensors begins with a 64-bit length and a brace, and ONNX with the tag of its version.
   if (head.substr(4) == std::string("\0\0\0\0{", 5)) return Format::safetensors;
   if (head[0] == 8 && head[2] != 0) return Format::onnx;
@@ -45,15 +45,15 @@ std::size_t size_on_disk(const std::string& path, Format format, Module& model) 
     std::string path;
     ~Trial() {
       std::error_code ignored;
-      fs::remove(path, ignored);
+      fs::remove(path_from(path), ignored);
     }
   };
   std::size_t size = 0;
   write_uninterrupted([&] {
     Trial trial{path + ".size"};
-    while (fs::exists(trial.path)) trial.path += '_';
+    while (fs::exists(path_from(trial.path))) trial.path += '_';
     write_model(trial.path, format, model);
-    size = static_cast<std::size_t>(fs::file_size(trial.path));
+    size = static_cast<std::size_t>(fs::file_size(path_from(trial.path)));
   });
   return size;
 }

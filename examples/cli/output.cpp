@@ -203,18 +203,18 @@ void ProgressLog::end_line() {
 
 void check_destination(const std::string& path, const std::vector<std::string>& sources) {
   std::error_code ignored;
+  const fs::path file = path_from(path), folder = file.parent_path();
   for (const std::string& source : sources) {
-    if (fs::equivalent(fs::absolute(path, ignored).parent_path(), source, ignored) && holds_tensors(path)) {
+    if (fs::equivalent(fs::absolute(file, ignored).parent_path(), path_from(source), ignored) && holds_tensors(path)) {
       throw Misuse(path + " lies in the folder " + source + ", where it would be taken for data; write it elsewhere");
     }
-    if (fs::equivalent(path, source, ignored) || path == source) {
+    if (fs::equivalent(file, path_from(source), ignored) || path == source) {
       throw Misuse(path + " is named twice, and would be overwritten; give the output a name of its own");
     }
   }
-  if (fs::is_directory(path, ignored)) throw std::runtime_error(path + " is a folder; name a file to write");
-  const fs::path folder = fs::path(path).parent_path();
+  if (fs::is_directory(file, ignored)) throw std::runtime_error(path + " is a folder; name a file to write");
   if (!folder.empty() && !fs::is_directory(folder, ignored)) {
-    throw std::runtime_error(path + " cannot be written: there is no folder " + folder.string());
+    throw std::runtime_error(path + " cannot be written: there is no folder " + name_of(folder));
   }
 }
 
@@ -224,7 +224,7 @@ bool holds_tensors(const std::string& path) {
 }
 
 std::string extension_of(const std::string& path) {
-  std::string extension = fs::path(path).extension().string();
+  std::string extension = name_of(path_from(path).extension());
   for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   return extension;
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "arguments.hpp"
+#include "command_line.hpp"
 
 namespace cli {
 

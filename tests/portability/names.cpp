@@ -6,7 +6,7 @@
 #include "../../examples/cli/command_line.hpp"
 
 int main(int argc, char** argv) {
-  const std::filesystem::path path = cli::command_line(argc, argv).at(0);
-  std::cout << std::ifstream(path).rdbuf() << path.filename().string();
+  const std::filesystem::path path = cli::path_from(cli::command_line(argc, argv).at(0));
+  std::cout << std::ifstream(path).rdbuf() << cli::name_of(path.filename());
   return 0;
 }
