@@ -139,7 +139,7 @@ torshq_status c_misuse(const char* function, const char* cause) noexcept {
 torshq_status c_load(const char* function, const void* source, torshq_model** model,
                      FunctionRef<std::shared_ptr<GraphModel>()> load) noexcept {
   return make_c_handle(function, source, model, [&] {
-    *model = new torshq_model{load()};
+    *model = std::make_unique<torshq_model>(torshq_model{load()}).release();
     return TORSHQ_OK;
   });
 }

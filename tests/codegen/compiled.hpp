@@ -76,6 +76,7 @@ class Compiled : detail::Pinned {
   int first_difference(const std::string& name, Module& model, const Tensors& inputs) {
     const ExactScope exact;
     const Tensors expected = model.call(inputs), found = run(name, inputs, expected);
+    // NOLINTNEXTLINE(misc-redundant-expression): false for NaN
     const auto plain = [](const Tensor& x) { return is_floating(x.dtype()) ? where(x == x, x, full_like(x, NAN)) : x; };
     for (std::size_t output = 0; output < expected.size(); ++output) {
       if (found.empty() || !same_bits(plain(expected[output]), plain(found[output]))) return static_cast<int>(output);
