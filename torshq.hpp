@@ -32812,7 +32812,7 @@ Tensor isfinite(const Tensor& x) { return pointwise(detail::arithmetic_rules::kI
 #endif  // ops/pointwise/arithmetic.cpp
 
 // ---- ops/pointwise/functions.cpp ------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(19)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(18)
 // Mathematical functions of one operand.
 
 namespace torshq {
@@ -33365,7 +33365,7 @@ struct FillOp final : OpOf<FillOp> {
 #endif  // ops/shape/creation_ops.hpp
 
 // ---- ops/shape/creation.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(21)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(20)
 
 namespace torshq {
 namespace detail {
@@ -35602,15 +35602,44 @@ class IntegerProduct {
     const auto flat = [](const Tensor& tensor) { return value_of(tensor).viewed(Layout::dense({tensor.numel()})); };
     scale_ = flat(grid.scale);
     zero_ = flat(grid.zero);
+    const auto codes = [&](MapBuilder& map, DType type) {
+      const Expr value = load_f32(map, x);
+      const Expr scale = map.load(dynamic ? value_of(grid.scale) : scale_);
+      const Expr zero = map.load(dynamic ? value_of(grid.zero) : zero_);
+      return map.emit(Opcode::quantize, type, {value, scale, zero}, input.codes.lo, input.codes.hi);
+    };
     MapBuilder map(x.device(), x.shape());
-    const Expr value = load_f32(map, x);
-    const Expr scale = map.load(dynamic ? value_of(grid.scale) : scale_);
-    const Expr zero = map.load(dynamic ? value_of(grid.zero) : zero_);
-    x_ = map.store(map.emit(Opcode::quantize, DType::u8, {value, scale, zero}, input.codes.lo, input.codes.hi));
+    const bool is_wide = input.codes.hi > 255;
+    x_ = map.store(is_wide ? cast(codes(map, DType::f32), DType::u8) : codes(map, DType::u8));  // the cast wraps
     map.submit();
+    if (!is_wide) return;
+
+    const auto upper_byte = [](Expr code) { return unary(Opcode::floor, code * 0x1p-8); };
+    MapBuilder upper(x.device(), x.shape());
+    upper_x_ = upper.store(cast(upper_byte(codes(upper, DType::f32)), DType::u8));
+    upper.submit();
+    MapBuilder grids(x.device(), scale_.shape());
+    const Expr zero = grids.load(zero_), upper_zero = upper_byte(zero);
+    upper_scale_ = grids.store(grids.load(scale_) * 256);
+    upper_zero_ = grids.store(upper_zero);
+    zero_ = grids.store(zero - upper_zero * 256);
+    grids.submit();
   }
 
+  // Codes of more than 8 bits take one product for each of their two bytes.
   Value run(const Shape& x_shape, const Shape& y_shape, const Window& window, const Tensor& bias) {
+    Value lower = run_bytes(x_shape, y_shape, window, bias);
+    if (!upper_x_.present()) return lower;
+    x_ = std::move(upper_x_), scale_ = std::move(upper_scale_), zero_ = std::move(upper_zero_);
+    const Value upper = run_bytes(x_shape, y_shape, window, {});
+    MapBuilder map(lower.device(), y_shape);
+    Value sum = map.store(map.load(lower) + map.load(upper));
+    map.submit();
+    return sum;
+  }
+
+ private:
+  Value run_bytes(const Shape& x_shape, const Shape& y_shape, const Window& window, const Tensor& bias) {
     KernelTask task(x_.device(),
                     IntegerLayer{layer_.weights->matrix(), x_shape.rank() == 4, window, {}, matmul_precision()});
     const std::int64_t offset = x_.layout.offset;
@@ -35626,9 +35655,8 @@ class IntegerProduct {
     return y;
   }
 
- private:
   const IntegerForm& layer_;
-  Value x_, scale_, zero_;
+  Value x_, scale_, zero_, upper_x_, upper_scale_, upper_zero_;
 };
 
 Value integer_convolution(const IntegerForm& layer, const Value& x, const Tensor& bias, const Shape& result) {
@@ -36038,6 +36066,10 @@ constexpr NumberFormat kNumberFormats[] = {
      {kPerTensor, ScaleRule::range, DType::f32, false}, nullptr, {0, DType::f32}, 0},
     {"per_tensor_affine", "", "tensor affine", 1, 8, kFromZero,
      {kPerTensor, ScaleRule::range, DType::f32, true}, &kBitFields, {0, DType::u8}, 4},
+    {"per_tensor_affine", "", "tensor affine", 9, 16, kFromZero,  // for inputs alone, so it has no packing
+     {kPerTensor, ScaleRule::range, DType::f32, true}, nullptr, {0, DType::i32}, 0},
+    {"per_tensor_symmetric", "", "tensor", 9, 16, kAboutZero,
+     {kPerTensor, ScaleRule::range, DType::f32, false}, nullptr, {0, DType::i32}, 0},
     {"per_tensor_symmetric", "", "tensor", 2, 8, kAboutZero,
      {kPerTensor, ScaleRule::range, DType::f32, false}, &kBitFields, {8, DType::u8}, 4},
     {"per_tensor_symmetric", "", "tensor", 1, 1, kSignsAlone,
@@ -36139,13 +36171,14 @@ CodeRange CodeRange::of(const Scheme& scheme) {
 
 CodeRange CodeRange::of_input(const Scheme& scheme) {
   const CodeRange codes = of(scheme);
-  return codes.affine ? codes : CodeRange{codes.lo + 128, codes.hi + 128, false, 128, codes.binary};
+  const float center = scheme.bits() > 8 ? 32768 : 128;
+  return codes.affine ? codes : CodeRange{codes.lo + center, codes.hi + center, false, center, codes.binary};
 }
 
 void CodeRange::fields(Fields& show) {
   show("lo", lo)("hi", hi)("affine", affine)("center", center)("binary", binary);
-  if (!(lo >= -128 && lo < hi && hi <= (lo < 0 ? 127 : 255) && center >= lo && center < hi)) {
-    fail_on_input("codes from ", lo, " to ", hi, " around ", center, " do not fit a byte");
+  if (!(lo >= -128 && lo < hi && hi <= (lo < 0 ? 127 : 65535) && center >= lo && center < hi)) {
+    fail_on_input("codes from ", lo, " to ", hi, " around ", center, " fit neither a signed byte nor 16 unsigned bits");
   }
 }
 
@@ -36236,6 +36269,7 @@ TrackedRange track_range(const Tensor& x, const Tensor& lo, const Tensor& hi, Ax
 
 void QuantizeOp::lower(Lowering& call) const {
   require_floating(call.op, "x", call.value(0));
+  if (codes.hi > 255) fail(call.op, ": codes up to ", codes.hi, " do not fit a byte");
   const DType type = codes.lo < 0 ? DType::i8 : DType::u8;
   MapBuilder map({&call.value(0)});
   const Expr x = load_f32(map, call.value(0));
@@ -36289,7 +36323,7 @@ void DynamicFakeQuantizeOp::lower(Lowering& call) const {
 #endif  // formats/quantize_ops.cpp
 
 // ---- formats/scheme.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
 
 namespace torshq {
 namespace detail {
@@ -38663,6 +38697,11 @@ Handle create_beside(const std::string& target, std::string& name) {
 }
 
 bool sync(Handle handle) {
+#ifdef F_FULLFSYNC
+  // On macOS fsync() leaves the data in the drive's cache. Some file systems refuse this, and have only that.
+  if (despite_signals([&] { return ::fcntl(descriptor(handle), F_FULLFSYNC); }) == 0) return true;
+  if (errno == EIO || errno == ENOSPC) return false;
+#endif
   const int result = despite_signals([&] { return ::fsync(descriptor(handle)); });
   return result == 0 || errno == EINVAL || errno == ENOTSUP;  // some file systems have no such thing
 }
@@ -38894,7 +38933,7 @@ void require_intact(const Bytes& file);
 #endif  // io/tensor_file.hpp
 
 // ---- io/tensor_file.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(35)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(36)
 
 namespace torshq::detail {
 namespace {
@@ -40195,7 +40234,9 @@ void FormWriter::put(const std::string& name, const Tensor& tensor) {
 
 void FormWriter::put_grid(const std::string& of, const Grid& grid, DType zero_type) {
   put(of + "scale", grid.scale);
-  if (grid.zero.defined()) put(of + "zero_point", grid.zero.to(zero_type));
+  if (!grid.zero.defined()) return;
+  const bool is_wide = zero_type == DType::u8 && grid.zero.numel() == 1 && grid.zero.item() > 255;
+  put(of + "zero_point", grid.zero.to(is_wide ? DType::i32 : zero_type));
 }
 
 FormOutline FormOutline::of(const IntegerForm& form) {
@@ -40266,7 +40307,10 @@ Tensor FormReader::optional(const std::string& name, const Shape& shape, float l
 
 Grid FormReader::grid(const std::string& of, const Shape& shape, const CodeRange& codes) {
   const float lo = codes.affine ? codes.lo : codes.center, hi = codes.affine ? codes.hi : codes.center;
-  return {required(of + "scale", shape, kSmallestScale / 2), required(of + "zero_point", shape, lo, hi, DType::u8)};
+  const std::string zero = of + "zero_point";
+  const bool is_wide = hi > 255 && has(zero) && tensors_.at(zero).dtype() == DType::i32;
+  return {required(of + "scale", shape, kSmallestScale / 2),
+          required(zero, shape, lo, hi, is_wide ? DType::i32 : DType::u8)};
 }
 
 WeightCodes FormReader::read_stored_codes(const Scheme& scheme, const Shape& shape, const std::string& prefix) {
@@ -42929,7 +42973,7 @@ std::optional<DType> holding_dtype(Element type) {
 #endif  // graph/standard/element.cpp
 
 // ---- graph/standard/indexing_table.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(49)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(50)
 // Ops that pick elements by their indices.
 
 namespace torshq::detail {
@@ -43910,7 +43954,7 @@ Span<StandardOp> quantization_standard_ops() { return {kQuantizationStandardOps,
 #endif  // graph/standard/quantization_table.cpp
 
 // ---- graph/standard/reduction_table.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(53)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(54)
 // Reductions, and running totals.
 
 namespace torshq::detail {
@@ -45471,7 +45515,7 @@ torshq_status c_misuse(const char* function, const char* cause) noexcept {
 torshq_status c_load(const char* function, const void* source, torshq_model** model,
                      FunctionRef<std::shared_ptr<GraphModel>()> load) noexcept {
   return make_c_handle(function, source, model, [&] {
-    *model = new torshq_model{load()};
+    *model = std::make_unique<torshq_model>(torshq_model{load()}).release();
     return TORSHQ_OK;
   });
 }
@@ -46939,6 +46983,16 @@ struct HostWeights {
     outputs[UnpackWeights::kZeros] = {zeros.data(), &of_zeros, DType::f32};
     cpu_backend().execute(UnpackWeights{matrix},
                           {{inputs, UnpackWeights::kInputs}, {outputs, UnpackWeights::kOutputs}, {}, Team()});
+    if (matrix.bits == 8 && parts() > 1) find_levels();
+  }
+
+  // A format with uneven levels arrives as bytes. Their numbers take fewer bits.
+  void find_levels() {
+    std::set<std::int8_t> seen(codes.begin(), codes.end());
+    if (part_size() % kQuad != 0 || last_part_size() % kQuad != 0) seen.insert(0);  // for padding
+    if (seen.size() > 128) return;
+    levels.assign(seen.begin(), seen.end());
+    for (matrix.bits = 2; std::size_t{1} << matrix.bits < levels.size();) ++matrix.bits;
   }
 
   std::int8_t code(std::int64_t row, std::int64_t k) const {
@@ -46981,19 +47035,26 @@ struct HostWeights {
   }
 
   // Declares `w`, which points at `count` codes from `first` on. Narrow ones are widened into scratch memory.
-  void write_codes(Function& f, const std::vector<std::int8_t>& ordered, const Text& first, const Text& count,
+  void write_codes(Function& f, std::vector<std::int8_t> ordered, const Text& first, const Text& count,
                    std::int64_t most) const {
     if (matrix.bits == 8)
       return f.line("const int8_t* const w = ", sum_of({{f.table("weights", DType::i8, ordered)}, {first}}), ';');
+    const int half = 1 << (matrix.bits - 1);
+    for (std::size_t at = 0; !levels.empty() && at < ordered.size(); ++at)
+      ordered[at] =
+          static_cast<std::int8_t>(std::lower_bound(levels.begin(), levels.end(), ordered[at]) - levels.begin() - half);
     const std::int64_t size = packed_code_bytes(static_cast<std::int64_t>(ordered.size()), matrix.bits);
     std::vector<std::uint8_t> bytes(static_cast<std::size_t>(size) + 1);  // codes are read two bytes at a time
     pack_code_bits(ordered.data(), ordered.size(), matrix.bits, bytes.data());
     f.scratch("w", DType::i8, most);
     f.line("tq_unpack(w, ", f.table("weights", DType::u8, bytes), ", ", first, ", ", count, ", ", matrix.bits, ");");
+    if (levels.empty()) return;
+    f.line("for (ptrdiff_t i = 0; i < ", count, "; ++i) w[i] = ", f.table("levels", DType::i8, levels), "[w[i] + ",
+           half, "];");
   }
 
   CodeMatrix matrix;
-  std::vector<std::int8_t> codes;
+  std::vector<std::int8_t> codes, levels;
   std::vector<float> scales, zeros;
 };
 
@@ -47118,10 +47179,10 @@ class IntegerLayerWriter {
                            sum_of({{group, group_rows * row_codes}, {block.first, row_codes}}),
                            sum_of({{block.width, row_codes}}), block.most * row_codes);
     };
-    if (matrix_.bits < 8) open_channels();  // so that they are widened once
+    if (weights_.matrix.bits < 8) open_channels();  // so that they are widened once
     tile = f.blocks("pixel", pixels, kTilePixels, true);
     stride = write_patches(tile, group);
-    if (matrix_.bits == 8) open_channels();
+    if (weights_.matrix.bits == 8) open_channels();
     add_totals();
 
     const int within_tile = f.depth();
@@ -49469,7 +49530,7 @@ std::string running_layer(const char* kind);
 #endif  // nn/layer_support.hpp
 
 // ---- nn/layer_support.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(9)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(10)
 
 namespace torshq::detail {
 
@@ -50003,7 +50064,7 @@ Tensors TemporalFusionTransformer::forward_many(const Tensors& inputs) {
 #endif  // nn/tft.cpp
 
 // ---- nn/tft_blocks.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(11)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(12)
 
 namespace torshq::detail {
 namespace {
@@ -55122,7 +55183,13 @@ std::size_t tied_head(const LayerIndex& index, const Recipe& recipe, std::size_t
   return std::any_of(layers.begin(), head, shares) ? *head : LayerIndex::kNone;
 }
 
+void require_storable_weights(const Scheme& weights, const std::string& whose) {
+  if (!weights.is_float() && weights.bits() > 8)
+    fail(whose, ": weights cannot be ", weights.name(), ", since only inputs may have more than 8 bits");
+}
+
 void require_runnable_input(const Precision& precision, const std::string& whose) {
+  require_storable_weights(precision.weights, whose);
   const Scheme& input = precision.activations;
   if (NumberFormat::of(input).kernels.input) return;
   fail(whose, ": activations cannot be ", input.name(),
@@ -55168,6 +55235,7 @@ LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
   Precision& precision = settings.precision;
   const bool embedding = layer.geometry.kind == LayerKind::embedding;
   // ONNX cannot hold a dynamic range for a convolution over three axes.
+  require_storable_weights(precision.weights, layer.name);
   if (embedding || (layer.untaken && layer.source.rank() > 4)) precision.activations = Scheme::float32();
   precision.dynamic = precision.dynamic || layer.untaken;
   if (embedding || layer.untaken || precision.weights.is_float()) settings.repairs = {};
@@ -60474,6 +60542,7 @@ class LayerConstraints {
   LayerConstraints(const Precision& asked, const Layer& layer) : result{asked}, layer_(layer) {
     if (is_table()) now().activations = Scheme::float32();
     if (now().weights.is_float()) use_float_input("it has no product of integer inputs and float weights");
+    if (now().activations.bits() > 8) use_float_input("its integer kernels take inputs of at most 8 bits");
     if (layer.is_recurrent) use_float_input("ONNX's recurrent ops take float inputs");
     if (now().weights.codes() == Scheme::Codes::affine) {
       const bool has_one_scale = now().weights.granularity() == Scheme::Granularity::tensor;
@@ -68964,6 +69033,10 @@ Wire QdqWriter::rounded(const std::string& layer, const Wire& x, const InputQuan
   }
   const float step = input.grid.scale.item();
   const float zero_code = input.grid.zero.item();
+  if (range.hi > 255) {
+    widened_.add("inputs above 8 bits are rounded in float arithmetic, with the same values", layer);
+    return rounded(x, out_.number(step), out_.number(zero_code), range);
+  }
   if (range.hi - range.lo < 254) {
     widened_.add(text("inputs below 8 bits are widened to ", range.affine ? "uint8" : "int8", ", with the same values"),
                  layer);

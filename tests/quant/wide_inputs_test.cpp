@@ -70,6 +70,9 @@ TEST_CASE("wide inputs serve every kind of layer, in files, in ONNX and in train
 
   const auto layer = std::make_shared<nn::Linear>(12, 4);
   const Tensor x = randn({16, 12});
+  Recipe elsewhere = with_inputs(Scheme::per_tensor_affine(16));
+  elsewhere.target = Target::onnxruntime;
+  CHECK(export_models::calibrated(layer, elsewhere, x)->layers()[0].precision.activations.is_float());
   const auto trained = export_models::calibrated(layer, with_inputs(Scheme::per_tensor_affine(16)), x);
   const Tensor before = (*trained)(x), target = before + 0.5;
   trained->learn_steps();

@@ -15,6 +15,7 @@ class LayerConstraints {
   LayerConstraints(const Precision& asked, const Layer& layer) : result{asked}, layer_(layer) {
     if (is_table()) now().activations = Scheme::float32();
     if (now().weights.is_float()) use_float_input("it has no product of integer inputs and float weights");
+    if (now().activations.bits() > 8) use_float_input("its integer kernels take inputs of at most 8 bits");
     if (layer.is_recurrent) use_float_input("ONNX's recurrent ops take float inputs");
     if (now().weights.codes() == Scheme::Codes::affine) {
       const bool has_one_scale = now().weights.granularity() == Scheme::Granularity::tensor;
