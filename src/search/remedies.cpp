@@ -180,7 +180,9 @@ bool RemedySearch::next_remedy_is_slow(std::size_t layer) const {
 
 // Beyond the aim, only a layer that has most of the error is still treated, and only with the cheap remedies.
 std::size_t RemedySearch::most_urgent(double allowed) const {
-  constexpr double kPriceOfSpeed = 3.2;  // 5 dB
+  // For another runtime the fast remedies go 3 dB beyond the aim, and the slow ones stop 5 dB short of it.
+  const double slow_allowed = allowed * 3.2;
+  if (target_of(recipe_) != Target::torshq) allowed /= 2;
   const double total = predicted();
   const bool is_met = total <= allowed;
   // A layer is harmless if it takes under half of its share of what is allowed.
@@ -190,7 +192,7 @@ std::size_t RemedySearch::most_urgent(double allowed) const {
   for (std::size_t layer = 0; total > allowed / kSpareDivergence && layer < patients_.size(); ++layer) {
     const Patient& patient = patients_[layer];
     if (patient.error <= harmless || urgency(layer) <= most || (is_met && kRemedies[patient.tried].cost > 1)) continue;
-    if (total <= allowed * kPriceOfSpeed && next_remedy_is_slow(layer)) continue;
+    if (total <= slow_allowed && next_remedy_is_slow(layer)) continue;
     worst = layer;
     most = urgency(layer);
   }

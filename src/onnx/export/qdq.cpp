@@ -83,7 +83,10 @@ const QdqWriter::Stored& QdqWriter::stored(const std::string& layer, const Integ
   WeightCodes given = weights.unpacked();
   // Without VNNI, runtimes add pairs of u8 by i8 products in 16 bits, which affine bytes overflow. Two u8s do not.
   const Element byte = given.bits == 8 && given.zeros.defined() ? Element::u8 : Element::i8;
-  const bool has_nibbles = given.group_size != 0 || (form.target != Target::tensorrt && !keeps_opset);
+  // OpenVINO misreads a row of four-bit codes that begins in the middle of a byte.
+  const bool is_misread = form.target == Target::openvino && form.input.mode == InputQuantization::Mode::none &&
+                          !form.geometry.slides() && (form.geometry.rows() % 2 != 0 || form.geometry.depth() % 2 != 0);
+  const bool has_nibbles = !is_misread && (given.group_size != 0 || (form.target != Target::tensorrt && !keeps_opset));
   const Element type = has_nibbles && fits_a_nibble(given, weights.scheme()) ? Element::i4 : byte;
   // Seven bits are how OpenVINO is kept from saturating.
   if (given.bits != element_bits(type) && (given.bits != 7 || form.target != Target::openvino)) {
@@ -125,8 +128,10 @@ Wire QdqWriter::values(const Stored& entry, const IntegerForm& form, bool is_rec
   }
   // So do OpenVINO's. It folds int32 codes without a zero point, and its recurrent ops refuse what is not folded.
   const bool for_openvino = form.target == Target::openvino;
-  const bool takes_bytes = for_runtime || (for_openvino && form.input.mode == InputQuantization::Mode::fixed);
-  const bool is_folded = for_openvino && !takes_bytes && (is_recurrent || form.geometry.slides());
+  const bool is_matrix = form.geometry.is_plain_matrix() && !is_recurrent;
+  const bool takes_bytes = for_runtime || (for_openvino && form.input.mode == InputQuantization::Mode::fixed &&
+                                           (is_matrix || form.geometry.slides()));
+  const bool is_folded = for_openvino && !takes_bytes && !is_matrix && form.geometry.kind != LayerKind::embedding;
   const Wire codes = out_.cast(entry.codes, takes_bytes ? Element::i8 : is_folded ? Element::i32 : entry.codes.type);
   const Wire floats = out_.node("DequantizeLinear", {codes, entry.scales, for_openvino ? Wire() : entry.zeros},
                                 entry.attributes, Element::f32);
