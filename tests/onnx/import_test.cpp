@@ -274,6 +274,32 @@ TEST_CASE("spelled-out attention is recognised, and keeps its softmax's axis") {
   }
 }
 
+TEST_CASE("spelled-out attention is recognised under filled masks, several masks and casts") {
+  const Tensor hidden = triu(ones({3, 3}), 1) > 0, bias = randn({3, 3});
+  for (const float fill : {-HUGE_VALF, -1e9F, -2.0F}) {
+    for (const bool expands : {false, true}) {
+      const auto spell = [&](Builder& g, const std::string& x) {
+        std::string scores = g.op("MatMul", {x, g.op("Transpose", {x}, {wholes("perm", {0, 2, 1})})});
+        if (expands) {
+          const std::string mask = g.op("Expand", {g.stored("hidden", hidden), g.op("Shape", {scores})});
+          scores = g.op("Where", {g.op("Cast", {mask}, {whole("to", 9)}), g.number(fill), scores});
+          scores = g.op("Add", {scores, g.stored("bias", bias)});
+        } else {
+          scores = g.op("Add", {g.stored("bias", bias), scores});
+          scores = g.op("Where", {g.stored("seen", logical_not(hidden)), scores, g.number(fill)});
+        }
+        return g.op("MatMul", {g.op("Cast", {g.op("Softmax", {scores})}, {whole("to", 1)}), x});
+      };
+      const Names steps = recognised(spell, [&](const Tensor& x) {
+        const Tensor scores = matmul(x, transpose(x, 1, 2));
+        return matmul(
+            softmax(expands ? masked_fill(scores, hidden, fill) + bias : masked_fill(scores + bias, hidden, fill)), x);
+      });
+      CHECK(std::count(steps.begin(), steps.end(), "MatMul") == (fill == -2 ? 2 : 0));
+    }
+  }
+}
+
 TEST_CASE("arithmetic on known numbers agrees with the kernels") {
   const Tensor a = index_tensor({7, -7, 7, -7, 0, 5, INT64_MAX}, {7}), b = index_tensor({2, 2, -2, -2, 3, -1, 2}, {7});
   for (const char* op : {"Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Equal", "Less", "GreaterOrEqual"}) {

@@ -32,13 +32,13 @@ void run_spelled_attention(NodeCall& call) {
   options.mask = call.input(3);
   options.scale = call.real("scale", 1);
   const Shape scores = MatmulOp::result_shape(query.shape(), keys.shape());
-  const bool fits = std::min({query.rank(), keys.rank(), value.rank()}) >= 2 &&
+  const bool fits = std::min({query.rank(), keys.rank(), value.rank()}) >= 2 && keys.dtype() == value.dtype() &&
                     axis_among(call.integer("axis"), scores.rank()) == scores.rank() - 1 &&
                     (!call.has(3) || broadcast_shapes("add", scores, call.shape(3)) == scores);
   if (fits) return call.give(attention_of_node(call.node, query, transpose(keys, -2, -1), value, options));
   Tensor sums = matmul(query, keys) * *options.scale;
   if (call.has(3)) sums = sums + options.mask;
-  call.give(matmul(softmax(sums, axis_among(call.integer("axis"), sums.rank())), value));
+  call.give(matmul(in_dtype(softmax(sums, axis_among(call.integer("axis"), sums.rank())), value.dtype()), value));
 }
 
 // As [batch, heads, time, width].

@@ -184,7 +184,7 @@ class StandardExport {
     const Wire scores = out_.plus(scale == 1 ? products : out_.node("Mul", {products, number(scale)}), input(3));
     Wire weights = out_.node("Softmax", {scores}, {{"axis", node_.integer_or("axis", -1)}});
     if (node_.integer_or("guarded", 0) != 0) weights = out_.formula("Where(IsNaN(a), b, a)", {weights, number(0)});
-    return out_.node("MatMul", {weights, input(2)});
+    return out_.node("MatMul", {out_.cast(weights, input(2).type), input(2)});
   }
 
   std::vector<Wire> convolution(const LayerUse& use) {

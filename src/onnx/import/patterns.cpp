@@ -16,6 +16,7 @@ class PatternMatcher {
   void match(Entry& entry) const {
     if (entry.is("MatMul") || entry.is("Gemm")) match_linear(entry);
     if (entry.is("MatMul")) match_attention(entry);
+    if (entry.is("Where")) drop_expansion(entry);
     if (entry.is("Mul")) match_activation(entry);
     if (entry.is("Div")) match_layer_norm(entry);
     if (entry.is("Reshape")) match_group_norm(entry);
@@ -222,32 +223,77 @@ class PatternMatcher {
     return is_guard && in_.values[slot].uses == 1 && in_.values[weights].uses == 2 ? weights : kNoSlot;
   }
 
-  bool match_scores(Entry& entry, Slot scores, Slot mask, std::int64_t axis) const {
-    const Product scaled = product_of({scores});
+  Entry& entry_giving(Slot slot) const { return in_.entries[in_.values[slot].producer]; }
+  Slot before_casts(Slot slot, Element type) const {
+    for (const Entry* cast = nullptr; (cast = in_.sole_producer(slot, "Cast")) != nullptr;
+         slot = cast->step.inputs[0]) {
+      if (cast->step.integer_or("to", 0) != static_cast<std::int64_t>(type)) break;
+    }
+    return slot;
+  }
+
+  // x.masked_fill(mask.expand_as(x), ...): Where broadcasts by itself, and x is then left with one reader.
+  void drop_expansion(const Entry& entry) const {
+    const Slot expanded = before_casts(entry.step.inputs[0], Element::boolean), x = entry.step.inputs[2];
+    const Entry* expansion = in_.sole_producer(expanded, "Expand");
+    const Entry* shape = expansion != nullptr ? in_.sole_producer(expansion->step.inputs[1], "Shape") : nullptr;
+    if (shape == nullptr || shape->step.inputs[0] != x || !shape->step.attributes.empty()) return;
+    replace(entry_giving(expanded), "Identity", {expansion->step.inputs[0]});
+    --in_.values[x].uses;
+  }
+
+  // Scores under any masks. Those are sums, and fills so low that adding them does what choosing them does.
+  struct MaskedScores {
+    const Entry* product = nullptr;
+    double scale = 1;
+    Slot* reader = nullptr;  // where the innermost mask reads the scaled product
+    Slot* of_sum = nullptr;  // where that mask is read, if it is a sum
+  };
+  MaskedScores masked_scores_at(Slot& slot, int masks) const {
+    constexpr double kHidden = -1e9;
+    const Product scaled = product_of({slot});
     const Entry* product = scaled.terms.size() == 1 ? in_.sole_producer(scaled.terms[0], "MatMul") : nullptr;
-    if (product == nullptr) return false;
-    const Slot weights = entry.step.inputs[0], query = product->step.inputs[0], keys = product->step.inputs[1];
-    if (in_.is_constant(query) || in_.is_constant(keys)) return false;
-    replace(entry, ":attention", {query, keys, entry.step.inputs[1], mask},
-            {Attribute::of_real("scale", static_cast<float>(scaled.factor)), Attribute::of_integer("axis", axis),
-             Attribute::of_integer("guarded", in_.producer(weights, "Where") != nullptr ? 1 : 0)});
-    return true;
+    if (product != nullptr && !in_.is_constant(product->step.inputs[0]) && !in_.is_constant(product->step.inputs[1]))
+      return {product, scaled.factor, &slot};
+    const bool adds = in_.sole_producer(slot, "Add") != nullptr;
+    if (masks == 3 || (!adds && in_.sole_producer(slot, "Where") == nullptr)) return {};
+    Slot* const sides = entry_giving(slot).step.inputs.data() + (adds ? 0 : 1);
+    for (std::size_t side = 0; side < 2; ++side) {
+      if (!adds && !(number(sides[1 - side]).value_or(0) <= kHidden)) continue;
+      MaskedScores found = masked_scores_at(sides[side], masks + 1);
+      if (adds && found.reader == &sides[side]) found.of_sum = &slot;
+      if (found.product != nullptr) return found;
+    }
+    return {};
+  }
+
+  // With the product taken out of them, the masks add up to one.
+  void take_product_out(const MaskedScores& scores) const {
+    if (scores.of_sum != nullptr) {
+      const std::vector<Slot>& terms = entry_giving(*scores.of_sum).step.inputs;
+      *scores.of_sum = terms[scores.reader == terms.data() ? 1 : 0];
+      return;
+    }
+    *scores.reader = in_.graph.add_slot(known_value({DType::f32, {}, {0.0}}));
+    in_.values.resize(in_.graph.constants.size());
   }
 
   void match_attention(Entry& entry) const {
-    const Slot weights = entry.step.inputs[0];
+    const Slot weights = before_casts(entry.step.inputs[0], Element::f32);
     const Entry* normalizer = in_.sole_producer(weights, "Softmax");
     if (normalizer == nullptr) normalizer = in_.producer(unguarded(weights), "Softmax");
     if (normalizer == nullptr || in_.is_constant(entry.step.inputs[1])) return;
     const bool flattens = in_.graph.opset < 13;
     const std::int64_t axis = normalizer->step.integer_or("axis", flattens ? 1 : -1);
     if (flattens && axis != -1) return;
-    const Slot scores = normalizer->step.inputs[0];
-    if (match_scores(entry, scores, kNoSlot, axis)) return;
-    const Entry* masked = in_.sole_producer(scores, "Add");
-    for (std::size_t side = 0; masked != nullptr && side < 2; ++side) {
-      if (match_scores(entry, masked->step.inputs[side], masked->step.inputs[1 - side], axis)) return;
-    }
+    Slot mask = normalizer->step.inputs[0];
+    const MaskedScores scores = masked_scores_at(mask, 0);
+    if (scores.product == nullptr) return;
+    scores.reader == &mask ? void(mask = kNoSlot) : take_product_out(scores);
+    const std::vector<Slot>& operands = scores.product->step.inputs;
+    replace(entry, ":attention", {operands[0], operands[1], entry.step.inputs[1], mask},
+            {Attribute::of_real("scale", static_cast<float>(scores.scale)), Attribute::of_integer("axis", axis),
+             Attribute::of_integer("guarded", in_.producer(weights, "Where") != nullptr ? 1 : 0)});
   }
 
   Translation& in_;
