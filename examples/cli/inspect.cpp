@@ -123,6 +123,13 @@ void info(const Arguments& arguments) {
   rows.push_back({"all weights", byte_size(listed.weight_bytes())});
   Table layer_rows = {{"layer", "weight", "precision", "bits", "bytes"}};
   const Json layers = describe(found, layer_rows);
+  std::vector<Json> products;
+  for (const QuantizedLayerInfo& product : listed.attention()) {
+    const std::string precision = product.precision.name();
+    layer_rows.push_back(
+        {product.name, "(attention)", precision, std::to_string(product.precision.weights.bits()), ""});
+    products.push_back(Json::object({{"name", Json::string(product.name)}, {"precision", Json::string(precision)}}));
+  }
   const bool any_layer = layer_rows.size() > 1;
   print_result(arguments, aligned(rows) + (any_layer ? '\n' + aligned(layer_rows) : ""),
                Json::object({{"format", Json::string(format)},
@@ -133,7 +140,8 @@ void info(const Arguments& arguments) {
                              {"parameters", Json::integer(model->parameter_count())},
                              {"parameter_bytes", Json::integer(bytes)},
                              {"weight_bytes", Json::integer(listed.weight_bytes())},
-                             {"layers", layers}}));
+                             {"layers", layers},
+                             {"attention", Json::array(products)}}));
 }
 
 Tensors computed_outputs(Module& model, const Tensors& inputs) {

@@ -40,6 +40,15 @@ std::vector<std::pair<const Node*, std::string>> attention_sites_in(const Graph&
   return sites;
 }
 
+void note_integer_products(const Node& node, const std::string& site, ProductPrecisions& products) {
+  const AttentionBits bits = attention_bits_of(node);
+  for (const auto& [suffix, width] : {std::pair{kScoresSuffix, bits.keys}, {kValuesSuffix, bits.values}}) {
+    if (width == 0) continue;
+    const std::pair product(site + suffix, attention_precision({Scheme::per_channel_symmetric(width)}));
+    if (std::find(products.begin(), products.end(), product) == products.end()) products.push_back(product);
+  }
+}
+
 Slot first_output_of(const Node& node) { return node.outputs.empty() ? kNoSlot : node.outputs[0]; }
 
 }  // namespace
@@ -47,6 +56,7 @@ Slot first_output_of(const Node& node) { return node.outputs.empty() ? kNoSlot :
 void AttentionIndex::add_graph(const Module& model, const std::string& path, const Graph& graph) {
   for (const auto& [node, name] : attention_sites_in(graph)) {
     if (!node->path) node_sites_.emplace(std::pair(&model, first_output_of(*node)), dotted(path, name));
+    note_integer_products(*node, dotted(path, name), given_);
   }
 }
 
@@ -57,6 +67,14 @@ const std::string& AttentionIndex::site_of(const Module* module, const std::stri
 
 void AttentionIndex::note(const std::string& product) {
   if (std::find(products_.begin(), products_.end(), product) == products_.end()) products_.push_back(product);
+}
+
+ProductPrecisions AttentionIndex::precisions(const Recipe& recipe) const {
+  ProductPrecisions all;
+  for (const std::string& product : products_)
+    all.emplace_back(product, attention_precision(recipe.attention_of(product)));
+  all.insert(all.end(), given_.begin(), given_.end());
+  return all;
 }
 
 void AttentionIndex::require_products(const Recipe& recipe, const char* asker) const {
@@ -102,13 +120,11 @@ void require_runnable_attention(const Recipe& recipe, const std::string& asker) 
 }
 
 std::vector<std::string> integer_products_in(const Graph& graph) {
-  AttentionIndex found;
-  for (const auto& [node, site] : attention_sites_in(graph)) {
-    const AttentionBits bits = attention_bits_of(*node);
-    if (bits.keys != 0) found.note(site + kScoresSuffix);
-    if (bits.values != 0) found.note(site + kValuesSuffix);
-  }
-  return found.products();
+  ProductPrecisions products;
+  for (const auto& [node, site] : attention_sites_in(graph)) note_integer_products(*node, site, products);
+  std::vector<std::string> names;
+  for (const auto& product : products) names.push_back(product.first);
+  return names;
 }
 
 }  // namespace torshq::detail

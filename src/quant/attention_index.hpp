@@ -12,6 +12,8 @@ namespace torshq::detail {
 
 inline constexpr const char *kScoresSuffix = ":scores", *kValuesSuffix = ":values";
 
+using ProductPrecisions = std::vector<std::pair<std::string, Precision>>;
+
 // A site is where attention is issued, and names its products. It is the issuing module's path. A graph's node that has
 // no module goes by the part of the path that the layers before and after it share.
 class AttentionIndex {
@@ -22,6 +24,8 @@ class AttentionIndex {
 
   void note(const std::string& product);
   const std::vector<std::string>& products() const { return products_; }  // in the order in which they first ran
+  // Of those, and then of the products of a graph that came quantized, which stay as they are.
+  ProductPrecisions precisions(const Recipe& recipe) const;
   // Throws for a name in the recipe that is no product's.
   void require_products(const Recipe& recipe, const char* asker) const;
   bool quantizes_any(const Recipe& recipe) const;  // before any has run, the recipe alone answers
@@ -29,6 +33,7 @@ class AttentionIndex {
  private:
   std::map<std::pair<const Module*, Slot>, std::string> node_sites_;
   std::vector<std::string> products_;
+  ProductPrecisions given_;
 };
 
 AttentionBits attention_bits_at(const Recipe& recipe, const std::string& site);

@@ -407,9 +407,10 @@ std::string QuantizedLayers::summary() {
     counted.push_back(form.weights.get());
     float_bytes += static_cast<std::size_t>(info.weight_shape.numel()) * sizeof(float);
   }
-  for (const std::string& product :
-       recipe.attention.empty() ? std::vector<std::string>() : index.attention().products())
-    rows.push_back({product, "attention", "", attention_precision(recipe.attention_of(product)).name(), "", ""});
+  for (const auto& [product, precision] : index.attention().precisions(recipe)) {
+    if (!recipe.attention.empty() || !precision.is_float())
+      rows.push_back({product, "attention", "", precision.name(), "", ""});
+  }
   for (const LayerIndex::Parameter& parameter : index.parameters()) {
     float_bytes += stored_bytes(parameter.tensor);
     if (parameter.layers.empty()) small_bytes += stored_bytes(parameter.tensor);

@@ -483,6 +483,14 @@ std::vector<QuantizedLayerInfo> QuantizedModel::layers() const {
   return all;
 }
 
+std::vector<QuantizedLayerInfo> QuantizedModel::attention() const {
+  const detail::GraphLock lock(state_->mutex);
+  std::vector<QuantizedLayerInfo> all;
+  for (const auto& [name, precision] : state_->layers.index.attention().precisions(state_->layers.recipe))
+    all.push_back({name, precision, {}, {}, 0, {}, {}});
+  return all;
+}
+
 std::size_t QuantizedModel::weight_bytes() const {
   const detail::GraphLock lock(state_->mutex);
   return detail::model_bytes(state_->layers.index, state_->layers.recipe);

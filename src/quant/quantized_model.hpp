@@ -82,6 +82,8 @@ class QuantizedModel : public Module {
 
   Recipe recipe() const;
   std::vector<QuantizedLayerInfo> layers() const;
+  std::vector<QuantizedLayerInfo> attention()
+      const;                         // its products that have run or came quantized: names and precisions
   std::size_t weight_bytes() const;  // all that inference needs: codes, scales, biases, float layers
   std::string summary() const;       // each layer's precision and bytes; why any is float
 

@@ -47,6 +47,10 @@ void check_same_bits_when_stored(const std::shared_ptr<Module>& model, const Rec
     const auto loaded = load_model(path);
     loaded->to(test_device());
     CHECK(equal((*loaded)(x), wanted));
+    const std::vector<QuantizedLayerInfo> given = QuantizedModel(loaded).attention();
+    CHECK(!given.empty());
+    for (const QuantizedLayerInfo& product : given)
+      CHECK(product.precision.weights == recipe.attention_of(product.name).weights);
     CHECK_FAILS_WITH(save_onnx(folder / "model.onnx", *loaded, {x}), ":scores\"");
   }
 }
