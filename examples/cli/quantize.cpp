@@ -78,7 +78,7 @@ std::size_t bytes_beside_weights(const Job& job, const std::vector<Precision>& c
   return most;
 }
 
-QuantizeResult search(const Job& job, const Budget& budget, const std::optional<FineTuning>& tuning,
+QuantizeResult search(const Job& job, const Budget& budget, const std::optional<FineTuning>& tuning, bool attention,
                       const std::string& path, Format format, ProgressLog& progress) {
   QuantizeOptions options;
   options.recipe = job.recipe.value_or(options.recipe);
@@ -90,6 +90,7 @@ QuantizeResult search(const Job& job, const Budget& budget, const std::optional<
   options.fine_tuning = tuning;
   if (tuning) options.fine_tuning->data = job.calibration_data();
   options.convert = false;
+  options.attention = attention;
   if (!budget.max_bytes()) return quantize_model(job.model, job.data, job.metric, budget, options);
 
   const std::size_t limit = *budget.max_bytes();
@@ -265,6 +266,10 @@ void quantize(const Arguments& arguments) {
   const std::string path = *arguments.text("--output");
   const std::optional<Format> format = format_named_by(path);
   if (!format) arguments.refuse("--output", "a name that ends in .safetensors or .onnx");
+  const bool attention = arguments.has("--attention");
+  if (attention && format == Format::onnx) throw Misuse("--attention needs OUT.safetensors: ONNX has none on integers");
+  if (attention && !(budget && (budget->max_drop() || budget->max_milliseconds())))
+    throw Misuse(R"(--attention needs --max-drop or --max-ms; or give a --recipe with "attention": {"*": {}})");
   ProgressLog progress(arguments);
   Job job = open_job(arguments, progress);
   if (!job.target && !job.recipe && format == Format::onnx) job.target = Target::onnxruntime;
@@ -275,7 +280,7 @@ void quantize(const Arguments& arguments) {
                   " points of accuracy; half a point is 0.005, or 0.5%");
   }
   QuantizeResult result =
-      budget ? search(job, *budget, tuning, path, *format, progress) : without_budget(job, tuning, progress);
+      budget ? search(job, *budget, tuning, attention, path, *format, progress) : without_budget(job, tuning, progress);
   if (!budget && arguments.has("--report")) complete_report(job, *format, result, progress);
   progress.report("writing " + path);
   write_model(path, *format, *result.model);
@@ -307,6 +312,7 @@ Command quantize_command() {
                              {"--recipe", "FILE", "a JSON recipe; under a budget, the layers that it names are fixed"},
                              {"--target", "NAME", "torshq, onnxruntime, openvino or tensorrt"},
                              {"--save-recipe", "FILE", "write the recipe that was used"},
+                             {"--attention", nullptr, "let the search put attention's products on integers"},
                              {"--finetune", nullptr, "then train towards the float model's outputs"},
                              {"--epochs", "N", "of --finetune; default: 1"},
                              {"--learning-rate", "RATE", "of --finetune; default: 0.0001"},

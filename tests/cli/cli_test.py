@@ -316,6 +316,29 @@ class Commands(Case):
         every = self.result("analyze mlp.onnx --data x.npy --estimate --all-precisions")
         self.assertGreater(len(every["layers"][0]["trials"]), len(drops))
 
+    def test_attention(self):
+        nodes = [
+            node("MatMul", ["x", "attn.query.weight"], ["q"]),
+            node("Transpose", ["x"], ["k"], perm=[0, 2, 1]),
+            node("MatMul", ["q", "k"], ["scores"]),
+            node("Softmax", ["scores"], ["p"]),
+            node("MatMul", ["p", "x"], ["mixed"]),
+            node("MatMul", ["mixed", "attn.out.weight"], ["y"]),
+        ]
+        weights = {"attn.query.weight": (16, 16), "attn.out.weight": (16, 16)}
+        save_model("attn.onnx", 17, nodes, {"x": ["batch", "time", 16]}, ["batch", "time", 16], weights)
+        np.save("tokens.npy", np.random.default_rng(1).standard_normal((96, 7, 16), dtype=np.float32))
+        products = ["attn:scores", "attn:values"]
+        rows = self.result("analyze attn.onnx --data tokens.npy --attention")["layers"]
+        self.assertEqual([row["layer"] for row in rows if row.get("is_attention")], products)
+        quantize = "quantize attn.onnx --data tokens.npy --attention -o attn"
+        self.result(f"{quantize}.safetensors --max-drop 0.05")
+        for file, precision in (("attn.onnx", "float32"), ("attn.safetensors", "w8 channel, a8 dynamic")):
+            listed = self.result(f"info {file}")["attention"]
+            self.assertEqual(listed, [{"name": name, "precision": precision} for name in products])
+        self.assertIn("needs --max-drop", self.call(f"{quantize}.safetensors", 2).stderr)
+        self.assertIn("needs OUT.safetensors", self.call(f"{quantize}2.onnx --max-drop 0.05", 2).stderr)
+
     def test_budgets(self):
         quantize = "quantize mlp.onnx -o q.onnx --data"
         plain = self.result(f"{quantize} labelled.npz --report plain.html")
