@@ -37,6 +37,8 @@ class AttentionWatch final : Interceptor {
 
 AttentionTrials::AttentionTrials(Module& model, LayerIndex& index, const Recipe& recipe, bool tries_all)
     : model_(model), index_(index) {
+  if (tries_all && target_of(recipe) != Target::torshq)
+    fail("attention cannot be tried on integers for ", target_name(target_of(recipe)), ", but only for torshq");
   require_runnable_attention(recipe, "the recipe");
   index.attention().require_products(recipe, "the recipe");
   for (const std::string& product : index.attention().products()) {

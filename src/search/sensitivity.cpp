@@ -31,6 +31,7 @@ SensitivityResults run_trials(const char* asker, TrialMethod method, Module& mod
   if (options.calibration) require_finite_inputs("the calibration data", model, *options.calibration);
   Recipe recipe = options.recipe;
   recipe.layers.clear();
+  recipe.attention.clear();
   const InferenceScope inference;
   ProgressReporter progress(options.progress, options.on_progress);
   std::optional<LayerOwners> owners;
@@ -43,7 +44,7 @@ SensitivityResults run_trials(const char* asker, TrialMethod method, Module& mod
   (trials.*method)(data, metric);
   SensitivityResults results = trials.results();
   if (owners) exchange_trials(*owners, trials.index(), results);
-  AttentionTrials attention(model, trials.index(), {}, options.attention);
+  AttentionTrials attention(model, trials.index(), recipe, options.attention);
   attention.measure(data, metric, progress);
   results.layers.insert(results.layers.end(), attention.rows.begin(), attention.rows.end());
   recommend_precisions(results, candidates.whole, options.max_drop);

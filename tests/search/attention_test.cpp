@@ -176,6 +176,9 @@ TEST_CASE("the table and the search tell a harmless product from a harmful one")
   CHECK(timed.recipe.attention_of("loud:scores").is_float());
   options.recipe.attention["loud:scores"] = {};
   CHECK_FAILS_WITH(search(Budget().max_drop(5e-3)), "no recipe meets the budget");
+  options.recipe = {};
+  options.recipe.target = Target::openvino;
+  CHECK_FAILS_WITH(search(Budget().max_drop(5e-3)), "only for torshq");
 }
 
 }  // namespace
