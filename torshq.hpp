@@ -2974,6 +2974,8 @@ class QuantizedModel : public Module {
 
   Recipe recipe() const;
   std::vector<QuantizedLayerInfo> layers() const;
+  std::vector<QuantizedLayerInfo> attention()
+      const;                         // its products that have run or came quantized: names and precisions
   std::size_t weight_bytes() const;  // all that inference needs: codes, scales, biases, float layers
   std::string summary() const;       // each layer's precision and bytes; why any is float
 
@@ -42264,13 +42266,13 @@ void run_spelled_attention(NodeCall& call) {
   options.mask = call.input(3);
   options.scale = call.real("scale", 1);
   const Shape scores = MatmulOp::result_shape(query.shape(), keys.shape());
-  const bool fits = std::min({query.rank(), keys.rank(), value.rank()}) >= 2 &&
+  const bool fits = std::min({query.rank(), keys.rank(), value.rank()}) >= 2 && keys.dtype() == value.dtype() &&
                     axis_among(call.integer("axis"), scores.rank()) == scores.rank() - 1 &&
                     (!call.has(3) || broadcast_shapes("add", scores, call.shape(3)) == scores);
   if (fits) return call.give(attention_of_node(call.node, query, transpose(keys, -2, -1), value, options));
   Tensor sums = matmul(query, keys) * *options.scale;
   if (call.has(3)) sums = sums + options.mask;
-  call.give(matmul(softmax(sums, axis_among(call.integer("axis"), sums.rank())), value));
+  call.give(matmul(in_dtype(softmax(sums, axis_among(call.integer("axis"), sums.rank())), value.dtype()), value));
 }
 
 // As [batch, heads, time, width].
@@ -50064,7 +50066,7 @@ Tensors TemporalFusionTransformer::forward_many(const Tensors& inputs) {
 #endif  // nn/tft.cpp
 
 // ---- nn/tft_blocks.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(12)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(11)
 
 namespace torshq::detail {
 namespace {
@@ -53011,6 +53013,8 @@ namespace torshq::detail {
 
 inline constexpr const char *kScoresSuffix = ":scores", *kValuesSuffix = ":values";
 
+using ProductPrecisions = std::vector<std::pair<std::string, Precision>>;
+
 // A site is where attention is issued, and names its products. It is the issuing module's path. A graph's node that has
 // no module goes by the part of the path that the layers before and after it share.
 class AttentionIndex {
@@ -53021,6 +53025,8 @@ class AttentionIndex {
 
   void note(const std::string& product);
   const std::vector<std::string>& products() const { return products_; }  // in the order in which they first ran
+  // Of those, and then of the products of a graph that came quantized, which stay as they are.
+  ProductPrecisions precisions(const Recipe& recipe) const;
   // Throws for a name in the recipe that is no product's.
   void require_products(const Recipe& recipe, const char* asker) const;
   bool quantizes_any(const Recipe& recipe) const;  // before any has run, the recipe alone answers
@@ -53028,6 +53034,7 @@ class AttentionIndex {
  private:
   std::map<std::pair<const Module*, Slot>, std::string> node_sites_;
   std::vector<std::string> products_;
+  ProductPrecisions given_;
 };
 
 AttentionBits attention_bits_at(const Recipe& recipe, const std::string& site);
@@ -53078,6 +53085,15 @@ std::vector<std::pair<const Node*, std::string>> attention_sites_in(const Graph&
   return sites;
 }
 
+void note_integer_products(const Node& node, const std::string& site, ProductPrecisions& products) {
+  const AttentionBits bits = attention_bits_of(node);
+  for (const auto& [suffix, width] : {std::pair{kScoresSuffix, bits.keys}, {kValuesSuffix, bits.values}}) {
+    if (width == 0) continue;
+    const std::pair product(site + suffix, attention_precision({Scheme::per_channel_symmetric(width)}));
+    if (std::find(products.begin(), products.end(), product) == products.end()) products.push_back(product);
+  }
+}
+
 Slot first_output_of(const Node& node) { return node.outputs.empty() ? kNoSlot : node.outputs[0]; }
 
 }  // namespace
@@ -53085,6 +53101,7 @@ Slot first_output_of(const Node& node) { return node.outputs.empty() ? kNoSlot :
 void AttentionIndex::add_graph(const Module& model, const std::string& path, const Graph& graph) {
   for (const auto& [node, name] : attention_sites_in(graph)) {
     if (!node->path) node_sites_.emplace(std::pair(&model, first_output_of(*node)), dotted(path, name));
+    note_integer_products(*node, dotted(path, name), given_);
   }
 }
 
@@ -53095,6 +53112,14 @@ const std::string& AttentionIndex::site_of(const Module* module, const std::stri
 
 void AttentionIndex::note(const std::string& product) {
   if (std::find(products_.begin(), products_.end(), product) == products_.end()) products_.push_back(product);
+}
+
+ProductPrecisions AttentionIndex::precisions(const Recipe& recipe) const {
+  ProductPrecisions all;
+  for (const std::string& product : products_)
+    all.emplace_back(product, attention_precision(recipe.attention_of(product)));
+  all.insert(all.end(), given_.begin(), given_.end());
+  return all;
 }
 
 void AttentionIndex::require_products(const Recipe& recipe, const char* asker) const {
@@ -53140,13 +53165,11 @@ void require_runnable_attention(const Recipe& recipe, const std::string& asker) 
 }
 
 std::vector<std::string> integer_products_in(const Graph& graph) {
-  AttentionIndex found;
-  for (const auto& [node, site] : attention_sites_in(graph)) {
-    const AttentionBits bits = attention_bits_of(*node);
-    if (bits.keys != 0) found.note(site + kScoresSuffix);
-    if (bits.values != 0) found.note(site + kValuesSuffix);
-  }
-  return found.products();
+  ProductPrecisions products;
+  for (const auto& [node, site] : attention_sites_in(graph)) note_integer_products(*node, site, products);
+  std::vector<std::string> names;
+  for (const auto& product : products) names.push_back(product.first);
+  return names;
 }
 
 }  // namespace torshq::detail
@@ -55904,9 +55927,10 @@ std::string QuantizedLayers::summary() {
     counted.push_back(form.weights.get());
     float_bytes += static_cast<std::size_t>(info.weight_shape.numel()) * sizeof(float);
   }
-  for (const std::string& product :
-       recipe.attention.empty() ? std::vector<std::string>() : index.attention().products())
-    rows.push_back({product, "attention", "", attention_precision(recipe.attention_of(product)).name(), "", ""});
+  for (const auto& [product, precision] : index.attention().precisions(recipe)) {
+    if (!recipe.attention.empty() || !precision.is_float())
+      rows.push_back({product, "attention", "", precision.name(), "", ""});
+  }
   for (const LayerIndex::Parameter& parameter : index.parameters()) {
     float_bytes += stored_bytes(parameter.tensor);
     if (parameter.layers.empty()) small_bytes += stored_bytes(parameter.tensor);
@@ -59534,6 +59558,14 @@ std::vector<QuantizedLayerInfo> QuantizedModel::layers() const {
   return all;
 }
 
+std::vector<QuantizedLayerInfo> QuantizedModel::attention() const {
+  const detail::GraphLock lock(state_->mutex);
+  std::vector<QuantizedLayerInfo> all;
+  for (const auto& [name, precision] : state_->layers.index.attention().precisions(state_->layers.recipe))
+    all.push_back({name, precision, {}, {}, 0, {}, {}});
+  return all;
+}
+
 std::size_t QuantizedModel::weight_bytes() const {
   const detail::GraphLock lock(state_->mutex);
   return detail::model_bytes(state_->layers.index, state_->layers.recipe);
@@ -61602,6 +61634,8 @@ class TrialSet : Pinned {
 
 namespace torshq::detail {
 
+void require_target_with_attention(const char* asker, const Recipe& recipe);
+
 // Use it under an InferenceScope, once the index has seen the data.
 class AttentionTrials {
  public:
@@ -61659,6 +61693,11 @@ class AttentionWatch final : Interceptor {
 };
 
 }  // namespace
+
+void require_target_with_attention(const char* asker, const Recipe& recipe) {
+  if (target_of(recipe) != Target::torshq)
+    fail(asker, ": attention can be quantized only for torshq, and not for ", target_name(target_of(recipe)));
+}
 
 AttentionTrials::AttentionTrials(Module& model, LayerIndex& index, const Recipe& recipe, bool tries_all)
     : model_(model), index_(index) {
@@ -64072,8 +64111,7 @@ std::vector<Precision> search_candidates(const SearchOptions& options) {
 std::pair<Dataset, Dataset> checked_search_parts(Module& model, const Dataset& data, const SearchOptions& options,
                                                  bool ranges_matter) {
   require_batches("search", data);
-  if (options.attention && target_of(options.recipe) != Target::torshq)
-    fail("search: attention can be quantized only for torshq, and not for ", target_name(target_of(options.recipe)));
+  if (options.attention) require_target_with_attention("search", options.recipe);
   if (!(options.confidence >= 0.5 && options.confidence < 1)) {
     fail("search: the confidence must be from 0.5 up to, but not, 1; it is ", options.confidence);
   }
@@ -65758,6 +65796,7 @@ using TrialMethod = void (TrialSet::*)(const Dataset&, const Metric&);
 SensitivityResults run_trials(const char* asker, TrialMethod method, Module& model, const Dataset& data,
                               const Metric& metric, const SensitivityOptions& options) {
   require_batches(asker, data);
+  if (options.attention) require_target_with_attention(asker, options.recipe);
   const CandidateList candidates(asker, options);
   require_finite_inputs("the data", model, data);
   if (options.calibration) require_finite_inputs("the calibration data", model, *options.calibration);
@@ -69341,7 +69380,7 @@ class StandardExport {
     const Wire scores = out_.plus(scale == 1 ? products : out_.node("Mul", {products, number(scale)}), input(3));
     Wire weights = out_.node("Softmax", {scores}, {{"axis", node_.integer_or("axis", -1)}});
     if (node_.integer_or("guarded", 0) != 0) weights = out_.formula("Where(IsNaN(a), b, a)", {weights, number(0)});
-    return out_.node("MatMul", {weights, input(2)});
+    return out_.node("MatMul", {out_.cast(weights, input(2).type), input(2)});
   }
 
   std::vector<Wire> convolution(const LayerUse& use) {
@@ -70250,7 +70289,7 @@ inline constexpr const char* kQuantizesGroups = "torshq.quantizes_groups";
 #endif  // onnx/import/rewrite/rewrite.hpp
 
 // ---- onnx/import/importer.cpp ---------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(30)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(29)
 
 namespace torshq {
 namespace detail::onnx {
@@ -70979,6 +71018,7 @@ class PatternMatcher {
   void match(Entry& entry) const {
     if (entry.is("MatMul") || entry.is("Gemm")) match_linear(entry);
     if (entry.is("MatMul")) match_attention(entry);
+    if (entry.is("Where")) drop_expansion(entry);
     if (entry.is("Mul")) match_activation(entry);
     if (entry.is("Div")) match_layer_norm(entry);
     if (entry.is("Reshape")) match_group_norm(entry);
@@ -71185,32 +71225,77 @@ class PatternMatcher {
     return is_guard && in_.values[slot].uses == 1 && in_.values[weights].uses == 2 ? weights : kNoSlot;
   }
 
-  bool match_scores(Entry& entry, Slot scores, Slot mask, std::int64_t axis) const {
-    const Product scaled = product_of({scores});
+  Entry& entry_giving(Slot slot) const { return in_.entries[in_.values[slot].producer]; }
+  Slot before_casts(Slot slot, Element type) const {
+    for (const Entry* cast = nullptr; (cast = in_.sole_producer(slot, "Cast")) != nullptr;
+         slot = cast->step.inputs[0]) {
+      if (cast->step.integer_or("to", 0) != static_cast<std::int64_t>(type)) break;
+    }
+    return slot;
+  }
+
+  // x.masked_fill(mask.expand_as(x), ...): Where broadcasts by itself, and x is then left with one reader.
+  void drop_expansion(const Entry& entry) const {
+    const Slot expanded = before_casts(entry.step.inputs[0], Element::boolean), x = entry.step.inputs[2];
+    const Entry* expansion = in_.sole_producer(expanded, "Expand");
+    const Entry* shape = expansion != nullptr ? in_.sole_producer(expansion->step.inputs[1], "Shape") : nullptr;
+    if (shape == nullptr || shape->step.inputs[0] != x || !shape->step.attributes.empty()) return;
+    replace(entry_giving(expanded), "Identity", {expansion->step.inputs[0]});
+    --in_.values[x].uses;
+  }
+
+  // Scores under any masks. Those are sums, and fills so low that adding them does what choosing them does.
+  struct MaskedScores {
+    const Entry* product = nullptr;
+    double scale = 1;
+    Slot* reader = nullptr;  // where the innermost mask reads the scaled product
+    Slot* of_sum = nullptr;  // where that mask is read, if it is a sum
+  };
+  MaskedScores masked_scores_at(Slot& slot, int masks) const {
+    constexpr double kHidden = -1e9;
+    const Product scaled = product_of({slot});
     const Entry* product = scaled.terms.size() == 1 ? in_.sole_producer(scaled.terms[0], "MatMul") : nullptr;
-    if (product == nullptr) return false;
-    const Slot weights = entry.step.inputs[0], query = product->step.inputs[0], keys = product->step.inputs[1];
-    if (in_.is_constant(query) || in_.is_constant(keys)) return false;
-    replace(entry, ":attention", {query, keys, entry.step.inputs[1], mask},
-            {Attribute::of_real("scale", static_cast<float>(scaled.factor)), Attribute::of_integer("axis", axis),
-             Attribute::of_integer("guarded", in_.producer(weights, "Where") != nullptr ? 1 : 0)});
-    return true;
+    if (product != nullptr && !in_.is_constant(product->step.inputs[0]) && !in_.is_constant(product->step.inputs[1]))
+      return {product, scaled.factor, &slot};
+    const bool adds = in_.sole_producer(slot, "Add") != nullptr;
+    if (masks == 3 || (!adds && in_.sole_producer(slot, "Where") == nullptr)) return {};
+    Slot* const sides = entry_giving(slot).step.inputs.data() + (adds ? 0 : 1);
+    for (std::size_t side = 0; side < 2; ++side) {
+      if (!adds && !(number(sides[1 - side]).value_or(0) <= kHidden)) continue;
+      MaskedScores found = masked_scores_at(sides[side], masks + 1);
+      if (adds && found.reader == &sides[side]) found.of_sum = &slot;
+      if (found.product != nullptr) return found;
+    }
+    return {};
+  }
+
+  // With the product taken out of them, the masks add up to one.
+  void take_product_out(const MaskedScores& scores) const {
+    if (scores.of_sum != nullptr) {
+      const std::vector<Slot>& terms = entry_giving(*scores.of_sum).step.inputs;
+      *scores.of_sum = terms[scores.reader == terms.data() ? 1 : 0];
+      return;
+    }
+    *scores.reader = in_.graph.add_slot(known_value({DType::f32, {}, {0.0}}));
+    in_.values.resize(in_.graph.constants.size());
   }
 
   void match_attention(Entry& entry) const {
-    const Slot weights = entry.step.inputs[0];
+    const Slot weights = before_casts(entry.step.inputs[0], Element::f32);
     const Entry* normalizer = in_.sole_producer(weights, "Softmax");
     if (normalizer == nullptr) normalizer = in_.producer(unguarded(weights), "Softmax");
     if (normalizer == nullptr || in_.is_constant(entry.step.inputs[1])) return;
     const bool flattens = in_.graph.opset < 13;
     const std::int64_t axis = normalizer->step.integer_or("axis", flattens ? 1 : -1);
     if (flattens && axis != -1) return;
-    const Slot scores = normalizer->step.inputs[0];
-    if (match_scores(entry, scores, kNoSlot, axis)) return;
-    const Entry* masked = in_.sole_producer(scores, "Add");
-    for (std::size_t side = 0; masked != nullptr && side < 2; ++side) {
-      if (match_scores(entry, masked->step.inputs[side], masked->step.inputs[1 - side], axis)) return;
-    }
+    Slot mask = normalizer->step.inputs[0];
+    const MaskedScores scores = masked_scores_at(mask, 0);
+    if (scores.product == nullptr) return;
+    scores.reader == &mask ? void(mask = kNoSlot) : take_product_out(scores);
+    const std::vector<Slot>& operands = scores.product->step.inputs;
+    replace(entry, ":attention", {operands[0], operands[1], entry.step.inputs[1], mask},
+            {Attribute::of_real("scale", static_cast<float>(scores.scale)), Attribute::of_integer("axis", axis),
+             Attribute::of_integer("guarded", in_.producer(weights, "Where") != nullptr ? 1 : 0)});
   }
 
   Translation& in_;

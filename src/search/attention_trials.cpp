@@ -35,10 +35,13 @@ class AttentionWatch final : Interceptor {
 
 }  // namespace
 
+void require_target_with_attention(const char* asker, const Recipe& recipe) {
+  if (target_of(recipe) != Target::torshq)
+    fail(asker, ": attention can be quantized only for torshq, and not for ", target_name(target_of(recipe)));
+}
+
 AttentionTrials::AttentionTrials(Module& model, LayerIndex& index, const Recipe& recipe, bool tries_all)
     : model_(model), index_(index) {
-  if (tries_all && target_of(recipe) != Target::torshq)
-    fail("attention cannot be tried on integers for ", target_name(target_of(recipe)), ", but only for torshq");
   require_runnable_attention(recipe, "the recipe");
   index.attention().require_products(recipe, "the recipe");
   for (const std::string& product : index.attention().products()) {

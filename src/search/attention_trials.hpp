@@ -6,6 +6,8 @@
 
 namespace torshq::detail {
 
+void require_target_with_attention(const char* asker, const Recipe& recipe);
+
 // Use it under an InferenceScope, once the index has seen the data.
 class AttentionTrials {
  public:

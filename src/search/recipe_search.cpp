@@ -33,8 +33,7 @@ std::vector<Precision> search_candidates(const SearchOptions& options) {
 std::pair<Dataset, Dataset> checked_search_parts(Module& model, const Dataset& data, const SearchOptions& options,
                                                  bool ranges_matter) {
   require_batches("search", data);
-  if (options.attention && target_of(options.recipe) != Target::torshq)
-    fail("search: attention can be quantized only for torshq, and not for ", target_name(target_of(options.recipe)));
+  if (options.attention) require_target_with_attention("search", options.recipe);
   if (!(options.confidence >= 0.5 && options.confidence < 1)) {
     fail("search: the confidence must be from 0.5 up to, but not, 1; it is ", options.confidence);
   }

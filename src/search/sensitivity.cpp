@@ -26,12 +26,12 @@ using TrialMethod = void (TrialSet::*)(const Dataset&, const Metric&);
 SensitivityResults run_trials(const char* asker, TrialMethod method, Module& model, const Dataset& data,
                               const Metric& metric, const SensitivityOptions& options) {
   require_batches(asker, data);
+  if (options.attention) require_target_with_attention(asker, options.recipe);
   const CandidateList candidates(asker, options);
   require_finite_inputs("the data", model, data);
   if (options.calibration) require_finite_inputs("the calibration data", model, *options.calibration);
   Recipe recipe = options.recipe;
   recipe.layers.clear();
-  recipe.attention.clear();
   const InferenceScope inference;
   ProgressReporter progress(options.progress, options.on_progress);
   std::optional<LayerOwners> owners;
@@ -44,7 +44,7 @@ SensitivityResults run_trials(const char* asker, TrialMethod method, Module& mod
   (trials.*method)(data, metric);
   SensitivityResults results = trials.results();
   if (owners) exchange_trials(*owners, trials.index(), results);
-  AttentionTrials attention(model, trials.index(), recipe, options.attention);
+  AttentionTrials attention(model, trials.index(), {}, options.attention);
   attention.measure(data, metric, progress);
   results.layers.insert(results.layers.end(), attention.rows.begin(), attention.rows.end());
   recommend_precisions(results, candidates.whole, options.max_drop);
