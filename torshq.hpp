@@ -8523,7 +8523,7 @@ AttentionMatrix AttentionBlock::temporary(std::int64_t columns) const {
 
 AttentionMatrix AttentionBlock::scaled_queries() const {
   const Operand& query = call_.inputs[Attention::kQuery];
-  const AttentionMatrix scaled = temporary(query.extent(-1));
+  AttentionMatrix scaled = temporary(query.extent(-1));
   run_program({{Opcode::load}, {Opcode::constant}, {Opcode::mul, {0, 1}}}, {own_rows(query).operand()},
               attention_.scale, scaled);
   return scaled;
@@ -30060,7 +30060,7 @@ Value fused_attention(const Kernel& kernel, const Lowering& call, const Shape& s
   set(Attention::kKey, call.value(1), call.value(1).shape());
   if (call.has(3)) set(Attention::kValue, call.value(3), call.value(3).shape());
   if (call.has(2)) set(Attention::kMask, call.value(2), scores);
-  const Value output = task.output(0, result, DType::f32);
+  Value output = task.output(0, result, DType::f32);
   task.submit();
   return output;
 }
@@ -35244,7 +35244,7 @@ CodeRange token_codes(int bits) {
 Value swapped_axes(const Value& x) { return value_of(transpose(as_tensor(x), -2, -1)); }
 
 Value largest_in_rows(MapBuilder& map, Expr terms) {
-  const Value largest = map.fold(terms, Fold::max);
+  Value largest = map.fold(terms, Fold::max);
   map.submit();
   return largest;
 }

@@ -26,7 +26,7 @@ CodeRange token_codes(int bits) {
 Value swapped_axes(const Value& x) { return value_of(transpose(as_tensor(x), -2, -1)); }
 
 Value largest_in_rows(MapBuilder& map, Expr terms) {
-  const Value largest = map.fold(terms, Fold::max);
+  Value largest = map.fold(terms, Fold::max);
   map.submit();
   return largest;
 }

@@ -39,7 +39,7 @@ AttentionMatrix AttentionBlock::temporary(std::int64_t columns) const {
 
 AttentionMatrix AttentionBlock::scaled_queries() const {
   const Operand& query = call_.inputs[Attention::kQuery];
-  const AttentionMatrix scaled = temporary(query.extent(-1));
+  AttentionMatrix scaled = temporary(query.extent(-1));
   run_program({{Opcode::load}, {Opcode::constant}, {Opcode::mul, {0, 1}}}, {own_rows(query).operand()},
               attention_.scale, scaled);
   return scaled;

@@ -155,7 +155,7 @@ Value fused_attention(const Kernel& kernel, const Lowering& call, const Shape& s
   set(Attention::kKey, call.value(1), call.value(1).shape());
   if (call.has(3)) set(Attention::kValue, call.value(3), call.value(3).shape());
   if (call.has(2)) set(Attention::kMask, call.value(2), scores);
-  const Value output = task.output(0, result, DType::f32);
+  Value output = task.output(0, result, DType::f32);
   task.submit();
   return output;
 }
