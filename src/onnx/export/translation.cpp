@@ -152,6 +152,8 @@ Wire GraphExport::wire(Slot slot) {
 }
 
 Tensor GraphExport::constant_behind(const Wire& value) const {
+  if (const auto bias = fitting_biases_.find(std::string(value.name)); bias != fitting_biases_.end())
+    return bias->second;
   const auto found = constants_.find(std::string(value.name));
   return found != constants_.end() ? tensor_on(graph.device, graph.constants[found->second]) : Tensor();
 }
@@ -160,10 +162,16 @@ Tensor GraphExport::constant_behind(const Wire& value) const {
 std::vector<Wire> GraphExport::with_bias_apart(const Node& node, FunctionRef<std::vector<Wire>()> translated) {
   const Tensor& bias = graph.constants[node.inputs[2]].tensor;
   const LayerUse& use = node.layers[0];
-  const Override none(wires_[node.inputs[2]], out.constant(dotted(use.name, "no_bias"), zeros_like(bias)));
+  const Tensor& unit = use.form->bias_unit;
+  const Tensor kept =
+      unit.defined() ? where(torshq::abs(bias.to(unit.device()) / unit) < kMostBiasUnits, bias.to(unit.device()), 0)
+                           .to(bias.device())
+                     : zeros_like(bias);
+  const Override within(wires_[node.inputs[2]], out.constant(dotted(use.name, "fitting_bias"), kept));
+  fitting_biases_[std::string(wires_[node.inputs[2]].name)] = kept;
   const Wire product = translated()[0];
   const int rank = !use.form->geometry.slides() ? 2 : node.op != nullptr ? 4 : use.weight.rank();
-  const Wire negated = out.constant(dotted(use.name, "negated_bias"), reshape(-bias, shape_along(1, rank)));
+  const Wire negated = out.constant(dotted(use.name, "negated_bias"), reshape(kept - bias, shape_along(1, rank)));
   return {out.node("Sub", {product, out.cast(negated, product.type)})};
 }
 

@@ -54,6 +54,7 @@ class GraphExport {
   std::vector<Wire> wires_;
   Wire guards_;  // an i64 0, computed from all of them
   std::map<std::string, Slot> constants_;
+  std::map<std::string, Tensor> fitting_biases_;  // what stays of one that is written apart
   std::optional<std::set<const LayerUse*>> issued_;
   std::set<const IntegerForm*> written_;
 };
