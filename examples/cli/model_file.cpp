@@ -40,20 +40,27 @@ void write_model(const std::string& path, Format format, Module& model) {
   write_uninterrupted([&] { format == Format::onnx ? save_onnx(path, model, {}) : save_model(path, model, {}); });
 }
 
-std::size_t size_on_disk(const std::string& path, Format format, Module& model) {
+std::uintmax_t written_bytes(const std::string& path, const QuantizedModel& model) {
+  const std::uintmax_t own = fs::file_size(path_from(path));
+  const fs::path data = path_from(path + ".data");
+  // One that is left from a larger model does not count.
+  return own < model.weight_bytes() / 2 && fs::exists(data) ? own + fs::file_size(data) : own;
+}
+
+std::size_t size_on_disk(const std::string& path, Format format, QuantizedModel& model) {
   struct Trial {
     std::string path;
     ~Trial() {
       std::error_code ignored;
-      fs::remove(path_from(path), ignored);
+      for (const char* suffix : {"", ".data"}) fs::remove(path_from(path + suffix), ignored);
     }
   };
   std::size_t size = 0;
   write_uninterrupted([&] {
     Trial trial{path + ".size"};
-    while (fs::exists(path_from(trial.path))) trial.path += '_';
+    while (fs::exists(path_from(trial.path)) || fs::exists(path_from(trial.path + ".data"))) trial.path += '_';
     write_model(trial.path, format, model);
-    size = static_cast<std::size_t>(fs::file_size(path_from(trial.path)));
+    size = static_cast<std::size_t>(written_bytes(trial.path, model));
   });
   return size;
 }

@@ -195,7 +195,7 @@ void print_outcome(const Arguments& arguments, const Job& job, const QuantizeRes
   const std::string path = *arguments.text("--output");
   const SearchReport& report = result.report;
   const OperatingPoint& point = report.chosen;
-  const std::uintmax_t size = fs::file_size(path_from(path));
+  const std::uintmax_t size = written_bytes(path, *result.model);
   const double baseline = report.original.score.value_or(NAN);
   const double score = point.score.value_or(NAN);
   const bool is_part = scores_a_part(job, report), held_out = is_part || job.calibration;

@@ -414,6 +414,9 @@ Tensor rounded_input(const LayerGeometry& geometry, const InputQuantization& inp
 Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const Tensor& x, const Tensor& bias,
                  const Tensor& weight) {
   const LayerGeometry& geometry = layer->geometry;
+  // Other runtimes have integer kernels between f32 values alone.
+  if (layer->target != Target::torshq && layer->weights != nullptr && is_floating(x.dtype()) && x.dtype() != DType::f32)
+    return run_layer(layer, x.to(DType::f32), bias.defined() ? bias.to(DType::f32) : bias).to(x.dtype());
   Tensor total_bias = bias_plus_offset(bias, layer->bias_offset);
   if (total_bias.defined() && layer->bias_unit.defined()) {
     const Tensor units = total_bias / layer->bias_unit;

@@ -97,10 +97,6 @@ LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
   require_percentile("Recipe", recipe.percentile);
   settings.target = target_of(recipe);
   precision = precision_for(settings.target, precision, layer).precision;
-  // OpenVINO misplaces the factors where it fuses them into a pool over one axis, as in squeeze-and-excite.
-  if (settings.target == Target::openvino && layer.geometry.slides() && layer.source.rank() == 3 &&
-      layer.geometry.taps() == 1)
-    settings.repairs.smoothing = false;
   settings.rounds_result = settings.has_integer_bias() && layer.flow.rounds_result;
   precision.dynamic = precision.dynamic && !precision.activations.is_float();
   precision.pair_safe = precision.pair_safe && can_be_pair_safe(precision.weights);

@@ -271,7 +271,7 @@ void QdqWriter::warn_without_target(const LayerUse& use) {
   if (form.target != Target::torshq || form.weights == nullptr || form.input.mode == InputQuantization::Mode::none)
     return;
   const CodeMatrix& matrix = form.weights->matrix();
-  const auto warn = [&](const char* fault) { widened_.add(text(fault, "; give the recipe a target"), use.name); };
+  const auto warn = [&](const char* fault) { widened_.add(text(fault, "; make that runtime the target"), use.name); };
   if (form.input.mode != InputQuantization::Mode::fixed)
     return warn("runtimes run this form of a dynamic range more slowly than the float model");
   if (form.geometry.kind == LayerKind::convolution)

@@ -151,40 +151,71 @@ Wire GraphExport::wire(Slot slot) {
   return wires_[slot];
 }
 
+Wire GraphExport::known_constant(const std::string& name, const Tensor& values) {
+  const Wire written = out.constant(name, values);
+  made_constants_[std::string(written.name)] = values;
+  return written;
+}
+
 Tensor GraphExport::constant_behind(const Wire& value) const {
-  if (const auto bias = fitting_biases_.find(std::string(value.name)); bias != fitting_biases_.end())
-    return bias->second;
+  if (const auto made = made_constants_.find(std::string(value.name)); made != made_constants_.end())
+    return made->second;
   const auto found = constants_.find(std::string(value.name));
   return found != constants_.end() ? tensor_on(graph.device, graph.constants[found->second]) : Tensor();
 }
 
 // It is subtracted, since a runtime would fuse a sum back into the product.
 std::vector<Wire> GraphExport::with_bias_apart(const Node& node, FunctionRef<std::vector<Wire>()> translated) {
-  const Tensor& bias = graph.constants[node.inputs[2]].tensor;
+  const Tensor bias = constant_behind(wire(node.inputs[2]));
   const LayerUse& use = node.layers[0];
   const Tensor& unit = use.form->bias_unit;
   const Tensor kept =
       unit.defined() ? where(torshq::abs(bias.to(unit.device()) / unit) < kMostBiasUnits, bias.to(unit.device()), 0)
                            .to(bias.device())
                      : zeros_like(bias);
-  const Override within(wires_[node.inputs[2]], out.constant(dotted(use.name, "fitting_bias"), kept));
-  fitting_biases_[std::string(wires_[node.inputs[2]].name)] = kept;
+  const Override within(wires_[node.inputs[2]], known_constant(dotted(use.name, "fitting_bias"), kept));
   const Wire product = translated()[0];
   const int rank = !use.form->geometry.slides() ? 2 : node.op != nullptr ? 4 : use.weight.rank();
   const Wire negated = out.constant(dotted(use.name, "negated_bias"), reshape(kept - bias, shape_along(1, rank)));
   return {out.node("Sub", {product, out.cast(negated, product.type)})};
 }
 
+std::vector<Wire> GraphExport::translate(const Node& node) {
+  const auto translated = [&] {
+    return node.op != nullptr ? OpExport(*this, node).results() : translate_standard(*this, node);
+  };
+  std::vector<Wire> results = has_overflowing_bias(graph, node) ? with_bias_apart(node, translated) : translated();
+  for (const LayerUse* use : node.layers.empty() ? std::vector<const LayerUse*>() : layers_of(node)) {
+    if (use->form->result.scale.defined()) results[0] = qdq.to_bytes_and_back(results[0], use->form->result);
+  }
+  return results;
+}
+
+// A cast between a layer and its codes would keep a runtime from fusing them.
+std::vector<Wire> GraphExport::translate_in_f32(const Node& node) {
+  const Element narrow = wire(node.inputs[0]).type;
+  std::vector<Wire> given;
+  for (const Slot slot : node.inputs) given.push_back(wire(slot));
+  for (std::size_t input = 0; input < given.size(); ++input) {
+    const Slot slot = node.inputs[input];
+    const bool is_bias = input == 2 && graph.constants[slot].present();
+    wires_[slot] = is_bias
+                       ? known_constant(std::string(given[input].name), constant_behind(given[input]).to(DType::f32))
+                       : out.cast(given[input], Element::f32);
+  }
+  const Wire result = translate(node)[0];
+  for (std::size_t input = 0; input < given.size(); ++input) wires_[node.inputs[input]] = given[input];
+  return {out.cast(result, narrow)};
+}
+
 void GraphExport::write(const std::vector<Node>& nodes) {
   for (const Node& node : nodes) {
     out.set_scope(node.layers.size() == 1 ? node.layers[0].name : node.path.value_or(""));
-    const auto translated = [&] {
-      return node.op != nullptr ? OpExport(*this, node).results() : translate_standard(*this, node);
-    };
-    std::vector<Wire> results = has_overflowing_bias(graph, node) ? with_bias_apart(node, translated) : translated();
-    for (const LayerUse* use : node.layers.empty() ? std::vector<const LayerUse*>() : layers_of(node)) {
-      if (use->form->result.scale.defined()) results[0] = qdq.to_bytes_and_back(results[0], use->form->result);
-    }
+    const bool is_product =
+        node.is("Conv") || node.is("ConvTranspose") || node.is(":linear") || node.is("MatMul") || node.is("Gemm");
+    const bool widens = is_product && !node.layers.empty() && node.layers[0].form->target != Target::torshq &&
+                        wire(node.inputs[0]).type != Element::f32;
+    const std::vector<Wire> results = widens ? translate_in_f32(node) : translate(node);
     for (std::size_t place = 0; place < results.size(); ++place) {
       if (node.outputs[place] != kNoSlot) wires_[node.outputs[place]] = results[place];
     }

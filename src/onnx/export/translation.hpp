@@ -45,6 +45,9 @@ class GraphExport {
 
  private:
   std::vector<Wire> with_bias_apart(const Node& node, FunctionRef<std::vector<Wire>()> translated);
+  std::vector<Wire> translate(const Node& node);
+  std::vector<Wire> translate_in_f32(const Node& node);
+  Wire known_constant(const std::string& name, const Tensor& values);
   Tensor constant_behind(const Wire& value) const;
   void write_outputs();
   void fill_constants();
@@ -54,7 +57,7 @@ class GraphExport {
   std::vector<Wire> wires_;
   Wire guards_;  // an i64 0, computed from all of them
   std::map<std::string, Slot> constants_;
-  std::map<std::string, Tensor> fitting_biases_;  // what stays of one that is written apart
+  std::map<std::string, Tensor> made_constants_;  // that stand in for the graph's
   std::optional<std::set<const LayerUse*>> issued_;
   std::set<const IntegerForm*> written_;
 };

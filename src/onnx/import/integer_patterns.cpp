@@ -166,7 +166,7 @@ class IntegerLayerFinder {
     for (Slot part : joint != nullptr ? joint->step.inputs : std::vector<Slot>{folded->step.inputs[0]}) {
       const Shape size = in_.constant_shape(part);
       Tensor factors;
-      if (const Translation::Entry* smoothed = in_.producer(part, "Mul")) {
+      if (const Translation::Entry* smoothed = in_.producer(part, "Mul"); smoothed != nullptr && !source_of(part)) {
         factors = lasting(in_.constant(smoothed->step.inputs[1]));
         part = smoothed->step.inputs[0];
       }

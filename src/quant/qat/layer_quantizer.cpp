@@ -178,8 +178,7 @@ void LayerQuantizer::fit_result(const LayerStatistics& statistics) {
     state_.result = {frozen_value(grid.scale), frozen_value(grid.zero)};
   }
   const Scheme& scheme = settings_.precision.weights;
-  if (!statistics.bias.defined() || !is_scaled_by_range(scheme) || scheme.granularity() != Scheme::Granularity::channel)
-    return;
+  if (!statistics.bias.defined() || scheme.granularity() != Scheme::Granularity::channel) return;
   // Far below the limit, which leaves room for training. Weights that are so small beside their bias lose nothing.
   constexpr float kBiasUnits = 0x1p24F;
   Tensor finest = state_.input.grid.scale;
