@@ -35940,6 +35940,9 @@ Tensor rounded_input(const LayerGeometry& geometry, const InputQuantization& inp
 Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const Tensor& x, const Tensor& bias,
                  const Tensor& weight) {
   const LayerGeometry& geometry = layer->geometry;
+  // Other runtimes have integer kernels between f32 values alone.
+  if (layer->target != Target::torshq && layer->weights != nullptr && is_floating(x.dtype()) && x.dtype() != DType::f32)
+    return run_layer(layer, x.to(DType::f32), bias.defined() ? bias.to(DType::f32) : bias).to(x.dtype());
   Tensor total_bias = bias_plus_offset(bias, layer->bias_offset);
   if (total_bias.defined() && layer->bias_unit.defined()) {
     const Tensor units = total_bias / layer->bias_unit;
@@ -58850,8 +58853,7 @@ void LayerQuantizer::fit_result(const LayerStatistics& statistics) {
     state_.result = {frozen_value(grid.scale), frozen_value(grid.zero)};
   }
   const Scheme& scheme = settings_.precision.weights;
-  if (!statistics.bias.defined() || !is_scaled_by_range(scheme) || scheme.granularity() != Scheme::Granularity::channel)
-    return;
+  if (!statistics.bias.defined() || scheme.granularity() != Scheme::Granularity::channel) return;
   // Far below the limit, which leaves room for training. Weights that are so small beside their bias lose nothing.
   constexpr float kBiasUnits = 0x1p24F;
   Tensor finest = state_.input.grid.scale;
@@ -67419,6 +67421,9 @@ std::int64_t opset_needed(const GraphProto& graph);
 // For ONNX Runtime. `integer_weights` are those of the layers that it should fuse.
 void chain_bytes(GraphProto& graph, const std::set<std::string>& integer_weights);
 
+// For OpenVINO.
+void lift_sequence_pools(GraphProto& graph);
+
 // Commits `file`, which is at `path`. Beyond `most_bytes` of weights, those go into path + ".data".
 void write_model_file(ModelProto model, const std::string& path, AtomicFile& file,
                       std::uint64_t most_bytes = 2'000'000'000);
@@ -67572,6 +67577,9 @@ class GraphExport {
 
  private:
   std::vector<Wire> with_bias_apart(const Node& node, FunctionRef<std::vector<Wire>()> translated);
+  std::vector<Wire> translate(const Node& node);
+  std::vector<Wire> translate_in_f32(const Node& node);
+  Wire known_constant(const std::string& name, const Tensor& values);
   Tensor constant_behind(const Wire& value) const;
   void write_outputs();
   void fill_constants();
@@ -67581,6 +67589,7 @@ class GraphExport {
   std::vector<Wire> wires_;
   Wire guards_;  // an i64 0, computed from all of them
   std::map<std::string, Slot> constants_;
+  std::map<std::string, Tensor> made_constants_;  // that stand in for the graph's
   std::optional<std::set<const LayerUse*>> issued_;
   std::set<const IntegerForm*> written_;
 };
@@ -68628,7 +68637,7 @@ std::vector<Wire> translate_layer(OpExport& call) {
 #endif  // onnx/export/layer_nodes.cpp
 
 // ---- onnx/export/onnxruntime_forms.cpp ------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(12)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(11)
 // The spellings of a layer that ONNX Runtime runs on its integer kernels, and computes as torshq does.
 
 namespace torshq::detail::onnx::exporting {
@@ -69106,7 +69115,7 @@ void QdqWriter::warn_without_target(const LayerUse& use) {
   if (form.target != Target::torshq || form.weights == nullptr || form.input.mode == InputQuantization::Mode::none)
     return;
   const CodeMatrix& matrix = form.weights->matrix();
-  const auto warn = [&](const char* fault) { widened_.add(text(fault, "; give the recipe a target"), use.name); };
+  const auto warn = [&](const char* fault) { widened_.add(text(fault, "; make that runtime the target"), use.name); };
   if (form.input.mode != InputQuantization::Mode::fixed)
     return warn("runtimes run this form of a dynamic range more slowly than the float model");
   if (form.geometry.kind == LayerKind::convolution)
@@ -69197,6 +69206,85 @@ Wire QdqWriter::linear(const LayerUse* use, const Wire& x, bool is_matrix, const
 
 }  // namespace torshq::detail::onnx::exporting
 #endif  // onnx/export/qdq.cpp
+
+// ---- onnx/export/sequence_pools.cpp ---------------------------------------------------------------------------------
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(18)
+// After an integer convolution over one axis, OpenVINO 2026.5 reduces that axis wrongly for a batch of more than one.
+// With an axis of extent 1 before it, the same reduction is right.
+
+namespace torshq::detail::onnx::exporting {
+namespace {
+
+class SequencePools {
+ public:
+  explicit SequencePools(GraphProto& main) : out_(main) {
+    for (const TensorProto& tensor : main.initializers) {
+      if (tensor.dims.size() == 3) filters_.insert(tensor.name);
+      if (tensor.type == Element::i64 && tensor.data.size == 8) std::memcpy(&axes_[tensor.name], tensor.data.data, 8);
+    }
+  }
+
+  void lift(std::vector<NodeProto>& nodes) {
+    for (NodeProto& node : std::exchange(nodes, {})) {
+      change_subgraphs(node, [&](GraphProto& inner) { lift(inner.nodes); });
+      if (!node.inputs.empty() && sequences_.count(node.inputs[0]) != 0 && moves_reduced_axis(node)) {
+        const std::string axis(out_.integers({2}).name), result = node.outputs[0];
+        nodes.push_back({"Unsqueeze", {node.inputs[0], axis}, {out_.fresh_name(result + "/rows")}});
+        node.inputs[0] = nodes.back().outputs[0];
+        node.outputs[0] = out_.fresh_name(result + "/pooled");
+        nodes.push_back(node);
+        nodes.push_back({"Squeeze", {node.outputs[0], axis}, {result}});
+      } else {
+        follow(node);
+        nodes.push_back(std::move(node));
+      }
+    }
+  }
+
+ private:
+  // Through the ops that keep a layout. None lowers the rank, and lifting is right from 3 up.
+  void follow(const NodeProto& node) {
+    if (node.outputs.empty()) return;
+    if ((node.op == "Cast" || node.op == "DequantizeLinear") && filters_.count(node.inputs[0]) != 0)
+      filters_.insert(node.outputs[0]);
+    const bool slides = node.op == "Conv" || node.op == "ConvTranspose";
+    bool is_sequence = slides && filters_.count(node.inputs[1]) != 0;
+    const std::string ops =
+        " Add Sub Mul Div Relu LeakyRelu PRelu Clip Elu Gelu Erf Sigmoid HardSigmoid HardSwish Tanh Abs Pow "
+        "Sqrt Exp BatchNormalization MaxPool AveragePool Concat Transpose Resize Cast QuantizeLinear DequantizeLinear ";
+    for (const std::string& input : node.inputs)
+      is_sequence = is_sequence || (sequences_.count(input) != 0 && ops.find(' ' + node.op + ' ') != std::string::npos);
+    if (is_sequence) sequences_.insert(node.outputs[0]);
+  }
+
+  bool moves_reduced_axis(NodeProto& node) {
+    if (node.op == "GlobalAveragePool" || node.op == "GlobalMaxPool") return true;
+    if (node.op.rfind("Reduce", 0) != 0) return false;
+    for (AttributeProto& axes : node.attributes) {
+      if (axes.name != "axes" || axes.integers.size() != 1) continue;
+      if (axes.integers[0] == 2)
+        axes.integers[0] = 3;
+      else if (axes.integers[0] != -1)
+        return false;
+      return true;
+    }
+    const auto axis = axes_.find(node.inputs.back());
+    if (axis == axes_.end() || (axis->second != 2 && axis->second != -1)) return false;
+    if (axis->second == 2) node.inputs.back() = out_.integers({3}).name;
+    return true;
+  }
+
+  Writer out_;
+  std::map<std::string, std::int64_t> axes_;
+  std::set<std::string> filters_, sequences_;
+};
+
+}  // namespace
+
+void lift_sequence_pools(GraphProto& graph) { SequencePools(graph).lift(graph.nodes); }
+
+}  // namespace torshq::detail::onnx::exporting
+#endif  // onnx/export/sequence_pools.cpp
 
 // ---- onnx/export/standard_nodes.cpp ---------------------------------------------------------------------------------
 #if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(20)
@@ -69639,32 +69727,71 @@ Wire GraphExport::wire(Slot slot) {
   return wires_[slot];
 }
 
+Wire GraphExport::known_constant(const std::string& name, const Tensor& values) {
+  const Wire written = out.constant(name, values);
+  made_constants_[std::string(written.name)] = values;
+  return written;
+}
+
 Tensor GraphExport::constant_behind(const Wire& value) const {
+  if (const auto made = made_constants_.find(std::string(value.name)); made != made_constants_.end())
+    return made->second;
   const auto found = constants_.find(std::string(value.name));
   return found != constants_.end() ? tensor_on(graph.device, graph.constants[found->second]) : Tensor();
 }
 
 // It is subtracted, since a runtime would fuse a sum back into the product.
 std::vector<Wire> GraphExport::with_bias_apart(const Node& node, FunctionRef<std::vector<Wire>()> translated) {
-  const Tensor& bias = graph.constants[node.inputs[2]].tensor;
+  const Tensor bias = constant_behind(wire(node.inputs[2]));
   const LayerUse& use = node.layers[0];
-  const Override none(wires_[node.inputs[2]], out.constant(dotted(use.name, "no_bias"), zeros_like(bias)));
+  const Tensor& unit = use.form->bias_unit;
+  const Tensor kept =
+      unit.defined() ? where(torshq::abs(bias.to(unit.device()) / unit) < kMostBiasUnits, bias.to(unit.device()), 0)
+                           .to(bias.device())
+                     : zeros_like(bias);
+  const Override within(wires_[node.inputs[2]], known_constant(dotted(use.name, "fitting_bias"), kept));
   const Wire product = translated()[0];
   const int rank = !use.form->geometry.slides() ? 2 : node.op != nullptr ? 4 : use.weight.rank();
-  const Wire negated = out.constant(dotted(use.name, "negated_bias"), reshape(-bias, shape_along(1, rank)));
+  const Wire negated = out.constant(dotted(use.name, "negated_bias"), reshape(kept - bias, shape_along(1, rank)));
   return {out.node("Sub", {product, out.cast(negated, product.type)})};
+}
+
+std::vector<Wire> GraphExport::translate(const Node& node) {
+  const auto translated = [&] {
+    return node.op != nullptr ? OpExport(*this, node).results() : translate_standard(*this, node);
+  };
+  std::vector<Wire> results = has_overflowing_bias(graph, node) ? with_bias_apart(node, translated) : translated();
+  for (const LayerUse* use : node.layers.empty() ? std::vector<const LayerUse*>() : layers_of(node)) {
+    if (use->form->result.scale.defined()) results[0] = qdq.to_bytes_and_back(results[0], use->form->result);
+  }
+  return results;
+}
+
+// A cast between a layer and its codes would keep a runtime from fusing them.
+std::vector<Wire> GraphExport::translate_in_f32(const Node& node) {
+  const Element narrow = wire(node.inputs[0]).type;
+  std::vector<Wire> given;
+  for (const Slot slot : node.inputs) given.push_back(wire(slot));
+  for (std::size_t input = 0; input < given.size(); ++input) {
+    const Slot slot = node.inputs[input];
+    const bool is_bias = input == 2 && graph.constants[slot].present();
+    wires_[slot] = is_bias
+                       ? known_constant(std::string(given[input].name), constant_behind(given[input]).to(DType::f32))
+                       : out.cast(given[input], Element::f32);
+  }
+  const Wire result = translate(node)[0];
+  for (std::size_t input = 0; input < given.size(); ++input) wires_[node.inputs[input]] = given[input];
+  return {out.cast(result, narrow)};
 }
 
 void GraphExport::write(const std::vector<Node>& nodes) {
   for (const Node& node : nodes) {
     out.set_scope(node.layers.size() == 1 ? node.layers[0].name : node.path.value_or(""));
-    const auto translated = [&] {
-      return node.op != nullptr ? OpExport(*this, node).results() : translate_standard(*this, node);
-    };
-    std::vector<Wire> results = has_overflowing_bias(graph, node) ? with_bias_apart(node, translated) : translated();
-    for (const LayerUse* use : node.layers.empty() ? std::vector<const LayerUse*>() : layers_of(node)) {
-      if (use->form->result.scale.defined()) results[0] = qdq.to_bytes_and_back(results[0], use->form->result);
-    }
+    const bool is_product =
+        node.is("Conv") || node.is("ConvTranspose") || node.is(":linear") || node.is("MatMul") || node.is("Gemm");
+    const bool widens = is_product && !node.layers.empty() && node.layers[0].form->target != Target::torshq &&
+                        wire(node.inputs[0]).type != Element::f32;
+    const std::vector<Wire> results = widens ? translate_in_f32(node) : translate(node);
     for (std::size_t place = 0; place < results.size(); ++place) {
       if (node.outputs[place] != kNoSlot) wires_[node.outputs[place]] = results[place];
     }
@@ -69763,6 +69890,7 @@ ModelProto GraphExport::model() {
   hoist_matmul_weights(proto);
   fill_constants();
   if (target == Target::onnxruntime) chain_bytes(proto, qdq.integer_weights);
+  if (target == Target::openvino) lift_sequence_pools(proto);
   const std::int64_t ir_version = opset <= 18   ? 8
                                   : opset <= 20 ? 9
                                                 : std::max(kIrVersion, std::min<std::int64_t>(opset - 12, 13));
@@ -69865,7 +69993,7 @@ std::vector<Wire> OpExport::results() {
 #endif  // onnx/export/translation.cpp
 
 // ---- onnx/export/writer.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(27)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(28)
 
 namespace torshq::detail::onnx::exporting {
 namespace {
@@ -70289,7 +70417,7 @@ inline constexpr const char* kQuantizesGroups = "torshq.quantizes_groups";
 #endif  // onnx/import/rewrite/rewrite.hpp
 
 // ---- onnx/import/importer.cpp ---------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(29)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(30)
 
 namespace torshq {
 namespace detail::onnx {
@@ -70520,7 +70648,7 @@ InputQuantization take_quantized_input(const Translation& in, Slot& x, int dynam
 #endif  // onnx/import/integer_inputs.hpp
 
 // ---- onnx/import/integer_inputs.cpp ---------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(31)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(32)
 
 namespace torshq::detail::onnx {
 namespace {
@@ -70811,7 +70939,7 @@ class IntegerLayerFinder {
     for (Slot part : joint != nullptr ? joint->step.inputs : std::vector<Slot>{folded->step.inputs[0]}) {
       const Shape size = in_.constant_shape(part);
       Tensor factors;
-      if (const Translation::Entry* smoothed = in_.producer(part, "Mul")) {
+      if (const Translation::Entry* smoothed = in_.producer(part, "Mul"); smoothed != nullptr && !source_of(part)) {
         factors = lasting(in_.constant(smoothed->step.inputs[1]));
         part = smoothed->step.inputs[0];
       }
@@ -71314,7 +71442,7 @@ void recognise_patterns(Translation& translation) {
 #endif  // onnx/import/patterns.cpp
 
 // ---- onnx/import/rewrite/functions.cpp ------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(40)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(41)
 // Local functions.
 
 namespace torshq::detail::onnx {
@@ -71576,7 +71704,7 @@ Span<Expansion> fused_expansions() { return {kFusedExpansions, std::size(kFusedE
 #endif  // onnx/import/rewrite/fused_forms.cpp
 
 // ---- onnx/import/rewrite/quantized_forms.cpp ------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(44)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(45)
 // Ops on codes, as float ops between DequantizeLinear and QuantizeLinear. That form is what the integer kernels take.
 
 namespace torshq::detail::onnx {
@@ -72329,7 +72457,7 @@ int require_supported(const ModelProto& model) {
 #endif  // onnx/import/support.cpp
 
 // ---- onnx/import/translation.cpp ------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(53)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(54)
 // From named values and nested graphs to numbered slots and one list of steps.
 
 namespace torshq::detail::onnx {

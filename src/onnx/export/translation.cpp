@@ -314,6 +314,7 @@ ModelProto GraphExport::model() {
   hoist_matmul_weights(proto);
   fill_constants();
   if (target == Target::onnxruntime) chain_bytes(proto, qdq.integer_weights);
+  if (target == Target::openvino) lift_sequence_pools(proto);
   const std::int64_t ir_version = opset <= 18   ? 8
                                   : opset <= 20 ? 9
                                                 : std::max(kIrVersion, std::min<std::int64_t>(opset - 12, 13));

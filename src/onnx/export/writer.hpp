@@ -100,6 +100,9 @@ std::int64_t opset_needed(const GraphProto& graph);
 // For ONNX Runtime. `integer_weights` are those of the layers that it should fuse.
 void chain_bytes(GraphProto& graph, const std::set<std::string>& integer_weights);
 
+// For OpenVINO.
+void lift_sequence_pools(GraphProto& graph);
+
 // Commits `file`, which is at `path`. Beyond `most_bytes` of weights, those go into path + ".data".
 void write_model_file(ModelProto model, const std::string& path, AtomicFile& file,
                       std::uint64_t most_bytes = 2'000'000'000);

@@ -17,6 +17,8 @@ import runtimes
 from random_models import random_case
 
 SAMPLES = 32
+# A left product with smoothing, int4 with an odd side, a one-axis pool, and a dead channel of binary weights.
+RARE_SEEDS = 108, 204, 223, 314
 PROGRAM = sys.argv[1]
 totals = collections.Counter()
 
@@ -85,10 +87,10 @@ def check(seed, target, folder):
 
 
 def main():
-    count = int(sys.argv[2]) if len(sys.argv) > 2 else 60
+    count = int(sys.argv[2]) if len(sys.argv) > 2 else 40
     first = int(sys.argv[3]) if len(sys.argv) > 3 else 0
     with tempfile.TemporaryDirectory() as folder:
-        for seed in range(first, first + count):
+        for seed in sorted({*range(first, first + count), *RARE_SEEDS}):
             for target in ("onnxruntime", "openvino", "tensorrt")[: 3 if seed % 4 == 0 else 2]:
                 totals[f"{target}: exports"] += 1
                 try:
