@@ -5,6 +5,7 @@
 With the folder of llama.cpp's programs, those also run each GGUF file.
 """
 
+import copy
 import inspect
 import json
 import re
@@ -15,7 +16,6 @@ import unittest
 from pathlib import Path
 
 import gguf
-import numpy as np
 import torch
 import transformers
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
@@ -146,11 +146,11 @@ class Family:
     def perplexity(self, *options):
         return float(self.on_text("score", *options).split()[1])
 
-    def expected_perplexity(self, first=0):
+    def expected_perplexity(self, model=None, first=0):
         windows = torch.tensor(self.tokenizer.encode(PROSE).ids[: WINDOWS * LENGTH]).view(WINDOWS, LENGTH)
         for opening in self.tokenizer.encode("").ids:
             windows[:, 0] = opening
-        logits = self.model(windows).logits[:, first:-1]
+        logits = (model or self.model)(windows).logits[:, first:-1]
         return torch.nn.functional.cross_entropy(logits.transpose(1, 2), windows[:, first + 1 :]).exp().item()
 
 
@@ -226,22 +226,19 @@ class FamilyTest(unittest.TestCase):
             names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 2)
             tensors = {tensor.name: tensor for tensor in file.tensors if tensor.name != "rope_freqs.weight"}
             self.assertEqual(tensors["blk.1.ffn_up.weight"].tensor_type.name, kind.upper())
-            for key, given in family.model.named_parameters():
-                weight = given
+            rounded = copy.deepcopy(family.model)
+            for key, weight in rounded.named_parameters():
                 tensor = tensors.pop(names.get_name(key, (".weight", ".bias")))
+                stored = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
                 if architecture == "llama" and re.search("[qk]_proj", key):
-                    weight = (
-                        weight.unflatten(0, (-1, 2, family.model.config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-                    )
-                error = (
-                    np.linalg.norm(gguf.dequantize(tensor.data, tensor.tensor_type) - weight.numpy()) / weight.norm()
-                )
+                    stored = stored.unflatten(0, (-1, rounded.config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+                error = (stored - weight).norm() / weight.norm()
                 self.assertLess(error, {"f16": 1e-3, "q8_0": 0.02, "q5_0": 0.15}.get(kind, 0.25), key)
+                weight.copy_(stored)
             self.assertEqual(tensors, {})
             for folder in LLAMA_CPP:
                 found = perplexity_in_llama_cpp(folder, path, family.text)
-                delta = 0.02 if kind in ("f16", "q8_0") else 0.15
-                self.assertAlmostEqual(found / family.expected_perplexity(LENGTH // 2), 1, delta=delta)
+                self.assertAlmostEqual(found / family.expected_perplexity(rounded, LENGTH // 2), 1, delta=0.02)
 
         self.each(check, types)
 
