@@ -64935,7 +64935,7 @@ bool RemedySearch::next_remedy_is_slow(std::size_t layer) const {
 // Beyond the aim, only a layer that has most of the error is still treated, and only with the cheap remedies.
 std::size_t RemedySearch::most_urgent(double allowed) const {
   // For another runtime the fast remedies go 3 dB beyond the aim, and the slow ones stop 5 dB short of it.
-  const double slow_allowed = allowed * 3.2;
+  const double slow_allowed = allowed * 3.2, spare = allowed / kSpareDivergence;
   if (target_of(recipe_) != Target::torshq) allowed /= 2;
   const double total = predicted();
   const bool is_met = total <= allowed;
@@ -64943,7 +64943,7 @@ std::size_t RemedySearch::most_urgent(double allowed) const {
   const double harmless = (is_met ? total : allowed / static_cast<double>(patients_.size())) / 2 / correction_;
   std::size_t worst = LayerIndex::kNone;
   double most = 0;
-  for (std::size_t layer = 0; total > allowed / kSpareDivergence && layer < patients_.size(); ++layer) {
+  for (std::size_t layer = 0; total > spare && layer < patients_.size(); ++layer) {
     const Patient& patient = patients_[layer];
     if (patient.error <= harmless || urgency(layer) <= most || (is_met && kRemedies[patient.tried].cost > 1)) continue;
     if (total <= slow_allowed && next_remedy_is_slow(layer)) continue;

@@ -80,12 +80,21 @@ def quantize_with_runtime(name: str, folder: Path) -> None:
 
 def quantize_with_torshq(program: Path, name: str, folder: Path) -> None:
     def run(label: str, *options: str | Path) -> None:
-        command = [program, "quantize", folder / "float.onnx", "-o", folder / f"torshq-{label}.onnx", "--quiet"]
+        command: list[str | Path] = [
+            program,
+            "quantize",
+            folder / "float.onnx",
+            "-o",
+            folder / f"torshq-{label}.onnx",
+            "--quiet",
+        ]
         subprocess.run([*command, "--data", folder / "calibration.npz", *options], check=True)
 
     run("int8")
     if name == "resnet18":
         run("openvino", "--target", "openvino")
+    if name == "mobilenet":
+        run("int8-throughout", "--target", "onnxruntime", "--recipe", exported.RECIPES / "int8-repaired.json")
     if name == "minilm":
         (folder / "4bit.json").write_text(json.dumps(FOUR_BITS))
         run("4bit", "--target", "onnxruntime", "--recipe", folder / "4bit.json")

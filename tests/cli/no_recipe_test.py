@@ -22,10 +22,8 @@ def normal(*shape):
     return rng.standard_normal(shape, dtype=np.float32)
 
 
-def save_model(nodes, x, y, weights):
-    ports = [
-        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)] for name, shape in (("x", x), ("y", y))
-    ]
+def save_model(nodes, x, y, weights, element=onnx.TensorProto.FLOAT):
+    ports = [[helper.make_tensor_value_info(name, element, shape)] for name, shape in (("x", x), ("y", y))]
     graph = helper.make_graph(nodes, "model", *ports, [numpy_helper.from_array(v, k) for k, v in weights.items()])
     onnx.save(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]), "float.onnx")
 
@@ -48,6 +46,14 @@ def decibels(path, x):
     options.intra_op_num_threads = 1
     wanted, got = (ort.InferenceSession(file, options).run(None, {"x": x})[0] for file in ("float.onnx", path))
     return 10 * np.log10(np.sum(wanted**2) / np.sum((wanted - got) ** 2))
+
+
+def ops_that_run(path):
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    options.optimized_model_filepath = "optimized.onnx"
+    ort.InferenceSession(path, options)
+    return [each.op_type for each in onnx.load("optimized.onnx").graph.node]
 
 
 class NoRecipe(unittest.TestCase):
@@ -122,6 +128,21 @@ class NoRecipe(unittest.TestCase):
         self.assertLess(ratios[0], 1.1)
         self.assertGreater(ratios[1], 5)
         self.assertIn("needs --finetune", self.call("-o q.onnx --update-batch-norm", 2).stderr)
+
+    def test_an_onnx_file_is_for_onnxruntime_and_fuses_there_in_f32_and_f16(self):
+        nodes = [node("Conv", ["x", "a"], ["c"]), node("Relu", ["c"], ["h"]), node("Conv", ["h", "b"], ["y"])]
+        for dtype, element in ((np.float32, onnx.TensorProto.FLOAT), (np.float16, onnx.TensorProto.FLOAT16)):
+            weights = {"a": normal(8, 4, 3, 3).astype(dtype), "b": normal(4, 8, 1, 1).astype(dtype)}
+            save_model(nodes, ["n", 4, 8, 8], ["n", 4, 6, 6], weights, element)
+            np.save("x.npy", normal(32, 4, 8, 8).astype(dtype))
+            self.assertEqual(self.result("-o q.onnx")["target"], "onnxruntime")
+            self.assertIn("QLinearConv", ops_that_run("q.onnx"))
+
+        Path("plain.json").write_text("{}")
+        self.assertIn("runs a convolution in float", self.call("-o q.onnx --recipe plain.json").stderr)
+        Path("aimed.json").write_text('{"target": "openvino"}')
+        self.assertIn("target is openvino", self.call("-o q.onnx --recipe aimed.json --target tensorrt", 2).stderr)
+        self.assertIn("onnxruntime, openvino or tensorrt", self.call("-o q.onnx --target ort", 2).stderr)
 
 
 unittest.main()

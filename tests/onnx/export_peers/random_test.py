@@ -68,6 +68,12 @@ def check(seed, target, folder):
     onnx.checker.check_model(path, full_check=True)
     require_agreement("loaded again", expected, evaluated(folder, "out.onnx"))
 
+    quantized = [layer["precision"] for layer in layers if layer["precision"] != "float32"]
+    visible = [layer for layer in torshq("info", path)["layers"] if layer["precision"] != "float32"]
+    assert len(visible) >= sum(not each.startswith("float") for each in quantized), "layers are lost in loading"
+    if all(each.startswith(("w8 channel", "w8 tensor", "w7", "w6")) for each in quantized):
+        assert onnx.load(path).opset_import[0].version == max(builder.opset, 13), "the opset is raised for nothing"
+
     on_bytes = {layer["name"] for layer in layers if ", a" in layer["precision"]}
     convolutions, matrices = len(on_bytes & set(builder.convolutions)), len(on_bytes & set(builder.matrices))
     if target == "onnxruntime":
