@@ -29411,7 +29411,7 @@ void remove_recorder(const Recorder* recorder) noexcept {
 #endif  // tensor/op.cpp
 
 // ---- tensor/printing.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(8)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(7)
 // A tensor as text, in the manner of NumPy.
 
 namespace torshq {
@@ -31004,7 +31004,7 @@ Tensor log_softmax(const Tensor& x, int axis) { return detail::apply_softmax(x, 
 #endif  // ops/layers/normalization.cpp
 
 // ---- ops/layers/pooling.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(13)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(12)
 
 namespace torshq::detail {
 namespace {
@@ -32519,7 +32519,7 @@ Tensor dropout(const Tensor& x, float probability, bool training) {
 #endif  // ops/pointwise/activations.cpp
 
 // ---- ops/pointwise/arithmetic.cpp -----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(18)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(17)
 // Pointwise ops of two or three operands, and predicates.
 
 namespace torshq {
@@ -33666,7 +33666,7 @@ struct CumsumOp final : OpOf<CumsumOp> {
 #endif  // ops/shape/indexing_ops.hpp
 
 // ---- ops/shape/indexing.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(22)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(21)
 
 namespace torshq::detail {
 namespace {
@@ -34262,7 +34262,7 @@ Tensor slice_update(const Tensor& x, const Tensor& update, int axis, const Tenso
 #endif  // ops/shape/pasting.cpp
 
 // ---- ops/shape/views.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(24)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(23)
 
 namespace torshq {
 namespace detail {
@@ -36328,7 +36328,7 @@ void DynamicFakeQuantizeOp::lower(Lowering& call) const {
 #endif  // formats/quantize_ops.cpp
 
 // ---- formats/scheme.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
 
 namespace torshq {
 namespace detail {
@@ -36866,7 +36866,7 @@ std::string shortest_decimal(float value);
 #endif  // io/decimal.hpp
 
 // ---- io/decimal.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(31)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
 // The C library rounds correctly, and the decimal separator is all that it takes from the locale. So it is never shown
 // one, and the one that it writes is passed over.
 
@@ -38602,7 +38602,7 @@ void remove(const std::string&) {}
 #endif  // io/system_file_none.cpp
 
 // ---- io/system_file_posix.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(35)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(34)
 
 #if !defined(TORSHQ_NO_FILES) && !defined(_WIN32)
 #include <fcntl.h>
@@ -38938,7 +38938,7 @@ void require_intact(const Bytes& file);
 #endif  // io/tensor_file.hpp
 
 // ---- io/tensor_file.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(36)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(35)
 
 namespace torshq::detail {
 namespace {
@@ -41462,7 +41462,7 @@ void write_graph(const Graph& graph, FormWriter& forms, TensorFile& file) {
 #endif  // graph/model_writer.cpp
 
 // ---- graph/node_call.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(44)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(43)
 
 namespace torshq::detail {
 namespace {
@@ -42245,6 +42245,81 @@ Slot SizeRule::write(Graph& graph, const std::vector<Slot>& extents) const {
 }  // namespace torshq::detail
 #endif  // graph/size_rule.cpp
 
+// ---- graph/spelled_attention.hpp ------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_ONNX)
+// The attributes of an ":attention" node, which keep how its file spelled it.
+
+namespace torshq::detail {
+
+// What an ":attention" node does to its scaled scores before the softmax: it adds a bias, or puts a number in their
+// place where a condition holds, or where it does not. Its attribute "masking" has a letter for each step.
+struct MaskingStep {
+  static constexpr char kAdd = '+', kFillWhere = 'w', kFillUnless = 'u';
+
+  char kind = kAdd;
+  std::size_t input = 0;  // the position of the bias, or of the condition, which the number follows
+};
+std::vector<MaskingStep> masking_steps_of(const Node& node);
+
+// How to permute the last axes of an Einsum's operands and of their matrix product. Empty where they stay as they are.
+struct ProductOrders {
+  Integers left, right, result;
+};
+// Nothing unless it is a batch of matrix products. The scores or the weights among its terms are never permuted.
+std::optional<ProductOrders> product_orders_of(const std::string& equation, bool gives_scores);
+
+}  // namespace torshq::detail
+#endif  // graph/spelled_attention.hpp
+
+// ---- graph/spelled_attention.cpp ------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(46)
+
+namespace torshq::detail {
+
+std::vector<MaskingStep> masking_steps_of(const Node& node) {
+  const Attribute* listed = node.find("masking");
+  std::vector<MaskingStep> steps;
+  std::size_t input = 3;
+  for (const char kind : listed != nullptr ? listed->strings[0] : std::string(node.input(3) != kNoSlot ? "+" : "")) {
+    steps.push_back({kind, input});
+    input += kind == MaskingStep::kAdd ? 1 : 2;
+  }
+  return steps;
+}
+
+std::optional<ProductOrders> product_orders_of(const std::string& equation, bool gives_scores) {
+  std::string plain = equation;
+  plain.erase(std::remove(plain.begin(), plain.end(), ' '), plain.end());
+  const std::size_t comma = plain.find(','), arrow = plain.find("->");
+  if (arrow == std::string::npos || comma > arrow) return std::nullopt;
+  std::string left = plain.substr(0, comma), right = plain.substr(comma + 1, arrow - comma - 1);
+  std::string result = plain.substr(arrow + 2);
+  if (left.rfind("...", 0) == 0 && right.rfind("...", 0) == 0 && result.rfind("...", 0) == 0) {
+    for (std::string* term : {&left, &right, &result}) term->erase(0, 3);
+  }
+  const std::string& scores = gives_scores ? result : left;
+  const std::size_t width = right.find_first_not_of(scores);
+  if (scores.size() < 2 || width == std::string::npos) return std::nullopt;
+  const std::string batch = scores.substr(0, scores.size() - 2);
+  const char queries = scores[batch.size()], keys = scores.back(), channels = right[width];
+  bool fits = true;
+  const auto order = [&](const std::string& from, const std::string& to) {
+    fits = fits && std::is_permutation(from.begin(), from.end(), to.begin(), to.end());
+    Integers axes;
+    for (const char letter : to) axes.push_back(static_cast<std::int64_t>(from.find(letter)));
+    return from == to ? Integers() : axes;
+  };
+  const std::string letters = scores + channels, rows = batch + queries + channels;
+  for (const char letter : letters) fits = fits && letter != '.' && letters.find(letter) == letters.rfind(letter);
+  const ProductOrders orders = gives_scores
+                                   ? ProductOrders{order(left, rows), order(right, batch + channels + keys), {}}
+                                   : ProductOrders{{}, order(right, batch + keys + channels), order(rows, result)};
+  return fits ? std::optional(orders) : std::nullopt;
+}
+
+}  // namespace torshq::detail
+#endif  // graph/spelled_attention.cpp
+
 // ---- graph/standard/attention_table.cpp -----------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(47)
 // Attention, and rotary position embeddings.
@@ -42261,21 +42336,77 @@ Tensor attention_of_node(const Node& node, const Tensor& query, const Tensor& ke
   return apply_one(on_integers(weights, bits), {query, key, options.mask, value});
 }
 
-// Inputs: query, transposed key, value, optional additive mask. Only now is it known whether the shapes are
+ProductOrders spelled_orders(const NodeCall& call, const char* attribute, bool gives_scores) {
+  if (call.node.find(attribute) == nullptr) return {};
+  const std::string equation = call.string(attribute, "");
+  const std::optional<ProductOrders> orders = product_orders_of(equation, gives_scores);
+  if (!orders) fail("the equation ", equation, " is no product of matrices");
+  return *orders;
+}
+
+Tensor with_last_axes_in(const Integers& order, const Tensor& x) {
+  if (order.empty()) return x;
+  const int leading = x.rank() - static_cast<int>(order.size());
+  if (leading < 0) fail("an operand of shape ", x.shape(), " has too few axes for its equation");
+  std::vector<int> axes;
+  for (int axis = 0; axis < leading; ++axis) axes.push_back(axis);
+  for (const std::int64_t axis : order) axes.push_back(leading + static_cast<int>(axis));
+  return permute(x, axes);
+}
+
+// Undefined scores stand for zeros, and so give the one additive mask that does the same.
+Tensor after_masking(const NodeCall& call, Tensor scores) {
+  for (const MaskingStep& step : masking_steps_of(call.node)) {
+    const Tensor operand = call.input(step.input);
+    if (step.kind == MaskingStep::kAdd) {
+      scores = scores.defined() ? scores + operand : operand;
+      continue;
+    }
+    const Tensor fill = call.input(step.input + 1), kept = scores.defined() ? scores : zeros_like(fill);
+    scores = step.kind == MaskingStep::kFillWhere ? where(operand, fill, kept) : where(operand, kept, fill);
+  }
+  return scores;
+}
+
+// A row that is filled whole does not depend on its scores, which an additive mask would let through.
+Tensor without_filled_rows(const NodeCall& call, const Tensor& query) {
+  Tensor seen;
+  for (const MaskingStep& step : masking_steps_of(call.node)) {
+    if (step.kind == MaskingStep::kAdd) continue;
+    const Tensor condition = call.input(step.input);
+    const Tensor kept = step.kind == MaskingStep::kFillWhere ? logical_not(condition) : condition;
+    seen = seen.defined() ? logical_and(seen, kept) : kept;
+  }
+  if (!seen.defined()) return query;
+  return where(seen.rank() == 0 ? seen : sum(seen.to(DType::f32), {-1}, true) > 0, query, 0.0);
+}
+
+// Inputs: query, transposed key, value, and those of the masking steps. Only now is it known whether the shapes are
 // attention's.
 void run_spelled_attention(NodeCall& call) {
-  const Tensor query = call.input(0), keys = call.input(1), value = call.input(2);
+  const ProductOrders first = spelled_orders(call, "scores_equation", true);
+  const ProductOrders second = spelled_orders(call, "values_equation", false);
+  const DType type = call.dtype(0) == call.dtype(2) ? call.dtype(0) : DType::f32;
+  const Tensor query = in_dtype(with_last_axes_in(first.left, call.input(0)), type);
+  const Tensor keys = in_dtype(with_last_axes_in(first.right, call.input(1)), type);
+  const Tensor value = in_dtype(with_last_axes_in(second.right, call.input(2)), type);
+  const auto give = [&](const Tensor& result) {
+    call.give(in_dtype(with_last_axes_in(second.result, result), call.dtype(2)));
+  };
   AttentionOptions options;
-  options.mask = call.input(3);
+  options.mask = after_masking(call, {});
   options.scale = call.real("scale", 1);
   const Shape scores = MatmulOp::result_shape(query.shape(), keys.shape());
-  const bool fits = std::min({query.rank(), keys.rank(), value.rank()}) >= 2 && keys.dtype() == value.dtype() &&
+  const bool fits = std::min({query.rank(), keys.rank(), value.rank()}) >= 2 &&
                     axis_among(call.integer("axis"), scores.rank()) == scores.rank() - 1 &&
-                    (!call.has(3) || broadcast_shapes("add", scores, call.shape(3)) == scores);
-  if (fits) return call.give(attention_of_node(call.node, query, transpose(keys, -2, -1), value, options));
-  Tensor sums = matmul(query, keys) * *options.scale;
-  if (call.has(3)) sums = sums + options.mask;
-  call.give(matmul(in_dtype(softmax(sums, axis_among(call.integer("axis"), sums.rank())), value.dtype()), value));
+                    (!options.mask.defined() || (is_floating(options.mask.dtype()) &&
+                                                 broadcast_shapes("add", scores, options.mask.shape()) == scores));
+  if (fits) {
+    return give(
+        attention_of_node(call.node, without_filled_rows(call, query), transpose(keys, -2, -1), value, options));
+  }
+  const Tensor sums = after_masking(call, matmul(query, keys) * *options.scale);
+  give(matmul(in_dtype(softmax(sums, axis_among(call.integer("axis"), sums.rank())), type), value));
 }
 
 // As [batch, heads, time, width].
@@ -42406,8 +42537,9 @@ void run_linear_attention(NodeCall& call) {
 
 constexpr StandardOp kAttentionStandardOps[] = {
     // `guarded`: its file gave zeros for NaN. The bits, here and below, are set by quantizing.
-    {":attention", run_spelled_attention, 3, 4,
-     "scale:f axis guarded key_bits=0|2|3|4|5|6|7|8 value_bits=0|2|3|4|5|6|7|8"},
+    {":attention", run_spelled_attention, 3, 11,
+     "scale:f axis guarded masking:s scores_equation:s values_equation:s "
+     "key_bits=0|2|3|4|5|6|7|8 value_bits=0|2|3|4|5|6|7|8"},
     {"Attention", run_attention, 3, 7,
      "is_causal q_num_heads kv_num_heads scale:f softcap:f softmax_precision=1|10|11|16 qk_matmul_output_mode=0|1|2|3 "
      "left_window_size right_window_size key_bits=0|2|3|4|5|6|7|8 value_bits=0|2|3|4|5|6|7|8",
@@ -44080,7 +44212,7 @@ Span<StandardOp> reduction_standard_ops() { return {kReductionStandardOps, std::
 #endif  // graph/standard/reduction_table.cpp
 
 // ---- graph/standard/sampling_table.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(54)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(55)
 // Ops that read an image between its pixels.
 
 namespace torshq::detail {
@@ -44585,7 +44717,7 @@ Span<StandardOp> selection_standard_ops() { return {kSelectionStandardOps, std::
 #endif  // graph/standard/selection_table.cpp
 
 // ---- graph/standard/sequence_table.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(56)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(57)
 // Recurrent networks, and Einsum.
 
 namespace torshq::detail {
@@ -52089,7 +52221,7 @@ Dataset dataset_for(GraphModel& model, const std::vector<DataPart>& parts, const
 #endif  // train/model_data.cpp
 
 // ---- train/optimizers.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(19)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(18)
 
 namespace torshq {
 namespace detail {
@@ -53130,7 +53262,11 @@ void AttentionIndex::require_products(const Recipe& recipe, const char* asker) c
     const auto matches = [&](const std::string& product) { return name_matches(entry.first, product); };
     if (std::any_of(products_.begin(), products_.end(), matches)) continue;
     fail(asker, ": the model has no attention product \"", entry.first, "\"; ",
-         products_.empty() ? "it has run no float attention" : "its products are " + quoted_list(products_));
+         products_.empty() ? "no float attention was recognised in what it ran. That is scaled_dot_product_attention, "
+                             "or in an ONNX file an Attention op, or these in a row with no other reader: MatMul or "
+                             "Einsum, a constant scale, "
+                             "added biases or Where with a very negative constant, Softmax, and MatMul or Einsum"
+                           : "its products are " + quoted_list(products_));
   }
 }
 
@@ -54510,7 +54646,9 @@ NamedTensors stored_constants(const Graph& graph) {
           is_placeholder(constant.tensor) || TensorAccess::identity(constant.tensor)->role != Role::result)
         continue;
       is_listed[slot] = true;
-      found.emplace_back("a constant of the " + node.described(), constant.tensor);
+      found.emplace_back(
+          (is_attention(node) ? "a constant of the attention at the " : "a constant of the ") + node.described(),
+          constant.tensor);
     }
   });
   return found;
@@ -54761,7 +54899,10 @@ void LayerIndex::require_layer(const std::string& name, const char* asker) const
   for (const Parameter& parameter : parameters_) {
     if (!parameter.refused_layer.empty() && name_matches(name, parameter.refused_layer)) return;
   }
+  const std::string suffix = name.substr(std::min(name.rfind(':'), name.size()));
+  const bool is_product = suffix == kScoresSuffix || suffix == kValuesSuffix;
   fail(asker, ": the model has no layer \"", name, "\"; ",
+       is_product ? "a recipe names attention's products under \"attention\", not \"layers\"; " : "",
        layers_.empty() ? "it has no layers at all" : "its layers are " + quoted_list(names()));
 }
 
@@ -56374,7 +56515,7 @@ QParams Observer::qparams() const {
 #endif  // quant/observe/observer.cpp
 
 // ---- quant/observe/range_statistics.cpp -----------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(29)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(30)
 
 namespace torshq::detail {
 namespace {
@@ -58482,7 +58623,7 @@ std::vector<float> smoothing_factors(const LayerGeometry& geometry, const LayerS
 #endif  // quant/passes/smoothing.cpp
 
 // ---- quant/qat/distillation.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(34)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(35)
 
 namespace torshq {
 namespace detail {
@@ -59801,7 +59942,8 @@ template <class Entry>
 std::map<std::string, Entry> by_layer_from(const Json& json, const char* what, Entry (*read)(const Json&)) {
   std::map<std::string, Entry> entries;
   for (std::size_t index = 0; index < json.keys(what).size(); ++index) {
-    const ErrorSubject subject("layer " + excerpt(json.keys()[index]));
+    const ErrorSubject subject((std::string(what) == "attention" ? "attention " : "layer ") +
+                               excerpt(json.keys()[index]));
     entries[json.keys()[index]] = read(json.values()[index]);
   }
   return entries;
@@ -65161,7 +65303,7 @@ Tensors BatchReplay::outputs_with(std::size_t layer, const FormPointer& form) co
 #endif  // search/replay.cpp
 
 // ---- search/rubric.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(56)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(57)
 
 namespace torshq::detail {
 namespace {
@@ -68852,7 +68994,7 @@ void raise_opset(ModelProto& model, std::int64_t to) {
 #endif  // onnx/export/opset.cpp
 
 // ---- onnx/export/qdq.cpp --------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(16)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(15)
 
 namespace torshq::detail::onnx::exporting {
 namespace {
@@ -69462,13 +69604,34 @@ class StandardExport {
           "InstanceNormalization", {out_.reshape(x, {0, groups, -1}), filled(1), filled(0)}, {{"epsilon", epsilon}});
       return affine(out_.node("Reshape", {normalized, input(3)}));
     }
-    if (!node_.is(":attention")) return {};
-    const float scale = node_.real_or("scale", 1);
-    const Wire products = out_.node("MatMul", {x, input(1)});
-    const Wire scores = out_.plus(scale == 1 ? products : out_.node("Mul", {products, number(scale)}), input(3));
+    return node_.is(":attention") ? spelled_attention() : Wire();
+  }
+
+  Wire spelled_attention() const {
+    const auto product = [&](const char* attribute, const Wire& left, const Wire& right) {
+      const Attribute* equation = node_.find(attribute);
+      if (equation == nullptr) return out_.node("MatMul", {left, right});
+      return out_.node("Einsum", {left, right}, {{"equation", equation->strings[0].c_str()}});
+    };
+    // The file's casts are gone: where its types differ, the scores are f32.
+    Element type = input(0).type;
+    for (const Wire& given : inputs_) {
+      if (given.present() && given.type != Element::boolean && given.type != type) type = Element::f32;
+    }
+    const auto typed = [&](double value) { return out_.cast(out_.number(value), type); };
+    Wire scores = out_.cast(product("scores_equation", input(0), input(1)), type);
+    if (const float scale = node_.real_or("scale", 1); scale != 1) scores = out_.node("Mul", {scores, typed(scale)});
+    for (const MaskingStep& step : masking_steps_of(node_)) {
+      if (step.kind == MaskingStep::kAdd) {
+        scores = out_.plus(scores, out_.cast(input(step.input), type));
+      } else {
+        scores = out_.formula(step.kind == MaskingStep::kFillWhere ? "Where(a, b, c)" : "Where(a, c, b)",
+                              {input(step.input), out_.cast(input(step.input + 1), type), scores});
+      }
+    }
     Wire weights = out_.node("Softmax", {scores}, {{"axis", node_.integer_or("axis", -1)}});
-    if (node_.integer_or("guarded", 0) != 0) weights = out_.formula("Where(IsNaN(a), b, a)", {weights, number(0)});
-    return out_.node("MatMul", {out_.cast(weights, input(2).type), input(2)});
+    if (node_.integer_or("guarded", 0) != 0) weights = out_.formula("Where(IsNaN(a), b, a)", {weights, typed(0)});
+    return product("values_equation", out_.cast(weights, input(2).type), input(2));
   }
 
   std::vector<Wire> convolution(const LayerUse& use) {
@@ -70648,7 +70811,7 @@ InputQuantization take_quantized_input(const Translation& in, Slot& x, int dynam
 #endif  // onnx/import/integer_inputs.hpp
 
 // ---- onnx/import/integer_inputs.cpp ---------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(32)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(31)
 
 namespace torshq::detail::onnx {
 namespace {
@@ -71145,7 +71308,7 @@ class PatternMatcher {
 
   void match(Entry& entry) const {
     if (entry.is("MatMul") || entry.is("Gemm")) match_linear(entry);
-    if (entry.is("MatMul")) match_attention(entry);
+    if (entry.is("MatMul") || entry.is("Einsum")) match_attention(entry);
     if (entry.is("Where")) drop_expansion(entry);
     if (entry.is("Mul")) match_activation(entry);
     if (entry.is("Div")) match_layer_norm(entry);
@@ -71372,58 +71535,97 @@ class PatternMatcher {
     --in_.values[x].uses;
   }
 
-  // Scores under any masks. Those are sums, and fills so low that adding them does what choosing them does.
-  struct MaskedScores {
-    const Entry* product = nullptr;
-    double scale = 1;
-    Slot* reader = nullptr;  // where the innermost mask reads the scaled product
-    Slot* of_sum = nullptr;  // where that mask is read, if it is a sum
-  };
-  MaskedScores masked_scores_at(Slot& slot, int masks) const {
-    constexpr double kHidden = -1e9;
-    const Product scaled = product_of({slot});
-    const Entry* product = scaled.terms.size() == 1 ? in_.sole_producer(scaled.terms[0], "MatMul") : nullptr;
-    if (product != nullptr && !in_.is_constant(product->step.inputs[0]) && !in_.is_constant(product->step.inputs[1]))
-      return {product, scaled.factor, &slot};
-    const bool adds = in_.sole_producer(slot, "Add") != nullptr;
-    if (masks == 3 || (!adds && in_.sole_producer(slot, "Where") == nullptr)) return {};
-    Slot* const sides = entry_giving(slot).step.inputs.data() + (adds ? 0 : 1);
-    for (std::size_t side = 0; side < 2; ++side) {
-      if (!adds && !(number(sides[1 - side]).value_or(0) <= kHidden)) continue;
-      MaskedScores found = masked_scores_at(sides[side], masks + 1);
-      if (adds && found.reader == &sides[side]) found.of_sum = &slot;
-      if (found.product != nullptr) return found;
+  // What the slot is a copy or a cast of. Only the last cast may narrow, and only if `may_narrow`.
+  Slot uncast(Slot slot, bool may_narrow = false) const {
+    for (;; may_narrow = false) {
+      const Entry* cast = in_.sole_producer(slot, "Cast");
+      const auto type = cast != nullptr ? static_cast<Element>(cast->step.integer_or("to", 0)) : Element::undefined;
+      if (type != Element::f32 && !(may_narrow && (type == Element::f16 || type == Element::bf16))) return slot;
+      slot = cast->step.inputs[0];
     }
-    return {};
   }
 
-  // With the product taken out of them, the masks add up to one.
-  void take_product_out(const MaskedScores& scores) const {
-    if (scores.of_sum != nullptr) {
-      const std::vector<Slot>& terms = entry_giving(*scores.of_sum).step.inputs;
-      *scores.of_sum = terms[scores.reader == terms.data() ? 1 : 0];
-      return;
+  static bool is_product_of_attention(const Entry& entry, bool gives_scores) {
+    if (!entry.is("Einsum")) return entry.is("MatMul");
+    const Attribute* equation = entry.step.find("equation");
+    return entry.step.inputs.size() == 2 && equation != nullptr &&
+           product_orders_of(equation->strings[0], gives_scores);
+  }
+
+  // The way from the product of queries and keys to the softmax.
+  struct Scores {
+    const Entry* product = nullptr;
+    double scale = 1;
+    std::string masking = {};
+    std::vector<Slot> operands = {};
+    double highest_fill = -HUGE_VAL;
+
+    // A fill becomes a bias, so it must drown the scores, and their sum with any other bias.
+    bool fills_hide() const {
+      return highest_fill <= (masking.find(MaskingStep::kAdd) == std::string::npos ? -1e4 : -1e9);
     }
-    *scores.reader = in_.graph.add_slot(known_value({DType::f32, {}, {0.0}}));
-    in_.values.resize(in_.graph.constants.size());
+  };
+
+  // Through exactly this many masking steps.
+  std::optional<Scores> scores_behind(Slot masked, int steps) const {
+    const Slot slot = uncast(masked);
+    if (steps == 0) {
+      const Product scaled = product_of({slot});
+      if (scaled.terms.size() != 1) return std::nullopt;
+      const Slot term = uncast(scaled.terms[0]);
+      const Entry* product = in_.sole_producer(term, "MatMul");
+      if (product == nullptr) product = in_.sole_producer(term, "Einsum");
+      if (product == nullptr || !is_product_of_attention(*product, true)) return std::nullopt;
+      if (in_.is_constant(product->step.inputs[0]) || in_.is_constant(product->step.inputs[1])) return std::nullopt;
+      return Scores{product, scaled.factor};
+    }
+    const Entry *added = in_.sole_producer(slot, "Add"), *chosen = in_.sole_producer(slot, "Where");
+    for (std::size_t side = 0; side < 2 && (added != nullptr || chosen != nullptr); ++side) {
+      const std::vector<Slot>& inputs = (added != nullptr ? added : chosen)->step.inputs;
+      std::optional<Scores> scores = scores_behind(inputs[added != nullptr ? side : 1 + side], steps - 1);
+      if (!scores) continue;
+      if (added != nullptr) {
+        scores->masking += MaskingStep::kAdd;
+        scores->operands.push_back(inputs[1 - side]);
+        return scores;
+      }
+      const std::optional<double> fill = number(inputs[2 - side]);
+      if (!fill || std::isnan(*fill)) continue;
+      scores->masking += side == 0 ? MaskingStep::kFillUnless : MaskingStep::kFillWhere;
+      scores->operands.insert(scores->operands.end(), {inputs[0], inputs[2 - side]});
+      scores->highest_fill = std::max(scores->highest_fill, *fill);
+      return scores;
+    }
+    return std::nullopt;
   }
 
   void match_attention(Entry& entry) const {
-    const Slot weights = before_casts(entry.step.inputs[0], Element::f32);
+    constexpr int kMostMaskingSteps = 4;
+    if (!is_product_of_attention(entry, false) || in_.is_constant(entry.step.inputs[1])) return;
+    const Slot weights = uncast(entry.step.inputs[0], true);
     const Entry* normalizer = in_.sole_producer(weights, "Softmax");
-    if (normalizer == nullptr) normalizer = in_.producer(unguarded(weights), "Softmax");
-    if (normalizer == nullptr || in_.is_constant(entry.step.inputs[1])) return;
+    const bool guarded = normalizer == nullptr;
+    if (guarded) normalizer = in_.producer(unguarded(weights), "Softmax");
+    if (normalizer == nullptr) return;
     const bool flattens = in_.graph.opset < 13;
     const std::int64_t axis = normalizer->step.integer_or("axis", flattens ? 1 : -1);
     if (flattens && axis != -1) return;
-    Slot mask = normalizer->step.inputs[0];
-    const MaskedScores scores = masked_scores_at(mask, 0);
-    if (scores.product == nullptr) return;
-    scores.reader == &mask ? void(mask = kNoSlot) : take_product_out(scores);
-    const std::vector<Slot>& operands = scores.product->step.inputs;
-    replace(entry, ":attention", {operands[0], operands[1], entry.step.inputs[1], mask},
-            {Attribute::of_real("scale", static_cast<float>(scores.scale)), Attribute::of_integer("axis", axis),
-             Attribute::of_integer("guarded", in_.producer(weights, "Where") != nullptr ? 1 : 0)});
+    std::optional<Scores> scores;
+    for (int steps = 0; steps <= kMostMaskingSteps && !scores; ++steps)
+      scores = scores_behind(normalizer->step.inputs[0], steps);
+    if (!scores || !scores->fills_hide()) return;
+
+    const Node& product = scores->product->step;
+    std::vector<Slot> inputs = {product.inputs[0], product.inputs[1], entry.step.inputs[1]};
+    inputs.insert(inputs.end(), scores->operands.begin(), scores->operands.end());
+    Attributes attributes = {Attribute::of_real("scale", static_cast<float>(scores->scale)),
+                             Attribute::of_integer("axis", axis), Attribute::of_integer("guarded", guarded ? 1 : 0)};
+    if (scores->operands.size() > 1) attributes.push_back(Attribute::of_string("masking", scores->masking));
+    if (const Attribute* equation = product.find("equation"))
+      attributes.push_back(Attribute::of_string("scores_equation", equation->strings[0]));
+    if (const Attribute* equation = entry.step.find("equation"))
+      attributes.push_back(Attribute::of_string("values_equation", equation->strings[0]));
+    replace(entry, ":attention", std::move(inputs), std::move(attributes));
   }
 
   Translation& in_;
@@ -72188,7 +72390,7 @@ bool expand_nodes(ModelProto& model, int opset) {
 #endif  // onnx/import/rewrite/rewrite.cpp
 
 // ---- onnx/import/rewrite/standard_forms.cpp -------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(49)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(50)
 // ONNX's ops in their old forms, and those that a few others can spell out.
 
 namespace torshq::detail::onnx {

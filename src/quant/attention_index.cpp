@@ -82,7 +82,11 @@ void AttentionIndex::require_products(const Recipe& recipe, const char* asker) c
     const auto matches = [&](const std::string& product) { return name_matches(entry.first, product); };
     if (std::any_of(products_.begin(), products_.end(), matches)) continue;
     fail(asker, ": the model has no attention product \"", entry.first, "\"; ",
-         products_.empty() ? "it has run no float attention" : "its products are " + quoted_list(products_));
+         products_.empty() ? "no float attention was recognised in what it ran. That is scaled_dot_product_attention, "
+                             "or in an ONNX file an Attention op, or these in a row with no other reader: MatMul or "
+                             "Einsum, a constant scale, "
+                             "added biases or Where with a very negative constant, Softmax, and MatMul or Einsum"
+                           : "its products are " + quoted_list(products_));
   }
 }
 

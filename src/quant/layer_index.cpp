@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/bytes.hpp"
+#include "graph/attention_nodes.hpp"
 #include "graph/form_file.hpp"
 #include "graph/layer_site.hpp"
 #include "graph/node_call.hpp"
@@ -45,7 +46,9 @@ NamedTensors stored_constants(const Graph& graph) {
           is_placeholder(constant.tensor) || TensorAccess::identity(constant.tensor)->role != Role::result)
         continue;
       is_listed[slot] = true;
-      found.emplace_back("a constant of the " + node.described(), constant.tensor);
+      found.emplace_back(
+          (is_attention(node) ? "a constant of the attention at the " : "a constant of the ") + node.described(),
+          constant.tensor);
     }
   });
   return found;
@@ -296,7 +299,10 @@ void LayerIndex::require_layer(const std::string& name, const char* asker) const
   for (const Parameter& parameter : parameters_) {
     if (!parameter.refused_layer.empty() && name_matches(name, parameter.refused_layer)) return;
   }
+  const std::string suffix = name.substr(std::min(name.rfind(':'), name.size()));
+  const bool is_product = suffix == kScoresSuffix || suffix == kValuesSuffix;
   fail(asker, ": the model has no layer \"", name, "\"; ",
+       is_product ? "a recipe names attention's products under \"attention\", not \"layers\"; " : "",
        layers_.empty() ? "it has no layers at all" : "its layers are " + quoted_list(names()));
 }
 

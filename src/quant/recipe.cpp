@@ -76,7 +76,8 @@ template <class Entry>
 std::map<std::string, Entry> by_layer_from(const Json& json, const char* what, Entry (*read)(const Json&)) {
   std::map<std::string, Entry> entries;
   for (std::size_t index = 0; index < json.keys(what).size(); ++index) {
-    const ErrorSubject subject("layer " + excerpt(json.keys()[index]));
+    const ErrorSubject subject((std::string(what) == "attention" ? "attention " : "layer ") +
+                               excerpt(json.keys()[index]));
     entries[json.keys()[index]] = read(json.values()[index]);
   }
   return entries;

@@ -4,10 +4,12 @@
 
 #include "graph/attention_nodes.hpp"
 #include "graph/node_call.hpp"
+#include "graph/spelled_attention.hpp"
 #include "ops/layers/attention.hpp"
 #include "ops/layers/normalization.hpp"
 #include "ops/layers/products.hpp"
 #include "ops/pointwise/pointwise.hpp"
+#include "ops/pointwise/reductions.hpp"
 #include "ops/shape/creation.hpp"
 #include "ops/shape/indexing.hpp"
 #include "ops/shape/views.hpp"
@@ -24,21 +26,77 @@ Tensor attention_of_node(const Node& node, const Tensor& query, const Tensor& ke
   return apply_one(on_integers(weights, bits), {query, key, options.mask, value});
 }
 
-// Inputs: query, transposed key, value, optional additive mask. Only now is it known whether the shapes are
+ProductOrders spelled_orders(const NodeCall& call, const char* attribute, bool gives_scores) {
+  if (call.node.find(attribute) == nullptr) return {};
+  const std::string equation = call.string(attribute, "");
+  const std::optional<ProductOrders> orders = product_orders_of(equation, gives_scores);
+  if (!orders) fail("the equation ", equation, " is no product of matrices");
+  return *orders;
+}
+
+Tensor with_last_axes_in(const Integers& order, const Tensor& x) {
+  if (order.empty()) return x;
+  const int leading = x.rank() - static_cast<int>(order.size());
+  if (leading < 0) fail("an operand of shape ", x.shape(), " has too few axes for its equation");
+  std::vector<int> axes;
+  for (int axis = 0; axis < leading; ++axis) axes.push_back(axis);
+  for (const std::int64_t axis : order) axes.push_back(leading + static_cast<int>(axis));
+  return permute(x, axes);
+}
+
+// Undefined scores stand for zeros, and so give the one additive mask that does the same.
+Tensor after_masking(const NodeCall& call, Tensor scores) {
+  for (const MaskingStep& step : masking_steps_of(call.node)) {
+    const Tensor operand = call.input(step.input);
+    if (step.kind == MaskingStep::kAdd) {
+      scores = scores.defined() ? scores + operand : operand;
+      continue;
+    }
+    const Tensor fill = call.input(step.input + 1), kept = scores.defined() ? scores : zeros_like(fill);
+    scores = step.kind == MaskingStep::kFillWhere ? where(operand, fill, kept) : where(operand, kept, fill);
+  }
+  return scores;
+}
+
+// A row that is filled whole does not depend on its scores, which an additive mask would let through.
+Tensor without_filled_rows(const NodeCall& call, const Tensor& query) {
+  Tensor seen;
+  for (const MaskingStep& step : masking_steps_of(call.node)) {
+    if (step.kind == MaskingStep::kAdd) continue;
+    const Tensor condition = call.input(step.input);
+    const Tensor kept = step.kind == MaskingStep::kFillWhere ? logical_not(condition) : condition;
+    seen = seen.defined() ? logical_and(seen, kept) : kept;
+  }
+  if (!seen.defined()) return query;
+  return where(seen.rank() == 0 ? seen : sum(seen.to(DType::f32), {-1}, true) > 0, query, 0.0);
+}
+
+// Inputs: query, transposed key, value, and those of the masking steps. Only now is it known whether the shapes are
 // attention's.
 void run_spelled_attention(NodeCall& call) {
-  const Tensor query = call.input(0), keys = call.input(1), value = call.input(2);
+  const ProductOrders first = spelled_orders(call, "scores_equation", true);
+  const ProductOrders second = spelled_orders(call, "values_equation", false);
+  const DType type = call.dtype(0) == call.dtype(2) ? call.dtype(0) : DType::f32;
+  const Tensor query = in_dtype(with_last_axes_in(first.left, call.input(0)), type);
+  const Tensor keys = in_dtype(with_last_axes_in(first.right, call.input(1)), type);
+  const Tensor value = in_dtype(with_last_axes_in(second.right, call.input(2)), type);
+  const auto give = [&](const Tensor& result) {
+    call.give(in_dtype(with_last_axes_in(second.result, result), call.dtype(2)));
+  };
   AttentionOptions options;
-  options.mask = call.input(3);
+  options.mask = after_masking(call, {});
   options.scale = call.real("scale", 1);
   const Shape scores = MatmulOp::result_shape(query.shape(), keys.shape());
-  const bool fits = std::min({query.rank(), keys.rank(), value.rank()}) >= 2 && keys.dtype() == value.dtype() &&
+  const bool fits = std::min({query.rank(), keys.rank(), value.rank()}) >= 2 &&
                     axis_among(call.integer("axis"), scores.rank()) == scores.rank() - 1 &&
-                    (!call.has(3) || broadcast_shapes("add", scores, call.shape(3)) == scores);
-  if (fits) return call.give(attention_of_node(call.node, query, transpose(keys, -2, -1), value, options));
-  Tensor sums = matmul(query, keys) * *options.scale;
-  if (call.has(3)) sums = sums + options.mask;
-  call.give(matmul(in_dtype(softmax(sums, axis_among(call.integer("axis"), sums.rank())), value.dtype()), value));
+                    (!options.mask.defined() || (is_floating(options.mask.dtype()) &&
+                                                 broadcast_shapes("add", scores, options.mask.shape()) == scores));
+  if (fits) {
+    return give(
+        attention_of_node(call.node, without_filled_rows(call, query), transpose(keys, -2, -1), value, options));
+  }
+  const Tensor sums = after_masking(call, matmul(query, keys) * *options.scale);
+  give(matmul(in_dtype(softmax(sums, axis_among(call.integer("axis"), sums.rank())), type), value));
 }
 
 // As [batch, heads, time, width].
@@ -169,8 +227,9 @@ void run_linear_attention(NodeCall& call) {
 
 constexpr StandardOp kAttentionStandardOps[] = {
     // `guarded`: its file gave zeros for NaN. The bits, here and below, are set by quantizing.
-    {":attention", run_spelled_attention, 3, 4,
-     "scale:f axis guarded key_bits=0|2|3|4|5|6|7|8 value_bits=0|2|3|4|5|6|7|8"},
+    {":attention", run_spelled_attention, 3, 11,
+     "scale:f axis guarded masking:s scores_equation:s values_equation:s "
+     "key_bits=0|2|3|4|5|6|7|8 value_bits=0|2|3|4|5|6|7|8"},
     {"Attention", run_attention, 3, 7,
      "is_causal q_num_heads kv_num_heads scale:f softcap:f softmax_precision=1|10|11|16 qk_matmul_output_mode=0|1|2|3 "
      "left_window_size right_window_size key_bits=0|2|3|4|5|6|7|8 value_bits=0|2|3|4|5|6|7|8",

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "graph/node_call.hpp"
+#include "graph/spelled_attention.hpp"
 #include "onnx/export/translation.hpp"
 #include "ops/shape/creation.hpp"
 #include "ops/shape/views.hpp"
@@ -178,13 +179,34 @@ class StandardExport {
           "InstanceNormalization", {out_.reshape(x, {0, groups, -1}), filled(1), filled(0)}, {{"epsilon", epsilon}});
       return affine(out_.node("Reshape", {normalized, input(3)}));
     }
-    if (!node_.is(":attention")) return {};
-    const float scale = node_.real_or("scale", 1);
-    const Wire products = out_.node("MatMul", {x, input(1)});
-    const Wire scores = out_.plus(scale == 1 ? products : out_.node("Mul", {products, number(scale)}), input(3));
+    return node_.is(":attention") ? spelled_attention() : Wire();
+  }
+
+  Wire spelled_attention() const {
+    const auto product = [&](const char* attribute, const Wire& left, const Wire& right) {
+      const Attribute* equation = node_.find(attribute);
+      if (equation == nullptr) return out_.node("MatMul", {left, right});
+      return out_.node("Einsum", {left, right}, {{"equation", equation->strings[0].c_str()}});
+    };
+    // The file's casts are gone: where its types differ, the scores are f32.
+    Element type = input(0).type;
+    for (const Wire& given : inputs_) {
+      if (given.present() && given.type != Element::boolean && given.type != type) type = Element::f32;
+    }
+    const auto typed = [&](double value) { return out_.cast(out_.number(value), type); };
+    Wire scores = out_.cast(product("scores_equation", input(0), input(1)), type);
+    if (const float scale = node_.real_or("scale", 1); scale != 1) scores = out_.node("Mul", {scores, typed(scale)});
+    for (const MaskingStep& step : masking_steps_of(node_)) {
+      if (step.kind == MaskingStep::kAdd) {
+        scores = out_.plus(scores, out_.cast(input(step.input), type));
+      } else {
+        scores = out_.formula(step.kind == MaskingStep::kFillWhere ? "Where(a, b, c)" : "Where(a, c, b)",
+                              {input(step.input), out_.cast(input(step.input + 1), type), scores});
+      }
+    }
     Wire weights = out_.node("Softmax", {scores}, {{"axis", node_.integer_or("axis", -1)}});
-    if (node_.integer_or("guarded", 0) != 0) weights = out_.formula("Where(IsNaN(a), b, a)", {weights, number(0)});
-    return out_.node("MatMul", {out_.cast(weights, input(2).type), input(2)});
+    if (node_.integer_or("guarded", 0) != 0) weights = out_.formula("Where(IsNaN(a), b, a)", {weights, typed(0)});
+    return product("values_equation", out_.cast(weights, input(2).type), input(2));
   }
 
   std::vector<Wire> convolution(const LayerUse& use) {

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "graph/spelled_attention.hpp"
 #include "onnx/import/importer.hpp"
 
 namespace torshq::detail::onnx {
@@ -15,7 +16,7 @@ class PatternMatcher {
 
   void match(Entry& entry) const {
     if (entry.is("MatMul") || entry.is("Gemm")) match_linear(entry);
-    if (entry.is("MatMul")) match_attention(entry);
+    if (entry.is("MatMul") || entry.is("Einsum")) match_attention(entry);
     if (entry.is("Where")) drop_expansion(entry);
     if (entry.is("Mul")) match_activation(entry);
     if (entry.is("Div")) match_layer_norm(entry);
@@ -242,58 +243,97 @@ class PatternMatcher {
     --in_.values[x].uses;
   }
 
-  // Scores under any masks. Those are sums, and fills so low that adding them does what choosing them does.
-  struct MaskedScores {
-    const Entry* product = nullptr;
-    double scale = 1;
-    Slot* reader = nullptr;  // where the innermost mask reads the scaled product
-    Slot* of_sum = nullptr;  // where that mask is read, if it is a sum
-  };
-  MaskedScores masked_scores_at(Slot& slot, int masks) const {
-    constexpr double kHidden = -1e9;
-    const Product scaled = product_of({slot});
-    const Entry* product = scaled.terms.size() == 1 ? in_.sole_producer(scaled.terms[0], "MatMul") : nullptr;
-    if (product != nullptr && !in_.is_constant(product->step.inputs[0]) && !in_.is_constant(product->step.inputs[1]))
-      return {product, scaled.factor, &slot};
-    const bool adds = in_.sole_producer(slot, "Add") != nullptr;
-    if (masks == 3 || (!adds && in_.sole_producer(slot, "Where") == nullptr)) return {};
-    Slot* const sides = entry_giving(slot).step.inputs.data() + (adds ? 0 : 1);
-    for (std::size_t side = 0; side < 2; ++side) {
-      if (!adds && !(number(sides[1 - side]).value_or(0) <= kHidden)) continue;
-      MaskedScores found = masked_scores_at(sides[side], masks + 1);
-      if (adds && found.reader == &sides[side]) found.of_sum = &slot;
-      if (found.product != nullptr) return found;
+  // What the slot is a copy or a cast of. Only the last cast may narrow, and only if `may_narrow`.
+  Slot uncast(Slot slot, bool may_narrow = false) const {
+    for (;; may_narrow = false) {
+      const Entry* cast = in_.sole_producer(slot, "Cast");
+      const auto type = cast != nullptr ? static_cast<Element>(cast->step.integer_or("to", 0)) : Element::undefined;
+      if (type != Element::f32 && !(may_narrow && (type == Element::f16 || type == Element::bf16))) return slot;
+      slot = cast->step.inputs[0];
     }
-    return {};
   }
 
-  // With the product taken out of them, the masks add up to one.
-  void take_product_out(const MaskedScores& scores) const {
-    if (scores.of_sum != nullptr) {
-      const std::vector<Slot>& terms = entry_giving(*scores.of_sum).step.inputs;
-      *scores.of_sum = terms[scores.reader == terms.data() ? 1 : 0];
-      return;
+  static bool is_product_of_attention(const Entry& entry, bool gives_scores) {
+    if (!entry.is("Einsum")) return entry.is("MatMul");
+    const Attribute* equation = entry.step.find("equation");
+    return entry.step.inputs.size() == 2 && equation != nullptr &&
+           product_orders_of(equation->strings[0], gives_scores);
+  }
+
+  // The way from the product of queries and keys to the softmax.
+  struct Scores {
+    const Entry* product = nullptr;
+    double scale = 1;
+    std::string masking = {};
+    std::vector<Slot> operands = {};
+    double highest_fill = -HUGE_VAL;
+
+    // A fill becomes a bias, so it must drown the scores, and their sum with any other bias.
+    bool fills_hide() const {
+      return highest_fill <= (masking.find(MaskingStep::kAdd) == std::string::npos ? -1e4 : -1e9);
     }
-    *scores.reader = in_.graph.add_slot(known_value({DType::f32, {}, {0.0}}));
-    in_.values.resize(in_.graph.constants.size());
+  };
+
+  // Through exactly this many masking steps.
+  std::optional<Scores> scores_behind(Slot masked, int steps) const {
+    const Slot slot = uncast(masked);
+    if (steps == 0) {
+      const Product scaled = product_of({slot});
+      if (scaled.terms.size() != 1) return std::nullopt;
+      const Slot term = uncast(scaled.terms[0]);
+      const Entry* product = in_.sole_producer(term, "MatMul");
+      if (product == nullptr) product = in_.sole_producer(term, "Einsum");
+      if (product == nullptr || !is_product_of_attention(*product, true)) return std::nullopt;
+      if (in_.is_constant(product->step.inputs[0]) || in_.is_constant(product->step.inputs[1])) return std::nullopt;
+      return Scores{product, scaled.factor};
+    }
+    const Entry *added = in_.sole_producer(slot, "Add"), *chosen = in_.sole_producer(slot, "Where");
+    for (std::size_t side = 0; side < 2 && (added != nullptr || chosen != nullptr); ++side) {
+      const std::vector<Slot>& inputs = (added != nullptr ? added : chosen)->step.inputs;
+      std::optional<Scores> scores = scores_behind(inputs[added != nullptr ? side : 1 + side], steps - 1);
+      if (!scores) continue;
+      if (added != nullptr) {
+        scores->masking += MaskingStep::kAdd;
+        scores->operands.push_back(inputs[1 - side]);
+        return scores;
+      }
+      const std::optional<double> fill = number(inputs[2 - side]);
+      if (!fill || std::isnan(*fill)) continue;
+      scores->masking += side == 0 ? MaskingStep::kFillUnless : MaskingStep::kFillWhere;
+      scores->operands.insert(scores->operands.end(), {inputs[0], inputs[2 - side]});
+      scores->highest_fill = std::max(scores->highest_fill, *fill);
+      return scores;
+    }
+    return std::nullopt;
   }
 
   void match_attention(Entry& entry) const {
-    const Slot weights = before_casts(entry.step.inputs[0], Element::f32);
+    constexpr int kMostMaskingSteps = 4;
+    if (!is_product_of_attention(entry, false) || in_.is_constant(entry.step.inputs[1])) return;
+    const Slot weights = uncast(entry.step.inputs[0], true);
     const Entry* normalizer = in_.sole_producer(weights, "Softmax");
-    if (normalizer == nullptr) normalizer = in_.producer(unguarded(weights), "Softmax");
-    if (normalizer == nullptr || in_.is_constant(entry.step.inputs[1])) return;
+    const bool guarded = normalizer == nullptr;
+    if (guarded) normalizer = in_.producer(unguarded(weights), "Softmax");
+    if (normalizer == nullptr) return;
     const bool flattens = in_.graph.opset < 13;
     const std::int64_t axis = normalizer->step.integer_or("axis", flattens ? 1 : -1);
     if (flattens && axis != -1) return;
-    Slot mask = normalizer->step.inputs[0];
-    const MaskedScores scores = masked_scores_at(mask, 0);
-    if (scores.product == nullptr) return;
-    scores.reader == &mask ? void(mask = kNoSlot) : take_product_out(scores);
-    const std::vector<Slot>& operands = scores.product->step.inputs;
-    replace(entry, ":attention", {operands[0], operands[1], entry.step.inputs[1], mask},
-            {Attribute::of_real("scale", static_cast<float>(scores.scale)), Attribute::of_integer("axis", axis),
-             Attribute::of_integer("guarded", in_.producer(weights, "Where") != nullptr ? 1 : 0)});
+    std::optional<Scores> scores;
+    for (int steps = 0; steps <= kMostMaskingSteps && !scores; ++steps)
+      scores = scores_behind(normalizer->step.inputs[0], steps);
+    if (!scores || !scores->fills_hide()) return;
+
+    const Node& product = scores->product->step;
+    std::vector<Slot> inputs = {product.inputs[0], product.inputs[1], entry.step.inputs[1]};
+    inputs.insert(inputs.end(), scores->operands.begin(), scores->operands.end());
+    Attributes attributes = {Attribute::of_real("scale", static_cast<float>(scores->scale)),
+                             Attribute::of_integer("axis", axis), Attribute::of_integer("guarded", guarded ? 1 : 0)};
+    if (scores->operands.size() > 1) attributes.push_back(Attribute::of_string("masking", scores->masking));
+    if (const Attribute* equation = product.find("equation"))
+      attributes.push_back(Attribute::of_string("scores_equation", equation->strings[0]));
+    if (const Attribute* equation = entry.step.find("equation"))
+      attributes.push_back(Attribute::of_string("values_equation", equation->strings[0]));
+    replace(entry, ":attention", std::move(inputs), std::move(attributes));
   }
 
   Translation& in_;
