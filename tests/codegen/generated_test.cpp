@@ -6,7 +6,7 @@
 namespace torshq::testing {
 namespace {
 
-TEST_CASE("every op gives the library's bits as C") {
+TEST_CASE("every op gives the library's bits as C, and in a Runner") {
   op_cases::Table table;
   add_pointwise_cases(table);
   add_arrangement_cases(table);
@@ -32,6 +32,23 @@ TEST_CASE("every op gives the library's bits as C") {
   compiled.build(c_compilers().back() + " -std=c99");
   const int wrong = compiled.first_difference("ops", model, inputs);
   CHECK_MESSAGE(wrong == -1, cases[static_cast<std::size_t>(std::max(wrong, 0))]->name);
+
+  // These steps are small enough for a Runner to call the loops directly.
+  const ExactScope exact;
+  for (const op_cases::Case& item : table.cases) {
+    Function one([&](const Tensors& given, const Tensors&) { return Tensors{item.call(given)}; });
+    const Tensors given = random_inputs(item, 1);
+    std::vector<std::vector<std::int64_t>> buffers;
+    std::vector<const void*> from;
+    for (const Tensor& input : given) {
+      input.copy_to(buffers.emplace_back(static_cast<std::size_t>(input.numel()) + 1).data());
+      from.push_back(buffers.back().data());
+    }
+    const Tensor expected = item.call(given);
+    void* const to[] = {buffers.emplace_back(static_cast<std::size_t>(expected.numel()) + 1).data()};
+    REQUIRE(Runner(one, given).run(from.data(), to));
+    CHECK_MESSAGE(same_bits(from_memory(to[0], expected.shape(), expected.dtype()), expected), item.name);
+  }
 }
 
 TEST_CASE("every kind of layer, in every format, gives the library's bits as C") {
