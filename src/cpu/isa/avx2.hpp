@@ -8,6 +8,29 @@
 #if TORSHQ_X86
 TORSHQ_BEGIN_INTRINSICS
 #include <immintrin.h>
+// For these targets Clang declares only what the flags enable. Each of its own headers needs those before it.
+#if defined(__clang__) && (defined(_MSC_VER) || defined(__SCE__))
+// clang-format off
+#include <pmmintrin.h>
+#include <tmmintrin.h>
+#include <smmintrin.h>
+#include <avxintrin.h>
+#include <avx2intrin.h>
+#include <f16cintrin.h>
+#include <fmaintrin.h>
+#include <avx512fintrin.h>
+#include <avx512vlintrin.h>
+#include <avx512bwintrin.h>
+#include <avx512dqintrin.h>
+#include <avx512vlbwintrin.h>
+#include <avx512vldqintrin.h>
+#include <avx512vnniintrin.h>
+#include <avx512vlvnniintrin.h>
+#if __has_include(<avxvnniintrin.h>)
+#include <avxvnniintrin.h>
+#endif
+// clang-format on
+#endif
 TORSHQ_END_INTRINSICS
 
 TORSHQ_BEGIN_AVX2
