@@ -141,7 +141,8 @@ def measure(args: argparse.Namespace, files: list[Path], test: Inputs) -> None:
             run(sample)
             taken.append(time.perf_counter() - start)
     for file, taken in zip(files, times, strict=True):
-        print(f"  {file.stem:28} {statistics.median(taken) * 1e3:8.2f} ms, the median of {len(taken)}", flush=True)
+        least, median = min(taken) * 1e3, statistics.median(taken) * 1e3
+        print(f"  {file.stem:28} {least:8.2f} ms at least, {median:8.2f} the median of {len(taken)}", flush=True)
 
 
 def main() -> None:

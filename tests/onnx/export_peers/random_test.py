@@ -71,7 +71,7 @@ def check(seed, target, folder):
     quantized = [layer["precision"] for layer in layers if layer["precision"] != "float32"]
     visible = [layer for layer in torshq("info", path)["layers"] if layer["precision"] != "float32"]
     assert len(visible) >= sum(not each.startswith("float") for each in quantized), "layers are lost in loading"
-    if all(each.startswith(("w8 channel", "w8 tensor", "w7", "w6")) for each in quantized):
+    if quantized and all(each.startswith(("w8 channel", "w8 tensor", "w7", "w6")) for each in quantized):
         assert onnx.load(path).opset_import[0].version == max(builder.opset, 13), "the opset is raised for nothing"
 
     on_bytes = {layer["name"] for layer in layers if ", a" in layer["precision"]}
