@@ -7978,7 +7978,6 @@ inline Instruction activation_of(const Epilogue& epilogue) {
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(4)
 
 namespace torshq::detail {
-namespace {
 
 // One of: a loop of a Map, a routine of direct_plan.inc, or a whole step.
 struct DirectCall {
@@ -7990,7 +7989,6 @@ struct DirectCall {
   LoopSettings settings;
 };
 
-}  // namespace
 }  // namespace torshq::detail
 
 #define TORSHQ_KERNEL_TEXT "cpu/direct_plan.inc"
@@ -19253,7 +19251,7 @@ BlockGrid::Task BlockGrid::operator[](std::int64_t index) const {
 #endif  // cpu/integer/block_kernels.cpp
 
 // ---- cpu/integer/integer_layer.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(24)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(23)
 // An integer layer is a product of input rows and weight columns. A task takes some rows through some blocks of
 // columns, a strip of rows at a time, so that the sums are still in the nearest cache when the epilogue reads them.
 
@@ -40242,7 +40240,8 @@ const std::string& FormWriter::write(const std::string& prefix, const IntegerFor
 void FormWriter::write_codes(const std::string& prefix, const PackedWeights& weights) {
   if (!prefixes_.emplace(&weights, prefix).second) return;
   const WeightCodes plain = weights.unpacked();
-  const NumberFormat& format = NumberFormat::of(weights.stored_scheme());
+  const Scheme scheme = weights.stored_scheme();
+  const NumberFormat& format = NumberFormat::of(scheme);
   if (plain.stored.is_float()) {
     put(prefix + "codes", packed_code_tensor(plain.codes.to_vector<std::int8_t>(), plain.bits, *format.packing));
     return put_grid(prefix + "weight_", {plain.scales, plain.zeros}, DType::i8);

@@ -9,7 +9,6 @@
 #include "kernels/operand_rules.hpp"
 
 namespace torshq::detail {
-namespace {
 
 // One of: a loop of a Map, a routine of direct_plan.inc, or a whole step.
 struct DirectCall {
@@ -21,7 +20,6 @@ struct DirectCall {
   LoopSettings settings;
 };
 
-}  // namespace
 }  // namespace torshq::detail
 
 #define TORSHQ_KERNEL_TEXT "cpu/direct_plan.inc"

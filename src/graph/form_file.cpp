@@ -49,7 +49,8 @@ const std::string& FormWriter::write(const std::string& prefix, const IntegerFor
 void FormWriter::write_codes(const std::string& prefix, const PackedWeights& weights) {
   if (!prefixes_.emplace(&weights, prefix).second) return;
   const WeightCodes plain = weights.unpacked();
-  const NumberFormat& format = NumberFormat::of(weights.stored_scheme());
+  const Scheme scheme = weights.stored_scheme();
+  const NumberFormat& format = NumberFormat::of(scheme);
   if (plain.stored.is_float()) {
     put(prefix + "codes", packed_code_tensor(plain.codes.to_vector<std::int8_t>(), plain.bits, *format.packing));
     return put_grid(prefix + "weight_", {plain.scales, plain.zeros}, DType::i8);

@@ -1,5 +1,6 @@
 // A layer's integer form as named tensors. docs/formats.md has their names.
 #pragma once
+#include <limits>
 #include <map>
 
 #include "graph/graph.hpp"
