@@ -6,6 +6,7 @@
 
 #include "onnx/export/writer.hpp"
 #include "onnx/export_models.hpp"
+#include "support/devices.hpp"
 #include "support/temporary_folder.hpp"
 
 namespace torshq {
@@ -90,6 +91,20 @@ TEST_CASE("under a target the evaluated model is the converted, the saved and th
     resumed.load(folder / "converted.safetensors");
     CHECK(equal(resumed(x), evaluated));
   }
+}
+
+TEST_CASE("a model with a target keeps its bits on another device") {
+  const TemporaryFolder folder;
+  const Warnings of_constraints;
+  const auto check = [](const std::shared_ptr<Module>& model, const Recipe& recipe, const Tensor& x) {
+    const auto quantized = calibrated(model, aimed_at(Target::onnxruntime, recipe), x);
+    quantized->convert();
+    const Tensor at_home = (*quantized)(x);
+    quantized->to(testing::test_device());
+    CHECK(equal((*quantized)(x.to(testing::test_device())).to(Device::cpu()), at_home));
+  };
+  for (const std::shared_ptr<Module>& model : residual_models(folder)) check(model, {}, randn({4, 3, 8, 8}));
+  check(std::make_shared<nn::Linear>(40, 8), {{Scheme::per_group(4, 16)}}, randn({3, 40}));
 }
 
 TEST_CASE("training under a target sees its roundings, and calibrating again folds nothing twice") {
