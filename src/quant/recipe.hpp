@@ -48,6 +48,15 @@ struct Repairs {
   std::string name() const;  // "rounding, refit", or "none"
   bool operator==(const Repairs& other) const;
   bool operator!=(const Repairs& other) const { return !(*this == other); }
+
+  template <std::size_t kMember>  // a structured binding takes the first four
+  const bool& get() const {
+    return std::get<kMember>(std::tie(rounding, refit, smoothing, equalization));
+  }
+  template <std::size_t kMember>
+  bool& get() {
+    return std::get<kMember>(std::tie(rounding, refit, smoothing, equalization));
+  }
 };
 
 // A name may hold the wildcards * and ?, as in "encoder.*.fc2". A layer's own name comes before them, and of two
@@ -98,6 +107,13 @@ bool gives_attention(const Recipe& recipe, const std::string& product);
 }  // namespace detail
 
 }  // namespace torshq
+
+template <>
+struct std::tuple_size<torshq::Repairs> : std::integral_constant<std::size_t, 4> {};
+template <std::size_t kMember>
+struct std::tuple_element<kMember, torshq::Repairs> {
+  using type = bool;
+};
 
 template <>
 struct std::tuple_size<torshq::Recipe> : std::integral_constant<std::size_t, 7> {};

@@ -62,6 +62,9 @@ TEST_CASE("a recipe keeps its target, and one without a target is written as it 
   auto& [others, layers, weight_range, activation_range, percentile, repairs, layer_repairs] = changed;
   percentile = 99;
   CHECK(changed.percentile == 99);
+  auto& [rounding, refit, smoothing, equalization] = repairs;
+  smoothing = true;
+  CHECK(changed.repairs.smoothing);
 }
 
 TEST_CASE("under a target the evaluated model is the converted, the saved and the exported one") {
