@@ -2701,11 +2701,30 @@ struct Repairs {
   std::string name() const;  // "rounding, refit", or "none"
   bool operator==(const Repairs& other) const;
   bool operator!=(const Repairs& other) const { return !(*this == other); }
+
+  template <std::size_t kMember>  // a structured binding takes the first four
+  const bool& get() const {
+    return std::get<kMember>(std::tie(rounding, refit, smoothing, equalization));
+  }
+  template <std::size_t kMember>
+  bool& get() {
+    return std::get<kMember>(std::tie(rounding, refit, smoothing, equalization));
+  }
 };
 
 // A name may hold the wildcards * and ?, as in "encoder.*.fc2". A layer's own name comes before them, and of two
 // patterns the one with more other characters.
 struct Recipe {
+#if defined(__GNUC__) && __cplusplus < 202002L  // later standards allow an aggregate no such lines
+  // A shared copy of these could come from a file that was built for a newer processor.
+  Recipe() = default;
+  [[gnu::always_inline]] Recipe(const Recipe&) = default;
+  [[gnu::always_inline]] Recipe(Recipe&&) = default;
+  [[gnu::always_inline]] Recipe& operator=(const Recipe&) = default;
+  [[gnu::always_inline]] Recipe& operator=(Recipe&&) = default;
+  ~Recipe() = default;
+#endif
+
   Precision others;                              // for every layer not named below
   std::map<std::string, Precision> layers = {};  // "fc1", "layer2.0.conv1", "lstm:weight_hh"
   Range weight_range = Range::min_max;
@@ -2751,6 +2770,13 @@ bool gives_attention(const Recipe& recipe, const std::string& product);
 }  // namespace detail
 
 }  // namespace torshq
+
+template <>
+struct std::tuple_size<torshq::Repairs> : std::integral_constant<std::size_t, 4> {};
+template <std::size_t kMember>
+struct std::tuple_element<kMember, torshq::Repairs> {
+  using type = bool;
+};
 
 template <>
 struct std::tuple_size<torshq::Recipe> : std::integral_constant<std::size_t, 7> {};

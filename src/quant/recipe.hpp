@@ -62,6 +62,16 @@ struct Repairs {
 // A name may hold the wildcards * and ?, as in "encoder.*.fc2". A layer's own name comes before them, and of two
 // patterns the one with more other characters.
 struct Recipe {
+#if defined(__GNUC__) && __cplusplus < 202002L  // later standards allow an aggregate no such lines
+  // A shared copy of these could come from a file that was built for a newer processor.
+  Recipe() = default;
+  [[gnu::always_inline]] Recipe(const Recipe&) = default;
+  [[gnu::always_inline]] Recipe(Recipe&&) = default;
+  [[gnu::always_inline]] Recipe& operator=(const Recipe&) = default;
+  [[gnu::always_inline]] Recipe& operator=(Recipe&&) = default;
+  ~Recipe() = default;
+#endif
+
   Precision others;                              // for every layer not named below
   std::map<std::string, Precision> layers = {};  // "fc1", "layer2.0.conv1", "lstm:weight_hh"
   Range weight_range = Range::min_max;

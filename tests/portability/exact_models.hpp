@@ -82,30 +82,34 @@ struct Case {
   }
 };
 
+// Not from a map's own list: two files of one test program would share that code, and one of them is built for AVX2.
+inline Recipe recipe_of(const Precision& others, std::initializer_list<std::pair<const char*, Precision>> layers) {
+  Recipe recipe{others};
+  for (const auto& [name, precision] : layers) recipe.layers[name] = precision;
+  return recipe;
+}
+
 inline std::vector<Case> cases() {
   const Precision floats = Precision::float32(), four_bits = Precision::weight_only(Scheme::per_group(4, 32));
   const Precision bytes = Precision::weight_only(Scheme::per_channel_symmetric());
   const Precision dynamic{Scheme::per_channel_symmetric(), Scheme::per_tensor_affine(), true};
-  Recipe attending{dynamic, {{"head", bytes}}};
-  attending.attention = {{"*", dynamic}, {"second.*:values", {Scheme::per_channel_symmetric(5)}}};
+  Recipe attending = recipe_of(dynamic, {{"head", bytes}});
+  attending.attention["*"] = dynamic;
+  attending.attention["second.*:values"] = {Scheme::per_channel_symmetric(5)};
   manual_seed(1);
   const Tensor lengths = randint(9, 20, {6, 1}), tokens = randint(1, 40, {6, 19}) * (arange(19) < lengths);
   return {
-      {"transformer",
-       std::make_shared<Transformer>(),
-       {{}, {{"first.linear1", dynamic}, {"second.linear1", floats}, {"second.linear2", four_bits}, {"head", bytes}}},
-       tokens,
-       0x447DA68BDB42BDFA},
-      {"recurrent",
-       std::make_shared<Recurrent>(),
-       {{}, {{"lstm:weight_hh_l0", dynamic}, {"gru:weight_hh_l0", floats}, {"head", four_bits}}},
-       randn({6, 7, 10}),
-       0x10F522E0A6063198},
-      {"mobile-cnn",
-       std::make_shared<MobileCnn>(),
-       {{}, {{"stem", floats}, {"excite", dynamic}, {"project", bytes}, {"up", floats}, {"head", floats}}},
-       randn({6, 3, 16, 12}),
-       0x80D8FF01D88478DD},
+      {"transformer", std::make_shared<Transformer>(),
+       recipe_of(
+           {},
+           {{"first.linear1", dynamic}, {"second.linear1", floats}, {"second.linear2", four_bits}, {"head", bytes}}),
+       tokens, 0x447DA68BDB42BDFA},
+      {"recurrent", std::make_shared<Recurrent>(),
+       recipe_of({}, {{"lstm:weight_hh_l0", dynamic}, {"gru:weight_hh_l0", floats}, {"head", four_bits}}),
+       randn({6, 7, 10}), 0x10F522E0A6063198},
+      {"mobile-cnn", std::make_shared<MobileCnn>(),
+       recipe_of({}, {{"stem", floats}, {"excite", dynamic}, {"project", bytes}, {"up", floats}, {"head", floats}}),
+       randn({6, 3, 16, 12}), 0x80D8FF01D88478DD},
       {"integer-attention", std::make_shared<Transformer>(), attending, tokens, 0x8B4E567E1F962024}};
 }
 
