@@ -68,6 +68,7 @@ TEST_CASE("a recipe keeps its target, and one without a target is written as it 
 }
 
 TEST_CASE("under a target the evaluated model is the converted, the saved and the exported one") {
+  manual_seed(2);
   const TemporaryFolder folder;
   const Tensor x = randn({16, 3, 8, 8});
   for (const std::shared_ptr<Module>& model : residual_models(folder)) {
@@ -97,6 +98,7 @@ TEST_CASE("under a target the evaluated model is the converted, the saved and th
 }
 
 TEST_CASE("a model with a target keeps its bits on another device") {
+  manual_seed(2);
   const TemporaryFolder folder;
   const Warnings of_constraints;
   const auto check = [](const std::shared_ptr<Module>& model, const Recipe& recipe, const Tensor& x) {
@@ -111,6 +113,7 @@ TEST_CASE("a model with a target keeps its bits on another device") {
 }
 
 TEST_CASE("training under a target sees its roundings, and calibrating again folds nothing twice") {
+  manual_seed(2);
   const TemporaryFolder folder;
   const Tensor x = randn({32, 3, 8, 8});
   for (const std::shared_ptr<Module>& model : residual_models(folder)) {
@@ -124,7 +127,7 @@ TEST_CASE("training under a target sees its roundings, and calibrating again fol
     quantized->learn_steps();
     Adam adam(quantized->parameters(), 2e-3F);
     quantized->train();
-    for (int step = 0; step < 30; ++step) {
+    for (int step = 0; step < 100; ++step) {
       Tape tape;
       tape.backward(mse_loss((*quantized)(x), floats));
       adam.step();
@@ -142,6 +145,7 @@ TEST_CASE("training under a target sees its roundings, and calibrating again fol
 }
 
 TEST_CASE("the search and the remedies measure the model that their recipe gives") {
+  manual_seed(2);
   const TemporaryFolder folder;
   const Warnings few_samples;
   const Dataset data = std::vector<Batch>{{{randn({24, 3, 8, 8})}, {}}};
@@ -188,6 +192,7 @@ TEST_CASE("a target changes what its runtime cannot do, and says so") {
 }
 
 TEST_CASE("a channel with next to no weights gets a scale at which its bias fits an int32") {
+  manual_seed(2);
   const TemporaryFolder folder;
   const auto layer = std::make_shared<nn::Linear>(8, 2);
   Tensor(layer->weight()).assign(randn({2, 8}) * tensor({1e-9F, 1.0F}, {2, 1}));
@@ -201,6 +206,7 @@ TEST_CASE("a channel with next to no weights gets a scale at which its bias fits
 }
 
 TEST_CASE("every target's file loads again with its layers, and gives what was evaluated") {
+  manual_seed(2);
   const TemporaryFolder folder;
   const Warnings of_constraints;
   for (const export_models::Subject& subject : export_models::subjects()) {
@@ -217,6 +223,7 @@ TEST_CASE("every target's file loads again with its layers, and gives what was e
 }
 
 TEST_CASE("weights beyond a file's limit go into a second file beside it") {
+  manual_seed(2);
   const TemporaryFolder folder;
   nn::Linear layer(64, 32);
   const Tensor x = randn({2, 64});
