@@ -67552,6 +67552,9 @@ struct Setting {
   const char* word = "";
 };
 
+inline bool is_one_of(const std::string& op, std::initializer_list<const char*> ops) {
+  return std::find(ops.begin(), ops.end(), op) != ops.end();
+}
 // Of the op's first result, unless an attribute names it.
 Element type_given_by(std::string_view op, Span<Wire> inputs);
 inline Span<std::int64_t> dims_of(const Shape& shape) { return {shape.begin(), shape.size()}; }
@@ -68242,10 +68245,6 @@ std::vector<Wire> translate_arrangement(OpExport& call) {
 namespace torshq::detail::onnx::exporting {
 namespace {
 
-bool is_one_of(const std::string& op, std::initializer_list<const char*> ops) {
-  return std::find(ops.begin(), ops.end(), op) != ops.end();
-}
-
 class ByteChains {
  public:
   ByteChains(GraphProto& main, const std::set<std::string>& integer_weights)
@@ -68922,7 +68921,7 @@ Wire QdqWriter::integer_bias(const LayerUse& use, const Wire& bias, bool is_oper
 #endif  // onnx/export/onnxruntime_forms.cpp
 
 // ---- onnx/export/opset.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(13)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(12)
 // What has changed, from opset 11 to kOpset, in the ops that a graph can hold. Importing uses it too.
 
 namespace torshq::detail::onnx::exporting {
@@ -69439,11 +69438,13 @@ class SequencePools {
       filters_.insert(node.outputs[0]);
     const bool slides = node.op == "Conv" || node.op == "ConvTranspose";
     bool is_sequence = slides && filters_.count(node.inputs[1]) != 0;
-    const std::string ops =
-        " Add Sub Mul Div Relu LeakyRelu PRelu Clip Elu Gelu Erf Sigmoid HardSigmoid HardSwish Tanh Abs Pow "
-        "Sqrt Exp BatchNormalization MaxPool AveragePool Concat Transpose Resize Cast QuantizeLinear DequantizeLinear ";
+    const bool keeps_layout = is_one_of(
+        node.op, {"Add",         "Sub",    "Mul",       "Div",    "Relu",    "LeakyRelu",          "PRelu",
+                  "Clip",        "Elu",    "Gelu",      "Erf",    "Sigmoid", "HardSigmoid",        "HardSwish",
+                  "Tanh",        "Abs",    "Pow",       "Sqrt",   "Exp",     "BatchNormalization", "MaxPool",
+                  "AveragePool", "Concat", "Transpose", "Resize", "Cast",    "QuantizeLinear",     "DequantizeLinear"});
     for (const std::string& input : node.inputs)
-      is_sequence = is_sequence || (sequences_.count(input) != 0 && ops.find(' ' + node.op + ' ') != std::string::npos);
+      is_sequence = is_sequence || (sequences_.count(input) != 0 && keeps_layout);
     if (is_sequence) sequences_.insert(node.outputs[0]);
   }
 
@@ -69863,7 +69864,7 @@ bool has_overflowing_bias(const Graph& graph, const Node& node) {
       bias.shape() != Shape{form.geometry.rows()})
     return false;
   const Tensor units = torshq::abs(form.weights->unpacked().scales) * form.input.grid.scale;
-  return any(torshq::abs(unsqueeze(bias.to(DType::f32).to(units.device()), 1)) > units * 0x1p30).item<bool>();
+  return any(torshq::abs(unsqueeze(bias.to(DType::f32).to(units.device()), 1)) > units * kMostBiasUnits).item<bool>();
 }
 
 Target target_of_layers(const Graph& graph) {

@@ -1,16 +1,11 @@
 // ONNX Runtime fuses whatever stands between a DequantizeLinear and a QuantizeLinear. This pass gives it those patterns
 // where it should, and takes them away where it would round a weight by itself. No value changes.
-#include <algorithm>
 #include <cstring>
 
 #include "onnx/export/writer.hpp"
 
 namespace torshq::detail::onnx::exporting {
 namespace {
-
-bool is_one_of(const std::string& op, std::initializer_list<const char*> ops) {
-  return std::find(ops.begin(), ops.end(), op) != ops.end();
-}
 
 class ByteChains {
  public:

@@ -41,11 +41,13 @@ class SequencePools {
       filters_.insert(node.outputs[0]);
     const bool slides = node.op == "Conv" || node.op == "ConvTranspose";
     bool is_sequence = slides && filters_.count(node.inputs[1]) != 0;
-    const std::string ops =
-        " Add Sub Mul Div Relu LeakyRelu PRelu Clip Elu Gelu Erf Sigmoid HardSigmoid HardSwish Tanh Abs Pow "
-        "Sqrt Exp BatchNormalization MaxPool AveragePool Concat Transpose Resize Cast QuantizeLinear DequantizeLinear ";
+    const bool keeps_layout = is_one_of(
+        node.op, {"Add",         "Sub",    "Mul",       "Div",    "Relu",    "LeakyRelu",          "PRelu",
+                  "Clip",        "Elu",    "Gelu",      "Erf",    "Sigmoid", "HardSigmoid",        "HardSwish",
+                  "Tanh",        "Abs",    "Pow",       "Sqrt",   "Exp",     "BatchNormalization", "MaxPool",
+                  "AveragePool", "Concat", "Transpose", "Resize", "Cast",    "QuantizeLinear",     "DequantizeLinear"});
     for (const std::string& input : node.inputs)
-      is_sequence = is_sequence || (sequences_.count(input) != 0 && ops.find(' ' + node.op + ' ') != std::string::npos);
+      is_sequence = is_sequence || (sequences_.count(input) != 0 && keeps_layout);
     if (is_sequence) sequences_.insert(node.outputs[0]);
   }
 

@@ -76,7 +76,7 @@ bool has_overflowing_bias(const Graph& graph, const Node& node) {
       bias.shape() != Shape{form.geometry.rows()})
     return false;
   const Tensor units = torshq::abs(form.weights->unpacked().scales) * form.input.grid.scale;
-  return any(torshq::abs(unsqueeze(bias.to(DType::f32).to(units.device()), 1)) > units * 0x1p30).item<bool>();
+  return any(torshq::abs(unsqueeze(bias.to(DType::f32).to(units.device()), 1)) > units * kMostBiasUnits).item<bool>();
 }
 
 Target target_of_layers(const Graph& graph) {

@@ -1,5 +1,6 @@
 // Adds nodes and constants to an ONNX graph.
 #pragma once
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <set>
@@ -41,6 +42,9 @@ struct Setting {
   const char* word = "";
 };
 
+inline bool is_one_of(const std::string& op, std::initializer_list<const char*> ops) {
+  return std::find(ops.begin(), ops.end(), op) != ops.end();
+}
 // Of the op's first result, unless an attribute names it.
 Element type_given_by(std::string_view op, Span<Wire> inputs);
 inline Span<std::int64_t> dims_of(const Shape& shape) { return {shape.begin(), shape.size()}; }
