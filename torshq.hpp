@@ -6131,6 +6131,19 @@ Backend& cpu_backend();
 #define TORSHQ_NEON 0
 #endif
 
+// Older compilers come with assemblers that know neither AVX-VNNI nor AMX. The first then runs AVX2's routes, and the
+// second is not offered.
+#if TORSHQ_X86 && (defined(__clang__) ? __clang_major__ >= 13 : (__GNUC__ >= 12 || _MSC_VER >= 1930))
+#define TORSHQ_AVX_VNNI 1
+#else
+#define TORSHQ_AVX_VNNI 0
+#endif
+#if TORSHQ_AVX_VNNI && defined(__linux__) && defined(__LP64__)
+#define TORSHQ_AMX 1
+#else
+#define TORSHQ_AMX 0
+#endif
+
 #define TORSHQ_PRAGMA(text) _Pragma(#text)
 
 // Functions defined between TORSHQ_BEGIN_* and TORSHQ_END_TARGET may use those instructions, whatever the flags.
@@ -6147,7 +6160,7 @@ Backend& cpu_backend();
 #endif
 
 #define TORSHQ_BEGIN_AVX2 TORSHQ_BEGIN_TARGET("avx2,fma,f16c")
-#define TORSHQ_BEGIN_AVX512 TORSHQ_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+#define TORSHQ_BEGIN_AVX512 TORSHQ_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
 
 // GCC 12 reports the deliberately undefined vectors within its own intrinsics, unless the warning is off where they are
 // defined or where they are called. The host may have included their header first.
@@ -6182,16 +6195,17 @@ Backend& cpu_backend();
 
 namespace torshq::detail {
 
-// avx2 includes FMA and F16C; avx512 includes BW, DQ, VL and VNNI. avx_vnni runs avx2's code and neon_dot runs neon's,
+// The last that a processor has is the default. avx2 includes FMA and F16C; avx512_bw includes DQ and VL; avx512 adds
+// VNNI. A namespace's code is compiled for the least of its family (neon, avx2, avx512_bw) and runs on all of it,
 // except where a kernel asks active_isa() and has something better.
-enum class Isa : std::uint8_t { portable, neon, neon_dot, avx2, avx_vnni, avx512 };
+enum class Isa : std::uint8_t { portable, neon, neon_dot, neon_i8mm, avx2, avx_vnni, avx512_bw, amx, avx512 };
 
 Isa active_isa();
 
 template <class T>
 T for_active_isa(T for_portable, T for_avx2, T for_avx512) {
   const Isa isa = active_isa();
-  return isa == Isa::avx512 ? for_avx512 : isa >= Isa::avx2 ? for_avx2 : for_portable;
+  return isa >= Isa::avx512_bw ? for_avx512 : isa >= Isa::avx2 ? for_avx2 : for_portable;
 }
 
 template <class T>
@@ -6369,11 +6383,6 @@ TORSHQ_BEGIN_INTRINSICS
 #include <avx512dqintrin.h>
 #include <avx512vlbwintrin.h>
 #include <avx512vldqintrin.h>
-#include <avx512vnniintrin.h>
-#include <avx512vlvnniintrin.h>
-#if __has_include(<avxvnniintrin.h>)
-#include <avxvnniintrin.h>
-#endif
 // clang-format on
 #endif
 TORSHQ_END_INTRINSICS
@@ -6536,7 +6545,7 @@ TORSHQ_BEGIN_INTRINSICS
 TORSHQ_BEGIN_AVX512
 namespace torshq::detail::avx512 {
 
-inline constexpr Isa kIsa = Isa::avx512;
+inline constexpr Isa kIsa = Isa::avx512_bw;
 inline constexpr int kLanes = 16;
 inline constexpr int kRegisters = 32;
 
@@ -14713,13 +14722,6 @@ class LevelNumbers {
 // ---- cpu/integer/block_kernels.cpp ----------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(20)
 
-// Older compilers come with assemblers that do not know AVX-VNNI; such a processor then runs AVX2's routes.
-#if TORSHQ_X86 && (defined(__clang__) ? __clang_major__ >= 13 : (__GNUC__ >= 12 || _MSC_VER >= 1930))
-#define TORSHQ_AVX_VNNI 1
-#else
-#define TORSHQ_AVX_VNNI 0
-#endif
-
 #define TORSHQ_KERNEL_TEXT "cpu/integer/byte_products.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
 // and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
@@ -14796,104 +14798,128 @@ TORSHQ_INLINE std::int64_t stream_lead(std::int64_t panel_bytes) {
   return panel_bytes <= 12 * kStreamAhead ? kBlockPanels * panel_bytes : kStreamAhead;
 }
 
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+#if defined(TORSHQ_IN_AVX512)
+#define TORSHQ_X86_INTRINSIC(name) _mm512_##name
+#else
+#define TORSHQ_X86_INTRINSIC(name) _mm256_##name
+#endif
+// A lane as two shorts. The products of unsigned and signed bytes are added in pairs, and saturate.
+TORSHQ_INLINE I32 byte_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(maddubs_epi16)(x.raw, w.raw)}; }
+TORSHQ_INLINE I32 short_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(madd_epi16)(x.raw, w.raw)}; }
+TORSHQ_INLINE I32 add_shorts(I32 a, I32 b) { return {TORSHQ_X86_INTRINSIC(add_epi16)(a.raw, b.raw)}; }
+TORSHQ_INLINE I32 raise_low_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(slli_epi16)(a.raw, 8)}; }
+TORSHQ_INLINE I32 unsigned_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srli_epi16)(a.raw, 8)}; }
+TORSHQ_INLINE I32 signed_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srai_epi16)(a.raw, 8)}; }
+TORSHQ_INLINE I32 shuffle_bytes(I32 a, I32 order) { return {TORSHQ_X86_INTRINSIC(shuffle_epi8)(a.raw, order.raw)}; }
+#undef TORSHQ_X86_INTRINSIC
+
+// GCC would regroup a chain of additions, or copy each sum once a step, so it is told which register to add to.
+#if defined(__GNUC__) && !defined(__clang__)
+TORSHQ_INLINE I32 add_in_place(I32 sum, I32 term) {
+  __asm__("vpaddd {%1, %0, %0|%0, %0, %1}" : "+v"(sum.raw) : "v"(term.raw));
+  return sum;
+}
+TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, I32 term) {
+  __asm__("vpaddw {%1, %0, %0|%0, %0, %1}" : "+v"(sum.raw) : "v"(term.raw));
+  return sum;
+}
+#else
+TORSHQ_INLINE I32 add_in_place(I32 sum, I32 term) { return sum + term; }
+TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, I32 term) { return add_shorts(sum, term); }
+#endif
+
+TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) { return add_in_place(sum, short_pair_products(x, w)); }
+
+#else
+
+TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) { return sum + x * w; }
+
+#endif
+
+struct ShortProduct {
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return add_short_product(sum, x, w); }
+};
+
 struct QuadProduct {
+  using ShortRoute = ShortProduct;  // add_short_product, as fast as it goes on a processor that has this route
   static constexpr std::int64_t kNibbleSteps = kSpanQuads;
   static constexpr std::uint8_t kNeutral = 0;
   static constexpr int kInputBytes = 4, kWeightBytes = kUnitBytes;  // of one step
   static constexpr bool kReadsPacked = true, kKeepsTotals = false;
+  static constexpr bool kMayKeepTotals = false;  // worth its code only where a step is one instruction
   static TORSHQ_INLINE I32 input(const std::uint8_t* from, int /*column*/) { return splat_quad(from); }
   static TORSHQ_INLINE I32 weights(const std::uint8_t* from) { return load_quads(from); }
   static TORSHQ_INLINE I32 widened(I32 sum) { return sum; }
 };
 
-#if defined(TORSHQ_IN_AVX512)
-
-struct AnyCodes : QuadProduct {
-  static constexpr int kRows = 6, kVectors = 4;
-  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
-#if defined(__GNUC__) && !defined(__clang__)
-    __asm__("vpdpbusd {%2, %1, %0|%0, %1, %2}"
-            : "+v"(sum.raw)
-            : "v"(x.raw), "v"(w.raw));  // GCC would copy each sum twice
-    return sum;
-#else
-    return {_mm512_dpbusd_epi32(sum.raw, x.raw, w.raw)};
-#endif
-  }
-};
-using PairSafe = AnyCodes;
-using LowBit = AnyCodes;
-
-TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) {
-#if defined(__GNUC__) && !defined(__clang__)
-  __asm__("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(x.raw), "v"(w.raw));
-  return sum;
-#else
-  return {_mm512_dpwssd_epi32(sum.raw, x.raw, w.raw)};
-#endif
-}
-
-#elif defined(TORSHQ_IN_AVX2)
-
-// GCC would regroup a chain of additions, or copy each sum once a step, so it is told which register to add to.
-#if defined(__GNUC__) && !defined(__clang__)
-TORSHQ_INLINE I32 add_in_place(I32 sum, __m256i term) {
-  __asm__("vpaddd {%1, %0, %0|%0, %0, %1}" : "+x"(sum.raw) : "x"(term));
-  return sum;
-}
-TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, __m256i term) {
-  __asm__("vpaddw {%1, %0, %0|%0, %0, %1}" : "+x"(sum.raw) : "x"(term));
-  return sum;
-}
-#else
-TORSHQ_INLINE I32 add_in_place(I32 sum, __m256i term) { return {_mm256_add_epi32(sum.raw, term)}; }
-TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, __m256i term) { return {_mm256_add_epi16(sum.raw, term)}; }
-#endif
-
-TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) {
-  return add_in_place(sum, _mm256_madd_epi16(x.raw, w.raw));
-}
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
 
 // The byte multiply-add saturates at 16 bits, which pair-safe codes never reach: 255 * 128 < 2^15.
 struct PairSafe : QuadProduct {
-  static constexpr int kRows = 4, kVectors = 2;
+  static constexpr int kRows = 4, kVectors = kRegisters / 8;
   static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
-    return add_short_product(sum, {_mm256_maddubs_epi16(x.raw, w.raw)}, splat(0x00010001));
+    return add_short_product(sum, byte_pair_products(x, w), splat(0x00010001));
   }
 };
 
 // Sums stay in 16 bits for eight steps: 8 * 2 * 255 * 8 < 2^15.
 struct LowBit : QuadProduct {
-  static constexpr int kRows = 6, kVectors = 2;
+  static constexpr int kRows = kRegisters == 32 ? 4 : 6, kVectors = kRegisters / 8;
   static constexpr std::int64_t kNibbleSteps = 8;
   static constexpr bool kReadsPacked = false;
-  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
-    return add_shorts_in_place(sum, _mm256_maddubs_epi16(x.raw, w.raw));
-  }
-  static TORSHQ_INLINE I32 widened(I32 sum) { return {_mm256_madd_epi16(sum.raw, splat(0x00010001).raw)}; }
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return add_shorts_in_place(sum, byte_pair_products(x, w)); }
+  static TORSHQ_INLINE I32 widened(I32 sum) { return short_pair_products(sum, splat(0x00010001)); }
 };
 
 // The even bytes and the odd ones, each in 16 bits.
 struct AnyCodes : QuadProduct {
-  static constexpr int kRows = 4, kVectors = 2;
+  static constexpr int kRows = 4, kVectors = kRegisters / 8;
   struct Halves {
     I32 even, odd;
   };
   static TORSHQ_INLINE Halves input(const std::uint8_t* from, int /*column*/) {
     const I32 x = splat_quad(from);
-    return {x & splat(0x00FF00FF), {_mm256_srli_epi16(x.raw, 8)}};
+    return {x & splat(0x00FF00FF), unsigned_high_bytes(x)};
   }
   static TORSHQ_INLINE Halves weights(const std::uint8_t* from) {
-    const __m256i w = load_quads(from).raw;
-    return {{_mm256_srai_epi16(_mm256_slli_epi16(w, 8), 8)}, {_mm256_srai_epi16(w, 8)}};
+    const I32 w = load_quads(from);
+    return {signed_high_bytes(raise_low_bytes(w)), signed_high_bytes(w)};
   }
   static TORSHQ_INLINE I32 add(I32 sum, const Halves& x, const Halves& w) {
     return add_short_product(add_short_product(sum, x.even, w.even), x.odd, w.odd);
   }
 };
 
-#if TORSHQ_AVX_VNNI
-// In assembly, so that it can be inlined into code that is compiled for AVX2 alone.
+// VNNI is in assembly, so that it can be inlined into code that is compiled without it. Only templates of these routes
+// may use it: CI looks for their names on every function that holds one of its instructions.
+#if defined(TORSHQ_IN_AVX512)
+struct EvexShortDotProduct {
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
+#if defined(__GNUC__) || defined(__clang__)
+    __asm__("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(x.raw), "v"(w.raw));
+    return sum;
+#else
+    return {_mm512_dpwssd_epi32(sum.raw, x.raw, w.raw)};
+#endif
+  }
+};
+
+struct EvexDotProduct : QuadProduct {
+  using ShortRoute = EvexShortDotProduct;
+  static constexpr int kRows = 6, kVectors = 4;
+  static constexpr bool kMayKeepTotals = true;
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
+#if defined(__GNUC__) || defined(__clang__)
+    __asm__("vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(x.raw), "v"(w.raw));
+    return sum;
+#else
+    return {_mm512_dpbusd_epi32(sum.raw, x.raw, w.raw)};
+#endif
+  }
+};
+#elif TORSHQ_AVX_VNNI
 struct VexDotProduct : QuadProduct {
   static constexpr int kRows = 6, kVectors = 2;
   static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
@@ -14908,8 +14934,6 @@ struct VexDotProduct : QuadProduct {
 #endif
 
 #else
-
-TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) { return sum + x * w; }
 
 struct AnyCodes : QuadProduct {
   static constexpr int kRows = 3, kVectors = 2;
@@ -14942,6 +14966,7 @@ using LowBit = AnyCodes;
 struct SignedDotProduct : QuadProduct {
   static constexpr int kRows = 4, kVectors = 4;
   static constexpr std::uint8_t kNeutral = 0x80;
+  static constexpr bool kMayKeepTotals = true;
   static TORSHQ_INLINE I32 input(const std::uint8_t* from, int /*column*/) {
     return splat_quad(from) ^ splat_byte(kNeutral);
   }
@@ -14952,7 +14977,7 @@ struct SignedDotProduct : QuadProduct {
 #endif
 
 // A depthwise convolution's step: each lane has its own activation, and one code less its zero point.
-template <int kNeutralByte>
+template <int kNeutralByte, class Shorts>
 struct ChannelProduct : QuadProduct {
   static constexpr int kRows = 4, kVectors = kRegisters / 8;
   static constexpr std::int64_t kNibbleSteps = 4 * kSpanQuads;
@@ -14960,7 +14985,7 @@ struct ChannelProduct : QuadProduct {
   static TORSHQ_INLINE I32 input(const std::uint8_t* from, int column) {
     return load(from + column) - splat(kNeutralByte);
   }
-  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return add_short_product(sum, x, w); }
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return Shorts::add(sum, x, w); }
 };
 
 // Where there are registers enough, a tile of half the width keeps the totals of its groups in them too.
@@ -15040,104 +15065,128 @@ TORSHQ_INLINE std::int64_t stream_lead(std::int64_t panel_bytes) {
   return panel_bytes <= 12 * kStreamAhead ? kBlockPanels * panel_bytes : kStreamAhead;
 }
 
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+#if defined(TORSHQ_IN_AVX512)
+#define TORSHQ_X86_INTRINSIC(name) _mm512_##name
+#else
+#define TORSHQ_X86_INTRINSIC(name) _mm256_##name
+#endif
+// A lane as two shorts. The products of unsigned and signed bytes are added in pairs, and saturate.
+TORSHQ_INLINE I32 byte_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(maddubs_epi16)(x.raw, w.raw)}; }
+TORSHQ_INLINE I32 short_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(madd_epi16)(x.raw, w.raw)}; }
+TORSHQ_INLINE I32 add_shorts(I32 a, I32 b) { return {TORSHQ_X86_INTRINSIC(add_epi16)(a.raw, b.raw)}; }
+TORSHQ_INLINE I32 raise_low_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(slli_epi16)(a.raw, 8)}; }
+TORSHQ_INLINE I32 unsigned_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srli_epi16)(a.raw, 8)}; }
+TORSHQ_INLINE I32 signed_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srai_epi16)(a.raw, 8)}; }
+TORSHQ_INLINE I32 shuffle_bytes(I32 a, I32 order) { return {TORSHQ_X86_INTRINSIC(shuffle_epi8)(a.raw, order.raw)}; }
+#undef TORSHQ_X86_INTRINSIC
+
+// GCC would regroup a chain of additions, or copy each sum once a step, so it is told which register to add to.
+#if defined(__GNUC__) && !defined(__clang__)
+TORSHQ_INLINE I32 add_in_place(I32 sum, I32 term) {
+  __asm__("vpaddd {%1, %0, %0|%0, %0, %1}" : "+v"(sum.raw) : "v"(term.raw));
+  return sum;
+}
+TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, I32 term) {
+  __asm__("vpaddw {%1, %0, %0|%0, %0, %1}" : "+v"(sum.raw) : "v"(term.raw));
+  return sum;
+}
+#else
+TORSHQ_INLINE I32 add_in_place(I32 sum, I32 term) { return sum + term; }
+TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, I32 term) { return add_shorts(sum, term); }
+#endif
+
+TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) { return add_in_place(sum, short_pair_products(x, w)); }
+
+#else
+
+TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) { return sum + x * w; }
+
+#endif
+
+struct ShortProduct {
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return add_short_product(sum, x, w); }
+};
+
 struct QuadProduct {
+  using ShortRoute = ShortProduct;  // add_short_product, as fast as it goes on a processor that has this route
   static constexpr std::int64_t kNibbleSteps = kSpanQuads;
   static constexpr std::uint8_t kNeutral = 0;
   static constexpr int kInputBytes = 4, kWeightBytes = kUnitBytes;  // of one step
   static constexpr bool kReadsPacked = true, kKeepsTotals = false;
+  static constexpr bool kMayKeepTotals = false;  // worth its code only where a step is one instruction
   static TORSHQ_INLINE I32 input(const std::uint8_t* from, int /*column*/) { return splat_quad(from); }
   static TORSHQ_INLINE I32 weights(const std::uint8_t* from) { return load_quads(from); }
   static TORSHQ_INLINE I32 widened(I32 sum) { return sum; }
 };
 
-#if defined(TORSHQ_IN_AVX512)
-
-struct AnyCodes : QuadProduct {
-  static constexpr int kRows = 6, kVectors = 4;
-  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
-#if defined(__GNUC__) && !defined(__clang__)
-    __asm__("vpdpbusd {%2, %1, %0|%0, %1, %2}"
-            : "+v"(sum.raw)
-            : "v"(x.raw), "v"(w.raw));  // GCC would copy each sum twice
-    return sum;
-#else
-    return {_mm512_dpbusd_epi32(sum.raw, x.raw, w.raw)};
-#endif
-  }
-};
-using PairSafe = AnyCodes;
-using LowBit = AnyCodes;
-
-TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) {
-#if defined(__GNUC__) && !defined(__clang__)
-  __asm__("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(x.raw), "v"(w.raw));
-  return sum;
-#else
-  return {_mm512_dpwssd_epi32(sum.raw, x.raw, w.raw)};
-#endif
-}
-
-#elif defined(TORSHQ_IN_AVX2)
-
-// GCC would regroup a chain of additions, or copy each sum once a step, so it is told which register to add to.
-#if defined(__GNUC__) && !defined(__clang__)
-TORSHQ_INLINE I32 add_in_place(I32 sum, __m256i term) {
-  __asm__("vpaddd {%1, %0, %0|%0, %0, %1}" : "+x"(sum.raw) : "x"(term));
-  return sum;
-}
-TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, __m256i term) {
-  __asm__("vpaddw {%1, %0, %0|%0, %0, %1}" : "+x"(sum.raw) : "x"(term));
-  return sum;
-}
-#else
-TORSHQ_INLINE I32 add_in_place(I32 sum, __m256i term) { return {_mm256_add_epi32(sum.raw, term)}; }
-TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, __m256i term) { return {_mm256_add_epi16(sum.raw, term)}; }
-#endif
-
-TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) {
-  return add_in_place(sum, _mm256_madd_epi16(x.raw, w.raw));
-}
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
 
 // The byte multiply-add saturates at 16 bits, which pair-safe codes never reach: 255 * 128 < 2^15.
 struct PairSafe : QuadProduct {
-  static constexpr int kRows = 4, kVectors = 2;
+  static constexpr int kRows = 4, kVectors = kRegisters / 8;
   static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
-    return add_short_product(sum, {_mm256_maddubs_epi16(x.raw, w.raw)}, splat(0x00010001));
+    return add_short_product(sum, byte_pair_products(x, w), splat(0x00010001));
   }
 };
 
 // Sums stay in 16 bits for eight steps: 8 * 2 * 255 * 8 < 2^15.
 struct LowBit : QuadProduct {
-  static constexpr int kRows = 6, kVectors = 2;
+  static constexpr int kRows = kRegisters == 32 ? 4 : 6, kVectors = kRegisters / 8;
   static constexpr std::int64_t kNibbleSteps = 8;
   static constexpr bool kReadsPacked = false;
-  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
-    return add_shorts_in_place(sum, _mm256_maddubs_epi16(x.raw, w.raw));
-  }
-  static TORSHQ_INLINE I32 widened(I32 sum) { return {_mm256_madd_epi16(sum.raw, splat(0x00010001).raw)}; }
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return add_shorts_in_place(sum, byte_pair_products(x, w)); }
+  static TORSHQ_INLINE I32 widened(I32 sum) { return short_pair_products(sum, splat(0x00010001)); }
 };
 
 // The even bytes and the odd ones, each in 16 bits.
 struct AnyCodes : QuadProduct {
-  static constexpr int kRows = 4, kVectors = 2;
+  static constexpr int kRows = 4, kVectors = kRegisters / 8;
   struct Halves {
     I32 even, odd;
   };
   static TORSHQ_INLINE Halves input(const std::uint8_t* from, int /*column*/) {
     const I32 x = splat_quad(from);
-    return {x & splat(0x00FF00FF), {_mm256_srli_epi16(x.raw, 8)}};
+    return {x & splat(0x00FF00FF), unsigned_high_bytes(x)};
   }
   static TORSHQ_INLINE Halves weights(const std::uint8_t* from) {
-    const __m256i w = load_quads(from).raw;
-    return {{_mm256_srai_epi16(_mm256_slli_epi16(w, 8), 8)}, {_mm256_srai_epi16(w, 8)}};
+    const I32 w = load_quads(from);
+    return {signed_high_bytes(raise_low_bytes(w)), signed_high_bytes(w)};
   }
   static TORSHQ_INLINE I32 add(I32 sum, const Halves& x, const Halves& w) {
     return add_short_product(add_short_product(sum, x.even, w.even), x.odd, w.odd);
   }
 };
 
-#if TORSHQ_AVX_VNNI
-// In assembly, so that it can be inlined into code that is compiled for AVX2 alone.
+// VNNI is in assembly, so that it can be inlined into code that is compiled without it. Only templates of these routes
+// may use it: CI looks for their names on every function that holds one of its instructions.
+#if defined(TORSHQ_IN_AVX512)
+struct EvexShortDotProduct {
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
+#if defined(__GNUC__) || defined(__clang__)
+    __asm__("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(x.raw), "v"(w.raw));
+    return sum;
+#else
+    return {_mm512_dpwssd_epi32(sum.raw, x.raw, w.raw)};
+#endif
+  }
+};
+
+struct EvexDotProduct : QuadProduct {
+  using ShortRoute = EvexShortDotProduct;
+  static constexpr int kRows = 6, kVectors = 4;
+  static constexpr bool kMayKeepTotals = true;
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
+#if defined(__GNUC__) || defined(__clang__)
+    __asm__("vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(x.raw), "v"(w.raw));
+    return sum;
+#else
+    return {_mm512_dpbusd_epi32(sum.raw, x.raw, w.raw)};
+#endif
+  }
+};
+#elif TORSHQ_AVX_VNNI
 struct VexDotProduct : QuadProduct {
   static constexpr int kRows = 6, kVectors = 2;
   static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
@@ -15152,8 +15201,6 @@ struct VexDotProduct : QuadProduct {
 #endif
 
 #else
-
-TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) { return sum + x * w; }
 
 struct AnyCodes : QuadProduct {
   static constexpr int kRows = 3, kVectors = 2;
@@ -15186,6 +15233,7 @@ using LowBit = AnyCodes;
 struct SignedDotProduct : QuadProduct {
   static constexpr int kRows = 4, kVectors = 4;
   static constexpr std::uint8_t kNeutral = 0x80;
+  static constexpr bool kMayKeepTotals = true;
   static TORSHQ_INLINE I32 input(const std::uint8_t* from, int /*column*/) {
     return splat_quad(from) ^ splat_byte(kNeutral);
   }
@@ -15196,7 +15244,7 @@ struct SignedDotProduct : QuadProduct {
 #endif
 
 // A depthwise convolution's step: each lane has its own activation, and one code less its zero point.
-template <int kNeutralByte>
+template <int kNeutralByte, class Shorts>
 struct ChannelProduct : QuadProduct {
   static constexpr int kRows = 4, kVectors = kRegisters / 8;
   static constexpr std::int64_t kNibbleSteps = 4 * kSpanQuads;
@@ -15204,7 +15252,7 @@ struct ChannelProduct : QuadProduct {
   static TORSHQ_INLINE I32 input(const std::uint8_t* from, int column) {
     return load(from + column) - splat(kNeutralByte);
   }
-  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return add_short_product(sum, x, w); }
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return Shorts::add(sum, x, w); }
 };
 
 // Where there are registers enough, a tile of half the width keeps the totals of its groups in them too.
@@ -15286,104 +15334,128 @@ TORSHQ_INLINE std::int64_t stream_lead(std::int64_t panel_bytes) {
   return panel_bytes <= 12 * kStreamAhead ? kBlockPanels * panel_bytes : kStreamAhead;
 }
 
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+#if defined(TORSHQ_IN_AVX512)
+#define TORSHQ_X86_INTRINSIC(name) _mm512_##name
+#else
+#define TORSHQ_X86_INTRINSIC(name) _mm256_##name
+#endif
+// A lane as two shorts. The products of unsigned and signed bytes are added in pairs, and saturate.
+TORSHQ_INLINE I32 byte_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(maddubs_epi16)(x.raw, w.raw)}; }
+TORSHQ_INLINE I32 short_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(madd_epi16)(x.raw, w.raw)}; }
+TORSHQ_INLINE I32 add_shorts(I32 a, I32 b) { return {TORSHQ_X86_INTRINSIC(add_epi16)(a.raw, b.raw)}; }
+TORSHQ_INLINE I32 raise_low_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(slli_epi16)(a.raw, 8)}; }
+TORSHQ_INLINE I32 unsigned_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srli_epi16)(a.raw, 8)}; }
+TORSHQ_INLINE I32 signed_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srai_epi16)(a.raw, 8)}; }
+TORSHQ_INLINE I32 shuffle_bytes(I32 a, I32 order) { return {TORSHQ_X86_INTRINSIC(shuffle_epi8)(a.raw, order.raw)}; }
+#undef TORSHQ_X86_INTRINSIC
+
+// GCC would regroup a chain of additions, or copy each sum once a step, so it is told which register to add to.
+#if defined(__GNUC__) && !defined(__clang__)
+TORSHQ_INLINE I32 add_in_place(I32 sum, I32 term) {
+  __asm__("vpaddd {%1, %0, %0|%0, %0, %1}" : "+v"(sum.raw) : "v"(term.raw));
+  return sum;
+}
+TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, I32 term) {
+  __asm__("vpaddw {%1, %0, %0|%0, %0, %1}" : "+v"(sum.raw) : "v"(term.raw));
+  return sum;
+}
+#else
+TORSHQ_INLINE I32 add_in_place(I32 sum, I32 term) { return sum + term; }
+TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, I32 term) { return add_shorts(sum, term); }
+#endif
+
+TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) { return add_in_place(sum, short_pair_products(x, w)); }
+
+#else
+
+TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) { return sum + x * w; }
+
+#endif
+
+struct ShortProduct {
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return add_short_product(sum, x, w); }
+};
+
 struct QuadProduct {
+  using ShortRoute = ShortProduct;  // add_short_product, as fast as it goes on a processor that has this route
   static constexpr std::int64_t kNibbleSteps = kSpanQuads;
   static constexpr std::uint8_t kNeutral = 0;
   static constexpr int kInputBytes = 4, kWeightBytes = kUnitBytes;  // of one step
   static constexpr bool kReadsPacked = true, kKeepsTotals = false;
+  static constexpr bool kMayKeepTotals = false;  // worth its code only where a step is one instruction
   static TORSHQ_INLINE I32 input(const std::uint8_t* from, int /*column*/) { return splat_quad(from); }
   static TORSHQ_INLINE I32 weights(const std::uint8_t* from) { return load_quads(from); }
   static TORSHQ_INLINE I32 widened(I32 sum) { return sum; }
 };
 
-#if defined(TORSHQ_IN_AVX512)
-
-struct AnyCodes : QuadProduct {
-  static constexpr int kRows = 6, kVectors = 4;
-  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
-#if defined(__GNUC__) && !defined(__clang__)
-    __asm__("vpdpbusd {%2, %1, %0|%0, %1, %2}"
-            : "+v"(sum.raw)
-            : "v"(x.raw), "v"(w.raw));  // GCC would copy each sum twice
-    return sum;
-#else
-    return {_mm512_dpbusd_epi32(sum.raw, x.raw, w.raw)};
-#endif
-  }
-};
-using PairSafe = AnyCodes;
-using LowBit = AnyCodes;
-
-TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) {
-#if defined(__GNUC__) && !defined(__clang__)
-  __asm__("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(x.raw), "v"(w.raw));
-  return sum;
-#else
-  return {_mm512_dpwssd_epi32(sum.raw, x.raw, w.raw)};
-#endif
-}
-
-#elif defined(TORSHQ_IN_AVX2)
-
-// GCC would regroup a chain of additions, or copy each sum once a step, so it is told which register to add to.
-#if defined(__GNUC__) && !defined(__clang__)
-TORSHQ_INLINE I32 add_in_place(I32 sum, __m256i term) {
-  __asm__("vpaddd {%1, %0, %0|%0, %0, %1}" : "+x"(sum.raw) : "x"(term));
-  return sum;
-}
-TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, __m256i term) {
-  __asm__("vpaddw {%1, %0, %0|%0, %0, %1}" : "+x"(sum.raw) : "x"(term));
-  return sum;
-}
-#else
-TORSHQ_INLINE I32 add_in_place(I32 sum, __m256i term) { return {_mm256_add_epi32(sum.raw, term)}; }
-TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, __m256i term) { return {_mm256_add_epi16(sum.raw, term)}; }
-#endif
-
-TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) {
-  return add_in_place(sum, _mm256_madd_epi16(x.raw, w.raw));
-}
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
 
 // The byte multiply-add saturates at 16 bits, which pair-safe codes never reach: 255 * 128 < 2^15.
 struct PairSafe : QuadProduct {
-  static constexpr int kRows = 4, kVectors = 2;
+  static constexpr int kRows = 4, kVectors = kRegisters / 8;
   static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
-    return add_short_product(sum, {_mm256_maddubs_epi16(x.raw, w.raw)}, splat(0x00010001));
+    return add_short_product(sum, byte_pair_products(x, w), splat(0x00010001));
   }
 };
 
 // Sums stay in 16 bits for eight steps: 8 * 2 * 255 * 8 < 2^15.
 struct LowBit : QuadProduct {
-  static constexpr int kRows = 6, kVectors = 2;
+  static constexpr int kRows = kRegisters == 32 ? 4 : 6, kVectors = kRegisters / 8;
   static constexpr std::int64_t kNibbleSteps = 8;
   static constexpr bool kReadsPacked = false;
-  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
-    return add_shorts_in_place(sum, _mm256_maddubs_epi16(x.raw, w.raw));
-  }
-  static TORSHQ_INLINE I32 widened(I32 sum) { return {_mm256_madd_epi16(sum.raw, splat(0x00010001).raw)}; }
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return add_shorts_in_place(sum, byte_pair_products(x, w)); }
+  static TORSHQ_INLINE I32 widened(I32 sum) { return short_pair_products(sum, splat(0x00010001)); }
 };
 
 // The even bytes and the odd ones, each in 16 bits.
 struct AnyCodes : QuadProduct {
-  static constexpr int kRows = 4, kVectors = 2;
+  static constexpr int kRows = 4, kVectors = kRegisters / 8;
   struct Halves {
     I32 even, odd;
   };
   static TORSHQ_INLINE Halves input(const std::uint8_t* from, int /*column*/) {
     const I32 x = splat_quad(from);
-    return {x & splat(0x00FF00FF), {_mm256_srli_epi16(x.raw, 8)}};
+    return {x & splat(0x00FF00FF), unsigned_high_bytes(x)};
   }
   static TORSHQ_INLINE Halves weights(const std::uint8_t* from) {
-    const __m256i w = load_quads(from).raw;
-    return {{_mm256_srai_epi16(_mm256_slli_epi16(w, 8), 8)}, {_mm256_srai_epi16(w, 8)}};
+    const I32 w = load_quads(from);
+    return {signed_high_bytes(raise_low_bytes(w)), signed_high_bytes(w)};
   }
   static TORSHQ_INLINE I32 add(I32 sum, const Halves& x, const Halves& w) {
     return add_short_product(add_short_product(sum, x.even, w.even), x.odd, w.odd);
   }
 };
 
-#if TORSHQ_AVX_VNNI
-// In assembly, so that it can be inlined into code that is compiled for AVX2 alone.
+// VNNI is in assembly, so that it can be inlined into code that is compiled without it. Only templates of these routes
+// may use it: CI looks for their names on every function that holds one of its instructions.
+#if defined(TORSHQ_IN_AVX512)
+struct EvexShortDotProduct {
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
+#if defined(__GNUC__) || defined(__clang__)
+    __asm__("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(x.raw), "v"(w.raw));
+    return sum;
+#else
+    return {_mm512_dpwssd_epi32(sum.raw, x.raw, w.raw)};
+#endif
+  }
+};
+
+struct EvexDotProduct : QuadProduct {
+  using ShortRoute = EvexShortDotProduct;
+  static constexpr int kRows = 6, kVectors = 4;
+  static constexpr bool kMayKeepTotals = true;
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
+#if defined(__GNUC__) || defined(__clang__)
+    __asm__("vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(x.raw), "v"(w.raw));
+    return sum;
+#else
+    return {_mm512_dpbusd_epi32(sum.raw, x.raw, w.raw)};
+#endif
+  }
+};
+#elif TORSHQ_AVX_VNNI
 struct VexDotProduct : QuadProduct {
   static constexpr int kRows = 6, kVectors = 2;
   static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
@@ -15398,8 +15470,6 @@ struct VexDotProduct : QuadProduct {
 #endif
 
 #else
-
-TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) { return sum + x * w; }
 
 struct AnyCodes : QuadProduct {
   static constexpr int kRows = 3, kVectors = 2;
@@ -15432,6 +15502,7 @@ using LowBit = AnyCodes;
 struct SignedDotProduct : QuadProduct {
   static constexpr int kRows = 4, kVectors = 4;
   static constexpr std::uint8_t kNeutral = 0x80;
+  static constexpr bool kMayKeepTotals = true;
   static TORSHQ_INLINE I32 input(const std::uint8_t* from, int /*column*/) {
     return splat_quad(from) ^ splat_byte(kNeutral);
   }
@@ -15442,7 +15513,7 @@ struct SignedDotProduct : QuadProduct {
 #endif
 
 // A depthwise convolution's step: each lane has its own activation, and one code less its zero point.
-template <int kNeutralByte>
+template <int kNeutralByte, class Shorts>
 struct ChannelProduct : QuadProduct {
   static constexpr int kRows = 4, kVectors = kRegisters / 8;
   static constexpr std::int64_t kNibbleSteps = 4 * kSpanQuads;
@@ -15450,7 +15521,7 @@ struct ChannelProduct : QuadProduct {
   static TORSHQ_INLINE I32 input(const std::uint8_t* from, int column) {
     return load(from + column) - splat(kNeutralByte);
   }
-  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return add_short_product(sum, x, w); }
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return Shorts::add(sum, x, w); }
 };
 
 // Where there are registers enough, a tile of half the width keeps the totals of its groups in them too.
@@ -15531,104 +15602,128 @@ TORSHQ_INLINE std::int64_t stream_lead(std::int64_t panel_bytes) {
   return panel_bytes <= 12 * kStreamAhead ? kBlockPanels * panel_bytes : kStreamAhead;
 }
 
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+#if defined(TORSHQ_IN_AVX512)
+#define TORSHQ_X86_INTRINSIC(name) _mm512_##name
+#else
+#define TORSHQ_X86_INTRINSIC(name) _mm256_##name
+#endif
+// A lane as two shorts. The products of unsigned and signed bytes are added in pairs, and saturate.
+TORSHQ_INLINE I32 byte_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(maddubs_epi16)(x.raw, w.raw)}; }
+TORSHQ_INLINE I32 short_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(madd_epi16)(x.raw, w.raw)}; }
+TORSHQ_INLINE I32 add_shorts(I32 a, I32 b) { return {TORSHQ_X86_INTRINSIC(add_epi16)(a.raw, b.raw)}; }
+TORSHQ_INLINE I32 raise_low_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(slli_epi16)(a.raw, 8)}; }
+TORSHQ_INLINE I32 unsigned_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srli_epi16)(a.raw, 8)}; }
+TORSHQ_INLINE I32 signed_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srai_epi16)(a.raw, 8)}; }
+TORSHQ_INLINE I32 shuffle_bytes(I32 a, I32 order) { return {TORSHQ_X86_INTRINSIC(shuffle_epi8)(a.raw, order.raw)}; }
+#undef TORSHQ_X86_INTRINSIC
+
+// GCC would regroup a chain of additions, or copy each sum once a step, so it is told which register to add to.
+#if defined(__GNUC__) && !defined(__clang__)
+TORSHQ_INLINE I32 add_in_place(I32 sum, I32 term) {
+  __asm__("vpaddd {%1, %0, %0|%0, %0, %1}" : "+v"(sum.raw) : "v"(term.raw));
+  return sum;
+}
+TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, I32 term) {
+  __asm__("vpaddw {%1, %0, %0|%0, %0, %1}" : "+v"(sum.raw) : "v"(term.raw));
+  return sum;
+}
+#else
+TORSHQ_INLINE I32 add_in_place(I32 sum, I32 term) { return sum + term; }
+TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, I32 term) { return add_shorts(sum, term); }
+#endif
+
+TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) { return add_in_place(sum, short_pair_products(x, w)); }
+
+#else
+
+TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) { return sum + x * w; }
+
+#endif
+
+struct ShortProduct {
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return add_short_product(sum, x, w); }
+};
+
 struct QuadProduct {
+  using ShortRoute = ShortProduct;  // add_short_product, as fast as it goes on a processor that has this route
   static constexpr std::int64_t kNibbleSteps = kSpanQuads;
   static constexpr std::uint8_t kNeutral = 0;
   static constexpr int kInputBytes = 4, kWeightBytes = kUnitBytes;  // of one step
   static constexpr bool kReadsPacked = true, kKeepsTotals = false;
+  static constexpr bool kMayKeepTotals = false;  // worth its code only where a step is one instruction
   static TORSHQ_INLINE I32 input(const std::uint8_t* from, int /*column*/) { return splat_quad(from); }
   static TORSHQ_INLINE I32 weights(const std::uint8_t* from) { return load_quads(from); }
   static TORSHQ_INLINE I32 widened(I32 sum) { return sum; }
 };
 
-#if defined(TORSHQ_IN_AVX512)
-
-struct AnyCodes : QuadProduct {
-  static constexpr int kRows = 6, kVectors = 4;
-  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
-#if defined(__GNUC__) && !defined(__clang__)
-    __asm__("vpdpbusd {%2, %1, %0|%0, %1, %2}"
-            : "+v"(sum.raw)
-            : "v"(x.raw), "v"(w.raw));  // GCC would copy each sum twice
-    return sum;
-#else
-    return {_mm512_dpbusd_epi32(sum.raw, x.raw, w.raw)};
-#endif
-  }
-};
-using PairSafe = AnyCodes;
-using LowBit = AnyCodes;
-
-TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) {
-#if defined(__GNUC__) && !defined(__clang__)
-  __asm__("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(x.raw), "v"(w.raw));
-  return sum;
-#else
-  return {_mm512_dpwssd_epi32(sum.raw, x.raw, w.raw)};
-#endif
-}
-
-#elif defined(TORSHQ_IN_AVX2)
-
-// GCC would regroup a chain of additions, or copy each sum once a step, so it is told which register to add to.
-#if defined(__GNUC__) && !defined(__clang__)
-TORSHQ_INLINE I32 add_in_place(I32 sum, __m256i term) {
-  __asm__("vpaddd {%1, %0, %0|%0, %0, %1}" : "+x"(sum.raw) : "x"(term));
-  return sum;
-}
-TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, __m256i term) {
-  __asm__("vpaddw {%1, %0, %0|%0, %0, %1}" : "+x"(sum.raw) : "x"(term));
-  return sum;
-}
-#else
-TORSHQ_INLINE I32 add_in_place(I32 sum, __m256i term) { return {_mm256_add_epi32(sum.raw, term)}; }
-TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, __m256i term) { return {_mm256_add_epi16(sum.raw, term)}; }
-#endif
-
-TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) {
-  return add_in_place(sum, _mm256_madd_epi16(x.raw, w.raw));
-}
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
 
 // The byte multiply-add saturates at 16 bits, which pair-safe codes never reach: 255 * 128 < 2^15.
 struct PairSafe : QuadProduct {
-  static constexpr int kRows = 4, kVectors = 2;
+  static constexpr int kRows = 4, kVectors = kRegisters / 8;
   static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
-    return add_short_product(sum, {_mm256_maddubs_epi16(x.raw, w.raw)}, splat(0x00010001));
+    return add_short_product(sum, byte_pair_products(x, w), splat(0x00010001));
   }
 };
 
 // Sums stay in 16 bits for eight steps: 8 * 2 * 255 * 8 < 2^15.
 struct LowBit : QuadProduct {
-  static constexpr int kRows = 6, kVectors = 2;
+  static constexpr int kRows = kRegisters == 32 ? 4 : 6, kVectors = kRegisters / 8;
   static constexpr std::int64_t kNibbleSteps = 8;
   static constexpr bool kReadsPacked = false;
-  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
-    return add_shorts_in_place(sum, _mm256_maddubs_epi16(x.raw, w.raw));
-  }
-  static TORSHQ_INLINE I32 widened(I32 sum) { return {_mm256_madd_epi16(sum.raw, splat(0x00010001).raw)}; }
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return add_shorts_in_place(sum, byte_pair_products(x, w)); }
+  static TORSHQ_INLINE I32 widened(I32 sum) { return short_pair_products(sum, splat(0x00010001)); }
 };
 
 // The even bytes and the odd ones, each in 16 bits.
 struct AnyCodes : QuadProduct {
-  static constexpr int kRows = 4, kVectors = 2;
+  static constexpr int kRows = 4, kVectors = kRegisters / 8;
   struct Halves {
     I32 even, odd;
   };
   static TORSHQ_INLINE Halves input(const std::uint8_t* from, int /*column*/) {
     const I32 x = splat_quad(from);
-    return {x & splat(0x00FF00FF), {_mm256_srli_epi16(x.raw, 8)}};
+    return {x & splat(0x00FF00FF), unsigned_high_bytes(x)};
   }
   static TORSHQ_INLINE Halves weights(const std::uint8_t* from) {
-    const __m256i w = load_quads(from).raw;
-    return {{_mm256_srai_epi16(_mm256_slli_epi16(w, 8), 8)}, {_mm256_srai_epi16(w, 8)}};
+    const I32 w = load_quads(from);
+    return {signed_high_bytes(raise_low_bytes(w)), signed_high_bytes(w)};
   }
   static TORSHQ_INLINE I32 add(I32 sum, const Halves& x, const Halves& w) {
     return add_short_product(add_short_product(sum, x.even, w.even), x.odd, w.odd);
   }
 };
 
-#if TORSHQ_AVX_VNNI
-// In assembly, so that it can be inlined into code that is compiled for AVX2 alone.
+// VNNI is in assembly, so that it can be inlined into code that is compiled without it. Only templates of these routes
+// may use it: CI looks for their names on every function that holds one of its instructions.
+#if defined(TORSHQ_IN_AVX512)
+struct EvexShortDotProduct {
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
+#if defined(__GNUC__) || defined(__clang__)
+    __asm__("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(x.raw), "v"(w.raw));
+    return sum;
+#else
+    return {_mm512_dpwssd_epi32(sum.raw, x.raw, w.raw)};
+#endif
+  }
+};
+
+struct EvexDotProduct : QuadProduct {
+  using ShortRoute = EvexShortDotProduct;
+  static constexpr int kRows = 6, kVectors = 4;
+  static constexpr bool kMayKeepTotals = true;
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
+#if defined(__GNUC__) || defined(__clang__)
+    __asm__("vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(x.raw), "v"(w.raw));
+    return sum;
+#else
+    return {_mm512_dpbusd_epi32(sum.raw, x.raw, w.raw)};
+#endif
+  }
+};
+#elif TORSHQ_AVX_VNNI
 struct VexDotProduct : QuadProduct {
   static constexpr int kRows = 6, kVectors = 2;
   static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
@@ -15643,8 +15738,6 @@ struct VexDotProduct : QuadProduct {
 #endif
 
 #else
-
-TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) { return sum + x * w; }
 
 struct AnyCodes : QuadProduct {
   static constexpr int kRows = 3, kVectors = 2;
@@ -15677,6 +15770,7 @@ using LowBit = AnyCodes;
 struct SignedDotProduct : QuadProduct {
   static constexpr int kRows = 4, kVectors = 4;
   static constexpr std::uint8_t kNeutral = 0x80;
+  static constexpr bool kMayKeepTotals = true;
   static TORSHQ_INLINE I32 input(const std::uint8_t* from, int /*column*/) {
     return splat_quad(from) ^ splat_byte(kNeutral);
   }
@@ -15687,7 +15781,7 @@ struct SignedDotProduct : QuadProduct {
 #endif
 
 // A depthwise convolution's step: each lane has its own activation, and one code less its zero point.
-template <int kNeutralByte>
+template <int kNeutralByte, class Shorts>
 struct ChannelProduct : QuadProduct {
   static constexpr int kRows = 4, kVectors = kRegisters / 8;
   static constexpr std::int64_t kNibbleSteps = 4 * kSpanQuads;
@@ -15695,7 +15789,7 @@ struct ChannelProduct : QuadProduct {
   static TORSHQ_INLINE I32 input(const std::uint8_t* from, int column) {
     return load(from + column) - splat(kNeutralByte);
   }
-  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return add_short_product(sum, x, w); }
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return Shorts::add(sum, x, w); }
 };
 
 // Where there are registers enough, a tile of half the width keeps the totals of its groups in them too.
@@ -16608,7 +16702,7 @@ void multiply_integer_columns(const BlockProduct& block, int column) {
 template <class Route>
 void multiply_integer_block(const BlockProduct& block) {
   constexpr bool kIsDot = Route::kInputBytes == 4 && Route::kReadsPacked;
-  if constexpr (kIsDot && kRegisters == 32) {
+  if constexpr (Route::kMayKeepTotals) {
     if (block.totals != nullptr && block.rows.count > 2)
       return multiply_integer_columns<KeepingTotals<Route>>(block, 0);
   }
@@ -16823,7 +16917,7 @@ void multiply_integer_columns(const BlockProduct& block, int column) {
 template <class Route>
 void multiply_integer_block(const BlockProduct& block) {
   constexpr bool kIsDot = Route::kInputBytes == 4 && Route::kReadsPacked;
-  if constexpr (kIsDot && kRegisters == 32) {
+  if constexpr (Route::kMayKeepTotals) {
     if (block.totals != nullptr && block.rows.count > 2)
       return multiply_integer_columns<KeepingTotals<Route>>(block, 0);
   }
@@ -17040,7 +17134,7 @@ void multiply_integer_columns(const BlockProduct& block, int column) {
 template <class Route>
 void multiply_integer_block(const BlockProduct& block) {
   constexpr bool kIsDot = Route::kInputBytes == 4 && Route::kReadsPacked;
-  if constexpr (kIsDot && kRegisters == 32) {
+  if constexpr (Route::kMayKeepTotals) {
     if (block.totals != nullptr && block.rows.count > 2)
       return multiply_integer_columns<KeepingTotals<Route>>(block, 0);
   }
@@ -17256,7 +17350,7 @@ void multiply_integer_columns(const BlockProduct& block, int column) {
 template <class Route>
 void multiply_integer_block(const BlockProduct& block) {
   constexpr bool kIsDot = Route::kInputBytes == 4 && Route::kReadsPacked;
-  if constexpr (kIsDot && kRegisters == 32) {
+  if constexpr (Route::kMayKeepTotals) {
     if (block.totals != nullptr && block.rows.count > 2)
       return multiply_integer_columns<KeepingTotals<Route>>(block, 0);
   }
@@ -17274,16 +17368,25 @@ TORSHQ_END_TARGET
 #endif
 
 #undef TORSHQ_KERNEL_TEXT
+#define TORSHQ_KERNEL_TEXT "cpu/integer/wide_products.inc"
+// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
+// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
+// file, and call TORSHQ_DISPATCH(function)(arguments).
+//
+// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
+// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
+// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
 
-#if TORSHQ_X86
-TORSHQ_BEGIN_AVX2
-namespace torshq::detail::avx2 {
-// Any 8-bit codes on AVX2, for products with enough rows to pay for widening both operands to 16 bits. Winograd's inner
-// product (1968) halves the multiplies: a quad gives (x0 + w2)(x2 + w0) + (x1 + w3)(x3 + w1), which is the wanted sum
-// plus a term of the row alone, x0 x2 + x1 x3, and the like of the column. Sums may wrap on the way; the result fits.
+#define TORSHQ_IN_PORTABLE
+namespace torshq::detail::portable {
+// Any 8-bit codes without VNNI, for products with enough rows to pay for widening both operands to 16 bits. Winograd's
+// inner product (1968) halves the multiplies: a quad gives (x0 + w2)(x2 + w0) + (x1 + w3)(x3 + w1), which is the wanted
+// sum plus a term of the row alone, x0 x2 + x1 x3, and the like of the column. Sums may wrap on the way; the result
+// fits.
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
 
 struct WideProduct : QuadProduct {
-  static constexpr int kRows = 4, kVectors = 2;
+  static constexpr int kRows = 4, kVectors = kRegisters / 8;
   static constexpr int kInputBytes = 8, kWeightBytes = 2 * kUnitBytes;
   static constexpr bool kReadsPacked = false;
   struct Pairs {
@@ -17296,16 +17399,14 @@ struct WideProduct : QuadProduct {
     return {load_quads(from), load_quads(from + kUnitBytes)};
   }
   static TORSHQ_INLINE I32 add(I32 sum, const Pairs& x, const Pairs& w) {
-    return add_short_product(sum, {_mm256_add_epi16(x.first.raw, w.second.raw)},
-                             {_mm256_add_epi16(x.second.raw, w.first.raw)});
+    return add_short_product(sum, add_shorts(x.first, w.second), add_shorts(x.second, w.first));
   }
 };
 
 // The bytes of each quad, in the high halves of two pairs of 16 bits.
 TORSHQ_INLINE WideProduct::Pairs raised_pairs(I32 quads) {
   const I32 order = (lane_numbers() & splat(3)) * splat(0x04000400);
-  return {{_mm256_shuffle_epi8(quads.raw, (order + splat(0x018000FF)).raw)},
-          {_mm256_shuffle_epi8(quads.raw, (order + splat(0x038002FF)).raw)}};
+  return {shuffle_bytes(quads, order + splat(0x018000FF)), shuffle_bytes(quads, order + splat(0x038002FF))};
 }
 
 inline std::int32_t wide_row_term(const std::uint8_t* origin, Span<DepthRun> runs) {
@@ -17316,7 +17417,7 @@ inline std::int32_t wide_row_term(const std::uint8_t* origin, Span<DepthRun> run
       const int count = lanes_for(run.steps - done);
       const auto [first, second] =
           raised_pairs(to_bits(count == kLanes ? load(quads + done) : load_first(quads + done, count)));
-      term = add_short_product(term, {_mm256_srli_epi16(first.raw, 8)}, {_mm256_srli_epi16(second.raw, 8)});
+      term = add_short_product(term, unsigned_high_bytes(first), unsigned_high_bytes(second));
     }
   }
   std::int32_t lanes[kLanes];
@@ -17332,8 +17433,8 @@ inline InputRows widen_rows(const InputRows& rows, Span<DepthRun> runs, std::int
   const std::int64_t count = rows.origins[rows.count - 1] - first + last_run.offset + 4 * std::int64_t{last_run.steps};
   auto* const wide = scratch.take<std::uint16_t>(count);
   std::int64_t at = 0;
-  for (; at + 2 * kLanes <= count; at += 2 * kLanes) {
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(wide + at), _mm256_cvtepu8_epi16(load_128_bits(first + at)));
+  for (; at + 16 <= count; at += 16) {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(wide + at), _mm256_cvtepu8_epi16(avx2::load_128_bits(first + at)));
   }
   std::copy(first + at, first + count, wide + at);
   auto* const origins = scratch.take<const std::uint8_t*>(rows.count);
@@ -17353,7 +17454,7 @@ inline void widen_weights(const CodePanels& panels, std::uint8_t* weights, std::
     for (std::int64_t at = 0; at < stride; at += kUnitBytes) {
       prefetch_ahead(codes + at, kStreamAhead);
       const auto [high_first, high_second] = raised_pairs(load_quads(codes + at));
-      const I32 first{_mm256_srai_epi16(high_first.raw, 8)}, second{_mm256_srai_epi16(high_second.raw, 8)};
+      const I32 first = signed_high_bytes(high_first), second = signed_high_bytes(high_second);
       store(reinterpret_cast<std::int32_t*>(target + 2 * at), first);
       store(reinterpret_cast<std::int32_t*>(target + 2 * at + kUnitBytes), second);
       term = add_short_product(term, first, second);
@@ -17374,10 +17475,329 @@ inline void multiply_wide(const BlockProduct& block, const std::int32_t* row_ter
 }
 
 inline constexpr WideRoute kWideRoute = {widen_rows, widen_weights, multiply_wide};
-}  // namespace torshq::detail::avx2
-TORSHQ_END_TARGET
+
+#endif
+}  // namespace torshq::detail::portable
+#undef TORSHQ_IN_PORTABLE
+
+#if TORSHQ_NEON
+#define TORSHQ_IN_NEON
+namespace torshq::detail::neon {
+// Any 8-bit codes without VNNI, for products with enough rows to pay for widening both operands to 16 bits. Winograd's
+// inner product (1968) halves the multiplies: a quad gives (x0 + w2)(x2 + w0) + (x1 + w3)(x3 + w1), which is the wanted
+// sum plus a term of the row alone, x0 x2 + x1 x3, and the like of the column. Sums may wrap on the way; the result
+// fits.
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+struct WideProduct : QuadProduct {
+  static constexpr int kRows = 4, kVectors = kRegisters / 8;
+  static constexpr int kInputBytes = 8, kWeightBytes = 2 * kUnitBytes;
+  static constexpr bool kReadsPacked = false;
+  struct Pairs {
+    I32 first, second;
+  };
+  static TORSHQ_INLINE Pairs input(const std::uint8_t* from, int /*column*/) {
+    return {splat_quad(from), splat_quad(from + 4)};
+  }
+  static TORSHQ_INLINE Pairs weights(const std::uint8_t* from) {
+    return {load_quads(from), load_quads(from + kUnitBytes)};
+  }
+  static TORSHQ_INLINE I32 add(I32 sum, const Pairs& x, const Pairs& w) {
+    return add_short_product(sum, add_shorts(x.first, w.second), add_shorts(x.second, w.first));
+  }
+};
+
+// The bytes of each quad, in the high halves of two pairs of 16 bits.
+TORSHQ_INLINE WideProduct::Pairs raised_pairs(I32 quads) {
+  const I32 order = (lane_numbers() & splat(3)) * splat(0x04000400);
+  return {shuffle_bytes(quads, order + splat(0x018000FF)), shuffle_bytes(quads, order + splat(0x038002FF))};
+}
+
+inline std::int32_t wide_row_term(const std::uint8_t* origin, Span<DepthRun> runs) {
+  I32 term = splat(0);
+  for (const DepthRun& run : runs) {
+    const auto* const quads = reinterpret_cast<const float*>(origin + run.offset);
+    for (int done = 0; done < run.steps; done += kLanes) {
+      const int count = lanes_for(run.steps - done);
+      const auto [first, second] =
+          raised_pairs(to_bits(count == kLanes ? load(quads + done) : load_first(quads + done, count)));
+      term = add_short_product(term, unsigned_high_bytes(first), unsigned_high_bytes(second));
+    }
+  }
+  std::int32_t lanes[kLanes];
+  store(lanes, term);
+  std::int32_t sum = 0;
+  for (const std::int32_t lane : lanes) sum += lane;
+  return sum;
+}
+
+inline InputRows widen_rows(const InputRows& rows, Span<DepthRun> runs, std::int32_t* terms, Scratch& scratch) {
+  const std::uint8_t* const first = rows.origins[0];
+  const DepthRun& last_run = runs[runs.size() - 1];
+  const std::int64_t count = rows.origins[rows.count - 1] - first + last_run.offset + 4 * std::int64_t{last_run.steps};
+  auto* const wide = scratch.take<std::uint16_t>(count);
+  std::int64_t at = 0;
+  for (; at + 16 <= count; at += 16) {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(wide + at), _mm256_cvtepu8_epi16(avx2::load_128_bits(first + at)));
+  }
+  std::copy(first + at, first + count, wide + at);
+  auto* const origins = scratch.take<const std::uint8_t*>(rows.count);
+  for (std::int64_t row = 0; row < rows.count; ++row) {
+    origins[row] = reinterpret_cast<const std::uint8_t*>(wide + (rows.origins[row] - first));
+    terms[row] = wide_row_term(rows.origins[row], runs);
+  }
+  return {origins, rows.scales, rows.lifts, rows.step, rows.count};
+}
+
+inline void widen_weights(const CodePanels& panels, std::uint8_t* weights, std::int32_t* terms) {
+  const std::int64_t stride = panels.layout->codes_stride;
+  for (int column = 0; column < panels.count * kPanelRows; column += kLanes) {
+    const std::uint8_t* const codes = panels.codes + column_place(column, stride);
+    std::uint8_t* const target = weights + column_place(column, 2 * stride);
+    I32 term = splat(0);
+    for (std::int64_t at = 0; at < stride; at += kUnitBytes) {
+      prefetch_ahead(codes + at, kStreamAhead);
+      const auto [high_first, high_second] = raised_pairs(load_quads(codes + at));
+      const I32 first = signed_high_bytes(high_first), second = signed_high_bytes(high_second);
+      store(reinterpret_cast<std::int32_t*>(target + 2 * at), first);
+      store(reinterpret_cast<std::int32_t*>(target + 2 * at + kUnitBytes), second);
+      term = add_short_product(term, first, second);
+    }
+    store(terms + column, term);
+  }
+}
+
+inline void multiply_wide(const BlockProduct& block, const std::int32_t* row_terms, const std::int32_t* column_terms) {
+  multiply_integer_block<WideProduct>(block);
+  for (int column = 0; column < block.panels.count * kPanelRows; column += kLanes) {
+    const I32 column_term = load(column_terms + column);
+    std::int32_t* sums = block.sums + column;
+    for (std::int64_t row = 0, rows = block.rows.count; row < rows; ++row, sums += kBlockColumns) {
+      store(sums, load(sums) - splat(row_terms[row]) - column_term);
+    }
+  }
+}
+
+inline constexpr WideRoute kWideRoute = {widen_rows, widen_weights, multiply_wide};
+
+#endif
+}  // namespace torshq::detail::neon
+#undef TORSHQ_IN_NEON
 #endif
 
+#if TORSHQ_X86
+#define TORSHQ_IN_AVX2
+TORSHQ_BEGIN_AVX2
+namespace torshq::detail::avx2 {
+// Any 8-bit codes without VNNI, for products with enough rows to pay for widening both operands to 16 bits. Winograd's
+// inner product (1968) halves the multiplies: a quad gives (x0 + w2)(x2 + w0) + (x1 + w3)(x3 + w1), which is the wanted
+// sum plus a term of the row alone, x0 x2 + x1 x3, and the like of the column. Sums may wrap on the way; the result
+// fits.
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+struct WideProduct : QuadProduct {
+  static constexpr int kRows = 4, kVectors = kRegisters / 8;
+  static constexpr int kInputBytes = 8, kWeightBytes = 2 * kUnitBytes;
+  static constexpr bool kReadsPacked = false;
+  struct Pairs {
+    I32 first, second;
+  };
+  static TORSHQ_INLINE Pairs input(const std::uint8_t* from, int /*column*/) {
+    return {splat_quad(from), splat_quad(from + 4)};
+  }
+  static TORSHQ_INLINE Pairs weights(const std::uint8_t* from) {
+    return {load_quads(from), load_quads(from + kUnitBytes)};
+  }
+  static TORSHQ_INLINE I32 add(I32 sum, const Pairs& x, const Pairs& w) {
+    return add_short_product(sum, add_shorts(x.first, w.second), add_shorts(x.second, w.first));
+  }
+};
+
+// The bytes of each quad, in the high halves of two pairs of 16 bits.
+TORSHQ_INLINE WideProduct::Pairs raised_pairs(I32 quads) {
+  const I32 order = (lane_numbers() & splat(3)) * splat(0x04000400);
+  return {shuffle_bytes(quads, order + splat(0x018000FF)), shuffle_bytes(quads, order + splat(0x038002FF))};
+}
+
+inline std::int32_t wide_row_term(const std::uint8_t* origin, Span<DepthRun> runs) {
+  I32 term = splat(0);
+  for (const DepthRun& run : runs) {
+    const auto* const quads = reinterpret_cast<const float*>(origin + run.offset);
+    for (int done = 0; done < run.steps; done += kLanes) {
+      const int count = lanes_for(run.steps - done);
+      const auto [first, second] =
+          raised_pairs(to_bits(count == kLanes ? load(quads + done) : load_first(quads + done, count)));
+      term = add_short_product(term, unsigned_high_bytes(first), unsigned_high_bytes(second));
+    }
+  }
+  std::int32_t lanes[kLanes];
+  store(lanes, term);
+  std::int32_t sum = 0;
+  for (const std::int32_t lane : lanes) sum += lane;
+  return sum;
+}
+
+inline InputRows widen_rows(const InputRows& rows, Span<DepthRun> runs, std::int32_t* terms, Scratch& scratch) {
+  const std::uint8_t* const first = rows.origins[0];
+  const DepthRun& last_run = runs[runs.size() - 1];
+  const std::int64_t count = rows.origins[rows.count - 1] - first + last_run.offset + 4 * std::int64_t{last_run.steps};
+  auto* const wide = scratch.take<std::uint16_t>(count);
+  std::int64_t at = 0;
+  for (; at + 16 <= count; at += 16) {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(wide + at), _mm256_cvtepu8_epi16(avx2::load_128_bits(first + at)));
+  }
+  std::copy(first + at, first + count, wide + at);
+  auto* const origins = scratch.take<const std::uint8_t*>(rows.count);
+  for (std::int64_t row = 0; row < rows.count; ++row) {
+    origins[row] = reinterpret_cast<const std::uint8_t*>(wide + (rows.origins[row] - first));
+    terms[row] = wide_row_term(rows.origins[row], runs);
+  }
+  return {origins, rows.scales, rows.lifts, rows.step, rows.count};
+}
+
+inline void widen_weights(const CodePanels& panels, std::uint8_t* weights, std::int32_t* terms) {
+  const std::int64_t stride = panels.layout->codes_stride;
+  for (int column = 0; column < panels.count * kPanelRows; column += kLanes) {
+    const std::uint8_t* const codes = panels.codes + column_place(column, stride);
+    std::uint8_t* const target = weights + column_place(column, 2 * stride);
+    I32 term = splat(0);
+    for (std::int64_t at = 0; at < stride; at += kUnitBytes) {
+      prefetch_ahead(codes + at, kStreamAhead);
+      const auto [high_first, high_second] = raised_pairs(load_quads(codes + at));
+      const I32 first = signed_high_bytes(high_first), second = signed_high_bytes(high_second);
+      store(reinterpret_cast<std::int32_t*>(target + 2 * at), first);
+      store(reinterpret_cast<std::int32_t*>(target + 2 * at + kUnitBytes), second);
+      term = add_short_product(term, first, second);
+    }
+    store(terms + column, term);
+  }
+}
+
+inline void multiply_wide(const BlockProduct& block, const std::int32_t* row_terms, const std::int32_t* column_terms) {
+  multiply_integer_block<WideProduct>(block);
+  for (int column = 0; column < block.panels.count * kPanelRows; column += kLanes) {
+    const I32 column_term = load(column_terms + column);
+    std::int32_t* sums = block.sums + column;
+    for (std::int64_t row = 0, rows = block.rows.count; row < rows; ++row, sums += kBlockColumns) {
+      store(sums, load(sums) - splat(row_terms[row]) - column_term);
+    }
+  }
+}
+
+inline constexpr WideRoute kWideRoute = {widen_rows, widen_weights, multiply_wide};
+
+#endif
+}  // namespace torshq::detail::avx2
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX2
+
+#define TORSHQ_IN_AVX512
+TORSHQ_BEGIN_AVX512
+namespace torshq::detail::avx512 {
+// Any 8-bit codes without VNNI, for products with enough rows to pay for widening both operands to 16 bits. Winograd's
+// inner product (1968) halves the multiplies: a quad gives (x0 + w2)(x2 + w0) + (x1 + w3)(x3 + w1), which is the wanted
+// sum plus a term of the row alone, x0 x2 + x1 x3, and the like of the column. Sums may wrap on the way; the result
+// fits.
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+struct WideProduct : QuadProduct {
+  static constexpr int kRows = 4, kVectors = kRegisters / 8;
+  static constexpr int kInputBytes = 8, kWeightBytes = 2 * kUnitBytes;
+  static constexpr bool kReadsPacked = false;
+  struct Pairs {
+    I32 first, second;
+  };
+  static TORSHQ_INLINE Pairs input(const std::uint8_t* from, int /*column*/) {
+    return {splat_quad(from), splat_quad(from + 4)};
+  }
+  static TORSHQ_INLINE Pairs weights(const std::uint8_t* from) {
+    return {load_quads(from), load_quads(from + kUnitBytes)};
+  }
+  static TORSHQ_INLINE I32 add(I32 sum, const Pairs& x, const Pairs& w) {
+    return add_short_product(sum, add_shorts(x.first, w.second), add_shorts(x.second, w.first));
+  }
+};
+
+// The bytes of each quad, in the high halves of two pairs of 16 bits.
+TORSHQ_INLINE WideProduct::Pairs raised_pairs(I32 quads) {
+  const I32 order = (lane_numbers() & splat(3)) * splat(0x04000400);
+  return {shuffle_bytes(quads, order + splat(0x018000FF)), shuffle_bytes(quads, order + splat(0x038002FF))};
+}
+
+inline std::int32_t wide_row_term(const std::uint8_t* origin, Span<DepthRun> runs) {
+  I32 term = splat(0);
+  for (const DepthRun& run : runs) {
+    const auto* const quads = reinterpret_cast<const float*>(origin + run.offset);
+    for (int done = 0; done < run.steps; done += kLanes) {
+      const int count = lanes_for(run.steps - done);
+      const auto [first, second] =
+          raised_pairs(to_bits(count == kLanes ? load(quads + done) : load_first(quads + done, count)));
+      term = add_short_product(term, unsigned_high_bytes(first), unsigned_high_bytes(second));
+    }
+  }
+  std::int32_t lanes[kLanes];
+  store(lanes, term);
+  std::int32_t sum = 0;
+  for (const std::int32_t lane : lanes) sum += lane;
+  return sum;
+}
+
+inline InputRows widen_rows(const InputRows& rows, Span<DepthRun> runs, std::int32_t* terms, Scratch& scratch) {
+  const std::uint8_t* const first = rows.origins[0];
+  const DepthRun& last_run = runs[runs.size() - 1];
+  const std::int64_t count = rows.origins[rows.count - 1] - first + last_run.offset + 4 * std::int64_t{last_run.steps};
+  auto* const wide = scratch.take<std::uint16_t>(count);
+  std::int64_t at = 0;
+  for (; at + 16 <= count; at += 16) {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(wide + at), _mm256_cvtepu8_epi16(avx2::load_128_bits(first + at)));
+  }
+  std::copy(first + at, first + count, wide + at);
+  auto* const origins = scratch.take<const std::uint8_t*>(rows.count);
+  for (std::int64_t row = 0; row < rows.count; ++row) {
+    origins[row] = reinterpret_cast<const std::uint8_t*>(wide + (rows.origins[row] - first));
+    terms[row] = wide_row_term(rows.origins[row], runs);
+  }
+  return {origins, rows.scales, rows.lifts, rows.step, rows.count};
+}
+
+inline void widen_weights(const CodePanels& panels, std::uint8_t* weights, std::int32_t* terms) {
+  const std::int64_t stride = panels.layout->codes_stride;
+  for (int column = 0; column < panels.count * kPanelRows; column += kLanes) {
+    const std::uint8_t* const codes = panels.codes + column_place(column, stride);
+    std::uint8_t* const target = weights + column_place(column, 2 * stride);
+    I32 term = splat(0);
+    for (std::int64_t at = 0; at < stride; at += kUnitBytes) {
+      prefetch_ahead(codes + at, kStreamAhead);
+      const auto [high_first, high_second] = raised_pairs(load_quads(codes + at));
+      const I32 first = signed_high_bytes(high_first), second = signed_high_bytes(high_second);
+      store(reinterpret_cast<std::int32_t*>(target + 2 * at), first);
+      store(reinterpret_cast<std::int32_t*>(target + 2 * at + kUnitBytes), second);
+      term = add_short_product(term, first, second);
+    }
+    store(terms + column, term);
+  }
+}
+
+inline void multiply_wide(const BlockProduct& block, const std::int32_t* row_terms, const std::int32_t* column_terms) {
+  multiply_integer_block<WideProduct>(block);
+  for (int column = 0; column < block.panels.count * kPanelRows; column += kLanes) {
+    const I32 column_term = load(column_terms + column);
+    std::int32_t* sums = block.sums + column;
+    for (std::int64_t row = 0, rows = block.rows.count; row < rows; ++row, sums += kBlockColumns) {
+      store(sums, load(sums) - splat(row_terms[row]) - column_term);
+    }
+  }
+}
+
+inline constexpr WideRoute kWideRoute = {widen_rows, widen_weights, multiply_wide};
+
+#endif
+}  // namespace torshq::detail::avx512
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX512
+#endif
+
+#undef TORSHQ_KERNEL_TEXT
 #define TORSHQ_KERNEL_TEXT "cpu/integer/levels.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
 // and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
@@ -18014,21 +18434,22 @@ template <class Route>
 inline constexpr BlockRoute kBlockRoute = {multiply_integer_block<Route>, Route::kNibbleSteps};
 
 template <class Any, class Safe, class Low, const WideRoute* kWide = nullptr>
-inline constexpr IntegerKernels kIntegerKernelsOf = {Any::kNeutral,
-                                                     kBlockRoute<Any>,
-                                                     kBlockRoute<Safe>,
-                                                     kBlockRoute<Low>,
-                                                     kBlockRoute<ChannelProduct<Any::kNeutral>>,
-                                                     expand_fields,
-                                                     spread_taps,
-                                                     multiply_packed_fields<Low>,
-                                                     subtract_weight_zeros,
-                                                     finish_integer_block,
-                                                     expand_levels,
-                                                     multiply_levels<Any>,
-                                                     kWide};
+inline constexpr IntegerKernels kIntegerKernelsOf = {
+    Any::kNeutral,
+    kBlockRoute<Any>,
+    kBlockRoute<Safe>,
+    kBlockRoute<Low>,
+    kBlockRoute<ChannelProduct<Any::kNeutral, typename Any::ShortRoute>>,
+    expand_fields,
+    spread_taps,
+    multiply_packed_fields<Low>,
+    subtract_weight_zeros,
+    finish_integer_block,
+    expand_levels,
+    multiply_levels<Any>,
+    kWide};
 
-#if defined(TORSHQ_IN_AVX2)
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
 inline constexpr IntegerKernels kIntegerKernels = kIntegerKernelsOf<AnyCodes, PairSafe, LowBit, &kWideRoute>;
 #else
 inline constexpr IntegerKernels kIntegerKernels = kIntegerKernelsOf<AnyCodes, PairSafe, LowBit>;
@@ -18170,21 +18591,22 @@ template <class Route>
 inline constexpr BlockRoute kBlockRoute = {multiply_integer_block<Route>, Route::kNibbleSteps};
 
 template <class Any, class Safe, class Low, const WideRoute* kWide = nullptr>
-inline constexpr IntegerKernels kIntegerKernelsOf = {Any::kNeutral,
-                                                     kBlockRoute<Any>,
-                                                     kBlockRoute<Safe>,
-                                                     kBlockRoute<Low>,
-                                                     kBlockRoute<ChannelProduct<Any::kNeutral>>,
-                                                     expand_fields,
-                                                     spread_taps,
-                                                     multiply_packed_fields<Low>,
-                                                     subtract_weight_zeros,
-                                                     finish_integer_block,
-                                                     expand_levels,
-                                                     multiply_levels<Any>,
-                                                     kWide};
+inline constexpr IntegerKernels kIntegerKernelsOf = {
+    Any::kNeutral,
+    kBlockRoute<Any>,
+    kBlockRoute<Safe>,
+    kBlockRoute<Low>,
+    kBlockRoute<ChannelProduct<Any::kNeutral, typename Any::ShortRoute>>,
+    expand_fields,
+    spread_taps,
+    multiply_packed_fields<Low>,
+    subtract_weight_zeros,
+    finish_integer_block,
+    expand_levels,
+    multiply_levels<Any>,
+    kWide};
 
-#if defined(TORSHQ_IN_AVX2)
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
 inline constexpr IntegerKernels kIntegerKernels = kIntegerKernelsOf<AnyCodes, PairSafe, LowBit, &kWideRoute>;
 #else
 inline constexpr IntegerKernels kIntegerKernels = kIntegerKernelsOf<AnyCodes, PairSafe, LowBit>;
@@ -18328,21 +18750,22 @@ template <class Route>
 inline constexpr BlockRoute kBlockRoute = {multiply_integer_block<Route>, Route::kNibbleSteps};
 
 template <class Any, class Safe, class Low, const WideRoute* kWide = nullptr>
-inline constexpr IntegerKernels kIntegerKernelsOf = {Any::kNeutral,
-                                                     kBlockRoute<Any>,
-                                                     kBlockRoute<Safe>,
-                                                     kBlockRoute<Low>,
-                                                     kBlockRoute<ChannelProduct<Any::kNeutral>>,
-                                                     expand_fields,
-                                                     spread_taps,
-                                                     multiply_packed_fields<Low>,
-                                                     subtract_weight_zeros,
-                                                     finish_integer_block,
-                                                     expand_levels,
-                                                     multiply_levels<Any>,
-                                                     kWide};
+inline constexpr IntegerKernels kIntegerKernelsOf = {
+    Any::kNeutral,
+    kBlockRoute<Any>,
+    kBlockRoute<Safe>,
+    kBlockRoute<Low>,
+    kBlockRoute<ChannelProduct<Any::kNeutral, typename Any::ShortRoute>>,
+    expand_fields,
+    spread_taps,
+    multiply_packed_fields<Low>,
+    subtract_weight_zeros,
+    finish_integer_block,
+    expand_levels,
+    multiply_levels<Any>,
+    kWide};
 
-#if defined(TORSHQ_IN_AVX2)
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
 inline constexpr IntegerKernels kIntegerKernels = kIntegerKernelsOf<AnyCodes, PairSafe, LowBit, &kWideRoute>;
 #else
 inline constexpr IntegerKernels kIntegerKernels = kIntegerKernelsOf<AnyCodes, PairSafe, LowBit>;
@@ -18485,21 +18908,22 @@ template <class Route>
 inline constexpr BlockRoute kBlockRoute = {multiply_integer_block<Route>, Route::kNibbleSteps};
 
 template <class Any, class Safe, class Low, const WideRoute* kWide = nullptr>
-inline constexpr IntegerKernels kIntegerKernelsOf = {Any::kNeutral,
-                                                     kBlockRoute<Any>,
-                                                     kBlockRoute<Safe>,
-                                                     kBlockRoute<Low>,
-                                                     kBlockRoute<ChannelProduct<Any::kNeutral>>,
-                                                     expand_fields,
-                                                     spread_taps,
-                                                     multiply_packed_fields<Low>,
-                                                     subtract_weight_zeros,
-                                                     finish_integer_block,
-                                                     expand_levels,
-                                                     multiply_levels<Any>,
-                                                     kWide};
+inline constexpr IntegerKernels kIntegerKernelsOf = {
+    Any::kNeutral,
+    kBlockRoute<Any>,
+    kBlockRoute<Safe>,
+    kBlockRoute<Low>,
+    kBlockRoute<ChannelProduct<Any::kNeutral, typename Any::ShortRoute>>,
+    expand_fields,
+    spread_taps,
+    multiply_packed_fields<Low>,
+    subtract_weight_zeros,
+    finish_integer_block,
+    expand_levels,
+    multiply_levels<Any>,
+    kWide};
 
-#if defined(TORSHQ_IN_AVX2)
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
 inline constexpr IntegerKernels kIntegerKernels = kIntegerKernelsOf<AnyCodes, PairSafe, LowBit, &kWideRoute>;
 #else
 inline constexpr IntegerKernels kIntegerKernels = kIntegerKernelsOf<AnyCodes, PairSafe, LowBit>;
@@ -19224,9 +19648,13 @@ TORSHQ_END_TARGET
 namespace torshq::detail {
 
 IntegerKernels active_integer_kernels() {
+#if TORSHQ_X86
+  using Evex = avx512::EvexDotProduct;
+  if (active_isa() == Isa::avx512) return avx512::kIntegerKernelsOf<Evex, Evex, Evex>;
+#endif
 #if TORSHQ_AVX_VNNI
-  using Dot = avx2::VexDotProduct;
-  if (active_isa() == Isa::avx_vnni) return avx2::kIntegerKernelsOf<Dot, Dot, Dot>;
+  using Vex = avx2::VexDotProduct;
+  if (active_isa() == Isa::avx_vnni) return avx2::kIntegerKernelsOf<Vex, Vex, Vex>;
 #elif TORSHQ_NEON
   using Dot = neon::SignedDotProduct;
   if (active_isa() == Isa::neon_dot) return neon::kIntegerKernelsOf<Dot, Dot, Dot>;
@@ -19277,7 +19705,7 @@ BlockGrid::Task BlockGrid::operator[](std::int64_t index) const {
 #endif  // cpu/integer/block_kernels.cpp
 
 // ---- cpu/integer/integer_layer.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(23)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(24)
 // An integer layer is a product of input rows and weight columns. A task takes some rows through some blocks of
 // columns, a strip of rows at a time, so that the sums are still in the nearest cache when the epilogue reads them.
 
@@ -20203,7 +20631,7 @@ void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call) {
 #endif  // cpu/integer/weight_only_layer.cpp
 
 // ---- cpu/isa/isa.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
 
 #if TORSHQ_X86 && defined(_MSC_VER) && !defined(__clang__)
 #include <intrin.h>
@@ -20215,7 +20643,8 @@ namespace torshq {
 namespace detail {
 namespace {
 
-constexpr const char* kIsaNames[] = {"portable", "neon", "neon_dot", "avx2", "avx_vnni", "avx512"};
+constexpr const char* kIsaNames[] = {"portable", "neon",      "neon_dot", "neon_i8mm", "avx2",
+                                     "avx_vnni", "avx512_bw", "amx",      "avx512"};
 constexpr unsigned kIsaCount = sizeof kIsaNames / sizeof kIsaNames[0];
 
 constexpr unsigned isa_bit(Isa isa) { return 1U << static_cast<unsigned>(isa); }
@@ -20259,9 +20688,9 @@ unsigned detect_vector_isas() {
   if (!has(saved, kYmmState) || !has(features.ebx, kAvx2)) return 0;
   unsigned found = isa_bit(Isa::avx2);
   if (features.eax >= 1 && has(read_cpuid(7, 1).eax, kAvxVnni)) found |= isa_bit(Isa::avx_vnni);
-  if (has(saved, kZmmState) && has(features.ebx, kAvx512FDqBwVl) && has(features.ecx, kAvx512Vnni)) {
-    found |= isa_bit(Isa::avx512);
-  }
+  if (!has(saved, kZmmState) || !has(features.ebx, kAvx512FDqBwVl)) return found;
+  found |= isa_bit(Isa::avx512_bw);
+  if (has(features.ecx, kAvx512Vnni)) found |= isa_bit(Isa::avx512);
   return found;
 }
 #elif TORSHQ_NEON
@@ -20557,7 +20986,7 @@ void run_exact_folds(const Map& map, const MapPlan& plan, const Team& team) {
 #endif  // cpu/map/exact_fold.cpp
 
 // ---- cpu/map/fold.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(29)
 // Maps with folded outputs. The order of a sum depends on the three extents alone, not on threads or instruction set.
 //
 // A block holds as many whole rows of `inner` as fit, or a strip of one long row. Up to kBlocksPerRound blocks are
@@ -22386,7 +22815,7 @@ void add_to_doubles(double* totals, const float* terms, int count, int period) {
 #endif  // cpu/map/loops.cpp
 
 // ---- cpu/map/map.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(31)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(32)
 
 namespace torshq::detail {
 namespace {
@@ -22519,7 +22948,7 @@ void run_map(const Map& map, const KernelCall& call) {
 #endif  // cpu/map/map.cpp
 
 // ---- cpu/map/plan.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(32)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(33)
 
 namespace torshq::detail {
 namespace {
@@ -25492,7 +25921,7 @@ class BlockCache : Pinned {
 #endif  // plan/block_cache.hpp
 
 // ---- plan/block_cache.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(39)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(40)
 
 namespace torshq::detail {
 namespace {
@@ -26037,7 +26466,7 @@ void optimize_with_state(FrozenDraft& frozen, const std::vector<CarriedState>& s
 #endif  // plan/carried_state.cpp
 
 // ---- plan/devices.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(40)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(41)
 
 namespace torshq {
 namespace detail {
@@ -27279,7 +27708,7 @@ void GraphMutex::refuse_orphan() {
 #endif  // plan/lock.cpp
 
 // ---- plan/modes.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(43)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(44)
 
 namespace torshq {
 

@@ -1,6 +1,6 @@
 // Prints what one core can do at most, from registers alone: f32 GFLOP/s, then 8-bit GOP/s.
 //
-//   ceiling avx512|avx_vnni|avx2
+//   ceiling avx512|avx512_bw|avx_vnni|avx2
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -22,8 +22,10 @@ namespace {
 #define FMA_256(n) "vfmadd231ps %%ymm14, %%ymm15, %%ymm" #n "\n"
 #define DOT_512(n) "vpdpbusd %%zmm14, %%zmm15, %%zmm" #n "\n"
 #define DOT_256(n) "%{vex%} vpdpbusd %%ymm14, %%ymm15, %%ymm" #n "\n"
-#define PAIRS_256(n) \
-  "vpmaddubsw %%ymm14, %%ymm15, %%ymm12\nvpmaddwd %%ymm13, %%ymm12, %%ymm12\nvpaddd %%ymm12, %%ymm" #n ", %%ymm" #n "\n"
+#define PAIRS(v, n) \
+  "vpmaddubsw " v "14, " v "15, " v "12\nvpmaddwd " v "13, " v "12, " v "12\nvpaddd " v "12, " v #n ", " v #n "\n"
+#define PAIRS_512(n) PAIRS("%%zmm", n)
+#define PAIRS_256(n) PAIRS("%%ymm", n)
 
 double best_rate(int operations_per_step, void (*loop)(long rounds)) {
   constexpr long kRounds = 2'000'000;
@@ -38,9 +40,10 @@ double best_rate(int operations_per_step, void (*loop)(long rounds)) {
 }
 
 void print_rates(const std::string& isa) {
-  if (isa == "avx512") {
+  if (isa == "avx512" || isa == "avx512_bw") {
     std::printf("%f %f\n", best_rate(32, [](long rounds) { RUN(FMA_512); }),
-                best_rate(128, [](long rounds) { RUN(DOT_512); }));
+                isa == "avx512" ? best_rate(128, [](long rounds) { RUN(DOT_512); })
+                                : best_rate(128, [](long rounds) { RUN(PAIRS_512); }));
   } else if (isa == "avx2" || isa == "avx_vnni") {
     std::printf("%f %f\n", best_rate(16, [](long rounds) { RUN(FMA_256); }),
                 isa == "avx2" ? best_rate(64, [](long rounds) { RUN(PAIRS_256); })

@@ -5,28 +5,14 @@
 #include "cpu/isa/vector.hpp"
 #include "kernels/levels.hpp"
 
-// Older compilers come with assemblers that do not know AVX-VNNI; such a processor then runs AVX2's routes.
-#if TORSHQ_X86 && (defined(__clang__) ? __clang_major__ >= 13 : (__GNUC__ >= 12 || _MSC_VER >= 1930))
-#define TORSHQ_AVX_VNNI 1
-#else
-#define TORSHQ_AVX_VNNI 0
-#endif
-
 #define TORSHQ_KERNEL_TEXT "cpu/integer/byte_products.inc"
 #include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/integer/block_epilogue.inc"
 #include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/integer/tiles.inc"
 #include "cpu/isa/each.inc"
-
-#if TORSHQ_X86
-TORSHQ_BEGIN_AVX2
-namespace torshq::detail::avx2 {
-#include "cpu/integer/wide_products.inc"
-}  // namespace torshq::detail::avx2
-TORSHQ_END_TARGET
-#endif
-
+#define TORSHQ_KERNEL_TEXT "cpu/integer/wide_products.inc"
+#include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/integer/levels.inc"
 #include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/integer/block_products.inc"
@@ -37,9 +23,13 @@ TORSHQ_END_TARGET
 namespace torshq::detail {
 
 IntegerKernels active_integer_kernels() {
+#if TORSHQ_X86
+  using Evex = avx512::EvexDotProduct;
+  if (active_isa() == Isa::avx512) return avx512::kIntegerKernelsOf<Evex, Evex, Evex>;
+#endif
 #if TORSHQ_AVX_VNNI
-  using Dot = avx2::VexDotProduct;
-  if (active_isa() == Isa::avx_vnni) return avx2::kIntegerKernelsOf<Dot, Dot, Dot>;
+  using Vex = avx2::VexDotProduct;
+  if (active_isa() == Isa::avx_vnni) return avx2::kIntegerKernelsOf<Vex, Vex, Vex>;
 #elif TORSHQ_NEON
   using Dot = neon::SignedDotProduct;
   if (active_isa() == Isa::neon_dot) return neon::kIntegerKernelsOf<Dot, Dot, Dot>;

@@ -129,21 +129,22 @@ template <class Route>
 inline constexpr BlockRoute kBlockRoute = {multiply_integer_block<Route>, Route::kNibbleSteps};
 
 template <class Any, class Safe, class Low, const WideRoute* kWide = nullptr>
-inline constexpr IntegerKernels kIntegerKernelsOf = {Any::kNeutral,
-                                                     kBlockRoute<Any>,
-                                                     kBlockRoute<Safe>,
-                                                     kBlockRoute<Low>,
-                                                     kBlockRoute<ChannelProduct<Any::kNeutral>>,
-                                                     expand_fields,
-                                                     spread_taps,
-                                                     multiply_packed_fields<Low>,
-                                                     subtract_weight_zeros,
-                                                     finish_integer_block,
-                                                     expand_levels,
-                                                     multiply_levels<Any>,
-                                                     kWide};
+inline constexpr IntegerKernels kIntegerKernelsOf = {
+    Any::kNeutral,
+    kBlockRoute<Any>,
+    kBlockRoute<Safe>,
+    kBlockRoute<Low>,
+    kBlockRoute<ChannelProduct<Any::kNeutral, typename Any::ShortRoute>>,
+    expand_fields,
+    spread_taps,
+    multiply_packed_fields<Low>,
+    subtract_weight_zeros,
+    finish_integer_block,
+    expand_levels,
+    multiply_levels<Any>,
+    kWide};
 
-#if defined(TORSHQ_IN_AVX2)
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
 inline constexpr IntegerKernels kIntegerKernels = kIntegerKernelsOf<AnyCodes, PairSafe, LowBit, &kWideRoute>;
 #else
 inline constexpr IntegerKernels kIntegerKernels = kIntegerKernelsOf<AnyCodes, PairSafe, LowBit>;

@@ -63,104 +63,128 @@ TORSHQ_INLINE std::int64_t stream_lead(std::int64_t panel_bytes) {
   return panel_bytes <= 12 * kStreamAhead ? kBlockPanels * panel_bytes : kStreamAhead;
 }
 
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+#if defined(TORSHQ_IN_AVX512)
+#define TORSHQ_X86_INTRINSIC(name) _mm512_##name
+#else
+#define TORSHQ_X86_INTRINSIC(name) _mm256_##name
+#endif
+// A lane as two shorts. The products of unsigned and signed bytes are added in pairs, and saturate.
+TORSHQ_INLINE I32 byte_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(maddubs_epi16)(x.raw, w.raw)}; }
+TORSHQ_INLINE I32 short_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(madd_epi16)(x.raw, w.raw)}; }
+TORSHQ_INLINE I32 add_shorts(I32 a, I32 b) { return {TORSHQ_X86_INTRINSIC(add_epi16)(a.raw, b.raw)}; }
+TORSHQ_INLINE I32 raise_low_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(slli_epi16)(a.raw, 8)}; }
+TORSHQ_INLINE I32 unsigned_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srli_epi16)(a.raw, 8)}; }
+TORSHQ_INLINE I32 signed_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srai_epi16)(a.raw, 8)}; }
+TORSHQ_INLINE I32 shuffle_bytes(I32 a, I32 order) { return {TORSHQ_X86_INTRINSIC(shuffle_epi8)(a.raw, order.raw)}; }
+#undef TORSHQ_X86_INTRINSIC
+
+// GCC would regroup a chain of additions, or copy each sum once a step, so it is told which register to add to.
+#if defined(__GNUC__) && !defined(__clang__)
+TORSHQ_INLINE I32 add_in_place(I32 sum, I32 term) {
+  __asm__("vpaddd {%1, %0, %0|%0, %0, %1}" : "+v"(sum.raw) : "v"(term.raw));
+  return sum;
+}
+TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, I32 term) {
+  __asm__("vpaddw {%1, %0, %0|%0, %0, %1}" : "+v"(sum.raw) : "v"(term.raw));
+  return sum;
+}
+#else
+TORSHQ_INLINE I32 add_in_place(I32 sum, I32 term) { return sum + term; }
+TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, I32 term) { return add_shorts(sum, term); }
+#endif
+
+TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) { return add_in_place(sum, short_pair_products(x, w)); }
+
+#else
+
+TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) { return sum + x * w; }
+
+#endif
+
+struct ShortProduct {
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return add_short_product(sum, x, w); }
+};
+
 struct QuadProduct {
+  using ShortRoute = ShortProduct;  // add_short_product, as fast as it goes on a processor that has this route
   static constexpr std::int64_t kNibbleSteps = kSpanQuads;
   static constexpr std::uint8_t kNeutral = 0;
   static constexpr int kInputBytes = 4, kWeightBytes = kUnitBytes;  // of one step
   static constexpr bool kReadsPacked = true, kKeepsTotals = false;
+  static constexpr bool kMayKeepTotals = false;  // worth its code only where a step is one instruction
   static TORSHQ_INLINE I32 input(const std::uint8_t* from, int /*column*/) { return splat_quad(from); }
   static TORSHQ_INLINE I32 weights(const std::uint8_t* from) { return load_quads(from); }
   static TORSHQ_INLINE I32 widened(I32 sum) { return sum; }
 };
 
-#if defined(TORSHQ_IN_AVX512)
-
-struct AnyCodes : QuadProduct {
-  static constexpr int kRows = 6, kVectors = 4;
-  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
-#if defined(__GNUC__) && !defined(__clang__)
-    __asm__("vpdpbusd {%2, %1, %0|%0, %1, %2}"
-            : "+v"(sum.raw)
-            : "v"(x.raw), "v"(w.raw));  // GCC would copy each sum twice
-    return sum;
-#else
-    return {_mm512_dpbusd_epi32(sum.raw, x.raw, w.raw)};
-#endif
-  }
-};
-using PairSafe = AnyCodes;
-using LowBit = AnyCodes;
-
-TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) {
-#if defined(__GNUC__) && !defined(__clang__)
-  __asm__("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(x.raw), "v"(w.raw));
-  return sum;
-#else
-  return {_mm512_dpwssd_epi32(sum.raw, x.raw, w.raw)};
-#endif
-}
-
-#elif defined(TORSHQ_IN_AVX2)
-
-// GCC would regroup a chain of additions, or copy each sum once a step, so it is told which register to add to.
-#if defined(__GNUC__) && !defined(__clang__)
-TORSHQ_INLINE I32 add_in_place(I32 sum, __m256i term) {
-  __asm__("vpaddd {%1, %0, %0|%0, %0, %1}" : "+x"(sum.raw) : "x"(term));
-  return sum;
-}
-TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, __m256i term) {
-  __asm__("vpaddw {%1, %0, %0|%0, %0, %1}" : "+x"(sum.raw) : "x"(term));
-  return sum;
-}
-#else
-TORSHQ_INLINE I32 add_in_place(I32 sum, __m256i term) { return {_mm256_add_epi32(sum.raw, term)}; }
-TORSHQ_INLINE I32 add_shorts_in_place(I32 sum, __m256i term) { return {_mm256_add_epi16(sum.raw, term)}; }
-#endif
-
-TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) {
-  return add_in_place(sum, _mm256_madd_epi16(x.raw, w.raw));
-}
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
 
 // The byte multiply-add saturates at 16 bits, which pair-safe codes never reach: 255 * 128 < 2^15.
 struct PairSafe : QuadProduct {
-  static constexpr int kRows = 4, kVectors = 2;
+  static constexpr int kRows = 4, kVectors = kRegisters / 8;
   static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
-    return add_short_product(sum, {_mm256_maddubs_epi16(x.raw, w.raw)}, splat(0x00010001));
+    return add_short_product(sum, byte_pair_products(x, w), splat(0x00010001));
   }
 };
 
 // Sums stay in 16 bits for eight steps: 8 * 2 * 255 * 8 < 2^15.
 struct LowBit : QuadProduct {
-  static constexpr int kRows = 6, kVectors = 2;
+  static constexpr int kRows = kRegisters == 32 ? 4 : 6, kVectors = kRegisters / 8;
   static constexpr std::int64_t kNibbleSteps = 8;
   static constexpr bool kReadsPacked = false;
-  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
-    return add_shorts_in_place(sum, _mm256_maddubs_epi16(x.raw, w.raw));
-  }
-  static TORSHQ_INLINE I32 widened(I32 sum) { return {_mm256_madd_epi16(sum.raw, splat(0x00010001).raw)}; }
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return add_shorts_in_place(sum, byte_pair_products(x, w)); }
+  static TORSHQ_INLINE I32 widened(I32 sum) { return short_pair_products(sum, splat(0x00010001)); }
 };
 
 // The even bytes and the odd ones, each in 16 bits.
 struct AnyCodes : QuadProduct {
-  static constexpr int kRows = 4, kVectors = 2;
+  static constexpr int kRows = 4, kVectors = kRegisters / 8;
   struct Halves {
     I32 even, odd;
   };
   static TORSHQ_INLINE Halves input(const std::uint8_t* from, int /*column*/) {
     const I32 x = splat_quad(from);
-    return {x & splat(0x00FF00FF), {_mm256_srli_epi16(x.raw, 8)}};
+    return {x & splat(0x00FF00FF), unsigned_high_bytes(x)};
   }
   static TORSHQ_INLINE Halves weights(const std::uint8_t* from) {
-    const __m256i w = load_quads(from).raw;
-    return {{_mm256_srai_epi16(_mm256_slli_epi16(w, 8), 8)}, {_mm256_srai_epi16(w, 8)}};
+    const I32 w = load_quads(from);
+    return {signed_high_bytes(raise_low_bytes(w)), signed_high_bytes(w)};
   }
   static TORSHQ_INLINE I32 add(I32 sum, const Halves& x, const Halves& w) {
     return add_short_product(add_short_product(sum, x.even, w.even), x.odd, w.odd);
   }
 };
 
-#if TORSHQ_AVX_VNNI
-// In assembly, so that it can be inlined into code that is compiled for AVX2 alone.
+// VNNI is in assembly, so that it can be inlined into code that is compiled without it. Only templates of these routes
+// may use it: CI looks for their names on every function that holds one of its instructions.
+#if defined(TORSHQ_IN_AVX512)
+struct EvexShortDotProduct {
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
+#if defined(__GNUC__) || defined(__clang__)
+    __asm__("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(x.raw), "v"(w.raw));
+    return sum;
+#else
+    return {_mm512_dpwssd_epi32(sum.raw, x.raw, w.raw)};
+#endif
+  }
+};
+
+struct EvexDotProduct : QuadProduct {
+  using ShortRoute = EvexShortDotProduct;
+  static constexpr int kRows = 6, kVectors = 4;
+  static constexpr bool kMayKeepTotals = true;
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
+#if defined(__GNUC__) || defined(__clang__)
+    __asm__("vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+v"(sum.raw) : "v"(x.raw), "v"(w.raw));
+    return sum;
+#else
+    return {_mm512_dpbusd_epi32(sum.raw, x.raw, w.raw)};
+#endif
+  }
+};
+#elif TORSHQ_AVX_VNNI
 struct VexDotProduct : QuadProduct {
   static constexpr int kRows = 6, kVectors = 2;
   static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
@@ -175,8 +199,6 @@ struct VexDotProduct : QuadProduct {
 #endif
 
 #else
-
-TORSHQ_INLINE I32 add_short_product(I32 sum, I32 x, I32 w) { return sum + x * w; }
 
 struct AnyCodes : QuadProduct {
   static constexpr int kRows = 3, kVectors = 2;
@@ -209,6 +231,7 @@ using LowBit = AnyCodes;
 struct SignedDotProduct : QuadProduct {
   static constexpr int kRows = 4, kVectors = 4;
   static constexpr std::uint8_t kNeutral = 0x80;
+  static constexpr bool kMayKeepTotals = true;
   static TORSHQ_INLINE I32 input(const std::uint8_t* from, int /*column*/) {
     return splat_quad(from) ^ splat_byte(kNeutral);
   }
@@ -219,7 +242,7 @@ struct SignedDotProduct : QuadProduct {
 #endif
 
 // A depthwise convolution's step: each lane has its own activation, and one code less its zero point.
-template <int kNeutralByte>
+template <int kNeutralByte, class Shorts>
 struct ChannelProduct : QuadProduct {
   static constexpr int kRows = 4, kVectors = kRegisters / 8;
   static constexpr std::int64_t kNibbleSteps = 4 * kSpanQuads;
@@ -227,7 +250,7 @@ struct ChannelProduct : QuadProduct {
   static TORSHQ_INLINE I32 input(const std::uint8_t* from, int column) {
     return load(from + column) - splat(kNeutralByte);
   }
-  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return add_short_product(sum, x, w); }
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) { return Shorts::add(sum, x, w); }
 };
 
 // Where there are registers enough, a tile of half the width keeps the totals of its groups in them too.

@@ -195,7 +195,7 @@ void multiply_integer_columns(const BlockProduct& block, int column) {
 template <class Route>
 void multiply_integer_block(const BlockProduct& block) {
   constexpr bool kIsDot = Route::kInputBytes == 4 && Route::kReadsPacked;
-  if constexpr (kIsDot && kRegisters == 32) {
+  if constexpr (Route::kMayKeepTotals) {
     if (block.totals != nullptr && block.rows.count > 2)
       return multiply_integer_columns<KeepingTotals<Route>>(block, 0);
   }

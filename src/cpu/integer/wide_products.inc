@@ -1,9 +1,11 @@
-// Any 8-bit codes on AVX2, for products with enough rows to pay for widening both operands to 16 bits. Winograd's inner
-// product (1968) halves the multiplies: a quad gives (x0 + w2)(x2 + w0) + (x1 + w3)(x3 + w1), which is the wanted sum
-// plus a term of the row alone, x0 x2 + x1 x3, and the like of the column. Sums may wrap on the way; the result fits.
+// Any 8-bit codes without VNNI, for products with enough rows to pay for widening both operands to 16 bits. Winograd's
+// inner product (1968) halves the multiplies: a quad gives (x0 + w2)(x2 + w0) + (x1 + w3)(x3 + w1), which is the wanted
+// sum plus a term of the row alone, x0 x2 + x1 x3, and the like of the column. Sums may wrap on the way; the result
+// fits.
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
 
 struct WideProduct : QuadProduct {
-  static constexpr int kRows = 4, kVectors = 2;
+  static constexpr int kRows = 4, kVectors = kRegisters / 8;
   static constexpr int kInputBytes = 8, kWeightBytes = 2 * kUnitBytes;
   static constexpr bool kReadsPacked = false;
   struct Pairs {
@@ -16,16 +18,14 @@ struct WideProduct : QuadProduct {
     return {load_quads(from), load_quads(from + kUnitBytes)};
   }
   static TORSHQ_INLINE I32 add(I32 sum, const Pairs& x, const Pairs& w) {
-    return add_short_product(sum, {_mm256_add_epi16(x.first.raw, w.second.raw)},
-                             {_mm256_add_epi16(x.second.raw, w.first.raw)});
+    return add_short_product(sum, add_shorts(x.first, w.second), add_shorts(x.second, w.first));
   }
 };
 
 // The bytes of each quad, in the high halves of two pairs of 16 bits.
 TORSHQ_INLINE WideProduct::Pairs raised_pairs(I32 quads) {
   const I32 order = (lane_numbers() & splat(3)) * splat(0x04000400);
-  return {{_mm256_shuffle_epi8(quads.raw, (order + splat(0x018000FF)).raw)},
-          {_mm256_shuffle_epi8(quads.raw, (order + splat(0x038002FF)).raw)}};
+  return {shuffle_bytes(quads, order + splat(0x018000FF)), shuffle_bytes(quads, order + splat(0x038002FF))};
 }
 
 inline std::int32_t wide_row_term(const std::uint8_t* origin, Span<DepthRun> runs) {
@@ -36,7 +36,7 @@ inline std::int32_t wide_row_term(const std::uint8_t* origin, Span<DepthRun> run
       const int count = lanes_for(run.steps - done);
       const auto [first, second] =
           raised_pairs(to_bits(count == kLanes ? load(quads + done) : load_first(quads + done, count)));
-      term = add_short_product(term, {_mm256_srli_epi16(first.raw, 8)}, {_mm256_srli_epi16(second.raw, 8)});
+      term = add_short_product(term, unsigned_high_bytes(first), unsigned_high_bytes(second));
     }
   }
   std::int32_t lanes[kLanes];
@@ -52,8 +52,8 @@ inline InputRows widen_rows(const InputRows& rows, Span<DepthRun> runs, std::int
   const std::int64_t count = rows.origins[rows.count - 1] - first + last_run.offset + 4 * std::int64_t{last_run.steps};
   auto* const wide = scratch.take<std::uint16_t>(count);
   std::int64_t at = 0;
-  for (; at + 2 * kLanes <= count; at += 2 * kLanes) {
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(wide + at), _mm256_cvtepu8_epi16(load_128_bits(first + at)));
+  for (; at + 16 <= count; at += 16) {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(wide + at), _mm256_cvtepu8_epi16(avx2::load_128_bits(first + at)));
   }
   std::copy(first + at, first + count, wide + at);
   auto* const origins = scratch.take<const std::uint8_t*>(rows.count);
@@ -73,7 +73,7 @@ inline void widen_weights(const CodePanels& panels, std::uint8_t* weights, std::
     for (std::int64_t at = 0; at < stride; at += kUnitBytes) {
       prefetch_ahead(codes + at, kStreamAhead);
       const auto [high_first, high_second] = raised_pairs(load_quads(codes + at));
-      const I32 first{_mm256_srai_epi16(high_first.raw, 8)}, second{_mm256_srai_epi16(high_second.raw, 8)};
+      const I32 first = signed_high_bytes(high_first), second = signed_high_bytes(high_second);
       store(reinterpret_cast<std::int32_t*>(target + 2 * at), first);
       store(reinterpret_cast<std::int32_t*>(target + 2 * at + kUnitBytes), second);
       term = add_short_product(term, first, second);
@@ -94,3 +94,5 @@ inline void multiply_wide(const BlockProduct& block, const std::int32_t* row_ter
 }
 
 inline constexpr WideRoute kWideRoute = {widen_rows, widen_weights, multiply_wide};
+
+#endif

@@ -24,11 +24,6 @@ TORSHQ_BEGIN_INTRINSICS
 #include <avx512dqintrin.h>
 #include <avx512vlbwintrin.h>
 #include <avx512vldqintrin.h>
-#include <avx512vnniintrin.h>
-#include <avx512vlvnniintrin.h>
-#if __has_include(<avxvnniintrin.h>)
-#include <avxvnniintrin.h>
-#endif
 // clang-format on
 #endif
 TORSHQ_END_INTRINSICS

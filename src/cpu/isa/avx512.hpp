@@ -9,7 +9,7 @@ TORSHQ_BEGIN_INTRINSICS
 TORSHQ_BEGIN_AVX512
 namespace torshq::detail::avx512 {
 
-inline constexpr Isa kIsa = Isa::avx512;
+inline constexpr Isa kIsa = Isa::avx512_bw;
 inline constexpr int kLanes = 16;
 inline constexpr int kRegisters = 32;
 

@@ -16,7 +16,8 @@ namespace torshq {
 namespace detail {
 namespace {
 
-constexpr const char* kIsaNames[] = {"portable", "neon", "neon_dot", "avx2", "avx_vnni", "avx512"};
+constexpr const char* kIsaNames[] = {"portable", "neon",      "neon_dot", "neon_i8mm", "avx2",
+                                     "avx_vnni", "avx512_bw", "amx",      "avx512"};
 constexpr unsigned kIsaCount = sizeof kIsaNames / sizeof kIsaNames[0];
 
 constexpr unsigned isa_bit(Isa isa) { return 1U << static_cast<unsigned>(isa); }
@@ -60,9 +61,9 @@ unsigned detect_vector_isas() {
   if (!has(saved, kYmmState) || !has(features.ebx, kAvx2)) return 0;
   unsigned found = isa_bit(Isa::avx2);
   if (features.eax >= 1 && has(read_cpuid(7, 1).eax, kAvxVnni)) found |= isa_bit(Isa::avx_vnni);
-  if (has(saved, kZmmState) && has(features.ebx, kAvx512FDqBwVl) && has(features.ecx, kAvx512Vnni)) {
-    found |= isa_bit(Isa::avx512);
-  }
+  if (!has(saved, kZmmState) || !has(features.ebx, kAvx512FDqBwVl)) return found;
+  found |= isa_bit(Isa::avx512_bw);
+  if (has(features.ecx, kAvx512Vnni)) found |= isa_bit(Isa::avx512);
   return found;
 }
 #elif TORSHQ_NEON

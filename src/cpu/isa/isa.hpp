@@ -23,6 +23,19 @@
 #define TORSHQ_NEON 0
 #endif
 
+// Older compilers come with assemblers that know neither AVX-VNNI nor AMX. The first then runs AVX2's routes, and the
+// second is not offered.
+#if TORSHQ_X86 && (defined(__clang__) ? __clang_major__ >= 13 : (__GNUC__ >= 12 || _MSC_VER >= 1930))
+#define TORSHQ_AVX_VNNI 1
+#else
+#define TORSHQ_AVX_VNNI 0
+#endif
+#if TORSHQ_AVX_VNNI && defined(__linux__) && defined(__LP64__)
+#define TORSHQ_AMX 1
+#else
+#define TORSHQ_AMX 0
+#endif
+
 #define TORSHQ_PRAGMA(text) _Pragma(#text)
 
 // Functions defined between TORSHQ_BEGIN_* and TORSHQ_END_TARGET may use those instructions, whatever the flags.
@@ -39,7 +52,7 @@
 #endif
 
 #define TORSHQ_BEGIN_AVX2 TORSHQ_BEGIN_TARGET("avx2,fma,f16c")
-#define TORSHQ_BEGIN_AVX512 TORSHQ_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+#define TORSHQ_BEGIN_AVX512 TORSHQ_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
 
 // GCC 12 reports the deliberately undefined vectors within its own intrinsics, unless the warning is off where they are
 // defined or where they are called. The host may have included their header first.
@@ -74,16 +87,17 @@
 
 namespace torshq::detail {
 
-// avx2 includes FMA and F16C; avx512 includes BW, DQ, VL and VNNI. avx_vnni runs avx2's code and neon_dot runs neon's,
+// The last that a processor has is the default. avx2 includes FMA and F16C; avx512_bw includes DQ and VL; avx512 adds
+// VNNI. A namespace's code is compiled for the least of its family (neon, avx2, avx512_bw) and runs on all of it,
 // except where a kernel asks active_isa() and has something better.
-enum class Isa : std::uint8_t { portable, neon, neon_dot, avx2, avx_vnni, avx512 };
+enum class Isa : std::uint8_t { portable, neon, neon_dot, neon_i8mm, avx2, avx_vnni, avx512_bw, amx, avx512 };
 
 Isa active_isa();
 
 template <class T>
 T for_active_isa(T for_portable, T for_avx2, T for_avx512) {
   const Isa isa = active_isa();
-  return isa == Isa::avx512 ? for_avx512 : isa >= Isa::avx2 ? for_avx2 : for_portable;
+  return isa >= Isa::avx512_bw ? for_avx512 : isa >= Isa::avx2 ? for_avx2 : for_portable;
 }
 
 template <class T>
