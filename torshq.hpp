@@ -5790,7 +5790,7 @@ inline std::uint16_t float_to_f16(float value) {
 }  // namespace torshq::detail
 
 // ---- kernels/kernel.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(3)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(2)
 
 namespace torshq::detail {
 namespace {
@@ -6834,22 +6834,32 @@ TORSHQ_INLINE void transpose(F32 (&rows)[kLanes]) {
   rows[3].raw = vzip2q_f32(even.val[1], odd.val[1]);
 }
 
-// Adds the four products of each lane's signed bytes. Only for Isa::neon_dot. Unless the flags allow SDOT, neither the
-// compiler nor the assembler takes it, so it is encoded here from its registers' numbers.
-TORSHQ_INLINE I32 add_byte_products(I32 sum, I32 a, I32 b) {
-#if defined(__ARM_FEATURE_DOTPROD)
-  return {vdotq_s32(sum.raw, vreinterpretq_s8_s32(a.raw), vreinterpretq_s8_s32(b.raw))};
-#else
+// Unless the flags allow an instruction, neither the compiler nor the assembler takes it, so it is encoded here from
+// its registers' numbers.
+template <int kOpcode>
+TORSHQ_INLINE I32 add_by_opcode(I32 sum, I32 a, I32 b) {
   __asm__(
       ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
       ".set .Ltorshq_v\\n, \\n\n"
       ".endr\n"
-      ".inst 0x4E809400 | .Ltorshq_%0 | (.Ltorshq_%1 << 5) | (.Ltorshq_%2 << 16)"
+      ".inst %c3 | .Ltorshq_%0 | (.Ltorshq_%1 << 5) | (.Ltorshq_%2 << 16)"
       : "+w"(sum.raw)
-      : "w"(a.raw), "w"(b.raw));
+      : "w"(a.raw), "w"(b.raw), "i"(kOpcode));
   return sum;
+}
+
+// SDOT adds the four products of each lane's signed bytes. Only from Isa::neon_dot on.
+TORSHQ_INLINE I32 add_byte_products(I32 sum, I32 a, I32 b) {
+#if defined(__ARM_FEATURE_DOTPROD)
+  return {vdotq_s32(sum.raw, vreinterpretq_s8_s32(a.raw), vreinterpretq_s8_s32(b.raw))};
+#else
+  return add_by_opcode<0x4E809400>(sum, a, b);
 #endif
 }
+
+// SMMLA adds to lane 2i + j the eight products of the signed bytes in a's half i and b's half j. Only for
+// Isa::neon_i8mm.
+TORSHQ_INLINE I32 add_byte_matrix_product(I32 sum, I32 a, I32 b) { return add_by_opcode<0x4E80A400>(sum, a, b); }
 
 }  // namespace torshq::detail::neon
 #endif
@@ -9876,7 +9886,7 @@ void run_matmul(const Matmul& matmul, const KernelCall& call) {
 #endif  // cpu/float/matmul.cpp
 
 // ---- cpu/float/product.cpp ------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(9)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(8)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -13257,7 +13267,7 @@ void run_histogram(const KernelCall& call) {
 #endif  // cpu/histogram.cpp
 
 // ---- cpu/indexing.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(15)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(14)
 // Gather, ScatterAdd and Paste: kernels whose addresses come from data.
 
 namespace torshq::detail {
@@ -13614,10 +13624,17 @@ struct IntegerKernels {
   // Levels to their bytes, a unit for each quad; and one row against levels as they are packed, into block.sums.
   void (*expand_levels)(const CodePanels& panels, std::uint8_t* weights);
   void (*multiply_levels)(const BlockProduct& block);
-  const WideRoute* wide;  // null where any_codes is as fast
+  const WideRoute* wide;                          // null where any_codes is as fast
+  std::int64_t least_strip_rows = kSumStripRows;  // that the routes should be given at a time
 };
 
 IntegerKernels active_integer_kernels();
+void run_integer_layer(const IntegerLayer& layer, const KernelCall& call, const IntegerKernels& kernels);
+
+// The same kernels, but that all products of quads go through a matrix instruction.
+IntegerKernels with_matrix_route(IntegerKernels kernels, void (*multiply)(const BlockProduct&),
+                                 std::int64_t strip_rows);
+inline constexpr int kAmxStripRows = 4 * kSumStripRows;  // three of its tiles
 
 // The panels with plain bytes, in scratch memory, if they hold levels.
 CodePanels with_levels_expanded(CodePanels panels, Scratch& scratch);
@@ -14664,6 +14681,56 @@ void run_integer_attention(const IntegerAttention& attention, const KernelCall& 
 }  // namespace torshq::detail
 #endif  // cpu/integer/attention_in_bytes.cpp
 
+// ---- cpu/isa/amx.hpp ------------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
+// Intel's matrix instructions, one function for each. There are eight tile registers, of up to 16 rows of 64 bytes.
+
+namespace torshq::detail {
+
+// The shape of each tile, as LDTILECFG reads it.
+struct alignas(64) TileShapes {
+  std::uint8_t palette = 1, start_row = 0;
+  std::uint8_t reserved[14] = {};
+  std::uint16_t row_bytes[16] = {};
+  std::uint8_t rows[16] = {};
+};
+
+#if TORSHQ_AMX
+// Linux ends a process that touches a tile without having asked. The permission covers all of its threads.
+void request_tile_permission(const char* asker);
+
+// In assembly, since the intrinsics would need a target of their own, and GCC's do not say that they touch memory.
+struct AmxTiles {
+  static TORSHQ_INLINE void configure(const TileShapes& shapes) {
+    __asm__ volatile("ldtilecfg {(%0)|[%0]}" : : "r"(&shapes) : "memory");
+  }
+  static TORSHQ_INLINE void release() { __asm__ volatile("tilerelease"); }
+
+  template <int kTile>
+  static TORSHQ_INLINE void zero() {
+    __asm__ volatile("tilezero {%%tmm%c0|tmm%c0}" : : "i"(kTile));
+  }
+  template <int kTile>
+  static TORSHQ_INLINE void load(const void* from, std::int64_t stride) {
+    __asm__ volatile("tileloadd {(%1,%2), %%tmm%c0|tmm%c0, [%1+%2]}" : : "i"(kTile), "r"(from), "r"(stride) : "memory");
+  }
+  template <int kTile>
+  static TORSHQ_INLINE void store(void* to, std::int64_t stride) {
+    __asm__ volatile("tilestored {%%tmm%c0, (%1,%2)|[%1+%2], tmm%c0}" : : "i"(kTile), "r"(to), "r"(stride) : "memory");
+  }
+  // sums[m][n] += the four products of the quads unsigned[m][k] and signed[k][n], for each k.
+  template <int kSums, int kUnsigned, int kSigned>
+  static TORSHQ_INLINE void multiply_add() {
+    __asm__ volatile("tdpbusd {%%tmm%c2, %%tmm%c1, %%tmm%c0|tmm%c0, tmm%c1, tmm%c2}"
+                     :
+                     : "i"(kSums), "i"(kUnsigned), "i"(kSigned));
+  }
+};
+#endif
+
+}  // namespace torshq::detail
+#endif  // cpu/isa/amx.hpp
+
 // ---- kernels/levels.hpp ---------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_OPS | TORSHQ_TOOLS)
 // Uneven levels: the bytes that the codes of such formats stand for. Files depend on them, so they never change.
@@ -14745,6 +14812,17 @@ TORSHQ_INLINE I32 load_quads(const std::uint8_t* from) {
   return quads;
 #else
   return load(reinterpret_cast<const std::int32_t*>(from));
+#endif
+}
+
+// The other lanes are 0.
+TORSHQ_INLINE I32 load_first_quads(const std::uint8_t* from, int count) {
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  return to_bits(load_first(reinterpret_cast<const float*>(from), count));
+#else
+  std::int32_t quads[kLanes] = {};
+  std::memcpy(quads, from, 4 * static_cast<std::size_t>(count));
+  return load(quads);
 #endif
 }
 
@@ -15012,6 +15090,17 @@ TORSHQ_INLINE I32 load_quads(const std::uint8_t* from) {
   return quads;
 #else
   return load(reinterpret_cast<const std::int32_t*>(from));
+#endif
+}
+
+// The other lanes are 0.
+TORSHQ_INLINE I32 load_first_quads(const std::uint8_t* from, int count) {
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  return to_bits(load_first(reinterpret_cast<const float*>(from), count));
+#else
+  std::int32_t quads[kLanes] = {};
+  std::memcpy(quads, from, 4 * static_cast<std::size_t>(count));
+  return load(quads);
 #endif
 }
 
@@ -15284,6 +15373,17 @@ TORSHQ_INLINE I32 load_quads(const std::uint8_t* from) {
 #endif
 }
 
+// The other lanes are 0.
+TORSHQ_INLINE I32 load_first_quads(const std::uint8_t* from, int count) {
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  return to_bits(load_first(reinterpret_cast<const float*>(from), count));
+#else
+  std::int32_t quads[kLanes] = {};
+  std::memcpy(quads, from, 4 * static_cast<std::size_t>(count));
+  return load(quads);
+#endif
+}
+
 TORSHQ_INLINE I32 splat_quad(const std::uint8_t* from) {
   std::int32_t quad = 0;
   std::memcpy(&quad, from, sizeof quad);
@@ -15549,6 +15649,17 @@ TORSHQ_INLINE I32 load_quads(const std::uint8_t* from) {
   return quads;
 #else
   return load(reinterpret_cast<const std::int32_t*>(from));
+#endif
+}
+
+// The other lanes are 0.
+TORSHQ_INLINE I32 load_first_quads(const std::uint8_t* from, int count) {
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  return to_bits(load_first(reinterpret_cast<const float*>(from), count));
+#else
+  std::int32_t quads[kLanes] = {};
+  std::memcpy(quads, from, 4 * static_cast<std::size_t>(count));
+  return load(quads);
 #endif
 }
 
@@ -16545,6 +16656,32 @@ class SpanFacts {
   const std::uint8_t *sums_, *scales_;
 };
 
+// Where the sums of a span go, for one vector of columns, from a matrix instruction that added no lifts to them.
+class SpanEnd {
+ public:
+  TORSHQ_INLINE SpanEnd(const BlockProduct& block, std::int64_t span, int column)
+      : lifts_(block.rows.lifts), step_(block.rows.step), column_(column), sums_(block.sums), totals_(block.totals) {
+    SpanFacts facts(block.panels, column);
+    facts.advance(span);
+    codes_ = facts.sums(0);
+    if (totals_ != nullptr) scales_ = facts.scales(0);
+  }
+
+  TORSHQ_INLINE void take(std::int64_t row, I32 products) const {
+    const std::int64_t at = row * kBlockColumns + column_;
+    const I32 sum = products + splat(lifts_[row * step_]) * codes_;
+    totals_ != nullptr ? store(totals_ + at, load(totals_ + at) + to_float(sum) * scales_) : store(sums_ + at, sum);
+  }
+
+ private:
+  I32 codes_{};
+  F32 scales_{};
+  const std::int32_t* lifts_;
+  std::int64_t step_, column_;
+  std::int32_t* sums_;
+  float* totals_;
+};
+
 template <class Route, int kRows, int kVectors>
 class IntegerTile {
  public:
@@ -16758,6 +16895,32 @@ class SpanFacts {
  private:
   std::int64_t sum_bytes_, sums_stride_, scales_stride_;
   const std::uint8_t *sums_, *scales_;
+};
+
+// Where the sums of a span go, for one vector of columns, from a matrix instruction that added no lifts to them.
+class SpanEnd {
+ public:
+  TORSHQ_INLINE SpanEnd(const BlockProduct& block, std::int64_t span, int column)
+      : lifts_(block.rows.lifts), step_(block.rows.step), column_(column), sums_(block.sums), totals_(block.totals) {
+    SpanFacts facts(block.panels, column);
+    facts.advance(span);
+    codes_ = facts.sums(0);
+    if (totals_ != nullptr) scales_ = facts.scales(0);
+  }
+
+  TORSHQ_INLINE void take(std::int64_t row, I32 products) const {
+    const std::int64_t at = row * kBlockColumns + column_;
+    const I32 sum = products + splat(lifts_[row * step_]) * codes_;
+    totals_ != nullptr ? store(totals_ + at, load(totals_ + at) + to_float(sum) * scales_) : store(sums_ + at, sum);
+  }
+
+ private:
+  I32 codes_{};
+  F32 scales_{};
+  const std::int32_t* lifts_;
+  std::int64_t step_, column_;
+  std::int32_t* sums_;
+  float* totals_;
 };
 
 template <class Route, int kRows, int kVectors>
@@ -16977,6 +17140,32 @@ class SpanFacts {
   const std::uint8_t *sums_, *scales_;
 };
 
+// Where the sums of a span go, for one vector of columns, from a matrix instruction that added no lifts to them.
+class SpanEnd {
+ public:
+  TORSHQ_INLINE SpanEnd(const BlockProduct& block, std::int64_t span, int column)
+      : lifts_(block.rows.lifts), step_(block.rows.step), column_(column), sums_(block.sums), totals_(block.totals) {
+    SpanFacts facts(block.panels, column);
+    facts.advance(span);
+    codes_ = facts.sums(0);
+    if (totals_ != nullptr) scales_ = facts.scales(0);
+  }
+
+  TORSHQ_INLINE void take(std::int64_t row, I32 products) const {
+    const std::int64_t at = row * kBlockColumns + column_;
+    const I32 sum = products + splat(lifts_[row * step_]) * codes_;
+    totals_ != nullptr ? store(totals_ + at, load(totals_ + at) + to_float(sum) * scales_) : store(sums_ + at, sum);
+  }
+
+ private:
+  I32 codes_{};
+  F32 scales_{};
+  const std::int32_t* lifts_;
+  std::int64_t step_, column_;
+  std::int32_t* sums_;
+  float* totals_;
+};
+
 template <class Route, int kRows, int kVectors>
 class IntegerTile {
  public:
@@ -17191,6 +17380,32 @@ class SpanFacts {
  private:
   std::int64_t sum_bytes_, sums_stride_, scales_stride_;
   const std::uint8_t *sums_, *scales_;
+};
+
+// Where the sums of a span go, for one vector of columns, from a matrix instruction that added no lifts to them.
+class SpanEnd {
+ public:
+  TORSHQ_INLINE SpanEnd(const BlockProduct& block, std::int64_t span, int column)
+      : lifts_(block.rows.lifts), step_(block.rows.step), column_(column), sums_(block.sums), totals_(block.totals) {
+    SpanFacts facts(block.panels, column);
+    facts.advance(span);
+    codes_ = facts.sums(0);
+    if (totals_ != nullptr) scales_ = facts.scales(0);
+  }
+
+  TORSHQ_INLINE void take(std::int64_t row, I32 products) const {
+    const std::int64_t at = row * kBlockColumns + column_;
+    const I32 sum = products + splat(lifts_[row * step_]) * codes_;
+    totals_ != nullptr ? store(totals_ + at, load(totals_ + at) + to_float(sum) * scales_) : store(sums_ + at, sum);
+  }
+
+ private:
+  I32 codes_{};
+  F32 scales_{};
+  const std::int32_t* lifts_;
+  std::int64_t step_, column_;
+  std::int32_t* sums_;
+  float* totals_;
 };
 
 template <class Route, int kRows, int kVectors>
@@ -17412,11 +17627,10 @@ TORSHQ_INLINE WideProduct::Pairs raised_pairs(I32 quads) {
 inline std::int32_t wide_row_term(const std::uint8_t* origin, Span<DepthRun> runs) {
   I32 term = splat(0);
   for (const DepthRun& run : runs) {
-    const auto* const quads = reinterpret_cast<const float*>(origin + run.offset);
-    for (int done = 0; done < run.steps; done += kLanes) {
+    const std::uint8_t* quads = origin + run.offset;
+    for (int done = 0; done < run.steps; done += kLanes, quads += 4 * kLanes) {
       const int count = lanes_for(run.steps - done);
-      const auto [first, second] =
-          raised_pairs(to_bits(count == kLanes ? load(quads + done) : load_first(quads + done, count)));
+      const auto [first, second] = raised_pairs(count == kLanes ? load_quads(quads) : load_first_quads(quads, count));
       term = add_short_product(term, unsigned_high_bytes(first), unsigned_high_bytes(second));
     }
   }
@@ -17516,11 +17730,10 @@ TORSHQ_INLINE WideProduct::Pairs raised_pairs(I32 quads) {
 inline std::int32_t wide_row_term(const std::uint8_t* origin, Span<DepthRun> runs) {
   I32 term = splat(0);
   for (const DepthRun& run : runs) {
-    const auto* const quads = reinterpret_cast<const float*>(origin + run.offset);
-    for (int done = 0; done < run.steps; done += kLanes) {
+    const std::uint8_t* quads = origin + run.offset;
+    for (int done = 0; done < run.steps; done += kLanes, quads += 4 * kLanes) {
       const int count = lanes_for(run.steps - done);
-      const auto [first, second] =
-          raised_pairs(to_bits(count == kLanes ? load(quads + done) : load_first(quads + done, count)));
+      const auto [first, second] = raised_pairs(count == kLanes ? load_quads(quads) : load_first_quads(quads, count));
       term = add_short_product(term, unsigned_high_bytes(first), unsigned_high_bytes(second));
     }
   }
@@ -17622,11 +17835,10 @@ TORSHQ_INLINE WideProduct::Pairs raised_pairs(I32 quads) {
 inline std::int32_t wide_row_term(const std::uint8_t* origin, Span<DepthRun> runs) {
   I32 term = splat(0);
   for (const DepthRun& run : runs) {
-    const auto* const quads = reinterpret_cast<const float*>(origin + run.offset);
-    for (int done = 0; done < run.steps; done += kLanes) {
+    const std::uint8_t* quads = origin + run.offset;
+    for (int done = 0; done < run.steps; done += kLanes, quads += 4 * kLanes) {
       const int count = lanes_for(run.steps - done);
-      const auto [first, second] =
-          raised_pairs(to_bits(count == kLanes ? load(quads + done) : load_first(quads + done, count)));
+      const auto [first, second] = raised_pairs(count == kLanes ? load_quads(quads) : load_first_quads(quads, count));
       term = add_short_product(term, unsigned_high_bytes(first), unsigned_high_bytes(second));
     }
   }
@@ -17727,11 +17939,10 @@ TORSHQ_INLINE WideProduct::Pairs raised_pairs(I32 quads) {
 inline std::int32_t wide_row_term(const std::uint8_t* origin, Span<DepthRun> runs) {
   I32 term = splat(0);
   for (const DepthRun& run : runs) {
-    const auto* const quads = reinterpret_cast<const float*>(origin + run.offset);
-    for (int done = 0; done < run.steps; done += kLanes) {
+    const std::uint8_t* quads = origin + run.offset;
+    for (int done = 0; done < run.steps; done += kLanes, quads += 4 * kLanes) {
       const int count = lanes_for(run.steps - done);
-      const auto [first, second] =
-          raised_pairs(to_bits(count == kLanes ? load(quads + done) : load_first(quads + done, count)));
+      const auto [first, second] = raised_pairs(count == kLanes ? load_quads(quads) : load_first_quads(quads, count));
       term = add_short_product(term, unsigned_high_bytes(first), unsigned_high_bytes(second));
     }
   }
@@ -19645,12 +19856,294 @@ TORSHQ_END_TARGET
 
 #undef TORSHQ_KERNEL_TEXT
 
+#if TORSHQ_AMX
+TORSHQ_BEGIN_AVX512
+namespace torshq::detail::avx512 {
+// A block's product in AMX's tiles: 16 rows at a time against all of its panels. Units in a row are a tile of signed
+// bytes as they lie. `Tiles` is AmxTiles, or the tests' model of it.
+
+template <class Tiles>
+class AmxProduct {
+ public:
+  static constexpr int kRows = 16;
+
+  // With fewer rows, or with sums that end sooner, tiles are mostly idle.
+  static bool suits(const BlockProduct& block) {
+    return block.rows.count >= kRows && !block.runs.empty() && block.runs[0].steps >= kMostQuads / 2;
+  }
+
+  // The tiles are held for no longer than this, so that no other code on the thread ever finds them in use.
+  static void multiply(const BlockProduct& block) {
+    AmxProduct product(block);
+    Tiles::configure(product.shapes());
+    for (std::int64_t row = 0; row < block.rows.count; row += kRows) product.multiply_rows(row);
+    Tiles::release();
+  }
+
+ private:
+  // Tiles 0 to 3 hold the panels' sums. The others take turns, so that one is loaded while the other is read.
+  static constexpr int kInputTile = 4, kWeightTile = 6;
+  static constexpr int kMostQuads = kUnitBytes / 4, kStagedTiles = 8;
+
+  // A layer's runs are mostly of one length, which this cuts into equal tiles.
+  explicit AmxProduct(const BlockProduct& block)
+      : block_(block),
+        quads_(static_cast<int>(divide_up(block.runs[0].steps, divide_up(block.runs[0].steps, kMostQuads)))) {}
+
+  TileShapes shapes() const {
+    TileShapes shapes;
+    for (int tile = 0; tile < kWeightTile + 2; ++tile) {
+      shapes.rows[tile] = static_cast<std::uint8_t>(tile >= kWeightTile ? quads_ : kRows);
+      shapes.row_bytes[tile] =
+          static_cast<std::uint16_t>(tile >= kInputTile && tile < kWeightTile ? 4 * quads_ : kUnitBytes);
+    }
+    return shapes;
+  }
+
+  // The last rows are made up to a tile with some that are done already.
+  void multiply_rows(std::int64_t row) {
+    const std::int64_t first = std::min(row, block_.rows.count - kRows);
+    origins_ = block_.rows.origins + first;
+    spacing_ = origins_[1] - origins_[0];
+    for (int index = 2; index < kRows; ++index) {
+      if (origins_[index] - origins_[index - 1] != spacing_) spacing_ = 0;
+    }
+    const std::uint8_t* weights = block_.weights;
+    std::int64_t span = 0;
+    clear_sums();
+    for (const DepthRun& run : block_.runs) {
+      add_run(run, weights);
+      weights += std::int64_t{run.steps} * kUnitBytes;
+      if (!run.closes) continue;
+      store_sums();
+      clear_sums();
+      end_span(span++, first, row);
+    }
+  }
+
+  void add_run(const DepthRun& run, const std::uint8_t* weights) {
+    std::int64_t done = 0;
+    for (; spacing_ != 0 && done + quads_ <= run.steps; done += quads_) {
+      add_products(origins_[0] + run.offset + 4 * done, spacing_, weights + done * kUnitBytes, block_.weights_stride);
+    }
+    while (done < run.steps) {
+      // A load waits for the stores that it follows, so several tiles are staged for each wait.
+      const std::int64_t end = std::min<std::int64_t>(run.steps, done + kStagedTiles * quads_);
+      for (std::int64_t step = done, tile = 0; step < end; step += quads_, ++tile) {
+        stage_inputs(run.offset + 4 * step, static_cast<int>(std::min<std::int64_t>(quads_, end - step)),
+                     inputs_[tile]);
+      }
+      for (std::int64_t tile = 0; done < end; done += quads_, ++tile) {
+        if (done + quads_ <= end) {
+          add_products(inputs_[tile], kUnitBytes, weights + done * kUnitBytes, block_.weights_stride);
+        } else {
+          stage_weights(weights + done * kUnitBytes, end - done);
+          add_products(inputs_[tile], kUnitBytes, weights_[0], sizeof weights_[0]);
+        }
+      }
+    }
+  }
+
+  // For rows that are not evenly spaced, as at the end of an image's line, and for the short end of a run.
+  TORSHQ_INLINE void stage_inputs(std::int64_t offset, int quads, std::int32_t* tile) const {
+    for (int row = 0; row < kRows; ++row, tile += kMostQuads) {
+      const std::uint8_t* const from = origins_[row] + offset;
+      for (int quad = 0; quad < kMostQuads; quad += kLanes) {
+        store(tile + quad, quad < quads ? load_first_quads(from + 4 * quad, lanes_for(quads - quad)) : splat(0));
+      }
+    }
+  }
+
+  // A whole tile might reach past the last panel.
+  void stage_weights(const std::uint8_t* weights, std::int64_t quads) {
+    for (int panel = 0; panel < block_.panels.count; ++panel, weights += block_.weights_stride) {
+      std::fill(std::copy_n(weights, quads * kUnitBytes, weights_[panel]), std::end(weights_[panel]), std::uint8_t{0});
+    }
+  }
+
+  TORSHQ_INLINE void add_products(const void* inputs, std::int64_t spacing, const std::uint8_t* weights,
+                                  std::int64_t stride) {
+    odd_turn_ = !odd_turn_;
+    if (odd_turn_) {
+      Tiles::template load<kInputTile + 1>(inputs, spacing);
+      add_panels<kInputTile + 1>(weights, stride);
+    } else {
+      Tiles::template load<kInputTile>(inputs, spacing);
+      add_panels<kInputTile>(weights, stride);
+    }
+  }
+
+  template <int kInputs, int kPanel = 0>
+  TORSHQ_INLINE void add_panels(const std::uint8_t* weights, std::int64_t stride) const {
+    Tiles::template load<kWeightTile + kPanel % 2>(weights + kPanel * stride, kUnitBytes);
+    Tiles::template multiply_add<kPanel, kInputs, kWeightTile + kPanel % 2>();
+    if constexpr (kPanel + 1 < kBlockPanels) {
+      if (kPanel + 1 < block_.panels.count) add_panels<kInputs, kPanel + 1>(weights, stride);
+    }
+  }
+
+  template <int kPanel = 0>
+  static TORSHQ_INLINE void clear_sums() {
+    Tiles::template zero<kPanel>();
+    if constexpr (kPanel + 1 < kBlockPanels) clear_sums<kPanel + 1>();
+  }
+
+  template <int kPanel = 0>
+  TORSHQ_INLINE void store_sums() {
+    Tiles::template store<kPanel>(sums_[0] + kPanel * kPanelRows, sizeof sums_[0]);
+    if constexpr (kPanel + 1 < kBlockPanels) {
+      if (kPanel + 1 < block_.panels.count) store_sums<kPanel + 1>();
+    }
+  }
+
+  void end_span(std::int64_t span, std::int64_t first, std::int64_t first_new) const {
+    for (int column = 0; column < block_.panels.count * kPanelRows; column += kLanes) {
+      const SpanEnd end(block_, span, column);
+      for (std::int64_t row = first_new; row < first + kRows; ++row) end.take(row, load(sums_[row - first] + column));
+    }
+  }
+
+  const BlockProduct& block_;
+  int quads_;  // of each tile
+  const std::uint8_t* const* origins_ = nullptr;
+  std::int64_t spacing_ = 0;  // of those rows, or 0 if it varies
+  bool odd_turn_ = false;
+  alignas(kUnitBytes) std::int32_t inputs_[kStagedTiles][kRows * kMostQuads], sums_[kRows][kBlockColumns];
+  alignas(kUnitBytes) std::uint8_t weights_[kBlockPanels][kMostQuads * kUnitBytes];
+};
+
+template <class Tiles, void (*kOtherwise)(const BlockProduct&)>
+void multiply_amx_block(const BlockProduct& block) {
+  AmxProduct<Tiles>::suits(block) ? AmxProduct<Tiles>::multiply(block) : kOtherwise(block);
+}
+}  // namespace torshq::detail::avx512
+TORSHQ_END_TARGET
+#elif TORSHQ_NEON
+namespace torshq::detail::neon {
+// A block's product by Arm's matrix instruction, which multiplies two rows by two columns over two quads. Zipping a
+// vector of each of two units gives its columns. Activations lose 128, as for SignedDotProduct.
+
+class I8mmTile {
+ public:
+  static constexpr int kRows = 6;  // by one panel
+
+  TORSHQ_INLINE I8mmTile() {
+    TORSHQ_UNROLL
+    for (I32& sum : sums_) sum = splat(0);
+  }
+
+  // One quad or two.
+  template <int kQuads>
+  TORSHQ_INLINE void step(const std::uint8_t* const (&origins)[kRows], std::int64_t at, const std::uint8_t* weights) {
+    I32 rows[kRows / 2];
+    TORSHQ_UNROLL
+    for (int row = 0; row < kRows; row += 2) {
+      const uint8x16_t both = vcombine_u8(quads<kQuads>(origins[row] + at), quads<kQuads>(origins[row + 1] + at));
+      rows[row / 2] = I32{vreinterpretq_s32_u8(both)} ^ splat_byte(SignedDotProduct::kNeutral);
+    }
+    TORSHQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const std::uint8_t* const codes = weights + v * 4 * kLanes;
+      const int32x4_t first = load_quads(codes).raw,
+                      second = (kQuads == 2 ? load_quads(codes + kUnitBytes) : splat(0)).raw;
+      TORSHQ_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const I32 columns{half == 0 ? vzip1q_s32(first, second) : vzip2q_s32(first, second)};
+        TORSHQ_UNROLL
+        for (int pair = 0; pair < kRows / 2; ++pair) {
+          I32& sum = sums_[place(pair, v) + half];
+          sum = add_byte_matrix_product(sum, rows[pair], columns);
+        }
+      }
+    }
+  }
+
+  TORSHQ_INLINE void end_span(const BlockProduct& block, std::int64_t span, std::int64_t row, int column) const {
+    TORSHQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const SpanEnd end(block, span, column + v * kLanes);
+      TORSHQ_UNROLL
+      for (int pair = 0; pair < kRows / 2; ++pair) {
+        const int32x4_t left = sums_[place(pair, v)].raw, right = sums_[place(pair, v) + 1].raw;
+        end.take(row + 2 * pair, {vcombine_s32(vget_low_s32(left), vget_low_s32(right))});
+        end.take(row + 2 * pair + 1, {vcombine_s32(vget_high_s32(left), vget_high_s32(right))});
+      }
+    }
+  }
+
+ private:
+  static constexpr int kVectors = kPanelRows / kLanes;
+  static constexpr int place(int pair, int vector) { return 2 * (pair * kVectors + vector); }
+
+  template <int kQuads>
+  static TORSHQ_INLINE uint8x8_t quads(const std::uint8_t* from) {
+    return kQuads == 2 ? vld1_u8(from) : load_32_bits(from);
+  }
+
+  I32 sums_[kRows * kVectors];  // each is two rows of two columns
+};
+
+TORSHQ_NOINLINE inline void multiply_i8mm_tile(const BlockProduct& block, std::int64_t row, int column) {
+  const std::uint8_t* origins[I8mmTile::kRows];
+  TORSHQ_UNROLL
+  for (int index = 0; index < I8mmTile::kRows; ++index) origins[index] = block.rows.origins[row + index];
+  const std::uint8_t* weights = block.weights + column_place(column, block.weights_stride);
+  const std::int64_t ahead =
+      block.fetches_next && block.rows_before + row == 0 ? kBlockPanels * block.weights_stride : 0;
+  std::int64_t span = 0;
+  for (const DepthRun* run = block.runs.begin(); run != block.runs.end(); ++run) {
+    I8mmTile tile;
+    for (;; ++run) {
+      std::int64_t at = run->offset;
+      for (const std::int64_t end = at + std::int64_t{run->steps / 2} * 8; at != end; at = kept_in_a_register(at + 8)) {
+        prefetch_far_ahead(weights, ahead);
+        prefetch_far_ahead(weights + kUnitBytes, ahead);
+        tile.step<2>(origins, at, std::exchange(weights, weights + 2 * kUnitBytes));
+      }
+      if (run->steps % 2 != 0) tile.step<1>(origins, at, std::exchange(weights, weights + kUnitBytes));
+      if (run->closes) break;
+    }
+    tile.end_span(block, span++, row, column);
+  }
+}
+
+// The rows that are left over go through the dot product.
+inline void multiply_i8mm_block(const BlockProduct& block) {
+  const std::int64_t whole = block.rows.count - block.rows.count % I8mmTile::kRows;
+  for (int column = 0; column < block.panels.count * kPanelRows; column += kPanelRows) {
+    for (std::int64_t row = 0; row < whole; row += I8mmTile::kRows) multiply_i8mm_tile(block, row, column);
+  }
+  if (whole == block.rows.count) return;
+  BlockProduct rest = block;
+  rest.rows = block.rows.from(whole, block.rows.count - whole);
+  rest.rows_before += whole;
+  rest.sums += whole * kBlockColumns;
+  if (rest.totals != nullptr) rest.totals += whole * kBlockColumns;
+  multiply_integer_block<SignedDotProduct>(rest);
+}
+}  // namespace torshq::detail::neon
+#endif
+
 namespace torshq::detail {
+
+IntegerKernels with_matrix_route(IntegerKernels kernels, void (*multiply)(const BlockProduct&),
+                                 std::int64_t strip_rows) {
+  kernels.any_codes = kernels.pair_safe = kernels.low_bit = {multiply, kSpanQuads};
+  kernels.wide = nullptr;
+  kernels.least_strip_rows = strip_rows;
+  return kernels;
+}
 
 IntegerKernels active_integer_kernels() {
 #if TORSHQ_X86
   using Evex = avx512::EvexDotProduct;
   if (active_isa() == Isa::avx512) return avx512::kIntegerKernelsOf<Evex, Evex, Evex>;
+#endif
+#if TORSHQ_AMX
+  if (active_isa() == Isa::amx) {
+    return with_matrix_route(avx512::kIntegerKernelsOf<Evex, Evex, Evex>,
+                             avx512::multiply_amx_block<AmxTiles, avx512::multiply_integer_block<Evex>>, kAmxStripRows);
+  }
 #endif
 #if TORSHQ_AVX_VNNI
   using Vex = avx2::VexDotProduct;
@@ -19658,6 +20151,8 @@ IntegerKernels active_integer_kernels() {
 #elif TORSHQ_NEON
   using Dot = neon::SignedDotProduct;
   if (active_isa() == Isa::neon_dot) return neon::kIntegerKernelsOf<Dot, Dot, Dot>;
+  if (active_isa() == Isa::neon_i8mm)
+    return with_matrix_route(neon::kIntegerKernelsOf<Dot, Dot, Dot>, neon::multiply_i8mm_block, kSumStripRows);
 #endif
   return TORSHQ_DISPATCH(kIntegerKernels);
 }
@@ -19714,8 +20209,8 @@ namespace {
 
 // What all tasks of one layer share.
 struct IntegerLayerPlan {
-  IntegerLayerPlan(const IntegerLayer& layer, const KernelCall& call)
-      : kernels(active_integer_kernels()),
+  IntegerLayerPlan(const IntegerLayer& layer, const KernelCall& call, const IntegerKernels& given)
+      : kernels(given),
         layout(layer.matrix),
         packed(call.inputs[IntegerLayer::kPacked].as<const std::uint8_t>()),
         input(layer, layout, call, kernels.neutral),
@@ -19732,7 +20227,7 @@ struct IntegerLayerPlan {
                      (layout.groups <= 1 || layout.group_quads % layout.fields() == 0)),
         reads_levels(layout.level_bits != 0 && !layer.convolution && !deep && input.rows() == 1),
         widens(kernels.wide != nullptr && is_worth_widening()),
-        strip_rows(layout.quads >= 64 ? kSumStripRows : 4 * kSumStripRows) {
+        strip_rows(layout.quads >= 64 ? kernels.least_strip_rows : 4 * kSumStripRows) {
     const bool low_bit = layout.bits < 8 && !input.depthwise();
     runs =
         input.runs(low_bit ? kernels.low_bit.nibble_steps << (4 - layout.bits) : 4 * kSpanQuads, call.team.scratch());
@@ -19948,8 +20443,12 @@ void run_integer_task(const IntegerLayerPlan& plan, const BlockGrid::Task& task,
 
 void run_integer_layer(const IntegerLayer& layer, const KernelCall& call) {
   if (call.inputs[IntegerLayer::kX].dtype == DType::f32) return run_weight_only_layer(layer, call);
+  run_integer_layer(layer, call, active_integer_kernels());
+}
+
+void run_integer_layer(const IntegerLayer& layer, const KernelCall& call, const IntegerKernels& kernels) {
   constexpr std::int64_t kEpilogueDepth = 64;  // an output's epilogue costs about as much as this many products
-  const IntegerLayerPlan plan(layer, call);
+  const IntegerLayerPlan plan(layer, call, kernels);
   const std::int64_t most_rows = plan.input.rows_at_a_time(plan.group_blocks);
   const std::int64_t depth = plan.layout.depth * (plan.input.depthwise() ? 8 : 1) + kEpilogueDepth;
   const BlockGrid grid(plan.input.rows(), plan.conv_groups * plan.group_blocks, most_rows,
@@ -20195,7 +20694,7 @@ void sum_row_spans(const std::uint8_t* origin, Span<DepthRun> runs, std::uint8_t
 #endif  // cpu/integer/layer_input.cpp
 
 // ---- cpu/integer/packed_weights.cpp ---------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(26)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
 
 namespace torshq::detail {
 
@@ -20637,12 +21136,19 @@ void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call) {
 #include <intrin.h>
 #elif TORSHQ_NEON && defined(__linux__)
 #include <sys/auxv.h>
+#elif TORSHQ_AMX
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
 #endif
 
 namespace torshq {
 namespace detail {
 namespace {
 
+// amx comes before avx512, and so is never the default, until it has run on a real processor.
 constexpr const char* kIsaNames[] = {"portable", "neon",      "neon_dot", "neon_i8mm", "avx2",
                                      "avx_vnni", "avx512_bw", "amx",      "avx512"};
 constexpr unsigned kIsaCount = sizeof kIsaNames / sizeof kIsaNames[0];
@@ -20679,7 +21185,8 @@ unsigned detect_vector_isas() {
   constexpr std::uint32_t kAvx2 = 1U << 5U, kAvx512FDqBwVl = 0xC0030000U;                              // leaf 7, ebx
   constexpr std::uint32_t kAvx512Vnni = 1U << 11U;                                                     // leaf 7, ecx
   constexpr std::uint32_t kAvxVnni = 1U << 4U;                                                         // leaf 7.1, eax
-  constexpr std::uint32_t kYmmState = 0x06U, kZmmState = 0xE6U;
+  constexpr std::uint32_t kAmxTileInt8 = 3U << 24U;                                                    // leaf 7, edx
+  constexpr std::uint32_t kYmmState = 0x06U, kZmmState = 0xE6U, kTileState = 3U << 17U;
   const auto has = [](std::uint32_t word, std::uint32_t wanted) { return (word & wanted) == wanted; };
 
   if (read_cpuid(0, 0).eax < 7 || !has(read_cpuid(1, 0).ecx, kFma | kXgetbv | kAvx | kF16c)) return 0;
@@ -20690,7 +21197,9 @@ unsigned detect_vector_isas() {
   if (features.eax >= 1 && has(read_cpuid(7, 1).eax, kAvxVnni)) found |= isa_bit(Isa::avx_vnni);
   if (!has(saved, kZmmState) || !has(features.ebx, kAvx512FDqBwVl)) return found;
   found |= isa_bit(Isa::avx512_bw);
-  if (has(features.ecx, kAvx512Vnni)) found |= isa_bit(Isa::avx512);
+  if (!has(features.ecx, kAvx512Vnni)) return found;
+  found |= isa_bit(Isa::avx512);
+  if (TORSHQ_AMX != 0 && has(saved, kTileState) && has(features.edx, kAmxTileInt8)) found |= isa_bit(Isa::amx);
   return found;
 }
 #elif TORSHQ_NEON
@@ -20705,7 +21214,21 @@ bool has_dot_product() {
 #endif
 }
 
-unsigned detect_vector_isas() { return isa_bit(Isa::neon) | (has_dot_product() ? isa_bit(Isa::neon_dot) : 0); }
+bool has_matrix_product() {
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+  return true;
+#elif defined(__linux__)
+  constexpr unsigned long kI8mm = 1UL << 13U;
+  return (getauxval(AT_HWCAP2) & kI8mm) != 0;
+#else
+  return false;
+#endif
+}
+
+unsigned detect_vector_isas() {
+  if (!has_dot_product()) return isa_bit(Isa::neon);
+  return isa_bit(Isa::neon) | isa_bit(Isa::neon_dot) | (has_matrix_product() ? isa_bit(Isa::neon_i8mm) : 0);
+}
 #else
 unsigned detect_vector_isas() { return 0; }
 #endif
@@ -20726,14 +21249,32 @@ unsigned isa_named(const char* asker, const std::string& name) {
   fail(asker, ": \"", name, "\" is not an instruction set of this processor, which has ", choices);
 }
 
+unsigned isa_made_ready(const char* asker, const std::string& name) {
+  const unsigned isa = isa_named(asker, name);
+#if TORSHQ_AMX
+  if (static_cast<Isa>(isa) == Isa::amx) request_tile_permission(asker);
+#endif
+  return isa;
+}
+
 TORSHQ_NOINLINE unsigned default_isa() {
   const std::string forced = environment_variable("TORSHQ_ISA");
-  return isa_named("TORSHQ_ISA", forced.empty() ? available_cpu_isas().back() : forced);
+  return isa_made_ready("TORSHQ_ISA", forced.empty() ? available_cpu_isas().back() : forced);
 }
 
 std::atomic<unsigned> chosen_isa{kIsaCount};
 
 }  // namespace
+
+#if TORSHQ_AMX
+void request_tile_permission(const char* asker) {
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) return;
+  const int cause = errno;
+  fail(asker, ": Linux refuses this process the registers of \"amx\": ",
+       cause == ENOSPC ? "a thread's signal stack is too small to save them" : std::generic_category().message(cause));
+}
+#endif
 
 Isa active_isa() {
   unsigned isa = chosen_isa.load(std::memory_order_relaxed);
@@ -20756,7 +21297,7 @@ std::vector<std::string> available_cpu_isas() {
   return names;
 }
 
-void set_cpu_isa(const std::string& name) { detail::chosen_isa.store(detail::isa_named("set_cpu_isa", name)); }
+void set_cpu_isa(const std::string& name) { detail::chosen_isa.store(detail::isa_made_ready("set_cpu_isa", name)); }
 
 }  // namespace torshq
 #endif  // cpu/isa/isa.cpp
@@ -21215,7 +21756,7 @@ void fill_empty_folds(const Map& map, const KernelCall& call) {
 #endif  // cpu/map/fold.cpp
 
 // ---- cpu/map/loops.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(30)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(31)
 
 namespace torshq::detail {
 
@@ -25651,7 +26192,7 @@ class Binding : Pinned {
 #endif  // plan/binding.hpp
 
 // ---- plan/binding.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(38)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(39)
 
 namespace torshq::detail {
 
@@ -26815,7 +27356,7 @@ Placement place_results(const Draft& draft);
 #endif  // plan/placement.hpp
 
 // ---- plan/frozen_plan.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(41)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(42)
 
 namespace torshq::detail {
 
@@ -27536,7 +28077,7 @@ class RoomyPlanCache : Pinned {
 #endif  // plan/plan_cache.hpp
 
 // ---- plan/launch.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(42)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(43)
 
 namespace torshq::detail {
 namespace {
@@ -28351,7 +28892,7 @@ void drain_if_overlong(GraphThread& thread) {
 #endif  // plan/queue.cpp
 
 // ---- plan/task.cpp --------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(46)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(47)
 
 namespace torshq::detail {
 namespace {

@@ -4,6 +4,7 @@
 
 #include "base/error.hpp"
 #include "support/kernel_harness.hpp"
+#include "tile_model.hpp"
 
 namespace {
 
@@ -159,7 +160,7 @@ struct Layer {
 
   std::vector<Array> run(const std::vector<Array>& given, bool values = true, bool codes = false) const {
     return harness::run(
-        IntegerLayer{weights.matrix, convolution(), window, epilogue}, given,
+        *backend, IntegerLayer{weights.matrix, convolution(), window, epilogue}, given,
         {values ? Array(out_shape(), DType::f32) : Array(), codes ? Array(out_shape(), DType::u8) : Array()});
   }
 
@@ -195,6 +196,7 @@ struct Layer {
   Epilogue epilogue{Epilogue::Activation::none, 0, 0, 0, 255};
   std::vector<float> bias, scale, shift, residual;
   float code_scale = 0.37F, code_zero = 77;
+  torshq::detail::Backend* backend = &torshq::detail::cpu_backend();
 };
 
 // The first place where the bits differ, or -1. All NaNs count as one.
@@ -406,6 +408,50 @@ TEST_CASE("integer convolutions are exact for every window, grouping and coding"
     lopsided.far_padding = 2;
     check_exact(lopsided);
   }
+}
+
+// On every set, and then by AMX's kernel on a model of its instructions.
+void check_exact_in_tiles(Layer layer) {
+  check_exact(layer);
+  const std::vector<Array> inputs = layer.inputs();
+  const std::vector<float> expected = layer.run(inputs)[0].values();
+  const int64_t products_before = harness::TileRegisters::products;
+  layer.backend = &harness::tile_model_backend();
+  INFO(layer.shape.str(), ", ", layer.weights.matrix.bits, " bits, groups of ", layer.weights.matrix.group_size);
+  harness::for_each_isa([&] {
+    if (torshq::cpu_isa() != "portable" && torshq::cpu_isa() != "avx512_bw") return;
+    CHECK(first_difference(layer.run(inputs)[0].values(), expected) == -1);
+  });
+  CHECK(harness::TileRegisters::products > products_before);
+}
+
+TEST_CASE("matrix instructions are exact on layers that fill their tiles, and on what is left over") {
+  const torshq::detail::AtExit restore([before = torshq::num_threads()] { torshq::set_num_threads(before); });
+  torshq::set_num_threads(1);  // or few rows would be shared out, into fewer than a tile has
+  const Layer layers[] = {
+      Layer({16, 64}, 16, {8}),
+      Layer({53, 290}, 70, {8, 0, true}),
+      Layer({21, 147}, 33, {8, 0, false, true}),
+      Layer({35, 200}, 49, {4, 32}),
+      Layer({17, 333}, 20, {8, 75}),
+      Layer({19, 131}, 64, {2, 0, true}),
+      Layer({18, 96}, 5, {1}),
+      Layer({2, 5, 19, 16}, 24, {8}, {{3, 3}, {1, 1}, {1, 1}}),
+      Layer({3, 7, 5, 12}, 65, {8, 0, true}, {{3, 3}, {1, 1}, {1, 1}}),
+      Layer({1, 11, 9, 3}, 10, {8}, {{7, 7}, {2, 2}, {3, 3}}),
+      Layer({2, 5, 7, 580}, 17, {8}, {{1, 1}, {2, 2}}),
+      Layer({1, 6, 7, 36}, 18, {4, 48}, {{2, 3}, {1, 1}, {2, 2}, {2, 2}}),
+      Layer({2, 4, 5, 96}, 63, {8, 0, true}, {{2, 2}, {1, 1}, {1, 0}}, 3),
+  };
+  for (Layer layer : layers) {
+    check_exact_in_tiles(layer);
+    check_exact_in_tiles(layer.with_a_range_for_each_sample());
+  }
+  Layer deep = plain_layer({17, 33001}, 2, {8, 0, true});
+  std::fill(deep.x.begin(), deep.x.end(), std::uint8_t{255});
+  std::fill(deep.weights.codes.begin(), deep.weights.codes.end(), std::int8_t{-128});
+  check_exact_in_tiles(deep);
+  harness::for_each_thread_count([] { check_exact_in_tiles(Layer({150, 256}, 40, {8})); });
 }
 
 TEST_CASE("an integer convolution pads with real zero") {

@@ -1,5 +1,6 @@
 #include "base/error.hpp"
 #include "support/map_builder.hpp"
+#include "tile_model.hpp"
 
 namespace harness {
 namespace {
@@ -17,6 +18,48 @@ TEST_CASE("isa: any available one can be chosen, and another is refused by name"
       torshq::set_cpu_isa("mmx"),
       ("set_cpu_isa: \"mmx\" is not an instruction set of this processor, which has " + choices).c_str(),
       torshq::Error);
+}
+
+TEST_CASE("isa: amx is never the default, and a system that refuses its registers is named") {
+  const std::vector<std::string> isas = torshq::available_cpu_isas();
+  CHECK(isas.back() != "amx");
+#if TORSHQ_AMX
+  if (std::count(isas.begin(), isas.end(), "amx") != 0) return;
+  CHECK_THROWS_WITH_AS(torshq::detail::request_tile_permission("set_cpu_isa"),
+                       doctest::Contains("set_cpu_isa: Linux refuses this process the registers of \"amx\": "),
+                       torshq::Error);
+#endif
+}
+
+TEST_CASE("isa: the model of AMX multiplies and faults as the instructions do") {
+  using torshq::detail::TileShapes;
+  TileShapes shapes;
+  for (const int tile : {0, 1, 2}) shapes.rows[tile] = 1, shapes.row_bytes[tile] = 4;
+  const std::uint8_t x[] = {255, 1, 2, 128};
+  const std::int8_t w[] = {-128, 3, 5, 127};
+  std::int32_t sum = 7;
+  TileRegisters tiles;
+  CHECK_THROWS_WITH(tiles.zero(0), "#UD: the tiles are not configured");
+  tiles.configure(&shapes);
+  tiles.load(0, &sum, 0), tiles.load(1, x, 0), tiles.load(2, w, 0);
+  tiles.multiply_add(0, 1, 2);
+  tiles.store(0, &sum, 0);
+  CHECK(sum == 7 - 255 * 128 + 3 + 10 + 128 * 127);
+
+  CHECK_THROWS_WITH(tiles.multiply_add(0, 1, 1), "#UD: a tile is named twice");
+  CHECK_THROWS_WITH(tiles.zero(3), "#UD: no such tile");
+  const auto multiply_after = [&](void (*change)(TileShapes&)) {
+    TileShapes changed = shapes;
+    change(changed);
+    tiles.configure(&changed);
+    tiles.multiply_add(0, 1, 2);
+  };
+  CHECK_THROWS_WITH(multiply_after([](TileShapes& s) { s.palette = 2; }), "#GP: no such palette");
+  CHECK_THROWS_WITH(multiply_after([](TileShapes& s) { s.rows[8] = 1; }), "#GP: a reserved byte is set");
+  CHECK_THROWS_WITH(multiply_after([](TileShapes& s) { s.rows[0] = 17; }), "#GP: a tile is too large");
+  CHECK_THROWS_WITH(multiply_after([](TileShapes& s) { s.rows[0] = 0; }), "#GP: a tile has one extent alone");
+  CHECK_THROWS_WITH(multiply_after([](TileShapes& s) { s.row_bytes[1] = 6; }), "#UD: a row is not of whole quads");
+  CHECK_THROWS_WITH(multiply_after([](TileShapes& s) { s.rows[2] = 2; }), "#UD: the tiles' shapes do not fit");
 }
 
 TEST_CASE("epilogue: gives exactly the bits of the same stages as a Map") {

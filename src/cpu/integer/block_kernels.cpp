@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "cpu/isa/amx.hpp"
 #include "cpu/isa/vector.hpp"
 #include "kernels/levels.hpp"
 
@@ -20,12 +21,38 @@
 #define TORSHQ_KERNEL_TEXT "cpu/integer/weight_only.inc"
 #include "cpu/isa/each.inc"
 
+#if TORSHQ_AMX
+TORSHQ_BEGIN_AVX512
+namespace torshq::detail::avx512 {
+#include "cpu/integer/amx_products.inc"
+}  // namespace torshq::detail::avx512
+TORSHQ_END_TARGET
+#elif TORSHQ_NEON
+namespace torshq::detail::neon {
+#include "cpu/integer/i8mm_products.inc"
+}  // namespace torshq::detail::neon
+#endif
+
 namespace torshq::detail {
+
+IntegerKernels with_matrix_route(IntegerKernels kernels, void (*multiply)(const BlockProduct&),
+                                 std::int64_t strip_rows) {
+  kernels.any_codes = kernels.pair_safe = kernels.low_bit = {multiply, kSpanQuads};
+  kernels.wide = nullptr;
+  kernels.least_strip_rows = strip_rows;
+  return kernels;
+}
 
 IntegerKernels active_integer_kernels() {
 #if TORSHQ_X86
   using Evex = avx512::EvexDotProduct;
   if (active_isa() == Isa::avx512) return avx512::kIntegerKernelsOf<Evex, Evex, Evex>;
+#endif
+#if TORSHQ_AMX
+  if (active_isa() == Isa::amx) {
+    return with_matrix_route(avx512::kIntegerKernelsOf<Evex, Evex, Evex>,
+                             avx512::multiply_amx_block<AmxTiles, avx512::multiply_integer_block<Evex>>, kAmxStripRows);
+  }
 #endif
 #if TORSHQ_AVX_VNNI
   using Vex = avx2::VexDotProduct;
@@ -33,6 +60,8 @@ IntegerKernels active_integer_kernels() {
 #elif TORSHQ_NEON
   using Dot = neon::SignedDotProduct;
   if (active_isa() == Isa::neon_dot) return neon::kIntegerKernelsOf<Dot, Dot, Dot>;
+  if (active_isa() == Isa::neon_i8mm)
+    return with_matrix_route(neon::kIntegerKernelsOf<Dot, Dot, Dot>, neon::multiply_i8mm_block, kSumStripRows);
 #endif
   return TORSHQ_DISPATCH(kIntegerKernels);
 }

@@ -82,10 +82,17 @@ struct IntegerKernels {
   // Levels to their bytes, a unit for each quad; and one row against levels as they are packed, into block.sums.
   void (*expand_levels)(const CodePanels& panels, std::uint8_t* weights);
   void (*multiply_levels)(const BlockProduct& block);
-  const WideRoute* wide;  // null where any_codes is as fast
+  const WideRoute* wide;                          // null where any_codes is as fast
+  std::int64_t least_strip_rows = kSumStripRows;  // that the routes should be given at a time
 };
 
 IntegerKernels active_integer_kernels();
+void run_integer_layer(const IntegerLayer& layer, const KernelCall& call, const IntegerKernels& kernels);
+
+// The same kernels, but that all products of quads go through a matrix instruction.
+IntegerKernels with_matrix_route(IntegerKernels kernels, void (*multiply)(const BlockProduct&),
+                                 std::int64_t strip_rows);
+inline constexpr int kAmxStripRows = 4 * kSumStripRows;  // three of its tiles
 
 // The panels with plain bytes, in scratch memory, if they hold levels.
 CodePanels with_levels_expanded(CodePanels panels, Scratch& scratch);

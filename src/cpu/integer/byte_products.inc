@@ -13,6 +13,17 @@ TORSHQ_INLINE I32 load_quads(const std::uint8_t* from) {
 #endif
 }
 
+// The other lanes are 0.
+TORSHQ_INLINE I32 load_first_quads(const std::uint8_t* from, int count) {
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  return to_bits(load_first(reinterpret_cast<const float*>(from), count));
+#else
+  std::int32_t quads[kLanes] = {};
+  std::memcpy(quads, from, 4 * static_cast<std::size_t>(count));
+  return load(quads);
+#endif
+}
+
 TORSHQ_INLINE I32 splat_quad(const std::uint8_t* from) {
   std::int32_t quad = 0;
   std::memcpy(&quad, from, sizeof quad);

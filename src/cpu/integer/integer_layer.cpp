@@ -11,8 +11,8 @@ namespace {
 
 // What all tasks of one layer share.
 struct IntegerLayerPlan {
-  IntegerLayerPlan(const IntegerLayer& layer, const KernelCall& call)
-      : kernels(active_integer_kernels()),
+  IntegerLayerPlan(const IntegerLayer& layer, const KernelCall& call, const IntegerKernels& given)
+      : kernels(given),
         layout(layer.matrix),
         packed(call.inputs[IntegerLayer::kPacked].as<const std::uint8_t>()),
         input(layer, layout, call, kernels.neutral),
@@ -29,7 +29,7 @@ struct IntegerLayerPlan {
                      (layout.groups <= 1 || layout.group_quads % layout.fields() == 0)),
         reads_levels(layout.level_bits != 0 && !layer.convolution && !deep && input.rows() == 1),
         widens(kernels.wide != nullptr && is_worth_widening()),
-        strip_rows(layout.quads >= 64 ? kSumStripRows : 4 * kSumStripRows) {
+        strip_rows(layout.quads >= 64 ? kernels.least_strip_rows : 4 * kSumStripRows) {
     const bool low_bit = layout.bits < 8 && !input.depthwise();
     runs =
         input.runs(low_bit ? kernels.low_bit.nibble_steps << (4 - layout.bits) : 4 * kSpanQuads, call.team.scratch());
@@ -245,8 +245,12 @@ void run_integer_task(const IntegerLayerPlan& plan, const BlockGrid::Task& task,
 
 void run_integer_layer(const IntegerLayer& layer, const KernelCall& call) {
   if (call.inputs[IntegerLayer::kX].dtype == DType::f32) return run_weight_only_layer(layer, call);
+  run_integer_layer(layer, call, active_integer_kernels());
+}
+
+void run_integer_layer(const IntegerLayer& layer, const KernelCall& call, const IntegerKernels& kernels) {
   constexpr std::int64_t kEpilogueDepth = 64;  // an output's epilogue costs about as much as this many products
-  const IntegerLayerPlan plan(layer, call);
+  const IntegerLayerPlan plan(layer, call, kernels);
   const std::int64_t most_rows = plan.input.rows_at_a_time(plan.group_blocks);
   const std::int64_t depth = plan.layout.depth * (plan.input.depthwise() ? 8 : 1) + kEpilogueDepth;
   const BlockGrid grid(plan.input.rows(), plan.conv_groups * plan.group_blocks, most_rows,

@@ -38,6 +38,32 @@ class SpanFacts {
   const std::uint8_t *sums_, *scales_;
 };
 
+// Where the sums of a span go, for one vector of columns, from a matrix instruction that added no lifts to them.
+class SpanEnd {
+ public:
+  TORSHQ_INLINE SpanEnd(const BlockProduct& block, std::int64_t span, int column)
+      : lifts_(block.rows.lifts), step_(block.rows.step), column_(column), sums_(block.sums), totals_(block.totals) {
+    SpanFacts facts(block.panels, column);
+    facts.advance(span);
+    codes_ = facts.sums(0);
+    if (totals_ != nullptr) scales_ = facts.scales(0);
+  }
+
+  TORSHQ_INLINE void take(std::int64_t row, I32 products) const {
+    const std::int64_t at = row * kBlockColumns + column_;
+    const I32 sum = products + splat(lifts_[row * step_]) * codes_;
+    totals_ != nullptr ? store(totals_ + at, load(totals_ + at) + to_float(sum) * scales_) : store(sums_ + at, sum);
+  }
+
+ private:
+  I32 codes_{};
+  F32 scales_{};
+  const std::int32_t* lifts_;
+  std::int64_t step_, column_;
+  std::int32_t* sums_;
+  float* totals_;
+};
+
 template <class Route, int kRows, int kVectors>
 class IntegerTile {
  public:

@@ -31,11 +31,10 @@ TORSHQ_INLINE WideProduct::Pairs raised_pairs(I32 quads) {
 inline std::int32_t wide_row_term(const std::uint8_t* origin, Span<DepthRun> runs) {
   I32 term = splat(0);
   for (const DepthRun& run : runs) {
-    const auto* const quads = reinterpret_cast<const float*>(origin + run.offset);
-    for (int done = 0; done < run.steps; done += kLanes) {
+    const std::uint8_t* quads = origin + run.offset;
+    for (int done = 0; done < run.steps; done += kLanes, quads += 4 * kLanes) {
       const int count = lanes_for(run.steps - done);
-      const auto [first, second] =
-          raised_pairs(to_bits(count == kLanes ? load(quads + done) : load_first(quads + done, count)));
+      const auto [first, second] = raised_pairs(count == kLanes ? load_quads(quads) : load_first_quads(quads, count));
       term = add_short_product(term, unsigned_high_bytes(first), unsigned_high_bytes(second));
     }
   }

@@ -5,17 +5,25 @@
 #include "base/error.hpp"
 #include "base/host.hpp"
 #include "cpu/cpu_isa.hpp"
+#include "cpu/isa/amx.hpp"
 
 #if TORSHQ_X86 && defined(_MSC_VER) && !defined(__clang__)
 #include <intrin.h>
 #elif TORSHQ_NEON && defined(__linux__)
 #include <sys/auxv.h>
+#elif TORSHQ_AMX
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
 #endif
 
 namespace torshq {
 namespace detail {
 namespace {
 
+// amx comes before avx512, and so is never the default, until it has run on a real processor.
 constexpr const char* kIsaNames[] = {"portable", "neon",      "neon_dot", "neon_i8mm", "avx2",
                                      "avx_vnni", "avx512_bw", "amx",      "avx512"};
 constexpr unsigned kIsaCount = sizeof kIsaNames / sizeof kIsaNames[0];
@@ -52,7 +60,8 @@ unsigned detect_vector_isas() {
   constexpr std::uint32_t kAvx2 = 1U << 5U, kAvx512FDqBwVl = 0xC0030000U;                              // leaf 7, ebx
   constexpr std::uint32_t kAvx512Vnni = 1U << 11U;                                                     // leaf 7, ecx
   constexpr std::uint32_t kAvxVnni = 1U << 4U;                                                         // leaf 7.1, eax
-  constexpr std::uint32_t kYmmState = 0x06U, kZmmState = 0xE6U;
+  constexpr std::uint32_t kAmxTileInt8 = 3U << 24U;                                                    // leaf 7, edx
+  constexpr std::uint32_t kYmmState = 0x06U, kZmmState = 0xE6U, kTileState = 3U << 17U;
   const auto has = [](std::uint32_t word, std::uint32_t wanted) { return (word & wanted) == wanted; };
 
   if (read_cpuid(0, 0).eax < 7 || !has(read_cpuid(1, 0).ecx, kFma | kXgetbv | kAvx | kF16c)) return 0;
@@ -63,7 +72,9 @@ unsigned detect_vector_isas() {
   if (features.eax >= 1 && has(read_cpuid(7, 1).eax, kAvxVnni)) found |= isa_bit(Isa::avx_vnni);
   if (!has(saved, kZmmState) || !has(features.ebx, kAvx512FDqBwVl)) return found;
   found |= isa_bit(Isa::avx512_bw);
-  if (has(features.ecx, kAvx512Vnni)) found |= isa_bit(Isa::avx512);
+  if (!has(features.ecx, kAvx512Vnni)) return found;
+  found |= isa_bit(Isa::avx512);
+  if (TORSHQ_AMX != 0 && has(saved, kTileState) && has(features.edx, kAmxTileInt8)) found |= isa_bit(Isa::amx);
   return found;
 }
 #elif TORSHQ_NEON
@@ -78,7 +89,21 @@ bool has_dot_product() {
 #endif
 }
 
-unsigned detect_vector_isas() { return isa_bit(Isa::neon) | (has_dot_product() ? isa_bit(Isa::neon_dot) : 0); }
+bool has_matrix_product() {
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+  return true;
+#elif defined(__linux__)
+  constexpr unsigned long kI8mm = 1UL << 13U;
+  return (getauxval(AT_HWCAP2) & kI8mm) != 0;
+#else
+  return false;
+#endif
+}
+
+unsigned detect_vector_isas() {
+  if (!has_dot_product()) return isa_bit(Isa::neon);
+  return isa_bit(Isa::neon) | isa_bit(Isa::neon_dot) | (has_matrix_product() ? isa_bit(Isa::neon_i8mm) : 0);
+}
 #else
 unsigned detect_vector_isas() { return 0; }
 #endif
@@ -99,14 +124,32 @@ unsigned isa_named(const char* asker, const std::string& name) {
   fail(asker, ": \"", name, "\" is not an instruction set of this processor, which has ", choices);
 }
 
+unsigned isa_made_ready(const char* asker, const std::string& name) {
+  const unsigned isa = isa_named(asker, name);
+#if TORSHQ_AMX
+  if (static_cast<Isa>(isa) == Isa::amx) request_tile_permission(asker);
+#endif
+  return isa;
+}
+
 TORSHQ_NOINLINE unsigned default_isa() {
   const std::string forced = environment_variable("TORSHQ_ISA");
-  return isa_named("TORSHQ_ISA", forced.empty() ? available_cpu_isas().back() : forced);
+  return isa_made_ready("TORSHQ_ISA", forced.empty() ? available_cpu_isas().back() : forced);
 }
 
 std::atomic<unsigned> chosen_isa{kIsaCount};
 
 }  // namespace
+
+#if TORSHQ_AMX
+void request_tile_permission(const char* asker) {
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) return;
+  const int cause = errno;
+  fail(asker, ": Linux refuses this process the registers of \"amx\": ",
+       cause == ENOSPC ? "a thread's signal stack is too small to save them" : std::generic_category().message(cause));
+}
+#endif
 
 Isa active_isa() {
   unsigned isa = chosen_isa.load(std::memory_order_relaxed);
@@ -129,6 +172,6 @@ std::vector<std::string> available_cpu_isas() {
   return names;
 }
 
-void set_cpu_isa(const std::string& name) { detail::chosen_isa.store(detail::isa_named("set_cpu_isa", name)); }
+void set_cpu_isa(const std::string& name) { detail::chosen_isa.store(detail::isa_made_ready("set_cpu_isa", name)); }
 
 }  // namespace torshq

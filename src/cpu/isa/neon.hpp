@@ -144,22 +144,32 @@ TORSHQ_INLINE void transpose(F32 (&rows)[kLanes]) {
   rows[3].raw = vzip2q_f32(even.val[1], odd.val[1]);
 }
 
-// Adds the four products of each lane's signed bytes. Only for Isa::neon_dot. Unless the flags allow SDOT, neither the
-// compiler nor the assembler takes it, so it is encoded here from its registers' numbers.
-TORSHQ_INLINE I32 add_byte_products(I32 sum, I32 a, I32 b) {
-#if defined(__ARM_FEATURE_DOTPROD)
-  return {vdotq_s32(sum.raw, vreinterpretq_s8_s32(a.raw), vreinterpretq_s8_s32(b.raw))};
-#else
+// Unless the flags allow an instruction, neither the compiler nor the assembler takes it, so it is encoded here from
+// its registers' numbers.
+template <int kOpcode>
+TORSHQ_INLINE I32 add_by_opcode(I32 sum, I32 a, I32 b) {
   __asm__(
       ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
       ".set .Ltorshq_v\\n, \\n\n"
       ".endr\n"
-      ".inst 0x4E809400 | .Ltorshq_%0 | (.Ltorshq_%1 << 5) | (.Ltorshq_%2 << 16)"
+      ".inst %c3 | .Ltorshq_%0 | (.Ltorshq_%1 << 5) | (.Ltorshq_%2 << 16)"
       : "+w"(sum.raw)
-      : "w"(a.raw), "w"(b.raw));
+      : "w"(a.raw), "w"(b.raw), "i"(kOpcode));
   return sum;
+}
+
+// SDOT adds the four products of each lane's signed bytes. Only from Isa::neon_dot on.
+TORSHQ_INLINE I32 add_byte_products(I32 sum, I32 a, I32 b) {
+#if defined(__ARM_FEATURE_DOTPROD)
+  return {vdotq_s32(sum.raw, vreinterpretq_s8_s32(a.raw), vreinterpretq_s8_s32(b.raw))};
+#else
+  return add_by_opcode<0x4E809400>(sum, a, b);
 #endif
 }
+
+// SMMLA adds to lane 2i + j the eight products of the signed bytes in a's half i and b's half j. Only for
+// Isa::neon_i8mm.
+TORSHQ_INLINE I32 add_byte_matrix_product(I32 sum, I32 a, I32 b) { return add_by_opcode<0x4E80A400>(sum, a, b); }
 
 }  // namespace torshq::detail::neon
 #endif

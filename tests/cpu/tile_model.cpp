@@ -1,0 +1,77 @@
+#include "tile_model.hpp"
+
+#include "cpu/cpu_backend.hpp"
+#include "cpu/integer/block_kernels.hpp"
+#include "cpu/isa/vector.hpp"
+
+#define TORSHQ_KERNEL_TEXT "cpu/integer/byte_products.inc"
+#include "cpu/isa/each.inc"
+#define TORSHQ_KERNEL_TEXT "cpu/integer/tiles.inc"
+#include "cpu/isa/each.inc"
+#define TORSHQ_KERNEL_TEXT "cpu/integer/amx_products.inc"
+#include "cpu/isa/each.inc"
+
+namespace harness {
+namespace {
+
+using namespace torshq::detail;
+
+thread_local TileRegisters registers;
+
+struct ModelledTiles {
+  static void configure(const TileShapes& shapes) {
+    if (registers.configured()) fail("the last product did not release its tiles");
+    registers.configure(&shapes);
+  }
+  static void release() { registers.release(); }
+  template <int kTile>
+  static void zero() {
+    registers.zero(kTile);
+  }
+  template <int kTile>
+  static void load(const void* from, std::int64_t stride) {
+    registers.load(kTile, from, stride);
+  }
+  template <int kTile>
+  static void store(void* to, std::int64_t stride) {
+    registers.store(kTile, to, stride);
+  }
+  template <int kSums, int kUnsigned, int kSigned>
+  static void multiply_add() {
+    registers.multiply_add(kSums, kUnsigned, kSigned);
+  }
+};
+
+void multiply_without_tiles(const BlockProduct& block) { active_integer_kernels().any_codes.multiply(block); }
+
+template <class Tiles>
+auto amx_route() {
+#if TORSHQ_X86
+  if (active_isa() >= Isa::avx512_bw) return avx512::multiply_amx_block<Tiles, multiply_without_tiles>;
+#endif
+  return portable::multiply_amx_block<Tiles, multiply_without_tiles>;
+}
+
+class TileModelBackend final : public Backend {
+ public:
+  void* allocate(std::size_t bytes) override { return cpu_backend().allocate(bytes); }
+  void release(void* memory) noexcept override { cpu_backend().release(memory); }
+  void upload(void* target, const void* host, std::size_t bytes) override { cpu_backend().upload(target, host, bytes); }
+  void download(void* host, const void* source, std::size_t bytes) override { upload(host, source, bytes); }
+  std::size_t packed_bytes(const CodeMatrix& matrix) const override { return cpu_backend().packed_bytes(matrix); }
+
+  void execute(const Kernel& kernel, const KernelCall& call) override {
+    const Scratch::Frame frame(call.team.scratch());
+    run_integer_layer(std::get<IntegerLayer>(kernel), call,
+                      with_matrix_route(active_integer_kernels(), amx_route<ModelledTiles>(), kAmxStripRows));
+  }
+};
+
+}  // namespace
+
+Backend& tile_model_backend() {
+  static TileModelBackend backend;
+  return backend;
+}
+
+}  // namespace harness
