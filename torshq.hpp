@@ -50363,7 +50363,7 @@ bool set_backward_strict(bool strict) {
 #endif  // autograd/tape.cpp
 
 // ---- autograd/tape_log.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(9)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(8)
 
 namespace torshq::detail {
 
@@ -50685,7 +50685,7 @@ std::string running_layer(const char* kind);
 #endif  // nn/layer_support.hpp
 
 // ---- nn/layer_support.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(10)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(9)
 
 namespace torshq::detail {
 
@@ -53610,7 +53610,7 @@ std::vector<std::pair<std::string, std::string>> likely_state(const std::vector<
 #endif  // train/port_roles.cpp
 
 // ---- train/predict.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(20)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(19)
 // Going through a whole dataset for its outputs, or its size.
 
 namespace torshq {
@@ -53887,7 +53887,7 @@ LossShare share_gradients(Collectives& ranks, const Tensors& parameters, const L
 #endif  // train/ranks.cpp
 
 // ---- train/sample_layout.cpp ----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(21)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(20)
 
 namespace torshq::detail {
 namespace {
@@ -54202,7 +54202,7 @@ std::vector<std::string> integer_products_in(const Graph& graph);
 #endif  // quant/attention_index.hpp
 
 // ---- quant/attention_index.cpp --------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(22)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(21)
 
 namespace torshq::detail {
 namespace {
@@ -56148,7 +56148,9 @@ class LayerQuantizer {
   Tensor centred(const Tensor& matrix) const;
   Tensor repaired(const Tensor& matrix) const;
   Tensor trained_input(QuantizerState& input, const Tensor& x);
-  Tensor trained_weight(const Tensor& weight, DType dtype);
+  // `codes`, unless null, receives what the result is made of.
+  Tensor trained_weight(const Tensor& weight, DType dtype, WeightCodes* codes = nullptr);
+  Tensor trained_layer(const LayerCall& call, QuantizerState& range, const Tensor& input);
   void pack_weights();
 
   const Layer& layer_;
@@ -56268,7 +56270,7 @@ QuantizedLayers load_layers(const Json& manifest, LayerIndex index, Device devic
 #endif  // quant/state_file.hpp
 
 // ---- quant/layer_owners.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(26)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(25)
 
 namespace torshq::detail {
 
@@ -56544,7 +56546,7 @@ void apply_options(Graph& graph, const SaveModelOptions& options);
 #endif  // quant/model_graph.hpp
 
 // ---- quant/model_graph.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(27)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(26)
 
 namespace torshq {
 namespace detail {
@@ -56695,7 +56697,7 @@ class WeightQuantizer {
 #endif  // quant/weight_quantizer.hpp
 
 // ---- quant/model_state.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(28)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(27)
 
 namespace torshq::detail {
 namespace {
@@ -57533,7 +57535,7 @@ QParams Observer::qparams() const {
 #endif  // quant/observe/observer.cpp
 
 // ---- quant/observe/range_statistics.cpp -----------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(30)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(29)
 
 namespace torshq::detail {
 namespace {
@@ -58149,7 +58151,7 @@ void equalize_layers(Module& model, LayerIndex& index, const Recipe& recipe, con
 #endif  // quant/passes/equalization.cpp
 
 // ---- quant/passes/following.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(32)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(31)
 // The repair that follows the error through the network. Every batch goes through the float model and the quantized one
 // side by side, and all stop at the next layer. That layer is fitted by least squares to give the float outputs from
 // the quantized model's inputs, and is then rounded with compensation. Only the values that are live there are held.
@@ -58861,7 +58863,7 @@ void InputFactor::solve(float* matrix, std::size_t columns) const {
 #endif  // quant/passes/input_factor.cpp
 
 // ---- quant/passes/input_moments.cpp ---------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(33)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(32)
 
 namespace torshq::detail {
 namespace {
@@ -59641,7 +59643,7 @@ std::vector<float> smoothing_factors(const LayerGeometry& geometry, const LayerS
 #endif  // quant/passes/smoothing.cpp
 
 // ---- quant/qat/distillation.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(35)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(34)
 
 namespace torshq {
 namespace detail {
@@ -59841,6 +59843,150 @@ QParams LearnedFakeQuantize::qparams() const {
 
 }  // namespace torshq
 #endif  // quant/qat/fake_quantize.cpp
+
+// ---- quant/qat/integer_forward.hpp ----------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
+// A training step's layer, multiplied in integers. Its rounded operands are whole codes times scales, so the integer
+// kernel gives their product too, and faster.
+
+namespace torshq::detail {
+
+// Whether there is such a kernel, and it saves more than finding and packing the codes costs. The processor has no say,
+// so that a layer takes the same way on each.
+bool gains_by_integer_forward(const LayerGeometry& geometry, const InputQuantization& input, const Scheme& weights,
+                              const Tensor& x, const Tensor& weight);
+
+// geometry.apply(rounded_x, rounded_weight, bias), with the same derivative. `rounded_x` is x as `input` rounds it, and
+// `rounded_weight` has the values of `codes`.
+Tensor integer_forward(const LayerGeometry& geometry, const Tensor& rounded_x, const Tensor& rounded_weight,
+                       const Tensor& bias, const Tensor& x, const InputQuantization& input, const WeightCodes& codes);
+
+}  // namespace torshq::detail
+#endif  // quant/qat/integer_forward.hpp
+
+// ---- quant/qat/integer_forward.cpp ----------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(35)
+
+namespace torshq::detail {
+namespace {
+
+Value spread_densely(const Value& value, const Shape& shape) {
+  return dense_f32(value.viewed(value.layout.broadcast_to(shape)));
+}
+
+// The first three inputs are the float op's, whose derivative this has.
+struct IntegerForwardOp final : OpOf<IntegerForwardOp> {
+  enum Input : std::uint8_t { kRoundedX, kRoundedWeight, kBias, kX, kXScale, kXZero, kCodes, kScales, kZeros };
+
+  LayerGeometry geometry;
+  CodeRange x_codes;
+  AxisMask x_axes = 0;  // that share a range, where no grid is given
+  CodeMatrix matrix;
+
+  const char* name() const override { return "integer_forward"; }
+  Form form() const override { return Form::composite; }
+  bool saves_input(std::size_t input, Span<bool> needs) const override { return input < kBias && needs[1 - input]; }
+
+  void lower(Lowering& call) const override {
+    const Shape result = geometry.result_shape(call.value(kX).shape(), call.inputs[kBias]);
+    const Grid grid = call.has(kXScale) ? Grid{call.inputs[kXScale], call.inputs[kXZero]}
+                                        : dynamic_grid(call.value(kX), x_axes, x_codes);
+    QuantizeOp quantize;
+    quantize.codes = x_codes;
+    const Value x = value_of(apply_one(quantize, {call.inputs[kX], grid.scale, grid.zero}));
+    const bool slides = geometry.slides();
+    const std::int64_t rows = result.numel() / matrix.rows;
+
+    KernelTask task(x.device(), IntegerLayer{matrix, slides, geometry.conv.window, {}});
+    task.input(IntegerLayer::kX, dense(slides ? x.permuted({0, 2, 3, 1}) : reshaped(x, {rows, matrix.depth})));
+    task.input(IntegerLayer::kXScale, dense(value_of(reshape(grid.scale, {-1}))));
+    task.input(IntegerLayer::kXZero, dense(value_of(reshape(grid.zero, {-1}))));
+    task.input(IntegerLayer::kPacked, packed(call));
+    task.input(Epilogue::kBias, bias_or_nan(call));
+    const Value y =
+        task.output(Epilogue::kValues,
+                    slides ? Shape{result[0], result[2], result[3], result[1]} : Shape{rows, matrix.rows}, DType::f32);
+    task.submit();
+    call.give(slides ? channels_first(y) : reshaped(y, result));
+  }
+
+  // Unlike PackedWeights, these stay within the step's one plan.
+  Value packed(const Lowering& call) const {
+    DeviceState& device = call.value(kCodes).device();
+    KernelTask task(device, PackWeights{matrix});
+    task.input(PackWeights::kCodes, dense(call.value(kCodes)));
+    task.input(PackWeights::kScales, spread_densely(call.value(kScales), {matrix.rows, matrix.scales_per_row()}));
+    if (call.has(kZeros))
+      task.input(PackWeights::kZeros, reshaped(spread_densely(call.value(kZeros), {matrix.rows, 1}), {matrix.rows}));
+    Value bytes = task.output(0, {static_cast<std::int64_t>(device.backend.packed_bytes(matrix))}, DType::u8);
+    task.submit();
+    return bytes;
+  }
+
+  // No code stands for NaN, and a run that has diverged must not show a finite loss.
+  Value bias_or_nan(const Lowering& call) const {
+    const Tensor zero_or_nan = sum(call.inputs[kRoundedX] * 0) + sum(call.inputs[kRoundedWeight] * 0);
+    return spread_densely(value_of(bias_plus_offset(call.inputs[kBias], zero_or_nan)), {matrix.rows});
+  }
+
+#ifndef TORSHQ_RUNTIME_ONLY
+  void derive(Derivation& step) const override {
+    if (geometry.slides()) return geometry.conv.derive(step);
+    if (geometry.kind == LayerKind::linear) return LinearOp().derive(step);
+    MatmulOp().derive(step);
+    if (step.needs(kBias)) step.add(kBias, step.grad());
+  }
+#endif
+};
+
+Tensor detached_if_defined(const Tensor& tensor) { return tensor.defined() ? tensor.detach() : tensor; }
+
+}  // namespace
+
+bool gains_by_integer_forward(const LayerGeometry& geometry, const InputQuantization& input, const Scheme& weights,
+                              const Tensor& x, const Tensor& weight) {
+  using Mode = InputQuantization::Mode;
+  constexpr int kLeastGroup = 32;
+  if (!geometry.is_plain_matrix() && geometry.kind != LayerKind::convolution) return false;
+  if (geometry.groups() > 1 && geometry.depth() == geometry.taps()) return false;  // depthwise: no dot products
+  if (input.mode == Mode::none || input.mode == Mode::groups || input.codes.binary || input.codes.hi > 255)
+    return false;
+  if (weights.is_float() || is_searched(weights) || (weights.group_size() != 0 && weights.group_size() < kLeastGroup))
+    return false;
+  // A graph holds the float op, and an exact one has the same bits on a GPU.
+  if (Tracer::active != nullptr || graph_thread().exact) return false;
+  const auto is_usable = [](const Tensor& operand) {
+    return operand.device().is_cpu() && operand.dtype() == DType::f32;
+  };
+  if (!is_usable(x) || !is_usable(weight)) return false;
+
+  // What each costs, as the number of multiply-adds that it takes to win that back.
+  constexpr double kPerWeight = 64, kPerInput = 16, kPerOutput = 56, kPerCall = 4e6;
+  const auto outputs = static_cast<double>(geometry.result_shape(peek_shape(x), {}).numel());
+  const double cost = kPerWeight * static_cast<double>(weight.numel()) + kPerInput * static_cast<double>(x.numel()) +
+                      kPerOutput * outputs + kPerCall;
+  return outputs * static_cast<double>(geometry.depth()) > cost;
+}
+
+Tensor integer_forward(const LayerGeometry& geometry, const Tensor& rounded_x, const Tensor& rounded_weight,
+                       const Tensor& bias, const Tensor& x, const InputQuantization& input, const WeightCodes& codes) {
+  IntegerForwardOp op;
+  op.geometry = geometry;
+  op.x_codes = input.codes;
+  op.x_axes = input.mode == InputQuantization::Mode::whole ? first_axes(x.rank()) : geometry.dynamic_axes(x.rank());
+  op.matrix = {geometry.rows(),
+               geometry.depth(),
+               codes.bits,
+               codes.group_size < geometry.depth() ? codes.group_size : 0,
+               static_cast<std::int32_t>(geometry.taps()),
+               static_cast<std::int32_t>(geometry.groups())};
+  return apply_one(op, {rounded_x, rounded_weight, bias.defined() ? in_dtype(bias, DType::f32) : bias, x.detach(),
+                        detached_if_defined(input.grid.scale), input.grid.zero, codes.codes, codes.scales.detach(),
+                        detached_if_defined(codes.zeros)});
+}
+
+}  // namespace torshq::detail
+#endif  // quant/qat/integer_forward.cpp
 
 // ---- quant/qat/layer_quantizer.cpp ----------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(36)
@@ -60122,7 +60268,7 @@ Tensor LayerQuantizer::trained_input(QuantizerState& input, const Tensor& x) {
   return fake_quantized(x, training_grid(input, frozen_), rounding.codes, gradient_for(input, frozen_));
 }
 
-Tensor LayerQuantizer::trained_weight(const Tensor& weight, DType dtype) {
+Tensor LayerQuantizer::trained_weight(const Tensor& weight, DType dtype, WeightCodes* codes) {
   if (state_.weight == nullptr) return weight;
   state_.weight->packed = nullptr;
   if (is_searched(settings_.precision.weights)) return in_dtype(layer_.geometry.from_matrix(trained_codes()), dtype);
@@ -60146,9 +60292,25 @@ Tensor LayerQuantizer::trained_weight(const Tensor& weight, DType dtype) {
     grid = quantizer.follow(blocked);
     gradient = FakeQuantizeOp::Gradient::whole;
   }
-  const Tensor rounded = layer_.geometry.from_matrix(
-      blocks.join(fake_quantized(blocked, with_room_for_bias(grid), quantizer.codes(), gradient)));
-  return in_dtype(rounded, dtype);
+  grid = with_room_for_bias(grid);
+  const Tensor rounded = fake_quantized(blocked, grid, quantizer.codes(), gradient);
+  if (codes != nullptr) *codes = quantizer.encode(blocked, grid);
+  return in_dtype(layer_.geometry.from_matrix(blocks.join(rounded)), dtype);
+}
+
+Tensor LayerQuantizer::trained_layer(const LayerCall& call, QuantizerState& range, const Tensor& input) {
+  const Tensor x = trained_input(range, input);
+  const DType dtype = (layer_.geometry.kind == LayerKind::linear ? x : call.weight).dtype();
+  const LayerGeometry geometry = layer_.geometry.with_window_of(call.op);
+  InputQuantization rounding = settings_.input_quantization();
+  const bool in_integers =
+      gains_by_integer_forward(geometry, rounding, settings_.precision.weights, input, call.weight);
+  WeightCodes codes;
+  const Tensor weight = trained_weight(call.weight, dtype, in_integers ? &codes : nullptr);
+  const Tensor bias = bias_plus_offset(call.bias, state_.bias_offset);
+  if (!in_integers) return geometry.apply(call.op, x, weight, bias);
+  if (settings_.has_static_input()) rounding.grid = range.current_grid();
+  return integer_forward(geometry, x, weight, bias, input, rounding, codes);
 }
 
 Tensor LayerQuantizer::train(const LayerCall& call, bool result_is_read_as_bytes) {
@@ -60158,13 +60320,8 @@ Tensor LayerQuantizer::train(const LayerCall& call, bool result_is_read_as_bytes
   const auto use =
       static_cast<std::size_t>(uses.empty() ? 0 : std::find(uses.begin(), uses.end(), call.use()) - uses.begin());
   QuantizerState& range = use < state_.use_inputs.size() ? state_.use_inputs[use] : state_.input;
-  const Tensor y =
-      with_input_factors(geometry, call.x, state_.input_factors, state_.column_means, [&](const Tensor& input) {
-        const Tensor x = trained_input(range, input);
-        const Tensor weight =
-            trained_weight(call.weight, (geometry.kind == LayerKind::linear ? x : call.weight).dtype());
-        return geometry.apply(call.op, x, weight, bias_plus_offset(call.bias, state_.bias_offset));
-      });
+  const Tensor y = with_input_factors(geometry, call.x, state_.input_factors, state_.column_means,
+                                      [&](const Tensor& input) { return trained_layer(call, range, input); });
   if (call.shared != nullptr && range.has_grid() && settings_.reads_bytes()) {
     const Grid grid = range.current_grid();
     call.shared->note(call.x, {grid.scale.detach(), grid.zero});
@@ -60889,7 +61046,7 @@ Recipe recipe_from(const Json& json);
 #endif  // quant/recipe_json.hpp
 
 // ---- quant/recipe.cpp -----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(39)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(40)
 
 namespace torshq {
 namespace detail {
@@ -61936,7 +62093,7 @@ void share_inputs(Graph& graph, FunctionRef<bool(const LayerUse&)> shares) {
 #endif  // quant/targets/shared_inputs.cpp
 
 // ---- quant/weight_quantizer.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(43)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(44)
 
 namespace torshq::detail {
 namespace {
@@ -64150,7 +64307,7 @@ std::shared_ptr<QuantizedModel> calibrated_model(const std::shared_ptr<Module>& 
 #endif  // search/fine_tuning.cpp
 
 // ---- search/formulas.cpp --------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(48)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(49)
 
 namespace torshq::detail {
 namespace {
@@ -64459,7 +64616,7 @@ std::vector<std::size_t> KnapsackFrontier::choice(std::size_t point) const {
 #endif  // search/knapsack.cpp
 
 // ---- search/layer_errors.cpp ----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(49)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(50)
 
 namespace torshq::detail {
 namespace {
@@ -64898,7 +65055,7 @@ double snr_db(const Tensor& original, const Tensor& quantized) {
 #endif  // search/metric.cpp
 
 // ---- search/reading.cpp ---------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(51)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(52)
 
 namespace torshq {
 namespace detail {

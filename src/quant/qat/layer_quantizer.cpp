@@ -9,6 +9,7 @@
 #include "ops/shape/views.hpp"
 #include "quant/observe/range_statistics.hpp"
 #include "quant/passes/repairs.hpp"
+#include "quant/qat/integer_forward.hpp"
 #include "quant/weight_quantizer.hpp"
 #include "tensor/conversion_ops.hpp"
 #include "tensor/lowering.hpp"
@@ -288,7 +289,7 @@ Tensor LayerQuantizer::trained_input(QuantizerState& input, const Tensor& x) {
   return fake_quantized(x, training_grid(input, frozen_), rounding.codes, gradient_for(input, frozen_));
 }
 
-Tensor LayerQuantizer::trained_weight(const Tensor& weight, DType dtype) {
+Tensor LayerQuantizer::trained_weight(const Tensor& weight, DType dtype, WeightCodes* codes) {
   if (state_.weight == nullptr) return weight;
   state_.weight->packed = nullptr;
   if (is_searched(settings_.precision.weights)) return in_dtype(layer_.geometry.from_matrix(trained_codes()), dtype);
@@ -312,9 +313,25 @@ Tensor LayerQuantizer::trained_weight(const Tensor& weight, DType dtype) {
     grid = quantizer.follow(blocked);
     gradient = FakeQuantizeOp::Gradient::whole;
   }
-  const Tensor rounded = layer_.geometry.from_matrix(
-      blocks.join(fake_quantized(blocked, with_room_for_bias(grid), quantizer.codes(), gradient)));
-  return in_dtype(rounded, dtype);
+  grid = with_room_for_bias(grid);
+  const Tensor rounded = fake_quantized(blocked, grid, quantizer.codes(), gradient);
+  if (codes != nullptr) *codes = quantizer.encode(blocked, grid);
+  return in_dtype(layer_.geometry.from_matrix(blocks.join(rounded)), dtype);
+}
+
+Tensor LayerQuantizer::trained_layer(const LayerCall& call, QuantizerState& range, const Tensor& input) {
+  const Tensor x = trained_input(range, input);
+  const DType dtype = (layer_.geometry.kind == LayerKind::linear ? x : call.weight).dtype();
+  const LayerGeometry geometry = layer_.geometry.with_window_of(call.op);
+  InputQuantization rounding = settings_.input_quantization();
+  const bool in_integers =
+      gains_by_integer_forward(geometry, rounding, settings_.precision.weights, input, call.weight);
+  WeightCodes codes;
+  const Tensor weight = trained_weight(call.weight, dtype, in_integers ? &codes : nullptr);
+  const Tensor bias = bias_plus_offset(call.bias, state_.bias_offset);
+  if (!in_integers) return geometry.apply(call.op, x, weight, bias);
+  if (settings_.has_static_input()) rounding.grid = range.current_grid();
+  return integer_forward(geometry, x, weight, bias, input, rounding, codes);
 }
 
 Tensor LayerQuantizer::train(const LayerCall& call, bool result_is_read_as_bytes) {
@@ -324,13 +341,8 @@ Tensor LayerQuantizer::train(const LayerCall& call, bool result_is_read_as_bytes
   const auto use =
       static_cast<std::size_t>(uses.empty() ? 0 : std::find(uses.begin(), uses.end(), call.use()) - uses.begin());
   QuantizerState& range = use < state_.use_inputs.size() ? state_.use_inputs[use] : state_.input;
-  const Tensor y =
-      with_input_factors(geometry, call.x, state_.input_factors, state_.column_means, [&](const Tensor& input) {
-        const Tensor x = trained_input(range, input);
-        const Tensor weight =
-            trained_weight(call.weight, (geometry.kind == LayerKind::linear ? x : call.weight).dtype());
-        return geometry.apply(call.op, x, weight, bias_plus_offset(call.bias, state_.bias_offset));
-      });
+  const Tensor y = with_input_factors(geometry, call.x, state_.input_factors, state_.column_means,
+                                      [&](const Tensor& input) { return trained_layer(call, range, input); });
   if (call.shared != nullptr && range.has_grid() && settings_.reads_bytes()) {
     const Grid grid = range.current_grid();
     call.shared->note(call.x, {grid.scale.detach(), grid.zero});

@@ -93,7 +93,9 @@ class LayerQuantizer {
   Tensor centred(const Tensor& matrix) const;
   Tensor repaired(const Tensor& matrix) const;
   Tensor trained_input(QuantizerState& input, const Tensor& x);
-  Tensor trained_weight(const Tensor& weight, DType dtype);
+  // `codes`, unless null, receives what the result is made of.
+  Tensor trained_weight(const Tensor& weight, DType dtype, WeightCodes* codes = nullptr);
+  Tensor trained_layer(const LayerCall& call, QuantizerState& range, const Tensor& input);
   void pack_weights();
 
   const Layer& layer_;
