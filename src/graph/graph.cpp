@@ -12,6 +12,7 @@
 #include "ops/shape/creation.hpp"
 #include "ops/shape/view_ops.hpp"
 #include "ops/shape/views.hpp"
+#include "plan/queue.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -263,7 +264,7 @@ std::vector<const LayerUse*> Graph::layers() const {
   return found;
 }
 
-Tensors Graph::run(const Tensors& given) const {
+Tensors Graph::run(const Tensors& given, bool knows_scalars) const {
   if (given.size() != inputs.size() && given.size() != inputs.size() + defaults.size()) {
     std::string names;
     for (const ModelPort& input : inputs) names += (names.empty() ? "" : ", ") + excerpt(input.name);
@@ -276,7 +277,11 @@ Tensors Graph::run(const Tensors& given) const {
   const DeferScope defer;
   std::vector<GraphValue> values(constants.size());
   for (std::size_t index = 0; index < inputs.size(); ++index) {
-    values[input_slots[index]].tensor = accepted_input(title, inputs[index], given[index]);
+    GraphValue& value = values[input_slots[index]];
+    value.tensor = accepted_input(title, inputs[index], given[index]);
+    if (!knows_scalars || !is_scalar_switch(value_of(given[index]))) continue;
+    const Override is_in_the_key(graph_thread().host_reads, graph_thread().host_reads);
+    value = known_value({value.dtype(), {}, read_numbers(value.tensor)});
   }
   for (std::size_t index = inputs.size(); index < given.size(); ++index) {
     if (!given[index].defined()) continue;

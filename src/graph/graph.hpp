@@ -41,6 +41,9 @@ struct GraphValue {
 GraphValue known_value(Numbers numbers);
 Tensor tensor_on(Device device, const GraphValue& operand);
 std::vector<Scalar> read_numbers(const Tensor& tensor);
+inline bool is_scalar_switch(const Value& input) {
+  return input.rank() == 0 && (in_integer_lane(input.dtype) || input.dtype == DType::boolean);
+}
 
 // One use of a quantized weight. Where its node issues the layer's op on this view of the weight, `form` runs instead,
 // so the weight need have a shape alone.
@@ -128,8 +131,9 @@ struct Graph {
   std::vector<const LayerUse*> layers() const;
 
   // Checks the inputs against their ports. Errors begin with `title`. After the inputs may come one tensor for each
-  // of the defaults, which is undefined to keep it.
-  Tensors run(const Tensors& given) const;
+  // of the defaults, which is undefined to keep it. With `knows_scalars`, inputs that are one integer are read at
+  // once, so that nothing is computed to branch on them.
+  Tensors run(const Tensors& given, bool knows_scalars = false) const;
   // The type of each slot for these inputs. It computes only what a node reads.
   std::vector<ValueType> types_for(const Tensors& given) const;
 

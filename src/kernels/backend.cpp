@@ -14,6 +14,7 @@ Span<Operand> resolve_slots(const std::vector<SlotUse>& uses, const Launch& laun
     if (!use.present()) continue;
     auto* base = static_cast<std::byte*>(launch.slots[static_cast<std::size_t>(use.slot)]);
     operand = {base + static_cast<std::size_t>(use.layout.offset) * dtype_size(use.dtype), &use.layout, use.dtype};
+    if (!launch.kept.empty()) operand.kept = launch.kept[static_cast<std::size_t>(use.slot)];
   }
   return {operands, uses.size()};
 }
@@ -35,6 +36,14 @@ class StepByStep final : public Executable {
 };
 
 }  // namespace
+
+std::size_t bytes_held_by(const Step& step) {
+  const auto* map = std::get_if<Map>(&step.kernel);
+  const auto* paste = std::get_if<Paste>(&step.kernel);
+  return sizeof step + (step.inputs.capacity() + step.outputs.capacity()) * sizeof(SlotUse) +
+         (map != nullptr ? 2 * map->program.code.size() * sizeof(Instruction) : 0) +
+         (paste != nullptr ? paste->windows.size() * sizeof(Layout) : 0);
+}
 
 void execute_step(Backend& backend, const Step& step, const Launch& launch) {
   const Scratch::Frame frame(launch.team.scratch());

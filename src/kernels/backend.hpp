@@ -9,6 +9,7 @@
 #include "base/scoped.hpp"
 #include "base/span.hpp"
 #include "base/threads.hpp"
+#include "kernels/kept_forms.hpp"
 #include "kernels/kernel.hpp"
 
 namespace torshq::detail {
@@ -25,6 +26,7 @@ struct Operand {
   void* data = nullptr;
   const Layout* layout = nullptr;
   DType dtype = DType::f32;
+  KeptForms* kept = nullptr;  // only for a constant of a plan that will run again
 
   bool present() const { return layout != nullptr; }
   std::int64_t extent(int axis) const { return layout->shape[axis]; }
@@ -59,6 +61,9 @@ struct Step {
   std::vector<SlotUse> inputs, outputs;
 };
 
+// The memory that a plan takes for it.
+std::size_t bytes_held_by(const Step& step);
+
 // One run of a plan. Any address and any constant may differ from the last run's.
 struct Launch {
   Span<void*> slots;
@@ -66,6 +71,7 @@ struct Launch {
   const Team& team;
   // Kept up to date by the back end, so that after a failure the graph knows what may have been overwritten.
   std::size_t steps_started = 0;
+  Span<KeptForms*> kept = {};  // by slot, or empty
 };
 
 // A plan, ready to run. Several threads may run one at once.

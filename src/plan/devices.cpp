@@ -8,6 +8,7 @@
 #include "base/instances.hpp"
 #include "cpu/cpu_backend.hpp"
 #include "plan/block_cache.hpp"
+#include "plan/plan_cache.hpp"
 
 namespace torshq {
 namespace detail {
@@ -90,7 +91,10 @@ Device Device::cuda_if_available(int index) {
 
 MemoryStats memory_stats(Device device) { return detail::device_state(device).cache.stats(); }
 void reset_peak_memory(Device device) { detail::device_state(device).cache.reset_peak(); }
-void release_cached_memory(Device device) { detail::device_state(device).cache.release_idle(); }
+void release_cached_memory(Device device) {
+  if (device.is_cpu()) detail::forget_cached_plans();
+  detail::device_state(device).cache.release_idle();
+}
 void synchronize(Device device) { detail::device_state(device).backend.synchronize(); }
 
 }  // namespace torshq

@@ -9,13 +9,8 @@
 namespace torshq::detail {
 namespace {
 
-std::size_t position_of_buffer(const std::vector<Value>& values, const Buffer* buffer) {
-  const auto holds = [&](const Value& value) { return value.buffer.get() == buffer; };
-  return static_cast<std::size_t>(std::find_if(values.begin(), values.end(), holds) - values.begin());
-}
-
 // Computes all that does not depend on the inputs, and returns the rest.
-QueuedTasks fold_constant_nodes(const char* who, const std::vector<Value>& outputs, PackedUse packed) {
+QueuedTasks fold_constant_nodes(const char* who, const std::vector<Value>& outputs, PackedUse packed, std::size_t most_bytes) {
   std::vector<Buffer*> results;
   std::vector<Buffer*> constants;
   for (const Value& output : outputs) {
@@ -30,7 +25,10 @@ QueuedTasks fold_constant_nodes(const char* who, const std::vector<Value>& outpu
     const auto& inputs = node->task.inputs;
     const bool widens =
         packed == PackedUse::widened_each_call && std::holds_alternative<UnpackWeights>(node->task.kernel);
-    if (!widens && std::none_of(inputs.begin(), inputs.end(), waits)) continue;
+    const bool is_large = std::any_of(node->task.outputs.begin(), node->task.outputs.end(), [&](const Value& out) {
+      return static_cast<std::size_t>(out.numel()) * dtype_size(out.dtype) > most_bytes;
+    });
+    if (!widens && !is_large && std::none_of(inputs.begin(), inputs.end(), waits)) continue;
     kept.insert(node.get());
     for (const Value& input : inputs) {
       if (input.present() && !waits(input)) constants.push_back(input.buffer.get());
@@ -41,6 +39,11 @@ QueuedTasks fold_constant_nodes(const char* who, const std::vector<Value>& outpu
 }
 
 }  // namespace
+
+std::size_t position_of_buffer(const std::vector<Value>& values, const Buffer* buffer) {
+  const auto holds = [&](const Value& value) { return value.buffer.get() == buffer; };
+  return static_cast<std::size_t>(std::find_if(values.begin(), values.end(), holds) - values.begin());
+}
 
 Value symbolic_value(const Shape& shape, DType dtype) {
   Value value = wrapped(nullptr, shape, dtype, nullptr);
@@ -59,10 +62,10 @@ const std::byte* FrozenDraft::known(const SlotUse& use) const {
 }
 
 FrozenDraft freeze_draft(const char* who, const std::vector<Value>& inputs, const std::vector<Value>& outputs,
-                         PackedUse packed) {
+                         PackedUse packed, std::size_t most_folded_bytes) {
   using Kind = SlotHome::Kind;
   FrozenDraft frozen;
-  const QueuedTasks nodes = fold_constant_nodes(who, outputs, packed);
+  const QueuedTasks nodes = fold_constant_nodes(who, outputs, packed, most_folded_bytes);
   for (std::size_t position = 0; position < outputs.size(); ++position) {
     const std::shared_ptr<Buffer>& buffer = outputs[position].buffer;
     if (!buffer->device.is_host()) fail(who, ": output ", position, " is on ", buffer->device.device, ", not the CPU");

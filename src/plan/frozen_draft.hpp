@@ -53,8 +53,12 @@ struct FrozenDraft {
 enum class PackedUse { widened_once, widened_each_call };  // for the layers that need their weights in float
 
 // Before fusion. `inputs` come from symbolic_value(). Each output is a dense value with a buffer of its own, computed
-// from them or not. Whatever does not depend on the inputs is computed here.
+// from them or not. Whatever does not depend on the inputs is computed here, unless a result is larger than
+// `most_folded_bytes`.
 FrozenDraft freeze_draft(const char* who, const std::vector<Value>& inputs, const std::vector<Value>& outputs,
-                         PackedUse packed);
+                         PackedUse packed, std::size_t most_folded_bytes = SIZE_MAX);
+
+// Of the first value in that buffer, or values.size().
+std::size_t position_of_buffer(const std::vector<Value>& values, const Buffer* buffer);
 
 }  // namespace torshq::detail

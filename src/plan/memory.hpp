@@ -21,7 +21,7 @@ struct MemoryStats {
 };
 MemoryStats memory_stats(Device device = Device::cpu());
 void reset_peak_memory(Device device = Device::cpu());
-// Returns the cached blocks to the system.
+// Returns the cached blocks to the system. For the CPU it also drops the plans, and the weights packed for them.
 void release_cached_memory(Device device = Device::cpu());
 
 // Waits until the device has done all that was launched. Reading a tensor waits by itself.

@@ -11,30 +11,51 @@ namespace torshq::detail {
 namespace {
 
 struct PlanCache {
-  static constexpr std::size_t kMostKeyWords = std::size_t{4} << 20U;  // a plan's size goes with its key's
-
   struct Entry {
+    std::size_t bytes() const { return work->bytes + key.size() * sizeof key[0]; }
+
     std::uint64_t hash;
     std::vector<std::int64_t> key;
-    std::shared_ptr<const Plan> plan;
+    std::shared_ptr<const CachedWork> work;
   };
+  // Freeing an entry takes other locks, so those that are dropped wait in a list of the caller's.
+  using Entries = std::list<Entry>;
 
-  void trim() {
-    while ((entries.size() > kMostCachedPlans && roomy_scopes == 0) ||
-           (key_words > kMostKeyWords && entries.size() > 1)) {
-      auto place = by_hash.equal_range(entries.front().hash).first;
-      while (place->second != entries.begin()) ++place;
-      by_hash.erase(place);
-      key_words -= entries.front().key.size();
-      entries.pop_front();
+  Entries::iterator find(std::uint64_t hash, const std::vector<std::int64_t>& key) {
+    for (auto [place, end] = by_hash.equal_range(hash); place != end; ++place) {
+      if (place->second->key == key) return place->second;
     }
+    return entries.end();
+  }
+
+  void drop(Entries::iterator entry, Entries& dropped) {
+    auto place = by_hash.equal_range(entry->hash).first;
+    while (place->second != entry) ++place;
+    by_hash.erase(place);
+    bytes -= entry->bytes();
+    dropped.splice(dropped.end(), entries, entry);
+  }
+
+  void trim(Entries& dropped) {
+    while ((entries.size() > kMostCachedPlans && roomy_scopes == 0) || (bytes > kMostCachedPlanBytes && entries.size() > 1))
+      drop(entries.begin(), dropped);
   }
 
   GraphMutex mutex;
-  std::list<Entry> entries;  // the last used comes last
-  std::unordered_multimap<std::uint64_t, std::list<Entry>::iterator> by_hash;
-  std::size_t key_words = 0, roomy_scopes = 0;
+  Entries entries;  // the last used comes last
+  std::unordered_multimap<std::uint64_t, Entries::iterator> by_hash;
+  std::size_t bytes = 0, roomy_scopes = 0;
 };
+
+void forget_cached_plans_if(FunctionRef<bool(std::int64_t owner)> test) {
+  auto& cache = process_instance<PlanCache>();
+  PlanCache::Entries dropped;
+  const GraphLock lock(cache.mutex);
+  for (auto next = cache.entries.begin(); next != cache.entries.end();) {
+    const auto entry = next++;
+    if (test(entry->key[0])) cache.drop(entry, dropped);
+  }
+}
 
 // Fletcher's sums, which need no multiplication for each word. Keys are compared in full anyway.
 std::uint64_t hash_plan_key(const std::vector<std::int64_t>& key) {
@@ -51,7 +72,9 @@ std::uint64_t hash_plan_key(const std::vector<std::int64_t>& key) {
 
 Plan make_plan(Backend& backend, Draft draft, bool profiled) {
   optimize(draft, backend);
-  Plan plan{place_results(draft), nullptr, draft.step_count()};
+  Plan plan{{}, place_results(draft), nullptr, draft.step_count()};
+  plan.bytes = sizeof plan + plan.placement.temporaries.capacity() * sizeof(Placement::Temporary);
+  for (const Step& step : draft.steps) plan.bytes += bytes_held_by(step);
   if (profiled) {
     plan.executable = profiled_executable(backend, std::move(draft));
   } else {
@@ -63,28 +86,28 @@ Plan make_plan(Backend& backend, Draft draft, bool profiled) {
   return plan;
 }
 
-std::shared_ptr<const Plan> find_plan(const std::vector<std::int64_t>& key) {
+std::shared_ptr<const CachedWork> find_cached_work(const std::vector<std::int64_t>& key) {
   const std::uint64_t hash = hash_plan_key(key);
   auto& cache = process_instance<PlanCache>();
   const GraphLock lock(cache.mutex);
-  for (auto [place, end] = cache.by_hash.equal_range(hash); place != end; ++place) {
-    if (place->second->key != key) continue;
-    cache.entries.splice(cache.entries.end(), cache.entries, place->second);
-    return place->second->plan;
-  }
-  return nullptr;
+  const auto entry = cache.find(hash, key);
+  if (entry == cache.entries.end()) return nullptr;
+  cache.entries.splice(cache.entries.end(), cache.entries, entry);
+  return entry->work;
 }
 
-void keep_plan(std::vector<std::int64_t> key, std::shared_ptr<const Plan> plan) {
+void keep_work(std::vector<std::int64_t> key, std::shared_ptr<const CachedWork> work) {
   auto& cache = process_instance<PlanCache>();
-  const GraphLock lock(cache.mutex);
+  key.shrink_to_fit();
   const std::uint64_t hash = hash_plan_key(key);
-  std::list<PlanCache::Entry> added;  // joins the others only once nothing can throw
-  added.push_back({hash, std::move(key), std::move(plan)});
+  PlanCache::Entries added, dropped;  // it joins the others only once nothing can throw
+  added.push_back({hash, std::move(key), std::move(work)});
+  const GraphLock lock(cache.mutex);
+  if (const auto known = cache.find(hash, added.front().key); known != cache.entries.end()) cache.drop(known, dropped);
   cache.by_hash.emplace(hash, added.begin());
-  cache.key_words += added.front().key.size();
+  cache.bytes += added.front().bytes();
   cache.entries.splice(cache.entries.end(), added);
-  cache.trim();
+  cache.trim(dropped);
 }
 
 RoomyPlanCache::RoomyPlanCache() {
@@ -95,17 +118,18 @@ RoomyPlanCache::RoomyPlanCache() {
 
 RoomyPlanCache::~RoomyPlanCache() {
   auto& cache = process_instance<PlanCache>();
+  PlanCache::Entries dropped;
   const GraphLock lock(cache.mutex);
   --cache.roomy_scopes;
-  cache.trim();
+  cache.trim(dropped);
+}
+
+void forget_cached_plans_of(std::int64_t owner) {
+  forget_cached_plans_if([owner](std::int64_t found) { return found == owner; });
 }
 
 void forget_cached_plans() {
-  auto& cache = process_instance<PlanCache>();
-  const GraphLock lock(cache.mutex);
-  cache.by_hash.clear();
-  cache.entries.clear();
-  cache.key_words = 0;
+  forget_cached_plans_if([](std::int64_t /*owner*/) { return true; });
 }
 
 std::size_t cached_plan_count() {

@@ -10,7 +10,11 @@
 
 namespace torshq::detail {
 
-struct Plan {
+struct CachedWork {
+  std::size_t bytes = 0;  // that it holds
+};
+
+struct Plan : CachedWork {
   Placement placement;
   std::unique_ptr<Executable> executable;
   std::int64_t kernels = 0;
@@ -19,12 +23,13 @@ struct Plan {
 // Fuses, places and compiles.
 Plan make_plan(Backend& backend, Draft draft, bool profiled);
 
-inline constexpr std::size_t kMostCachedPlans = 256;
+inline constexpr std::size_t kMostCachedPlans = 256, kMostCachedPlanBytes = std::size_t{32} << 20U;
 
-// Null when there is none.
-std::shared_ptr<const Plan> find_plan(const std::vector<std::int64_t>& key);
-// Drops the plans that were used longest ago, if there are then too many or they are too large.
-void keep_plan(std::vector<std::int64_t> key, std::shared_ptr<const Plan> plan);
+// A key's first word is the address of its owner, which knows the work's type. Null when there is none.
+std::shared_ptr<const CachedWork> find_cached_work(const std::vector<std::int64_t>& key);
+// In place of any with that key. Drops the plans that were used longest ago, if there are then too many or they are too large.
+void keep_work(std::vector<std::int64_t> key, std::shared_ptr<const CachedWork> work);
+void forget_cached_plans_of(std::int64_t owner);
 void forget_cached_plans();
 std::size_t cached_plan_count();
 

@@ -17,8 +17,7 @@ class ProfiledSteps final : public Executable {
   void run(Launch& launch) override {
     for (const DraftStep& step : draft_.steps) {
       ++launch.steps_started;
-      profile_kernel(backend_, step.describe_ops(), describe_kernel(step.kernel, step.result_shape()),
-                     [&] { execute_step(backend_, step, launch); });
+      profile_step(backend_, step, launch);
     }
   }
 
@@ -47,6 +46,11 @@ void profile_kernel(Backend& backend, const std::string& ops, const std::string&
   if (row == rows.end()) row = rows.insert(row, {ops, kernel});
   ++row->calls;
   row->milliseconds += time.count();
+}
+
+void profile_step(Backend& backend, const DraftStep& step, const Launch& launch) {
+  profile_kernel(backend, step.describe_ops(), describe_kernel(step.kernel, step.result_shape()),
+                 [&] { execute_step(backend, step, launch); });
 }
 
 std::unique_ptr<Executable> profiled_executable(Backend& backend, Draft draft) {

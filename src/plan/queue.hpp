@@ -46,6 +46,7 @@ struct GraphThread : Pinned {
       queue;  // in the order of issue; an entry expires when it has run or is dropped
   std::size_t prune_at = 0;
   std::uint64_t nodes_issued = 0, walks = 0;
+  std::uint64_t host_reads = 0;  // of values, which may have steered what was issued next
 
   std::int64_t launches[3] = {};  // by site
   LaunchStats stats;              // but for by_site

@@ -195,6 +195,7 @@ void require_readable(const char* op, const Buffer& buffer) {
          "a frozen model cannot read its tensors");
   }
   require_usable(op, buffer);
+  ++graph_thread().host_reads;
 }
 
 }  // namespace torshq::detail

@@ -11,6 +11,7 @@
 namespace torshq::detail {
 
 struct QueuedTask;
+class WeightForms;
 
 struct PoolState {
   DeviceState& device;
@@ -54,6 +55,7 @@ struct Buffer : Pinned {
   std::shared_ptr<QueuedTask> producer;
   const Buffer* replaces = nullptr;  // a hint, never followed: this may be written over that buffer
   std::optional<IntegerBounds> bounds;
+  std::weak_ptr<WeightForms> forms;
   std::uint64_t origin = 0;  // the id of the recorded result that it was made for, if any
 
   // `data` points into one of these.

@@ -10,7 +10,6 @@
 #include "ops/shape/creation.hpp"
 #include "plan/memory.hpp"
 #include "plan/modes.hpp"
-#include "plan/plan_cache.hpp"
 #include "runtime/c_handles.hpp"
 #include "runtime/frozen_model.hpp"
 
@@ -158,7 +157,6 @@ torshq_status torshq_set_threads(int32_t count) {
 torshq_status torshq_shutdown() {
   return torshq::detail::c_call([] {
     torshq::set_num_threads(1);
-    torshq::detail::forget_cached_plans();
     torshq::release_cached_memory();
     return TORSHQ_OK;
   });

@@ -7,6 +7,7 @@
 #include "io/file.hpp"
 #include "plan/queue.hpp"
 #include "runtime/graph_access.hpp"
+#include "runtime/graph_replays.hpp"
 
 namespace torshq {
 namespace detail {
@@ -52,6 +53,7 @@ void GraphAccess::install(GraphModel& model, Graph graph) {
   graph.visit_nodes([&](Node& node) {
     if (node.path) node.module = node.path->empty() ? static_cast<Module*>(&model) : layer_at(*node.path);
   });
+  for (const auto& named : layers) model.layers_.push_back(named.second);
   *model.graph_ = std::move(graph);
   model.eval();
 }
@@ -66,7 +68,7 @@ std::shared_ptr<GraphModel> GraphAccess::loaded(const Bytes& bytes, const std::s
 
 }  // namespace detail
 
-GraphModel::GraphModel() : graph_(std::make_unique<detail::Graph>()) {}
+GraphModel::GraphModel() : graph_(std::make_unique<detail::Graph>()), replays_(std::make_unique<detail::GraphReplays>()) {}
 GraphModel::~GraphModel() = default;
 
 const std::vector<ModelPort>& GraphModel::inputs() const { return graph_->inputs; }
@@ -103,13 +105,17 @@ Device GraphModel::device() const { return graph_->state.empty() ? graph_->devic
 
 Tensors GraphModel::forward_many(const Tensors& inputs) {
   const detail::Override in_training(detail::op_hooks().module_learns_statistics, &detail::learns_statistics);
-  return graph_->run(inputs);
+  const bool trains =
+      is_training() || std::any_of(layers_.begin(), layers_.end(), [](const Module* layer) { return layer->is_training(); });
+  if (trains) replays_->forget();  // they hold weights that are about to be replaced
+  return trains ? graph_->run(inputs) : replays_->run(*graph_, inputs);
 }
 
 void GraphModel::after_move(Device device) {
   detail::Graph moved = *graph_;
   moved.move_to(device);
   *graph_ = std::move(moved);
+  replays_->forget();
 }
 
 std::shared_ptr<GraphModel> load_model(const std::string& path) {

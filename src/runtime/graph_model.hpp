@@ -15,6 +15,7 @@ class GraphModel;
 namespace detail {
 struct Graph;
 struct GraphAccess;
+class GraphReplays;
 const Graph& graph_in(const GraphModel& model);
 }  // namespace detail
 
@@ -46,6 +47,8 @@ class GraphModel : public Module {
   const void* class_tag() const final { return &detail::module_class_tag<GraphModel>; }
 
   std::unique_ptr<detail::Graph> graph_;
+  std::unique_ptr<detail::GraphReplays> replays_;
+  std::vector<const Module*> layers_;
 };
 
 // A file from save_model() or QuantizedModel::save(), on the CPU. The file is checked whole and copied, so it may then

@@ -70,11 +70,18 @@ inline const Shape& peek_shape(const Tensor& x, const char* op = "shape") { retu
 // x's extents along [first, last), to begin an attribute of the very next op. A saved graph takes them afresh.
 Shape carried_extents(const char* attribute, const Tensor& x, int first, int last);
 
+// A range that symbolic indices must keep to, once they have values.
+struct IndexCheck {
+  Value indices;
+  std::int64_t lo, hi;
+};
+
 struct OpHooks {
   Interceptor* interceptor = nullptr;
   std::vector<std::shared_ptr<Recorder>> recorders;
   int no_grad_depth = 0;  // a tape records only at the depth at which it was made
   const Substitutes* substitutes = nullptr;
+  std::vector<IndexCheck>* index_checks = nullptr;
 
   const Module* module = nullptr;                             // the innermost one that is running
   std::string (*module_path)() = nullptr;                     // its name, for messages

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <vector>
 
+#include "plan/queue.hpp"
+#include "tensor/hooks.hpp"
+
 namespace torshq::detail {
 namespace {
 
@@ -64,6 +67,7 @@ void require_indices(const char* op, const char* what, const Value& indices, std
   if (!in_integer_lane(indices.dtype)) fail(op, ": ", what, " must be i32 or i64, but the dtype is ", indices.dtype);
   const Buffer& buffer = *indices.buffer;
   if (buffer.bounds && buffer.bounds->lo >= lo && buffer.bounds->hi <= hi) return;
+  if (buffer.symbolic && op_hooks().index_checks != nullptr) op_hooks().index_checks->push_back({indices, lo, hi});
   if (buffer.symbolic || buffer.is(Buffer::State::placeholder)) return;
   Value distinct = indices;
   for (int axis = 0; axis < distinct.rank(); ++axis) {
@@ -71,6 +75,7 @@ void require_indices(const char* op, const char* what, const Value& indices, std
       distinct.layout.shape[axis] = std::min<std::int64_t>(indices.shape()[axis], 1);
   }
   std::vector<std::int64_t> values(static_cast<std::size_t>(distinct.numel()));
+  const Override steers_nothing(graph_thread().host_reads, graph_thread().host_reads);
   read_value(op, distinct, DType::i64, values.data());
   for (std::size_t place = 0; place < values.size(); ++place) {
     if (values[place] < lo || values[place] > hi) {
