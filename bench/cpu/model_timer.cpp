@@ -19,6 +19,7 @@ int main(int count, char** arguments) try {
   const bool is_onnx = path.size() > 5 && path.substr(path.size() - 5) == ".onnx";
   const std::shared_ptr<GraphModel> model = is_onnx ? load_onnx(path) : load_model(path);
   const TensorMap inputs = load_tensors(data);
+  for (int call = 0; call < 2; ++call) model->run(inputs);  // the first two calls at a shape make its plan
   save_tensors(data + ".out.npz", {{"result", model->run(inputs).at(model->output_names()[0])}});
   std::cout << cpu_isa() << std::endl;
 

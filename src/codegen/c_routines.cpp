@@ -290,6 +290,8 @@ TQ_INLINE float tq_erf(float x) {
 
 TQ_INLINE float tq_gated(float x, float gate) { return tq_mul(tq_at_least(x, -128.0f), gate); }
 
+TQ_INLINE float tq_hardswish(float x) { return tq_mul(x, tq_div(tq_at_most(tq_at_least(x + 3.0f, 0.0f), 6.0f), 6.0f)); }
+
 TQ_INLINE float tq_silu(float x) { return tq_gated(x, tq_sigmoid(x)); }
 
 TQ_INLINE float tq_gelu(float x) {

@@ -179,7 +179,7 @@ class DirectPlan::Calls {
     if (!(matmul != nullptr && matmul->exact) && !(conv != nullptr && conv->exact)) return false;
     const SlotUse &x = step.inputs[Matmul::kA], &w = step.inputs[Matmul::kB], &y = step.outputs[Epilogue::kValues];
     const SlotUse &bias = step.inputs[Epilogue::kBias], &scale = step.inputs[Epilogue::kScale];
-    if (!is_dense_f32(x) || weight(w) == nullptr || step.outputs[Epilogue::kCodes].present() ||
+    if (!is_dense_f32(x) || w.dtype != DType::f32 || weight(w) == nullptr || step.outputs[Epilogue::kCodes].present() ||
         (bias.present() && weight(bias) == nullptr) || y.layout.numel() != y.layout.shape[-1]) {
       return false;
     }

@@ -1,24 +1,15 @@
-// The stages that follow a float or an integer product, in exactly the bits that a Map gives. See epilogue.inc.
+// The stages that follow a float or an integer product, in exactly the bits that a Map gives.
 #pragma once
 #include <cstdint>
 
-#include "cpu/isa/vector.hpp"
+#include "cpu/bundle.hpp"
 #include "kernels/backend.hpp"
 
 namespace torshq::detail {
 
 // An Epilogue with its operands. Absent ones are null.
 struct BoundEpilogue : Epilogue {
-  BoundEpilogue(const Epilogue& epilogue, const KernelCall& call)
-      : Epilogue(epilogue),
-        bias(call.inputs[kBias].as<float>()),
-        scale(call.inputs[kScale].as<float>()),
-        shift(call.inputs[kShift].as<float>()),
-        residual(call.inputs[kResidual].as<float>()),
-        values(call.outputs[kValues].as<float>()),
-        codes(call.outputs[kCodes].as<std::uint8_t>()),
-        code_scale(codes != nullptr ? *call.inputs[kCodeScale].as<float>() : 1),
-        code_zero(codes != nullptr ? *call.inputs[kCodeZero].as<float>() : 0) {}
+  BoundEpilogue(const Epilogue& epilogue, const KernelCall& call);
 
   // The product goes to `values` as it is.
   bool is_identity() const {
@@ -29,20 +20,24 @@ struct BoundEpilogue : Epilogue {
   const float *bias, *scale, *shift, *residual;
   float* values;
   std::uint8_t* codes;
-  float code_scale, code_zero;
+  ByteQuantizer quantizer;  // with the clip, if that is the activation
 };
 
 // A block of products, which may lie in the output's own `values`.
 struct ProductTile {
   const float* products;
-  std::int64_t stride;  // between rows of `products`
+  std::int64_t stride;  // between rows of `products`, or of `sums`
   std::int64_t rows, columns;
   std::int64_t channel;        // of the first column
   std::int64_t position;       // of the first element, in the outputs and the residual
   std::int64_t output_stride;  // between rows there
+
+  // An integer layer's products are f32(sum) * (row scale * column scale). Its sums are here, or else in `products`.
+  const std::int32_t* sums = nullptr;
+  const float *column_scales = nullptr, *row_scales = nullptr;
+  std::int64_t row_step = 0;  // 0 when all rows share a scale
 };
 
-}  // namespace torshq::detail
+void finish_products(const BoundEpilogue& stages, const ProductTile& tile);
 
-#define TORSHQ_KERNEL_TEXT "cpu/epilogue.inc"
-#include "cpu/isa/each.inc"
+}  // namespace torshq::detail

@@ -1,44 +1,150 @@
-// Out of line, to keep the kernels that inline finish() small.
-TORSHQ_NOINLINE inline void activate_smoothly(Epilogue::Activation activation, float* lanes) {
-  const F32 v = load(lanes);
+namespace {
+
+// x / 6 for x in [0, 6], correctly rounded: one step of Newton's method is enough for this divisor.
+TORSHQ_INLINE Bundle sixth_of(const Bundle& x) {
+  const Bundle sixth = bundled::splat(1.0F / 6), rough = x * sixth;
+  return mul_add(mul_add(rough, bundled::splat(-6.0F), x), sixth, rough);
+}
+
+// Out of line, so that there is one copy of each function.
+TORSHQ_NOINLINE void activate_smoothly(Epilogue::Activation activation, float* lanes) {
+  const Bundle v = bundled::load(lanes);
   store(lanes, activation == Epilogue::Activation::gelu   ? gelu(v)
                : activation == Epilogue::Activation::silu ? silu(v)
                                                           : gelu_tanh(v));
 }
 
-// Runs every stage on the first `count` lanes of a product and stores the results. `channel` and `position` are those
-// of the first lane. Pass a local copy of the epilogue, which the compiler knows that the stores cannot change.
-TORSHQ_INLINE void finish(const BoundEpilogue& stages, F32 v, std::int64_t channel, std::int64_t position,
-                          int count = kLanes) {
-  if (stages.bias != nullptr) v = v + load_up_to(stages.bias + channel, count);
-  if (stages.scale != nullptr) v = v * load_up_to(stages.scale + channel, count);
-  if (stages.shift != nullptr) v = v + load_up_to(stages.shift + channel, count);
-  if (stages.residual != nullptr) v = v + load_up_to(stages.residual + position, count);
-  if (stages.activation == Epilogue::Activation::clip) {
-    v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
-  } else if (stages.activation != Epilogue::Activation::none) {
-    float lanes[kLanes];
-    store(lanes, v);
-    activate_smoothly(stages.activation, lanes);
-    v = load(lanes);
+// Some columns of a tile, on their way down the rows. A bundle is kAcross vectors of each of kWays / kAcross rows. Only
+// a lone vector may be partly used.
+template <int kAcross>
+class ColumnStrip {
+ public:
+  static constexpr int kDown = kWays / kAcross;
+
+  TORSHQ_INLINE ColumnStrip(const ProductTile& tile, std::int64_t column)
+      : column_(column), count_(lanes_for(tile.columns - column)) {}
+
+  // kPlain leaves out the stages that most integer layers lack.
+  template <bool kPlain>
+  TORSHQ_INLINE void run(const BoundEpilogue& stages, const ProductTile& tile) const {
+    // Adding -0 and multiplying by 1 change no bits.
+    const Bundle bias = per_column(stages.bias, tile.channel, -0.0F);
+    const Bundle shared_scale = bundled::splat(tile.row_scales != nullptr && tile.row_step == 0 ? *tile.row_scales : 1);
+    const Bundle factor = shared_scale * per_column(tile.column_scales, 0, 1);
+    const ByteQuantizer quantizer = stages.quantizer;
+    for (std::int64_t first = 0; first < tile.rows; first += kDown) {
+      std::int64_t rows[kWays], from[kWays], to[kWays];
+      TORSHQ_EACH_WAY {  // rows past the end repeat the last
+        rows[way] = way < kAcross ? first : std::min(first + way / kAcross, tile.rows - 1);
+        from[way] = rows[way] * tile.stride + column_of(way);
+        to[way] = tile.position + rows[way] * tile.output_stride + column_of(way);
+      }
+      Bundle v;
+      if (kPlain || tile.sums != nullptr) {
+        TORSHQ_EACH_WAY v.ways[way] = to_float(read(tile.sums + from[way]));
+      } else {
+        TORSHQ_EACH_WAY v.ways[way] = read(tile.products + from[way]);
+      }
+      if (!kPlain && tile.row_step != 0) {
+        TORSHQ_EACH_WAY v.ways[way] = v.ways[way] * (splat(tile.row_scales[rows[way]]) * factor.ways[way]);
+      } else {
+        v = v * factor;
+      }
+      v = v + bias;
+      if constexpr (!kPlain) v = through_later_stages(stages, tile, to, v);
+      if (kPlain || stages.codes != nullptr) write_codes(stages.codes, quantizer, to, v);
+    }
   }
-  if (stages.values != nullptr) store_up_to(stages.values + position, v, count);
-  if (stages.codes != nullptr) {
-    const I32 codes = to_int(
-        quantize(v, splat(stages.code_scale), splat(stages.code_zero), splat(stages.code_lo), splat(stages.code_hi)));
-    store_up_to(stages.codes + position, codes, count);
+
+ private:
+  TORSHQ_INLINE std::int64_t column_of(int way) const { return column_ + way % kAcross * kLanes; }
+  TORSHQ_INLINE bool is_whole() const { return kAcross > 1 || count_ == kLanes; }
+  template <class T>
+  TORSHQ_INLINE auto read(const T* from) const {
+    return is_whole() ? load(from) : load_first(from, count_);
   }
+
+  TORSHQ_INLINE Bundle per_column(const float* values, std::int64_t first, float otherwise) const {
+    Bundle result = bundled::splat(otherwise);
+    if (values != nullptr) TORSHQ_EACH_WAY result.ways[way] = read(values + first + column_of(way));
+    return result;
+  }
+
+  // The tile below most often comes next. Its lines lie too far apart for the processor to foresee them.
+  TORSHQ_INLINE static void prefetch_below(const float* data, const ProductTile& tile, const std::int64_t (&to)[kWays]) {
+    TORSHQ_EACH_WAY {
+      if (way % kAcross * kLanes % 16 == 0) prefetch_far_ahead(data + to[way], 4 * tile.rows * tile.output_stride);
+    }
+  }
+
+  TORSHQ_INLINE Bundle through_later_stages(const BoundEpilogue& stages, const ProductTile& tile,
+                                            const std::int64_t (&to)[kWays], Bundle v) const {
+    if (stages.scale != nullptr || stages.shift != nullptr)
+      v = v * per_column(stages.scale, tile.channel, 1) + per_column(stages.shift, tile.channel, -0.0F);
+    if (stages.residual != nullptr) {
+      TORSHQ_EACH_WAY v.ways[way] = v.ways[way] + read(stages.residual + to[way]);
+      prefetch_below(stages.residual, tile, to);
+    }
+    if (stages.activation == Epilogue::Activation::clip) {
+      v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
+    } else if (stages.activation == Epilogue::Activation::hardswish) {
+      v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
+    } else if (stages.activation != Epilogue::Activation::none) {
+      float lanes[kBundleLanes];
+      store(lanes, v);
+      activate_smoothly(stages.activation, lanes);
+      v = bundled::load(lanes);
+    }
+    if (float* const values = stages.values; values != nullptr) {
+      TORSHQ_EACH_WAY is_whole() ? store(values + to[way], v.ways[way]) : store_first(values + to[way], v.ways[way], count_);
+      if (tile.sums != nullptr) prefetch_below(values, tile, to);
+    }
+    return v;
+  }
+
+  TORSHQ_INLINE void write_codes(std::uint8_t* codes, const ByteQuantizer& quantizer, const std::int64_t (&to)[kWays],
+                                 const Bundle& v) const {
+    if (kDown == 1 && is_whole()) return store_codes(codes + to[0], quantizer, v);
+    std::uint8_t bytes[kBundleLanes];
+    store_codes(bytes, quantizer, v);
+    TORSHQ_UNROLL
+    for (int way = 0; way < kWays; way += kAcross) {
+      if (is_whole()) {
+        std::memcpy(codes + to[way], bytes + way * kLanes, kAcross * kLanes);
+      } else {
+        store_first(codes + to[way], load(bytes + way * kLanes), count_);
+      }
+    }
+  }
+
+  std::int64_t column_;
+  int count_;
+};
+
+// Returns the first column that is left. Local copies tell the compiler that no store changes them.
+template <int kAcross, bool kPlain>
+TORSHQ_NOINLINE std::int64_t finish_strips(const BoundEpilogue& given, const ProductTile& whole, std::int64_t column) {
+  const BoundEpilogue stages = given;
+  const ProductTile tile = whole;
+  for (; column + (kAcross > 1 ? kAcross * kLanes : 1) <= tile.columns; column += kAcross * kLanes)
+    ColumnStrip<kAcross>(tile, column).template run<kPlain>(stages, tile);
+  return column;
 }
 
-TORSHQ_NOINLINE inline void finish_tile(const BoundEpilogue& epilogue, const ProductTile& tile) {
-  const BoundEpilogue stages = epilogue;
-  const std::int64_t columns = tile.columns, channel = tile.channel;
-  for (std::int64_t row = 0; row < tile.rows; ++row) {
-    const float* products = tile.products + row * tile.stride;
-    const std::int64_t position = tile.position + row * tile.output_stride;
-    std::int64_t at = 0;
-    for (; at + kLanes <= columns; at += kLanes) finish(stages, load(products + at), channel + at, position + at);
-    const int left = static_cast<int>(columns - at);
-    if (left > 0) finish(stages, load_first(products + at, left), channel + at, position + at, left);
-  }
+template <bool kPlain>
+void finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
+  const std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
+  if (column < tile.columns) finish_strips<1, kPlain>(stages, tile, column);
 }
+
+void finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
+  if constexpr (kIsa != Isa::portable) {
+    if (tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr && stages.residual == nullptr &&
+        stages.scale == nullptr && stages.shift == nullptr && stages.activation <= Epilogue::Activation::clip) {
+      return finish_columns<true>(stages, tile);
+    }
+  }
+  finish_columns<false>(stages, tile);
+}
+
+}  // namespace

@@ -34,7 +34,7 @@ std::string function_name(Opcode opcode) {
     case Opcode::max: return "greatest";
     default: break;
   }
-  if (opcode == Opcode::pow || (opcode >= Opcode::exp && opcode <= Opcode::silu))
+  if (opcode == Opcode::pow || (opcode >= Opcode::exp && opcode <= Opcode::hardswish))
     return text("exact::", opcode_name(opcode));
   const bool from_math_library = opcode == Opcode::floor || opcode == Opcode::ceil || opcode == Opcode::sqrt;
   return text(opcode_name(opcode), from_math_library ? "f" : "");

@@ -16,6 +16,7 @@ const char* activation_call(Epilogue::Activation activation) {
     case Epilogue::Activation::gelu: return "exact::gelu(v)";
     case Epilogue::Activation::gelu_tanh: return "exact::gelu_tanh(v)";
     case Epilogue::Activation::silu: return "exact::silu(v)";
+    case Epilogue::Activation::hardswish: return "exact::hardswish(v)";
     default: return "v";
   }
 }

@@ -166,22 +166,25 @@ bool has_phases(const LayerGeometry& geometry, const CodeMatrix& matrix) {
   return fits && std::max(window.stride[0], window.stride[1]) > 1;
 }
 
-Tensor repeated_rows(const Tensor& values, std::int64_t times) {
-  return values.defined() ? flatten(expand(reshape(values, {-1, 1}), {values.numel(), times})) : values;
+// From a value for each channel to one for each row, which run over [group, place in a stride, channel].
+Tensor for_each_phase(const LayerGeometry& transposed, const Tensor& values) {
+  if (!values.defined()) return values;
+  const std::int64_t groups = transposed.groups(), places = std::int64_t{transposed.conv.window.stride[0]} * transposed.conv.window.stride[1];
+  return flatten(expand(reshape(values, {groups, 1, -1}), {groups, places, values.numel() / groups}));
 }
 
 WeightCodes phase_codes(const LayerGeometry& geometry, const WeightCodes& codes) {
   const LayerGeometry phased = phase_geometry(geometry);
   const std::int32_t *size = geometry.conv.window.size, *stride = geometry.conv.window.stride;
-  const std::int64_t rows = geometry.rows(), down = phased.weight_shape[2], across = phased.weight_shape[3];
+  const std::int64_t rows = geometry.rows(), groups = geometry.groups(), down = phased.weight_shape[2], across = phased.weight_shape[3];
   const auto by_phase = [&](const Tensor& values) {
-    return values.defined() && values.numel() > 1 ? unsqueeze(repeated_rows(values, phased.rows() / rows), 1) : values;
+    return values.defined() && values.numel() > 1 ? unsqueeze(for_each_phase(geometry, values), 1) : values;
   };
   const Tensor floats = codes.codes.to(DType::f32);
   const Tensor taps = pad(reshape(codes.zeros.defined() ? floats - codes.zeros : floats, {rows, size[0], size[1], -1}),
                           {0, 0, across * stride[1] - size[1], 0, down * stride[0] - size[0], 0});
-  const Tensor places = flip(reshape(taps, {rows, down, stride[0], across, stride[1], -1}), {2, 4});
-  const Tensor matrix = reshape(permute(places, {0, 2, 4, 1, 3, 5}), {phased.rows(), phased.depth()});
+  const Tensor places = flip(reshape(taps, {groups, rows / groups, down, stride[0], across, stride[1], -1}), {3, 5});
+  const Tensor matrix = reshape(permute(places, {0, 3, 5, 1, 2, 4, 6}), {phased.rows(), phased.depth()});
   const Tensor zeros = by_phase(codes.zeros);
   return {std::max(codes.bits, 2), 0, (zeros.defined() ? matrix + zeros : matrix).to(DType::i8), by_phase(codes.scales),
           zeros};
@@ -201,9 +204,10 @@ Value integer_conv_transpose(const IntegerForm& layer, const Tensor& x, const Te
       phased.geometry.conv.far_padding[axis] =
           static_cast<std::int32_t>(std::max<std::int64_t>(strides - x.size(2 + axis), 0));
     }
-    const Tensor y = convolved(phased, x, repeated_rows(bias, phased.geometry.rows() / result[1]));
-    const Tensor places = permute(unflatten(y, 1, {result[1], window.stride[0], window.stride[1]}), {0, 4, 2, 5, 3, 1});
-    whole = permute(flatten(flatten(places, 3, 4), 1, 2), {0, 3, 1, 2});
+    const std::int64_t groups = layer.geometry.groups();
+    const Tensor y = convolved(phased, x, for_each_phase(layer.geometry, bias));
+    const Tensor places = permute(unflatten(y, 1, {groups, window.stride[0], window.stride[1], result[1] / groups}), {0, 5, 2, 6, 3, 1, 4});
+    whole = permute(reshape(places, {y.size(0), y.size(2) * window.stride[0], y.size(3) * window.stride[1], result[1]}), {0, 3, 1, 2});
   } else {
     whole =
         convolved({layer.geometry.as_convolution(), layer.input, layer.weights}, layer.geometry.spread_input(x), bias);

@@ -125,6 +125,8 @@ TORSHQ_INLINE F32 gated(F32 x, F32 gate) { return at_least(x, -128.0F) * gate; }
 
 TORSHQ_INLINE F32 silu(F32 x) { return gated(x, sigmoid(x)); }
 
+TORSHQ_INLINE F32 hardswish(F32 x) { return x * (at_most(at_least(x + splat(3.0F), 0.0F), 6.0F) / splat(6.0F)); }
+
 TORSHQ_INLINE F32 gelu(F32 x) {
   const F32 tail = normal_tail(abs(x));
   return gated(x, select(x < zeros(), tail, splat(1.0F) - tail));

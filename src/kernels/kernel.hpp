@@ -44,7 +44,7 @@ struct Map {
 struct Epilogue {
   enum Input { kBias, kScale, kShift, kResidual, kCodeScale, kCodeZero, kInputs };  // kCode*: one element each
   enum Output { kValues, kCodes, kOutputs };                                        // f32 and u8
-  enum class Activation : std::uint8_t { none, clip, gelu, gelu_tanh, silu };
+  enum class Activation : std::uint8_t { none, clip, gelu, gelu_tanh, silu, hardswish };
 
   Activation activation = Activation::none;
   float clip_lo = 0, clip_hi = 0;
@@ -53,6 +53,7 @@ struct Epilogue {
 
 // a [batch..., m, k] times b [batch..., k, n]; both have the output's batch shape, through zero strides if need be.
 // All are f32, or, where the back end has half_matmul(), all f16 or all bf16, summed in f32 and with no epilogue.
+// Where it has half_weights(), b alone may be f16 or bf16 if it is one matrix; the result is as if b were widened first.
 // A plan may also give it operands that are rounded already: see Backend::rounded_type().
 struct Matmul {
   enum Input { kA = Epilogue::kInputs, kB, kInputs };

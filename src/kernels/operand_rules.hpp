@@ -19,6 +19,7 @@ inline Instruction activation_of(const Epilogue& epilogue) {
     case Epilogue::Activation::gelu: instruction.opcode = Opcode::gelu; break;
     case Epilogue::Activation::gelu_tanh: instruction.opcode = Opcode::gelu_tanh; break;
     case Epilogue::Activation::silu: instruction.opcode = Opcode::silu; break;
+    case Epilogue::Activation::hardswish: instruction.opcode = Opcode::hardswish; break;
     case Epilogue::Activation::clip:
     case Epilogue::Activation::none: break;
   }

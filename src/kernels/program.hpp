@@ -48,6 +48,7 @@ enum class Opcode : std::uint8_t {
   gelu,
   gelu_tanh,
   silu,
+  hardswish,  // a * (clip(a + 3, 0, 6) / 6)
 
   // Two operands, in either lane. Integers wrap.
   add,

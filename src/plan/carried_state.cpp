@@ -300,7 +300,11 @@ class StateKeeper {
 
 void optimize_with_state(FrozenDraft& frozen, const std::vector<CarriedState>& states) {
   const Backend& host = device_state(Device::cpu()).backend;
-  if (states.empty()) return optimize(frozen.draft, host);
+  const auto optimize_draft = [&] {
+    optimize(frozen.draft, host);
+    frozen.homes.resize(frozen.draft.slots.size());
+  };
+  if (states.empty()) return optimize_draft();
   StateKeeper keeper(frozen);
   keeper.narrow_to_taps();
   std::vector<const CarriedState*> whole;
@@ -308,7 +312,7 @@ void optimize_with_state(FrozenDraft& frozen, const std::vector<CarriedState>& s
     if (!keeper.keep_in_ring(state)) whole.push_back(&state);
   }
   keeper.skip_plain_copies();
-  optimize(frozen.draft, host);
+  optimize_draft();
   for (const CarriedState* state : whole) keeper.keep_whole(*state);
 
   const auto renumber = [&](std::size_t& position, std::size_t CarriedState::*port) {

@@ -42,6 +42,31 @@ void close_gaps(Draft& draft) {
 
 }  // namespace
 
+std::optional<LoneInstruction> lone_instruction(const Step& step) {
+  const auto* map = std::get_if<Map>(&step.kernel);
+  if (map == nullptr || map->program.stores.size() != 1) return std::nullopt;
+  const auto& code = map->program.code;
+  const Store& store = map->program.stores[0];
+  const auto is_f32_load = [](const Instruction& at) { return at.opcode == Opcode::load && at.type == DType::f32; };
+  if (store.fold != Fold::none || store.source + 1U != code.size()) return std::nullopt;
+  if (!std::all_of(code.begin(), code.end() - 1, is_f32_load)) return std::nullopt;
+  LoneInstruction lone{code.back(), {}};
+  if (is_f32_load(code.back())) lone.operands[0] = step.inputs[code.back().slot];
+  for (int place = 0; place < operand_count(code.back().opcode); ++place) {
+    lone.operands[place] = step.inputs[code[code.back().operands[place]].slot];
+  }
+  return lone;
+}
+
+std::optional<LoneInstruction> lone_quantize(const Step& step) {
+  const std::optional<LoneInstruction> lone = lone_instruction(step);
+  if (!lone || lone->instruction.opcode != Opcode::quantize || lone->instruction.type != DType::u8) return std::nullopt;
+  const auto is_one_number = [&](const SlotUse& use) {
+    return use.slot != lone->operands[0].slot && (use.layout.rank() == 0 || use.layout.strides == Shape{0});
+  };
+  return is_one_number(lone->operands[1]) && is_one_number(lone->operands[2]) ? lone : std::nullopt;
+}
+
 void DraftStep::add_op(const char* op) {
   if (std::none_of(ops.begin(), ops.end(), [&](const char* known) { return std::strcmp(known, op) == 0; })) {
     ops.push_back(op);
@@ -85,6 +110,25 @@ DraftStep Draft::take(std::int32_t index) {
   return taken;
 }
 
+void Draft::insert(std::multimap<std::int32_t, DraftStep> added) {
+  std::vector<DraftStep> old = std::exchange(steps, {});
+  for (DraftSlot& each : slots) each.readers.clear();
+  const auto append = [&](DraftStep& next) {
+    steps.emplace_back();
+    put(step_count() - 1, std::move(next));
+  };
+  auto next = added.begin();
+  for (std::size_t index = 0; index < old.size(); ++index) {
+    for (; next != added.end() && static_cast<std::size_t>(next->first) == index; ++next) append(next->second);
+    if (!old[index].removed) append(old[index]);
+  }
+}
+
+std::int32_t Draft::add_temporary(std::size_t bytes) {
+  slots.push_back({SlotRole::temporary, bytes, SlotUse::kAbsent, kNoStep, {}});
+  return static_cast<std::int32_t>(slots.size() - 1);
+}
+
 bool Draft::reads_flat(const SlotUse& use) const {
   return use.layout.offset == 0 && use.layout.is_dense() &&
          static_cast<std::size_t>(use.layout.numel()) * dtype_size(use.dtype) == slot(use).bytes;
@@ -106,6 +150,7 @@ bool Draft::can_sink(std::int32_t index, std::int32_t time) const {
 
 void optimize(Draft& draft, const Backend& backend) {
   remove_unread_results(draft);
+  quantize_before_moving(draft);
   fuse_epilogues(draft, backend);
   narrow_operands(draft, backend);
   fuse_maps(draft);

@@ -2,6 +2,8 @@
 #pragma once
 #include <cstddef>
 #include <cstdint>
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -34,6 +36,15 @@ struct DraftStep : Step {
   const Shape& result_shape() const;
 };
 
+// A Map that is f32 loads and at most one other instruction. A copy is a `load`.
+struct LoneInstruction {
+  Instruction instruction;
+  SlotUse operands[3];
+};
+std::optional<LoneInstruction> lone_instruction(const Step& step);
+// One that gives u8 codes, on one grid.
+std::optional<LoneInstruction> lone_quantize(const Step& step);
+
 // Steps are in an order in which they can run. Fusion leaves gaps, so that a step's index is also its time.
 struct Draft {
   std::vector<DraftStep> steps;
@@ -48,6 +59,9 @@ struct Draft {
   // These two keep the slots' producers and readers right.
   void put(std::int32_t index, DraftStep added);
   DraftStep take(std::int32_t index);
+  // Adds each step before the one whose index is its key, and closes the gaps.
+  void insert(std::multimap<std::int32_t, DraftStep> added);
+  std::int32_t add_temporary(std::size_t bytes);
 
   // Whether it reads the whole slot in the order of memory, as its producer wrote it.
   bool reads_flat(const SlotUse& use) const;
@@ -58,6 +72,7 @@ struct Draft {
 };
 
 // None of the passes changes a result's bits.
+void quantize_before_moving(Draft& draft);  // it adds steps, and temporary slots
 void fuse_epilogues(Draft& draft, const Backend& backend);
 // Stores in 16 bits what its readers would round to them. It adds steps, and temporary slots.
 void narrow_operands(Draft& draft, const Backend& backend);

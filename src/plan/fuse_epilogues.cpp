@@ -25,28 +25,6 @@ CodedResult* coded_result_of(Step& step) {
   return rounded != nullptr && !rounded->gradient ? &rounded->coded : nullptr;
 }
 
-// A Map that is f32 loads and at most one other instruction. A copy is a `load`.
-struct LoneInstruction {
-  Instruction instruction;
-  SlotUse operands[3];
-};
-
-std::optional<LoneInstruction> lone_instruction(const Step& step) {
-  const auto* map = std::get_if<Map>(&step.kernel);
-  if (map == nullptr || map->program.stores.size() != 1) return std::nullopt;
-  const auto& code = map->program.code;
-  const Store& store = map->program.stores[0];
-  const auto is_f32_load = [](const Instruction& at) { return at.opcode == Opcode::load && at.type == DType::f32; };
-  if (store.fold != Fold::none || store.source + 1U != code.size()) return std::nullopt;
-  if (!std::all_of(code.begin(), code.end() - 1, is_f32_load)) return std::nullopt;
-  LoneInstruction lone{code.back(), {}};
-  if (is_f32_load(code.back())) lone.operands[0] = step.inputs[code.back().slot];
-  for (int place = 0; place < operand_count(code.back().opcode); ++place) {
-    lone.operands[place] = step.inputs[code[code.back().operands[place]].slot];
-  }
-  return lone;
-}
-
 SlotUse as_dense_use(SlotUse use, const Shape& shape) {
   const std::int64_t offset = use.layout.offset;
   use.layout = Layout::dense(shape);
@@ -59,7 +37,6 @@ bool is_one_per_channel(const SlotUse& use, std::int64_t channels) {
   if (use.layout.is_dense()) return use.layout.numel() == channels;
   return use.layout.rank() == 2 && use.layout.shape[1] == channels && use.layout.strides == Shape{0, 1};
 }
-bool is_one_element(const SlotUse& use) { return use.layout.rank() == 0 || use.layout.strides == Shape{0}; }
 
 class EpilogueFuser {
  public:
@@ -114,6 +91,7 @@ class EpilogueFuser {
       case Opcode::gelu: return activate(Epilogue::Activation::gelu);
       case Opcode::gelu_tanh: return activate(Epilogue::Activation::gelu_tanh);
       case Opcode::silu: return activate(Epilogue::Activation::silu);
+      case Opcode::hardswish: return activate(Epilogue::Activation::hardswish);
       default: return false;
     }
   }
@@ -148,11 +126,8 @@ class EpilogueFuser {
   }
 
   static std::optional<LoneInstruction> quantize_of(const Step& step, std::int32_t source) {
-    std::optional<LoneInstruction> lone = lone_instruction(step);
-    if (!lone || lone->instruction.opcode != Opcode::quantize || lone->instruction.type != DType::u8) return {};
-    const auto& [values, scale, zero] = lone->operands;
-    if (values.slot != source || scale.slot == source || zero.slot == source) return std::nullopt;
-    return is_one_element(scale) && is_one_element(zero) ? lone : std::nullopt;
+    std::optional<LoneInstruction> lone = lone_quantize(step);
+    return lone && lone->operands[0].slot == source ? lone : std::nullopt;
   }
 
   // Follows the values through max-pools and copies to a quantize, so that those steps move bytes instead.

@@ -45,7 +45,7 @@ class OperandNarrower {
       const bool has_one_type = by_slot.count({key.first, key.second == DType::f16 ? DType::bf16 : DType::f16}) == 0;
       if (!has_one_type || !narrow_in_place(source, key.second, uses)) add_copy(source, key.second, uses);
     }
-    if (!by_slot.empty()) insert_copies();
+    if (!by_slot.empty()) draft_.insert(std::move(copies_));
   }
 
  private:
@@ -75,10 +75,8 @@ class OperandNarrower {
   void add_copy(const SlotUse& source, DType type, const RoundingUses& uses) {
     const std::int64_t count = uses.end - uses.first;
     if (count > 2 * uses.elements) return;  // a small part of something large, which the kernel rounds for itself
-    const auto copy = static_cast<std::int32_t>(draft_.slots.size());
+    const std::int32_t copy = draft_.add_temporary(static_cast<std::size_t>(count) * dtype_size(type));
     const std::int32_t producer = draft_.slot(source).producer;
-    draft_.slots.push_back(
-        {SlotRole::temporary, static_cast<std::size_t>(count) * dtype_size(type), SlotUse::kAbsent, kNoStep, {}});
     DraftStep step;
     step.kernel = Map{count, 1, 1, {{{Opcode::load}, {Opcode::cast, {0}, type}}, {{1}}}};
     step.inputs = {{source.slot, DType::f32, {{count}, {1}, uses.first}}};
@@ -88,20 +86,6 @@ class OperandNarrower {
     for (const auto& place : uses.places) {
       SlotUse& use = use_at(place);
       use = {copy, type, {use.layout.shape, use.layout.strides, use.layout.offset - uses.first}};
-    }
-  }
-
-  void insert_copies() {
-    std::vector<DraftStep> old = std::exchange(draft_.steps, {});
-    for (DraftSlot& slot : draft_.slots) slot.readers.clear();
-    const auto append = [&](DraftStep& step) {
-      draft_.steps.emplace_back();
-      draft_.put(draft_.step_count() - 1, std::move(step));
-    };
-    auto copy = copies_.begin();
-    for (std::size_t index = 0; index < old.size(); ++index) {
-      for (; copy != copies_.end() && static_cast<std::size_t>(copy->first) == index; ++copy) append(copy->second);
-      if (!old[index].removed) append(old[index]);
     }
   }
 

@@ -32,7 +32,7 @@ class DirectPlan {
     const bool by_columns = positions <= 256 && groups * panels >= threads;
     const Index size = std::clamp(divide_up(positions, threads == 1 ? 1 : 4 * threads), 8 * kTileRows, box_size());
     const Boxes boxes(correlation_, by_columns ? positions : size);
-    if (boxes.count() > 1) pack_all_weights(team);
+    if (boxes.count() > 1 || correlation_.kept != nullptr) pack_all_weights(team);
     Index ways = boxes.count() * groups < 2 * threads ? threads : 1;
     if (correlation_.depthwise) ways = std::max(ways, divide_up(correlation_.outputs, kDepthwiseChannels));
     const Split columns(correlation_.outputs, ways, isa_.panel);
@@ -42,7 +42,7 @@ class DirectPlan {
         return Share{boxes[index / per_box], index % per_box / columns.parts(), columns[index % columns.parts()]};
       };
       // A thread's next task is most often the following one.
-      const bool looks_ahead = shared_weights_ != nullptr && task + 1 < boxes.count() * per_box;
+      const bool looks_ahead = boxes.count() > 1 && task + 1 < boxes.count() * per_box;
       const Share share = share_of(task);
       compute(share, looks_ahead ? look_at(share_of(task + 1), share, scratch) : nullptr, scratch);
     });
@@ -98,20 +98,24 @@ class DirectPlan {
     return {correlation_.weight + group * correlation_.group_step, weight_steps_, correlation_.output_step};
   }
 
+  Panels panels_of(float* weights, Index group, Index column) const {
+    const Index outputs = correlation_.outputs;
+    return panels_from(isa_, panels_at(isa_, depth_, outputs, weights + group * panels_floats(isa_, depth_, outputs)), 0, column);
+  }
+
   void pack_all_weights(const Team& team) {
     const Index outputs = correlation_.outputs, groups = correlation_.groups;
-    shared_weights_ = team.scratch().take<Panels>(groups);
-    for (Index group = 0; group < groups; ++group) {
-      shared_weights_[group] = take_panels(isa_, depth_, outputs, team.scratch());
-    }
-    const Index threads = useful_threads(team, 8 * volume(groups, depth_, outputs));
-    const Split columns(outputs, threads, isa_.panel);
-    run_tasks(team, threads, groups * columns.parts(), [&](Index task, Scratch&) {
-      const Index group = task / columns.parts();
-      const IndexRange part = columns[task % columns.parts()];
-      isa_.pack(weight_of(group).from(0, part.first), panels_from(isa_, shared_weights_[group], 0, part.first), depth_,
-                part.count);
-    });
+    const auto pack = [&](float* empty) {
+      const Index threads = useful_threads(team, 8 * volume(groups, depth_, outputs));
+      const Split columns(outputs, threads, isa_.panel);
+      run_tasks(team, threads, groups * columns.parts(), [&](Index task, Scratch&) {
+        const Index group = task / columns.parts();
+        const IndexRange part = columns[task % columns.parts()];
+        isa_.pack(weight_of(group).from(0, part.first), panels_of(empty, group, part.first), depth_, part.count);
+      });
+    };
+    shared_weights_ = correlation_.form_of_weight(isa_, kFilterPanels, channels_outer_ ? 1 : 0,
+                                                  groups * panels_floats(isa_, depth_, outputs), team.scratch(), pack);
   }
 
   // A window of one tap, with no padding under it, needs no copy.
@@ -137,8 +141,8 @@ class DirectPlan {
                  tap_offsets(correlation_, band, {correlation_.inputs, 1}, channels_outer_, scratch)};
     product.b = weight_of(group).from(0, columns.first);
     if (shared_weights_ != nullptr) {
-      product.panels = panels_from(isa_, shared_weights_[group], 0, columns.first);
-      product.reading = Product::Reading::packed;
+      product.panels = panels_of(shared_weights_, group, columns.first);
+      product.reading = box.positions() == correlation_.positions() ? Product::Reading::streamed : Product::Reading::packed;
     }
     product.rows = box.positions();
     product.depth = depth_;
@@ -161,7 +165,7 @@ class DirectPlan {
   Index depth_;
   bool channels_outer_;
   const Index* weight_steps_;
-  Panels* shared_weights_ = nullptr;
+  float* shared_weights_ = nullptr;
 };
 
 void correlate(const Routines& isa, const Correlation& correlation, const Output& output, const Team& team) {
@@ -202,6 +206,7 @@ Correlation forward_correlation(const Conv& conv, const Operand& x, const Shape&
     axis.weight_step = weight.stride(2 + dimension);
   }
   correlation.weight = weight.as<const float>();
+  correlation.kept = weight.kept;
   correlation.group_step = correlation.outputs * weight.stride(0);
   correlation.input_step = weight.stride(1);
   correlation.output_step = weight.stride(0);
@@ -230,6 +235,7 @@ void input_gradient(const Routines& isa, const Conv& conv, const KernelCall& cal
   const Operand &dy = call.inputs[Conv::kFirst], &weight = call.inputs[Conv::kSecond], &dx = call.outputs[0];
   Correlation whole = between_images(dy, dx.layout->shape, conv);
   whole.weight = weight.as<const float>();
+  whole.kept = weight.kept;
   whole.y.weight_step = weight.stride(2);
   whole.x.weight_step = weight.stride(3);
   whole.group_step = whole.inputs * weight.stride(0);

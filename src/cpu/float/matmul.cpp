@@ -1,13 +1,14 @@
-// f32 matmul. Weights change between calls, so nothing is packed ahead of time, and the route is chosen by whether
-// packing can pay for itself within the call:
+// f32 matmul. The route is chosen by whether packing can pay for itself within the call:
 //   - one side thin, both operands contiguous along k: dot products, reading each operand once where it lies;
 //   - few rows against a row-major b: tiles on b in place, a few of its rows at a time, so that memory is streamed;
 //   - a small row-major b: tiles on b in place;
-//   - otherwise: b packed by blocks.
+//   - otherwise: b packed by blocks, or once and for all if it is a constant of the plan.
 // The route depends on shapes and strides alone. Threads take whole matrices of a batch, else columns, else rows, or
 // fixed slices of k. An exact product takes no slices, and its route changes no bit.
 #include "cpu/core_kernels.hpp"
 #include "cpu/float/product.hpp"
+#include "cpu/map/loops.hpp"
+#include "cpu/walk.hpp"
 
 namespace torshq::detail::f32 {
 namespace {
@@ -25,13 +26,16 @@ MatrixOperand last_two_axes(const Operand& operand) {
 
 class MatmulPlan {
  public:
-  MatmulPlan(const KernelCall& call, const Output& output, bool exact)
+  // b's columns are those from `first_column` on, of an output that is `width` wide.
+  MatmulPlan(const Operand& a, const Operand& b, const Output& output, Index first_column, Index width, bool exact, const Team& team)
       : isa_(routines()),
         output_(output),
-        a_layout_(*call.inputs[Matmul::kA].layout),
-        b_layout_(*call.inputs[Matmul::kB].layout),
-        a_(last_two_axes(call.inputs[Matmul::kA])),
-        b_(last_two_axes(call.inputs[Matmul::kB])),
+        a_layout_(*a.layout),
+        b_layout_(*b.layout),
+        a_(last_two_axes(a)),
+        b_(last_two_axes(b)),
+        first_column_(first_column),
+        width_(width),
         m_(a_layout_.shape[-2]),
         k_(a_layout_.shape[-1]),
         n_(b_layout_.shape[-1]),
@@ -39,14 +43,17 @@ class MatmulPlan {
     fold_batch_into_rows();
     for (int axis = 0; axis < batch_axes_; ++axis) batch_ *= a_layout_.shape[axis];
     // A column-major matrix times a vector is a vector times a row-major matrix, and has the same output.
-    flipped_ = n_ == 1 && m_ > 1 && a_.row_stride == 1 && a_.column_stride != 1;
+    flipped_ = width == 1 && m_ > 1 && a_.row_stride == 1 && a_.column_stride != 1;
     if (flipped_) {
       a_ = std::exchange(b_, a_.transposed()).transposed();
       std::swap(m_, n_);
+      width_ = n_;
     }
     tiles_.exact = exact;
     use_dots_ = a_.column_stride == 1 && b_.row_stride == 1 && dots_pay();
-    if (!use_dots_) plan_tiles(call.team.scratch());
+    if (use_dots_) return;
+    plan_tiles(team.scratch());
+    if (b.kept != nullptr && batch_ == 1 && !flipped_ && tiles_.reading == Product::Reading::pack) pack_once(*b.kept, team);
   }
 
   void run(const Team& team) const {
@@ -109,6 +116,20 @@ class MatmulPlan {
       tiles_.depth_block = m_ == 1 ? kVectorDepth : m_ < 4 ? 16 : 32;
   }
 
+  void pack_once(KeptForms& kept, const Team& team) {
+    const Index key[] = {kMatrixPanels, isa_.width, address_as_word(b_.data), k_, n_, b_.row_stride, b_.column_stride};
+    float* const memory = weight_form(&kept, {key, std::size(key)}, panels_floats(isa_, k_, n_), team.scratch(), [&](float* empty) {
+      const Split columns = Split::by_size(n_, 4 * isa_.panel, isa_.panel);
+      team.run(columns.parts(), [&](Index part, Scratch& /*unused*/) {
+        const IndexRange own = columns[part];
+        isa_.pack(Right{b_.data, tiles_.b.steps, b_.column_stride}.from(0, own.first),
+                  panels_from(isa_, panels_at(isa_, k_, n_, empty), 0, own.first), k_, own.count);
+      });
+    });
+    tiles_.panels = panels_at(isa_, k_, n_, memory);
+    tiles_.reading = Product::Reading::streamed;
+  }
+
   // A small result of a long sum has too few rows and columns to share out, and a vector is best served by whole rows
   // of b. Both are cut along k, by their shape alone.
   Index depth_slices() const {
@@ -126,23 +147,26 @@ class MatmulPlan {
     run_tasks(team, threads, slices * columns.parts(), [&](Index task, Scratch& scratch) {
       const Index slice = task / columns.parts();
       const IndexRange depth = depths[slice], part = columns[task % columns.parts()];
-      Product product = tiles_of(a_.data + depth.first * a_.column_stride,
-                                 b_.data + depth.first * b_.row_stride + part.first * b_.column_stride, m_, part.count);
+      Product product = tiles_of(a_.data + depth.first * a_.column_stride, b_.data, depth.first, part, m_);
       product.depth = depth.count;
       multiply(isa_, product, partials.from(slice * m_, part.first), scratch);
     });
     for (Index slice = 1; slice < slices; ++slice)
       isa_.add(partials.from(slice * m_, 0).data, stride, partials, m_, n_);
-    finish(partials, {0, n_, m_, n_, 0});
+    finish(partials, whole_region(0));
   }
 
-  Product tiles_of(const float* a, const float* b, Index rows, Index columns) const {
+  Region whole_region(Index matrix) const { return {matrix * m_ * width_ + first_column_, width_, m_, n_, first_column_}; }
+
+  // Against some columns of the matrix at `b`, from row k on.
+  Product tiles_of(const float* a, const float* b, Index k, IndexRange columns, Index rows) const {
     Product product = tiles_;
     product.a.data = a;
-    product.b.data = b;
-    product.panels = as_panels(isa_, b, b_.row_stride);
+    product.b.data = b + k * b_.row_stride + columns.first * b_.column_stride;
+    product.panels = tiles_.reading == Product::Reading::streamed ? panels_from(isa_, tiles_.panels, k, columns.first)
+                                                                  : as_panels(isa_, product.b.data, b_.row_stride);
     product.rows = rows;
-    product.columns = columns;
+    product.columns = columns.count;
     return product;
   }
 
@@ -159,7 +183,7 @@ class MatmulPlan {
     if (use_dots_) return {n_, ways, kLineFloats};
     const bool large = m_ > 4 * kTileRows && n_ >= 512 * ways;
     if (large) return {n_, std::min<Index>(n_ / (256 * ways), 4) * ways, isa_.panel};
-    return {n_, std::min(ways, panels), panels % ways == 0 ? isa_.panel : kLineFloats};
+    return {n_, std::min(ways, panels), panels % ways == 0 || tiles_.reading == Product::Reading::streamed ? isa_.panel : kLineFloats};
   }
 
   void compute(Index matrix, IndexRange rows, IndexRange columns, Scratch& scratch) const {
@@ -173,14 +197,14 @@ class MatmulPlan {
       if (axis > 0) rest /= a_layout_.shape[axis];
     }
     const float* a = a_.data + offsets[flipped_ ? 1 : 0] + rows.first * a_.row_stride;
-    const float* b = b_.data + offsets[flipped_ ? 0 : 1] + columns.first * b_.column_stride;
-    const Region region = Region{matrix * m_ * n_, n_, m_, n_, 0}.part(rows, columns);
+    const float* b = b_.data + offsets[flipped_ ? 0 : 1];
+    const Region region = whole_region(matrix).part(rows, columns);
     const Rows sums = output_.sums(region, scratch);
     if (use_dots_) {
-      isa_.dots({a, b, a_.row_stride, b_.column_stride, sums, rows.count, k_, columns.count, tiles_.exact});
+      isa_.dots({a, b + columns.first * b_.column_stride, a_.row_stride, b_.column_stride, sums, rows.count, k_, columns.count, tiles_.exact});
       return finish(sums, region);
     }
-    multiply(isa_, tiles_of(a, b, rows.count, columns.count), sums, scratch, flipped_ ? nullptr : &output_, region);
+    multiply(isa_, tiles_of(a, b, 0, columns, rows.count), sums, scratch, flipped_ ? nullptr : &output_, region);
     if (flipped_) finish(sums, region);
   }
 
@@ -188,12 +212,37 @@ class MatmulPlan {
   const Output& output_;
   const Layout &a_layout_, &b_layout_;
   MatrixOperand a_, b_;
-  Index m_, k_, n_;
+  Index first_column_, width_, m_, k_, n_;
   int batch_axes_;
   Index batch_ = 1;
   bool flipped_ = false, use_dots_ = false;
   Product tiles_;
 };
+
+// A few columns of b at a time are widened into the cache, so memory is read at 16 bits a weight.
+void multiply_by_halves(const Matmul& matmul, const KernelCall& call, const Output& output) {
+  constexpr Index kPieceFloats = 8192;
+  const Operand &a = call.inputs[Matmul::kA], &b = call.inputs[Matmul::kB];
+  const Index m = a.extent(0), k = b.extent(0), n = b.extent(1);
+  const bool by_columns = b.stride(1) != 1;  // as it lies in memory
+  const Index unit = by_columns && m <= 3 ? kLineFloats : 4 * kLineFloats;
+  const Split pieces = Split::by_size(n, round_up(std::max<Index>(kPieceFloats / std::max<Index>(k, 1), 1), unit), unit);
+  const MapLoop widen = load_loop(b.dtype);
+  run_tasks(call.team, useful_threads(call.team, volume(m + 8, k, n)), pieces.parts(), [&](Index piece, Scratch& scratch) {
+    const IndexRange columns = pieces[piece];
+    const Layout given = b.layout->narrowed(1, 0, columns.count);
+    const Layout wide = by_columns ? Layout::dense({columns.count, k}).permuted({1, 0}) : Layout::dense({k, columns.count});
+    const Walk halves(b.as<std::uint16_t>() + columns.first * b.stride(1), by_columns ? given.permuted({1, 0}) : given, b.dtype);
+    float* const floats = scratch.take<float>(k * columns.count);
+    auto* const spare = scratch.take<std::uint16_t>(kPieceFloats);
+    for (Index at = 0; at < k * columns.count; at += kPieceFloats) {
+      const Index count = std::min(kPieceFloats, k * columns.count - at);
+      widen(floats + at, halves.view(at, count, spare), nullptr, nullptr, static_cast<int>(count), {});
+    }
+    const Team alone(scratch);
+    MatmulPlan(a, {floats, &wide}, output, columns.first, n, matmul.exact, alone).run(alone);
+  });
+}
 
 }  // namespace
 }  // namespace torshq::detail::f32
@@ -201,8 +250,11 @@ class MatmulPlan {
 namespace torshq::detail {
 
 void run_matmul(const Matmul& matmul, const KernelCall& call) {
-  f32::with_output(matmul.epilogue, call,
-                   [&](const f32::Output& output) { f32::MatmulPlan(call, output, matmul.exact).run(call.team); });
+  const Operand &a = call.inputs[Matmul::kA], &b = call.inputs[Matmul::kB];
+  f32::with_output(matmul.epilogue, call, [&](const f32::Output& output) {
+    if (b.dtype != DType::f32) return f32::multiply_by_halves(matmul, call, output);
+    f32::MatmulPlan(a, b, output, 0, b.extent(-1), matmul.exact, call.team).run(call.team);
+  });
 }
 
 }  // namespace torshq::detail

@@ -33,7 +33,7 @@ class Output {
 
  private:
   const BoundEpilogue& stages_;
-  bool identity_, per_channel_;
+  bool identity_;
 };
 
 // Runs `body` with a call's output. The epilogue's own type stays out of sight, because it brings in the intrinsics.

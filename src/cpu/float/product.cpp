@@ -55,7 +55,7 @@ struct Sweep {
       block.lanewise = product.lanewise;
       block.exact = product.exact;
       block.ahead = product.ahead;
-      if (pack && product.ahead == nullptr && (!last || next_columns.count > 0)) {
+      if ((pack || product.reading == Product::Reading::streamed) && product.ahead == nullptr && (!last || next_columns.count > 0)) {
         if (!own) own.emplace(scratch);
         block.ahead = look_at(depths[last ? 0 : part + 1], last ? next_columns : columns, block, *own);
       }
@@ -65,7 +65,12 @@ struct Sweep {
 
   Lookahead* look_at(IndexRange depth, IndexRange columns, const Block& during, Lookahead& ahead) const {
     ahead.clear();
-    add_to_lookahead(product.b.from(depth.first, columns.first), depth.count, columns.count, ahead);
+    if (product.reading == Product::Reading::streamed) {
+      for (Index column = columns.first; column < columns.end(); column += isa.panel)
+        ahead.add(panels_from(isa, product.panels, depth.first, column).data, depth.count * product.panels.step);
+    } else {
+      add_to_lookahead(product.b.from(depth.first, columns.first), depth.count, columns.count, ahead);
+    }
     ahead.spread_over(tile_count(isa, product.rows, during.columns), during.depth);
     return ahead.if_any();
   }
@@ -105,10 +110,22 @@ void multiply(const Routines& isa, const Product& product, Rows sums, Scratch& s
   }
 }
 
-Panels take_panels(const Routines& isa, Index depth, Index columns, Scratch& scratch) {
+Panels panels_at(const Routines& isa, Index depth, Index columns, float* memory) {
   const Index step = std::min(isa.panel, round_up(columns, isa.width));
-  const Index panel_stride = depth * step + kLineFloats;  // the spare line keeps panels in different cache sets
-  return {scratch.take<float>(divide_up(columns, isa.panel) * panel_stride), step, panel_stride};
+  return {memory, step, depth * step + kLineFloats};  // the spare line keeps panels in different cache sets
+}
+
+Index panels_floats(const Routines& isa, Index depth, Index columns) {
+  return divide_up(columns, isa.panel) * panels_at(isa, depth, columns, nullptr).panel_stride;
+}
+
+float* weight_form(KeptForms* kept, Span<Index> key, Index floats, Scratch& scratch, FunctionRef<void(float*)> fill) {
+  const auto fill_floats = [&](void* memory) { fill(static_cast<float*>(memory)); };
+  if (kept != nullptr)
+    return static_cast<float*>(kept->find(key, static_cast<std::size_t>(floats) * sizeof(float), fill_floats));
+  float* const memory = scratch.take<float>(floats);
+  fill(memory);
+  return memory;
 }
 
 Panels panels_from(const Routines& isa, const Panels& panels, Index k, Index column) {

@@ -21,6 +21,7 @@ struct Product {
     pack,      // `b`, a block at a time
     in_place,  // `panels`, and `b` for a last panel whose vectors would overrun it
     packed,    // `panels` alone
+    streamed,  // `panels` alone, which are not yet in cache
   };
 
   Left a;
@@ -43,7 +44,18 @@ void multiply(const Routines& isa, const Product& product, Rows sums, Scratch& s
               const Region& region = {});
 
 // Room for a packed [depth, columns] operand.
-Panels take_panels(const Routines& isa, Index depth, Index columns, Scratch& scratch);
+Index panels_floats(const Routines& isa, Index depth, Index columns);
+Panels panels_at(const Routines& isa, Index depth, Index columns, float* memory);
+inline Panels take_panels(const Routines& isa, Index depth, Index columns, Scratch& scratch) {
+  return panels_at(isa, depth, columns, scratch.take<float>(panels_floats(isa, depth, columns)));
+}
+
+// A form of a weight, which `fill` writes: once if the weight keeps its forms, and otherwise now, in scratch memory.
+float* weight_form(KeptForms* kept, Span<Index> key, Index floats, Scratch& scratch, FunctionRef<void(float*)> fill);
+// The first word of a key.
+enum WeightForm : Index { kMatrixPanels, kFilterPanels, kWinogradPlanes };
+inline Index address_as_word(const float* data) { return static_cast<Index>(reinterpret_cast<std::uintptr_t>(data)); }
+
 // The part of an operand that starts at row k and at `column`, the first of a panel.
 Panels panels_from(const Routines& isa, const Panels& panels, Index k, Index column);
 // A row-major matrix, read where it lies.

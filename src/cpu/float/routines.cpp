@@ -5,12 +5,6 @@
 #include "cpu/epilogue.hpp"
 #include "cpu/float/output.hpp"
 
-#define TORSHQ_KERNEL_TEXT "cpu/float/tiles.inc"
-#include "cpu/isa/each.inc"
-#define TORSHQ_KERNEL_TEXT "cpu/float/packing.inc"
-#include "cpu/isa/each.inc"
-#define TORSHQ_KERNEL_TEXT "cpu/float/transforms.inc"
-#include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/float/routines.inc"
 #include "cpu/isa/each.inc"
 
@@ -18,12 +12,7 @@ namespace torshq::detail::f32 {
 
 const Routines& routines() { return *TORSHQ_DISPATCH(kFloatRoutinesAddress); }
 
-Output::Output(const BoundEpilogue& stages)
-    : stages_(stages),
-      identity_(stages.is_identity()),
-      per_channel_(
-          stages.codes == nullptr && stages.residual == nullptr &&
-          (stages.activation == Epilogue::Activation::none || stages.activation == Epilogue::Activation::clip)) {}
+Output::Output(const BoundEpilogue& stages) : stages_(stages), identity_(stages.is_identity()) {}
 
 void Output::add_to_lookahead(const Region& region, Lookahead& ahead) const {
   for (const float* data : {stages_.residual, static_cast<const float*>(stages_.values)}) {
@@ -39,9 +28,7 @@ Rows Output::sums(const Region& region, Scratch& scratch) const {
 
 void Output::finish(Rows sums, const Region& region) const {
   if (!identity_) {
-    const auto finish_any = per_channel_ ? TORSHQ_DISPATCH(finish_per_channel) : TORSHQ_DISPATCH(finish_tile);
-    finish_any(stages_,
-               {sums.data, sums.stride, region.rows, region.columns, region.channel, region.offset, region.stride});
+    finish_products(stages_, {sums.data, sums.stride, region.rows, region.columns, region.channel, region.offset, region.stride});
   } else if (float* const values = stages_.values + region.offset; values != sums.data) {
     routines().copy(sums.data, sums.stride, {values, region.stride}, region.rows, region.columns);
   }

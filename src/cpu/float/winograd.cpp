@@ -64,7 +64,7 @@ class WinogradPlan {
     const bool by_outputs = (all_tiles <= 2 * kBoxTiles || block_count() * block_floats() > kMostSharedFloats) &&
                             correlation_.groups * outputs_.parts() >= threads;
     const Boxes boxes(tiles_, by_outputs ? 3 * kBoxTiles : std::min(kBoxTiles, divide_up(all_tiles, threads)));
-    if (!by_outputs) spread_all_weights(team);
+    if (!by_outputs || correlation_.kept != nullptr) spread_all_weights(team);
     const Split shares(outputs_.parts(), by_outputs || boxes.count() * correlation_.groups < threads ? threads : 1);
     const Index per_box = correlation_.groups * shares.parts();
     run_tasks(team, threads, boxes.count() * per_box, [&](Index task, Scratch& scratch) {
@@ -86,13 +86,17 @@ class WinogradPlan {
 
   void spread_all_weights(const Team& team) {
     const Index blocks = block_count();
-    shared_weights_ = team.scratch().take<float>(blocks * block_floats());
-    run_tasks(team, team.size(), blocks, [&](Index block, Scratch& scratch) {
-      const Index input_part = block % inputs_.parts(), line = block / inputs_.parts();
-      const Index output_part = line % outputs_.parts(), group = line / outputs_.parts();
-      spread_weights(group, outputs_[output_part], inputs_[input_part], shared_block(group, output_part, input_part),
-                     scratch);
-    });
+    const auto spread = [&](float* empty) {
+      shared_weights_ = empty;
+      run_tasks(team, team.size(), blocks, [&](Index block, Scratch& scratch) {
+        const Index input_part = block % inputs_.parts(), line = block / inputs_.parts();
+        const Index output_part = line % outputs_.parts(), group = line / outputs_.parts();
+        spread_weights(group, outputs_[output_part], inputs_[input_part], shared_block(group, output_part, input_part),
+                       scratch);
+      });
+    };
+    shared_weights_ = correlation_.form_of_weight(isa_, kWinogradPlanes, correlation_.y.spacing, blocks * block_floats(),
+                                                  team.scratch(), spread);
   }
 
   void spread_weights(Index group, IndexRange outputs, IndexRange inputs, const Planes& planes,

@@ -2,39 +2,10 @@
 #include "cpu/float/attention_block.hpp"
 #include "cpu/integer/block_kernels.hpp"
 #include "cpu/softmax_parts.hpp"
+#include "cpu/walk.hpp"
 
 namespace torshq::detail {
 namespace {
-
-// Where up to four neighbouring values go.
-struct ValueQuad {
-  std::uint8_t* unit;  // in the first panel
-  std::int64_t panel_bytes;
-  std::int32_t* sums;  // of each channel's codes so far
-  float* scales;
-};
-
-// Those that return a float give the row's scale. A row of codes is written in whole vectors.
-struct AttentionRowKernels {
-  float (*quantize_query)(const float* x, std::int64_t width, std::uint8_t* codes, std::int32_t& zero_point);
-  float (*pack_key)(const float* x, std::int64_t width, float qmax, std::uint8_t* quads, std::int32_t& sum);
-  void (*pack_values)(const float* const* rows, int count, std::int64_t out, float qmax, const ValueQuad& quad);
-  void (*take_logarithms)(const float* x, std::int64_t length, float* logarithms);
-  float (*weigh_in_bytes)(const float* x, std::int64_t keys, const float* scales, const float* logarithms,
-                          std::uint8_t* codes);
-  void (*scale_sums)(const BlockProduct& block, std::int64_t columns, float* products, std::int64_t stride);
-};
-
-}  // namespace
-}  // namespace torshq::detail
-
-#define TORSHQ_KERNEL_TEXT "cpu/integer/attention_rows.inc"
-#include "cpu/isa/each.inc"
-
-namespace torshq::detail {
-namespace {
-
-static_assert(IntegerAttention::kMostTerms <= 4 * kSpanQuads);
 
 // The keys, or the transposed values, of one matrix at a time.
 struct PackedTokens {
@@ -74,6 +45,27 @@ struct ByteRows {
   std::int32_t* lifts;
 };
 
+// A row of codes is written in whole vectors. Packing goes on from the tokens that are packed already.
+struct AttentionRowKernels {
+  void (*quantize_queries)(const FloatRows& queries, const ByteRows& bytes, std::int32_t neutral);
+  void (*pack_keys)(const FloatRows& keys, PackedTokens& packed);
+  void (*pack_value_quad)(const FloatRows& values, PackedTokens& packed, float* value_scales);
+  void (*take_logarithms)(const float* x, std::int64_t length, float* logarithms);
+  void (*weigh_in_bytes)(const FloatRows& scores, const float* scales, const float* logarithms, const ByteRows& bytes);
+  void (*scale_sums)(const BlockProduct& block, std::int64_t columns, float* products, std::int64_t stride);
+};
+
+}  // namespace
+}  // namespace torshq::detail
+
+#define TORSHQ_KERNEL_TEXT "cpu/integer/attention_rows.inc"
+#include "cpu/isa/each.inc"
+
+namespace torshq::detail {
+namespace {
+
+static_assert(IntegerAttention::kMostTerms <= 4 * kSpanQuads);
+
 // One thread's share of the blocks.
 class IntegerAttentionTask {
  public:
@@ -101,66 +93,45 @@ class IntegerAttentionTask {
  private:
   bool has_values() const { return call_.inputs[Attention::kValue].present(); }
 
-  // It is copied to `spare` unless it lies in one piece.
-  static const float* dense_row(const AttentionMatrix& matrix, std::int64_t row, float* spare) {
-    const std::int64_t stride = matrix.layout.strides[1];
-    if (stride == 1) return matrix.row(row);
-    for (std::int64_t at = 0; at < matrix.layout.shape[1]; ++at) spare[at] = matrix.row(row)[at * stride];
-    return spare;
-  }
-
-  void pack_keys(const AttentionMatrix& keys) {
-    keys_.turn_to(keys);
-    const std::int64_t width = keys_.layout.depth;
-    auto* const spare = scratch_.take<float>(width);
-    for (std::int64_t& key = keys_.count; key < keys.layout.shape[0]; ++key) {
-      std::uint8_t* const quads = keys_.bytes + key / kPanelRows * keys_.layout.codes_stride + key % kPanelRows * 4;
-      keys_.scales()[key] = rows_.pack_key(dense_row(keys, key, spare), width, keys_.qmax, quads, keys_.sums()[key]);
-    }
+  // Its rows from `first` on are copied, unless each lies in one piece.
+  FloatRows dense_rows(const AttentionMatrix& matrix, std::int64_t first = 0) const {
+    const std::int64_t count = matrix.layout.shape[0], length = matrix.layout.shape[1];
+    if (matrix.layout.strides[1] == 1 || first >= count) return {matrix.row(0), matrix.layout.strides[0], count, length};
+    auto* const copy = scratch_.take<float>(count * length);
+    Walk(matrix.operand()).read(first * length, (count - first) * length, copy + first * length);
+    return {copy, length, count, length};
   }
 
   // In whole quads.
-  void pack_values(const AttentionMatrix& values, std::int64_t wanted) {
+  void pack_values(const AttentionBlock& block, std::int64_t wanted) {
+    const AttentionMatrix values =
+        block.first_rows(call_.inputs[Attention::kValue], std::min(key_count_, divide_up(wanted, 4) * 4));
     values_.turn_to(values);
-    const std::int64_t out = values_.layout.rows, before = values_.count;
-    auto* const spare = scratch_.take<float>(4 * out);
-    std::fill_n(values_.scales(), out, 1.0F);
-    for (std::int64_t first = before; first < wanted; first = values_.count) {
-      const auto count = static_cast<int>(std::min<std::int64_t>(4, key_count_ - first));
-      const float* rows[4] = {};
-      for (int row = 0; row < count; ++row) rows[row] = dense_row(values, first + row, spare + row * out);
-      rows_.pack_values(
-          rows, count, out, values_.qmax,
-          {values_.bytes + first * kPanelRows, values_.layout.codes_stride, values_.sums(), value_scales_ + first});
-      values_.count += count;
-    }
+    const std::int64_t before = values_.count;
+    const FloatRows rows = dense_rows(values, before);
+    std::fill_n(values_.scales(), rows.length, 1.0F);
+    while (values_.count < wanted) rows_.pack_value_quad(rows, values_, value_scales_);
     rows_.take_logarithms(value_scales_ + before, values_.count - before, value_logarithms_ + before);
   }
 
   void multiply_keys(const AttentionBlock& block, const AttentionMatrix& scores) {
-    pack_keys(block.first_rows(call_.inputs[Attention::kKey], scores.layout.shape[1]));
-    const std::int64_t width = keys_.layout.depth;
-    const AttentionMatrix scaled = block.scaled_queries();
-    const ByteRows queries(scores.layout.shape[0], width, scratch_);
-    for (std::int64_t row = 0; row < queries.count; ++row) {
-      std::int32_t zero = 0;
-      queries.scales[row] = rows_.quantize_query(scaled.row(row), width, queries.codes + row * queries.stride, zero);
-      queries.lifts[row] = tiles_.neutral - zero;
-    }
-    multiply(queries, keys_, width, scores);
+    const AttentionMatrix keys = block.first_rows(call_.inputs[Attention::kKey], scores.layout.shape[1]);
+    keys_.turn_to(keys);
+    rows_.pack_keys(dense_rows(keys, keys_.count), keys_);
+    const ByteRows queries(scores.layout.shape[0], keys_.layout.depth, scratch_);
+    rows_.quantize_queries(dense_rows(block.scaled_queries()), queries, tiles_.neutral);
+    multiply(queries, keys_, keys_.layout.depth, scores);
   }
 
   void weigh_values(const AttentionBlock& block, const AttentionMatrix& scores) {
     const std::int64_t seen = scores.layout.shape[1];
-    pack_values(block.first_rows(call_.inputs[Attention::kValue], key_count_), seen);
+    pack_values(block, seen);
     const std::int64_t depth = values_.count;  // a lift applies to the sums of all that are packed
     const ByteRows weights(scores.layout.shape[0], depth, scratch_);
-    for (std::int64_t row = 0; row < weights.count; ++row) {
-      std::uint8_t* const codes = weights.codes + row * weights.stride;
-      weights.scales[row] = rows_.weigh_in_bytes(scores.row(row), seen, value_scales_, value_logarithms_, codes);
-      weights.lifts[row] = tiles_.neutral;
-      std::fill(codes + seen, codes + weights.stride, 0);
-    }
+    rows_.weigh_in_bytes(dense_rows(scores), value_scales_, value_logarithms_, weights);
+    std::fill_n(weights.lifts, weights.count, tiles_.neutral);
+    for (std::int64_t row = 0; row < weights.count && depth > divide_up(seen, 4) * 4; ++row)
+      std::fill(weights.codes + row * weights.stride + seen, weights.codes + (row + 1) * weights.stride, 0);
     multiply(weights, values_, depth, block.own_rows(call_.outputs[0]));
   }
 
@@ -205,13 +176,16 @@ void run_integer_attention(const IntegerAttention& attention, const KernelCall& 
   const Operand& key = call.inputs[Attention::kKey];
   const std::int64_t queries = output.extent(-2);
   const bool has_float_product = attention.key_bits == 0 || attention.value_bits == 0;
-  const std::int64_t each = has_float_product ? AttentionBlock::queries_in_one(call) : std::min(queries, kQueries);
+  const std::int64_t each = has_float_product ? AttentionBlock::queries_in_one(call) : queries < 2 * kQueries ? queries : kQueries;
   const std::int64_t blocks = divide_up(queries, each), matrices = output.numel() / (queries * output.extent(-1));
   const std::int64_t block_cost = (each + kQueries) * key.extent(-2) * key.extent(-1) / 8 + 1;
-  share_items(call.team, matrices * blocks, block_cost, [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
+  // Each task packs the keys of the matrices that it touches, so it takes whole ones if they go round.
+  const bool by_matrices = matrices % call.team.size() == 0 || matrices >= 4 * std::int64_t{call.team.size()};
+  const std::int64_t together = by_matrices ? blocks : 1;
+  share_items(call.team, matrices * blocks / together, together * block_cost, [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
     const Scratch::Frame frame(scratch);
     IntegerAttentionTask task(attention, call, scratch);
-    for (std::int64_t item = first; item < last; ++item) {
+    for (std::int64_t item = first * together; item < last * together; ++item) {
       const std::int64_t query = item % blocks * each;
       task.run({floats, call, scratch, item / blocks, query, std::min(each, queries - query)});
     }

@@ -1,75 +1,93 @@
 namespace {
 
-// The least of 0 and a row's finite values in `lo`, and the greatest in `hi`, in every lane.
-TORSHQ_INLINE void finite_bounds(const float* x, std::int64_t length, F32& lo, F32& hi) {
-  lo = hi = zeros();
-  for (std::int64_t at = 0; at < length; at += kLanes) {
-    const F32 given = load_up_to(x + at, length - at);
-    const F32 value = select(abs(given) < splat(kInfiniteFloat), given, zeros());
-    lo = min(value, lo);
-    hi = max(value, hi);
-  }
-  lo = -largest_lane(-lo);
-  hi = largest_lane(hi);
+TORSHQ_INLINE Bundle finite_part(const Bundle& a) {
+  return select(abs(a) < bundled::splat(kInfiniteFloat), a, bundled::zeros());
 }
 
-TORSHQ_INLINE F32 bounded_scale(F32 scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
+TORSHQ_INLINE Bundle bounded_scale(const Bundle& scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
 
-TORSHQ_INLINE F32 symmetric_scale(const float* x, std::int64_t length, float qmax, float of_zeros) {
-  F32 size = zeros();
-  for (std::int64_t at = 0; at < length; at += kLanes) {
-    const F32 given = abs(load_up_to(x + at, length - at));
-    size = max(select(given < splat(kInfiniteFloat), given, zeros()), size);
-  }
-  const F32 scale = largest_lane(size) / splat(qmax);
-  return select(scale == zeros(), splat(of_zeros), bounded_scale(scale));
+TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of_zeros) {
+  Bundle size = bundled::zeros();
+  for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0))), size);
+  const Bundle scale = largest_lanes(size) / bundled::splat(qmax);
+  return select(scale == bundled::zeros(), bundled::splat(of_zeros), bounded_scale(scale));
 }
 
-TORSHQ_INLINE I32 symmetric_codes(const float* x, std::int64_t left, F32 scale, float qmax) {
-  return to_int(quantize(load_up_to(x, left), scale, zeros(), splat(-qmax), splat(qmax)));
+TORSHQ_INLINE I32 symmetric_codes(F32 x, F32 scale, float qmax) {
+  return to_int(quantize(x, scale, zeros(), splat(-qmax), splat(qmax)));
 }
 
-float quantize_query(const float* x, std::int64_t width, std::uint8_t* codes, std::int32_t& zero_point) {
-  const F32 steps = splat(255.0F);
-  F32 lo, hi;
-  finite_bounds(x, width, lo, hi);
-  const F32 below = zeros() - lo, range = hi - lo;
-  const F32 wanted = select(range < splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
-  const F32 scale = select(wanted == zeros(), splat(1.0F), bounded_scale(wanted));
-  const F32 zero = clip(round(below / scale), zeros(), steps);
-  for (std::int64_t at = 0; at < width; at += kLanes)
-    store(codes + at, to_int(quantize(load_up_to(x + at, width - at), scale, zero, zeros(), steps)));
-  zero_point = static_cast<std::int32_t>(first_lane(zero));
-  return first_lane(scale);
-}
-
-float pack_key(const float* x, std::int64_t width, float qmax, std::uint8_t* quads, std::int32_t& sum) {
-  const F32 scale = symmetric_scale(x, width, qmax, 1);
-  I32 sums = splat(0);
-  for (std::int64_t at = 0; at < width; at += kLanes) {
-    const I32 codes = symmetric_codes(x + at, width - at, scale, qmax);
-    sums = sums + codes;
-    std::uint8_t bytes[kLanes];
-    store(bytes, codes);
-    TORSHQ_UNROLL
-    for (int lane = 0; lane < kLanes; lane += 4) {
-      if (at + lane < width) std::memcpy(quads + (at + lane) * kPanelRows, bytes + lane, 4);
+void quantize_queries(const FloatRows& queries, const ByteRows& bytes, std::int32_t neutral) {
+  const Bundle steps = bundled::splat(255.0F), nothing = bundled::zeros();
+  for (std::int64_t first = 0; first < queries.count; first += kWays) {
+    const BundledRows x(queries, first);
+    Bundle below = nothing, hi = nothing;
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = finite_part(x.load_at(at, 0));
+      below = max(-value, below);
+      hi = max(value, hi);
+    }
+    below = largest_lanes(below), hi = largest_lanes(hi);
+    const Bundle range = hi + below;
+    const Bundle wanted = select(range < bundled::splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
+    const Bundle scale = select(wanted == nothing, bundled::splat(1.0F), bounded_scale(wanted));
+    const Bundle zero = clip(round(below / scale), zeros(), splat(255.0F));
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = x.load_at(at, 0);
+      TORSHQ_EACH_WAY store(bytes.codes + x.numbers[way] * bytes.stride + at,
+                            to_int(quantize(value.ways[way], scale.ways[way], zero.ways[way], zeros(), splat(255.0F))));
+    }
+    TORSHQ_EACH_WAY {
+      bytes.scales[x.numbers[way]] = first_lane(scale.ways[way]);
+      bytes.lifts[x.numbers[way]] = neutral - static_cast<std::int32_t>(first_lane(zero.ways[way]));
     }
   }
-  sum = static_cast<std::int32_t>(sum_lanes(to_float(sums)));  // below 2^24
-  return first_lane(scale);
 }
 
-void pack_values(const float* const* rows, int count, std::int64_t out, float qmax, const ValueQuad& quad) {
-  F32 scales[4];
-  for (int row = 0; row < count; ++row) {
-    scales[row] = symmetric_scale(rows[row], out, qmax, 0x1p-126F);
-    quad.scales[row] = first_lane(scales[row]);
+void pack_key_rows(const FloatRows& keys, PackedTokens& packed) {
+  const float qmax = packed.qmax;
+  for (std::int64_t first = packed.count; first < keys.count; first += kWays) {
+    const BundledRows x(keys, first);
+    const Bundle scale = symmetric_scales(x, qmax, 1);
+    bundled::I32 sums = bundled::splat(0);
+    std::uint8_t* quads[kWays];
+    TORSHQ_EACH_WAY quads[way] =
+        packed.bytes + (x.numbers[way] >> 4) * packed.layout.codes_stride + (x.numbers[way] & (kPanelRows - 1)) * 4;
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = x.load_at(at, 0);
+      std::uint8_t bytes[kWays][kLanes];
+      TORSHQ_EACH_WAY {
+        const I32 codes = symmetric_codes(value.ways[way], scale.ways[way], qmax);
+        sums.ways[way] = sums.ways[way] + codes;
+        store(bytes[way], codes);
+      }
+      for (int lane = 0; lane < kLanes && at + lane < x.length; lane += 4)
+        TORSHQ_EACH_WAY std::memcpy(quads[way] + (at + lane) * kPanelRows, bytes[way] + lane, 4);
+    }
+    TORSHQ_EACH_WAY {
+      packed.scales()[x.numbers[way]] = first_lane(scale.ways[way]);
+      packed.sums()[x.numbers[way]] = static_cast<std::int32_t>(sum_lanes(to_float(sums.ways[way])));  // below 2^24
+    }
   }
-  for (std::int64_t at = 0; at < out; at += kLanes) {
-    I32 bytes = splat(0), sums = load(quad.sums + at);
-    for (int row = 0; row < count; ++row) {
-      const I32 codes = symmetric_codes(rows[row] + at, out - at, scales[row], qmax);
+  packed.count = std::max(packed.count, keys.count);
+}
+
+// The next quad of values, which may be short.
+void pack_value_quad(const FloatRows& values, PackedTokens& packed, float* value_scales) {
+  const std::int64_t first = packed.count, count = std::min<std::int64_t>(4, values.count - first);
+  F32 scales[4];
+  for (int row = 0; row < 4; row += kWays) {
+    const Bundle found = symmetric_scales(BundledRows(values, first + row), packed.qmax, 0x1p-126F);
+    TORSHQ_EACH_WAY scales[row + way] = found.ways[way];
+  }
+  for (int row = 0; row < count; ++row) value_scales[first + row] = first_lane(scales[row]);
+  for (std::int64_t at = 0; at < values.length; at += kLanes) {
+    I32 bytes = splat(0), sums = load(packed.sums() + at);
+    TORSHQ_UNROLL
+    for (int row = 0; row < 4; ++row) {
+      if (row >= count) break;
+      const F32 value = load_up_to(values.data + (first + row) * values.stride + at, values.length - at);
+      const I32 codes = symmetric_codes(value, scales[row], packed.qmax);
 #if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
       bytes = bytes | ((codes & splat(0xFF)) << (24 - 8 * row));
 #else
@@ -77,9 +95,11 @@ void pack_values(const float* const* rows, int count, std::int64_t out, float qm
 #endif
       sums = sums + codes;
     }
-    store(quad.sums + at, sums);
-    std::memcpy(quad.unit + at / kPanelRows * quad.panel_bytes + at % kPanelRows * 4, &bytes, sizeof bytes);
+    store(packed.sums() + at, sums);
+    std::uint8_t* const unit = packed.bytes + first * kPanelRows + at / kPanelRows * packed.layout.codes_stride;
+    std::memcpy(unit + at % kPanelRows * 4, &bytes, sizeof bytes);
   }
+  packed.count += count;
 }
 
 void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
@@ -87,42 +107,56 @@ void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
     store_up_to(logarithms + at, log(load_up_to(x + at, length - at)), length - at);
 }
 
-float weigh_in_bytes(const float* x, std::int64_t keys, const float* scales, const float* logarithms,
-                     std::uint8_t* codes) {
-  const F32 lowest = splat(-kInfiniteFloat), steps = splat(255.0F);
-  F32 peak = lowest, top = lowest;
-  for (std::int64_t at = 0; at < keys; at += kLanes) {
-    const F32 score = padded(load_up_to(x + at, keys - at), keys - at, lowest);
-    peak = max(score, peak);
-    top = max(score + load_up_to(logarithms + at, keys - at), top);
-  }
-  peak = softmax_peak(peak);
-  const F32 step = bounded_scale(exp(largest_lane(top) - peak) / steps), inverse = splat(1.0F) / step;
-
-  WeightTotal weights;
-  for (std::int64_t first = 0; first < keys; first += WeightTotal::kMostBeforeFlush) {
-    for (std::int64_t at = first; at < std::min(keys, first + WeightTotal::kMostBeforeFlush); at += kLanes) {
-      const F32 weight = exp(padded(load_up_to(x + at, keys - at) - peak, keys - at, lowest));
-      weights.add(weight);
-      // A NaN may take any code, since it spoils the total.
-      store(codes + at, to_int(min(round(weight * load_up_to(scales + at, keys - at) * inverse), steps)));
+void weigh_in_bytes(const FloatRows& scores, const float* scales, const float* logarithms, const ByteRows& bytes) {
+  const std::int64_t keys = scores.length;
+  for (std::int64_t row = 0; row < scores.count; row += kWays) {
+    const BundledRows x(scores, row);
+    Bundle peak = bundled::splat(-kInfiniteFloat), top = peak;
+    for (std::int64_t at = 0; at < keys; at += kLanes) {
+      const Bundle score = x.load_at(at, -kInfiniteFloat);
+      peak = max(score, peak);
+      top = max(score + bundled::repeated(load_up_to(logarithms + at, keys - at)), top);
     }
-    weights.flush();
+    peak = softmax_peaks(peak);
+    const Bundle step = bounded_scale(exp(largest_lanes(top) - peak) / bundled::splat(255.0F));
+    const Bundle inverse = bundled::splat(1.0F) / step;
+
+    std::uint8_t* codes[kWays];
+    TORSHQ_EACH_WAY codes[way] = bytes.codes + x.numbers[way] * bytes.stride;
+    WeightTotals totals;
+    for (std::int64_t first = 0; first < keys; first += WeightTotals::kMostBeforeFlush) {
+      for (std::int64_t at = first; at < std::min(keys, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
+        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
+        totals.add(weight);
+        // A NaN may take any code, since it spoils the total.
+        const Bundle units = weight * bundled::repeated(load_up_to(scales + at, keys - at)) * inverse;
+        const bundled::I32 rounded = to_bits(at_most(units, 255) + bundled::splat(ByteQuantizer::kRounder));
+        TORSHQ_EACH_WAY store(codes[way] + at, rounded.ways[way]);
+      }
+      totals.flush();
+    }
+    TORSHQ_EACH_WAY bytes.scales[x.numbers[way]] =
+        first_lane(step.ways[way] * splat(static_cast<float>(1 / totals.divisor(way))));
   }
-  return first_lane(step * splat(static_cast<float>(1 / weights.divisor())));
 }
 
 void scale_sums(const BlockProduct& block, std::int64_t columns, float* products, std::int64_t stride) {
-  for (std::int64_t at = 0; at < columns; at += kLanes) {
-    const F32 column_scales = load(reinterpret_cast<const float*>(block.panels.scales) + at);
-    for (std::int64_t row = 0; row < block.rows.count; ++row) {
-      const F32 sums = to_float(load(block.sums + row * kBlockColumns + at));
-      store_up_to(products + row * stride + at, sums * (splat(block.rows.scales[row]) * column_scales), columns - at);
+  const std::int32_t* sums = block.sums;
+  const auto* const column_scales = reinterpret_cast<const float*>(block.panels.scales);
+  for (std::int64_t row = 0, rows = block.rows.count; row < rows; ++row, sums += kBlockColumns, products += stride) {
+    const F32 row_scale = splat(block.rows.scales[row]);
+    if (columns == kBlockColumns) {
+      TORSHQ_UNROLL
+      for (int at = 0; at < kBlockColumns; at += kLanes)
+        store(products + at, to_float(load(sums + at)) * (row_scale * load(column_scales + at)));
+      continue;
     }
+    for (std::int64_t at = 0; at < columns; at += kLanes)
+      store_up_to(products + at, to_float(load(sums + at)) * (row_scale * load(column_scales + at)), columns - at);
   }
 }
 
-constexpr AttentionRowKernels kAttentionRowKernels = {quantize_query,  pack_key,       pack_values,
-                                                      take_logarithms, weigh_in_bytes, scale_sums};
+constexpr AttentionRowKernels kAttentionRowKernels = {quantize_queries, pack_key_rows,  pack_value_quad,
+                                                      take_logarithms,  weigh_in_bytes, scale_sums};
 
 }  // namespace

@@ -8,8 +8,6 @@
 
 #define TORSHQ_KERNEL_TEXT "cpu/integer/byte_products.inc"
 #include "cpu/isa/each.inc"
-#define TORSHQ_KERNEL_TEXT "cpu/integer/block_epilogue.inc"
-#include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/integer/tiles.inc"
 #include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/integer/wide_products.inc"

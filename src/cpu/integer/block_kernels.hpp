@@ -20,15 +20,6 @@ TORSHQ_INLINE T kept_in_a_register(T value) {
   return value;
 }
 
-// As prefetch_ahead, for what is wanted so much later that it should stay out of the nearest cache.
-TORSHQ_INLINE void prefetch_far_ahead(const void* data, std::int64_t bytes) {
-#if defined(__GNUC__) || defined(__clang__)
-  __builtin_prefetch(bit_cast<const void*>(bit_cast<std::uintptr_t>(data) + static_cast<std::uintptr_t>(bytes)), 0, 2);
-#else
-  prefetch_ahead(data, bytes);
-#endif
-}
-
 // Sums of (x - x_zero) * code for some rows. Weight zero points enter only through the panels' own sums.
 struct BlockProduct {
   CodePanels panels;
@@ -46,17 +37,6 @@ struct BlockProduct {
 struct BlockRoute {
   void (*multiply)(const BlockProduct& block);
   std::int64_t nibble_steps;  // at four bits; twice as many for each bit less
-};
-
-// Sums on their way to the outputs. Their product is f32(sum) * (row scale * column scale).
-// A whole vector may be read at the last column.
-struct BlockSums {
-  const std::int32_t* sums;  // null when `totals` already holds the sums as f32
-  float* totals;             // either way, free to be overwritten
-  const float* column_scales;
-  const float* row_scales;
-  std::int64_t row_step;
-  ProductTile place;  // without its products
 };
 
 // A faster way for any codes, where both operands are worth widening first. Rows must have one span.
@@ -78,7 +58,6 @@ struct IntegerKernels {
   void (*multiply_fields)(const BlockProduct& block, const std::int32_t* row_sums);
   // sums[r][c] -= row_sums[r * row_step] * zero[c]
   void (*subtract_zeros)(const BlockProduct& block, const std::int32_t* row_sums, std::int64_t row_step);
-  void (*finish)(const BoundEpilogue& epilogue, const BlockSums& block);
   // Levels to their bytes, a unit for each quad; and one row against levels as they are packed, into block.sums.
   void (*expand_levels)(const CodePanels& panels, std::uint8_t* weights);
   void (*multiply_levels)(const BlockProduct& block);

@@ -139,7 +139,6 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {
     spread_taps,
     multiply_packed_fields<Low>,
     subtract_weight_zeros,
-    finish_integer_block,
     expand_levels,
     multiply_levels<Any>,
     kWide};

@@ -108,10 +108,10 @@ class IntegerLayerTask {
       block.rows_before = row;
       if (as_totals) std::fill_n(totals_, block.rows.count * kBlockColumns, 0.0F);
       plan_.deep ? multiply_deep(route, block, row) : multiply(route, block, row);
-      const ProductTile place{
-          nullptr, 0, block.rows.count, last - first, first, (first_row_ + row) * layout_.rows + first, layout_.rows};
-      plan_.kernels.finish(plan_.epilogue, {as_totals ? nullptr : sums_ + skipped, totals_ + skipped, column_scales,
-                                            block.rows.scales, block.rows.step, place});
+      finish_products(plan_.epilogue,
+                      {totals_ + skipped, kBlockColumns, block.rows.count, last - first, first,
+                       (first_row_ + row) * layout_.rows + first, layout_.rows, as_totals ? nullptr : sums_ + skipped,
+                       column_scales, block.rows.scales, block.rows.step});
     }
   }
 

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <limits>
 
+#include "base/half.hpp"
 #include "cpu/isa/avx2.hpp"
 #include "cpu/isa/avx512.hpp"
 #include "cpu/isa/neon.hpp"
@@ -28,6 +29,15 @@ TORSHQ_INLINE void prefetch_ahead(const void* data, std::int64_t bytes) {
   __builtin_prefetch(line);
 #elif TORSHQ_X86
   _mm_prefetch(line, _MM_HINT_T0);
+#endif
+}
+
+// As prefetch_ahead, for what is wanted so much later that it should stay out of the nearest cache.
+TORSHQ_INLINE void prefetch_far_ahead(const void* data, std::int64_t bytes) {
+#if defined(__GNUC__) || defined(__clang__)
+  __builtin_prefetch(bit_cast<const void*>(bit_cast<std::uintptr_t>(data) + static_cast<std::uintptr_t>(bytes)), 0, 2);
+#else
+  prefetch_ahead(data, bytes);
 #endif
 }
 

@@ -39,18 +39,17 @@ class LaneTotals {
     }
   }
 
-  void finish(std::int64_t position) const {
+  // `spare` has room for the lanes as floats.
+  void finish(std::int64_t position, float* spare) const {
+    if (widens_) narrow_doubles(spare, totals_, lanes_ * width_);
+    auto* const lanes_data = widens_ ? reinterpret_cast<std::byte*>(spare) : static_cast<std::byte*>(register_at(0));
     for (int half = kSumLanes / 2, lanes = lanes_; half > 0; lanes = std::min(lanes, half), half /= 2) {
-      const int count = (lanes - half) * width_;
-      if (!widens_ && count > 0) combine(0, register_at(half), count);
-      for (int at = 0; widens_ && at < count; ++at) {
-        const auto lower = static_cast<float>(totals_[at]), upper = static_cast<float>(totals_[half * width_ + at]);
-        totals_[at] = double{fold_ == Fold::sum ? lower + upper : lower * upper};
-      }
+      if (lanes <= half) continue;
+      combining_loop(fold_, output_.dtype)(lanes_data, lanes_data, lanes_data + half * width_ * lane_size(output_.dtype),
+                                           nullptr, (lanes - half) * width_, {});
     }
     void* const results = output_.as<std::byte>() + static_cast<std::size_t>(position) * dtype_size(output_.dtype);
-    if (!widens_) return store_loop(output_.dtype)(results, totals_, nullptr, nullptr, width_, {});
-    for (int at = 0; at < width_; ++at) static_cast<float*>(results)[at] = static_cast<float>(totals_[at]);
+    store_loop(output_.dtype)(results, lanes_data, nullptr, nullptr, width_, {});
   }
 
  private:
@@ -83,6 +82,7 @@ void run_exact_folds(const Map& map, const MapPlan& plan, const Team& team) {
   const auto run_units = [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
     MapMachine machine(plan, scratch, batch * block_rows * map.inner);
     auto* const totals = scratch.take<double>(plan.folds.size() * kSumLanes * strip);
+    auto* const spare = scratch.take<float>(kSumLanes * strip);
     for (std::int64_t unit = first; unit < last; ++unit) {
       const std::int64_t outer = unit / strips * batch, column = unit % strips * kMapBlock;
       const int groups = static_cast<int>(std::min(batch, map.outer - outer));
@@ -96,7 +96,7 @@ void run_exact_folds(const Map& map, const MapPlan& plan, const Team& team) {
           const auto* terms = static_cast<const std::byte*>(machine.address(folded.slot));
           for (int group = 0; group < groups; ++group, terms += rows * width * lane_size(folded.output->dtype)) {
             own.take(terms, row, rows);
-            if (row + rows == map.reduced) own.finish((outer + group) * map.inner + column);
+            if (row + rows == map.reduced) own.finish((outer + group) * map.inner + column, spare);
           }
         }
       }

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "base/error.hpp"
-#include "cpu/isa/vector.hpp"
+#include "cpu/bundle.hpp"
 
 namespace torshq::detail {
 
@@ -32,6 +32,8 @@ MapLoop paired_loop(Opcode first, Opcode second, bool swapped) {
   return TORSHQ_DISPATCH(find_paired_loop)(first, second, swapped);
 }
 
+MapLoop byte_quantizing_loop() { return TORSHQ_DISPATCH(quantize_to_bytes); }
+
 MapLoop load_loop(DType type) {
   return in_integer_lane(type) ? integer_move_loop(type, DType::i64)
                                : TORSHQ_DISPATCH(find_conversion_loop)(MapConversion::load, type);
@@ -54,6 +56,8 @@ MapLoop combining_loop(Fold fold, DType type) {
                                                : Opcode::max;
   return instruction_loop(instruction, type);
 }
+
+void narrow_doubles(float* out, const double* in, int count) { TORSHQ_DISPATCH(narrow_all)(out, in, count); }
 
 void add_to_doubles(double* totals, const float* terms, int count, int period) {
   TORSHQ_DISPATCH(add_widened)(totals, terms, count, period);

@@ -29,6 +29,8 @@ MapLoop instruction_loop(const Instruction& instruction, DType source);
 // Two float instructions in one pass, each still rounding by itself: second(first(a, b), c), or with `swapped`,
 // second(c, first(a, b)). When the second is a select, its other choice is the settings' `lo`. Null for most pairs.
 MapLoop paired_loop(Opcode first, Opcode second, bool swapped);
+// Quantizes a long register on one grid, straight into u8 memory.
+MapLoop byte_quantizing_loop();
 // From memory to a register, and back. For a lane type, both copy.
 MapLoop load_loop(DType type);
 MapLoop store_loop(DType type);
@@ -39,6 +41,7 @@ RowFoldLoop row_fold_loop(Fold fold, DType type);
 MapLoop combining_loop(Fold fold, DType type);
 // Term i goes to total i % period.
 void add_to_doubles(double* totals, const float* terms, int count, int period);
+void narrow_doubles(float* out, const double* in, int count);
 
 // The parts of the above that cpu/map/scalar_loops.cpp defines. Null where there is no such loop.
 MapLoop integer_loop(const Instruction& instruction);

@@ -100,6 +100,7 @@ TORSHQ_INLINE F32 compute_lanes([[maybe_unused]] F32 a, [[maybe_unused]] F32 b, 
   if constexpr (kOpcode == Opcode::gelu) return gelu(a);
   if constexpr (kOpcode == Opcode::gelu_tanh) return gelu_tanh(a);
   if constexpr (kOpcode == Opcode::silu) return silu(a);
+  if constexpr (kOpcode == Opcode::hardswish) return hardswish(a);
   if constexpr (kOpcode == Opcode::add) return a + b;
   if constexpr (kOpcode == Opcode::sub) return a - b;
   if constexpr (kOpcode == Opcode::mul) return a * b;
@@ -184,6 +185,34 @@ void vector_loop(void* out, const void* a, const void* b, const void* c, int cou
   for (int at = 0; at * kLanes < count; ++at) {
     run_lanes<Work>(to + at * kOut, x + at * a_step, y + at * b_step, z + at * c_step, count - at * kLanes, lo, hi);
   }
+}
+
+void quantize_to_bytes(void* out, const void* a, const void* b, const void* c, int count, const LoopSettings& settings) {
+  const ByteQuantizer grid(*static_cast<const float*>(b), *static_cast<const float*>(c), settings.lo, settings.hi);
+  const auto* x = static_cast<const float*>(a);
+  auto* codes = static_cast<std::uint8_t*>(out);
+  int at = 0;
+  for (; at + kBundleLanes <= count; at += kBundleLanes) store_codes(codes + at, grid, bundled::load(x + at));
+  for (; at < count; at += kLanes) {
+    const F32 code = quantize(load_up_to(x + at, count - at), splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi));
+    store_up_to(codes + at, to_int(code), count - at);
+  }
+}
+
+// The functions that networks spend their time in.
+template <Opcode kOpcode>
+void bundled_loop(void* out, const void* a, const void* /*b*/, const void* /*c*/, int count, const LoopSettings& settings) {
+  const auto* x = static_cast<const float*>(a);
+  auto* y = static_cast<float*>(out);
+  for (; kWays > 1 && settings.moves[0] != 0 && count >= kBundleLanes; count -= kBundleLanes, x += kBundleLanes, y += kBundleLanes) {
+    const Bundle v = bundled::load(x);
+    if constexpr (kOpcode == Opcode::exp) store(y, exp(v));
+    if constexpr (kOpcode == Opcode::tanh) store(y, tanh(v));
+    if constexpr (kOpcode == Opcode::sigmoid) store(y, sigmoid(v));
+    if constexpr (kOpcode == Opcode::gelu) store(y, gelu(v));
+    if constexpr (kOpcode == Opcode::silu) store(y, silu(v));
+  }
+  if (count > 0) vector_loop<OneInstruction<kOpcode>>(y, x, nullptr, nullptr, count, settings);
 }
 
 TORSHQ_INLINE I32 rotate_left(I32 a, int count) {
@@ -272,6 +301,11 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
   case Opcode::name: return vector_loop<OneInstruction<Opcode::name>>
   switch (opcode) {
     case Opcode::cast: return find_conversion_loop(MapConversion::cast, type);
+    case Opcode::exp: return bundled_loop<Opcode::exp>;
+    case Opcode::tanh: return bundled_loop<Opcode::tanh>;
+    case Opcode::sigmoid: return bundled_loop<Opcode::sigmoid>;
+    case Opcode::gelu: return bundled_loop<Opcode::gelu>;
+    case Opcode::silu: return bundled_loop<Opcode::silu>;
     case Opcode::uniform:
       return uniform_loop;
       TORSHQ_LOOP(neg);
@@ -283,18 +317,14 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
       TORSHQ_LOOP(sqrt);
       TORSHQ_LOOP(ceil_pow2);
       TORSHQ_LOOP(clip);
-      TORSHQ_LOOP(exp);
       TORSHQ_LOOP(log);
       TORSHQ_LOOP(log1p);
       TORSHQ_LOOP(expm1);
       TORSHQ_LOOP(sin);
       TORSHQ_LOOP(cos);
-      TORSHQ_LOOP(tanh);
       TORSHQ_LOOP(erf);
-      TORSHQ_LOOP(sigmoid);
-      TORSHQ_LOOP(gelu);
       TORSHQ_LOOP(gelu_tanh);
-      TORSHQ_LOOP(silu);
+      TORSHQ_LOOP(hardswish);
       TORSHQ_LOOP(add);
       TORSHQ_LOOP(sub);
       TORSHQ_LOOP(mul);
@@ -361,16 +391,31 @@ RowFoldLoop find_row_fold_loop(Fold fold) {
   }
 }
 
-// The inner loop's fixed length lets the compiler vectorize it.
 void add_widened(double* totals, const float* terms, int count, int period) {
   for (; count > 0; count -= period, terms += period) {
     const int length = std::min(count, period);
     int at = 0;
-    for (; at + kLanes <= length; at += kLanes) {
+#if defined(TORSHQ_IN_AVX512)
+    for (; at + 8 <= length; at += 8)
+      _mm512_storeu_pd(totals + at, _mm512_add_pd(_mm512_loadu_pd(totals + at), _mm512_maskz_cvtps_pd(0xFF, _mm256_loadu_ps(terms + at))));
+#elif defined(TORSHQ_IN_AVX2)
+    for (; at + 4 <= length; at += 4)
+      _mm256_storeu_pd(totals + at, _mm256_add_pd(_mm256_loadu_pd(totals + at), _mm256_cvtps_pd(_mm_loadu_ps(terms + at))));
+#else
+    for (; at + kLanes <= length; at += kLanes) {  // the fixed length lets the compiler vectorize it
       for (int lane = 0; lane < kLanes; ++lane) (totals + at)[lane] += static_cast<double>((terms + at)[lane]);
     }
+#endif
     for (; at < length; ++at) totals[at] += static_cast<double>(terms[at]);
   }
+}
+
+void narrow_all(float* out, const double* in, int count) {
+  int at = 0;
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  for (; at + 4 <= count; at += 4) _mm_storeu_ps(out + at, _mm256_cvtpd_ps(_mm256_loadu_pd(in + at)));
+#endif
+  for (; at < count; ++at) out[at] = static_cast<float>(in[at]);
 }
 
 }  // namespace

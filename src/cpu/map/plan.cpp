@@ -310,6 +310,20 @@ class MapPlanner {
     }
   }
 
+  // The output that alone takes this instruction's codes, if it quantizes on one grid. Else stores_.size().
+  std::size_t byte_output_of(int at) const {
+    const Formula& formula = formulas_[at];
+    const bool suits = code_[at].opcode == Opcode::quantize && code_[at].type == DType::u8 && formula.readers == 1 &&
+                       values_[formula.operands[1]].level == Level::scalar &&
+                       values_[formula.operands[2]].level == Level::scalar;
+    for (std::size_t place = 0; suits && place < stores_.size(); ++place) {
+      const Operand& output = call_.outputs[place];
+      if (source_of(place) == at && stores_[place].fold == Fold::none && output.present() && may_overwrite(output, at))
+        return place;
+    }
+    return stores_.size();
+  }
+
   void schedule_step(int at) {
     const Instruction& instruction = code_[at];
     const Formula& formula = formulas_[at];
@@ -323,7 +337,13 @@ class MapPlanner {
       if (operand.last_use == at && std::exchange(operand.temporary, false))
         spare_slots(code_[operand.origin].type).push(operand.slot);
     }
-    values_[at].slot = step.out = result_slot(at);
+    if (const std::size_t place = byte_output_of(at); place < stores_.size()) {
+      written_outputs_ |= std::uint64_t{1} << place;
+      step.loop = byte_quantizing_loop();
+      step.out = add_output_stream(call_.outputs[place]);
+    } else {
+      values_[at].slot = step.out = result_slot(at);
+    }
     plan_.steps.push(step);
   }
 

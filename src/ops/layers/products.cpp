@@ -6,6 +6,7 @@
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/views.hpp"
+#include "plan/frozen_draft.hpp"
 #include "plan/queue.hpp"
 #include "tensor/conversion_ops.hpp"
 #include "tensor/lowering.hpp"
@@ -33,9 +34,10 @@ Value matrix_product(const Value& a, const Value& b, const Value& bias) {
       !a.device().backend.half_matmul() || bias.present() || (kernel.exact && kernel.precision == MatmulPrecision::f32);
   const DType dtype = widens ? DType::f32 : a.dtype;
   const Shape shape = product_shape(a.shape(), b.shape());
+  const bool keeps_half = shape.rank() == 2 && a.device().backend.half_weights() && !traces_for_c();
   KernelTask task(a.device(), kernel);
   for (const Matmul::Input position : {Matmul::kA, Matmul::kB}) {
-    Value operand = converted(position == Matmul::kA ? a : b, dtype);
+    Value operand = position == Matmul::kB && keeps_half ? b : converted(position == Matmul::kA ? a : b, dtype);
     if (shape.rank() > 2) {
       operand.layout =
           operand.layout.broadcast_to(joined(batch_axes(shape), {operand.shape()[-2], operand.shape()[-1]}));

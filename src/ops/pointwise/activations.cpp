@@ -108,7 +108,7 @@ constexpr Rule kHardsigmoid = activation(
     [](At d) { return where_between(d.x(), -3, 3, d.g / 6); });
 
 constexpr Rule kHardswish = activation(
-    "hardswish", [](In v) { return v.a * hard_gate(v.a); }, Rule::kA,
+    "hardswish", [](In v) { return unary(Opcode::hardswish, v.a); }, Rule::kA,
     [](At d) { return where(d.x() >= 3, d.g, where_between(d.x(), -3, 3, d.g * (d.x() / 3 + 0.5))); });
 
 constexpr Rule kSoftplus = activation(
