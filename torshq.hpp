@@ -2129,6 +2129,7 @@ class GraphModel;
 namespace detail {
 struct Graph;
 struct GraphAccess;
+class GraphReplays;
 const Graph& graph_in(const GraphModel& model);
 }  // namespace detail
 
@@ -2160,6 +2161,8 @@ class GraphModel : public Module {
   const void* class_tag() const final { return &detail::module_class_tag<GraphModel>; }
 
   std::unique_ptr<detail::Graph> graph_;
+  std::unique_ptr<detail::GraphReplays> replays_;
+  std::vector<const Module*> layers_;
 };
 
 // A file from save_model() or QuantizedModel::save(), on the CPU. The file is checked whole and copied, so it may then
@@ -2488,7 +2491,7 @@ struct MemoryStats {
 };
 MemoryStats memory_stats(Device device = Device::cpu());
 void reset_peak_memory(Device device = Device::cpu());
-// Returns the cached blocks to the system.
+// Returns the cached blocks to the system. For the CPU it also drops the plans, and the weights packed for them.
 void release_cached_memory(Device device = Device::cpu());
 
 // Waits until the device has done all that was launched. Reading a tensor waits by itself.
@@ -4742,7 +4745,7 @@ std::string text_table(const std::vector<TextRow>& rows, const std::string& alig
 #endif  // base/text_table.cpp
 
 // ---- base/threads.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(2)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(1)
 
 #if !defined(TORSHQ_NO_THREADS)
 #include <cfenv>
@@ -5076,6 +5079,25 @@ int num_threads() { return detail::thread_count(); }
 }  // namespace torshq
 #endif  // base/threads.cpp
 
+// ---- kernels/kept_forms.hpp -----------------------------------------------------------------------------------------
+// What kernels make of a constant operand and keep from call to call, such as a weight packed for their tiles.
+
+namespace torshq::detail {
+
+// It belongs to one buffer. Several threads may use it at once.
+class KeptForms : Pinned {
+ public:
+  // The memory that `fill` filled for this key, now or in an earlier call. The key says all that the contents depend
+  // on, besides the buffer's values.
+  virtual void* find(Span<std::int64_t> key, std::size_t bytes, FunctionRef<void(void*)> fill) = 0;
+
+ protected:
+  KeptForms() = default;
+  ~KeptForms() = default;
+};
+
+}  // namespace torshq::detail
+
 // ---- kernels/layout.hpp ---------------------------------------------------------------------------------------------
 // How a tensor's elements lie in a buffer.
 
@@ -5273,6 +5295,7 @@ enum class Opcode : std::uint8_t {
   gelu,
   gelu_tanh,
   silu,
+  hardswish,  // a * (clip(a + 3, 0, 6) / 6)
 
   // Two operands, in either lane. Integers wrap.
   add,
@@ -5378,7 +5401,7 @@ struct Map {
 struct Epilogue {
   enum Input { kBias, kScale, kShift, kResidual, kCodeScale, kCodeZero, kInputs };  // kCode*: one element each
   enum Output { kValues, kCodes, kOutputs };                                        // f32 and u8
-  enum class Activation : std::uint8_t { none, clip, gelu, gelu_tanh, silu };
+  enum class Activation : std::uint8_t { none, clip, gelu, gelu_tanh, silu, hardswish };
 
   Activation activation = Activation::none;
   float clip_lo = 0, clip_hi = 0;
@@ -5387,7 +5410,8 @@ struct Epilogue {
 
 // a [batch..., m, k] times b [batch..., k, n]; both have the output's batch shape, through zero strides if need be.
 // All are f32, or, where the back end has half_matmul(), all f16 or all bf16, summed in f32 and with no epilogue.
-// A plan may also give it operands that are rounded already: see Backend::rounded_type().
+// Where it has half_weights(), b alone may be f16 or bf16 if it is one matrix; the result is as if b were widened
+// first. A plan may also give it operands that are rounded already: see Backend::rounded_type().
 struct Matmul {
   enum Input { kA = Epilogue::kInputs, kB, kInputs };
   MatmulPrecision precision = MatmulPrecision::f32;
@@ -5600,6 +5624,7 @@ struct Operand {
   void* data = nullptr;
   const Layout* layout = nullptr;
   DType dtype = DType::f32;
+  KeptForms* kept = nullptr;  // only for a constant of a plan that will run again
 
   bool present() const { return layout != nullptr; }
   std::int64_t extent(int axis) const { return layout->shape[axis]; }
@@ -5634,6 +5659,9 @@ struct Step {
   std::vector<SlotUse> inputs, outputs;
 };
 
+// The memory that a plan takes for it.
+std::size_t bytes_held_by(const Step& step);
+
 // One run of a plan. Any address and any constant may differ from the last run's.
 struct Launch {
   Span<void*> slots;
@@ -5641,6 +5669,7 @@ struct Launch {
   const Team& team;
   // Kept up to date by the back end, so that after a failure the graph knows what may have been overwritten.
   std::size_t steps_started = 0;
+  Span<KeptForms*> kept = {};  // by slot, or empty
 };
 
 // A plan, ready to run. Several threads may run one at once.
@@ -5666,6 +5695,7 @@ class Backend : Pinned {
   virtual void synchronize() {}
 
   virtual bool half_matmul() const { return false; }
+  virtual bool half_weights() const { return false; }
   virtual bool fused_attention() const { return false; }
   // For keys and values of these widths. The second is 0 where there is no value.
   virtual bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,
@@ -5706,6 +5736,7 @@ Span<Operand> resolve_slots(const std::vector<SlotUse>& uses, const Launch& laun
     if (!use.present()) continue;
     auto* base = static_cast<std::byte*>(launch.slots[static_cast<std::size_t>(use.slot)]);
     operand = {base + static_cast<std::size_t>(use.layout.offset) * dtype_size(use.dtype), &use.layout, use.dtype};
+    if (!launch.kept.empty()) operand.kept = launch.kept[static_cast<std::size_t>(use.slot)];
   }
   return {operands, uses.size()};
 }
@@ -5727,6 +5758,14 @@ class StepByStep final : public Executable {
 };
 
 }  // namespace
+
+std::size_t bytes_held_by(const Step& step) {
+  const auto* map = std::get_if<Map>(&step.kernel);
+  const auto* paste = std::get_if<Paste>(&step.kernel);
+  return sizeof step + (step.inputs.capacity() + step.outputs.capacity()) * sizeof(SlotUse) +
+         (map != nullptr ? 2 * map->program.code.size() * sizeof(Instruction) : 0) +
+         (paste != nullptr ? paste->windows.size() * sizeof(Layout) : 0);
+}
 
 void execute_step(Backend& backend, const Step& step, const Launch& launch) {
   const Scratch::Frame frame(launch.team.scratch());
@@ -5881,12 +5920,12 @@ class KeyWriter {
 
 const char* opcode_name(Opcode opcode) {
   static constexpr const char* kNames[] = {
-      "load",  "constant",   "index",   "uniform",     "cast",      "neg",           "abs",          "sign",
-      "floor", "ceil",       "round",   "sqrt",        "ceil_pow2", "clip",          "exp",          "log",
-      "log1p", "expm1",      "sin",     "cos",         "tan",       "asin",          "acos",         "atan",
-      "tanh",  "erf",        "sigmoid", "gelu",        "gelu_tanh", "silu",          "add",          "sub",
-      "mul",   "div",        "fmod",    "pow",         "min",       "max",           "equal",        "not_equal",
-      "less",  "less_equal", "select",  "scale_shift", "quantize",  "fake_quantize", "in_code_range"};
+      "load",      "constant", "index",      "uniform", "cast",        "neg",      "abs",           "sign",
+      "floor",     "ceil",     "round",      "sqrt",    "ceil_pow2",   "clip",     "exp",           "log",
+      "log1p",     "expm1",    "sin",        "cos",     "tan",         "asin",     "acos",          "atan",
+      "tanh",      "erf",      "sigmoid",    "gelu",    "gelu_tanh",   "silu",     "hardswish",     "add",
+      "sub",       "mul",      "div",        "fmod",    "pow",         "min",      "max",           "equal",
+      "not_equal", "less",     "less_equal", "select",  "scale_shift", "quantize", "fake_quantize", "in_code_range"};
   static_assert(std::size(kNames) == static_cast<std::size_t>(Opcode::in_code_range) + 1);
   return kNames[static_cast<std::size_t>(opcode)];
 }
@@ -6043,71 +6082,6 @@ Shape inverse_order(const Shape& order) {
 }  // namespace torshq::detail
 #endif  // kernels/layout.cpp
 
-// ---- cpu/core_kernels.hpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
-// Where each kind of kernel enters the CPU's code.
-
-namespace torshq::detail {
-
-void run_map(const Map& map, const KernelCall& call);
-void run_pooling(const Pooling& pooling, const KernelCall& call);
-void run_softmax(const Softmax& softmax, const KernelCall& call);
-void run_normalize(const Normalize& normalize, const KernelCall& call);
-void run_gather(const KernelCall& call);
-void run_scatter_add(const KernelCall& call);
-void run_paste(const Paste& paste, const KernelCall& call);
-void run_histogram(const KernelCall& call);
-void run_matmul(const Matmul& matmul, const KernelCall& call);
-void run_conv(const Conv& conv, const KernelCall& call);
-void run_attention(const Attention& attention, const KernelCall& call);
-void run_integer_attention(const IntegerAttention& attention, const KernelCall& call);
-std::size_t cpu_packed_bytes(const CodeMatrix& matrix);
-void run_pack_weights(const PackWeights& kernel, const KernelCall& call);
-void run_unpack_weights(const UnpackWeights& kernel, const KernelCall& call);
-void run_integer_layer(const IntegerLayer& layer, const KernelCall& call);
-
-// Covers [0, count) with calls of task(first, last, scratch), on as many threads as the work is worth. An item costs
-// about `item_cost` simple operations on single elements. The ranges depend on the team, so no result may depend on
-// them.
-void share_items(const Team& team, std::int64_t count, std::int64_t item_cost,
-                 FunctionRef<void(std::int64_t, std::int64_t, Scratch&)> task);
-
-}  // namespace torshq::detail
-#endif  // cpu/core_kernels.hpp
-
-// ---- cpu/core_kernels.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(3)
-
-namespace torshq::detail {
-
-void share_items(const Team& team, std::int64_t count, std::int64_t item_cost,
-                 FunctionRef<void(std::int64_t, std::int64_t, Scratch&)> task) {
-  constexpr std::int64_t kLeastTaskCost = 1 << 16;  // a few microseconds
-  constexpr std::int64_t kTasksPerThread = 8;       // so that a thread that starts late or runs slowly holds nobody up
-  if (count <= 0) return;
-  const std::int64_t least_items = divide_up(kLeastTaskCost, std::max<std::int64_t>(item_cost, 1));
-  std::int64_t tasks =
-      team.size() == 1 ? 1 : std::clamp<std::int64_t>(count / least_items, 1, team.size() * kTasksPerThread);
-  if (tasks > team.size()) tasks -= tasks % team.size();
-  const auto start_of = [&](std::int64_t index) { return count / tasks * index + std::min(count % tasks, index); };
-  team.run(tasks, [&](std::int64_t index, Scratch& scratch) { task(start_of(index), start_of(index + 1), scratch); });
-}
-
-}  // namespace torshq::detail
-#endif  // cpu/core_kernels.cpp
-
-// ---- cpu/cpu_backend.hpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_TOOLS)
-// The CPU back end.
-
-namespace torshq::detail {
-
-// Never destroyed.
-Backend& cpu_backend();
-
-}  // namespace torshq::detail
-#endif  // cpu/cpu_backend.hpp
-
 // ---- cpu/isa/isa.hpp ------------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
 // The instruction sets that kernels are compiled for, and the choice among them. See each.inc for how to write a
@@ -6224,141 +6198,6 @@ T for_active_isa(T for_portable, T for_neon) {
 #define TORSHQ_DISPATCH(name) portable::name
 #endif
 #endif  // cpu/isa/isa.hpp
-
-// ---- cpu/float_mode.hpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
-// The processor's floating-point mode, which a host may have changed.
-
-#if TORSHQ_X86
-#include <xmmintrin.h>
-#endif
-
-namespace torshq::detail {
-
-// The bits of the control register that choose rounding, flushing to zero and traps, and their IEEE defaults.
-#if TORSHQ_X86
-inline constexpr std::uint64_t kFloatModeBits = 0xFFC0, kIeeeFloatMode = 0x1F80;
-inline std::uint64_t read_float_mode() { return _mm_getcsr(); }
-inline void write_float_mode(std::uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
-#elif defined(__aarch64__)
-inline constexpr std::uint64_t kFloatModeBits = ~std::uint64_t{0}, kIeeeFloatMode = 0;
-inline std::uint64_t read_float_mode() {
-  std::uint64_t mode = 0;
-  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
-  return mode;
-}
-inline void write_float_mode(std::uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
-#else
-inline constexpr std::uint64_t kFloatModeBits = ~std::uint64_t{0}, kIeeeFloatMode = FE_TONEAREST;
-inline std::uint64_t read_float_mode() { return static_cast<std::uint64_t>(std::fegetround()); }
-inline void write_float_mode(std::uint64_t mode) { std::fesetround(static_cast<int>(mode)); }
-#endif
-
-// Sets the host's floating-point mode aside. Workers never have any but the default.
-class IeeeFloatMode : Pinned {
- public:
-  IeeeFloatMode() {
-    if (differs()) write_float_mode(kIeeeFloatMode);
-  }
-  ~IeeeFloatMode() {
-    if (differs()) write_float_mode(host_mode_);
-  }
-
- private:
-  bool differs() const { return (host_mode_ & kFloatModeBits) != kIeeeFloatMode; }
-
-  std::uint64_t host_mode_ = read_float_mode();
-};
-
-}  // namespace torshq::detail
-#endif  // cpu/float_mode.hpp
-
-// ---- cpu/cpu_backend.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(3)
-
-namespace torshq::detail {
-namespace {
-
-struct CpuKernelRunner {
-  const KernelCall& call;
-
-  void operator()(const Map& kernel) const { run_map(kernel, call); }
-  void operator()(const Pooling& kernel) const { run_pooling(kernel, call); }
-  void operator()(const Softmax& kernel) const { run_softmax(kernel, call); }
-  void operator()(const Normalize& kernel) const { run_normalize(kernel, call); }
-  void operator()(const Gather& /*no fields*/) const { run_gather(call); }
-  void operator()(const ScatterAdd& /*no fields*/) const { run_scatter_add(call); }
-  void operator()(const Paste& kernel) const { run_paste(kernel, call); }
-  void operator()(const Histogram& /*no fields*/) const {
-    if constexpr (!kRuntimeOnly) return run_histogram(call);
-    fail("TORSHQ_RUNTIME_ONLY leaves out histograms");
-  }
-  void operator()(const Matmul& kernel) const { run_matmul(kernel, call); }
-  void operator()(const Conv& kernel) const { run_conv(kernel, call); }
-  void operator()(const Attention& kernel) const { run_attention(kernel, call); }
-  void operator()(const IntegerAttention& kernel) const { run_integer_attention(kernel, call); }
-  void operator()(const RoundedAttention& /*kernel*/) const {
-    fail("the CPU has no attention that rounds its operands");
-  }
-  void operator()(const PackWeights& kernel) const { run_pack_weights(kernel, call); }
-  void operator()(const UnpackWeights& kernel) const { run_unpack_weights(kernel, call); }
-  void operator()(const IntegerLayer& kernel) const { run_integer_layer(kernel, call); }
-};
-
-class CpuBackend final : public Backend {
- public:
-  void* allocate(std::size_t bytes) override { return host_allocate(bytes); }
-  void release(void* memory) noexcept override { host_release(memory); }
-
-  void upload(void* target, const void* host, std::size_t bytes) override {
-    if (bytes > 0) std::memcpy(target, host, bytes);
-  }
-  void download(void* host, const void* source, std::size_t bytes) override { upload(host, source, bytes); }
-
-  bool fused_attention() const override { return true; }
-  bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,
-                         std::int64_t /*out*/) const override {
-    return true;
-  }
-  std::size_t packed_bytes(const CodeMatrix& matrix) const override { return cpu_packed_bytes(matrix); }
-
-  void execute(const Kernel& kernel, const KernelCall& call) override {
-    const IeeeFloatMode mode;
-    const Scratch::Frame frame(call.team.scratch());
-    std::visit(CpuKernelRunner{call}, kernel);
-  }
-};
-
-}  // namespace
-
-Backend& cpu_backend() { return process_instance<CpuBackend>(); }
-
-}  // namespace torshq::detail
-#endif  // cpu/cpu_backend.cpp
-
-// ---- cpu/direct_plan.hpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
-// Steps whose operands stay in place from run to run. A small step costs less to compute than to set up, so here it is
-// set up once, as calls of the innermost loops. The bits are the same.
-
-namespace torshq::detail {
-
-class DirectPlan : Pinned {
- public:
-  // An address is null for a slot that moves between runs. A weight's values never change.
-  DirectPlan(std::vector<Step> steps, Span<void*> addresses, Span<char> is_weight, Span<Constant> constants);
-  ~DirectPlan();
-
-  // On one thread at a time, and within an IeeeFloatMode.
-  void run(const Launch& launch);
-
- private:
-  class Calls;
-  std::unique_ptr<Calls> calls_;
-};
-
-}  // namespace torshq::detail
-#endif  // cpu/direct_plan.hpp
 
 // ---- cpu/isa/avx2.hpp -----------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
@@ -7100,6 +6939,15 @@ TORSHQ_INLINE void prefetch_ahead(const void* data, std::int64_t bytes) {
 #endif
 }
 
+// As prefetch_ahead, for what is wanted so much later that it should stay out of the nearest cache.
+TORSHQ_INLINE void prefetch_far_ahead(const void* data, std::int64_t bytes) {
+#if defined(__GNUC__) || defined(__clang__)
+  __builtin_prefetch(bit_cast<const void*>(bit_cast<std::uintptr_t>(data) + static_cast<std::uintptr_t>(bytes)), 0, 2);
+#else
+  prefetch_ahead(data, bytes);
+#endif
+}
+
 }  // namespace torshq::detail
 
 #define TORSHQ_KERNEL_TEXT "cpu/isa/math.inc"
@@ -7296,6 +7144,8 @@ TORSHQ_INLINE F32 turned_sine(F32 x, int quarter_turns) {
 TORSHQ_INLINE F32 gated(F32 x, F32 gate) { return at_least(x, -128.0F) * gate; }
 
 TORSHQ_INLINE F32 silu(F32 x) { return gated(x, sigmoid(x)); }
+
+TORSHQ_INLINE F32 hardswish(F32 x) { return x * (at_most(at_least(x + splat(3.0F), 0.0F), 6.0F) / splat(6.0F)); }
 
 TORSHQ_INLINE F32 gelu(F32 x) {
   const F32 tail = normal_tail(abs(x));
@@ -7501,6 +7351,8 @@ TORSHQ_INLINE F32 turned_sine(F32 x, int quarter_turns) {
 TORSHQ_INLINE F32 gated(F32 x, F32 gate) { return at_least(x, -128.0F) * gate; }
 
 TORSHQ_INLINE F32 silu(F32 x) { return gated(x, sigmoid(x)); }
+
+TORSHQ_INLINE F32 hardswish(F32 x) { return x * (at_most(at_least(x + splat(3.0F), 0.0F), 6.0F) / splat(6.0F)); }
 
 TORSHQ_INLINE F32 gelu(F32 x) {
   const F32 tail = normal_tail(abs(x));
@@ -7709,6 +7561,8 @@ TORSHQ_INLINE F32 gated(F32 x, F32 gate) { return at_least(x, -128.0F) * gate; }
 
 TORSHQ_INLINE F32 silu(F32 x) { return gated(x, sigmoid(x)); }
 
+TORSHQ_INLINE F32 hardswish(F32 x) { return x * (at_most(at_least(x + splat(3.0F), 0.0F), 6.0F) / splat(6.0F)); }
+
 TORSHQ_INLINE F32 gelu(F32 x) {
   const F32 tail = normal_tail(abs(x));
   return gated(x, select(x < zeros(), tail, splat(1.0F) - tail));
@@ -7915,6 +7769,8 @@ TORSHQ_INLINE F32 gated(F32 x, F32 gate) { return at_least(x, -128.0F) * gate; }
 
 TORSHQ_INLINE F32 silu(F32 x) { return gated(x, sigmoid(x)); }
 
+TORSHQ_INLINE F32 hardswish(F32 x) { return x * (at_most(at_least(x + splat(3.0F), 0.0F), 6.0F) / splat(6.0F)); }
+
 TORSHQ_INLINE F32 gelu(F32 x) {
   const F32 tail = normal_tail(abs(x));
   return gated(x, select(x < zeros(), tail, splat(1.0F) - tail));
@@ -7937,6 +7793,1562 @@ TORSHQ_END_TARGET
 
 #undef TORSHQ_KERNEL_TEXT
 #endif  // cpu/isa/vector.hpp
+
+// ---- cpu/bundle.hpp -------------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
+// Several vectors that go through each step together, and quantizing them, for every instruction set.
+//
+// An elementary function is one long chain of dependent steps. A processor cannot look far enough ahead to overlap the
+// chains of successive vectors, so they are interleaved in the code. Each lane's bits are those of a single vector.
+
+namespace torshq::detail {
+
+struct FloatRows {
+  const float* data;
+  std::int64_t stride, count, length;
+};
+
+// What quantize(clip(v)) needs to find bytes without dividing. v / scale lies between v times each of two reciprocals,
+// so where both products round to the same whole number, that is the code. Elsewhere the division decides.
+struct ByteQuantizer {
+  static constexpr float kRounder = 0x1.8p23F;  // adding it rounds to even, into the low bits
+
+  ByteQuantizer(float step, float zero_code, float lo_code, float hi_code, float clip_lo = -kInfiniteFloat,
+                float clip_hi = kInfiniteFloat);
+
+  float scale, zero, lo, hi, least_value, greatest_value;
+  // NaN for a grid that has no such shortcut. The two products then never agree.
+  float reciprocal_below = kNanFloat, reciprocal_above = kNanFloat;
+  std::int32_t least_code = 0, greatest_code = 0;  // of the clip's ends
+};
+
+}  // namespace torshq::detail
+
+#define TORSHQ_KERNEL_TEXT "cpu/bundle.inc"
+// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
+// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
+// file, and call TORSHQ_DISPATCH(function)(arguments).
+//
+// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
+// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
+// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
+
+#define TORSHQ_IN_PORTABLE
+namespace torshq::detail::portable {
+inline constexpr int kWays = kIsa == Isa::portable ? 1 : 4;
+inline constexpr int kBundleLanes = kWays * kLanes;
+
+using SingleF32 = F32;
+using SingleI32 = I32;
+using SingleMask = Mask;
+template <class Number>
+TORSHQ_INLINE auto splat_single(Number a) {
+  return splat(a);
+}
+template <class T>
+TORSHQ_INLINE auto load_single(const T* from) {
+  return load(from);
+}
+
+#define TORSHQ_EACH_WAY \
+  TORSHQ_UNROLL         \
+  for (int way = 0; way < kWays; ++way)
+
+// The part of the vocabulary that functions.inc needs.
+namespace bundled {
+
+struct F32 {
+  SingleF32 ways[kWays];
+};
+struct I32 {
+  SingleI32 ways[kWays];
+};
+struct Mask {
+  SingleMask ways[kWays];
+};
+
+// Defines a function whose result has the expression in each way.
+#define TORSHQ_BUNDLED(Result, signature, expression) \
+  TORSHQ_INLINE Result signature {                    \
+    Result result;                                    \
+    TORSHQ_EACH_WAY result.ways[way] = expression;    \
+    return result;                                    \
+  }
+#define TORSHQ_BUNDLED_OF_ONE(Result, name, Operand) TORSHQ_BUNDLED(Result, name(const Operand& a), name(a.ways[way]))
+#define TORSHQ_BUNDLED_OF_TWO(Result, name, Operand) \
+  TORSHQ_BUNDLED(Result, name(const Operand& a, const Operand& b), name(a.ways[way], b.ways[way]))
+
+// clang-format off
+TORSHQ_BUNDLED(F32, repeated(SingleF32 a), a)
+TORSHQ_BUNDLED(F32, splat(float a), splat_single(a))
+TORSHQ_BUNDLED(I32, splat(std::int32_t a), splat_single(a))
+TORSHQ_BUNDLED(F32, zeros(), splat_single(0.0F))
+TORSHQ_BUNDLED(F32, load(const float* from), load_single(from + way * kLanes))
+TORSHQ_BUNDLED_OF_ONE(F32, operator-, F32)
+TORSHQ_BUNDLED_OF_ONE(F32, abs, F32)
+TORSHQ_BUNDLED_OF_ONE(F32, round, F32)
+TORSHQ_BUNDLED_OF_ONE(F32, to_float, I32)
+TORSHQ_BUNDLED_OF_ONE(F32, from_bits, I32)
+TORSHQ_BUNDLED_OF_ONE(F32, power_of_two, I32)
+TORSHQ_BUNDLED_OF_ONE(I32, to_int, F32)
+TORSHQ_BUNDLED_OF_ONE(I32, to_bits, F32)
+TORSHQ_BUNDLED_OF_ONE(Mask, is_nan, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, operator+, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, operator-, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, operator*, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, operator/, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, max, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, with_sign_of, F32)
+TORSHQ_BUNDLED_OF_TWO(I32, operator+, I32)
+TORSHQ_BUNDLED_OF_TWO(I32, operator-, I32)
+TORSHQ_BUNDLED_OF_TWO(I32, operator&, I32)
+TORSHQ_BUNDLED_OF_TWO(I32, operator^, I32)
+TORSHQ_BUNDLED_OF_TWO(Mask, operator<, F32)
+TORSHQ_BUNDLED_OF_TWO(Mask, operator==, F32)
+TORSHQ_BUNDLED_OF_TWO(Mask, operator==, I32)
+TORSHQ_BUNDLED_OF_TWO(Mask, operator&, Mask)
+TORSHQ_BUNDLED(I32, operator<<(const I32& a, int count), a.ways[way] << count)
+TORSHQ_BUNDLED(I32, operator>>(const I32& a, int count), a.ways[way] >> count)
+TORSHQ_BUNDLED(F32, at_least(const F32& a, float lo), at_least(a.ways[way], lo))
+TORSHQ_BUNDLED(F32, at_most(const F32& a, float hi), at_most(a.ways[way], hi))
+TORSHQ_BUNDLED(F32, clip(const F32& a, SingleF32 lo, SingleF32 hi), clip(a.ways[way], lo, hi))
+TORSHQ_BUNDLED(F32, mul_add(const F32& a, const F32& b, const F32& c), mul_add(a.ways[way], b.ways[way], c.ways[way]))
+TORSHQ_BUNDLED(F32, select(const Mask& a, const F32& b, const F32& c), select(a.ways[way], b.ways[way], c.ways[way]))
+TORSHQ_BUNDLED(F32, scaled_unless(const Mask& a, const F32& b, const F32& c),
+               scaled_unless(a.ways[way], b.ways[way], c.ways[way]))
+// clang-format on
+#undef TORSHQ_BUNDLED_OF_TWO
+#undef TORSHQ_BUNDLED_OF_ONE
+#undef TORSHQ_BUNDLED
+
+TORSHQ_INLINE void store(float* to, const F32& a) { TORSHQ_EACH_WAY store(to + way * kLanes, a.ways[way]); }
+
+#define TORSHQ_SHARED_TEXT(...) __VA_ARGS__
+// The elementary functions, to the bit and within a few ulp. The CPU compiles this text over vectors
+// (cpu/isa/math.inc), and the GPU takes it as a string and compiles it over single floats (cuda/prelude.hpp). So it
+// holds no directive and nothing from std. mul_add() rounds once, and every other operator rounds by itself.
+// clang-format off
+TORSHQ_SHARED_TEXT(
+
+// The coefficients run from the constant up.
+template <unsigned kCount>
+TORSHQ_INLINE F32 polynomial(F32 x, const float (&coefficients)[kCount]) {
+  F32 sum = splat(coefficients[kCount - 1]);
+  TORSHQ_UNROLL
+  for (unsigned power = kCount - 1; power > 0; --power) sum = mul_add(sum, x, splat(coefficients[power - 1]));
+  return sum;
+}
+
+// ln 2 in two parts, the first so short that its product with an exponent is exact.
+inline constexpr float kLn2High = 0x1.62e4p-1F, kLn2Low = 0x1.7f7d1cp-20F;
+
+// e^(x + correction) = 2^exponent * (1 + the result).
+TORSHQ_INLINE F32 exp_fraction(F32 x, F32 correction, F32& exponent) {
+  constexpr float kSeries[] = {1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120, 1.0F / 720, 1.0F / 5040};
+  exponent = round((x + correction) * splat(1.44269504F));
+  const F32 rest = mul_add(exponent, splat(-kLn2High), x) + mul_add(exponent, splat(-kLn2Low), correction);
+  return mul_add(rest * rest, polynomial(rest, kSeries), rest);
+}
+
+// e^(x + correction), where the correction is small, and would be lost by adding it to x.
+TORSHQ_INLINE F32 exp_corrected(F32 x, F32 correction) {
+  const Mask vanishes = x < splat(-104.0F);  // kept from underflowing, which is very slow on some processors
+  F32 exponent = x;
+  const F32 fraction = splat(1.0F) + exp_fraction(select(vanishes, zeros(), at_most(x, 89.0F)), correction, exponent);
+  return scaled_unless(vanishes, fraction, exponent);
+}
+
+// Adding -0 changes nothing, so the compiler drops it.
+TORSHQ_INLINE F32 exp(F32 x) { return exp_corrected(x, splat(-0.0F)); }
+
+// For |x| up to 88.
+TORSHQ_INLINE F32 moderate_expm1(F32 x) {
+  F32 exponent = x;
+  const F32 fraction = exp_fraction(x, splat(-0.0F), exponent);
+  const F32 power = power_of_two(to_int(exponent));
+  return mul_add(power, fraction, power - splat(1.0F));
+}
+
+TORSHQ_INLINE F32 expm1(F32 x) {
+  const F32 moderate = moderate_expm1(at_least(at_most(x, 20.0F), -20.0F));
+  return select(splat(20.0F) < x, exp(x), select(x == zeros(), x, moderate));
+}
+
+// With x = 2^e * (1 + f) and s = f / (2 + f), log(1 + f) = 2 atanh(s).
+TORSHQ_INLINE F32 log(F32 x) {
+  constexpr float kSeries[] = {2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9};
+  const I32 root_half = to_bits(splat(0.70710678F));
+  const Mask subnormal = x < splat(0x1p-126F);
+  const I32 shifted = to_bits(select(subnormal, x * splat(0x1p23F), x)) - root_half;
+  const F32 exponent = to_float(shifted >> 23) - select(subnormal, splat(23.0F), zeros());
+  const F32 f = from_bits((shifted & splat(0x7FFFFF)) + root_half) - splat(1.0F);
+  const F32 s = f / (splat(2.0F) + f), square = s * s;
+  const F32 small = mul_add(s, square * polynomial(square, kSeries) - f, exponent * splat(kLn2Low));
+  const F32 ordinary = mul_add(exponent, splat(kLn2High), f + small);
+  const F32 special = select(x < zeros(), splat(kNanFloat), select(x == zeros(), splat(-kInfiniteFloat), x));
+  return select((zeros() < x) & (x < splat(kInfiniteFloat)), ordinary, special);
+}
+
+TORSHQ_INLINE F32 log1p(F32 x) {
+  const F32 sum = splat(1.0F) + x;
+  const F32 lost = (x - (sum - splat(1.0F))) / sum;
+  return select(sum == splat(1.0F), x, log(sum) + select(is_nan(lost), zeros(), lost));
+}
+
+TORSHQ_INLINE F32 tanh(F32 x) {
+  const F32 size = at_most(abs(x), 10.0F);
+  const F32 growth = moderate_expm1(size + size);
+  return with_sign_of(growth / (growth + splat(2.0F)), x);
+}
+
+TORSHQ_INLINE F32 sigmoid(F32 x) {
+  const F32 decay = exp(-abs(x));
+  return select(x < zeros(), decay, splat(1.0F)) / (splat(1.0F) + decay);
+}
+
+// The standard normal probability above x >= 0. The polynomial interpolates tail * e^(x^2 / 2) / t at Chebyshev nodes.
+TORSHQ_INLINE F32 normal_tail(F32 x) {
+  constexpr float kFit[] = {0.188821286F,  0.303948313F,   0.387136668F,   0.373046011F,  0.241625875F,
+                            0.0602177046F, -0.0563771836F, -0.0502180383F, 0.0124673182F, 0.0157418437F};
+  x = at_most(x, 14.5F);
+  const F32 t = splat(1.0F) / mul_add(x, splat(0.25F), splat(1.0F));
+  const F32 head = from_bits(to_bits(x) & splat(-4096));  // 12 bits, so its square is exact
+  const F32 density = exp_corrected(head * head * splat(-0.5F), (head - x) * (head + x) * splat(0.5F));
+  return polynomial(t - splat(0.5F), kFit) * t * density;
+}
+
+// Below 1, the polynomial interpolates erf(x) / x - 1 in x^2 at Chebyshev nodes.
+TORSHQ_INLINE F32 erf(F32 x) {
+  constexpr float kFit[] = {0.128379166F,   -0.37612626F,    0.112835944F,   -0.0268542115F,
+                            0.00518908724F, -0.00080168643F, 7.87587487e-05F};
+  const F32 size = abs(x);
+  const F32 central = mul_add(size, polynomial(size * size, kFit), size);
+  const F32 outer = mul_add(normal_tail(at_most(size, 5.0F) * splat(1.41421356F)), splat(-2.0F), splat(1.0F));
+  return with_sign_of(select(size < splat(1.0F), central, outer), x);
+}
+
+// Beyond this, pi / 2 in three parts is too short.
+inline constexpr float kLargestReducedAngle = 100;
+
+// sin(x + quarter_turns * pi / 2), for |x| up to kLargestReducedAngle. Each part's product with `turns` is exact.
+TORSHQ_INLINE F32 turned_sine(F32 x, int quarter_turns) {
+  constexpr float kSine[] = {-1.0F / 6, 1.0F / 120, -1.0F / 5040, 1.0F / 362880};
+  constexpr float kCosine[] = {1, -1.0F / 2, 1.0F / 24, -1.0F / 720, 1.0F / 40320, -1.0F / 3628800};
+  constexpr float kQuarterTurn[] = {0x1.922p+0F, -0x1.2aefp-18F, 0x1.68c234p-39F};
+  const F32 turns = round(x * splat(0.636619772F));
+  F32 rest = x;
+  for (const float part : kQuarterTurn) rest = mul_add(turns, splat(-part), rest);
+  const I32 quadrant = to_int(turns) + splat(quarter_turns);
+  const F32 square = rest * rest;
+  const F32 sine = select(square == zeros(), x, mul_add(rest * square, polynomial(square, kSine), rest));
+  const F32 size = select((quadrant & splat(1)) == splat(0), sine, polynomial(square, kCosine));
+  return from_bits(to_bits(size) ^ ((quadrant & splat(2)) << 30));
+}
+
+// ---- Activations: x times a gate. Bounding x keeps a closed gate at -infinity from giving NaN. ----
+
+TORSHQ_INLINE F32 gated(F32 x, F32 gate) { return at_least(x, -128.0F) * gate; }
+
+TORSHQ_INLINE F32 silu(F32 x) { return gated(x, sigmoid(x)); }
+
+TORSHQ_INLINE F32 hardswish(F32 x) { return x * (at_most(at_least(x + splat(3.0F), 0.0F), 6.0F) / splat(6.0F)); }
+
+TORSHQ_INLINE F32 gelu(F32 x) {
+  const F32 tail = normal_tail(abs(x));
+  return gated(x, select(x < zeros(), tail, splat(1.0F) - tail));
+}
+
+// (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel.
+TORSHQ_INLINE F32 gelu_tanh(F32 x) {
+  constexpr double kSlope = 1.5957691216057308;  // 2 sqrt(2 / pi)
+  constexpr float kCubic[] = {static_cast<float>(kSlope), static_cast<float>(kSlope * 0.044715)};
+  return gated(x, sigmoid(x * polynomial(x * x, kCubic)));
+}
+
+)
+// clang-format on
+#undef TORSHQ_SHARED_TEXT
+
+}  // namespace bundled
+
+using Bundle = bundled::F32;
+
+// A row in each way, from row `first` on. Rows past the end repeat the last.
+struct BundledRows {
+  TORSHQ_INLINE BundledRows(const FloatRows& all, std::int64_t first) : length(all.length) {
+    TORSHQ_EACH_WAY {
+      numbers[way] = std::min(first + way, all.count - 1);
+      data[way] = all.data + numbers[way] * all.stride;
+    }
+  }
+
+  TORSHQ_INLINE Bundle load_at(std::int64_t at, float padding) const {
+    Bundle result;
+    if (at + kLanes <= length) {
+      TORSHQ_EACH_WAY result.ways[way] = load(data[way] + at);
+    } else {
+      const int left = static_cast<int>(length - at);
+      TORSHQ_EACH_WAY result.ways[way] = padded(load_first(data[way] + at, left), left, splat(padding));
+    }
+    return result;
+  }
+  // Into the same rows of a dense matrix.
+  TORSHQ_INLINE void store_at(float* matrix, std::int64_t at, const Bundle& a) const {
+    if (at + kLanes <= length) {
+      TORSHQ_EACH_WAY store(matrix + numbers[way] * length + at, a.ways[way]);
+    } else {
+      TORSHQ_EACH_WAY store_first(matrix + numbers[way] * length + at, a.ways[way], static_cast<int>(length - at));
+    }
+  }
+
+  std::int64_t length, numbers[kWays];
+  const float* data[kWays];
+};
+
+// Whole numbers, each limited to [least, greatest] within a byte, as kBundleLanes bytes.
+TORSHQ_INLINE void store_limited(std::uint8_t* to, const bundled::I32& a, std::int32_t least, std::int32_t greatest) {
+  [[maybe_unused]] const auto lo = static_cast<char>(least), hi = static_cast<char>(greatest);
+#if defined(TORSHQ_IN_AVX512)
+  const __m512i bytes = _mm512_packus_epi16(_mm512_packs_epi32(a.ways[0].raw, a.ways[1].raw),
+                                            _mm512_packs_epi32(a.ways[2].raw, a.ways[3].raw));
+  const __m512i order = _mm512_set_epi32(15, 11, 7, 3, 14, 10, 6, 2, 13, 9, 5, 1, 12, 8, 4, 0);
+  const __m512i limited = _mm512_min_epu8(_mm512_max_epu8(bytes, _mm512_set1_epi8(lo)), _mm512_set1_epi8(hi));
+  _mm512_storeu_si512(to, _mm512_maskz_permutexvar_epi32(first_lanes(kLanes), order, limited));
+#elif defined(TORSHQ_IN_AVX2)
+  const __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(a.ways[0].raw, a.ways[1].raw),
+                                            _mm256_packs_epi32(a.ways[2].raw, a.ways[3].raw));
+  const __m256i limited = _mm256_min_epu8(_mm256_max_epu8(bytes, _mm256_set1_epi8(lo)), _mm256_set1_epi8(hi));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm256_permutevar8x32_epi32(limited, _mm256_set_epi32(7, 3, 6, 2, 5, 1, 4, 0)));
+#else
+  TORSHQ_EACH_WAY store(to + way * kLanes, min(splat(greatest), max(splat(least), a.ways[way])));
+#endif
+}
+
+TORSHQ_NOINLINE inline void quantize_by_dividing(const ByteQuantizer& grid, const float* values, std::uint8_t* codes) {
+  for (int at = 0; at < kBundleLanes; at += kLanes) {
+    const F32 v = clip(load(values + at), splat(grid.least_value), splat(grid.greatest_value));
+    store(codes + at, to_int(quantize(v, splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi))));
+  }
+}
+
+// Writes kBundleLanes codes.
+TORSHQ_INLINE void store_codes(std::uint8_t* codes, const ByteQuantizer& grid, const Bundle& v) {
+  if constexpr (kIsa != Isa::portable) {
+    const Bundle carrier = bundled::splat(ByteQuantizer::kRounder + grid.zero);
+    const Bundle below = mul_add(v, bundled::splat(grid.reciprocal_below), carrier);
+    const bundled::Mask agree = below == mul_add(v, bundled::splat(grid.reciprocal_above), carrier);
+    Mask all = agree.ways[0];
+    TORSHQ_EACH_WAY all = all & agree.ways[way];
+    if (!any(~all)) {
+      const bundled::I32 whole = to_bits(below) - to_bits(bundled::splat(ByteQuantizer::kRounder));
+      return store_limited(codes, whole, grid.least_code, grid.greatest_code);
+    }
+  }
+  float values[kBundleLanes];
+  store(values, v);
+  quantize_by_dividing(grid, values, codes);
+}
+}  // namespace torshq::detail::portable
+#undef TORSHQ_IN_PORTABLE
+
+#if TORSHQ_NEON
+#define TORSHQ_IN_NEON
+namespace torshq::detail::neon {
+inline constexpr int kWays = kIsa == Isa::portable ? 1 : 4;
+inline constexpr int kBundleLanes = kWays * kLanes;
+
+using SingleF32 = F32;
+using SingleI32 = I32;
+using SingleMask = Mask;
+template <class Number>
+TORSHQ_INLINE auto splat_single(Number a) {
+  return splat(a);
+}
+template <class T>
+TORSHQ_INLINE auto load_single(const T* from) {
+  return load(from);
+}
+
+#define TORSHQ_EACH_WAY \
+  TORSHQ_UNROLL         \
+  for (int way = 0; way < kWays; ++way)
+
+// The part of the vocabulary that functions.inc needs.
+namespace bundled {
+
+struct F32 {
+  SingleF32 ways[kWays];
+};
+struct I32 {
+  SingleI32 ways[kWays];
+};
+struct Mask {
+  SingleMask ways[kWays];
+};
+
+// Defines a function whose result has the expression in each way.
+#define TORSHQ_BUNDLED(Result, signature, expression) \
+  TORSHQ_INLINE Result signature {                    \
+    Result result;                                    \
+    TORSHQ_EACH_WAY result.ways[way] = expression;    \
+    return result;                                    \
+  }
+#define TORSHQ_BUNDLED_OF_ONE(Result, name, Operand) TORSHQ_BUNDLED(Result, name(const Operand& a), name(a.ways[way]))
+#define TORSHQ_BUNDLED_OF_TWO(Result, name, Operand) \
+  TORSHQ_BUNDLED(Result, name(const Operand& a, const Operand& b), name(a.ways[way], b.ways[way]))
+
+// clang-format off
+TORSHQ_BUNDLED(F32, repeated(SingleF32 a), a)
+TORSHQ_BUNDLED(F32, splat(float a), splat_single(a))
+TORSHQ_BUNDLED(I32, splat(std::int32_t a), splat_single(a))
+TORSHQ_BUNDLED(F32, zeros(), splat_single(0.0F))
+TORSHQ_BUNDLED(F32, load(const float* from), load_single(from + way * kLanes))
+TORSHQ_BUNDLED_OF_ONE(F32, operator-, F32)
+TORSHQ_BUNDLED_OF_ONE(F32, abs, F32)
+TORSHQ_BUNDLED_OF_ONE(F32, round, F32)
+TORSHQ_BUNDLED_OF_ONE(F32, to_float, I32)
+TORSHQ_BUNDLED_OF_ONE(F32, from_bits, I32)
+TORSHQ_BUNDLED_OF_ONE(F32, power_of_two, I32)
+TORSHQ_BUNDLED_OF_ONE(I32, to_int, F32)
+TORSHQ_BUNDLED_OF_ONE(I32, to_bits, F32)
+TORSHQ_BUNDLED_OF_ONE(Mask, is_nan, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, operator+, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, operator-, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, operator*, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, operator/, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, max, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, with_sign_of, F32)
+TORSHQ_BUNDLED_OF_TWO(I32, operator+, I32)
+TORSHQ_BUNDLED_OF_TWO(I32, operator-, I32)
+TORSHQ_BUNDLED_OF_TWO(I32, operator&, I32)
+TORSHQ_BUNDLED_OF_TWO(I32, operator^, I32)
+TORSHQ_BUNDLED_OF_TWO(Mask, operator<, F32)
+TORSHQ_BUNDLED_OF_TWO(Mask, operator==, F32)
+TORSHQ_BUNDLED_OF_TWO(Mask, operator==, I32)
+TORSHQ_BUNDLED_OF_TWO(Mask, operator&, Mask)
+TORSHQ_BUNDLED(I32, operator<<(const I32& a, int count), a.ways[way] << count)
+TORSHQ_BUNDLED(I32, operator>>(const I32& a, int count), a.ways[way] >> count)
+TORSHQ_BUNDLED(F32, at_least(const F32& a, float lo), at_least(a.ways[way], lo))
+TORSHQ_BUNDLED(F32, at_most(const F32& a, float hi), at_most(a.ways[way], hi))
+TORSHQ_BUNDLED(F32, clip(const F32& a, SingleF32 lo, SingleF32 hi), clip(a.ways[way], lo, hi))
+TORSHQ_BUNDLED(F32, mul_add(const F32& a, const F32& b, const F32& c), mul_add(a.ways[way], b.ways[way], c.ways[way]))
+TORSHQ_BUNDLED(F32, select(const Mask& a, const F32& b, const F32& c), select(a.ways[way], b.ways[way], c.ways[way]))
+TORSHQ_BUNDLED(F32, scaled_unless(const Mask& a, const F32& b, const F32& c),
+               scaled_unless(a.ways[way], b.ways[way], c.ways[way]))
+// clang-format on
+#undef TORSHQ_BUNDLED_OF_TWO
+#undef TORSHQ_BUNDLED_OF_ONE
+#undef TORSHQ_BUNDLED
+
+TORSHQ_INLINE void store(float* to, const F32& a) { TORSHQ_EACH_WAY store(to + way * kLanes, a.ways[way]); }
+
+#define TORSHQ_SHARED_TEXT(...) __VA_ARGS__
+// The elementary functions, to the bit and within a few ulp. The CPU compiles this text over vectors
+// (cpu/isa/math.inc), and the GPU takes it as a string and compiles it over single floats (cuda/prelude.hpp). So it
+// holds no directive and nothing from std. mul_add() rounds once, and every other operator rounds by itself.
+// clang-format off
+TORSHQ_SHARED_TEXT(
+
+// The coefficients run from the constant up.
+template <unsigned kCount>
+TORSHQ_INLINE F32 polynomial(F32 x, const float (&coefficients)[kCount]) {
+  F32 sum = splat(coefficients[kCount - 1]);
+  TORSHQ_UNROLL
+  for (unsigned power = kCount - 1; power > 0; --power) sum = mul_add(sum, x, splat(coefficients[power - 1]));
+  return sum;
+}
+
+// ln 2 in two parts, the first so short that its product with an exponent is exact.
+inline constexpr float kLn2High = 0x1.62e4p-1F, kLn2Low = 0x1.7f7d1cp-20F;
+
+// e^(x + correction) = 2^exponent * (1 + the result).
+TORSHQ_INLINE F32 exp_fraction(F32 x, F32 correction, F32& exponent) {
+  constexpr float kSeries[] = {1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120, 1.0F / 720, 1.0F / 5040};
+  exponent = round((x + correction) * splat(1.44269504F));
+  const F32 rest = mul_add(exponent, splat(-kLn2High), x) + mul_add(exponent, splat(-kLn2Low), correction);
+  return mul_add(rest * rest, polynomial(rest, kSeries), rest);
+}
+
+// e^(x + correction), where the correction is small, and would be lost by adding it to x.
+TORSHQ_INLINE F32 exp_corrected(F32 x, F32 correction) {
+  const Mask vanishes = x < splat(-104.0F);  // kept from underflowing, which is very slow on some processors
+  F32 exponent = x;
+  const F32 fraction = splat(1.0F) + exp_fraction(select(vanishes, zeros(), at_most(x, 89.0F)), correction, exponent);
+  return scaled_unless(vanishes, fraction, exponent);
+}
+
+// Adding -0 changes nothing, so the compiler drops it.
+TORSHQ_INLINE F32 exp(F32 x) { return exp_corrected(x, splat(-0.0F)); }
+
+// For |x| up to 88.
+TORSHQ_INLINE F32 moderate_expm1(F32 x) {
+  F32 exponent = x;
+  const F32 fraction = exp_fraction(x, splat(-0.0F), exponent);
+  const F32 power = power_of_two(to_int(exponent));
+  return mul_add(power, fraction, power - splat(1.0F));
+}
+
+TORSHQ_INLINE F32 expm1(F32 x) {
+  const F32 moderate = moderate_expm1(at_least(at_most(x, 20.0F), -20.0F));
+  return select(splat(20.0F) < x, exp(x), select(x == zeros(), x, moderate));
+}
+
+// With x = 2^e * (1 + f) and s = f / (2 + f), log(1 + f) = 2 atanh(s).
+TORSHQ_INLINE F32 log(F32 x) {
+  constexpr float kSeries[] = {2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9};
+  const I32 root_half = to_bits(splat(0.70710678F));
+  const Mask subnormal = x < splat(0x1p-126F);
+  const I32 shifted = to_bits(select(subnormal, x * splat(0x1p23F), x)) - root_half;
+  const F32 exponent = to_float(shifted >> 23) - select(subnormal, splat(23.0F), zeros());
+  const F32 f = from_bits((shifted & splat(0x7FFFFF)) + root_half) - splat(1.0F);
+  const F32 s = f / (splat(2.0F) + f), square = s * s;
+  const F32 small = mul_add(s, square * polynomial(square, kSeries) - f, exponent * splat(kLn2Low));
+  const F32 ordinary = mul_add(exponent, splat(kLn2High), f + small);
+  const F32 special = select(x < zeros(), splat(kNanFloat), select(x == zeros(), splat(-kInfiniteFloat), x));
+  return select((zeros() < x) & (x < splat(kInfiniteFloat)), ordinary, special);
+}
+
+TORSHQ_INLINE F32 log1p(F32 x) {
+  const F32 sum = splat(1.0F) + x;
+  const F32 lost = (x - (sum - splat(1.0F))) / sum;
+  return select(sum == splat(1.0F), x, log(sum) + select(is_nan(lost), zeros(), lost));
+}
+
+TORSHQ_INLINE F32 tanh(F32 x) {
+  const F32 size = at_most(abs(x), 10.0F);
+  const F32 growth = moderate_expm1(size + size);
+  return with_sign_of(growth / (growth + splat(2.0F)), x);
+}
+
+TORSHQ_INLINE F32 sigmoid(F32 x) {
+  const F32 decay = exp(-abs(x));
+  return select(x < zeros(), decay, splat(1.0F)) / (splat(1.0F) + decay);
+}
+
+// The standard normal probability above x >= 0. The polynomial interpolates tail * e^(x^2 / 2) / t at Chebyshev nodes.
+TORSHQ_INLINE F32 normal_tail(F32 x) {
+  constexpr float kFit[] = {0.188821286F,  0.303948313F,   0.387136668F,   0.373046011F,  0.241625875F,
+                            0.0602177046F, -0.0563771836F, -0.0502180383F, 0.0124673182F, 0.0157418437F};
+  x = at_most(x, 14.5F);
+  const F32 t = splat(1.0F) / mul_add(x, splat(0.25F), splat(1.0F));
+  const F32 head = from_bits(to_bits(x) & splat(-4096));  // 12 bits, so its square is exact
+  const F32 density = exp_corrected(head * head * splat(-0.5F), (head - x) * (head + x) * splat(0.5F));
+  return polynomial(t - splat(0.5F), kFit) * t * density;
+}
+
+// Below 1, the polynomial interpolates erf(x) / x - 1 in x^2 at Chebyshev nodes.
+TORSHQ_INLINE F32 erf(F32 x) {
+  constexpr float kFit[] = {0.128379166F,   -0.37612626F,    0.112835944F,   -0.0268542115F,
+                            0.00518908724F, -0.00080168643F, 7.87587487e-05F};
+  const F32 size = abs(x);
+  const F32 central = mul_add(size, polynomial(size * size, kFit), size);
+  const F32 outer = mul_add(normal_tail(at_most(size, 5.0F) * splat(1.41421356F)), splat(-2.0F), splat(1.0F));
+  return with_sign_of(select(size < splat(1.0F), central, outer), x);
+}
+
+// Beyond this, pi / 2 in three parts is too short.
+inline constexpr float kLargestReducedAngle = 100;
+
+// sin(x + quarter_turns * pi / 2), for |x| up to kLargestReducedAngle. Each part's product with `turns` is exact.
+TORSHQ_INLINE F32 turned_sine(F32 x, int quarter_turns) {
+  constexpr float kSine[] = {-1.0F / 6, 1.0F / 120, -1.0F / 5040, 1.0F / 362880};
+  constexpr float kCosine[] = {1, -1.0F / 2, 1.0F / 24, -1.0F / 720, 1.0F / 40320, -1.0F / 3628800};
+  constexpr float kQuarterTurn[] = {0x1.922p+0F, -0x1.2aefp-18F, 0x1.68c234p-39F};
+  const F32 turns = round(x * splat(0.636619772F));
+  F32 rest = x;
+  for (const float part : kQuarterTurn) rest = mul_add(turns, splat(-part), rest);
+  const I32 quadrant = to_int(turns) + splat(quarter_turns);
+  const F32 square = rest * rest;
+  const F32 sine = select(square == zeros(), x, mul_add(rest * square, polynomial(square, kSine), rest));
+  const F32 size = select((quadrant & splat(1)) == splat(0), sine, polynomial(square, kCosine));
+  return from_bits(to_bits(size) ^ ((quadrant & splat(2)) << 30));
+}
+
+// ---- Activations: x times a gate. Bounding x keeps a closed gate at -infinity from giving NaN. ----
+
+TORSHQ_INLINE F32 gated(F32 x, F32 gate) { return at_least(x, -128.0F) * gate; }
+
+TORSHQ_INLINE F32 silu(F32 x) { return gated(x, sigmoid(x)); }
+
+TORSHQ_INLINE F32 hardswish(F32 x) { return x * (at_most(at_least(x + splat(3.0F), 0.0F), 6.0F) / splat(6.0F)); }
+
+TORSHQ_INLINE F32 gelu(F32 x) {
+  const F32 tail = normal_tail(abs(x));
+  return gated(x, select(x < zeros(), tail, splat(1.0F) - tail));
+}
+
+// (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel.
+TORSHQ_INLINE F32 gelu_tanh(F32 x) {
+  constexpr double kSlope = 1.5957691216057308;  // 2 sqrt(2 / pi)
+  constexpr float kCubic[] = {static_cast<float>(kSlope), static_cast<float>(kSlope * 0.044715)};
+  return gated(x, sigmoid(x * polynomial(x * x, kCubic)));
+}
+
+)
+// clang-format on
+#undef TORSHQ_SHARED_TEXT
+
+}  // namespace bundled
+
+using Bundle = bundled::F32;
+
+// A row in each way, from row `first` on. Rows past the end repeat the last.
+struct BundledRows {
+  TORSHQ_INLINE BundledRows(const FloatRows& all, std::int64_t first) : length(all.length) {
+    TORSHQ_EACH_WAY {
+      numbers[way] = std::min(first + way, all.count - 1);
+      data[way] = all.data + numbers[way] * all.stride;
+    }
+  }
+
+  TORSHQ_INLINE Bundle load_at(std::int64_t at, float padding) const {
+    Bundle result;
+    if (at + kLanes <= length) {
+      TORSHQ_EACH_WAY result.ways[way] = load(data[way] + at);
+    } else {
+      const int left = static_cast<int>(length - at);
+      TORSHQ_EACH_WAY result.ways[way] = padded(load_first(data[way] + at, left), left, splat(padding));
+    }
+    return result;
+  }
+  // Into the same rows of a dense matrix.
+  TORSHQ_INLINE void store_at(float* matrix, std::int64_t at, const Bundle& a) const {
+    if (at + kLanes <= length) {
+      TORSHQ_EACH_WAY store(matrix + numbers[way] * length + at, a.ways[way]);
+    } else {
+      TORSHQ_EACH_WAY store_first(matrix + numbers[way] * length + at, a.ways[way], static_cast<int>(length - at));
+    }
+  }
+
+  std::int64_t length, numbers[kWays];
+  const float* data[kWays];
+};
+
+// Whole numbers, each limited to [least, greatest] within a byte, as kBundleLanes bytes.
+TORSHQ_INLINE void store_limited(std::uint8_t* to, const bundled::I32& a, std::int32_t least, std::int32_t greatest) {
+  [[maybe_unused]] const auto lo = static_cast<char>(least), hi = static_cast<char>(greatest);
+#if defined(TORSHQ_IN_AVX512)
+  const __m512i bytes = _mm512_packus_epi16(_mm512_packs_epi32(a.ways[0].raw, a.ways[1].raw),
+                                            _mm512_packs_epi32(a.ways[2].raw, a.ways[3].raw));
+  const __m512i order = _mm512_set_epi32(15, 11, 7, 3, 14, 10, 6, 2, 13, 9, 5, 1, 12, 8, 4, 0);
+  const __m512i limited = _mm512_min_epu8(_mm512_max_epu8(bytes, _mm512_set1_epi8(lo)), _mm512_set1_epi8(hi));
+  _mm512_storeu_si512(to, _mm512_maskz_permutexvar_epi32(first_lanes(kLanes), order, limited));
+#elif defined(TORSHQ_IN_AVX2)
+  const __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(a.ways[0].raw, a.ways[1].raw),
+                                            _mm256_packs_epi32(a.ways[2].raw, a.ways[3].raw));
+  const __m256i limited = _mm256_min_epu8(_mm256_max_epu8(bytes, _mm256_set1_epi8(lo)), _mm256_set1_epi8(hi));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm256_permutevar8x32_epi32(limited, _mm256_set_epi32(7, 3, 6, 2, 5, 1, 4, 0)));
+#else
+  TORSHQ_EACH_WAY store(to + way * kLanes, min(splat(greatest), max(splat(least), a.ways[way])));
+#endif
+}
+
+TORSHQ_NOINLINE inline void quantize_by_dividing(const ByteQuantizer& grid, const float* values, std::uint8_t* codes) {
+  for (int at = 0; at < kBundleLanes; at += kLanes) {
+    const F32 v = clip(load(values + at), splat(grid.least_value), splat(grid.greatest_value));
+    store(codes + at, to_int(quantize(v, splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi))));
+  }
+}
+
+// Writes kBundleLanes codes.
+TORSHQ_INLINE void store_codes(std::uint8_t* codes, const ByteQuantizer& grid, const Bundle& v) {
+  if constexpr (kIsa != Isa::portable) {
+    const Bundle carrier = bundled::splat(ByteQuantizer::kRounder + grid.zero);
+    const Bundle below = mul_add(v, bundled::splat(grid.reciprocal_below), carrier);
+    const bundled::Mask agree = below == mul_add(v, bundled::splat(grid.reciprocal_above), carrier);
+    Mask all = agree.ways[0];
+    TORSHQ_EACH_WAY all = all & agree.ways[way];
+    if (!any(~all)) {
+      const bundled::I32 whole = to_bits(below) - to_bits(bundled::splat(ByteQuantizer::kRounder));
+      return store_limited(codes, whole, grid.least_code, grid.greatest_code);
+    }
+  }
+  float values[kBundleLanes];
+  store(values, v);
+  quantize_by_dividing(grid, values, codes);
+}
+}  // namespace torshq::detail::neon
+#undef TORSHQ_IN_NEON
+#endif
+
+#if TORSHQ_X86
+#define TORSHQ_IN_AVX2
+TORSHQ_BEGIN_AVX2
+namespace torshq::detail::avx2 {
+inline constexpr int kWays = kIsa == Isa::portable ? 1 : 4;
+inline constexpr int kBundleLanes = kWays * kLanes;
+
+using SingleF32 = F32;
+using SingleI32 = I32;
+using SingleMask = Mask;
+template <class Number>
+TORSHQ_INLINE auto splat_single(Number a) {
+  return splat(a);
+}
+template <class T>
+TORSHQ_INLINE auto load_single(const T* from) {
+  return load(from);
+}
+
+#define TORSHQ_EACH_WAY \
+  TORSHQ_UNROLL         \
+  for (int way = 0; way < kWays; ++way)
+
+// The part of the vocabulary that functions.inc needs.
+namespace bundled {
+
+struct F32 {
+  SingleF32 ways[kWays];
+};
+struct I32 {
+  SingleI32 ways[kWays];
+};
+struct Mask {
+  SingleMask ways[kWays];
+};
+
+// Defines a function whose result has the expression in each way.
+#define TORSHQ_BUNDLED(Result, signature, expression) \
+  TORSHQ_INLINE Result signature {                    \
+    Result result;                                    \
+    TORSHQ_EACH_WAY result.ways[way] = expression;    \
+    return result;                                    \
+  }
+#define TORSHQ_BUNDLED_OF_ONE(Result, name, Operand) TORSHQ_BUNDLED(Result, name(const Operand& a), name(a.ways[way]))
+#define TORSHQ_BUNDLED_OF_TWO(Result, name, Operand) \
+  TORSHQ_BUNDLED(Result, name(const Operand& a, const Operand& b), name(a.ways[way], b.ways[way]))
+
+// clang-format off
+TORSHQ_BUNDLED(F32, repeated(SingleF32 a), a)
+TORSHQ_BUNDLED(F32, splat(float a), splat_single(a))
+TORSHQ_BUNDLED(I32, splat(std::int32_t a), splat_single(a))
+TORSHQ_BUNDLED(F32, zeros(), splat_single(0.0F))
+TORSHQ_BUNDLED(F32, load(const float* from), load_single(from + way * kLanes))
+TORSHQ_BUNDLED_OF_ONE(F32, operator-, F32)
+TORSHQ_BUNDLED_OF_ONE(F32, abs, F32)
+TORSHQ_BUNDLED_OF_ONE(F32, round, F32)
+TORSHQ_BUNDLED_OF_ONE(F32, to_float, I32)
+TORSHQ_BUNDLED_OF_ONE(F32, from_bits, I32)
+TORSHQ_BUNDLED_OF_ONE(F32, power_of_two, I32)
+TORSHQ_BUNDLED_OF_ONE(I32, to_int, F32)
+TORSHQ_BUNDLED_OF_ONE(I32, to_bits, F32)
+TORSHQ_BUNDLED_OF_ONE(Mask, is_nan, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, operator+, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, operator-, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, operator*, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, operator/, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, max, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, with_sign_of, F32)
+TORSHQ_BUNDLED_OF_TWO(I32, operator+, I32)
+TORSHQ_BUNDLED_OF_TWO(I32, operator-, I32)
+TORSHQ_BUNDLED_OF_TWO(I32, operator&, I32)
+TORSHQ_BUNDLED_OF_TWO(I32, operator^, I32)
+TORSHQ_BUNDLED_OF_TWO(Mask, operator<, F32)
+TORSHQ_BUNDLED_OF_TWO(Mask, operator==, F32)
+TORSHQ_BUNDLED_OF_TWO(Mask, operator==, I32)
+TORSHQ_BUNDLED_OF_TWO(Mask, operator&, Mask)
+TORSHQ_BUNDLED(I32, operator<<(const I32& a, int count), a.ways[way] << count)
+TORSHQ_BUNDLED(I32, operator>>(const I32& a, int count), a.ways[way] >> count)
+TORSHQ_BUNDLED(F32, at_least(const F32& a, float lo), at_least(a.ways[way], lo))
+TORSHQ_BUNDLED(F32, at_most(const F32& a, float hi), at_most(a.ways[way], hi))
+TORSHQ_BUNDLED(F32, clip(const F32& a, SingleF32 lo, SingleF32 hi), clip(a.ways[way], lo, hi))
+TORSHQ_BUNDLED(F32, mul_add(const F32& a, const F32& b, const F32& c), mul_add(a.ways[way], b.ways[way], c.ways[way]))
+TORSHQ_BUNDLED(F32, select(const Mask& a, const F32& b, const F32& c), select(a.ways[way], b.ways[way], c.ways[way]))
+TORSHQ_BUNDLED(F32, scaled_unless(const Mask& a, const F32& b, const F32& c),
+               scaled_unless(a.ways[way], b.ways[way], c.ways[way]))
+// clang-format on
+#undef TORSHQ_BUNDLED_OF_TWO
+#undef TORSHQ_BUNDLED_OF_ONE
+#undef TORSHQ_BUNDLED
+
+TORSHQ_INLINE void store(float* to, const F32& a) { TORSHQ_EACH_WAY store(to + way * kLanes, a.ways[way]); }
+
+#define TORSHQ_SHARED_TEXT(...) __VA_ARGS__
+// The elementary functions, to the bit and within a few ulp. The CPU compiles this text over vectors
+// (cpu/isa/math.inc), and the GPU takes it as a string and compiles it over single floats (cuda/prelude.hpp). So it
+// holds no directive and nothing from std. mul_add() rounds once, and every other operator rounds by itself.
+// clang-format off
+TORSHQ_SHARED_TEXT(
+
+// The coefficients run from the constant up.
+template <unsigned kCount>
+TORSHQ_INLINE F32 polynomial(F32 x, const float (&coefficients)[kCount]) {
+  F32 sum = splat(coefficients[kCount - 1]);
+  TORSHQ_UNROLL
+  for (unsigned power = kCount - 1; power > 0; --power) sum = mul_add(sum, x, splat(coefficients[power - 1]));
+  return sum;
+}
+
+// ln 2 in two parts, the first so short that its product with an exponent is exact.
+inline constexpr float kLn2High = 0x1.62e4p-1F, kLn2Low = 0x1.7f7d1cp-20F;
+
+// e^(x + correction) = 2^exponent * (1 + the result).
+TORSHQ_INLINE F32 exp_fraction(F32 x, F32 correction, F32& exponent) {
+  constexpr float kSeries[] = {1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120, 1.0F / 720, 1.0F / 5040};
+  exponent = round((x + correction) * splat(1.44269504F));
+  const F32 rest = mul_add(exponent, splat(-kLn2High), x) + mul_add(exponent, splat(-kLn2Low), correction);
+  return mul_add(rest * rest, polynomial(rest, kSeries), rest);
+}
+
+// e^(x + correction), where the correction is small, and would be lost by adding it to x.
+TORSHQ_INLINE F32 exp_corrected(F32 x, F32 correction) {
+  const Mask vanishes = x < splat(-104.0F);  // kept from underflowing, which is very slow on some processors
+  F32 exponent = x;
+  const F32 fraction = splat(1.0F) + exp_fraction(select(vanishes, zeros(), at_most(x, 89.0F)), correction, exponent);
+  return scaled_unless(vanishes, fraction, exponent);
+}
+
+// Adding -0 changes nothing, so the compiler drops it.
+TORSHQ_INLINE F32 exp(F32 x) { return exp_corrected(x, splat(-0.0F)); }
+
+// For |x| up to 88.
+TORSHQ_INLINE F32 moderate_expm1(F32 x) {
+  F32 exponent = x;
+  const F32 fraction = exp_fraction(x, splat(-0.0F), exponent);
+  const F32 power = power_of_two(to_int(exponent));
+  return mul_add(power, fraction, power - splat(1.0F));
+}
+
+TORSHQ_INLINE F32 expm1(F32 x) {
+  const F32 moderate = moderate_expm1(at_least(at_most(x, 20.0F), -20.0F));
+  return select(splat(20.0F) < x, exp(x), select(x == zeros(), x, moderate));
+}
+
+// With x = 2^e * (1 + f) and s = f / (2 + f), log(1 + f) = 2 atanh(s).
+TORSHQ_INLINE F32 log(F32 x) {
+  constexpr float kSeries[] = {2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9};
+  const I32 root_half = to_bits(splat(0.70710678F));
+  const Mask subnormal = x < splat(0x1p-126F);
+  const I32 shifted = to_bits(select(subnormal, x * splat(0x1p23F), x)) - root_half;
+  const F32 exponent = to_float(shifted >> 23) - select(subnormal, splat(23.0F), zeros());
+  const F32 f = from_bits((shifted & splat(0x7FFFFF)) + root_half) - splat(1.0F);
+  const F32 s = f / (splat(2.0F) + f), square = s * s;
+  const F32 small = mul_add(s, square * polynomial(square, kSeries) - f, exponent * splat(kLn2Low));
+  const F32 ordinary = mul_add(exponent, splat(kLn2High), f + small);
+  const F32 special = select(x < zeros(), splat(kNanFloat), select(x == zeros(), splat(-kInfiniteFloat), x));
+  return select((zeros() < x) & (x < splat(kInfiniteFloat)), ordinary, special);
+}
+
+TORSHQ_INLINE F32 log1p(F32 x) {
+  const F32 sum = splat(1.0F) + x;
+  const F32 lost = (x - (sum - splat(1.0F))) / sum;
+  return select(sum == splat(1.0F), x, log(sum) + select(is_nan(lost), zeros(), lost));
+}
+
+TORSHQ_INLINE F32 tanh(F32 x) {
+  const F32 size = at_most(abs(x), 10.0F);
+  const F32 growth = moderate_expm1(size + size);
+  return with_sign_of(growth / (growth + splat(2.0F)), x);
+}
+
+TORSHQ_INLINE F32 sigmoid(F32 x) {
+  const F32 decay = exp(-abs(x));
+  return select(x < zeros(), decay, splat(1.0F)) / (splat(1.0F) + decay);
+}
+
+// The standard normal probability above x >= 0. The polynomial interpolates tail * e^(x^2 / 2) / t at Chebyshev nodes.
+TORSHQ_INLINE F32 normal_tail(F32 x) {
+  constexpr float kFit[] = {0.188821286F,  0.303948313F,   0.387136668F,   0.373046011F,  0.241625875F,
+                            0.0602177046F, -0.0563771836F, -0.0502180383F, 0.0124673182F, 0.0157418437F};
+  x = at_most(x, 14.5F);
+  const F32 t = splat(1.0F) / mul_add(x, splat(0.25F), splat(1.0F));
+  const F32 head = from_bits(to_bits(x) & splat(-4096));  // 12 bits, so its square is exact
+  const F32 density = exp_corrected(head * head * splat(-0.5F), (head - x) * (head + x) * splat(0.5F));
+  return polynomial(t - splat(0.5F), kFit) * t * density;
+}
+
+// Below 1, the polynomial interpolates erf(x) / x - 1 in x^2 at Chebyshev nodes.
+TORSHQ_INLINE F32 erf(F32 x) {
+  constexpr float kFit[] = {0.128379166F,   -0.37612626F,    0.112835944F,   -0.0268542115F,
+                            0.00518908724F, -0.00080168643F, 7.87587487e-05F};
+  const F32 size = abs(x);
+  const F32 central = mul_add(size, polynomial(size * size, kFit), size);
+  const F32 outer = mul_add(normal_tail(at_most(size, 5.0F) * splat(1.41421356F)), splat(-2.0F), splat(1.0F));
+  return with_sign_of(select(size < splat(1.0F), central, outer), x);
+}
+
+// Beyond this, pi / 2 in three parts is too short.
+inline constexpr float kLargestReducedAngle = 100;
+
+// sin(x + quarter_turns * pi / 2), for |x| up to kLargestReducedAngle. Each part's product with `turns` is exact.
+TORSHQ_INLINE F32 turned_sine(F32 x, int quarter_turns) {
+  constexpr float kSine[] = {-1.0F / 6, 1.0F / 120, -1.0F / 5040, 1.0F / 362880};
+  constexpr float kCosine[] = {1, -1.0F / 2, 1.0F / 24, -1.0F / 720, 1.0F / 40320, -1.0F / 3628800};
+  constexpr float kQuarterTurn[] = {0x1.922p+0F, -0x1.2aefp-18F, 0x1.68c234p-39F};
+  const F32 turns = round(x * splat(0.636619772F));
+  F32 rest = x;
+  for (const float part : kQuarterTurn) rest = mul_add(turns, splat(-part), rest);
+  const I32 quadrant = to_int(turns) + splat(quarter_turns);
+  const F32 square = rest * rest;
+  const F32 sine = select(square == zeros(), x, mul_add(rest * square, polynomial(square, kSine), rest));
+  const F32 size = select((quadrant & splat(1)) == splat(0), sine, polynomial(square, kCosine));
+  return from_bits(to_bits(size) ^ ((quadrant & splat(2)) << 30));
+}
+
+// ---- Activations: x times a gate. Bounding x keeps a closed gate at -infinity from giving NaN. ----
+
+TORSHQ_INLINE F32 gated(F32 x, F32 gate) { return at_least(x, -128.0F) * gate; }
+
+TORSHQ_INLINE F32 silu(F32 x) { return gated(x, sigmoid(x)); }
+
+TORSHQ_INLINE F32 hardswish(F32 x) { return x * (at_most(at_least(x + splat(3.0F), 0.0F), 6.0F) / splat(6.0F)); }
+
+TORSHQ_INLINE F32 gelu(F32 x) {
+  const F32 tail = normal_tail(abs(x));
+  return gated(x, select(x < zeros(), tail, splat(1.0F) - tail));
+}
+
+// (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel.
+TORSHQ_INLINE F32 gelu_tanh(F32 x) {
+  constexpr double kSlope = 1.5957691216057308;  // 2 sqrt(2 / pi)
+  constexpr float kCubic[] = {static_cast<float>(kSlope), static_cast<float>(kSlope * 0.044715)};
+  return gated(x, sigmoid(x * polynomial(x * x, kCubic)));
+}
+
+)
+// clang-format on
+#undef TORSHQ_SHARED_TEXT
+
+}  // namespace bundled
+
+using Bundle = bundled::F32;
+
+// A row in each way, from row `first` on. Rows past the end repeat the last.
+struct BundledRows {
+  TORSHQ_INLINE BundledRows(const FloatRows& all, std::int64_t first) : length(all.length) {
+    TORSHQ_EACH_WAY {
+      numbers[way] = std::min(first + way, all.count - 1);
+      data[way] = all.data + numbers[way] * all.stride;
+    }
+  }
+
+  TORSHQ_INLINE Bundle load_at(std::int64_t at, float padding) const {
+    Bundle result;
+    if (at + kLanes <= length) {
+      TORSHQ_EACH_WAY result.ways[way] = load(data[way] + at);
+    } else {
+      const int left = static_cast<int>(length - at);
+      TORSHQ_EACH_WAY result.ways[way] = padded(load_first(data[way] + at, left), left, splat(padding));
+    }
+    return result;
+  }
+  // Into the same rows of a dense matrix.
+  TORSHQ_INLINE void store_at(float* matrix, std::int64_t at, const Bundle& a) const {
+    if (at + kLanes <= length) {
+      TORSHQ_EACH_WAY store(matrix + numbers[way] * length + at, a.ways[way]);
+    } else {
+      TORSHQ_EACH_WAY store_first(matrix + numbers[way] * length + at, a.ways[way], static_cast<int>(length - at));
+    }
+  }
+
+  std::int64_t length, numbers[kWays];
+  const float* data[kWays];
+};
+
+// Whole numbers, each limited to [least, greatest] within a byte, as kBundleLanes bytes.
+TORSHQ_INLINE void store_limited(std::uint8_t* to, const bundled::I32& a, std::int32_t least, std::int32_t greatest) {
+  [[maybe_unused]] const auto lo = static_cast<char>(least), hi = static_cast<char>(greatest);
+#if defined(TORSHQ_IN_AVX512)
+  const __m512i bytes = _mm512_packus_epi16(_mm512_packs_epi32(a.ways[0].raw, a.ways[1].raw),
+                                            _mm512_packs_epi32(a.ways[2].raw, a.ways[3].raw));
+  const __m512i order = _mm512_set_epi32(15, 11, 7, 3, 14, 10, 6, 2, 13, 9, 5, 1, 12, 8, 4, 0);
+  const __m512i limited = _mm512_min_epu8(_mm512_max_epu8(bytes, _mm512_set1_epi8(lo)), _mm512_set1_epi8(hi));
+  _mm512_storeu_si512(to, _mm512_maskz_permutexvar_epi32(first_lanes(kLanes), order, limited));
+#elif defined(TORSHQ_IN_AVX2)
+  const __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(a.ways[0].raw, a.ways[1].raw),
+                                            _mm256_packs_epi32(a.ways[2].raw, a.ways[3].raw));
+  const __m256i limited = _mm256_min_epu8(_mm256_max_epu8(bytes, _mm256_set1_epi8(lo)), _mm256_set1_epi8(hi));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm256_permutevar8x32_epi32(limited, _mm256_set_epi32(7, 3, 6, 2, 5, 1, 4, 0)));
+#else
+  TORSHQ_EACH_WAY store(to + way * kLanes, min(splat(greatest), max(splat(least), a.ways[way])));
+#endif
+}
+
+TORSHQ_NOINLINE inline void quantize_by_dividing(const ByteQuantizer& grid, const float* values, std::uint8_t* codes) {
+  for (int at = 0; at < kBundleLanes; at += kLanes) {
+    const F32 v = clip(load(values + at), splat(grid.least_value), splat(grid.greatest_value));
+    store(codes + at, to_int(quantize(v, splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi))));
+  }
+}
+
+// Writes kBundleLanes codes.
+TORSHQ_INLINE void store_codes(std::uint8_t* codes, const ByteQuantizer& grid, const Bundle& v) {
+  if constexpr (kIsa != Isa::portable) {
+    const Bundle carrier = bundled::splat(ByteQuantizer::kRounder + grid.zero);
+    const Bundle below = mul_add(v, bundled::splat(grid.reciprocal_below), carrier);
+    const bundled::Mask agree = below == mul_add(v, bundled::splat(grid.reciprocal_above), carrier);
+    Mask all = agree.ways[0];
+    TORSHQ_EACH_WAY all = all & agree.ways[way];
+    if (!any(~all)) {
+      const bundled::I32 whole = to_bits(below) - to_bits(bundled::splat(ByteQuantizer::kRounder));
+      return store_limited(codes, whole, grid.least_code, grid.greatest_code);
+    }
+  }
+  float values[kBundleLanes];
+  store(values, v);
+  quantize_by_dividing(grid, values, codes);
+}
+}  // namespace torshq::detail::avx2
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX2
+
+#define TORSHQ_IN_AVX512
+TORSHQ_BEGIN_AVX512
+namespace torshq::detail::avx512 {
+inline constexpr int kWays = kIsa == Isa::portable ? 1 : 4;
+inline constexpr int kBundleLanes = kWays * kLanes;
+
+using SingleF32 = F32;
+using SingleI32 = I32;
+using SingleMask = Mask;
+template <class Number>
+TORSHQ_INLINE auto splat_single(Number a) {
+  return splat(a);
+}
+template <class T>
+TORSHQ_INLINE auto load_single(const T* from) {
+  return load(from);
+}
+
+#define TORSHQ_EACH_WAY \
+  TORSHQ_UNROLL         \
+  for (int way = 0; way < kWays; ++way)
+
+// The part of the vocabulary that functions.inc needs.
+namespace bundled {
+
+struct F32 {
+  SingleF32 ways[kWays];
+};
+struct I32 {
+  SingleI32 ways[kWays];
+};
+struct Mask {
+  SingleMask ways[kWays];
+};
+
+// Defines a function whose result has the expression in each way.
+#define TORSHQ_BUNDLED(Result, signature, expression) \
+  TORSHQ_INLINE Result signature {                    \
+    Result result;                                    \
+    TORSHQ_EACH_WAY result.ways[way] = expression;    \
+    return result;                                    \
+  }
+#define TORSHQ_BUNDLED_OF_ONE(Result, name, Operand) TORSHQ_BUNDLED(Result, name(const Operand& a), name(a.ways[way]))
+#define TORSHQ_BUNDLED_OF_TWO(Result, name, Operand) \
+  TORSHQ_BUNDLED(Result, name(const Operand& a, const Operand& b), name(a.ways[way], b.ways[way]))
+
+// clang-format off
+TORSHQ_BUNDLED(F32, repeated(SingleF32 a), a)
+TORSHQ_BUNDLED(F32, splat(float a), splat_single(a))
+TORSHQ_BUNDLED(I32, splat(std::int32_t a), splat_single(a))
+TORSHQ_BUNDLED(F32, zeros(), splat_single(0.0F))
+TORSHQ_BUNDLED(F32, load(const float* from), load_single(from + way * kLanes))
+TORSHQ_BUNDLED_OF_ONE(F32, operator-, F32)
+TORSHQ_BUNDLED_OF_ONE(F32, abs, F32)
+TORSHQ_BUNDLED_OF_ONE(F32, round, F32)
+TORSHQ_BUNDLED_OF_ONE(F32, to_float, I32)
+TORSHQ_BUNDLED_OF_ONE(F32, from_bits, I32)
+TORSHQ_BUNDLED_OF_ONE(F32, power_of_two, I32)
+TORSHQ_BUNDLED_OF_ONE(I32, to_int, F32)
+TORSHQ_BUNDLED_OF_ONE(I32, to_bits, F32)
+TORSHQ_BUNDLED_OF_ONE(Mask, is_nan, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, operator+, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, operator-, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, operator*, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, operator/, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, max, F32)
+TORSHQ_BUNDLED_OF_TWO(F32, with_sign_of, F32)
+TORSHQ_BUNDLED_OF_TWO(I32, operator+, I32)
+TORSHQ_BUNDLED_OF_TWO(I32, operator-, I32)
+TORSHQ_BUNDLED_OF_TWO(I32, operator&, I32)
+TORSHQ_BUNDLED_OF_TWO(I32, operator^, I32)
+TORSHQ_BUNDLED_OF_TWO(Mask, operator<, F32)
+TORSHQ_BUNDLED_OF_TWO(Mask, operator==, F32)
+TORSHQ_BUNDLED_OF_TWO(Mask, operator==, I32)
+TORSHQ_BUNDLED_OF_TWO(Mask, operator&, Mask)
+TORSHQ_BUNDLED(I32, operator<<(const I32& a, int count), a.ways[way] << count)
+TORSHQ_BUNDLED(I32, operator>>(const I32& a, int count), a.ways[way] >> count)
+TORSHQ_BUNDLED(F32, at_least(const F32& a, float lo), at_least(a.ways[way], lo))
+TORSHQ_BUNDLED(F32, at_most(const F32& a, float hi), at_most(a.ways[way], hi))
+TORSHQ_BUNDLED(F32, clip(const F32& a, SingleF32 lo, SingleF32 hi), clip(a.ways[way], lo, hi))
+TORSHQ_BUNDLED(F32, mul_add(const F32& a, const F32& b, const F32& c), mul_add(a.ways[way], b.ways[way], c.ways[way]))
+TORSHQ_BUNDLED(F32, select(const Mask& a, const F32& b, const F32& c), select(a.ways[way], b.ways[way], c.ways[way]))
+TORSHQ_BUNDLED(F32, scaled_unless(const Mask& a, const F32& b, const F32& c),
+               scaled_unless(a.ways[way], b.ways[way], c.ways[way]))
+// clang-format on
+#undef TORSHQ_BUNDLED_OF_TWO
+#undef TORSHQ_BUNDLED_OF_ONE
+#undef TORSHQ_BUNDLED
+
+TORSHQ_INLINE void store(float* to, const F32& a) { TORSHQ_EACH_WAY store(to + way * kLanes, a.ways[way]); }
+
+#define TORSHQ_SHARED_TEXT(...) __VA_ARGS__
+// The elementary functions, to the bit and within a few ulp. The CPU compiles this text over vectors
+// (cpu/isa/math.inc), and the GPU takes it as a string and compiles it over single floats (cuda/prelude.hpp). So it
+// holds no directive and nothing from std. mul_add() rounds once, and every other operator rounds by itself.
+// clang-format off
+TORSHQ_SHARED_TEXT(
+
+// The coefficients run from the constant up.
+template <unsigned kCount>
+TORSHQ_INLINE F32 polynomial(F32 x, const float (&coefficients)[kCount]) {
+  F32 sum = splat(coefficients[kCount - 1]);
+  TORSHQ_UNROLL
+  for (unsigned power = kCount - 1; power > 0; --power) sum = mul_add(sum, x, splat(coefficients[power - 1]));
+  return sum;
+}
+
+// ln 2 in two parts, the first so short that its product with an exponent is exact.
+inline constexpr float kLn2High = 0x1.62e4p-1F, kLn2Low = 0x1.7f7d1cp-20F;
+
+// e^(x + correction) = 2^exponent * (1 + the result).
+TORSHQ_INLINE F32 exp_fraction(F32 x, F32 correction, F32& exponent) {
+  constexpr float kSeries[] = {1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120, 1.0F / 720, 1.0F / 5040};
+  exponent = round((x + correction) * splat(1.44269504F));
+  const F32 rest = mul_add(exponent, splat(-kLn2High), x) + mul_add(exponent, splat(-kLn2Low), correction);
+  return mul_add(rest * rest, polynomial(rest, kSeries), rest);
+}
+
+// e^(x + correction), where the correction is small, and would be lost by adding it to x.
+TORSHQ_INLINE F32 exp_corrected(F32 x, F32 correction) {
+  const Mask vanishes = x < splat(-104.0F);  // kept from underflowing, which is very slow on some processors
+  F32 exponent = x;
+  const F32 fraction = splat(1.0F) + exp_fraction(select(vanishes, zeros(), at_most(x, 89.0F)), correction, exponent);
+  return scaled_unless(vanishes, fraction, exponent);
+}
+
+// Adding -0 changes nothing, so the compiler drops it.
+TORSHQ_INLINE F32 exp(F32 x) { return exp_corrected(x, splat(-0.0F)); }
+
+// For |x| up to 88.
+TORSHQ_INLINE F32 moderate_expm1(F32 x) {
+  F32 exponent = x;
+  const F32 fraction = exp_fraction(x, splat(-0.0F), exponent);
+  const F32 power = power_of_two(to_int(exponent));
+  return mul_add(power, fraction, power - splat(1.0F));
+}
+
+TORSHQ_INLINE F32 expm1(F32 x) {
+  const F32 moderate = moderate_expm1(at_least(at_most(x, 20.0F), -20.0F));
+  return select(splat(20.0F) < x, exp(x), select(x == zeros(), x, moderate));
+}
+
+// With x = 2^e * (1 + f) and s = f / (2 + f), log(1 + f) = 2 atanh(s).
+TORSHQ_INLINE F32 log(F32 x) {
+  constexpr float kSeries[] = {2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9};
+  const I32 root_half = to_bits(splat(0.70710678F));
+  const Mask subnormal = x < splat(0x1p-126F);
+  const I32 shifted = to_bits(select(subnormal, x * splat(0x1p23F), x)) - root_half;
+  const F32 exponent = to_float(shifted >> 23) - select(subnormal, splat(23.0F), zeros());
+  const F32 f = from_bits((shifted & splat(0x7FFFFF)) + root_half) - splat(1.0F);
+  const F32 s = f / (splat(2.0F) + f), square = s * s;
+  const F32 small = mul_add(s, square * polynomial(square, kSeries) - f, exponent * splat(kLn2Low));
+  const F32 ordinary = mul_add(exponent, splat(kLn2High), f + small);
+  const F32 special = select(x < zeros(), splat(kNanFloat), select(x == zeros(), splat(-kInfiniteFloat), x));
+  return select((zeros() < x) & (x < splat(kInfiniteFloat)), ordinary, special);
+}
+
+TORSHQ_INLINE F32 log1p(F32 x) {
+  const F32 sum = splat(1.0F) + x;
+  const F32 lost = (x - (sum - splat(1.0F))) / sum;
+  return select(sum == splat(1.0F), x, log(sum) + select(is_nan(lost), zeros(), lost));
+}
+
+TORSHQ_INLINE F32 tanh(F32 x) {
+  const F32 size = at_most(abs(x), 10.0F);
+  const F32 growth = moderate_expm1(size + size);
+  return with_sign_of(growth / (growth + splat(2.0F)), x);
+}
+
+TORSHQ_INLINE F32 sigmoid(F32 x) {
+  const F32 decay = exp(-abs(x));
+  return select(x < zeros(), decay, splat(1.0F)) / (splat(1.0F) + decay);
+}
+
+// The standard normal probability above x >= 0. The polynomial interpolates tail * e^(x^2 / 2) / t at Chebyshev nodes.
+TORSHQ_INLINE F32 normal_tail(F32 x) {
+  constexpr float kFit[] = {0.188821286F,  0.303948313F,   0.387136668F,   0.373046011F,  0.241625875F,
+                            0.0602177046F, -0.0563771836F, -0.0502180383F, 0.0124673182F, 0.0157418437F};
+  x = at_most(x, 14.5F);
+  const F32 t = splat(1.0F) / mul_add(x, splat(0.25F), splat(1.0F));
+  const F32 head = from_bits(to_bits(x) & splat(-4096));  // 12 bits, so its square is exact
+  const F32 density = exp_corrected(head * head * splat(-0.5F), (head - x) * (head + x) * splat(0.5F));
+  return polynomial(t - splat(0.5F), kFit) * t * density;
+}
+
+// Below 1, the polynomial interpolates erf(x) / x - 1 in x^2 at Chebyshev nodes.
+TORSHQ_INLINE F32 erf(F32 x) {
+  constexpr float kFit[] = {0.128379166F,   -0.37612626F,    0.112835944F,   -0.0268542115F,
+                            0.00518908724F, -0.00080168643F, 7.87587487e-05F};
+  const F32 size = abs(x);
+  const F32 central = mul_add(size, polynomial(size * size, kFit), size);
+  const F32 outer = mul_add(normal_tail(at_most(size, 5.0F) * splat(1.41421356F)), splat(-2.0F), splat(1.0F));
+  return with_sign_of(select(size < splat(1.0F), central, outer), x);
+}
+
+// Beyond this, pi / 2 in three parts is too short.
+inline constexpr float kLargestReducedAngle = 100;
+
+// sin(x + quarter_turns * pi / 2), for |x| up to kLargestReducedAngle. Each part's product with `turns` is exact.
+TORSHQ_INLINE F32 turned_sine(F32 x, int quarter_turns) {
+  constexpr float kSine[] = {-1.0F / 6, 1.0F / 120, -1.0F / 5040, 1.0F / 362880};
+  constexpr float kCosine[] = {1, -1.0F / 2, 1.0F / 24, -1.0F / 720, 1.0F / 40320, -1.0F / 3628800};
+  constexpr float kQuarterTurn[] = {0x1.922p+0F, -0x1.2aefp-18F, 0x1.68c234p-39F};
+  const F32 turns = round(x * splat(0.636619772F));
+  F32 rest = x;
+  for (const float part : kQuarterTurn) rest = mul_add(turns, splat(-part), rest);
+  const I32 quadrant = to_int(turns) + splat(quarter_turns);
+  const F32 square = rest * rest;
+  const F32 sine = select(square == zeros(), x, mul_add(rest * square, polynomial(square, kSine), rest));
+  const F32 size = select((quadrant & splat(1)) == splat(0), sine, polynomial(square, kCosine));
+  return from_bits(to_bits(size) ^ ((quadrant & splat(2)) << 30));
+}
+
+// ---- Activations: x times a gate. Bounding x keeps a closed gate at -infinity from giving NaN. ----
+
+TORSHQ_INLINE F32 gated(F32 x, F32 gate) { return at_least(x, -128.0F) * gate; }
+
+TORSHQ_INLINE F32 silu(F32 x) { return gated(x, sigmoid(x)); }
+
+TORSHQ_INLINE F32 hardswish(F32 x) { return x * (at_most(at_least(x + splat(3.0F), 0.0F), 6.0F) / splat(6.0F)); }
+
+TORSHQ_INLINE F32 gelu(F32 x) {
+  const F32 tail = normal_tail(abs(x));
+  return gated(x, select(x < zeros(), tail, splat(1.0F) - tail));
+}
+
+// (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel.
+TORSHQ_INLINE F32 gelu_tanh(F32 x) {
+  constexpr double kSlope = 1.5957691216057308;  // 2 sqrt(2 / pi)
+  constexpr float kCubic[] = {static_cast<float>(kSlope), static_cast<float>(kSlope * 0.044715)};
+  return gated(x, sigmoid(x * polynomial(x * x, kCubic)));
+}
+
+)
+// clang-format on
+#undef TORSHQ_SHARED_TEXT
+
+}  // namespace bundled
+
+using Bundle = bundled::F32;
+
+// A row in each way, from row `first` on. Rows past the end repeat the last.
+struct BundledRows {
+  TORSHQ_INLINE BundledRows(const FloatRows& all, std::int64_t first) : length(all.length) {
+    TORSHQ_EACH_WAY {
+      numbers[way] = std::min(first + way, all.count - 1);
+      data[way] = all.data + numbers[way] * all.stride;
+    }
+  }
+
+  TORSHQ_INLINE Bundle load_at(std::int64_t at, float padding) const {
+    Bundle result;
+    if (at + kLanes <= length) {
+      TORSHQ_EACH_WAY result.ways[way] = load(data[way] + at);
+    } else {
+      const int left = static_cast<int>(length - at);
+      TORSHQ_EACH_WAY result.ways[way] = padded(load_first(data[way] + at, left), left, splat(padding));
+    }
+    return result;
+  }
+  // Into the same rows of a dense matrix.
+  TORSHQ_INLINE void store_at(float* matrix, std::int64_t at, const Bundle& a) const {
+    if (at + kLanes <= length) {
+      TORSHQ_EACH_WAY store(matrix + numbers[way] * length + at, a.ways[way]);
+    } else {
+      TORSHQ_EACH_WAY store_first(matrix + numbers[way] * length + at, a.ways[way], static_cast<int>(length - at));
+    }
+  }
+
+  std::int64_t length, numbers[kWays];
+  const float* data[kWays];
+};
+
+// Whole numbers, each limited to [least, greatest] within a byte, as kBundleLanes bytes.
+TORSHQ_INLINE void store_limited(std::uint8_t* to, const bundled::I32& a, std::int32_t least, std::int32_t greatest) {
+  [[maybe_unused]] const auto lo = static_cast<char>(least), hi = static_cast<char>(greatest);
+#if defined(TORSHQ_IN_AVX512)
+  const __m512i bytes = _mm512_packus_epi16(_mm512_packs_epi32(a.ways[0].raw, a.ways[1].raw),
+                                            _mm512_packs_epi32(a.ways[2].raw, a.ways[3].raw));
+  const __m512i order = _mm512_set_epi32(15, 11, 7, 3, 14, 10, 6, 2, 13, 9, 5, 1, 12, 8, 4, 0);
+  const __m512i limited = _mm512_min_epu8(_mm512_max_epu8(bytes, _mm512_set1_epi8(lo)), _mm512_set1_epi8(hi));
+  _mm512_storeu_si512(to, _mm512_maskz_permutexvar_epi32(first_lanes(kLanes), order, limited));
+#elif defined(TORSHQ_IN_AVX2)
+  const __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(a.ways[0].raw, a.ways[1].raw),
+                                            _mm256_packs_epi32(a.ways[2].raw, a.ways[3].raw));
+  const __m256i limited = _mm256_min_epu8(_mm256_max_epu8(bytes, _mm256_set1_epi8(lo)), _mm256_set1_epi8(hi));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm256_permutevar8x32_epi32(limited, _mm256_set_epi32(7, 3, 6, 2, 5, 1, 4, 0)));
+#else
+  TORSHQ_EACH_WAY store(to + way * kLanes, min(splat(greatest), max(splat(least), a.ways[way])));
+#endif
+}
+
+TORSHQ_NOINLINE inline void quantize_by_dividing(const ByteQuantizer& grid, const float* values, std::uint8_t* codes) {
+  for (int at = 0; at < kBundleLanes; at += kLanes) {
+    const F32 v = clip(load(values + at), splat(grid.least_value), splat(grid.greatest_value));
+    store(codes + at, to_int(quantize(v, splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi))));
+  }
+}
+
+// Writes kBundleLanes codes.
+TORSHQ_INLINE void store_codes(std::uint8_t* codes, const ByteQuantizer& grid, const Bundle& v) {
+  if constexpr (kIsa != Isa::portable) {
+    const Bundle carrier = bundled::splat(ByteQuantizer::kRounder + grid.zero);
+    const Bundle below = mul_add(v, bundled::splat(grid.reciprocal_below), carrier);
+    const bundled::Mask agree = below == mul_add(v, bundled::splat(grid.reciprocal_above), carrier);
+    Mask all = agree.ways[0];
+    TORSHQ_EACH_WAY all = all & agree.ways[way];
+    if (!any(~all)) {
+      const bundled::I32 whole = to_bits(below) - to_bits(bundled::splat(ByteQuantizer::kRounder));
+      return store_limited(codes, whole, grid.least_code, grid.greatest_code);
+    }
+  }
+  float values[kBundleLanes];
+  store(values, v);
+  quantize_by_dividing(grid, values, codes);
+}
+}  // namespace torshq::detail::avx512
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX512
+#endif
+
+#undef TORSHQ_KERNEL_TEXT
+#endif  // cpu/bundle.hpp
+
+// ---- cpu/bundle.cpp -------------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(3)
+
+namespace torshq::detail {
+
+ByteQuantizer::ByteQuantizer(float step, float zero_code, float lo_code, float hi_code, float clip_lo, float clip_hi)
+    : scale(step), zero(zero_code), lo(lo_code), hi(hi_code), least_value(clip_lo), greatest_value(clip_hi) {
+  const auto is_byte = [](float code) {
+    return code >= 0 && code <= 255 && code == static_cast<float>(static_cast<int>(code));
+  };
+  const bool is_plain_grid = scale > 0x1p-100F && scale < 0x1p100F && is_byte(zero) && is_byte(lo) && is_byte(hi);
+  if (!is_plain_grid || lo > hi || !(clip_lo <= clip_hi)) return;
+  // The margin covers three roundings: the reciprocal's, this product's, and the quotient's own.
+  reciprocal_below = 1 / scale * (1 - 0x1p-22F);
+  reciprocal_above = 1 / scale * (1 + 0x1p-22F);
+  least_code = static_cast<std::int32_t>(lo);
+  greatest_code = static_cast<std::int32_t>(hi);
+  if (clip_lo == -kInfiniteFloat && clip_hi == kInfiniteFloat) return;
+  // Quantizing is monotonic, so it may come before the clip.
+  using portable::splat;
+  const portable::I32 ends =
+      to_int(quantize({{clip_lo, clip_hi, 0, 0}}, splat(scale), splat(zero), splat(lo), splat(hi)));
+  least_code = ends.raw[0];
+  greatest_code = ends.raw[1];
+}
+
+}  // namespace torshq::detail
+#endif  // cpu/bundle.cpp
+
+// ---- cpu/core_kernels.hpp -------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
+// Where each kind of kernel enters the CPU's code.
+
+namespace torshq::detail {
+
+void run_map(const Map& map, const KernelCall& call);
+void run_pooling(const Pooling& pooling, const KernelCall& call);
+void run_softmax(const Softmax& softmax, const KernelCall& call);
+void run_normalize(const Normalize& normalize, const KernelCall& call);
+void run_gather(const KernelCall& call);
+void run_scatter_add(const KernelCall& call);
+void run_paste(const Paste& paste, const KernelCall& call);
+void run_histogram(const KernelCall& call);
+void run_matmul(const Matmul& matmul, const KernelCall& call);
+void run_conv(const Conv& conv, const KernelCall& call);
+void run_attention(const Attention& attention, const KernelCall& call);
+void run_integer_attention(const IntegerAttention& attention, const KernelCall& call);
+std::size_t cpu_packed_bytes(const CodeMatrix& matrix);
+void run_pack_weights(const PackWeights& kernel, const KernelCall& call);
+void run_unpack_weights(const UnpackWeights& kernel, const KernelCall& call);
+void run_integer_layer(const IntegerLayer& layer, const KernelCall& call);
+
+// Covers [0, count) with calls of task(first, last, scratch), on as many threads as the work is worth. An item costs
+// about `item_cost` simple operations on single elements. The ranges depend on the team, so no result may depend on
+// them.
+void share_items(const Team& team, std::int64_t count, std::int64_t item_cost,
+                 FunctionRef<void(std::int64_t, std::int64_t, Scratch&)> task);
+
+}  // namespace torshq::detail
+#endif  // cpu/core_kernels.hpp
+
+// ---- cpu/core_kernels.cpp -------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(3)
+
+namespace torshq::detail {
+
+void share_items(const Team& team, std::int64_t count, std::int64_t item_cost,
+                 FunctionRef<void(std::int64_t, std::int64_t, Scratch&)> task) {
+  constexpr std::int64_t kLeastTaskCost = 1 << 16;  // a few microseconds
+  constexpr std::int64_t kTasksPerThread = 8;       // so that a thread that starts late or runs slowly holds nobody up
+  if (count <= 0) return;
+  const std::int64_t least_items = divide_up(kLeastTaskCost, std::max<std::int64_t>(item_cost, 1));
+  std::int64_t tasks =
+      team.size() == 1 ? 1 : std::clamp<std::int64_t>(count / least_items, 1, team.size() * kTasksPerThread);
+  if (tasks > team.size()) tasks -= tasks % team.size();
+  const auto start_of = [&](std::int64_t index) { return count / tasks * index + std::min(count % tasks, index); };
+  team.run(tasks, [&](std::int64_t index, Scratch& scratch) { task(start_of(index), start_of(index + 1), scratch); });
+}
+
+}  // namespace torshq::detail
+#endif  // cpu/core_kernels.cpp
+
+// ---- cpu/cpu_backend.hpp --------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_TOOLS)
+// The CPU back end.
+
+namespace torshq::detail {
+
+// Never destroyed.
+Backend& cpu_backend();
+
+}  // namespace torshq::detail
+#endif  // cpu/cpu_backend.hpp
+
+// ---- cpu/float_mode.hpp ---------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
+// The processor's floating-point mode, which a host may have changed.
+
+#if TORSHQ_X86
+#include <xmmintrin.h>
+#endif
+
+namespace torshq::detail {
+
+// The bits of the control register that choose rounding, flushing to zero and traps, and their IEEE defaults.
+#if TORSHQ_X86
+inline constexpr std::uint64_t kFloatModeBits = 0xFFC0, kIeeeFloatMode = 0x1F80;
+inline std::uint64_t read_float_mode() { return _mm_getcsr(); }
+inline void write_float_mode(std::uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
+#elif defined(__aarch64__)
+inline constexpr std::uint64_t kFloatModeBits = ~std::uint64_t{0}, kIeeeFloatMode = 0;
+inline std::uint64_t read_float_mode() {
+  std::uint64_t mode = 0;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+inline void write_float_mode(std::uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+inline constexpr std::uint64_t kFloatModeBits = ~std::uint64_t{0}, kIeeeFloatMode = FE_TONEAREST;
+inline std::uint64_t read_float_mode() { return static_cast<std::uint64_t>(std::fegetround()); }
+inline void write_float_mode(std::uint64_t mode) { std::fesetround(static_cast<int>(mode)); }
+#endif
+
+// Sets the host's floating-point mode aside. Workers never have any but the default.
+class IeeeFloatMode : Pinned {
+ public:
+  IeeeFloatMode() {
+    if (differs()) write_float_mode(kIeeeFloatMode);
+  }
+  ~IeeeFloatMode() {
+    if (differs()) write_float_mode(host_mode_);
+  }
+
+ private:
+  bool differs() const { return (host_mode_ & kFloatModeBits) != kIeeeFloatMode; }
+
+  std::uint64_t host_mode_ = read_float_mode();
+};
+
+}  // namespace torshq::detail
+#endif  // cpu/float_mode.hpp
+
+// ---- cpu/cpu_backend.cpp --------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(3)
+
+namespace torshq::detail {
+namespace {
+
+struct CpuKernelRunner {
+  const KernelCall& call;
+
+  void operator()(const Map& kernel) const { run_map(kernel, call); }
+  void operator()(const Pooling& kernel) const { run_pooling(kernel, call); }
+  void operator()(const Softmax& kernel) const { run_softmax(kernel, call); }
+  void operator()(const Normalize& kernel) const { run_normalize(kernel, call); }
+  void operator()(const Gather& /*no fields*/) const { run_gather(call); }
+  void operator()(const ScatterAdd& /*no fields*/) const { run_scatter_add(call); }
+  void operator()(const Paste& kernel) const { run_paste(kernel, call); }
+  void operator()(const Histogram& /*no fields*/) const {
+    if constexpr (!kRuntimeOnly) return run_histogram(call);
+    fail("TORSHQ_RUNTIME_ONLY leaves out histograms");
+  }
+  void operator()(const Matmul& kernel) const { run_matmul(kernel, call); }
+  void operator()(const Conv& kernel) const { run_conv(kernel, call); }
+  void operator()(const Attention& kernel) const { run_attention(kernel, call); }
+  void operator()(const IntegerAttention& kernel) const { run_integer_attention(kernel, call); }
+  void operator()(const RoundedAttention& /*kernel*/) const {
+    fail("the CPU has no attention that rounds its operands");
+  }
+  void operator()(const PackWeights& kernel) const { run_pack_weights(kernel, call); }
+  void operator()(const UnpackWeights& kernel) const { run_unpack_weights(kernel, call); }
+  void operator()(const IntegerLayer& kernel) const { run_integer_layer(kernel, call); }
+};
+
+class CpuBackend final : public Backend {
+ public:
+  void* allocate(std::size_t bytes) override { return host_allocate(bytes); }
+  void release(void* memory) noexcept override { host_release(memory); }
+
+  void upload(void* target, const void* host, std::size_t bytes) override {
+    if (bytes > 0) std::memcpy(target, host, bytes);
+  }
+  void download(void* host, const void* source, std::size_t bytes) override { upload(host, source, bytes); }
+
+  bool half_weights() const override { return true; }
+  bool fused_attention() const override { return true; }
+  bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,
+                         std::int64_t /*out*/) const override {
+    return true;
+  }
+  std::size_t packed_bytes(const CodeMatrix& matrix) const override { return cpu_packed_bytes(matrix); }
+
+  void execute(const Kernel& kernel, const KernelCall& call) override {
+    const IeeeFloatMode mode;
+    const Scratch::Frame frame(call.team.scratch());
+    std::visit(CpuKernelRunner{call}, kernel);
+  }
+};
+
+}  // namespace
+
+Backend& cpu_backend() { return process_instance<CpuBackend>(); }
+
+}  // namespace torshq::detail
+#endif  // cpu/cpu_backend.cpp
+
+// ---- cpu/direct_plan.hpp --------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
+// Steps whose operands stay in place from run to run. A small step costs less to compute than to set up, so here it is
+// set up once, as calls of the innermost loops. The bits are the same.
+
+namespace torshq::detail {
+
+class DirectPlan : Pinned {
+ public:
+  // An address is null for a slot that moves between runs. A weight's values never change.
+  DirectPlan(std::vector<Step> steps, Span<void*> addresses, Span<char> is_weight, Span<Constant> constants);
+  ~DirectPlan();
+
+  // On one thread at a time, and within an IeeeFloatMode.
+  void run(const Launch& launch);
+
+ private:
+  class Calls;
+  std::unique_ptr<Calls> calls_;
+};
+
+}  // namespace torshq::detail
+#endif  // cpu/direct_plan.hpp
 
 // ---- cpu/map/loops.hpp ----------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
@@ -7967,6 +9379,8 @@ MapLoop instruction_loop(const Instruction& instruction, DType source);
 // Two float instructions in one pass, each still rounding by itself: second(first(a, b), c), or with `swapped`,
 // second(c, first(a, b)). When the second is a select, its other choice is the settings' `lo`. Null for most pairs.
 MapLoop paired_loop(Opcode first, Opcode second, bool swapped);
+// Quantizes a long register on one grid, straight into u8 memory.
+MapLoop byte_quantizing_loop();
 // From memory to a register, and back. For a lane type, both copy.
 MapLoop load_loop(DType type);
 MapLoop store_loop(DType type);
@@ -7977,6 +9391,7 @@ RowFoldLoop row_fold_loop(Fold fold, DType type);
 MapLoop combining_loop(Fold fold, DType type);
 // Term i goes to total i % period.
 void add_to_doubles(double* totals, const float* terms, int count, int period);
+void narrow_doubles(float* out, const double* in, int count);
 
 // The parts of the above that cpu/map/scalar_loops.cpp defines. Null where there is no such loop.
 MapLoop integer_loop(const Instruction& instruction);
@@ -8010,6 +9425,7 @@ inline Instruction activation_of(const Epilogue& epilogue) {
     case Epilogue::Activation::gelu: instruction.opcode = Opcode::gelu; break;
     case Epilogue::Activation::gelu_tanh: instruction.opcode = Opcode::gelu_tanh; break;
     case Epilogue::Activation::silu: instruction.opcode = Opcode::silu; break;
+    case Epilogue::Activation::hardswish: instruction.opcode = Opcode::hardswish; break;
     case Epilogue::Activation::clip:
     case Epilogue::Activation::none: break;
   }
@@ -8409,7 +9825,7 @@ class DirectPlan::Calls {
     if (!(matmul != nullptr && matmul->exact) && !(conv != nullptr && conv->exact)) return false;
     const SlotUse &x = step.inputs[Matmul::kA], &w = step.inputs[Matmul::kB], &y = step.outputs[Epilogue::kValues];
     const SlotUse &bias = step.inputs[Epilogue::kBias], &scale = step.inputs[Epilogue::kScale];
-    if (!is_dense_f32(x) || weight(w) == nullptr || step.outputs[Epilogue::kCodes].present() ||
+    if (!is_dense_f32(x) || w.dtype != DType::f32 || weight(w) == nullptr || step.outputs[Epilogue::kCodes].present() ||
         (bias.present() && weight(bias) == nullptr) || y.layout.numel() != y.layout.shape[-1]) {
       return false;
     }
@@ -8483,6 +9899,731 @@ void DirectPlan::run(const Launch& launch) { calls_->run(launch); }
 }  // namespace torshq::detail
 #endif  // cpu/direct_plan.cpp
 
+// ---- cpu/epilogue.hpp -----------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
+// The stages that follow a float or an integer product, in exactly the bits that a Map gives.
+
+namespace torshq::detail {
+
+// An Epilogue with its operands. Absent ones are null.
+struct BoundEpilogue : Epilogue {
+  BoundEpilogue(const Epilogue& epilogue, const KernelCall& call);
+
+  // The product goes to `values` as it is.
+  bool is_identity() const {
+    return bias == nullptr && scale == nullptr && shift == nullptr && residual == nullptr && codes == nullptr &&
+           activation == Activation::none;
+  }
+
+  const float *bias, *scale, *shift, *residual;
+  float* values;
+  std::uint8_t* codes;
+  ByteQuantizer quantizer;  // with the clip, if that is the activation
+};
+
+// A block of products, which may lie in the output's own `values`.
+struct ProductTile {
+  const float* products;
+  std::int64_t stride;  // between rows of `products`, or of `sums`
+  std::int64_t rows, columns;
+  std::int64_t channel;        // of the first column
+  std::int64_t position;       // of the first element, in the outputs and the residual
+  std::int64_t output_stride;  // between rows there
+
+  // An integer layer's products are f32(sum) * (row scale * column scale). Its sums are here, or else in `products`.
+  const std::int32_t* sums = nullptr;
+  const float *column_scales = nullptr, *row_scales = nullptr;
+  std::int64_t row_step = 0;  // 0 when all rows share a scale
+};
+
+void finish_products(const BoundEpilogue& stages, const ProductTile& tile);
+
+}  // namespace torshq::detail
+#endif  // cpu/epilogue.hpp
+
+// ---- cpu/epilogue.cpp -----------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(5)
+
+#define TORSHQ_KERNEL_TEXT "cpu/epilogue.inc"
+// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
+// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
+// file, and call TORSHQ_DISPATCH(function)(arguments).
+//
+// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
+// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
+// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
+
+#define TORSHQ_IN_PORTABLE
+namespace torshq::detail::portable {
+namespace {
+
+// x / 6 for x in [0, 6], correctly rounded: one step of Newton's method is enough for this divisor.
+TORSHQ_INLINE Bundle sixth_of(const Bundle& x) {
+  const Bundle sixth = bundled::splat(1.0F / 6), rough = x * sixth;
+  return mul_add(mul_add(rough, bundled::splat(-6.0F), x), sixth, rough);
+}
+
+// Out of line, so that there is one copy of each function.
+TORSHQ_NOINLINE void activate_smoothly(Epilogue::Activation activation, float* lanes) {
+  const Bundle v = bundled::load(lanes);
+  store(lanes, activation == Epilogue::Activation::gelu   ? gelu(v)
+               : activation == Epilogue::Activation::silu ? silu(v)
+                                                          : gelu_tanh(v));
+}
+
+// Some columns of a tile, on their way down the rows. A bundle is kAcross vectors of each of kWays / kAcross rows. Only
+// a lone vector may be partly used.
+template <int kAcross>
+class ColumnStrip {
+ public:
+  static constexpr int kDown = kWays / kAcross;
+
+  TORSHQ_INLINE ColumnStrip(const ProductTile& tile, std::int64_t column)
+      : column_(column), count_(lanes_for(tile.columns - column)) {}
+
+  // kPlain leaves out the stages that most integer layers lack.
+  template <bool kPlain>
+  TORSHQ_INLINE void run(const BoundEpilogue& stages, const ProductTile& tile) const {
+    // Adding -0 and multiplying by 1 change no bits.
+    const Bundle bias = per_column(stages.bias, tile.channel, -0.0F);
+    const Bundle shared_scale = bundled::splat(tile.row_scales != nullptr && tile.row_step == 0 ? *tile.row_scales : 1);
+    const Bundle factor = shared_scale * per_column(tile.column_scales, 0, 1);
+    const ByteQuantizer quantizer = stages.quantizer;
+    for (std::int64_t first = 0; first < tile.rows; first += kDown) {
+      std::int64_t rows[kWays], from[kWays], to[kWays];
+      TORSHQ_EACH_WAY {  // rows past the end repeat the last
+        rows[way] = way < kAcross ? first : std::min(first + way / kAcross, tile.rows - 1);
+        from[way] = rows[way] * tile.stride + column_of(way);
+        to[way] = tile.position + rows[way] * tile.output_stride + column_of(way);
+      }
+      Bundle v;
+      if (kPlain || tile.sums != nullptr) {
+        TORSHQ_EACH_WAY v.ways[way] = to_float(read(tile.sums + from[way]));
+      } else {
+        TORSHQ_EACH_WAY v.ways[way] = read(tile.products + from[way]);
+      }
+      if (!kPlain && tile.row_step != 0) {
+        TORSHQ_EACH_WAY v.ways[way] = v.ways[way] * (splat(tile.row_scales[rows[way]]) * factor.ways[way]);
+      } else {
+        v = v * factor;
+      }
+      v = v + bias;
+      if constexpr (!kPlain) v = through_later_stages(stages, tile, to, v);
+      if (kPlain || stages.codes != nullptr) write_codes(stages.codes, quantizer, to, v);
+    }
+  }
+
+ private:
+  TORSHQ_INLINE std::int64_t column_of(int way) const { return column_ + way % kAcross * kLanes; }
+  TORSHQ_INLINE bool is_whole() const { return kAcross > 1 || count_ == kLanes; }
+  template <class T>
+  TORSHQ_INLINE auto read(const T* from) const {
+    return is_whole() ? load(from) : load_first(from, count_);
+  }
+
+  TORSHQ_INLINE Bundle per_column(const float* values, std::int64_t first, float otherwise) const {
+    Bundle result = bundled::splat(otherwise);
+    if (values != nullptr) TORSHQ_EACH_WAY result.ways[way] = read(values + first + column_of(way));
+    return result;
+  }
+
+  // The tile below most often comes next. Its lines lie too far apart for the processor to foresee them.
+  TORSHQ_INLINE static void prefetch_below(const float* data, const ProductTile& tile,
+                                           const std::int64_t (&to)[kWays]) {
+    TORSHQ_EACH_WAY {
+      if (way % kAcross * kLanes % 16 == 0) prefetch_far_ahead(data + to[way], 4 * tile.rows * tile.output_stride);
+    }
+  }
+
+  TORSHQ_INLINE Bundle through_later_stages(const BoundEpilogue& stages, const ProductTile& tile,
+                                            const std::int64_t (&to)[kWays], Bundle v) const {
+    if (stages.scale != nullptr || stages.shift != nullptr)
+      v = v * per_column(stages.scale, tile.channel, 1) + per_column(stages.shift, tile.channel, -0.0F);
+    if (stages.residual != nullptr) {
+      TORSHQ_EACH_WAY v.ways[way] = v.ways[way] + read(stages.residual + to[way]);
+      prefetch_below(stages.residual, tile, to);
+    }
+    if (stages.activation == Epilogue::Activation::clip) {
+      v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
+    } else if (stages.activation == Epilogue::Activation::hardswish) {
+      v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
+    } else if (stages.activation != Epilogue::Activation::none) {
+      float lanes[kBundleLanes];
+      store(lanes, v);
+      activate_smoothly(stages.activation, lanes);
+      v = bundled::load(lanes);
+    }
+    if (float* const values = stages.values; values != nullptr) {
+      TORSHQ_EACH_WAY is_whole() ? store(values + to[way], v.ways[way])
+                                 : store_first(values + to[way], v.ways[way], count_);
+      if (tile.sums != nullptr) prefetch_below(values, tile, to);
+    }
+    return v;
+  }
+
+  TORSHQ_INLINE void write_codes(std::uint8_t* codes, const ByteQuantizer& quantizer, const std::int64_t (&to)[kWays],
+                                 const Bundle& v) const {
+    if (kDown == 1 && is_whole()) return store_codes(codes + to[0], quantizer, v);
+    std::uint8_t bytes[kBundleLanes];
+    store_codes(bytes, quantizer, v);
+    TORSHQ_UNROLL
+    for (int way = 0; way < kWays; way += kAcross) {
+      if (is_whole()) {
+        std::memcpy(codes + to[way], bytes + way * kLanes, kAcross * kLanes);
+      } else {
+        store_first(codes + to[way], load(bytes + way * kLanes), count_);
+      }
+    }
+  }
+
+  std::int64_t column_;
+  int count_;
+};
+
+// Returns the first column that is left. Local copies tell the compiler that no store changes them.
+template <int kAcross, bool kPlain>
+TORSHQ_NOINLINE std::int64_t finish_strips(const BoundEpilogue& given, const ProductTile& whole, std::int64_t column) {
+  const BoundEpilogue stages = given;
+  const ProductTile tile = whole;
+  for (; column + (kAcross > 1 ? kAcross * kLanes : 1) <= tile.columns; column += kAcross * kLanes)
+    ColumnStrip<kAcross>(tile, column).template run<kPlain>(stages, tile);
+  return column;
+}
+
+template <bool kPlain>
+void finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
+  const std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
+  if (column < tile.columns) finish_strips<1, kPlain>(stages, tile, column);
+}
+
+void finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
+  if constexpr (kIsa != Isa::portable) {
+    if (tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr && stages.residual == nullptr &&
+        stages.scale == nullptr && stages.shift == nullptr && stages.activation <= Epilogue::Activation::clip) {
+      return finish_columns<true>(stages, tile);
+    }
+  }
+  finish_columns<false>(stages, tile);
+}
+
+}  // namespace
+}  // namespace torshq::detail::portable
+#undef TORSHQ_IN_PORTABLE
+
+#if TORSHQ_NEON
+#define TORSHQ_IN_NEON
+namespace torshq::detail::neon {
+namespace {
+
+// x / 6 for x in [0, 6], correctly rounded: one step of Newton's method is enough for this divisor.
+TORSHQ_INLINE Bundle sixth_of(const Bundle& x) {
+  const Bundle sixth = bundled::splat(1.0F / 6), rough = x * sixth;
+  return mul_add(mul_add(rough, bundled::splat(-6.0F), x), sixth, rough);
+}
+
+// Out of line, so that there is one copy of each function.
+TORSHQ_NOINLINE void activate_smoothly(Epilogue::Activation activation, float* lanes) {
+  const Bundle v = bundled::load(lanes);
+  store(lanes, activation == Epilogue::Activation::gelu   ? gelu(v)
+               : activation == Epilogue::Activation::silu ? silu(v)
+                                                          : gelu_tanh(v));
+}
+
+// Some columns of a tile, on their way down the rows. A bundle is kAcross vectors of each of kWays / kAcross rows. Only
+// a lone vector may be partly used.
+template <int kAcross>
+class ColumnStrip {
+ public:
+  static constexpr int kDown = kWays / kAcross;
+
+  TORSHQ_INLINE ColumnStrip(const ProductTile& tile, std::int64_t column)
+      : column_(column), count_(lanes_for(tile.columns - column)) {}
+
+  // kPlain leaves out the stages that most integer layers lack.
+  template <bool kPlain>
+  TORSHQ_INLINE void run(const BoundEpilogue& stages, const ProductTile& tile) const {
+    // Adding -0 and multiplying by 1 change no bits.
+    const Bundle bias = per_column(stages.bias, tile.channel, -0.0F);
+    const Bundle shared_scale = bundled::splat(tile.row_scales != nullptr && tile.row_step == 0 ? *tile.row_scales : 1);
+    const Bundle factor = shared_scale * per_column(tile.column_scales, 0, 1);
+    const ByteQuantizer quantizer = stages.quantizer;
+    for (std::int64_t first = 0; first < tile.rows; first += kDown) {
+      std::int64_t rows[kWays], from[kWays], to[kWays];
+      TORSHQ_EACH_WAY {  // rows past the end repeat the last
+        rows[way] = way < kAcross ? first : std::min(first + way / kAcross, tile.rows - 1);
+        from[way] = rows[way] * tile.stride + column_of(way);
+        to[way] = tile.position + rows[way] * tile.output_stride + column_of(way);
+      }
+      Bundle v;
+      if (kPlain || tile.sums != nullptr) {
+        TORSHQ_EACH_WAY v.ways[way] = to_float(read(tile.sums + from[way]));
+      } else {
+        TORSHQ_EACH_WAY v.ways[way] = read(tile.products + from[way]);
+      }
+      if (!kPlain && tile.row_step != 0) {
+        TORSHQ_EACH_WAY v.ways[way] = v.ways[way] * (splat(tile.row_scales[rows[way]]) * factor.ways[way]);
+      } else {
+        v = v * factor;
+      }
+      v = v + bias;
+      if constexpr (!kPlain) v = through_later_stages(stages, tile, to, v);
+      if (kPlain || stages.codes != nullptr) write_codes(stages.codes, quantizer, to, v);
+    }
+  }
+
+ private:
+  TORSHQ_INLINE std::int64_t column_of(int way) const { return column_ + way % kAcross * kLanes; }
+  TORSHQ_INLINE bool is_whole() const { return kAcross > 1 || count_ == kLanes; }
+  template <class T>
+  TORSHQ_INLINE auto read(const T* from) const {
+    return is_whole() ? load(from) : load_first(from, count_);
+  }
+
+  TORSHQ_INLINE Bundle per_column(const float* values, std::int64_t first, float otherwise) const {
+    Bundle result = bundled::splat(otherwise);
+    if (values != nullptr) TORSHQ_EACH_WAY result.ways[way] = read(values + first + column_of(way));
+    return result;
+  }
+
+  // The tile below most often comes next. Its lines lie too far apart for the processor to foresee them.
+  TORSHQ_INLINE static void prefetch_below(const float* data, const ProductTile& tile,
+                                           const std::int64_t (&to)[kWays]) {
+    TORSHQ_EACH_WAY {
+      if (way % kAcross * kLanes % 16 == 0) prefetch_far_ahead(data + to[way], 4 * tile.rows * tile.output_stride);
+    }
+  }
+
+  TORSHQ_INLINE Bundle through_later_stages(const BoundEpilogue& stages, const ProductTile& tile,
+                                            const std::int64_t (&to)[kWays], Bundle v) const {
+    if (stages.scale != nullptr || stages.shift != nullptr)
+      v = v * per_column(stages.scale, tile.channel, 1) + per_column(stages.shift, tile.channel, -0.0F);
+    if (stages.residual != nullptr) {
+      TORSHQ_EACH_WAY v.ways[way] = v.ways[way] + read(stages.residual + to[way]);
+      prefetch_below(stages.residual, tile, to);
+    }
+    if (stages.activation == Epilogue::Activation::clip) {
+      v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
+    } else if (stages.activation == Epilogue::Activation::hardswish) {
+      v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
+    } else if (stages.activation != Epilogue::Activation::none) {
+      float lanes[kBundleLanes];
+      store(lanes, v);
+      activate_smoothly(stages.activation, lanes);
+      v = bundled::load(lanes);
+    }
+    if (float* const values = stages.values; values != nullptr) {
+      TORSHQ_EACH_WAY is_whole() ? store(values + to[way], v.ways[way])
+                                 : store_first(values + to[way], v.ways[way], count_);
+      if (tile.sums != nullptr) prefetch_below(values, tile, to);
+    }
+    return v;
+  }
+
+  TORSHQ_INLINE void write_codes(std::uint8_t* codes, const ByteQuantizer& quantizer, const std::int64_t (&to)[kWays],
+                                 const Bundle& v) const {
+    if (kDown == 1 && is_whole()) return store_codes(codes + to[0], quantizer, v);
+    std::uint8_t bytes[kBundleLanes];
+    store_codes(bytes, quantizer, v);
+    TORSHQ_UNROLL
+    for (int way = 0; way < kWays; way += kAcross) {
+      if (is_whole()) {
+        std::memcpy(codes + to[way], bytes + way * kLanes, kAcross * kLanes);
+      } else {
+        store_first(codes + to[way], load(bytes + way * kLanes), count_);
+      }
+    }
+  }
+
+  std::int64_t column_;
+  int count_;
+};
+
+// Returns the first column that is left. Local copies tell the compiler that no store changes them.
+template <int kAcross, bool kPlain>
+TORSHQ_NOINLINE std::int64_t finish_strips(const BoundEpilogue& given, const ProductTile& whole, std::int64_t column) {
+  const BoundEpilogue stages = given;
+  const ProductTile tile = whole;
+  for (; column + (kAcross > 1 ? kAcross * kLanes : 1) <= tile.columns; column += kAcross * kLanes)
+    ColumnStrip<kAcross>(tile, column).template run<kPlain>(stages, tile);
+  return column;
+}
+
+template <bool kPlain>
+void finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
+  const std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
+  if (column < tile.columns) finish_strips<1, kPlain>(stages, tile, column);
+}
+
+void finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
+  if constexpr (kIsa != Isa::portable) {
+    if (tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr && stages.residual == nullptr &&
+        stages.scale == nullptr && stages.shift == nullptr && stages.activation <= Epilogue::Activation::clip) {
+      return finish_columns<true>(stages, tile);
+    }
+  }
+  finish_columns<false>(stages, tile);
+}
+
+}  // namespace
+}  // namespace torshq::detail::neon
+#undef TORSHQ_IN_NEON
+#endif
+
+#if TORSHQ_X86
+#define TORSHQ_IN_AVX2
+TORSHQ_BEGIN_AVX2
+namespace torshq::detail::avx2 {
+namespace {
+
+// x / 6 for x in [0, 6], correctly rounded: one step of Newton's method is enough for this divisor.
+TORSHQ_INLINE Bundle sixth_of(const Bundle& x) {
+  const Bundle sixth = bundled::splat(1.0F / 6), rough = x * sixth;
+  return mul_add(mul_add(rough, bundled::splat(-6.0F), x), sixth, rough);
+}
+
+// Out of line, so that there is one copy of each function.
+TORSHQ_NOINLINE void activate_smoothly(Epilogue::Activation activation, float* lanes) {
+  const Bundle v = bundled::load(lanes);
+  store(lanes, activation == Epilogue::Activation::gelu   ? gelu(v)
+               : activation == Epilogue::Activation::silu ? silu(v)
+                                                          : gelu_tanh(v));
+}
+
+// Some columns of a tile, on their way down the rows. A bundle is kAcross vectors of each of kWays / kAcross rows. Only
+// a lone vector may be partly used.
+template <int kAcross>
+class ColumnStrip {
+ public:
+  static constexpr int kDown = kWays / kAcross;
+
+  TORSHQ_INLINE ColumnStrip(const ProductTile& tile, std::int64_t column)
+      : column_(column), count_(lanes_for(tile.columns - column)) {}
+
+  // kPlain leaves out the stages that most integer layers lack.
+  template <bool kPlain>
+  TORSHQ_INLINE void run(const BoundEpilogue& stages, const ProductTile& tile) const {
+    // Adding -0 and multiplying by 1 change no bits.
+    const Bundle bias = per_column(stages.bias, tile.channel, -0.0F);
+    const Bundle shared_scale = bundled::splat(tile.row_scales != nullptr && tile.row_step == 0 ? *tile.row_scales : 1);
+    const Bundle factor = shared_scale * per_column(tile.column_scales, 0, 1);
+    const ByteQuantizer quantizer = stages.quantizer;
+    for (std::int64_t first = 0; first < tile.rows; first += kDown) {
+      std::int64_t rows[kWays], from[kWays], to[kWays];
+      TORSHQ_EACH_WAY {  // rows past the end repeat the last
+        rows[way] = way < kAcross ? first : std::min(first + way / kAcross, tile.rows - 1);
+        from[way] = rows[way] * tile.stride + column_of(way);
+        to[way] = tile.position + rows[way] * tile.output_stride + column_of(way);
+      }
+      Bundle v;
+      if (kPlain || tile.sums != nullptr) {
+        TORSHQ_EACH_WAY v.ways[way] = to_float(read(tile.sums + from[way]));
+      } else {
+        TORSHQ_EACH_WAY v.ways[way] = read(tile.products + from[way]);
+      }
+      if (!kPlain && tile.row_step != 0) {
+        TORSHQ_EACH_WAY v.ways[way] = v.ways[way] * (splat(tile.row_scales[rows[way]]) * factor.ways[way]);
+      } else {
+        v = v * factor;
+      }
+      v = v + bias;
+      if constexpr (!kPlain) v = through_later_stages(stages, tile, to, v);
+      if (kPlain || stages.codes != nullptr) write_codes(stages.codes, quantizer, to, v);
+    }
+  }
+
+ private:
+  TORSHQ_INLINE std::int64_t column_of(int way) const { return column_ + way % kAcross * kLanes; }
+  TORSHQ_INLINE bool is_whole() const { return kAcross > 1 || count_ == kLanes; }
+  template <class T>
+  TORSHQ_INLINE auto read(const T* from) const {
+    return is_whole() ? load(from) : load_first(from, count_);
+  }
+
+  TORSHQ_INLINE Bundle per_column(const float* values, std::int64_t first, float otherwise) const {
+    Bundle result = bundled::splat(otherwise);
+    if (values != nullptr) TORSHQ_EACH_WAY result.ways[way] = read(values + first + column_of(way));
+    return result;
+  }
+
+  // The tile below most often comes next. Its lines lie too far apart for the processor to foresee them.
+  TORSHQ_INLINE static void prefetch_below(const float* data, const ProductTile& tile,
+                                           const std::int64_t (&to)[kWays]) {
+    TORSHQ_EACH_WAY {
+      if (way % kAcross * kLanes % 16 == 0) prefetch_far_ahead(data + to[way], 4 * tile.rows * tile.output_stride);
+    }
+  }
+
+  TORSHQ_INLINE Bundle through_later_stages(const BoundEpilogue& stages, const ProductTile& tile,
+                                            const std::int64_t (&to)[kWays], Bundle v) const {
+    if (stages.scale != nullptr || stages.shift != nullptr)
+      v = v * per_column(stages.scale, tile.channel, 1) + per_column(stages.shift, tile.channel, -0.0F);
+    if (stages.residual != nullptr) {
+      TORSHQ_EACH_WAY v.ways[way] = v.ways[way] + read(stages.residual + to[way]);
+      prefetch_below(stages.residual, tile, to);
+    }
+    if (stages.activation == Epilogue::Activation::clip) {
+      v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
+    } else if (stages.activation == Epilogue::Activation::hardswish) {
+      v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
+    } else if (stages.activation != Epilogue::Activation::none) {
+      float lanes[kBundleLanes];
+      store(lanes, v);
+      activate_smoothly(stages.activation, lanes);
+      v = bundled::load(lanes);
+    }
+    if (float* const values = stages.values; values != nullptr) {
+      TORSHQ_EACH_WAY is_whole() ? store(values + to[way], v.ways[way])
+                                 : store_first(values + to[way], v.ways[way], count_);
+      if (tile.sums != nullptr) prefetch_below(values, tile, to);
+    }
+    return v;
+  }
+
+  TORSHQ_INLINE void write_codes(std::uint8_t* codes, const ByteQuantizer& quantizer, const std::int64_t (&to)[kWays],
+                                 const Bundle& v) const {
+    if (kDown == 1 && is_whole()) return store_codes(codes + to[0], quantizer, v);
+    std::uint8_t bytes[kBundleLanes];
+    store_codes(bytes, quantizer, v);
+    TORSHQ_UNROLL
+    for (int way = 0; way < kWays; way += kAcross) {
+      if (is_whole()) {
+        std::memcpy(codes + to[way], bytes + way * kLanes, kAcross * kLanes);
+      } else {
+        store_first(codes + to[way], load(bytes + way * kLanes), count_);
+      }
+    }
+  }
+
+  std::int64_t column_;
+  int count_;
+};
+
+// Returns the first column that is left. Local copies tell the compiler that no store changes them.
+template <int kAcross, bool kPlain>
+TORSHQ_NOINLINE std::int64_t finish_strips(const BoundEpilogue& given, const ProductTile& whole, std::int64_t column) {
+  const BoundEpilogue stages = given;
+  const ProductTile tile = whole;
+  for (; column + (kAcross > 1 ? kAcross * kLanes : 1) <= tile.columns; column += kAcross * kLanes)
+    ColumnStrip<kAcross>(tile, column).template run<kPlain>(stages, tile);
+  return column;
+}
+
+template <bool kPlain>
+void finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
+  const std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
+  if (column < tile.columns) finish_strips<1, kPlain>(stages, tile, column);
+}
+
+void finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
+  if constexpr (kIsa != Isa::portable) {
+    if (tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr && stages.residual == nullptr &&
+        stages.scale == nullptr && stages.shift == nullptr && stages.activation <= Epilogue::Activation::clip) {
+      return finish_columns<true>(stages, tile);
+    }
+  }
+  finish_columns<false>(stages, tile);
+}
+
+}  // namespace
+}  // namespace torshq::detail::avx2
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX2
+
+#define TORSHQ_IN_AVX512
+TORSHQ_BEGIN_AVX512
+namespace torshq::detail::avx512 {
+namespace {
+
+// x / 6 for x in [0, 6], correctly rounded: one step of Newton's method is enough for this divisor.
+TORSHQ_INLINE Bundle sixth_of(const Bundle& x) {
+  const Bundle sixth = bundled::splat(1.0F / 6), rough = x * sixth;
+  return mul_add(mul_add(rough, bundled::splat(-6.0F), x), sixth, rough);
+}
+
+// Out of line, so that there is one copy of each function.
+TORSHQ_NOINLINE void activate_smoothly(Epilogue::Activation activation, float* lanes) {
+  const Bundle v = bundled::load(lanes);
+  store(lanes, activation == Epilogue::Activation::gelu   ? gelu(v)
+               : activation == Epilogue::Activation::silu ? silu(v)
+                                                          : gelu_tanh(v));
+}
+
+// Some columns of a tile, on their way down the rows. A bundle is kAcross vectors of each of kWays / kAcross rows. Only
+// a lone vector may be partly used.
+template <int kAcross>
+class ColumnStrip {
+ public:
+  static constexpr int kDown = kWays / kAcross;
+
+  TORSHQ_INLINE ColumnStrip(const ProductTile& tile, std::int64_t column)
+      : column_(column), count_(lanes_for(tile.columns - column)) {}
+
+  // kPlain leaves out the stages that most integer layers lack.
+  template <bool kPlain>
+  TORSHQ_INLINE void run(const BoundEpilogue& stages, const ProductTile& tile) const {
+    // Adding -0 and multiplying by 1 change no bits.
+    const Bundle bias = per_column(stages.bias, tile.channel, -0.0F);
+    const Bundle shared_scale = bundled::splat(tile.row_scales != nullptr && tile.row_step == 0 ? *tile.row_scales : 1);
+    const Bundle factor = shared_scale * per_column(tile.column_scales, 0, 1);
+    const ByteQuantizer quantizer = stages.quantizer;
+    for (std::int64_t first = 0; first < tile.rows; first += kDown) {
+      std::int64_t rows[kWays], from[kWays], to[kWays];
+      TORSHQ_EACH_WAY {  // rows past the end repeat the last
+        rows[way] = way < kAcross ? first : std::min(first + way / kAcross, tile.rows - 1);
+        from[way] = rows[way] * tile.stride + column_of(way);
+        to[way] = tile.position + rows[way] * tile.output_stride + column_of(way);
+      }
+      Bundle v;
+      if (kPlain || tile.sums != nullptr) {
+        TORSHQ_EACH_WAY v.ways[way] = to_float(read(tile.sums + from[way]));
+      } else {
+        TORSHQ_EACH_WAY v.ways[way] = read(tile.products + from[way]);
+      }
+      if (!kPlain && tile.row_step != 0) {
+        TORSHQ_EACH_WAY v.ways[way] = v.ways[way] * (splat(tile.row_scales[rows[way]]) * factor.ways[way]);
+      } else {
+        v = v * factor;
+      }
+      v = v + bias;
+      if constexpr (!kPlain) v = through_later_stages(stages, tile, to, v);
+      if (kPlain || stages.codes != nullptr) write_codes(stages.codes, quantizer, to, v);
+    }
+  }
+
+ private:
+  TORSHQ_INLINE std::int64_t column_of(int way) const { return column_ + way % kAcross * kLanes; }
+  TORSHQ_INLINE bool is_whole() const { return kAcross > 1 || count_ == kLanes; }
+  template <class T>
+  TORSHQ_INLINE auto read(const T* from) const {
+    return is_whole() ? load(from) : load_first(from, count_);
+  }
+
+  TORSHQ_INLINE Bundle per_column(const float* values, std::int64_t first, float otherwise) const {
+    Bundle result = bundled::splat(otherwise);
+    if (values != nullptr) TORSHQ_EACH_WAY result.ways[way] = read(values + first + column_of(way));
+    return result;
+  }
+
+  // The tile below most often comes next. Its lines lie too far apart for the processor to foresee them.
+  TORSHQ_INLINE static void prefetch_below(const float* data, const ProductTile& tile,
+                                           const std::int64_t (&to)[kWays]) {
+    TORSHQ_EACH_WAY {
+      if (way % kAcross * kLanes % 16 == 0) prefetch_far_ahead(data + to[way], 4 * tile.rows * tile.output_stride);
+    }
+  }
+
+  TORSHQ_INLINE Bundle through_later_stages(const BoundEpilogue& stages, const ProductTile& tile,
+                                            const std::int64_t (&to)[kWays], Bundle v) const {
+    if (stages.scale != nullptr || stages.shift != nullptr)
+      v = v * per_column(stages.scale, tile.channel, 1) + per_column(stages.shift, tile.channel, -0.0F);
+    if (stages.residual != nullptr) {
+      TORSHQ_EACH_WAY v.ways[way] = v.ways[way] + read(stages.residual + to[way]);
+      prefetch_below(stages.residual, tile, to);
+    }
+    if (stages.activation == Epilogue::Activation::clip) {
+      v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
+    } else if (stages.activation == Epilogue::Activation::hardswish) {
+      v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
+    } else if (stages.activation != Epilogue::Activation::none) {
+      float lanes[kBundleLanes];
+      store(lanes, v);
+      activate_smoothly(stages.activation, lanes);
+      v = bundled::load(lanes);
+    }
+    if (float* const values = stages.values; values != nullptr) {
+      TORSHQ_EACH_WAY is_whole() ? store(values + to[way], v.ways[way])
+                                 : store_first(values + to[way], v.ways[way], count_);
+      if (tile.sums != nullptr) prefetch_below(values, tile, to);
+    }
+    return v;
+  }
+
+  TORSHQ_INLINE void write_codes(std::uint8_t* codes, const ByteQuantizer& quantizer, const std::int64_t (&to)[kWays],
+                                 const Bundle& v) const {
+    if (kDown == 1 && is_whole()) return store_codes(codes + to[0], quantizer, v);
+    std::uint8_t bytes[kBundleLanes];
+    store_codes(bytes, quantizer, v);
+    TORSHQ_UNROLL
+    for (int way = 0; way < kWays; way += kAcross) {
+      if (is_whole()) {
+        std::memcpy(codes + to[way], bytes + way * kLanes, kAcross * kLanes);
+      } else {
+        store_first(codes + to[way], load(bytes + way * kLanes), count_);
+      }
+    }
+  }
+
+  std::int64_t column_;
+  int count_;
+};
+
+// Returns the first column that is left. Local copies tell the compiler that no store changes them.
+template <int kAcross, bool kPlain>
+TORSHQ_NOINLINE std::int64_t finish_strips(const BoundEpilogue& given, const ProductTile& whole, std::int64_t column) {
+  const BoundEpilogue stages = given;
+  const ProductTile tile = whole;
+  for (; column + (kAcross > 1 ? kAcross * kLanes : 1) <= tile.columns; column += kAcross * kLanes)
+    ColumnStrip<kAcross>(tile, column).template run<kPlain>(stages, tile);
+  return column;
+}
+
+template <bool kPlain>
+void finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
+  const std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
+  if (column < tile.columns) finish_strips<1, kPlain>(stages, tile, column);
+}
+
+void finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
+  if constexpr (kIsa != Isa::portable) {
+    if (tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr && stages.residual == nullptr &&
+        stages.scale == nullptr && stages.shift == nullptr && stages.activation <= Epilogue::Activation::clip) {
+      return finish_columns<true>(stages, tile);
+    }
+  }
+  finish_columns<false>(stages, tile);
+}
+
+}  // namespace
+}  // namespace torshq::detail::avx512
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX512
+#endif
+
+#undef TORSHQ_KERNEL_TEXT
+
+namespace torshq::detail {
+namespace {
+
+ByteQuantizer quantizer_of(const Epilogue& epilogue, const KernelCall& call) {
+  if (!call.outputs[Epilogue::kCodes].present()) return {0, 0, 0, 0};
+  const bool clips = epilogue.activation == Epilogue::Activation::clip;
+  return {*call.inputs[Epilogue::kCodeScale].as<float>(),
+          *call.inputs[Epilogue::kCodeZero].as<float>(),
+          epilogue.code_lo,
+          epilogue.code_hi,
+          clips ? epilogue.clip_lo : -kInfiniteFloat,
+          clips ? epilogue.clip_hi : kInfiniteFloat};
+}
+
+}  // namespace
+
+BoundEpilogue::BoundEpilogue(const Epilogue& epilogue, const KernelCall& call)
+    : Epilogue(epilogue),
+      bias(call.inputs[kBias].as<float>()),
+      scale(call.inputs[kScale].as<float>()),
+      shift(call.inputs[kShift].as<float>()),
+      residual(call.inputs[kResidual].as<float>()),
+      values(call.outputs[kValues].as<float>()),
+      codes(call.outputs[kCodes].as<std::uint8_t>()),
+      quantizer(quantizer_of(epilogue, call)) {}
+
+void finish_products(const BoundEpilogue& stages, const ProductTile& tile) {
+  TORSHQ_DISPATCH(finish_tile)(stages, tile);
+}
+
+}  // namespace torshq::detail
+#endif  // cpu/epilogue.cpp
+
 // ---- cpu/float/attention_block.hpp ----------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
 // A block of one matrix's queries, and the stages that they pass through in f32.
@@ -8550,7 +10691,7 @@ class AttentionBlock {
 #endif  // cpu/float/attention_block.hpp
 
 // ---- cpu/float/attention.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(5)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(6)
 // Attention, a block of queries at a time: the block's scores stay in the second-level cache from the first product,
 // through the mask and the softmax, to the second. The last keys are skipped where no query of a block sees them.
 
@@ -8978,7 +11119,7 @@ class Output {
 
  private:
   const BoundEpilogue& stages_;
-  bool identity_, per_channel_;
+  bool identity_;
 };
 
 // Runs `body` with a call's output. The epilogue's own type stays out of sight, because it brings in the intrinsics.
@@ -9009,6 +11150,7 @@ struct Product {
     pack,      // `b`, a block at a time
     in_place,  // `panels`, and `b` for a last panel whose vectors would overrun it
     packed,    // `panels` alone
+    streamed,  // `panels` alone, which are not yet in cache
   };
 
   Left a;
@@ -9031,7 +11173,18 @@ void multiply(const Routines& isa, const Product& product, Rows sums, Scratch& s
               const Region& region = {});
 
 // Room for a packed [depth, columns] operand.
-Panels take_panels(const Routines& isa, Index depth, Index columns, Scratch& scratch);
+Index panels_floats(const Routines& isa, Index depth, Index columns);
+Panels panels_at(const Routines& isa, Index depth, Index columns, float* memory);
+inline Panels take_panels(const Routines& isa, Index depth, Index columns, Scratch& scratch) {
+  return panels_at(isa, depth, columns, scratch.take<float>(panels_floats(isa, depth, columns)));
+}
+
+// A form of a weight, which `fill` writes: once if the weight keeps its forms, and otherwise now, in scratch memory.
+float* weight_form(KeptForms* kept, Span<Index> key, Index floats, Scratch& scratch, FunctionRef<void(float*)> fill);
+// The first word of a key.
+enum WeightForm : Index { kMatrixPanels, kFilterPanels, kWinogradPlanes };
+inline Index address_as_word(const float* data) { return static_cast<Index>(reinterpret_cast<std::uintptr_t>(data)); }
+
 // The part of an operand that starts at row k and at `column`, the first of a panel.
 Panels panels_from(const Routines& isa, const Panels& panels, Index k, Index column);
 // A row-major matrix, read where it lies.
@@ -9085,8 +11238,18 @@ struct Correlation {
   bool depthwise = false;
   bool exact = false;
   const float* weight = nullptr;
+  KeptForms* kept = nullptr;                              // of the weight
   Index group_step = 0, input_step = 0, output_step = 0;  // within the weight
   Index target_origin = 0, target_image_step = 0;
+
+  // As weight_form(). `variant` is all that the form depends on, besides the weight's layout.
+  float* form_of_weight(const Routines& isa, WeightForm form, Index variant, Index floats, Scratch& scratch,
+                        FunctionRef<void(float*)> fill) const {
+    const Index key[] = {
+        form,       variant,    isa.width,   address_as_word(weight), groups,       inputs, outputs, y.taps, x.taps,
+        group_step, input_step, output_step, y.weight_step,           x.weight_step};
+    return weight_form(kept, {key, std::size(key)}, floats, scratch, fill);
+  }
 
   Index taps() const { return y.taps * x.taps; }
   Index positions() const { return images * y.positions * x.positions; }
@@ -9204,7 +11367,7 @@ void winograd_weight_gradient(const Routines& isa, const Correlation& correlatio
 #endif  // cpu/float/winograd.hpp
 
 // ---- cpu/float/conv.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(6)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(7)
 // f32 convolution: turns each pass into correlations (see correlation.hpp), and runs those as implicit products whose
 // rows are positions, whose depth is taps and input channels, and whose columns are output channels.
 
@@ -9231,7 +11394,7 @@ class DirectPlan {
     const bool by_columns = positions <= 256 && groups * panels >= threads;
     const Index size = std::clamp(divide_up(positions, threads == 1 ? 1 : 4 * threads), 8 * kTileRows, box_size());
     const Boxes boxes(correlation_, by_columns ? positions : size);
-    if (boxes.count() > 1) pack_all_weights(team);
+    if (boxes.count() > 1 || correlation_.kept != nullptr) pack_all_weights(team);
     Index ways = boxes.count() * groups < 2 * threads ? threads : 1;
     if (correlation_.depthwise) ways = std::max(ways, divide_up(correlation_.outputs, kDepthwiseChannels));
     const Split columns(correlation_.outputs, ways, isa_.panel);
@@ -9241,7 +11404,7 @@ class DirectPlan {
         return Share{boxes[index / per_box], index % per_box / columns.parts(), columns[index % columns.parts()]};
       };
       // A thread's next task is most often the following one.
-      const bool looks_ahead = shared_weights_ != nullptr && task + 1 < boxes.count() * per_box;
+      const bool looks_ahead = boxes.count() > 1 && task + 1 < boxes.count() * per_box;
       const Share share = share_of(task);
       compute(share, looks_ahead ? look_at(share_of(task + 1), share, scratch) : nullptr, scratch);
     });
@@ -9297,20 +11460,25 @@ class DirectPlan {
     return {correlation_.weight + group * correlation_.group_step, weight_steps_, correlation_.output_step};
   }
 
+  Panels panels_of(float* weights, Index group, Index column) const {
+    const Index outputs = correlation_.outputs;
+    return panels_from(isa_, panels_at(isa_, depth_, outputs, weights + group * panels_floats(isa_, depth_, outputs)),
+                       0, column);
+  }
+
   void pack_all_weights(const Team& team) {
     const Index outputs = correlation_.outputs, groups = correlation_.groups;
-    shared_weights_ = team.scratch().take<Panels>(groups);
-    for (Index group = 0; group < groups; ++group) {
-      shared_weights_[group] = take_panels(isa_, depth_, outputs, team.scratch());
-    }
-    const Index threads = useful_threads(team, 8 * volume(groups, depth_, outputs));
-    const Split columns(outputs, threads, isa_.panel);
-    run_tasks(team, threads, groups * columns.parts(), [&](Index task, Scratch&) {
-      const Index group = task / columns.parts();
-      const IndexRange part = columns[task % columns.parts()];
-      isa_.pack(weight_of(group).from(0, part.first), panels_from(isa_, shared_weights_[group], 0, part.first), depth_,
-                part.count);
-    });
+    const auto pack = [&](float* empty) {
+      const Index threads = useful_threads(team, 8 * volume(groups, depth_, outputs));
+      const Split columns(outputs, threads, isa_.panel);
+      run_tasks(team, threads, groups * columns.parts(), [&](Index task, Scratch&) {
+        const Index group = task / columns.parts();
+        const IndexRange part = columns[task % columns.parts()];
+        isa_.pack(weight_of(group).from(0, part.first), panels_of(empty, group, part.first), depth_, part.count);
+      });
+    };
+    shared_weights_ = correlation_.form_of_weight(isa_, kFilterPanels, channels_outer_ ? 1 : 0,
+                                                  groups * panels_floats(isa_, depth_, outputs), team.scratch(), pack);
   }
 
   // A window of one tap, with no padding under it, needs no copy.
@@ -9336,8 +11504,9 @@ class DirectPlan {
                  tap_offsets(correlation_, band, {correlation_.inputs, 1}, channels_outer_, scratch)};
     product.b = weight_of(group).from(0, columns.first);
     if (shared_weights_ != nullptr) {
-      product.panels = panels_from(isa_, shared_weights_[group], 0, columns.first);
-      product.reading = Product::Reading::packed;
+      product.panels = panels_of(shared_weights_, group, columns.first);
+      product.reading =
+          box.positions() == correlation_.positions() ? Product::Reading::streamed : Product::Reading::packed;
     }
     product.rows = box.positions();
     product.depth = depth_;
@@ -9360,7 +11529,7 @@ class DirectPlan {
   Index depth_;
   bool channels_outer_;
   const Index* weight_steps_;
-  Panels* shared_weights_ = nullptr;
+  float* shared_weights_ = nullptr;
 };
 
 void correlate(const Routines& isa, const Correlation& correlation, const Output& output, const Team& team) {
@@ -9401,6 +11570,7 @@ Correlation forward_correlation(const Conv& conv, const Operand& x, const Shape&
     axis.weight_step = weight.stride(2 + dimension);
   }
   correlation.weight = weight.as<const float>();
+  correlation.kept = weight.kept;
   correlation.group_step = correlation.outputs * weight.stride(0);
   correlation.input_step = weight.stride(1);
   correlation.output_step = weight.stride(0);
@@ -9429,6 +11599,7 @@ void input_gradient(const Routines& isa, const Conv& conv, const KernelCall& cal
   const Operand &dy = call.inputs[Conv::kFirst], &weight = call.inputs[Conv::kSecond], &dx = call.outputs[0];
   Correlation whole = between_images(dy, dx.layout->shape, conv);
   whole.weight = weight.as<const float>();
+  whole.kept = weight.kept;
   whole.y.weight_step = weight.stride(2);
   whole.x.weight_step = weight.stride(3);
   whole.group_step = whole.inputs * weight.stride(0);
@@ -9607,7 +11778,7 @@ void finish_box(const Correlation& correlation, const Box& box, IndexRange chann
 #endif  // cpu/float/correlation.cpp
 
 // ---- cpu/float/few_outputs.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(7)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(8)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -9675,14 +11846,76 @@ void correlate_few_outputs(const Routines& isa, const Correlation& correlation, 
 }  // namespace torshq::detail::f32
 #endif  // cpu/float/few_outputs.cpp
 
+// ---- cpu/walk.hpp ---------------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
+// Copies between a strided layout and its elements in row-major order.
+
+namespace torshq::detail {
+
+// An operand's elements, in the fewest axes, and in at least one.
+class Walk {
+ public:
+  Walk(void* data, const Layout& layout, DType dtype)
+      : data_(static_cast<std::byte*>(data)), size_(static_cast<std::int64_t>(dtype_size(dtype))) {
+    const std::int64_t* stride = layout.strides.end();
+    for (const std::int64_t* extent = layout.shape.end(); extent != layout.shape.begin();)
+      add_outer_axis(*--extent, *--stride);
+  }
+  explicit Walk(const Operand& operand) : Walk(operand.data, *operand.layout, operand.dtype) {}
+
+  std::byte* data() const { return data_; }
+  std::int64_t element_size() const { return size_; }
+  bool is_scalar() const { return rank_ == 1 && strides_[0] == 0; }
+  bool is_dense() const { return rank_ == 1 && strides_[0] == 1; }
+  // The number of positions after which the same elements come again; 0 if they never do.
+  std::int64_t period() const;
+  // A transposed walk is read fastest in bands of whole rows: the positions in such a band, else 0.
+  std::int64_t band() const;
+  std::int64_t row_length() const { return extents_[0]; }
+
+  // The positions [first, first + count).
+  void read(std::int64_t first, std::int64_t count, void* to) const;
+  void write(std::int64_t first, std::int64_t count, const void* from) const;
+  // The same elements where they are, if they are consecutive, and otherwise read into `buffer`.
+  const void* view(std::int64_t first, std::int64_t count, void* buffer) const;
+
+ private:
+  void add_outer_axis(std::int64_t extent, std::int64_t stride) {
+    const int last = rank_ - 1;
+    if (extent == 1) return;
+    if (extents_[last] == 1) {
+      extents_[last] = extent;
+      strides_[last] = stride;
+    } else if (stride == extents_[last] * strides_[last]) {
+      extents_[last] *= extent;
+    } else {
+      extents_[rank_] = extent;
+      strides_[rank_++] = stride;
+    }
+  }
+  struct Place;
+  Place place_of(std::int64_t position) const;
+  void copy(std::int64_t first, std::int64_t count, std::byte* dense, bool reading) const;
+
+  std::byte* data_;
+  std::int64_t size_;
+  int rank_ = 1;
+  std::int64_t extents_[Shape::kMaxRank] = {1}, strides_[Shape::kMaxRank] = {0};  // the innermost first
+};
+
+// Reads a whole walk into dense memory, on the team's threads.
+void read_all(const Team& team, const Walk& walk, std::int64_t count, void* to);
+
+}  // namespace torshq::detail
+#endif  // cpu/walk.hpp
+
 // ---- cpu/float/matmul.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(8)
-// f32 matmul. Weights change between calls, so nothing is packed ahead of time, and the route is chosen by whether
-// packing can pay for itself within the call:
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(9)
+// f32 matmul. The route is chosen by whether packing can pay for itself within the call:
 //   - one side thin, both operands contiguous along k: dot products, reading each operand once where it lies;
 //   - few rows against a row-major b: tiles on b in place, a few of its rows at a time, so that memory is streamed;
 //   - a small row-major b: tiles on b in place;
-//   - otherwise: b packed by blocks.
+//   - otherwise: b packed by blocks, or once and for all if it is a constant of the plan.
 // The route depends on shapes and strides alone. Threads take whole matrices of a batch, else columns, else rows, or
 // fixed slices of k. An exact product takes no slices, and its route changes no bit.
 
@@ -9702,13 +11935,17 @@ MatrixOperand last_two_axes(const Operand& operand) {
 
 class MatmulPlan {
  public:
-  MatmulPlan(const KernelCall& call, const Output& output, bool exact)
+  // b's columns are those from `first_column` on, of an output that is `width` wide.
+  MatmulPlan(const Operand& a, const Operand& b, const Output& output, Index first_column, Index width, bool exact,
+             const Team& team)
       : isa_(routines()),
         output_(output),
-        a_layout_(*call.inputs[Matmul::kA].layout),
-        b_layout_(*call.inputs[Matmul::kB].layout),
-        a_(last_two_axes(call.inputs[Matmul::kA])),
-        b_(last_two_axes(call.inputs[Matmul::kB])),
+        a_layout_(*a.layout),
+        b_layout_(*b.layout),
+        a_(last_two_axes(a)),
+        b_(last_two_axes(b)),
+        first_column_(first_column),
+        width_(width),
         m_(a_layout_.shape[-2]),
         k_(a_layout_.shape[-1]),
         n_(b_layout_.shape[-1]),
@@ -9716,14 +11953,18 @@ class MatmulPlan {
     fold_batch_into_rows();
     for (int axis = 0; axis < batch_axes_; ++axis) batch_ *= a_layout_.shape[axis];
     // A column-major matrix times a vector is a vector times a row-major matrix, and has the same output.
-    flipped_ = n_ == 1 && m_ > 1 && a_.row_stride == 1 && a_.column_stride != 1;
+    flipped_ = width == 1 && m_ > 1 && a_.row_stride == 1 && a_.column_stride != 1;
     if (flipped_) {
       a_ = std::exchange(b_, a_.transposed()).transposed();
       std::swap(m_, n_);
+      width_ = n_;
     }
     tiles_.exact = exact;
     use_dots_ = a_.column_stride == 1 && b_.row_stride == 1 && dots_pay();
-    if (!use_dots_) plan_tiles(call.team.scratch());
+    if (use_dots_) return;
+    plan_tiles(team.scratch());
+    if (b.kept != nullptr && batch_ == 1 && !flipped_ && tiles_.reading == Product::Reading::pack)
+      pack_once(*b.kept, team);
   }
 
   void run(const Team& team) const {
@@ -9786,6 +12027,21 @@ class MatmulPlan {
       tiles_.depth_block = m_ == 1 ? kVectorDepth : m_ < 4 ? 16 : 32;
   }
 
+  void pack_once(KeptForms& kept, const Team& team) {
+    const Index key[] = {kMatrixPanels, isa_.width, address_as_word(b_.data), k_, n_, b_.row_stride, b_.column_stride};
+    float* const memory =
+        weight_form(&kept, {key, std::size(key)}, panels_floats(isa_, k_, n_), team.scratch(), [&](float* empty) {
+          const Split columns = Split::by_size(n_, 4 * isa_.panel, isa_.panel);
+          team.run(columns.parts(), [&](Index part, Scratch& /*unused*/) {
+            const IndexRange own = columns[part];
+            isa_.pack(Right{b_.data, tiles_.b.steps, b_.column_stride}.from(0, own.first),
+                      panels_from(isa_, panels_at(isa_, k_, n_, empty), 0, own.first), k_, own.count);
+          });
+        });
+    tiles_.panels = panels_at(isa_, k_, n_, memory);
+    tiles_.reading = Product::Reading::streamed;
+  }
+
   // A small result of a long sum has too few rows and columns to share out, and a vector is best served by whole rows
   // of b. Both are cut along k, by their shape alone.
   Index depth_slices() const {
@@ -9803,23 +12059,28 @@ class MatmulPlan {
     run_tasks(team, threads, slices * columns.parts(), [&](Index task, Scratch& scratch) {
       const Index slice = task / columns.parts();
       const IndexRange depth = depths[slice], part = columns[task % columns.parts()];
-      Product product = tiles_of(a_.data + depth.first * a_.column_stride,
-                                 b_.data + depth.first * b_.row_stride + part.first * b_.column_stride, m_, part.count);
+      Product product = tiles_of(a_.data + depth.first * a_.column_stride, b_.data, depth.first, part, m_);
       product.depth = depth.count;
       multiply(isa_, product, partials.from(slice * m_, part.first), scratch);
     });
     for (Index slice = 1; slice < slices; ++slice)
       isa_.add(partials.from(slice * m_, 0).data, stride, partials, m_, n_);
-    finish(partials, {0, n_, m_, n_, 0});
+    finish(partials, whole_region(0));
   }
 
-  Product tiles_of(const float* a, const float* b, Index rows, Index columns) const {
+  Region whole_region(Index matrix) const {
+    return {matrix * m_ * width_ + first_column_, width_, m_, n_, first_column_};
+  }
+
+  // Against some columns of the matrix at `b`, from row k on.
+  Product tiles_of(const float* a, const float* b, Index k, IndexRange columns, Index rows) const {
     Product product = tiles_;
     product.a.data = a;
-    product.b.data = b;
-    product.panels = as_panels(isa_, b, b_.row_stride);
+    product.b.data = b + k * b_.row_stride + columns.first * b_.column_stride;
+    product.panels = tiles_.reading == Product::Reading::streamed ? panels_from(isa_, tiles_.panels, k, columns.first)
+                                                                  : as_panels(isa_, product.b.data, b_.row_stride);
     product.rows = rows;
-    product.columns = columns;
+    product.columns = columns.count;
     return product;
   }
 
@@ -9836,7 +12097,8 @@ class MatmulPlan {
     if (use_dots_) return {n_, ways, kLineFloats};
     const bool large = m_ > 4 * kTileRows && n_ >= 512 * ways;
     if (large) return {n_, std::min<Index>(n_ / (256 * ways), 4) * ways, isa_.panel};
-    return {n_, std::min(ways, panels), panels % ways == 0 ? isa_.panel : kLineFloats};
+    return {n_, std::min(ways, panels),
+            panels % ways == 0 || tiles_.reading == Product::Reading::streamed ? isa_.panel : kLineFloats};
   }
 
   void compute(Index matrix, IndexRange rows, IndexRange columns, Scratch& scratch) const {
@@ -9850,14 +12112,15 @@ class MatmulPlan {
       if (axis > 0) rest /= a_layout_.shape[axis];
     }
     const float* a = a_.data + offsets[flipped_ ? 1 : 0] + rows.first * a_.row_stride;
-    const float* b = b_.data + offsets[flipped_ ? 0 : 1] + columns.first * b_.column_stride;
-    const Region region = Region{matrix * m_ * n_, n_, m_, n_, 0}.part(rows, columns);
+    const float* b = b_.data + offsets[flipped_ ? 0 : 1];
+    const Region region = whole_region(matrix).part(rows, columns);
     const Rows sums = output_.sums(region, scratch);
     if (use_dots_) {
-      isa_.dots({a, b, a_.row_stride, b_.column_stride, sums, rows.count, k_, columns.count, tiles_.exact});
+      isa_.dots({a, b + columns.first * b_.column_stride, a_.row_stride, b_.column_stride, sums, rows.count, k_,
+                 columns.count, tiles_.exact});
       return finish(sums, region);
     }
-    multiply(isa_, tiles_of(a, b, rows.count, columns.count), sums, scratch, flipped_ ? nullptr : &output_, region);
+    multiply(isa_, tiles_of(a, b, 0, columns, rows.count), sums, scratch, flipped_ ? nullptr : &output_, region);
     if (flipped_) finish(sums, region);
   }
 
@@ -9865,12 +12128,41 @@ class MatmulPlan {
   const Output& output_;
   const Layout &a_layout_, &b_layout_;
   MatrixOperand a_, b_;
-  Index m_, k_, n_;
+  Index first_column_, width_, m_, k_, n_;
   int batch_axes_;
   Index batch_ = 1;
   bool flipped_ = false, use_dots_ = false;
   Product tiles_;
 };
+
+// A few columns of b at a time are widened into the cache, so memory is read at 16 bits a weight.
+void multiply_by_halves(const Matmul& matmul, const KernelCall& call, const Output& output) {
+  constexpr Index kPieceFloats = 8192;
+  const Operand &a = call.inputs[Matmul::kA], &b = call.inputs[Matmul::kB];
+  const Index m = a.extent(0), k = b.extent(0), n = b.extent(1);
+  const bool by_columns = b.stride(1) != 1;  // as it lies in memory
+  const Index unit = by_columns && m <= 3 ? kLineFloats : 4 * kLineFloats;
+  const Split pieces =
+      Split::by_size(n, round_up(std::max<Index>(kPieceFloats / std::max<Index>(k, 1), 1), unit), unit);
+  const MapLoop widen = load_loop(b.dtype);
+  run_tasks(call.team, useful_threads(call.team, volume(m + 8, k, n)), pieces.parts(),
+            [&](Index piece, Scratch& scratch) {
+              const IndexRange columns = pieces[piece];
+              const Layout given = b.layout->narrowed(1, 0, columns.count);
+              const Layout wide =
+                  by_columns ? Layout::dense({columns.count, k}).permuted({1, 0}) : Layout::dense({k, columns.count});
+              const Walk halves(b.as<std::uint16_t>() + columns.first * b.stride(1),
+                                by_columns ? given.permuted({1, 0}) : given, b.dtype);
+              float* const floats = scratch.take<float>(k * columns.count);
+              auto* const spare = scratch.take<std::uint16_t>(kPieceFloats);
+              for (Index at = 0; at < k * columns.count; at += kPieceFloats) {
+                const Index count = std::min(kPieceFloats, k * columns.count - at);
+                widen(floats + at, halves.view(at, count, spare), nullptr, nullptr, static_cast<int>(count), {});
+              }
+              const Team alone(scratch);
+              MatmulPlan(a, {floats, &wide}, output, columns.first, n, matmul.exact, alone).run(alone);
+            });
+}
 
 }  // namespace
 }  // namespace torshq::detail::f32
@@ -9878,15 +12170,18 @@ class MatmulPlan {
 namespace torshq::detail {
 
 void run_matmul(const Matmul& matmul, const KernelCall& call) {
-  f32::with_output(matmul.epilogue, call,
-                   [&](const f32::Output& output) { f32::MatmulPlan(call, output, matmul.exact).run(call.team); });
+  const Operand &a = call.inputs[Matmul::kA], &b = call.inputs[Matmul::kB];
+  f32::with_output(matmul.epilogue, call, [&](const f32::Output& output) {
+    if (b.dtype != DType::f32) return f32::multiply_by_halves(matmul, call, output);
+    f32::MatmulPlan(a, b, output, 0, b.extent(-1), matmul.exact, call.team).run(call.team);
+  });
 }
 
 }  // namespace torshq::detail
 #endif  // cpu/float/matmul.cpp
 
 // ---- cpu/float/product.cpp ------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(8)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(9)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -9941,7 +12236,8 @@ struct Sweep {
       block.lanewise = product.lanewise;
       block.exact = product.exact;
       block.ahead = product.ahead;
-      if (pack && product.ahead == nullptr && (!last || next_columns.count > 0)) {
+      if ((pack || product.reading == Product::Reading::streamed) && product.ahead == nullptr &&
+          (!last || next_columns.count > 0)) {
         if (!own) own.emplace(scratch);
         block.ahead = look_at(depths[last ? 0 : part + 1], last ? next_columns : columns, block, *own);
       }
@@ -9951,7 +12247,12 @@ struct Sweep {
 
   Lookahead* look_at(IndexRange depth, IndexRange columns, const Block& during, Lookahead& ahead) const {
     ahead.clear();
-    add_to_lookahead(product.b.from(depth.first, columns.first), depth.count, columns.count, ahead);
+    if (product.reading == Product::Reading::streamed) {
+      for (Index column = columns.first; column < columns.end(); column += isa.panel)
+        ahead.add(panels_from(isa, product.panels, depth.first, column).data, depth.count * product.panels.step);
+    } else {
+      add_to_lookahead(product.b.from(depth.first, columns.first), depth.count, columns.count, ahead);
+    }
     ahead.spread_over(tile_count(isa, product.rows, during.columns), during.depth);
     return ahead.if_any();
   }
@@ -9991,10 +12292,22 @@ void multiply(const Routines& isa, const Product& product, Rows sums, Scratch& s
   }
 }
 
-Panels take_panels(const Routines& isa, Index depth, Index columns, Scratch& scratch) {
+Panels panels_at(const Routines& isa, Index depth, Index columns, float* memory) {
   const Index step = std::min(isa.panel, round_up(columns, isa.width));
-  const Index panel_stride = depth * step + kLineFloats;  // the spare line keeps panels in different cache sets
-  return {scratch.take<float>(divide_up(columns, isa.panel) * panel_stride), step, panel_stride};
+  return {memory, step, depth * step + kLineFloats};  // the spare line keeps panels in different cache sets
+}
+
+Index panels_floats(const Routines& isa, Index depth, Index columns) {
+  return divide_up(columns, isa.panel) * panels_at(isa, depth, columns, nullptr).panel_stride;
+}
+
+float* weight_form(KeptForms* kept, Span<Index> key, Index floats, Scratch& scratch, FunctionRef<void(float*)> fill) {
+  const auto fill_floats = [&](void* memory) { fill(static_cast<float*>(memory)); };
+  if (kept != nullptr)
+    return static_cast<float*>(kept->find(key, static_cast<std::size_t>(floats) * sizeof(float), fill_floats));
+  float* const memory = scratch.take<float>(floats);
+  fill(memory);
+  return memory;
 }
 
 Panels panels_from(const Routines& isa, const Panels& panels, Index k, Index column) {
@@ -10025,2258 +12338,9 @@ const Index* progression(Index count, Index stride, Scratch& scratch) {
 }  // namespace torshq::detail::f32
 #endif  // cpu/float/product.cpp
 
-// ---- cpu/epilogue.hpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
-// The stages that follow a float or an integer product, in exactly the bits that a Map gives. See epilogue.inc.
-
-namespace torshq::detail {
-
-// An Epilogue with its operands. Absent ones are null.
-struct BoundEpilogue : Epilogue {
-  BoundEpilogue(const Epilogue& epilogue, const KernelCall& call)
-      : Epilogue(epilogue),
-        bias(call.inputs[kBias].as<float>()),
-        scale(call.inputs[kScale].as<float>()),
-        shift(call.inputs[kShift].as<float>()),
-        residual(call.inputs[kResidual].as<float>()),
-        values(call.outputs[kValues].as<float>()),
-        codes(call.outputs[kCodes].as<std::uint8_t>()),
-        code_scale(codes != nullptr ? *call.inputs[kCodeScale].as<float>() : 1),
-        code_zero(codes != nullptr ? *call.inputs[kCodeZero].as<float>() : 0) {}
-
-  // The product goes to `values` as it is.
-  bool is_identity() const {
-    return bias == nullptr && scale == nullptr && shift == nullptr && residual == nullptr && codes == nullptr &&
-           activation == Activation::none;
-  }
-
-  const float *bias, *scale, *shift, *residual;
-  float* values;
-  std::uint8_t* codes;
-  float code_scale, code_zero;
-};
-
-// A block of products, which may lie in the output's own `values`.
-struct ProductTile {
-  const float* products;
-  std::int64_t stride;  // between rows of `products`
-  std::int64_t rows, columns;
-  std::int64_t channel;        // of the first column
-  std::int64_t position;       // of the first element, in the outputs and the residual
-  std::int64_t output_stride;  // between rows there
-};
-
-}  // namespace torshq::detail
-
-#define TORSHQ_KERNEL_TEXT "cpu/epilogue.inc"
-// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
-// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
-// file, and call TORSHQ_DISPATCH(function)(arguments).
-//
-// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
-// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
-// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
-
-#define TORSHQ_IN_PORTABLE
-namespace torshq::detail::portable {
-// Out of line, to keep the kernels that inline finish() small.
-TORSHQ_NOINLINE inline void activate_smoothly(Epilogue::Activation activation, float* lanes) {
-  const F32 v = load(lanes);
-  store(lanes, activation == Epilogue::Activation::gelu   ? gelu(v)
-               : activation == Epilogue::Activation::silu ? silu(v)
-                                                          : gelu_tanh(v));
-}
-
-// Runs every stage on the first `count` lanes of a product and stores the results. `channel` and `position` are those
-// of the first lane. Pass a local copy of the epilogue, which the compiler knows that the stores cannot change.
-TORSHQ_INLINE void finish(const BoundEpilogue& stages, F32 v, std::int64_t channel, std::int64_t position,
-                          int count = kLanes) {
-  if (stages.bias != nullptr) v = v + load_up_to(stages.bias + channel, count);
-  if (stages.scale != nullptr) v = v * load_up_to(stages.scale + channel, count);
-  if (stages.shift != nullptr) v = v + load_up_to(stages.shift + channel, count);
-  if (stages.residual != nullptr) v = v + load_up_to(stages.residual + position, count);
-  if (stages.activation == Epilogue::Activation::clip) {
-    v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
-  } else if (stages.activation != Epilogue::Activation::none) {
-    float lanes[kLanes];
-    store(lanes, v);
-    activate_smoothly(stages.activation, lanes);
-    v = load(lanes);
-  }
-  if (stages.values != nullptr) store_up_to(stages.values + position, v, count);
-  if (stages.codes != nullptr) {
-    const I32 codes = to_int(
-        quantize(v, splat(stages.code_scale), splat(stages.code_zero), splat(stages.code_lo), splat(stages.code_hi)));
-    store_up_to(stages.codes + position, codes, count);
-  }
-}
-
-TORSHQ_NOINLINE inline void finish_tile(const BoundEpilogue& epilogue, const ProductTile& tile) {
-  const BoundEpilogue stages = epilogue;
-  const std::int64_t columns = tile.columns, channel = tile.channel;
-  for (std::int64_t row = 0; row < tile.rows; ++row) {
-    const float* products = tile.products + row * tile.stride;
-    const std::int64_t position = tile.position + row * tile.output_stride;
-    std::int64_t at = 0;
-    for (; at + kLanes <= columns; at += kLanes) finish(stages, load(products + at), channel + at, position + at);
-    const int left = static_cast<int>(columns - at);
-    if (left > 0) finish(stages, load_first(products + at, left), channel + at, position + at, left);
-  }
-}
-}  // namespace torshq::detail::portable
-#undef TORSHQ_IN_PORTABLE
-
-#if TORSHQ_NEON
-#define TORSHQ_IN_NEON
-namespace torshq::detail::neon {
-// Out of line, to keep the kernels that inline finish() small.
-TORSHQ_NOINLINE inline void activate_smoothly(Epilogue::Activation activation, float* lanes) {
-  const F32 v = load(lanes);
-  store(lanes, activation == Epilogue::Activation::gelu   ? gelu(v)
-               : activation == Epilogue::Activation::silu ? silu(v)
-                                                          : gelu_tanh(v));
-}
-
-// Runs every stage on the first `count` lanes of a product and stores the results. `channel` and `position` are those
-// of the first lane. Pass a local copy of the epilogue, which the compiler knows that the stores cannot change.
-TORSHQ_INLINE void finish(const BoundEpilogue& stages, F32 v, std::int64_t channel, std::int64_t position,
-                          int count = kLanes) {
-  if (stages.bias != nullptr) v = v + load_up_to(stages.bias + channel, count);
-  if (stages.scale != nullptr) v = v * load_up_to(stages.scale + channel, count);
-  if (stages.shift != nullptr) v = v + load_up_to(stages.shift + channel, count);
-  if (stages.residual != nullptr) v = v + load_up_to(stages.residual + position, count);
-  if (stages.activation == Epilogue::Activation::clip) {
-    v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
-  } else if (stages.activation != Epilogue::Activation::none) {
-    float lanes[kLanes];
-    store(lanes, v);
-    activate_smoothly(stages.activation, lanes);
-    v = load(lanes);
-  }
-  if (stages.values != nullptr) store_up_to(stages.values + position, v, count);
-  if (stages.codes != nullptr) {
-    const I32 codes = to_int(
-        quantize(v, splat(stages.code_scale), splat(stages.code_zero), splat(stages.code_lo), splat(stages.code_hi)));
-    store_up_to(stages.codes + position, codes, count);
-  }
-}
-
-TORSHQ_NOINLINE inline void finish_tile(const BoundEpilogue& epilogue, const ProductTile& tile) {
-  const BoundEpilogue stages = epilogue;
-  const std::int64_t columns = tile.columns, channel = tile.channel;
-  for (std::int64_t row = 0; row < tile.rows; ++row) {
-    const float* products = tile.products + row * tile.stride;
-    const std::int64_t position = tile.position + row * tile.output_stride;
-    std::int64_t at = 0;
-    for (; at + kLanes <= columns; at += kLanes) finish(stages, load(products + at), channel + at, position + at);
-    const int left = static_cast<int>(columns - at);
-    if (left > 0) finish(stages, load_first(products + at, left), channel + at, position + at, left);
-  }
-}
-}  // namespace torshq::detail::neon
-#undef TORSHQ_IN_NEON
-#endif
-
-#if TORSHQ_X86
-#define TORSHQ_IN_AVX2
-TORSHQ_BEGIN_AVX2
-namespace torshq::detail::avx2 {
-// Out of line, to keep the kernels that inline finish() small.
-TORSHQ_NOINLINE inline void activate_smoothly(Epilogue::Activation activation, float* lanes) {
-  const F32 v = load(lanes);
-  store(lanes, activation == Epilogue::Activation::gelu   ? gelu(v)
-               : activation == Epilogue::Activation::silu ? silu(v)
-                                                          : gelu_tanh(v));
-}
-
-// Runs every stage on the first `count` lanes of a product and stores the results. `channel` and `position` are those
-// of the first lane. Pass a local copy of the epilogue, which the compiler knows that the stores cannot change.
-TORSHQ_INLINE void finish(const BoundEpilogue& stages, F32 v, std::int64_t channel, std::int64_t position,
-                          int count = kLanes) {
-  if (stages.bias != nullptr) v = v + load_up_to(stages.bias + channel, count);
-  if (stages.scale != nullptr) v = v * load_up_to(stages.scale + channel, count);
-  if (stages.shift != nullptr) v = v + load_up_to(stages.shift + channel, count);
-  if (stages.residual != nullptr) v = v + load_up_to(stages.residual + position, count);
-  if (stages.activation == Epilogue::Activation::clip) {
-    v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
-  } else if (stages.activation != Epilogue::Activation::none) {
-    float lanes[kLanes];
-    store(lanes, v);
-    activate_smoothly(stages.activation, lanes);
-    v = load(lanes);
-  }
-  if (stages.values != nullptr) store_up_to(stages.values + position, v, count);
-  if (stages.codes != nullptr) {
-    const I32 codes = to_int(
-        quantize(v, splat(stages.code_scale), splat(stages.code_zero), splat(stages.code_lo), splat(stages.code_hi)));
-    store_up_to(stages.codes + position, codes, count);
-  }
-}
-
-TORSHQ_NOINLINE inline void finish_tile(const BoundEpilogue& epilogue, const ProductTile& tile) {
-  const BoundEpilogue stages = epilogue;
-  const std::int64_t columns = tile.columns, channel = tile.channel;
-  for (std::int64_t row = 0; row < tile.rows; ++row) {
-    const float* products = tile.products + row * tile.stride;
-    const std::int64_t position = tile.position + row * tile.output_stride;
-    std::int64_t at = 0;
-    for (; at + kLanes <= columns; at += kLanes) finish(stages, load(products + at), channel + at, position + at);
-    const int left = static_cast<int>(columns - at);
-    if (left > 0) finish(stages, load_first(products + at, left), channel + at, position + at, left);
-  }
-}
-}  // namespace torshq::detail::avx2
-TORSHQ_END_TARGET
-#undef TORSHQ_IN_AVX2
-
-#define TORSHQ_IN_AVX512
-TORSHQ_BEGIN_AVX512
-namespace torshq::detail::avx512 {
-// Out of line, to keep the kernels that inline finish() small.
-TORSHQ_NOINLINE inline void activate_smoothly(Epilogue::Activation activation, float* lanes) {
-  const F32 v = load(lanes);
-  store(lanes, activation == Epilogue::Activation::gelu   ? gelu(v)
-               : activation == Epilogue::Activation::silu ? silu(v)
-                                                          : gelu_tanh(v));
-}
-
-// Runs every stage on the first `count` lanes of a product and stores the results. `channel` and `position` are those
-// of the first lane. Pass a local copy of the epilogue, which the compiler knows that the stores cannot change.
-TORSHQ_INLINE void finish(const BoundEpilogue& stages, F32 v, std::int64_t channel, std::int64_t position,
-                          int count = kLanes) {
-  if (stages.bias != nullptr) v = v + load_up_to(stages.bias + channel, count);
-  if (stages.scale != nullptr) v = v * load_up_to(stages.scale + channel, count);
-  if (stages.shift != nullptr) v = v + load_up_to(stages.shift + channel, count);
-  if (stages.residual != nullptr) v = v + load_up_to(stages.residual + position, count);
-  if (stages.activation == Epilogue::Activation::clip) {
-    v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
-  } else if (stages.activation != Epilogue::Activation::none) {
-    float lanes[kLanes];
-    store(lanes, v);
-    activate_smoothly(stages.activation, lanes);
-    v = load(lanes);
-  }
-  if (stages.values != nullptr) store_up_to(stages.values + position, v, count);
-  if (stages.codes != nullptr) {
-    const I32 codes = to_int(
-        quantize(v, splat(stages.code_scale), splat(stages.code_zero), splat(stages.code_lo), splat(stages.code_hi)));
-    store_up_to(stages.codes + position, codes, count);
-  }
-}
-
-TORSHQ_NOINLINE inline void finish_tile(const BoundEpilogue& epilogue, const ProductTile& tile) {
-  const BoundEpilogue stages = epilogue;
-  const std::int64_t columns = tile.columns, channel = tile.channel;
-  for (std::int64_t row = 0; row < tile.rows; ++row) {
-    const float* products = tile.products + row * tile.stride;
-    const std::int64_t position = tile.position + row * tile.output_stride;
-    std::int64_t at = 0;
-    for (; at + kLanes <= columns; at += kLanes) finish(stages, load(products + at), channel + at, position + at);
-    const int left = static_cast<int>(columns - at);
-    if (left > 0) finish(stages, load_first(products + at, left), channel + at, position + at, left);
-  }
-}
-}  // namespace torshq::detail::avx512
-TORSHQ_END_TARGET
-#undef TORSHQ_IN_AVX512
-#endif
-
-#undef TORSHQ_KERNEL_TEXT
-#endif  // cpu/epilogue.hpp
-
 // ---- cpu/float/routines.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(10)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(11)
 
-#define TORSHQ_KERNEL_TEXT "cpu/float/tiles.inc"
-// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
-// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
-// file, and call TORSHQ_DISPATCH(function)(arguments).
-//
-// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
-// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
-// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
-
-#define TORSHQ_IN_PORTABLE
-namespace torshq::detail::portable {
-// The multiply-add loops. 6 rows by 4 vectors fill 32 registers, and 6 by 2 fill 16.
-constexpr int kPanelVectors = kRegisters >= 32 ? 4 : 2;
-constexpr int kPanelColumns = kPanelVectors * kLanes;
-
-TORSHQ_INLINE float* panel_column(const f32::Panels& panels, f32::Index column) {
-  const auto at = static_cast<std::uint64_t>(column);
-  return panels.data + static_cast<f32::Index>(at / kPanelColumns) * panels.panel_stride + at % kPanelColumns;
-}
-
-TORSHQ_INLINE int lanes_within(f32::Index count) { return static_cast<int>(std::min<f32::Index>(count, kLanes)); }
-
-// A tile whose last vector is not full goes through memory, which keeps the tiles' own code small.
-TORSHQ_NOINLINE inline void store_edge_tile(f32::Rows tile, f32::Rows to, f32::Index rows, f32::Index columns,
-                                            bool accumulate) {
-  for (f32::Index row = 0; row < rows; ++row) {
-    for (f32::Index column = 0; column < columns; column += kLanes) {
-      float* const target = to.data + row * to.stride + column;
-      const int count = lanes_within(columns - column);
-      const F32 sum = load(tile.from(row, column).data);
-      store_first(target, accumulate ? sum + load_first(target, count) : sum, count);
-    }
-  }
-}
-
-// The same on the way in. The tile is whole vectors wide.
-TORSHQ_NOINLINE inline void load_edge_tile(f32::Rows tile, f32::Rows from, f32::Index rows, f32::Index columns) {
-  for (f32::Index row = 0; row < rows; ++row) {
-    for (f32::Index column = 0; column < tile.stride; column += kLanes) {
-      store(tile.from(row, column).data,
-            column < columns ? load_up_to(from.from(row, column).data, columns - column) : zeros());
-    }
-  }
-}
-
-// A deep tile has time to fetch the lines that it will store to.
-TORSHQ_INLINE void prefetch_tile(f32::Rows tile, int rows, int columns) {
-  auto line = reinterpret_cast<std::uintptr_t>(tile.data);
-  for (int row = 0; row < rows; ++row, line += static_cast<std::uintptr_t>(tile.stride) * sizeof(float)) {
-    TORSHQ_UNROLL
-    for (int at = 0; at < columns; at += f32::kLineFloats)
-      f32::prefetch(line + static_cast<unsigned>(at) * sizeof(float));
-  }
-}
-
-// Only the portable set has tiles that are not fused.
-constexpr bool kAlwaysFused = kIsa != Isa::portable;
-
-// Where a tile's sums lie in memory: in the result, or in `edge` if its last vector is not full.
-template <int kRows, int kColumns>
-struct TilePlace {
-  TORSHQ_INLINE TilePlace(const f32::Block& block, f32::Index row, f32::Index column, float* edge)
-      : rows(std::min<f32::Index>(kRows, block.rows - row)),
-        columns(std::min<f32::Index>(kColumns, block.columns - column)),
-        target(block.c.from(row, column)),
-        own(is_whole() ? target : f32::Rows{edge, kColumns}) {
-    lines[0] = own.data;
-    TORSHQ_UNROLL
-    for (int i = 1; i < kRows; ++i) lines[i] = lines[i - 1] + (i < rows ? own.stride : 0);
-  }
-  TORSHQ_INLINE bool is_whole() const { return columns == kColumns; }
-  TORSHQ_INLINE float* vector(int at) const { return lines[at * kLanes / kColumns] + at * kLanes % kColumns; }
-
-  f32::Index rows, columns;
-  f32::Rows target, own;
-  float* lines[kRows];
-};
-
-template <int kRows, int kVectors, bool kLanewise, bool kFused>
-TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a)[kRows], f32::Index row,
-                                 f32::Index column) {
-  alignas(64) float edge[kRows * kVectors * kLanes];
-  F32 sums[kRows * kVectors];
-  TORSHQ_UNROLL
-  for (int at = 0; at < kRows * kVectors; ++at) sums[at] = splat(0.0F);
-  if (kFused && block.exact && block.accumulate) {
-    const TilePlace<kRows, kVectors * kLanes> place(block, row, column, edge);
-    if (!place.is_whole()) load_edge_tile(place.own, place.target, place.rows, place.columns);
-    TORSHQ_UNROLL
-    for (int at = 0; at < kRows * kVectors; ++at) sums[at] = load(place.vector(at));
-  }
-
-  const float* b = panel_column(block.b, column);
-  const f32::Index b_step = block.b.step;
-  for (const f32::Index *step = block.a.steps, *end = step + block.depth; step != end;) {
-    const f32::Index* pause = end;
-    if (block.ahead != nullptr) {
-      block.ahead->advance();
-      pause = step + std::min<f32::Index>(end - step, f32::Lookahead::kSteps);
-    }
-    do {
-      const f32::Index offset = kLanewise ? *step + column : *step;
-      F32 right[kVectors];
-      TORSHQ_UNROLL
-      for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
-      TORSHQ_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const F32 left = kLanewise ? load(a[i] + offset) : splat(a[i][offset]);
-        TORSHQ_UNROLL
-        for (int j = 0; j < kVectors; ++j) {
-          F32& sum = sums[i * kVectors + j];
-          sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
-        }
-      }
-      b += b_step;
-    } while (++step != pause);
-  }
-
-  const TilePlace<kRows, kVectors * kLanes> place(block, row, column, edge);
-  if (kFused && block.exact) {
-    TORSHQ_UNROLL
-    for (F32& sum : sums) sum = sum + zeros();  // a sum that underflowed to -0 would show whether zeros followed
-  } else if (place.is_whole() && block.accumulate) {
-    TORSHQ_UNROLL
-    for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
-  }
-  TORSHQ_UNROLL
-  for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
-  if (!place.is_whole())
-    store_edge_tile(place.own, place.target, place.rows, place.columns, block.accumulate && !block.exact);
-}
-
-// Rows past the block's end repeat its last, and store the same values over it.
-template <int kRows, int kVectors, bool kLanewise = false, bool kFused = kAlwaysFused>
-TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::IndexRange rows, f32::IndexRange columns) {
-  for (f32::Index row = rows.first; row < rows.end(); row += kRows) {
-    const float* a[kRows];
-    TORSHQ_UNROLL
-    for (int i = 0; i < kRows; ++i) a[i] = block.a.data + block.a.rows[std::min(row + i, block.rows - 1)];
-    for (f32::Index column = columns.first; column < columns.end(); column += kVectors * kLanes) {
-      if (block.depth >= 64) prefetch_tile(block.c.from(row, column), kRows, kVectors * kLanes);
-      multiply_tile<kRows, kVectors, kLanewise, kFused>(block, a, row, column);
-    }
-  }
-}
-
-// The columns are whole panels of kVectors, or one narrower panel.
-template <int kVectors>
-void multiply_panels(const f32::Block& block, f32::IndexRange columns) {
-  if constexpr (kVectors > 1) {
-    if (columns.count <= (kVectors - 1) * kLanes) return multiply_panels<kVectors - 1>(block, columns);
-  }
-  // A tile of one or two rows waits on its own sums, so the last 7 or 8 rows go as two tiles of 4.
-  const f32::Index odd = block.rows % f32::kTileRows;
-  const f32::Index rest = odd == 5 ? 0 : odd > 2 || odd == 0 || block.rows == odd ? odd : odd + f32::kTileRows;
-  if (block.rows > rest) multiply_tiles<f32::kTileRows, kVectors>(block, {0, block.rows - rest}, columns);
-  if (rest > 1) {
-    multiply_tiles<4, kVectors>(block, {block.rows - rest, rest}, columns);
-  } else if (rest == 1) {
-    multiply_tiles<1, kVectors>(block, {0, rest}, columns);
-  }
-}
-
-// A tile's arithmetic for one short row, which stays in registers while whole panels stream past.
-inline void multiply_vector(const f32::Block block, f32::Index columns) {
-  F32 left[f32::kVectorDepth];
-  TORSHQ_UNROLL
-  for (int k = 0; k < f32::kVectorDepth; ++k) left[k] = splat(block.a.data[block.a.rows[0] + block.a.steps[k]]);
-  for (f32::Index column = 0; column < columns; column += kLanes) {
-    const float* const b = panel_column(block.b, column);
-    float* const c = block.c.data + column;
-    F32 sum = block.accumulate && block.exact ? load(c) : zeros();
-    TORSHQ_UNROLL
-    for (int k = 0; k < f32::kVectorDepth; ++k) sum = loose_mul_add(left[k], load(b + k * block.b.step), sum);
-    store(c, block.exact ? sum + zeros() : block.accumulate ? sum + load(c) : sum);
-  }
-}
-
-inline void multiply_block(const f32::Block& block) {
-#if defined(TORSHQ_IN_PORTABLE)
-  // Fusing in software takes so long that larger tiles would gain nothing.
-  if (block.exact) {
-    const auto tiles =
-        block.lanewise ? multiply_tiles<2, 1, true, true> : multiply_tiles<1, kPanelVectors, false, true>;
-    const f32::Index whole = block.lanewise ? block.columns : block.columns - block.columns % kPanelColumns;
-    tiles(block, {0, block.rows}, {0, whole});
-    return multiply_tiles<1, 1, false, true>(block, {0, block.rows}, {whole, block.columns - whole});
-  }
-#endif
-  if (block.lanewise) return multiply_tiles<f32::kTileRows, 1, true>(block, {0, block.rows}, {0, block.columns});
-  const f32::Index whole = block.columns - block.columns % kPanelColumns;
-  if (block.rows == 1 && block.depth == f32::kVectorDepth) {
-    multiply_vector(block, whole);
-  } else if (whole > 0) {
-    multiply_panels<kPanelVectors>(block, {0, whole});
-  }
-  if (whole < block.columns) multiply_panels<kPanelVectors>(block, {whole, block.columns - whole});
-}
-
-// Dot products of a few rows of `thin` with each row of `wide`, which is read from memory once.
-struct DotOperands {
-  const float *thin, *wide;
-  f32::Index thin_stride, wide_stride;
-  f32::Index thin_count, wide_count;
-  f32::Index thin_step, wide_step;  // in the result
-};
-constexpr f32::Index kDotDepth = 256 * kLanes;  // longer chains of additions would lose precision
-constexpr int kDotColumns = 4;
-constexpr int kDotRows = kRegisters >= 32 ? 4 : 3;
-
-template <int kRows, bool kWhole>
-TORSHQ_INLINE void add_dot_terms(F32 (&sums)[kRows * kDotColumns], const float* const (&thin)[kRows],
-                                 const float* const (&wide)[kDotColumns], f32::Index k, int count) {
-  F32 left[kRows];
-  TORSHQ_UNROLL
-  for (int i = 0; i < kRows; ++i) left[i] = kWhole ? load(thin[i] + k) : load_first(thin[i] + k, count);
-  TORSHQ_UNROLL
-  for (int j = 0; j < kDotColumns; ++j) {
-    const F32 right = kWhole ? load(wide[j] + k) : load_first(wide[j] + k, count);
-    TORSHQ_UNROLL
-    for (int i = 0; i < kRows; ++i)
-      sums[i * kDotColumns + j] = loose_mul_add(left[i], right, sums[i * kDotColumns + j]);
-  }
-}
-
-template <int kRows>
-TORSHQ_INLINE void dot_tile(const DotOperands& operands, const float* const (&wide)[kDotColumns], f32::Index row,
-                            f32::IndexRange depth, float* result, f32::Index columns) {
-  const float* thin[kRows];
-  F32 sums[kRows * kDotColumns];
-  TORSHQ_UNROLL
-  for (int i = 0; i < kRows; ++i) thin[i] = operands.thin + (row + i) * operands.thin_stride;
-  TORSHQ_UNROLL
-  for (int at = 0; at < kRows * kDotColumns; ++at) sums[at] = splat(0.0F);
-  f32::Index k = depth.first;
-  for (; k + kLanes <= depth.end(); k += kLanes) add_dot_terms<kRows, true>(sums, thin, wide, k, kLanes);
-  if (k < depth.end()) add_dot_terms<kRows, false>(sums, thin, wide, k, static_cast<int>(depth.end() - k));
-  float totals[kRows * kDotColumns];
-  TORSHQ_UNROLL
-  for (int at = 0; at < kRows * kDotColumns; ++at) totals[at] = sum_lanes(sums[at]);
-  for (f32::Index j = 0; j < columns; ++j) {
-    TORSHQ_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      float& target = result[(row + i) * operands.thin_step + j * operands.wide_step];
-      target = depth.first > 0 ? target + totals[i * kDotColumns + j] : totals[i * kDotColumns + j];
-    }
-  }
-}
-
-// Exact dot products of a few rows. Each lane is the chain of one column, so squares of b are transposed on the way.
-TORSHQ_NOINLINE inline void multiply_chains(const f32::Dots dots) {
-  constexpr int kSquares = kLanes < 16 ? 2 : 1, kColumns = kSquares * kLanes;  // one chain would wait on itself
-  const f32::Index whole = dots.depth - dots.depth % kLanes;
-  for (f32::Index first = 0; first < dots.columns; first += kColumns) {
-    const float* b[kColumns];
-    for (int at = 0; at < kColumns; ++at) b[at] = dots.b + std::min(first + at, dots.columns - 1) * dots.b_stride;
-    for (f32::Index row = 0; row < dots.rows; ++row) {
-      const float* const a = dots.a + row * dots.a_stride;
-      F32 sums[kSquares];
-      for (F32& sum : sums) sum = zeros();
-      for (f32::Index k = 0; k < whole; k += kLanes) {
-        TORSHQ_UNROLL
-        for (int part = 0; part < kSquares; ++part) {
-          F32 square[kLanes];
-          TORSHQ_UNROLL
-          for (int at = 0; at < kLanes; ++at) square[at] = load(b[part * kLanes + at] + k);
-          transpose(square);
-          TORSHQ_UNROLL
-          for (int at = 0; at < kLanes; ++at) sums[part] = mul_add(splat(a[k + at]), square[at], sums[part]);
-        }
-      }
-      TORSHQ_UNROLL
-      for (int part = 0; part < kSquares; ++part) {
-        for (f32::Index k = whole; k < dots.depth; ++k) {
-          float terms[kLanes];
-          for (int at = 0; at < kLanes; ++at) terms[at] = b[part * kLanes + at][k];
-          sums[part] = mul_add(splat(a[k]), load(terms), sums[part]);
-        }
-        const f32::Index column = first + part * kLanes;
-        if (column < dots.columns)
-          store_up_to(dots.c.from(row, column).data, sums[part] + zeros(), dots.columns - column);
-      }
-    }
-  }
-}
-
-inline void multiply_dots(const f32::Dots& dots) {
-  if (dots.exact) return multiply_chains(dots);
-  const DotOperands operands =
-      dots.rows <= dots.columns
-          ? DotOperands{dots.a, dots.b, dots.a_stride, dots.b_stride, dots.rows, dots.columns, dots.c.stride, 1}
-          : DotOperands{dots.b, dots.a, dots.b_stride, dots.a_stride, dots.columns, dots.rows, 1, dots.c.stride};
-  for (f32::Index column = 0; column < operands.wide_count; column += kDotColumns) {
-    const f32::Index columns = std::min<f32::Index>(kDotColumns, operands.wide_count - column);
-    const float* wide[kDotColumns];
-    TORSHQ_UNROLL
-    for (int j = 0; j < kDotColumns; ++j) {
-      wide[j] = operands.wide + (column + std::min<f32::Index>(j, columns - 1)) * operands.wide_stride;
-    }
-    float* const result = dots.c.data + column * operands.wide_step;
-    for (f32::Index k = 0; k < dots.depth; k += kDotDepth) {
-      const f32::IndexRange depth{k, std::min(kDotDepth, dots.depth - k)};
-      f32::Index row = 0;
-      for (; row + kDotRows <= operands.thin_count; row += kDotRows) {
-        dot_tile<kDotRows>(operands, wide, row, depth, result, columns);
-      }
-      for (; row < operands.thin_count; ++row) dot_tile<1>(operands, wide, row, depth, result, columns);
-    }
-  }
-}
-}  // namespace torshq::detail::portable
-#undef TORSHQ_IN_PORTABLE
-
-#if TORSHQ_NEON
-#define TORSHQ_IN_NEON
-namespace torshq::detail::neon {
-// The multiply-add loops. 6 rows by 4 vectors fill 32 registers, and 6 by 2 fill 16.
-constexpr int kPanelVectors = kRegisters >= 32 ? 4 : 2;
-constexpr int kPanelColumns = kPanelVectors * kLanes;
-
-TORSHQ_INLINE float* panel_column(const f32::Panels& panels, f32::Index column) {
-  const auto at = static_cast<std::uint64_t>(column);
-  return panels.data + static_cast<f32::Index>(at / kPanelColumns) * panels.panel_stride + at % kPanelColumns;
-}
-
-TORSHQ_INLINE int lanes_within(f32::Index count) { return static_cast<int>(std::min<f32::Index>(count, kLanes)); }
-
-// A tile whose last vector is not full goes through memory, which keeps the tiles' own code small.
-TORSHQ_NOINLINE inline void store_edge_tile(f32::Rows tile, f32::Rows to, f32::Index rows, f32::Index columns,
-                                            bool accumulate) {
-  for (f32::Index row = 0; row < rows; ++row) {
-    for (f32::Index column = 0; column < columns; column += kLanes) {
-      float* const target = to.data + row * to.stride + column;
-      const int count = lanes_within(columns - column);
-      const F32 sum = load(tile.from(row, column).data);
-      store_first(target, accumulate ? sum + load_first(target, count) : sum, count);
-    }
-  }
-}
-
-// The same on the way in. The tile is whole vectors wide.
-TORSHQ_NOINLINE inline void load_edge_tile(f32::Rows tile, f32::Rows from, f32::Index rows, f32::Index columns) {
-  for (f32::Index row = 0; row < rows; ++row) {
-    for (f32::Index column = 0; column < tile.stride; column += kLanes) {
-      store(tile.from(row, column).data,
-            column < columns ? load_up_to(from.from(row, column).data, columns - column) : zeros());
-    }
-  }
-}
-
-// A deep tile has time to fetch the lines that it will store to.
-TORSHQ_INLINE void prefetch_tile(f32::Rows tile, int rows, int columns) {
-  auto line = reinterpret_cast<std::uintptr_t>(tile.data);
-  for (int row = 0; row < rows; ++row, line += static_cast<std::uintptr_t>(tile.stride) * sizeof(float)) {
-    TORSHQ_UNROLL
-    for (int at = 0; at < columns; at += f32::kLineFloats)
-      f32::prefetch(line + static_cast<unsigned>(at) * sizeof(float));
-  }
-}
-
-// Only the portable set has tiles that are not fused.
-constexpr bool kAlwaysFused = kIsa != Isa::portable;
-
-// Where a tile's sums lie in memory: in the result, or in `edge` if its last vector is not full.
-template <int kRows, int kColumns>
-struct TilePlace {
-  TORSHQ_INLINE TilePlace(const f32::Block& block, f32::Index row, f32::Index column, float* edge)
-      : rows(std::min<f32::Index>(kRows, block.rows - row)),
-        columns(std::min<f32::Index>(kColumns, block.columns - column)),
-        target(block.c.from(row, column)),
-        own(is_whole() ? target : f32::Rows{edge, kColumns}) {
-    lines[0] = own.data;
-    TORSHQ_UNROLL
-    for (int i = 1; i < kRows; ++i) lines[i] = lines[i - 1] + (i < rows ? own.stride : 0);
-  }
-  TORSHQ_INLINE bool is_whole() const { return columns == kColumns; }
-  TORSHQ_INLINE float* vector(int at) const { return lines[at * kLanes / kColumns] + at * kLanes % kColumns; }
-
-  f32::Index rows, columns;
-  f32::Rows target, own;
-  float* lines[kRows];
-};
-
-template <int kRows, int kVectors, bool kLanewise, bool kFused>
-TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a)[kRows], f32::Index row,
-                                 f32::Index column) {
-  alignas(64) float edge[kRows * kVectors * kLanes];
-  F32 sums[kRows * kVectors];
-  TORSHQ_UNROLL
-  for (int at = 0; at < kRows * kVectors; ++at) sums[at] = splat(0.0F);
-  if (kFused && block.exact && block.accumulate) {
-    const TilePlace<kRows, kVectors * kLanes> place(block, row, column, edge);
-    if (!place.is_whole()) load_edge_tile(place.own, place.target, place.rows, place.columns);
-    TORSHQ_UNROLL
-    for (int at = 0; at < kRows * kVectors; ++at) sums[at] = load(place.vector(at));
-  }
-
-  const float* b = panel_column(block.b, column);
-  const f32::Index b_step = block.b.step;
-  for (const f32::Index *step = block.a.steps, *end = step + block.depth; step != end;) {
-    const f32::Index* pause = end;
-    if (block.ahead != nullptr) {
-      block.ahead->advance();
-      pause = step + std::min<f32::Index>(end - step, f32::Lookahead::kSteps);
-    }
-    do {
-      const f32::Index offset = kLanewise ? *step + column : *step;
-      F32 right[kVectors];
-      TORSHQ_UNROLL
-      for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
-      TORSHQ_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const F32 left = kLanewise ? load(a[i] + offset) : splat(a[i][offset]);
-        TORSHQ_UNROLL
-        for (int j = 0; j < kVectors; ++j) {
-          F32& sum = sums[i * kVectors + j];
-          sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
-        }
-      }
-      b += b_step;
-    } while (++step != pause);
-  }
-
-  const TilePlace<kRows, kVectors * kLanes> place(block, row, column, edge);
-  if (kFused && block.exact) {
-    TORSHQ_UNROLL
-    for (F32& sum : sums) sum = sum + zeros();  // a sum that underflowed to -0 would show whether zeros followed
-  } else if (place.is_whole() && block.accumulate) {
-    TORSHQ_UNROLL
-    for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
-  }
-  TORSHQ_UNROLL
-  for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
-  if (!place.is_whole())
-    store_edge_tile(place.own, place.target, place.rows, place.columns, block.accumulate && !block.exact);
-}
-
-// Rows past the block's end repeat its last, and store the same values over it.
-template <int kRows, int kVectors, bool kLanewise = false, bool kFused = kAlwaysFused>
-TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::IndexRange rows, f32::IndexRange columns) {
-  for (f32::Index row = rows.first; row < rows.end(); row += kRows) {
-    const float* a[kRows];
-    TORSHQ_UNROLL
-    for (int i = 0; i < kRows; ++i) a[i] = block.a.data + block.a.rows[std::min(row + i, block.rows - 1)];
-    for (f32::Index column = columns.first; column < columns.end(); column += kVectors * kLanes) {
-      if (block.depth >= 64) prefetch_tile(block.c.from(row, column), kRows, kVectors * kLanes);
-      multiply_tile<kRows, kVectors, kLanewise, kFused>(block, a, row, column);
-    }
-  }
-}
-
-// The columns are whole panels of kVectors, or one narrower panel.
-template <int kVectors>
-void multiply_panels(const f32::Block& block, f32::IndexRange columns) {
-  if constexpr (kVectors > 1) {
-    if (columns.count <= (kVectors - 1) * kLanes) return multiply_panels<kVectors - 1>(block, columns);
-  }
-  // A tile of one or two rows waits on its own sums, so the last 7 or 8 rows go as two tiles of 4.
-  const f32::Index odd = block.rows % f32::kTileRows;
-  const f32::Index rest = odd == 5 ? 0 : odd > 2 || odd == 0 || block.rows == odd ? odd : odd + f32::kTileRows;
-  if (block.rows > rest) multiply_tiles<f32::kTileRows, kVectors>(block, {0, block.rows - rest}, columns);
-  if (rest > 1) {
-    multiply_tiles<4, kVectors>(block, {block.rows - rest, rest}, columns);
-  } else if (rest == 1) {
-    multiply_tiles<1, kVectors>(block, {0, rest}, columns);
-  }
-}
-
-// A tile's arithmetic for one short row, which stays in registers while whole panels stream past.
-inline void multiply_vector(const f32::Block block, f32::Index columns) {
-  F32 left[f32::kVectorDepth];
-  TORSHQ_UNROLL
-  for (int k = 0; k < f32::kVectorDepth; ++k) left[k] = splat(block.a.data[block.a.rows[0] + block.a.steps[k]]);
-  for (f32::Index column = 0; column < columns; column += kLanes) {
-    const float* const b = panel_column(block.b, column);
-    float* const c = block.c.data + column;
-    F32 sum = block.accumulate && block.exact ? load(c) : zeros();
-    TORSHQ_UNROLL
-    for (int k = 0; k < f32::kVectorDepth; ++k) sum = loose_mul_add(left[k], load(b + k * block.b.step), sum);
-    store(c, block.exact ? sum + zeros() : block.accumulate ? sum + load(c) : sum);
-  }
-}
-
-inline void multiply_block(const f32::Block& block) {
-#if defined(TORSHQ_IN_PORTABLE)
-  // Fusing in software takes so long that larger tiles would gain nothing.
-  if (block.exact) {
-    const auto tiles =
-        block.lanewise ? multiply_tiles<2, 1, true, true> : multiply_tiles<1, kPanelVectors, false, true>;
-    const f32::Index whole = block.lanewise ? block.columns : block.columns - block.columns % kPanelColumns;
-    tiles(block, {0, block.rows}, {0, whole});
-    return multiply_tiles<1, 1, false, true>(block, {0, block.rows}, {whole, block.columns - whole});
-  }
-#endif
-  if (block.lanewise) return multiply_tiles<f32::kTileRows, 1, true>(block, {0, block.rows}, {0, block.columns});
-  const f32::Index whole = block.columns - block.columns % kPanelColumns;
-  if (block.rows == 1 && block.depth == f32::kVectorDepth) {
-    multiply_vector(block, whole);
-  } else if (whole > 0) {
-    multiply_panels<kPanelVectors>(block, {0, whole});
-  }
-  if (whole < block.columns) multiply_panels<kPanelVectors>(block, {whole, block.columns - whole});
-}
-
-// Dot products of a few rows of `thin` with each row of `wide`, which is read from memory once.
-struct DotOperands {
-  const float *thin, *wide;
-  f32::Index thin_stride, wide_stride;
-  f32::Index thin_count, wide_count;
-  f32::Index thin_step, wide_step;  // in the result
-};
-constexpr f32::Index kDotDepth = 256 * kLanes;  // longer chains of additions would lose precision
-constexpr int kDotColumns = 4;
-constexpr int kDotRows = kRegisters >= 32 ? 4 : 3;
-
-template <int kRows, bool kWhole>
-TORSHQ_INLINE void add_dot_terms(F32 (&sums)[kRows * kDotColumns], const float* const (&thin)[kRows],
-                                 const float* const (&wide)[kDotColumns], f32::Index k, int count) {
-  F32 left[kRows];
-  TORSHQ_UNROLL
-  for (int i = 0; i < kRows; ++i) left[i] = kWhole ? load(thin[i] + k) : load_first(thin[i] + k, count);
-  TORSHQ_UNROLL
-  for (int j = 0; j < kDotColumns; ++j) {
-    const F32 right = kWhole ? load(wide[j] + k) : load_first(wide[j] + k, count);
-    TORSHQ_UNROLL
-    for (int i = 0; i < kRows; ++i)
-      sums[i * kDotColumns + j] = loose_mul_add(left[i], right, sums[i * kDotColumns + j]);
-  }
-}
-
-template <int kRows>
-TORSHQ_INLINE void dot_tile(const DotOperands& operands, const float* const (&wide)[kDotColumns], f32::Index row,
-                            f32::IndexRange depth, float* result, f32::Index columns) {
-  const float* thin[kRows];
-  F32 sums[kRows * kDotColumns];
-  TORSHQ_UNROLL
-  for (int i = 0; i < kRows; ++i) thin[i] = operands.thin + (row + i) * operands.thin_stride;
-  TORSHQ_UNROLL
-  for (int at = 0; at < kRows * kDotColumns; ++at) sums[at] = splat(0.0F);
-  f32::Index k = depth.first;
-  for (; k + kLanes <= depth.end(); k += kLanes) add_dot_terms<kRows, true>(sums, thin, wide, k, kLanes);
-  if (k < depth.end()) add_dot_terms<kRows, false>(sums, thin, wide, k, static_cast<int>(depth.end() - k));
-  float totals[kRows * kDotColumns];
-  TORSHQ_UNROLL
-  for (int at = 0; at < kRows * kDotColumns; ++at) totals[at] = sum_lanes(sums[at]);
-  for (f32::Index j = 0; j < columns; ++j) {
-    TORSHQ_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      float& target = result[(row + i) * operands.thin_step + j * operands.wide_step];
-      target = depth.first > 0 ? target + totals[i * kDotColumns + j] : totals[i * kDotColumns + j];
-    }
-  }
-}
-
-// Exact dot products of a few rows. Each lane is the chain of one column, so squares of b are transposed on the way.
-TORSHQ_NOINLINE inline void multiply_chains(const f32::Dots dots) {
-  constexpr int kSquares = kLanes < 16 ? 2 : 1, kColumns = kSquares * kLanes;  // one chain would wait on itself
-  const f32::Index whole = dots.depth - dots.depth % kLanes;
-  for (f32::Index first = 0; first < dots.columns; first += kColumns) {
-    const float* b[kColumns];
-    for (int at = 0; at < kColumns; ++at) b[at] = dots.b + std::min(first + at, dots.columns - 1) * dots.b_stride;
-    for (f32::Index row = 0; row < dots.rows; ++row) {
-      const float* const a = dots.a + row * dots.a_stride;
-      F32 sums[kSquares];
-      for (F32& sum : sums) sum = zeros();
-      for (f32::Index k = 0; k < whole; k += kLanes) {
-        TORSHQ_UNROLL
-        for (int part = 0; part < kSquares; ++part) {
-          F32 square[kLanes];
-          TORSHQ_UNROLL
-          for (int at = 0; at < kLanes; ++at) square[at] = load(b[part * kLanes + at] + k);
-          transpose(square);
-          TORSHQ_UNROLL
-          for (int at = 0; at < kLanes; ++at) sums[part] = mul_add(splat(a[k + at]), square[at], sums[part]);
-        }
-      }
-      TORSHQ_UNROLL
-      for (int part = 0; part < kSquares; ++part) {
-        for (f32::Index k = whole; k < dots.depth; ++k) {
-          float terms[kLanes];
-          for (int at = 0; at < kLanes; ++at) terms[at] = b[part * kLanes + at][k];
-          sums[part] = mul_add(splat(a[k]), load(terms), sums[part]);
-        }
-        const f32::Index column = first + part * kLanes;
-        if (column < dots.columns)
-          store_up_to(dots.c.from(row, column).data, sums[part] + zeros(), dots.columns - column);
-      }
-    }
-  }
-}
-
-inline void multiply_dots(const f32::Dots& dots) {
-  if (dots.exact) return multiply_chains(dots);
-  const DotOperands operands =
-      dots.rows <= dots.columns
-          ? DotOperands{dots.a, dots.b, dots.a_stride, dots.b_stride, dots.rows, dots.columns, dots.c.stride, 1}
-          : DotOperands{dots.b, dots.a, dots.b_stride, dots.a_stride, dots.columns, dots.rows, 1, dots.c.stride};
-  for (f32::Index column = 0; column < operands.wide_count; column += kDotColumns) {
-    const f32::Index columns = std::min<f32::Index>(kDotColumns, operands.wide_count - column);
-    const float* wide[kDotColumns];
-    TORSHQ_UNROLL
-    for (int j = 0; j < kDotColumns; ++j) {
-      wide[j] = operands.wide + (column + std::min<f32::Index>(j, columns - 1)) * operands.wide_stride;
-    }
-    float* const result = dots.c.data + column * operands.wide_step;
-    for (f32::Index k = 0; k < dots.depth; k += kDotDepth) {
-      const f32::IndexRange depth{k, std::min(kDotDepth, dots.depth - k)};
-      f32::Index row = 0;
-      for (; row + kDotRows <= operands.thin_count; row += kDotRows) {
-        dot_tile<kDotRows>(operands, wide, row, depth, result, columns);
-      }
-      for (; row < operands.thin_count; ++row) dot_tile<1>(operands, wide, row, depth, result, columns);
-    }
-  }
-}
-}  // namespace torshq::detail::neon
-#undef TORSHQ_IN_NEON
-#endif
-
-#if TORSHQ_X86
-#define TORSHQ_IN_AVX2
-TORSHQ_BEGIN_AVX2
-namespace torshq::detail::avx2 {
-// The multiply-add loops. 6 rows by 4 vectors fill 32 registers, and 6 by 2 fill 16.
-constexpr int kPanelVectors = kRegisters >= 32 ? 4 : 2;
-constexpr int kPanelColumns = kPanelVectors * kLanes;
-
-TORSHQ_INLINE float* panel_column(const f32::Panels& panels, f32::Index column) {
-  const auto at = static_cast<std::uint64_t>(column);
-  return panels.data + static_cast<f32::Index>(at / kPanelColumns) * panels.panel_stride + at % kPanelColumns;
-}
-
-TORSHQ_INLINE int lanes_within(f32::Index count) { return static_cast<int>(std::min<f32::Index>(count, kLanes)); }
-
-// A tile whose last vector is not full goes through memory, which keeps the tiles' own code small.
-TORSHQ_NOINLINE inline void store_edge_tile(f32::Rows tile, f32::Rows to, f32::Index rows, f32::Index columns,
-                                            bool accumulate) {
-  for (f32::Index row = 0; row < rows; ++row) {
-    for (f32::Index column = 0; column < columns; column += kLanes) {
-      float* const target = to.data + row * to.stride + column;
-      const int count = lanes_within(columns - column);
-      const F32 sum = load(tile.from(row, column).data);
-      store_first(target, accumulate ? sum + load_first(target, count) : sum, count);
-    }
-  }
-}
-
-// The same on the way in. The tile is whole vectors wide.
-TORSHQ_NOINLINE inline void load_edge_tile(f32::Rows tile, f32::Rows from, f32::Index rows, f32::Index columns) {
-  for (f32::Index row = 0; row < rows; ++row) {
-    for (f32::Index column = 0; column < tile.stride; column += kLanes) {
-      store(tile.from(row, column).data,
-            column < columns ? load_up_to(from.from(row, column).data, columns - column) : zeros());
-    }
-  }
-}
-
-// A deep tile has time to fetch the lines that it will store to.
-TORSHQ_INLINE void prefetch_tile(f32::Rows tile, int rows, int columns) {
-  auto line = reinterpret_cast<std::uintptr_t>(tile.data);
-  for (int row = 0; row < rows; ++row, line += static_cast<std::uintptr_t>(tile.stride) * sizeof(float)) {
-    TORSHQ_UNROLL
-    for (int at = 0; at < columns; at += f32::kLineFloats)
-      f32::prefetch(line + static_cast<unsigned>(at) * sizeof(float));
-  }
-}
-
-// Only the portable set has tiles that are not fused.
-constexpr bool kAlwaysFused = kIsa != Isa::portable;
-
-// Where a tile's sums lie in memory: in the result, or in `edge` if its last vector is not full.
-template <int kRows, int kColumns>
-struct TilePlace {
-  TORSHQ_INLINE TilePlace(const f32::Block& block, f32::Index row, f32::Index column, float* edge)
-      : rows(std::min<f32::Index>(kRows, block.rows - row)),
-        columns(std::min<f32::Index>(kColumns, block.columns - column)),
-        target(block.c.from(row, column)),
-        own(is_whole() ? target : f32::Rows{edge, kColumns}) {
-    lines[0] = own.data;
-    TORSHQ_UNROLL
-    for (int i = 1; i < kRows; ++i) lines[i] = lines[i - 1] + (i < rows ? own.stride : 0);
-  }
-  TORSHQ_INLINE bool is_whole() const { return columns == kColumns; }
-  TORSHQ_INLINE float* vector(int at) const { return lines[at * kLanes / kColumns] + at * kLanes % kColumns; }
-
-  f32::Index rows, columns;
-  f32::Rows target, own;
-  float* lines[kRows];
-};
-
-template <int kRows, int kVectors, bool kLanewise, bool kFused>
-TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a)[kRows], f32::Index row,
-                                 f32::Index column) {
-  alignas(64) float edge[kRows * kVectors * kLanes];
-  F32 sums[kRows * kVectors];
-  TORSHQ_UNROLL
-  for (int at = 0; at < kRows * kVectors; ++at) sums[at] = splat(0.0F);
-  if (kFused && block.exact && block.accumulate) {
-    const TilePlace<kRows, kVectors * kLanes> place(block, row, column, edge);
-    if (!place.is_whole()) load_edge_tile(place.own, place.target, place.rows, place.columns);
-    TORSHQ_UNROLL
-    for (int at = 0; at < kRows * kVectors; ++at) sums[at] = load(place.vector(at));
-  }
-
-  const float* b = panel_column(block.b, column);
-  const f32::Index b_step = block.b.step;
-  for (const f32::Index *step = block.a.steps, *end = step + block.depth; step != end;) {
-    const f32::Index* pause = end;
-    if (block.ahead != nullptr) {
-      block.ahead->advance();
-      pause = step + std::min<f32::Index>(end - step, f32::Lookahead::kSteps);
-    }
-    do {
-      const f32::Index offset = kLanewise ? *step + column : *step;
-      F32 right[kVectors];
-      TORSHQ_UNROLL
-      for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
-      TORSHQ_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const F32 left = kLanewise ? load(a[i] + offset) : splat(a[i][offset]);
-        TORSHQ_UNROLL
-        for (int j = 0; j < kVectors; ++j) {
-          F32& sum = sums[i * kVectors + j];
-          sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
-        }
-      }
-      b += b_step;
-    } while (++step != pause);
-  }
-
-  const TilePlace<kRows, kVectors * kLanes> place(block, row, column, edge);
-  if (kFused && block.exact) {
-    TORSHQ_UNROLL
-    for (F32& sum : sums) sum = sum + zeros();  // a sum that underflowed to -0 would show whether zeros followed
-  } else if (place.is_whole() && block.accumulate) {
-    TORSHQ_UNROLL
-    for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
-  }
-  TORSHQ_UNROLL
-  for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
-  if (!place.is_whole())
-    store_edge_tile(place.own, place.target, place.rows, place.columns, block.accumulate && !block.exact);
-}
-
-// Rows past the block's end repeat its last, and store the same values over it.
-template <int kRows, int kVectors, bool kLanewise = false, bool kFused = kAlwaysFused>
-TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::IndexRange rows, f32::IndexRange columns) {
-  for (f32::Index row = rows.first; row < rows.end(); row += kRows) {
-    const float* a[kRows];
-    TORSHQ_UNROLL
-    for (int i = 0; i < kRows; ++i) a[i] = block.a.data + block.a.rows[std::min(row + i, block.rows - 1)];
-    for (f32::Index column = columns.first; column < columns.end(); column += kVectors * kLanes) {
-      if (block.depth >= 64) prefetch_tile(block.c.from(row, column), kRows, kVectors * kLanes);
-      multiply_tile<kRows, kVectors, kLanewise, kFused>(block, a, row, column);
-    }
-  }
-}
-
-// The columns are whole panels of kVectors, or one narrower panel.
-template <int kVectors>
-void multiply_panels(const f32::Block& block, f32::IndexRange columns) {
-  if constexpr (kVectors > 1) {
-    if (columns.count <= (kVectors - 1) * kLanes) return multiply_panels<kVectors - 1>(block, columns);
-  }
-  // A tile of one or two rows waits on its own sums, so the last 7 or 8 rows go as two tiles of 4.
-  const f32::Index odd = block.rows % f32::kTileRows;
-  const f32::Index rest = odd == 5 ? 0 : odd > 2 || odd == 0 || block.rows == odd ? odd : odd + f32::kTileRows;
-  if (block.rows > rest) multiply_tiles<f32::kTileRows, kVectors>(block, {0, block.rows - rest}, columns);
-  if (rest > 1) {
-    multiply_tiles<4, kVectors>(block, {block.rows - rest, rest}, columns);
-  } else if (rest == 1) {
-    multiply_tiles<1, kVectors>(block, {0, rest}, columns);
-  }
-}
-
-// A tile's arithmetic for one short row, which stays in registers while whole panels stream past.
-inline void multiply_vector(const f32::Block block, f32::Index columns) {
-  F32 left[f32::kVectorDepth];
-  TORSHQ_UNROLL
-  for (int k = 0; k < f32::kVectorDepth; ++k) left[k] = splat(block.a.data[block.a.rows[0] + block.a.steps[k]]);
-  for (f32::Index column = 0; column < columns; column += kLanes) {
-    const float* const b = panel_column(block.b, column);
-    float* const c = block.c.data + column;
-    F32 sum = block.accumulate && block.exact ? load(c) : zeros();
-    TORSHQ_UNROLL
-    for (int k = 0; k < f32::kVectorDepth; ++k) sum = loose_mul_add(left[k], load(b + k * block.b.step), sum);
-    store(c, block.exact ? sum + zeros() : block.accumulate ? sum + load(c) : sum);
-  }
-}
-
-inline void multiply_block(const f32::Block& block) {
-#if defined(TORSHQ_IN_PORTABLE)
-  // Fusing in software takes so long that larger tiles would gain nothing.
-  if (block.exact) {
-    const auto tiles =
-        block.lanewise ? multiply_tiles<2, 1, true, true> : multiply_tiles<1, kPanelVectors, false, true>;
-    const f32::Index whole = block.lanewise ? block.columns : block.columns - block.columns % kPanelColumns;
-    tiles(block, {0, block.rows}, {0, whole});
-    return multiply_tiles<1, 1, false, true>(block, {0, block.rows}, {whole, block.columns - whole});
-  }
-#endif
-  if (block.lanewise) return multiply_tiles<f32::kTileRows, 1, true>(block, {0, block.rows}, {0, block.columns});
-  const f32::Index whole = block.columns - block.columns % kPanelColumns;
-  if (block.rows == 1 && block.depth == f32::kVectorDepth) {
-    multiply_vector(block, whole);
-  } else if (whole > 0) {
-    multiply_panels<kPanelVectors>(block, {0, whole});
-  }
-  if (whole < block.columns) multiply_panels<kPanelVectors>(block, {whole, block.columns - whole});
-}
-
-// Dot products of a few rows of `thin` with each row of `wide`, which is read from memory once.
-struct DotOperands {
-  const float *thin, *wide;
-  f32::Index thin_stride, wide_stride;
-  f32::Index thin_count, wide_count;
-  f32::Index thin_step, wide_step;  // in the result
-};
-constexpr f32::Index kDotDepth = 256 * kLanes;  // longer chains of additions would lose precision
-constexpr int kDotColumns = 4;
-constexpr int kDotRows = kRegisters >= 32 ? 4 : 3;
-
-template <int kRows, bool kWhole>
-TORSHQ_INLINE void add_dot_terms(F32 (&sums)[kRows * kDotColumns], const float* const (&thin)[kRows],
-                                 const float* const (&wide)[kDotColumns], f32::Index k, int count) {
-  F32 left[kRows];
-  TORSHQ_UNROLL
-  for (int i = 0; i < kRows; ++i) left[i] = kWhole ? load(thin[i] + k) : load_first(thin[i] + k, count);
-  TORSHQ_UNROLL
-  for (int j = 0; j < kDotColumns; ++j) {
-    const F32 right = kWhole ? load(wide[j] + k) : load_first(wide[j] + k, count);
-    TORSHQ_UNROLL
-    for (int i = 0; i < kRows; ++i)
-      sums[i * kDotColumns + j] = loose_mul_add(left[i], right, sums[i * kDotColumns + j]);
-  }
-}
-
-template <int kRows>
-TORSHQ_INLINE void dot_tile(const DotOperands& operands, const float* const (&wide)[kDotColumns], f32::Index row,
-                            f32::IndexRange depth, float* result, f32::Index columns) {
-  const float* thin[kRows];
-  F32 sums[kRows * kDotColumns];
-  TORSHQ_UNROLL
-  for (int i = 0; i < kRows; ++i) thin[i] = operands.thin + (row + i) * operands.thin_stride;
-  TORSHQ_UNROLL
-  for (int at = 0; at < kRows * kDotColumns; ++at) sums[at] = splat(0.0F);
-  f32::Index k = depth.first;
-  for (; k + kLanes <= depth.end(); k += kLanes) add_dot_terms<kRows, true>(sums, thin, wide, k, kLanes);
-  if (k < depth.end()) add_dot_terms<kRows, false>(sums, thin, wide, k, static_cast<int>(depth.end() - k));
-  float totals[kRows * kDotColumns];
-  TORSHQ_UNROLL
-  for (int at = 0; at < kRows * kDotColumns; ++at) totals[at] = sum_lanes(sums[at]);
-  for (f32::Index j = 0; j < columns; ++j) {
-    TORSHQ_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      float& target = result[(row + i) * operands.thin_step + j * operands.wide_step];
-      target = depth.first > 0 ? target + totals[i * kDotColumns + j] : totals[i * kDotColumns + j];
-    }
-  }
-}
-
-// Exact dot products of a few rows. Each lane is the chain of one column, so squares of b are transposed on the way.
-TORSHQ_NOINLINE inline void multiply_chains(const f32::Dots dots) {
-  constexpr int kSquares = kLanes < 16 ? 2 : 1, kColumns = kSquares * kLanes;  // one chain would wait on itself
-  const f32::Index whole = dots.depth - dots.depth % kLanes;
-  for (f32::Index first = 0; first < dots.columns; first += kColumns) {
-    const float* b[kColumns];
-    for (int at = 0; at < kColumns; ++at) b[at] = dots.b + std::min(first + at, dots.columns - 1) * dots.b_stride;
-    for (f32::Index row = 0; row < dots.rows; ++row) {
-      const float* const a = dots.a + row * dots.a_stride;
-      F32 sums[kSquares];
-      for (F32& sum : sums) sum = zeros();
-      for (f32::Index k = 0; k < whole; k += kLanes) {
-        TORSHQ_UNROLL
-        for (int part = 0; part < kSquares; ++part) {
-          F32 square[kLanes];
-          TORSHQ_UNROLL
-          for (int at = 0; at < kLanes; ++at) square[at] = load(b[part * kLanes + at] + k);
-          transpose(square);
-          TORSHQ_UNROLL
-          for (int at = 0; at < kLanes; ++at) sums[part] = mul_add(splat(a[k + at]), square[at], sums[part]);
-        }
-      }
-      TORSHQ_UNROLL
-      for (int part = 0; part < kSquares; ++part) {
-        for (f32::Index k = whole; k < dots.depth; ++k) {
-          float terms[kLanes];
-          for (int at = 0; at < kLanes; ++at) terms[at] = b[part * kLanes + at][k];
-          sums[part] = mul_add(splat(a[k]), load(terms), sums[part]);
-        }
-        const f32::Index column = first + part * kLanes;
-        if (column < dots.columns)
-          store_up_to(dots.c.from(row, column).data, sums[part] + zeros(), dots.columns - column);
-      }
-    }
-  }
-}
-
-inline void multiply_dots(const f32::Dots& dots) {
-  if (dots.exact) return multiply_chains(dots);
-  const DotOperands operands =
-      dots.rows <= dots.columns
-          ? DotOperands{dots.a, dots.b, dots.a_stride, dots.b_stride, dots.rows, dots.columns, dots.c.stride, 1}
-          : DotOperands{dots.b, dots.a, dots.b_stride, dots.a_stride, dots.columns, dots.rows, 1, dots.c.stride};
-  for (f32::Index column = 0; column < operands.wide_count; column += kDotColumns) {
-    const f32::Index columns = std::min<f32::Index>(kDotColumns, operands.wide_count - column);
-    const float* wide[kDotColumns];
-    TORSHQ_UNROLL
-    for (int j = 0; j < kDotColumns; ++j) {
-      wide[j] = operands.wide + (column + std::min<f32::Index>(j, columns - 1)) * operands.wide_stride;
-    }
-    float* const result = dots.c.data + column * operands.wide_step;
-    for (f32::Index k = 0; k < dots.depth; k += kDotDepth) {
-      const f32::IndexRange depth{k, std::min(kDotDepth, dots.depth - k)};
-      f32::Index row = 0;
-      for (; row + kDotRows <= operands.thin_count; row += kDotRows) {
-        dot_tile<kDotRows>(operands, wide, row, depth, result, columns);
-      }
-      for (; row < operands.thin_count; ++row) dot_tile<1>(operands, wide, row, depth, result, columns);
-    }
-  }
-}
-}  // namespace torshq::detail::avx2
-TORSHQ_END_TARGET
-#undef TORSHQ_IN_AVX2
-
-#define TORSHQ_IN_AVX512
-TORSHQ_BEGIN_AVX512
-namespace torshq::detail::avx512 {
-// The multiply-add loops. 6 rows by 4 vectors fill 32 registers, and 6 by 2 fill 16.
-constexpr int kPanelVectors = kRegisters >= 32 ? 4 : 2;
-constexpr int kPanelColumns = kPanelVectors * kLanes;
-
-TORSHQ_INLINE float* panel_column(const f32::Panels& panels, f32::Index column) {
-  const auto at = static_cast<std::uint64_t>(column);
-  return panels.data + static_cast<f32::Index>(at / kPanelColumns) * panels.panel_stride + at % kPanelColumns;
-}
-
-TORSHQ_INLINE int lanes_within(f32::Index count) { return static_cast<int>(std::min<f32::Index>(count, kLanes)); }
-
-// A tile whose last vector is not full goes through memory, which keeps the tiles' own code small.
-TORSHQ_NOINLINE inline void store_edge_tile(f32::Rows tile, f32::Rows to, f32::Index rows, f32::Index columns,
-                                            bool accumulate) {
-  for (f32::Index row = 0; row < rows; ++row) {
-    for (f32::Index column = 0; column < columns; column += kLanes) {
-      float* const target = to.data + row * to.stride + column;
-      const int count = lanes_within(columns - column);
-      const F32 sum = load(tile.from(row, column).data);
-      store_first(target, accumulate ? sum + load_first(target, count) : sum, count);
-    }
-  }
-}
-
-// The same on the way in. The tile is whole vectors wide.
-TORSHQ_NOINLINE inline void load_edge_tile(f32::Rows tile, f32::Rows from, f32::Index rows, f32::Index columns) {
-  for (f32::Index row = 0; row < rows; ++row) {
-    for (f32::Index column = 0; column < tile.stride; column += kLanes) {
-      store(tile.from(row, column).data,
-            column < columns ? load_up_to(from.from(row, column).data, columns - column) : zeros());
-    }
-  }
-}
-
-// A deep tile has time to fetch the lines that it will store to.
-TORSHQ_INLINE void prefetch_tile(f32::Rows tile, int rows, int columns) {
-  auto line = reinterpret_cast<std::uintptr_t>(tile.data);
-  for (int row = 0; row < rows; ++row, line += static_cast<std::uintptr_t>(tile.stride) * sizeof(float)) {
-    TORSHQ_UNROLL
-    for (int at = 0; at < columns; at += f32::kLineFloats)
-      f32::prefetch(line + static_cast<unsigned>(at) * sizeof(float));
-  }
-}
-
-// Only the portable set has tiles that are not fused.
-constexpr bool kAlwaysFused = kIsa != Isa::portable;
-
-// Where a tile's sums lie in memory: in the result, or in `edge` if its last vector is not full.
-template <int kRows, int kColumns>
-struct TilePlace {
-  TORSHQ_INLINE TilePlace(const f32::Block& block, f32::Index row, f32::Index column, float* edge)
-      : rows(std::min<f32::Index>(kRows, block.rows - row)),
-        columns(std::min<f32::Index>(kColumns, block.columns - column)),
-        target(block.c.from(row, column)),
-        own(is_whole() ? target : f32::Rows{edge, kColumns}) {
-    lines[0] = own.data;
-    TORSHQ_UNROLL
-    for (int i = 1; i < kRows; ++i) lines[i] = lines[i - 1] + (i < rows ? own.stride : 0);
-  }
-  TORSHQ_INLINE bool is_whole() const { return columns == kColumns; }
-  TORSHQ_INLINE float* vector(int at) const { return lines[at * kLanes / kColumns] + at * kLanes % kColumns; }
-
-  f32::Index rows, columns;
-  f32::Rows target, own;
-  float* lines[kRows];
-};
-
-template <int kRows, int kVectors, bool kLanewise, bool kFused>
-TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a)[kRows], f32::Index row,
-                                 f32::Index column) {
-  alignas(64) float edge[kRows * kVectors * kLanes];
-  F32 sums[kRows * kVectors];
-  TORSHQ_UNROLL
-  for (int at = 0; at < kRows * kVectors; ++at) sums[at] = splat(0.0F);
-  if (kFused && block.exact && block.accumulate) {
-    const TilePlace<kRows, kVectors * kLanes> place(block, row, column, edge);
-    if (!place.is_whole()) load_edge_tile(place.own, place.target, place.rows, place.columns);
-    TORSHQ_UNROLL
-    for (int at = 0; at < kRows * kVectors; ++at) sums[at] = load(place.vector(at));
-  }
-
-  const float* b = panel_column(block.b, column);
-  const f32::Index b_step = block.b.step;
-  for (const f32::Index *step = block.a.steps, *end = step + block.depth; step != end;) {
-    const f32::Index* pause = end;
-    if (block.ahead != nullptr) {
-      block.ahead->advance();
-      pause = step + std::min<f32::Index>(end - step, f32::Lookahead::kSteps);
-    }
-    do {
-      const f32::Index offset = kLanewise ? *step + column : *step;
-      F32 right[kVectors];
-      TORSHQ_UNROLL
-      for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
-      TORSHQ_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const F32 left = kLanewise ? load(a[i] + offset) : splat(a[i][offset]);
-        TORSHQ_UNROLL
-        for (int j = 0; j < kVectors; ++j) {
-          F32& sum = sums[i * kVectors + j];
-          sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
-        }
-      }
-      b += b_step;
-    } while (++step != pause);
-  }
-
-  const TilePlace<kRows, kVectors * kLanes> place(block, row, column, edge);
-  if (kFused && block.exact) {
-    TORSHQ_UNROLL
-    for (F32& sum : sums) sum = sum + zeros();  // a sum that underflowed to -0 would show whether zeros followed
-  } else if (place.is_whole() && block.accumulate) {
-    TORSHQ_UNROLL
-    for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
-  }
-  TORSHQ_UNROLL
-  for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
-  if (!place.is_whole())
-    store_edge_tile(place.own, place.target, place.rows, place.columns, block.accumulate && !block.exact);
-}
-
-// Rows past the block's end repeat its last, and store the same values over it.
-template <int kRows, int kVectors, bool kLanewise = false, bool kFused = kAlwaysFused>
-TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::IndexRange rows, f32::IndexRange columns) {
-  for (f32::Index row = rows.first; row < rows.end(); row += kRows) {
-    const float* a[kRows];
-    TORSHQ_UNROLL
-    for (int i = 0; i < kRows; ++i) a[i] = block.a.data + block.a.rows[std::min(row + i, block.rows - 1)];
-    for (f32::Index column = columns.first; column < columns.end(); column += kVectors * kLanes) {
-      if (block.depth >= 64) prefetch_tile(block.c.from(row, column), kRows, kVectors * kLanes);
-      multiply_tile<kRows, kVectors, kLanewise, kFused>(block, a, row, column);
-    }
-  }
-}
-
-// The columns are whole panels of kVectors, or one narrower panel.
-template <int kVectors>
-void multiply_panels(const f32::Block& block, f32::IndexRange columns) {
-  if constexpr (kVectors > 1) {
-    if (columns.count <= (kVectors - 1) * kLanes) return multiply_panels<kVectors - 1>(block, columns);
-  }
-  // A tile of one or two rows waits on its own sums, so the last 7 or 8 rows go as two tiles of 4.
-  const f32::Index odd = block.rows % f32::kTileRows;
-  const f32::Index rest = odd == 5 ? 0 : odd > 2 || odd == 0 || block.rows == odd ? odd : odd + f32::kTileRows;
-  if (block.rows > rest) multiply_tiles<f32::kTileRows, kVectors>(block, {0, block.rows - rest}, columns);
-  if (rest > 1) {
-    multiply_tiles<4, kVectors>(block, {block.rows - rest, rest}, columns);
-  } else if (rest == 1) {
-    multiply_tiles<1, kVectors>(block, {0, rest}, columns);
-  }
-}
-
-// A tile's arithmetic for one short row, which stays in registers while whole panels stream past.
-inline void multiply_vector(const f32::Block block, f32::Index columns) {
-  F32 left[f32::kVectorDepth];
-  TORSHQ_UNROLL
-  for (int k = 0; k < f32::kVectorDepth; ++k) left[k] = splat(block.a.data[block.a.rows[0] + block.a.steps[k]]);
-  for (f32::Index column = 0; column < columns; column += kLanes) {
-    const float* const b = panel_column(block.b, column);
-    float* const c = block.c.data + column;
-    F32 sum = block.accumulate && block.exact ? load(c) : zeros();
-    TORSHQ_UNROLL
-    for (int k = 0; k < f32::kVectorDepth; ++k) sum = loose_mul_add(left[k], load(b + k * block.b.step), sum);
-    store(c, block.exact ? sum + zeros() : block.accumulate ? sum + load(c) : sum);
-  }
-}
-
-inline void multiply_block(const f32::Block& block) {
-#if defined(TORSHQ_IN_PORTABLE)
-  // Fusing in software takes so long that larger tiles would gain nothing.
-  if (block.exact) {
-    const auto tiles =
-        block.lanewise ? multiply_tiles<2, 1, true, true> : multiply_tiles<1, kPanelVectors, false, true>;
-    const f32::Index whole = block.lanewise ? block.columns : block.columns - block.columns % kPanelColumns;
-    tiles(block, {0, block.rows}, {0, whole});
-    return multiply_tiles<1, 1, false, true>(block, {0, block.rows}, {whole, block.columns - whole});
-  }
-#endif
-  if (block.lanewise) return multiply_tiles<f32::kTileRows, 1, true>(block, {0, block.rows}, {0, block.columns});
-  const f32::Index whole = block.columns - block.columns % kPanelColumns;
-  if (block.rows == 1 && block.depth == f32::kVectorDepth) {
-    multiply_vector(block, whole);
-  } else if (whole > 0) {
-    multiply_panels<kPanelVectors>(block, {0, whole});
-  }
-  if (whole < block.columns) multiply_panels<kPanelVectors>(block, {whole, block.columns - whole});
-}
-
-// Dot products of a few rows of `thin` with each row of `wide`, which is read from memory once.
-struct DotOperands {
-  const float *thin, *wide;
-  f32::Index thin_stride, wide_stride;
-  f32::Index thin_count, wide_count;
-  f32::Index thin_step, wide_step;  // in the result
-};
-constexpr f32::Index kDotDepth = 256 * kLanes;  // longer chains of additions would lose precision
-constexpr int kDotColumns = 4;
-constexpr int kDotRows = kRegisters >= 32 ? 4 : 3;
-
-template <int kRows, bool kWhole>
-TORSHQ_INLINE void add_dot_terms(F32 (&sums)[kRows * kDotColumns], const float* const (&thin)[kRows],
-                                 const float* const (&wide)[kDotColumns], f32::Index k, int count) {
-  F32 left[kRows];
-  TORSHQ_UNROLL
-  for (int i = 0; i < kRows; ++i) left[i] = kWhole ? load(thin[i] + k) : load_first(thin[i] + k, count);
-  TORSHQ_UNROLL
-  for (int j = 0; j < kDotColumns; ++j) {
-    const F32 right = kWhole ? load(wide[j] + k) : load_first(wide[j] + k, count);
-    TORSHQ_UNROLL
-    for (int i = 0; i < kRows; ++i)
-      sums[i * kDotColumns + j] = loose_mul_add(left[i], right, sums[i * kDotColumns + j]);
-  }
-}
-
-template <int kRows>
-TORSHQ_INLINE void dot_tile(const DotOperands& operands, const float* const (&wide)[kDotColumns], f32::Index row,
-                            f32::IndexRange depth, float* result, f32::Index columns) {
-  const float* thin[kRows];
-  F32 sums[kRows * kDotColumns];
-  TORSHQ_UNROLL
-  for (int i = 0; i < kRows; ++i) thin[i] = operands.thin + (row + i) * operands.thin_stride;
-  TORSHQ_UNROLL
-  for (int at = 0; at < kRows * kDotColumns; ++at) sums[at] = splat(0.0F);
-  f32::Index k = depth.first;
-  for (; k + kLanes <= depth.end(); k += kLanes) add_dot_terms<kRows, true>(sums, thin, wide, k, kLanes);
-  if (k < depth.end()) add_dot_terms<kRows, false>(sums, thin, wide, k, static_cast<int>(depth.end() - k));
-  float totals[kRows * kDotColumns];
-  TORSHQ_UNROLL
-  for (int at = 0; at < kRows * kDotColumns; ++at) totals[at] = sum_lanes(sums[at]);
-  for (f32::Index j = 0; j < columns; ++j) {
-    TORSHQ_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      float& target = result[(row + i) * operands.thin_step + j * operands.wide_step];
-      target = depth.first > 0 ? target + totals[i * kDotColumns + j] : totals[i * kDotColumns + j];
-    }
-  }
-}
-
-// Exact dot products of a few rows. Each lane is the chain of one column, so squares of b are transposed on the way.
-TORSHQ_NOINLINE inline void multiply_chains(const f32::Dots dots) {
-  constexpr int kSquares = kLanes < 16 ? 2 : 1, kColumns = kSquares * kLanes;  // one chain would wait on itself
-  const f32::Index whole = dots.depth - dots.depth % kLanes;
-  for (f32::Index first = 0; first < dots.columns; first += kColumns) {
-    const float* b[kColumns];
-    for (int at = 0; at < kColumns; ++at) b[at] = dots.b + std::min(first + at, dots.columns - 1) * dots.b_stride;
-    for (f32::Index row = 0; row < dots.rows; ++row) {
-      const float* const a = dots.a + row * dots.a_stride;
-      F32 sums[kSquares];
-      for (F32& sum : sums) sum = zeros();
-      for (f32::Index k = 0; k < whole; k += kLanes) {
-        TORSHQ_UNROLL
-        for (int part = 0; part < kSquares; ++part) {
-          F32 square[kLanes];
-          TORSHQ_UNROLL
-          for (int at = 0; at < kLanes; ++at) square[at] = load(b[part * kLanes + at] + k);
-          transpose(square);
-          TORSHQ_UNROLL
-          for (int at = 0; at < kLanes; ++at) sums[part] = mul_add(splat(a[k + at]), square[at], sums[part]);
-        }
-      }
-      TORSHQ_UNROLL
-      for (int part = 0; part < kSquares; ++part) {
-        for (f32::Index k = whole; k < dots.depth; ++k) {
-          float terms[kLanes];
-          for (int at = 0; at < kLanes; ++at) terms[at] = b[part * kLanes + at][k];
-          sums[part] = mul_add(splat(a[k]), load(terms), sums[part]);
-        }
-        const f32::Index column = first + part * kLanes;
-        if (column < dots.columns)
-          store_up_to(dots.c.from(row, column).data, sums[part] + zeros(), dots.columns - column);
-      }
-    }
-  }
-}
-
-inline void multiply_dots(const f32::Dots& dots) {
-  if (dots.exact) return multiply_chains(dots);
-  const DotOperands operands =
-      dots.rows <= dots.columns
-          ? DotOperands{dots.a, dots.b, dots.a_stride, dots.b_stride, dots.rows, dots.columns, dots.c.stride, 1}
-          : DotOperands{dots.b, dots.a, dots.b_stride, dots.a_stride, dots.columns, dots.rows, 1, dots.c.stride};
-  for (f32::Index column = 0; column < operands.wide_count; column += kDotColumns) {
-    const f32::Index columns = std::min<f32::Index>(kDotColumns, operands.wide_count - column);
-    const float* wide[kDotColumns];
-    TORSHQ_UNROLL
-    for (int j = 0; j < kDotColumns; ++j) {
-      wide[j] = operands.wide + (column + std::min<f32::Index>(j, columns - 1)) * operands.wide_stride;
-    }
-    float* const result = dots.c.data + column * operands.wide_step;
-    for (f32::Index k = 0; k < dots.depth; k += kDotDepth) {
-      const f32::IndexRange depth{k, std::min(kDotDepth, dots.depth - k)};
-      f32::Index row = 0;
-      for (; row + kDotRows <= operands.thin_count; row += kDotRows) {
-        dot_tile<kDotRows>(operands, wide, row, depth, result, columns);
-      }
-      for (; row < operands.thin_count; ++row) dot_tile<1>(operands, wide, row, depth, result, columns);
-    }
-  }
-}
-}  // namespace torshq::detail::avx512
-TORSHQ_END_TARGET
-#undef TORSHQ_IN_AVX512
-#endif
-
-#undef TORSHQ_KERNEL_TEXT
-#define TORSHQ_KERNEL_TEXT "cpu/float/packing.inc"
-// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
-// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
-// file, and call TORSHQ_DISPATCH(function)(arguments).
-//
-// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
-// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
-// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
-
-#define TORSHQ_IN_PORTABLE
-namespace torshq::detail::portable {
-// Moving matrices between layouts.
-inline void copy_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
-  if (from_stride == columns && to.stride == columns) columns *= std::exchange(rows, 1);
-  for (; rows > 0; --rows, from += from_stride, to.data += to.stride) {
-    if (columns < kLanes) {
-      store_first(to.data, load_first(from, static_cast<int>(columns)), static_cast<int>(columns));
-      continue;
-    }
-    // The last vector may overlap the one before it.
-    const f32::Index last = columns - kLanes;
-    for (f32::Index at = 0; at < last; at += kLanes) store(to.data + at, load(from + at));
-    store(to.data + last, load(from + last));
-  }
-}
-
-inline void add_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
-  for (; rows > 0; --rows, from += from_stride, to.data += to.stride) {
-    for (f32::Index at = 0; at < columns; at += kLanes) store(to.data + at, load(to.data + at) + load(from + at));
-  }
-}
-
-inline void pack_adjacent_columns(const f32::Right from, const f32::Panels to, f32::Index depth, f32::Index columns) {
-  for (f32::Index k = 0; k < depth; ++k) {
-    const float* const source = from.data + from.steps[k];
-    float* target = to.data + k * to.step;
-    f32::Index column = 0;
-    for (; column + kPanelColumns <= columns; column += kPanelColumns, target += to.panel_stride) {
-      TORSHQ_UNROLL
-      for (int at = 0; at < kPanelColumns; at += kLanes) store(target + at, load(source + column + at));
-    }
-    for (; column < columns; column += kLanes, target += kLanes) {
-      store(target, load_first(source + column, lanes_within(columns - column)));
-    }
-  }
-}
-
-// Whole squares of an operand that is contiguous along k.
-inline void pack_squares(const f32::Right from, const f32::Panels to, f32::Index depth, f32::Index columns) {
-  for (f32::Index column = 0; column < columns; column += kLanes) {
-    float* target = panel_column(to, column);
-    for (f32::Index k = 0; k < depth; k += kLanes) {
-      const float* source = from.data + from.steps[0] + column * from.column_stride + k;
-      F32 square[kLanes];
-      TORSHQ_UNROLL
-      for (int row = 0; row < kLanes; ++row, source += from.column_stride) square[row] = load(source);
-      transpose(square);
-      TORSHQ_UNROLL
-      for (int row = 0; row < kLanes; ++row, target += to.step) store(target, square[row]);
-    }
-  }
-}
-
-// Any operand. Steps that lie within one vector of the first, such as a filter's taps, are transposed together.
-TORSHQ_NOINLINE inline void pack_runs(const f32::Right from, const f32::Panels to, f32::IndexRange depth,
-                                      f32::IndexRange columns) {
-  for (f32::Index k = depth.first, end = k; k < depth.end(); k = end) {
-    const f32::Index first = from.steps[k];
-    for (++end; end < depth.end() && from.steps[end] > from.steps[end - 1] && from.steps[end] < first + kLanes;) ++end;
-    const int span = static_cast<int>(from.steps[end - 1] - first) + 1;
-    for (f32::Index column = columns.first; column < columns.end(); column += kLanes) {
-      const int count = lanes_within(columns.end() - column);
-      const float* const source = from.data + first + column * from.column_stride;
-      float* const target = panel_column(to, column);
-      if (span == 1) {
-        store(target + k * to.step, splat(0.0F));
-        for (int lane = 0; lane < count; ++lane) target[k * to.step + lane] = source[lane * from.column_stride];
-        continue;
-      }
-      F32 square[kLanes];
-      TORSHQ_UNROLL
-      for (int row = 0; row < kLanes; ++row) {
-        square[row] = row < count ? load_first(source + row * from.column_stride, span) : splat(0.0F);
-      }
-      transpose(square);
-      for (f32::Index at = k; at < end; ++at) store(target + at * to.step, square[from.steps[at] - first]);
-    }
-  }
-}
-
-inline void pack_panels(const f32::Right& from, const f32::Panels& to, f32::Index depth, f32::Index columns) {
-  if (from.column_stride == 1) return pack_adjacent_columns(from, to, depth, columns);
-  f32::Index contiguous = 0;
-  while (contiguous < depth && from.steps[contiguous] == from.steps[0] + contiguous) ++contiguous;
-  const f32::Index square_depth = contiguous / kLanes * kLanes, square_columns = columns / kLanes * kLanes;
-  if (square_depth > 0) pack_squares(from, to, square_depth, square_columns);
-  if (square_columns < columns) pack_runs(from, to, {0, square_depth}, {square_columns, columns - square_columns});
-  pack_runs(from, to, {square_depth, depth - square_depth}, {0, columns});
-}
-}  // namespace torshq::detail::portable
-#undef TORSHQ_IN_PORTABLE
-
-#if TORSHQ_NEON
-#define TORSHQ_IN_NEON
-namespace torshq::detail::neon {
-// Moving matrices between layouts.
-inline void copy_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
-  if (from_stride == columns && to.stride == columns) columns *= std::exchange(rows, 1);
-  for (; rows > 0; --rows, from += from_stride, to.data += to.stride) {
-    if (columns < kLanes) {
-      store_first(to.data, load_first(from, static_cast<int>(columns)), static_cast<int>(columns));
-      continue;
-    }
-    // The last vector may overlap the one before it.
-    const f32::Index last = columns - kLanes;
-    for (f32::Index at = 0; at < last; at += kLanes) store(to.data + at, load(from + at));
-    store(to.data + last, load(from + last));
-  }
-}
-
-inline void add_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
-  for (; rows > 0; --rows, from += from_stride, to.data += to.stride) {
-    for (f32::Index at = 0; at < columns; at += kLanes) store(to.data + at, load(to.data + at) + load(from + at));
-  }
-}
-
-inline void pack_adjacent_columns(const f32::Right from, const f32::Panels to, f32::Index depth, f32::Index columns) {
-  for (f32::Index k = 0; k < depth; ++k) {
-    const float* const source = from.data + from.steps[k];
-    float* target = to.data + k * to.step;
-    f32::Index column = 0;
-    for (; column + kPanelColumns <= columns; column += kPanelColumns, target += to.panel_stride) {
-      TORSHQ_UNROLL
-      for (int at = 0; at < kPanelColumns; at += kLanes) store(target + at, load(source + column + at));
-    }
-    for (; column < columns; column += kLanes, target += kLanes) {
-      store(target, load_first(source + column, lanes_within(columns - column)));
-    }
-  }
-}
-
-// Whole squares of an operand that is contiguous along k.
-inline void pack_squares(const f32::Right from, const f32::Panels to, f32::Index depth, f32::Index columns) {
-  for (f32::Index column = 0; column < columns; column += kLanes) {
-    float* target = panel_column(to, column);
-    for (f32::Index k = 0; k < depth; k += kLanes) {
-      const float* source = from.data + from.steps[0] + column * from.column_stride + k;
-      F32 square[kLanes];
-      TORSHQ_UNROLL
-      for (int row = 0; row < kLanes; ++row, source += from.column_stride) square[row] = load(source);
-      transpose(square);
-      TORSHQ_UNROLL
-      for (int row = 0; row < kLanes; ++row, target += to.step) store(target, square[row]);
-    }
-  }
-}
-
-// Any operand. Steps that lie within one vector of the first, such as a filter's taps, are transposed together.
-TORSHQ_NOINLINE inline void pack_runs(const f32::Right from, const f32::Panels to, f32::IndexRange depth,
-                                      f32::IndexRange columns) {
-  for (f32::Index k = depth.first, end = k; k < depth.end(); k = end) {
-    const f32::Index first = from.steps[k];
-    for (++end; end < depth.end() && from.steps[end] > from.steps[end - 1] && from.steps[end] < first + kLanes;) ++end;
-    const int span = static_cast<int>(from.steps[end - 1] - first) + 1;
-    for (f32::Index column = columns.first; column < columns.end(); column += kLanes) {
-      const int count = lanes_within(columns.end() - column);
-      const float* const source = from.data + first + column * from.column_stride;
-      float* const target = panel_column(to, column);
-      if (span == 1) {
-        store(target + k * to.step, splat(0.0F));
-        for (int lane = 0; lane < count; ++lane) target[k * to.step + lane] = source[lane * from.column_stride];
-        continue;
-      }
-      F32 square[kLanes];
-      TORSHQ_UNROLL
-      for (int row = 0; row < kLanes; ++row) {
-        square[row] = row < count ? load_first(source + row * from.column_stride, span) : splat(0.0F);
-      }
-      transpose(square);
-      for (f32::Index at = k; at < end; ++at) store(target + at * to.step, square[from.steps[at] - first]);
-    }
-  }
-}
-
-inline void pack_panels(const f32::Right& from, const f32::Panels& to, f32::Index depth, f32::Index columns) {
-  if (from.column_stride == 1) return pack_adjacent_columns(from, to, depth, columns);
-  f32::Index contiguous = 0;
-  while (contiguous < depth && from.steps[contiguous] == from.steps[0] + contiguous) ++contiguous;
-  const f32::Index square_depth = contiguous / kLanes * kLanes, square_columns = columns / kLanes * kLanes;
-  if (square_depth > 0) pack_squares(from, to, square_depth, square_columns);
-  if (square_columns < columns) pack_runs(from, to, {0, square_depth}, {square_columns, columns - square_columns});
-  pack_runs(from, to, {square_depth, depth - square_depth}, {0, columns});
-}
-}  // namespace torshq::detail::neon
-#undef TORSHQ_IN_NEON
-#endif
-
-#if TORSHQ_X86
-#define TORSHQ_IN_AVX2
-TORSHQ_BEGIN_AVX2
-namespace torshq::detail::avx2 {
-// Moving matrices between layouts.
-inline void copy_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
-  if (from_stride == columns && to.stride == columns) columns *= std::exchange(rows, 1);
-  for (; rows > 0; --rows, from += from_stride, to.data += to.stride) {
-    if (columns < kLanes) {
-      store_first(to.data, load_first(from, static_cast<int>(columns)), static_cast<int>(columns));
-      continue;
-    }
-    // The last vector may overlap the one before it.
-    const f32::Index last = columns - kLanes;
-    for (f32::Index at = 0; at < last; at += kLanes) store(to.data + at, load(from + at));
-    store(to.data + last, load(from + last));
-  }
-}
-
-inline void add_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
-  for (; rows > 0; --rows, from += from_stride, to.data += to.stride) {
-    for (f32::Index at = 0; at < columns; at += kLanes) store(to.data + at, load(to.data + at) + load(from + at));
-  }
-}
-
-inline void pack_adjacent_columns(const f32::Right from, const f32::Panels to, f32::Index depth, f32::Index columns) {
-  for (f32::Index k = 0; k < depth; ++k) {
-    const float* const source = from.data + from.steps[k];
-    float* target = to.data + k * to.step;
-    f32::Index column = 0;
-    for (; column + kPanelColumns <= columns; column += kPanelColumns, target += to.panel_stride) {
-      TORSHQ_UNROLL
-      for (int at = 0; at < kPanelColumns; at += kLanes) store(target + at, load(source + column + at));
-    }
-    for (; column < columns; column += kLanes, target += kLanes) {
-      store(target, load_first(source + column, lanes_within(columns - column)));
-    }
-  }
-}
-
-// Whole squares of an operand that is contiguous along k.
-inline void pack_squares(const f32::Right from, const f32::Panels to, f32::Index depth, f32::Index columns) {
-  for (f32::Index column = 0; column < columns; column += kLanes) {
-    float* target = panel_column(to, column);
-    for (f32::Index k = 0; k < depth; k += kLanes) {
-      const float* source = from.data + from.steps[0] + column * from.column_stride + k;
-      F32 square[kLanes];
-      TORSHQ_UNROLL
-      for (int row = 0; row < kLanes; ++row, source += from.column_stride) square[row] = load(source);
-      transpose(square);
-      TORSHQ_UNROLL
-      for (int row = 0; row < kLanes; ++row, target += to.step) store(target, square[row]);
-    }
-  }
-}
-
-// Any operand. Steps that lie within one vector of the first, such as a filter's taps, are transposed together.
-TORSHQ_NOINLINE inline void pack_runs(const f32::Right from, const f32::Panels to, f32::IndexRange depth,
-                                      f32::IndexRange columns) {
-  for (f32::Index k = depth.first, end = k; k < depth.end(); k = end) {
-    const f32::Index first = from.steps[k];
-    for (++end; end < depth.end() && from.steps[end] > from.steps[end - 1] && from.steps[end] < first + kLanes;) ++end;
-    const int span = static_cast<int>(from.steps[end - 1] - first) + 1;
-    for (f32::Index column = columns.first; column < columns.end(); column += kLanes) {
-      const int count = lanes_within(columns.end() - column);
-      const float* const source = from.data + first + column * from.column_stride;
-      float* const target = panel_column(to, column);
-      if (span == 1) {
-        store(target + k * to.step, splat(0.0F));
-        for (int lane = 0; lane < count; ++lane) target[k * to.step + lane] = source[lane * from.column_stride];
-        continue;
-      }
-      F32 square[kLanes];
-      TORSHQ_UNROLL
-      for (int row = 0; row < kLanes; ++row) {
-        square[row] = row < count ? load_first(source + row * from.column_stride, span) : splat(0.0F);
-      }
-      transpose(square);
-      for (f32::Index at = k; at < end; ++at) store(target + at * to.step, square[from.steps[at] - first]);
-    }
-  }
-}
-
-inline void pack_panels(const f32::Right& from, const f32::Panels& to, f32::Index depth, f32::Index columns) {
-  if (from.column_stride == 1) return pack_adjacent_columns(from, to, depth, columns);
-  f32::Index contiguous = 0;
-  while (contiguous < depth && from.steps[contiguous] == from.steps[0] + contiguous) ++contiguous;
-  const f32::Index square_depth = contiguous / kLanes * kLanes, square_columns = columns / kLanes * kLanes;
-  if (square_depth > 0) pack_squares(from, to, square_depth, square_columns);
-  if (square_columns < columns) pack_runs(from, to, {0, square_depth}, {square_columns, columns - square_columns});
-  pack_runs(from, to, {square_depth, depth - square_depth}, {0, columns});
-}
-}  // namespace torshq::detail::avx2
-TORSHQ_END_TARGET
-#undef TORSHQ_IN_AVX2
-
-#define TORSHQ_IN_AVX512
-TORSHQ_BEGIN_AVX512
-namespace torshq::detail::avx512 {
-// Moving matrices between layouts.
-inline void copy_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
-  if (from_stride == columns && to.stride == columns) columns *= std::exchange(rows, 1);
-  for (; rows > 0; --rows, from += from_stride, to.data += to.stride) {
-    if (columns < kLanes) {
-      store_first(to.data, load_first(from, static_cast<int>(columns)), static_cast<int>(columns));
-      continue;
-    }
-    // The last vector may overlap the one before it.
-    const f32::Index last = columns - kLanes;
-    for (f32::Index at = 0; at < last; at += kLanes) store(to.data + at, load(from + at));
-    store(to.data + last, load(from + last));
-  }
-}
-
-inline void add_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
-  for (; rows > 0; --rows, from += from_stride, to.data += to.stride) {
-    for (f32::Index at = 0; at < columns; at += kLanes) store(to.data + at, load(to.data + at) + load(from + at));
-  }
-}
-
-inline void pack_adjacent_columns(const f32::Right from, const f32::Panels to, f32::Index depth, f32::Index columns) {
-  for (f32::Index k = 0; k < depth; ++k) {
-    const float* const source = from.data + from.steps[k];
-    float* target = to.data + k * to.step;
-    f32::Index column = 0;
-    for (; column + kPanelColumns <= columns; column += kPanelColumns, target += to.panel_stride) {
-      TORSHQ_UNROLL
-      for (int at = 0; at < kPanelColumns; at += kLanes) store(target + at, load(source + column + at));
-    }
-    for (; column < columns; column += kLanes, target += kLanes) {
-      store(target, load_first(source + column, lanes_within(columns - column)));
-    }
-  }
-}
-
-// Whole squares of an operand that is contiguous along k.
-inline void pack_squares(const f32::Right from, const f32::Panels to, f32::Index depth, f32::Index columns) {
-  for (f32::Index column = 0; column < columns; column += kLanes) {
-    float* target = panel_column(to, column);
-    for (f32::Index k = 0; k < depth; k += kLanes) {
-      const float* source = from.data + from.steps[0] + column * from.column_stride + k;
-      F32 square[kLanes];
-      TORSHQ_UNROLL
-      for (int row = 0; row < kLanes; ++row, source += from.column_stride) square[row] = load(source);
-      transpose(square);
-      TORSHQ_UNROLL
-      for (int row = 0; row < kLanes; ++row, target += to.step) store(target, square[row]);
-    }
-  }
-}
-
-// Any operand. Steps that lie within one vector of the first, such as a filter's taps, are transposed together.
-TORSHQ_NOINLINE inline void pack_runs(const f32::Right from, const f32::Panels to, f32::IndexRange depth,
-                                      f32::IndexRange columns) {
-  for (f32::Index k = depth.first, end = k; k < depth.end(); k = end) {
-    const f32::Index first = from.steps[k];
-    for (++end; end < depth.end() && from.steps[end] > from.steps[end - 1] && from.steps[end] < first + kLanes;) ++end;
-    const int span = static_cast<int>(from.steps[end - 1] - first) + 1;
-    for (f32::Index column = columns.first; column < columns.end(); column += kLanes) {
-      const int count = lanes_within(columns.end() - column);
-      const float* const source = from.data + first + column * from.column_stride;
-      float* const target = panel_column(to, column);
-      if (span == 1) {
-        store(target + k * to.step, splat(0.0F));
-        for (int lane = 0; lane < count; ++lane) target[k * to.step + lane] = source[lane * from.column_stride];
-        continue;
-      }
-      F32 square[kLanes];
-      TORSHQ_UNROLL
-      for (int row = 0; row < kLanes; ++row) {
-        square[row] = row < count ? load_first(source + row * from.column_stride, span) : splat(0.0F);
-      }
-      transpose(square);
-      for (f32::Index at = k; at < end; ++at) store(target + at * to.step, square[from.steps[at] - first]);
-    }
-  }
-}
-
-inline void pack_panels(const f32::Right& from, const f32::Panels& to, f32::Index depth, f32::Index columns) {
-  if (from.column_stride == 1) return pack_adjacent_columns(from, to, depth, columns);
-  f32::Index contiguous = 0;
-  while (contiguous < depth && from.steps[contiguous] == from.steps[0] + contiguous) ++contiguous;
-  const f32::Index square_depth = contiguous / kLanes * kLanes, square_columns = columns / kLanes * kLanes;
-  if (square_depth > 0) pack_squares(from, to, square_depth, square_columns);
-  if (square_columns < columns) pack_runs(from, to, {0, square_depth}, {square_columns, columns - square_columns});
-  pack_runs(from, to, {square_depth, depth - square_depth}, {0, columns});
-}
-}  // namespace torshq::detail::avx512
-TORSHQ_END_TARGET
-#undef TORSHQ_IN_AVX512
-#endif
-
-#undef TORSHQ_KERNEL_TEXT
-#define TORSHQ_KERNEL_TEXT "cpu/float/transforms.inc"
-// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
-// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
-// file, and call TORSHQ_DISPATCH(function)(arguments).
-//
-// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
-// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
-// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
-
-#define TORSHQ_IN_PORTABLE
-namespace torshq::detail::portable {
-// The one-dimensional maps of Winograd's F(2, 3), and the loop that applies one along both axes of a patch.
-struct SpreadInput {
-  static constexpr int kFrom = 4, kTo = 4;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    y[0] = x[0] - x[2];
-    y[1] = x[1] + x[2];
-    y[2] = x[2] - x[1];
-    y[3] = x[3] - x[1];
-  }
-};
-
-struct SpreadWeight {
-  static constexpr int kFrom = 3, kTo = 4;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    const F32 ends = (x[0] + x[2]) * splat(0.5F);
-    y[0] = x[0];
-    y[1] = loose_mul_add(x[1], splat(0.5F), ends);
-    y[2] = loose_mul_add(x[1], splat(-0.5F), ends);
-    y[3] = x[2];
-  }
-};
-
-struct SpreadGradient {
-  static constexpr int kFrom = 2, kTo = 4;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    y[0] = x[0];
-    y[1] = x[0] + x[1];
-    y[2] = x[0] - x[1];
-    y[3] = x[1];
-  }
-};
-
-struct FoldOutput {
-  static constexpr int kFrom = 4, kTo = 2;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    y[0] = x[0] + (x[1] + x[2]);
-    y[1] = (x[1] - x[2]) + x[3];
-  }
-};
-
-struct FoldWeight {
-  static constexpr int kFrom = 4, kTo = 3;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    const F32 middle = (x[1] + x[2]) * splat(0.5F);
-    y[0] = x[0] + middle;
-    y[1] = (x[1] - x[2]) * splat(0.5F);
-    y[2] = x[3] + middle;
-  }
-};
-
-template <class Line>
-TORSHQ_INLINE void transform_patch(const f32::Patches& from, const f32::Patches& to, const float* source,
-                                   float* target) {
-  F32 halfway[Line::kFrom][Line::kTo];
-  TORSHQ_UNROLL
-  for (int i = 0; i < Line::kFrom; ++i, source += from.row) {
-    F32 row[Line::kFrom];
-    TORSHQ_UNROLL
-    for (int j = 0; j < Line::kFrom; ++j) row[j] = load(source + j * from.column);
-    Line::map(row, halfway[i]);
-  }
-  TORSHQ_UNROLL
-  for (int j = 0; j < Line::kTo; ++j, target += to.column) {
-    F32 column[Line::kFrom], mapped[Line::kTo];
-    TORSHQ_UNROLL
-    for (int i = 0; i < Line::kFrom; ++i) column[i] = halfway[i][j];
-    Line::map(column, mapped);
-    TORSHQ_UNROLL
-    for (int i = 0; i < Line::kTo; ++i) store(target + i * to.row, mapped[i]);
-  }
-}
-
-template <class Line>
-void transform_patches(const f32::Patches& sources, const f32::Patches& targets, f32::Index count,
-                       f32::Index channels) {
-  const f32::Patches from = sources, to = targets;  // copies that no store can change
-  for (f32::Index item = 0; item < count; ++item) {
-    for (f32::Index channel = 0; channel < channels; channel += kLanes) {
-      transform_patch<Line>(from, to, from.data + item * from.item + channel, to.data + item * to.item + channel);
-    }
-  }
-}
-}  // namespace torshq::detail::portable
-#undef TORSHQ_IN_PORTABLE
-
-#if TORSHQ_NEON
-#define TORSHQ_IN_NEON
-namespace torshq::detail::neon {
-// The one-dimensional maps of Winograd's F(2, 3), and the loop that applies one along both axes of a patch.
-struct SpreadInput {
-  static constexpr int kFrom = 4, kTo = 4;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    y[0] = x[0] - x[2];
-    y[1] = x[1] + x[2];
-    y[2] = x[2] - x[1];
-    y[3] = x[3] - x[1];
-  }
-};
-
-struct SpreadWeight {
-  static constexpr int kFrom = 3, kTo = 4;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    const F32 ends = (x[0] + x[2]) * splat(0.5F);
-    y[0] = x[0];
-    y[1] = loose_mul_add(x[1], splat(0.5F), ends);
-    y[2] = loose_mul_add(x[1], splat(-0.5F), ends);
-    y[3] = x[2];
-  }
-};
-
-struct SpreadGradient {
-  static constexpr int kFrom = 2, kTo = 4;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    y[0] = x[0];
-    y[1] = x[0] + x[1];
-    y[2] = x[0] - x[1];
-    y[3] = x[1];
-  }
-};
-
-struct FoldOutput {
-  static constexpr int kFrom = 4, kTo = 2;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    y[0] = x[0] + (x[1] + x[2]);
-    y[1] = (x[1] - x[2]) + x[3];
-  }
-};
-
-struct FoldWeight {
-  static constexpr int kFrom = 4, kTo = 3;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    const F32 middle = (x[1] + x[2]) * splat(0.5F);
-    y[0] = x[0] + middle;
-    y[1] = (x[1] - x[2]) * splat(0.5F);
-    y[2] = x[3] + middle;
-  }
-};
-
-template <class Line>
-TORSHQ_INLINE void transform_patch(const f32::Patches& from, const f32::Patches& to, const float* source,
-                                   float* target) {
-  F32 halfway[Line::kFrom][Line::kTo];
-  TORSHQ_UNROLL
-  for (int i = 0; i < Line::kFrom; ++i, source += from.row) {
-    F32 row[Line::kFrom];
-    TORSHQ_UNROLL
-    for (int j = 0; j < Line::kFrom; ++j) row[j] = load(source + j * from.column);
-    Line::map(row, halfway[i]);
-  }
-  TORSHQ_UNROLL
-  for (int j = 0; j < Line::kTo; ++j, target += to.column) {
-    F32 column[Line::kFrom], mapped[Line::kTo];
-    TORSHQ_UNROLL
-    for (int i = 0; i < Line::kFrom; ++i) column[i] = halfway[i][j];
-    Line::map(column, mapped);
-    TORSHQ_UNROLL
-    for (int i = 0; i < Line::kTo; ++i) store(target + i * to.row, mapped[i]);
-  }
-}
-
-template <class Line>
-void transform_patches(const f32::Patches& sources, const f32::Patches& targets, f32::Index count,
-                       f32::Index channels) {
-  const f32::Patches from = sources, to = targets;  // copies that no store can change
-  for (f32::Index item = 0; item < count; ++item) {
-    for (f32::Index channel = 0; channel < channels; channel += kLanes) {
-      transform_patch<Line>(from, to, from.data + item * from.item + channel, to.data + item * to.item + channel);
-    }
-  }
-}
-}  // namespace torshq::detail::neon
-#undef TORSHQ_IN_NEON
-#endif
-
-#if TORSHQ_X86
-#define TORSHQ_IN_AVX2
-TORSHQ_BEGIN_AVX2
-namespace torshq::detail::avx2 {
-// The one-dimensional maps of Winograd's F(2, 3), and the loop that applies one along both axes of a patch.
-struct SpreadInput {
-  static constexpr int kFrom = 4, kTo = 4;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    y[0] = x[0] - x[2];
-    y[1] = x[1] + x[2];
-    y[2] = x[2] - x[1];
-    y[3] = x[3] - x[1];
-  }
-};
-
-struct SpreadWeight {
-  static constexpr int kFrom = 3, kTo = 4;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    const F32 ends = (x[0] + x[2]) * splat(0.5F);
-    y[0] = x[0];
-    y[1] = loose_mul_add(x[1], splat(0.5F), ends);
-    y[2] = loose_mul_add(x[1], splat(-0.5F), ends);
-    y[3] = x[2];
-  }
-};
-
-struct SpreadGradient {
-  static constexpr int kFrom = 2, kTo = 4;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    y[0] = x[0];
-    y[1] = x[0] + x[1];
-    y[2] = x[0] - x[1];
-    y[3] = x[1];
-  }
-};
-
-struct FoldOutput {
-  static constexpr int kFrom = 4, kTo = 2;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    y[0] = x[0] + (x[1] + x[2]);
-    y[1] = (x[1] - x[2]) + x[3];
-  }
-};
-
-struct FoldWeight {
-  static constexpr int kFrom = 4, kTo = 3;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    const F32 middle = (x[1] + x[2]) * splat(0.5F);
-    y[0] = x[0] + middle;
-    y[1] = (x[1] - x[2]) * splat(0.5F);
-    y[2] = x[3] + middle;
-  }
-};
-
-template <class Line>
-TORSHQ_INLINE void transform_patch(const f32::Patches& from, const f32::Patches& to, const float* source,
-                                   float* target) {
-  F32 halfway[Line::kFrom][Line::kTo];
-  TORSHQ_UNROLL
-  for (int i = 0; i < Line::kFrom; ++i, source += from.row) {
-    F32 row[Line::kFrom];
-    TORSHQ_UNROLL
-    for (int j = 0; j < Line::kFrom; ++j) row[j] = load(source + j * from.column);
-    Line::map(row, halfway[i]);
-  }
-  TORSHQ_UNROLL
-  for (int j = 0; j < Line::kTo; ++j, target += to.column) {
-    F32 column[Line::kFrom], mapped[Line::kTo];
-    TORSHQ_UNROLL
-    for (int i = 0; i < Line::kFrom; ++i) column[i] = halfway[i][j];
-    Line::map(column, mapped);
-    TORSHQ_UNROLL
-    for (int i = 0; i < Line::kTo; ++i) store(target + i * to.row, mapped[i]);
-  }
-}
-
-template <class Line>
-void transform_patches(const f32::Patches& sources, const f32::Patches& targets, f32::Index count,
-                       f32::Index channels) {
-  const f32::Patches from = sources, to = targets;  // copies that no store can change
-  for (f32::Index item = 0; item < count; ++item) {
-    for (f32::Index channel = 0; channel < channels; channel += kLanes) {
-      transform_patch<Line>(from, to, from.data + item * from.item + channel, to.data + item * to.item + channel);
-    }
-  }
-}
-}  // namespace torshq::detail::avx2
-TORSHQ_END_TARGET
-#undef TORSHQ_IN_AVX2
-
-#define TORSHQ_IN_AVX512
-TORSHQ_BEGIN_AVX512
-namespace torshq::detail::avx512 {
-// The one-dimensional maps of Winograd's F(2, 3), and the loop that applies one along both axes of a patch.
-struct SpreadInput {
-  static constexpr int kFrom = 4, kTo = 4;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    y[0] = x[0] - x[2];
-    y[1] = x[1] + x[2];
-    y[2] = x[2] - x[1];
-    y[3] = x[3] - x[1];
-  }
-};
-
-struct SpreadWeight {
-  static constexpr int kFrom = 3, kTo = 4;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    const F32 ends = (x[0] + x[2]) * splat(0.5F);
-    y[0] = x[0];
-    y[1] = loose_mul_add(x[1], splat(0.5F), ends);
-    y[2] = loose_mul_add(x[1], splat(-0.5F), ends);
-    y[3] = x[2];
-  }
-};
-
-struct SpreadGradient {
-  static constexpr int kFrom = 2, kTo = 4;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    y[0] = x[0];
-    y[1] = x[0] + x[1];
-    y[2] = x[0] - x[1];
-    y[3] = x[1];
-  }
-};
-
-struct FoldOutput {
-  static constexpr int kFrom = 4, kTo = 2;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    y[0] = x[0] + (x[1] + x[2]);
-    y[1] = (x[1] - x[2]) + x[3];
-  }
-};
-
-struct FoldWeight {
-  static constexpr int kFrom = 4, kTo = 3;
-  static TORSHQ_INLINE void map(const F32* x, F32* y) {
-    const F32 middle = (x[1] + x[2]) * splat(0.5F);
-    y[0] = x[0] + middle;
-    y[1] = (x[1] - x[2]) * splat(0.5F);
-    y[2] = x[3] + middle;
-  }
-};
-
-template <class Line>
-TORSHQ_INLINE void transform_patch(const f32::Patches& from, const f32::Patches& to, const float* source,
-                                   float* target) {
-  F32 halfway[Line::kFrom][Line::kTo];
-  TORSHQ_UNROLL
-  for (int i = 0; i < Line::kFrom; ++i, source += from.row) {
-    F32 row[Line::kFrom];
-    TORSHQ_UNROLL
-    for (int j = 0; j < Line::kFrom; ++j) row[j] = load(source + j * from.column);
-    Line::map(row, halfway[i]);
-  }
-  TORSHQ_UNROLL
-  for (int j = 0; j < Line::kTo; ++j, target += to.column) {
-    F32 column[Line::kFrom], mapped[Line::kTo];
-    TORSHQ_UNROLL
-    for (int i = 0; i < Line::kFrom; ++i) column[i] = halfway[i][j];
-    Line::map(column, mapped);
-    TORSHQ_UNROLL
-    for (int i = 0; i < Line::kTo; ++i) store(target + i * to.row, mapped[i]);
-  }
-}
-
-template <class Line>
-void transform_patches(const f32::Patches& sources, const f32::Patches& targets, f32::Index count,
-                       f32::Index channels) {
-  const f32::Patches from = sources, to = targets;  // copies that no store can change
-  for (f32::Index item = 0; item < count; ++item) {
-    for (f32::Index channel = 0; channel < channels; channel += kLanes) {
-      transform_patch<Line>(from, to, from.data + item * from.item + channel, to.data + item * to.item + channel);
-    }
-  }
-}
-}  // namespace torshq::detail::avx512
-TORSHQ_END_TARGET
-#undef TORSHQ_IN_AVX512
-#endif
-
-#undef TORSHQ_KERNEL_TEXT
 #define TORSHQ_KERNEL_TEXT "cpu/float/routines.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
 // and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
@@ -12288,35 +12352,477 @@ TORSHQ_END_TARGET
 
 #define TORSHQ_IN_PORTABLE
 namespace torshq::detail::portable {
-// Bias, batch norm and clip alone, without a branch: an absent stage gets the operand that changes no bit.
-inline void finish_per_channel(const BoundEpilogue& stages, const ProductTile& whole) {
-  const ProductTile tile = whole;
-  const bool clips = stages.activation == Epilogue::Activation::clip;
-  const F32 lo = splat(clips ? stages.clip_lo : -kInfiniteFloat), hi = splat(clips ? stages.clip_hi : kInfiniteFloat);
-  // Columns go first to keep their operands in registers, so rows come in groups that stay in cache.
-  constexpr f32::Index kGroupRows = 8;
-  const f32::Index group = tile.columns > 64 ? kGroupRows : tile.rows;
-  for (f32::Index first = 0; first < tile.rows; first += group) {
-    for (f32::Index column = 0; column < tile.columns; column += kLanes) {
-      const int count = lanes_within(tile.columns - column);
-      const f32::Index channel = tile.channel + column;
-      const F32 bias = stages.bias != nullptr ? load_first(stages.bias + channel, count) : splat(-0.0F);
-      const F32 scale = stages.scale != nullptr ? load_first(stages.scale + channel, count) : splat(1.0F);
-      const F32 shift = stages.shift != nullptr ? load_first(stages.shift + channel, count) : splat(-0.0F);
-      const float* from = tile.products + first * tile.stride + column;
-      float* to = stages.values + tile.position + first * tile.output_stride + column;
-      for (f32::Index left = std::min(group, tile.rows - first); left > 0; --left) {
-        if (count == kLanes) {
-          store(to, clip((load(from) + bias) * scale + shift, lo, hi));
-        } else {
-          store_first(to, clip((load_first(from, count) + bias) * scale + shift, lo, hi), count);
+// clang-format off
+// The multiply-add loops. 6 rows by 4 vectors fill 32 registers, and 6 by 2 fill 16.
+constexpr int kPanelVectors = kRegisters >= 32 ? 4 : 2;
+constexpr int kPanelColumns = kPanelVectors * kLanes;
+
+TORSHQ_INLINE float* panel_column(const f32::Panels& panels, f32::Index column) {
+  const auto at = static_cast<std::uint64_t>(column);
+  return panels.data + static_cast<f32::Index>(at / kPanelColumns) * panels.panel_stride + at % kPanelColumns;
+}
+
+TORSHQ_INLINE int lanes_within(f32::Index count) { return static_cast<int>(std::min<f32::Index>(count, kLanes)); }
+
+// A tile whose last vector is not full goes through memory, which keeps the tiles' own code small.
+TORSHQ_NOINLINE inline void store_edge_tile(f32::Rows tile, f32::Rows to, f32::Index rows, f32::Index columns,
+                                            bool accumulate) {
+  for (f32::Index row = 0; row < rows; ++row) {
+    for (f32::Index column = 0; column < columns; column += kLanes) {
+      float* const target = to.data + row * to.stride + column;
+      const int count = lanes_within(columns - column);
+      const F32 sum = load(tile.from(row, column).data);
+      store_first(target, accumulate ? sum + load_first(target, count) : sum, count);
+    }
+  }
+}
+
+// The same on the way in. The tile is whole vectors wide.
+TORSHQ_NOINLINE inline void load_edge_tile(f32::Rows tile, f32::Rows from, f32::Index rows, f32::Index columns) {
+  for (f32::Index row = 0; row < rows; ++row) {
+    for (f32::Index column = 0; column < tile.stride; column += kLanes) {
+      store(tile.from(row, column).data,
+            column < columns ? load_up_to(from.from(row, column).data, columns - column) : zeros());
+    }
+  }
+}
+
+// A deep tile has time to fetch the lines that it will store to.
+TORSHQ_INLINE void prefetch_tile(f32::Rows tile, int rows, int columns) {
+  auto line = reinterpret_cast<std::uintptr_t>(tile.data);
+  for (int row = 0; row < rows; ++row, line += static_cast<std::uintptr_t>(tile.stride) * sizeof(float)) {
+    TORSHQ_UNROLL
+    for (int at = 0; at < columns; at += f32::kLineFloats)
+      f32::prefetch(line + static_cast<unsigned>(at) * sizeof(float));
+  }
+}
+
+// Only the portable set has tiles that are not fused.
+constexpr bool kAlwaysFused = kIsa != Isa::portable;
+
+// Where a tile's sums lie in memory: in the result, or in `edge` if its last vector is not full.
+template <int kRows, int kColumns>
+struct TilePlace {
+  TORSHQ_INLINE TilePlace(const f32::Block& block, f32::Index row, f32::Index column, float* edge)
+      : rows(std::min<f32::Index>(kRows, block.rows - row)),
+        columns(std::min<f32::Index>(kColumns, block.columns - column)),
+        target(block.c.from(row, column)),
+        own(is_whole() ? target : f32::Rows{edge, kColumns}) {
+    lines[0] = own.data;
+    TORSHQ_UNROLL
+    for (int i = 1; i < kRows; ++i) lines[i] = lines[i - 1] + (i < rows ? own.stride : 0);
+  }
+  TORSHQ_INLINE bool is_whole() const { return columns == kColumns; }
+  TORSHQ_INLINE float* vector(int at) const { return lines[at * kLanes / kColumns] + at * kLanes % kColumns; }
+
+  f32::Index rows, columns;
+  f32::Rows target, own;
+  float* lines[kRows];
+};
+
+template <int kRows, int kVectors, bool kLanewise, bool kFused>
+TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a)[kRows], f32::Index row,
+                                 f32::Index column) {
+  alignas(64) float edge[kRows * kVectors * kLanes];
+  F32 sums[kRows * kVectors];
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kVectors; ++at) sums[at] = splat(0.0F);
+  if (kFused && block.exact && block.accumulate) {
+    const TilePlace<kRows, kVectors * kLanes> place(block, row, column, edge);
+    if (!place.is_whole()) load_edge_tile(place.own, place.target, place.rows, place.columns);
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at) sums[at] = load(place.vector(at));
+  }
+
+  const float* b = panel_column(block.b, column);
+  const f32::Index b_step = block.b.step;
+  for (const f32::Index *step = block.a.steps, *end = step + block.depth; step != end;) {
+    const f32::Index* pause = end;
+    if (block.ahead != nullptr) {
+      block.ahead->advance();
+      pause = step + std::min<f32::Index>(end - step, f32::Lookahead::kSteps);
+    }
+    do {
+      const f32::Index offset = kLanewise ? *step + column : *step;
+      F32 right[kVectors];
+      TORSHQ_UNROLL
+      for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
+      TORSHQ_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        const F32 left = kLanewise ? load(a[i] + offset) : splat(a[i][offset]);
+        TORSHQ_UNROLL
+        for (int j = 0; j < kVectors; ++j) {
+          F32& sum = sums[i * kVectors + j];
+          sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
         }
-        from += tile.stride;
-        to += tile.output_stride;
+      }
+      b += b_step;
+    } while (++step != pause);
+  }
+
+  const TilePlace<kRows, kVectors * kLanes> place(block, row, column, edge);
+  if (kFused && block.exact) {
+    TORSHQ_UNROLL
+    for (F32& sum : sums) sum = sum + zeros();  // a sum that underflowed to -0 would show whether zeros followed
+  } else if (place.is_whole() && block.accumulate) {
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
+  }
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
+  if (!place.is_whole())
+    store_edge_tile(place.own, place.target, place.rows, place.columns, block.accumulate && !block.exact);
+}
+
+// Rows past the block's end repeat its last, and store the same values over it.
+template <int kRows, int kVectors, bool kLanewise = false, bool kFused = kAlwaysFused>
+TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::IndexRange rows, f32::IndexRange columns) {
+  for (f32::Index row = rows.first; row < rows.end(); row += kRows) {
+    const float* a[kRows];
+    TORSHQ_UNROLL
+    for (int i = 0; i < kRows; ++i) a[i] = block.a.data + block.a.rows[std::min(row + i, block.rows - 1)];
+    for (f32::Index column = columns.first; column < columns.end(); column += kVectors * kLanes) {
+      if (block.depth >= 64) prefetch_tile(block.c.from(row, column), kRows, kVectors * kLanes);
+      multiply_tile<kRows, kVectors, kLanewise, kFused>(block, a, row, column);
+    }
+  }
+}
+
+// The columns are whole panels of kVectors, or one narrower panel.
+template <int kVectors>
+void multiply_panels(const f32::Block& block, f32::IndexRange columns) {
+  if constexpr (kVectors > 1) {
+    if (columns.count <= (kVectors - 1) * kLanes) return multiply_panels<kVectors - 1>(block, columns);
+  }
+  // A tile of one or two rows waits on its own sums, so the last 7 or 8 rows go as two tiles of 4.
+  const f32::Index odd = block.rows % f32::kTileRows;
+  const f32::Index rest = odd == 5 ? 0 : odd > 2 || odd == 0 || block.rows == odd ? odd : odd + f32::kTileRows;
+  if (block.rows > rest) multiply_tiles<f32::kTileRows, kVectors>(block, {0, block.rows - rest}, columns);
+  if (rest > 1) {
+    multiply_tiles<4, kVectors>(block, {block.rows - rest, rest}, columns);
+  } else if (rest == 1) {
+    multiply_tiles<1, kVectors>(block, {0, rest}, columns);
+  }
+}
+
+// A tile's arithmetic for one short row, which stays in registers while whole panels stream past.
+inline void multiply_vector(const f32::Block block, f32::Index columns) {
+  F32 left[f32::kVectorDepth];
+  TORSHQ_UNROLL
+  for (int k = 0; k < f32::kVectorDepth; ++k) left[k] = splat(block.a.data[block.a.rows[0] + block.a.steps[k]]);
+  for (f32::Index column = 0; column < columns; column += kLanes) {
+    const float* const b = panel_column(block.b, column);
+    float* const c = block.c.data + column;
+    F32 sum = block.accumulate && block.exact ? load(c) : zeros();
+    TORSHQ_UNROLL
+    for (int k = 0; k < f32::kVectorDepth; ++k) sum = loose_mul_add(left[k], load(b + k * block.b.step), sum);
+    store(c, block.exact ? sum + zeros() : block.accumulate ? sum + load(c) : sum);
+  }
+}
+
+inline void multiply_block(const f32::Block& block) {
+#if defined(TORSHQ_IN_PORTABLE)
+  // Fusing in software takes so long that larger tiles would gain nothing.
+  if (block.exact) {
+    const auto tiles =
+        block.lanewise ? multiply_tiles<2, 1, true, true> : multiply_tiles<1, kPanelVectors, false, true>;
+    const f32::Index whole = block.lanewise ? block.columns : block.columns - block.columns % kPanelColumns;
+    tiles(block, {0, block.rows}, {0, whole});
+    return multiply_tiles<1, 1, false, true>(block, {0, block.rows}, {whole, block.columns - whole});
+  }
+#endif
+  if (block.lanewise) return multiply_tiles<f32::kTileRows, 1, true>(block, {0, block.rows}, {0, block.columns});
+  const f32::Index whole = block.columns - block.columns % kPanelColumns;
+  if (block.rows == 1 && block.depth == f32::kVectorDepth) {
+    multiply_vector(block, whole);
+  } else if (whole > 0) {
+    multiply_panels<kPanelVectors>(block, {0, whole});
+  }
+  if (whole < block.columns) multiply_panels<kPanelVectors>(block, {whole, block.columns - whole});
+}
+
+// Dot products of a few rows of `thin` with each row of `wide`, which is read from memory once.
+struct DotOperands {
+  const float *thin, *wide;
+  f32::Index thin_stride, wide_stride;
+  f32::Index thin_count, wide_count;
+  f32::Index thin_step, wide_step;  // in the result
+};
+constexpr f32::Index kDotDepth = 256 * kLanes;  // longer chains of additions would lose precision
+constexpr int kDotColumns = 4;
+constexpr int kDotRows = kRegisters >= 32 ? 4 : 3;
+
+template <int kRows, bool kWhole>
+TORSHQ_INLINE void add_dot_terms(F32 (&sums)[kRows * kDotColumns], const float* const (&thin)[kRows],
+                                 const float* const (&wide)[kDotColumns], f32::Index k, int count) {
+  F32 left[kRows];
+  TORSHQ_UNROLL
+  for (int i = 0; i < kRows; ++i) left[i] = kWhole ? load(thin[i] + k) : load_first(thin[i] + k, count);
+  TORSHQ_UNROLL
+  for (int j = 0; j < kDotColumns; ++j) {
+    const F32 right = kWhole ? load(wide[j] + k) : load_first(wide[j] + k, count);
+    TORSHQ_UNROLL
+    for (int i = 0; i < kRows; ++i)
+      sums[i * kDotColumns + j] = loose_mul_add(left[i], right, sums[i * kDotColumns + j]);
+  }
+}
+
+template <int kRows>
+TORSHQ_INLINE void dot_tile(const DotOperands& operands, const float* const (&wide)[kDotColumns], f32::Index row,
+                            f32::IndexRange depth, float* result, f32::Index columns) {
+  const float* thin[kRows];
+  F32 sums[kRows * kDotColumns];
+  TORSHQ_UNROLL
+  for (int i = 0; i < kRows; ++i) thin[i] = operands.thin + (row + i) * operands.thin_stride;
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kDotColumns; ++at) sums[at] = splat(0.0F);
+  f32::Index k = depth.first;
+  for (; k + kLanes <= depth.end(); k += kLanes) add_dot_terms<kRows, true>(sums, thin, wide, k, kLanes);
+  if (k < depth.end()) add_dot_terms<kRows, false>(sums, thin, wide, k, static_cast<int>(depth.end() - k));
+  float totals[kRows * kDotColumns];
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kDotColumns; ++at) totals[at] = sum_lanes(sums[at]);
+  for (f32::Index j = 0; j < columns; ++j) {
+    TORSHQ_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      float& target = result[(row + i) * operands.thin_step + j * operands.wide_step];
+      target = depth.first > 0 ? target + totals[i * kDotColumns + j] : totals[i * kDotColumns + j];
+    }
+  }
+}
+
+// Exact dot products of a few rows. Each lane is the chain of one column, so squares of b are transposed on the way.
+TORSHQ_NOINLINE inline void multiply_chains(const f32::Dots dots) {
+  constexpr int kSquares = kLanes < 16 ? 2 : 1, kColumns = kSquares * kLanes;  // one chain would wait on itself
+  const f32::Index whole = dots.depth - dots.depth % kLanes;
+  for (f32::Index first = 0; first < dots.columns; first += kColumns) {
+    const float* b[kColumns];
+    for (int at = 0; at < kColumns; ++at) b[at] = dots.b + std::min(first + at, dots.columns - 1) * dots.b_stride;
+    for (f32::Index row = 0; row < dots.rows; ++row) {
+      const float* const a = dots.a + row * dots.a_stride;
+      F32 sums[kSquares];
+      for (F32& sum : sums) sum = zeros();
+      for (f32::Index k = 0; k < whole; k += kLanes) {
+        TORSHQ_UNROLL
+        for (int part = 0; part < kSquares; ++part) {
+          F32 square[kLanes];
+          TORSHQ_UNROLL
+          for (int at = 0; at < kLanes; ++at) square[at] = load(b[part * kLanes + at] + k);
+          transpose(square);
+          TORSHQ_UNROLL
+          for (int at = 0; at < kLanes; ++at) sums[part] = mul_add(splat(a[k + at]), square[at], sums[part]);
+        }
+      }
+      TORSHQ_UNROLL
+      for (int part = 0; part < kSquares; ++part) {
+        for (f32::Index k = whole; k < dots.depth; ++k) {
+          float terms[kLanes];
+          for (int at = 0; at < kLanes; ++at) terms[at] = b[part * kLanes + at][k];
+          sums[part] = mul_add(splat(a[k]), load(terms), sums[part]);
+        }
+        const f32::Index column = first + part * kLanes;
+        if (column < dots.columns)
+          store_up_to(dots.c.from(row, column).data, sums[part] + zeros(), dots.columns - column);
       }
     }
   }
 }
+
+inline void multiply_dots(const f32::Dots& dots) {
+  if (dots.exact) return multiply_chains(dots);
+  const DotOperands operands =
+      dots.rows <= dots.columns
+          ? DotOperands{dots.a, dots.b, dots.a_stride, dots.b_stride, dots.rows, dots.columns, dots.c.stride, 1}
+          : DotOperands{dots.b, dots.a, dots.b_stride, dots.a_stride, dots.columns, dots.rows, 1, dots.c.stride};
+  for (f32::Index column = 0; column < operands.wide_count; column += kDotColumns) {
+    const f32::Index columns = std::min<f32::Index>(kDotColumns, operands.wide_count - column);
+    const float* wide[kDotColumns];
+    TORSHQ_UNROLL
+    for (int j = 0; j < kDotColumns; ++j) {
+      wide[j] = operands.wide + (column + std::min<f32::Index>(j, columns - 1)) * operands.wide_stride;
+    }
+    float* const result = dots.c.data + column * operands.wide_step;
+    for (f32::Index k = 0; k < dots.depth; k += kDotDepth) {
+      const f32::IndexRange depth{k, std::min(kDotDepth, dots.depth - k)};
+      f32::Index row = 0;
+      for (; row + kDotRows <= operands.thin_count; row += kDotRows) {
+        dot_tile<kDotRows>(operands, wide, row, depth, result, columns);
+      }
+      for (; row < operands.thin_count; ++row) dot_tile<1>(operands, wide, row, depth, result, columns);
+    }
+  }
+}
+// Moving matrices between layouts.
+inline void copy_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
+  if (from_stride == columns && to.stride == columns) columns *= std::exchange(rows, 1);
+  for (; rows > 0; --rows, from += from_stride, to.data += to.stride) {
+    if (columns < kLanes) {
+      store_first(to.data, load_first(from, static_cast<int>(columns)), static_cast<int>(columns));
+      continue;
+    }
+    // The last vector may overlap the one before it.
+    const f32::Index last = columns - kLanes;
+    for (f32::Index at = 0; at < last; at += kLanes) store(to.data + at, load(from + at));
+    store(to.data + last, load(from + last));
+  }
+}
+
+inline void add_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
+  for (; rows > 0; --rows, from += from_stride, to.data += to.stride) {
+    for (f32::Index at = 0; at < columns; at += kLanes) store(to.data + at, load(to.data + at) + load(from + at));
+  }
+}
+
+inline void pack_adjacent_columns(const f32::Right from, const f32::Panels to, f32::Index depth, f32::Index columns) {
+  for (f32::Index k = 0; k < depth; ++k) {
+    const float* const source = from.data + from.steps[k];
+    float* target = to.data + k * to.step;
+    f32::Index column = 0;
+    for (; column + kPanelColumns <= columns; column += kPanelColumns, target += to.panel_stride) {
+      TORSHQ_UNROLL
+      for (int at = 0; at < kPanelColumns; at += kLanes) store(target + at, load(source + column + at));
+    }
+    for (; column < columns; column += kLanes, target += kLanes) {
+      store(target, load_first(source + column, lanes_within(columns - column)));
+    }
+  }
+}
+
+// Whole squares of an operand that is contiguous along k.
+inline void pack_squares(const f32::Right from, const f32::Panels to, f32::Index depth, f32::Index columns) {
+  for (f32::Index column = 0; column < columns; column += kLanes) {
+    float* target = panel_column(to, column);
+    for (f32::Index k = 0; k < depth; k += kLanes) {
+      const float* source = from.data + from.steps[0] + column * from.column_stride + k;
+      F32 square[kLanes];
+      TORSHQ_UNROLL
+      for (int row = 0; row < kLanes; ++row, source += from.column_stride) square[row] = load(source);
+      transpose(square);
+      TORSHQ_UNROLL
+      for (int row = 0; row < kLanes; ++row, target += to.step) store(target, square[row]);
+    }
+  }
+}
+
+// Any operand. Steps that lie within one vector of the first, such as a filter's taps, are transposed together.
+TORSHQ_NOINLINE inline void pack_runs(const f32::Right from, const f32::Panels to, f32::IndexRange depth,
+                                      f32::IndexRange columns) {
+  for (f32::Index k = depth.first, end = k; k < depth.end(); k = end) {
+    const f32::Index first = from.steps[k];
+    for (++end; end < depth.end() && from.steps[end] > from.steps[end - 1] && from.steps[end] < first + kLanes;) ++end;
+    const int span = static_cast<int>(from.steps[end - 1] - first) + 1;
+    for (f32::Index column = columns.first; column < columns.end(); column += kLanes) {
+      const int count = lanes_within(columns.end() - column);
+      const float* const source = from.data + first + column * from.column_stride;
+      float* const target = panel_column(to, column);
+      if (span == 1) {
+        store(target + k * to.step, splat(0.0F));
+        for (int lane = 0; lane < count; ++lane) target[k * to.step + lane] = source[lane * from.column_stride];
+        continue;
+      }
+      F32 square[kLanes];
+      TORSHQ_UNROLL
+      for (int row = 0; row < kLanes; ++row) {
+        square[row] = row < count ? load_first(source + row * from.column_stride, span) : splat(0.0F);
+      }
+      transpose(square);
+      for (f32::Index at = k; at < end; ++at) store(target + at * to.step, square[from.steps[at] - first]);
+    }
+  }
+}
+
+inline void pack_panels(const f32::Right& from, const f32::Panels& to, f32::Index depth, f32::Index columns) {
+  if (from.column_stride == 1) return pack_adjacent_columns(from, to, depth, columns);
+  f32::Index contiguous = 0;
+  while (contiguous < depth && from.steps[contiguous] == from.steps[0] + contiguous) ++contiguous;
+  const f32::Index square_depth = contiguous / kLanes * kLanes, square_columns = columns / kLanes * kLanes;
+  if (square_depth > 0) pack_squares(from, to, square_depth, square_columns);
+  if (square_columns < columns) pack_runs(from, to, {0, square_depth}, {square_columns, columns - square_columns});
+  pack_runs(from, to, {square_depth, depth - square_depth}, {0, columns});
+}
+// The one-dimensional maps of Winograd's F(2, 3), and the loop that applies one along both axes of a patch.
+struct SpreadInput {
+  static constexpr int kFrom = 4, kTo = 4;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    y[0] = x[0] - x[2];
+    y[1] = x[1] + x[2];
+    y[2] = x[2] - x[1];
+    y[3] = x[3] - x[1];
+  }
+};
+
+struct SpreadWeight {
+  static constexpr int kFrom = 3, kTo = 4;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    const F32 ends = (x[0] + x[2]) * splat(0.5F);
+    y[0] = x[0];
+    y[1] = loose_mul_add(x[1], splat(0.5F), ends);
+    y[2] = loose_mul_add(x[1], splat(-0.5F), ends);
+    y[3] = x[2];
+  }
+};
+
+struct SpreadGradient {
+  static constexpr int kFrom = 2, kTo = 4;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    y[0] = x[0];
+    y[1] = x[0] + x[1];
+    y[2] = x[0] - x[1];
+    y[3] = x[1];
+  }
+};
+
+struct FoldOutput {
+  static constexpr int kFrom = 4, kTo = 2;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    y[0] = x[0] + (x[1] + x[2]);
+    y[1] = (x[1] - x[2]) + x[3];
+  }
+};
+
+struct FoldWeight {
+  static constexpr int kFrom = 4, kTo = 3;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    const F32 middle = (x[1] + x[2]) * splat(0.5F);
+    y[0] = x[0] + middle;
+    y[1] = (x[1] - x[2]) * splat(0.5F);
+    y[2] = x[3] + middle;
+  }
+};
+
+template <class Line>
+TORSHQ_INLINE void transform_patch(const f32::Patches& from, const f32::Patches& to, const float* source,
+                                   float* target) {
+  F32 halfway[Line::kFrom][Line::kTo];
+  TORSHQ_UNROLL
+  for (int i = 0; i < Line::kFrom; ++i, source += from.row) {
+    F32 row[Line::kFrom];
+    TORSHQ_UNROLL
+    for (int j = 0; j < Line::kFrom; ++j) row[j] = load(source + j * from.column);
+    Line::map(row, halfway[i]);
+  }
+  TORSHQ_UNROLL
+  for (int j = 0; j < Line::kTo; ++j, target += to.column) {
+    F32 column[Line::kFrom], mapped[Line::kTo];
+    TORSHQ_UNROLL
+    for (int i = 0; i < Line::kFrom; ++i) column[i] = halfway[i][j];
+    Line::map(column, mapped);
+    TORSHQ_UNROLL
+    for (int i = 0; i < Line::kTo; ++i) store(target + i * to.row, mapped[i]);
+  }
+}
+
+template <class Line>
+void transform_patches(const f32::Patches& sources, const f32::Patches& targets, f32::Index count,
+                       f32::Index channels) {
+  const f32::Patches from = sources, to = targets;  // copies that no store can change
+  for (f32::Index item = 0; item < count; ++item) {
+    for (f32::Index channel = 0; channel < channels; channel += kLanes) {
+      transform_patch<Line>(from, to, from.data + item * from.item + channel, to.data + item * to.item + channel);
+    }
+  }
+}
+// clang-format on
 
 // A block, the source of the next, and strips of the other matrices share the second-level cache.
 constexpr f32::Index kCachedFloats = kRegisters >= 32 ? 64 * 1024 : 32 * 1024;
@@ -12343,35 +12849,477 @@ constexpr const f32::Routines* kFloatRoutinesAddress = &kFloatRoutines;
 #if TORSHQ_NEON
 #define TORSHQ_IN_NEON
 namespace torshq::detail::neon {
-// Bias, batch norm and clip alone, without a branch: an absent stage gets the operand that changes no bit.
-inline void finish_per_channel(const BoundEpilogue& stages, const ProductTile& whole) {
-  const ProductTile tile = whole;
-  const bool clips = stages.activation == Epilogue::Activation::clip;
-  const F32 lo = splat(clips ? stages.clip_lo : -kInfiniteFloat), hi = splat(clips ? stages.clip_hi : kInfiniteFloat);
-  // Columns go first to keep their operands in registers, so rows come in groups that stay in cache.
-  constexpr f32::Index kGroupRows = 8;
-  const f32::Index group = tile.columns > 64 ? kGroupRows : tile.rows;
-  for (f32::Index first = 0; first < tile.rows; first += group) {
-    for (f32::Index column = 0; column < tile.columns; column += kLanes) {
-      const int count = lanes_within(tile.columns - column);
-      const f32::Index channel = tile.channel + column;
-      const F32 bias = stages.bias != nullptr ? load_first(stages.bias + channel, count) : splat(-0.0F);
-      const F32 scale = stages.scale != nullptr ? load_first(stages.scale + channel, count) : splat(1.0F);
-      const F32 shift = stages.shift != nullptr ? load_first(stages.shift + channel, count) : splat(-0.0F);
-      const float* from = tile.products + first * tile.stride + column;
-      float* to = stages.values + tile.position + first * tile.output_stride + column;
-      for (f32::Index left = std::min(group, tile.rows - first); left > 0; --left) {
-        if (count == kLanes) {
-          store(to, clip((load(from) + bias) * scale + shift, lo, hi));
-        } else {
-          store_first(to, clip((load_first(from, count) + bias) * scale + shift, lo, hi), count);
+// clang-format off
+// The multiply-add loops. 6 rows by 4 vectors fill 32 registers, and 6 by 2 fill 16.
+constexpr int kPanelVectors = kRegisters >= 32 ? 4 : 2;
+constexpr int kPanelColumns = kPanelVectors * kLanes;
+
+TORSHQ_INLINE float* panel_column(const f32::Panels& panels, f32::Index column) {
+  const auto at = static_cast<std::uint64_t>(column);
+  return panels.data + static_cast<f32::Index>(at / kPanelColumns) * panels.panel_stride + at % kPanelColumns;
+}
+
+TORSHQ_INLINE int lanes_within(f32::Index count) { return static_cast<int>(std::min<f32::Index>(count, kLanes)); }
+
+// A tile whose last vector is not full goes through memory, which keeps the tiles' own code small.
+TORSHQ_NOINLINE inline void store_edge_tile(f32::Rows tile, f32::Rows to, f32::Index rows, f32::Index columns,
+                                            bool accumulate) {
+  for (f32::Index row = 0; row < rows; ++row) {
+    for (f32::Index column = 0; column < columns; column += kLanes) {
+      float* const target = to.data + row * to.stride + column;
+      const int count = lanes_within(columns - column);
+      const F32 sum = load(tile.from(row, column).data);
+      store_first(target, accumulate ? sum + load_first(target, count) : sum, count);
+    }
+  }
+}
+
+// The same on the way in. The tile is whole vectors wide.
+TORSHQ_NOINLINE inline void load_edge_tile(f32::Rows tile, f32::Rows from, f32::Index rows, f32::Index columns) {
+  for (f32::Index row = 0; row < rows; ++row) {
+    for (f32::Index column = 0; column < tile.stride; column += kLanes) {
+      store(tile.from(row, column).data,
+            column < columns ? load_up_to(from.from(row, column).data, columns - column) : zeros());
+    }
+  }
+}
+
+// A deep tile has time to fetch the lines that it will store to.
+TORSHQ_INLINE void prefetch_tile(f32::Rows tile, int rows, int columns) {
+  auto line = reinterpret_cast<std::uintptr_t>(tile.data);
+  for (int row = 0; row < rows; ++row, line += static_cast<std::uintptr_t>(tile.stride) * sizeof(float)) {
+    TORSHQ_UNROLL
+    for (int at = 0; at < columns; at += f32::kLineFloats)
+      f32::prefetch(line + static_cast<unsigned>(at) * sizeof(float));
+  }
+}
+
+// Only the portable set has tiles that are not fused.
+constexpr bool kAlwaysFused = kIsa != Isa::portable;
+
+// Where a tile's sums lie in memory: in the result, or in `edge` if its last vector is not full.
+template <int kRows, int kColumns>
+struct TilePlace {
+  TORSHQ_INLINE TilePlace(const f32::Block& block, f32::Index row, f32::Index column, float* edge)
+      : rows(std::min<f32::Index>(kRows, block.rows - row)),
+        columns(std::min<f32::Index>(kColumns, block.columns - column)),
+        target(block.c.from(row, column)),
+        own(is_whole() ? target : f32::Rows{edge, kColumns}) {
+    lines[0] = own.data;
+    TORSHQ_UNROLL
+    for (int i = 1; i < kRows; ++i) lines[i] = lines[i - 1] + (i < rows ? own.stride : 0);
+  }
+  TORSHQ_INLINE bool is_whole() const { return columns == kColumns; }
+  TORSHQ_INLINE float* vector(int at) const { return lines[at * kLanes / kColumns] + at * kLanes % kColumns; }
+
+  f32::Index rows, columns;
+  f32::Rows target, own;
+  float* lines[kRows];
+};
+
+template <int kRows, int kVectors, bool kLanewise, bool kFused>
+TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a)[kRows], f32::Index row,
+                                 f32::Index column) {
+  alignas(64) float edge[kRows * kVectors * kLanes];
+  F32 sums[kRows * kVectors];
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kVectors; ++at) sums[at] = splat(0.0F);
+  if (kFused && block.exact && block.accumulate) {
+    const TilePlace<kRows, kVectors * kLanes> place(block, row, column, edge);
+    if (!place.is_whole()) load_edge_tile(place.own, place.target, place.rows, place.columns);
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at) sums[at] = load(place.vector(at));
+  }
+
+  const float* b = panel_column(block.b, column);
+  const f32::Index b_step = block.b.step;
+  for (const f32::Index *step = block.a.steps, *end = step + block.depth; step != end;) {
+    const f32::Index* pause = end;
+    if (block.ahead != nullptr) {
+      block.ahead->advance();
+      pause = step + std::min<f32::Index>(end - step, f32::Lookahead::kSteps);
+    }
+    do {
+      const f32::Index offset = kLanewise ? *step + column : *step;
+      F32 right[kVectors];
+      TORSHQ_UNROLL
+      for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
+      TORSHQ_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        const F32 left = kLanewise ? load(a[i] + offset) : splat(a[i][offset]);
+        TORSHQ_UNROLL
+        for (int j = 0; j < kVectors; ++j) {
+          F32& sum = sums[i * kVectors + j];
+          sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
         }
-        from += tile.stride;
-        to += tile.output_stride;
+      }
+      b += b_step;
+    } while (++step != pause);
+  }
+
+  const TilePlace<kRows, kVectors * kLanes> place(block, row, column, edge);
+  if (kFused && block.exact) {
+    TORSHQ_UNROLL
+    for (F32& sum : sums) sum = sum + zeros();  // a sum that underflowed to -0 would show whether zeros followed
+  } else if (place.is_whole() && block.accumulate) {
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
+  }
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
+  if (!place.is_whole())
+    store_edge_tile(place.own, place.target, place.rows, place.columns, block.accumulate && !block.exact);
+}
+
+// Rows past the block's end repeat its last, and store the same values over it.
+template <int kRows, int kVectors, bool kLanewise = false, bool kFused = kAlwaysFused>
+TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::IndexRange rows, f32::IndexRange columns) {
+  for (f32::Index row = rows.first; row < rows.end(); row += kRows) {
+    const float* a[kRows];
+    TORSHQ_UNROLL
+    for (int i = 0; i < kRows; ++i) a[i] = block.a.data + block.a.rows[std::min(row + i, block.rows - 1)];
+    for (f32::Index column = columns.first; column < columns.end(); column += kVectors * kLanes) {
+      if (block.depth >= 64) prefetch_tile(block.c.from(row, column), kRows, kVectors * kLanes);
+      multiply_tile<kRows, kVectors, kLanewise, kFused>(block, a, row, column);
+    }
+  }
+}
+
+// The columns are whole panels of kVectors, or one narrower panel.
+template <int kVectors>
+void multiply_panels(const f32::Block& block, f32::IndexRange columns) {
+  if constexpr (kVectors > 1) {
+    if (columns.count <= (kVectors - 1) * kLanes) return multiply_panels<kVectors - 1>(block, columns);
+  }
+  // A tile of one or two rows waits on its own sums, so the last 7 or 8 rows go as two tiles of 4.
+  const f32::Index odd = block.rows % f32::kTileRows;
+  const f32::Index rest = odd == 5 ? 0 : odd > 2 || odd == 0 || block.rows == odd ? odd : odd + f32::kTileRows;
+  if (block.rows > rest) multiply_tiles<f32::kTileRows, kVectors>(block, {0, block.rows - rest}, columns);
+  if (rest > 1) {
+    multiply_tiles<4, kVectors>(block, {block.rows - rest, rest}, columns);
+  } else if (rest == 1) {
+    multiply_tiles<1, kVectors>(block, {0, rest}, columns);
+  }
+}
+
+// A tile's arithmetic for one short row, which stays in registers while whole panels stream past.
+inline void multiply_vector(const f32::Block block, f32::Index columns) {
+  F32 left[f32::kVectorDepth];
+  TORSHQ_UNROLL
+  for (int k = 0; k < f32::kVectorDepth; ++k) left[k] = splat(block.a.data[block.a.rows[0] + block.a.steps[k]]);
+  for (f32::Index column = 0; column < columns; column += kLanes) {
+    const float* const b = panel_column(block.b, column);
+    float* const c = block.c.data + column;
+    F32 sum = block.accumulate && block.exact ? load(c) : zeros();
+    TORSHQ_UNROLL
+    for (int k = 0; k < f32::kVectorDepth; ++k) sum = loose_mul_add(left[k], load(b + k * block.b.step), sum);
+    store(c, block.exact ? sum + zeros() : block.accumulate ? sum + load(c) : sum);
+  }
+}
+
+inline void multiply_block(const f32::Block& block) {
+#if defined(TORSHQ_IN_PORTABLE)
+  // Fusing in software takes so long that larger tiles would gain nothing.
+  if (block.exact) {
+    const auto tiles =
+        block.lanewise ? multiply_tiles<2, 1, true, true> : multiply_tiles<1, kPanelVectors, false, true>;
+    const f32::Index whole = block.lanewise ? block.columns : block.columns - block.columns % kPanelColumns;
+    tiles(block, {0, block.rows}, {0, whole});
+    return multiply_tiles<1, 1, false, true>(block, {0, block.rows}, {whole, block.columns - whole});
+  }
+#endif
+  if (block.lanewise) return multiply_tiles<f32::kTileRows, 1, true>(block, {0, block.rows}, {0, block.columns});
+  const f32::Index whole = block.columns - block.columns % kPanelColumns;
+  if (block.rows == 1 && block.depth == f32::kVectorDepth) {
+    multiply_vector(block, whole);
+  } else if (whole > 0) {
+    multiply_panels<kPanelVectors>(block, {0, whole});
+  }
+  if (whole < block.columns) multiply_panels<kPanelVectors>(block, {whole, block.columns - whole});
+}
+
+// Dot products of a few rows of `thin` with each row of `wide`, which is read from memory once.
+struct DotOperands {
+  const float *thin, *wide;
+  f32::Index thin_stride, wide_stride;
+  f32::Index thin_count, wide_count;
+  f32::Index thin_step, wide_step;  // in the result
+};
+constexpr f32::Index kDotDepth = 256 * kLanes;  // longer chains of additions would lose precision
+constexpr int kDotColumns = 4;
+constexpr int kDotRows = kRegisters >= 32 ? 4 : 3;
+
+template <int kRows, bool kWhole>
+TORSHQ_INLINE void add_dot_terms(F32 (&sums)[kRows * kDotColumns], const float* const (&thin)[kRows],
+                                 const float* const (&wide)[kDotColumns], f32::Index k, int count) {
+  F32 left[kRows];
+  TORSHQ_UNROLL
+  for (int i = 0; i < kRows; ++i) left[i] = kWhole ? load(thin[i] + k) : load_first(thin[i] + k, count);
+  TORSHQ_UNROLL
+  for (int j = 0; j < kDotColumns; ++j) {
+    const F32 right = kWhole ? load(wide[j] + k) : load_first(wide[j] + k, count);
+    TORSHQ_UNROLL
+    for (int i = 0; i < kRows; ++i)
+      sums[i * kDotColumns + j] = loose_mul_add(left[i], right, sums[i * kDotColumns + j]);
+  }
+}
+
+template <int kRows>
+TORSHQ_INLINE void dot_tile(const DotOperands& operands, const float* const (&wide)[kDotColumns], f32::Index row,
+                            f32::IndexRange depth, float* result, f32::Index columns) {
+  const float* thin[kRows];
+  F32 sums[kRows * kDotColumns];
+  TORSHQ_UNROLL
+  for (int i = 0; i < kRows; ++i) thin[i] = operands.thin + (row + i) * operands.thin_stride;
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kDotColumns; ++at) sums[at] = splat(0.0F);
+  f32::Index k = depth.first;
+  for (; k + kLanes <= depth.end(); k += kLanes) add_dot_terms<kRows, true>(sums, thin, wide, k, kLanes);
+  if (k < depth.end()) add_dot_terms<kRows, false>(sums, thin, wide, k, static_cast<int>(depth.end() - k));
+  float totals[kRows * kDotColumns];
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kDotColumns; ++at) totals[at] = sum_lanes(sums[at]);
+  for (f32::Index j = 0; j < columns; ++j) {
+    TORSHQ_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      float& target = result[(row + i) * operands.thin_step + j * operands.wide_step];
+      target = depth.first > 0 ? target + totals[i * kDotColumns + j] : totals[i * kDotColumns + j];
+    }
+  }
+}
+
+// Exact dot products of a few rows. Each lane is the chain of one column, so squares of b are transposed on the way.
+TORSHQ_NOINLINE inline void multiply_chains(const f32::Dots dots) {
+  constexpr int kSquares = kLanes < 16 ? 2 : 1, kColumns = kSquares * kLanes;  // one chain would wait on itself
+  const f32::Index whole = dots.depth - dots.depth % kLanes;
+  for (f32::Index first = 0; first < dots.columns; first += kColumns) {
+    const float* b[kColumns];
+    for (int at = 0; at < kColumns; ++at) b[at] = dots.b + std::min(first + at, dots.columns - 1) * dots.b_stride;
+    for (f32::Index row = 0; row < dots.rows; ++row) {
+      const float* const a = dots.a + row * dots.a_stride;
+      F32 sums[kSquares];
+      for (F32& sum : sums) sum = zeros();
+      for (f32::Index k = 0; k < whole; k += kLanes) {
+        TORSHQ_UNROLL
+        for (int part = 0; part < kSquares; ++part) {
+          F32 square[kLanes];
+          TORSHQ_UNROLL
+          for (int at = 0; at < kLanes; ++at) square[at] = load(b[part * kLanes + at] + k);
+          transpose(square);
+          TORSHQ_UNROLL
+          for (int at = 0; at < kLanes; ++at) sums[part] = mul_add(splat(a[k + at]), square[at], sums[part]);
+        }
+      }
+      TORSHQ_UNROLL
+      for (int part = 0; part < kSquares; ++part) {
+        for (f32::Index k = whole; k < dots.depth; ++k) {
+          float terms[kLanes];
+          for (int at = 0; at < kLanes; ++at) terms[at] = b[part * kLanes + at][k];
+          sums[part] = mul_add(splat(a[k]), load(terms), sums[part]);
+        }
+        const f32::Index column = first + part * kLanes;
+        if (column < dots.columns)
+          store_up_to(dots.c.from(row, column).data, sums[part] + zeros(), dots.columns - column);
       }
     }
   }
 }
+
+inline void multiply_dots(const f32::Dots& dots) {
+  if (dots.exact) return multiply_chains(dots);
+  const DotOperands operands =
+      dots.rows <= dots.columns
+          ? DotOperands{dots.a, dots.b, dots.a_stride, dots.b_stride, dots.rows, dots.columns, dots.c.stride, 1}
+          : DotOperands{dots.b, dots.a, dots.b_stride, dots.a_stride, dots.columns, dots.rows, 1, dots.c.stride};
+  for (f32::Index column = 0; column < operands.wide_count; column += kDotColumns) {
+    const f32::Index columns = std::min<f32::Index>(kDotColumns, operands.wide_count - column);
+    const float* wide[kDotColumns];
+    TORSHQ_UNROLL
+    for (int j = 0; j < kDotColumns; ++j) {
+      wide[j] = operands.wide + (column + std::min<f32::Index>(j, columns - 1)) * operands.wide_stride;
+    }
+    float* const result = dots.c.data + column * operands.wide_step;
+    for (f32::Index k = 0; k < dots.depth; k += kDotDepth) {
+      const f32::IndexRange depth{k, std::min(kDotDepth, dots.depth - k)};
+      f32::Index row = 0;
+      for (; row + kDotRows <= operands.thin_count; row += kDotRows) {
+        dot_tile<kDotRows>(operands, wide, row, depth, result, columns);
+      }
+      for (; row < operands.thin_count; ++row) dot_tile<1>(operands, wide, row, depth, result, columns);
+    }
+  }
+}
+// Moving matrices between layouts.
+inline void copy_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
+  if (from_stride == columns && to.stride == columns) columns *= std::exchange(rows, 1);
+  for (; rows > 0; --rows, from += from_stride, to.data += to.stride) {
+    if (columns < kLanes) {
+      store_first(to.data, load_first(from, static_cast<int>(columns)), static_cast<int>(columns));
+      continue;
+    }
+    // The last vector may overlap the one before it.
+    const f32::Index last = columns - kLanes;
+    for (f32::Index at = 0; at < last; at += kLanes) store(to.data + at, load(from + at));
+    store(to.data + last, load(from + last));
+  }
+}
+
+inline void add_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
+  for (; rows > 0; --rows, from += from_stride, to.data += to.stride) {
+    for (f32::Index at = 0; at < columns; at += kLanes) store(to.data + at, load(to.data + at) + load(from + at));
+  }
+}
+
+inline void pack_adjacent_columns(const f32::Right from, const f32::Panels to, f32::Index depth, f32::Index columns) {
+  for (f32::Index k = 0; k < depth; ++k) {
+    const float* const source = from.data + from.steps[k];
+    float* target = to.data + k * to.step;
+    f32::Index column = 0;
+    for (; column + kPanelColumns <= columns; column += kPanelColumns, target += to.panel_stride) {
+      TORSHQ_UNROLL
+      for (int at = 0; at < kPanelColumns; at += kLanes) store(target + at, load(source + column + at));
+    }
+    for (; column < columns; column += kLanes, target += kLanes) {
+      store(target, load_first(source + column, lanes_within(columns - column)));
+    }
+  }
+}
+
+// Whole squares of an operand that is contiguous along k.
+inline void pack_squares(const f32::Right from, const f32::Panels to, f32::Index depth, f32::Index columns) {
+  for (f32::Index column = 0; column < columns; column += kLanes) {
+    float* target = panel_column(to, column);
+    for (f32::Index k = 0; k < depth; k += kLanes) {
+      const float* source = from.data + from.steps[0] + column * from.column_stride + k;
+      F32 square[kLanes];
+      TORSHQ_UNROLL
+      for (int row = 0; row < kLanes; ++row, source += from.column_stride) square[row] = load(source);
+      transpose(square);
+      TORSHQ_UNROLL
+      for (int row = 0; row < kLanes; ++row, target += to.step) store(target, square[row]);
+    }
+  }
+}
+
+// Any operand. Steps that lie within one vector of the first, such as a filter's taps, are transposed together.
+TORSHQ_NOINLINE inline void pack_runs(const f32::Right from, const f32::Panels to, f32::IndexRange depth,
+                                      f32::IndexRange columns) {
+  for (f32::Index k = depth.first, end = k; k < depth.end(); k = end) {
+    const f32::Index first = from.steps[k];
+    for (++end; end < depth.end() && from.steps[end] > from.steps[end - 1] && from.steps[end] < first + kLanes;) ++end;
+    const int span = static_cast<int>(from.steps[end - 1] - first) + 1;
+    for (f32::Index column = columns.first; column < columns.end(); column += kLanes) {
+      const int count = lanes_within(columns.end() - column);
+      const float* const source = from.data + first + column * from.column_stride;
+      float* const target = panel_column(to, column);
+      if (span == 1) {
+        store(target + k * to.step, splat(0.0F));
+        for (int lane = 0; lane < count; ++lane) target[k * to.step + lane] = source[lane * from.column_stride];
+        continue;
+      }
+      F32 square[kLanes];
+      TORSHQ_UNROLL
+      for (int row = 0; row < kLanes; ++row) {
+        square[row] = row < count ? load_first(source + row * from.column_stride, span) : splat(0.0F);
+      }
+      transpose(square);
+      for (f32::Index at = k; at < end; ++at) store(target + at * to.step, square[from.steps[at] - first]);
+    }
+  }
+}
+
+inline void pack_panels(const f32::Right& from, const f32::Panels& to, f32::Index depth, f32::Index columns) {
+  if (from.column_stride == 1) return pack_adjacent_columns(from, to, depth, columns);
+  f32::Index contiguous = 0;
+  while (contiguous < depth && from.steps[contiguous] == from.steps[0] + contiguous) ++contiguous;
+  const f32::Index square_depth = contiguous / kLanes * kLanes, square_columns = columns / kLanes * kLanes;
+  if (square_depth > 0) pack_squares(from, to, square_depth, square_columns);
+  if (square_columns < columns) pack_runs(from, to, {0, square_depth}, {square_columns, columns - square_columns});
+  pack_runs(from, to, {square_depth, depth - square_depth}, {0, columns});
+}
+// The one-dimensional maps of Winograd's F(2, 3), and the loop that applies one along both axes of a patch.
+struct SpreadInput {
+  static constexpr int kFrom = 4, kTo = 4;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    y[0] = x[0] - x[2];
+    y[1] = x[1] + x[2];
+    y[2] = x[2] - x[1];
+    y[3] = x[3] - x[1];
+  }
+};
+
+struct SpreadWeight {
+  static constexpr int kFrom = 3, kTo = 4;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    const F32 ends = (x[0] + x[2]) * splat(0.5F);
+    y[0] = x[0];
+    y[1] = loose_mul_add(x[1], splat(0.5F), ends);
+    y[2] = loose_mul_add(x[1], splat(-0.5F), ends);
+    y[3] = x[2];
+  }
+};
+
+struct SpreadGradient {
+  static constexpr int kFrom = 2, kTo = 4;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    y[0] = x[0];
+    y[1] = x[0] + x[1];
+    y[2] = x[0] - x[1];
+    y[3] = x[1];
+  }
+};
+
+struct FoldOutput {
+  static constexpr int kFrom = 4, kTo = 2;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    y[0] = x[0] + (x[1] + x[2]);
+    y[1] = (x[1] - x[2]) + x[3];
+  }
+};
+
+struct FoldWeight {
+  static constexpr int kFrom = 4, kTo = 3;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    const F32 middle = (x[1] + x[2]) * splat(0.5F);
+    y[0] = x[0] + middle;
+    y[1] = (x[1] - x[2]) * splat(0.5F);
+    y[2] = x[3] + middle;
+  }
+};
+
+template <class Line>
+TORSHQ_INLINE void transform_patch(const f32::Patches& from, const f32::Patches& to, const float* source,
+                                   float* target) {
+  F32 halfway[Line::kFrom][Line::kTo];
+  TORSHQ_UNROLL
+  for (int i = 0; i < Line::kFrom; ++i, source += from.row) {
+    F32 row[Line::kFrom];
+    TORSHQ_UNROLL
+    for (int j = 0; j < Line::kFrom; ++j) row[j] = load(source + j * from.column);
+    Line::map(row, halfway[i]);
+  }
+  TORSHQ_UNROLL
+  for (int j = 0; j < Line::kTo; ++j, target += to.column) {
+    F32 column[Line::kFrom], mapped[Line::kTo];
+    TORSHQ_UNROLL
+    for (int i = 0; i < Line::kFrom; ++i) column[i] = halfway[i][j];
+    Line::map(column, mapped);
+    TORSHQ_UNROLL
+    for (int i = 0; i < Line::kTo; ++i) store(target + i * to.row, mapped[i]);
+  }
+}
+
+template <class Line>
+void transform_patches(const f32::Patches& sources, const f32::Patches& targets, f32::Index count,
+                       f32::Index channels) {
+  const f32::Patches from = sources, to = targets;  // copies that no store can change
+  for (f32::Index item = 0; item < count; ++item) {
+    for (f32::Index channel = 0; channel < channels; channel += kLanes) {
+      transform_patch<Line>(from, to, from.data + item * from.item + channel, to.data + item * to.item + channel);
+    }
+  }
+}
+// clang-format on
 
 // A block, the source of the next, and strips of the other matrices share the second-level cache.
 constexpr f32::Index kCachedFloats = kRegisters >= 32 ? 64 * 1024 : 32 * 1024;
@@ -12400,35 +13348,477 @@ constexpr const f32::Routines* kFloatRoutinesAddress = &kFloatRoutines;
 #define TORSHQ_IN_AVX2
 TORSHQ_BEGIN_AVX2
 namespace torshq::detail::avx2 {
-// Bias, batch norm and clip alone, without a branch: an absent stage gets the operand that changes no bit.
-inline void finish_per_channel(const BoundEpilogue& stages, const ProductTile& whole) {
-  const ProductTile tile = whole;
-  const bool clips = stages.activation == Epilogue::Activation::clip;
-  const F32 lo = splat(clips ? stages.clip_lo : -kInfiniteFloat), hi = splat(clips ? stages.clip_hi : kInfiniteFloat);
-  // Columns go first to keep their operands in registers, so rows come in groups that stay in cache.
-  constexpr f32::Index kGroupRows = 8;
-  const f32::Index group = tile.columns > 64 ? kGroupRows : tile.rows;
-  for (f32::Index first = 0; first < tile.rows; first += group) {
-    for (f32::Index column = 0; column < tile.columns; column += kLanes) {
-      const int count = lanes_within(tile.columns - column);
-      const f32::Index channel = tile.channel + column;
-      const F32 bias = stages.bias != nullptr ? load_first(stages.bias + channel, count) : splat(-0.0F);
-      const F32 scale = stages.scale != nullptr ? load_first(stages.scale + channel, count) : splat(1.0F);
-      const F32 shift = stages.shift != nullptr ? load_first(stages.shift + channel, count) : splat(-0.0F);
-      const float* from = tile.products + first * tile.stride + column;
-      float* to = stages.values + tile.position + first * tile.output_stride + column;
-      for (f32::Index left = std::min(group, tile.rows - first); left > 0; --left) {
-        if (count == kLanes) {
-          store(to, clip((load(from) + bias) * scale + shift, lo, hi));
-        } else {
-          store_first(to, clip((load_first(from, count) + bias) * scale + shift, lo, hi), count);
+// clang-format off
+// The multiply-add loops. 6 rows by 4 vectors fill 32 registers, and 6 by 2 fill 16.
+constexpr int kPanelVectors = kRegisters >= 32 ? 4 : 2;
+constexpr int kPanelColumns = kPanelVectors * kLanes;
+
+TORSHQ_INLINE float* panel_column(const f32::Panels& panels, f32::Index column) {
+  const auto at = static_cast<std::uint64_t>(column);
+  return panels.data + static_cast<f32::Index>(at / kPanelColumns) * panels.panel_stride + at % kPanelColumns;
+}
+
+TORSHQ_INLINE int lanes_within(f32::Index count) { return static_cast<int>(std::min<f32::Index>(count, kLanes)); }
+
+// A tile whose last vector is not full goes through memory, which keeps the tiles' own code small.
+TORSHQ_NOINLINE inline void store_edge_tile(f32::Rows tile, f32::Rows to, f32::Index rows, f32::Index columns,
+                                            bool accumulate) {
+  for (f32::Index row = 0; row < rows; ++row) {
+    for (f32::Index column = 0; column < columns; column += kLanes) {
+      float* const target = to.data + row * to.stride + column;
+      const int count = lanes_within(columns - column);
+      const F32 sum = load(tile.from(row, column).data);
+      store_first(target, accumulate ? sum + load_first(target, count) : sum, count);
+    }
+  }
+}
+
+// The same on the way in. The tile is whole vectors wide.
+TORSHQ_NOINLINE inline void load_edge_tile(f32::Rows tile, f32::Rows from, f32::Index rows, f32::Index columns) {
+  for (f32::Index row = 0; row < rows; ++row) {
+    for (f32::Index column = 0; column < tile.stride; column += kLanes) {
+      store(tile.from(row, column).data,
+            column < columns ? load_up_to(from.from(row, column).data, columns - column) : zeros());
+    }
+  }
+}
+
+// A deep tile has time to fetch the lines that it will store to.
+TORSHQ_INLINE void prefetch_tile(f32::Rows tile, int rows, int columns) {
+  auto line = reinterpret_cast<std::uintptr_t>(tile.data);
+  for (int row = 0; row < rows; ++row, line += static_cast<std::uintptr_t>(tile.stride) * sizeof(float)) {
+    TORSHQ_UNROLL
+    for (int at = 0; at < columns; at += f32::kLineFloats)
+      f32::prefetch(line + static_cast<unsigned>(at) * sizeof(float));
+  }
+}
+
+// Only the portable set has tiles that are not fused.
+constexpr bool kAlwaysFused = kIsa != Isa::portable;
+
+// Where a tile's sums lie in memory: in the result, or in `edge` if its last vector is not full.
+template <int kRows, int kColumns>
+struct TilePlace {
+  TORSHQ_INLINE TilePlace(const f32::Block& block, f32::Index row, f32::Index column, float* edge)
+      : rows(std::min<f32::Index>(kRows, block.rows - row)),
+        columns(std::min<f32::Index>(kColumns, block.columns - column)),
+        target(block.c.from(row, column)),
+        own(is_whole() ? target : f32::Rows{edge, kColumns}) {
+    lines[0] = own.data;
+    TORSHQ_UNROLL
+    for (int i = 1; i < kRows; ++i) lines[i] = lines[i - 1] + (i < rows ? own.stride : 0);
+  }
+  TORSHQ_INLINE bool is_whole() const { return columns == kColumns; }
+  TORSHQ_INLINE float* vector(int at) const { return lines[at * kLanes / kColumns] + at * kLanes % kColumns; }
+
+  f32::Index rows, columns;
+  f32::Rows target, own;
+  float* lines[kRows];
+};
+
+template <int kRows, int kVectors, bool kLanewise, bool kFused>
+TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a)[kRows], f32::Index row,
+                                 f32::Index column) {
+  alignas(64) float edge[kRows * kVectors * kLanes];
+  F32 sums[kRows * kVectors];
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kVectors; ++at) sums[at] = splat(0.0F);
+  if (kFused && block.exact && block.accumulate) {
+    const TilePlace<kRows, kVectors * kLanes> place(block, row, column, edge);
+    if (!place.is_whole()) load_edge_tile(place.own, place.target, place.rows, place.columns);
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at) sums[at] = load(place.vector(at));
+  }
+
+  const float* b = panel_column(block.b, column);
+  const f32::Index b_step = block.b.step;
+  for (const f32::Index *step = block.a.steps, *end = step + block.depth; step != end;) {
+    const f32::Index* pause = end;
+    if (block.ahead != nullptr) {
+      block.ahead->advance();
+      pause = step + std::min<f32::Index>(end - step, f32::Lookahead::kSteps);
+    }
+    do {
+      const f32::Index offset = kLanewise ? *step + column : *step;
+      F32 right[kVectors];
+      TORSHQ_UNROLL
+      for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
+      TORSHQ_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        const F32 left = kLanewise ? load(a[i] + offset) : splat(a[i][offset]);
+        TORSHQ_UNROLL
+        for (int j = 0; j < kVectors; ++j) {
+          F32& sum = sums[i * kVectors + j];
+          sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
         }
-        from += tile.stride;
-        to += tile.output_stride;
+      }
+      b += b_step;
+    } while (++step != pause);
+  }
+
+  const TilePlace<kRows, kVectors * kLanes> place(block, row, column, edge);
+  if (kFused && block.exact) {
+    TORSHQ_UNROLL
+    for (F32& sum : sums) sum = sum + zeros();  // a sum that underflowed to -0 would show whether zeros followed
+  } else if (place.is_whole() && block.accumulate) {
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
+  }
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
+  if (!place.is_whole())
+    store_edge_tile(place.own, place.target, place.rows, place.columns, block.accumulate && !block.exact);
+}
+
+// Rows past the block's end repeat its last, and store the same values over it.
+template <int kRows, int kVectors, bool kLanewise = false, bool kFused = kAlwaysFused>
+TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::IndexRange rows, f32::IndexRange columns) {
+  for (f32::Index row = rows.first; row < rows.end(); row += kRows) {
+    const float* a[kRows];
+    TORSHQ_UNROLL
+    for (int i = 0; i < kRows; ++i) a[i] = block.a.data + block.a.rows[std::min(row + i, block.rows - 1)];
+    for (f32::Index column = columns.first; column < columns.end(); column += kVectors * kLanes) {
+      if (block.depth >= 64) prefetch_tile(block.c.from(row, column), kRows, kVectors * kLanes);
+      multiply_tile<kRows, kVectors, kLanewise, kFused>(block, a, row, column);
+    }
+  }
+}
+
+// The columns are whole panels of kVectors, or one narrower panel.
+template <int kVectors>
+void multiply_panels(const f32::Block& block, f32::IndexRange columns) {
+  if constexpr (kVectors > 1) {
+    if (columns.count <= (kVectors - 1) * kLanes) return multiply_panels<kVectors - 1>(block, columns);
+  }
+  // A tile of one or two rows waits on its own sums, so the last 7 or 8 rows go as two tiles of 4.
+  const f32::Index odd = block.rows % f32::kTileRows;
+  const f32::Index rest = odd == 5 ? 0 : odd > 2 || odd == 0 || block.rows == odd ? odd : odd + f32::kTileRows;
+  if (block.rows > rest) multiply_tiles<f32::kTileRows, kVectors>(block, {0, block.rows - rest}, columns);
+  if (rest > 1) {
+    multiply_tiles<4, kVectors>(block, {block.rows - rest, rest}, columns);
+  } else if (rest == 1) {
+    multiply_tiles<1, kVectors>(block, {0, rest}, columns);
+  }
+}
+
+// A tile's arithmetic for one short row, which stays in registers while whole panels stream past.
+inline void multiply_vector(const f32::Block block, f32::Index columns) {
+  F32 left[f32::kVectorDepth];
+  TORSHQ_UNROLL
+  for (int k = 0; k < f32::kVectorDepth; ++k) left[k] = splat(block.a.data[block.a.rows[0] + block.a.steps[k]]);
+  for (f32::Index column = 0; column < columns; column += kLanes) {
+    const float* const b = panel_column(block.b, column);
+    float* const c = block.c.data + column;
+    F32 sum = block.accumulate && block.exact ? load(c) : zeros();
+    TORSHQ_UNROLL
+    for (int k = 0; k < f32::kVectorDepth; ++k) sum = loose_mul_add(left[k], load(b + k * block.b.step), sum);
+    store(c, block.exact ? sum + zeros() : block.accumulate ? sum + load(c) : sum);
+  }
+}
+
+inline void multiply_block(const f32::Block& block) {
+#if defined(TORSHQ_IN_PORTABLE)
+  // Fusing in software takes so long that larger tiles would gain nothing.
+  if (block.exact) {
+    const auto tiles =
+        block.lanewise ? multiply_tiles<2, 1, true, true> : multiply_tiles<1, kPanelVectors, false, true>;
+    const f32::Index whole = block.lanewise ? block.columns : block.columns - block.columns % kPanelColumns;
+    tiles(block, {0, block.rows}, {0, whole});
+    return multiply_tiles<1, 1, false, true>(block, {0, block.rows}, {whole, block.columns - whole});
+  }
+#endif
+  if (block.lanewise) return multiply_tiles<f32::kTileRows, 1, true>(block, {0, block.rows}, {0, block.columns});
+  const f32::Index whole = block.columns - block.columns % kPanelColumns;
+  if (block.rows == 1 && block.depth == f32::kVectorDepth) {
+    multiply_vector(block, whole);
+  } else if (whole > 0) {
+    multiply_panels<kPanelVectors>(block, {0, whole});
+  }
+  if (whole < block.columns) multiply_panels<kPanelVectors>(block, {whole, block.columns - whole});
+}
+
+// Dot products of a few rows of `thin` with each row of `wide`, which is read from memory once.
+struct DotOperands {
+  const float *thin, *wide;
+  f32::Index thin_stride, wide_stride;
+  f32::Index thin_count, wide_count;
+  f32::Index thin_step, wide_step;  // in the result
+};
+constexpr f32::Index kDotDepth = 256 * kLanes;  // longer chains of additions would lose precision
+constexpr int kDotColumns = 4;
+constexpr int kDotRows = kRegisters >= 32 ? 4 : 3;
+
+template <int kRows, bool kWhole>
+TORSHQ_INLINE void add_dot_terms(F32 (&sums)[kRows * kDotColumns], const float* const (&thin)[kRows],
+                                 const float* const (&wide)[kDotColumns], f32::Index k, int count) {
+  F32 left[kRows];
+  TORSHQ_UNROLL
+  for (int i = 0; i < kRows; ++i) left[i] = kWhole ? load(thin[i] + k) : load_first(thin[i] + k, count);
+  TORSHQ_UNROLL
+  for (int j = 0; j < kDotColumns; ++j) {
+    const F32 right = kWhole ? load(wide[j] + k) : load_first(wide[j] + k, count);
+    TORSHQ_UNROLL
+    for (int i = 0; i < kRows; ++i)
+      sums[i * kDotColumns + j] = loose_mul_add(left[i], right, sums[i * kDotColumns + j]);
+  }
+}
+
+template <int kRows>
+TORSHQ_INLINE void dot_tile(const DotOperands& operands, const float* const (&wide)[kDotColumns], f32::Index row,
+                            f32::IndexRange depth, float* result, f32::Index columns) {
+  const float* thin[kRows];
+  F32 sums[kRows * kDotColumns];
+  TORSHQ_UNROLL
+  for (int i = 0; i < kRows; ++i) thin[i] = operands.thin + (row + i) * operands.thin_stride;
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kDotColumns; ++at) sums[at] = splat(0.0F);
+  f32::Index k = depth.first;
+  for (; k + kLanes <= depth.end(); k += kLanes) add_dot_terms<kRows, true>(sums, thin, wide, k, kLanes);
+  if (k < depth.end()) add_dot_terms<kRows, false>(sums, thin, wide, k, static_cast<int>(depth.end() - k));
+  float totals[kRows * kDotColumns];
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kDotColumns; ++at) totals[at] = sum_lanes(sums[at]);
+  for (f32::Index j = 0; j < columns; ++j) {
+    TORSHQ_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      float& target = result[(row + i) * operands.thin_step + j * operands.wide_step];
+      target = depth.first > 0 ? target + totals[i * kDotColumns + j] : totals[i * kDotColumns + j];
+    }
+  }
+}
+
+// Exact dot products of a few rows. Each lane is the chain of one column, so squares of b are transposed on the way.
+TORSHQ_NOINLINE inline void multiply_chains(const f32::Dots dots) {
+  constexpr int kSquares = kLanes < 16 ? 2 : 1, kColumns = kSquares * kLanes;  // one chain would wait on itself
+  const f32::Index whole = dots.depth - dots.depth % kLanes;
+  for (f32::Index first = 0; first < dots.columns; first += kColumns) {
+    const float* b[kColumns];
+    for (int at = 0; at < kColumns; ++at) b[at] = dots.b + std::min(first + at, dots.columns - 1) * dots.b_stride;
+    for (f32::Index row = 0; row < dots.rows; ++row) {
+      const float* const a = dots.a + row * dots.a_stride;
+      F32 sums[kSquares];
+      for (F32& sum : sums) sum = zeros();
+      for (f32::Index k = 0; k < whole; k += kLanes) {
+        TORSHQ_UNROLL
+        for (int part = 0; part < kSquares; ++part) {
+          F32 square[kLanes];
+          TORSHQ_UNROLL
+          for (int at = 0; at < kLanes; ++at) square[at] = load(b[part * kLanes + at] + k);
+          transpose(square);
+          TORSHQ_UNROLL
+          for (int at = 0; at < kLanes; ++at) sums[part] = mul_add(splat(a[k + at]), square[at], sums[part]);
+        }
+      }
+      TORSHQ_UNROLL
+      for (int part = 0; part < kSquares; ++part) {
+        for (f32::Index k = whole; k < dots.depth; ++k) {
+          float terms[kLanes];
+          for (int at = 0; at < kLanes; ++at) terms[at] = b[part * kLanes + at][k];
+          sums[part] = mul_add(splat(a[k]), load(terms), sums[part]);
+        }
+        const f32::Index column = first + part * kLanes;
+        if (column < dots.columns)
+          store_up_to(dots.c.from(row, column).data, sums[part] + zeros(), dots.columns - column);
       }
     }
   }
 }
+
+inline void multiply_dots(const f32::Dots& dots) {
+  if (dots.exact) return multiply_chains(dots);
+  const DotOperands operands =
+      dots.rows <= dots.columns
+          ? DotOperands{dots.a, dots.b, dots.a_stride, dots.b_stride, dots.rows, dots.columns, dots.c.stride, 1}
+          : DotOperands{dots.b, dots.a, dots.b_stride, dots.a_stride, dots.columns, dots.rows, 1, dots.c.stride};
+  for (f32::Index column = 0; column < operands.wide_count; column += kDotColumns) {
+    const f32::Index columns = std::min<f32::Index>(kDotColumns, operands.wide_count - column);
+    const float* wide[kDotColumns];
+    TORSHQ_UNROLL
+    for (int j = 0; j < kDotColumns; ++j) {
+      wide[j] = operands.wide + (column + std::min<f32::Index>(j, columns - 1)) * operands.wide_stride;
+    }
+    float* const result = dots.c.data + column * operands.wide_step;
+    for (f32::Index k = 0; k < dots.depth; k += kDotDepth) {
+      const f32::IndexRange depth{k, std::min(kDotDepth, dots.depth - k)};
+      f32::Index row = 0;
+      for (; row + kDotRows <= operands.thin_count; row += kDotRows) {
+        dot_tile<kDotRows>(operands, wide, row, depth, result, columns);
+      }
+      for (; row < operands.thin_count; ++row) dot_tile<1>(operands, wide, row, depth, result, columns);
+    }
+  }
+}
+// Moving matrices between layouts.
+inline void copy_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
+  if (from_stride == columns && to.stride == columns) columns *= std::exchange(rows, 1);
+  for (; rows > 0; --rows, from += from_stride, to.data += to.stride) {
+    if (columns < kLanes) {
+      store_first(to.data, load_first(from, static_cast<int>(columns)), static_cast<int>(columns));
+      continue;
+    }
+    // The last vector may overlap the one before it.
+    const f32::Index last = columns - kLanes;
+    for (f32::Index at = 0; at < last; at += kLanes) store(to.data + at, load(from + at));
+    store(to.data + last, load(from + last));
+  }
+}
+
+inline void add_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
+  for (; rows > 0; --rows, from += from_stride, to.data += to.stride) {
+    for (f32::Index at = 0; at < columns; at += kLanes) store(to.data + at, load(to.data + at) + load(from + at));
+  }
+}
+
+inline void pack_adjacent_columns(const f32::Right from, const f32::Panels to, f32::Index depth, f32::Index columns) {
+  for (f32::Index k = 0; k < depth; ++k) {
+    const float* const source = from.data + from.steps[k];
+    float* target = to.data + k * to.step;
+    f32::Index column = 0;
+    for (; column + kPanelColumns <= columns; column += kPanelColumns, target += to.panel_stride) {
+      TORSHQ_UNROLL
+      for (int at = 0; at < kPanelColumns; at += kLanes) store(target + at, load(source + column + at));
+    }
+    for (; column < columns; column += kLanes, target += kLanes) {
+      store(target, load_first(source + column, lanes_within(columns - column)));
+    }
+  }
+}
+
+// Whole squares of an operand that is contiguous along k.
+inline void pack_squares(const f32::Right from, const f32::Panels to, f32::Index depth, f32::Index columns) {
+  for (f32::Index column = 0; column < columns; column += kLanes) {
+    float* target = panel_column(to, column);
+    for (f32::Index k = 0; k < depth; k += kLanes) {
+      const float* source = from.data + from.steps[0] + column * from.column_stride + k;
+      F32 square[kLanes];
+      TORSHQ_UNROLL
+      for (int row = 0; row < kLanes; ++row, source += from.column_stride) square[row] = load(source);
+      transpose(square);
+      TORSHQ_UNROLL
+      for (int row = 0; row < kLanes; ++row, target += to.step) store(target, square[row]);
+    }
+  }
+}
+
+// Any operand. Steps that lie within one vector of the first, such as a filter's taps, are transposed together.
+TORSHQ_NOINLINE inline void pack_runs(const f32::Right from, const f32::Panels to, f32::IndexRange depth,
+                                      f32::IndexRange columns) {
+  for (f32::Index k = depth.first, end = k; k < depth.end(); k = end) {
+    const f32::Index first = from.steps[k];
+    for (++end; end < depth.end() && from.steps[end] > from.steps[end - 1] && from.steps[end] < first + kLanes;) ++end;
+    const int span = static_cast<int>(from.steps[end - 1] - first) + 1;
+    for (f32::Index column = columns.first; column < columns.end(); column += kLanes) {
+      const int count = lanes_within(columns.end() - column);
+      const float* const source = from.data + first + column * from.column_stride;
+      float* const target = panel_column(to, column);
+      if (span == 1) {
+        store(target + k * to.step, splat(0.0F));
+        for (int lane = 0; lane < count; ++lane) target[k * to.step + lane] = source[lane * from.column_stride];
+        continue;
+      }
+      F32 square[kLanes];
+      TORSHQ_UNROLL
+      for (int row = 0; row < kLanes; ++row) {
+        square[row] = row < count ? load_first(source + row * from.column_stride, span) : splat(0.0F);
+      }
+      transpose(square);
+      for (f32::Index at = k; at < end; ++at) store(target + at * to.step, square[from.steps[at] - first]);
+    }
+  }
+}
+
+inline void pack_panels(const f32::Right& from, const f32::Panels& to, f32::Index depth, f32::Index columns) {
+  if (from.column_stride == 1) return pack_adjacent_columns(from, to, depth, columns);
+  f32::Index contiguous = 0;
+  while (contiguous < depth && from.steps[contiguous] == from.steps[0] + contiguous) ++contiguous;
+  const f32::Index square_depth = contiguous / kLanes * kLanes, square_columns = columns / kLanes * kLanes;
+  if (square_depth > 0) pack_squares(from, to, square_depth, square_columns);
+  if (square_columns < columns) pack_runs(from, to, {0, square_depth}, {square_columns, columns - square_columns});
+  pack_runs(from, to, {square_depth, depth - square_depth}, {0, columns});
+}
+// The one-dimensional maps of Winograd's F(2, 3), and the loop that applies one along both axes of a patch.
+struct SpreadInput {
+  static constexpr int kFrom = 4, kTo = 4;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    y[0] = x[0] - x[2];
+    y[1] = x[1] + x[2];
+    y[2] = x[2] - x[1];
+    y[3] = x[3] - x[1];
+  }
+};
+
+struct SpreadWeight {
+  static constexpr int kFrom = 3, kTo = 4;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    const F32 ends = (x[0] + x[2]) * splat(0.5F);
+    y[0] = x[0];
+    y[1] = loose_mul_add(x[1], splat(0.5F), ends);
+    y[2] = loose_mul_add(x[1], splat(-0.5F), ends);
+    y[3] = x[2];
+  }
+};
+
+struct SpreadGradient {
+  static constexpr int kFrom = 2, kTo = 4;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    y[0] = x[0];
+    y[1] = x[0] + x[1];
+    y[2] = x[0] - x[1];
+    y[3] = x[1];
+  }
+};
+
+struct FoldOutput {
+  static constexpr int kFrom = 4, kTo = 2;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    y[0] = x[0] + (x[1] + x[2]);
+    y[1] = (x[1] - x[2]) + x[3];
+  }
+};
+
+struct FoldWeight {
+  static constexpr int kFrom = 4, kTo = 3;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    const F32 middle = (x[1] + x[2]) * splat(0.5F);
+    y[0] = x[0] + middle;
+    y[1] = (x[1] - x[2]) * splat(0.5F);
+    y[2] = x[3] + middle;
+  }
+};
+
+template <class Line>
+TORSHQ_INLINE void transform_patch(const f32::Patches& from, const f32::Patches& to, const float* source,
+                                   float* target) {
+  F32 halfway[Line::kFrom][Line::kTo];
+  TORSHQ_UNROLL
+  for (int i = 0; i < Line::kFrom; ++i, source += from.row) {
+    F32 row[Line::kFrom];
+    TORSHQ_UNROLL
+    for (int j = 0; j < Line::kFrom; ++j) row[j] = load(source + j * from.column);
+    Line::map(row, halfway[i]);
+  }
+  TORSHQ_UNROLL
+  for (int j = 0; j < Line::kTo; ++j, target += to.column) {
+    F32 column[Line::kFrom], mapped[Line::kTo];
+    TORSHQ_UNROLL
+    for (int i = 0; i < Line::kFrom; ++i) column[i] = halfway[i][j];
+    Line::map(column, mapped);
+    TORSHQ_UNROLL
+    for (int i = 0; i < Line::kTo; ++i) store(target + i * to.row, mapped[i]);
+  }
+}
+
+template <class Line>
+void transform_patches(const f32::Patches& sources, const f32::Patches& targets, f32::Index count,
+                       f32::Index channels) {
+  const f32::Patches from = sources, to = targets;  // copies that no store can change
+  for (f32::Index item = 0; item < count; ++item) {
+    for (f32::Index channel = 0; channel < channels; channel += kLanes) {
+      transform_patch<Line>(from, to, from.data + item * from.item + channel, to.data + item * to.item + channel);
+    }
+  }
+}
+// clang-format on
 
 // A block, the source of the next, and strips of the other matrices share the second-level cache.
 constexpr f32::Index kCachedFloats = kRegisters >= 32 ? 64 * 1024 : 32 * 1024;
@@ -12456,35 +13846,477 @@ TORSHQ_END_TARGET
 #define TORSHQ_IN_AVX512
 TORSHQ_BEGIN_AVX512
 namespace torshq::detail::avx512 {
-// Bias, batch norm and clip alone, without a branch: an absent stage gets the operand that changes no bit.
-inline void finish_per_channel(const BoundEpilogue& stages, const ProductTile& whole) {
-  const ProductTile tile = whole;
-  const bool clips = stages.activation == Epilogue::Activation::clip;
-  const F32 lo = splat(clips ? stages.clip_lo : -kInfiniteFloat), hi = splat(clips ? stages.clip_hi : kInfiniteFloat);
-  // Columns go first to keep their operands in registers, so rows come in groups that stay in cache.
-  constexpr f32::Index kGroupRows = 8;
-  const f32::Index group = tile.columns > 64 ? kGroupRows : tile.rows;
-  for (f32::Index first = 0; first < tile.rows; first += group) {
-    for (f32::Index column = 0; column < tile.columns; column += kLanes) {
-      const int count = lanes_within(tile.columns - column);
-      const f32::Index channel = tile.channel + column;
-      const F32 bias = stages.bias != nullptr ? load_first(stages.bias + channel, count) : splat(-0.0F);
-      const F32 scale = stages.scale != nullptr ? load_first(stages.scale + channel, count) : splat(1.0F);
-      const F32 shift = stages.shift != nullptr ? load_first(stages.shift + channel, count) : splat(-0.0F);
-      const float* from = tile.products + first * tile.stride + column;
-      float* to = stages.values + tile.position + first * tile.output_stride + column;
-      for (f32::Index left = std::min(group, tile.rows - first); left > 0; --left) {
-        if (count == kLanes) {
-          store(to, clip((load(from) + bias) * scale + shift, lo, hi));
-        } else {
-          store_first(to, clip((load_first(from, count) + bias) * scale + shift, lo, hi), count);
+// clang-format off
+// The multiply-add loops. 6 rows by 4 vectors fill 32 registers, and 6 by 2 fill 16.
+constexpr int kPanelVectors = kRegisters >= 32 ? 4 : 2;
+constexpr int kPanelColumns = kPanelVectors * kLanes;
+
+TORSHQ_INLINE float* panel_column(const f32::Panels& panels, f32::Index column) {
+  const auto at = static_cast<std::uint64_t>(column);
+  return panels.data + static_cast<f32::Index>(at / kPanelColumns) * panels.panel_stride + at % kPanelColumns;
+}
+
+TORSHQ_INLINE int lanes_within(f32::Index count) { return static_cast<int>(std::min<f32::Index>(count, kLanes)); }
+
+// A tile whose last vector is not full goes through memory, which keeps the tiles' own code small.
+TORSHQ_NOINLINE inline void store_edge_tile(f32::Rows tile, f32::Rows to, f32::Index rows, f32::Index columns,
+                                            bool accumulate) {
+  for (f32::Index row = 0; row < rows; ++row) {
+    for (f32::Index column = 0; column < columns; column += kLanes) {
+      float* const target = to.data + row * to.stride + column;
+      const int count = lanes_within(columns - column);
+      const F32 sum = load(tile.from(row, column).data);
+      store_first(target, accumulate ? sum + load_first(target, count) : sum, count);
+    }
+  }
+}
+
+// The same on the way in. The tile is whole vectors wide.
+TORSHQ_NOINLINE inline void load_edge_tile(f32::Rows tile, f32::Rows from, f32::Index rows, f32::Index columns) {
+  for (f32::Index row = 0; row < rows; ++row) {
+    for (f32::Index column = 0; column < tile.stride; column += kLanes) {
+      store(tile.from(row, column).data,
+            column < columns ? load_up_to(from.from(row, column).data, columns - column) : zeros());
+    }
+  }
+}
+
+// A deep tile has time to fetch the lines that it will store to.
+TORSHQ_INLINE void prefetch_tile(f32::Rows tile, int rows, int columns) {
+  auto line = reinterpret_cast<std::uintptr_t>(tile.data);
+  for (int row = 0; row < rows; ++row, line += static_cast<std::uintptr_t>(tile.stride) * sizeof(float)) {
+    TORSHQ_UNROLL
+    for (int at = 0; at < columns; at += f32::kLineFloats)
+      f32::prefetch(line + static_cast<unsigned>(at) * sizeof(float));
+  }
+}
+
+// Only the portable set has tiles that are not fused.
+constexpr bool kAlwaysFused = kIsa != Isa::portable;
+
+// Where a tile's sums lie in memory: in the result, or in `edge` if its last vector is not full.
+template <int kRows, int kColumns>
+struct TilePlace {
+  TORSHQ_INLINE TilePlace(const f32::Block& block, f32::Index row, f32::Index column, float* edge)
+      : rows(std::min<f32::Index>(kRows, block.rows - row)),
+        columns(std::min<f32::Index>(kColumns, block.columns - column)),
+        target(block.c.from(row, column)),
+        own(is_whole() ? target : f32::Rows{edge, kColumns}) {
+    lines[0] = own.data;
+    TORSHQ_UNROLL
+    for (int i = 1; i < kRows; ++i) lines[i] = lines[i - 1] + (i < rows ? own.stride : 0);
+  }
+  TORSHQ_INLINE bool is_whole() const { return columns == kColumns; }
+  TORSHQ_INLINE float* vector(int at) const { return lines[at * kLanes / kColumns] + at * kLanes % kColumns; }
+
+  f32::Index rows, columns;
+  f32::Rows target, own;
+  float* lines[kRows];
+};
+
+template <int kRows, int kVectors, bool kLanewise, bool kFused>
+TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a)[kRows], f32::Index row,
+                                 f32::Index column) {
+  alignas(64) float edge[kRows * kVectors * kLanes];
+  F32 sums[kRows * kVectors];
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kVectors; ++at) sums[at] = splat(0.0F);
+  if (kFused && block.exact && block.accumulate) {
+    const TilePlace<kRows, kVectors * kLanes> place(block, row, column, edge);
+    if (!place.is_whole()) load_edge_tile(place.own, place.target, place.rows, place.columns);
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at) sums[at] = load(place.vector(at));
+  }
+
+  const float* b = panel_column(block.b, column);
+  const f32::Index b_step = block.b.step;
+  for (const f32::Index *step = block.a.steps, *end = step + block.depth; step != end;) {
+    const f32::Index* pause = end;
+    if (block.ahead != nullptr) {
+      block.ahead->advance();
+      pause = step + std::min<f32::Index>(end - step, f32::Lookahead::kSteps);
+    }
+    do {
+      const f32::Index offset = kLanewise ? *step + column : *step;
+      F32 right[kVectors];
+      TORSHQ_UNROLL
+      for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
+      TORSHQ_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        const F32 left = kLanewise ? load(a[i] + offset) : splat(a[i][offset]);
+        TORSHQ_UNROLL
+        for (int j = 0; j < kVectors; ++j) {
+          F32& sum = sums[i * kVectors + j];
+          sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
         }
-        from += tile.stride;
-        to += tile.output_stride;
+      }
+      b += b_step;
+    } while (++step != pause);
+  }
+
+  const TilePlace<kRows, kVectors * kLanes> place(block, row, column, edge);
+  if (kFused && block.exact) {
+    TORSHQ_UNROLL
+    for (F32& sum : sums) sum = sum + zeros();  // a sum that underflowed to -0 would show whether zeros followed
+  } else if (place.is_whole() && block.accumulate) {
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
+  }
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
+  if (!place.is_whole())
+    store_edge_tile(place.own, place.target, place.rows, place.columns, block.accumulate && !block.exact);
+}
+
+// Rows past the block's end repeat its last, and store the same values over it.
+template <int kRows, int kVectors, bool kLanewise = false, bool kFused = kAlwaysFused>
+TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::IndexRange rows, f32::IndexRange columns) {
+  for (f32::Index row = rows.first; row < rows.end(); row += kRows) {
+    const float* a[kRows];
+    TORSHQ_UNROLL
+    for (int i = 0; i < kRows; ++i) a[i] = block.a.data + block.a.rows[std::min(row + i, block.rows - 1)];
+    for (f32::Index column = columns.first; column < columns.end(); column += kVectors * kLanes) {
+      if (block.depth >= 64) prefetch_tile(block.c.from(row, column), kRows, kVectors * kLanes);
+      multiply_tile<kRows, kVectors, kLanewise, kFused>(block, a, row, column);
+    }
+  }
+}
+
+// The columns are whole panels of kVectors, or one narrower panel.
+template <int kVectors>
+void multiply_panels(const f32::Block& block, f32::IndexRange columns) {
+  if constexpr (kVectors > 1) {
+    if (columns.count <= (kVectors - 1) * kLanes) return multiply_panels<kVectors - 1>(block, columns);
+  }
+  // A tile of one or two rows waits on its own sums, so the last 7 or 8 rows go as two tiles of 4.
+  const f32::Index odd = block.rows % f32::kTileRows;
+  const f32::Index rest = odd == 5 ? 0 : odd > 2 || odd == 0 || block.rows == odd ? odd : odd + f32::kTileRows;
+  if (block.rows > rest) multiply_tiles<f32::kTileRows, kVectors>(block, {0, block.rows - rest}, columns);
+  if (rest > 1) {
+    multiply_tiles<4, kVectors>(block, {block.rows - rest, rest}, columns);
+  } else if (rest == 1) {
+    multiply_tiles<1, kVectors>(block, {0, rest}, columns);
+  }
+}
+
+// A tile's arithmetic for one short row, which stays in registers while whole panels stream past.
+inline void multiply_vector(const f32::Block block, f32::Index columns) {
+  F32 left[f32::kVectorDepth];
+  TORSHQ_UNROLL
+  for (int k = 0; k < f32::kVectorDepth; ++k) left[k] = splat(block.a.data[block.a.rows[0] + block.a.steps[k]]);
+  for (f32::Index column = 0; column < columns; column += kLanes) {
+    const float* const b = panel_column(block.b, column);
+    float* const c = block.c.data + column;
+    F32 sum = block.accumulate && block.exact ? load(c) : zeros();
+    TORSHQ_UNROLL
+    for (int k = 0; k < f32::kVectorDepth; ++k) sum = loose_mul_add(left[k], load(b + k * block.b.step), sum);
+    store(c, block.exact ? sum + zeros() : block.accumulate ? sum + load(c) : sum);
+  }
+}
+
+inline void multiply_block(const f32::Block& block) {
+#if defined(TORSHQ_IN_PORTABLE)
+  // Fusing in software takes so long that larger tiles would gain nothing.
+  if (block.exact) {
+    const auto tiles =
+        block.lanewise ? multiply_tiles<2, 1, true, true> : multiply_tiles<1, kPanelVectors, false, true>;
+    const f32::Index whole = block.lanewise ? block.columns : block.columns - block.columns % kPanelColumns;
+    tiles(block, {0, block.rows}, {0, whole});
+    return multiply_tiles<1, 1, false, true>(block, {0, block.rows}, {whole, block.columns - whole});
+  }
+#endif
+  if (block.lanewise) return multiply_tiles<f32::kTileRows, 1, true>(block, {0, block.rows}, {0, block.columns});
+  const f32::Index whole = block.columns - block.columns % kPanelColumns;
+  if (block.rows == 1 && block.depth == f32::kVectorDepth) {
+    multiply_vector(block, whole);
+  } else if (whole > 0) {
+    multiply_panels<kPanelVectors>(block, {0, whole});
+  }
+  if (whole < block.columns) multiply_panels<kPanelVectors>(block, {whole, block.columns - whole});
+}
+
+// Dot products of a few rows of `thin` with each row of `wide`, which is read from memory once.
+struct DotOperands {
+  const float *thin, *wide;
+  f32::Index thin_stride, wide_stride;
+  f32::Index thin_count, wide_count;
+  f32::Index thin_step, wide_step;  // in the result
+};
+constexpr f32::Index kDotDepth = 256 * kLanes;  // longer chains of additions would lose precision
+constexpr int kDotColumns = 4;
+constexpr int kDotRows = kRegisters >= 32 ? 4 : 3;
+
+template <int kRows, bool kWhole>
+TORSHQ_INLINE void add_dot_terms(F32 (&sums)[kRows * kDotColumns], const float* const (&thin)[kRows],
+                                 const float* const (&wide)[kDotColumns], f32::Index k, int count) {
+  F32 left[kRows];
+  TORSHQ_UNROLL
+  for (int i = 0; i < kRows; ++i) left[i] = kWhole ? load(thin[i] + k) : load_first(thin[i] + k, count);
+  TORSHQ_UNROLL
+  for (int j = 0; j < kDotColumns; ++j) {
+    const F32 right = kWhole ? load(wide[j] + k) : load_first(wide[j] + k, count);
+    TORSHQ_UNROLL
+    for (int i = 0; i < kRows; ++i)
+      sums[i * kDotColumns + j] = loose_mul_add(left[i], right, sums[i * kDotColumns + j]);
+  }
+}
+
+template <int kRows>
+TORSHQ_INLINE void dot_tile(const DotOperands& operands, const float* const (&wide)[kDotColumns], f32::Index row,
+                            f32::IndexRange depth, float* result, f32::Index columns) {
+  const float* thin[kRows];
+  F32 sums[kRows * kDotColumns];
+  TORSHQ_UNROLL
+  for (int i = 0; i < kRows; ++i) thin[i] = operands.thin + (row + i) * operands.thin_stride;
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kDotColumns; ++at) sums[at] = splat(0.0F);
+  f32::Index k = depth.first;
+  for (; k + kLanes <= depth.end(); k += kLanes) add_dot_terms<kRows, true>(sums, thin, wide, k, kLanes);
+  if (k < depth.end()) add_dot_terms<kRows, false>(sums, thin, wide, k, static_cast<int>(depth.end() - k));
+  float totals[kRows * kDotColumns];
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kDotColumns; ++at) totals[at] = sum_lanes(sums[at]);
+  for (f32::Index j = 0; j < columns; ++j) {
+    TORSHQ_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      float& target = result[(row + i) * operands.thin_step + j * operands.wide_step];
+      target = depth.first > 0 ? target + totals[i * kDotColumns + j] : totals[i * kDotColumns + j];
+    }
+  }
+}
+
+// Exact dot products of a few rows. Each lane is the chain of one column, so squares of b are transposed on the way.
+TORSHQ_NOINLINE inline void multiply_chains(const f32::Dots dots) {
+  constexpr int kSquares = kLanes < 16 ? 2 : 1, kColumns = kSquares * kLanes;  // one chain would wait on itself
+  const f32::Index whole = dots.depth - dots.depth % kLanes;
+  for (f32::Index first = 0; first < dots.columns; first += kColumns) {
+    const float* b[kColumns];
+    for (int at = 0; at < kColumns; ++at) b[at] = dots.b + std::min(first + at, dots.columns - 1) * dots.b_stride;
+    for (f32::Index row = 0; row < dots.rows; ++row) {
+      const float* const a = dots.a + row * dots.a_stride;
+      F32 sums[kSquares];
+      for (F32& sum : sums) sum = zeros();
+      for (f32::Index k = 0; k < whole; k += kLanes) {
+        TORSHQ_UNROLL
+        for (int part = 0; part < kSquares; ++part) {
+          F32 square[kLanes];
+          TORSHQ_UNROLL
+          for (int at = 0; at < kLanes; ++at) square[at] = load(b[part * kLanes + at] + k);
+          transpose(square);
+          TORSHQ_UNROLL
+          for (int at = 0; at < kLanes; ++at) sums[part] = mul_add(splat(a[k + at]), square[at], sums[part]);
+        }
+      }
+      TORSHQ_UNROLL
+      for (int part = 0; part < kSquares; ++part) {
+        for (f32::Index k = whole; k < dots.depth; ++k) {
+          float terms[kLanes];
+          for (int at = 0; at < kLanes; ++at) terms[at] = b[part * kLanes + at][k];
+          sums[part] = mul_add(splat(a[k]), load(terms), sums[part]);
+        }
+        const f32::Index column = first + part * kLanes;
+        if (column < dots.columns)
+          store_up_to(dots.c.from(row, column).data, sums[part] + zeros(), dots.columns - column);
       }
     }
   }
 }
+
+inline void multiply_dots(const f32::Dots& dots) {
+  if (dots.exact) return multiply_chains(dots);
+  const DotOperands operands =
+      dots.rows <= dots.columns
+          ? DotOperands{dots.a, dots.b, dots.a_stride, dots.b_stride, dots.rows, dots.columns, dots.c.stride, 1}
+          : DotOperands{dots.b, dots.a, dots.b_stride, dots.a_stride, dots.columns, dots.rows, 1, dots.c.stride};
+  for (f32::Index column = 0; column < operands.wide_count; column += kDotColumns) {
+    const f32::Index columns = std::min<f32::Index>(kDotColumns, operands.wide_count - column);
+    const float* wide[kDotColumns];
+    TORSHQ_UNROLL
+    for (int j = 0; j < kDotColumns; ++j) {
+      wide[j] = operands.wide + (column + std::min<f32::Index>(j, columns - 1)) * operands.wide_stride;
+    }
+    float* const result = dots.c.data + column * operands.wide_step;
+    for (f32::Index k = 0; k < dots.depth; k += kDotDepth) {
+      const f32::IndexRange depth{k, std::min(kDotDepth, dots.depth - k)};
+      f32::Index row = 0;
+      for (; row + kDotRows <= operands.thin_count; row += kDotRows) {
+        dot_tile<kDotRows>(operands, wide, row, depth, result, columns);
+      }
+      for (; row < operands.thin_count; ++row) dot_tile<1>(operands, wide, row, depth, result, columns);
+    }
+  }
+}
+// Moving matrices between layouts.
+inline void copy_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
+  if (from_stride == columns && to.stride == columns) columns *= std::exchange(rows, 1);
+  for (; rows > 0; --rows, from += from_stride, to.data += to.stride) {
+    if (columns < kLanes) {
+      store_first(to.data, load_first(from, static_cast<int>(columns)), static_cast<int>(columns));
+      continue;
+    }
+    // The last vector may overlap the one before it.
+    const f32::Index last = columns - kLanes;
+    for (f32::Index at = 0; at < last; at += kLanes) store(to.data + at, load(from + at));
+    store(to.data + last, load(from + last));
+  }
+}
+
+inline void add_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
+  for (; rows > 0; --rows, from += from_stride, to.data += to.stride) {
+    for (f32::Index at = 0; at < columns; at += kLanes) store(to.data + at, load(to.data + at) + load(from + at));
+  }
+}
+
+inline void pack_adjacent_columns(const f32::Right from, const f32::Panels to, f32::Index depth, f32::Index columns) {
+  for (f32::Index k = 0; k < depth; ++k) {
+    const float* const source = from.data + from.steps[k];
+    float* target = to.data + k * to.step;
+    f32::Index column = 0;
+    for (; column + kPanelColumns <= columns; column += kPanelColumns, target += to.panel_stride) {
+      TORSHQ_UNROLL
+      for (int at = 0; at < kPanelColumns; at += kLanes) store(target + at, load(source + column + at));
+    }
+    for (; column < columns; column += kLanes, target += kLanes) {
+      store(target, load_first(source + column, lanes_within(columns - column)));
+    }
+  }
+}
+
+// Whole squares of an operand that is contiguous along k.
+inline void pack_squares(const f32::Right from, const f32::Panels to, f32::Index depth, f32::Index columns) {
+  for (f32::Index column = 0; column < columns; column += kLanes) {
+    float* target = panel_column(to, column);
+    for (f32::Index k = 0; k < depth; k += kLanes) {
+      const float* source = from.data + from.steps[0] + column * from.column_stride + k;
+      F32 square[kLanes];
+      TORSHQ_UNROLL
+      for (int row = 0; row < kLanes; ++row, source += from.column_stride) square[row] = load(source);
+      transpose(square);
+      TORSHQ_UNROLL
+      for (int row = 0; row < kLanes; ++row, target += to.step) store(target, square[row]);
+    }
+  }
+}
+
+// Any operand. Steps that lie within one vector of the first, such as a filter's taps, are transposed together.
+TORSHQ_NOINLINE inline void pack_runs(const f32::Right from, const f32::Panels to, f32::IndexRange depth,
+                                      f32::IndexRange columns) {
+  for (f32::Index k = depth.first, end = k; k < depth.end(); k = end) {
+    const f32::Index first = from.steps[k];
+    for (++end; end < depth.end() && from.steps[end] > from.steps[end - 1] && from.steps[end] < first + kLanes;) ++end;
+    const int span = static_cast<int>(from.steps[end - 1] - first) + 1;
+    for (f32::Index column = columns.first; column < columns.end(); column += kLanes) {
+      const int count = lanes_within(columns.end() - column);
+      const float* const source = from.data + first + column * from.column_stride;
+      float* const target = panel_column(to, column);
+      if (span == 1) {
+        store(target + k * to.step, splat(0.0F));
+        for (int lane = 0; lane < count; ++lane) target[k * to.step + lane] = source[lane * from.column_stride];
+        continue;
+      }
+      F32 square[kLanes];
+      TORSHQ_UNROLL
+      for (int row = 0; row < kLanes; ++row) {
+        square[row] = row < count ? load_first(source + row * from.column_stride, span) : splat(0.0F);
+      }
+      transpose(square);
+      for (f32::Index at = k; at < end; ++at) store(target + at * to.step, square[from.steps[at] - first]);
+    }
+  }
+}
+
+inline void pack_panels(const f32::Right& from, const f32::Panels& to, f32::Index depth, f32::Index columns) {
+  if (from.column_stride == 1) return pack_adjacent_columns(from, to, depth, columns);
+  f32::Index contiguous = 0;
+  while (contiguous < depth && from.steps[contiguous] == from.steps[0] + contiguous) ++contiguous;
+  const f32::Index square_depth = contiguous / kLanes * kLanes, square_columns = columns / kLanes * kLanes;
+  if (square_depth > 0) pack_squares(from, to, square_depth, square_columns);
+  if (square_columns < columns) pack_runs(from, to, {0, square_depth}, {square_columns, columns - square_columns});
+  pack_runs(from, to, {square_depth, depth - square_depth}, {0, columns});
+}
+// The one-dimensional maps of Winograd's F(2, 3), and the loop that applies one along both axes of a patch.
+struct SpreadInput {
+  static constexpr int kFrom = 4, kTo = 4;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    y[0] = x[0] - x[2];
+    y[1] = x[1] + x[2];
+    y[2] = x[2] - x[1];
+    y[3] = x[3] - x[1];
+  }
+};
+
+struct SpreadWeight {
+  static constexpr int kFrom = 3, kTo = 4;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    const F32 ends = (x[0] + x[2]) * splat(0.5F);
+    y[0] = x[0];
+    y[1] = loose_mul_add(x[1], splat(0.5F), ends);
+    y[2] = loose_mul_add(x[1], splat(-0.5F), ends);
+    y[3] = x[2];
+  }
+};
+
+struct SpreadGradient {
+  static constexpr int kFrom = 2, kTo = 4;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    y[0] = x[0];
+    y[1] = x[0] + x[1];
+    y[2] = x[0] - x[1];
+    y[3] = x[1];
+  }
+};
+
+struct FoldOutput {
+  static constexpr int kFrom = 4, kTo = 2;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    y[0] = x[0] + (x[1] + x[2]);
+    y[1] = (x[1] - x[2]) + x[3];
+  }
+};
+
+struct FoldWeight {
+  static constexpr int kFrom = 4, kTo = 3;
+  static TORSHQ_INLINE void map(const F32* x, F32* y) {
+    const F32 middle = (x[1] + x[2]) * splat(0.5F);
+    y[0] = x[0] + middle;
+    y[1] = (x[1] - x[2]) * splat(0.5F);
+    y[2] = x[3] + middle;
+  }
+};
+
+template <class Line>
+TORSHQ_INLINE void transform_patch(const f32::Patches& from, const f32::Patches& to, const float* source,
+                                   float* target) {
+  F32 halfway[Line::kFrom][Line::kTo];
+  TORSHQ_UNROLL
+  for (int i = 0; i < Line::kFrom; ++i, source += from.row) {
+    F32 row[Line::kFrom];
+    TORSHQ_UNROLL
+    for (int j = 0; j < Line::kFrom; ++j) row[j] = load(source + j * from.column);
+    Line::map(row, halfway[i]);
+  }
+  TORSHQ_UNROLL
+  for (int j = 0; j < Line::kTo; ++j, target += to.column) {
+    F32 column[Line::kFrom], mapped[Line::kTo];
+    TORSHQ_UNROLL
+    for (int i = 0; i < Line::kFrom; ++i) column[i] = halfway[i][j];
+    Line::map(column, mapped);
+    TORSHQ_UNROLL
+    for (int i = 0; i < Line::kTo; ++i) store(target + i * to.row, mapped[i]);
+  }
+}
+
+template <class Line>
+void transform_patches(const f32::Patches& sources, const f32::Patches& targets, f32::Index count,
+                       f32::Index channels) {
+  const f32::Patches from = sources, to = targets;  // copies that no store can change
+  for (f32::Index item = 0; item < count; ++item) {
+    for (f32::Index channel = 0; channel < channels; channel += kLanes) {
+      transform_patch<Line>(from, to, from.data + item * from.item + channel, to.data + item * to.item + channel);
+    }
+  }
+}
+// clang-format on
 
 // A block, the source of the next, and strips of the other matrices share the second-level cache.
 constexpr f32::Index kCachedFloats = kRegisters >= 32 ? 64 * 1024 : 32 * 1024;
@@ -12516,12 +14348,7 @@ namespace torshq::detail::f32 {
 
 const Routines& routines() { return *TORSHQ_DISPATCH(kFloatRoutinesAddress); }
 
-Output::Output(const BoundEpilogue& stages)
-    : stages_(stages),
-      identity_(stages.is_identity()),
-      per_channel_(
-          stages.codes == nullptr && stages.residual == nullptr &&
-          (stages.activation == Epilogue::Activation::none || stages.activation == Epilogue::Activation::clip)) {}
+Output::Output(const BoundEpilogue& stages) : stages_(stages), identity_(stages.is_identity()) {}
 
 void Output::add_to_lookahead(const Region& region, Lookahead& ahead) const {
   for (const float* data : {stages_.residual, static_cast<const float*>(stages_.values)}) {
@@ -12537,9 +14364,8 @@ Rows Output::sums(const Region& region, Scratch& scratch) const {
 
 void Output::finish(Rows sums, const Region& region) const {
   if (!identity_) {
-    const auto finish_any = per_channel_ ? TORSHQ_DISPATCH(finish_per_channel) : TORSHQ_DISPATCH(finish_tile);
-    finish_any(stages_,
-               {sums.data, sums.stride, region.rows, region.columns, region.channel, region.offset, region.stride});
+    finish_products(
+        stages_, {sums.data, sums.stride, region.rows, region.columns, region.channel, region.offset, region.stride});
   } else if (float* const values = stages_.values + region.offset; values != sums.data) {
     routines().copy(sums.data, sums.stride, {values, region.stride}, region.rows, region.columns);
   }
@@ -12554,7 +14380,7 @@ void with_output(const Epilogue& epilogue, const KernelCall& call, FunctionRef<v
 #endif  // cpu/float/routines.cpp
 
 // ---- cpu/float/weight_gradient.cpp ----------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(12)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(13)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -12776,7 +14602,7 @@ class WinogradPlan {
     const bool by_outputs = (all_tiles <= 2 * kBoxTiles || block_count() * block_floats() > kMostSharedFloats) &&
                             correlation_.groups * outputs_.parts() >= threads;
     const Boxes boxes(tiles_, by_outputs ? 3 * kBoxTiles : std::min(kBoxTiles, divide_up(all_tiles, threads)));
-    if (!by_outputs) spread_all_weights(team);
+    if (!by_outputs || correlation_.kept != nullptr) spread_all_weights(team);
     const Split shares(outputs_.parts(), by_outputs || boxes.count() * correlation_.groups < threads ? threads : 1);
     const Index per_box = correlation_.groups * shares.parts();
     run_tasks(team, threads, boxes.count() * per_box, [&](Index task, Scratch& scratch) {
@@ -12798,13 +14624,17 @@ class WinogradPlan {
 
   void spread_all_weights(const Team& team) {
     const Index blocks = block_count();
-    shared_weights_ = team.scratch().take<float>(blocks * block_floats());
-    run_tasks(team, team.size(), blocks, [&](Index block, Scratch& scratch) {
-      const Index input_part = block % inputs_.parts(), line = block / inputs_.parts();
-      const Index output_part = line % outputs_.parts(), group = line / outputs_.parts();
-      spread_weights(group, outputs_[output_part], inputs_[input_part], shared_block(group, output_part, input_part),
-                     scratch);
-    });
+    const auto spread = [&](float* empty) {
+      shared_weights_ = empty;
+      run_tasks(team, team.size(), blocks, [&](Index block, Scratch& scratch) {
+        const Index input_part = block % inputs_.parts(), line = block / inputs_.parts();
+        const Index output_part = line % outputs_.parts(), group = line / outputs_.parts();
+        spread_weights(group, outputs_[output_part], inputs_[input_part], shared_block(group, output_part, input_part),
+                       scratch);
+      });
+    };
+    shared_weights_ = correlation_.form_of_weight(isa_, kWinogradPlanes, correlation_.y.spacing,
+                                                  blocks * block_floats(), team.scratch(), spread);
   }
 
   void spread_weights(Index group, IndexRange outputs, IndexRange inputs, const Planes& planes,
@@ -12985,69 +14815,6 @@ void winograd_weight_gradient(const Routines& isa, const Correlation& correlatio
 
 }  // namespace torshq::detail::f32
 #endif  // cpu/float/winograd.cpp
-
-// ---- cpu/walk.hpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
-// Copies between a strided layout and its elements in row-major order.
-
-namespace torshq::detail {
-
-// An operand's elements, in the fewest axes, and in at least one.
-class Walk {
- public:
-  Walk(void* data, const Layout& layout, DType dtype)
-      : data_(static_cast<std::byte*>(data)), size_(static_cast<std::int64_t>(dtype_size(dtype))) {
-    const std::int64_t* stride = layout.strides.end();
-    for (const std::int64_t* extent = layout.shape.end(); extent != layout.shape.begin();)
-      add_outer_axis(*--extent, *--stride);
-  }
-  explicit Walk(const Operand& operand) : Walk(operand.data, *operand.layout, operand.dtype) {}
-
-  std::byte* data() const { return data_; }
-  std::int64_t element_size() const { return size_; }
-  bool is_scalar() const { return rank_ == 1 && strides_[0] == 0; }
-  bool is_dense() const { return rank_ == 1 && strides_[0] == 1; }
-  // The number of positions after which the same elements come again; 0 if they never do.
-  std::int64_t period() const;
-  // A transposed walk is read fastest in bands of whole rows: the positions in such a band, else 0.
-  std::int64_t band() const;
-  std::int64_t row_length() const { return extents_[0]; }
-
-  // The positions [first, first + count).
-  void read(std::int64_t first, std::int64_t count, void* to) const;
-  void write(std::int64_t first, std::int64_t count, const void* from) const;
-  // The same elements where they are, if they are consecutive, and otherwise read into `buffer`.
-  const void* view(std::int64_t first, std::int64_t count, void* buffer) const;
-
- private:
-  void add_outer_axis(std::int64_t extent, std::int64_t stride) {
-    const int last = rank_ - 1;
-    if (extent == 1) return;
-    if (extents_[last] == 1) {
-      extents_[last] = extent;
-      strides_[last] = stride;
-    } else if (stride == extents_[last] * strides_[last]) {
-      extents_[last] *= extent;
-    } else {
-      extents_[rank_] = extent;
-      strides_[rank_++] = stride;
-    }
-  }
-  struct Place;
-  Place place_of(std::int64_t position) const;
-  void copy(std::int64_t first, std::int64_t count, std::byte* dense, bool reading) const;
-
-  std::byte* data_;
-  std::int64_t size_;
-  int rank_ = 1;
-  std::int64_t extents_[Shape::kMaxRank] = {1}, strides_[Shape::kMaxRank] = {0};  // the innermost first
-};
-
-// Reads a whole walk into dense memory, on the team's threads.
-void read_all(const Team& team, const Walk& walk, std::int64_t count, void* to);
-
-}  // namespace torshq::detail
-#endif  // cpu/walk.hpp
 
 // ---- cpu/histogram.cpp ----------------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(14)
@@ -13267,7 +15034,7 @@ void run_histogram(const KernelCall& call) {
 #endif  // cpu/histogram.cpp
 
 // ---- cpu/indexing.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(14)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(15)
 // Gather, ScatterAdd and Paste: kernels whose addresses come from data.
 
 namespace torshq::detail {
@@ -13562,15 +15329,6 @@ TORSHQ_INLINE T kept_in_a_register(T value) {
   return value;
 }
 
-// As prefetch_ahead, for what is wanted so much later that it should stay out of the nearest cache.
-TORSHQ_INLINE void prefetch_far_ahead(const void* data, std::int64_t bytes) {
-#if defined(__GNUC__) || defined(__clang__)
-  __builtin_prefetch(bit_cast<const void*>(bit_cast<std::uintptr_t>(data) + static_cast<std::uintptr_t>(bytes)), 0, 2);
-#else
-  prefetch_ahead(data, bytes);
-#endif
-}
-
 // Sums of (x - x_zero) * code for some rows. Weight zero points enter only through the panels' own sums.
 struct BlockProduct {
   CodePanels panels;
@@ -13588,17 +15346,6 @@ struct BlockProduct {
 struct BlockRoute {
   void (*multiply)(const BlockProduct& block);
   std::int64_t nibble_steps;  // at four bits; twice as many for each bit less
-};
-
-// Sums on their way to the outputs. Their product is f32(sum) * (row scale * column scale).
-// A whole vector may be read at the last column.
-struct BlockSums {
-  const std::int32_t* sums;  // null when `totals` already holds the sums as f32
-  float* totals;             // either way, free to be overwritten
-  const float* column_scales;
-  const float* row_scales;
-  std::int64_t row_step;
-  ProductTile place;  // without its products
 };
 
 // A faster way for any codes, where both operands are worth widening first. Rows must have one span.
@@ -13620,7 +15367,6 @@ struct IntegerKernels {
   void (*multiply_fields)(const BlockProduct& block, const std::int32_t* row_sums);
   // sums[r][c] -= row_sums[r * row_step] * zero[c]
   void (*subtract_zeros)(const BlockProduct& block, const std::int32_t* row_sums, std::int64_t row_step);
-  void (*finish)(const BoundEpilogue& epilogue, const BlockSums& block);
   // Levels to their bytes, a unit for each quad; and one row against levels as they are packed, into block.sums.
   void (*expand_levels)(const CodePanels& panels, std::uint8_t* weights);
   void (*multiply_levels)(const BlockProduct& block);
@@ -13705,44 +15451,60 @@ TORSHQ_INLINE F32 largest_lane(F32 a) {
   return a;
 }
 
-// From the largest value that each lane has seen. It is never -0, which only some orders would find.
-TORSHQ_INLINE F32 softmax_peak(F32 largest) {
-  const F32 peak = largest_lane(largest);
-  return select(peak == splat(-kInfiniteFloat), zeros(), peak + zeros());
+TORSHQ_INLINE Bundle largest_lanes(Bundle a) {
+  TORSHQ_EACH_WAY a.ways[way] = largest_lane(a.ways[way]);
+  return a;
 }
 
-// The exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a weight, and leaves
-// it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
-class WeightTotal {
+// From the largest value that each lane has seen. It is never -0, which only some orders would find.
+TORSHQ_INLINE Bundle softmax_peaks(const Bundle& largest) {
+  const Bundle peak = largest_lanes(largest), zero = bundled::zeros();
+  return select(peak == bundled::splat(-kInfiniteFloat), zero, peak + zero);
+}
+
+// For each way, the exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a
+// weight, and leaves it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
+class WeightTotals {
  public:
   static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
 
-  TORSHQ_INLINE WeightTotal() : upper_(splat(0)), lower_(splat(0)), undefined_(is_nan(zeros())) {}
+  TORSHQ_INLINE WeightTotals()
+      : upper_(bundled::splat(0)), lower_(bundled::splat(0)), defined_(bundled::zeros() == bundled::zeros()) {}
 
-  TORSHQ_INLINE void add(F32 weight) {
-    const F32 upper_carrier = splat(2.0F), lower_carrier = splat(0x1.8p-21F);
-    const F32 upper = weight + upper_carrier, rest = weight - (upper - upper_carrier);
-    upper_ = upper_ + (to_bits(upper) - to_bits(upper_carrier));
-    lower_ = lower_ + (to_bits(rest + lower_carrier) - to_bits(lower_carrier));
-    undefined_ = undefined_ | is_nan(weight);
+  TORSHQ_INLINE void add(const Bundle& weight) {
+    const Bundle upper = weight + bundled::splat(kUpperCarrier);
+    const Bundle rest = weight - (upper - bundled::splat(kUpperCarrier));
+    upper_ = upper_ + to_bits(upper);
+    lower_ = lower_ + to_bits(rest + bundled::splat(kLowerCarrier));
+    defined_ = defined_ & (weight == weight);
+    ++count_;
   }
   TORSHQ_INLINE void flush() {
-    std::int32_t uppers[kLanes], lowers[kLanes];
-    store(uppers, upper_);
-    store(lowers, lower_);
-    for (int lane = 0; lane < kLanes; ++lane) upper_total_ += uppers[lane], lower_total_ += lowers[lane];
-    upper_ = lower_ = splat(0);
+    TORSHQ_EACH_WAY {
+      upper_total_[way] += total_of(upper_.ways[way] - splat(count_) * to_bits(splat(kUpperCarrier)));
+      lower_total_[way] += total_of(lower_.ways[way] - splat(count_) * to_bits(splat(kLowerCarrier)));
+    }
+    upper_ = lower_ = bundled::splat(0);
+    count_ = 0;
   }
-  TORSHQ_INLINE double divisor() const {
-    if (any(undefined_)) return double{kNanFloat};
-    if (upper_total_ == 0) return 1;  // a row of -infinity; any other has a weight of 1
-    return static_cast<double>(upper_total_) * 0x1p-22 + static_cast<double>(lower_total_) * 0x1p-44;
+  TORSHQ_INLINE double divisor(int way) const {
+    if (any(~defined_.ways[way])) return double{kNanFloat};
+    if (upper_total_[way] == 0) return 1;  // a row of -infinity; any other has a weight of 1
+    return upper_total_[way] * 0x1p-22 + lower_total_[way] * 0x1p-44;
   }
 
  private:
-  I32 upper_, lower_;
-  Mask undefined_;
-  std::int64_t upper_total_ = 0, lower_total_ = 0;
+  static constexpr float kUpperCarrier = 2.0F, kLowerCarrier = 0x1.8p-21F;
+
+  // Each half of a lane is small enough for the lanes' sum to be exact in f32.
+  static TORSHQ_INLINE double total_of(I32 lanes) {
+    return double{sum_lanes(to_float(lanes >> 16))} * 0x1p16 + double{sum_lanes(to_float(lanes & splat(0xFFFF)))};
+  }
+
+  bundled::I32 upper_, lower_;  // with count_ carriers each, wrapped
+  bundled::Mask defined_;
+  std::int32_t count_ = 0;
+  double upper_total_[kWays] = {}, lower_total_[kWays] = {};  // whole numbers, and exact
 };
 }  // namespace torshq::detail::portable
 #undef TORSHQ_IN_PORTABLE
@@ -13757,44 +15519,60 @@ TORSHQ_INLINE F32 largest_lane(F32 a) {
   return a;
 }
 
-// From the largest value that each lane has seen. It is never -0, which only some orders would find.
-TORSHQ_INLINE F32 softmax_peak(F32 largest) {
-  const F32 peak = largest_lane(largest);
-  return select(peak == splat(-kInfiniteFloat), zeros(), peak + zeros());
+TORSHQ_INLINE Bundle largest_lanes(Bundle a) {
+  TORSHQ_EACH_WAY a.ways[way] = largest_lane(a.ways[way]);
+  return a;
 }
 
-// The exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a weight, and leaves
-// it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
-class WeightTotal {
+// From the largest value that each lane has seen. It is never -0, which only some orders would find.
+TORSHQ_INLINE Bundle softmax_peaks(const Bundle& largest) {
+  const Bundle peak = largest_lanes(largest), zero = bundled::zeros();
+  return select(peak == bundled::splat(-kInfiniteFloat), zero, peak + zero);
+}
+
+// For each way, the exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a
+// weight, and leaves it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
+class WeightTotals {
  public:
   static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
 
-  TORSHQ_INLINE WeightTotal() : upper_(splat(0)), lower_(splat(0)), undefined_(is_nan(zeros())) {}
+  TORSHQ_INLINE WeightTotals()
+      : upper_(bundled::splat(0)), lower_(bundled::splat(0)), defined_(bundled::zeros() == bundled::zeros()) {}
 
-  TORSHQ_INLINE void add(F32 weight) {
-    const F32 upper_carrier = splat(2.0F), lower_carrier = splat(0x1.8p-21F);
-    const F32 upper = weight + upper_carrier, rest = weight - (upper - upper_carrier);
-    upper_ = upper_ + (to_bits(upper) - to_bits(upper_carrier));
-    lower_ = lower_ + (to_bits(rest + lower_carrier) - to_bits(lower_carrier));
-    undefined_ = undefined_ | is_nan(weight);
+  TORSHQ_INLINE void add(const Bundle& weight) {
+    const Bundle upper = weight + bundled::splat(kUpperCarrier);
+    const Bundle rest = weight - (upper - bundled::splat(kUpperCarrier));
+    upper_ = upper_ + to_bits(upper);
+    lower_ = lower_ + to_bits(rest + bundled::splat(kLowerCarrier));
+    defined_ = defined_ & (weight == weight);
+    ++count_;
   }
   TORSHQ_INLINE void flush() {
-    std::int32_t uppers[kLanes], lowers[kLanes];
-    store(uppers, upper_);
-    store(lowers, lower_);
-    for (int lane = 0; lane < kLanes; ++lane) upper_total_ += uppers[lane], lower_total_ += lowers[lane];
-    upper_ = lower_ = splat(0);
+    TORSHQ_EACH_WAY {
+      upper_total_[way] += total_of(upper_.ways[way] - splat(count_) * to_bits(splat(kUpperCarrier)));
+      lower_total_[way] += total_of(lower_.ways[way] - splat(count_) * to_bits(splat(kLowerCarrier)));
+    }
+    upper_ = lower_ = bundled::splat(0);
+    count_ = 0;
   }
-  TORSHQ_INLINE double divisor() const {
-    if (any(undefined_)) return double{kNanFloat};
-    if (upper_total_ == 0) return 1;  // a row of -infinity; any other has a weight of 1
-    return static_cast<double>(upper_total_) * 0x1p-22 + static_cast<double>(lower_total_) * 0x1p-44;
+  TORSHQ_INLINE double divisor(int way) const {
+    if (any(~defined_.ways[way])) return double{kNanFloat};
+    if (upper_total_[way] == 0) return 1;  // a row of -infinity; any other has a weight of 1
+    return upper_total_[way] * 0x1p-22 + lower_total_[way] * 0x1p-44;
   }
 
  private:
-  I32 upper_, lower_;
-  Mask undefined_;
-  std::int64_t upper_total_ = 0, lower_total_ = 0;
+  static constexpr float kUpperCarrier = 2.0F, kLowerCarrier = 0x1.8p-21F;
+
+  // Each half of a lane is small enough for the lanes' sum to be exact in f32.
+  static TORSHQ_INLINE double total_of(I32 lanes) {
+    return double{sum_lanes(to_float(lanes >> 16))} * 0x1p16 + double{sum_lanes(to_float(lanes & splat(0xFFFF)))};
+  }
+
+  bundled::I32 upper_, lower_;  // with count_ carriers each, wrapped
+  bundled::Mask defined_;
+  std::int32_t count_ = 0;
+  double upper_total_[kWays] = {}, lower_total_[kWays] = {};  // whole numbers, and exact
 };
 }  // namespace torshq::detail::neon
 #undef TORSHQ_IN_NEON
@@ -13811,44 +15589,60 @@ TORSHQ_INLINE F32 largest_lane(F32 a) {
   return a;
 }
 
-// From the largest value that each lane has seen. It is never -0, which only some orders would find.
-TORSHQ_INLINE F32 softmax_peak(F32 largest) {
-  const F32 peak = largest_lane(largest);
-  return select(peak == splat(-kInfiniteFloat), zeros(), peak + zeros());
+TORSHQ_INLINE Bundle largest_lanes(Bundle a) {
+  TORSHQ_EACH_WAY a.ways[way] = largest_lane(a.ways[way]);
+  return a;
 }
 
-// The exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a weight, and leaves
-// it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
-class WeightTotal {
+// From the largest value that each lane has seen. It is never -0, which only some orders would find.
+TORSHQ_INLINE Bundle softmax_peaks(const Bundle& largest) {
+  const Bundle peak = largest_lanes(largest), zero = bundled::zeros();
+  return select(peak == bundled::splat(-kInfiniteFloat), zero, peak + zero);
+}
+
+// For each way, the exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a
+// weight, and leaves it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
+class WeightTotals {
  public:
   static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
 
-  TORSHQ_INLINE WeightTotal() : upper_(splat(0)), lower_(splat(0)), undefined_(is_nan(zeros())) {}
+  TORSHQ_INLINE WeightTotals()
+      : upper_(bundled::splat(0)), lower_(bundled::splat(0)), defined_(bundled::zeros() == bundled::zeros()) {}
 
-  TORSHQ_INLINE void add(F32 weight) {
-    const F32 upper_carrier = splat(2.0F), lower_carrier = splat(0x1.8p-21F);
-    const F32 upper = weight + upper_carrier, rest = weight - (upper - upper_carrier);
-    upper_ = upper_ + (to_bits(upper) - to_bits(upper_carrier));
-    lower_ = lower_ + (to_bits(rest + lower_carrier) - to_bits(lower_carrier));
-    undefined_ = undefined_ | is_nan(weight);
+  TORSHQ_INLINE void add(const Bundle& weight) {
+    const Bundle upper = weight + bundled::splat(kUpperCarrier);
+    const Bundle rest = weight - (upper - bundled::splat(kUpperCarrier));
+    upper_ = upper_ + to_bits(upper);
+    lower_ = lower_ + to_bits(rest + bundled::splat(kLowerCarrier));
+    defined_ = defined_ & (weight == weight);
+    ++count_;
   }
   TORSHQ_INLINE void flush() {
-    std::int32_t uppers[kLanes], lowers[kLanes];
-    store(uppers, upper_);
-    store(lowers, lower_);
-    for (int lane = 0; lane < kLanes; ++lane) upper_total_ += uppers[lane], lower_total_ += lowers[lane];
-    upper_ = lower_ = splat(0);
+    TORSHQ_EACH_WAY {
+      upper_total_[way] += total_of(upper_.ways[way] - splat(count_) * to_bits(splat(kUpperCarrier)));
+      lower_total_[way] += total_of(lower_.ways[way] - splat(count_) * to_bits(splat(kLowerCarrier)));
+    }
+    upper_ = lower_ = bundled::splat(0);
+    count_ = 0;
   }
-  TORSHQ_INLINE double divisor() const {
-    if (any(undefined_)) return double{kNanFloat};
-    if (upper_total_ == 0) return 1;  // a row of -infinity; any other has a weight of 1
-    return static_cast<double>(upper_total_) * 0x1p-22 + static_cast<double>(lower_total_) * 0x1p-44;
+  TORSHQ_INLINE double divisor(int way) const {
+    if (any(~defined_.ways[way])) return double{kNanFloat};
+    if (upper_total_[way] == 0) return 1;  // a row of -infinity; any other has a weight of 1
+    return upper_total_[way] * 0x1p-22 + lower_total_[way] * 0x1p-44;
   }
 
  private:
-  I32 upper_, lower_;
-  Mask undefined_;
-  std::int64_t upper_total_ = 0, lower_total_ = 0;
+  static constexpr float kUpperCarrier = 2.0F, kLowerCarrier = 0x1.8p-21F;
+
+  // Each half of a lane is small enough for the lanes' sum to be exact in f32.
+  static TORSHQ_INLINE double total_of(I32 lanes) {
+    return double{sum_lanes(to_float(lanes >> 16))} * 0x1p16 + double{sum_lanes(to_float(lanes & splat(0xFFFF)))};
+  }
+
+  bundled::I32 upper_, lower_;  // with count_ carriers each, wrapped
+  bundled::Mask defined_;
+  std::int32_t count_ = 0;
+  double upper_total_[kWays] = {}, lower_total_[kWays] = {};  // whole numbers, and exact
 };
 }  // namespace torshq::detail::avx2
 TORSHQ_END_TARGET
@@ -13864,44 +15658,60 @@ TORSHQ_INLINE F32 largest_lane(F32 a) {
   return a;
 }
 
-// From the largest value that each lane has seen. It is never -0, which only some orders would find.
-TORSHQ_INLINE F32 softmax_peak(F32 largest) {
-  const F32 peak = largest_lane(largest);
-  return select(peak == splat(-kInfiniteFloat), zeros(), peak + zeros());
+TORSHQ_INLINE Bundle largest_lanes(Bundle a) {
+  TORSHQ_EACH_WAY a.ways[way] = largest_lane(a.ways[way]);
+  return a;
 }
 
-// The exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a weight, and leaves
-// it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
-class WeightTotal {
+// From the largest value that each lane has seen. It is never -0, which only some orders would find.
+TORSHQ_INLINE Bundle softmax_peaks(const Bundle& largest) {
+  const Bundle peak = largest_lanes(largest), zero = bundled::zeros();
+  return select(peak == bundled::splat(-kInfiniteFloat), zero, peak + zero);
+}
+
+// For each way, the exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a
+// weight, and leaves it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
+class WeightTotals {
  public:
   static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
 
-  TORSHQ_INLINE WeightTotal() : upper_(splat(0)), lower_(splat(0)), undefined_(is_nan(zeros())) {}
+  TORSHQ_INLINE WeightTotals()
+      : upper_(bundled::splat(0)), lower_(bundled::splat(0)), defined_(bundled::zeros() == bundled::zeros()) {}
 
-  TORSHQ_INLINE void add(F32 weight) {
-    const F32 upper_carrier = splat(2.0F), lower_carrier = splat(0x1.8p-21F);
-    const F32 upper = weight + upper_carrier, rest = weight - (upper - upper_carrier);
-    upper_ = upper_ + (to_bits(upper) - to_bits(upper_carrier));
-    lower_ = lower_ + (to_bits(rest + lower_carrier) - to_bits(lower_carrier));
-    undefined_ = undefined_ | is_nan(weight);
+  TORSHQ_INLINE void add(const Bundle& weight) {
+    const Bundle upper = weight + bundled::splat(kUpperCarrier);
+    const Bundle rest = weight - (upper - bundled::splat(kUpperCarrier));
+    upper_ = upper_ + to_bits(upper);
+    lower_ = lower_ + to_bits(rest + bundled::splat(kLowerCarrier));
+    defined_ = defined_ & (weight == weight);
+    ++count_;
   }
   TORSHQ_INLINE void flush() {
-    std::int32_t uppers[kLanes], lowers[kLanes];
-    store(uppers, upper_);
-    store(lowers, lower_);
-    for (int lane = 0; lane < kLanes; ++lane) upper_total_ += uppers[lane], lower_total_ += lowers[lane];
-    upper_ = lower_ = splat(0);
+    TORSHQ_EACH_WAY {
+      upper_total_[way] += total_of(upper_.ways[way] - splat(count_) * to_bits(splat(kUpperCarrier)));
+      lower_total_[way] += total_of(lower_.ways[way] - splat(count_) * to_bits(splat(kLowerCarrier)));
+    }
+    upper_ = lower_ = bundled::splat(0);
+    count_ = 0;
   }
-  TORSHQ_INLINE double divisor() const {
-    if (any(undefined_)) return double{kNanFloat};
-    if (upper_total_ == 0) return 1;  // a row of -infinity; any other has a weight of 1
-    return static_cast<double>(upper_total_) * 0x1p-22 + static_cast<double>(lower_total_) * 0x1p-44;
+  TORSHQ_INLINE double divisor(int way) const {
+    if (any(~defined_.ways[way])) return double{kNanFloat};
+    if (upper_total_[way] == 0) return 1;  // a row of -infinity; any other has a weight of 1
+    return upper_total_[way] * 0x1p-22 + lower_total_[way] * 0x1p-44;
   }
 
  private:
-  I32 upper_, lower_;
-  Mask undefined_;
-  std::int64_t upper_total_ = 0, lower_total_ = 0;
+  static constexpr float kUpperCarrier = 2.0F, kLowerCarrier = 0x1.8p-21F;
+
+  // Each half of a lane is small enough for the lanes' sum to be exact in f32.
+  static TORSHQ_INLINE double total_of(I32 lanes) {
+    return double{sum_lanes(to_float(lanes >> 16))} * 0x1p16 + double{sum_lanes(to_float(lanes & splat(0xFFFF)))};
+  }
+
+  bundled::I32 upper_, lower_;  // with count_ carriers each, wrapped
+  bundled::Mask defined_;
+  std::int32_t count_ = 0;
+  double upper_total_[kWays] = {}, lower_total_[kWays] = {};  // whole numbers, and exact
 };
 }  // namespace torshq::detail::avx512
 TORSHQ_END_TARGET
@@ -13917,584 +15727,6 @@ TORSHQ_END_TARGET
 
 namespace torshq::detail {
 namespace {
-
-// Where up to four neighbouring values go.
-struct ValueQuad {
-  std::uint8_t* unit;  // in the first panel
-  std::int64_t panel_bytes;
-  std::int32_t* sums;  // of each channel's codes so far
-  float* scales;
-};
-
-// Those that return a float give the row's scale. A row of codes is written in whole vectors.
-struct AttentionRowKernels {
-  float (*quantize_query)(const float* x, std::int64_t width, std::uint8_t* codes, std::int32_t& zero_point);
-  float (*pack_key)(const float* x, std::int64_t width, float qmax, std::uint8_t* quads, std::int32_t& sum);
-  void (*pack_values)(const float* const* rows, int count, std::int64_t out, float qmax, const ValueQuad& quad);
-  void (*take_logarithms)(const float* x, std::int64_t length, float* logarithms);
-  float (*weigh_in_bytes)(const float* x, std::int64_t keys, const float* scales, const float* logarithms,
-                          std::uint8_t* codes);
-  void (*scale_sums)(const BlockProduct& block, std::int64_t columns, float* products, std::int64_t stride);
-};
-
-}  // namespace
-}  // namespace torshq::detail
-
-#define TORSHQ_KERNEL_TEXT "cpu/integer/attention_rows.inc"
-// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
-// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
-// file, and call TORSHQ_DISPATCH(function)(arguments).
-//
-// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
-// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
-// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
-
-#define TORSHQ_IN_PORTABLE
-namespace torshq::detail::portable {
-namespace {
-
-// The least of 0 and a row's finite values in `lo`, and the greatest in `hi`, in every lane.
-TORSHQ_INLINE void finite_bounds(const float* x, std::int64_t length, F32& lo, F32& hi) {
-  lo = hi = zeros();
-  for (std::int64_t at = 0; at < length; at += kLanes) {
-    const F32 given = load_up_to(x + at, length - at);
-    const F32 value = select(abs(given) < splat(kInfiniteFloat), given, zeros());
-    lo = min(value, lo);
-    hi = max(value, hi);
-  }
-  lo = -largest_lane(-lo);
-  hi = largest_lane(hi);
-}
-
-TORSHQ_INLINE F32 bounded_scale(F32 scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
-
-TORSHQ_INLINE F32 symmetric_scale(const float* x, std::int64_t length, float qmax, float of_zeros) {
-  F32 size = zeros();
-  for (std::int64_t at = 0; at < length; at += kLanes) {
-    const F32 given = abs(load_up_to(x + at, length - at));
-    size = max(select(given < splat(kInfiniteFloat), given, zeros()), size);
-  }
-  const F32 scale = largest_lane(size) / splat(qmax);
-  return select(scale == zeros(), splat(of_zeros), bounded_scale(scale));
-}
-
-TORSHQ_INLINE I32 symmetric_codes(const float* x, std::int64_t left, F32 scale, float qmax) {
-  return to_int(quantize(load_up_to(x, left), scale, zeros(), splat(-qmax), splat(qmax)));
-}
-
-float quantize_query(const float* x, std::int64_t width, std::uint8_t* codes, std::int32_t& zero_point) {
-  const F32 steps = splat(255.0F);
-  F32 lo, hi;
-  finite_bounds(x, width, lo, hi);
-  const F32 below = zeros() - lo, range = hi - lo;
-  const F32 wanted = select(range < splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
-  const F32 scale = select(wanted == zeros(), splat(1.0F), bounded_scale(wanted));
-  const F32 zero = clip(round(below / scale), zeros(), steps);
-  for (std::int64_t at = 0; at < width; at += kLanes)
-    store(codes + at, to_int(quantize(load_up_to(x + at, width - at), scale, zero, zeros(), steps)));
-  zero_point = static_cast<std::int32_t>(first_lane(zero));
-  return first_lane(scale);
-}
-
-float pack_key(const float* x, std::int64_t width, float qmax, std::uint8_t* quads, std::int32_t& sum) {
-  const F32 scale = symmetric_scale(x, width, qmax, 1);
-  I32 sums = splat(0);
-  for (std::int64_t at = 0; at < width; at += kLanes) {
-    const I32 codes = symmetric_codes(x + at, width - at, scale, qmax);
-    sums = sums + codes;
-    std::uint8_t bytes[kLanes];
-    store(bytes, codes);
-    TORSHQ_UNROLL
-    for (int lane = 0; lane < kLanes; lane += 4) {
-      if (at + lane < width) std::memcpy(quads + (at + lane) * kPanelRows, bytes + lane, 4);
-    }
-  }
-  sum = static_cast<std::int32_t>(sum_lanes(to_float(sums)));  // below 2^24
-  return first_lane(scale);
-}
-
-void pack_values(const float* const* rows, int count, std::int64_t out, float qmax, const ValueQuad& quad) {
-  F32 scales[4];
-  for (int row = 0; row < count; ++row) {
-    scales[row] = symmetric_scale(rows[row], out, qmax, 0x1p-126F);
-    quad.scales[row] = first_lane(scales[row]);
-  }
-  for (std::int64_t at = 0; at < out; at += kLanes) {
-    I32 bytes = splat(0), sums = load(quad.sums + at);
-    for (int row = 0; row < count; ++row) {
-      const I32 codes = symmetric_codes(rows[row] + at, out - at, scales[row], qmax);
-#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
-      bytes = bytes | ((codes & splat(0xFF)) << (24 - 8 * row));
-#else
-      bytes = bytes | ((codes & splat(0xFF)) << (8 * row));
-#endif
-      sums = sums + codes;
-    }
-    store(quad.sums + at, sums);
-    std::memcpy(quad.unit + at / kPanelRows * quad.panel_bytes + at % kPanelRows * 4, &bytes, sizeof bytes);
-  }
-}
-
-void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
-  for (std::int64_t at = 0; at < length; at += kLanes)
-    store_up_to(logarithms + at, log(load_up_to(x + at, length - at)), length - at);
-}
-
-float weigh_in_bytes(const float* x, std::int64_t keys, const float* scales, const float* logarithms,
-                     std::uint8_t* codes) {
-  const F32 lowest = splat(-kInfiniteFloat), steps = splat(255.0F);
-  F32 peak = lowest, top = lowest;
-  for (std::int64_t at = 0; at < keys; at += kLanes) {
-    const F32 score = padded(load_up_to(x + at, keys - at), keys - at, lowest);
-    peak = max(score, peak);
-    top = max(score + load_up_to(logarithms + at, keys - at), top);
-  }
-  peak = softmax_peak(peak);
-  const F32 step = bounded_scale(exp(largest_lane(top) - peak) / steps), inverse = splat(1.0F) / step;
-
-  WeightTotal weights;
-  for (std::int64_t first = 0; first < keys; first += WeightTotal::kMostBeforeFlush) {
-    for (std::int64_t at = first; at < std::min(keys, first + WeightTotal::kMostBeforeFlush); at += kLanes) {
-      const F32 weight = exp(padded(load_up_to(x + at, keys - at) - peak, keys - at, lowest));
-      weights.add(weight);
-      // A NaN may take any code, since it spoils the total.
-      store(codes + at, to_int(min(round(weight * load_up_to(scales + at, keys - at) * inverse), steps)));
-    }
-    weights.flush();
-  }
-  return first_lane(step * splat(static_cast<float>(1 / weights.divisor())));
-}
-
-void scale_sums(const BlockProduct& block, std::int64_t columns, float* products, std::int64_t stride) {
-  for (std::int64_t at = 0; at < columns; at += kLanes) {
-    const F32 column_scales = load(reinterpret_cast<const float*>(block.panels.scales) + at);
-    for (std::int64_t row = 0; row < block.rows.count; ++row) {
-      const F32 sums = to_float(load(block.sums + row * kBlockColumns + at));
-      store_up_to(products + row * stride + at, sums * (splat(block.rows.scales[row]) * column_scales), columns - at);
-    }
-  }
-}
-
-constexpr AttentionRowKernels kAttentionRowKernels = {quantize_query,  pack_key,       pack_values,
-                                                      take_logarithms, weigh_in_bytes, scale_sums};
-
-}  // namespace
-}  // namespace torshq::detail::portable
-#undef TORSHQ_IN_PORTABLE
-
-#if TORSHQ_NEON
-#define TORSHQ_IN_NEON
-namespace torshq::detail::neon {
-namespace {
-
-// The least of 0 and a row's finite values in `lo`, and the greatest in `hi`, in every lane.
-TORSHQ_INLINE void finite_bounds(const float* x, std::int64_t length, F32& lo, F32& hi) {
-  lo = hi = zeros();
-  for (std::int64_t at = 0; at < length; at += kLanes) {
-    const F32 given = load_up_to(x + at, length - at);
-    const F32 value = select(abs(given) < splat(kInfiniteFloat), given, zeros());
-    lo = min(value, lo);
-    hi = max(value, hi);
-  }
-  lo = -largest_lane(-lo);
-  hi = largest_lane(hi);
-}
-
-TORSHQ_INLINE F32 bounded_scale(F32 scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
-
-TORSHQ_INLINE F32 symmetric_scale(const float* x, std::int64_t length, float qmax, float of_zeros) {
-  F32 size = zeros();
-  for (std::int64_t at = 0; at < length; at += kLanes) {
-    const F32 given = abs(load_up_to(x + at, length - at));
-    size = max(select(given < splat(kInfiniteFloat), given, zeros()), size);
-  }
-  const F32 scale = largest_lane(size) / splat(qmax);
-  return select(scale == zeros(), splat(of_zeros), bounded_scale(scale));
-}
-
-TORSHQ_INLINE I32 symmetric_codes(const float* x, std::int64_t left, F32 scale, float qmax) {
-  return to_int(quantize(load_up_to(x, left), scale, zeros(), splat(-qmax), splat(qmax)));
-}
-
-float quantize_query(const float* x, std::int64_t width, std::uint8_t* codes, std::int32_t& zero_point) {
-  const F32 steps = splat(255.0F);
-  F32 lo, hi;
-  finite_bounds(x, width, lo, hi);
-  const F32 below = zeros() - lo, range = hi - lo;
-  const F32 wanted = select(range < splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
-  const F32 scale = select(wanted == zeros(), splat(1.0F), bounded_scale(wanted));
-  const F32 zero = clip(round(below / scale), zeros(), steps);
-  for (std::int64_t at = 0; at < width; at += kLanes)
-    store(codes + at, to_int(quantize(load_up_to(x + at, width - at), scale, zero, zeros(), steps)));
-  zero_point = static_cast<std::int32_t>(first_lane(zero));
-  return first_lane(scale);
-}
-
-float pack_key(const float* x, std::int64_t width, float qmax, std::uint8_t* quads, std::int32_t& sum) {
-  const F32 scale = symmetric_scale(x, width, qmax, 1);
-  I32 sums = splat(0);
-  for (std::int64_t at = 0; at < width; at += kLanes) {
-    const I32 codes = symmetric_codes(x + at, width - at, scale, qmax);
-    sums = sums + codes;
-    std::uint8_t bytes[kLanes];
-    store(bytes, codes);
-    TORSHQ_UNROLL
-    for (int lane = 0; lane < kLanes; lane += 4) {
-      if (at + lane < width) std::memcpy(quads + (at + lane) * kPanelRows, bytes + lane, 4);
-    }
-  }
-  sum = static_cast<std::int32_t>(sum_lanes(to_float(sums)));  // below 2^24
-  return first_lane(scale);
-}
-
-void pack_values(const float* const* rows, int count, std::int64_t out, float qmax, const ValueQuad& quad) {
-  F32 scales[4];
-  for (int row = 0; row < count; ++row) {
-    scales[row] = symmetric_scale(rows[row], out, qmax, 0x1p-126F);
-    quad.scales[row] = first_lane(scales[row]);
-  }
-  for (std::int64_t at = 0; at < out; at += kLanes) {
-    I32 bytes = splat(0), sums = load(quad.sums + at);
-    for (int row = 0; row < count; ++row) {
-      const I32 codes = symmetric_codes(rows[row] + at, out - at, scales[row], qmax);
-#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
-      bytes = bytes | ((codes & splat(0xFF)) << (24 - 8 * row));
-#else
-      bytes = bytes | ((codes & splat(0xFF)) << (8 * row));
-#endif
-      sums = sums + codes;
-    }
-    store(quad.sums + at, sums);
-    std::memcpy(quad.unit + at / kPanelRows * quad.panel_bytes + at % kPanelRows * 4, &bytes, sizeof bytes);
-  }
-}
-
-void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
-  for (std::int64_t at = 0; at < length; at += kLanes)
-    store_up_to(logarithms + at, log(load_up_to(x + at, length - at)), length - at);
-}
-
-float weigh_in_bytes(const float* x, std::int64_t keys, const float* scales, const float* logarithms,
-                     std::uint8_t* codes) {
-  const F32 lowest = splat(-kInfiniteFloat), steps = splat(255.0F);
-  F32 peak = lowest, top = lowest;
-  for (std::int64_t at = 0; at < keys; at += kLanes) {
-    const F32 score = padded(load_up_to(x + at, keys - at), keys - at, lowest);
-    peak = max(score, peak);
-    top = max(score + load_up_to(logarithms + at, keys - at), top);
-  }
-  peak = softmax_peak(peak);
-  const F32 step = bounded_scale(exp(largest_lane(top) - peak) / steps), inverse = splat(1.0F) / step;
-
-  WeightTotal weights;
-  for (std::int64_t first = 0; first < keys; first += WeightTotal::kMostBeforeFlush) {
-    for (std::int64_t at = first; at < std::min(keys, first + WeightTotal::kMostBeforeFlush); at += kLanes) {
-      const F32 weight = exp(padded(load_up_to(x + at, keys - at) - peak, keys - at, lowest));
-      weights.add(weight);
-      // A NaN may take any code, since it spoils the total.
-      store(codes + at, to_int(min(round(weight * load_up_to(scales + at, keys - at) * inverse), steps)));
-    }
-    weights.flush();
-  }
-  return first_lane(step * splat(static_cast<float>(1 / weights.divisor())));
-}
-
-void scale_sums(const BlockProduct& block, std::int64_t columns, float* products, std::int64_t stride) {
-  for (std::int64_t at = 0; at < columns; at += kLanes) {
-    const F32 column_scales = load(reinterpret_cast<const float*>(block.panels.scales) + at);
-    for (std::int64_t row = 0; row < block.rows.count; ++row) {
-      const F32 sums = to_float(load(block.sums + row * kBlockColumns + at));
-      store_up_to(products + row * stride + at, sums * (splat(block.rows.scales[row]) * column_scales), columns - at);
-    }
-  }
-}
-
-constexpr AttentionRowKernels kAttentionRowKernels = {quantize_query,  pack_key,       pack_values,
-                                                      take_logarithms, weigh_in_bytes, scale_sums};
-
-}  // namespace
-}  // namespace torshq::detail::neon
-#undef TORSHQ_IN_NEON
-#endif
-
-#if TORSHQ_X86
-#define TORSHQ_IN_AVX2
-TORSHQ_BEGIN_AVX2
-namespace torshq::detail::avx2 {
-namespace {
-
-// The least of 0 and a row's finite values in `lo`, and the greatest in `hi`, in every lane.
-TORSHQ_INLINE void finite_bounds(const float* x, std::int64_t length, F32& lo, F32& hi) {
-  lo = hi = zeros();
-  for (std::int64_t at = 0; at < length; at += kLanes) {
-    const F32 given = load_up_to(x + at, length - at);
-    const F32 value = select(abs(given) < splat(kInfiniteFloat), given, zeros());
-    lo = min(value, lo);
-    hi = max(value, hi);
-  }
-  lo = -largest_lane(-lo);
-  hi = largest_lane(hi);
-}
-
-TORSHQ_INLINE F32 bounded_scale(F32 scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
-
-TORSHQ_INLINE F32 symmetric_scale(const float* x, std::int64_t length, float qmax, float of_zeros) {
-  F32 size = zeros();
-  for (std::int64_t at = 0; at < length; at += kLanes) {
-    const F32 given = abs(load_up_to(x + at, length - at));
-    size = max(select(given < splat(kInfiniteFloat), given, zeros()), size);
-  }
-  const F32 scale = largest_lane(size) / splat(qmax);
-  return select(scale == zeros(), splat(of_zeros), bounded_scale(scale));
-}
-
-TORSHQ_INLINE I32 symmetric_codes(const float* x, std::int64_t left, F32 scale, float qmax) {
-  return to_int(quantize(load_up_to(x, left), scale, zeros(), splat(-qmax), splat(qmax)));
-}
-
-float quantize_query(const float* x, std::int64_t width, std::uint8_t* codes, std::int32_t& zero_point) {
-  const F32 steps = splat(255.0F);
-  F32 lo, hi;
-  finite_bounds(x, width, lo, hi);
-  const F32 below = zeros() - lo, range = hi - lo;
-  const F32 wanted = select(range < splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
-  const F32 scale = select(wanted == zeros(), splat(1.0F), bounded_scale(wanted));
-  const F32 zero = clip(round(below / scale), zeros(), steps);
-  for (std::int64_t at = 0; at < width; at += kLanes)
-    store(codes + at, to_int(quantize(load_up_to(x + at, width - at), scale, zero, zeros(), steps)));
-  zero_point = static_cast<std::int32_t>(first_lane(zero));
-  return first_lane(scale);
-}
-
-float pack_key(const float* x, std::int64_t width, float qmax, std::uint8_t* quads, std::int32_t& sum) {
-  const F32 scale = symmetric_scale(x, width, qmax, 1);
-  I32 sums = splat(0);
-  for (std::int64_t at = 0; at < width; at += kLanes) {
-    const I32 codes = symmetric_codes(x + at, width - at, scale, qmax);
-    sums = sums + codes;
-    std::uint8_t bytes[kLanes];
-    store(bytes, codes);
-    TORSHQ_UNROLL
-    for (int lane = 0; lane < kLanes; lane += 4) {
-      if (at + lane < width) std::memcpy(quads + (at + lane) * kPanelRows, bytes + lane, 4);
-    }
-  }
-  sum = static_cast<std::int32_t>(sum_lanes(to_float(sums)));  // below 2^24
-  return first_lane(scale);
-}
-
-void pack_values(const float* const* rows, int count, std::int64_t out, float qmax, const ValueQuad& quad) {
-  F32 scales[4];
-  for (int row = 0; row < count; ++row) {
-    scales[row] = symmetric_scale(rows[row], out, qmax, 0x1p-126F);
-    quad.scales[row] = first_lane(scales[row]);
-  }
-  for (std::int64_t at = 0; at < out; at += kLanes) {
-    I32 bytes = splat(0), sums = load(quad.sums + at);
-    for (int row = 0; row < count; ++row) {
-      const I32 codes = symmetric_codes(rows[row] + at, out - at, scales[row], qmax);
-#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
-      bytes = bytes | ((codes & splat(0xFF)) << (24 - 8 * row));
-#else
-      bytes = bytes | ((codes & splat(0xFF)) << (8 * row));
-#endif
-      sums = sums + codes;
-    }
-    store(quad.sums + at, sums);
-    std::memcpy(quad.unit + at / kPanelRows * quad.panel_bytes + at % kPanelRows * 4, &bytes, sizeof bytes);
-  }
-}
-
-void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
-  for (std::int64_t at = 0; at < length; at += kLanes)
-    store_up_to(logarithms + at, log(load_up_to(x + at, length - at)), length - at);
-}
-
-float weigh_in_bytes(const float* x, std::int64_t keys, const float* scales, const float* logarithms,
-                     std::uint8_t* codes) {
-  const F32 lowest = splat(-kInfiniteFloat), steps = splat(255.0F);
-  F32 peak = lowest, top = lowest;
-  for (std::int64_t at = 0; at < keys; at += kLanes) {
-    const F32 score = padded(load_up_to(x + at, keys - at), keys - at, lowest);
-    peak = max(score, peak);
-    top = max(score + load_up_to(logarithms + at, keys - at), top);
-  }
-  peak = softmax_peak(peak);
-  const F32 step = bounded_scale(exp(largest_lane(top) - peak) / steps), inverse = splat(1.0F) / step;
-
-  WeightTotal weights;
-  for (std::int64_t first = 0; first < keys; first += WeightTotal::kMostBeforeFlush) {
-    for (std::int64_t at = first; at < std::min(keys, first + WeightTotal::kMostBeforeFlush); at += kLanes) {
-      const F32 weight = exp(padded(load_up_to(x + at, keys - at) - peak, keys - at, lowest));
-      weights.add(weight);
-      // A NaN may take any code, since it spoils the total.
-      store(codes + at, to_int(min(round(weight * load_up_to(scales + at, keys - at) * inverse), steps)));
-    }
-    weights.flush();
-  }
-  return first_lane(step * splat(static_cast<float>(1 / weights.divisor())));
-}
-
-void scale_sums(const BlockProduct& block, std::int64_t columns, float* products, std::int64_t stride) {
-  for (std::int64_t at = 0; at < columns; at += kLanes) {
-    const F32 column_scales = load(reinterpret_cast<const float*>(block.panels.scales) + at);
-    for (std::int64_t row = 0; row < block.rows.count; ++row) {
-      const F32 sums = to_float(load(block.sums + row * kBlockColumns + at));
-      store_up_to(products + row * stride + at, sums * (splat(block.rows.scales[row]) * column_scales), columns - at);
-    }
-  }
-}
-
-constexpr AttentionRowKernels kAttentionRowKernels = {quantize_query,  pack_key,       pack_values,
-                                                      take_logarithms, weigh_in_bytes, scale_sums};
-
-}  // namespace
-}  // namespace torshq::detail::avx2
-TORSHQ_END_TARGET
-#undef TORSHQ_IN_AVX2
-
-#define TORSHQ_IN_AVX512
-TORSHQ_BEGIN_AVX512
-namespace torshq::detail::avx512 {
-namespace {
-
-// The least of 0 and a row's finite values in `lo`, and the greatest in `hi`, in every lane.
-TORSHQ_INLINE void finite_bounds(const float* x, std::int64_t length, F32& lo, F32& hi) {
-  lo = hi = zeros();
-  for (std::int64_t at = 0; at < length; at += kLanes) {
-    const F32 given = load_up_to(x + at, length - at);
-    const F32 value = select(abs(given) < splat(kInfiniteFloat), given, zeros());
-    lo = min(value, lo);
-    hi = max(value, hi);
-  }
-  lo = -largest_lane(-lo);
-  hi = largest_lane(hi);
-}
-
-TORSHQ_INLINE F32 bounded_scale(F32 scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
-
-TORSHQ_INLINE F32 symmetric_scale(const float* x, std::int64_t length, float qmax, float of_zeros) {
-  F32 size = zeros();
-  for (std::int64_t at = 0; at < length; at += kLanes) {
-    const F32 given = abs(load_up_to(x + at, length - at));
-    size = max(select(given < splat(kInfiniteFloat), given, zeros()), size);
-  }
-  const F32 scale = largest_lane(size) / splat(qmax);
-  return select(scale == zeros(), splat(of_zeros), bounded_scale(scale));
-}
-
-TORSHQ_INLINE I32 symmetric_codes(const float* x, std::int64_t left, F32 scale, float qmax) {
-  return to_int(quantize(load_up_to(x, left), scale, zeros(), splat(-qmax), splat(qmax)));
-}
-
-float quantize_query(const float* x, std::int64_t width, std::uint8_t* codes, std::int32_t& zero_point) {
-  const F32 steps = splat(255.0F);
-  F32 lo, hi;
-  finite_bounds(x, width, lo, hi);
-  const F32 below = zeros() - lo, range = hi - lo;
-  const F32 wanted = select(range < splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
-  const F32 scale = select(wanted == zeros(), splat(1.0F), bounded_scale(wanted));
-  const F32 zero = clip(round(below / scale), zeros(), steps);
-  for (std::int64_t at = 0; at < width; at += kLanes)
-    store(codes + at, to_int(quantize(load_up_to(x + at, width - at), scale, zero, zeros(), steps)));
-  zero_point = static_cast<std::int32_t>(first_lane(zero));
-  return first_lane(scale);
-}
-
-float pack_key(const float* x, std::int64_t width, float qmax, std::uint8_t* quads, std::int32_t& sum) {
-  const F32 scale = symmetric_scale(x, width, qmax, 1);
-  I32 sums = splat(0);
-  for (std::int64_t at = 0; at < width; at += kLanes) {
-    const I32 codes = symmetric_codes(x + at, width - at, scale, qmax);
-    sums = sums + codes;
-    std::uint8_t bytes[kLanes];
-    store(bytes, codes);
-    TORSHQ_UNROLL
-    for (int lane = 0; lane < kLanes; lane += 4) {
-      if (at + lane < width) std::memcpy(quads + (at + lane) * kPanelRows, bytes + lane, 4);
-    }
-  }
-  sum = static_cast<std::int32_t>(sum_lanes(to_float(sums)));  // below 2^24
-  return first_lane(scale);
-}
-
-void pack_values(const float* const* rows, int count, std::int64_t out, float qmax, const ValueQuad& quad) {
-  F32 scales[4];
-  for (int row = 0; row < count; ++row) {
-    scales[row] = symmetric_scale(rows[row], out, qmax, 0x1p-126F);
-    quad.scales[row] = first_lane(scales[row]);
-  }
-  for (std::int64_t at = 0; at < out; at += kLanes) {
-    I32 bytes = splat(0), sums = load(quad.sums + at);
-    for (int row = 0; row < count; ++row) {
-      const I32 codes = symmetric_codes(rows[row] + at, out - at, scales[row], qmax);
-#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
-      bytes = bytes | ((codes & splat(0xFF)) << (24 - 8 * row));
-#else
-      bytes = bytes | ((codes & splat(0xFF)) << (8 * row));
-#endif
-      sums = sums + codes;
-    }
-    store(quad.sums + at, sums);
-    std::memcpy(quad.unit + at / kPanelRows * quad.panel_bytes + at % kPanelRows * 4, &bytes, sizeof bytes);
-  }
-}
-
-void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
-  for (std::int64_t at = 0; at < length; at += kLanes)
-    store_up_to(logarithms + at, log(load_up_to(x + at, length - at)), length - at);
-}
-
-float weigh_in_bytes(const float* x, std::int64_t keys, const float* scales, const float* logarithms,
-                     std::uint8_t* codes) {
-  const F32 lowest = splat(-kInfiniteFloat), steps = splat(255.0F);
-  F32 peak = lowest, top = lowest;
-  for (std::int64_t at = 0; at < keys; at += kLanes) {
-    const F32 score = padded(load_up_to(x + at, keys - at), keys - at, lowest);
-    peak = max(score, peak);
-    top = max(score + load_up_to(logarithms + at, keys - at), top);
-  }
-  peak = softmax_peak(peak);
-  const F32 step = bounded_scale(exp(largest_lane(top) - peak) / steps), inverse = splat(1.0F) / step;
-
-  WeightTotal weights;
-  for (std::int64_t first = 0; first < keys; first += WeightTotal::kMostBeforeFlush) {
-    for (std::int64_t at = first; at < std::min(keys, first + WeightTotal::kMostBeforeFlush); at += kLanes) {
-      const F32 weight = exp(padded(load_up_to(x + at, keys - at) - peak, keys - at, lowest));
-      weights.add(weight);
-      // A NaN may take any code, since it spoils the total.
-      store(codes + at, to_int(min(round(weight * load_up_to(scales + at, keys - at) * inverse), steps)));
-    }
-    weights.flush();
-  }
-  return first_lane(step * splat(static_cast<float>(1 / weights.divisor())));
-}
-
-void scale_sums(const BlockProduct& block, std::int64_t columns, float* products, std::int64_t stride) {
-  for (std::int64_t at = 0; at < columns; at += kLanes) {
-    const F32 column_scales = load(reinterpret_cast<const float*>(block.panels.scales) + at);
-    for (std::int64_t row = 0; row < block.rows.count; ++row) {
-      const F32 sums = to_float(load(block.sums + row * kBlockColumns + at));
-      store_up_to(products + row * stride + at, sums * (splat(block.rows.scales[row]) * column_scales), columns - at);
-    }
-  }
-}
-
-constexpr AttentionRowKernels kAttentionRowKernels = {quantize_query,  pack_key,       pack_values,
-                                                      take_logarithms, weigh_in_bytes, scale_sums};
-
-}  // namespace
-}  // namespace torshq::detail::avx512
-TORSHQ_END_TARGET
-#undef TORSHQ_IN_AVX512
-#endif
-
-#undef TORSHQ_KERNEL_TEXT
-
-namespace torshq::detail {
-namespace {
-
-static_assert(IntegerAttention::kMostTerms <= 4 * kSpanQuads);
 
 // The keys, or the transposed values, of one matrix at a time.
 struct PackedTokens {
@@ -14534,6 +15766,711 @@ struct ByteRows {
   std::int32_t* lifts;
 };
 
+// A row of codes is written in whole vectors. Packing goes on from the tokens that are packed already.
+struct AttentionRowKernels {
+  void (*quantize_queries)(const FloatRows& queries, const ByteRows& bytes, std::int32_t neutral);
+  void (*pack_keys)(const FloatRows& keys, PackedTokens& packed);
+  void (*pack_value_quad)(const FloatRows& values, PackedTokens& packed, float* value_scales);
+  void (*take_logarithms)(const float* x, std::int64_t length, float* logarithms);
+  void (*weigh_in_bytes)(const FloatRows& scores, const float* scales, const float* logarithms, const ByteRows& bytes);
+  void (*scale_sums)(const BlockProduct& block, std::int64_t columns, float* products, std::int64_t stride);
+};
+
+}  // namespace
+}  // namespace torshq::detail
+
+#define TORSHQ_KERNEL_TEXT "cpu/integer/attention_rows.inc"
+// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
+// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
+// file, and call TORSHQ_DISPATCH(function)(arguments).
+//
+// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
+// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
+// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
+
+#define TORSHQ_IN_PORTABLE
+namespace torshq::detail::portable {
+namespace {
+
+TORSHQ_INLINE Bundle finite_part(const Bundle& a) {
+  return select(abs(a) < bundled::splat(kInfiniteFloat), a, bundled::zeros());
+}
+
+TORSHQ_INLINE Bundle bounded_scale(const Bundle& scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
+
+TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of_zeros) {
+  Bundle size = bundled::zeros();
+  for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0))), size);
+  const Bundle scale = largest_lanes(size) / bundled::splat(qmax);
+  return select(scale == bundled::zeros(), bundled::splat(of_zeros), bounded_scale(scale));
+}
+
+TORSHQ_INLINE I32 symmetric_codes(F32 x, F32 scale, float qmax) {
+  return to_int(quantize(x, scale, zeros(), splat(-qmax), splat(qmax)));
+}
+
+void quantize_queries(const FloatRows& queries, const ByteRows& bytes, std::int32_t neutral) {
+  const Bundle steps = bundled::splat(255.0F), nothing = bundled::zeros();
+  for (std::int64_t first = 0; first < queries.count; first += kWays) {
+    const BundledRows x(queries, first);
+    Bundle below = nothing, hi = nothing;
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = finite_part(x.load_at(at, 0));
+      below = max(-value, below);
+      hi = max(value, hi);
+    }
+    below = largest_lanes(below), hi = largest_lanes(hi);
+    const Bundle range = hi + below;
+    const Bundle wanted = select(range < bundled::splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
+    const Bundle scale = select(wanted == nothing, bundled::splat(1.0F), bounded_scale(wanted));
+    const Bundle zero = clip(round(below / scale), zeros(), splat(255.0F));
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = x.load_at(at, 0);
+      TORSHQ_EACH_WAY store(bytes.codes + x.numbers[way] * bytes.stride + at,
+                            to_int(quantize(value.ways[way], scale.ways[way], zero.ways[way], zeros(), splat(255.0F))));
+    }
+    TORSHQ_EACH_WAY {
+      bytes.scales[x.numbers[way]] = first_lane(scale.ways[way]);
+      bytes.lifts[x.numbers[way]] = neutral - static_cast<std::int32_t>(first_lane(zero.ways[way]));
+    }
+  }
+}
+
+void pack_key_rows(const FloatRows& keys, PackedTokens& packed) {
+  const float qmax = packed.qmax;
+  for (std::int64_t first = packed.count; first < keys.count; first += kWays) {
+    const BundledRows x(keys, first);
+    const Bundle scale = symmetric_scales(x, qmax, 1);
+    bundled::I32 sums = bundled::splat(0);
+    std::uint8_t* quads[kWays];
+    TORSHQ_EACH_WAY quads[way] =
+        packed.bytes + (x.numbers[way] >> 4) * packed.layout.codes_stride + (x.numbers[way] & (kPanelRows - 1)) * 4;
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = x.load_at(at, 0);
+      std::uint8_t bytes[kWays][kLanes];
+      TORSHQ_EACH_WAY {
+        const I32 codes = symmetric_codes(value.ways[way], scale.ways[way], qmax);
+        sums.ways[way] = sums.ways[way] + codes;
+        store(bytes[way], codes);
+      }
+      for (int lane = 0; lane < kLanes && at + lane < x.length; lane += 4)
+        TORSHQ_EACH_WAY std::memcpy(quads[way] + (at + lane) * kPanelRows, bytes[way] + lane, 4);
+    }
+    TORSHQ_EACH_WAY {
+      packed.scales()[x.numbers[way]] = first_lane(scale.ways[way]);
+      packed.sums()[x.numbers[way]] = static_cast<std::int32_t>(sum_lanes(to_float(sums.ways[way])));  // below 2^24
+    }
+  }
+  packed.count = std::max(packed.count, keys.count);
+}
+
+// The next quad of values, which may be short.
+void pack_value_quad(const FloatRows& values, PackedTokens& packed, float* value_scales) {
+  const std::int64_t first = packed.count, count = std::min<std::int64_t>(4, values.count - first);
+  F32 scales[4];
+  for (int row = 0; row < 4; row += kWays) {
+    const Bundle found = symmetric_scales(BundledRows(values, first + row), packed.qmax, 0x1p-126F);
+    TORSHQ_EACH_WAY scales[row + way] = found.ways[way];
+  }
+  for (int row = 0; row < count; ++row) value_scales[first + row] = first_lane(scales[row]);
+  for (std::int64_t at = 0; at < values.length; at += kLanes) {
+    I32 bytes = splat(0), sums = load(packed.sums() + at);
+    TORSHQ_UNROLL
+    for (int row = 0; row < 4; ++row) {
+      if (row >= count) break;
+      const F32 value = load_up_to(values.data + (first + row) * values.stride + at, values.length - at);
+      const I32 codes = symmetric_codes(value, scales[row], packed.qmax);
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
+      bytes = bytes | ((codes & splat(0xFF)) << (24 - 8 * row));
+#else
+      bytes = bytes | ((codes & splat(0xFF)) << (8 * row));
+#endif
+      sums = sums + codes;
+    }
+    store(packed.sums() + at, sums);
+    std::uint8_t* const unit = packed.bytes + first * kPanelRows + at / kPanelRows * packed.layout.codes_stride;
+    std::memcpy(unit + at % kPanelRows * 4, &bytes, sizeof bytes);
+  }
+  packed.count += count;
+}
+
+void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
+  for (std::int64_t at = 0; at < length; at += kLanes)
+    store_up_to(logarithms + at, log(load_up_to(x + at, length - at)), length - at);
+}
+
+void weigh_in_bytes(const FloatRows& scores, const float* scales, const float* logarithms, const ByteRows& bytes) {
+  const std::int64_t keys = scores.length;
+  for (std::int64_t row = 0; row < scores.count; row += kWays) {
+    const BundledRows x(scores, row);
+    Bundle peak = bundled::splat(-kInfiniteFloat), top = peak;
+    for (std::int64_t at = 0; at < keys; at += kLanes) {
+      const Bundle score = x.load_at(at, -kInfiniteFloat);
+      peak = max(score, peak);
+      top = max(score + bundled::repeated(load_up_to(logarithms + at, keys - at)), top);
+    }
+    peak = softmax_peaks(peak);
+    const Bundle step = bounded_scale(exp(largest_lanes(top) - peak) / bundled::splat(255.0F));
+    const Bundle inverse = bundled::splat(1.0F) / step;
+
+    std::uint8_t* codes[kWays];
+    TORSHQ_EACH_WAY codes[way] = bytes.codes + x.numbers[way] * bytes.stride;
+    WeightTotals totals;
+    for (std::int64_t first = 0; first < keys; first += WeightTotals::kMostBeforeFlush) {
+      for (std::int64_t at = first; at < std::min(keys, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
+        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
+        totals.add(weight);
+        // A NaN may take any code, since it spoils the total.
+        const Bundle units = weight * bundled::repeated(load_up_to(scales + at, keys - at)) * inverse;
+        const bundled::I32 rounded = to_bits(at_most(units, 255) + bundled::splat(ByteQuantizer::kRounder));
+        TORSHQ_EACH_WAY store(codes[way] + at, rounded.ways[way]);
+      }
+      totals.flush();
+    }
+    TORSHQ_EACH_WAY bytes.scales[x.numbers[way]] =
+        first_lane(step.ways[way] * splat(static_cast<float>(1 / totals.divisor(way))));
+  }
+}
+
+void scale_sums(const BlockProduct& block, std::int64_t columns, float* products, std::int64_t stride) {
+  const std::int32_t* sums = block.sums;
+  const auto* const column_scales = reinterpret_cast<const float*>(block.panels.scales);
+  for (std::int64_t row = 0, rows = block.rows.count; row < rows; ++row, sums += kBlockColumns, products += stride) {
+    const F32 row_scale = splat(block.rows.scales[row]);
+    if (columns == kBlockColumns) {
+      TORSHQ_UNROLL
+      for (int at = 0; at < kBlockColumns; at += kLanes)
+        store(products + at, to_float(load(sums + at)) * (row_scale * load(column_scales + at)));
+      continue;
+    }
+    for (std::int64_t at = 0; at < columns; at += kLanes)
+      store_up_to(products + at, to_float(load(sums + at)) * (row_scale * load(column_scales + at)), columns - at);
+  }
+}
+
+constexpr AttentionRowKernels kAttentionRowKernels = {quantize_queries, pack_key_rows,  pack_value_quad,
+                                                      take_logarithms,  weigh_in_bytes, scale_sums};
+
+}  // namespace
+}  // namespace torshq::detail::portable
+#undef TORSHQ_IN_PORTABLE
+
+#if TORSHQ_NEON
+#define TORSHQ_IN_NEON
+namespace torshq::detail::neon {
+namespace {
+
+TORSHQ_INLINE Bundle finite_part(const Bundle& a) {
+  return select(abs(a) < bundled::splat(kInfiniteFloat), a, bundled::zeros());
+}
+
+TORSHQ_INLINE Bundle bounded_scale(const Bundle& scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
+
+TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of_zeros) {
+  Bundle size = bundled::zeros();
+  for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0))), size);
+  const Bundle scale = largest_lanes(size) / bundled::splat(qmax);
+  return select(scale == bundled::zeros(), bundled::splat(of_zeros), bounded_scale(scale));
+}
+
+TORSHQ_INLINE I32 symmetric_codes(F32 x, F32 scale, float qmax) {
+  return to_int(quantize(x, scale, zeros(), splat(-qmax), splat(qmax)));
+}
+
+void quantize_queries(const FloatRows& queries, const ByteRows& bytes, std::int32_t neutral) {
+  const Bundle steps = bundled::splat(255.0F), nothing = bundled::zeros();
+  for (std::int64_t first = 0; first < queries.count; first += kWays) {
+    const BundledRows x(queries, first);
+    Bundle below = nothing, hi = nothing;
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = finite_part(x.load_at(at, 0));
+      below = max(-value, below);
+      hi = max(value, hi);
+    }
+    below = largest_lanes(below), hi = largest_lanes(hi);
+    const Bundle range = hi + below;
+    const Bundle wanted = select(range < bundled::splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
+    const Bundle scale = select(wanted == nothing, bundled::splat(1.0F), bounded_scale(wanted));
+    const Bundle zero = clip(round(below / scale), zeros(), splat(255.0F));
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = x.load_at(at, 0);
+      TORSHQ_EACH_WAY store(bytes.codes + x.numbers[way] * bytes.stride + at,
+                            to_int(quantize(value.ways[way], scale.ways[way], zero.ways[way], zeros(), splat(255.0F))));
+    }
+    TORSHQ_EACH_WAY {
+      bytes.scales[x.numbers[way]] = first_lane(scale.ways[way]);
+      bytes.lifts[x.numbers[way]] = neutral - static_cast<std::int32_t>(first_lane(zero.ways[way]));
+    }
+  }
+}
+
+void pack_key_rows(const FloatRows& keys, PackedTokens& packed) {
+  const float qmax = packed.qmax;
+  for (std::int64_t first = packed.count; first < keys.count; first += kWays) {
+    const BundledRows x(keys, first);
+    const Bundle scale = symmetric_scales(x, qmax, 1);
+    bundled::I32 sums = bundled::splat(0);
+    std::uint8_t* quads[kWays];
+    TORSHQ_EACH_WAY quads[way] =
+        packed.bytes + (x.numbers[way] >> 4) * packed.layout.codes_stride + (x.numbers[way] & (kPanelRows - 1)) * 4;
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = x.load_at(at, 0);
+      std::uint8_t bytes[kWays][kLanes];
+      TORSHQ_EACH_WAY {
+        const I32 codes = symmetric_codes(value.ways[way], scale.ways[way], qmax);
+        sums.ways[way] = sums.ways[way] + codes;
+        store(bytes[way], codes);
+      }
+      for (int lane = 0; lane < kLanes && at + lane < x.length; lane += 4)
+        TORSHQ_EACH_WAY std::memcpy(quads[way] + (at + lane) * kPanelRows, bytes[way] + lane, 4);
+    }
+    TORSHQ_EACH_WAY {
+      packed.scales()[x.numbers[way]] = first_lane(scale.ways[way]);
+      packed.sums()[x.numbers[way]] = static_cast<std::int32_t>(sum_lanes(to_float(sums.ways[way])));  // below 2^24
+    }
+  }
+  packed.count = std::max(packed.count, keys.count);
+}
+
+// The next quad of values, which may be short.
+void pack_value_quad(const FloatRows& values, PackedTokens& packed, float* value_scales) {
+  const std::int64_t first = packed.count, count = std::min<std::int64_t>(4, values.count - first);
+  F32 scales[4];
+  for (int row = 0; row < 4; row += kWays) {
+    const Bundle found = symmetric_scales(BundledRows(values, first + row), packed.qmax, 0x1p-126F);
+    TORSHQ_EACH_WAY scales[row + way] = found.ways[way];
+  }
+  for (int row = 0; row < count; ++row) value_scales[first + row] = first_lane(scales[row]);
+  for (std::int64_t at = 0; at < values.length; at += kLanes) {
+    I32 bytes = splat(0), sums = load(packed.sums() + at);
+    TORSHQ_UNROLL
+    for (int row = 0; row < 4; ++row) {
+      if (row >= count) break;
+      const F32 value = load_up_to(values.data + (first + row) * values.stride + at, values.length - at);
+      const I32 codes = symmetric_codes(value, scales[row], packed.qmax);
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
+      bytes = bytes | ((codes & splat(0xFF)) << (24 - 8 * row));
+#else
+      bytes = bytes | ((codes & splat(0xFF)) << (8 * row));
+#endif
+      sums = sums + codes;
+    }
+    store(packed.sums() + at, sums);
+    std::uint8_t* const unit = packed.bytes + first * kPanelRows + at / kPanelRows * packed.layout.codes_stride;
+    std::memcpy(unit + at % kPanelRows * 4, &bytes, sizeof bytes);
+  }
+  packed.count += count;
+}
+
+void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
+  for (std::int64_t at = 0; at < length; at += kLanes)
+    store_up_to(logarithms + at, log(load_up_to(x + at, length - at)), length - at);
+}
+
+void weigh_in_bytes(const FloatRows& scores, const float* scales, const float* logarithms, const ByteRows& bytes) {
+  const std::int64_t keys = scores.length;
+  for (std::int64_t row = 0; row < scores.count; row += kWays) {
+    const BundledRows x(scores, row);
+    Bundle peak = bundled::splat(-kInfiniteFloat), top = peak;
+    for (std::int64_t at = 0; at < keys; at += kLanes) {
+      const Bundle score = x.load_at(at, -kInfiniteFloat);
+      peak = max(score, peak);
+      top = max(score + bundled::repeated(load_up_to(logarithms + at, keys - at)), top);
+    }
+    peak = softmax_peaks(peak);
+    const Bundle step = bounded_scale(exp(largest_lanes(top) - peak) / bundled::splat(255.0F));
+    const Bundle inverse = bundled::splat(1.0F) / step;
+
+    std::uint8_t* codes[kWays];
+    TORSHQ_EACH_WAY codes[way] = bytes.codes + x.numbers[way] * bytes.stride;
+    WeightTotals totals;
+    for (std::int64_t first = 0; first < keys; first += WeightTotals::kMostBeforeFlush) {
+      for (std::int64_t at = first; at < std::min(keys, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
+        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
+        totals.add(weight);
+        // A NaN may take any code, since it spoils the total.
+        const Bundle units = weight * bundled::repeated(load_up_to(scales + at, keys - at)) * inverse;
+        const bundled::I32 rounded = to_bits(at_most(units, 255) + bundled::splat(ByteQuantizer::kRounder));
+        TORSHQ_EACH_WAY store(codes[way] + at, rounded.ways[way]);
+      }
+      totals.flush();
+    }
+    TORSHQ_EACH_WAY bytes.scales[x.numbers[way]] =
+        first_lane(step.ways[way] * splat(static_cast<float>(1 / totals.divisor(way))));
+  }
+}
+
+void scale_sums(const BlockProduct& block, std::int64_t columns, float* products, std::int64_t stride) {
+  const std::int32_t* sums = block.sums;
+  const auto* const column_scales = reinterpret_cast<const float*>(block.panels.scales);
+  for (std::int64_t row = 0, rows = block.rows.count; row < rows; ++row, sums += kBlockColumns, products += stride) {
+    const F32 row_scale = splat(block.rows.scales[row]);
+    if (columns == kBlockColumns) {
+      TORSHQ_UNROLL
+      for (int at = 0; at < kBlockColumns; at += kLanes)
+        store(products + at, to_float(load(sums + at)) * (row_scale * load(column_scales + at)));
+      continue;
+    }
+    for (std::int64_t at = 0; at < columns; at += kLanes)
+      store_up_to(products + at, to_float(load(sums + at)) * (row_scale * load(column_scales + at)), columns - at);
+  }
+}
+
+constexpr AttentionRowKernels kAttentionRowKernels = {quantize_queries, pack_key_rows,  pack_value_quad,
+                                                      take_logarithms,  weigh_in_bytes, scale_sums};
+
+}  // namespace
+}  // namespace torshq::detail::neon
+#undef TORSHQ_IN_NEON
+#endif
+
+#if TORSHQ_X86
+#define TORSHQ_IN_AVX2
+TORSHQ_BEGIN_AVX2
+namespace torshq::detail::avx2 {
+namespace {
+
+TORSHQ_INLINE Bundle finite_part(const Bundle& a) {
+  return select(abs(a) < bundled::splat(kInfiniteFloat), a, bundled::zeros());
+}
+
+TORSHQ_INLINE Bundle bounded_scale(const Bundle& scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
+
+TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of_zeros) {
+  Bundle size = bundled::zeros();
+  for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0))), size);
+  const Bundle scale = largest_lanes(size) / bundled::splat(qmax);
+  return select(scale == bundled::zeros(), bundled::splat(of_zeros), bounded_scale(scale));
+}
+
+TORSHQ_INLINE I32 symmetric_codes(F32 x, F32 scale, float qmax) {
+  return to_int(quantize(x, scale, zeros(), splat(-qmax), splat(qmax)));
+}
+
+void quantize_queries(const FloatRows& queries, const ByteRows& bytes, std::int32_t neutral) {
+  const Bundle steps = bundled::splat(255.0F), nothing = bundled::zeros();
+  for (std::int64_t first = 0; first < queries.count; first += kWays) {
+    const BundledRows x(queries, first);
+    Bundle below = nothing, hi = nothing;
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = finite_part(x.load_at(at, 0));
+      below = max(-value, below);
+      hi = max(value, hi);
+    }
+    below = largest_lanes(below), hi = largest_lanes(hi);
+    const Bundle range = hi + below;
+    const Bundle wanted = select(range < bundled::splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
+    const Bundle scale = select(wanted == nothing, bundled::splat(1.0F), bounded_scale(wanted));
+    const Bundle zero = clip(round(below / scale), zeros(), splat(255.0F));
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = x.load_at(at, 0);
+      TORSHQ_EACH_WAY store(bytes.codes + x.numbers[way] * bytes.stride + at,
+                            to_int(quantize(value.ways[way], scale.ways[way], zero.ways[way], zeros(), splat(255.0F))));
+    }
+    TORSHQ_EACH_WAY {
+      bytes.scales[x.numbers[way]] = first_lane(scale.ways[way]);
+      bytes.lifts[x.numbers[way]] = neutral - static_cast<std::int32_t>(first_lane(zero.ways[way]));
+    }
+  }
+}
+
+void pack_key_rows(const FloatRows& keys, PackedTokens& packed) {
+  const float qmax = packed.qmax;
+  for (std::int64_t first = packed.count; first < keys.count; first += kWays) {
+    const BundledRows x(keys, first);
+    const Bundle scale = symmetric_scales(x, qmax, 1);
+    bundled::I32 sums = bundled::splat(0);
+    std::uint8_t* quads[kWays];
+    TORSHQ_EACH_WAY quads[way] =
+        packed.bytes + (x.numbers[way] >> 4) * packed.layout.codes_stride + (x.numbers[way] & (kPanelRows - 1)) * 4;
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = x.load_at(at, 0);
+      std::uint8_t bytes[kWays][kLanes];
+      TORSHQ_EACH_WAY {
+        const I32 codes = symmetric_codes(value.ways[way], scale.ways[way], qmax);
+        sums.ways[way] = sums.ways[way] + codes;
+        store(bytes[way], codes);
+      }
+      for (int lane = 0; lane < kLanes && at + lane < x.length; lane += 4)
+        TORSHQ_EACH_WAY std::memcpy(quads[way] + (at + lane) * kPanelRows, bytes[way] + lane, 4);
+    }
+    TORSHQ_EACH_WAY {
+      packed.scales()[x.numbers[way]] = first_lane(scale.ways[way]);
+      packed.sums()[x.numbers[way]] = static_cast<std::int32_t>(sum_lanes(to_float(sums.ways[way])));  // below 2^24
+    }
+  }
+  packed.count = std::max(packed.count, keys.count);
+}
+
+// The next quad of values, which may be short.
+void pack_value_quad(const FloatRows& values, PackedTokens& packed, float* value_scales) {
+  const std::int64_t first = packed.count, count = std::min<std::int64_t>(4, values.count - first);
+  F32 scales[4];
+  for (int row = 0; row < 4; row += kWays) {
+    const Bundle found = symmetric_scales(BundledRows(values, first + row), packed.qmax, 0x1p-126F);
+    TORSHQ_EACH_WAY scales[row + way] = found.ways[way];
+  }
+  for (int row = 0; row < count; ++row) value_scales[first + row] = first_lane(scales[row]);
+  for (std::int64_t at = 0; at < values.length; at += kLanes) {
+    I32 bytes = splat(0), sums = load(packed.sums() + at);
+    TORSHQ_UNROLL
+    for (int row = 0; row < 4; ++row) {
+      if (row >= count) break;
+      const F32 value = load_up_to(values.data + (first + row) * values.stride + at, values.length - at);
+      const I32 codes = symmetric_codes(value, scales[row], packed.qmax);
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
+      bytes = bytes | ((codes & splat(0xFF)) << (24 - 8 * row));
+#else
+      bytes = bytes | ((codes & splat(0xFF)) << (8 * row));
+#endif
+      sums = sums + codes;
+    }
+    store(packed.sums() + at, sums);
+    std::uint8_t* const unit = packed.bytes + first * kPanelRows + at / kPanelRows * packed.layout.codes_stride;
+    std::memcpy(unit + at % kPanelRows * 4, &bytes, sizeof bytes);
+  }
+  packed.count += count;
+}
+
+void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
+  for (std::int64_t at = 0; at < length; at += kLanes)
+    store_up_to(logarithms + at, log(load_up_to(x + at, length - at)), length - at);
+}
+
+void weigh_in_bytes(const FloatRows& scores, const float* scales, const float* logarithms, const ByteRows& bytes) {
+  const std::int64_t keys = scores.length;
+  for (std::int64_t row = 0; row < scores.count; row += kWays) {
+    const BundledRows x(scores, row);
+    Bundle peak = bundled::splat(-kInfiniteFloat), top = peak;
+    for (std::int64_t at = 0; at < keys; at += kLanes) {
+      const Bundle score = x.load_at(at, -kInfiniteFloat);
+      peak = max(score, peak);
+      top = max(score + bundled::repeated(load_up_to(logarithms + at, keys - at)), top);
+    }
+    peak = softmax_peaks(peak);
+    const Bundle step = bounded_scale(exp(largest_lanes(top) - peak) / bundled::splat(255.0F));
+    const Bundle inverse = bundled::splat(1.0F) / step;
+
+    std::uint8_t* codes[kWays];
+    TORSHQ_EACH_WAY codes[way] = bytes.codes + x.numbers[way] * bytes.stride;
+    WeightTotals totals;
+    for (std::int64_t first = 0; first < keys; first += WeightTotals::kMostBeforeFlush) {
+      for (std::int64_t at = first; at < std::min(keys, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
+        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
+        totals.add(weight);
+        // A NaN may take any code, since it spoils the total.
+        const Bundle units = weight * bundled::repeated(load_up_to(scales + at, keys - at)) * inverse;
+        const bundled::I32 rounded = to_bits(at_most(units, 255) + bundled::splat(ByteQuantizer::kRounder));
+        TORSHQ_EACH_WAY store(codes[way] + at, rounded.ways[way]);
+      }
+      totals.flush();
+    }
+    TORSHQ_EACH_WAY bytes.scales[x.numbers[way]] =
+        first_lane(step.ways[way] * splat(static_cast<float>(1 / totals.divisor(way))));
+  }
+}
+
+void scale_sums(const BlockProduct& block, std::int64_t columns, float* products, std::int64_t stride) {
+  const std::int32_t* sums = block.sums;
+  const auto* const column_scales = reinterpret_cast<const float*>(block.panels.scales);
+  for (std::int64_t row = 0, rows = block.rows.count; row < rows; ++row, sums += kBlockColumns, products += stride) {
+    const F32 row_scale = splat(block.rows.scales[row]);
+    if (columns == kBlockColumns) {
+      TORSHQ_UNROLL
+      for (int at = 0; at < kBlockColumns; at += kLanes)
+        store(products + at, to_float(load(sums + at)) * (row_scale * load(column_scales + at)));
+      continue;
+    }
+    for (std::int64_t at = 0; at < columns; at += kLanes)
+      store_up_to(products + at, to_float(load(sums + at)) * (row_scale * load(column_scales + at)), columns - at);
+  }
+}
+
+constexpr AttentionRowKernels kAttentionRowKernels = {quantize_queries, pack_key_rows,  pack_value_quad,
+                                                      take_logarithms,  weigh_in_bytes, scale_sums};
+
+}  // namespace
+}  // namespace torshq::detail::avx2
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX2
+
+#define TORSHQ_IN_AVX512
+TORSHQ_BEGIN_AVX512
+namespace torshq::detail::avx512 {
+namespace {
+
+TORSHQ_INLINE Bundle finite_part(const Bundle& a) {
+  return select(abs(a) < bundled::splat(kInfiniteFloat), a, bundled::zeros());
+}
+
+TORSHQ_INLINE Bundle bounded_scale(const Bundle& scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
+
+TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of_zeros) {
+  Bundle size = bundled::zeros();
+  for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0))), size);
+  const Bundle scale = largest_lanes(size) / bundled::splat(qmax);
+  return select(scale == bundled::zeros(), bundled::splat(of_zeros), bounded_scale(scale));
+}
+
+TORSHQ_INLINE I32 symmetric_codes(F32 x, F32 scale, float qmax) {
+  return to_int(quantize(x, scale, zeros(), splat(-qmax), splat(qmax)));
+}
+
+void quantize_queries(const FloatRows& queries, const ByteRows& bytes, std::int32_t neutral) {
+  const Bundle steps = bundled::splat(255.0F), nothing = bundled::zeros();
+  for (std::int64_t first = 0; first < queries.count; first += kWays) {
+    const BundledRows x(queries, first);
+    Bundle below = nothing, hi = nothing;
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = finite_part(x.load_at(at, 0));
+      below = max(-value, below);
+      hi = max(value, hi);
+    }
+    below = largest_lanes(below), hi = largest_lanes(hi);
+    const Bundle range = hi + below;
+    const Bundle wanted = select(range < bundled::splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
+    const Bundle scale = select(wanted == nothing, bundled::splat(1.0F), bounded_scale(wanted));
+    const Bundle zero = clip(round(below / scale), zeros(), splat(255.0F));
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = x.load_at(at, 0);
+      TORSHQ_EACH_WAY store(bytes.codes + x.numbers[way] * bytes.stride + at,
+                            to_int(quantize(value.ways[way], scale.ways[way], zero.ways[way], zeros(), splat(255.0F))));
+    }
+    TORSHQ_EACH_WAY {
+      bytes.scales[x.numbers[way]] = first_lane(scale.ways[way]);
+      bytes.lifts[x.numbers[way]] = neutral - static_cast<std::int32_t>(first_lane(zero.ways[way]));
+    }
+  }
+}
+
+void pack_key_rows(const FloatRows& keys, PackedTokens& packed) {
+  const float qmax = packed.qmax;
+  for (std::int64_t first = packed.count; first < keys.count; first += kWays) {
+    const BundledRows x(keys, first);
+    const Bundle scale = symmetric_scales(x, qmax, 1);
+    bundled::I32 sums = bundled::splat(0);
+    std::uint8_t* quads[kWays];
+    TORSHQ_EACH_WAY quads[way] =
+        packed.bytes + (x.numbers[way] >> 4) * packed.layout.codes_stride + (x.numbers[way] & (kPanelRows - 1)) * 4;
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = x.load_at(at, 0);
+      std::uint8_t bytes[kWays][kLanes];
+      TORSHQ_EACH_WAY {
+        const I32 codes = symmetric_codes(value.ways[way], scale.ways[way], qmax);
+        sums.ways[way] = sums.ways[way] + codes;
+        store(bytes[way], codes);
+      }
+      for (int lane = 0; lane < kLanes && at + lane < x.length; lane += 4)
+        TORSHQ_EACH_WAY std::memcpy(quads[way] + (at + lane) * kPanelRows, bytes[way] + lane, 4);
+    }
+    TORSHQ_EACH_WAY {
+      packed.scales()[x.numbers[way]] = first_lane(scale.ways[way]);
+      packed.sums()[x.numbers[way]] = static_cast<std::int32_t>(sum_lanes(to_float(sums.ways[way])));  // below 2^24
+    }
+  }
+  packed.count = std::max(packed.count, keys.count);
+}
+
+// The next quad of values, which may be short.
+void pack_value_quad(const FloatRows& values, PackedTokens& packed, float* value_scales) {
+  const std::int64_t first = packed.count, count = std::min<std::int64_t>(4, values.count - first);
+  F32 scales[4];
+  for (int row = 0; row < 4; row += kWays) {
+    const Bundle found = symmetric_scales(BundledRows(values, first + row), packed.qmax, 0x1p-126F);
+    TORSHQ_EACH_WAY scales[row + way] = found.ways[way];
+  }
+  for (int row = 0; row < count; ++row) value_scales[first + row] = first_lane(scales[row]);
+  for (std::int64_t at = 0; at < values.length; at += kLanes) {
+    I32 bytes = splat(0), sums = load(packed.sums() + at);
+    TORSHQ_UNROLL
+    for (int row = 0; row < 4; ++row) {
+      if (row >= count) break;
+      const F32 value = load_up_to(values.data + (first + row) * values.stride + at, values.length - at);
+      const I32 codes = symmetric_codes(value, scales[row], packed.qmax);
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
+      bytes = bytes | ((codes & splat(0xFF)) << (24 - 8 * row));
+#else
+      bytes = bytes | ((codes & splat(0xFF)) << (8 * row));
+#endif
+      sums = sums + codes;
+    }
+    store(packed.sums() + at, sums);
+    std::uint8_t* const unit = packed.bytes + first * kPanelRows + at / kPanelRows * packed.layout.codes_stride;
+    std::memcpy(unit + at % kPanelRows * 4, &bytes, sizeof bytes);
+  }
+  packed.count += count;
+}
+
+void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
+  for (std::int64_t at = 0; at < length; at += kLanes)
+    store_up_to(logarithms + at, log(load_up_to(x + at, length - at)), length - at);
+}
+
+void weigh_in_bytes(const FloatRows& scores, const float* scales, const float* logarithms, const ByteRows& bytes) {
+  const std::int64_t keys = scores.length;
+  for (std::int64_t row = 0; row < scores.count; row += kWays) {
+    const BundledRows x(scores, row);
+    Bundle peak = bundled::splat(-kInfiniteFloat), top = peak;
+    for (std::int64_t at = 0; at < keys; at += kLanes) {
+      const Bundle score = x.load_at(at, -kInfiniteFloat);
+      peak = max(score, peak);
+      top = max(score + bundled::repeated(load_up_to(logarithms + at, keys - at)), top);
+    }
+    peak = softmax_peaks(peak);
+    const Bundle step = bounded_scale(exp(largest_lanes(top) - peak) / bundled::splat(255.0F));
+    const Bundle inverse = bundled::splat(1.0F) / step;
+
+    std::uint8_t* codes[kWays];
+    TORSHQ_EACH_WAY codes[way] = bytes.codes + x.numbers[way] * bytes.stride;
+    WeightTotals totals;
+    for (std::int64_t first = 0; first < keys; first += WeightTotals::kMostBeforeFlush) {
+      for (std::int64_t at = first; at < std::min(keys, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
+        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
+        totals.add(weight);
+        // A NaN may take any code, since it spoils the total.
+        const Bundle units = weight * bundled::repeated(load_up_to(scales + at, keys - at)) * inverse;
+        const bundled::I32 rounded = to_bits(at_most(units, 255) + bundled::splat(ByteQuantizer::kRounder));
+        TORSHQ_EACH_WAY store(codes[way] + at, rounded.ways[way]);
+      }
+      totals.flush();
+    }
+    TORSHQ_EACH_WAY bytes.scales[x.numbers[way]] =
+        first_lane(step.ways[way] * splat(static_cast<float>(1 / totals.divisor(way))));
+  }
+}
+
+void scale_sums(const BlockProduct& block, std::int64_t columns, float* products, std::int64_t stride) {
+  const std::int32_t* sums = block.sums;
+  const auto* const column_scales = reinterpret_cast<const float*>(block.panels.scales);
+  for (std::int64_t row = 0, rows = block.rows.count; row < rows; ++row, sums += kBlockColumns, products += stride) {
+    const F32 row_scale = splat(block.rows.scales[row]);
+    if (columns == kBlockColumns) {
+      TORSHQ_UNROLL
+      for (int at = 0; at < kBlockColumns; at += kLanes)
+        store(products + at, to_float(load(sums + at)) * (row_scale * load(column_scales + at)));
+      continue;
+    }
+    for (std::int64_t at = 0; at < columns; at += kLanes)
+      store_up_to(products + at, to_float(load(sums + at)) * (row_scale * load(column_scales + at)), columns - at);
+  }
+}
+
+constexpr AttentionRowKernels kAttentionRowKernels = {quantize_queries, pack_key_rows,  pack_value_quad,
+                                                      take_logarithms,  weigh_in_bytes, scale_sums};
+
+}  // namespace
+}  // namespace torshq::detail::avx512
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX512
+#endif
+
+#undef TORSHQ_KERNEL_TEXT
+
+namespace torshq::detail {
+namespace {
+
+static_assert(IntegerAttention::kMostTerms <= 4 * kSpanQuads);
+
 // One thread's share of the blocks.
 class IntegerAttentionTask {
  public:
@@ -14561,66 +16498,46 @@ class IntegerAttentionTask {
  private:
   bool has_values() const { return call_.inputs[Attention::kValue].present(); }
 
-  // It is copied to `spare` unless it lies in one piece.
-  static const float* dense_row(const AttentionMatrix& matrix, std::int64_t row, float* spare) {
-    const std::int64_t stride = matrix.layout.strides[1];
-    if (stride == 1) return matrix.row(row);
-    for (std::int64_t at = 0; at < matrix.layout.shape[1]; ++at) spare[at] = matrix.row(row)[at * stride];
-    return spare;
-  }
-
-  void pack_keys(const AttentionMatrix& keys) {
-    keys_.turn_to(keys);
-    const std::int64_t width = keys_.layout.depth;
-    auto* const spare = scratch_.take<float>(width);
-    for (std::int64_t& key = keys_.count; key < keys.layout.shape[0]; ++key) {
-      std::uint8_t* const quads = keys_.bytes + key / kPanelRows * keys_.layout.codes_stride + key % kPanelRows * 4;
-      keys_.scales()[key] = rows_.pack_key(dense_row(keys, key, spare), width, keys_.qmax, quads, keys_.sums()[key]);
-    }
+  // Its rows from `first` on are copied, unless each lies in one piece.
+  FloatRows dense_rows(const AttentionMatrix& matrix, std::int64_t first = 0) const {
+    const std::int64_t count = matrix.layout.shape[0], length = matrix.layout.shape[1];
+    if (matrix.layout.strides[1] == 1 || first >= count)
+      return {matrix.row(0), matrix.layout.strides[0], count, length};
+    auto* const copy = scratch_.take<float>(count * length);
+    Walk(matrix.operand()).read(first * length, (count - first) * length, copy + first * length);
+    return {copy, length, count, length};
   }
 
   // In whole quads.
-  void pack_values(const AttentionMatrix& values, std::int64_t wanted) {
+  void pack_values(const AttentionBlock& block, std::int64_t wanted) {
+    const AttentionMatrix values =
+        block.first_rows(call_.inputs[Attention::kValue], std::min(key_count_, divide_up(wanted, 4) * 4));
     values_.turn_to(values);
-    const std::int64_t out = values_.layout.rows, before = values_.count;
-    auto* const spare = scratch_.take<float>(4 * out);
-    std::fill_n(values_.scales(), out, 1.0F);
-    for (std::int64_t first = before; first < wanted; first = values_.count) {
-      const auto count = static_cast<int>(std::min<std::int64_t>(4, key_count_ - first));
-      const float* rows[4] = {};
-      for (int row = 0; row < count; ++row) rows[row] = dense_row(values, first + row, spare + row * out);
-      rows_.pack_values(
-          rows, count, out, values_.qmax,
-          {values_.bytes + first * kPanelRows, values_.layout.codes_stride, values_.sums(), value_scales_ + first});
-      values_.count += count;
-    }
+    const std::int64_t before = values_.count;
+    const FloatRows rows = dense_rows(values, before);
+    std::fill_n(values_.scales(), rows.length, 1.0F);
+    while (values_.count < wanted) rows_.pack_value_quad(rows, values_, value_scales_);
     rows_.take_logarithms(value_scales_ + before, values_.count - before, value_logarithms_ + before);
   }
 
   void multiply_keys(const AttentionBlock& block, const AttentionMatrix& scores) {
-    pack_keys(block.first_rows(call_.inputs[Attention::kKey], scores.layout.shape[1]));
-    const std::int64_t width = keys_.layout.depth;
-    const AttentionMatrix scaled = block.scaled_queries();
-    const ByteRows queries(scores.layout.shape[0], width, scratch_);
-    for (std::int64_t row = 0; row < queries.count; ++row) {
-      std::int32_t zero = 0;
-      queries.scales[row] = rows_.quantize_query(scaled.row(row), width, queries.codes + row * queries.stride, zero);
-      queries.lifts[row] = tiles_.neutral - zero;
-    }
-    multiply(queries, keys_, width, scores);
+    const AttentionMatrix keys = block.first_rows(call_.inputs[Attention::kKey], scores.layout.shape[1]);
+    keys_.turn_to(keys);
+    rows_.pack_keys(dense_rows(keys, keys_.count), keys_);
+    const ByteRows queries(scores.layout.shape[0], keys_.layout.depth, scratch_);
+    rows_.quantize_queries(dense_rows(block.scaled_queries()), queries, tiles_.neutral);
+    multiply(queries, keys_, keys_.layout.depth, scores);
   }
 
   void weigh_values(const AttentionBlock& block, const AttentionMatrix& scores) {
     const std::int64_t seen = scores.layout.shape[1];
-    pack_values(block.first_rows(call_.inputs[Attention::kValue], key_count_), seen);
+    pack_values(block, seen);
     const std::int64_t depth = values_.count;  // a lift applies to the sums of all that are packed
     const ByteRows weights(scores.layout.shape[0], depth, scratch_);
-    for (std::int64_t row = 0; row < weights.count; ++row) {
-      std::uint8_t* const codes = weights.codes + row * weights.stride;
-      weights.scales[row] = rows_.weigh_in_bytes(scores.row(row), seen, value_scales_, value_logarithms_, codes);
-      weights.lifts[row] = tiles_.neutral;
-      std::fill(codes + seen, codes + weights.stride, 0);
-    }
+    rows_.weigh_in_bytes(dense_rows(scores), value_scales_, value_logarithms_, weights);
+    std::fill_n(weights.lifts, weights.count, tiles_.neutral);
+    for (std::int64_t row = 0; row < weights.count && depth > divide_up(seen, 4) * 4; ++row)
+      std::fill(weights.codes + row * weights.stride + seen, weights.codes + (row + 1) * weights.stride, 0);
     multiply(weights, values_, depth, block.own_rows(call_.outputs[0]));
   }
 
@@ -14665,17 +16582,23 @@ void run_integer_attention(const IntegerAttention& attention, const KernelCall& 
   const Operand& key = call.inputs[Attention::kKey];
   const std::int64_t queries = output.extent(-2);
   const bool has_float_product = attention.key_bits == 0 || attention.value_bits == 0;
-  const std::int64_t each = has_float_product ? AttentionBlock::queries_in_one(call) : std::min(queries, kQueries);
+  const std::int64_t each = has_float_product        ? AttentionBlock::queries_in_one(call)
+                            : queries < 2 * kQueries ? queries
+                                                     : kQueries;
   const std::int64_t blocks = divide_up(queries, each), matrices = output.numel() / (queries * output.extent(-1));
   const std::int64_t block_cost = (each + kQueries) * key.extent(-2) * key.extent(-1) / 8 + 1;
-  share_items(call.team, matrices * blocks, block_cost, [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
-    const Scratch::Frame frame(scratch);
-    IntegerAttentionTask task(attention, call, scratch);
-    for (std::int64_t item = first; item < last; ++item) {
-      const std::int64_t query = item % blocks * each;
-      task.run({floats, call, scratch, item / blocks, query, std::min(each, queries - query)});
-    }
-  });
+  // Each task packs the keys of the matrices that it touches, so it takes whole ones if they go round.
+  const bool by_matrices = matrices % call.team.size() == 0 || matrices >= 4 * std::int64_t{call.team.size()};
+  const std::int64_t together = by_matrices ? blocks : 1;
+  share_items(call.team, matrices * blocks / together, together * block_cost,
+              [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
+                const Scratch::Frame frame(scratch);
+                IntegerAttentionTask task(attention, call, scratch);
+                for (std::int64_t item = first * together; item < last * together; ++item) {
+                  const std::int64_t query = item % blocks * each;
+                  task.run({floats, call, scratch, item / blocks, query, std::min(each, queries - query)});
+                }
+              });
 }
 
 }  // namespace torshq::detail
@@ -15909,696 +17832,6 @@ struct KeepingTotals : Route {
   static constexpr int kVectors = Route::kVectors / 2;
   static constexpr bool kKeepsTotals = true;
 };
-}  // namespace torshq::detail::avx512
-TORSHQ_END_TARGET
-#undef TORSHQ_IN_AVX512
-#endif
-
-#undef TORSHQ_KERNEL_TEXT
-#define TORSHQ_KERNEL_TEXT "cpu/integer/block_epilogue.inc"
-// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
-// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
-// file, and call TORSHQ_DISPATCH(function)(arguments).
-//
-// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
-// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
-// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
-
-#define TORSHQ_IN_PORTABLE
-namespace torshq::detail::portable {
-// From a block's sums to the outputs. The usual stages take a loop that keeps each channel's constants in registers;
-// all else goes through finish_tile, which defines the bits.
-
-// quantize(clip(v)) in fewer steps. The division stays. Rounding, clamping and dividing by a positive scale are all
-// monotonic, so the clip's ends can be quantized beforehand, and the clamp can come on either side of the rounding.
-struct ClippedQuantizer {
-  static constexpr float kRounder = 0x1.8p23F;  // adding it rounds to even, into the low bits
-
-  static bool suits(const BoundEpilogue& stages) {
-    const auto is_byte = [](float code) {
-      return code >= 0 && code <= 255 && code == static_cast<float>(static_cast<int>(code));
-    };
-    return stages.code_scale > 0 && stages.code_scale < kInfiniteFloat && is_byte(stages.code_zero) &&
-           is_byte(stages.code_lo) && is_byte(stages.code_hi);
-  }
-
-  TORSHQ_INLINE ClippedQuantizer(const BoundEpilogue& stages, F32 clip_lo, F32 clip_hi)
-      : scale(splat(stages.code_scale)) {
-    const F32 zero_code = splat(stages.code_zero), least = splat(stages.code_lo), most = splat(stages.code_hi);
-    lo = quantize(clip_lo, scale, zero_code, least, most) - zero_code;
-    hi = to_bits(quantize(clip_hi, scale, zero_code, least, most) - zero_code + splat(kRounder));
-    zero = to_int(zero_code);
-    nan_is_least = !any(lo != zeros());
-  }
-
-  // Only each lane's low byte is meaningful. NaN gives the least code.
-  TORSHQ_INLINE I32 operator()(F32 v) const { return min(to_bits(max(v / scale, lo) + splat(kRounder)), hi) + zero; }
-
-  F32 scale, lo;
-  I32 hi, zero;
-  bool nan_is_least;  // as after a ReLU: the least code is the zero point
-};
-
-TORSHQ_INLINE F32 load_lanes(const float* from, int count) {
-  return count == kLanes ? load(from) : load_first(from, count);
-}
-
-template <class T, class Vector>
-TORSHQ_INLINE void store_lanes(T* to, Vector v, int count) {
-  count == kLanes ? store(to, v) : store_first(to, v, count);
-}
-
-// One vector of channels on its way down the rows.
-template <bool kValues, bool kCodes>
-struct ColumnFinisher {
-  // Each result is a long chain of dependent steps, so several rows go through each stage together.
-  template <int kRows>
-  TORSHQ_INLINE void compute(const BoundEpilogue& stages, const BlockSums& block, std::int64_t row, int count,
-                             F32 (&v)[kRows]) const {
-    const std::int64_t at = row * kBlockColumns + column;
-    if (block.sums != nullptr) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = to_float(load(block.sums + at + r * kBlockColumns));
-    } else {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = load(block.totals + at + r * kBlockColumns);
-    }
-    if (block.row_step == 0) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = v[r] * factor + bias;
-    } else {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = v[r] * (splat(block.row_scales[row + r]) * factor) + bias;
-    }
-    if (stages.scale != nullptr || stages.shift != nullptr) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = v[r] * scale + shift;
-    }
-    if (stages.residual != nullptr) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = v[r] + load_lanes(stages.residual + position(block, row + r), count);
-    }
-  }
-
-  template <int kRows>
-  TORSHQ_INLINE void finish_rows(const BoundEpilogue& stages, const BlockSums& block, const ClippedQuantizer& quantizer,
-                                 std::int64_t row, int count) const {
-    row = kept_in_a_register(row);
-    F32 v[kRows];
-    compute(stages, block, row, count, v);
-    if constexpr (kValues) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r)
-        store_lanes(stages.values + position(block, row + r), min(hi, max(lo, v[r])), count);
-    }
-    if constexpr (kCodes) {
-      if (quantizer.nan_is_least) {
-        TORSHQ_UNROLL
-        for (int r = 0; r < kRows; ++r) store_lanes(stages.codes + position(block, row + r), quantizer(v[r]), count);
-      } else {
-        TORSHQ_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          store_lanes(stages.codes + position(block, row + r), select(is_nan(v[r]), quantizer.zero, quantizer(v[r])),
-                      count);
-        }
-      }
-    }
-  }
-
-  TORSHQ_INLINE std::int64_t position(const BlockSums& block, std::int64_t row) const {
-    return block.place.position + column + row * block.place.output_stride;
-  }
-
-  std::int64_t column;
-  F32 factor;  // the weights' scale, times the rows' if they share one
-  F32 bias, scale, shift, lo, hi;
-};
-
-TORSHQ_INLINE F32 load_or(const float* stage, std::int64_t channel, int count, float otherwise) {
-  return stage != nullptr ? load_first(stage + channel, count) : splat(otherwise);
-}
-
-template <bool kValues, bool kCodes>
-TORSHQ_NOINLINE void finish_usual_stages(const BoundEpilogue& epilogue, const BlockSums& sums) {
-  constexpr int kRows = kIsa == Isa::portable ? 1 : 6;
-  const BoundEpilogue stages = epilogue;
-  const BlockSums block = sums;
-  const bool clips = stages.activation == Epilogue::Activation::clip;
-  const F32 lo = splat(clips ? stages.clip_lo : -kInfiniteFloat), hi = splat(clips ? stages.clip_hi : kInfiniteFloat);
-  const ClippedQuantizer quantizer(stages, lo, hi);
-  const F32 shared_scale = splat(block.row_step == 0 ? *block.row_scales : 1.0F);
-  for (std::int64_t column = 0; column < block.place.columns; column += kLanes) {
-    const std::int64_t channel = block.place.channel + column;
-    const int count = lanes_for(block.place.columns - column);
-    // Adding -0 and multiplying by 1 change no bits.
-    const ColumnFinisher<kValues, kCodes> finisher{column,
-                                                   shared_scale * load_first(block.column_scales + column, count),
-                                                   load_or(stages.bias, channel, count, -0.0F),
-                                                   load_or(stages.scale, channel, count, 1.0F),
-                                                   load_or(stages.shift, channel, count, -0.0F),
-                                                   lo,
-                                                   hi};
-    std::int64_t row = 0;
-    for (; count == kLanes && row + kRows <= block.place.rows; row += kRows) {
-      finisher.template finish_rows<kRows>(stages, block, quantizer, row, kLanes);
-    }
-    for (; row < block.place.rows; ++row) finisher.template finish_rows<1>(stages, block, quantizer, row, count);
-  }
-}
-
-inline void finish_integer_block(const BoundEpilogue& stages, const BlockSums& block) {
-  const bool clips = stages.activation == Epilogue::Activation::clip && stages.clip_lo <= stages.clip_hi;
-  if (clips || stages.activation == Epilogue::Activation::none) {
-    if (stages.codes == nullptr) return finish_usual_stages<true, false>(stages, block);
-    if (ClippedQuantizer::suits(stages)) {
-      return (stages.values == nullptr ? finish_usual_stages<false, true> : finish_usual_stages<true, true>)(stages,
-                                                                                                             block);
-    }
-  }
-  ProductTile tile = block.place;
-  tile.products = block.totals;
-  tile.stride = kBlockColumns;
-  for (std::int64_t column = 0; column < tile.columns; column += kLanes) {
-    const int count = lanes_for(tile.columns - column);
-    const F32 column_scale = load_first(block.column_scales + column, count);
-    for (std::int64_t row = 0; row < tile.rows; ++row) {
-      const std::int64_t at = row * kBlockColumns + column;
-      const F32 sum = block.sums != nullptr ? to_float(load(block.sums + at)) : load(block.totals + at);
-      store_lanes(block.totals + at, sum * (splat(block.row_scales[row * block.row_step]) * column_scale), count);
-    }
-  }
-  finish_tile(stages, tile);
-}
-}  // namespace torshq::detail::portable
-#undef TORSHQ_IN_PORTABLE
-
-#if TORSHQ_NEON
-#define TORSHQ_IN_NEON
-namespace torshq::detail::neon {
-// From a block's sums to the outputs. The usual stages take a loop that keeps each channel's constants in registers;
-// all else goes through finish_tile, which defines the bits.
-
-// quantize(clip(v)) in fewer steps. The division stays. Rounding, clamping and dividing by a positive scale are all
-// monotonic, so the clip's ends can be quantized beforehand, and the clamp can come on either side of the rounding.
-struct ClippedQuantizer {
-  static constexpr float kRounder = 0x1.8p23F;  // adding it rounds to even, into the low bits
-
-  static bool suits(const BoundEpilogue& stages) {
-    const auto is_byte = [](float code) {
-      return code >= 0 && code <= 255 && code == static_cast<float>(static_cast<int>(code));
-    };
-    return stages.code_scale > 0 && stages.code_scale < kInfiniteFloat && is_byte(stages.code_zero) &&
-           is_byte(stages.code_lo) && is_byte(stages.code_hi);
-  }
-
-  TORSHQ_INLINE ClippedQuantizer(const BoundEpilogue& stages, F32 clip_lo, F32 clip_hi)
-      : scale(splat(stages.code_scale)) {
-    const F32 zero_code = splat(stages.code_zero), least = splat(stages.code_lo), most = splat(stages.code_hi);
-    lo = quantize(clip_lo, scale, zero_code, least, most) - zero_code;
-    hi = to_bits(quantize(clip_hi, scale, zero_code, least, most) - zero_code + splat(kRounder));
-    zero = to_int(zero_code);
-    nan_is_least = !any(lo != zeros());
-  }
-
-  // Only each lane's low byte is meaningful. NaN gives the least code.
-  TORSHQ_INLINE I32 operator()(F32 v) const { return min(to_bits(max(v / scale, lo) + splat(kRounder)), hi) + zero; }
-
-  F32 scale, lo;
-  I32 hi, zero;
-  bool nan_is_least;  // as after a ReLU: the least code is the zero point
-};
-
-TORSHQ_INLINE F32 load_lanes(const float* from, int count) {
-  return count == kLanes ? load(from) : load_first(from, count);
-}
-
-template <class T, class Vector>
-TORSHQ_INLINE void store_lanes(T* to, Vector v, int count) {
-  count == kLanes ? store(to, v) : store_first(to, v, count);
-}
-
-// One vector of channels on its way down the rows.
-template <bool kValues, bool kCodes>
-struct ColumnFinisher {
-  // Each result is a long chain of dependent steps, so several rows go through each stage together.
-  template <int kRows>
-  TORSHQ_INLINE void compute(const BoundEpilogue& stages, const BlockSums& block, std::int64_t row, int count,
-                             F32 (&v)[kRows]) const {
-    const std::int64_t at = row * kBlockColumns + column;
-    if (block.sums != nullptr) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = to_float(load(block.sums + at + r * kBlockColumns));
-    } else {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = load(block.totals + at + r * kBlockColumns);
-    }
-    if (block.row_step == 0) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = v[r] * factor + bias;
-    } else {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = v[r] * (splat(block.row_scales[row + r]) * factor) + bias;
-    }
-    if (stages.scale != nullptr || stages.shift != nullptr) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = v[r] * scale + shift;
-    }
-    if (stages.residual != nullptr) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = v[r] + load_lanes(stages.residual + position(block, row + r), count);
-    }
-  }
-
-  template <int kRows>
-  TORSHQ_INLINE void finish_rows(const BoundEpilogue& stages, const BlockSums& block, const ClippedQuantizer& quantizer,
-                                 std::int64_t row, int count) const {
-    row = kept_in_a_register(row);
-    F32 v[kRows];
-    compute(stages, block, row, count, v);
-    if constexpr (kValues) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r)
-        store_lanes(stages.values + position(block, row + r), min(hi, max(lo, v[r])), count);
-    }
-    if constexpr (kCodes) {
-      if (quantizer.nan_is_least) {
-        TORSHQ_UNROLL
-        for (int r = 0; r < kRows; ++r) store_lanes(stages.codes + position(block, row + r), quantizer(v[r]), count);
-      } else {
-        TORSHQ_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          store_lanes(stages.codes + position(block, row + r), select(is_nan(v[r]), quantizer.zero, quantizer(v[r])),
-                      count);
-        }
-      }
-    }
-  }
-
-  TORSHQ_INLINE std::int64_t position(const BlockSums& block, std::int64_t row) const {
-    return block.place.position + column + row * block.place.output_stride;
-  }
-
-  std::int64_t column;
-  F32 factor;  // the weights' scale, times the rows' if they share one
-  F32 bias, scale, shift, lo, hi;
-};
-
-TORSHQ_INLINE F32 load_or(const float* stage, std::int64_t channel, int count, float otherwise) {
-  return stage != nullptr ? load_first(stage + channel, count) : splat(otherwise);
-}
-
-template <bool kValues, bool kCodes>
-TORSHQ_NOINLINE void finish_usual_stages(const BoundEpilogue& epilogue, const BlockSums& sums) {
-  constexpr int kRows = kIsa == Isa::portable ? 1 : 6;
-  const BoundEpilogue stages = epilogue;
-  const BlockSums block = sums;
-  const bool clips = stages.activation == Epilogue::Activation::clip;
-  const F32 lo = splat(clips ? stages.clip_lo : -kInfiniteFloat), hi = splat(clips ? stages.clip_hi : kInfiniteFloat);
-  const ClippedQuantizer quantizer(stages, lo, hi);
-  const F32 shared_scale = splat(block.row_step == 0 ? *block.row_scales : 1.0F);
-  for (std::int64_t column = 0; column < block.place.columns; column += kLanes) {
-    const std::int64_t channel = block.place.channel + column;
-    const int count = lanes_for(block.place.columns - column);
-    // Adding -0 and multiplying by 1 change no bits.
-    const ColumnFinisher<kValues, kCodes> finisher{column,
-                                                   shared_scale * load_first(block.column_scales + column, count),
-                                                   load_or(stages.bias, channel, count, -0.0F),
-                                                   load_or(stages.scale, channel, count, 1.0F),
-                                                   load_or(stages.shift, channel, count, -0.0F),
-                                                   lo,
-                                                   hi};
-    std::int64_t row = 0;
-    for (; count == kLanes && row + kRows <= block.place.rows; row += kRows) {
-      finisher.template finish_rows<kRows>(stages, block, quantizer, row, kLanes);
-    }
-    for (; row < block.place.rows; ++row) finisher.template finish_rows<1>(stages, block, quantizer, row, count);
-  }
-}
-
-inline void finish_integer_block(const BoundEpilogue& stages, const BlockSums& block) {
-  const bool clips = stages.activation == Epilogue::Activation::clip && stages.clip_lo <= stages.clip_hi;
-  if (clips || stages.activation == Epilogue::Activation::none) {
-    if (stages.codes == nullptr) return finish_usual_stages<true, false>(stages, block);
-    if (ClippedQuantizer::suits(stages)) {
-      return (stages.values == nullptr ? finish_usual_stages<false, true> : finish_usual_stages<true, true>)(stages,
-                                                                                                             block);
-    }
-  }
-  ProductTile tile = block.place;
-  tile.products = block.totals;
-  tile.stride = kBlockColumns;
-  for (std::int64_t column = 0; column < tile.columns; column += kLanes) {
-    const int count = lanes_for(tile.columns - column);
-    const F32 column_scale = load_first(block.column_scales + column, count);
-    for (std::int64_t row = 0; row < tile.rows; ++row) {
-      const std::int64_t at = row * kBlockColumns + column;
-      const F32 sum = block.sums != nullptr ? to_float(load(block.sums + at)) : load(block.totals + at);
-      store_lanes(block.totals + at, sum * (splat(block.row_scales[row * block.row_step]) * column_scale), count);
-    }
-  }
-  finish_tile(stages, tile);
-}
-}  // namespace torshq::detail::neon
-#undef TORSHQ_IN_NEON
-#endif
-
-#if TORSHQ_X86
-#define TORSHQ_IN_AVX2
-TORSHQ_BEGIN_AVX2
-namespace torshq::detail::avx2 {
-// From a block's sums to the outputs. The usual stages take a loop that keeps each channel's constants in registers;
-// all else goes through finish_tile, which defines the bits.
-
-// quantize(clip(v)) in fewer steps. The division stays. Rounding, clamping and dividing by a positive scale are all
-// monotonic, so the clip's ends can be quantized beforehand, and the clamp can come on either side of the rounding.
-struct ClippedQuantizer {
-  static constexpr float kRounder = 0x1.8p23F;  // adding it rounds to even, into the low bits
-
-  static bool suits(const BoundEpilogue& stages) {
-    const auto is_byte = [](float code) {
-      return code >= 0 && code <= 255 && code == static_cast<float>(static_cast<int>(code));
-    };
-    return stages.code_scale > 0 && stages.code_scale < kInfiniteFloat && is_byte(stages.code_zero) &&
-           is_byte(stages.code_lo) && is_byte(stages.code_hi);
-  }
-
-  TORSHQ_INLINE ClippedQuantizer(const BoundEpilogue& stages, F32 clip_lo, F32 clip_hi)
-      : scale(splat(stages.code_scale)) {
-    const F32 zero_code = splat(stages.code_zero), least = splat(stages.code_lo), most = splat(stages.code_hi);
-    lo = quantize(clip_lo, scale, zero_code, least, most) - zero_code;
-    hi = to_bits(quantize(clip_hi, scale, zero_code, least, most) - zero_code + splat(kRounder));
-    zero = to_int(zero_code);
-    nan_is_least = !any(lo != zeros());
-  }
-
-  // Only each lane's low byte is meaningful. NaN gives the least code.
-  TORSHQ_INLINE I32 operator()(F32 v) const { return min(to_bits(max(v / scale, lo) + splat(kRounder)), hi) + zero; }
-
-  F32 scale, lo;
-  I32 hi, zero;
-  bool nan_is_least;  // as after a ReLU: the least code is the zero point
-};
-
-TORSHQ_INLINE F32 load_lanes(const float* from, int count) {
-  return count == kLanes ? load(from) : load_first(from, count);
-}
-
-template <class T, class Vector>
-TORSHQ_INLINE void store_lanes(T* to, Vector v, int count) {
-  count == kLanes ? store(to, v) : store_first(to, v, count);
-}
-
-// One vector of channels on its way down the rows.
-template <bool kValues, bool kCodes>
-struct ColumnFinisher {
-  // Each result is a long chain of dependent steps, so several rows go through each stage together.
-  template <int kRows>
-  TORSHQ_INLINE void compute(const BoundEpilogue& stages, const BlockSums& block, std::int64_t row, int count,
-                             F32 (&v)[kRows]) const {
-    const std::int64_t at = row * kBlockColumns + column;
-    if (block.sums != nullptr) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = to_float(load(block.sums + at + r * kBlockColumns));
-    } else {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = load(block.totals + at + r * kBlockColumns);
-    }
-    if (block.row_step == 0) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = v[r] * factor + bias;
-    } else {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = v[r] * (splat(block.row_scales[row + r]) * factor) + bias;
-    }
-    if (stages.scale != nullptr || stages.shift != nullptr) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = v[r] * scale + shift;
-    }
-    if (stages.residual != nullptr) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = v[r] + load_lanes(stages.residual + position(block, row + r), count);
-    }
-  }
-
-  template <int kRows>
-  TORSHQ_INLINE void finish_rows(const BoundEpilogue& stages, const BlockSums& block, const ClippedQuantizer& quantizer,
-                                 std::int64_t row, int count) const {
-    row = kept_in_a_register(row);
-    F32 v[kRows];
-    compute(stages, block, row, count, v);
-    if constexpr (kValues) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r)
-        store_lanes(stages.values + position(block, row + r), min(hi, max(lo, v[r])), count);
-    }
-    if constexpr (kCodes) {
-      if (quantizer.nan_is_least) {
-        TORSHQ_UNROLL
-        for (int r = 0; r < kRows; ++r) store_lanes(stages.codes + position(block, row + r), quantizer(v[r]), count);
-      } else {
-        TORSHQ_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          store_lanes(stages.codes + position(block, row + r), select(is_nan(v[r]), quantizer.zero, quantizer(v[r])),
-                      count);
-        }
-      }
-    }
-  }
-
-  TORSHQ_INLINE std::int64_t position(const BlockSums& block, std::int64_t row) const {
-    return block.place.position + column + row * block.place.output_stride;
-  }
-
-  std::int64_t column;
-  F32 factor;  // the weights' scale, times the rows' if they share one
-  F32 bias, scale, shift, lo, hi;
-};
-
-TORSHQ_INLINE F32 load_or(const float* stage, std::int64_t channel, int count, float otherwise) {
-  return stage != nullptr ? load_first(stage + channel, count) : splat(otherwise);
-}
-
-template <bool kValues, bool kCodes>
-TORSHQ_NOINLINE void finish_usual_stages(const BoundEpilogue& epilogue, const BlockSums& sums) {
-  constexpr int kRows = kIsa == Isa::portable ? 1 : 6;
-  const BoundEpilogue stages = epilogue;
-  const BlockSums block = sums;
-  const bool clips = stages.activation == Epilogue::Activation::clip;
-  const F32 lo = splat(clips ? stages.clip_lo : -kInfiniteFloat), hi = splat(clips ? stages.clip_hi : kInfiniteFloat);
-  const ClippedQuantizer quantizer(stages, lo, hi);
-  const F32 shared_scale = splat(block.row_step == 0 ? *block.row_scales : 1.0F);
-  for (std::int64_t column = 0; column < block.place.columns; column += kLanes) {
-    const std::int64_t channel = block.place.channel + column;
-    const int count = lanes_for(block.place.columns - column);
-    // Adding -0 and multiplying by 1 change no bits.
-    const ColumnFinisher<kValues, kCodes> finisher{column,
-                                                   shared_scale * load_first(block.column_scales + column, count),
-                                                   load_or(stages.bias, channel, count, -0.0F),
-                                                   load_or(stages.scale, channel, count, 1.0F),
-                                                   load_or(stages.shift, channel, count, -0.0F),
-                                                   lo,
-                                                   hi};
-    std::int64_t row = 0;
-    for (; count == kLanes && row + kRows <= block.place.rows; row += kRows) {
-      finisher.template finish_rows<kRows>(stages, block, quantizer, row, kLanes);
-    }
-    for (; row < block.place.rows; ++row) finisher.template finish_rows<1>(stages, block, quantizer, row, count);
-  }
-}
-
-inline void finish_integer_block(const BoundEpilogue& stages, const BlockSums& block) {
-  const bool clips = stages.activation == Epilogue::Activation::clip && stages.clip_lo <= stages.clip_hi;
-  if (clips || stages.activation == Epilogue::Activation::none) {
-    if (stages.codes == nullptr) return finish_usual_stages<true, false>(stages, block);
-    if (ClippedQuantizer::suits(stages)) {
-      return (stages.values == nullptr ? finish_usual_stages<false, true> : finish_usual_stages<true, true>)(stages,
-                                                                                                             block);
-    }
-  }
-  ProductTile tile = block.place;
-  tile.products = block.totals;
-  tile.stride = kBlockColumns;
-  for (std::int64_t column = 0; column < tile.columns; column += kLanes) {
-    const int count = lanes_for(tile.columns - column);
-    const F32 column_scale = load_first(block.column_scales + column, count);
-    for (std::int64_t row = 0; row < tile.rows; ++row) {
-      const std::int64_t at = row * kBlockColumns + column;
-      const F32 sum = block.sums != nullptr ? to_float(load(block.sums + at)) : load(block.totals + at);
-      store_lanes(block.totals + at, sum * (splat(block.row_scales[row * block.row_step]) * column_scale), count);
-    }
-  }
-  finish_tile(stages, tile);
-}
-}  // namespace torshq::detail::avx2
-TORSHQ_END_TARGET
-#undef TORSHQ_IN_AVX2
-
-#define TORSHQ_IN_AVX512
-TORSHQ_BEGIN_AVX512
-namespace torshq::detail::avx512 {
-// From a block's sums to the outputs. The usual stages take a loop that keeps each channel's constants in registers;
-// all else goes through finish_tile, which defines the bits.
-
-// quantize(clip(v)) in fewer steps. The division stays. Rounding, clamping and dividing by a positive scale are all
-// monotonic, so the clip's ends can be quantized beforehand, and the clamp can come on either side of the rounding.
-struct ClippedQuantizer {
-  static constexpr float kRounder = 0x1.8p23F;  // adding it rounds to even, into the low bits
-
-  static bool suits(const BoundEpilogue& stages) {
-    const auto is_byte = [](float code) {
-      return code >= 0 && code <= 255 && code == static_cast<float>(static_cast<int>(code));
-    };
-    return stages.code_scale > 0 && stages.code_scale < kInfiniteFloat && is_byte(stages.code_zero) &&
-           is_byte(stages.code_lo) && is_byte(stages.code_hi);
-  }
-
-  TORSHQ_INLINE ClippedQuantizer(const BoundEpilogue& stages, F32 clip_lo, F32 clip_hi)
-      : scale(splat(stages.code_scale)) {
-    const F32 zero_code = splat(stages.code_zero), least = splat(stages.code_lo), most = splat(stages.code_hi);
-    lo = quantize(clip_lo, scale, zero_code, least, most) - zero_code;
-    hi = to_bits(quantize(clip_hi, scale, zero_code, least, most) - zero_code + splat(kRounder));
-    zero = to_int(zero_code);
-    nan_is_least = !any(lo != zeros());
-  }
-
-  // Only each lane's low byte is meaningful. NaN gives the least code.
-  TORSHQ_INLINE I32 operator()(F32 v) const { return min(to_bits(max(v / scale, lo) + splat(kRounder)), hi) + zero; }
-
-  F32 scale, lo;
-  I32 hi, zero;
-  bool nan_is_least;  // as after a ReLU: the least code is the zero point
-};
-
-TORSHQ_INLINE F32 load_lanes(const float* from, int count) {
-  return count == kLanes ? load(from) : load_first(from, count);
-}
-
-template <class T, class Vector>
-TORSHQ_INLINE void store_lanes(T* to, Vector v, int count) {
-  count == kLanes ? store(to, v) : store_first(to, v, count);
-}
-
-// One vector of channels on its way down the rows.
-template <bool kValues, bool kCodes>
-struct ColumnFinisher {
-  // Each result is a long chain of dependent steps, so several rows go through each stage together.
-  template <int kRows>
-  TORSHQ_INLINE void compute(const BoundEpilogue& stages, const BlockSums& block, std::int64_t row, int count,
-                             F32 (&v)[kRows]) const {
-    const std::int64_t at = row * kBlockColumns + column;
-    if (block.sums != nullptr) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = to_float(load(block.sums + at + r * kBlockColumns));
-    } else {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = load(block.totals + at + r * kBlockColumns);
-    }
-    if (block.row_step == 0) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = v[r] * factor + bias;
-    } else {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = v[r] * (splat(block.row_scales[row + r]) * factor) + bias;
-    }
-    if (stages.scale != nullptr || stages.shift != nullptr) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = v[r] * scale + shift;
-    }
-    if (stages.residual != nullptr) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = v[r] + load_lanes(stages.residual + position(block, row + r), count);
-    }
-  }
-
-  template <int kRows>
-  TORSHQ_INLINE void finish_rows(const BoundEpilogue& stages, const BlockSums& block, const ClippedQuantizer& quantizer,
-                                 std::int64_t row, int count) const {
-    row = kept_in_a_register(row);
-    F32 v[kRows];
-    compute(stages, block, row, count, v);
-    if constexpr (kValues) {
-      TORSHQ_UNROLL
-      for (int r = 0; r < kRows; ++r)
-        store_lanes(stages.values + position(block, row + r), min(hi, max(lo, v[r])), count);
-    }
-    if constexpr (kCodes) {
-      if (quantizer.nan_is_least) {
-        TORSHQ_UNROLL
-        for (int r = 0; r < kRows; ++r) store_lanes(stages.codes + position(block, row + r), quantizer(v[r]), count);
-      } else {
-        TORSHQ_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          store_lanes(stages.codes + position(block, row + r), select(is_nan(v[r]), quantizer.zero, quantizer(v[r])),
-                      count);
-        }
-      }
-    }
-  }
-
-  TORSHQ_INLINE std::int64_t position(const BlockSums& block, std::int64_t row) const {
-    return block.place.position + column + row * block.place.output_stride;
-  }
-
-  std::int64_t column;
-  F32 factor;  // the weights' scale, times the rows' if they share one
-  F32 bias, scale, shift, lo, hi;
-};
-
-TORSHQ_INLINE F32 load_or(const float* stage, std::int64_t channel, int count, float otherwise) {
-  return stage != nullptr ? load_first(stage + channel, count) : splat(otherwise);
-}
-
-template <bool kValues, bool kCodes>
-TORSHQ_NOINLINE void finish_usual_stages(const BoundEpilogue& epilogue, const BlockSums& sums) {
-  constexpr int kRows = kIsa == Isa::portable ? 1 : 6;
-  const BoundEpilogue stages = epilogue;
-  const BlockSums block = sums;
-  const bool clips = stages.activation == Epilogue::Activation::clip;
-  const F32 lo = splat(clips ? stages.clip_lo : -kInfiniteFloat), hi = splat(clips ? stages.clip_hi : kInfiniteFloat);
-  const ClippedQuantizer quantizer(stages, lo, hi);
-  const F32 shared_scale = splat(block.row_step == 0 ? *block.row_scales : 1.0F);
-  for (std::int64_t column = 0; column < block.place.columns; column += kLanes) {
-    const std::int64_t channel = block.place.channel + column;
-    const int count = lanes_for(block.place.columns - column);
-    // Adding -0 and multiplying by 1 change no bits.
-    const ColumnFinisher<kValues, kCodes> finisher{column,
-                                                   shared_scale * load_first(block.column_scales + column, count),
-                                                   load_or(stages.bias, channel, count, -0.0F),
-                                                   load_or(stages.scale, channel, count, 1.0F),
-                                                   load_or(stages.shift, channel, count, -0.0F),
-                                                   lo,
-                                                   hi};
-    std::int64_t row = 0;
-    for (; count == kLanes && row + kRows <= block.place.rows; row += kRows) {
-      finisher.template finish_rows<kRows>(stages, block, quantizer, row, kLanes);
-    }
-    for (; row < block.place.rows; ++row) finisher.template finish_rows<1>(stages, block, quantizer, row, count);
-  }
-}
-
-inline void finish_integer_block(const BoundEpilogue& stages, const BlockSums& block) {
-  const bool clips = stages.activation == Epilogue::Activation::clip && stages.clip_lo <= stages.clip_hi;
-  if (clips || stages.activation == Epilogue::Activation::none) {
-    if (stages.codes == nullptr) return finish_usual_stages<true, false>(stages, block);
-    if (ClippedQuantizer::suits(stages)) {
-      return (stages.values == nullptr ? finish_usual_stages<false, true> : finish_usual_stages<true, true>)(stages,
-                                                                                                             block);
-    }
-  }
-  ProductTile tile = block.place;
-  tile.products = block.totals;
-  tile.stride = kBlockColumns;
-  for (std::int64_t column = 0; column < tile.columns; column += kLanes) {
-    const int count = lanes_for(tile.columns - column);
-    const F32 column_scale = load_first(block.column_scales + column, count);
-    for (std::int64_t row = 0; row < tile.rows; ++row) {
-      const std::int64_t at = row * kBlockColumns + column;
-      const F32 sum = block.sums != nullptr ? to_float(load(block.sums + at)) : load(block.totals + at);
-      store_lanes(block.totals + at, sum * (splat(block.row_scales[row * block.row_step]) * column_scale), count);
-    }
-  }
-  finish_tile(stages, tile);
-}
 }  // namespace torshq::detail::avx512
 TORSHQ_END_TARGET
 #undef TORSHQ_IN_AVX512
@@ -18655,7 +19888,6 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {
     spread_taps,
     multiply_packed_fields<Low>,
     subtract_weight_zeros,
-    finish_integer_block,
     expand_levels,
     multiply_levels<Any>,
     kWide};
@@ -18812,7 +20044,6 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {
     spread_taps,
     multiply_packed_fields<Low>,
     subtract_weight_zeros,
-    finish_integer_block,
     expand_levels,
     multiply_levels<Any>,
     kWide};
@@ -18971,7 +20202,6 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {
     spread_taps,
     multiply_packed_fields<Low>,
     subtract_weight_zeros,
-    finish_integer_block,
     expand_levels,
     multiply_levels<Any>,
     kWide};
@@ -19129,7 +20359,6 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {
     spread_taps,
     multiply_packed_fields<Low>,
     subtract_weight_zeros,
-    finish_integer_block,
     expand_levels,
     multiply_levels<Any>,
     kWide};
@@ -20200,7 +21429,7 @@ BlockGrid::Task BlockGrid::operator[](std::int64_t index) const {
 #endif  // cpu/integer/block_kernels.cpp
 
 // ---- cpu/integer/integer_layer.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(24)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(23)
 // An integer layer is a product of input rows and weight columns. A task takes some rows through some blocks of
 // columns, a strip of rows at a time, so that the sums are still in the nearest cache when the epilogue reads them.
 
@@ -20306,10 +21535,10 @@ class IntegerLayerTask {
       block.rows_before = row;
       if (as_totals) std::fill_n(totals_, block.rows.count * kBlockColumns, 0.0F);
       plan_.deep ? multiply_deep(route, block, row) : multiply(route, block, row);
-      const ProductTile place{
-          nullptr, 0, block.rows.count, last - first, first, (first_row_ + row) * layout_.rows + first, layout_.rows};
-      plan_.kernels.finish(plan_.epilogue, {as_totals ? nullptr : sums_ + skipped, totals_ + skipped, column_scales,
-                                            block.rows.scales, block.rows.step, place});
+      finish_products(plan_.epilogue,
+                      {totals_ + skipped, kBlockColumns, block.rows.count, last - first, first,
+                       (first_row_ + row) * layout_.rows + first, layout_.rows, as_totals ? nullptr : sums_ + skipped,
+                       column_scales, block.rows.scales, block.rows.step});
     }
   }
 
@@ -20462,7 +21691,7 @@ void run_integer_layer(const IntegerLayer& layer, const KernelCall& call, const 
 #endif  // cpu/integer/integer_layer.cpp
 
 // ---- cpu/integer/layer_input.cpp ------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(25)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(24)
 
 namespace torshq::detail {
 namespace {
@@ -20694,7 +21923,7 @@ void sum_row_spans(const std::uint8_t* origin, Span<DepthRun> runs, std::uint8_t
 #endif  // cpu/integer/layer_input.cpp
 
 // ---- cpu/integer/packed_weights.cpp ---------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(26)
 
 namespace torshq::detail {
 
@@ -21050,7 +22279,7 @@ void run_unpack_weights(const UnpackWeights& kernel, const KernelCall& call) {
 #endif  // cpu/integer/packed_weights.cpp
 
 // ---- cpu/integer/weight_only_layer.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(26)
 // A linear layer on f32 activations and packed weights. A row or two decode the weights as they go; more rows share a
 // widened stretch of them. Both give the same bits.
 
@@ -21120,8 +22349,8 @@ void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call) {
         for (std::int64_t row = 0; row < task.rows; ++row)
           kernels.multiply_row(panels, x + row * 4 * layout.quads, totals + row * kBlockColumns);
       }
-      TORSHQ_DISPATCH(finish_tile)
-      (epilogue, {totals, kBlockColumns, task.rows, columns, first, task.first_row * layout.rows + first, layout.rows});
+      finish_products(epilogue, {totals, kBlockColumns, task.rows, columns, first, task.first_row * layout.rows + first,
+                                 layout.rows});
     }
   });
 }
@@ -21130,7 +22359,7 @@ void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call) {
 #endif  // cpu/integer/weight_only_layer.cpp
 
 // ---- cpu/isa/isa.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
 
 #if TORSHQ_X86 && defined(_MSC_VER) && !defined(__clang__)
 #include <intrin.h>
@@ -21419,7 +22648,7 @@ void fill_empty_folds(const Map& map, const KernelCall& call);
 #endif  // cpu/map/plan.hpp
 
 // ---- cpu/map/exact_fold.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
 // Folds in the one order that Map::exact defines.
 
 namespace torshq::detail {
@@ -21456,18 +22685,18 @@ class LaneTotals {
     }
   }
 
-  void finish(std::int64_t position) const {
+  // `spare` has room for the lanes as floats.
+  void finish(std::int64_t position, float* spare) const {
+    if (widens_) narrow_doubles(spare, totals_, lanes_ * width_);
+    auto* const lanes_data = widens_ ? reinterpret_cast<std::byte*>(spare) : static_cast<std::byte*>(register_at(0));
     for (int half = kSumLanes / 2, lanes = lanes_; half > 0; lanes = std::min(lanes, half), half /= 2) {
-      const int count = (lanes - half) * width_;
-      if (!widens_ && count > 0) combine(0, register_at(half), count);
-      for (int at = 0; widens_ && at < count; ++at) {
-        const auto lower = static_cast<float>(totals_[at]), upper = static_cast<float>(totals_[half * width_ + at]);
-        totals_[at] = double{fold_ == Fold::sum ? lower + upper : lower * upper};
-      }
+      if (lanes <= half) continue;
+      combining_loop(fold_, output_.dtype)(lanes_data, lanes_data,
+                                           lanes_data + half * width_ * lane_size(output_.dtype), nullptr,
+                                           (lanes - half) * width_, {});
     }
     void* const results = output_.as<std::byte>() + static_cast<std::size_t>(position) * dtype_size(output_.dtype);
-    if (!widens_) return store_loop(output_.dtype)(results, totals_, nullptr, nullptr, width_, {});
-    for (int at = 0; at < width_; ++at) static_cast<float*>(results)[at] = static_cast<float>(totals_[at]);
+    store_loop(output_.dtype)(results, lanes_data, nullptr, nullptr, width_, {});
   }
 
  private:
@@ -21500,6 +22729,7 @@ void run_exact_folds(const Map& map, const MapPlan& plan, const Team& team) {
   const auto run_units = [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
     MapMachine machine(plan, scratch, batch * block_rows * map.inner);
     auto* const totals = scratch.take<double>(plan.folds.size() * kSumLanes * strip);
+    auto* const spare = scratch.take<float>(kSumLanes * strip);
     for (std::int64_t unit = first; unit < last; ++unit) {
       const std::int64_t outer = unit / strips * batch, column = unit % strips * kMapBlock;
       const int groups = static_cast<int>(std::min(batch, map.outer - outer));
@@ -21513,7 +22743,7 @@ void run_exact_folds(const Map& map, const MapPlan& plan, const Team& team) {
           const auto* terms = static_cast<const std::byte*>(machine.address(folded.slot));
           for (int group = 0; group < groups; ++group, terms += rows * width * lane_size(folded.output->dtype)) {
             own.take(terms, row, rows);
-            if (row + rows == map.reduced) own.finish((outer + group) * map.inner + column);
+            if (row + rows == map.reduced) own.finish((outer + group) * map.inner + column, spare);
           }
         }
       }
@@ -21527,7 +22757,7 @@ void run_exact_folds(const Map& map, const MapPlan& plan, const Team& team) {
 #endif  // cpu/map/exact_fold.cpp
 
 // ---- cpu/map/fold.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(29)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
 // Maps with folded outputs. The order of a sum depends on the three extents alone, not on threads or instruction set.
 //
 // A block holds as many whole rows of `inner` as fit, or a strip of one long row. Up to kBlocksPerRound blocks are
@@ -21756,7 +22986,7 @@ void fill_empty_folds(const Map& map, const KernelCall& call) {
 #endif  // cpu/map/fold.cpp
 
 // ---- cpu/map/loops.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(31)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(30)
 
 namespace torshq::detail {
 
@@ -21877,6 +23107,7 @@ TORSHQ_INLINE F32 compute_lanes([[maybe_unused]] F32 a, [[maybe_unused]] F32 b, 
   if constexpr (kOpcode == Opcode::gelu) return gelu(a);
   if constexpr (kOpcode == Opcode::gelu_tanh) return gelu_tanh(a);
   if constexpr (kOpcode == Opcode::silu) return silu(a);
+  if constexpr (kOpcode == Opcode::hardswish) return hardswish(a);
   if constexpr (kOpcode == Opcode::add) return a + b;
   if constexpr (kOpcode == Opcode::sub) return a - b;
   if constexpr (kOpcode == Opcode::mul) return a * b;
@@ -21961,6 +23192,38 @@ void vector_loop(void* out, const void* a, const void* b, const void* c, int cou
   for (int at = 0; at * kLanes < count; ++at) {
     run_lanes<Work>(to + at * kOut, x + at * a_step, y + at * b_step, z + at * c_step, count - at * kLanes, lo, hi);
   }
+}
+
+void quantize_to_bytes(void* out, const void* a, const void* b, const void* c, int count,
+                       const LoopSettings& settings) {
+  const ByteQuantizer grid(*static_cast<const float*>(b), *static_cast<const float*>(c), settings.lo, settings.hi);
+  const auto* x = static_cast<const float*>(a);
+  auto* codes = static_cast<std::uint8_t*>(out);
+  int at = 0;
+  for (; at + kBundleLanes <= count; at += kBundleLanes) store_codes(codes + at, grid, bundled::load(x + at));
+  for (; at < count; at += kLanes) {
+    const F32 code =
+        quantize(load_up_to(x + at, count - at), splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi));
+    store_up_to(codes + at, to_int(code), count - at);
+  }
+}
+
+// The functions that networks spend their time in.
+template <Opcode kOpcode>
+void bundled_loop(void* out, const void* a, const void* /*b*/, const void* /*c*/, int count,
+                  const LoopSettings& settings) {
+  const auto* x = static_cast<const float*>(a);
+  auto* y = static_cast<float*>(out);
+  for (; kWays > 1 && settings.moves[0] != 0 && count >= kBundleLanes;
+       count -= kBundleLanes, x += kBundleLanes, y += kBundleLanes) {
+    const Bundle v = bundled::load(x);
+    if constexpr (kOpcode == Opcode::exp) store(y, exp(v));
+    if constexpr (kOpcode == Opcode::tanh) store(y, tanh(v));
+    if constexpr (kOpcode == Opcode::sigmoid) store(y, sigmoid(v));
+    if constexpr (kOpcode == Opcode::gelu) store(y, gelu(v));
+    if constexpr (kOpcode == Opcode::silu) store(y, silu(v));
+  }
+  if (count > 0) vector_loop<OneInstruction<kOpcode>>(y, x, nullptr, nullptr, count, settings);
 }
 
 TORSHQ_INLINE I32 rotate_left(I32 a, int count) {
@@ -22049,6 +23312,11 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
   case Opcode::name: return vector_loop<OneInstruction<Opcode::name>>
   switch (opcode) {
     case Opcode::cast: return find_conversion_loop(MapConversion::cast, type);
+    case Opcode::exp: return bundled_loop<Opcode::exp>;
+    case Opcode::tanh: return bundled_loop<Opcode::tanh>;
+    case Opcode::sigmoid: return bundled_loop<Opcode::sigmoid>;
+    case Opcode::gelu: return bundled_loop<Opcode::gelu>;
+    case Opcode::silu: return bundled_loop<Opcode::silu>;
     case Opcode::uniform:
       return uniform_loop;
       TORSHQ_LOOP(neg);
@@ -22060,18 +23328,14 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
       TORSHQ_LOOP(sqrt);
       TORSHQ_LOOP(ceil_pow2);
       TORSHQ_LOOP(clip);
-      TORSHQ_LOOP(exp);
       TORSHQ_LOOP(log);
       TORSHQ_LOOP(log1p);
       TORSHQ_LOOP(expm1);
       TORSHQ_LOOP(sin);
       TORSHQ_LOOP(cos);
-      TORSHQ_LOOP(tanh);
       TORSHQ_LOOP(erf);
-      TORSHQ_LOOP(sigmoid);
-      TORSHQ_LOOP(gelu);
       TORSHQ_LOOP(gelu_tanh);
-      TORSHQ_LOOP(silu);
+      TORSHQ_LOOP(hardswish);
       TORSHQ_LOOP(add);
       TORSHQ_LOOP(sub);
       TORSHQ_LOOP(mul);
@@ -22138,16 +23402,33 @@ RowFoldLoop find_row_fold_loop(Fold fold) {
   }
 }
 
-// The inner loop's fixed length lets the compiler vectorize it.
 void add_widened(double* totals, const float* terms, int count, int period) {
   for (; count > 0; count -= period, terms += period) {
     const int length = std::min(count, period);
     int at = 0;
-    for (; at + kLanes <= length; at += kLanes) {
+#if defined(TORSHQ_IN_AVX512)
+    for (; at + 8 <= length; at += 8)
+      _mm512_storeu_pd(totals + at, _mm512_add_pd(_mm512_loadu_pd(totals + at),
+                                                  _mm512_maskz_cvtps_pd(0xFF, _mm256_loadu_ps(terms + at))));
+#elif defined(TORSHQ_IN_AVX2)
+    for (; at + 4 <= length; at += 4)
+      _mm256_storeu_pd(totals + at,
+                       _mm256_add_pd(_mm256_loadu_pd(totals + at), _mm256_cvtps_pd(_mm_loadu_ps(terms + at))));
+#else
+    for (; at + kLanes <= length; at += kLanes) {  // the fixed length lets the compiler vectorize it
       for (int lane = 0; lane < kLanes; ++lane) (totals + at)[lane] += static_cast<double>((terms + at)[lane]);
     }
+#endif
     for (; at < length; ++at) totals[at] += static_cast<double>(terms[at]);
   }
+}
+
+void narrow_all(float* out, const double* in, int count) {
+  int at = 0;
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  for (; at + 4 <= count; at += 4) _mm_storeu_ps(out + at, _mm256_cvtpd_ps(_mm256_loadu_pd(in + at)));
+#endif
+  for (; at < count; ++at) out[at] = static_cast<float>(in[at]);
 }
 
 }  // namespace
@@ -22259,6 +23540,7 @@ TORSHQ_INLINE F32 compute_lanes([[maybe_unused]] F32 a, [[maybe_unused]] F32 b, 
   if constexpr (kOpcode == Opcode::gelu) return gelu(a);
   if constexpr (kOpcode == Opcode::gelu_tanh) return gelu_tanh(a);
   if constexpr (kOpcode == Opcode::silu) return silu(a);
+  if constexpr (kOpcode == Opcode::hardswish) return hardswish(a);
   if constexpr (kOpcode == Opcode::add) return a + b;
   if constexpr (kOpcode == Opcode::sub) return a - b;
   if constexpr (kOpcode == Opcode::mul) return a * b;
@@ -22343,6 +23625,38 @@ void vector_loop(void* out, const void* a, const void* b, const void* c, int cou
   for (int at = 0; at * kLanes < count; ++at) {
     run_lanes<Work>(to + at * kOut, x + at * a_step, y + at * b_step, z + at * c_step, count - at * kLanes, lo, hi);
   }
+}
+
+void quantize_to_bytes(void* out, const void* a, const void* b, const void* c, int count,
+                       const LoopSettings& settings) {
+  const ByteQuantizer grid(*static_cast<const float*>(b), *static_cast<const float*>(c), settings.lo, settings.hi);
+  const auto* x = static_cast<const float*>(a);
+  auto* codes = static_cast<std::uint8_t*>(out);
+  int at = 0;
+  for (; at + kBundleLanes <= count; at += kBundleLanes) store_codes(codes + at, grid, bundled::load(x + at));
+  for (; at < count; at += kLanes) {
+    const F32 code =
+        quantize(load_up_to(x + at, count - at), splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi));
+    store_up_to(codes + at, to_int(code), count - at);
+  }
+}
+
+// The functions that networks spend their time in.
+template <Opcode kOpcode>
+void bundled_loop(void* out, const void* a, const void* /*b*/, const void* /*c*/, int count,
+                  const LoopSettings& settings) {
+  const auto* x = static_cast<const float*>(a);
+  auto* y = static_cast<float*>(out);
+  for (; kWays > 1 && settings.moves[0] != 0 && count >= kBundleLanes;
+       count -= kBundleLanes, x += kBundleLanes, y += kBundleLanes) {
+    const Bundle v = bundled::load(x);
+    if constexpr (kOpcode == Opcode::exp) store(y, exp(v));
+    if constexpr (kOpcode == Opcode::tanh) store(y, tanh(v));
+    if constexpr (kOpcode == Opcode::sigmoid) store(y, sigmoid(v));
+    if constexpr (kOpcode == Opcode::gelu) store(y, gelu(v));
+    if constexpr (kOpcode == Opcode::silu) store(y, silu(v));
+  }
+  if (count > 0) vector_loop<OneInstruction<kOpcode>>(y, x, nullptr, nullptr, count, settings);
 }
 
 TORSHQ_INLINE I32 rotate_left(I32 a, int count) {
@@ -22431,6 +23745,11 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
   case Opcode::name: return vector_loop<OneInstruction<Opcode::name>>
   switch (opcode) {
     case Opcode::cast: return find_conversion_loop(MapConversion::cast, type);
+    case Opcode::exp: return bundled_loop<Opcode::exp>;
+    case Opcode::tanh: return bundled_loop<Opcode::tanh>;
+    case Opcode::sigmoid: return bundled_loop<Opcode::sigmoid>;
+    case Opcode::gelu: return bundled_loop<Opcode::gelu>;
+    case Opcode::silu: return bundled_loop<Opcode::silu>;
     case Opcode::uniform:
       return uniform_loop;
       TORSHQ_LOOP(neg);
@@ -22442,18 +23761,14 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
       TORSHQ_LOOP(sqrt);
       TORSHQ_LOOP(ceil_pow2);
       TORSHQ_LOOP(clip);
-      TORSHQ_LOOP(exp);
       TORSHQ_LOOP(log);
       TORSHQ_LOOP(log1p);
       TORSHQ_LOOP(expm1);
       TORSHQ_LOOP(sin);
       TORSHQ_LOOP(cos);
-      TORSHQ_LOOP(tanh);
       TORSHQ_LOOP(erf);
-      TORSHQ_LOOP(sigmoid);
-      TORSHQ_LOOP(gelu);
       TORSHQ_LOOP(gelu_tanh);
-      TORSHQ_LOOP(silu);
+      TORSHQ_LOOP(hardswish);
       TORSHQ_LOOP(add);
       TORSHQ_LOOP(sub);
       TORSHQ_LOOP(mul);
@@ -22520,16 +23835,33 @@ RowFoldLoop find_row_fold_loop(Fold fold) {
   }
 }
 
-// The inner loop's fixed length lets the compiler vectorize it.
 void add_widened(double* totals, const float* terms, int count, int period) {
   for (; count > 0; count -= period, terms += period) {
     const int length = std::min(count, period);
     int at = 0;
-    for (; at + kLanes <= length; at += kLanes) {
+#if defined(TORSHQ_IN_AVX512)
+    for (; at + 8 <= length; at += 8)
+      _mm512_storeu_pd(totals + at, _mm512_add_pd(_mm512_loadu_pd(totals + at),
+                                                  _mm512_maskz_cvtps_pd(0xFF, _mm256_loadu_ps(terms + at))));
+#elif defined(TORSHQ_IN_AVX2)
+    for (; at + 4 <= length; at += 4)
+      _mm256_storeu_pd(totals + at,
+                       _mm256_add_pd(_mm256_loadu_pd(totals + at), _mm256_cvtps_pd(_mm_loadu_ps(terms + at))));
+#else
+    for (; at + kLanes <= length; at += kLanes) {  // the fixed length lets the compiler vectorize it
       for (int lane = 0; lane < kLanes; ++lane) (totals + at)[lane] += static_cast<double>((terms + at)[lane]);
     }
+#endif
     for (; at < length; ++at) totals[at] += static_cast<double>(terms[at]);
   }
+}
+
+void narrow_all(float* out, const double* in, int count) {
+  int at = 0;
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  for (; at + 4 <= count; at += 4) _mm_storeu_ps(out + at, _mm256_cvtpd_ps(_mm256_loadu_pd(in + at)));
+#endif
+  for (; at < count; ++at) out[at] = static_cast<float>(in[at]);
 }
 
 }  // namespace
@@ -22643,6 +23975,7 @@ TORSHQ_INLINE F32 compute_lanes([[maybe_unused]] F32 a, [[maybe_unused]] F32 b, 
   if constexpr (kOpcode == Opcode::gelu) return gelu(a);
   if constexpr (kOpcode == Opcode::gelu_tanh) return gelu_tanh(a);
   if constexpr (kOpcode == Opcode::silu) return silu(a);
+  if constexpr (kOpcode == Opcode::hardswish) return hardswish(a);
   if constexpr (kOpcode == Opcode::add) return a + b;
   if constexpr (kOpcode == Opcode::sub) return a - b;
   if constexpr (kOpcode == Opcode::mul) return a * b;
@@ -22727,6 +24060,38 @@ void vector_loop(void* out, const void* a, const void* b, const void* c, int cou
   for (int at = 0; at * kLanes < count; ++at) {
     run_lanes<Work>(to + at * kOut, x + at * a_step, y + at * b_step, z + at * c_step, count - at * kLanes, lo, hi);
   }
+}
+
+void quantize_to_bytes(void* out, const void* a, const void* b, const void* c, int count,
+                       const LoopSettings& settings) {
+  const ByteQuantizer grid(*static_cast<const float*>(b), *static_cast<const float*>(c), settings.lo, settings.hi);
+  const auto* x = static_cast<const float*>(a);
+  auto* codes = static_cast<std::uint8_t*>(out);
+  int at = 0;
+  for (; at + kBundleLanes <= count; at += kBundleLanes) store_codes(codes + at, grid, bundled::load(x + at));
+  for (; at < count; at += kLanes) {
+    const F32 code =
+        quantize(load_up_to(x + at, count - at), splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi));
+    store_up_to(codes + at, to_int(code), count - at);
+  }
+}
+
+// The functions that networks spend their time in.
+template <Opcode kOpcode>
+void bundled_loop(void* out, const void* a, const void* /*b*/, const void* /*c*/, int count,
+                  const LoopSettings& settings) {
+  const auto* x = static_cast<const float*>(a);
+  auto* y = static_cast<float*>(out);
+  for (; kWays > 1 && settings.moves[0] != 0 && count >= kBundleLanes;
+       count -= kBundleLanes, x += kBundleLanes, y += kBundleLanes) {
+    const Bundle v = bundled::load(x);
+    if constexpr (kOpcode == Opcode::exp) store(y, exp(v));
+    if constexpr (kOpcode == Opcode::tanh) store(y, tanh(v));
+    if constexpr (kOpcode == Opcode::sigmoid) store(y, sigmoid(v));
+    if constexpr (kOpcode == Opcode::gelu) store(y, gelu(v));
+    if constexpr (kOpcode == Opcode::silu) store(y, silu(v));
+  }
+  if (count > 0) vector_loop<OneInstruction<kOpcode>>(y, x, nullptr, nullptr, count, settings);
 }
 
 TORSHQ_INLINE I32 rotate_left(I32 a, int count) {
@@ -22815,6 +24180,11 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
   case Opcode::name: return vector_loop<OneInstruction<Opcode::name>>
   switch (opcode) {
     case Opcode::cast: return find_conversion_loop(MapConversion::cast, type);
+    case Opcode::exp: return bundled_loop<Opcode::exp>;
+    case Opcode::tanh: return bundled_loop<Opcode::tanh>;
+    case Opcode::sigmoid: return bundled_loop<Opcode::sigmoid>;
+    case Opcode::gelu: return bundled_loop<Opcode::gelu>;
+    case Opcode::silu: return bundled_loop<Opcode::silu>;
     case Opcode::uniform:
       return uniform_loop;
       TORSHQ_LOOP(neg);
@@ -22826,18 +24196,14 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
       TORSHQ_LOOP(sqrt);
       TORSHQ_LOOP(ceil_pow2);
       TORSHQ_LOOP(clip);
-      TORSHQ_LOOP(exp);
       TORSHQ_LOOP(log);
       TORSHQ_LOOP(log1p);
       TORSHQ_LOOP(expm1);
       TORSHQ_LOOP(sin);
       TORSHQ_LOOP(cos);
-      TORSHQ_LOOP(tanh);
       TORSHQ_LOOP(erf);
-      TORSHQ_LOOP(sigmoid);
-      TORSHQ_LOOP(gelu);
       TORSHQ_LOOP(gelu_tanh);
-      TORSHQ_LOOP(silu);
+      TORSHQ_LOOP(hardswish);
       TORSHQ_LOOP(add);
       TORSHQ_LOOP(sub);
       TORSHQ_LOOP(mul);
@@ -22904,16 +24270,33 @@ RowFoldLoop find_row_fold_loop(Fold fold) {
   }
 }
 
-// The inner loop's fixed length lets the compiler vectorize it.
 void add_widened(double* totals, const float* terms, int count, int period) {
   for (; count > 0; count -= period, terms += period) {
     const int length = std::min(count, period);
     int at = 0;
-    for (; at + kLanes <= length; at += kLanes) {
+#if defined(TORSHQ_IN_AVX512)
+    for (; at + 8 <= length; at += 8)
+      _mm512_storeu_pd(totals + at, _mm512_add_pd(_mm512_loadu_pd(totals + at),
+                                                  _mm512_maskz_cvtps_pd(0xFF, _mm256_loadu_ps(terms + at))));
+#elif defined(TORSHQ_IN_AVX2)
+    for (; at + 4 <= length; at += 4)
+      _mm256_storeu_pd(totals + at,
+                       _mm256_add_pd(_mm256_loadu_pd(totals + at), _mm256_cvtps_pd(_mm_loadu_ps(terms + at))));
+#else
+    for (; at + kLanes <= length; at += kLanes) {  // the fixed length lets the compiler vectorize it
       for (int lane = 0; lane < kLanes; ++lane) (totals + at)[lane] += static_cast<double>((terms + at)[lane]);
     }
+#endif
     for (; at < length; ++at) totals[at] += static_cast<double>(terms[at]);
   }
+}
+
+void narrow_all(float* out, const double* in, int count) {
+  int at = 0;
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  for (; at + 4 <= count; at += 4) _mm_storeu_ps(out + at, _mm256_cvtpd_ps(_mm256_loadu_pd(in + at)));
+#endif
+  for (; at < count; ++at) out[at] = static_cast<float>(in[at]);
 }
 
 }  // namespace
@@ -23026,6 +24409,7 @@ TORSHQ_INLINE F32 compute_lanes([[maybe_unused]] F32 a, [[maybe_unused]] F32 b, 
   if constexpr (kOpcode == Opcode::gelu) return gelu(a);
   if constexpr (kOpcode == Opcode::gelu_tanh) return gelu_tanh(a);
   if constexpr (kOpcode == Opcode::silu) return silu(a);
+  if constexpr (kOpcode == Opcode::hardswish) return hardswish(a);
   if constexpr (kOpcode == Opcode::add) return a + b;
   if constexpr (kOpcode == Opcode::sub) return a - b;
   if constexpr (kOpcode == Opcode::mul) return a * b;
@@ -23110,6 +24494,38 @@ void vector_loop(void* out, const void* a, const void* b, const void* c, int cou
   for (int at = 0; at * kLanes < count; ++at) {
     run_lanes<Work>(to + at * kOut, x + at * a_step, y + at * b_step, z + at * c_step, count - at * kLanes, lo, hi);
   }
+}
+
+void quantize_to_bytes(void* out, const void* a, const void* b, const void* c, int count,
+                       const LoopSettings& settings) {
+  const ByteQuantizer grid(*static_cast<const float*>(b), *static_cast<const float*>(c), settings.lo, settings.hi);
+  const auto* x = static_cast<const float*>(a);
+  auto* codes = static_cast<std::uint8_t*>(out);
+  int at = 0;
+  for (; at + kBundleLanes <= count; at += kBundleLanes) store_codes(codes + at, grid, bundled::load(x + at));
+  for (; at < count; at += kLanes) {
+    const F32 code =
+        quantize(load_up_to(x + at, count - at), splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi));
+    store_up_to(codes + at, to_int(code), count - at);
+  }
+}
+
+// The functions that networks spend their time in.
+template <Opcode kOpcode>
+void bundled_loop(void* out, const void* a, const void* /*b*/, const void* /*c*/, int count,
+                  const LoopSettings& settings) {
+  const auto* x = static_cast<const float*>(a);
+  auto* y = static_cast<float*>(out);
+  for (; kWays > 1 && settings.moves[0] != 0 && count >= kBundleLanes;
+       count -= kBundleLanes, x += kBundleLanes, y += kBundleLanes) {
+    const Bundle v = bundled::load(x);
+    if constexpr (kOpcode == Opcode::exp) store(y, exp(v));
+    if constexpr (kOpcode == Opcode::tanh) store(y, tanh(v));
+    if constexpr (kOpcode == Opcode::sigmoid) store(y, sigmoid(v));
+    if constexpr (kOpcode == Opcode::gelu) store(y, gelu(v));
+    if constexpr (kOpcode == Opcode::silu) store(y, silu(v));
+  }
+  if (count > 0) vector_loop<OneInstruction<kOpcode>>(y, x, nullptr, nullptr, count, settings);
 }
 
 TORSHQ_INLINE I32 rotate_left(I32 a, int count) {
@@ -23198,6 +24614,11 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
   case Opcode::name: return vector_loop<OneInstruction<Opcode::name>>
   switch (opcode) {
     case Opcode::cast: return find_conversion_loop(MapConversion::cast, type);
+    case Opcode::exp: return bundled_loop<Opcode::exp>;
+    case Opcode::tanh: return bundled_loop<Opcode::tanh>;
+    case Opcode::sigmoid: return bundled_loop<Opcode::sigmoid>;
+    case Opcode::gelu: return bundled_loop<Opcode::gelu>;
+    case Opcode::silu: return bundled_loop<Opcode::silu>;
     case Opcode::uniform:
       return uniform_loop;
       TORSHQ_LOOP(neg);
@@ -23209,18 +24630,14 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
       TORSHQ_LOOP(sqrt);
       TORSHQ_LOOP(ceil_pow2);
       TORSHQ_LOOP(clip);
-      TORSHQ_LOOP(exp);
       TORSHQ_LOOP(log);
       TORSHQ_LOOP(log1p);
       TORSHQ_LOOP(expm1);
       TORSHQ_LOOP(sin);
       TORSHQ_LOOP(cos);
-      TORSHQ_LOOP(tanh);
       TORSHQ_LOOP(erf);
-      TORSHQ_LOOP(sigmoid);
-      TORSHQ_LOOP(gelu);
       TORSHQ_LOOP(gelu_tanh);
-      TORSHQ_LOOP(silu);
+      TORSHQ_LOOP(hardswish);
       TORSHQ_LOOP(add);
       TORSHQ_LOOP(sub);
       TORSHQ_LOOP(mul);
@@ -23287,16 +24704,33 @@ RowFoldLoop find_row_fold_loop(Fold fold) {
   }
 }
 
-// The inner loop's fixed length lets the compiler vectorize it.
 void add_widened(double* totals, const float* terms, int count, int period) {
   for (; count > 0; count -= period, terms += period) {
     const int length = std::min(count, period);
     int at = 0;
-    for (; at + kLanes <= length; at += kLanes) {
+#if defined(TORSHQ_IN_AVX512)
+    for (; at + 8 <= length; at += 8)
+      _mm512_storeu_pd(totals + at, _mm512_add_pd(_mm512_loadu_pd(totals + at),
+                                                  _mm512_maskz_cvtps_pd(0xFF, _mm256_loadu_ps(terms + at))));
+#elif defined(TORSHQ_IN_AVX2)
+    for (; at + 4 <= length; at += 4)
+      _mm256_storeu_pd(totals + at,
+                       _mm256_add_pd(_mm256_loadu_pd(totals + at), _mm256_cvtps_pd(_mm_loadu_ps(terms + at))));
+#else
+    for (; at + kLanes <= length; at += kLanes) {  // the fixed length lets the compiler vectorize it
       for (int lane = 0; lane < kLanes; ++lane) (totals + at)[lane] += static_cast<double>((terms + at)[lane]);
     }
+#endif
     for (; at < length; ++at) totals[at] += static_cast<double>(terms[at]);
   }
+}
+
+void narrow_all(float* out, const double* in, int count) {
+  int at = 0;
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  for (; at + 4 <= count; at += 4) _mm_storeu_ps(out + at, _mm256_cvtpd_ps(_mm256_loadu_pd(in + at)));
+#endif
+  for (; at < count; ++at) out[at] = static_cast<float>(in[at]);
 }
 
 }  // namespace
@@ -23325,6 +24759,8 @@ MapLoop paired_loop(Opcode first, Opcode second, bool swapped) {
   return TORSHQ_DISPATCH(find_paired_loop)(first, second, swapped);
 }
 
+MapLoop byte_quantizing_loop() { return TORSHQ_DISPATCH(quantize_to_bytes); }
+
 MapLoop load_loop(DType type) {
   return in_integer_lane(type) ? integer_move_loop(type, DType::i64)
                                : TORSHQ_DISPATCH(find_conversion_loop)(MapConversion::load, type);
@@ -23348,6 +24784,8 @@ MapLoop combining_loop(Fold fold, DType type) {
   return instruction_loop(instruction, type);
 }
 
+void narrow_doubles(float* out, const double* in, int count) { TORSHQ_DISPATCH(narrow_all)(out, in, count); }
+
 void add_to_doubles(double* totals, const float* terms, int count, int period) {
   TORSHQ_DISPATCH(add_widened)(totals, terms, count, period);
 }
@@ -23356,7 +24794,7 @@ void add_to_doubles(double* totals, const float* terms, int count, int period) {
 #endif  // cpu/map/loops.cpp
 
 // ---- cpu/map/map.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(32)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(31)
 
 namespace torshq::detail {
 namespace {
@@ -23489,7 +24927,7 @@ void run_map(const Map& map, const KernelCall& call) {
 #endif  // cpu/map/map.cpp
 
 // ---- cpu/map/plan.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(33)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(32)
 
 namespace torshq::detail {
 namespace {
@@ -23795,6 +25233,20 @@ class MapPlanner {
     }
   }
 
+  // The output that alone takes this instruction's codes, if it quantizes on one grid. Else stores_.size().
+  std::size_t byte_output_of(int at) const {
+    const Formula& formula = formulas_[at];
+    const bool suits = code_[at].opcode == Opcode::quantize && code_[at].type == DType::u8 && formula.readers == 1 &&
+                       values_[formula.operands[1]].level == Level::scalar &&
+                       values_[formula.operands[2]].level == Level::scalar;
+    for (std::size_t place = 0; suits && place < stores_.size(); ++place) {
+      const Operand& output = call_.outputs[place];
+      if (source_of(place) == at && stores_[place].fold == Fold::none && output.present() && may_overwrite(output, at))
+        return place;
+    }
+    return stores_.size();
+  }
+
   void schedule_step(int at) {
     const Instruction& instruction = code_[at];
     const Formula& formula = formulas_[at];
@@ -23808,7 +25260,13 @@ class MapPlanner {
       if (operand.last_use == at && std::exchange(operand.temporary, false))
         spare_slots(code_[operand.origin].type).push(operand.slot);
     }
-    values_[at].slot = step.out = result_slot(at);
+    if (const std::size_t place = byte_output_of(at); place < stores_.size()) {
+      written_outputs_ |= std::uint64_t{1} << place;
+      step.loop = byte_quantizing_loop();
+      step.out = add_output_stream(call_.outputs[place]);
+    } else {
+      values_[at].slot = step.out = result_slot(at);
+    }
     plan_.steps.push(step);
   }
 
@@ -23859,7 +25317,7 @@ bool plan_map(const Map& map, const KernelCall& call, MapPlan& plan) { return Ma
 #endif  // cpu/map/plan.cpp
 
 // ---- cpu/map/scalar_loops.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(34)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(33)
 // The loops that are the same on every instruction set: integers, and the rarer functions.
 
 namespace torshq::detail {
@@ -24156,7 +25614,7 @@ RowFoldLoop integer_row_fold_loop(Fold fold) {
 #endif  // cpu/map/scalar_loops.cpp
 
 // ---- cpu/pooling.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(35)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(34)
 
 namespace torshq::detail {
 namespace {
@@ -24869,18 +26327,8 @@ void run_pooling(const Pooling& pooling, const KernelCall& call) { PoolingRun(po
 #endif  // cpu/pooling.cpp
 
 // ---- cpu/rows.cpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(36)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(35)
 // Softmax and normalization: kernels that see a whole row at once.
-
-namespace torshq::detail {
-namespace {
-
-struct RowMoments {
-  double mean = 0, square = 0;
-};
-
-}  // namespace
-}  // namespace torshq::detail
 
 #define TORSHQ_KERNEL_TEXT "cpu/rows.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
@@ -24895,92 +26343,104 @@ struct RowMoments {
 namespace torshq::detail::portable {
 namespace {
 
-void softmax_row(const float* x, float* y, std::int64_t length, bool logarithmic) {
-  const F32 lowest = splat(-kInfiniteFloat);
-  F32 peak = lowest;
-  for (std::int64_t at = 0; at < length; at += kLanes)
-    peak = max(padded(load_up_to(x + at, length - at), length - at, lowest), peak);
-  peak = softmax_peak(peak);
+void softmax_rows(const FloatRows& rows, float* y, bool logarithmic) {
+  const FloatRows results{y, rows.length, rows.count, rows.length};
+  for (std::int64_t row = 0; row < rows.count; row += kWays) {
+    const BundledRows x(rows, row);
+    Bundle peak = bundled::splat(-kInfiniteFloat);
+    for (std::int64_t at = 0; at < x.length; at += kLanes) peak = max(x.load_at(at, -kInfiniteFloat), peak);
+    peak = softmax_peaks(peak);
 
-  WeightTotal weights;
-  for (std::int64_t first = 0; first < length; first += WeightTotal::kMostBeforeFlush) {
-    for (std::int64_t at = first; at < std::min(length, first + WeightTotal::kMostBeforeFlush); at += kLanes) {
-      const F32 weight = exp(padded(load_up_to(x + at, length - at) - peak, length - at, lowest));
-      if (!logarithmic) store_up_to(y + at, weight, length - at);
-      weights.add(weight);
+    WeightTotals totals;
+    for (std::int64_t first = 0; first < x.length; first += WeightTotals::kMostBeforeFlush) {
+      for (std::int64_t at = first; at < std::min(x.length, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
+        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
+        if (!logarithmic) x.store_at(y, at, weight);
+        totals.add(weight);
+      }
+      totals.flush();
     }
-    weights.flush();
-  }
-  const double total = weights.divisor();
 
-  if (logarithmic) {
-    const F32 offset = log(splat(static_cast<float>(total)));
-    for (std::int64_t at = 0; at < length; at += kLanes)
-      store_up_to(y + at, load_up_to(x + at, length - at) - peak - offset, length - at);
-  } else {
-    const F32 factor = splat(static_cast<float>(1 / total));
-    for (std::int64_t at = 0; at < length; at += kLanes)
-      store_up_to(y + at, load_up_to(y + at, length - at) * factor, length - at);
+    Bundle term;
+    TORSHQ_EACH_WAY term.ways[way] =
+        splat(static_cast<float>(logarithmic ? totals.divisor(way) : 1 / totals.divisor(way)));
+    if (logarithmic) {
+      const Bundle offset = log(term);
+      for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, x.load_at(at, 0) - peak - offset);
+    } else {
+      const BundledRows weights(results, row);
+      for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, weights.load_at(at, 0) * term);
+    }
   }
 }
 
 // The lanes of one sum, which fill this many vectors.
 constexpr int kSumVectors = kSumLanes / kLanes;
 
-TORSHQ_INLINE double sum_by_halves(F32 (&sums)[kSumVectors]) {
+TORSHQ_INLINE void add_by_halves(Bundle (&sums)[kSumVectors], double (&totals)[kWays]) {
   TORSHQ_UNROLL
   for (int half = kSumVectors / 2; half > 0; half /= 2) {
     for (int part = 0; part < half; ++part) sums[part] = sums[part] + sums[part + half];
   }
-  return static_cast<double>(sum_lanes(sums[0]));
+  TORSHQ_EACH_WAY totals[way] += double{sum_lanes(sums[0].ways[way])};
 }
 
-// The means of x - centre and of its square. The square's is left out of a first pass.
+// The sums of x - centre and of its square. The square's is left out of a first pass.
 template <bool kSquares>
-TORSHQ_INLINE RowMoments row_moments(const float* x, std::int64_t length, float centre) {
-  RowMoments moments;
-  for (std::int64_t first = 0; first < length; first += Normalize::kStretch) {
-    F32 sums[kSumVectors], squares[kSumVectors];
+TORSHQ_INLINE void sum_deviations(const BundledRows& x, const Bundle& centre, double (&totals)[kWays],
+                                  double (&square_totals)[kWays]) {
+  for (std::int64_t first = 0; first < x.length; first += Normalize::kStretch) {
+    Bundle sums[kSumVectors], squares[kSumVectors];
     TORSHQ_UNROLL
-    for (int part = 0; part < kSumVectors; ++part) sums[part] = squares[part] = zeros();
-    for (std::int64_t at = first; at < std::min(length, first + Normalize::kStretch); at += kSumLanes) {
+    for (int part = 0; part < kSumVectors; ++part) sums[part] = squares[part] = bundled::zeros();
+    for (std::int64_t at = first; at < std::min(x.length, first + Normalize::kStretch); at += kSumLanes) {
       TORSHQ_UNROLL
       for (int part = 0; part < kSumVectors; ++part) {
-        const std::int64_t left = length - at - part * kLanes;
+        const std::int64_t left = x.length - at - part * kLanes;
         if (left <= 0) break;
-        const F32 deviation = padded(load_up_to(x + at + part * kLanes, left) - splat(centre), left, zeros());
+        Bundle deviation = x.load_at(at + part * kLanes, 0) - centre;
+        if (left < kLanes) TORSHQ_EACH_WAY deviation.ways[way] = padded(deviation.ways[way], left, zeros());
         sums[part] = sums[part] + deviation;
         if (kSquares) squares[part] = mul_add(deviation, deviation, squares[part]);
       }
     }
-    moments.mean += sum_by_halves(sums);
-    if (kSquares) moments.square += sum_by_halves(squares);
+    add_by_halves(sums, totals);
+    if (kSquares) add_by_halves(squares, square_totals);
   }
-  return {moments.mean / static_cast<double>(length), moments.square / static_cast<double>(length)};
 }
 
 // The second pass finds what rounding left of the mean, so a mean far from zero costs no accuracy.
-void normalize_row(const Normalize& normalize, const KernelCall& call, std::int64_t row, std::int64_t length) {
-  const float* x = call.inputs[Normalize::kX].as<float>() + row * length;
-  const float* weight = call.inputs[Normalize::kWeight].as<float>();
-  const float* bias = call.inputs[Normalize::kBias].as<float>();
-  float* y = call.outputs[Normalize::kY].as<float>() + row * length;
-
-  const float centre = normalize.centered ? static_cast<float>(row_moments<false>(x, length, 0).mean) : 0;
-  const RowMoments about = row_moments<true>(x, length, centre);
-  const auto residue = static_cast<float>(normalize.centered ? about.mean : 0);
-  const double variance = about.square - static_cast<double>(residue) * static_cast<double>(residue);
-  const auto inverse =
-      static_cast<float>(1 / std::sqrt((variance < 0 ? 0 : variance) + static_cast<double>(normalize.epsilon)));
-  if (call.outputs[Normalize::kMean].present()) call.outputs[Normalize::kMean].as<float>()[row] = centre + residue;
-  if (call.outputs[Normalize::kInverseDeviation].present())
-    call.outputs[Normalize::kInverseDeviation].as<float>()[row] = inverse;
-
-  for (std::int64_t at = 0; at < length; at += kLanes) {
-    F32 value = (load_up_to(x + at, length - at) - splat(centre) - splat(residue)) * splat(inverse);
-    if (weight != nullptr) value = value * load_up_to(weight + at, length - at);
-    if (bias != nullptr) value = value + load_up_to(bias + at, length - at);
-    store_up_to(y + at, value, length - at);
+void normalize_rows(const Normalize& normalize, const KernelCall& call, const FloatRows& rows, std::int64_t first_row) {
+  const float* const weight = call.inputs[Normalize::kWeight].as<float>();
+  const float* const bias = call.inputs[Normalize::kBias].as<float>();
+  float* const y = call.outputs[Normalize::kY].as<float>() + first_row * rows.length;
+  float* const means = call.outputs[Normalize::kMean].as<float>();
+  float* const inverses = call.outputs[Normalize::kInverseDeviation].as<float>();
+  const auto count = static_cast<double>(rows.length);
+  for (std::int64_t row = 0; row < rows.count; row += kWays) {
+    const BundledRows x(rows, row);
+    Bundle centre = bundled::zeros(), residue, inverse;
+    double rough[kWays] = {}, sums[kWays] = {}, squares[kWays] = {};
+    if (normalize.centered) {
+      sum_deviations<false>(x, centre, rough, squares);
+      TORSHQ_EACH_WAY centre.ways[way] = splat(static_cast<float>(rough[way] / count));
+    }
+    sum_deviations<true>(x, centre, sums, squares);
+    TORSHQ_EACH_WAY {
+      const auto rest = static_cast<float>(normalize.centered ? sums[way] / count : 0);
+      const double variance = squares[way] / count - double{rest} * double{rest};
+      const auto factor = static_cast<float>(1 / std::sqrt((variance < 0 ? 0 : variance) + double{normalize.epsilon}));
+      residue.ways[way] = splat(rest);
+      inverse.ways[way] = splat(factor);
+      if (means != nullptr) means[first_row + x.numbers[way]] = first_lane(centre.ways[way]) + rest;
+      if (inverses != nullptr) inverses[first_row + x.numbers[way]] = factor;
+    }
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      Bundle value = (x.load_at(at, 0) - centre - residue) * inverse;
+      if (weight != nullptr) value = value * bundled::repeated(load_up_to(weight + at, x.length - at));
+      if (bias != nullptr) value = value + bundled::repeated(load_up_to(bias + at, x.length - at));
+      x.store_at(y, at, value);
+    }
   }
 }
 
@@ -24993,92 +26453,104 @@ void normalize_row(const Normalize& normalize, const KernelCall& call, std::int6
 namespace torshq::detail::neon {
 namespace {
 
-void softmax_row(const float* x, float* y, std::int64_t length, bool logarithmic) {
-  const F32 lowest = splat(-kInfiniteFloat);
-  F32 peak = lowest;
-  for (std::int64_t at = 0; at < length; at += kLanes)
-    peak = max(padded(load_up_to(x + at, length - at), length - at, lowest), peak);
-  peak = softmax_peak(peak);
+void softmax_rows(const FloatRows& rows, float* y, bool logarithmic) {
+  const FloatRows results{y, rows.length, rows.count, rows.length};
+  for (std::int64_t row = 0; row < rows.count; row += kWays) {
+    const BundledRows x(rows, row);
+    Bundle peak = bundled::splat(-kInfiniteFloat);
+    for (std::int64_t at = 0; at < x.length; at += kLanes) peak = max(x.load_at(at, -kInfiniteFloat), peak);
+    peak = softmax_peaks(peak);
 
-  WeightTotal weights;
-  for (std::int64_t first = 0; first < length; first += WeightTotal::kMostBeforeFlush) {
-    for (std::int64_t at = first; at < std::min(length, first + WeightTotal::kMostBeforeFlush); at += kLanes) {
-      const F32 weight = exp(padded(load_up_to(x + at, length - at) - peak, length - at, lowest));
-      if (!logarithmic) store_up_to(y + at, weight, length - at);
-      weights.add(weight);
+    WeightTotals totals;
+    for (std::int64_t first = 0; first < x.length; first += WeightTotals::kMostBeforeFlush) {
+      for (std::int64_t at = first; at < std::min(x.length, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
+        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
+        if (!logarithmic) x.store_at(y, at, weight);
+        totals.add(weight);
+      }
+      totals.flush();
     }
-    weights.flush();
-  }
-  const double total = weights.divisor();
 
-  if (logarithmic) {
-    const F32 offset = log(splat(static_cast<float>(total)));
-    for (std::int64_t at = 0; at < length; at += kLanes)
-      store_up_to(y + at, load_up_to(x + at, length - at) - peak - offset, length - at);
-  } else {
-    const F32 factor = splat(static_cast<float>(1 / total));
-    for (std::int64_t at = 0; at < length; at += kLanes)
-      store_up_to(y + at, load_up_to(y + at, length - at) * factor, length - at);
+    Bundle term;
+    TORSHQ_EACH_WAY term.ways[way] =
+        splat(static_cast<float>(logarithmic ? totals.divisor(way) : 1 / totals.divisor(way)));
+    if (logarithmic) {
+      const Bundle offset = log(term);
+      for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, x.load_at(at, 0) - peak - offset);
+    } else {
+      const BundledRows weights(results, row);
+      for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, weights.load_at(at, 0) * term);
+    }
   }
 }
 
 // The lanes of one sum, which fill this many vectors.
 constexpr int kSumVectors = kSumLanes / kLanes;
 
-TORSHQ_INLINE double sum_by_halves(F32 (&sums)[kSumVectors]) {
+TORSHQ_INLINE void add_by_halves(Bundle (&sums)[kSumVectors], double (&totals)[kWays]) {
   TORSHQ_UNROLL
   for (int half = kSumVectors / 2; half > 0; half /= 2) {
     for (int part = 0; part < half; ++part) sums[part] = sums[part] + sums[part + half];
   }
-  return static_cast<double>(sum_lanes(sums[0]));
+  TORSHQ_EACH_WAY totals[way] += double{sum_lanes(sums[0].ways[way])};
 }
 
-// The means of x - centre and of its square. The square's is left out of a first pass.
+// The sums of x - centre and of its square. The square's is left out of a first pass.
 template <bool kSquares>
-TORSHQ_INLINE RowMoments row_moments(const float* x, std::int64_t length, float centre) {
-  RowMoments moments;
-  for (std::int64_t first = 0; first < length; first += Normalize::kStretch) {
-    F32 sums[kSumVectors], squares[kSumVectors];
+TORSHQ_INLINE void sum_deviations(const BundledRows& x, const Bundle& centre, double (&totals)[kWays],
+                                  double (&square_totals)[kWays]) {
+  for (std::int64_t first = 0; first < x.length; first += Normalize::kStretch) {
+    Bundle sums[kSumVectors], squares[kSumVectors];
     TORSHQ_UNROLL
-    for (int part = 0; part < kSumVectors; ++part) sums[part] = squares[part] = zeros();
-    for (std::int64_t at = first; at < std::min(length, first + Normalize::kStretch); at += kSumLanes) {
+    for (int part = 0; part < kSumVectors; ++part) sums[part] = squares[part] = bundled::zeros();
+    for (std::int64_t at = first; at < std::min(x.length, first + Normalize::kStretch); at += kSumLanes) {
       TORSHQ_UNROLL
       for (int part = 0; part < kSumVectors; ++part) {
-        const std::int64_t left = length - at - part * kLanes;
+        const std::int64_t left = x.length - at - part * kLanes;
         if (left <= 0) break;
-        const F32 deviation = padded(load_up_to(x + at + part * kLanes, left) - splat(centre), left, zeros());
+        Bundle deviation = x.load_at(at + part * kLanes, 0) - centre;
+        if (left < kLanes) TORSHQ_EACH_WAY deviation.ways[way] = padded(deviation.ways[way], left, zeros());
         sums[part] = sums[part] + deviation;
         if (kSquares) squares[part] = mul_add(deviation, deviation, squares[part]);
       }
     }
-    moments.mean += sum_by_halves(sums);
-    if (kSquares) moments.square += sum_by_halves(squares);
+    add_by_halves(sums, totals);
+    if (kSquares) add_by_halves(squares, square_totals);
   }
-  return {moments.mean / static_cast<double>(length), moments.square / static_cast<double>(length)};
 }
 
 // The second pass finds what rounding left of the mean, so a mean far from zero costs no accuracy.
-void normalize_row(const Normalize& normalize, const KernelCall& call, std::int64_t row, std::int64_t length) {
-  const float* x = call.inputs[Normalize::kX].as<float>() + row * length;
-  const float* weight = call.inputs[Normalize::kWeight].as<float>();
-  const float* bias = call.inputs[Normalize::kBias].as<float>();
-  float* y = call.outputs[Normalize::kY].as<float>() + row * length;
-
-  const float centre = normalize.centered ? static_cast<float>(row_moments<false>(x, length, 0).mean) : 0;
-  const RowMoments about = row_moments<true>(x, length, centre);
-  const auto residue = static_cast<float>(normalize.centered ? about.mean : 0);
-  const double variance = about.square - static_cast<double>(residue) * static_cast<double>(residue);
-  const auto inverse =
-      static_cast<float>(1 / std::sqrt((variance < 0 ? 0 : variance) + static_cast<double>(normalize.epsilon)));
-  if (call.outputs[Normalize::kMean].present()) call.outputs[Normalize::kMean].as<float>()[row] = centre + residue;
-  if (call.outputs[Normalize::kInverseDeviation].present())
-    call.outputs[Normalize::kInverseDeviation].as<float>()[row] = inverse;
-
-  for (std::int64_t at = 0; at < length; at += kLanes) {
-    F32 value = (load_up_to(x + at, length - at) - splat(centre) - splat(residue)) * splat(inverse);
-    if (weight != nullptr) value = value * load_up_to(weight + at, length - at);
-    if (bias != nullptr) value = value + load_up_to(bias + at, length - at);
-    store_up_to(y + at, value, length - at);
+void normalize_rows(const Normalize& normalize, const KernelCall& call, const FloatRows& rows, std::int64_t first_row) {
+  const float* const weight = call.inputs[Normalize::kWeight].as<float>();
+  const float* const bias = call.inputs[Normalize::kBias].as<float>();
+  float* const y = call.outputs[Normalize::kY].as<float>() + first_row * rows.length;
+  float* const means = call.outputs[Normalize::kMean].as<float>();
+  float* const inverses = call.outputs[Normalize::kInverseDeviation].as<float>();
+  const auto count = static_cast<double>(rows.length);
+  for (std::int64_t row = 0; row < rows.count; row += kWays) {
+    const BundledRows x(rows, row);
+    Bundle centre = bundled::zeros(), residue, inverse;
+    double rough[kWays] = {}, sums[kWays] = {}, squares[kWays] = {};
+    if (normalize.centered) {
+      sum_deviations<false>(x, centre, rough, squares);
+      TORSHQ_EACH_WAY centre.ways[way] = splat(static_cast<float>(rough[way] / count));
+    }
+    sum_deviations<true>(x, centre, sums, squares);
+    TORSHQ_EACH_WAY {
+      const auto rest = static_cast<float>(normalize.centered ? sums[way] / count : 0);
+      const double variance = squares[way] / count - double{rest} * double{rest};
+      const auto factor = static_cast<float>(1 / std::sqrt((variance < 0 ? 0 : variance) + double{normalize.epsilon}));
+      residue.ways[way] = splat(rest);
+      inverse.ways[way] = splat(factor);
+      if (means != nullptr) means[first_row + x.numbers[way]] = first_lane(centre.ways[way]) + rest;
+      if (inverses != nullptr) inverses[first_row + x.numbers[way]] = factor;
+    }
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      Bundle value = (x.load_at(at, 0) - centre - residue) * inverse;
+      if (weight != nullptr) value = value * bundled::repeated(load_up_to(weight + at, x.length - at));
+      if (bias != nullptr) value = value + bundled::repeated(load_up_to(bias + at, x.length - at));
+      x.store_at(y, at, value);
+    }
   }
 }
 
@@ -25093,92 +26565,104 @@ TORSHQ_BEGIN_AVX2
 namespace torshq::detail::avx2 {
 namespace {
 
-void softmax_row(const float* x, float* y, std::int64_t length, bool logarithmic) {
-  const F32 lowest = splat(-kInfiniteFloat);
-  F32 peak = lowest;
-  for (std::int64_t at = 0; at < length; at += kLanes)
-    peak = max(padded(load_up_to(x + at, length - at), length - at, lowest), peak);
-  peak = softmax_peak(peak);
+void softmax_rows(const FloatRows& rows, float* y, bool logarithmic) {
+  const FloatRows results{y, rows.length, rows.count, rows.length};
+  for (std::int64_t row = 0; row < rows.count; row += kWays) {
+    const BundledRows x(rows, row);
+    Bundle peak = bundled::splat(-kInfiniteFloat);
+    for (std::int64_t at = 0; at < x.length; at += kLanes) peak = max(x.load_at(at, -kInfiniteFloat), peak);
+    peak = softmax_peaks(peak);
 
-  WeightTotal weights;
-  for (std::int64_t first = 0; first < length; first += WeightTotal::kMostBeforeFlush) {
-    for (std::int64_t at = first; at < std::min(length, first + WeightTotal::kMostBeforeFlush); at += kLanes) {
-      const F32 weight = exp(padded(load_up_to(x + at, length - at) - peak, length - at, lowest));
-      if (!logarithmic) store_up_to(y + at, weight, length - at);
-      weights.add(weight);
+    WeightTotals totals;
+    for (std::int64_t first = 0; first < x.length; first += WeightTotals::kMostBeforeFlush) {
+      for (std::int64_t at = first; at < std::min(x.length, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
+        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
+        if (!logarithmic) x.store_at(y, at, weight);
+        totals.add(weight);
+      }
+      totals.flush();
     }
-    weights.flush();
-  }
-  const double total = weights.divisor();
 
-  if (logarithmic) {
-    const F32 offset = log(splat(static_cast<float>(total)));
-    for (std::int64_t at = 0; at < length; at += kLanes)
-      store_up_to(y + at, load_up_to(x + at, length - at) - peak - offset, length - at);
-  } else {
-    const F32 factor = splat(static_cast<float>(1 / total));
-    for (std::int64_t at = 0; at < length; at += kLanes)
-      store_up_to(y + at, load_up_to(y + at, length - at) * factor, length - at);
+    Bundle term;
+    TORSHQ_EACH_WAY term.ways[way] =
+        splat(static_cast<float>(logarithmic ? totals.divisor(way) : 1 / totals.divisor(way)));
+    if (logarithmic) {
+      const Bundle offset = log(term);
+      for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, x.load_at(at, 0) - peak - offset);
+    } else {
+      const BundledRows weights(results, row);
+      for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, weights.load_at(at, 0) * term);
+    }
   }
 }
 
 // The lanes of one sum, which fill this many vectors.
 constexpr int kSumVectors = kSumLanes / kLanes;
 
-TORSHQ_INLINE double sum_by_halves(F32 (&sums)[kSumVectors]) {
+TORSHQ_INLINE void add_by_halves(Bundle (&sums)[kSumVectors], double (&totals)[kWays]) {
   TORSHQ_UNROLL
   for (int half = kSumVectors / 2; half > 0; half /= 2) {
     for (int part = 0; part < half; ++part) sums[part] = sums[part] + sums[part + half];
   }
-  return static_cast<double>(sum_lanes(sums[0]));
+  TORSHQ_EACH_WAY totals[way] += double{sum_lanes(sums[0].ways[way])};
 }
 
-// The means of x - centre and of its square. The square's is left out of a first pass.
+// The sums of x - centre and of its square. The square's is left out of a first pass.
 template <bool kSquares>
-TORSHQ_INLINE RowMoments row_moments(const float* x, std::int64_t length, float centre) {
-  RowMoments moments;
-  for (std::int64_t first = 0; first < length; first += Normalize::kStretch) {
-    F32 sums[kSumVectors], squares[kSumVectors];
+TORSHQ_INLINE void sum_deviations(const BundledRows& x, const Bundle& centre, double (&totals)[kWays],
+                                  double (&square_totals)[kWays]) {
+  for (std::int64_t first = 0; first < x.length; first += Normalize::kStretch) {
+    Bundle sums[kSumVectors], squares[kSumVectors];
     TORSHQ_UNROLL
-    for (int part = 0; part < kSumVectors; ++part) sums[part] = squares[part] = zeros();
-    for (std::int64_t at = first; at < std::min(length, first + Normalize::kStretch); at += kSumLanes) {
+    for (int part = 0; part < kSumVectors; ++part) sums[part] = squares[part] = bundled::zeros();
+    for (std::int64_t at = first; at < std::min(x.length, first + Normalize::kStretch); at += kSumLanes) {
       TORSHQ_UNROLL
       for (int part = 0; part < kSumVectors; ++part) {
-        const std::int64_t left = length - at - part * kLanes;
+        const std::int64_t left = x.length - at - part * kLanes;
         if (left <= 0) break;
-        const F32 deviation = padded(load_up_to(x + at + part * kLanes, left) - splat(centre), left, zeros());
+        Bundle deviation = x.load_at(at + part * kLanes, 0) - centre;
+        if (left < kLanes) TORSHQ_EACH_WAY deviation.ways[way] = padded(deviation.ways[way], left, zeros());
         sums[part] = sums[part] + deviation;
         if (kSquares) squares[part] = mul_add(deviation, deviation, squares[part]);
       }
     }
-    moments.mean += sum_by_halves(sums);
-    if (kSquares) moments.square += sum_by_halves(squares);
+    add_by_halves(sums, totals);
+    if (kSquares) add_by_halves(squares, square_totals);
   }
-  return {moments.mean / static_cast<double>(length), moments.square / static_cast<double>(length)};
 }
 
 // The second pass finds what rounding left of the mean, so a mean far from zero costs no accuracy.
-void normalize_row(const Normalize& normalize, const KernelCall& call, std::int64_t row, std::int64_t length) {
-  const float* x = call.inputs[Normalize::kX].as<float>() + row * length;
-  const float* weight = call.inputs[Normalize::kWeight].as<float>();
-  const float* bias = call.inputs[Normalize::kBias].as<float>();
-  float* y = call.outputs[Normalize::kY].as<float>() + row * length;
-
-  const float centre = normalize.centered ? static_cast<float>(row_moments<false>(x, length, 0).mean) : 0;
-  const RowMoments about = row_moments<true>(x, length, centre);
-  const auto residue = static_cast<float>(normalize.centered ? about.mean : 0);
-  const double variance = about.square - static_cast<double>(residue) * static_cast<double>(residue);
-  const auto inverse =
-      static_cast<float>(1 / std::sqrt((variance < 0 ? 0 : variance) + static_cast<double>(normalize.epsilon)));
-  if (call.outputs[Normalize::kMean].present()) call.outputs[Normalize::kMean].as<float>()[row] = centre + residue;
-  if (call.outputs[Normalize::kInverseDeviation].present())
-    call.outputs[Normalize::kInverseDeviation].as<float>()[row] = inverse;
-
-  for (std::int64_t at = 0; at < length; at += kLanes) {
-    F32 value = (load_up_to(x + at, length - at) - splat(centre) - splat(residue)) * splat(inverse);
-    if (weight != nullptr) value = value * load_up_to(weight + at, length - at);
-    if (bias != nullptr) value = value + load_up_to(bias + at, length - at);
-    store_up_to(y + at, value, length - at);
+void normalize_rows(const Normalize& normalize, const KernelCall& call, const FloatRows& rows, std::int64_t first_row) {
+  const float* const weight = call.inputs[Normalize::kWeight].as<float>();
+  const float* const bias = call.inputs[Normalize::kBias].as<float>();
+  float* const y = call.outputs[Normalize::kY].as<float>() + first_row * rows.length;
+  float* const means = call.outputs[Normalize::kMean].as<float>();
+  float* const inverses = call.outputs[Normalize::kInverseDeviation].as<float>();
+  const auto count = static_cast<double>(rows.length);
+  for (std::int64_t row = 0; row < rows.count; row += kWays) {
+    const BundledRows x(rows, row);
+    Bundle centre = bundled::zeros(), residue, inverse;
+    double rough[kWays] = {}, sums[kWays] = {}, squares[kWays] = {};
+    if (normalize.centered) {
+      sum_deviations<false>(x, centre, rough, squares);
+      TORSHQ_EACH_WAY centre.ways[way] = splat(static_cast<float>(rough[way] / count));
+    }
+    sum_deviations<true>(x, centre, sums, squares);
+    TORSHQ_EACH_WAY {
+      const auto rest = static_cast<float>(normalize.centered ? sums[way] / count : 0);
+      const double variance = squares[way] / count - double{rest} * double{rest};
+      const auto factor = static_cast<float>(1 / std::sqrt((variance < 0 ? 0 : variance) + double{normalize.epsilon}));
+      residue.ways[way] = splat(rest);
+      inverse.ways[way] = splat(factor);
+      if (means != nullptr) means[first_row + x.numbers[way]] = first_lane(centre.ways[way]) + rest;
+      if (inverses != nullptr) inverses[first_row + x.numbers[way]] = factor;
+    }
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      Bundle value = (x.load_at(at, 0) - centre - residue) * inverse;
+      if (weight != nullptr) value = value * bundled::repeated(load_up_to(weight + at, x.length - at));
+      if (bias != nullptr) value = value + bundled::repeated(load_up_to(bias + at, x.length - at));
+      x.store_at(y, at, value);
+    }
   }
 }
 
@@ -25192,92 +26676,104 @@ TORSHQ_BEGIN_AVX512
 namespace torshq::detail::avx512 {
 namespace {
 
-void softmax_row(const float* x, float* y, std::int64_t length, bool logarithmic) {
-  const F32 lowest = splat(-kInfiniteFloat);
-  F32 peak = lowest;
-  for (std::int64_t at = 0; at < length; at += kLanes)
-    peak = max(padded(load_up_to(x + at, length - at), length - at, lowest), peak);
-  peak = softmax_peak(peak);
+void softmax_rows(const FloatRows& rows, float* y, bool logarithmic) {
+  const FloatRows results{y, rows.length, rows.count, rows.length};
+  for (std::int64_t row = 0; row < rows.count; row += kWays) {
+    const BundledRows x(rows, row);
+    Bundle peak = bundled::splat(-kInfiniteFloat);
+    for (std::int64_t at = 0; at < x.length; at += kLanes) peak = max(x.load_at(at, -kInfiniteFloat), peak);
+    peak = softmax_peaks(peak);
 
-  WeightTotal weights;
-  for (std::int64_t first = 0; first < length; first += WeightTotal::kMostBeforeFlush) {
-    for (std::int64_t at = first; at < std::min(length, first + WeightTotal::kMostBeforeFlush); at += kLanes) {
-      const F32 weight = exp(padded(load_up_to(x + at, length - at) - peak, length - at, lowest));
-      if (!logarithmic) store_up_to(y + at, weight, length - at);
-      weights.add(weight);
+    WeightTotals totals;
+    for (std::int64_t first = 0; first < x.length; first += WeightTotals::kMostBeforeFlush) {
+      for (std::int64_t at = first; at < std::min(x.length, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
+        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
+        if (!logarithmic) x.store_at(y, at, weight);
+        totals.add(weight);
+      }
+      totals.flush();
     }
-    weights.flush();
-  }
-  const double total = weights.divisor();
 
-  if (logarithmic) {
-    const F32 offset = log(splat(static_cast<float>(total)));
-    for (std::int64_t at = 0; at < length; at += kLanes)
-      store_up_to(y + at, load_up_to(x + at, length - at) - peak - offset, length - at);
-  } else {
-    const F32 factor = splat(static_cast<float>(1 / total));
-    for (std::int64_t at = 0; at < length; at += kLanes)
-      store_up_to(y + at, load_up_to(y + at, length - at) * factor, length - at);
+    Bundle term;
+    TORSHQ_EACH_WAY term.ways[way] =
+        splat(static_cast<float>(logarithmic ? totals.divisor(way) : 1 / totals.divisor(way)));
+    if (logarithmic) {
+      const Bundle offset = log(term);
+      for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, x.load_at(at, 0) - peak - offset);
+    } else {
+      const BundledRows weights(results, row);
+      for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, weights.load_at(at, 0) * term);
+    }
   }
 }
 
 // The lanes of one sum, which fill this many vectors.
 constexpr int kSumVectors = kSumLanes / kLanes;
 
-TORSHQ_INLINE double sum_by_halves(F32 (&sums)[kSumVectors]) {
+TORSHQ_INLINE void add_by_halves(Bundle (&sums)[kSumVectors], double (&totals)[kWays]) {
   TORSHQ_UNROLL
   for (int half = kSumVectors / 2; half > 0; half /= 2) {
     for (int part = 0; part < half; ++part) sums[part] = sums[part] + sums[part + half];
   }
-  return static_cast<double>(sum_lanes(sums[0]));
+  TORSHQ_EACH_WAY totals[way] += double{sum_lanes(sums[0].ways[way])};
 }
 
-// The means of x - centre and of its square. The square's is left out of a first pass.
+// The sums of x - centre and of its square. The square's is left out of a first pass.
 template <bool kSquares>
-TORSHQ_INLINE RowMoments row_moments(const float* x, std::int64_t length, float centre) {
-  RowMoments moments;
-  for (std::int64_t first = 0; first < length; first += Normalize::kStretch) {
-    F32 sums[kSumVectors], squares[kSumVectors];
+TORSHQ_INLINE void sum_deviations(const BundledRows& x, const Bundle& centre, double (&totals)[kWays],
+                                  double (&square_totals)[kWays]) {
+  for (std::int64_t first = 0; first < x.length; first += Normalize::kStretch) {
+    Bundle sums[kSumVectors], squares[kSumVectors];
     TORSHQ_UNROLL
-    for (int part = 0; part < kSumVectors; ++part) sums[part] = squares[part] = zeros();
-    for (std::int64_t at = first; at < std::min(length, first + Normalize::kStretch); at += kSumLanes) {
+    for (int part = 0; part < kSumVectors; ++part) sums[part] = squares[part] = bundled::zeros();
+    for (std::int64_t at = first; at < std::min(x.length, first + Normalize::kStretch); at += kSumLanes) {
       TORSHQ_UNROLL
       for (int part = 0; part < kSumVectors; ++part) {
-        const std::int64_t left = length - at - part * kLanes;
+        const std::int64_t left = x.length - at - part * kLanes;
         if (left <= 0) break;
-        const F32 deviation = padded(load_up_to(x + at + part * kLanes, left) - splat(centre), left, zeros());
+        Bundle deviation = x.load_at(at + part * kLanes, 0) - centre;
+        if (left < kLanes) TORSHQ_EACH_WAY deviation.ways[way] = padded(deviation.ways[way], left, zeros());
         sums[part] = sums[part] + deviation;
         if (kSquares) squares[part] = mul_add(deviation, deviation, squares[part]);
       }
     }
-    moments.mean += sum_by_halves(sums);
-    if (kSquares) moments.square += sum_by_halves(squares);
+    add_by_halves(sums, totals);
+    if (kSquares) add_by_halves(squares, square_totals);
   }
-  return {moments.mean / static_cast<double>(length), moments.square / static_cast<double>(length)};
 }
 
 // The second pass finds what rounding left of the mean, so a mean far from zero costs no accuracy.
-void normalize_row(const Normalize& normalize, const KernelCall& call, std::int64_t row, std::int64_t length) {
-  const float* x = call.inputs[Normalize::kX].as<float>() + row * length;
-  const float* weight = call.inputs[Normalize::kWeight].as<float>();
-  const float* bias = call.inputs[Normalize::kBias].as<float>();
-  float* y = call.outputs[Normalize::kY].as<float>() + row * length;
-
-  const float centre = normalize.centered ? static_cast<float>(row_moments<false>(x, length, 0).mean) : 0;
-  const RowMoments about = row_moments<true>(x, length, centre);
-  const auto residue = static_cast<float>(normalize.centered ? about.mean : 0);
-  const double variance = about.square - static_cast<double>(residue) * static_cast<double>(residue);
-  const auto inverse =
-      static_cast<float>(1 / std::sqrt((variance < 0 ? 0 : variance) + static_cast<double>(normalize.epsilon)));
-  if (call.outputs[Normalize::kMean].present()) call.outputs[Normalize::kMean].as<float>()[row] = centre + residue;
-  if (call.outputs[Normalize::kInverseDeviation].present())
-    call.outputs[Normalize::kInverseDeviation].as<float>()[row] = inverse;
-
-  for (std::int64_t at = 0; at < length; at += kLanes) {
-    F32 value = (load_up_to(x + at, length - at) - splat(centre) - splat(residue)) * splat(inverse);
-    if (weight != nullptr) value = value * load_up_to(weight + at, length - at);
-    if (bias != nullptr) value = value + load_up_to(bias + at, length - at);
-    store_up_to(y + at, value, length - at);
+void normalize_rows(const Normalize& normalize, const KernelCall& call, const FloatRows& rows, std::int64_t first_row) {
+  const float* const weight = call.inputs[Normalize::kWeight].as<float>();
+  const float* const bias = call.inputs[Normalize::kBias].as<float>();
+  float* const y = call.outputs[Normalize::kY].as<float>() + first_row * rows.length;
+  float* const means = call.outputs[Normalize::kMean].as<float>();
+  float* const inverses = call.outputs[Normalize::kInverseDeviation].as<float>();
+  const auto count = static_cast<double>(rows.length);
+  for (std::int64_t row = 0; row < rows.count; row += kWays) {
+    const BundledRows x(rows, row);
+    Bundle centre = bundled::zeros(), residue, inverse;
+    double rough[kWays] = {}, sums[kWays] = {}, squares[kWays] = {};
+    if (normalize.centered) {
+      sum_deviations<false>(x, centre, rough, squares);
+      TORSHQ_EACH_WAY centre.ways[way] = splat(static_cast<float>(rough[way] / count));
+    }
+    sum_deviations<true>(x, centre, sums, squares);
+    TORSHQ_EACH_WAY {
+      const auto rest = static_cast<float>(normalize.centered ? sums[way] / count : 0);
+      const double variance = squares[way] / count - double{rest} * double{rest};
+      const auto factor = static_cast<float>(1 / std::sqrt((variance < 0 ? 0 : variance) + double{normalize.epsilon}));
+      residue.ways[way] = splat(rest);
+      inverse.ways[way] = splat(factor);
+      if (means != nullptr) means[first_row + x.numbers[way]] = first_lane(centre.ways[way]) + rest;
+      if (inverses != nullptr) inverses[first_row + x.numbers[way]] = factor;
+    }
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      Bundle value = (x.load_at(at, 0) - centre - residue) * inverse;
+      if (weight != nullptr) value = value * bundled::repeated(load_up_to(weight + at, x.length - at));
+      if (bias != nullptr) value = value + bundled::repeated(load_up_to(bias + at, x.length - at));
+      x.store_at(y, at, value);
+    }
   }
 }
 
@@ -25292,36 +26788,38 @@ TORSHQ_END_TARGET
 namespace torshq::detail {
 namespace {
 
-void share_last_axis_rows(const KernelCall& call, FunctionRef<void(std::int64_t row, std::int64_t length)> run_row) {
+void share_last_axis_rows(const KernelCall& call, FunctionRef<void(const FloatRows& rows, std::int64_t first)> run) {
+  constexpr std::int64_t kTogether = 4;  // as in a bundle
   const Shape& shape = call.inputs[0].layout->shape;
   const std::int64_t length = shape.empty() ? 1 : shape[-1];
   std::int64_t rows = 1;
   for (int axis = 0; axis + 1 < shape.rank(); ++axis) rows *= shape[axis];
-  share_items(call.team, rows, 8 * length + 400, [&](std::int64_t first, std::int64_t last, Scratch& /*unused*/) {
-    for (std::int64_t row = first; row < last; ++row) run_row(row, length);
-  });
+  share_items(call.team, divide_up(rows, kTogether), kTogether * (4 * length + 200),
+              [&](std::int64_t first, std::int64_t last, Scratch& /*unused*/) {
+                const std::int64_t row = first * kTogether, count = std::min(rows, last * kTogether) - row;
+                run({call.inputs[0].as<float>() + row * length, length, count, length}, row);
+              });
 }
 
 }  // namespace
 
 void run_softmax(const Softmax& softmax, const KernelCall& call) {
-  const auto run_row = TORSHQ_DISPATCH(softmax_row);
-  share_last_axis_rows(call, [&](std::int64_t row, std::int64_t length) {
-    run_row(call.inputs[0].as<float>() + row * length, call.outputs[0].as<float>() + row * length, length,
-            softmax.logarithmic);
+  share_last_axis_rows(call, [&](const FloatRows& rows, std::int64_t first) {
+    TORSHQ_DISPATCH(softmax_rows)(rows, call.outputs[0].as<float>() + first * rows.length, softmax.logarithmic);
   });
 }
 
 void run_normalize(const Normalize& normalize, const KernelCall& call) {
-  const auto run_row = TORSHQ_DISPATCH(normalize_row);
-  share_last_axis_rows(call, [&](std::int64_t row, std::int64_t length) { run_row(normalize, call, row, length); });
+  share_last_axis_rows(call, [&](const FloatRows& rows, std::int64_t first) {
+    TORSHQ_DISPATCH(normalize_rows)(normalize, call, rows, first);
+  });
 }
 
 }  // namespace torshq::detail
 #endif  // cpu/rows.cpp
 
 // ---- cpu/walk.cpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(37)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(36)
 
 namespace torshq::detail {
 namespace {
@@ -25838,6 +27336,15 @@ struct DraftStep : Step {
   const Shape& result_shape() const;
 };
 
+// A Map that is f32 loads and at most one other instruction. A copy is a `load`.
+struct LoneInstruction {
+  Instruction instruction;
+  SlotUse operands[3];
+};
+std::optional<LoneInstruction> lone_instruction(const Step& step);
+// One that gives u8 codes, on one grid.
+std::optional<LoneInstruction> lone_quantize(const Step& step);
+
 // Steps are in an order in which they can run. Fusion leaves gaps, so that a step's index is also its time.
 struct Draft {
   std::vector<DraftStep> steps;
@@ -25852,6 +27359,9 @@ struct Draft {
   // These two keep the slots' producers and readers right.
   void put(std::int32_t index, DraftStep added);
   DraftStep take(std::int32_t index);
+  // Adds each step before the one whose index is its key, and closes the gaps.
+  void insert(std::multimap<std::int32_t, DraftStep> added);
+  std::int32_t add_temporary(std::size_t bytes);
 
   // Whether it reads the whole slot in the order of memory, as its producer wrote it.
   bool reads_flat(const SlotUse& use) const;
@@ -25862,6 +27372,7 @@ struct Draft {
 };
 
 // None of the passes changes a result's bits.
+void quantize_before_moving(Draft& draft);  // it adds steps, and temporary slots
 void fuse_epilogues(Draft& draft, const Backend& backend);
 // Stores in 16 bits what its readers would round to them. It adds steps, and temporary slots.
 void narrow_operands(Draft& draft, const Backend& backend);
@@ -25937,6 +27448,7 @@ class MemoryBlock {
 namespace torshq::detail {
 
 struct QueuedTask;
+class WeightForms;
 
 struct PoolState {
   DeviceState& device;
@@ -25980,6 +27492,7 @@ struct Buffer : Pinned {
   std::shared_ptr<QueuedTask> producer;
   const Buffer* replaces = nullptr;  // a hint, never followed: this may be written over that buffer
   std::optional<IntegerBounds> bounds;
+  std::weak_ptr<WeightForms> forms;
   std::uint64_t origin = 0;  // the id of the recorded result that it was made for, if any
 
   // `data` points into one of these.
@@ -26118,6 +27631,7 @@ struct GraphThread : Pinned {
       queue;  // in the order of issue; an entry expires when it has run or is dropped
   std::size_t prune_at = 0;
   std::uint64_t nodes_issued = 0, walks = 0;
+  std::uint64_t host_reads = 0;  // of values, which may have steered what was issued next
 
   std::int64_t launches[3] = {};  // by site
   LaunchStats stats;              // but for by_site
@@ -26192,7 +27706,7 @@ class Binding : Pinned {
 #endif  // plan/binding.hpp
 
 // ---- plan/binding.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(39)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(37)
 
 namespace torshq::detail {
 
@@ -26462,7 +27976,7 @@ class BlockCache : Pinned {
 #endif  // plan/block_cache.hpp
 
 // ---- plan/block_cache.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(40)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(39)
 
 namespace torshq::detail {
 namespace {
@@ -26652,9 +28166,13 @@ struct FrozenDraft {
 enum class PackedUse { widened_once, widened_each_call };  // for the layers that need their weights in float
 
 // Before fusion. `inputs` come from symbolic_value(). Each output is a dense value with a buffer of its own, computed
-// from them or not. Whatever does not depend on the inputs is computed here.
+// from them or not. Whatever does not depend on the inputs is computed here, unless a result is larger than
+// `most_folded_bytes`.
 FrozenDraft freeze_draft(const char* who, const std::vector<Value>& inputs, const std::vector<Value>& outputs,
-                         PackedUse packed);
+                         PackedUse packed, std::size_t most_folded_bytes = SIZE_MAX);
+
+// Of the first value in that buffer, or values.size().
+std::size_t position_of_buffer(const std::vector<Value>& values, const Buffer* buffer);
 
 }  // namespace torshq::detail
 #endif  // plan/frozen_draft.hpp
@@ -26972,7 +28490,11 @@ class StateKeeper {
 
 void optimize_with_state(FrozenDraft& frozen, const std::vector<CarriedState>& states) {
   const Backend& host = device_state(Device::cpu()).backend;
-  if (states.empty()) return optimize(frozen.draft, host);
+  const auto optimize_draft = [&] {
+    optimize(frozen.draft, host);
+    frozen.homes.resize(frozen.draft.slots.size());
+  };
+  if (states.empty()) return optimize_draft();
   StateKeeper keeper(frozen);
   keeper.narrow_to_taps();
   std::vector<const CarriedState*> whole;
@@ -26980,7 +28502,7 @@ void optimize_with_state(FrozenDraft& frozen, const std::vector<CarriedState>& s
     if (!keeper.keep_in_ring(state)) whole.push_back(&state);
   }
   keeper.skip_plain_copies();
-  optimize(frozen.draft, host);
+  optimize_draft();
   for (const CarriedState* state : whole) keeper.keep_whole(*state);
 
   const auto renumber = [&](std::size_t& position, std::size_t CarriedState::*port) {
@@ -27006,8 +28528,76 @@ void optimize_with_state(FrozenDraft& frozen, const std::vector<CarriedState>& s
 }  // namespace torshq::detail
 #endif  // plan/carried_state.cpp
 
+// ---- plan/placement.hpp ---------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_OPS | TORSHQ_TOOLS)
+// Where a plan's results lie in memory.
+
+namespace torshq::detail {
+
+struct Placement {
+  // A held result that is written over the input which it replaces.
+  struct Donation {
+    std::size_t result, donor, step;
+  };
+  struct Temporary {
+    std::size_t slot, offset;
+  };
+
+  std::vector<Donation> donations;
+  std::vector<Temporary> temporaries;  // in the arena, where those whose lives do not overlap share memory
+  std::size_t arena_bytes = 0;
+};
+
+// The draft has no gaps.
+Placement place_results(const Draft& draft);
+
+}  // namespace torshq::detail
+#endif  // plan/placement.hpp
+
+// ---- plan/plan_cache.hpp --------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_OPS | TORSHQ_TOOLS)
+// Finished plans, and the bounded cache through which all threads share them.
+
+namespace torshq::detail {
+
+struct CachedWork {
+  std::size_t bytes = 0;  // that it holds
+};
+
+struct Plan : CachedWork {
+  Placement placement;
+  std::unique_ptr<Executable> executable;
+  std::int64_t kernels = 0;
+};
+
+// Fuses, places and compiles.
+Plan make_plan(Backend& backend, Draft draft, bool profiled);
+
+inline constexpr std::size_t kMostCachedPlans = 256, kMostCachedPlanBytes = std::size_t{32} << 20U;
+
+// A key's first word is the address of its owner, which knows the work's type. Null when there is none.
+std::shared_ptr<const CachedWork> find_cached_work(const std::vector<std::int64_t>& key);
+// In place of any with that key. Drops the plans that were used longest ago, if there are then too many or they are too
+// large.
+void keep_work(std::vector<std::int64_t> key, std::shared_ptr<const CachedWork> work);
+void forget_cached_plans_of(std::int64_t owner);
+void forget_cached_plans();
+std::size_t cached_plan_count();
+std::size_t cached_plan_bytes();
+
+// While one lives, only the plans' size bounds the cache, and not their number. It is for work that goes round many
+// small plans, where dropping the one used longest ago would drop each just before its turn.
+class RoomyPlanCache : Pinned {
+ public:
+  [[nodiscard]] RoomyPlanCache();
+  ~RoomyPlanCache();
+};
+
+}  // namespace torshq::detail
+#endif  // plan/plan_cache.hpp
+
 // ---- plan/devices.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(41)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(40)
 
 namespace torshq {
 namespace detail {
@@ -27090,7 +28680,10 @@ Device Device::cuda_if_available(int index) {
 
 MemoryStats memory_stats(Device device) { return detail::device_state(device).cache.stats(); }
 void reset_peak_memory(Device device) { detail::device_state(device).cache.reset_peak(); }
-void release_cached_memory(Device device) { detail::device_state(device).cache.release_idle(); }
+void release_cached_memory(Device device) {
+  if (device.is_cpu()) detail::forget_cached_plans();
+  detail::device_state(device).cache.release_idle();
+}
 void synchronize(Device device) { detail::device_state(device).backend.synchronize(); }
 
 }  // namespace torshq
@@ -27138,6 +28731,31 @@ void close_gaps(Draft& draft) {
 
 }  // namespace
 
+std::optional<LoneInstruction> lone_instruction(const Step& step) {
+  const auto* map = std::get_if<Map>(&step.kernel);
+  if (map == nullptr || map->program.stores.size() != 1) return std::nullopt;
+  const auto& code = map->program.code;
+  const Store& store = map->program.stores[0];
+  const auto is_f32_load = [](const Instruction& at) { return at.opcode == Opcode::load && at.type == DType::f32; };
+  if (store.fold != Fold::none || store.source + 1U != code.size()) return std::nullopt;
+  if (!std::all_of(code.begin(), code.end() - 1, is_f32_load)) return std::nullopt;
+  LoneInstruction lone{code.back(), {}};
+  if (is_f32_load(code.back())) lone.operands[0] = step.inputs[code.back().slot];
+  for (int place = 0; place < operand_count(code.back().opcode); ++place) {
+    lone.operands[place] = step.inputs[code[code.back().operands[place]].slot];
+  }
+  return lone;
+}
+
+std::optional<LoneInstruction> lone_quantize(const Step& step) {
+  const std::optional<LoneInstruction> lone = lone_instruction(step);
+  if (!lone || lone->instruction.opcode != Opcode::quantize || lone->instruction.type != DType::u8) return std::nullopt;
+  const auto is_one_number = [&](const SlotUse& use) {
+    return use.slot != lone->operands[0].slot && (use.layout.rank() == 0 || use.layout.strides == Shape{0});
+  };
+  return is_one_number(lone->operands[1]) && is_one_number(lone->operands[2]) ? lone : std::nullopt;
+}
+
 void DraftStep::add_op(const char* op) {
   if (std::none_of(ops.begin(), ops.end(), [&](const char* known) { return std::strcmp(known, op) == 0; })) {
     ops.push_back(op);
@@ -27181,6 +28799,25 @@ DraftStep Draft::take(std::int32_t index) {
   return taken;
 }
 
+void Draft::insert(std::multimap<std::int32_t, DraftStep> added) {
+  std::vector<DraftStep> old = std::exchange(steps, {});
+  for (DraftSlot& each : slots) each.readers.clear();
+  const auto append = [&](DraftStep& next) {
+    steps.emplace_back();
+    put(step_count() - 1, std::move(next));
+  };
+  auto next = added.begin();
+  for (std::size_t index = 0; index < old.size(); ++index) {
+    for (; next != added.end() && static_cast<std::size_t>(next->first) == index; ++next) append(next->second);
+    if (!old[index].removed) append(old[index]);
+  }
+}
+
+std::int32_t Draft::add_temporary(std::size_t bytes) {
+  slots.push_back({SlotRole::temporary, bytes, SlotUse::kAbsent, kNoStep, {}});
+  return static_cast<std::int32_t>(slots.size() - 1);
+}
+
 bool Draft::reads_flat(const SlotUse& use) const {
   return use.layout.offset == 0 && use.layout.is_dense() &&
          static_cast<std::size_t>(use.layout.numel()) * dtype_size(use.dtype) == slot(use).bytes;
@@ -27202,6 +28839,7 @@ bool Draft::can_sink(std::int32_t index, std::int32_t time) const {
 
 void optimize(Draft& draft, const Backend& backend) {
   remove_unread_results(draft);
+  quantize_before_moving(draft);
   fuse_epilogues(draft, backend);
   narrow_operands(draft, backend);
   fuse_maps(draft);
@@ -27212,19 +28850,97 @@ void optimize(Draft& draft, const Backend& backend) {
 }  // namespace torshq::detail
 #endif  // plan/draft.cpp
 
-// ---- plan/frozen_draft.cpp ------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(1)
+// ---- plan/early_codes.cpp -------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(40)
+// Quantizes before a concatenation or a gather instead of after it, so that those move bytes. The quantizing steps then
+// stand next to the layers before, whose epilogues take them in.
 
 namespace torshq::detail {
 namespace {
 
-std::size_t position_of_buffer(const std::vector<Value>& values, const Buffer* buffer) {
-  const auto holds = [&](const Value& value) { return value.buffer.get() == buffer; };
-  return static_cast<std::size_t>(std::find_if(values.begin(), values.end(), holds) - values.begin());
+class EarlyCoder {
+ public:
+  explicit EarlyCoder(Draft& draft) : draft_(draft) {}
+
+  // One move for each quantizing step. False if there was none to make.
+  bool run() {
+    for (std::int32_t index = 0; index < draft_.step_count(); ++index) {
+      if (!draft_.step(index).removed) move_up(index);
+    }
+    if (added_.empty()) return false;
+    draft_.insert(std::move(added_));
+    return true;
+  }
+
+ private:
+  // The positions of the inputs whose elements it only moves.
+  static std::vector<std::size_t> moved_inputs(const Step& step) {
+    if (std::holds_alternative<Gather>(step.kernel)) {
+      const bool grows = step.inputs[Gather::kSource].layout.numel() <= step.outputs[0].layout.numel();
+      return grows ? std::vector<std::size_t>{Gather::kSource} : std::vector<std::size_t>{};
+    }
+    std::vector<std::size_t> pieces;
+    if (!std::holds_alternative<Paste>(step.kernel) || step.inputs[Paste::kBase].present()) return pieces;
+    for (std::size_t place = Paste::kPieces; place < step.inputs.size(); ++place) pieces.push_back(place);
+    return pieces;
+  }
+
+  void move_up(std::int32_t index) {
+    const std::optional<LoneInstruction> quantize = lone_quantize(draft_.step(index));
+    if (!quantize) return;
+    const auto& [values, scale, zero] = quantize->operands;
+    const std::int32_t place = draft_.slot(values).producer;
+    if (!draft_.has_sole_reader(values) || !draft_.reads_flat(values) || place == kNoStep) return;
+    const std::vector<std::size_t> moved = moved_inputs(draft_.step(place));
+    if (moved.empty() || std::max(draft_.slot(scale).producer, draft_.slot(zero).producer) >= place) return;
+
+    const DraftStep late = draft_.take(index);
+    DraftStep mover = draft_.take(place);
+    for (const std::size_t position : moved) {
+      SlotUse& piece = mover.inputs[position];
+      const std::int64_t count = piece.layout.numel();
+      const Layout everywhere = {{count}, {0}, 0};
+      DraftStep early;
+      Instruction instruction = quantize->instruction;
+      std::iota(instruction.operands, instruction.operands + 3, Register{0});
+      const auto load = [](std::uint32_t slot) { return Instruction{Opcode::load, {}, DType::f32, slot}; };
+      early.kernel = Map{count, 1, 1, {{load(0), load(1), load(2), instruction}, {{3}}}};
+      early.inputs = {{piece.slot, DType::f32, piece.layout.coalesced()}, scale, zero};
+      for (SlotUse* number : {&early.inputs[1], &early.inputs[2]})
+        number->layout = {everywhere.shape, everywhere.strides, number->layout.offset};
+      piece = {draft_.add_temporary(static_cast<std::size_t>(count)), DType::u8, Layout::dense(piece.layout.shape)};
+      early.outputs = {piece};
+      early.ops = late.ops;
+      added_.emplace(place, std::move(early));
+    }
+    mover.outputs[0].slot = late.outputs[0].slot;
+    mover.outputs[0].dtype = DType::u8;
+    draft_.put(place, std::move(mover));
+  }
+
+  Draft& draft_;
+  std::multimap<std::int32_t, DraftStep> added_;
+};
+
+}  // namespace
+
+void quantize_before_moving(Draft& draft) {
+  while (EarlyCoder(draft).run()) {
+  }
 }
 
+}  // namespace torshq::detail
+#endif  // plan/early_codes.cpp
+
+// ---- plan/frozen_draft.cpp ------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(2)
+
+namespace torshq::detail {
+namespace {
+
 // Computes all that does not depend on the inputs, and returns the rest.
-QueuedTasks fold_constant_nodes(const char* who, const std::vector<Value>& outputs, PackedUse packed) {
+QueuedTasks fold_constant_nodes(const char* who, const std::vector<Value>& outputs, PackedUse packed,
+                                std::size_t most_bytes) {
   std::vector<Buffer*> results;
   std::vector<Buffer*> constants;
   for (const Value& output : outputs) {
@@ -27239,7 +28955,10 @@ QueuedTasks fold_constant_nodes(const char* who, const std::vector<Value>& outpu
     const auto& inputs = node->task.inputs;
     const bool widens =
         packed == PackedUse::widened_each_call && std::holds_alternative<UnpackWeights>(node->task.kernel);
-    if (!widens && std::none_of(inputs.begin(), inputs.end(), waits)) continue;
+    const bool is_large = std::any_of(node->task.outputs.begin(), node->task.outputs.end(), [&](const Value& out) {
+      return static_cast<std::size_t>(out.numel()) * dtype_size(out.dtype) > most_bytes;
+    });
+    if (!widens && !is_large && std::none_of(inputs.begin(), inputs.end(), waits)) continue;
     kept.insert(node.get());
     for (const Value& input : inputs) {
       if (input.present() && !waits(input)) constants.push_back(input.buffer.get());
@@ -27250,6 +28969,11 @@ QueuedTasks fold_constant_nodes(const char* who, const std::vector<Value>& outpu
 }
 
 }  // namespace
+
+std::size_t position_of_buffer(const std::vector<Value>& values, const Buffer* buffer) {
+  const auto holds = [&](const Value& value) { return value.buffer.get() == buffer; };
+  return static_cast<std::size_t>(std::find_if(values.begin(), values.end(), holds) - values.begin());
+}
 
 Value symbolic_value(const Shape& shape, DType dtype) {
   Value value = wrapped(nullptr, shape, dtype, nullptr);
@@ -27268,10 +28992,10 @@ const std::byte* FrozenDraft::known(const SlotUse& use) const {
 }
 
 FrozenDraft freeze_draft(const char* who, const std::vector<Value>& inputs, const std::vector<Value>& outputs,
-                         PackedUse packed) {
+                         PackedUse packed, std::size_t most_folded_bytes) {
   using Kind = SlotHome::Kind;
   FrozenDraft frozen;
-  const QueuedTasks nodes = fold_constant_nodes(who, outputs, packed);
+  const QueuedTasks nodes = fold_constant_nodes(who, outputs, packed, most_folded_bytes);
   for (std::size_t position = 0; position < outputs.size(); ++position) {
     const std::shared_ptr<Buffer>& buffer = outputs[position].buffer;
     if (!buffer->device.is_host()) fail(who, ": output ", position, " is on ", buffer->device.device, ", not the CPU");
@@ -27329,34 +29053,8 @@ class FrozenPlan : Pinned {
 }  // namespace torshq::detail
 #endif  // plan/frozen_plan.hpp
 
-// ---- plan/placement.hpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_OPS | TORSHQ_TOOLS)
-// Where a plan's results lie in memory.
-
-namespace torshq::detail {
-
-struct Placement {
-  // A held result that is written over the input which it replaces.
-  struct Donation {
-    std::size_t result, donor, step;
-  };
-  struct Temporary {
-    std::size_t slot, offset;
-  };
-
-  std::vector<Donation> donations;
-  std::vector<Temporary> temporaries;  // in the arena, where those whose lives do not overlap share memory
-  std::size_t arena_bytes = 0;
-};
-
-// The draft has no gaps.
-Placement place_results(const Draft& draft);
-
-}  // namespace torshq::detail
-#endif  // plan/placement.hpp
-
 // ---- plan/frozen_plan.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(42)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(41)
 
 namespace torshq::detail {
 
@@ -27474,28 +29172,6 @@ CodedResult* coded_result_of(Step& step) {
   return rounded != nullptr && !rounded->gradient ? &rounded->coded : nullptr;
 }
 
-// A Map that is f32 loads and at most one other instruction. A copy is a `load`.
-struct LoneInstruction {
-  Instruction instruction;
-  SlotUse operands[3];
-};
-
-std::optional<LoneInstruction> lone_instruction(const Step& step) {
-  const auto* map = std::get_if<Map>(&step.kernel);
-  if (map == nullptr || map->program.stores.size() != 1) return std::nullopt;
-  const auto& code = map->program.code;
-  const Store& store = map->program.stores[0];
-  const auto is_f32_load = [](const Instruction& at) { return at.opcode == Opcode::load && at.type == DType::f32; };
-  if (store.fold != Fold::none || store.source + 1U != code.size()) return std::nullopt;
-  if (!std::all_of(code.begin(), code.end() - 1, is_f32_load)) return std::nullopt;
-  LoneInstruction lone{code.back(), {}};
-  if (is_f32_load(code.back())) lone.operands[0] = step.inputs[code.back().slot];
-  for (int place = 0; place < operand_count(code.back().opcode); ++place) {
-    lone.operands[place] = step.inputs[code[code.back().operands[place]].slot];
-  }
-  return lone;
-}
-
 SlotUse as_dense_use(SlotUse use, const Shape& shape) {
   const std::int64_t offset = use.layout.offset;
   use.layout = Layout::dense(shape);
@@ -27508,7 +29184,6 @@ bool is_one_per_channel(const SlotUse& use, std::int64_t channels) {
   if (use.layout.is_dense()) return use.layout.numel() == channels;
   return use.layout.rank() == 2 && use.layout.shape[1] == channels && use.layout.strides == Shape{0, 1};
 }
-bool is_one_element(const SlotUse& use) { return use.layout.rank() == 0 || use.layout.strides == Shape{0}; }
 
 class EpilogueFuser {
  public:
@@ -27563,6 +29238,7 @@ class EpilogueFuser {
       case Opcode::gelu: return activate(Epilogue::Activation::gelu);
       case Opcode::gelu_tanh: return activate(Epilogue::Activation::gelu_tanh);
       case Opcode::silu: return activate(Epilogue::Activation::silu);
+      case Opcode::hardswish: return activate(Epilogue::Activation::hardswish);
       default: return false;
     }
   }
@@ -27597,11 +29273,8 @@ class EpilogueFuser {
   }
 
   static std::optional<LoneInstruction> quantize_of(const Step& step, std::int32_t source) {
-    std::optional<LoneInstruction> lone = lone_instruction(step);
-    if (!lone || lone->instruction.opcode != Opcode::quantize || lone->instruction.type != DType::u8) return {};
-    const auto& [values, scale, zero] = lone->operands;
-    if (values.slot != source || scale.slot == source || zero.slot == source) return std::nullopt;
-    return is_one_element(scale) && is_one_element(zero) ? lone : std::nullopt;
+    std::optional<LoneInstruction> lone = lone_quantize(step);
+    return lone && lone->operands[0].slot == source ? lone : std::nullopt;
   }
 
   // Follows the values through max-pools and copies to a quantize, so that those steps move bytes instead.
@@ -27935,7 +29608,9 @@ namespace torshq::detail {
 std::string describe_kernel(const Kernel& kernel, const Shape& result);
 // Calls `execute`, and adds its time to the Profiler, which exists.
 void profile_kernel(Backend& backend, const std::string& ops, const std::string& kernel, FunctionRef<void()> execute);
-// Runs the draft's steps one by one through profile_kernel().
+// As execute_step(), through profile_kernel().
+void profile_step(Backend& backend, const DraftStep& step, const Launch& launch);
+// Runs the draft's steps one by one through profile_step().
 std::unique_ptr<Executable> profiled_executable(Backend& backend, Draft draft);
 
 }  // namespace torshq::detail
@@ -28041,52 +29716,17 @@ void launch_on_one_device(QueuedTasks nodes, LaunchSite site);
 }  // namespace torshq::detail
 #endif  // plan/launch.hpp
 
-// ---- plan/plan_cache.hpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_OPS | TORSHQ_TOOLS)
-// Finished plans, and the bounded cache through which all threads share them.
-
-namespace torshq::detail {
-
-struct Plan {
-  Placement placement;
-  std::unique_ptr<Executable> executable;
-  std::int64_t kernels = 0;
-};
-
-// Fuses, places and compiles.
-Plan make_plan(Backend& backend, Draft draft, bool profiled);
-
-inline constexpr std::size_t kMostCachedPlans = 256;
-
-// Null when there is none.
-std::shared_ptr<const Plan> find_plan(const std::vector<std::int64_t>& key);
-// Drops the plans that were used longest ago, if there are then too many or they are too large.
-void keep_plan(std::vector<std::int64_t> key, std::shared_ptr<const Plan> plan);
-void forget_cached_plans();
-std::size_t cached_plan_count();
-
-// While one lives, only the plans' size bounds the cache, and not their number. It is for work that goes round many
-// small plans, where dropping the one used longest ago would drop each just before its turn.
-class RoomyPlanCache : Pinned {
- public:
-  [[nodiscard]] RoomyPlanCache();
-  ~RoomyPlanCache();
-};
-
-}  // namespace torshq::detail
-#endif  // plan/plan_cache.hpp
-
 // ---- plan/launch.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(43)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(42)
 
 namespace torshq::detail {
 namespace {
 
 std::shared_ptr<const Plan> plan_for(Binding& binding, Backend& backend, GraphThread& thread) {
-  std::shared_ptr<const Plan> plan = find_plan(binding.key);
+  auto plan = std::static_pointer_cast<const Plan>(find_cached_work(binding.key));
   if (plan != nullptr) return plan;
   plan = std::make_shared<const Plan>(make_plan(backend, binding.draft(), thread.profile != nullptr));
-  keep_plan(std::move(binding.key), plan);
+  keep_work(std::move(binding.key), plan);
   ++thread.stats.plans_built;
   return plan;
 }
@@ -28249,7 +29889,7 @@ void GraphMutex::refuse_orphan() {
 #endif  // plan/lock.cpp
 
 // ---- plan/modes.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(44)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(43)
 
 namespace torshq {
 
@@ -28337,7 +29977,7 @@ class OperandNarrower {
       const bool has_one_type = by_slot.count({key.first, key.second == DType::f16 ? DType::bf16 : DType::f16}) == 0;
       if (!has_one_type || !narrow_in_place(source, key.second, uses)) add_copy(source, key.second, uses);
     }
-    if (!by_slot.empty()) insert_copies();
+    if (!by_slot.empty()) draft_.insert(std::move(copies_));
   }
 
  private:
@@ -28367,10 +30007,8 @@ class OperandNarrower {
   void add_copy(const SlotUse& source, DType type, const RoundingUses& uses) {
     const std::int64_t count = uses.end - uses.first;
     if (count > 2 * uses.elements) return;  // a small part of something large, which the kernel rounds for itself
-    const auto copy = static_cast<std::int32_t>(draft_.slots.size());
+    const std::int32_t copy = draft_.add_temporary(static_cast<std::size_t>(count) * dtype_size(type));
     const std::int32_t producer = draft_.slot(source).producer;
-    draft_.slots.push_back(
-        {SlotRole::temporary, static_cast<std::size_t>(count) * dtype_size(type), SlotUse::kAbsent, kNoStep, {}});
     DraftStep step;
     step.kernel = Map{count, 1, 1, {{{Opcode::load}, {Opcode::cast, {0}, type}}, {{1}}}};
     step.inputs = {{source.slot, DType::f32, {{count}, {1}, uses.first}}};
@@ -28380,20 +30018,6 @@ class OperandNarrower {
     for (const auto& place : uses.places) {
       SlotUse& use = use_at(place);
       use = {copy, type, {use.layout.shape, use.layout.strides, use.layout.offset - uses.first}};
-    }
-  }
-
-  void insert_copies() {
-    std::vector<DraftStep> old = std::exchange(draft_.steps, {});
-    for (DraftSlot& slot : draft_.slots) slot.readers.clear();
-    const auto append = [&](DraftStep& step) {
-      draft_.steps.emplace_back();
-      draft_.put(draft_.step_count() - 1, std::move(step));
-    };
-    auto copy = copies_.begin();
-    for (std::size_t index = 0; index < old.size(); ++index) {
-      for (; copy != copies_.end() && static_cast<std::size_t>(copy->first) == index; ++copy) append(copy->second);
-      if (!old[index].removed) append(old[index]);
     }
   }
 
@@ -28564,30 +30188,52 @@ namespace torshq::detail {
 namespace {
 
 struct PlanCache {
-  static constexpr std::size_t kMostKeyWords = std::size_t{4} << 20U;  // a plan's size goes with its key's
-
   struct Entry {
+    std::size_t bytes() const { return work->bytes + key.size() * sizeof key[0]; }
+
     std::uint64_t hash;
     std::vector<std::int64_t> key;
-    std::shared_ptr<const Plan> plan;
+    std::shared_ptr<const CachedWork> work;
   };
+  // Freeing an entry takes other locks, so those that are dropped wait in a list of the caller's.
+  using Entries = std::list<Entry>;
 
-  void trim() {
-    while ((entries.size() > kMostCachedPlans && roomy_scopes == 0) ||
-           (key_words > kMostKeyWords && entries.size() > 1)) {
-      auto place = by_hash.equal_range(entries.front().hash).first;
-      while (place->second != entries.begin()) ++place;
-      by_hash.erase(place);
-      key_words -= entries.front().key.size();
-      entries.pop_front();
+  Entries::iterator find(std::uint64_t hash, const std::vector<std::int64_t>& key) {
+    for (auto [place, end] = by_hash.equal_range(hash); place != end; ++place) {
+      if (place->second->key == key) return place->second;
     }
+    return entries.end();
+  }
+
+  void drop(Entries::iterator entry, Entries& dropped) {
+    auto place = by_hash.equal_range(entry->hash).first;
+    while (place->second != entry) ++place;
+    by_hash.erase(place);
+    bytes -= entry->bytes();
+    dropped.splice(dropped.end(), entries, entry);
+  }
+
+  void trim(Entries& dropped) {
+    while ((entries.size() > kMostCachedPlans && roomy_scopes == 0) ||
+           (bytes > kMostCachedPlanBytes && entries.size() > 1))
+      drop(entries.begin(), dropped);
   }
 
   GraphMutex mutex;
-  std::list<Entry> entries;  // the last used comes last
-  std::unordered_multimap<std::uint64_t, std::list<Entry>::iterator> by_hash;
-  std::size_t key_words = 0, roomy_scopes = 0;
+  Entries entries;  // the last used comes last
+  std::unordered_multimap<std::uint64_t, Entries::iterator> by_hash;
+  std::size_t bytes = 0, roomy_scopes = 0;
 };
+
+void forget_cached_plans_if(FunctionRef<bool(std::int64_t owner)> test) {
+  auto& cache = process_instance<PlanCache>();
+  PlanCache::Entries dropped;
+  const GraphLock lock(cache.mutex);
+  for (auto next = cache.entries.begin(); next != cache.entries.end();) {
+    const auto entry = next++;
+    if (test(entry->key[0])) cache.drop(entry, dropped);
+  }
+}
 
 // Fletcher's sums, which need no multiplication for each word. Keys are compared in full anyway.
 std::uint64_t hash_plan_key(const std::vector<std::int64_t>& key) {
@@ -28604,7 +30250,9 @@ std::uint64_t hash_plan_key(const std::vector<std::int64_t>& key) {
 
 Plan make_plan(Backend& backend, Draft draft, bool profiled) {
   optimize(draft, backend);
-  Plan plan{place_results(draft), nullptr, draft.step_count()};
+  Plan plan{{}, place_results(draft), nullptr, draft.step_count()};
+  plan.bytes = sizeof plan + plan.placement.temporaries.capacity() * sizeof(Placement::Temporary);
+  for (const Step& step : draft.steps) plan.bytes += bytes_held_by(step);
   if (profiled) {
     plan.executable = profiled_executable(backend, std::move(draft));
   } else {
@@ -28616,28 +30264,28 @@ Plan make_plan(Backend& backend, Draft draft, bool profiled) {
   return plan;
 }
 
-std::shared_ptr<const Plan> find_plan(const std::vector<std::int64_t>& key) {
+std::shared_ptr<const CachedWork> find_cached_work(const std::vector<std::int64_t>& key) {
   const std::uint64_t hash = hash_plan_key(key);
   auto& cache = process_instance<PlanCache>();
   const GraphLock lock(cache.mutex);
-  for (auto [place, end] = cache.by_hash.equal_range(hash); place != end; ++place) {
-    if (place->second->key != key) continue;
-    cache.entries.splice(cache.entries.end(), cache.entries, place->second);
-    return place->second->plan;
-  }
-  return nullptr;
+  const auto entry = cache.find(hash, key);
+  if (entry == cache.entries.end()) return nullptr;
+  cache.entries.splice(cache.entries.end(), cache.entries, entry);
+  return entry->work;
 }
 
-void keep_plan(std::vector<std::int64_t> key, std::shared_ptr<const Plan> plan) {
+void keep_work(std::vector<std::int64_t> key, std::shared_ptr<const CachedWork> work) {
   auto& cache = process_instance<PlanCache>();
-  const GraphLock lock(cache.mutex);
+  key.shrink_to_fit();
   const std::uint64_t hash = hash_plan_key(key);
-  std::list<PlanCache::Entry> added;  // joins the others only once nothing can throw
-  added.push_back({hash, std::move(key), std::move(plan)});
+  PlanCache::Entries added, dropped;  // it joins the others only once nothing can throw
+  added.push_back({hash, std::move(key), std::move(work)});
+  const GraphLock lock(cache.mutex);
+  if (const auto known = cache.find(hash, added.front().key); known != cache.entries.end()) cache.drop(known, dropped);
   cache.by_hash.emplace(hash, added.begin());
-  cache.key_words += added.front().key.size();
+  cache.bytes += added.front().bytes();
   cache.entries.splice(cache.entries.end(), added);
-  cache.trim();
+  cache.trim(dropped);
 }
 
 RoomyPlanCache::RoomyPlanCache() {
@@ -28648,17 +30296,24 @@ RoomyPlanCache::RoomyPlanCache() {
 
 RoomyPlanCache::~RoomyPlanCache() {
   auto& cache = process_instance<PlanCache>();
+  PlanCache::Entries dropped;
   const GraphLock lock(cache.mutex);
   --cache.roomy_scopes;
-  cache.trim();
+  cache.trim(dropped);
+}
+
+void forget_cached_plans_of(std::int64_t owner) {
+  forget_cached_plans_if([owner](std::int64_t found) { return found == owner; });
 }
 
 void forget_cached_plans() {
+  forget_cached_plans_if([](std::int64_t /*owner*/) { return true; });
+}
+
+std::size_t cached_plan_bytes() {
   auto& cache = process_instance<PlanCache>();
   const GraphLock lock(cache.mutex);
-  cache.by_hash.clear();
-  cache.entries.clear();
-  cache.key_words = 0;
+  return cache.bytes;
 }
 
 std::size_t cached_plan_count() {
@@ -28713,8 +30368,7 @@ class ProfiledSteps final : public Executable {
   void run(Launch& launch) override {
     for (const DraftStep& step : draft_.steps) {
       ++launch.steps_started;
-      profile_kernel(backend_, step.describe_ops(), describe_kernel(step.kernel, step.result_shape()),
-                     [&] { execute_step(backend_, step, launch); });
+      profile_step(backend_, step, launch);
     }
   }
 
@@ -28743,6 +30397,11 @@ void profile_kernel(Backend& backend, const std::string& ops, const std::string&
   if (row == rows.end()) row = rows.insert(row, {ops, kernel});
   ++row->calls;
   row->milliseconds += time.count();
+}
+
+void profile_step(Backend& backend, const DraftStep& step, const Launch& launch) {
+  profile_kernel(backend, step.describe_ops(), describe_kernel(step.kernel, step.result_shape()),
+                 [&] { execute_step(backend, step, launch); });
 }
 
 std::unique_ptr<Executable> profiled_executable(Backend& backend, Draft draft) {
@@ -28891,6 +30550,167 @@ void drain_if_overlong(GraphThread& thread) {
 }  // namespace torshq::detail
 #endif  // plan/queue.cpp
 
+// ---- plan/weight_forms.hpp ------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_OPS)
+// The forms that CPU kernels keep of a weight. They last as long as a plan holds them.
+
+namespace torshq::detail {
+
+class WeightForms final : public KeptForms {
+ public:
+  // The same for all plans that read this buffer, so that a model holds one copy however many shapes it has seen.
+  static std::shared_ptr<WeightForms> of(Buffer& weight);
+  ~WeightForms();
+
+  // Finding a form that exists takes no lock and allocates nothing.
+  void* find(Span<std::int64_t> key, std::size_t bytes, FunctionRef<void(void*)> fill) override;
+
+ private:
+  struct Form;
+  std::atomic<Form*> newest_{nullptr};
+};
+
+}  // namespace torshq::detail
+#endif  // plan/weight_forms.hpp
+
+// ---- plan/replay.hpp ------------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_OPS)
+// A computation on the CPU that was issued once, and runs again on other inputs of the same layouts.
+
+namespace torshq::detail {
+
+class Replay : Pinned {
+ public:
+  // The inputs come from stand_in(), and the outputs are any views of what was computed from them.
+  Replay(const std::vector<Value>& inputs, std::vector<Value> outputs);
+
+  // A symbolic value that is laid out as `input` is.
+  static Value stand_in(const Value& input);
+  // Words that are equal for two inputs only if one stand-in serves both.
+  static void append_input_key(const Value& input, std::vector<std::int64_t>& key);
+
+  // The inputs are computed. Several threads may call it at once.
+  std::vector<Value> run(const std::vector<Value>& inputs) const;
+  // Of the plan and of the constants that it alone holds.
+  std::size_t bytes() const { return bytes_; }
+
+ private:
+  struct Output {
+    Value value;  // with a buffer only if no input changes it
+    SlotHome::Kind kind;
+    std::size_t position, bytes;  // of the input that it is a view of, or of the first output in the same buffer
+  };
+
+  FrozenDraft frozen_;
+  Placement placement_;
+  std::vector<Output> outputs_;
+  std::vector<std::shared_ptr<WeightForms>> held_forms_;
+  std::vector<KeptForms*> forms_;  // by slot
+  std::size_t bytes_ = 0;
+  std::int64_t ops_ = 0;
+};
+
+}  // namespace torshq::detail
+#endif  // plan/replay.hpp
+
+// ---- plan/replay.cpp ------------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(46)
+
+namespace torshq::detail {
+namespace {
+
+// Larger work on constants alone is done in each call, or every shape would hold a copy of its results.
+constexpr std::size_t kMostFoldedBytes = std::size_t{64} << 10U;
+
+// A dense input is addressed from its first element, so that any batch of a larger tensor has the same plan.
+std::int64_t skipped_elements(const Value& input) { return input.layout.is_dense() ? input.layout.offset : 0; }
+
+}  // namespace
+
+Value Replay::stand_in(const Value& input) {
+  if (input.layout.is_dense()) return symbolic_value(input.shape(), input.dtype);
+  const auto elements = static_cast<std::int64_t>(input.buffer->bytes / dtype_size(input.dtype));
+  return symbolic_value({elements}, input.dtype).viewed(input.layout);
+}
+
+void Replay::append_input_key(const Value& input, std::vector<std::int64_t>& key) {
+  key.push_back(static_cast<int>(input.dtype));
+  key.push_back(input.layout.is_dense() ? -1 : static_cast<std::int64_t>(input.buffer->bytes));
+  append_key(input.layout.is_dense() ? Layout::dense(input.shape()) : input.layout, key);
+}
+
+Replay::Replay(const std::vector<Value>& inputs, std::vector<Value> outputs)
+    : frozen_(freeze_draft("a loaded model", inputs, outputs, PackedUse::widened_once, kMostFoldedBytes)),
+      ops_(frozen_.draft.step_count()) {
+  optimize(frozen_.draft, device_state(Device::cpu()).backend);
+  placement_ = place_results(frozen_.draft);
+  frozen_.homes.resize(frozen_.draft.slots.size());
+  frozen_.draft.slots = {};
+  frozen_.draft.steps.shrink_to_fit();
+  for (const SlotHome& home : frozen_.homes) {
+    forms_.push_back(home.buffer != nullptr ? held_forms_.emplace_back(WeightForms::of(*home.buffer)).get() : nullptr);
+    bytes_ += sizeof home + (home.buffer != nullptr && home.buffer->bytes <= kMostFoldedBytes ? home.buffer->bytes : 0);
+  }
+  for (const DraftStep& step : frozen_.draft.steps) bytes_ += bytes_held_by(step);
+
+  for (const Value& output : outputs) {
+    const std::size_t input = position_of_buffer(inputs, output.buffer.get());
+    if (!output.buffer->symbolic) {
+      outputs_.push_back({output, SlotHome::Kind::weight, 0, 0});
+      continue;
+    }
+    outputs_.push_back({{nullptr, output.layout, output.dtype},
+                        input < inputs.size() ? SlotHome::Kind::input : SlotHome::Kind::output,
+                        input < inputs.size() ? input : position_of_buffer(outputs, output.buffer.get()),
+                        output.buffer->bytes});
+  }
+}
+
+std::vector<Value> Replay::run(const std::vector<Value>& inputs) const {
+  DeviceState& host = device_state(Device::cpu());
+  std::vector<Value> results;
+  for (const Output& output : outputs_) {
+    Value& result = results.emplace_back(output.value);
+    if (output.kind == SlotHome::Kind::input) {
+      result.buffer = inputs[output.position].buffer;
+      result.layout.offset += skipped_elements(inputs[output.position]);
+    } else if (output.kind == SlotHome::Kind::output && output.position + 1 < results.size()) {
+      result.buffer = results[output.position].buffer;
+    } else if (output.kind == SlotHome::Kind::output) {
+      result.buffer = std::make_shared<Buffer>(host, output.bytes);
+      result.buffer->allocate();
+      result.buffer->state = Buffer::State::computed;
+    }
+  }
+
+  MemoryBlock arena;
+  if (!placement_.temporaries.empty()) arena = MemoryBlock(host, placement_.arena_bytes, MemoryBlock::Use::arena);
+  std::vector<void*> addresses;
+  addresses.reserve(frozen_.homes.size());
+  for (const SlotHome& home : frozen_.homes) {
+    std::byte* data = home.buffer != nullptr ? home.buffer->data : nullptr;
+    if (home.kind == SlotHome::Kind::output) data = results[home.position].buffer->data;
+    if (home.kind == SlotHome::Kind::input) {
+      const Value& input = inputs[home.position];
+      data = input.buffer->data + static_cast<std::size_t>(skipped_elements(input)) * dtype_size(input.dtype);
+    }
+    addresses.push_back(data + home.shift);
+  }
+  for (const Placement::Temporary& temporary : placement_.temporaries)
+    addresses[temporary.slot] = arena.data() + temporary.offset;
+
+  GraphThread& thread = graph_thread();
+  const Team team;
+  const Launch launch{addresses, frozen_.constants, team, 0, forms_};
+  for (const DraftStep& step : frozen_.draft.steps)
+    thread.profile != nullptr ? profile_step(host.backend, step, launch) : execute_step(host.backend, step, launch);
+  thread.count_launch(LaunchSite::deferred_graph, ops_, frozen_.draft.step_count());
+  return results;
+}
+
+}  // namespace torshq::detail
+#endif  // plan/replay.cpp
+
 // ---- plan/task.cpp --------------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(47)
 
@@ -29035,7 +30855,7 @@ void KernelTask::submit() {
 #endif  // plan/task.cpp
 
 // ---- plan/value.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(48)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(49)
 
 namespace torshq::detail {
 namespace {
@@ -29224,10 +31044,55 @@ void require_readable(const char* op, const Buffer& buffer) {
          "a frozen model cannot read its tensors");
   }
   require_usable(op, buffer);
+  ++graph_thread().host_reads;
 }
 
 }  // namespace torshq::detail
 #endif  // plan/value.cpp
+
+// ---- plan/weight_forms.cpp ------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(50)
+
+namespace torshq::detail {
+namespace {
+
+struct WeightFormsMutex : GraphMutex {};
+
+}  // namespace
+
+struct WeightForms::Form {
+  std::vector<std::int64_t> key;
+  MemoryBlock memory;
+  Form* older;
+};
+
+std::shared_ptr<WeightForms> WeightForms::of(Buffer& weight) {
+  const auto fresh = std::make_shared<WeightForms>();
+  const GraphLock lock(process_instance<WeightFormsMutex>());
+  if (std::shared_ptr<WeightForms> known = weight.forms.lock()) return known;
+  weight.forms = fresh;
+  return fresh;
+}
+
+WeightForms::~WeightForms() {
+  for (const Form* form = newest_.load(); form != nullptr;) delete std::exchange(form, form->older);
+}
+
+// Threads that fill the same form at once each add theirs.
+void* WeightForms::find(Span<std::int64_t> key, std::size_t bytes, FunctionRef<void(void*)> fill) {
+  for (const Form* form = newest_.load(); form != nullptr; form = form->older) {
+    if (std::equal(key.begin(), key.end(), form->key.begin(), form->key.end())) return form->memory.data();
+  }
+  auto form = std::make_unique<Form>(
+      Form{{key.begin(), key.end()}, MemoryBlock(device_state(Device::cpu()), bytes), newest_.load()});
+  fill(form->memory.data());
+  while (!newest_.compare_exchange_weak(form->older, form.get())) {
+  }
+  return form.release()->memory.data();
+}
+
+}  // namespace torshq::detail
+#endif  // plan/weight_forms.cpp
 
 // ---- tensor/fields.hpp ----------------------------------------------------------------------------------------------
 // An op's attributes by name. Saving, loading and comparing ops all go through these.
@@ -29542,11 +31407,18 @@ inline const Shape& peek_shape(const Tensor& x, const char* op = "shape") { retu
 // x's extents along [first, last), to begin an attribute of the very next op. A saved graph takes them afresh.
 Shape carried_extents(const char* attribute, const Tensor& x, int first, int last);
 
+// A range that symbolic indices must keep to, once they have values.
+struct IndexCheck {
+  Value indices;
+  std::int64_t lo, hi;
+};
+
 struct OpHooks {
   Interceptor* interceptor = nullptr;
   std::vector<std::shared_ptr<Recorder>> recorders;
   int no_grad_depth = 0;  // a tape records only at the depth at which it was made
   const Substitutes* substitutes = nullptr;
+  std::vector<IndexCheck>* index_checks = nullptr;
 
   const Module* module = nullptr;                             // the innermost one that is running
   std::string (*module_path)() = nullptr;                     // its name, for messages
@@ -30077,6 +31949,7 @@ void require_indices(const char* op, const char* what, const Value& indices, std
   if (!in_integer_lane(indices.dtype)) fail(op, ": ", what, " must be i32 or i64, but the dtype is ", indices.dtype);
   const Buffer& buffer = *indices.buffer;
   if (buffer.bounds && buffer.bounds->lo >= lo && buffer.bounds->hi <= hi) return;
+  if (buffer.symbolic && op_hooks().index_checks != nullptr) op_hooks().index_checks->push_back({indices, lo, hi});
   if (buffer.symbolic || buffer.is(Buffer::State::placeholder)) return;
   Value distinct = indices;
   for (int axis = 0; axis < distinct.rank(); ++axis) {
@@ -30084,6 +31957,7 @@ void require_indices(const char* op, const char* what, const Value& indices, std
       distinct.layout.shape[axis] = std::min<std::int64_t>(indices.shape()[axis], 1);
   }
   std::vector<std::int64_t> values(static_cast<std::size_t>(distinct.numel()));
+  const Override steers_nothing(graph_thread().host_reads, graph_thread().host_reads);
   read_value(op, distinct, DType::i64, values.data());
   for (std::size_t place = 0; place < values.size(); ++place) {
     if (values[place] < lo || values[place] > hi) {
@@ -32331,9 +34205,10 @@ Value matrix_product(const Value& a, const Value& b, const Value& bias) {
       !a.device().backend.half_matmul() || bias.present() || (kernel.exact && kernel.precision == MatmulPrecision::f32);
   const DType dtype = widens ? DType::f32 : a.dtype;
   const Shape shape = product_shape(a.shape(), b.shape());
+  const bool keeps_half = shape.rank() == 2 && a.device().backend.half_weights() && !traces_for_c();
   KernelTask task(a.device(), kernel);
   for (const Matmul::Input position : {Matmul::kA, Matmul::kB}) {
-    Value operand = converted(position == Matmul::kA ? a : b, dtype);
+    Value operand = position == Matmul::kB && keeps_half ? b : converted(position == Matmul::kA ? a : b, dtype);
     if (shape.rank() > 2) {
       operand.layout =
           operand.layout.broadcast_to(joined(batch_axes(shape), {operand.shape()[-2], operand.shape()[-1]}));
@@ -33353,7 +35228,7 @@ Shape without_axis(const Shape& shape, int axis);
 #endif  // ops/shape/view_ops.hpp
 
 // ---- ops/pointwise/activations.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(17)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(16)
 
 namespace torshq {
 namespace detail {
@@ -33454,7 +35329,7 @@ constexpr Rule kHardsigmoid = activation(
     TORSHQ_DERIVATIVE([](At d) { return where_between(d.x(), -3, 3, d.g / 6); }));
 
 constexpr Rule kHardswish = activation(
-    "hardswish", [](In v) { return v.a * hard_gate(v.a); }, Rule::kA,
+    "hardswish", [](In v) { return unary(Opcode::hardswish, v.a); }, Rule::kA,
     TORSHQ_DERIVATIVE([](At d) { return where(d.x() >= 3, d.g, where_between(d.x(), -3, 3, d.g * (d.x() / 3 + 0.5))); }));
 
 constexpr Rule kSoftplus = activation(
@@ -34112,7 +35987,7 @@ Tensor sum_to_shape(const Tensor& x, const Shape& shape);
 #endif  // ops/pointwise/reduction_ops.hpp
 
 // ---- ops/pointwise/reductions.cpp -----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(20)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(19)
 
 namespace torshq {
 namespace detail {
@@ -35124,7 +36999,7 @@ Tensor cumsum(const Tensor& x, int axis) { return detail::apply_along<detail::Cu
 #endif  // ops/shape/indexing.cpp
 
 // ---- ops/shape/pasting.cpp ------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(23)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(22)
 // Ops that assemble a tensor from pieces.
 
 namespace torshq {
@@ -35627,7 +37502,7 @@ void unpack_code_bits(const std::uint8_t* bytes, std::size_t count, int bits, st
 }  // namespace torshq::detail
 
 // ---- formats/bit_packing.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(49)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(50)
 
 namespace torshq::detail {
 
@@ -36246,7 +38121,7 @@ IntegerAttentionOp on_integers(const AttentionWeightsOp& weights, AttentionBits 
 #endif  // formats/integer_attention.hpp
 
 // ---- formats/integer_attention.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(26)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(25)
 
 namespace torshq::detail {
 namespace {
@@ -36709,22 +38584,27 @@ bool has_phases(const LayerGeometry& geometry, const CodeMatrix& matrix) {
   return fits && std::max(window.stride[0], window.stride[1]) > 1;
 }
 
-Tensor repeated_rows(const Tensor& values, std::int64_t times) {
-  return values.defined() ? flatten(expand(reshape(values, {-1, 1}), {values.numel(), times})) : values;
+// From a value for each channel to one for each row, which run over [group, place in a stride, channel].
+Tensor for_each_phase(const LayerGeometry& transposed, const Tensor& values) {
+  if (!values.defined()) return values;
+  const std::int64_t groups = transposed.groups(),
+                     places = std::int64_t{transposed.conv.window.stride[0]} * transposed.conv.window.stride[1];
+  return flatten(expand(reshape(values, {groups, 1, -1}), {groups, places, values.numel() / groups}));
 }
 
 WeightCodes phase_codes(const LayerGeometry& geometry, const WeightCodes& codes) {
   const LayerGeometry phased = phase_geometry(geometry);
   const std::int32_t *size = geometry.conv.window.size, *stride = geometry.conv.window.stride;
-  const std::int64_t rows = geometry.rows(), down = phased.weight_shape[2], across = phased.weight_shape[3];
+  const std::int64_t rows = geometry.rows(), groups = geometry.groups(), down = phased.weight_shape[2],
+                     across = phased.weight_shape[3];
   const auto by_phase = [&](const Tensor& values) {
-    return values.defined() && values.numel() > 1 ? unsqueeze(repeated_rows(values, phased.rows() / rows), 1) : values;
+    return values.defined() && values.numel() > 1 ? unsqueeze(for_each_phase(geometry, values), 1) : values;
   };
   const Tensor floats = codes.codes.to(DType::f32);
   const Tensor taps = pad(reshape(codes.zeros.defined() ? floats - codes.zeros : floats, {rows, size[0], size[1], -1}),
                           {0, 0, across * stride[1] - size[1], 0, down * stride[0] - size[0], 0});
-  const Tensor places = flip(reshape(taps, {rows, down, stride[0], across, stride[1], -1}), {2, 4});
-  const Tensor matrix = reshape(permute(places, {0, 2, 4, 1, 3, 5}), {phased.rows(), phased.depth()});
+  const Tensor places = flip(reshape(taps, {groups, rows / groups, down, stride[0], across, stride[1], -1}), {3, 5});
+  const Tensor matrix = reshape(permute(places, {0, 3, 5, 1, 2, 4, 6}), {phased.rows(), phased.depth()});
   const Tensor zeros = by_phase(codes.zeros);
   return {std::max(codes.bits, 2), 0, (zeros.defined() ? matrix + zeros : matrix).to(DType::i8), by_phase(codes.scales),
           zeros};
@@ -36744,9 +38624,12 @@ Value integer_conv_transpose(const IntegerForm& layer, const Tensor& x, const Te
       phased.geometry.conv.far_padding[axis] =
           static_cast<std::int32_t>(std::max<std::int64_t>(strides - x.size(2 + axis), 0));
     }
-    const Tensor y = convolved(phased, x, repeated_rows(bias, phased.geometry.rows() / result[1]));
-    const Tensor places = permute(unflatten(y, 1, {result[1], window.stride[0], window.stride[1]}), {0, 4, 2, 5, 3, 1});
-    whole = permute(flatten(flatten(places, 3, 4), 1, 2), {0, 3, 1, 2});
+    const std::int64_t groups = layer.geometry.groups();
+    const Tensor y = convolved(phased, x, for_each_phase(layer.geometry, bias));
+    const Tensor places = permute(unflatten(y, 1, {groups, window.stride[0], window.stride[1], result[1] / groups}),
+                                  {0, 5, 2, 6, 3, 1, 4});
+    whole = permute(reshape(places, {y.size(0), y.size(2) * window.stride[0], y.size(3) * window.stride[1], result[1]}),
+                    {0, 3, 1, 2});
   } else {
     whole =
         convolved({layer.geometry.as_convolution(), layer.input, layer.weights}, layer.geometry.spread_input(x), bias);
@@ -37488,7 +39371,7 @@ struct StoredCodes {
 #endif  // formats/stored_codes.hpp
 
 // ---- formats/stored_codes.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(50)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(51)
 
 namespace torshq::detail {
 namespace {
@@ -37555,7 +39438,7 @@ WeightCodes StoredCodes::widened(Device device) const {
 #endif  // formats/stored_codes.cpp
 
 // ---- formats/target.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
 
 namespace torshq {
 namespace detail {
@@ -37825,7 +39708,7 @@ std::uint32_t crc32_of(const Bytes& bytes, std::uint32_t so_far = 0);
 }  // namespace torshq::detail
 
 // ---- io/crc32.cpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(50)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(51)
 
 namespace torshq::detail {
 namespace {
@@ -38673,7 +40556,7 @@ class Json {
 #endif  // io/json.hpp
 
 // ---- io/json.cpp ----------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(32)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(31)
 // JSON values and their writer.
 
 namespace torshq::detail {
@@ -39410,7 +41293,7 @@ void write_safetensors(ByteSink& sink, const std::vector<ArrayToSave>& arrays,
 #endif  // io/safetensors.hpp
 
 // ---- io/safetensors.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(34)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(33)
 
 namespace torshq::detail {
 namespace {
@@ -40046,7 +41929,7 @@ void require_intact(const Bytes& file) {
 #endif  // io/tensor_file.cpp
 
 // ---- io/tensor_files.cpp --------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(36)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(35)
 
 namespace torshq {
 namespace detail {
@@ -40374,6 +42257,9 @@ struct GraphValue {
 GraphValue known_value(Numbers numbers);
 Tensor tensor_on(Device device, const GraphValue& operand);
 std::vector<Scalar> read_numbers(const Tensor& tensor);
+inline bool is_scalar_switch(const Value& input) {
+  return input.rank() == 0 && (in_integer_lane(input.dtype) || input.dtype == DType::boolean);
+}
 
 // One use of a quantized weight. Where its node issues the layer's op on this view of the weight, `form` runs instead,
 // so the weight need have a shape alone.
@@ -40461,8 +42347,9 @@ struct Graph {
   std::vector<const LayerUse*> layers() const;
 
   // Checks the inputs against their ports. Errors begin with `title`. After the inputs may come one tensor for each
-  // of the defaults, which is undefined to keep it.
-  Tensors run(const Tensors& given) const;
+  // of the defaults, which is undefined to keep it. With `knows_scalars`, inputs that are one integer are read at
+  // once, so that nothing is computed to branch on them.
+  Tensors run(const Tensors& given, bool knows_scalars = false) const;
   // The type of each slot for these inputs. It computes only what a node reads.
   std::vector<ValueType> types_for(const Tensors& given) const;
 
@@ -40510,7 +42397,7 @@ void restore_op(Node& node, const std::string& name);
 #endif  // graph/op_table.hpp
 
 // ---- graph/attention_nodes.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(37)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(36)
 
 namespace torshq::detail {
 
@@ -41829,7 +43716,7 @@ std::vector<const LayerUse*> Graph::layers() const {
   return found;
 }
 
-Tensors Graph::run(const Tensors& given) const {
+Tensors Graph::run(const Tensors& given, bool knows_scalars) const {
   if (given.size() != inputs.size() && given.size() != inputs.size() + defaults.size()) {
     std::string names;
     for (const ModelPort& input : inputs) names += (names.empty() ? "" : ", ") + excerpt(input.name);
@@ -41842,7 +43729,11 @@ Tensors Graph::run(const Tensors& given) const {
   const DeferScope defer;
   std::vector<GraphValue> values(constants.size());
   for (std::size_t index = 0; index < inputs.size(); ++index) {
-    values[input_slots[index]].tensor = accepted_input(title, inputs[index], given[index]);
+    GraphValue& value = values[input_slots[index]];
+    value.tensor = accepted_input(title, inputs[index], given[index]);
+    if (!knows_scalars || !is_scalar_switch(value_of(given[index]))) continue;
+    const Override is_in_the_key(graph_thread().host_reads, graph_thread().host_reads);
+    value = known_value({value.dtype(), {}, read_numbers(value.tensor)});
   }
   for (std::size_t index = inputs.size(); index < given.size(); ++index) {
     if (!given[index].defined()) continue;
@@ -41878,7 +43769,7 @@ std::vector<ValueType> Graph::types_for(const Tensors& given) const {
 #endif  // graph/graph.cpp
 
 // ---- graph/layer_site.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(41)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(40)
 
 namespace torshq::detail {
 namespace {
@@ -42005,7 +43896,7 @@ Span<Json> list_member(const Json& entry, const char* key);  // empty if it is a
 #endif  // graph/model_file.hpp
 
 // ---- graph/model_reader.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(42)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(41)
 // Reading a graph, and checking all that running it would take on trust.
 
 namespace torshq::detail {
@@ -42306,7 +44197,7 @@ Graph read_graph(const TensorFile& file, FunctionRef<void()> consumed) {
 #endif  // graph/model_reader.cpp
 
 // ---- graph/model_writer.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(43)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(42)
 // Writing a graph: tensors for its constants and layers, and JSON for the rest.
 
 namespace torshq::detail {
@@ -42841,7 +44732,7 @@ void restore_op(Node& node, const std::string& name) {
 #endif  // graph/op_table.cpp
 
 // ---- graph/size_proof.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(45)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(44)
 
 namespace torshq::detail {
 namespace {
@@ -43184,7 +45075,7 @@ SizeProof prove_sizes(CapturedFunction function, const std::vector<ValueType>& e
 #endif  // graph/size_proof.cpp
 
 // ---- graph/size_rule.cpp --------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(46)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(45)
 
 namespace torshq::detail {
 namespace {
@@ -43339,7 +45230,7 @@ std::optional<ProductOrders> product_orders_of(const std::string& equation, bool
 #endif  // graph/spelled_attention.cpp
 
 // ---- graph/standard/attention_table.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(47)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(46)
 // Attention, and rotary position embeddings.
 
 namespace torshq::detail {
@@ -43926,7 +45817,7 @@ void run_einsum(NodeCall& call);
 #endif  // graph/standard/einsum.hpp
 
 // ---- graph/standard/einsum.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(49)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(48)
 
 namespace torshq::detail {
 namespace {
@@ -44128,7 +46019,7 @@ std::optional<DType> holding_dtype(Element type) {
 #endif  // graph/standard/element.cpp
 
 // ---- graph/standard/indexing_table.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(50)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(49)
 // Ops that pick elements by their indices.
 
 namespace torshq::detail {
@@ -44329,7 +46220,7 @@ Tensor places_of_window_maxima(const NodeCall& call);
 #endif  // graph/standard/windows.hpp
 
 // ---- graph/standard/layer_table.cpp ---------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(51)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(50)
 // Products, convolution, pooling and normalization.
 
 namespace torshq::detail {
@@ -45109,7 +47000,7 @@ Span<StandardOp> quantization_standard_ops() { return {kQuantizationStandardOps,
 #endif  // graph/standard/quantization_table.cpp
 
 // ---- graph/standard/reduction_table.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(54)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(53)
 // Reductions, and running totals.
 
 namespace torshq::detail {
@@ -45230,7 +47121,7 @@ Span<StandardOp> reduction_standard_ops() { return {kReductionStandardOps, std::
 #endif  // graph/standard/reduction_table.cpp
 
 // ---- graph/standard/sampling_table.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(55)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(54)
 // Ops that read an image between its pixels.
 
 namespace torshq::detail {
@@ -45523,7 +47414,7 @@ Span<StandardOp> sampling_standard_ops() { return {kSamplingStandardOps, std::si
 #endif  // graph/standard/sampling_table.cpp
 
 // ---- graph/standard/selection_table.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(56)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(55)
 // Ops that read their inputs and work on the host. Most give a shape that depends on the values.
 
 namespace torshq::detail {
@@ -45735,7 +47626,7 @@ Span<StandardOp> selection_standard_ops() { return {kSelectionStandardOps, std::
 #endif  // graph/standard/selection_table.cpp
 
 // ---- graph/standard/sequence_table.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(57)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(56)
 // Recurrent networks, and Einsum.
 
 namespace torshq::detail {
@@ -46689,7 +48580,6 @@ torshq_status torshq_set_threads(int32_t count) {
 torshq_status torshq_shutdown() {
   return torshq::detail::c_call([] {
     torshq::set_num_threads(1);
-    torshq::detail::forget_cached_plans();
     torshq::release_cached_memory();
     return TORSHQ_OK;
   });
@@ -46895,7 +48785,7 @@ class ModuleRestorer : Pinned {
 #endif  // runtime/state_loader.hpp
 
 // ---- runtime/frozen_model.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(61)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(60)
 
 namespace torshq::detail {
 namespace {
@@ -46998,6 +48888,34 @@ struct GraphAccess {
 }  // namespace torshq::detail
 #endif  // runtime/graph_access.hpp
 
+// ---- runtime/graph_replays.hpp --------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS)
+// Runs a loaded model's graph without issuing its ops again, at the shapes that it has seen.
+//
+// The first call at some shapes runs the graph, and watches whether that reads a value on the host or draws a random
+// number. If not, the second call records it, and from then on the plan is replayed. Plans live in the plan cache.
+
+namespace torshq::detail {
+
+class GraphReplays : Pinned {
+ public:
+  ~GraphReplays();
+
+  // As graph.run(inputs). The graph's modules are not training.
+  Tensors run(const Graph& graph, const Tensors& inputs);
+  void forget();
+
+ private:
+  std::int64_t owner() const { return static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(this)); }
+  std::vector<std::int64_t> key_for(const std::vector<Value>& inputs) const;
+
+  // A model that branches on a scalar input, such as a sample rate, has a plan for each value of it.
+  std::atomic<bool> by_scalars_{false};
+};
+
+}  // namespace torshq::detail
+#endif  // runtime/graph_replays.hpp
+
 // ---- runtime/graph_model.cpp ----------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(61)
 
@@ -47045,6 +48963,7 @@ void GraphAccess::install(GraphModel& model, Graph graph) {
   graph.visit_nodes([&](Node& node) {
     if (node.path) node.module = node.path->empty() ? static_cast<Module*>(&model) : layer_at(*node.path);
   });
+  for (const auto& named : layers) model.layers_.push_back(named.second);
   *model.graph_ = std::move(graph);
   model.eval();
 }
@@ -47059,7 +48978,8 @@ std::shared_ptr<GraphModel> GraphAccess::loaded(const Bytes& bytes, const std::s
 
 }  // namespace detail
 
-GraphModel::GraphModel() : graph_(std::make_unique<detail::Graph>()) {}
+GraphModel::GraphModel()
+    : graph_(std::make_unique<detail::Graph>()), replays_(std::make_unique<detail::GraphReplays>()) {}
 GraphModel::~GraphModel() = default;
 
 const std::vector<ModelPort>& GraphModel::inputs() const { return graph_->inputs; }
@@ -47096,13 +49016,17 @@ Device GraphModel::device() const { return graph_->state.empty() ? graph_->devic
 
 Tensors GraphModel::forward_many(const Tensors& inputs) {
   const detail::Override in_training(detail::op_hooks().module_learns_statistics, &detail::learns_statistics);
-  return graph_->run(inputs);
+  const bool trains = is_training() || std::any_of(layers_.begin(), layers_.end(),
+                                                   [](const Module* layer) { return layer->is_training(); });
+  if (trains) replays_->forget();  // they hold weights that are about to be replaced
+  return trains ? graph_->run(inputs) : replays_->run(*graph_, inputs);
 }
 
 void GraphModel::after_move(Device device) {
   detail::Graph moved = *graph_;
   moved.move_to(device);
   *graph_ = std::move(moved);
+  replays_->forget();
 }
 
 std::shared_ptr<GraphModel> load_model(const std::string& path) {
@@ -47116,6 +49040,138 @@ std::shared_ptr<GraphModel> load_model(const void* bytes, std::size_t size) {
 
 }  // namespace torshq
 #endif  // runtime/graph_model.cpp
+
+// ---- runtime/graph_replays.cpp --------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(61)
+
+namespace torshq::detail {
+namespace {
+
+struct SeenCall : CachedWork {
+  bool can_record = false;
+  std::unique_ptr<const Replay> replay;
+  std::size_t outputs = 0;   // after them comes one for each IndexCheck: whether an index is out of range
+  std::vector<Value> state;  // that the replay was recorded with
+};
+
+// Nothing watches the ops, and nothing expects them to wait.
+bool runs_unobserved() {
+  const OpHooks& hooks = op_hooks();
+  const GraphThread& thread = graph_thread();
+  return hooks.interceptor == nullptr && hooks.recorders.empty() && hooks.substitutes == nullptr && !hooks.checks_nan &&
+         !hooks.in_lowering && Tracer::active == nullptr && thread.mode == Mode::eager && !thread.shapes_only &&
+         thread.pool == nullptr;
+}
+
+bool can_feed_a_replay(const Tensor& input) {
+  if (!input.defined()) return false;
+  const Buffer& buffer = *value_of(input).buffer;
+  return buffer.device.is_host() && buffer.is(Buffer::State::computed) && !buffer.symbolic && buffer.pool == nullptr;
+}
+
+bool has_same_state(const Graph& graph, const std::vector<Value>& state) {
+  return std::equal(state.begin(), state.end(), graph.state.begin(), [](const Value& then, const auto& named) {
+    const Value& now = value_of(named.second);
+    return now.buffer == then.buffer && now.layout == then.layout;
+  });
+}
+
+std::shared_ptr<SeenCall> recorded_call(const Graph& graph, const Tensors& inputs, bool by_scalars) {
+  std::vector<IndexCheck> checks;
+  const Override<std::vector<IndexCheck>*> noting(op_hooks().index_checks, &checks);
+  const ModeScope deferred(Mode::deferred);
+  std::vector<Value> symbols, results;
+  Tensors given;
+  for (const Tensor& input : inputs) {
+    symbols.push_back(Replay::stand_in(value_of(input)));
+    given.push_back(by_scalars && is_scalar_switch(value_of(input)) ? input : as_tensor(symbols.back()));
+  }
+  for (const Tensor& output : graph.run(given, by_scalars)) results.push_back(value_of(output));
+  auto call = std::make_shared<SeenCall>();
+  call->outputs = results.size();
+  for (const IndexCheck& check : checks) {
+    const Tensor indices = as_tensor(check.indices);
+    results.push_back(value_of(sum(where(indices < check.lo, 1, 0) + where(indices > check.hi, 1, 0))));
+  }
+  call->replay = std::make_unique<Replay>(symbols, std::move(results));
+  for (const auto& named : graph.state) call->state.push_back(value_of(named.second));
+  call->bytes = call->replay->bytes() + call->state.size() * sizeof(Value);
+  return call;
+}
+
+// False for indices out of range. The graph then runs, and says where they are.
+bool replay_call(const SeenCall& call, const std::vector<Value>& inputs, Tensors& outputs) {
+  std::vector<Value> results;
+#if defined(__cpp_exceptions) || defined(_CPPUNWIND)
+  try {
+    results = call.replay->run(inputs);
+  } catch (const Error&) {
+    return false;
+  }
+#else
+  results = call.replay->run(inputs);
+#endif
+  for (const Value& result : results) {
+    if (outputs.size() < call.outputs) {
+      outputs.push_back(as_tensor(result));
+    } else if (as_tensor(result).item() != 0) {
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+GraphReplays::~GraphReplays() { forget(); }
+void GraphReplays::forget() { forget_cached_plans_of(owner()); }
+
+std::vector<std::int64_t> GraphReplays::key_for(const std::vector<Value>& inputs) const {
+  std::vector<std::int64_t> key = {owner(), graph_thread().exact ? 1 : 0, static_cast<int>(matmul_precision())};
+  for (const Value& input : inputs) Replay::append_input_key(input, key);
+  return key;
+}
+
+Tensors GraphReplays::run(const Graph& graph, const Tensors& inputs) {
+  if (!runs_unobserved() || !graph.device.is_cpu() || inputs.size() != graph.inputs.size() ||
+      !std::all_of(inputs.begin(), inputs.end(), can_feed_a_replay)) {
+    return graph.run(inputs);
+  }
+  std::vector<Value> values;
+  for (const Tensor& input : inputs) values.push_back(value_of(input));
+  const bool by_scalars = by_scalars_;
+  std::vector<std::int64_t> key = key_for(values);
+  for (std::size_t index = 0; by_scalars && index < inputs.size(); ++index) {
+    if (is_scalar_switch(values[index])) key.push_back(inputs[index].to_vector<std::int64_t>()[0]);
+  }
+
+  auto call = std::static_pointer_cast<const SeenCall>(find_cached_work(key));
+  if (call != nullptr && !has_same_state(graph, call->state)) {
+    forget();
+    call = nullptr;
+  }
+  if (call == nullptr) {
+    const std::uint64_t reads = graph_thread().host_reads, draws = random_state().draws;
+    Tensors outputs = graph.run(inputs, by_scalars);
+    const auto seen = std::make_shared<SeenCall>();
+    seen->can_record = reads == graph_thread().host_reads && draws == random_state().draws;
+    seen->bytes = sizeof(SeenCall);
+    if (reads != graph_thread().host_reads && std::any_of(values.begin(), values.end(), is_scalar_switch))
+      by_scalars_ = true;
+    keep_work(std::move(key), seen);
+    return outputs;
+  }
+  if (call->can_record) {
+    call = recorded_call(graph, inputs, by_scalars);
+    keep_work(std::move(key), call);
+    ++graph_thread().stats.plans_built;
+  }
+  Tensors outputs;
+  return call->replay != nullptr && replay_call(*call, values, outputs) ? outputs : graph.run(inputs);
+}
+
+}  // namespace torshq::detail
+#endif  // runtime/graph_replays.cpp
 
 // ---- runtime/module.cpp ---------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(62)
@@ -49533,6 +51589,8 @@ TQ_INLINE float tq_erf(float x) {
 }
 
 TQ_INLINE float tq_gated(float x, float gate) { return tq_mul(tq_at_least(x, -128.0f), gate); }
+
+TQ_INLINE float tq_hardswish(float x) { return tq_mul(x, tq_div(tq_at_most(tq_at_least(x + 3.0f, 0.0f), 6.0f), 6.0f)); }
 
 TQ_INLINE float tq_silu(float x) { return tq_gated(x, tq_sigmoid(x)); }
 
@@ -56546,7 +58604,7 @@ void apply_options(Graph& graph, const SaveModelOptions& options);
 #endif  // quant/model_graph.hpp
 
 // ---- quant/model_graph.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(26)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(27)
 
 namespace torshq {
 namespace detail {
@@ -57116,7 +59174,7 @@ std::string QuantizedLayers::summary() {
 #endif  // quant/model_state.cpp
 
 // ---- quant/observe/distribution.cpp ---------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(54)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(55)
 
 namespace torshq::detail {
 namespace {
@@ -58674,7 +60732,7 @@ RoundedGroups round_groups(const GroupRoundingProblem& problem) {
 #endif  // quant/passes/group_rounding.cpp
 
 // ---- quant/passes/input_factor.cpp ----------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(59)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(60)
 
 namespace torshq::detail {
 namespace {

@@ -815,6 +815,7 @@ enum class Opcode : std::uint8_t {
   gelu,
   gelu_tanh,
   silu,
+  hardswish,  // a * (clip(a + 3, 0, 6) / 6)
 
   // Two operands, in either lane. Integers wrap.
   add,
@@ -920,7 +921,7 @@ struct Map {
 struct Epilogue {
   enum Input { kBias, kScale, kShift, kResidual, kCodeScale, kCodeZero, kInputs };  // kCode*: one element each
   enum Output { kValues, kCodes, kOutputs };                                        // f32 and u8
-  enum class Activation : std::uint8_t { none, clip, gelu, gelu_tanh, silu };
+  enum class Activation : std::uint8_t { none, clip, gelu, gelu_tanh, silu, hardswish };
 
   Activation activation = Activation::none;
   float clip_lo = 0, clip_hi = 0;
@@ -929,7 +930,8 @@ struct Epilogue {
 
 // a [batch..., m, k] times b [batch..., k, n]; both have the output's batch shape, through zero strides if need be.
 // All are f32, or, where the back end has half_matmul(), all f16 or all bf16, summed in f32 and with no epilogue.
-// A plan may also give it operands that are rounded already: see Backend::rounded_type().
+// Where it has half_weights(), b alone may be f16 or bf16 if it is one matrix; the result is as if b were widened
+// first. A plan may also give it operands that are rounded already: see Backend::rounded_type().
 struct Matmul {
   enum Input { kA = Epilogue::kInputs, kB, kInputs };
   MatmulPrecision precision = MatmulPrecision::f32;
@@ -3038,6 +3040,8 @@ TORSHQ_INLINE F32 gated(F32 x, F32 gate) { return at_least(x, -128.0F) * gate; }
 
 TORSHQ_INLINE F32 silu(F32 x) { return gated(x, sigmoid(x)); }
 
+TORSHQ_INLINE F32 hardswish(F32 x) { return x * (at_most(at_least(x + splat(3.0F), 0.0F), 6.0F) / splat(6.0F)); }
+
 TORSHQ_INLINE F32 gelu(F32 x) {
   const F32 tail = normal_tail(abs(x));
   return gated(x, select(x < zeros(), tail, splat(1.0F) - tail));
@@ -3423,6 +3427,25 @@ T& thread_instance() {
 
 }  // namespace torshq::detail
 
+// ---- kernels/kept_forms.hpp -----------------------------------------------------------------------------------------
+// What kernels make of a constant operand and keep from call to call, such as a weight packed for their tiles.
+
+namespace torshq::detail {
+
+// It belongs to one buffer. Several threads may use it at once.
+class KeptForms : Pinned {
+ public:
+  // The memory that `fill` filled for this key, now or in an earlier call. The key says all that the contents depend
+  // on, besides the buffer's values.
+  virtual void* find(Span<std::int64_t> key, std::size_t bytes, FunctionRef<void(void*)> fill) = 0;
+
+ protected:
+  KeptForms() = default;
+  ~KeptForms() = default;
+};
+
+}  // namespace torshq::detail
+
 // ---- kernels/backend.hpp --------------------------------------------------------------------------------------------
 // The interface between the graph and whatever computes. A back end sees descriptors and addresses, never a tensor.
 
@@ -3440,6 +3463,7 @@ struct Operand {
   void* data = nullptr;
   const Layout* layout = nullptr;
   DType dtype = DType::f32;
+  KeptForms* kept = nullptr;  // only for a constant of a plan that will run again
 
   bool present() const { return layout != nullptr; }
   std::int64_t extent(int axis) const { return layout->shape[axis]; }
@@ -3474,6 +3498,9 @@ struct Step {
   std::vector<SlotUse> inputs, outputs;
 };
 
+// The memory that a plan takes for it.
+std::size_t bytes_held_by(const Step& step);
+
 // One run of a plan. Any address and any constant may differ from the last run's.
 struct Launch {
   Span<void*> slots;
@@ -3481,6 +3508,7 @@ struct Launch {
   const Team& team;
   // Kept up to date by the back end, so that after a failure the graph knows what may have been overwritten.
   std::size_t steps_started = 0;
+  Span<KeptForms*> kept = {};  // by slot, or empty
 };
 
 // A plan, ready to run. Several threads may run one at once.
@@ -3506,6 +3534,7 @@ class Backend : Pinned {
   virtual void synchronize() {}
 
   virtual bool half_matmul() const { return false; }
+  virtual bool half_weights() const { return false; }
   virtual bool fused_attention() const { return false; }
   // For keys and values of these widths. The second is 0 where there is no value.
   virtual bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,
@@ -6327,7 +6356,7 @@ std::string function_name(Opcode opcode) {
     case Opcode::max: return "greatest";
     default: break;
   }
-  if (opcode == Opcode::pow || (opcode >= Opcode::exp && opcode <= Opcode::silu))
+  if (opcode == Opcode::pow || (opcode >= Opcode::exp && opcode <= Opcode::hardswish))
     return text("exact::", opcode_name(opcode));
   const bool from_math_library = opcode == Opcode::floor || opcode == Opcode::ceil || opcode == Opcode::sqrt;
   return text(opcode_name(opcode), from_math_library ? "f" : "");
@@ -7016,6 +7045,7 @@ const char* activation_call(Epilogue::Activation activation) {
     case Epilogue::Activation::gelu: return "exact::gelu(v)";
     case Epilogue::Activation::gelu_tanh: return "exact::gelu_tanh(v)";
     case Epilogue::Activation::silu: return "exact::silu(v)";
+    case Epilogue::Activation::hardswish: return "exact::hardswish(v)";
     default: return "v";
   }
 }

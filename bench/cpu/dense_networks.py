@@ -54,7 +54,9 @@ class Detector(nn.Module):
         )
         self.middle = nn.Sequential(unit(64, 128, 3, 2), SplitStage(128, 128, 2, True))
         self.coarse = nn.Sequential(unit(128, 256, 3, 2), SplitStage(256, 256, 1, True), Pyramid(256))
-        self.mix = nn.ModuleList(SplitStage(*widths, 1, False) for widths in ((384, 128), (192, 64), (192, 128), (384, 256)))
+        self.mix = nn.ModuleList(
+            SplitStage(*widths, 1, False) for widths in ((384, 128), (192, 64), (192, 128), (384, 256))
+        )
         self.down = nn.ModuleList(unit(width, width, 3, 2) for width in (64, 128))
         self.heads = nn.ModuleList(
             nn.Sequential(unit(width, outputs, 3), unit(outputs, outputs, 3), nn.Conv2d(outputs, outputs, 1))

@@ -28,7 +28,8 @@ int main(int count, char** arguments) try {
       const Profiler profiler;
       for (int call = 0; call < -calls; ++call) model->run(inputs);
       for (const Profiler::Row& row : profiler.rows())
-        std::cout << row.milliseconds / -calls << '\t' << row.calls / -calls << '\t' << row.kernel << '\t' << row.ops << '\n';
+        std::cout << row.milliseconds / -calls << '\t' << row.calls / -calls << '\t' << row.kernel << '\t' << row.ops
+                  << '\n';
       std::cout << std::endl;
       continue;
     }
@@ -36,7 +37,8 @@ int main(int count, char** arguments) try {
     for (int call = 0; call < calls; ++call) {
       const auto start = std::chrono::steady_clock::now();
       model->run(inputs);
-      least = std::min(least, std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count());
+      least =
+          std::min(least, std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count());
     }
     std::cout << least << std::endl;
   }

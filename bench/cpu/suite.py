@@ -101,7 +101,7 @@ def operations_in(file: Path, inputs: Inputs) -> float:
     total = 0.0
     for op in fixed_openvino_model(file, inputs).get_ops():
         kind = op.get_type_name()
-        if kind != "MatMul" and "Convolution" not in kind or op.get_output_partial_shape(0).is_dynamic:
+        if (kind != "MatMul" and "Convolution" not in kind) or op.get_output_partial_shape(0).is_dynamic:
             continue
         x, weight, y = list(op.get_input_shape(0)), list(op.get_input_shape(1)), list(op.get_output_shape(0))
         if kind == "MatMul":
@@ -163,14 +163,18 @@ def measure(args: argparse.Namespace, name: str, precision: str, batch: int, thr
 
     expected = (peers[0] if precision == "float" else onnxruntime_side(folder / "float.onnx", inputs, threads)).result
     if precision == "float" and decibels(expected, ours.result) < 70:
-        sys.exit(f"{name}: torshq's float result agrees with the peer's to {decibels(expected, ours.result):.0f} dB only")
+        sys.exit(
+            f"{name}: torshq's float result agrees with the peer's to {decibels(expected, ours.result):.0f} dB only"
+        )
     ratio = statistics.median(other / own for other, own in zip(theirs.times, ours.times, strict=True))
     rates = subprocess.check_output([args.programs / "ceiling", run.isa], text=True).split()
     operations = operations_in(folder / "float.onnx", inputs)
     share = operations / milliseconds / 1e6 / threads / float(rates[precision == "int8"]) if rates else 0
     cells = [f"{name} {precision}", f"{milliseconds:.3g}", f"{statistics.median(theirs.times):.3g}", theirs.label]
     cells += [f"{ratio:.2f}", f"{share:.0%}" if share > 0 else ""]
-    cells.append("" if precision == "float" else ", ".join(f"{decibels(expected, s.result):.0f}" for s in (ours, theirs)))
+    cells.append(
+        "" if precision == "float" else ", ".join(f"{decibels(expected, s.result):.0f}" for s in (ours, theirs))
+    )
     print("| " + " | ".join([*cells, f"{ours.label}: {kinds_of_kernel(rows, milliseconds)}"]) + " |", flush=True)
     for spent, launches, kernel, ops in rows[: args.profile]:
         print(f"{float(spent):10.3f} ms {launches:>4} x {kernel}: {ops}")
@@ -192,7 +196,8 @@ def main() -> None:
     args.openvino_only = args.avx2
     if args.avx2:
         os.environ.update(TORSHQ_ISA="avx2", ONEDNN_MAX_CPU_ISA="AVX2")
-    processor = dict(map(str.strip, line.split(":", 1)) for line in Path("/proc/cpuinfo").open() if ":" in line)
+    facts = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    processor = {key.strip(): value.strip() for key, _, value in facts}
     args.narrow = args.avx2 or "vnni" not in processor.get("flags", "vnni")
     for name in args.models:
         suite_models.prepare(name, args.models_folder / name, args.programs / "torshq", args.narrow)

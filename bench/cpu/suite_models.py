@@ -161,7 +161,9 @@ def quantize_for_torshq(name: str, folder: Path, program: Path) -> None:
         (folder / "recipe.json").write_text(json.dumps(recipe))
         output = folder / f"torshq-{label}.safetensors"
         command: list[str | Path] = [program, "quantize", folder / "float.onnx", "-o", output, "--quiet"]
-        subprocess.run([*command, "--data", data, "--recipe", folder / "recipe.json"], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(
+            [*command, "--data", data, "--recipe", folder / "recipe.json"], check=True, stdout=subprocess.DEVNULL
+        )
 
 
 def prepare(name: str, folder: Path, program: Path, narrow: bool) -> None:

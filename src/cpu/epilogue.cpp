@@ -29,6 +29,8 @@ BoundEpilogue::BoundEpilogue(const Epilogue& epilogue, const KernelCall& call)
       codes(call.outputs[kCodes].as<std::uint8_t>()),
       quantizer(quantizer_of(epilogue, call)) {}
 
-void finish_products(const BoundEpilogue& stages, const ProductTile& tile) { TORSHQ_DISPATCH(finish_tile)(stages, tile); }
+void finish_products(const BoundEpilogue& stages, const ProductTile& tile) {
+  TORSHQ_DISPATCH(finish_tile)(stages, tile);
+}
 
 }  // namespace torshq::detail

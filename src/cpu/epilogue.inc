@@ -71,7 +71,8 @@ class ColumnStrip {
   }
 
   // The tile below most often comes next. Its lines lie too far apart for the processor to foresee them.
-  TORSHQ_INLINE static void prefetch_below(const float* data, const ProductTile& tile, const std::int64_t (&to)[kWays]) {
+  TORSHQ_INLINE static void prefetch_below(const float* data, const ProductTile& tile,
+                                           const std::int64_t (&to)[kWays]) {
     TORSHQ_EACH_WAY {
       if (way % kAcross * kLanes % 16 == 0) prefetch_far_ahead(data + to[way], 4 * tile.rows * tile.output_stride);
     }
@@ -96,7 +97,8 @@ class ColumnStrip {
       v = bundled::load(lanes);
     }
     if (float* const values = stages.values; values != nullptr) {
-      TORSHQ_EACH_WAY is_whole() ? store(values + to[way], v.ways[way]) : store_first(values + to[way], v.ways[way], count_);
+      TORSHQ_EACH_WAY is_whole() ? store(values + to[way], v.ways[way])
+                                 : store_first(values + to[way], v.ways[way], count_);
       if (tile.sums != nullptr) prefetch_below(values, tile, to);
     }
     return v;

@@ -32,8 +32,9 @@ void run_softmax(const Softmax& softmax, const KernelCall& call) {
 }
 
 void run_normalize(const Normalize& normalize, const KernelCall& call) {
-  share_last_axis_rows(
-      call, [&](const FloatRows& rows, std::int64_t first) { TORSHQ_DISPATCH(normalize_rows)(normalize, call, rows, first); });
+  share_last_axis_rows(call, [&](const FloatRows& rows, std::int64_t first) {
+    TORSHQ_DISPATCH(normalize_rows)(normalize, call, rows, first);
+  });
 }
 
 }  // namespace torshq::detail

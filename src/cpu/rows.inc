@@ -19,7 +19,8 @@ void softmax_rows(const FloatRows& rows, float* y, bool logarithmic) {
     }
 
     Bundle term;
-    TORSHQ_EACH_WAY term.ways[way] = splat(static_cast<float>(logarithmic ? totals.divisor(way) : 1 / totals.divisor(way)));
+    TORSHQ_EACH_WAY term.ways[way] =
+        splat(static_cast<float>(logarithmic ? totals.divisor(way) : 1 / totals.divisor(way)));
     if (logarithmic) {
       const Bundle offset = log(term);
       for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, x.load_at(at, 0) - peak - offset);

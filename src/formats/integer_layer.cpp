@@ -169,14 +169,16 @@ bool has_phases(const LayerGeometry& geometry, const CodeMatrix& matrix) {
 // From a value for each channel to one for each row, which run over [group, place in a stride, channel].
 Tensor for_each_phase(const LayerGeometry& transposed, const Tensor& values) {
   if (!values.defined()) return values;
-  const std::int64_t groups = transposed.groups(), places = std::int64_t{transposed.conv.window.stride[0]} * transposed.conv.window.stride[1];
+  const std::int64_t groups = transposed.groups(),
+                     places = std::int64_t{transposed.conv.window.stride[0]} * transposed.conv.window.stride[1];
   return flatten(expand(reshape(values, {groups, 1, -1}), {groups, places, values.numel() / groups}));
 }
 
 WeightCodes phase_codes(const LayerGeometry& geometry, const WeightCodes& codes) {
   const LayerGeometry phased = phase_geometry(geometry);
   const std::int32_t *size = geometry.conv.window.size, *stride = geometry.conv.window.stride;
-  const std::int64_t rows = geometry.rows(), groups = geometry.groups(), down = phased.weight_shape[2], across = phased.weight_shape[3];
+  const std::int64_t rows = geometry.rows(), groups = geometry.groups(), down = phased.weight_shape[2],
+                     across = phased.weight_shape[3];
   const auto by_phase = [&](const Tensor& values) {
     return values.defined() && values.numel() > 1 ? unsqueeze(for_each_phase(geometry, values), 1) : values;
   };
@@ -206,8 +208,10 @@ Value integer_conv_transpose(const IntegerForm& layer, const Tensor& x, const Te
     }
     const std::int64_t groups = layer.geometry.groups();
     const Tensor y = convolved(phased, x, for_each_phase(layer.geometry, bias));
-    const Tensor places = permute(unflatten(y, 1, {groups, window.stride[0], window.stride[1], result[1] / groups}), {0, 5, 2, 6, 3, 1, 4});
-    whole = permute(reshape(places, {y.size(0), y.size(2) * window.stride[0], y.size(3) * window.stride[1], result[1]}), {0, 3, 1, 2});
+    const Tensor places = permute(unflatten(y, 1, {groups, window.stride[0], window.stride[1], result[1] / groups}),
+                                  {0, 5, 2, 6, 3, 1, 4});
+    whole = permute(reshape(places, {y.size(0), y.size(2) * window.stride[0], y.size(3) * window.stride[1], result[1]}),
+                    {0, 3, 1, 2});
   } else {
     whole =
         convolved({layer.geometry.as_convolution(), layer.input, layer.weights}, layer.geometry.spread_input(x), bias);

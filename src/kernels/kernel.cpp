@@ -94,12 +94,12 @@ class KeyWriter {
 
 const char* opcode_name(Opcode opcode) {
   static constexpr const char* kNames[] = {
-      "load",  "constant",   "index",   "uniform",     "cast",      "neg",           "abs",          "sign",
-      "floor", "ceil",       "round",   "sqrt",        "ceil_pow2", "clip",          "exp",          "log",
-      "log1p", "expm1",      "sin",     "cos",         "tan",       "asin",          "acos",         "atan",
-      "tanh",  "erf",        "sigmoid", "gelu",        "gelu_tanh", "silu", "hardswish",          "add",          "sub",
-      "mul",   "div",        "fmod",    "pow",         "min",       "max",           "equal",        "not_equal",
-      "less",  "less_equal", "select",  "scale_shift", "quantize",  "fake_quantize", "in_code_range"};
+      "load",      "constant", "index",      "uniform", "cast",        "neg",      "abs",           "sign",
+      "floor",     "ceil",     "round",      "sqrt",    "ceil_pow2",   "clip",     "exp",           "log",
+      "log1p",     "expm1",    "sin",        "cos",     "tan",         "asin",     "acos",          "atan",
+      "tanh",      "erf",      "sigmoid",    "gelu",    "gelu_tanh",   "silu",     "hardswish",     "add",
+      "sub",       "mul",      "div",        "fmod",    "pow",         "min",      "max",           "equal",
+      "not_equal", "less",     "less_equal", "select",  "scale_shift", "quantize", "fake_quantize", "in_code_range"};
   static_assert(std::size(kNames) == static_cast<std::size_t>(Opcode::in_code_range) + 1);
   return kNames[static_cast<std::size_t>(opcode)];
 }

@@ -53,8 +53,8 @@ struct Epilogue {
 
 // a [batch..., m, k] times b [batch..., k, n]; both have the output's batch shape, through zero strides if need be.
 // All are f32, or, where the back end has half_matmul(), all f16 or all bf16, summed in f32 and with no epilogue.
-// Where it has half_weights(), b alone may be f16 or bf16 if it is one matrix; the result is as if b were widened first.
-// A plan may also give it operands that are rounded already: see Backend::rounded_type().
+// Where it has half_weights(), b alone may be f16 or bf16 if it is one matrix; the result is as if b were widened
+// first. A plan may also give it operands that are rounded already: see Backend::rounded_type().
 struct Matmul {
   enum Input { kA = Epilogue::kInputs, kB, kInputs };
   MatmulPrecision precision = MatmulPrecision::f32;

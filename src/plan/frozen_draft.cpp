@@ -10,7 +10,8 @@ namespace torshq::detail {
 namespace {
 
 // Computes all that does not depend on the inputs, and returns the rest.
-QueuedTasks fold_constant_nodes(const char* who, const std::vector<Value>& outputs, PackedUse packed, std::size_t most_bytes) {
+QueuedTasks fold_constant_nodes(const char* who, const std::vector<Value>& outputs, PackedUse packed,
+                                std::size_t most_bytes) {
   std::vector<Buffer*> results;
   std::vector<Buffer*> constants;
   for (const Value& output : outputs) {

@@ -37,7 +37,8 @@ struct PlanCache {
   }
 
   void trim(Entries& dropped) {
-    while ((entries.size() > kMostCachedPlans && roomy_scopes == 0) || (bytes > kMostCachedPlanBytes && entries.size() > 1))
+    while ((entries.size() > kMostCachedPlans && roomy_scopes == 0) ||
+           (bytes > kMostCachedPlanBytes && entries.size() > 1))
       drop(entries.begin(), dropped);
   }
 
@@ -130,6 +131,12 @@ void forget_cached_plans_of(std::int64_t owner) {
 
 void forget_cached_plans() {
   forget_cached_plans_if([](std::int64_t /*owner*/) { return true; });
+}
+
+std::size_t cached_plan_bytes() {
+  auto& cache = process_instance<PlanCache>();
+  const GraphLock lock(cache.mutex);
+  return cache.bytes;
 }
 
 std::size_t cached_plan_count() {

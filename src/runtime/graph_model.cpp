@@ -68,7 +68,8 @@ std::shared_ptr<GraphModel> GraphAccess::loaded(const Bytes& bytes, const std::s
 
 }  // namespace detail
 
-GraphModel::GraphModel() : graph_(std::make_unique<detail::Graph>()), replays_(std::make_unique<detail::GraphReplays>()) {}
+GraphModel::GraphModel()
+    : graph_(std::make_unique<detail::Graph>()), replays_(std::make_unique<detail::GraphReplays>()) {}
 GraphModel::~GraphModel() = default;
 
 const std::vector<ModelPort>& GraphModel::inputs() const { return graph_->inputs; }
@@ -105,8 +106,8 @@ Device GraphModel::device() const { return graph_->state.empty() ? graph_->devic
 
 Tensors GraphModel::forward_many(const Tensors& inputs) {
   const detail::Override in_training(detail::op_hooks().module_learns_statistics, &detail::learns_statistics);
-  const bool trains =
-      is_training() || std::any_of(layers_.begin(), layers_.end(), [](const Module* layer) { return layer->is_training(); });
+  const bool trains = is_training() || std::any_of(layers_.begin(), layers_.end(),
+                                                   [](const Module* layer) { return layer->is_training(); });
   if (trains) replays_->forget();  // they hold weights that are about to be replaced
   return trains ? graph_->run(inputs) : replays_->run(*graph_, inputs);
 }

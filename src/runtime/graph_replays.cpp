@@ -17,7 +17,7 @@ namespace {
 struct SeenCall : CachedWork {
   bool can_record = false;
   std::unique_ptr<const Replay> replay;
-  std::size_t outputs = 0;    // after them comes one for each IndexCheck: whether an index is out of range
+  std::size_t outputs = 0;   // after them comes one for each IndexCheck: whether an index is out of range
   std::vector<Value> state;  // that the replay was recorded with
 };
 

@@ -76,7 +76,8 @@ TEST_CASE("epilogue: gives exactly the bits of the same stages as a Map") {
   const std::pair<Epilogue::Activation, Opcode> activations[] = {{Epilogue::Activation::clip, Opcode::clip},
                                                                  {Epilogue::Activation::gelu, Opcode::gelu},
                                                                  {Epilogue::Activation::gelu_tanh, Opcode::gelu_tanh},
-                                                                 {Epilogue::Activation::silu, Opcode::silu}, {Epilogue::Activation::hardswish, Opcode::hardswish}};
+                                                                 {Epilogue::Activation::silu, Opcode::silu},
+                                                                 {Epilogue::Activation::hardswish, Opcode::hardswish}};
   for_each_isa([&] {
     const Array product = run(torshq::detail::Matmul{}, {{}, {}, {}, {}, {}, {}, a, b}, {y, {}})[0];
     for (const auto& [activation, opcode] : activations) {

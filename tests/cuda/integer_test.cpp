@@ -252,8 +252,8 @@ TORSHQ_GPU_CASE("packed weights read back as on the CPU") {
 TORSHQ_GPU_CASE("codes that come from an estimate of the activation are the CPU's") {
   const Weights weights(512, 64, {});
   const Shape shape = {2048, 512};
-  for (const auto activation :
-       {Epilogue::Activation::gelu, Epilogue::Activation::gelu_tanh, Epilogue::Activation::silu}) {
+  for (const auto activation : {Epilogue::Activation::gelu, Epilogue::Activation::gelu_tanh, Epilogue::Activation::silu,
+                                Epilogue::Activation::hardswish}) {
     // The finer the codes, the more of them lie near a tie.
     for (const float step : {0.03F, 1e-3F, 1e-6F}) {
       std::vector<float> residuals = harness::random_floats(shape.numel(), 7, -6, 3);

@@ -61,9 +61,9 @@ TORSHQ_GPU_CASE("integer opcodes wrap, and divide by zero, as on the CPU") {
 
 TORSHQ_GPU_CASE("the elementary functions give the CPU's bits") {
   const std::initializer_list<Opcode> functions = {
-      Opcode::exp,  Opcode::log,  Opcode::log1p, Opcode::expm1,   Opcode::sin,      Opcode::cos,
-      Opcode::tan,  Opcode::asin, Opcode::acos,  Opcode::atan,    Opcode::tanh,     Opcode::erf,
-      Opcode::gelu, Opcode::silu, Opcode::pow,   Opcode::sigmoid, Opcode::gelu_tanh};
+      Opcode::exp,  Opcode::log,  Opcode::log1p, Opcode::expm1,   Opcode::sin,       Opcode::cos,
+      Opcode::tan,  Opcode::asin, Opcode::acos,  Opcode::atan,    Opcode::tanh,      Opcode::erf,
+      Opcode::gelu, Opcode::silu, Opcode::pow,   Opcode::sigmoid, Opcode::gelu_tanh, Opcode::hardswish};
   check_opcodes(awkward_floats(), functions);
   constexpr std::int64_t kCount = 1 << 18;
   Assembler program(kCount);

@@ -2,7 +2,9 @@
 #include <functional>
 #include <map>
 
+#include "formats/quantize_ops.hpp"
 #include "graph/capture.hpp"
+#include "ops/shape/indexing.hpp"
 #include "support/graph_checks.hpp"
 #include "tensor/custom_op.hpp"
 
@@ -41,6 +43,7 @@ TEST_CASE_FIXTURE(FusionOperands, "a result that is read at other positions ends
 TEST_CASE_FIXTURE(FusionOperands, "bias, residual and activation move into a product, in that order alone") {
   CHECK(kernels_for([&] { return Tensors{relu(residual + (linear(x, weight) + bias))}; }) == 1);
   CHECK(kernels_for([&] { return Tensors{gelu(linear(x, weight, bias))}; }) == 1);
+  CHECK(kernels_for([&] { return Tensors{hardswish(linear(x, weight, bias))}; }) == 1);
   CHECK(kernels_for([&] { return Tensors{silu(linear(x, weight, bias) + linear(y, weight))}; }) == 2);
   CHECK(kernels_for([&] { return Tensors{relu(linear(x, weight)) + bias}; }) == 2);
   CHECK(kernels_for([&] { return Tensors{linear(x, weight) + residual + bias}; }) == 2);
@@ -48,6 +51,38 @@ TEST_CASE_FIXTURE(FusionOperands, "bias, residual and activation move into a pro
           const Tensor product = linear(x, weight);
           return Tensors{product + product};
         }) == 2);
+}
+
+TEST_CASE_FIXTURE(FusionOperands, "codes are found before a concatenation or a repeat, and so by the products") {
+  const detail::Grid grid{full({}, 0.05, DType::f32, x.device()), full({}, 100, DType::f32, x.device())};
+  const Tensor other = computed_randn({23, 50}), twice = index_tensor({0, 0, 1, 1, 2, 2, 3, 3}, {8}, x.device());
+  const auto codes = [&](const Tensor& values) {
+    return detail::apply_one(detail::QuantizeOp(), {values, grid.scale, grid.zero});
+  };
+  const auto joined = [&] {
+    return concat({relu(linear(narrow(x, 0, 0, 4), weight)), linear(narrow(y, 0, 0, 4), other)}, 1);
+  };
+  CHECK(kernels_for([&] { return Tensors{codes(joined())}; }) == 3);
+  CHECK(kernels_for([&] { return Tensors{codes(index_select(joined(), 0, twice))}; }) == 4);
+  CHECK(kernels_for([&] {
+          const Tensor held = joined();
+          return Tensors{codes(held), held};
+        }) == 4);
+}
+
+TEST_CASE("a weight of 16 bits is multiplied as it is stored, with the bits of its f32 value") {
+  if (!test_device().is_cpu()) return;
+  const ExactScope exact;
+  for (const DType dtype : {DType::f16, DType::bf16}) {
+    for (const std::int64_t rows : {1, 3, 50}) {
+      const Tensor x = computed_randn({rows, 300}), bias = computed_randn({129}),
+                   half = computed_randn({129, 300}).to(dtype);
+      for (const Tensor& weight : {half, transpose(contiguous(transpose(half, 0, 1)), 0, 1)}) {
+        CHECK(kernels_for([&] { return Tensors{relu(linear(x, weight, bias))}; }) == 1);
+        CHECK(equal(linear(x, weight, bias), linear(x, weight.to(DType::f32), bias)));
+      }
+    }
+  }
 }
 
 TEST_CASE("a column added to a square product is not taken for its bias") {

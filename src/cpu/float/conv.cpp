@@ -100,7 +100,8 @@ class DirectPlan {
 
   Panels panels_of(float* weights, Index group, Index column) const {
     const Index outputs = correlation_.outputs;
-    return panels_from(isa_, panels_at(isa_, depth_, outputs, weights + group * panels_floats(isa_, depth_, outputs)), 0, column);
+    return panels_from(isa_, panels_at(isa_, depth_, outputs, weights + group * panels_floats(isa_, depth_, outputs)),
+                       0, column);
   }
 
   void pack_all_weights(const Team& team) {
@@ -142,7 +143,8 @@ class DirectPlan {
     product.b = weight_of(group).from(0, columns.first);
     if (shared_weights_ != nullptr) {
       product.panels = panels_of(shared_weights_, group, columns.first);
-      product.reading = box.positions() == correlation_.positions() ? Product::Reading::streamed : Product::Reading::packed;
+      product.reading =
+          box.positions() == correlation_.positions() ? Product::Reading::streamed : Product::Reading::packed;
     }
     product.rows = box.positions();
     product.depth = depth_;

@@ -37,13 +37,16 @@ struct Correlation {
   bool depthwise = false;
   bool exact = false;
   const float* weight = nullptr;
-  KeptForms* kept = nullptr;  // of the weight
+  KeptForms* kept = nullptr;                              // of the weight
   Index group_step = 0, input_step = 0, output_step = 0;  // within the weight
   Index target_origin = 0, target_image_step = 0;
 
   // As weight_form(). `variant` is all that the form depends on, besides the weight's layout.
-  float* form_of_weight(const Routines& isa, WeightForm form, Index variant, Index floats, Scratch& scratch, FunctionRef<void(float*)> fill) const {
-    const Index key[] = {form, variant, isa.width, address_as_word(weight), groups, inputs, outputs, y.taps, x.taps, group_step, input_step, output_step, y.weight_step, x.weight_step};
+  float* form_of_weight(const Routines& isa, WeightForm form, Index variant, Index floats, Scratch& scratch,
+                        FunctionRef<void(float*)> fill) const {
+    const Index key[] = {
+        form,       variant,    isa.width,   address_as_word(weight), groups,       inputs, outputs, y.taps, x.taps,
+        group_step, input_step, output_step, y.weight_step,           x.weight_step};
     return weight_form(kept, {key, std::size(key)}, floats, scratch, fill);
   }
 

@@ -27,7 +27,8 @@ MatrixOperand last_two_axes(const Operand& operand) {
 class MatmulPlan {
  public:
   // b's columns are those from `first_column` on, of an output that is `width` wide.
-  MatmulPlan(const Operand& a, const Operand& b, const Output& output, Index first_column, Index width, bool exact, const Team& team)
+  MatmulPlan(const Operand& a, const Operand& b, const Output& output, Index first_column, Index width, bool exact,
+             const Team& team)
       : isa_(routines()),
         output_(output),
         a_layout_(*a.layout),
@@ -53,7 +54,8 @@ class MatmulPlan {
     use_dots_ = a_.column_stride == 1 && b_.row_stride == 1 && dots_pay();
     if (use_dots_) return;
     plan_tiles(team.scratch());
-    if (b.kept != nullptr && batch_ == 1 && !flipped_ && tiles_.reading == Product::Reading::pack) pack_once(*b.kept, team);
+    if (b.kept != nullptr && batch_ == 1 && !flipped_ && tiles_.reading == Product::Reading::pack)
+      pack_once(*b.kept, team);
   }
 
   void run(const Team& team) const {
@@ -118,14 +120,15 @@ class MatmulPlan {
 
   void pack_once(KeptForms& kept, const Team& team) {
     const Index key[] = {kMatrixPanels, isa_.width, address_as_word(b_.data), k_, n_, b_.row_stride, b_.column_stride};
-    float* const memory = weight_form(&kept, {key, std::size(key)}, panels_floats(isa_, k_, n_), team.scratch(), [&](float* empty) {
-      const Split columns = Split::by_size(n_, 4 * isa_.panel, isa_.panel);
-      team.run(columns.parts(), [&](Index part, Scratch& /*unused*/) {
-        const IndexRange own = columns[part];
-        isa_.pack(Right{b_.data, tiles_.b.steps, b_.column_stride}.from(0, own.first),
-                  panels_from(isa_, panels_at(isa_, k_, n_, empty), 0, own.first), k_, own.count);
-      });
-    });
+    float* const memory =
+        weight_form(&kept, {key, std::size(key)}, panels_floats(isa_, k_, n_), team.scratch(), [&](float* empty) {
+          const Split columns = Split::by_size(n_, 4 * isa_.panel, isa_.panel);
+          team.run(columns.parts(), [&](Index part, Scratch& /*unused*/) {
+            const IndexRange own = columns[part];
+            isa_.pack(Right{b_.data, tiles_.b.steps, b_.column_stride}.from(0, own.first),
+                      panels_from(isa_, panels_at(isa_, k_, n_, empty), 0, own.first), k_, own.count);
+          });
+        });
     tiles_.panels = panels_at(isa_, k_, n_, memory);
     tiles_.reading = Product::Reading::streamed;
   }
@@ -156,7 +159,9 @@ class MatmulPlan {
     finish(partials, whole_region(0));
   }
 
-  Region whole_region(Index matrix) const { return {matrix * m_ * width_ + first_column_, width_, m_, n_, first_column_}; }
+  Region whole_region(Index matrix) const {
+    return {matrix * m_ * width_ + first_column_, width_, m_, n_, first_column_};
+  }
 
   // Against some columns of the matrix at `b`, from row k on.
   Product tiles_of(const float* a, const float* b, Index k, IndexRange columns, Index rows) const {
@@ -183,7 +188,8 @@ class MatmulPlan {
     if (use_dots_) return {n_, ways, kLineFloats};
     const bool large = m_ > 4 * kTileRows && n_ >= 512 * ways;
     if (large) return {n_, std::min<Index>(n_ / (256 * ways), 4) * ways, isa_.panel};
-    return {n_, std::min(ways, panels), panels % ways == 0 || tiles_.reading == Product::Reading::streamed ? isa_.panel : kLineFloats};
+    return {n_, std::min(ways, panels),
+            panels % ways == 0 || tiles_.reading == Product::Reading::streamed ? isa_.panel : kLineFloats};
   }
 
   void compute(Index matrix, IndexRange rows, IndexRange columns, Scratch& scratch) const {
@@ -201,7 +207,8 @@ class MatmulPlan {
     const Region region = whole_region(matrix).part(rows, columns);
     const Rows sums = output_.sums(region, scratch);
     if (use_dots_) {
-      isa_.dots({a, b + columns.first * b_.column_stride, a_.row_stride, b_.column_stride, sums, rows.count, k_, columns.count, tiles_.exact});
+      isa_.dots({a, b + columns.first * b_.column_stride, a_.row_stride, b_.column_stride, sums, rows.count, k_,
+                 columns.count, tiles_.exact});
       return finish(sums, region);
     }
     multiply(isa_, tiles_of(a, b, 0, columns, rows.count), sums, scratch, flipped_ ? nullptr : &output_, region);
@@ -226,22 +233,26 @@ void multiply_by_halves(const Matmul& matmul, const KernelCall& call, const Outp
   const Index m = a.extent(0), k = b.extent(0), n = b.extent(1);
   const bool by_columns = b.stride(1) != 1;  // as it lies in memory
   const Index unit = by_columns && m <= 3 ? kLineFloats : 4 * kLineFloats;
-  const Split pieces = Split::by_size(n, round_up(std::max<Index>(kPieceFloats / std::max<Index>(k, 1), 1), unit), unit);
+  const Split pieces =
+      Split::by_size(n, round_up(std::max<Index>(kPieceFloats / std::max<Index>(k, 1), 1), unit), unit);
   const MapLoop widen = load_loop(b.dtype);
-  run_tasks(call.team, useful_threads(call.team, volume(m + 8, k, n)), pieces.parts(), [&](Index piece, Scratch& scratch) {
-    const IndexRange columns = pieces[piece];
-    const Layout given = b.layout->narrowed(1, 0, columns.count);
-    const Layout wide = by_columns ? Layout::dense({columns.count, k}).permuted({1, 0}) : Layout::dense({k, columns.count});
-    const Walk halves(b.as<std::uint16_t>() + columns.first * b.stride(1), by_columns ? given.permuted({1, 0}) : given, b.dtype);
-    float* const floats = scratch.take<float>(k * columns.count);
-    auto* const spare = scratch.take<std::uint16_t>(kPieceFloats);
-    for (Index at = 0; at < k * columns.count; at += kPieceFloats) {
-      const Index count = std::min(kPieceFloats, k * columns.count - at);
-      widen(floats + at, halves.view(at, count, spare), nullptr, nullptr, static_cast<int>(count), {});
-    }
-    const Team alone(scratch);
-    MatmulPlan(a, {floats, &wide}, output, columns.first, n, matmul.exact, alone).run(alone);
-  });
+  run_tasks(call.team, useful_threads(call.team, volume(m + 8, k, n)), pieces.parts(),
+            [&](Index piece, Scratch& scratch) {
+              const IndexRange columns = pieces[piece];
+              const Layout given = b.layout->narrowed(1, 0, columns.count);
+              const Layout wide =
+                  by_columns ? Layout::dense({columns.count, k}).permuted({1, 0}) : Layout::dense({k, columns.count});
+              const Walk halves(b.as<std::uint16_t>() + columns.first * b.stride(1),
+                                by_columns ? given.permuted({1, 0}) : given, b.dtype);
+              float* const floats = scratch.take<float>(k * columns.count);
+              auto* const spare = scratch.take<std::uint16_t>(kPieceFloats);
+              for (Index at = 0; at < k * columns.count; at += kPieceFloats) {
+                const Index count = std::min(kPieceFloats, k * columns.count - at);
+                widen(floats + at, halves.view(at, count, spare), nullptr, nullptr, static_cast<int>(count), {});
+              }
+              const Team alone(scratch);
+              MatmulPlan(a, {floats, &wide}, output, columns.first, n, matmul.exact, alone).run(alone);
+            });
 }
 
 }  // namespace

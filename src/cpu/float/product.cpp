@@ -55,7 +55,8 @@ struct Sweep {
       block.lanewise = product.lanewise;
       block.exact = product.exact;
       block.ahead = product.ahead;
-      if ((pack || product.reading == Product::Reading::streamed) && product.ahead == nullptr && (!last || next_columns.count > 0)) {
+      if ((pack || product.reading == Product::Reading::streamed) && product.ahead == nullptr &&
+          (!last || next_columns.count > 0)) {
         if (!own) own.emplace(scratch);
         block.ahead = look_at(depths[last ? 0 : part + 1], last ? next_columns : columns, block, *own);
       }

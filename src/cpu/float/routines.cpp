@@ -28,7 +28,8 @@ Rows Output::sums(const Region& region, Scratch& scratch) const {
 
 void Output::finish(Rows sums, const Region& region) const {
   if (!identity_) {
-    finish_products(stages_, {sums.data, sums.stride, region.rows, region.columns, region.channel, region.offset, region.stride});
+    finish_products(
+        stages_, {sums.data, sums.stride, region.rows, region.columns, region.channel, region.offset, region.stride});
   } else if (float* const values = stages_.values + region.offset; values != sums.data) {
     routines().copy(sums.data, sums.stride, {values, region.stride}, region.rows, region.columns);
   }

@@ -95,8 +95,8 @@ class WinogradPlan {
                        scratch);
       });
     };
-    shared_weights_ = correlation_.form_of_weight(isa_, kWinogradPlanes, correlation_.y.spacing, blocks * block_floats(),
-                                                  team.scratch(), spread);
+    shared_weights_ = correlation_.form_of_weight(isa_, kWinogradPlanes, correlation_.y.spacing,
+                                                  blocks * block_floats(), team.scratch(), spread);
   }
 
   void spread_weights(Index group, IndexRange outputs, IndexRange inputs, const Planes& planes,

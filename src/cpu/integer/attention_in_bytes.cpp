@@ -96,7 +96,8 @@ class IntegerAttentionTask {
   // Its rows from `first` on are copied, unless each lies in one piece.
   FloatRows dense_rows(const AttentionMatrix& matrix, std::int64_t first = 0) const {
     const std::int64_t count = matrix.layout.shape[0], length = matrix.layout.shape[1];
-    if (matrix.layout.strides[1] == 1 || first >= count) return {matrix.row(0), matrix.layout.strides[0], count, length};
+    if (matrix.layout.strides[1] == 1 || first >= count)
+      return {matrix.row(0), matrix.layout.strides[0], count, length};
     auto* const copy = scratch_.take<float>(count * length);
     Walk(matrix.operand()).read(first * length, (count - first) * length, copy + first * length);
     return {copy, length, count, length};
@@ -176,20 +177,23 @@ void run_integer_attention(const IntegerAttention& attention, const KernelCall& 
   const Operand& key = call.inputs[Attention::kKey];
   const std::int64_t queries = output.extent(-2);
   const bool has_float_product = attention.key_bits == 0 || attention.value_bits == 0;
-  const std::int64_t each = has_float_product ? AttentionBlock::queries_in_one(call) : queries < 2 * kQueries ? queries : kQueries;
+  const std::int64_t each = has_float_product        ? AttentionBlock::queries_in_one(call)
+                            : queries < 2 * kQueries ? queries
+                                                     : kQueries;
   const std::int64_t blocks = divide_up(queries, each), matrices = output.numel() / (queries * output.extent(-1));
   const std::int64_t block_cost = (each + kQueries) * key.extent(-2) * key.extent(-1) / 8 + 1;
   // Each task packs the keys of the matrices that it touches, so it takes whole ones if they go round.
   const bool by_matrices = matrices % call.team.size() == 0 || matrices >= 4 * std::int64_t{call.team.size()};
   const std::int64_t together = by_matrices ? blocks : 1;
-  share_items(call.team, matrices * blocks / together, together * block_cost, [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
-    const Scratch::Frame frame(scratch);
-    IntegerAttentionTask task(attention, call, scratch);
-    for (std::int64_t item = first * together; item < last * together; ++item) {
-      const std::int64_t query = item % blocks * each;
-      task.run({floats, call, scratch, item / blocks, query, std::min(each, queries - query)});
-    }
-  });
+  share_items(call.team, matrices * blocks / together, together * block_cost,
+              [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
+                const Scratch::Frame frame(scratch);
+                IntegerAttentionTask task(attention, call, scratch);
+                for (std::int64_t item = first * together; item < last * together; ++item) {
+                  const std::int64_t query = item % blocks * each;
+                  task.run({floats, call, scratch, item / blocks, query, std::min(each, queries - query)});
+                }
+              });
 }
 
 }  // namespace torshq::detail

@@ -69,7 +69,8 @@ void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call) {
         for (std::int64_t row = 0; row < task.rows; ++row)
           kernels.multiply_row(panels, x + row * 4 * layout.quads, totals + row * kBlockColumns);
       }
-      finish_products      (epilogue, {totals, kBlockColumns, task.rows, columns, first, task.first_row * layout.rows + first, layout.rows});
+      finish_products(epilogue, {totals, kBlockColumns, task.rows, columns, first, task.first_row * layout.rows + first,
+                                 layout.rows});
     }
   });
 }

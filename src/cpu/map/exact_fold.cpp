@@ -45,8 +45,9 @@ class LaneTotals {
     auto* const lanes_data = widens_ ? reinterpret_cast<std::byte*>(spare) : static_cast<std::byte*>(register_at(0));
     for (int half = kSumLanes / 2, lanes = lanes_; half > 0; lanes = std::min(lanes, half), half /= 2) {
       if (lanes <= half) continue;
-      combining_loop(fold_, output_.dtype)(lanes_data, lanes_data, lanes_data + half * width_ * lane_size(output_.dtype),
-                                           nullptr, (lanes - half) * width_, {});
+      combining_loop(fold_, output_.dtype)(lanes_data, lanes_data,
+                                           lanes_data + half * width_ * lane_size(output_.dtype), nullptr,
+                                           (lanes - half) * width_, {});
     }
     void* const results = output_.as<std::byte>() + static_cast<std::size_t>(position) * dtype_size(output_.dtype);
     store_loop(output_.dtype)(results, lanes_data, nullptr, nullptr, width_, {});

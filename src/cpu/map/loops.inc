@@ -187,24 +187,28 @@ void vector_loop(void* out, const void* a, const void* b, const void* c, int cou
   }
 }
 
-void quantize_to_bytes(void* out, const void* a, const void* b, const void* c, int count, const LoopSettings& settings) {
+void quantize_to_bytes(void* out, const void* a, const void* b, const void* c, int count,
+                       const LoopSettings& settings) {
   const ByteQuantizer grid(*static_cast<const float*>(b), *static_cast<const float*>(c), settings.lo, settings.hi);
   const auto* x = static_cast<const float*>(a);
   auto* codes = static_cast<std::uint8_t*>(out);
   int at = 0;
   for (; at + kBundleLanes <= count; at += kBundleLanes) store_codes(codes + at, grid, bundled::load(x + at));
   for (; at < count; at += kLanes) {
-    const F32 code = quantize(load_up_to(x + at, count - at), splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi));
+    const F32 code =
+        quantize(load_up_to(x + at, count - at), splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi));
     store_up_to(codes + at, to_int(code), count - at);
   }
 }
 
 // The functions that networks spend their time in.
 template <Opcode kOpcode>
-void bundled_loop(void* out, const void* a, const void* /*b*/, const void* /*c*/, int count, const LoopSettings& settings) {
+void bundled_loop(void* out, const void* a, const void* /*b*/, const void* /*c*/, int count,
+                  const LoopSettings& settings) {
   const auto* x = static_cast<const float*>(a);
   auto* y = static_cast<float*>(out);
-  for (; kWays > 1 && settings.moves[0] != 0 && count >= kBundleLanes; count -= kBundleLanes, x += kBundleLanes, y += kBundleLanes) {
+  for (; kWays > 1 && settings.moves[0] != 0 && count >= kBundleLanes;
+       count -= kBundleLanes, x += kBundleLanes, y += kBundleLanes) {
     const Bundle v = bundled::load(x);
     if constexpr (kOpcode == Opcode::exp) store(y, exp(v));
     if constexpr (kOpcode == Opcode::tanh) store(y, tanh(v));
@@ -397,10 +401,12 @@ void add_widened(double* totals, const float* terms, int count, int period) {
     int at = 0;
 #if defined(TORSHQ_IN_AVX512)
     for (; at + 8 <= length; at += 8)
-      _mm512_storeu_pd(totals + at, _mm512_add_pd(_mm512_loadu_pd(totals + at), _mm512_maskz_cvtps_pd(0xFF, _mm256_loadu_ps(terms + at))));
+      _mm512_storeu_pd(totals + at, _mm512_add_pd(_mm512_loadu_pd(totals + at),
+                                                  _mm512_maskz_cvtps_pd(0xFF, _mm256_loadu_ps(terms + at))));
 #elif defined(TORSHQ_IN_AVX2)
     for (; at + 4 <= length; at += 4)
-      _mm256_storeu_pd(totals + at, _mm256_add_pd(_mm256_loadu_pd(totals + at), _mm256_cvtps_pd(_mm_loadu_ps(terms + at))));
+      _mm256_storeu_pd(totals + at,
+                       _mm256_add_pd(_mm256_loadu_pd(totals + at), _mm256_cvtps_pd(_mm_loadu_ps(terms + at))));
 #else
     for (; at + kLanes <= length; at += kLanes) {  // the fixed length lets the compiler vectorize it
       for (int lane = 0; lane < kLanes; ++lane) (totals + at)[lane] += static_cast<double>((terms + at)[lane]);
