@@ -8,7 +8,7 @@
 
 namespace torshq::detail {
 
-struct StateLink {
+struct PortLink {
   PortId output, input;
 };
 
@@ -17,7 +17,7 @@ struct DataRoles {
   std::optional<PortId> mask;
   bool finds_mask = true;  // by its name, unless `mask` is told
   bool mask_marks_padding = false;
-  std::vector<StateLink> state;
+  std::vector<PortLink> state;
 };
 
 struct DatasetAccess {

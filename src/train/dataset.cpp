@@ -110,7 +110,7 @@ DatasetSource source_of_samples(const Tensors& inputs, const Tensor& targets, st
 bool is_same_port(const PortId& a, const PortId& b) { return a.position == b.position && a.name == b.name; }
 
 bool are_same_roles(const DataRoles& a, const DataRoles& b) {
-  const auto is_same_link = [](const StateLink& x, const StateLink& y) {
+  const auto is_same_link = [](const PortLink& x, const PortLink& y) {
     return is_same_port(x.output, y.output) && is_same_port(x.input, y.input);
   };
   const bool same_axes =

@@ -33,7 +33,7 @@ Feed::Feed(const Module& model, const Dataset& data)
   } else if (roles.finds_mask && inputs != nullptr) {
     mask_ = usual_mask_among(*inputs);
   }
-  for (const StateLink& link : roles.state) {
+  for (const PortLink& link : roles.state) {
     const std::size_t input = position_of(link.input, inputs, "input");
     for (const Link& other : links_) {
       if (other.input == input) fail("Dataset: two outputs are carried to input ", input);
