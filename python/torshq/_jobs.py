@@ -75,8 +75,11 @@ def _limit(name: str, value: float | None) -> float:
 class _Job:
     """A native job, with all that it points to, and the first exception of a function that it called."""
 
-    def __init__(self, model: Model, data: Data, calibration: Data | None, progress: OnProgress | None) -> None:
-        self.kept: list[object] = []
+    def __init__(
+        self, source: Model | FilePath, data: Data, calibration: Data | None, progress: OnProgress | None
+    ) -> None:
+        model = source if isinstance(source, Model) else load(source)
+        self.kept: list[object] = [model]
         self.texts: list[str] = []
         self.raised: BaseException | None = None
         self.native = job = _native.Job(model._handle, batch_size=-1, max_bytes=-1, max_workspace_bytes=-1)
@@ -151,8 +154,7 @@ def analyze(
     progress: OnProgress | None = None,
 ) -> Report:
     """What each layer loses at each precision. `estimate` takes that from gradients, which is faster."""
-    loaded = model if isinstance(model, Model) else load(model)
-    job = _Job(loaded, data, calibration, progress)
+    job = _Job(model, data, calibration, progress)
     job.set_metric(metric, higher_is_better)
     job.set_options(recipe, batch_size, max_drop)
     job.native.estimate = estimate
@@ -175,8 +177,7 @@ def quantize(
     progress: OnProgress | None = None,
 ) -> Quantized:
     """With no limit: int8, and a remedy for each layer that it harms. With one, each layer gets its own precision."""
-    loaded = model if isinstance(model, Model) else load(model)
-    job = _Job(loaded, data, calibration, progress)
+    job = _Job(model, data, calibration, progress)
     job.set_metric(metric, higher_is_better)
     job.set_options(recipe, batch_size, max_drop)
     job.native.max_bytes = int(_limit("max_bytes", max_bytes))
