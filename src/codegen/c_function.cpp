@@ -12,6 +12,8 @@ namespace torshq::detail::c {
 namespace {
 
 constexpr std::size_t kLineLength = 116;
+constexpr std::int64_t kMostUnrolledEarly = 16;                             // by GCC, before it makes vectors
+constexpr std::int64_t kMostInlinedSteps = 128, kMostInlinedResults = 256;  // which bound the compiler's time
 
 template <class T>
 T element_at(const char* bytes) {
@@ -183,7 +185,9 @@ Text Function::loop(const Text& name, const Text& count) {
 }
 
 Text Function::lanes(const Text& name, const Text& count) {
-  if (count != "1") line("TQ_LANES");
+  const bool is_number = count.find_first_not_of("0123456789") == Text::npos;
+  const bool is_unrolled_as_vectors = is_number && std::stoll(count) > kMostUnrolledEarly && is_inlined();
+  if (count != "1" && !is_unrolled_as_vectors) line("TQ_LANES");
   return loop(name, count);
 }
 
@@ -205,6 +209,21 @@ Text Function::let(const Text& name, const Text& value) {
 
 void Function::close_to(int depth) {
   while (depth_ > depth) --depth_, line('}');
+}
+
+bool Function::is_inlined() const {
+  // Temporaries share their memory. Within one function, C lets a compiler reorder its uses as different types.
+  const auto holds_other_type = [&](const SlotUse& use) {
+    return use.present() && use.dtype != DType::f32 && frozen_.home(use).kind != SlotHome::Kind::state;
+  };
+  if (frozen_.state.empty() || frozen_.draft.step_count() > kMostInlinedSteps ||
+      std::holds_alternative<IntegerLayer>(step.kernel) ||
+      std::any_of(step.inputs.begin(), step.inputs.end(), holds_other_type) ||
+      std::any_of(step.outputs.begin(), step.outputs.end(), holds_other_type)) {
+    return false;
+  }
+  const bool writes_ring = std::holds_alternative<Paste>(step.kernel) && has(Paste::kOffset) && !has(Paste::kBase);
+  return (writes_ring ? step.inputs[Paste::kPieces].layout.shape : step.result_shape()).numel() <= kMostInlinedResults;
 }
 
 void Function::return_if(const Text& failure) {

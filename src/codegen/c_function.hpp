@@ -103,6 +103,8 @@ class Function {
   void close_to(int depth);
   void return_if(const Text& failure);
 
+  // A small step of a stream may be inlined, so that its results reach the next one in registers.
+  bool is_inlined() const;
   void refuse(const std::string& cause) { refusal = cause; }
   bool can_fail() const { return can_fail_; }
   // From the parameters on.

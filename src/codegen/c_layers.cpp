@@ -43,6 +43,13 @@ Tap open_transposed_taps(Function& f, const Window& window, const Shape& image, 
   return tap;
 }
 
+// The row of the ring is `iy`.
+Tap open_ring_taps(Function& f, const Window& window, std::int64_t length) {
+  const Text ky = f.loop("ky", window.size[0]), kx = f.loop("kx", window.size[1]);
+  const Text row = f.input(kTapRows, "rows").element(sum_of({{ky, window.size[1]}, {kx}}));
+  return {ky, kx, checked_index(f, row, length), {}, {}};
+}
+
 void open_adaptive_taps(Function& f, const Shape& image, const Shape& result, const Text& y, const Text& x) {
   for (int axis = 1; axis <= 2; ++axis) {
     const Text name = axis == 1 ? "iy" : "ix", &at = axis == 1 ? y : x;
@@ -120,10 +127,11 @@ void write_matmul(Function& f, const Matmul& matmul) {
 void write_conv(Function& f, const Conv& conv) {
   if (conv.pass == Conv::Pass::weight_gradient) return f.refuse("it is a gradient");
   const bool forward = conv.pass == Conv::Pass::forward;
-  const Array image = f.input(Conv::kFirst, "image");
+  const bool reads_ring = f.has(kTapRows);
+  const Array image = f.input(Conv::kFirst, reads_ring ? "ring" : "image");
   const Array weight = f.input(Conv::kSecond, "weight", forward ? Shape{2, 3, 1, 0} : Shape{2, 3, 0, 1});
   const Shape& result = f.step.result_shape();
-  const std::int64_t group_in = image.extent(3) / conv.groups, group_out = result[3] / conv.groups;
+  const std::int64_t group_in = image.extent(-1) / conv.groups, group_out = result[3] / conv.groups;
   const bool depthwise = group_in == 1 && group_out == 1;
   const Text n = f.loop("n", result[0]), y = f.loop("y", result[1]), x = f.loop("x", result[2]);
   const Text group = f.loop("group", depthwise ? 1 : conv.groups);
@@ -131,14 +139,15 @@ void write_conv(Function& f, const Conv& conv) {
   const int outside = f.depth();
   f.line("float sums[", block.most, "] = {0};");
   f.line("/* each sum is one chain, in the order of the weight's [kh, kw, channel] */");
-  const Tap tap = forward ? open_taps(f, conv.window, image.layout.shape, result, y, x)
-                          : open_transposed_taps(f, conv.window, image.layout.shape, y, x);
+  const Tap tap = reads_ring ? open_ring_taps(f, conv.window, image.extent(1))
+                  : forward  ? open_taps(f, conv.window, image.layout.shape, result, y, x)
+                             : open_transposed_taps(f, conv.window, image.layout.shape, y, x);
   if (!tap.inside.empty()) f.open("if (", tap.inside, ')');
   const Text k = f.loop("k", group_in), c = block.most > 16 ? f.loop("c", block.width) : f.lanes("c", block.width);
   const Text lane = sum_of({{block.first}, {c}});
   const Text from = depthwise ? lane : sum_of({{group, group_in}, {k}}), to = sum_of({{group, group_out}, {lane}});
-  f.line("sums[", c, "] = tq_fma(", image.at({n, tap.iy, tap.ix, from}), ", ",
-         weight.at({forward ? to : from, forward || depthwise ? k : lane, tap.ky, tap.kx}), ", sums[", c, "]);");
+  f.line("sums[", c, "] = tq_fma(", reads_ring ? image.at({n, tap.iy, from}) : image.at({n, tap.iy, tap.ix, from}),
+         ", ", weight.at({forward ? to : from, forward || depthwise ? k : lane, tap.ky, tap.kx}), ", sums[", c, "]);");
   f.close_to(outside);
   write_epilogue(f, conv.epilogue, block, sum_of({{group, group_out}, {block.first}}), row_start(result, {n, y, x}),
                  [](const Text& own) { return "sums[" + own + "] + 0.0f"; });

@@ -139,14 +139,13 @@ const char* neutral_of(Fold fold, DType type) {
   return fold == Fold::min ? "INFINITY" : "-INFINITY";
 }
 
-// Gives the index, once it is known to lie within the extent.
+}  // namespace
+
 Text checked_index(Function& f, const Text& element, std::int64_t extent) {
   f.line("const int64_t index = ", element, ';');
   f.return_if(text("index < 0 || index >= ", extent));
   return "(ptrdiff_t)index";
 }
-
-}  // namespace
 
 Text expression_of(const Instruction& instruction, DType source, const std::vector<Text>& operands) {
   Text expression;

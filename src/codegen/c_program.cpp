@@ -109,12 +109,22 @@ Source::Source(const char* who, Module& model, Forward forward, const Tensors& e
 void Source::write_steps(const char* who) {
   std::map<Text, Text> names;  // by their text, so that equal steps share one function
   std::set<std::string> refusals;
-  for (const DraftStep& step : model_.frozen.draft.steps) {
+  const Draft& draft = model_.frozen.draft;
+  for (std::int32_t index = 0; index < draft.step_count(); ++index) {
+    if (model_.frozen.gathers_taps(index)) continue;
+    DraftStep step = draft.step(index);
+    if (index > 0 && model_.frozen.gathers_taps(index - 1)) {
+      step.inputs[Conv::kFirst] = draft.step(index - 1).inputs[Gather::kSource];
+      step.inputs.push_back(draft.step(index - 1).inputs[Gather::kIndices]);
+    }
     Function function(model_.frozen, step, tables_);
     write_step(function);
     if (!function.refusal.empty()) refusals.insert(text("\n  ", step.describe_ops(), ": ", function.refusal));
-    const auto [entry, is_new] = names.emplace(function.finish(), text(kernel_name(step.kernel), '_', names.size()));
-    if (is_new) functions_ += text("\nTQ_STEP ", function.can_fail() ? "int " : "void ", entry->second, entry->first);
+    const Text head =
+        text(function.is_inlined() ? "TQ_SMALL_STEP " : "TQ_STEP ", function.can_fail() ? "int " : "void ");
+    const Text rest = function.finish();
+    const auto [entry, is_new] = names.emplace(head + rest, text(kernel_name(step.kernel), '_', names.size()));
+    if (is_new) functions_ += text('\n', head, entry->second, rest);
     calls_.push_back({entry->second, text(inert(step.describe_ops()), " -> ", step.result_shape()),
                       std::move(function.arguments), function.can_fail()});
   }

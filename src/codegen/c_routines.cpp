@@ -42,6 +42,12 @@ constexpr char kPreamble[] = R"c(
 #else
 #define TQ_STEP static
 #endif
+/* Clang makes worse vectors of a step that it has inlined. */
+#if defined(__GNUC__) && !defined(__clang__) && !defined(__OPTIMIZE_SIZE__)
+#define TQ_SMALL_STEP TQ_INLINE
+#else
+#define TQ_SMALL_STEP TQ_STEP
+#endif
 #if defined(__GNUC__) && defined(__AVX__)
 #define TQ_ALIGNED __attribute__((aligned(64)))
 #else
@@ -109,6 +115,8 @@ static float tq_fma(float a, float b, float c) {
 #endif
 
 TQ_INLINE int tq_is_nan(float a) { return a != a; }
+
+TQ_INLINE float tq_unless_nan(float value, float a) { return tq_is_nan(a) ? a : value; }
 
 TQ_INLINE float tq_abs(float a) { return tq_float(tq_bits(a) & 0x7FFFFFFF); }
 
@@ -262,14 +270,26 @@ TQ_INLINE float tq_log1p(float x) {
   return sum == 1.0f ? x : result;
 }
 
-TQ_INLINE float tq_tanh(float x) {
-  const float size = tq_at_most(tq_abs(x), 10.0f), growth = tq_moderate_expm1(size + size);
-  return tq_with_sign_of(growth / (growth + 2.0f), x);
+/* A NaN gives `most`. Compilers make one instruction of this, but several of the same in floats. */
+TQ_INLINE float tq_size_up_to(float x, float most) {
+  const uint32_t size = tq_bits(x) & 0x7FFFFFFF;
+  return tq_float(size < tq_bits(most) ? size : tq_bits(most));
 }
 
+/* A recurrent cell waits for these two, so they are kept short: one sum rounds the exponent and gives its bits. */
+TQ_INLINE float tq_tanh(float x) {
+  const float size = tq_size_up_to(x, 10.0f), shifted = tq_mul(size, 2 * 1.44269504f) + 0x1.8p23f;
+  const float power = tq_power_of_two(tq_bits(shifted));
+  const float growth = tq_fma(power, tq_exp_fraction(size + size, -0.0f, shifted - 0x1.8p23f), power - 1.0f);
+  return tq_with_sign_of(growth, x) / (growth + tq_unless_nan(2.0f, x));
+}
+
+/* The exponential is raised by 2^63, so that it rounds to a subnormal only once. An odd shift would move ties. */
 TQ_INLINE float tq_sigmoid(float x) {
-  const float decay = tq_exp(-tq_abs(x));
-  return (x < 0 ? decay : 1.0f) / (1.0f + decay);
+  const float size = tq_size_up_to(x, 104.0f), shift = 0x1.8p23f + 127 + 63;
+  const float shifted = tq_mul(size, -1.44269504f) + shift, power = tq_float(tq_bits(shifted) << 23);
+  const float raised = tq_fma(power, tq_exp_fraction(-size, -0.0f, shifted - shift), power), decay = raised * 0x1p-63f;
+  return (x < 0 ? decay : tq_unless_nan(1.0f, x)) / tq_fma(raised, 0x1p-63f, 1.0f);
 }
 
 TQ_INLINE float tq_normal_tail(float size) {

@@ -9,10 +9,14 @@ void write_map(Function& f, const Map& map);
 void write_paste(Function& f, const Paste& paste);
 void write_gather(Function& f);
 void write_scatter_add(Function& f);
+// Gives the index, once it is known to lie within the extent.
+Text checked_index(Function& f, const Text& element, std::int64_t extent);
 // Of an instruction with operands, the last of which has the type `source`.
 Text expression_of(const Instruction& instruction, DType source, const std::vector<Text>& operands);
 
 // c_layers.cpp
+// With this one more input, a convolution's image is a ring, and its taps are the rows that these name.
+inline constexpr std::size_t kTapRows = Conv::kInputs;
 void write_matmul(Function& f, const Matmul& matmul);
 void write_conv(Function& f, const Conv& conv);
 void write_pooling(Function& f, const Pooling& pooling);

@@ -62,6 +62,29 @@ const std::byte* FrozenDraft::known(const SlotUse& use) const {
   return home(use).buffer->data + home(use).shift + static_cast<std::size_t>(use.layout.offset) * dtype_size(use.dtype);
 }
 
+bool FrozenDraft::gathers_taps(std::int32_t index) const {
+  if (index + 1 >= draft.step_count() || !std::holds_alternative<Gather>(draft.step(index).kernel)) return false;
+  const Step &gather = draft.step(index), &next = draft.step(index + 1);
+  const auto* conv = std::get_if<Conv>(&next.kernel);
+  if (conv == nullptr || conv->pass != Conv::Pass::forward) return false;
+  const SlotUse &source = gather.inputs[Gather::kSource], &rows = gather.inputs[Gather::kIndices];
+  const SlotUse &taps = gather.outputs[0], &x = next.inputs[Conv::kFirst];
+  const auto is_taps = [&](const SlotUse& use) { return use.slot == taps.slot; };
+  for (int axis = 0; axis < 2; ++axis) {
+    if (conv->window.padding[axis] != 0 || conv->window.dilation[axis] != 1 ||
+        conv->window.size[axis] != x.layout.shape[axis + 1]) {
+      return false;
+    }
+  }
+  const auto is_state = [&](const SlotUse& use) { return use.present() && home(use).kind == SlotHome::Kind::state; };
+  // The convolution's result must not take the memory that the rows are read from.
+  return is_state(source) && is_state(rows) && std::none_of(next.outputs.begin(), next.outputs.end(), is_state) &&
+         source.dtype == DType::f32 && source.layout.is_dense() && rows.dtype == DType::i32 &&
+         rows.layout.strides[1] == 1 && rows.layout.strides[2] == 0 && is_taps(x) && draft.has_sole_reader(x) &&
+         draft.reads_flat(x) && std::count_if(next.inputs.begin(), next.inputs.end(), is_taps) == 1 &&
+         taps.layout.shape[0] == 1 && x.layout.shape[0] == 1 && x.layout.shape[3] == taps.layout.shape[2];
+}
+
 FrozenDraft freeze_draft(const char* who, const std::vector<Value>& inputs, const std::vector<Value>& outputs,
                          PackedUse packed, std::size_t most_folded_bytes) {
   using Kind = SlotHome::Kind;

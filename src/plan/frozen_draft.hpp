@@ -40,6 +40,9 @@ struct FrozenDraft {
   const SlotHome& home(const SlotUse& use) const { return homes[static_cast<std::size_t>(use.slot)]; }
   // The first element, or null unless it is a weight.
   const std::byte* known(const SlotUse& use) const;
+  // Whether the step gathers whole rows, as from a ring, only to be the taps of the next: a float convolution with one
+  // position. That one may then read the rows where they lie.
+  bool gathers_taps(std::int32_t index) const;
 
   Draft draft;
   std::vector<SlotHome> homes;  // by slot

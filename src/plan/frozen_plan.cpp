@@ -54,9 +54,13 @@ FrozenPlan::FrozenPlan(FrozenDraft frozen, std::vector<std::size_t> input_bytes,
   }
   for (const Placement::Temporary& temporary : placement.temporaries)
     parts.addresses[temporary.slot] = parts.arena.data() + temporary.offset;
+  std::vector<char> gathers_taps;
+  for (std::int32_t index = 0; index < frozen.draft.step_count(); ++index)
+    gathers_taps.push_back(frozen.gathers_taps(index) ? 1 : 0);
   std::vector<Step> steps;
   for (Step& step : frozen.draft.steps) steps.push_back(std::move(step));
-  parts.plan = std::make_unique<DirectPlan>(std::move(steps), parts.addresses, is_weight, frozen.constants);
+  parts.plan =
+      std::make_unique<DirectPlan>(std::move(steps), gathers_taps, parts.addresses, is_weight, frozen.constants);
   frozen.draft = {};
   parts.frozen = std::move(frozen);
 

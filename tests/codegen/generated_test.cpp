@@ -95,6 +95,7 @@ TEST_CASE("every kind of layer, in every format, gives the library's bits as C")
 // Every exponent, with zeros, infinities and NaN, and many ordinary values.
 Tensor awkward_floats() {
   std::vector<std::uint32_t> bits = {0, 0x80000000, 0x7F800000, 0xFF800000, 0x7FC00000, 1, 0x3F800000, 0x3F000000};
+  bits.insert(bits.end(), {0xC219E0F1, 0xC2300F34, 0xC2A2E3BC});  // halfway between two exponents of e^x
   while (bits.size() < 4096) bits.push_back(static_cast<std::uint32_t>(bits.size() * 2654435761U));
   return concat({from_memory(bits.data(), {4096}, DType::f32), randn({2048}) * 3, randn({2048}) * 60}, 0);
 }

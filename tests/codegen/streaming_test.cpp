@@ -2,6 +2,7 @@
 #include "codegen/c_program.hpp"
 #include "codegen/compiled.hpp"
 #include "codegen/streaming_models.hpp"
+#include "support/kernel_harness.hpp"
 
 namespace torshq::testing {
 namespace {
@@ -88,6 +89,81 @@ TEST_CASE("any block size gives the bits of the whole signal, in a Runner and in
       CHECK(same_bits(in_blocks(in_c, signal, sizes), expected));
       runner.reset();
     }
+  }
+}
+
+// A causal convolution, an LSTM and a GRU in a row, all of one width. The signal is [time, 1, 1].
+class Cells : public Module {
+ public:
+  Cells(std::int64_t width, std::int64_t groups) : width_(width), groups_(groups) {}
+  Tensors inputs(const Tensor& signal) const {
+    return {reshape(signal, {-1, 1, 1}), randn({1, width_, 4}), randn({1, 1, width_}), randn({1, 1, width_}),
+            randn({1, 1, width_})};
+  }
+
+ private:
+  Tensors forward_many(const Tensors& given) override {
+    const Tensor frames = permute(stem_(given[0]), {1, 2, 0}), window = concat({given[1], frames}, 2);
+    const Tensors first = lstm_.call({permute(relu(taps_(window) + frames), {2, 0, 1}), given[2], given[3]});
+    const Tensors second = gru_.call({first[0], given[4]});
+    return {head_(second[0]), narrow(window, 2, given[0].size(0), 4), first[1], first[2], second[1]};
+  }
+
+  std::int64_t width_, groups_;
+  Module& stem_ = add<nn::Linear>("stem", 1, width_);
+  Module& taps_ = add<nn::Conv1d>("taps", width_, width_, 3, 1, 0, 2, groups_);
+  Module& lstm_ = add<nn::LSTM>("lstm", width_, width_);
+  Module& gru_ = add<nn::GRU>("gru", width_, width_);
+  Module& head_ = add<nn::Linear>("head", width_, 1);
+};
+
+TEST_CASE("cells of whole and partial vectors keep their bits, on each instruction set and as optimized C") {
+  manual_seed(5);
+  const Tensor signal = randn({12});
+  for (const std::int64_t width : {3, 16, 20, 31, 40, 64, 70}) {
+    CAPTURE(width);
+    Cells model(width, width == 3 ? 3 : 1);
+    const Stream stream{"", {}, model.inputs(signal)};
+    const ExactScope exact;
+    const Tensor expected = flatten(model.call(stream.whole)[0]);
+    harness::for_each_isa([&] {
+      Runner runner(model, stream.step(), links_of(stream.whole));
+      CHECK(same_bits(in_blocks([&](auto... all) { return runner.run_block(all...); }, signal, {5}), expected));
+    });
+    if (width != 3 && width != 20) continue;
+    Compiled compiled;
+    compiled.add("cells", model, stream.step(), {links_of(stream.whole)});
+    for (const std::string& compiler : c_compilers()) {
+      compiled.build(compiler + " -O3 -march=native -ffp-contract=fast");
+      compiled.reset("cells");
+      const auto in_c = [&](auto... all) { return compiled.run_block("cells", all...) == 0; };
+      CHECK(same_bits(in_blocks(in_c, signal, {5}), expected));
+    }
+  }
+}
+
+TEST_CASE("a convolution that reads rows of its state in place still checks their indices") {
+  manual_seed(6);
+  nn::Conv1d taps(4, 4, 2);
+  Function model([&](const Tensors& in, const Tensors&) {
+    const Tensor rows = reshape(index_select(in[1], 0, in[2]), {1, 2, 4});
+    return Tensors{sum(taps(permute(rows, {0, 2, 1})), 1), in[1] + reshape(in[0], {1}), in[2] + ones_like(in[2])};
+  });
+  const Tensors inputs = {ones({1, 1, 1}), randn({3, 4}), arange(2).to(DType::i32)};
+  const auto forward = [&](const Tensors& given) { return model.call(given); };
+  const detail::FrozenDraft frozen = detail::freeze_model("test", model, forward, inputs, links_of(inputs), {}).frozen;
+  REQUIRE(frozen.gathers_taps(0));
+  Runner runner(model, inputs, links_of(inputs));
+  Compiled compiled;
+  compiled.add("rows", model, inputs, {links_of(inputs)});
+  compiled.build(c_compilers()[0]);
+  compiled.reset("rows");
+  float sample = 1, result = 0;
+  const void* from[] = {&sample};
+  void* to[] = {&result};
+  for (const bool is_in_range : {true, true, false}) {
+    CHECK(runner.run(from, to) == is_in_range);
+    CHECK((compiled.run_block("rows", from, to, 1) == 0) == is_in_range);
   }
 }
 
