@@ -9329,14 +9329,16 @@ Backend& cpu_backend() { return process_instance<CpuBackend>(); }
 // ---- cpu/direct_plan.hpp --------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
 // Steps whose operands stay in place from run to run. A small step costs less to compute than to set up, so here it is
-// set up once, as calls of the innermost loops. The bits are the same.
+// set up once, as calls of the innermost loops, and a run of the smallest as one kernel. The bits are the same.
 
 namespace torshq::detail {
 
 class DirectPlan : Pinned {
  public:
-  // An address is null for a slot that moves between runs. A weight's values never change.
-  DirectPlan(std::vector<Step> steps, Span<void*> addresses, Span<char> is_weight, Span<Constant> constants);
+  // An address is null for a slot that moves between runs. A weight's values never change. A step that gathers taps
+  // does so only for the convolution after it, which may read them in place instead.
+  DirectPlan(std::vector<Step> steps, Span<char> gathers_taps, Span<void*> addresses, Span<char> is_weight,
+             Span<Constant> constants);
   ~DirectPlan();
 
   // On one thread at a time, and within an IeeeFloatMode.
@@ -9440,14 +9442,28 @@ inline Instruction activation_of(const Epilogue& epilogue) {
 
 namespace torshq::detail {
 
+// The calls that a cell can make. A cell is one kernel for consecutive calls of the same few vectors, such as a
+// recurrent cell's gates. It holds each result in registers for the next call.
+enum class CellWork : std::uint8_t { none, copy, add, sub, mul, clip, tanh, sigmoid, product, write_row };
+
+struct DirectCall;
+// Gives the first call that it has not made. That is `call` itself if one of its cursors is out of range.
+using DirectRoutine = const DirectCall* (*)(const DirectCall* call);
+
 // One of: a loop of a Map, a routine of direct_plan.inc, or a whole step.
 struct DirectCall {
   MapLoop loop = nullptr;
-  void (*routine)(const DirectCall&) = nullptr;
+  DirectRoutine routine = nullptr;
   const Step* step = nullptr;
-  void* operands[4] = {};  // the result comes first
-  int count = 0, depth = 0, stride = 0;
+  // The result comes first. A product then has its row or ring, cursors if any, weights, and a term to add if any.
+  void* operands[5] = {};
+  int count = 0;                // of the result, or of a row that is copied
+  int depth = 0, stride = 0;    // of a row that is multiplied, and between rows of weights
+  int cursors = 0, length = 0;  // how many rows are used, and how many the ring has
   LoopSettings settings;
+  CellWork work = CellWork::none;
+  bool ends_cell = true;
+  bool is_held = false;  // the first operand is the last result of its cell
 };
 
 }  // namespace torshq::detail
@@ -9465,46 +9481,148 @@ struct DirectCall {
 namespace torshq::detail::portable {
 namespace {
 
+// Floats in registers. Only the last vector may be partly in use.
 template <int kVectors>
-TORSHQ_INLINE void direct_columns(const DirectCall& call, int first) {
-  const auto* x = static_cast<const float*>(call.operands[1]);
-  const float* weights = static_cast<const float*>(call.operands[2]) + first;
-  const auto* bias = static_cast<const float*>(call.operands[3]);
-  F32 sums[kVectors];
-  TORSHQ_UNROLL
-  for (F32& sum : sums) sum = zeros();
-  for (int k = 0; k < call.depth; ++k, weights += call.stride) {
-    const F32 term = splat(x[k]);
+struct DirectStrip {
+  TORSHQ_INLINE void read(const void* from, int count) {
     TORSHQ_UNROLL
-    for (int part = 0; part < kVectors; ++part) sums[part] = mul_add(term, load(weights + part * kLanes), sums[part]);
+    for (int part = 0; part < kVectors; ++part)
+      parts[part] = load_up_to(static_cast<const float*>(from) + part * kLanes, left(part, count));
   }
+  TORSHQ_INLINE void write(void* to, int count) const {
+    TORSHQ_UNROLL
+    for (int part = 0; part < kVectors; ++part)
+      store_up_to(static_cast<float*>(to) + part * kLanes, parts[part], left(part, count));
+  }
+  TORSHQ_INLINE void add_products(float factor, const float* weights) {
+    TORSHQ_UNROLL
+    for (int part = 0; part < kVectors; ++part)
+      parts[part] = mul_add(splat(factor), load(weights + part * kLanes), parts[part]);
+  }
+  static TORSHQ_INLINE int left(int part, int count) { return part + 1 < kVectors ? kLanes : count - part * kLanes; }
+
+  F32 parts[kVectors];
+};
+
+template <CellWork kWork, int kVectors>
+TORSHQ_INLINE void direct_apply(DirectStrip<kVectors>& held, const DirectCall& call, int count) {
+  if (!call.is_held) held.read(call.operands[1], count);
+  DirectStrip<kVectors> other = held;
+  if (kWork >= CellWork::add && kWork <= CellWork::mul) other.read(call.operands[2], count);
   TORSHQ_UNROLL
   for (int part = 0; part < kVectors; ++part) {
-    const int at = first + part * kLanes;
-    const F32 sum = sums[part] + zeros();
-    store_up_to(static_cast<float*>(call.operands[0]) + at, bias != nullptr ? sum + load(bias + at) : sum,
-                call.count - at);
+    F32& a = held.parts[part];
+    if constexpr (kWork == CellWork::add) a = a + other.parts[part];
+    if constexpr (kWork == CellWork::sub) a = a - other.parts[part];
+    if constexpr (kWork == CellWork::mul) a = a * other.parts[part];
+    if constexpr (kWork == CellWork::clip) a = clip(a, splat(call.settings.lo), splat(call.settings.hi));
+    if constexpr (kWork == CellWork::tanh) a = tanh(a);
+    if constexpr (kWork == CellWork::sigmoid) a = sigmoid(a);
+  }
+  held.write(call.operands[0], count);
+}
+
+// The row of the ring that a cursor names, or null if it has none such.
+TORSHQ_INLINE float* direct_row(const DirectCall& call, void* ring, int cursor, int width) {
+  const std::int32_t row = static_cast<const std::int32_t*>(call.operands[2])[cursor];
+  return row >= 0 && row < call.length ? static_cast<float*>(ring) + std::ptrdiff_t{row} * width : nullptr;
+}
+
+// One row times some columns of a matrix, each element as one chain. Then the bias and the term. False for a bad
+// cursor.
+template <int kVectors>
+TORSHQ_INLINE bool direct_columns(DirectStrip<kVectors>& sums, const DirectCall& call, int first, int stride) {
+  constexpr int kRun = kIsa == Isa::portable || kVectors > 4 ? 1 : kVectors > 1 ? 4 : 8;
+  const float* weights = static_cast<const float*>(call.operands[3]) + first;
+  TORSHQ_UNROLL
+  for (F32& sum : sums.parts) sum = zeros();
+  for (int cursor = 0; cursor < call.cursors; ++cursor) {
+    const float* x = call.operands[2] != nullptr ? direct_row(call, call.operands[1], cursor, call.depth)
+                                                 : static_cast<const float*>(call.operands[1]);
+    if (x == nullptr) return false;
+    const float* const end = x + call.depth;
+    for (; end - x >= kRun; x += kRun, weights += kRun * stride) {
+      TORSHQ_UNROLL
+      for (int k = 0; k < kRun; ++k) sums.add_products(x[k], weights + k * stride);
+    }
+    for (; x != end; ++x, weights += stride) sums.add_products(*x, weights);
+  }
+  TORSHQ_UNROLL
+  for (int part = 0; part < kVectors; ++part) sums.parts[part] = sums.parts[part] + load(weights + part * kLanes);
+  if (call.operands[4] != nullptr) {
+    DirectStrip<kVectors> terms;
+    terms.read(static_cast<const float*>(call.operands[4]) + first, call.count - first);
+    TORSHQ_UNROLL
+    for (int part = 0; part < kVectors; ++part) sums.parts[part] = sums.parts[part] + terms.parts[part];
+  }
+  sums.write(static_cast<float*>(call.operands[0]) + first, call.count - first);
+  return true;
+}
+
+const DirectCall* direct_product(const DirectCall* call) {
+  DirectStrip<8> many;
+  DirectStrip<2> two;
+  DirectStrip<1> one;
+  for (int first = 0; first < call->count;) {
+    const int left = call->count - first, vectors = left > 7 * kLanes ? 8 : left > kLanes ? 2 : 1;
+    if (!(vectors == 8   ? direct_columns(many, *call, first, call->stride)
+          : vectors == 2 ? direct_columns(two, *call, first, call->stride)
+                         : direct_columns(one, *call, first, call->stride))) {
+      return call;
+    }
+    first += vectors * kLanes;
+  }
+  return call + 1;
+}
+
+const DirectCall* direct_rows(const DirectCall* call) {
+  const bool writes = call->work == CellWork::write_row;
+  for (int cursor = 0; cursor < call->cursors; ++cursor) {
+    float* const row = direct_row(*call, call->operands[writes ? 0 : 1], cursor, call->count);
+    if (row == nullptr) return call;
+    float* const other = static_cast<float*>(call->operands[writes ? 1 : 0]) + cursor * call->count;
+    for (int at = 0, left = call->count; left > 0; at += kLanes, left -= kLanes)
+      store_up_to((writes ? row : other) + at, load_up_to((writes ? other : row) + at, left), left);
+  }
+  return call + 1;
+}
+
+template <int kVectors>
+const DirectCall* direct_cell(const DirectCall* call) {
+  constexpr int kStride = (kVectors * kLanes + kMostLanes - 1) / kMostLanes * kMostLanes;
+  const int count = call->count;
+  DirectStrip<kVectors> held = {};
+  for (;; ++call) {
+    switch (call->work) {
+      case CellWork::add: direct_apply<CellWork::add>(held, *call, count); break;
+      case CellWork::sub: direct_apply<CellWork::sub>(held, *call, count); break;
+      case CellWork::mul: direct_apply<CellWork::mul>(held, *call, count); break;
+      case CellWork::clip: direct_apply<CellWork::clip>(held, *call, count); break;
+      case CellWork::tanh: direct_apply<CellWork::tanh>(held, *call, count); break;
+      case CellWork::sigmoid: direct_apply<CellWork::sigmoid>(held, *call, count); break;
+      case CellWork::product:
+        if (!direct_columns(held, *call, 0, kStride)) return call;
+        break;
+      case CellWork::write_row: {
+        float* const row = direct_row(*call, call->operands[0], 0, count);
+        if (row == nullptr) return call;
+        if (!call->is_held) held.read(call->operands[1], count);
+        held.write(row, count);
+        break;
+      }
+      default: direct_apply<CellWork::copy>(held, *call, count);
+    }
+    if (call->ends_cell) return call + 1;
   }
 }
 
-// One row times a matrix, each element as one chain, and then the bias.
-void direct_product(const DirectCall& call) {
-  int first = 0;
-  for (; call.count - first >= 8 * kLanes; first += 8 * kLanes) direct_columns<8>(call, first);
-  for (; call.count - first > kLanes; first += 2 * kLanes) direct_columns<2>(call, first);
-  if (first < call.count) direct_columns<1>(call, first);
-}
-
-// Copies the rows that the cursors name, or with no `depth` of them, one row to where a cursor says.
-void direct_rows(const DirectCall& call) {
-  const auto* cursors = static_cast<const std::int32_t*>(call.operands[2]);
-  for (int row = 0; row < std::max(call.depth, 1); ++row) {
-    const std::ptrdiff_t place = std::ptrdiff_t{cursors[row]} * call.count;
-    float* to = static_cast<float*>(call.operands[0]) + (call.depth > 0 ? row * call.count : place);
-    const float* from = static_cast<const float*>(call.operands[1]) + (call.depth > 0 ? place : 0);
-    for (int at = 0; at < call.count; at += kLanes)
-      store_up_to(to + at, load_up_to(from + at, call.count - at), call.count - at);
-  }
+// Null if that many floats are too many. Portable arithmetic is too slow to gain from a cell.
+DirectRoutine find_direct_cell([[maybe_unused]] int count) {
+#if !defined(TORSHQ_IN_PORTABLE)
+  constexpr DirectRoutine kCells[] = {direct_cell<1>, direct_cell<2>, direct_cell<3>, direct_cell<4>};
+  if (count > 0 && count <= 4 * kLanes) return kCells[(count - 1) / kLanes];
+#endif
+  return nullptr;
 }
 
 }  // namespace
@@ -9516,46 +9634,148 @@ void direct_rows(const DirectCall& call) {
 namespace torshq::detail::neon {
 namespace {
 
+// Floats in registers. Only the last vector may be partly in use.
 template <int kVectors>
-TORSHQ_INLINE void direct_columns(const DirectCall& call, int first) {
-  const auto* x = static_cast<const float*>(call.operands[1]);
-  const float* weights = static_cast<const float*>(call.operands[2]) + first;
-  const auto* bias = static_cast<const float*>(call.operands[3]);
-  F32 sums[kVectors];
-  TORSHQ_UNROLL
-  for (F32& sum : sums) sum = zeros();
-  for (int k = 0; k < call.depth; ++k, weights += call.stride) {
-    const F32 term = splat(x[k]);
+struct DirectStrip {
+  TORSHQ_INLINE void read(const void* from, int count) {
     TORSHQ_UNROLL
-    for (int part = 0; part < kVectors; ++part) sums[part] = mul_add(term, load(weights + part * kLanes), sums[part]);
+    for (int part = 0; part < kVectors; ++part)
+      parts[part] = load_up_to(static_cast<const float*>(from) + part * kLanes, left(part, count));
   }
+  TORSHQ_INLINE void write(void* to, int count) const {
+    TORSHQ_UNROLL
+    for (int part = 0; part < kVectors; ++part)
+      store_up_to(static_cast<float*>(to) + part * kLanes, parts[part], left(part, count));
+  }
+  TORSHQ_INLINE void add_products(float factor, const float* weights) {
+    TORSHQ_UNROLL
+    for (int part = 0; part < kVectors; ++part)
+      parts[part] = mul_add(splat(factor), load(weights + part * kLanes), parts[part]);
+  }
+  static TORSHQ_INLINE int left(int part, int count) { return part + 1 < kVectors ? kLanes : count - part * kLanes; }
+
+  F32 parts[kVectors];
+};
+
+template <CellWork kWork, int kVectors>
+TORSHQ_INLINE void direct_apply(DirectStrip<kVectors>& held, const DirectCall& call, int count) {
+  if (!call.is_held) held.read(call.operands[1], count);
+  DirectStrip<kVectors> other = held;
+  if (kWork >= CellWork::add && kWork <= CellWork::mul) other.read(call.operands[2], count);
   TORSHQ_UNROLL
   for (int part = 0; part < kVectors; ++part) {
-    const int at = first + part * kLanes;
-    const F32 sum = sums[part] + zeros();
-    store_up_to(static_cast<float*>(call.operands[0]) + at, bias != nullptr ? sum + load(bias + at) : sum,
-                call.count - at);
+    F32& a = held.parts[part];
+    if constexpr (kWork == CellWork::add) a = a + other.parts[part];
+    if constexpr (kWork == CellWork::sub) a = a - other.parts[part];
+    if constexpr (kWork == CellWork::mul) a = a * other.parts[part];
+    if constexpr (kWork == CellWork::clip) a = clip(a, splat(call.settings.lo), splat(call.settings.hi));
+    if constexpr (kWork == CellWork::tanh) a = tanh(a);
+    if constexpr (kWork == CellWork::sigmoid) a = sigmoid(a);
+  }
+  held.write(call.operands[0], count);
+}
+
+// The row of the ring that a cursor names, or null if it has none such.
+TORSHQ_INLINE float* direct_row(const DirectCall& call, void* ring, int cursor, int width) {
+  const std::int32_t row = static_cast<const std::int32_t*>(call.operands[2])[cursor];
+  return row >= 0 && row < call.length ? static_cast<float*>(ring) + std::ptrdiff_t{row} * width : nullptr;
+}
+
+// One row times some columns of a matrix, each element as one chain. Then the bias and the term. False for a bad
+// cursor.
+template <int kVectors>
+TORSHQ_INLINE bool direct_columns(DirectStrip<kVectors>& sums, const DirectCall& call, int first, int stride) {
+  constexpr int kRun = kIsa == Isa::portable || kVectors > 4 ? 1 : kVectors > 1 ? 4 : 8;
+  const float* weights = static_cast<const float*>(call.operands[3]) + first;
+  TORSHQ_UNROLL
+  for (F32& sum : sums.parts) sum = zeros();
+  for (int cursor = 0; cursor < call.cursors; ++cursor) {
+    const float* x = call.operands[2] != nullptr ? direct_row(call, call.operands[1], cursor, call.depth)
+                                                 : static_cast<const float*>(call.operands[1]);
+    if (x == nullptr) return false;
+    const float* const end = x + call.depth;
+    for (; end - x >= kRun; x += kRun, weights += kRun * stride) {
+      TORSHQ_UNROLL
+      for (int k = 0; k < kRun; ++k) sums.add_products(x[k], weights + k * stride);
+    }
+    for (; x != end; ++x, weights += stride) sums.add_products(*x, weights);
+  }
+  TORSHQ_UNROLL
+  for (int part = 0; part < kVectors; ++part) sums.parts[part] = sums.parts[part] + load(weights + part * kLanes);
+  if (call.operands[4] != nullptr) {
+    DirectStrip<kVectors> terms;
+    terms.read(static_cast<const float*>(call.operands[4]) + first, call.count - first);
+    TORSHQ_UNROLL
+    for (int part = 0; part < kVectors; ++part) sums.parts[part] = sums.parts[part] + terms.parts[part];
+  }
+  sums.write(static_cast<float*>(call.operands[0]) + first, call.count - first);
+  return true;
+}
+
+const DirectCall* direct_product(const DirectCall* call) {
+  DirectStrip<8> many;
+  DirectStrip<2> two;
+  DirectStrip<1> one;
+  for (int first = 0; first < call->count;) {
+    const int left = call->count - first, vectors = left > 7 * kLanes ? 8 : left > kLanes ? 2 : 1;
+    if (!(vectors == 8   ? direct_columns(many, *call, first, call->stride)
+          : vectors == 2 ? direct_columns(two, *call, first, call->stride)
+                         : direct_columns(one, *call, first, call->stride))) {
+      return call;
+    }
+    first += vectors * kLanes;
+  }
+  return call + 1;
+}
+
+const DirectCall* direct_rows(const DirectCall* call) {
+  const bool writes = call->work == CellWork::write_row;
+  for (int cursor = 0; cursor < call->cursors; ++cursor) {
+    float* const row = direct_row(*call, call->operands[writes ? 0 : 1], cursor, call->count);
+    if (row == nullptr) return call;
+    float* const other = static_cast<float*>(call->operands[writes ? 1 : 0]) + cursor * call->count;
+    for (int at = 0, left = call->count; left > 0; at += kLanes, left -= kLanes)
+      store_up_to((writes ? row : other) + at, load_up_to((writes ? other : row) + at, left), left);
+  }
+  return call + 1;
+}
+
+template <int kVectors>
+const DirectCall* direct_cell(const DirectCall* call) {
+  constexpr int kStride = (kVectors * kLanes + kMostLanes - 1) / kMostLanes * kMostLanes;
+  const int count = call->count;
+  DirectStrip<kVectors> held = {};
+  for (;; ++call) {
+    switch (call->work) {
+      case CellWork::add: direct_apply<CellWork::add>(held, *call, count); break;
+      case CellWork::sub: direct_apply<CellWork::sub>(held, *call, count); break;
+      case CellWork::mul: direct_apply<CellWork::mul>(held, *call, count); break;
+      case CellWork::clip: direct_apply<CellWork::clip>(held, *call, count); break;
+      case CellWork::tanh: direct_apply<CellWork::tanh>(held, *call, count); break;
+      case CellWork::sigmoid: direct_apply<CellWork::sigmoid>(held, *call, count); break;
+      case CellWork::product:
+        if (!direct_columns(held, *call, 0, kStride)) return call;
+        break;
+      case CellWork::write_row: {
+        float* const row = direct_row(*call, call->operands[0], 0, count);
+        if (row == nullptr) return call;
+        if (!call->is_held) held.read(call->operands[1], count);
+        held.write(row, count);
+        break;
+      }
+      default: direct_apply<CellWork::copy>(held, *call, count);
+    }
+    if (call->ends_cell) return call + 1;
   }
 }
 
-// One row times a matrix, each element as one chain, and then the bias.
-void direct_product(const DirectCall& call) {
-  int first = 0;
-  for (; call.count - first >= 8 * kLanes; first += 8 * kLanes) direct_columns<8>(call, first);
-  for (; call.count - first > kLanes; first += 2 * kLanes) direct_columns<2>(call, first);
-  if (first < call.count) direct_columns<1>(call, first);
-}
-
-// Copies the rows that the cursors name, or with no `depth` of them, one row to where a cursor says.
-void direct_rows(const DirectCall& call) {
-  const auto* cursors = static_cast<const std::int32_t*>(call.operands[2]);
-  for (int row = 0; row < std::max(call.depth, 1); ++row) {
-    const std::ptrdiff_t place = std::ptrdiff_t{cursors[row]} * call.count;
-    float* to = static_cast<float*>(call.operands[0]) + (call.depth > 0 ? row * call.count : place);
-    const float* from = static_cast<const float*>(call.operands[1]) + (call.depth > 0 ? place : 0);
-    for (int at = 0; at < call.count; at += kLanes)
-      store_up_to(to + at, load_up_to(from + at, call.count - at), call.count - at);
-  }
+// Null if that many floats are too many. Portable arithmetic is too slow to gain from a cell.
+DirectRoutine find_direct_cell([[maybe_unused]] int count) {
+#if !defined(TORSHQ_IN_PORTABLE)
+  constexpr DirectRoutine kCells[] = {direct_cell<1>, direct_cell<2>, direct_cell<3>, direct_cell<4>};
+  if (count > 0 && count <= 4 * kLanes) return kCells[(count - 1) / kLanes];
+#endif
+  return nullptr;
 }
 
 }  // namespace
@@ -9569,46 +9789,148 @@ TORSHQ_BEGIN_AVX2
 namespace torshq::detail::avx2 {
 namespace {
 
+// Floats in registers. Only the last vector may be partly in use.
 template <int kVectors>
-TORSHQ_INLINE void direct_columns(const DirectCall& call, int first) {
-  const auto* x = static_cast<const float*>(call.operands[1]);
-  const float* weights = static_cast<const float*>(call.operands[2]) + first;
-  const auto* bias = static_cast<const float*>(call.operands[3]);
-  F32 sums[kVectors];
-  TORSHQ_UNROLL
-  for (F32& sum : sums) sum = zeros();
-  for (int k = 0; k < call.depth; ++k, weights += call.stride) {
-    const F32 term = splat(x[k]);
+struct DirectStrip {
+  TORSHQ_INLINE void read(const void* from, int count) {
     TORSHQ_UNROLL
-    for (int part = 0; part < kVectors; ++part) sums[part] = mul_add(term, load(weights + part * kLanes), sums[part]);
+    for (int part = 0; part < kVectors; ++part)
+      parts[part] = load_up_to(static_cast<const float*>(from) + part * kLanes, left(part, count));
   }
+  TORSHQ_INLINE void write(void* to, int count) const {
+    TORSHQ_UNROLL
+    for (int part = 0; part < kVectors; ++part)
+      store_up_to(static_cast<float*>(to) + part * kLanes, parts[part], left(part, count));
+  }
+  TORSHQ_INLINE void add_products(float factor, const float* weights) {
+    TORSHQ_UNROLL
+    for (int part = 0; part < kVectors; ++part)
+      parts[part] = mul_add(splat(factor), load(weights + part * kLanes), parts[part]);
+  }
+  static TORSHQ_INLINE int left(int part, int count) { return part + 1 < kVectors ? kLanes : count - part * kLanes; }
+
+  F32 parts[kVectors];
+};
+
+template <CellWork kWork, int kVectors>
+TORSHQ_INLINE void direct_apply(DirectStrip<kVectors>& held, const DirectCall& call, int count) {
+  if (!call.is_held) held.read(call.operands[1], count);
+  DirectStrip<kVectors> other = held;
+  if (kWork >= CellWork::add && kWork <= CellWork::mul) other.read(call.operands[2], count);
   TORSHQ_UNROLL
   for (int part = 0; part < kVectors; ++part) {
-    const int at = first + part * kLanes;
-    const F32 sum = sums[part] + zeros();
-    store_up_to(static_cast<float*>(call.operands[0]) + at, bias != nullptr ? sum + load(bias + at) : sum,
-                call.count - at);
+    F32& a = held.parts[part];
+    if constexpr (kWork == CellWork::add) a = a + other.parts[part];
+    if constexpr (kWork == CellWork::sub) a = a - other.parts[part];
+    if constexpr (kWork == CellWork::mul) a = a * other.parts[part];
+    if constexpr (kWork == CellWork::clip) a = clip(a, splat(call.settings.lo), splat(call.settings.hi));
+    if constexpr (kWork == CellWork::tanh) a = tanh(a);
+    if constexpr (kWork == CellWork::sigmoid) a = sigmoid(a);
+  }
+  held.write(call.operands[0], count);
+}
+
+// The row of the ring that a cursor names, or null if it has none such.
+TORSHQ_INLINE float* direct_row(const DirectCall& call, void* ring, int cursor, int width) {
+  const std::int32_t row = static_cast<const std::int32_t*>(call.operands[2])[cursor];
+  return row >= 0 && row < call.length ? static_cast<float*>(ring) + std::ptrdiff_t{row} * width : nullptr;
+}
+
+// One row times some columns of a matrix, each element as one chain. Then the bias and the term. False for a bad
+// cursor.
+template <int kVectors>
+TORSHQ_INLINE bool direct_columns(DirectStrip<kVectors>& sums, const DirectCall& call, int first, int stride) {
+  constexpr int kRun = kIsa == Isa::portable || kVectors > 4 ? 1 : kVectors > 1 ? 4 : 8;
+  const float* weights = static_cast<const float*>(call.operands[3]) + first;
+  TORSHQ_UNROLL
+  for (F32& sum : sums.parts) sum = zeros();
+  for (int cursor = 0; cursor < call.cursors; ++cursor) {
+    const float* x = call.operands[2] != nullptr ? direct_row(call, call.operands[1], cursor, call.depth)
+                                                 : static_cast<const float*>(call.operands[1]);
+    if (x == nullptr) return false;
+    const float* const end = x + call.depth;
+    for (; end - x >= kRun; x += kRun, weights += kRun * stride) {
+      TORSHQ_UNROLL
+      for (int k = 0; k < kRun; ++k) sums.add_products(x[k], weights + k * stride);
+    }
+    for (; x != end; ++x, weights += stride) sums.add_products(*x, weights);
+  }
+  TORSHQ_UNROLL
+  for (int part = 0; part < kVectors; ++part) sums.parts[part] = sums.parts[part] + load(weights + part * kLanes);
+  if (call.operands[4] != nullptr) {
+    DirectStrip<kVectors> terms;
+    terms.read(static_cast<const float*>(call.operands[4]) + first, call.count - first);
+    TORSHQ_UNROLL
+    for (int part = 0; part < kVectors; ++part) sums.parts[part] = sums.parts[part] + terms.parts[part];
+  }
+  sums.write(static_cast<float*>(call.operands[0]) + first, call.count - first);
+  return true;
+}
+
+const DirectCall* direct_product(const DirectCall* call) {
+  DirectStrip<8> many;
+  DirectStrip<2> two;
+  DirectStrip<1> one;
+  for (int first = 0; first < call->count;) {
+    const int left = call->count - first, vectors = left > 7 * kLanes ? 8 : left > kLanes ? 2 : 1;
+    if (!(vectors == 8   ? direct_columns(many, *call, first, call->stride)
+          : vectors == 2 ? direct_columns(two, *call, first, call->stride)
+                         : direct_columns(one, *call, first, call->stride))) {
+      return call;
+    }
+    first += vectors * kLanes;
+  }
+  return call + 1;
+}
+
+const DirectCall* direct_rows(const DirectCall* call) {
+  const bool writes = call->work == CellWork::write_row;
+  for (int cursor = 0; cursor < call->cursors; ++cursor) {
+    float* const row = direct_row(*call, call->operands[writes ? 0 : 1], cursor, call->count);
+    if (row == nullptr) return call;
+    float* const other = static_cast<float*>(call->operands[writes ? 1 : 0]) + cursor * call->count;
+    for (int at = 0, left = call->count; left > 0; at += kLanes, left -= kLanes)
+      store_up_to((writes ? row : other) + at, load_up_to((writes ? other : row) + at, left), left);
+  }
+  return call + 1;
+}
+
+template <int kVectors>
+const DirectCall* direct_cell(const DirectCall* call) {
+  constexpr int kStride = (kVectors * kLanes + kMostLanes - 1) / kMostLanes * kMostLanes;
+  const int count = call->count;
+  DirectStrip<kVectors> held = {};
+  for (;; ++call) {
+    switch (call->work) {
+      case CellWork::add: direct_apply<CellWork::add>(held, *call, count); break;
+      case CellWork::sub: direct_apply<CellWork::sub>(held, *call, count); break;
+      case CellWork::mul: direct_apply<CellWork::mul>(held, *call, count); break;
+      case CellWork::clip: direct_apply<CellWork::clip>(held, *call, count); break;
+      case CellWork::tanh: direct_apply<CellWork::tanh>(held, *call, count); break;
+      case CellWork::sigmoid: direct_apply<CellWork::sigmoid>(held, *call, count); break;
+      case CellWork::product:
+        if (!direct_columns(held, *call, 0, kStride)) return call;
+        break;
+      case CellWork::write_row: {
+        float* const row = direct_row(*call, call->operands[0], 0, count);
+        if (row == nullptr) return call;
+        if (!call->is_held) held.read(call->operands[1], count);
+        held.write(row, count);
+        break;
+      }
+      default: direct_apply<CellWork::copy>(held, *call, count);
+    }
+    if (call->ends_cell) return call + 1;
   }
 }
 
-// One row times a matrix, each element as one chain, and then the bias.
-void direct_product(const DirectCall& call) {
-  int first = 0;
-  for (; call.count - first >= 8 * kLanes; first += 8 * kLanes) direct_columns<8>(call, first);
-  for (; call.count - first > kLanes; first += 2 * kLanes) direct_columns<2>(call, first);
-  if (first < call.count) direct_columns<1>(call, first);
-}
-
-// Copies the rows that the cursors name, or with no `depth` of them, one row to where a cursor says.
-void direct_rows(const DirectCall& call) {
-  const auto* cursors = static_cast<const std::int32_t*>(call.operands[2]);
-  for (int row = 0; row < std::max(call.depth, 1); ++row) {
-    const std::ptrdiff_t place = std::ptrdiff_t{cursors[row]} * call.count;
-    float* to = static_cast<float*>(call.operands[0]) + (call.depth > 0 ? row * call.count : place);
-    const float* from = static_cast<const float*>(call.operands[1]) + (call.depth > 0 ? place : 0);
-    for (int at = 0; at < call.count; at += kLanes)
-      store_up_to(to + at, load_up_to(from + at, call.count - at), call.count - at);
-  }
+// Null if that many floats are too many. Portable arithmetic is too slow to gain from a cell.
+DirectRoutine find_direct_cell([[maybe_unused]] int count) {
+#if !defined(TORSHQ_IN_PORTABLE)
+  constexpr DirectRoutine kCells[] = {direct_cell<1>, direct_cell<2>, direct_cell<3>, direct_cell<4>};
+  if (count > 0 && count <= 4 * kLanes) return kCells[(count - 1) / kLanes];
+#endif
+  return nullptr;
 }
 
 }  // namespace
@@ -9621,46 +9943,148 @@ TORSHQ_BEGIN_AVX512
 namespace torshq::detail::avx512 {
 namespace {
 
+// Floats in registers. Only the last vector may be partly in use.
 template <int kVectors>
-TORSHQ_INLINE void direct_columns(const DirectCall& call, int first) {
-  const auto* x = static_cast<const float*>(call.operands[1]);
-  const float* weights = static_cast<const float*>(call.operands[2]) + first;
-  const auto* bias = static_cast<const float*>(call.operands[3]);
-  F32 sums[kVectors];
-  TORSHQ_UNROLL
-  for (F32& sum : sums) sum = zeros();
-  for (int k = 0; k < call.depth; ++k, weights += call.stride) {
-    const F32 term = splat(x[k]);
+struct DirectStrip {
+  TORSHQ_INLINE void read(const void* from, int count) {
     TORSHQ_UNROLL
-    for (int part = 0; part < kVectors; ++part) sums[part] = mul_add(term, load(weights + part * kLanes), sums[part]);
+    for (int part = 0; part < kVectors; ++part)
+      parts[part] = load_up_to(static_cast<const float*>(from) + part * kLanes, left(part, count));
   }
+  TORSHQ_INLINE void write(void* to, int count) const {
+    TORSHQ_UNROLL
+    for (int part = 0; part < kVectors; ++part)
+      store_up_to(static_cast<float*>(to) + part * kLanes, parts[part], left(part, count));
+  }
+  TORSHQ_INLINE void add_products(float factor, const float* weights) {
+    TORSHQ_UNROLL
+    for (int part = 0; part < kVectors; ++part)
+      parts[part] = mul_add(splat(factor), load(weights + part * kLanes), parts[part]);
+  }
+  static TORSHQ_INLINE int left(int part, int count) { return part + 1 < kVectors ? kLanes : count - part * kLanes; }
+
+  F32 parts[kVectors];
+};
+
+template <CellWork kWork, int kVectors>
+TORSHQ_INLINE void direct_apply(DirectStrip<kVectors>& held, const DirectCall& call, int count) {
+  if (!call.is_held) held.read(call.operands[1], count);
+  DirectStrip<kVectors> other = held;
+  if (kWork >= CellWork::add && kWork <= CellWork::mul) other.read(call.operands[2], count);
   TORSHQ_UNROLL
   for (int part = 0; part < kVectors; ++part) {
-    const int at = first + part * kLanes;
-    const F32 sum = sums[part] + zeros();
-    store_up_to(static_cast<float*>(call.operands[0]) + at, bias != nullptr ? sum + load(bias + at) : sum,
-                call.count - at);
+    F32& a = held.parts[part];
+    if constexpr (kWork == CellWork::add) a = a + other.parts[part];
+    if constexpr (kWork == CellWork::sub) a = a - other.parts[part];
+    if constexpr (kWork == CellWork::mul) a = a * other.parts[part];
+    if constexpr (kWork == CellWork::clip) a = clip(a, splat(call.settings.lo), splat(call.settings.hi));
+    if constexpr (kWork == CellWork::tanh) a = tanh(a);
+    if constexpr (kWork == CellWork::sigmoid) a = sigmoid(a);
+  }
+  held.write(call.operands[0], count);
+}
+
+// The row of the ring that a cursor names, or null if it has none such.
+TORSHQ_INLINE float* direct_row(const DirectCall& call, void* ring, int cursor, int width) {
+  const std::int32_t row = static_cast<const std::int32_t*>(call.operands[2])[cursor];
+  return row >= 0 && row < call.length ? static_cast<float*>(ring) + std::ptrdiff_t{row} * width : nullptr;
+}
+
+// One row times some columns of a matrix, each element as one chain. Then the bias and the term. False for a bad
+// cursor.
+template <int kVectors>
+TORSHQ_INLINE bool direct_columns(DirectStrip<kVectors>& sums, const DirectCall& call, int first, int stride) {
+  constexpr int kRun = kIsa == Isa::portable || kVectors > 4 ? 1 : kVectors > 1 ? 4 : 8;
+  const float* weights = static_cast<const float*>(call.operands[3]) + first;
+  TORSHQ_UNROLL
+  for (F32& sum : sums.parts) sum = zeros();
+  for (int cursor = 0; cursor < call.cursors; ++cursor) {
+    const float* x = call.operands[2] != nullptr ? direct_row(call, call.operands[1], cursor, call.depth)
+                                                 : static_cast<const float*>(call.operands[1]);
+    if (x == nullptr) return false;
+    const float* const end = x + call.depth;
+    for (; end - x >= kRun; x += kRun, weights += kRun * stride) {
+      TORSHQ_UNROLL
+      for (int k = 0; k < kRun; ++k) sums.add_products(x[k], weights + k * stride);
+    }
+    for (; x != end; ++x, weights += stride) sums.add_products(*x, weights);
+  }
+  TORSHQ_UNROLL
+  for (int part = 0; part < kVectors; ++part) sums.parts[part] = sums.parts[part] + load(weights + part * kLanes);
+  if (call.operands[4] != nullptr) {
+    DirectStrip<kVectors> terms;
+    terms.read(static_cast<const float*>(call.operands[4]) + first, call.count - first);
+    TORSHQ_UNROLL
+    for (int part = 0; part < kVectors; ++part) sums.parts[part] = sums.parts[part] + terms.parts[part];
+  }
+  sums.write(static_cast<float*>(call.operands[0]) + first, call.count - first);
+  return true;
+}
+
+const DirectCall* direct_product(const DirectCall* call) {
+  DirectStrip<8> many;
+  DirectStrip<2> two;
+  DirectStrip<1> one;
+  for (int first = 0; first < call->count;) {
+    const int left = call->count - first, vectors = left > 7 * kLanes ? 8 : left > kLanes ? 2 : 1;
+    if (!(vectors == 8   ? direct_columns(many, *call, first, call->stride)
+          : vectors == 2 ? direct_columns(two, *call, first, call->stride)
+                         : direct_columns(one, *call, first, call->stride))) {
+      return call;
+    }
+    first += vectors * kLanes;
+  }
+  return call + 1;
+}
+
+const DirectCall* direct_rows(const DirectCall* call) {
+  const bool writes = call->work == CellWork::write_row;
+  for (int cursor = 0; cursor < call->cursors; ++cursor) {
+    float* const row = direct_row(*call, call->operands[writes ? 0 : 1], cursor, call->count);
+    if (row == nullptr) return call;
+    float* const other = static_cast<float*>(call->operands[writes ? 1 : 0]) + cursor * call->count;
+    for (int at = 0, left = call->count; left > 0; at += kLanes, left -= kLanes)
+      store_up_to((writes ? row : other) + at, load_up_to((writes ? other : row) + at, left), left);
+  }
+  return call + 1;
+}
+
+template <int kVectors>
+const DirectCall* direct_cell(const DirectCall* call) {
+  constexpr int kStride = (kVectors * kLanes + kMostLanes - 1) / kMostLanes * kMostLanes;
+  const int count = call->count;
+  DirectStrip<kVectors> held = {};
+  for (;; ++call) {
+    switch (call->work) {
+      case CellWork::add: direct_apply<CellWork::add>(held, *call, count); break;
+      case CellWork::sub: direct_apply<CellWork::sub>(held, *call, count); break;
+      case CellWork::mul: direct_apply<CellWork::mul>(held, *call, count); break;
+      case CellWork::clip: direct_apply<CellWork::clip>(held, *call, count); break;
+      case CellWork::tanh: direct_apply<CellWork::tanh>(held, *call, count); break;
+      case CellWork::sigmoid: direct_apply<CellWork::sigmoid>(held, *call, count); break;
+      case CellWork::product:
+        if (!direct_columns(held, *call, 0, kStride)) return call;
+        break;
+      case CellWork::write_row: {
+        float* const row = direct_row(*call, call->operands[0], 0, count);
+        if (row == nullptr) return call;
+        if (!call->is_held) held.read(call->operands[1], count);
+        held.write(row, count);
+        break;
+      }
+      default: direct_apply<CellWork::copy>(held, *call, count);
+    }
+    if (call->ends_cell) return call + 1;
   }
 }
 
-// One row times a matrix, each element as one chain, and then the bias.
-void direct_product(const DirectCall& call) {
-  int first = 0;
-  for (; call.count - first >= 8 * kLanes; first += 8 * kLanes) direct_columns<8>(call, first);
-  for (; call.count - first > kLanes; first += 2 * kLanes) direct_columns<2>(call, first);
-  if (first < call.count) direct_columns<1>(call, first);
-}
-
-// Copies the rows that the cursors name, or with no `depth` of them, one row to where a cursor says.
-void direct_rows(const DirectCall& call) {
-  const auto* cursors = static_cast<const std::int32_t*>(call.operands[2]);
-  for (int row = 0; row < std::max(call.depth, 1); ++row) {
-    const std::ptrdiff_t place = std::ptrdiff_t{cursors[row]} * call.count;
-    float* to = static_cast<float*>(call.operands[0]) + (call.depth > 0 ? row * call.count : place);
-    const float* from = static_cast<const float*>(call.operands[1]) + (call.depth > 0 ? place : 0);
-    for (int at = 0; at < call.count; at += kLanes)
-      store_up_to(to + at, load_up_to(from + at, call.count - at), call.count - at);
-  }
+// Null if that many floats are too many. Portable arithmetic is too slow to gain from a cell.
+DirectRoutine find_direct_cell([[maybe_unused]] int count) {
+#if !defined(TORSHQ_IN_PORTABLE)
+  constexpr DirectRoutine kCells[] = {direct_cell<1>, direct_cell<2>, direct_cell<3>, direct_cell<4>};
+  if (count > 0 && count <= 4 * kLanes) return kCells[(count - 1) / kLanes];
+#endif
+  return nullptr;
 }
 
 }  // namespace
@@ -9675,25 +10099,34 @@ namespace torshq::detail {
 
 class DirectPlan::Calls {
  public:
-  Calls(std::vector<Step> steps, Span<void*> addresses, Span<char> is_weight, Span<Constant> constants)
+  Calls(std::vector<Step> steps, Span<char> gathers_taps, Span<void*> addresses, Span<char> is_weight,
+        Span<Constant> constants)
       : steps_(std::move(steps)), addresses_(addresses), is_weight_(is_weight), constants_(constants) {
-    for (const Step& step : steps_) {
-      if (!add_map(step) && !add_product(step) && !add_rows(step)) calls_.emplace_back().step = &step;
+    for (std::size_t index = 0; index < steps_.size(); ++index) {
+      const Step& step = steps_[index];
+      if (gathers_taps[index] != 0 && add_product(steps_[index + 1], &step)) {
+        ++index;
+      } else if (!add_map(step) && !add_product(step, nullptr) && !add_rows(step)) {
+        calls_.emplace_back().step = &step;
+      }
     }
   }
 
   void run(const Launch& launch) {
     for (const Moving& moving : moving_)
       calls_[moving.call].operands[moving.operand] = static_cast<std::byte*>(launch.slots[moving.slot]) + moving.offset;
-    for (const DirectCall& call : calls_) {
-      void* const* operands = call.operands;
-      if (call.loop != nullptr) {
-        call.loop(operands[0], operands[1], operands[2], operands[3], call.count, call.settings);
-      } else if (call.step == nullptr || (call.routine != nullptr && has_valid_rows(call))) {
-        call.routine(call);
-      } else {
-        execute_step(cpu_backend(), *call.step, launch);
+    for (const DirectCall *call = calls_.data(), *const end = call + calls_.size(); call != end;) {
+      const DirectCall* next = call->routine != nullptr ? call->routine(call) : call;
+      if (next == call) {
+        void* const* operands = call->operands;
+        if (call->loop != nullptr) {
+          call->loop(operands[0], operands[1], operands[2], operands[3], call->count, call->settings);
+        } else {
+          execute_step(cpu_backend(), *call->step, launch);  // which also reports a bad index
+        }
+        ++next;
       }
+      call = next;
     }
   }
 
@@ -9710,10 +10143,21 @@ class DirectPlan::Calls {
     std::size_t call, operand, slot, offset;
   };
 
-  // Otherwise the step itself reports the index.
-  static bool has_valid_rows(const DirectCall& call) {
-    const auto* rows = static_cast<const std::int32_t*>(call.operands[2]);
-    return std::all_of(rows, rows + std::max(call.depth, 1), [&](int row) { return row >= 0 && row < call.stride; });
+  static bool is_same(const Place& a, const Place& b) {
+    if (a.use == nullptr || b.use == nullptr) return a.use == b.use && a.memory == b.memory;
+    return a.use->slot == b.use->slot && a.use->layout.offset == b.use->layout.offset;
+  }
+
+  static CellWork cell_work_of(Opcode opcode) {
+    switch (opcode) {
+      case Opcode::add: return CellWork::add;
+      case Opcode::sub: return CellWork::sub;
+      case Opcode::mul: return CellWork::mul;
+      case Opcode::clip: return CellWork::clip;
+      case Opcode::tanh: return CellWork::tanh;
+      case Opcode::sigmoid: return CellWork::sigmoid;
+      default: return CellWork::none;
+    }
   }
 
   static std::size_t number(const SlotUse& use) { return static_cast<std::size_t>(use.slot); }
@@ -9735,29 +10179,46 @@ class DirectPlan::Calls {
     return {nullptr, copies, true};
   }
 
-  DirectCall& add_call(std::int64_t count, std::initializer_list<Place> places) {
+  // Work that fits a cell gets its routine here, and joins the cell before it if it can.
+  DirectCall& add_call(std::int64_t count, std::vector<Place> places, CellWork work) {
+    const DirectRoutine cell =
+        work == CellWork::none ? nullptr : TORSHQ_DISPATCH(find_direct_cell)(static_cast<int>(count));
+    const bool joins =
+        cell != nullptr && !calls_.empty() && calls_.back().routine == cell && calls_.back().count == count;
+    if (joins) calls_.back().ends_cell = false;
+    if (!joins) held_ = {};
+    const bool commutes = work == CellWork::add || work == CellWork::mul;
+    if (commutes && is_same(places[2], held_)) std::swap(places[1], places[2]);
+
     DirectCall& call = calls_.emplace_back();
     call.count = static_cast<int>(count);
-    std::size_t operand = 0;
-    for (const Place& place : places) {
+    call.routine = cell;
+    call.work = work;
+    call.is_held = is_same(places[1], held_);
+    held_ = places[work == CellWork::write_row ? 1 : 0];
+    for (std::size_t operand = 0; operand < places.size(); ++operand) {
+      const Place& place = places[operand];
       call.operands[operand] = place.memory;
-      if (operand > 0) call.settings.moves[operand - 1] = place.is_short ? 0 : 1;
-      if (place.use != nullptr) {
-        const std::size_t offset = static_cast<std::size_t>(place.use->layout.offset) * dtype_size(place.use->dtype);
-        auto* const base = static_cast<std::byte*>(addresses_[number(*place.use)]);
-        if (base != nullptr) call.operands[operand] = base + offset;
-        if (base == nullptr) moving_.push_back({calls_.size() - 1, operand, number(*place.use), offset});
-      }
-      ++operand;
+      if (place.is_short) call.settings.moves[operand - 1] = 0;
+      if (place.use == nullptr) continue;
+      const std::size_t offset = static_cast<std::size_t>(place.use->layout.offset) * dtype_size(place.use->dtype);
+      auto* const base = static_cast<std::byte*>(addresses_[number(*place.use)]);
+      if (base != nullptr) call.operands[operand] = base + offset;
+      if (base == nullptr) moving_.push_back({calls_.size() - 1, operand, number(*place.use), offset});
     }
     return call;
   }
 
-  void add_instruction(const Instruction& instruction, std::int64_t count, std::initializer_list<Place> places) {
-    DirectCall& call = add_call(count, places);
+  void add_instruction(const Instruction& instruction, std::int64_t count, std::vector<Place> places) {
+    DirectCall& call = add_call(count, std::move(places), cell_work_of(instruction.opcode));
     call.loop = instruction_loop(instruction, DType::f32);
     call.settings.lo = instruction.lo;
     call.settings.hi = instruction.hi;
+  }
+
+  // One side is floats, and the other has the type.
+  void add_copy(std::int64_t count, const Place& to, const Place& from, DType type, MapLoop (*loop_for)(DType)) {
+    add_call(count, {to, from}, type == DType::f32 ? CellWork::copy : CellWork::none).loop = loop_for(type);
   }
 
   bool add_map(const Step& step) {
@@ -9806,20 +10267,20 @@ class DirectPlan::Calls {
         const auto operand = [&](int at) {
           return registers[instruction.operands[at < operand_count(instruction.opcode) ? at : 0]];
         };
-        if (input != nullptr) add_call(map->count(), {place, {input}}).loop = load_loop(input->dtype);
+        if (input != nullptr) add_copy(map->count(), place, {input}, input->dtype, load_loop);
         if (input == nullptr) add_instruction(instruction, map->count(), {place, operand(0), operand(1), operand(2)});
       }
       registers.push_back(place);
     }
     for (std::size_t output = 0; output < step.outputs.size(); ++output) {
       const Place &source = registers[program.stores[output].source], target{&step.outputs[output]};
-      if (source.use != target.use) add_call(map->count(), {target, source}).loop = store_loop(target.use->dtype);
+      if (source.use != target.use) add_copy(map->count(), target, source, target.use->dtype, store_loop);
     }
     return true;
   }
 
-  // A product with one row, or a convolution with one position.
-  bool add_product(const Step& step) {
+  // A product with one row, or a convolution with one position. With `gather`, it reads the rows that it would copy.
+  bool add_product(const Step& step, const Step* gather) {
     const auto* matmul = std::get_if<Matmul>(&step.kernel);
     const auto* conv = std::get_if<Conv>(&step.kernel);
     if (!(matmul != nullptr && matmul->exact) && !(conv != nullptr && conv->exact)) return false;
@@ -9841,17 +10302,29 @@ class DirectPlan::Calls {
     const Layout matrix = conv != nullptr ? w.layout.permuted({2, 3, 1, 0}) : w.layout;
     for (std::int64_t at = 0; at < depth * count; ++at)
       rows[at / count * stride + at % count] = weight(w)[element_offset(matrix, at) - matrix.offset];
-    if (bias.present()) std::copy_n(weight(bias), count, rows + depth * stride);
-    DirectCall& call =
-        add_call(count, {{&y}, {&x}, {nullptr, rows}, {nullptr, bias.present() ? rows + depth * stride : nullptr}});
-    call.routine = TORSHQ_DISPATCH(direct_product);
-    call.depth = static_cast<int>(depth);
+    // A sum of -0 must become +0, which adding any bias but -0 sees to. Comparing floats would follow the host's mode.
+    for (std::int64_t at = 0; bias.present() && at < count; ++at) {
+      if (bit_cast<std::uint32_t>(weight(bias)[at]) != 0x80000000U) rows[depth * stride + at] = weight(bias)[at];
+    }
+    std::vector<Place> terms;
+    for (const Epilogue::Input term : {Epilogue::kShift, Epilogue::kResidual}) {
+      if (step.inputs[term].present()) terms.push_back({&step.inputs[term]});
+    }
+    const bool adds_term = !scale.present() && !terms.empty();
+    std::vector<Place> places = {{&y}, {&x}, {}, {nullptr, rows}, adds_term ? terms[0] : Place{}};
+    if (gather != nullptr)
+      places[1] = {&gather->inputs[Gather::kSource]}, places[2] = {&gather->inputs[Gather::kIndices]};
+    DirectCall& call = add_call(count, std::move(places), CellWork::product);
+    if (call.routine == nullptr) call.routine = TORSHQ_DISPATCH(direct_product);
+    call.step = gather;
+    call.depth = static_cast<int>(gather != nullptr ? gather->outputs[0].layout.shape[2] : depth);
     call.stride = static_cast<int>(stride);
+    call.cursors = static_cast<int>(depth) / call.depth;
+    call.length = gather != nullptr ? static_cast<int>(gather->inputs[Gather::kSource].layout.shape[1]) : 0;
 
     if (scale.present()) add_instruction({Opcode::mul}, count, {{&y}, {&y}, {&scale}});
-    for (const Epilogue::Input term : {Epilogue::kShift, Epilogue::kResidual}) {
-      if (step.inputs[term].present()) add_instruction({Opcode::add}, count, {{&y}, {&y}, {&step.inputs[term]}});
-    }
+    for (std::size_t term = adds_term ? 1 : 0; term < terms.size(); ++term)
+      add_instruction({Opcode::add}, count, {{&y}, {&y}, terms[term]});
     const Epilogue& epilogue = conv != nullptr ? conv->epilogue : matmul->epilogue;
     if (epilogue.activation != Epilogue::Activation::none)
       add_instruction(activation_of(epilogue), count, {{&y}, {&y}});
@@ -9872,16 +10345,18 @@ class DirectPlan::Calls {
                                        : to.layout.shape[0] == 1 && rows.layout.strides[1] == 1 &&
                                              rows.layout.strides[2] == 0 && to.layout.numel() <= kMostWeights;
     if (!fits || count > kMostCount || length > INT32_MAX) return false;
-    DirectCall& call = add_call(count, {{&to}, {&from}, {&rows}});
-    call.routine = TORSHQ_DISPATCH(direct_rows);
+    DirectCall& call =
+        add_call(count, {{&to}, {&from}, {&rows}}, paste != nullptr ? CellWork::write_row : CellWork::none);
+    if (call.routine == nullptr) call.routine = TORSHQ_DISPATCH(direct_rows);
     call.step = &step;
-    call.depth = paste != nullptr ? 0 : static_cast<int>(to.layout.shape[1]);
-    call.stride = static_cast<int>(length);
+    call.cursors = paste != nullptr ? 1 : static_cast<int>(to.layout.shape[1]);
+    call.length = static_cast<int>(length);
     return true;
   }
 
   const std::vector<Step> steps_;
-  Span<void*> addresses_;  // these three, only while it is being made
+  Span<void*> addresses_;  // these four, only while it is being made
+  Place held_;
   Span<char> is_weight_;
   Span<Constant> constants_;
   std::vector<DirectCall> calls_;
@@ -9889,8 +10364,9 @@ class DirectPlan::Calls {
   std::vector<std::vector<float>> memory_;
 };
 
-DirectPlan::DirectPlan(std::vector<Step> steps, Span<void*> addresses, Span<char> is_weight, Span<Constant> constants)
-    : calls_(std::make_unique<Calls>(std::move(steps), addresses, is_weight, constants)) {}
+DirectPlan::DirectPlan(std::vector<Step> steps, Span<char> gathers_taps, Span<void*> addresses, Span<char> is_weight,
+                       Span<Constant> constants)
+    : calls_(std::make_unique<Calls>(std::move(steps), gathers_taps, addresses, is_weight, constants)) {}
 
 DirectPlan::~DirectPlan() = default;
 
@@ -9942,7 +10418,7 @@ void finish_products(const BoundEpilogue& stages, const ProductTile& tile);
 #endif  // cpu/epilogue.hpp
 
 // ---- cpu/epilogue.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(5)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(6)
 
 #define TORSHQ_KERNEL_TEXT "cpu/epilogue.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
@@ -11652,7 +12128,7 @@ void run_conv(const Conv& conv, const KernelCall& call) {
 #endif  // cpu/float/conv.cpp
 
 // ---- cpu/float/correlation.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(7)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(8)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -11778,7 +12254,7 @@ void finish_box(const Correlation& correlation, const Box& box, IndexRange chann
 #endif  // cpu/float/correlation.cpp
 
 // ---- cpu/float/few_outputs.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(8)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(9)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -12181,7 +12657,7 @@ void run_matmul(const Matmul& matmul, const KernelCall& call) {
 #endif  // cpu/float/matmul.cpp
 
 // ---- cpu/float/product.cpp ------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(9)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(10)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -12339,7 +12815,7 @@ const Index* progression(Index count, Index stride, Scratch& scratch) {
 #endif  // cpu/float/product.cpp
 
 // ---- cpu/float/routines.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(11)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(12)
 
 #define TORSHQ_KERNEL_TEXT "cpu/float/routines.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
@@ -14536,7 +15012,7 @@ void weight_gradient(const Routines& isa, const Correlation& correlation, const 
 #endif  // cpu/float/weight_gradient.cpp
 
 // ---- cpu/float/winograd.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(13)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(14)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -14817,7 +15293,7 @@ void winograd_weight_gradient(const Routines& isa, const Correlation& correlatio
 #endif  // cpu/float/winograd.cpp
 
 // ---- cpu/histogram.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(14)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(15)
 
 namespace torshq::detail {
 namespace {
@@ -15722,7 +16198,7 @@ TORSHQ_END_TARGET
 #endif  // cpu/softmax_parts.hpp
 
 // ---- cpu/integer/attention_in_bytes.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(16)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(17)
 // Attention on integers. A matrix's keys and values are packed as a layer's weights are, and go through the same tiles.
 
 namespace torshq::detail {
@@ -21429,7 +21905,7 @@ BlockGrid::Task BlockGrid::operator[](std::int64_t index) const {
 #endif  // cpu/integer/block_kernels.cpp
 
 // ---- cpu/integer/integer_layer.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(23)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(24)
 // An integer layer is a product of input rows and weight columns. A task takes some rows through some blocks of
 // columns, a strip of rows at a time, so that the sums are still in the nearest cache when the epilogue reads them.
 
@@ -21691,7 +22167,7 @@ void run_integer_layer(const IntegerLayer& layer, const KernelCall& call, const 
 #endif  // cpu/integer/integer_layer.cpp
 
 // ---- cpu/integer/layer_input.cpp ------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(24)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(25)
 
 namespace torshq::detail {
 namespace {
@@ -22279,7 +22755,7 @@ void run_unpack_weights(const UnpackWeights& kernel, const KernelCall& call) {
 #endif  // cpu/integer/packed_weights.cpp
 
 // ---- cpu/integer/weight_only_layer.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(26)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
 // A linear layer on f32 activations and packed weights. A row or two decode the weights as they go; more rows share a
 // widened stretch of them. Both give the same bits.
 
@@ -22648,7 +23124,7 @@ void fill_empty_folds(const Map& map, const KernelCall& call);
 #endif  // cpu/map/plan.hpp
 
 // ---- cpu/map/exact_fold.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
 // Folds in the one order that Map::exact defines.
 
 namespace torshq::detail {
@@ -22757,7 +23233,7 @@ void run_exact_folds(const Map& map, const MapPlan& plan, const Team& team) {
 #endif  // cpu/map/exact_fold.cpp
 
 // ---- cpu/map/fold.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(29)
 // Maps with folded outputs. The order of a sum depends on the three extents alone, not on threads or instruction set.
 //
 // A block holds as many whole rows of `inner` as fit, or a strip of one long row. Up to kBlocksPerRound blocks are
@@ -24794,7 +25270,7 @@ void add_to_doubles(double* totals, const float* terms, int count, int period) {
 #endif  // cpu/map/loops.cpp
 
 // ---- cpu/map/map.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(31)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(32)
 
 namespace torshq::detail {
 namespace {
@@ -25317,7 +25793,7 @@ bool plan_map(const Map& map, const KernelCall& call, MapPlan& plan) { return Ma
 #endif  // cpu/map/plan.cpp
 
 // ---- cpu/map/scalar_loops.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(33)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(34)
 // The loops that are the same on every instruction set: integers, and the rarer functions.
 
 namespace torshq::detail {
@@ -25614,7 +26090,7 @@ RowFoldLoop integer_row_fold_loop(Fold fold) {
 #endif  // cpu/map/scalar_loops.cpp
 
 // ---- cpu/pooling.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(34)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(35)
 
 namespace torshq::detail {
 namespace {
@@ -26327,7 +26803,7 @@ void run_pooling(const Pooling& pooling, const KernelCall& call) { PoolingRun(po
 #endif  // cpu/pooling.cpp
 
 // ---- cpu/rows.cpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(35)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(36)
 // Softmax and normalization: kernels that see a whole row at once.
 
 #define TORSHQ_KERNEL_TEXT "cpu/rows.inc"
@@ -26819,7 +27295,7 @@ void run_normalize(const Normalize& normalize, const KernelCall& call) {
 #endif  // cpu/rows.cpp
 
 // ---- cpu/walk.cpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(36)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(37)
 
 namespace torshq::detail {
 namespace {
@@ -27706,7 +28182,7 @@ class Binding : Pinned {
 #endif  // plan/binding.hpp
 
 // ---- plan/binding.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(37)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(38)
 
 namespace torshq::detail {
 
@@ -28153,6 +28629,9 @@ struct FrozenDraft {
   const SlotHome& home(const SlotUse& use) const { return homes[static_cast<std::size_t>(use.slot)]; }
   // The first element, or null unless it is a weight.
   const std::byte* known(const SlotUse& use) const;
+  // Whether the step gathers whole rows, as from a ring, only to be the taps of the next: a float convolution with one
+  // position. That one may then read the rows where they lie.
+  bool gathers_taps(std::int32_t index) const;
 
   Draft draft;
   std::vector<SlotHome> homes;  // by slot
@@ -28851,7 +29330,7 @@ void optimize(Draft& draft, const Backend& backend) {
 #endif  // plan/draft.cpp
 
 // ---- plan/early_codes.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(40)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(41)
 // Quantizes before a concatenation or a gather instead of after it, so that those move bytes. The quantizing steps then
 // stand next to the layers before, whose epilogues take them in.
 
@@ -28991,6 +29470,29 @@ const std::byte* FrozenDraft::known(const SlotUse& use) const {
   return home(use).buffer->data + home(use).shift + static_cast<std::size_t>(use.layout.offset) * dtype_size(use.dtype);
 }
 
+bool FrozenDraft::gathers_taps(std::int32_t index) const {
+  if (index + 1 >= draft.step_count() || !std::holds_alternative<Gather>(draft.step(index).kernel)) return false;
+  const Step &gather = draft.step(index), &next = draft.step(index + 1);
+  const auto* conv = std::get_if<Conv>(&next.kernel);
+  if (conv == nullptr || conv->pass != Conv::Pass::forward) return false;
+  const SlotUse &source = gather.inputs[Gather::kSource], &rows = gather.inputs[Gather::kIndices];
+  const SlotUse &taps = gather.outputs[0], &x = next.inputs[Conv::kFirst];
+  const auto is_taps = [&](const SlotUse& use) { return use.slot == taps.slot; };
+  for (int axis = 0; axis < 2; ++axis) {
+    if (conv->window.padding[axis] != 0 || conv->window.dilation[axis] != 1 ||
+        conv->window.size[axis] != x.layout.shape[axis + 1]) {
+      return false;
+    }
+  }
+  const auto is_state = [&](const SlotUse& use) { return use.present() && home(use).kind == SlotHome::Kind::state; };
+  // The convolution's result must not take the memory that the rows are read from.
+  return is_state(source) && is_state(rows) && std::none_of(next.outputs.begin(), next.outputs.end(), is_state) &&
+         source.dtype == DType::f32 && source.layout.is_dense() && rows.dtype == DType::i32 &&
+         rows.layout.strides[1] == 1 && rows.layout.strides[2] == 0 && is_taps(x) && draft.has_sole_reader(x) &&
+         draft.reads_flat(x) && std::count_if(next.inputs.begin(), next.inputs.end(), is_taps) == 1 &&
+         taps.layout.shape[0] == 1 && x.layout.shape[0] == 1 && x.layout.shape[3] == taps.layout.shape[2];
+}
+
 FrozenDraft freeze_draft(const char* who, const std::vector<Value>& inputs, const std::vector<Value>& outputs,
                          PackedUse packed, std::size_t most_folded_bytes) {
   using Kind = SlotHome::Kind;
@@ -29103,9 +29605,13 @@ FrozenPlan::FrozenPlan(FrozenDraft frozen, std::vector<std::size_t> input_bytes,
   }
   for (const Placement::Temporary& temporary : placement.temporaries)
     parts.addresses[temporary.slot] = parts.arena.data() + temporary.offset;
+  std::vector<char> gathers_taps;
+  for (std::int32_t index = 0; index < frozen.draft.step_count(); ++index)
+    gathers_taps.push_back(frozen.gathers_taps(index) ? 1 : 0);
   std::vector<Step> steps;
   for (Step& step : frozen.draft.steps) steps.push_back(std::move(step));
-  parts.plan = std::make_unique<DirectPlan>(std::move(steps), parts.addresses, is_weight, frozen.constants);
+  parts.plan =
+      std::make_unique<DirectPlan>(std::move(steps), gathers_taps, parts.addresses, is_weight, frozen.constants);
   frozen.draft = {};
   parts.frozen = std::move(frozen);
 
@@ -30033,7 +30539,7 @@ void narrow_operands(Draft& draft, const Backend& backend) { OperandNarrower(dra
 #endif  // plan/narrow_operands.cpp
 
 // ---- plan/placement.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(4)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(5)
 
 namespace torshq::detail {
 namespace {
@@ -31537,7 +32043,7 @@ NanCheckScope::~NanCheckScope() { detail::op_hooks().checks_nan = outer_; }
 #endif  // tensor/custom_op.cpp
 
 // ---- tensor/fields.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(5)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(6)
 
 namespace torshq::detail {
 
@@ -32302,7 +32808,7 @@ void remove_recorder(const Recorder* recorder) noexcept {
 #endif  // tensor/op.cpp
 
 // ---- tensor/printing.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(7)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(8)
 // A tensor as text, in the manner of NumPy.
 
 namespace torshq {
@@ -35228,7 +35734,7 @@ Shape without_axis(const Shape& shape, int axis);
 #endif  // ops/shape/view_ops.hpp
 
 // ---- ops/pointwise/activations.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(16)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(17)
 
 namespace torshq {
 namespace detail {
@@ -35987,7 +36493,7 @@ Tensor sum_to_shape(const Tensor& x, const Shape& shape);
 #endif  // ops/pointwise/reduction_ops.hpp
 
 // ---- ops/pointwise/reductions.cpp -----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(19)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(20)
 
 namespace torshq {
 namespace detail {
@@ -39438,7 +39944,7 @@ WeightCodes StoredCodes::widened(Device device) const {
 #endif  // formats/stored_codes.cpp
 
 // ---- formats/target.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
 
 namespace torshq {
 namespace detail {
@@ -40183,7 +40689,7 @@ LoadedArray read_idx(const Bytes& file) {
 #endif  // io/idx.cpp
 
 // ---- io/inflate.cpp -------------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(52)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(53)
 
 namespace torshq::detail {
 namespace {
@@ -41293,7 +41799,7 @@ void write_safetensors(ByteSink& sink, const std::vector<ArrayToSave>& arrays,
 #endif  // io/safetensors.hpp
 
 // ---- io/safetensors.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(33)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(34)
 
 namespace torshq::detail {
 namespace {
@@ -43769,7 +44275,7 @@ std::vector<ValueType> Graph::types_for(const Tensors& given) const {
 #endif  // graph/graph.cpp
 
 // ---- graph/layer_site.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(40)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(41)
 
 namespace torshq::detail {
 namespace {
@@ -44732,7 +45238,7 @@ void restore_op(Node& node, const std::string& name) {
 #endif  // graph/op_table.cpp
 
 // ---- graph/size_proof.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(44)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(45)
 
 namespace torshq::detail {
 namespace {
@@ -49875,6 +50381,8 @@ class Function {
   void close_to(int depth);
   void return_if(const Text& failure);
 
+  // A small step of a stream may be inlined, so that its results reach the next one in registers.
+  bool is_inlined() const;
   void refuse(const std::string& cause) { refusal = cause; }
   bool can_fail() const { return can_fail_; }
   // From the parameters on.
@@ -49907,6 +50415,8 @@ namespace torshq::detail::c {
 namespace {
 
 constexpr std::size_t kLineLength = 116;
+constexpr std::int64_t kMostUnrolledEarly = 16;                             // by GCC, before it makes vectors
+constexpr std::int64_t kMostInlinedSteps = 128, kMostInlinedResults = 256;  // which bound the compiler's time
 
 template <class T>
 T element_at(const char* bytes) {
@@ -50078,7 +50588,9 @@ Text Function::loop(const Text& name, const Text& count) {
 }
 
 Text Function::lanes(const Text& name, const Text& count) {
-  if (count != "1") line("TQ_LANES");
+  const bool is_number = count.find_first_not_of("0123456789") == Text::npos;
+  const bool is_unrolled_as_vectors = is_number && std::stoll(count) > kMostUnrolledEarly && is_inlined();
+  if (count != "1" && !is_unrolled_as_vectors) line("TQ_LANES");
   return loop(name, count);
 }
 
@@ -50100,6 +50612,21 @@ Text Function::let(const Text& name, const Text& value) {
 
 void Function::close_to(int depth) {
   while (depth_ > depth) --depth_, line('}');
+}
+
+bool Function::is_inlined() const {
+  // Temporaries share their memory. Within one function, C lets a compiler reorder its uses as different types.
+  const auto holds_other_type = [&](const SlotUse& use) {
+    return use.present() && use.dtype != DType::f32 && frozen_.home(use).kind != SlotHome::Kind::state;
+  };
+  if (frozen_.state.empty() || frozen_.draft.step_count() > kMostInlinedSteps ||
+      std::holds_alternative<IntegerLayer>(step.kernel) ||
+      std::any_of(step.inputs.begin(), step.inputs.end(), holds_other_type) ||
+      std::any_of(step.outputs.begin(), step.outputs.end(), holds_other_type)) {
+    return false;
+  }
+  const bool writes_ring = std::holds_alternative<Paste>(step.kernel) && has(Paste::kOffset) && !has(Paste::kBase);
+  return (writes_ring ? step.inputs[Paste::kPieces].layout.shape : step.result_shape()).numel() <= kMostInlinedResults;
 }
 
 void Function::return_if(const Text& failure) {
@@ -50134,10 +50661,14 @@ void write_map(Function& f, const Map& map);
 void write_paste(Function& f, const Paste& paste);
 void write_gather(Function& f);
 void write_scatter_add(Function& f);
+// Gives the index, once it is known to lie within the extent.
+Text checked_index(Function& f, const Text& element, std::int64_t extent);
 // Of an instruction with operands, the last of which has the type `source`.
 Text expression_of(const Instruction& instruction, DType source, const std::vector<Text>& operands);
 
 // c_layers.cpp
+// With this one more input, a convolution's image is a ring, and its taps are the rows that these name.
+inline constexpr std::size_t kTapRows = Conv::kInputs;
 void write_matmul(Function& f, const Matmul& matmul);
 void write_conv(Function& f, const Conv& conv);
 void write_pooling(Function& f, const Pooling& pooling);
@@ -50542,6 +51073,13 @@ Tap open_transposed_taps(Function& f, const Window& window, const Shape& image, 
   return tap;
 }
 
+// The row of the ring is `iy`.
+Tap open_ring_taps(Function& f, const Window& window, std::int64_t length) {
+  const Text ky = f.loop("ky", window.size[0]), kx = f.loop("kx", window.size[1]);
+  const Text row = f.input(kTapRows, "rows").element(sum_of({{ky, window.size[1]}, {kx}}));
+  return {ky, kx, checked_index(f, row, length), {}, {}};
+}
+
 void open_adaptive_taps(Function& f, const Shape& image, const Shape& result, const Text& y, const Text& x) {
   for (int axis = 1; axis <= 2; ++axis) {
     const Text name = axis == 1 ? "iy" : "ix", &at = axis == 1 ? y : x;
@@ -50619,10 +51157,11 @@ void write_matmul(Function& f, const Matmul& matmul) {
 void write_conv(Function& f, const Conv& conv) {
   if (conv.pass == Conv::Pass::weight_gradient) return f.refuse("it is a gradient");
   const bool forward = conv.pass == Conv::Pass::forward;
-  const Array image = f.input(Conv::kFirst, "image");
+  const bool reads_ring = f.has(kTapRows);
+  const Array image = f.input(Conv::kFirst, reads_ring ? "ring" : "image");
   const Array weight = f.input(Conv::kSecond, "weight", forward ? Shape{2, 3, 1, 0} : Shape{2, 3, 0, 1});
   const Shape& result = f.step.result_shape();
-  const std::int64_t group_in = image.extent(3) / conv.groups, group_out = result[3] / conv.groups;
+  const std::int64_t group_in = image.extent(-1) / conv.groups, group_out = result[3] / conv.groups;
   const bool depthwise = group_in == 1 && group_out == 1;
   const Text n = f.loop("n", result[0]), y = f.loop("y", result[1]), x = f.loop("x", result[2]);
   const Text group = f.loop("group", depthwise ? 1 : conv.groups);
@@ -50630,14 +51169,15 @@ void write_conv(Function& f, const Conv& conv) {
   const int outside = f.depth();
   f.line("float sums[", block.most, "] = {0};");
   f.line("/* each sum is one chain, in the order of the weight's [kh, kw, channel] */");
-  const Tap tap = forward ? open_taps(f, conv.window, image.layout.shape, result, y, x)
-                          : open_transposed_taps(f, conv.window, image.layout.shape, y, x);
+  const Tap tap = reads_ring ? open_ring_taps(f, conv.window, image.extent(1))
+                  : forward  ? open_taps(f, conv.window, image.layout.shape, result, y, x)
+                             : open_transposed_taps(f, conv.window, image.layout.shape, y, x);
   if (!tap.inside.empty()) f.open("if (", tap.inside, ')');
   const Text k = f.loop("k", group_in), c = block.most > 16 ? f.loop("c", block.width) : f.lanes("c", block.width);
   const Text lane = sum_of({{block.first}, {c}});
   const Text from = depthwise ? lane : sum_of({{group, group_in}, {k}}), to = sum_of({{group, group_out}, {lane}});
-  f.line("sums[", c, "] = tq_fma(", image.at({n, tap.iy, tap.ix, from}), ", ",
-         weight.at({forward ? to : from, forward || depthwise ? k : lane, tap.ky, tap.kx}), ", sums[", c, "]);");
+  f.line("sums[", c, "] = tq_fma(", reads_ring ? image.at({n, tap.iy, from}) : image.at({n, tap.iy, tap.ix, from}),
+         ", ", weight.at({forward ? to : from, forward || depthwise ? k : lane, tap.ky, tap.kx}), ", sums[", c, "]);");
   f.close_to(outside);
   write_epilogue(f, conv.epilogue, block, sum_of({{group, group_out}, {block.first}}), row_start(result, {n, y, x}),
                  [](const Text& own) { return "sums[" + own + "] + 0.0f"; });
@@ -50883,14 +51423,13 @@ const char* neutral_of(Fold fold, DType type) {
   return fold == Fold::min ? "INFINITY" : "-INFINITY";
 }
 
-// Gives the index, once it is known to lie within the extent.
+}  // namespace
+
 Text checked_index(Function& f, const Text& element, std::int64_t extent) {
   f.line("const int64_t index = ", element, ';');
   f.return_if(text("index < 0 || index >= ", extent));
   return "(ptrdiff_t)index";
 }
-
-}  // namespace
 
 Text expression_of(const Instruction& instruction, DType source, const std::vector<Text>& operands) {
   Text expression;
@@ -51177,12 +51716,22 @@ Source::Source(const char* who, Module& model, Forward forward, const Tensors& e
 void Source::write_steps(const char* who) {
   std::map<Text, Text> names;  // by their text, so that equal steps share one function
   std::set<std::string> refusals;
-  for (const DraftStep& step : model_.frozen.draft.steps) {
+  const Draft& draft = model_.frozen.draft;
+  for (std::int32_t index = 0; index < draft.step_count(); ++index) {
+    if (model_.frozen.gathers_taps(index)) continue;
+    DraftStep step = draft.step(index);
+    if (index > 0 && model_.frozen.gathers_taps(index - 1)) {
+      step.inputs[Conv::kFirst] = draft.step(index - 1).inputs[Gather::kSource];
+      step.inputs.push_back(draft.step(index - 1).inputs[Gather::kIndices]);
+    }
     Function function(model_.frozen, step, tables_);
     write_step(function);
     if (!function.refusal.empty()) refusals.insert(text("\n  ", step.describe_ops(), ": ", function.refusal));
-    const auto [entry, is_new] = names.emplace(function.finish(), text(kernel_name(step.kernel), '_', names.size()));
-    if (is_new) functions_ += text("\nTQ_STEP ", function.can_fail() ? "int " : "void ", entry->second, entry->first);
+    const Text head =
+        text(function.is_inlined() ? "TQ_SMALL_STEP " : "TQ_STEP ", function.can_fail() ? "int " : "void ");
+    const Text rest = function.finish();
+    const auto [entry, is_new] = names.emplace(head + rest, text(kernel_name(step.kernel), '_', names.size()));
+    if (is_new) functions_ += text('\n', head, entry->second, rest);
     calls_.push_back({entry->second, text(inert(step.describe_ops()), " -> ", step.result_shape()),
                       std::move(function.arguments), function.can_fail()});
   }
@@ -51342,6 +51891,12 @@ constexpr char kPreamble[] = R"c(
 #else
 #define TQ_STEP static
 #endif
+/* Clang makes worse vectors of a step that it has inlined. */
+#if defined(__GNUC__) && !defined(__clang__) && !defined(__OPTIMIZE_SIZE__)
+#define TQ_SMALL_STEP TQ_INLINE
+#else
+#define TQ_SMALL_STEP TQ_STEP
+#endif
 #if defined(__GNUC__) && defined(__AVX__)
 #define TQ_ALIGNED __attribute__((aligned(64)))
 #else
@@ -51409,6 +51964,8 @@ static float tq_fma(float a, float b, float c) {
 #endif
 
 TQ_INLINE int tq_is_nan(float a) { return a != a; }
+
+TQ_INLINE float tq_unless_nan(float value, float a) { return tq_is_nan(a) ? a : value; }
 
 TQ_INLINE float tq_abs(float a) { return tq_float(tq_bits(a) & 0x7FFFFFFF); }
 
@@ -51562,14 +52119,26 @@ TQ_INLINE float tq_log1p(float x) {
   return sum == 1.0f ? x : result;
 }
 
-TQ_INLINE float tq_tanh(float x) {
-  const float size = tq_at_most(tq_abs(x), 10.0f), growth = tq_moderate_expm1(size + size);
-  return tq_with_sign_of(growth / (growth + 2.0f), x);
+/* A NaN gives `most`. Compilers make one instruction of this, but several of the same in floats. */
+TQ_INLINE float tq_size_up_to(float x, float most) {
+  const uint32_t size = tq_bits(x) & 0x7FFFFFFF;
+  return tq_float(size < tq_bits(most) ? size : tq_bits(most));
 }
 
+/* A recurrent cell waits for these two, so they are kept short: one sum rounds the exponent and gives its bits. */
+TQ_INLINE float tq_tanh(float x) {
+  const float size = tq_size_up_to(x, 10.0f), shifted = tq_mul(size, 2 * 1.44269504f) + 0x1.8p23f;
+  const float power = tq_power_of_two(tq_bits(shifted));
+  const float growth = tq_fma(power, tq_exp_fraction(size + size, -0.0f, shifted - 0x1.8p23f), power - 1.0f);
+  return tq_with_sign_of(growth, x) / (growth + tq_unless_nan(2.0f, x));
+}
+
+/* The exponential is raised by 2^63, so that it rounds to a subnormal only once. An odd shift would move ties. */
 TQ_INLINE float tq_sigmoid(float x) {
-  const float decay = tq_exp(-tq_abs(x));
-  return (x < 0 ? decay : 1.0f) / (1.0f + decay);
+  const float size = tq_size_up_to(x, 104.0f), shift = 0x1.8p23f + 127 + 63;
+  const float shifted = tq_mul(size, -1.44269504f) + shift, power = tq_float(tq_bits(shifted) << 23);
+  const float raised = tq_fma(power, tq_exp_fraction(-size, -0.0f, shifted - shift), power), decay = raised * 0x1p-63f;
+  return (x < 0 ? decay : tq_unless_nan(1.0f, x)) / tq_fma(raised, 0x1p-63f, 1.0f);
 }
 
 TQ_INLINE float tq_normal_tail(float size) {
@@ -52047,7 +52616,7 @@ Tensors issue_gradients(const Recording& recording, const Tensor& loss, const st
 #endif  // autograd/backward_pass.hpp
 
 // ---- autograd/backward_pass.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(7)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(8)
 
 namespace torshq::detail {
 namespace {
@@ -52421,7 +52990,7 @@ bool set_backward_strict(bool strict) {
 #endif  // autograd/tape.cpp
 
 // ---- autograd/tape_log.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(8)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(9)
 
 namespace torshq::detail {
 
@@ -52743,7 +53312,7 @@ std::string running_layer(const char* kind);
 #endif  // nn/layer_support.hpp
 
 // ---- nn/layer_support.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(9)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(10)
 
 namespace torshq::detail {
 
@@ -52953,7 +53522,7 @@ Tensor GroupNorm::forward(const Tensor& x) { return group_norm(x, groups_, weigh
 #endif  // nn/norm_layers.cpp
 
 // ---- nn/recurrent.cpp -----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(10)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(11)
 
 namespace torshq::detail::bases {
 
@@ -53277,7 +53846,7 @@ Tensors TemporalFusionTransformer::forward_many(const Tensors& inputs) {
 #endif  // nn/tft.cpp
 
 // ---- nn/tft_blocks.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(11)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(12)
 
 namespace torshq::detail {
 namespace {
@@ -53812,7 +54381,7 @@ void load_checkpoint(const std::string& path, Module& model, Optimizer& optimize
 
 namespace torshq::detail {
 
-struct StateLink {
+struct PortLink {
   PortId output, input;
 };
 
@@ -53821,7 +54390,7 @@ struct DataRoles {
   std::optional<PortId> mask;
   bool finds_mask = true;  // by its name, unless `mask` is told
   bool mask_marks_padding = false;
-  std::vector<StateLink> state;
+  std::vector<PortLink> state;
 };
 
 struct DatasetAccess {
@@ -53929,7 +54498,7 @@ DatasetSource source_of_samples(const Tensors& inputs, const Tensor& targets, st
 bool is_same_port(const PortId& a, const PortId& b) { return a.position == b.position && a.name == b.name; }
 
 bool are_same_roles(const DataRoles& a, const DataRoles& b) {
-  const auto is_same_link = [](const StateLink& x, const StateLink& y) {
+  const auto is_same_link = [](const PortLink& x, const PortLink& y) {
     return is_same_port(x.output, y.output) && is_same_port(x.input, y.input);
   };
   const bool same_axes =
@@ -54324,7 +54893,7 @@ Feed::Feed(const Module& model, const Dataset& data)
   } else if (roles.finds_mask && inputs != nullptr) {
     mask_ = usual_mask_among(*inputs);
   }
-  for (const StateLink& link : roles.state) {
+  for (const PortLink& link : roles.state) {
     const std::size_t input = position_of(link.input, inputs, "input");
     for (const Link& other : links_) {
       if (other.input == input) fail("Dataset: two outputs are carried to input ", input);
@@ -55297,7 +55866,7 @@ Dataset dataset_for(GraphModel& model, const std::vector<DataPart>& parts, const
 #endif  // train/model_data.cpp
 
 // ---- train/optimizers.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(18)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(19)
 
 namespace torshq {
 namespace detail {
@@ -55668,7 +56237,7 @@ std::vector<std::pair<std::string, std::string>> likely_state(const std::vector<
 #endif  // train/port_roles.cpp
 
 // ---- train/predict.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(19)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(20)
 // Going through a whole dataset for its outputs, or its size.
 
 namespace torshq {
@@ -55945,7 +56514,7 @@ LossShare share_gradients(Collectives& ranks, const Tensors& parameters, const L
 #endif  // train/ranks.cpp
 
 // ---- train/sample_layout.cpp ----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(20)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(21)
 
 namespace torshq::detail {
 namespace {
@@ -56260,7 +56829,7 @@ std::vector<std::string> integer_products_in(const Graph& graph);
 #endif  // quant/attention_index.hpp
 
 // ---- quant/attention_index.cpp --------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(21)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(22)
 
 namespace torshq::detail {
 namespace {
@@ -58328,7 +58897,7 @@ QuantizedLayers load_layers(const Json& manifest, LayerIndex index, Device devic
 #endif  // quant/state_file.hpp
 
 // ---- quant/layer_owners.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(25)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(26)
 
 namespace torshq::detail {
 
@@ -58755,7 +59324,7 @@ class WeightQuantizer {
 #endif  // quant/weight_quantizer.hpp
 
 // ---- quant/model_state.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(27)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(28)
 
 namespace torshq::detail {
 namespace {
@@ -60209,7 +60778,7 @@ void equalize_layers(Module& model, LayerIndex& index, const Recipe& recipe, con
 #endif  // quant/passes/equalization.cpp
 
 // ---- quant/passes/following.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(31)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(32)
 // The repair that follows the error through the network. Every batch goes through the float model and the quantized one
 // side by side, and all stop at the next layer. That layer is fitted by least squares to give the float outputs from
 // the quantized model's inputs, and is then rounded with compensation. Only the values that are live there are held.
@@ -66022,7 +66591,7 @@ double DropModel::cost(const DropEvidence& evidence) const {
 #endif  // search/drop_model.cpp
 
 // ---- search/estimate.cpp --------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(47)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(48)
 // Sensitivity from gradients.
 //
 // Take a random direction v at the model's output whose covariance is the curvature of the divergence there, and let g
@@ -67466,7 +68035,7 @@ Metric Metric::suited_to(Module& model, const Dataset& data) {
 #endif  // search/reading.cpp
 
 // ---- search/recipe_search.cpp ---------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(53)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(54)
 
 namespace torshq::detail {
 namespace {
