@@ -146,27 +146,24 @@ TORSHQ_INLINE void store_limited(std::uint8_t* to, const bundled::I32& a, std::i
 #endif
 }
 
-TORSHQ_NOINLINE inline void quantize_by_dividing(const ByteQuantizer& grid, const float* values, std::uint8_t* codes) {
-  for (int at = 0; at < kBundleLanes; at += kLanes) {
-    const F32 v = clip(load(values + at), splat(grid.least_value), splat(grid.greatest_value));
-    store(codes + at, to_int(quantize(v, splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi))));
-  }
-}
-
-// Writes kBundleLanes codes.
+// Writes kBundleLanes codes. It holds no call, which would push the caller's constants out of their registers.
 TORSHQ_INLINE void store_codes(std::uint8_t* codes, const ByteQuantizer& grid, const Bundle& v) {
   if constexpr (kIsa != Isa::portable) {
     const Bundle carrier = bundled::splat(ByteQuantizer::kRounder + grid.zero);
     const Bundle below = mul_add(v, bundled::splat(grid.reciprocal_below), carrier);
-    const bundled::Mask agree = below == mul_add(v, bundled::splat(grid.reciprocal_above), carrier);
-    Mask all = agree.ways[0];
-    TORSHQ_EACH_WAY all = all & agree.ways[way];
-    if (!any(~all)) {
+    const bundled::I32 gaps = to_bits(mul_add(v, bundled::splat(grid.reciprocal_above), carrier) - below);
+    I32 all = gaps.ways[0];
+    TORSHQ_EACH_WAY all = all | gaps.ways[way];
+    if (!any(~(all == splat(0)))) {
       const bundled::I32 whole = to_bits(below) - to_bits(bundled::splat(ByteQuantizer::kRounder));
       return store_limited(codes, whole, grid.least_code, grid.greatest_code);
     }
   }
   float values[kBundleLanes];
   store(values, v);
-  quantize_by_dividing(grid, values, codes);
+  TORSHQ_UNROLL_BY(1)
+  for (int at = 0; at < kBundleLanes; at += kLanes) {
+    const F32 clipped = clip(load(values + at), splat(grid.least_value), splat(grid.greatest_value));
+    store(codes + at, to_int(quantize(clipped, splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi))));
+  }
 }

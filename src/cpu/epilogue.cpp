@@ -1,5 +1,8 @@
 #include "cpu/epilogue.hpp"
 
+#include "cpu/map/loops.hpp"
+#include "kernels/operand_rules.hpp"
+
 #define TORSHQ_KERNEL_TEXT "cpu/epilogue.inc"
 #include "cpu/isa/each.inc"
 
@@ -17,6 +20,35 @@ ByteQuantizer quantizer_of(const Epilogue& epilogue, const KernelCall& call) {
           clips ? epilogue.clip_hi : kInfiniteFloat};
 }
 
+// A smooth activation needs all the registers, so it has a pass of its own over a piece in the first-level cache.
+void finish_smoothly(const BoundEpilogue& stages, const ProductTile& tile) {
+  constexpr std::int64_t kColumns = 64, kFloats = 48 * kColumns;
+  alignas(64) float staged[kFloats];
+  BoundEpilogue before = stages, after = stages;
+  before.activation = after.activation = Epilogue::Activation::none;
+  before.values = staged;
+  before.codes = nullptr;
+  after.bias = after.scale = after.shift = after.residual = nullptr;
+  const MapLoop activate = instruction_loop(activation_of(stages), DType::f32);
+  for (std::int64_t column = 0; column < tile.columns; column += kColumns) {
+    const std::int64_t columns = std::min(kColumns, tile.columns - column), most_rows = kFloats / columns;
+    for (std::int64_t row = 0; row < tile.rows; row += most_rows) {
+      ProductTile piece = tile;
+      piece.products += row * tile.stride + column;
+      if (tile.sums != nullptr) piece.sums += row * tile.stride + column;
+      if (tile.column_scales != nullptr) piece.column_scales += column, piece.row_scales += row * tile.row_step;
+      piece.rows = std::min(most_rows, tile.rows - row);
+      piece.columns = piece.staging = columns;
+      piece.channel += column;
+      piece.position += row * tile.output_stride + column;
+      TORSHQ_DISPATCH(finish_tile)(before, piece);
+      activate(staged, staged, nullptr, nullptr, static_cast<int>(piece.rows * columns), {});
+      TORSHQ_DISPATCH(finish_tile)
+      (after, {staged, columns, piece.rows, columns, 0, piece.position, tile.output_stride});
+    }
+  }
+}
+
 }  // namespace
 
 BoundEpilogue::BoundEpilogue(const Epilogue& epilogue, const KernelCall& call)
@@ -30,7 +62,9 @@ BoundEpilogue::BoundEpilogue(const Epilogue& epilogue, const KernelCall& call)
       quantizer(quantizer_of(epilogue, call)) {}
 
 void finish_products(const BoundEpilogue& stages, const ProductTile& tile) {
-  TORSHQ_DISPATCH(finish_tile)(stages, tile);
+  const bool is_smooth =
+      stages.activation > Epilogue::Activation::clip && stages.activation != Epilogue::Activation::hardswish;
+  (is_smooth ? finish_smoothly : TORSHQ_DISPATCH(finish_tile))(stages, tile);
 }
 
 }  // namespace torshq::detail

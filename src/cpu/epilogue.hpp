@@ -36,6 +36,8 @@ struct ProductTile {
   const std::int32_t* sums = nullptr;
   const float *column_scales = nullptr, *row_scales = nullptr;
   std::int64_t row_step = 0;  // 0 when all rows share a scale
+
+  std::int64_t staging = 0;  // unless 0, `values` holds this tile alone, with so many floats to a row
 };
 
 void finish_products(const BoundEpilogue& stages, const ProductTile& tile);

@@ -6,14 +6,6 @@ TORSHQ_INLINE Bundle sixth_of(const Bundle& x) {
   return mul_add(mul_add(rough, bundled::splat(-6.0F), x), sixth, rough);
 }
 
-// Out of line, so that there is one copy of each function.
-TORSHQ_NOINLINE void activate_smoothly(Epilogue::Activation activation, float* lanes) {
-  const Bundle v = bundled::load(lanes);
-  store(lanes, activation == Epilogue::Activation::gelu   ? gelu(v)
-               : activation == Epilogue::Activation::silu ? silu(v)
-                                                          : gelu_tanh(v));
-}
-
 // Some columns of a tile, on their way down the rows. A bundle is kAcross vectors of each of kWays / kAcross rows. Only
 // a lone vector may be partly used.
 template <int kAcross>
@@ -51,7 +43,7 @@ class ColumnStrip {
         v = v * factor;
       }
       v = v + bias;
-      if constexpr (!kPlain) v = through_later_stages(stages, tile, to, v);
+      if constexpr (!kPlain) v = through_later_stages(stages, tile, rows, to, v);
       if (kPlain || stages.codes != nullptr) write_codes(stages.codes, quantizer, to, v);
     }
   }
@@ -79,7 +71,8 @@ class ColumnStrip {
   }
 
   TORSHQ_INLINE Bundle through_later_stages(const BoundEpilogue& stages, const ProductTile& tile,
-                                            const std::int64_t (&to)[kWays], Bundle v) const {
+                                            const std::int64_t (&rows)[kWays], const std::int64_t (&to)[kWays],
+                                            Bundle v) const {
     if (stages.scale != nullptr || stages.shift != nullptr)
       v = v * per_column(stages.scale, tile.channel, 1) + per_column(stages.shift, tile.channel, -0.0F);
     if (stages.residual != nullptr) {
@@ -90,16 +83,13 @@ class ColumnStrip {
       v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
     } else if (stages.activation == Epilogue::Activation::hardswish) {
       v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
-    } else if (stages.activation != Epilogue::Activation::none) {
-      float lanes[kBundleLanes];
-      store(lanes, v);
-      activate_smoothly(stages.activation, lanes);
-      v = bundled::load(lanes);
     }
     if (float* const values = stages.values; values != nullptr) {
-      TORSHQ_EACH_WAY is_whole() ? store(values + to[way], v.ways[way])
-                                 : store_first(values + to[way], v.ways[way], count_);
-      if (tile.sums != nullptr) prefetch_below(values, tile, to);
+      TORSHQ_EACH_WAY {
+        float* const target = values + (tile.staging != 0 ? rows[way] * tile.staging + column_of(way) : to[way]);
+        is_whole() ? store(target, v.ways[way]) : store_first(target, v.ways[way], count_);
+      }
+      if (tile.sums != nullptr && tile.staging == 0) prefetch_below(values, tile, to);
     }
     return v;
   }
@@ -135,10 +125,14 @@ TORSHQ_NOINLINE std::int64_t finish_strips(const BoundEpilogue& given, const Pro
 
 template <bool kPlain>
 void finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
-  const std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
+  std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
+  if constexpr (kPlain) {
+    if (column + 2 * kLanes <= tile.columns) column = finish_strips<2, kPlain>(stages, tile, column);
+  }
   if (column < tile.columns) finish_strips<1, kPlain>(stages, tile, column);
 }
 
+// The activation is none, a clip or hard swish.
 void finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
   if constexpr (kIsa != Isa::portable) {
     if (tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr && stages.residual == nullptr &&

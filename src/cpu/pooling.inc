@@ -54,6 +54,34 @@ void pool_maxima(const PoolSpan& given) {
   }
 }
 
+// Without the winners' places. A window is one chain, so several vectors of channels go together.
+void pool_plain_maxima(const PoolSpan& given) {
+  constexpr int kVectors = 4;
+  const PoolSpan span = given;
+  for (std::int64_t pixel = 0; pixel < span.pixels; ++pixel) {
+    for (std::int64_t piece = 0; piece < span.channels; piece += kVectors * kLanes) {
+      const float* const window = static_cast<const float*>(span.image) + pixel * span.image_step;
+      std::int64_t channels[kVectors];  // the last vectors overlap
+      F32 best[kVectors];
+      TORSHQ_UNROLL
+      for (int at = 0; at < kVectors; ++at) {
+        channels[at] = std::min(piece + at * kLanes, span.channels - kLanes);
+        best[at] = load(window + span.taps[0].offset + channels[at]);
+      }
+      for (std::int64_t tap = 1; tap < span.tap_count; ++tap) {
+        TORSHQ_UNROLL
+        for (int at = 0; at < kVectors; ++at) {
+          const F32 next = load(window + span.taps[tap].offset + channels[at]);
+          best[at] = select((next <= best[at]) | is_nan(best[at]), best[at], next);
+        }
+      }
+      TORSHQ_UNROLL
+      for (int at = 0; at < kVectors; ++at)
+        store(static_cast<float*>(span.pooled) + pixel * span.channels + channels[at], best[at]);
+    }
+  }
+}
+
 // For at least kWidth channels; the last piece overlaps its neighbour. The compiler vectorizes the fixed-length loop.
 template <int kWidth>
 void pool_byte_maxima(const PoolSpan& given) {
@@ -117,7 +145,8 @@ PoolLoop find_pool_loop(Pooling::Kind kind, DType dtype, const PoolSpan& span) {
     return kind == Pooling::Kind::max_gradient ? spread_gradients<true> : spread_gradients<false>;
   }
   if (kind == Pooling::Kind::average) return pool_averages;
-  if (dtype == DType::f32) return pool_maxima<float>;
+  if (dtype == DType::f32)
+    return span.places == nullptr && span.channels > 2 * kLanes ? pool_plain_maxima : pool_maxima<float>;
   if (span.places != nullptr || span.channels < 16) return pool_maxima<std::uint8_t>;
   return span.channels < 32 || kLanes < 8 ? pool_byte_maxima<16> : pool_byte_maxima<32>;
 }

@@ -16,11 +16,41 @@ TORSHQ_INLINE void transpose_tile(const float* from, std::int64_t from_stride, f
   }
 }
 
+// The three planes of a colour image become pixels. Returns how many it did.
+TORSHQ_INLINE std::int64_t interleave_colours([[maybe_unused]] const float* from, [[maybe_unused]] std::int64_t plane,
+                                              [[maybe_unused]] float* to, [[maybe_unused]] std::int64_t pixels) {
+  std::int64_t at = 0;
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  for (; at + kLanes <= pixels; at += kLanes) {
+    const F32 colours[] = {load(from + at), load(from + plane + at), load(from + 2 * plane + at)};
+    TORSHQ_UNROLL
+    for (int part = 0; part < 3; ++part) {
+      const I32 place = lane_numbers() + splat(part * kLanes), pixel = (place * splat(43)) >> 7;  // place / 3
+      const I32 colour = place - pixel * splat(3);
+      F32 picked[3];
+      TORSHQ_UNROLL
+      for (int each = 0; each < 3; ++each) {
+#if defined(TORSHQ_IN_AVX512)
+        picked[each] = {_mm512_maskz_permutexvar_ps(first_lanes(kLanes), pixel.raw, colours[each].raw)};
+#else
+        picked[each] = {_mm256_permutevar8x32_ps(colours[each].raw, pixel.raw)};
+#endif
+      }
+      store(to + 3 * at + part * kLanes,
+            select(colour == splat(0), picked[0], select(colour == splat(1), picked[1], picked[2])));
+    }
+  }
+#endif
+  return at;
+}
+
 void transpose_words(const PlaneCopy& plane) {
   const auto* from = reinterpret_cast<const float*>(plane.from.data);
   auto* to = reinterpret_cast<float*>(plane.to.data);
   const std::int64_t from_stride = plane.from.column_stride, to_stride = plane.to.row_stride;
-  for (std::int64_t band = 0; band < plane.rows; band += kTransposedBandRows) {
+  const std::int64_t done =
+      plane.columns == 3 && to_stride == 3 ? interleave_colours(from, from_stride, to, plane.rows) : 0;
+  for (std::int64_t band = done; band < plane.rows; band += kTransposedBandRows) {
     const std::int64_t band_end = std::min(plane.rows, band + kTransposedBandRows);
     for (std::int64_t column = 0; column < plane.columns; column += kLanes) {
       for (std::int64_t row = band; row < band_end; row += kLanes) {

@@ -8,7 +8,7 @@ namespace torshq::detail {
 
 std::int64_t AttentionBlock::queries_in_one(const KernelCall& call) {
   // Fewer queries than this would not repay packing the keys.
-  constexpr std::int64_t kFewestQueries = 48, kScoresInCache = 96 * 1024;
+  constexpr std::int64_t kFewestQueries = 48, kScoresInCache = 128 * 1024;
   const std::int64_t queries = call.outputs[0].extent(-2), keys = call.inputs[Attention::kKey].extent(-2);
   return divide_up(queries, divide_up(queries, std::max(kFewestQueries, kScoresInCache / keys)));
 }
@@ -69,9 +69,8 @@ void AttentionBlock::softmax(const AttentionMatrix& scores, const AttentionMatri
 
 void AttentionBlock::weigh_values(const AttentionMatrix& scores) const {
   const std::int64_t keys = scores.layout.shape[1];
-  const AttentionMatrix weights = temporary(keys);
-  softmax(scores, weights);
-  multiply(weights, first_rows(call_.inputs[Attention::kValue], keys), own_rows(call_.outputs[0]));
+  softmax(scores, scores);
+  multiply(scores, first_rows(call_.inputs[Attention::kValue], keys), own_rows(call_.outputs[0]));
 }
 
 void AttentionBlock::give_zeros() const {

@@ -94,9 +94,10 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
       for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
       TORSHQ_UNROLL
       for (int i = 0; i < kRows; ++i) {
-        const F32 left = kLanewise ? load(a[i] + offset) : splat(a[i][offset]);
+        const F32 shared = splat(a[i][offset]);
         TORSHQ_UNROLL
         for (int j = 0; j < kVectors; ++j) {
+          const F32 left = kLanewise ? load(a[i] + offset + j * kLanes) : shared;
           F32& sum = sums[i * kVectors + j];
           sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
         }
@@ -176,8 +177,12 @@ inline void multiply_block(const f32::Block& block) {
     return multiply_tiles<1, 1, false, true>(block, {0, block.rows}, {whole, block.columns - whole});
   }
 #endif
-  if (block.lanewise) return multiply_tiles<f32::kTileRows, 1, true>(block, {0, block.rows}, {0, block.columns});
   const f32::Index whole = block.columns - block.columns % kPanelColumns;
+  if (block.lanewise) {
+    if (whole > 0) multiply_tiles<4, kPanelVectors, true>(block, {0, block.rows}, {0, whole});
+    if (whole < block.columns) multiply_tiles<8, 1, true>(block, {0, block.rows}, {whole, block.columns - whole});
+    return;
+  }
   if (block.rows == 1 && block.depth == f32::kVectorDepth) {
     multiply_vector(block, whole);
   } else if (whole > 0) {

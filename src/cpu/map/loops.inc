@@ -207,13 +207,14 @@ void bundled_loop(void* out, const void* a, const void* /*b*/, const void* /*c*/
                   const LoopSettings& settings) {
   const auto* x = static_cast<const float*>(a);
   auto* y = static_cast<float*>(out);
-  for (; kWays > 1 && settings.moves[0] != 0 && count >= kBundleLanes;
-       count -= kBundleLanes, x += kBundleLanes, y += kBundleLanes) {
+  const bool moves = settings.moves[0] != 0;
+  for (; kWays > 1 && moves && count >= kBundleLanes; count -= kBundleLanes, x += kBundleLanes, y += kBundleLanes) {
     const Bundle v = bundled::load(x);
     if constexpr (kOpcode == Opcode::exp) store(y, exp(v));
     if constexpr (kOpcode == Opcode::tanh) store(y, tanh(v));
     if constexpr (kOpcode == Opcode::sigmoid) store(y, sigmoid(v));
     if constexpr (kOpcode == Opcode::gelu) store(y, gelu(v));
+    if constexpr (kOpcode == Opcode::gelu_tanh) store(y, gelu_tanh(v));
     if constexpr (kOpcode == Opcode::silu) store(y, silu(v));
   }
   if (count > 0) vector_loop<OneInstruction<kOpcode>>(y, x, nullptr, nullptr, count, settings);
@@ -309,6 +310,7 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
     case Opcode::tanh: return bundled_loop<Opcode::tanh>;
     case Opcode::sigmoid: return bundled_loop<Opcode::sigmoid>;
     case Opcode::gelu: return bundled_loop<Opcode::gelu>;
+    case Opcode::gelu_tanh: return bundled_loop<Opcode::gelu_tanh>;
     case Opcode::silu: return bundled_loop<Opcode::silu>;
     case Opcode::uniform:
       return uniform_loop;
@@ -327,7 +329,6 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
       TORSHQ_LOOP(sin);
       TORSHQ_LOOP(cos);
       TORSHQ_LOOP(erf);
-      TORSHQ_LOOP(gelu_tanh);
       TORSHQ_LOOP(hardswish);
       TORSHQ_LOOP(add);
       TORSHQ_LOOP(sub);
