@@ -130,6 +130,13 @@ def fastest(sides: list[Side]) -> Side:
     return min(sides, key=lambda side: statistics.median(side.times))
 
 
+def fastest_as_good(sides: list[Side], other: Side, expected: Any) -> Side:
+    """A form that is over a bit less accurate than the other side counts only if all are, and then the best does."""
+    best = max(decibels(expected, side.result) for side in sides)
+    least = min(best, decibels(expected, other.result) - 6)
+    return fastest([side for side in sides if decibels(expected, side.result) >= least])
+
+
 def kinds_of_kernel(rows: list[list[str]], milliseconds: float) -> str:
     kinds: dict[str, float] = Counter()
     for spent, _, kernel, _ in rows:
@@ -156,12 +163,13 @@ def measure(args: argparse.Namespace, name: str, precision: str, batch: int, thr
         if not args.openvino_only:
             peers += [onnxruntime_side(file, inputs, threads) for file in runtime_files]
         take_turns([run.side for run in runs] + peers, args.rounds, threads)
-        ours, theirs = fastest([run.side for run in runs]), fastest(peers)
+        expected = (peers[0] if precision == "float" else onnxruntime_side(folder / "float.onnx", inputs, 1)).result
+        theirs = fastest(peers)
+        ours = fastest_as_good([run.side for run in runs], theirs, expected)
         run = next(run for run in runs if run.side is ours)
         milliseconds = statistics.median(ours.times)
         rows = run.profile(max(1, round(2 * ROUND_MILLISECONDS / milliseconds)))
 
-    expected = (peers[0] if precision == "float" else onnxruntime_side(folder / "float.onnx", inputs, threads)).result
     if precision == "float" and decibels(expected, ours.result) < 70:
         sys.exit(
             f"{name}: torshq's float result agrees with the peer's to {decibels(expected, ours.result):.0f} dB only"

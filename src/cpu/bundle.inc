@@ -94,6 +94,24 @@ TORSHQ_INLINE void store(float* to, const F32& a) { TORSHQ_EACH_WAY store(to + w
 
 using Bundle = bundled::F32;
 
+// In every lane.
+TORSHQ_INLINE F32 largest_lane(F32 a) {
+  TORSHQ_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2) a = max(a, swap_lanes(a, half));
+  return a;
+}
+
+TORSHQ_INLINE Bundle largest_lanes(Bundle a) {
+  TORSHQ_EACH_WAY a.ways[way] = largest_lane(a.ways[way]);
+  return a;
+}
+
+TORSHQ_INLINE Bundle finite_part(const Bundle& a) {
+  return select(abs(a) < bundled::splat(kInfiniteFloat), a, bundled::zeros());
+}
+
+TORSHQ_INLINE Bundle bounded_scale(const Bundle& scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
+
 // A row in each way, from row `first` on. Rows past the end repeat the last.
 struct BundledRows {
   TORSHQ_INLINE BundledRows(const FloatRows& all, std::int64_t first) : length(all.length) {

@@ -48,6 +48,7 @@ class CpuBackend final : public Backend {
   void download(void* host, const void* source, std::size_t bytes) override { upload(host, source, bytes); }
 
   bool half_weights() const override { return true; }
+  bool dynamic_inputs() const override { return true; }
   bool fused_attention() const override { return true; }
   bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,
                          std::int64_t /*out*/) const override {

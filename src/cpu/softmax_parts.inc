@@ -1,15 +1,3 @@
-// In every lane.
-TORSHQ_INLINE F32 largest_lane(F32 a) {
-  TORSHQ_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) a = max(a, swap_lanes(a, half));
-  return a;
-}
-
-TORSHQ_INLINE Bundle largest_lanes(Bundle a) {
-  TORSHQ_EACH_WAY a.ways[way] = largest_lane(a.ways[way]);
-  return a;
-}
-
 // From the largest value that each lane has seen. It is never -0, which only some orders would find.
 TORSHQ_INLINE Bundle softmax_peaks(const Bundle& largest) {
   const Bundle peak = largest_lanes(largest), zero = bundled::zeros();

@@ -7,6 +7,7 @@
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/indexing.hpp"
 #include "ops/shape/views.hpp"
+#include "plan/frozen_draft.hpp"
 #include "tensor/lowering.hpp"
 
 namespace torshq::detail {
@@ -67,11 +68,14 @@ class IntegerProduct {
  public:
   IntegerProduct(const IntegerForm& layer, const Value& x, int sample_axes) : layer_(layer) {
     const InputQuantization& input = layer.input;
-    if (input.mode == InputQuantization::Mode::none) {
+    const bool dynamic = input.mode == InputQuantization::Mode::dynamic;
+    finds_codes_ = dynamic && input.codes.affine && input.codes.lo == 0 && input.codes.hi == 255 &&
+                   !layer.geometry.slides() && layer.geometry.groups() == 1 && sample_axes + 1 == x.rank() &&
+                   x.device().backend.dynamic_inputs() && !traces_for_c();
+    if (input.mode == InputQuantization::Mode::none || finds_codes_) {
       x_ = dense_f32(x);
       return;
     }
-    const bool dynamic = input.mode == InputQuantization::Mode::dynamic;
     const Grid grid = input.mode == InputQuantization::Mode::fixed
                           ? input.grid
                           : dynamic_grid(x, first_axes(x.rank()) & ~first_axes(dynamic ? sample_axes : 0), input.codes);
@@ -116,8 +120,9 @@ class IntegerProduct {
 
  private:
   Value run_bytes(const Shape& x_shape, const Shape& y_shape, const Window& window, const Tensor& bias) {
-    KernelTask task(x_.device(),
-                    IntegerLayer{layer_.weights->matrix(), x_shape.rank() == 4, window, {}, matmul_precision()});
+    KernelTask task(
+        x_.device(),
+        IntegerLayer{layer_.weights->matrix(), x_shape.rank() == 4, window, {}, matmul_precision(), finds_codes_});
     const std::int64_t offset = x_.layout.offset;
     x_.layout = Layout::dense(x_shape);
     x_.layout.offset = offset;
@@ -132,6 +137,7 @@ class IntegerProduct {
   }
 
   const IntegerForm& layer_;
+  bool finds_codes_ = false;
   Value x_, scale_, zero_, upper_x_, upper_scale_, upper_zero_;
 };
 

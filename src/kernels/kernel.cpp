@@ -58,7 +58,7 @@ class KeyWriter {
   void operator()(const PackWeights& pack) { part(pack.matrix); }
   void operator()(const UnpackWeights& unpack) { part(unpack.matrix); }
   void operator()(const IntegerLayer& layer) {
-    words(layer.convolution, layer.precision);
+    words(layer.convolution, layer.precision, layer.finds_codes);
     part(layer.matrix);
     part(layer.window);
     part(layer.epilogue);

@@ -237,6 +237,9 @@ struct IntegerLayer {
   Window window;
   Epilogue epilogue;
   MatmulPrecision precision = MatmulPrecision::f32;  // with f32 x, it lets a device round x and the scaled weights
+  // Only for a linear layer, where the back end has dynamic_inputs(): x is f32, with no scale or zero point, and the
+  // kernel first gives each row the codes of its own affine 8-bit grid.
+  bool finds_codes = false;
 };
 
 using Kernel = std::variant<Map, Matmul, Conv, Pooling, Softmax, Normalize, Gather, ScatterAdd, Paste, Histogram,

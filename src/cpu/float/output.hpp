@@ -28,6 +28,8 @@ class Output {
   // Room for a region's sums: the f32 output itself, if there is one.
   Rows sums(const Region& region, Scratch& scratch) const;
   void add_to_lookahead(const Region& region, Lookahead& ahead) const;
+  // What tiles that write these sums may do in place of finish(). It is empty unless that is all there is to do.
+  TileStages tile_stages(Rows sums, const Region& region) const;
   // The sums may lie anywhere.
   void finish(Rows sums, const Region& region) const;
 

@@ -83,8 +83,11 @@ struct Sweep {
       if (product.lanewise) block.a.data += columns.first;
       if (packer != nullptr) block.a = packer->pack(block.a, block.rows, block.depth);
       block.c = sums.from(row, columns.first);
+      const bool finishes = output != nullptr && finish;
+      const Region part = region.part({row, block.rows}, columns);
+      if (finishes && columns.count % isa.width == 0) block.stages = output->tile_stages(block.c, part);
       isa.multiply(block);
-      if (output != nullptr && finish) output->finish(block.c, region.part({row, block.rows}, columns));
+      if (finishes && block.stages.bias == nullptr) output->finish(block.c, part);
     }
   }
 };

@@ -26,6 +26,16 @@ Rows Output::sums(const Region& region, Scratch& scratch) const {
   return {scratch.take<float>(region.rows * stride), stride};
 }
 
+TileStages Output::tile_stages(Rows sums, const Region& region) const {
+  const bool clips = stages_.activation == Epilogue::Activation::clip && stages_.clip_lo <= stages_.clip_hi;
+  const bool suits = (clips || stages_.activation == Epilogue::Activation::none) && stages_.bias != nullptr &&
+                     stages_.scale == nullptr && stages_.shift == nullptr && stages_.residual == nullptr &&
+                     stages_.codes == nullptr && sums.data == stages_.values + region.offset;
+  if (!suits) return {};
+  return {stages_.bias + region.channel, clips ? stages_.clip_lo : -kInfiniteFloat,
+          clips ? stages_.clip_hi : kInfiniteFloat};
+}
+
 void Output::finish(Rows sums, const Region& region) const {
   if (!identity_) {
     finish_products(

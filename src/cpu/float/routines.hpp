@@ -42,6 +42,12 @@ struct Panels {
   Index step = 0, panel_stride = 0;
 };
 
+// Stages that a tile can run before its sums leave their registers: c = clip(c + bias[column], lo, hi).
+struct TileStages {
+  const float* bias = nullptr;  // null: there are none
+  float lo = 0, hi = 0;
+};
+
 // c (+)= a b, with each element summed in order of k.
 struct Block {
   Left a;
@@ -53,6 +59,7 @@ struct Block {
   bool lanewise = false;
   bool exact = false;  // always fused, and accumulating goes on with the chain that c holds
   Lookahead* ahead = nullptr;
+  TileStages stages = {};  // for whole vectors of columns
 };
 
 // c = a b^T, for operands that are both contiguous along k.

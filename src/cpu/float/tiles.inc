@@ -32,9 +32,10 @@ TORSHQ_NOINLINE inline void load_edge_tile(f32::Rows tile, f32::Rows from, f32::
   }
 }
 
-// A deep tile has time to fetch the lines that it will store to.
-TORSHQ_INLINE void prefetch_tile(f32::Rows tile, int rows, int columns) {
-  auto line = reinterpret_cast<std::uintptr_t>(tile.data);
+// The lines that a tile will store to.
+TORSHQ_INLINE void prefetch_tile(f32::Rows tile, f32::Index first_row, int rows, int columns) {
+  auto line = reinterpret_cast<std::uintptr_t>(tile.data) +
+              static_cast<std::uintptr_t>(first_row * tile.stride) * sizeof(float);
   for (int row = 0; row < rows; ++row, line += static_cast<std::uintptr_t>(tile.stride) * sizeof(float)) {
     TORSHQ_UNROLL
     for (int at = 0; at < columns; at += f32::kLineFloats)
@@ -114,6 +115,12 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
     TORSHQ_UNROLL
     for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
   }
+  if (block.stages.bias != nullptr) {
+    const F32 lo = splat(block.stages.lo), hi = splat(block.stages.hi);
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at)
+      sums[at] = min(hi, max(lo, sums[at] + load(block.stages.bias + column + at % kVectors * kLanes)));
+  }
   TORSHQ_UNROLL
   for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
   if (!place.is_whole())
@@ -128,7 +135,9 @@ TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::IndexRange row
     TORSHQ_UNROLL
     for (int i = 0; i < kRows; ++i) a[i] = block.a.data + block.a.rows[std::min(row + i, block.rows - 1)];
     for (f32::Index column = columns.first; column < columns.end(); column += kVectors * kLanes) {
-      if (block.depth >= 64) prefetch_tile(block.c.from(row, column), kRows, kVectors * kLanes);
+      // A shallow tile ends before its own lines would arrive, so it fetches those of the tile below.
+      prefetch_tile({block.c.data + column, block.c.stride}, block.depth >= 64 ? row : row + 2 * kRows, kRows,
+                    kVectors * kLanes);
       multiply_tile<kRows, kVectors, kLanewise, kFused>(block, a, row, column);
     }
   }
@@ -183,7 +192,7 @@ inline void multiply_block(const f32::Block& block) {
     if (whole < block.columns) multiply_tiles<8, 1, true>(block, {0, block.rows}, {whole, block.columns - whole});
     return;
   }
-  if (block.rows == 1 && block.depth == f32::kVectorDepth) {
+  if (block.rows == 1 && block.depth == f32::kVectorDepth && block.stages.bias == nullptr) {
     multiply_vector(block, whole);
   } else if (whole > 0) {
     multiply_panels<kPanelVectors>(block, {0, whole});

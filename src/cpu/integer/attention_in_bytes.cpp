@@ -1,6 +1,7 @@
 // Attention on integers. A matrix's keys and values are packed as a layer's weights are, and go through the same tiles.
 #include "cpu/float/attention_block.hpp"
 #include "cpu/integer/block_kernels.hpp"
+#include "cpu/integer/row_codes.hpp"
 #include "cpu/softmax_parts.hpp"
 #include "cpu/walk.hpp"
 
@@ -47,7 +48,6 @@ struct ByteRows {
 
 // A row of codes is written in whole vectors. Packing goes on from the tokens that are packed already.
 struct AttentionRowKernels {
-  void (*quantize_queries)(const FloatRows& queries, const ByteRows& bytes, std::int32_t neutral);
   void (*pack_keys)(const FloatRows& keys, PackedTokens& packed);
   void (*pack_value_quad)(const FloatRows& values, PackedTokens& packed, float* value_scales);
   void (*take_logarithms)(const float* x, std::int64_t length, float* logarithms);
@@ -120,7 +120,13 @@ class IntegerAttentionTask {
     keys_.turn_to(keys);
     rows_.pack_keys(dense_rows(keys, keys_.count), keys_);
     const ByteRows queries(scores.layout.shape[0], keys_.layout.depth, scratch_);
-    rows_.quantize_queries(dense_rows(block.scaled_queries()), queries, tiles_.neutral);
+    auto* const zeros = scratch_.take<float>(queries.count);
+    quantize_each_row(dense_rows(block.scaled_queries()), {queries.codes, queries.stride, queries.scales, zeros});
+    for (std::int64_t row = 0; row < queries.count; ++row) {
+      queries.lifts[row] = tiles_.neutral - static_cast<std::int32_t>(zeros[row]);
+      std::uint8_t* const codes = queries.codes + row * queries.stride;
+      std::fill(codes + keys_.layout.depth, codes + 4 * keys_.layout.quads, static_cast<std::uint8_t>(zeros[row]));
+    }
     multiply(queries, keys_, keys_.layout.depth, scores);
   }
 

@@ -1,11 +1,5 @@
 namespace {
 
-TORSHQ_INLINE Bundle finite_part(const Bundle& a) {
-  return select(abs(a) < bundled::splat(kInfiniteFloat), a, bundled::zeros());
-}
-
-TORSHQ_INLINE Bundle bounded_scale(const Bundle& scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
-
 TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of_zeros) {
   Bundle size = bundled::zeros();
   for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0))), size);
@@ -15,33 +9,6 @@ TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of
 
 TORSHQ_INLINE I32 symmetric_codes(F32 x, F32 scale, float qmax) {
   return to_int(quantize(x, scale, zeros(), splat(-qmax), splat(qmax)));
-}
-
-void quantize_queries(const FloatRows& queries, const ByteRows& bytes, std::int32_t neutral) {
-  const Bundle steps = bundled::splat(255.0F), nothing = bundled::zeros();
-  for (std::int64_t first = 0; first < queries.count; first += kWays) {
-    const BundledRows x(queries, first);
-    Bundle below = nothing, hi = nothing;
-    for (std::int64_t at = 0; at < x.length; at += kLanes) {
-      const Bundle value = finite_part(x.load_at(at, 0));
-      below = max(-value, below);
-      hi = max(value, hi);
-    }
-    below = largest_lanes(below), hi = largest_lanes(hi);
-    const Bundle range = hi + below;
-    const Bundle wanted = select(range < bundled::splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
-    const Bundle scale = select(wanted == nothing, bundled::splat(1.0F), bounded_scale(wanted));
-    const Bundle zero = clip(round(below / scale), zeros(), splat(255.0F));
-    for (std::int64_t at = 0; at < x.length; at += kLanes) {
-      const Bundle value = x.load_at(at, 0);
-      TORSHQ_EACH_WAY store(bytes.codes + x.numbers[way] * bytes.stride + at,
-                            to_int(quantize(value.ways[way], scale.ways[way], zero.ways[way], zeros(), splat(255.0F))));
-    }
-    TORSHQ_EACH_WAY {
-      bytes.scales[x.numbers[way]] = first_lane(scale.ways[way]);
-      bytes.lifts[x.numbers[way]] = neutral - static_cast<std::int32_t>(first_lane(zero.ways[way]));
-    }
-  }
 }
 
 void pack_key_rows(const FloatRows& keys, PackedTokens& packed) {
@@ -156,7 +123,7 @@ void scale_sums(const BlockProduct& block, std::int64_t columns, float* products
   }
 }
 
-constexpr AttentionRowKernels kAttentionRowKernels = {quantize_queries, pack_key_rows,  pack_value_quad,
-                                                      take_logarithms,  weigh_in_bytes, scale_sums};
+constexpr AttentionRowKernels kAttentionRowKernels = {pack_key_rows, pack_value_quad, take_logarithms, weigh_in_bytes,
+                                                      scale_sums};
 
 }  // namespace

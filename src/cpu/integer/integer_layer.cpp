@@ -5,6 +5,7 @@
 #include "base/error.hpp"
 #include "cpu/core_kernels.hpp"
 #include "cpu/integer/block_kernels.hpp"
+#include "cpu/integer/row_codes.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -241,9 +242,33 @@ void run_integer_task(const IntegerLayerPlan& plan, const BlockGrid::Task& task,
   }
 }
 
+void run_on_dynamic_codes(const IntegerLayer& layer, const KernelCall& call) {
+  constexpr std::int64_t kTogether = 4;  // as in a bundle
+  const Operand& x = call.inputs[IntegerLayer::kX];
+  const std::int64_t rows = x.extent(0), depth = x.extent(1);
+  Scratch& scratch = call.team.scratch();
+  const RowCodes all{scratch.take<std::uint8_t>(rows * depth), depth, scratch.take<float>(rows),
+                     scratch.take<float>(rows)};
+  share_items(call.team, divide_up(rows, kTogether), kTogether * 2 * depth,
+              [&](std::int64_t first, std::int64_t last, Scratch& /*unused*/) {
+                const std::int64_t row = first * kTogether, count = std::min(rows, last * kTogether) - row;
+                quantize_each_row({x.as<float>() + row * depth, depth, count, depth},
+                                  {all.codes + row * depth, depth, all.scales + row, all.zeros + row});
+              });
+  const Layout each_row = Layout::dense({rows});
+  Operand inputs[IntegerLayer::kInputs];
+  std::copy_n(call.inputs.begin(), IntegerLayer::kInputs, inputs);
+  inputs[IntegerLayer::kX] = {all.codes, x.layout, DType::u8};
+  inputs[IntegerLayer::kXScale] = {all.scales, &each_row};
+  inputs[IntegerLayer::kXZero] = {all.zeros, &each_row};
+  run_integer_layer(layer, {{inputs, IntegerLayer::kInputs}, call.outputs, call.constants, call.team},
+                    active_integer_kernels());
+}
+
 }  // namespace
 
 void run_integer_layer(const IntegerLayer& layer, const KernelCall& call) {
+  if (layer.finds_codes) return run_on_dynamic_codes(layer, call);
   if (call.inputs[IntegerLayer::kX].dtype == DType::f32) return run_weight_only_layer(layer, call);
   run_integer_layer(layer, call, active_integer_kernels());
 }
