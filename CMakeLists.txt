@@ -50,6 +50,9 @@ if(torshq_is_top_level)
 
   add_executable(run_model EXCLUDE_FROM_ALL examples/run_model.cpp)
   target_link_libraries(run_model PRIVATE torshq::runtime)
+
+  add_executable(model_timer EXCLUDE_FROM_ALL bench/cpu/model_timer.cpp)
+  target_link_libraries(model_timer PRIVATE torshq::compiled)
 endif()
 
 if(TORSHQ_BUILD_TESTS)

@@ -5594,6 +5594,9 @@ struct IntegerLayer {
   Window window;
   Epilogue epilogue;
   MatmulPrecision precision = MatmulPrecision::f32;  // with f32 x, it lets a device round x and the scaled weights
+  // Only for a linear layer, where the back end has dynamic_inputs(): x is f32, with no scale or zero point, and the
+  // kernel first gives each row the codes of its own affine 8-bit grid.
+  bool finds_codes = false;
 };
 
 using Kernel = std::variant<Map, Matmul, Conv, Pooling, Softmax, Normalize, Gather, ScatterAdd, Paste, Histogram,
@@ -5696,6 +5699,7 @@ class Backend : Pinned {
 
   virtual bool half_matmul() const { return false; }
   virtual bool half_weights() const { return false; }
+  virtual bool dynamic_inputs() const { return false; }
   virtual bool fused_attention() const { return false; }
   // For keys and values of these widths. The second is 0 where there is no value.
   virtual bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,
@@ -5884,7 +5888,7 @@ class KeyWriter {
   void operator()(const PackWeights& pack) { part(pack.matrix); }
   void operator()(const UnpackWeights& unpack) { part(unpack.matrix); }
   void operator()(const IntegerLayer& layer) {
-    words(layer.convolution, layer.precision);
+    words(layer.convolution, layer.precision, layer.finds_codes);
     part(layer.matrix);
     part(layer.window);
     part(layer.epilogue);
@@ -8073,6 +8077,24 @@ TORSHQ_INLINE F32 gelu_tanh(F32 x) {
 
 using Bundle = bundled::F32;
 
+// In every lane.
+TORSHQ_INLINE F32 largest_lane(F32 a) {
+  TORSHQ_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2) a = max(a, swap_lanes(a, half));
+  return a;
+}
+
+TORSHQ_INLINE Bundle largest_lanes(Bundle a) {
+  TORSHQ_EACH_WAY a.ways[way] = largest_lane(a.ways[way]);
+  return a;
+}
+
+TORSHQ_INLINE Bundle finite_part(const Bundle& a) {
+  return select(abs(a) < bundled::splat(kInfiniteFloat), a, bundled::zeros());
+}
+
+TORSHQ_INLINE Bundle bounded_scale(const Bundle& scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
+
 // A row in each way, from row `first` on. Rows past the end repeat the last.
 struct BundledRows {
   TORSHQ_INLINE BundledRows(const FloatRows& all, std::int64_t first) : length(all.length) {
@@ -8125,29 +8147,26 @@ TORSHQ_INLINE void store_limited(std::uint8_t* to, const bundled::I32& a, std::i
 #endif
 }
 
-TORSHQ_NOINLINE inline void quantize_by_dividing(const ByteQuantizer& grid, const float* values, std::uint8_t* codes) {
-  for (int at = 0; at < kBundleLanes; at += kLanes) {
-    const F32 v = clip(load(values + at), splat(grid.least_value), splat(grid.greatest_value));
-    store(codes + at, to_int(quantize(v, splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi))));
-  }
-}
-
-// Writes kBundleLanes codes.
+// Writes kBundleLanes codes. It holds no call, which would push the caller's constants out of their registers.
 TORSHQ_INLINE void store_codes(std::uint8_t* codes, const ByteQuantizer& grid, const Bundle& v) {
   if constexpr (kIsa != Isa::portable) {
     const Bundle carrier = bundled::splat(ByteQuantizer::kRounder + grid.zero);
     const Bundle below = mul_add(v, bundled::splat(grid.reciprocal_below), carrier);
-    const bundled::Mask agree = below == mul_add(v, bundled::splat(grid.reciprocal_above), carrier);
-    Mask all = agree.ways[0];
-    TORSHQ_EACH_WAY all = all & agree.ways[way];
-    if (!any(~all)) {
+    const bundled::I32 gaps = to_bits(mul_add(v, bundled::splat(grid.reciprocal_above), carrier) - below);
+    I32 all = gaps.ways[0];
+    TORSHQ_EACH_WAY all = all | gaps.ways[way];
+    if (!any(~(all == splat(0)))) {
       const bundled::I32 whole = to_bits(below) - to_bits(bundled::splat(ByteQuantizer::kRounder));
       return store_limited(codes, whole, grid.least_code, grid.greatest_code);
     }
   }
   float values[kBundleLanes];
   store(values, v);
-  quantize_by_dividing(grid, values, codes);
+  TORSHQ_UNROLL_BY(1)
+  for (int at = 0; at < kBundleLanes; at += kLanes) {
+    const F32 clipped = clip(load(values + at), splat(grid.least_value), splat(grid.greatest_value));
+    store(codes + at, to_int(quantize(clipped, splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi))));
+  }
 }
 }  // namespace torshq::detail::portable
 #undef TORSHQ_IN_PORTABLE
@@ -8393,6 +8412,24 @@ TORSHQ_INLINE F32 gelu_tanh(F32 x) {
 
 using Bundle = bundled::F32;
 
+// In every lane.
+TORSHQ_INLINE F32 largest_lane(F32 a) {
+  TORSHQ_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2) a = max(a, swap_lanes(a, half));
+  return a;
+}
+
+TORSHQ_INLINE Bundle largest_lanes(Bundle a) {
+  TORSHQ_EACH_WAY a.ways[way] = largest_lane(a.ways[way]);
+  return a;
+}
+
+TORSHQ_INLINE Bundle finite_part(const Bundle& a) {
+  return select(abs(a) < bundled::splat(kInfiniteFloat), a, bundled::zeros());
+}
+
+TORSHQ_INLINE Bundle bounded_scale(const Bundle& scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
+
 // A row in each way, from row `first` on. Rows past the end repeat the last.
 struct BundledRows {
   TORSHQ_INLINE BundledRows(const FloatRows& all, std::int64_t first) : length(all.length) {
@@ -8445,29 +8482,26 @@ TORSHQ_INLINE void store_limited(std::uint8_t* to, const bundled::I32& a, std::i
 #endif
 }
 
-TORSHQ_NOINLINE inline void quantize_by_dividing(const ByteQuantizer& grid, const float* values, std::uint8_t* codes) {
-  for (int at = 0; at < kBundleLanes; at += kLanes) {
-    const F32 v = clip(load(values + at), splat(grid.least_value), splat(grid.greatest_value));
-    store(codes + at, to_int(quantize(v, splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi))));
-  }
-}
-
-// Writes kBundleLanes codes.
+// Writes kBundleLanes codes. It holds no call, which would push the caller's constants out of their registers.
 TORSHQ_INLINE void store_codes(std::uint8_t* codes, const ByteQuantizer& grid, const Bundle& v) {
   if constexpr (kIsa != Isa::portable) {
     const Bundle carrier = bundled::splat(ByteQuantizer::kRounder + grid.zero);
     const Bundle below = mul_add(v, bundled::splat(grid.reciprocal_below), carrier);
-    const bundled::Mask agree = below == mul_add(v, bundled::splat(grid.reciprocal_above), carrier);
-    Mask all = agree.ways[0];
-    TORSHQ_EACH_WAY all = all & agree.ways[way];
-    if (!any(~all)) {
+    const bundled::I32 gaps = to_bits(mul_add(v, bundled::splat(grid.reciprocal_above), carrier) - below);
+    I32 all = gaps.ways[0];
+    TORSHQ_EACH_WAY all = all | gaps.ways[way];
+    if (!any(~(all == splat(0)))) {
       const bundled::I32 whole = to_bits(below) - to_bits(bundled::splat(ByteQuantizer::kRounder));
       return store_limited(codes, whole, grid.least_code, grid.greatest_code);
     }
   }
   float values[kBundleLanes];
   store(values, v);
-  quantize_by_dividing(grid, values, codes);
+  TORSHQ_UNROLL_BY(1)
+  for (int at = 0; at < kBundleLanes; at += kLanes) {
+    const F32 clipped = clip(load(values + at), splat(grid.least_value), splat(grid.greatest_value));
+    store(codes + at, to_int(quantize(clipped, splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi))));
+  }
 }
 }  // namespace torshq::detail::neon
 #undef TORSHQ_IN_NEON
@@ -8715,6 +8749,24 @@ TORSHQ_INLINE F32 gelu_tanh(F32 x) {
 
 using Bundle = bundled::F32;
 
+// In every lane.
+TORSHQ_INLINE F32 largest_lane(F32 a) {
+  TORSHQ_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2) a = max(a, swap_lanes(a, half));
+  return a;
+}
+
+TORSHQ_INLINE Bundle largest_lanes(Bundle a) {
+  TORSHQ_EACH_WAY a.ways[way] = largest_lane(a.ways[way]);
+  return a;
+}
+
+TORSHQ_INLINE Bundle finite_part(const Bundle& a) {
+  return select(abs(a) < bundled::splat(kInfiniteFloat), a, bundled::zeros());
+}
+
+TORSHQ_INLINE Bundle bounded_scale(const Bundle& scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
+
 // A row in each way, from row `first` on. Rows past the end repeat the last.
 struct BundledRows {
   TORSHQ_INLINE BundledRows(const FloatRows& all, std::int64_t first) : length(all.length) {
@@ -8767,29 +8819,26 @@ TORSHQ_INLINE void store_limited(std::uint8_t* to, const bundled::I32& a, std::i
 #endif
 }
 
-TORSHQ_NOINLINE inline void quantize_by_dividing(const ByteQuantizer& grid, const float* values, std::uint8_t* codes) {
-  for (int at = 0; at < kBundleLanes; at += kLanes) {
-    const F32 v = clip(load(values + at), splat(grid.least_value), splat(grid.greatest_value));
-    store(codes + at, to_int(quantize(v, splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi))));
-  }
-}
-
-// Writes kBundleLanes codes.
+// Writes kBundleLanes codes. It holds no call, which would push the caller's constants out of their registers.
 TORSHQ_INLINE void store_codes(std::uint8_t* codes, const ByteQuantizer& grid, const Bundle& v) {
   if constexpr (kIsa != Isa::portable) {
     const Bundle carrier = bundled::splat(ByteQuantizer::kRounder + grid.zero);
     const Bundle below = mul_add(v, bundled::splat(grid.reciprocal_below), carrier);
-    const bundled::Mask agree = below == mul_add(v, bundled::splat(grid.reciprocal_above), carrier);
-    Mask all = agree.ways[0];
-    TORSHQ_EACH_WAY all = all & agree.ways[way];
-    if (!any(~all)) {
+    const bundled::I32 gaps = to_bits(mul_add(v, bundled::splat(grid.reciprocal_above), carrier) - below);
+    I32 all = gaps.ways[0];
+    TORSHQ_EACH_WAY all = all | gaps.ways[way];
+    if (!any(~(all == splat(0)))) {
       const bundled::I32 whole = to_bits(below) - to_bits(bundled::splat(ByteQuantizer::kRounder));
       return store_limited(codes, whole, grid.least_code, grid.greatest_code);
     }
   }
   float values[kBundleLanes];
   store(values, v);
-  quantize_by_dividing(grid, values, codes);
+  TORSHQ_UNROLL_BY(1)
+  for (int at = 0; at < kBundleLanes; at += kLanes) {
+    const F32 clipped = clip(load(values + at), splat(grid.least_value), splat(grid.greatest_value));
+    store(codes + at, to_int(quantize(clipped, splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi))));
+  }
 }
 }  // namespace torshq::detail::avx2
 TORSHQ_END_TARGET
@@ -9036,6 +9085,24 @@ TORSHQ_INLINE F32 gelu_tanh(F32 x) {
 
 using Bundle = bundled::F32;
 
+// In every lane.
+TORSHQ_INLINE F32 largest_lane(F32 a) {
+  TORSHQ_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2) a = max(a, swap_lanes(a, half));
+  return a;
+}
+
+TORSHQ_INLINE Bundle largest_lanes(Bundle a) {
+  TORSHQ_EACH_WAY a.ways[way] = largest_lane(a.ways[way]);
+  return a;
+}
+
+TORSHQ_INLINE Bundle finite_part(const Bundle& a) {
+  return select(abs(a) < bundled::splat(kInfiniteFloat), a, bundled::zeros());
+}
+
+TORSHQ_INLINE Bundle bounded_scale(const Bundle& scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
+
 // A row in each way, from row `first` on. Rows past the end repeat the last.
 struct BundledRows {
   TORSHQ_INLINE BundledRows(const FloatRows& all, std::int64_t first) : length(all.length) {
@@ -9088,29 +9155,26 @@ TORSHQ_INLINE void store_limited(std::uint8_t* to, const bundled::I32& a, std::i
 #endif
 }
 
-TORSHQ_NOINLINE inline void quantize_by_dividing(const ByteQuantizer& grid, const float* values, std::uint8_t* codes) {
-  for (int at = 0; at < kBundleLanes; at += kLanes) {
-    const F32 v = clip(load(values + at), splat(grid.least_value), splat(grid.greatest_value));
-    store(codes + at, to_int(quantize(v, splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi))));
-  }
-}
-
-// Writes kBundleLanes codes.
+// Writes kBundleLanes codes. It holds no call, which would push the caller's constants out of their registers.
 TORSHQ_INLINE void store_codes(std::uint8_t* codes, const ByteQuantizer& grid, const Bundle& v) {
   if constexpr (kIsa != Isa::portable) {
     const Bundle carrier = bundled::splat(ByteQuantizer::kRounder + grid.zero);
     const Bundle below = mul_add(v, bundled::splat(grid.reciprocal_below), carrier);
-    const bundled::Mask agree = below == mul_add(v, bundled::splat(grid.reciprocal_above), carrier);
-    Mask all = agree.ways[0];
-    TORSHQ_EACH_WAY all = all & agree.ways[way];
-    if (!any(~all)) {
+    const bundled::I32 gaps = to_bits(mul_add(v, bundled::splat(grid.reciprocal_above), carrier) - below);
+    I32 all = gaps.ways[0];
+    TORSHQ_EACH_WAY all = all | gaps.ways[way];
+    if (!any(~(all == splat(0)))) {
       const bundled::I32 whole = to_bits(below) - to_bits(bundled::splat(ByteQuantizer::kRounder));
       return store_limited(codes, whole, grid.least_code, grid.greatest_code);
     }
   }
   float values[kBundleLanes];
   store(values, v);
-  quantize_by_dividing(grid, values, codes);
+  TORSHQ_UNROLL_BY(1)
+  for (int at = 0; at < kBundleLanes; at += kLanes) {
+    const F32 clipped = clip(load(values + at), splat(grid.least_value), splat(grid.greatest_value));
+    store(codes + at, to_int(quantize(clipped, splat(grid.scale), splat(grid.zero), splat(grid.lo), splat(grid.hi))));
+  }
 }
 }  // namespace torshq::detail::avx512
 TORSHQ_END_TARGET
@@ -9305,6 +9369,7 @@ class CpuBackend final : public Backend {
   void download(void* host, const void* source, std::size_t bytes) override { upload(host, source, bytes); }
 
   bool half_weights() const override { return true; }
+  bool dynamic_inputs() const override { return true; }
   bool fused_attention() const override { return true; }
   bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,
                          std::int64_t /*out*/) const override {
@@ -10410,6 +10475,8 @@ struct ProductTile {
   const std::int32_t* sums = nullptr;
   const float *column_scales = nullptr, *row_scales = nullptr;
   std::int64_t row_step = 0;  // 0 when all rows share a scale
+
+  std::int64_t staging = 0;  // unless 0, `values` holds this tile alone, with so many floats to a row
 };
 
 void finish_products(const BoundEpilogue& stages, const ProductTile& tile);
@@ -10439,14 +10506,6 @@ TORSHQ_INLINE Bundle sixth_of(const Bundle& x) {
   return mul_add(mul_add(rough, bundled::splat(-6.0F), x), sixth, rough);
 }
 
-// Out of line, so that there is one copy of each function.
-TORSHQ_NOINLINE void activate_smoothly(Epilogue::Activation activation, float* lanes) {
-  const Bundle v = bundled::load(lanes);
-  store(lanes, activation == Epilogue::Activation::gelu   ? gelu(v)
-               : activation == Epilogue::Activation::silu ? silu(v)
-                                                          : gelu_tanh(v));
-}
-
 // Some columns of a tile, on their way down the rows. A bundle is kAcross vectors of each of kWays / kAcross rows. Only
 // a lone vector may be partly used.
 template <int kAcross>
@@ -10484,7 +10543,7 @@ class ColumnStrip {
         v = v * factor;
       }
       v = v + bias;
-      if constexpr (!kPlain) v = through_later_stages(stages, tile, to, v);
+      if constexpr (!kPlain) v = through_later_stages(stages, tile, rows, to, v);
       if (kPlain || stages.codes != nullptr) write_codes(stages.codes, quantizer, to, v);
     }
   }
@@ -10512,7 +10571,8 @@ class ColumnStrip {
   }
 
   TORSHQ_INLINE Bundle through_later_stages(const BoundEpilogue& stages, const ProductTile& tile,
-                                            const std::int64_t (&to)[kWays], Bundle v) const {
+                                            const std::int64_t (&rows)[kWays], const std::int64_t (&to)[kWays],
+                                            Bundle v) const {
     if (stages.scale != nullptr || stages.shift != nullptr)
       v = v * per_column(stages.scale, tile.channel, 1) + per_column(stages.shift, tile.channel, -0.0F);
     if (stages.residual != nullptr) {
@@ -10523,16 +10583,13 @@ class ColumnStrip {
       v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
     } else if (stages.activation == Epilogue::Activation::hardswish) {
       v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
-    } else if (stages.activation != Epilogue::Activation::none) {
-      float lanes[kBundleLanes];
-      store(lanes, v);
-      activate_smoothly(stages.activation, lanes);
-      v = bundled::load(lanes);
     }
     if (float* const values = stages.values; values != nullptr) {
-      TORSHQ_EACH_WAY is_whole() ? store(values + to[way], v.ways[way])
-                                 : store_first(values + to[way], v.ways[way], count_);
-      if (tile.sums != nullptr) prefetch_below(values, tile, to);
+      TORSHQ_EACH_WAY {
+        float* const target = values + (tile.staging != 0 ? rows[way] * tile.staging + column_of(way) : to[way]);
+        is_whole() ? store(target, v.ways[way]) : store_first(target, v.ways[way], count_);
+      }
+      if (tile.sums != nullptr && tile.staging == 0) prefetch_below(values, tile, to);
     }
     return v;
   }
@@ -10568,10 +10625,14 @@ TORSHQ_NOINLINE std::int64_t finish_strips(const BoundEpilogue& given, const Pro
 
 template <bool kPlain>
 void finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
-  const std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
+  std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
+  if constexpr (kPlain) {
+    if (column + 2 * kLanes <= tile.columns) column = finish_strips<2, kPlain>(stages, tile, column);
+  }
   if (column < tile.columns) finish_strips<1, kPlain>(stages, tile, column);
 }
 
+// The activation is none, a clip or hard swish.
 void finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
   if constexpr (kIsa != Isa::portable) {
     if (tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr && stages.residual == nullptr &&
@@ -10597,14 +10658,6 @@ TORSHQ_INLINE Bundle sixth_of(const Bundle& x) {
   return mul_add(mul_add(rough, bundled::splat(-6.0F), x), sixth, rough);
 }
 
-// Out of line, so that there is one copy of each function.
-TORSHQ_NOINLINE void activate_smoothly(Epilogue::Activation activation, float* lanes) {
-  const Bundle v = bundled::load(lanes);
-  store(lanes, activation == Epilogue::Activation::gelu   ? gelu(v)
-               : activation == Epilogue::Activation::silu ? silu(v)
-                                                          : gelu_tanh(v));
-}
-
 // Some columns of a tile, on their way down the rows. A bundle is kAcross vectors of each of kWays / kAcross rows. Only
 // a lone vector may be partly used.
 template <int kAcross>
@@ -10642,7 +10695,7 @@ class ColumnStrip {
         v = v * factor;
       }
       v = v + bias;
-      if constexpr (!kPlain) v = through_later_stages(stages, tile, to, v);
+      if constexpr (!kPlain) v = through_later_stages(stages, tile, rows, to, v);
       if (kPlain || stages.codes != nullptr) write_codes(stages.codes, quantizer, to, v);
     }
   }
@@ -10670,7 +10723,8 @@ class ColumnStrip {
   }
 
   TORSHQ_INLINE Bundle through_later_stages(const BoundEpilogue& stages, const ProductTile& tile,
-                                            const std::int64_t (&to)[kWays], Bundle v) const {
+                                            const std::int64_t (&rows)[kWays], const std::int64_t (&to)[kWays],
+                                            Bundle v) const {
     if (stages.scale != nullptr || stages.shift != nullptr)
       v = v * per_column(stages.scale, tile.channel, 1) + per_column(stages.shift, tile.channel, -0.0F);
     if (stages.residual != nullptr) {
@@ -10681,16 +10735,13 @@ class ColumnStrip {
       v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
     } else if (stages.activation == Epilogue::Activation::hardswish) {
       v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
-    } else if (stages.activation != Epilogue::Activation::none) {
-      float lanes[kBundleLanes];
-      store(lanes, v);
-      activate_smoothly(stages.activation, lanes);
-      v = bundled::load(lanes);
     }
     if (float* const values = stages.values; values != nullptr) {
-      TORSHQ_EACH_WAY is_whole() ? store(values + to[way], v.ways[way])
-                                 : store_first(values + to[way], v.ways[way], count_);
-      if (tile.sums != nullptr) prefetch_below(values, tile, to);
+      TORSHQ_EACH_WAY {
+        float* const target = values + (tile.staging != 0 ? rows[way] * tile.staging + column_of(way) : to[way]);
+        is_whole() ? store(target, v.ways[way]) : store_first(target, v.ways[way], count_);
+      }
+      if (tile.sums != nullptr && tile.staging == 0) prefetch_below(values, tile, to);
     }
     return v;
   }
@@ -10726,10 +10777,14 @@ TORSHQ_NOINLINE std::int64_t finish_strips(const BoundEpilogue& given, const Pro
 
 template <bool kPlain>
 void finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
-  const std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
+  std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
+  if constexpr (kPlain) {
+    if (column + 2 * kLanes <= tile.columns) column = finish_strips<2, kPlain>(stages, tile, column);
+  }
   if (column < tile.columns) finish_strips<1, kPlain>(stages, tile, column);
 }
 
+// The activation is none, a clip or hard swish.
 void finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
   if constexpr (kIsa != Isa::portable) {
     if (tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr && stages.residual == nullptr &&
@@ -10757,14 +10812,6 @@ TORSHQ_INLINE Bundle sixth_of(const Bundle& x) {
   return mul_add(mul_add(rough, bundled::splat(-6.0F), x), sixth, rough);
 }
 
-// Out of line, so that there is one copy of each function.
-TORSHQ_NOINLINE void activate_smoothly(Epilogue::Activation activation, float* lanes) {
-  const Bundle v = bundled::load(lanes);
-  store(lanes, activation == Epilogue::Activation::gelu   ? gelu(v)
-               : activation == Epilogue::Activation::silu ? silu(v)
-                                                          : gelu_tanh(v));
-}
-
 // Some columns of a tile, on their way down the rows. A bundle is kAcross vectors of each of kWays / kAcross rows. Only
 // a lone vector may be partly used.
 template <int kAcross>
@@ -10802,7 +10849,7 @@ class ColumnStrip {
         v = v * factor;
       }
       v = v + bias;
-      if constexpr (!kPlain) v = through_later_stages(stages, tile, to, v);
+      if constexpr (!kPlain) v = through_later_stages(stages, tile, rows, to, v);
       if (kPlain || stages.codes != nullptr) write_codes(stages.codes, quantizer, to, v);
     }
   }
@@ -10830,7 +10877,8 @@ class ColumnStrip {
   }
 
   TORSHQ_INLINE Bundle through_later_stages(const BoundEpilogue& stages, const ProductTile& tile,
-                                            const std::int64_t (&to)[kWays], Bundle v) const {
+                                            const std::int64_t (&rows)[kWays], const std::int64_t (&to)[kWays],
+                                            Bundle v) const {
     if (stages.scale != nullptr || stages.shift != nullptr)
       v = v * per_column(stages.scale, tile.channel, 1) + per_column(stages.shift, tile.channel, -0.0F);
     if (stages.residual != nullptr) {
@@ -10841,16 +10889,13 @@ class ColumnStrip {
       v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
     } else if (stages.activation == Epilogue::Activation::hardswish) {
       v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
-    } else if (stages.activation != Epilogue::Activation::none) {
-      float lanes[kBundleLanes];
-      store(lanes, v);
-      activate_smoothly(stages.activation, lanes);
-      v = bundled::load(lanes);
     }
     if (float* const values = stages.values; values != nullptr) {
-      TORSHQ_EACH_WAY is_whole() ? store(values + to[way], v.ways[way])
-                                 : store_first(values + to[way], v.ways[way], count_);
-      if (tile.sums != nullptr) prefetch_below(values, tile, to);
+      TORSHQ_EACH_WAY {
+        float* const target = values + (tile.staging != 0 ? rows[way] * tile.staging + column_of(way) : to[way]);
+        is_whole() ? store(target, v.ways[way]) : store_first(target, v.ways[way], count_);
+      }
+      if (tile.sums != nullptr && tile.staging == 0) prefetch_below(values, tile, to);
     }
     return v;
   }
@@ -10886,10 +10931,14 @@ TORSHQ_NOINLINE std::int64_t finish_strips(const BoundEpilogue& given, const Pro
 
 template <bool kPlain>
 void finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
-  const std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
+  std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
+  if constexpr (kPlain) {
+    if (column + 2 * kLanes <= tile.columns) column = finish_strips<2, kPlain>(stages, tile, column);
+  }
   if (column < tile.columns) finish_strips<1, kPlain>(stages, tile, column);
 }
 
+// The activation is none, a clip or hard swish.
 void finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
   if constexpr (kIsa != Isa::portable) {
     if (tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr && stages.residual == nullptr &&
@@ -10916,14 +10965,6 @@ TORSHQ_INLINE Bundle sixth_of(const Bundle& x) {
   return mul_add(mul_add(rough, bundled::splat(-6.0F), x), sixth, rough);
 }
 
-// Out of line, so that there is one copy of each function.
-TORSHQ_NOINLINE void activate_smoothly(Epilogue::Activation activation, float* lanes) {
-  const Bundle v = bundled::load(lanes);
-  store(lanes, activation == Epilogue::Activation::gelu   ? gelu(v)
-               : activation == Epilogue::Activation::silu ? silu(v)
-                                                          : gelu_tanh(v));
-}
-
 // Some columns of a tile, on their way down the rows. A bundle is kAcross vectors of each of kWays / kAcross rows. Only
 // a lone vector may be partly used.
 template <int kAcross>
@@ -10961,7 +11002,7 @@ class ColumnStrip {
         v = v * factor;
       }
       v = v + bias;
-      if constexpr (!kPlain) v = through_later_stages(stages, tile, to, v);
+      if constexpr (!kPlain) v = through_later_stages(stages, tile, rows, to, v);
       if (kPlain || stages.codes != nullptr) write_codes(stages.codes, quantizer, to, v);
     }
   }
@@ -10989,7 +11030,8 @@ class ColumnStrip {
   }
 
   TORSHQ_INLINE Bundle through_later_stages(const BoundEpilogue& stages, const ProductTile& tile,
-                                            const std::int64_t (&to)[kWays], Bundle v) const {
+                                            const std::int64_t (&rows)[kWays], const std::int64_t (&to)[kWays],
+                                            Bundle v) const {
     if (stages.scale != nullptr || stages.shift != nullptr)
       v = v * per_column(stages.scale, tile.channel, 1) + per_column(stages.shift, tile.channel, -0.0F);
     if (stages.residual != nullptr) {
@@ -11000,16 +11042,13 @@ class ColumnStrip {
       v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
     } else if (stages.activation == Epilogue::Activation::hardswish) {
       v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
-    } else if (stages.activation != Epilogue::Activation::none) {
-      float lanes[kBundleLanes];
-      store(lanes, v);
-      activate_smoothly(stages.activation, lanes);
-      v = bundled::load(lanes);
     }
     if (float* const values = stages.values; values != nullptr) {
-      TORSHQ_EACH_WAY is_whole() ? store(values + to[way], v.ways[way])
-                                 : store_first(values + to[way], v.ways[way], count_);
-      if (tile.sums != nullptr) prefetch_below(values, tile, to);
+      TORSHQ_EACH_WAY {
+        float* const target = values + (tile.staging != 0 ? rows[way] * tile.staging + column_of(way) : to[way]);
+        is_whole() ? store(target, v.ways[way]) : store_first(target, v.ways[way], count_);
+      }
+      if (tile.sums != nullptr && tile.staging == 0) prefetch_below(values, tile, to);
     }
     return v;
   }
@@ -11045,10 +11084,14 @@ TORSHQ_NOINLINE std::int64_t finish_strips(const BoundEpilogue& given, const Pro
 
 template <bool kPlain>
 void finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
-  const std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
+  std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
+  if constexpr (kPlain) {
+    if (column + 2 * kLanes <= tile.columns) column = finish_strips<2, kPlain>(stages, tile, column);
+  }
   if (column < tile.columns) finish_strips<1, kPlain>(stages, tile, column);
 }
 
+// The activation is none, a clip or hard swish.
 void finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
   if constexpr (kIsa != Isa::portable) {
     if (tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr && stages.residual == nullptr &&
@@ -11081,6 +11124,35 @@ ByteQuantizer quantizer_of(const Epilogue& epilogue, const KernelCall& call) {
           clips ? epilogue.clip_hi : kInfiniteFloat};
 }
 
+// A smooth activation needs all the registers, so it has a pass of its own over a piece in the first-level cache.
+void finish_smoothly(const BoundEpilogue& stages, const ProductTile& tile) {
+  constexpr std::int64_t kColumns = 64, kFloats = 48 * kColumns;
+  alignas(64) float staged[kFloats];
+  BoundEpilogue before = stages, after = stages;
+  before.activation = after.activation = Epilogue::Activation::none;
+  before.values = staged;
+  before.codes = nullptr;
+  after.bias = after.scale = after.shift = after.residual = nullptr;
+  const MapLoop activate = instruction_loop(activation_of(stages), DType::f32);
+  for (std::int64_t column = 0; column < tile.columns; column += kColumns) {
+    const std::int64_t columns = std::min(kColumns, tile.columns - column), most_rows = kFloats / columns;
+    for (std::int64_t row = 0; row < tile.rows; row += most_rows) {
+      ProductTile piece = tile;
+      piece.products += row * tile.stride + column;
+      if (tile.sums != nullptr) piece.sums += row * tile.stride + column;
+      if (tile.column_scales != nullptr) piece.column_scales += column, piece.row_scales += row * tile.row_step;
+      piece.rows = std::min(most_rows, tile.rows - row);
+      piece.columns = piece.staging = columns;
+      piece.channel += column;
+      piece.position += row * tile.output_stride + column;
+      TORSHQ_DISPATCH(finish_tile)(before, piece);
+      activate(staged, staged, nullptr, nullptr, static_cast<int>(piece.rows * columns), {});
+      TORSHQ_DISPATCH(finish_tile)
+      (after, {staged, columns, piece.rows, columns, 0, piece.position, tile.output_stride});
+    }
+  }
+}
+
 }  // namespace
 
 BoundEpilogue::BoundEpilogue(const Epilogue& epilogue, const KernelCall& call)
@@ -11094,7 +11166,9 @@ BoundEpilogue::BoundEpilogue(const Epilogue& epilogue, const KernelCall& call)
       quantizer(quantizer_of(epilogue, call)) {}
 
 void finish_products(const BoundEpilogue& stages, const ProductTile& tile) {
-  TORSHQ_DISPATCH(finish_tile)(stages, tile);
+  const bool is_smooth =
+      stages.activation > Epilogue::Activation::clip && stages.activation != Epilogue::Activation::hardswish;
+  (is_smooth ? finish_smoothly : TORSHQ_DISPATCH(finish_tile))(stages, tile);
 }
 
 }  // namespace torshq::detail
@@ -11167,7 +11241,7 @@ class AttentionBlock {
 #endif  // cpu/float/attention_block.hpp
 
 // ---- cpu/float/attention.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(6)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(7)
 // Attention, a block of queries at a time: the block's scores stay in the second-level cache from the first product,
 // through the mask and the softmax, to the second. The last keys are skipped where no query of a block sees them.
 
@@ -11175,7 +11249,7 @@ namespace torshq::detail {
 
 std::int64_t AttentionBlock::queries_in_one(const KernelCall& call) {
   // Fewer queries than this would not repay packing the keys.
-  constexpr std::int64_t kFewestQueries = 48, kScoresInCache = 96 * 1024;
+  constexpr std::int64_t kFewestQueries = 48, kScoresInCache = 128 * 1024;
   const std::int64_t queries = call.outputs[0].extent(-2), keys = call.inputs[Attention::kKey].extent(-2);
   return divide_up(queries, divide_up(queries, std::max(kFewestQueries, kScoresInCache / keys)));
 }
@@ -11236,9 +11310,8 @@ void AttentionBlock::softmax(const AttentionMatrix& scores, const AttentionMatri
 
 void AttentionBlock::weigh_values(const AttentionMatrix& scores) const {
   const std::int64_t keys = scores.layout.shape[1];
-  const AttentionMatrix weights = temporary(keys);
-  softmax(scores, weights);
-  multiply(weights, first_rows(call_.inputs[Attention::kValue], keys), own_rows(call_.outputs[0]));
+  softmax(scores, scores);
+  multiply(scores, first_rows(call_.inputs[Attention::kValue], keys), own_rows(call_.outputs[0]));
 }
 
 void AttentionBlock::give_zeros() const {
@@ -11503,6 +11576,12 @@ struct Panels {
   Index step = 0, panel_stride = 0;
 };
 
+// Stages that a tile can run before its sums leave their registers: c = clip(c + bias[column], lo, hi).
+struct TileStages {
+  const float* bias = nullptr;  // null: there are none
+  float lo = 0, hi = 0;
+};
+
 // c (+)= a b, with each element summed in order of k.
 struct Block {
   Left a;
@@ -11514,6 +11593,7 @@ struct Block {
   bool lanewise = false;
   bool exact = false;  // always fused, and accumulating goes on with the chain that c holds
   Lookahead* ahead = nullptr;
+  TileStages stages = {};  // for whole vectors of columns
 };
 
 // c = a b^T, for operands that are both contiguous along k.
@@ -11590,6 +11670,8 @@ class Output {
   // Room for a region's sums: the f32 output itself, if there is one.
   Rows sums(const Region& region, Scratch& scratch) const;
   void add_to_lookahead(const Region& region, Lookahead& ahead) const;
+  // What tiles that write these sums may do in place of finish(). It is empty unless that is all there is to do.
+  TileStages tile_stages(Rows sums, const Region& region) const;
   // The sums may lie anywhere.
   void finish(Rows sums, const Region& region) const;
 
@@ -12740,8 +12822,11 @@ struct Sweep {
       if (product.lanewise) block.a.data += columns.first;
       if (packer != nullptr) block.a = packer->pack(block.a, block.rows, block.depth);
       block.c = sums.from(row, columns.first);
+      const bool finishes = output != nullptr && finish;
+      const Region part = region.part({row, block.rows}, columns);
+      if (finishes && columns.count % isa.width == 0) block.stages = output->tile_stages(block.c, part);
       isa.multiply(block);
-      if (output != nullptr && finish) output->finish(block.c, region.part({row, block.rows}, columns));
+      if (finishes && block.stages.bias == nullptr) output->finish(block.c, part);
     }
   }
 };
@@ -12863,9 +12948,10 @@ TORSHQ_NOINLINE inline void load_edge_tile(f32::Rows tile, f32::Rows from, f32::
   }
 }
 
-// A deep tile has time to fetch the lines that it will store to.
-TORSHQ_INLINE void prefetch_tile(f32::Rows tile, int rows, int columns) {
-  auto line = reinterpret_cast<std::uintptr_t>(tile.data);
+// The lines that a tile will store to.
+TORSHQ_INLINE void prefetch_tile(f32::Rows tile, f32::Index first_row, int rows, int columns) {
+  auto line = reinterpret_cast<std::uintptr_t>(tile.data) +
+              static_cast<std::uintptr_t>(first_row * tile.stride) * sizeof(float);
   for (int row = 0; row < rows; ++row, line += static_cast<std::uintptr_t>(tile.stride) * sizeof(float)) {
     TORSHQ_UNROLL
     for (int at = 0; at < columns; at += f32::kLineFloats)
@@ -12925,9 +13011,10 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
       for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
       TORSHQ_UNROLL
       for (int i = 0; i < kRows; ++i) {
-        const F32 left = kLanewise ? load(a[i] + offset) : splat(a[i][offset]);
+        const F32 shared = splat(a[i][offset]);
         TORSHQ_UNROLL
         for (int j = 0; j < kVectors; ++j) {
+          const F32 left = kLanewise ? load(a[i] + offset + j * kLanes) : shared;
           F32& sum = sums[i * kVectors + j];
           sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
         }
@@ -12944,6 +13031,12 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
     TORSHQ_UNROLL
     for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
   }
+  if (block.stages.bias != nullptr) {
+    const F32 lo = splat(block.stages.lo), hi = splat(block.stages.hi);
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at)
+      sums[at] = min(hi, max(lo, sums[at] + load(block.stages.bias + column + at % kVectors * kLanes)));
+  }
   TORSHQ_UNROLL
   for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
   if (!place.is_whole())
@@ -12958,7 +13051,9 @@ TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::IndexRange row
     TORSHQ_UNROLL
     for (int i = 0; i < kRows; ++i) a[i] = block.a.data + block.a.rows[std::min(row + i, block.rows - 1)];
     for (f32::Index column = columns.first; column < columns.end(); column += kVectors * kLanes) {
-      if (block.depth >= 64) prefetch_tile(block.c.from(row, column), kRows, kVectors * kLanes);
+      // A shallow tile ends before its own lines would arrive, so it fetches those of the tile below.
+      prefetch_tile({block.c.data + column, block.c.stride}, block.depth >= 64 ? row : row + 2 * kRows, kRows,
+                    kVectors * kLanes);
       multiply_tile<kRows, kVectors, kLanewise, kFused>(block, a, row, column);
     }
   }
@@ -13007,9 +13102,13 @@ inline void multiply_block(const f32::Block& block) {
     return multiply_tiles<1, 1, false, true>(block, {0, block.rows}, {whole, block.columns - whole});
   }
 #endif
-  if (block.lanewise) return multiply_tiles<f32::kTileRows, 1, true>(block, {0, block.rows}, {0, block.columns});
   const f32::Index whole = block.columns - block.columns % kPanelColumns;
-  if (block.rows == 1 && block.depth == f32::kVectorDepth) {
+  if (block.lanewise) {
+    if (whole > 0) multiply_tiles<4, kPanelVectors, true>(block, {0, block.rows}, {0, whole});
+    if (whole < block.columns) multiply_tiles<8, 1, true>(block, {0, block.rows}, {whole, block.columns - whole});
+    return;
+  }
+  if (block.rows == 1 && block.depth == f32::kVectorDepth && block.stages.bias == nullptr) {
     multiply_vector(block, whole);
   } else if (whole > 0) {
     multiply_panels<kPanelVectors>(block, {0, whole});
@@ -13360,9 +13459,10 @@ TORSHQ_NOINLINE inline void load_edge_tile(f32::Rows tile, f32::Rows from, f32::
   }
 }
 
-// A deep tile has time to fetch the lines that it will store to.
-TORSHQ_INLINE void prefetch_tile(f32::Rows tile, int rows, int columns) {
-  auto line = reinterpret_cast<std::uintptr_t>(tile.data);
+// The lines that a tile will store to.
+TORSHQ_INLINE void prefetch_tile(f32::Rows tile, f32::Index first_row, int rows, int columns) {
+  auto line = reinterpret_cast<std::uintptr_t>(tile.data) +
+              static_cast<std::uintptr_t>(first_row * tile.stride) * sizeof(float);
   for (int row = 0; row < rows; ++row, line += static_cast<std::uintptr_t>(tile.stride) * sizeof(float)) {
     TORSHQ_UNROLL
     for (int at = 0; at < columns; at += f32::kLineFloats)
@@ -13422,9 +13522,10 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
       for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
       TORSHQ_UNROLL
       for (int i = 0; i < kRows; ++i) {
-        const F32 left = kLanewise ? load(a[i] + offset) : splat(a[i][offset]);
+        const F32 shared = splat(a[i][offset]);
         TORSHQ_UNROLL
         for (int j = 0; j < kVectors; ++j) {
+          const F32 left = kLanewise ? load(a[i] + offset + j * kLanes) : shared;
           F32& sum = sums[i * kVectors + j];
           sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
         }
@@ -13441,6 +13542,12 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
     TORSHQ_UNROLL
     for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
   }
+  if (block.stages.bias != nullptr) {
+    const F32 lo = splat(block.stages.lo), hi = splat(block.stages.hi);
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at)
+      sums[at] = min(hi, max(lo, sums[at] + load(block.stages.bias + column + at % kVectors * kLanes)));
+  }
   TORSHQ_UNROLL
   for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
   if (!place.is_whole())
@@ -13455,7 +13562,9 @@ TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::IndexRange row
     TORSHQ_UNROLL
     for (int i = 0; i < kRows; ++i) a[i] = block.a.data + block.a.rows[std::min(row + i, block.rows - 1)];
     for (f32::Index column = columns.first; column < columns.end(); column += kVectors * kLanes) {
-      if (block.depth >= 64) prefetch_tile(block.c.from(row, column), kRows, kVectors * kLanes);
+      // A shallow tile ends before its own lines would arrive, so it fetches those of the tile below.
+      prefetch_tile({block.c.data + column, block.c.stride}, block.depth >= 64 ? row : row + 2 * kRows, kRows,
+                    kVectors * kLanes);
       multiply_tile<kRows, kVectors, kLanewise, kFused>(block, a, row, column);
     }
   }
@@ -13504,9 +13613,13 @@ inline void multiply_block(const f32::Block& block) {
     return multiply_tiles<1, 1, false, true>(block, {0, block.rows}, {whole, block.columns - whole});
   }
 #endif
-  if (block.lanewise) return multiply_tiles<f32::kTileRows, 1, true>(block, {0, block.rows}, {0, block.columns});
   const f32::Index whole = block.columns - block.columns % kPanelColumns;
-  if (block.rows == 1 && block.depth == f32::kVectorDepth) {
+  if (block.lanewise) {
+    if (whole > 0) multiply_tiles<4, kPanelVectors, true>(block, {0, block.rows}, {0, whole});
+    if (whole < block.columns) multiply_tiles<8, 1, true>(block, {0, block.rows}, {whole, block.columns - whole});
+    return;
+  }
+  if (block.rows == 1 && block.depth == f32::kVectorDepth && block.stages.bias == nullptr) {
     multiply_vector(block, whole);
   } else if (whole > 0) {
     multiply_panels<kPanelVectors>(block, {0, whole});
@@ -13859,9 +13972,10 @@ TORSHQ_NOINLINE inline void load_edge_tile(f32::Rows tile, f32::Rows from, f32::
   }
 }
 
-// A deep tile has time to fetch the lines that it will store to.
-TORSHQ_INLINE void prefetch_tile(f32::Rows tile, int rows, int columns) {
-  auto line = reinterpret_cast<std::uintptr_t>(tile.data);
+// The lines that a tile will store to.
+TORSHQ_INLINE void prefetch_tile(f32::Rows tile, f32::Index first_row, int rows, int columns) {
+  auto line = reinterpret_cast<std::uintptr_t>(tile.data) +
+              static_cast<std::uintptr_t>(first_row * tile.stride) * sizeof(float);
   for (int row = 0; row < rows; ++row, line += static_cast<std::uintptr_t>(tile.stride) * sizeof(float)) {
     TORSHQ_UNROLL
     for (int at = 0; at < columns; at += f32::kLineFloats)
@@ -13921,9 +14035,10 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
       for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
       TORSHQ_UNROLL
       for (int i = 0; i < kRows; ++i) {
-        const F32 left = kLanewise ? load(a[i] + offset) : splat(a[i][offset]);
+        const F32 shared = splat(a[i][offset]);
         TORSHQ_UNROLL
         for (int j = 0; j < kVectors; ++j) {
+          const F32 left = kLanewise ? load(a[i] + offset + j * kLanes) : shared;
           F32& sum = sums[i * kVectors + j];
           sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
         }
@@ -13940,6 +14055,12 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
     TORSHQ_UNROLL
     for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
   }
+  if (block.stages.bias != nullptr) {
+    const F32 lo = splat(block.stages.lo), hi = splat(block.stages.hi);
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at)
+      sums[at] = min(hi, max(lo, sums[at] + load(block.stages.bias + column + at % kVectors * kLanes)));
+  }
   TORSHQ_UNROLL
   for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
   if (!place.is_whole())
@@ -13954,7 +14075,9 @@ TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::IndexRange row
     TORSHQ_UNROLL
     for (int i = 0; i < kRows; ++i) a[i] = block.a.data + block.a.rows[std::min(row + i, block.rows - 1)];
     for (f32::Index column = columns.first; column < columns.end(); column += kVectors * kLanes) {
-      if (block.depth >= 64) prefetch_tile(block.c.from(row, column), kRows, kVectors * kLanes);
+      // A shallow tile ends before its own lines would arrive, so it fetches those of the tile below.
+      prefetch_tile({block.c.data + column, block.c.stride}, block.depth >= 64 ? row : row + 2 * kRows, kRows,
+                    kVectors * kLanes);
       multiply_tile<kRows, kVectors, kLanewise, kFused>(block, a, row, column);
     }
   }
@@ -14003,9 +14126,13 @@ inline void multiply_block(const f32::Block& block) {
     return multiply_tiles<1, 1, false, true>(block, {0, block.rows}, {whole, block.columns - whole});
   }
 #endif
-  if (block.lanewise) return multiply_tiles<f32::kTileRows, 1, true>(block, {0, block.rows}, {0, block.columns});
   const f32::Index whole = block.columns - block.columns % kPanelColumns;
-  if (block.rows == 1 && block.depth == f32::kVectorDepth) {
+  if (block.lanewise) {
+    if (whole > 0) multiply_tiles<4, kPanelVectors, true>(block, {0, block.rows}, {0, whole});
+    if (whole < block.columns) multiply_tiles<8, 1, true>(block, {0, block.rows}, {whole, block.columns - whole});
+    return;
+  }
+  if (block.rows == 1 && block.depth == f32::kVectorDepth && block.stages.bias == nullptr) {
     multiply_vector(block, whole);
   } else if (whole > 0) {
     multiply_panels<kPanelVectors>(block, {0, whole});
@@ -14357,9 +14484,10 @@ TORSHQ_NOINLINE inline void load_edge_tile(f32::Rows tile, f32::Rows from, f32::
   }
 }
 
-// A deep tile has time to fetch the lines that it will store to.
-TORSHQ_INLINE void prefetch_tile(f32::Rows tile, int rows, int columns) {
-  auto line = reinterpret_cast<std::uintptr_t>(tile.data);
+// The lines that a tile will store to.
+TORSHQ_INLINE void prefetch_tile(f32::Rows tile, f32::Index first_row, int rows, int columns) {
+  auto line = reinterpret_cast<std::uintptr_t>(tile.data) +
+              static_cast<std::uintptr_t>(first_row * tile.stride) * sizeof(float);
   for (int row = 0; row < rows; ++row, line += static_cast<std::uintptr_t>(tile.stride) * sizeof(float)) {
     TORSHQ_UNROLL
     for (int at = 0; at < columns; at += f32::kLineFloats)
@@ -14419,9 +14547,10 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
       for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
       TORSHQ_UNROLL
       for (int i = 0; i < kRows; ++i) {
-        const F32 left = kLanewise ? load(a[i] + offset) : splat(a[i][offset]);
+        const F32 shared = splat(a[i][offset]);
         TORSHQ_UNROLL
         for (int j = 0; j < kVectors; ++j) {
+          const F32 left = kLanewise ? load(a[i] + offset + j * kLanes) : shared;
           F32& sum = sums[i * kVectors + j];
           sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
         }
@@ -14438,6 +14567,12 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
     TORSHQ_UNROLL
     for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
   }
+  if (block.stages.bias != nullptr) {
+    const F32 lo = splat(block.stages.lo), hi = splat(block.stages.hi);
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at)
+      sums[at] = min(hi, max(lo, sums[at] + load(block.stages.bias + column + at % kVectors * kLanes)));
+  }
   TORSHQ_UNROLL
   for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
   if (!place.is_whole())
@@ -14452,7 +14587,9 @@ TORSHQ_NOINLINE void multiply_tiles(const f32::Block& block, f32::IndexRange row
     TORSHQ_UNROLL
     for (int i = 0; i < kRows; ++i) a[i] = block.a.data + block.a.rows[std::min(row + i, block.rows - 1)];
     for (f32::Index column = columns.first; column < columns.end(); column += kVectors * kLanes) {
-      if (block.depth >= 64) prefetch_tile(block.c.from(row, column), kRows, kVectors * kLanes);
+      // A shallow tile ends before its own lines would arrive, so it fetches those of the tile below.
+      prefetch_tile({block.c.data + column, block.c.stride}, block.depth >= 64 ? row : row + 2 * kRows, kRows,
+                    kVectors * kLanes);
       multiply_tile<kRows, kVectors, kLanewise, kFused>(block, a, row, column);
     }
   }
@@ -14501,9 +14638,13 @@ inline void multiply_block(const f32::Block& block) {
     return multiply_tiles<1, 1, false, true>(block, {0, block.rows}, {whole, block.columns - whole});
   }
 #endif
-  if (block.lanewise) return multiply_tiles<f32::kTileRows, 1, true>(block, {0, block.rows}, {0, block.columns});
   const f32::Index whole = block.columns - block.columns % kPanelColumns;
-  if (block.rows == 1 && block.depth == f32::kVectorDepth) {
+  if (block.lanewise) {
+    if (whole > 0) multiply_tiles<4, kPanelVectors, true>(block, {0, block.rows}, {0, whole});
+    if (whole < block.columns) multiply_tiles<8, 1, true>(block, {0, block.rows}, {whole, block.columns - whole});
+    return;
+  }
+  if (block.rows == 1 && block.depth == f32::kVectorDepth && block.stages.bias == nullptr) {
     multiply_vector(block, whole);
   } else if (whole > 0) {
     multiply_panels<kPanelVectors>(block, {0, whole});
@@ -14836,6 +14977,16 @@ Rows Output::sums(const Region& region, Scratch& scratch) const {
   if (stages_.values != nullptr) return {stages_.values + region.offset, region.stride};
   const Index stride = round_up(region.columns, kLineFloats);
   return {scratch.take<float>(region.rows * stride), stride};
+}
+
+TileStages Output::tile_stages(Rows sums, const Region& region) const {
+  const bool clips = stages_.activation == Epilogue::Activation::clip && stages_.clip_lo <= stages_.clip_hi;
+  const bool suits = (clips || stages_.activation == Epilogue::Activation::none) && stages_.bias != nullptr &&
+                     stages_.scale == nullptr && stages_.shift == nullptr && stages_.residual == nullptr &&
+                     stages_.codes == nullptr && sums.data == stages_.values + region.offset;
+  if (!suits) return {};
+  return {stages_.bias + region.channel, clips ? stages_.clip_lo : -kInfiniteFloat,
+          clips ? stages_.clip_hi : kInfiniteFloat};
 }
 
 void Output::finish(Rows sums, const Region& region) const {
@@ -15510,7 +15661,7 @@ void run_histogram(const KernelCall& call) {
 #endif  // cpu/histogram.cpp
 
 // ---- cpu/indexing.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(15)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(16)
 // Gather, ScatterAdd and Paste: kernels whose addresses come from data.
 
 namespace torshq::detail {
@@ -15905,6 +16056,24 @@ class BlockGrid {
 }  // namespace torshq::detail
 #endif  // cpu/integer/block_kernels.hpp
 
+// ---- cpu/integer/row_codes.hpp --------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
+// Rows of floats as bytes, each on the dynamic affine 8-bit grid of its own finite values.
+
+namespace torshq::detail {
+
+struct RowCodes {
+  std::uint8_t* codes;
+  std::int64_t stride;
+  float *scales, *zeros;
+};
+
+// A few rows at a time, so that the second pass finds them in the nearest cache.
+void quantize_each_row(const FloatRows& rows, const RowCodes& results);
+
+}  // namespace torshq::detail
+#endif  // cpu/integer/row_codes.hpp
+
 // ---- cpu/softmax_parts.hpp ------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
 // What the softmax shares with integer attention, for every instruction set.
@@ -15920,18 +16089,6 @@ class BlockGrid {
 
 #define TORSHQ_IN_PORTABLE
 namespace torshq::detail::portable {
-// In every lane.
-TORSHQ_INLINE F32 largest_lane(F32 a) {
-  TORSHQ_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) a = max(a, swap_lanes(a, half));
-  return a;
-}
-
-TORSHQ_INLINE Bundle largest_lanes(Bundle a) {
-  TORSHQ_EACH_WAY a.ways[way] = largest_lane(a.ways[way]);
-  return a;
-}
-
 // From the largest value that each lane has seen. It is never -0, which only some orders would find.
 TORSHQ_INLINE Bundle softmax_peaks(const Bundle& largest) {
   const Bundle peak = largest_lanes(largest), zero = bundled::zeros();
@@ -15988,18 +16145,6 @@ class WeightTotals {
 #if TORSHQ_NEON
 #define TORSHQ_IN_NEON
 namespace torshq::detail::neon {
-// In every lane.
-TORSHQ_INLINE F32 largest_lane(F32 a) {
-  TORSHQ_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) a = max(a, swap_lanes(a, half));
-  return a;
-}
-
-TORSHQ_INLINE Bundle largest_lanes(Bundle a) {
-  TORSHQ_EACH_WAY a.ways[way] = largest_lane(a.ways[way]);
-  return a;
-}
-
 // From the largest value that each lane has seen. It is never -0, which only some orders would find.
 TORSHQ_INLINE Bundle softmax_peaks(const Bundle& largest) {
   const Bundle peak = largest_lanes(largest), zero = bundled::zeros();
@@ -16058,18 +16203,6 @@ class WeightTotals {
 #define TORSHQ_IN_AVX2
 TORSHQ_BEGIN_AVX2
 namespace torshq::detail::avx2 {
-// In every lane.
-TORSHQ_INLINE F32 largest_lane(F32 a) {
-  TORSHQ_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) a = max(a, swap_lanes(a, half));
-  return a;
-}
-
-TORSHQ_INLINE Bundle largest_lanes(Bundle a) {
-  TORSHQ_EACH_WAY a.ways[way] = largest_lane(a.ways[way]);
-  return a;
-}
-
 // From the largest value that each lane has seen. It is never -0, which only some orders would find.
 TORSHQ_INLINE Bundle softmax_peaks(const Bundle& largest) {
   const Bundle peak = largest_lanes(largest), zero = bundled::zeros();
@@ -16127,18 +16260,6 @@ TORSHQ_END_TARGET
 #define TORSHQ_IN_AVX512
 TORSHQ_BEGIN_AVX512
 namespace torshq::detail::avx512 {
-// In every lane.
-TORSHQ_INLINE F32 largest_lane(F32 a) {
-  TORSHQ_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) a = max(a, swap_lanes(a, half));
-  return a;
-}
-
-TORSHQ_INLINE Bundle largest_lanes(Bundle a) {
-  TORSHQ_EACH_WAY a.ways[way] = largest_lane(a.ways[way]);
-  return a;
-}
-
 // From the largest value that each lane has seen. It is never -0, which only some orders would find.
 TORSHQ_INLINE Bundle softmax_peaks(const Bundle& largest) {
   const Bundle peak = largest_lanes(largest), zero = bundled::zeros();
@@ -16244,7 +16365,6 @@ struct ByteRows {
 
 // A row of codes is written in whole vectors. Packing goes on from the tokens that are packed already.
 struct AttentionRowKernels {
-  void (*quantize_queries)(const FloatRows& queries, const ByteRows& bytes, std::int32_t neutral);
   void (*pack_keys)(const FloatRows& keys, PackedTokens& packed);
   void (*pack_value_quad)(const FloatRows& values, PackedTokens& packed, float* value_scales);
   void (*take_logarithms)(const float* x, std::int64_t length, float* logarithms);
@@ -16268,12 +16388,6 @@ struct AttentionRowKernels {
 namespace torshq::detail::portable {
 namespace {
 
-TORSHQ_INLINE Bundle finite_part(const Bundle& a) {
-  return select(abs(a) < bundled::splat(kInfiniteFloat), a, bundled::zeros());
-}
-
-TORSHQ_INLINE Bundle bounded_scale(const Bundle& scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
-
 TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of_zeros) {
   Bundle size = bundled::zeros();
   for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0))), size);
@@ -16283,33 +16397,6 @@ TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of
 
 TORSHQ_INLINE I32 symmetric_codes(F32 x, F32 scale, float qmax) {
   return to_int(quantize(x, scale, zeros(), splat(-qmax), splat(qmax)));
-}
-
-void quantize_queries(const FloatRows& queries, const ByteRows& bytes, std::int32_t neutral) {
-  const Bundle steps = bundled::splat(255.0F), nothing = bundled::zeros();
-  for (std::int64_t first = 0; first < queries.count; first += kWays) {
-    const BundledRows x(queries, first);
-    Bundle below = nothing, hi = nothing;
-    for (std::int64_t at = 0; at < x.length; at += kLanes) {
-      const Bundle value = finite_part(x.load_at(at, 0));
-      below = max(-value, below);
-      hi = max(value, hi);
-    }
-    below = largest_lanes(below), hi = largest_lanes(hi);
-    const Bundle range = hi + below;
-    const Bundle wanted = select(range < bundled::splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
-    const Bundle scale = select(wanted == nothing, bundled::splat(1.0F), bounded_scale(wanted));
-    const Bundle zero = clip(round(below / scale), zeros(), splat(255.0F));
-    for (std::int64_t at = 0; at < x.length; at += kLanes) {
-      const Bundle value = x.load_at(at, 0);
-      TORSHQ_EACH_WAY store(bytes.codes + x.numbers[way] * bytes.stride + at,
-                            to_int(quantize(value.ways[way], scale.ways[way], zero.ways[way], zeros(), splat(255.0F))));
-    }
-    TORSHQ_EACH_WAY {
-      bytes.scales[x.numbers[way]] = first_lane(scale.ways[way]);
-      bytes.lifts[x.numbers[way]] = neutral - static_cast<std::int32_t>(first_lane(zero.ways[way]));
-    }
-  }
 }
 
 void pack_key_rows(const FloatRows& keys, PackedTokens& packed) {
@@ -16424,8 +16511,8 @@ void scale_sums(const BlockProduct& block, std::int64_t columns, float* products
   }
 }
 
-constexpr AttentionRowKernels kAttentionRowKernels = {quantize_queries, pack_key_rows,  pack_value_quad,
-                                                      take_logarithms,  weigh_in_bytes, scale_sums};
+constexpr AttentionRowKernels kAttentionRowKernels = {pack_key_rows, pack_value_quad, take_logarithms, weigh_in_bytes,
+                                                      scale_sums};
 
 }  // namespace
 }  // namespace torshq::detail::portable
@@ -16436,12 +16523,6 @@ constexpr AttentionRowKernels kAttentionRowKernels = {quantize_queries, pack_key
 namespace torshq::detail::neon {
 namespace {
 
-TORSHQ_INLINE Bundle finite_part(const Bundle& a) {
-  return select(abs(a) < bundled::splat(kInfiniteFloat), a, bundled::zeros());
-}
-
-TORSHQ_INLINE Bundle bounded_scale(const Bundle& scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
-
 TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of_zeros) {
   Bundle size = bundled::zeros();
   for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0))), size);
@@ -16451,33 +16532,6 @@ TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of
 
 TORSHQ_INLINE I32 symmetric_codes(F32 x, F32 scale, float qmax) {
   return to_int(quantize(x, scale, zeros(), splat(-qmax), splat(qmax)));
-}
-
-void quantize_queries(const FloatRows& queries, const ByteRows& bytes, std::int32_t neutral) {
-  const Bundle steps = bundled::splat(255.0F), nothing = bundled::zeros();
-  for (std::int64_t first = 0; first < queries.count; first += kWays) {
-    const BundledRows x(queries, first);
-    Bundle below = nothing, hi = nothing;
-    for (std::int64_t at = 0; at < x.length; at += kLanes) {
-      const Bundle value = finite_part(x.load_at(at, 0));
-      below = max(-value, below);
-      hi = max(value, hi);
-    }
-    below = largest_lanes(below), hi = largest_lanes(hi);
-    const Bundle range = hi + below;
-    const Bundle wanted = select(range < bundled::splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
-    const Bundle scale = select(wanted == nothing, bundled::splat(1.0F), bounded_scale(wanted));
-    const Bundle zero = clip(round(below / scale), zeros(), splat(255.0F));
-    for (std::int64_t at = 0; at < x.length; at += kLanes) {
-      const Bundle value = x.load_at(at, 0);
-      TORSHQ_EACH_WAY store(bytes.codes + x.numbers[way] * bytes.stride + at,
-                            to_int(quantize(value.ways[way], scale.ways[way], zero.ways[way], zeros(), splat(255.0F))));
-    }
-    TORSHQ_EACH_WAY {
-      bytes.scales[x.numbers[way]] = first_lane(scale.ways[way]);
-      bytes.lifts[x.numbers[way]] = neutral - static_cast<std::int32_t>(first_lane(zero.ways[way]));
-    }
-  }
 }
 
 void pack_key_rows(const FloatRows& keys, PackedTokens& packed) {
@@ -16592,8 +16646,8 @@ void scale_sums(const BlockProduct& block, std::int64_t columns, float* products
   }
 }
 
-constexpr AttentionRowKernels kAttentionRowKernels = {quantize_queries, pack_key_rows,  pack_value_quad,
-                                                      take_logarithms,  weigh_in_bytes, scale_sums};
+constexpr AttentionRowKernels kAttentionRowKernels = {pack_key_rows, pack_value_quad, take_logarithms, weigh_in_bytes,
+                                                      scale_sums};
 
 }  // namespace
 }  // namespace torshq::detail::neon
@@ -16606,12 +16660,6 @@ TORSHQ_BEGIN_AVX2
 namespace torshq::detail::avx2 {
 namespace {
 
-TORSHQ_INLINE Bundle finite_part(const Bundle& a) {
-  return select(abs(a) < bundled::splat(kInfiniteFloat), a, bundled::zeros());
-}
-
-TORSHQ_INLINE Bundle bounded_scale(const Bundle& scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
-
 TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of_zeros) {
   Bundle size = bundled::zeros();
   for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0))), size);
@@ -16621,33 +16669,6 @@ TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of
 
 TORSHQ_INLINE I32 symmetric_codes(F32 x, F32 scale, float qmax) {
   return to_int(quantize(x, scale, zeros(), splat(-qmax), splat(qmax)));
-}
-
-void quantize_queries(const FloatRows& queries, const ByteRows& bytes, std::int32_t neutral) {
-  const Bundle steps = bundled::splat(255.0F), nothing = bundled::zeros();
-  for (std::int64_t first = 0; first < queries.count; first += kWays) {
-    const BundledRows x(queries, first);
-    Bundle below = nothing, hi = nothing;
-    for (std::int64_t at = 0; at < x.length; at += kLanes) {
-      const Bundle value = finite_part(x.load_at(at, 0));
-      below = max(-value, below);
-      hi = max(value, hi);
-    }
-    below = largest_lanes(below), hi = largest_lanes(hi);
-    const Bundle range = hi + below;
-    const Bundle wanted = select(range < bundled::splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
-    const Bundle scale = select(wanted == nothing, bundled::splat(1.0F), bounded_scale(wanted));
-    const Bundle zero = clip(round(below / scale), zeros(), splat(255.0F));
-    for (std::int64_t at = 0; at < x.length; at += kLanes) {
-      const Bundle value = x.load_at(at, 0);
-      TORSHQ_EACH_WAY store(bytes.codes + x.numbers[way] * bytes.stride + at,
-                            to_int(quantize(value.ways[way], scale.ways[way], zero.ways[way], zeros(), splat(255.0F))));
-    }
-    TORSHQ_EACH_WAY {
-      bytes.scales[x.numbers[way]] = first_lane(scale.ways[way]);
-      bytes.lifts[x.numbers[way]] = neutral - static_cast<std::int32_t>(first_lane(zero.ways[way]));
-    }
-  }
 }
 
 void pack_key_rows(const FloatRows& keys, PackedTokens& packed) {
@@ -16762,8 +16783,8 @@ void scale_sums(const BlockProduct& block, std::int64_t columns, float* products
   }
 }
 
-constexpr AttentionRowKernels kAttentionRowKernels = {quantize_queries, pack_key_rows,  pack_value_quad,
-                                                      take_logarithms,  weigh_in_bytes, scale_sums};
+constexpr AttentionRowKernels kAttentionRowKernels = {pack_key_rows, pack_value_quad, take_logarithms, weigh_in_bytes,
+                                                      scale_sums};
 
 }  // namespace
 }  // namespace torshq::detail::avx2
@@ -16775,12 +16796,6 @@ TORSHQ_BEGIN_AVX512
 namespace torshq::detail::avx512 {
 namespace {
 
-TORSHQ_INLINE Bundle finite_part(const Bundle& a) {
-  return select(abs(a) < bundled::splat(kInfiniteFloat), a, bundled::zeros());
-}
-
-TORSHQ_INLINE Bundle bounded_scale(const Bundle& scale) { return clip(scale, splat(0x1p-126F), splat(0x1p126F)); }
-
 TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of_zeros) {
   Bundle size = bundled::zeros();
   for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0))), size);
@@ -16790,33 +16805,6 @@ TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of
 
 TORSHQ_INLINE I32 symmetric_codes(F32 x, F32 scale, float qmax) {
   return to_int(quantize(x, scale, zeros(), splat(-qmax), splat(qmax)));
-}
-
-void quantize_queries(const FloatRows& queries, const ByteRows& bytes, std::int32_t neutral) {
-  const Bundle steps = bundled::splat(255.0F), nothing = bundled::zeros();
-  for (std::int64_t first = 0; first < queries.count; first += kWays) {
-    const BundledRows x(queries, first);
-    Bundle below = nothing, hi = nothing;
-    for (std::int64_t at = 0; at < x.length; at += kLanes) {
-      const Bundle value = finite_part(x.load_at(at, 0));
-      below = max(-value, below);
-      hi = max(value, hi);
-    }
-    below = largest_lanes(below), hi = largest_lanes(hi);
-    const Bundle range = hi + below;
-    const Bundle wanted = select(range < bundled::splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
-    const Bundle scale = select(wanted == nothing, bundled::splat(1.0F), bounded_scale(wanted));
-    const Bundle zero = clip(round(below / scale), zeros(), splat(255.0F));
-    for (std::int64_t at = 0; at < x.length; at += kLanes) {
-      const Bundle value = x.load_at(at, 0);
-      TORSHQ_EACH_WAY store(bytes.codes + x.numbers[way] * bytes.stride + at,
-                            to_int(quantize(value.ways[way], scale.ways[way], zero.ways[way], zeros(), splat(255.0F))));
-    }
-    TORSHQ_EACH_WAY {
-      bytes.scales[x.numbers[way]] = first_lane(scale.ways[way]);
-      bytes.lifts[x.numbers[way]] = neutral - static_cast<std::int32_t>(first_lane(zero.ways[way]));
-    }
-  }
 }
 
 void pack_key_rows(const FloatRows& keys, PackedTokens& packed) {
@@ -16931,8 +16919,8 @@ void scale_sums(const BlockProduct& block, std::int64_t columns, float* products
   }
 }
 
-constexpr AttentionRowKernels kAttentionRowKernels = {quantize_queries, pack_key_rows,  pack_value_quad,
-                                                      take_logarithms,  weigh_in_bytes, scale_sums};
+constexpr AttentionRowKernels kAttentionRowKernels = {pack_key_rows, pack_value_quad, take_logarithms, weigh_in_bytes,
+                                                      scale_sums};
 
 }  // namespace
 }  // namespace torshq::detail::avx512
@@ -17001,7 +16989,13 @@ class IntegerAttentionTask {
     keys_.turn_to(keys);
     rows_.pack_keys(dense_rows(keys, keys_.count), keys_);
     const ByteRows queries(scores.layout.shape[0], keys_.layout.depth, scratch_);
-    rows_.quantize_queries(dense_rows(block.scaled_queries()), queries, tiles_.neutral);
+    auto* const zeros = scratch_.take<float>(queries.count);
+    quantize_each_row(dense_rows(block.scaled_queries()), {queries.codes, queries.stride, queries.scales, zeros});
+    for (std::int64_t row = 0; row < queries.count; ++row) {
+      queries.lifts[row] = tiles_.neutral - static_cast<std::int32_t>(zeros[row]);
+      std::uint8_t* const codes = queries.codes + row * queries.stride;
+      std::fill(codes + keys_.layout.depth, codes + 4 * keys_.layout.quads, static_cast<std::uint8_t>(zeros[row]));
+    }
     multiply(queries, keys_, keys_.layout.depth, scores);
   }
 
@@ -22144,9 +22138,33 @@ void run_integer_task(const IntegerLayerPlan& plan, const BlockGrid::Task& task,
   }
 }
 
+void run_on_dynamic_codes(const IntegerLayer& layer, const KernelCall& call) {
+  constexpr std::int64_t kTogether = 4;  // as in a bundle
+  const Operand& x = call.inputs[IntegerLayer::kX];
+  const std::int64_t rows = x.extent(0), depth = x.extent(1);
+  Scratch& scratch = call.team.scratch();
+  const RowCodes all{scratch.take<std::uint8_t>(rows * depth), depth, scratch.take<float>(rows),
+                     scratch.take<float>(rows)};
+  share_items(call.team, divide_up(rows, kTogether), kTogether * 2 * depth,
+              [&](std::int64_t first, std::int64_t last, Scratch& /*unused*/) {
+                const std::int64_t row = first * kTogether, count = std::min(rows, last * kTogether) - row;
+                quantize_each_row({x.as<float>() + row * depth, depth, count, depth},
+                                  {all.codes + row * depth, depth, all.scales + row, all.zeros + row});
+              });
+  const Layout each_row = Layout::dense({rows});
+  Operand inputs[IntegerLayer::kInputs];
+  std::copy_n(call.inputs.begin(), IntegerLayer::kInputs, inputs);
+  inputs[IntegerLayer::kX] = {all.codes, x.layout, DType::u8};
+  inputs[IntegerLayer::kXScale] = {all.scales, &each_row};
+  inputs[IntegerLayer::kXZero] = {all.zeros, &each_row};
+  run_integer_layer(layer, {{inputs, IntegerLayer::kInputs}, call.outputs, call.constants, call.team},
+                    active_integer_kernels());
+}
+
 }  // namespace
 
 void run_integer_layer(const IntegerLayer& layer, const KernelCall& call) {
+  if (layer.finds_codes) return run_on_dynamic_codes(layer, call);
   if (call.inputs[IntegerLayer::kX].dtype == DType::f32) return run_weight_only_layer(layer, call);
   run_integer_layer(layer, call, active_integer_kernels());
 }
@@ -22753,6 +22771,221 @@ void run_unpack_weights(const UnpackWeights& kernel, const KernelCall& call) {
 
 }  // namespace torshq::detail
 #endif  // cpu/integer/packed_weights.cpp
+
+// ---- cpu/integer/row_codes.cpp --------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
+
+#define TORSHQ_KERNEL_TEXT "cpu/integer/row_codes.inc"
+// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
+// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
+// file, and call TORSHQ_DISPATCH(function)(arguments).
+//
+// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
+// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
+// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
+
+#define TORSHQ_IN_PORTABLE
+namespace torshq::detail::portable {
+namespace {
+
+void quantize_bundled_rows(const FloatRows& rows, const RowCodes& results) {
+  constexpr std::int64_t kLeastForShortcut = 128, kMostInOneLoop = 1 << 20;
+  const Bundle steps = bundled::splat(255.0F), nothing = bundled::zeros();
+  for (std::int64_t first = 0; first < rows.count; first += kWays) {
+    const BundledRows x(rows, first);
+    Bundle below = nothing, hi = nothing;
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = finite_part(x.load_at(at, 0));
+      below = max(-value, below);
+      hi = max(value, hi);
+    }
+    below = largest_lanes(below), hi = largest_lanes(hi);
+    const Bundle range = hi + below;
+    const Bundle wanted = select(range < bundled::splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
+    const Bundle scale = select(wanted == nothing, bundled::splat(1.0F), bounded_scale(wanted));
+    const Bundle zero = clip(round(below / scale), zeros(), splat(255.0F));
+    TORSHQ_EACH_WAY {
+      results.scales[x.numbers[way]] = first_lane(scale.ways[way]);
+      results.zeros[x.numbers[way]] = first_lane(zero.ways[way]);
+    }
+
+    if (x.length >= kLeastForShortcut && x.length <= kMostInOneLoop) {
+      for (std::int64_t row = first; row < std::min(rows.count, first + kWays); ++row) {
+        byte_quantizing_loop()(results.codes + row * results.stride, rows.data + row * rows.stride,
+                               results.scales + row, results.zeros + row, static_cast<int>(x.length),
+                               {{1, 0, 0}, 0, 255});
+      }
+      continue;
+    }
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = x.load_at(at, 0);
+      TORSHQ_EACH_WAY store_up_to(
+          results.codes + x.numbers[way] * results.stride + at,
+          to_int(quantize(value.ways[way], scale.ways[way], zero.ways[way], zeros(), splat(255.0F))), x.length - at);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace torshq::detail::portable
+#undef TORSHQ_IN_PORTABLE
+
+#if TORSHQ_NEON
+#define TORSHQ_IN_NEON
+namespace torshq::detail::neon {
+namespace {
+
+void quantize_bundled_rows(const FloatRows& rows, const RowCodes& results) {
+  constexpr std::int64_t kLeastForShortcut = 128, kMostInOneLoop = 1 << 20;
+  const Bundle steps = bundled::splat(255.0F), nothing = bundled::zeros();
+  for (std::int64_t first = 0; first < rows.count; first += kWays) {
+    const BundledRows x(rows, first);
+    Bundle below = nothing, hi = nothing;
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = finite_part(x.load_at(at, 0));
+      below = max(-value, below);
+      hi = max(value, hi);
+    }
+    below = largest_lanes(below), hi = largest_lanes(hi);
+    const Bundle range = hi + below;
+    const Bundle wanted = select(range < bundled::splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
+    const Bundle scale = select(wanted == nothing, bundled::splat(1.0F), bounded_scale(wanted));
+    const Bundle zero = clip(round(below / scale), zeros(), splat(255.0F));
+    TORSHQ_EACH_WAY {
+      results.scales[x.numbers[way]] = first_lane(scale.ways[way]);
+      results.zeros[x.numbers[way]] = first_lane(zero.ways[way]);
+    }
+
+    if (x.length >= kLeastForShortcut && x.length <= kMostInOneLoop) {
+      for (std::int64_t row = first; row < std::min(rows.count, first + kWays); ++row) {
+        byte_quantizing_loop()(results.codes + row * results.stride, rows.data + row * rows.stride,
+                               results.scales + row, results.zeros + row, static_cast<int>(x.length),
+                               {{1, 0, 0}, 0, 255});
+      }
+      continue;
+    }
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = x.load_at(at, 0);
+      TORSHQ_EACH_WAY store_up_to(
+          results.codes + x.numbers[way] * results.stride + at,
+          to_int(quantize(value.ways[way], scale.ways[way], zero.ways[way], zeros(), splat(255.0F))), x.length - at);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace torshq::detail::neon
+#undef TORSHQ_IN_NEON
+#endif
+
+#if TORSHQ_X86
+#define TORSHQ_IN_AVX2
+TORSHQ_BEGIN_AVX2
+namespace torshq::detail::avx2 {
+namespace {
+
+void quantize_bundled_rows(const FloatRows& rows, const RowCodes& results) {
+  constexpr std::int64_t kLeastForShortcut = 128, kMostInOneLoop = 1 << 20;
+  const Bundle steps = bundled::splat(255.0F), nothing = bundled::zeros();
+  for (std::int64_t first = 0; first < rows.count; first += kWays) {
+    const BundledRows x(rows, first);
+    Bundle below = nothing, hi = nothing;
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = finite_part(x.load_at(at, 0));
+      below = max(-value, below);
+      hi = max(value, hi);
+    }
+    below = largest_lanes(below), hi = largest_lanes(hi);
+    const Bundle range = hi + below;
+    const Bundle wanted = select(range < bundled::splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
+    const Bundle scale = select(wanted == nothing, bundled::splat(1.0F), bounded_scale(wanted));
+    const Bundle zero = clip(round(below / scale), zeros(), splat(255.0F));
+    TORSHQ_EACH_WAY {
+      results.scales[x.numbers[way]] = first_lane(scale.ways[way]);
+      results.zeros[x.numbers[way]] = first_lane(zero.ways[way]);
+    }
+
+    if (x.length >= kLeastForShortcut && x.length <= kMostInOneLoop) {
+      for (std::int64_t row = first; row < std::min(rows.count, first + kWays); ++row) {
+        byte_quantizing_loop()(results.codes + row * results.stride, rows.data + row * rows.stride,
+                               results.scales + row, results.zeros + row, static_cast<int>(x.length),
+                               {{1, 0, 0}, 0, 255});
+      }
+      continue;
+    }
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = x.load_at(at, 0);
+      TORSHQ_EACH_WAY store_up_to(
+          results.codes + x.numbers[way] * results.stride + at,
+          to_int(quantize(value.ways[way], scale.ways[way], zero.ways[way], zeros(), splat(255.0F))), x.length - at);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace torshq::detail::avx2
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX2
+
+#define TORSHQ_IN_AVX512
+TORSHQ_BEGIN_AVX512
+namespace torshq::detail::avx512 {
+namespace {
+
+void quantize_bundled_rows(const FloatRows& rows, const RowCodes& results) {
+  constexpr std::int64_t kLeastForShortcut = 128, kMostInOneLoop = 1 << 20;
+  const Bundle steps = bundled::splat(255.0F), nothing = bundled::zeros();
+  for (std::int64_t first = 0; first < rows.count; first += kWays) {
+    const BundledRows x(rows, first);
+    Bundle below = nothing, hi = nothing;
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = finite_part(x.load_at(at, 0));
+      below = max(-value, below);
+      hi = max(value, hi);
+    }
+    below = largest_lanes(below), hi = largest_lanes(hi);
+    const Bundle range = hi + below;
+    const Bundle wanted = select(range < bundled::splat(kInfiniteFloat), range / steps, hi / steps + below / steps);
+    const Bundle scale = select(wanted == nothing, bundled::splat(1.0F), bounded_scale(wanted));
+    const Bundle zero = clip(round(below / scale), zeros(), splat(255.0F));
+    TORSHQ_EACH_WAY {
+      results.scales[x.numbers[way]] = first_lane(scale.ways[way]);
+      results.zeros[x.numbers[way]] = first_lane(zero.ways[way]);
+    }
+
+    if (x.length >= kLeastForShortcut && x.length <= kMostInOneLoop) {
+      for (std::int64_t row = first; row < std::min(rows.count, first + kWays); ++row) {
+        byte_quantizing_loop()(results.codes + row * results.stride, rows.data + row * rows.stride,
+                               results.scales + row, results.zeros + row, static_cast<int>(x.length),
+                               {{1, 0, 0}, 0, 255});
+      }
+      continue;
+    }
+    for (std::int64_t at = 0; at < x.length; at += kLanes) {
+      const Bundle value = x.load_at(at, 0);
+      TORSHQ_EACH_WAY store_up_to(
+          results.codes + x.numbers[way] * results.stride + at,
+          to_int(quantize(value.ways[way], scale.ways[way], zero.ways[way], zeros(), splat(255.0F))), x.length - at);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace torshq::detail::avx512
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX512
+#endif
+
+#undef TORSHQ_KERNEL_TEXT
+
+namespace torshq::detail {
+
+void quantize_each_row(const FloatRows& rows, const RowCodes& results) {
+  TORSHQ_DISPATCH(quantize_bundled_rows)(rows, results);
+}
+
+}  // namespace torshq::detail
+#endif  // cpu/integer/row_codes.cpp
 
 // ---- cpu/integer/weight_only_layer.cpp ------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
@@ -23690,13 +23923,14 @@ void bundled_loop(void* out, const void* a, const void* /*b*/, const void* /*c*/
                   const LoopSettings& settings) {
   const auto* x = static_cast<const float*>(a);
   auto* y = static_cast<float*>(out);
-  for (; kWays > 1 && settings.moves[0] != 0 && count >= kBundleLanes;
-       count -= kBundleLanes, x += kBundleLanes, y += kBundleLanes) {
+  const bool moves = settings.moves[0] != 0;
+  for (; kWays > 1 && moves && count >= kBundleLanes; count -= kBundleLanes, x += kBundleLanes, y += kBundleLanes) {
     const Bundle v = bundled::load(x);
     if constexpr (kOpcode == Opcode::exp) store(y, exp(v));
     if constexpr (kOpcode == Opcode::tanh) store(y, tanh(v));
     if constexpr (kOpcode == Opcode::sigmoid) store(y, sigmoid(v));
     if constexpr (kOpcode == Opcode::gelu) store(y, gelu(v));
+    if constexpr (kOpcode == Opcode::gelu_tanh) store(y, gelu_tanh(v));
     if constexpr (kOpcode == Opcode::silu) store(y, silu(v));
   }
   if (count > 0) vector_loop<OneInstruction<kOpcode>>(y, x, nullptr, nullptr, count, settings);
@@ -23792,6 +24026,7 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
     case Opcode::tanh: return bundled_loop<Opcode::tanh>;
     case Opcode::sigmoid: return bundled_loop<Opcode::sigmoid>;
     case Opcode::gelu: return bundled_loop<Opcode::gelu>;
+    case Opcode::gelu_tanh: return bundled_loop<Opcode::gelu_tanh>;
     case Opcode::silu: return bundled_loop<Opcode::silu>;
     case Opcode::uniform:
       return uniform_loop;
@@ -23810,7 +24045,6 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
       TORSHQ_LOOP(sin);
       TORSHQ_LOOP(cos);
       TORSHQ_LOOP(erf);
-      TORSHQ_LOOP(gelu_tanh);
       TORSHQ_LOOP(hardswish);
       TORSHQ_LOOP(add);
       TORSHQ_LOOP(sub);
@@ -24123,13 +24357,14 @@ void bundled_loop(void* out, const void* a, const void* /*b*/, const void* /*c*/
                   const LoopSettings& settings) {
   const auto* x = static_cast<const float*>(a);
   auto* y = static_cast<float*>(out);
-  for (; kWays > 1 && settings.moves[0] != 0 && count >= kBundleLanes;
-       count -= kBundleLanes, x += kBundleLanes, y += kBundleLanes) {
+  const bool moves = settings.moves[0] != 0;
+  for (; kWays > 1 && moves && count >= kBundleLanes; count -= kBundleLanes, x += kBundleLanes, y += kBundleLanes) {
     const Bundle v = bundled::load(x);
     if constexpr (kOpcode == Opcode::exp) store(y, exp(v));
     if constexpr (kOpcode == Opcode::tanh) store(y, tanh(v));
     if constexpr (kOpcode == Opcode::sigmoid) store(y, sigmoid(v));
     if constexpr (kOpcode == Opcode::gelu) store(y, gelu(v));
+    if constexpr (kOpcode == Opcode::gelu_tanh) store(y, gelu_tanh(v));
     if constexpr (kOpcode == Opcode::silu) store(y, silu(v));
   }
   if (count > 0) vector_loop<OneInstruction<kOpcode>>(y, x, nullptr, nullptr, count, settings);
@@ -24225,6 +24460,7 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
     case Opcode::tanh: return bundled_loop<Opcode::tanh>;
     case Opcode::sigmoid: return bundled_loop<Opcode::sigmoid>;
     case Opcode::gelu: return bundled_loop<Opcode::gelu>;
+    case Opcode::gelu_tanh: return bundled_loop<Opcode::gelu_tanh>;
     case Opcode::silu: return bundled_loop<Opcode::silu>;
     case Opcode::uniform:
       return uniform_loop;
@@ -24243,7 +24479,6 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
       TORSHQ_LOOP(sin);
       TORSHQ_LOOP(cos);
       TORSHQ_LOOP(erf);
-      TORSHQ_LOOP(gelu_tanh);
       TORSHQ_LOOP(hardswish);
       TORSHQ_LOOP(add);
       TORSHQ_LOOP(sub);
@@ -24558,13 +24793,14 @@ void bundled_loop(void* out, const void* a, const void* /*b*/, const void* /*c*/
                   const LoopSettings& settings) {
   const auto* x = static_cast<const float*>(a);
   auto* y = static_cast<float*>(out);
-  for (; kWays > 1 && settings.moves[0] != 0 && count >= kBundleLanes;
-       count -= kBundleLanes, x += kBundleLanes, y += kBundleLanes) {
+  const bool moves = settings.moves[0] != 0;
+  for (; kWays > 1 && moves && count >= kBundleLanes; count -= kBundleLanes, x += kBundleLanes, y += kBundleLanes) {
     const Bundle v = bundled::load(x);
     if constexpr (kOpcode == Opcode::exp) store(y, exp(v));
     if constexpr (kOpcode == Opcode::tanh) store(y, tanh(v));
     if constexpr (kOpcode == Opcode::sigmoid) store(y, sigmoid(v));
     if constexpr (kOpcode == Opcode::gelu) store(y, gelu(v));
+    if constexpr (kOpcode == Opcode::gelu_tanh) store(y, gelu_tanh(v));
     if constexpr (kOpcode == Opcode::silu) store(y, silu(v));
   }
   if (count > 0) vector_loop<OneInstruction<kOpcode>>(y, x, nullptr, nullptr, count, settings);
@@ -24660,6 +24896,7 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
     case Opcode::tanh: return bundled_loop<Opcode::tanh>;
     case Opcode::sigmoid: return bundled_loop<Opcode::sigmoid>;
     case Opcode::gelu: return bundled_loop<Opcode::gelu>;
+    case Opcode::gelu_tanh: return bundled_loop<Opcode::gelu_tanh>;
     case Opcode::silu: return bundled_loop<Opcode::silu>;
     case Opcode::uniform:
       return uniform_loop;
@@ -24678,7 +24915,6 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
       TORSHQ_LOOP(sin);
       TORSHQ_LOOP(cos);
       TORSHQ_LOOP(erf);
-      TORSHQ_LOOP(gelu_tanh);
       TORSHQ_LOOP(hardswish);
       TORSHQ_LOOP(add);
       TORSHQ_LOOP(sub);
@@ -24992,13 +25228,14 @@ void bundled_loop(void* out, const void* a, const void* /*b*/, const void* /*c*/
                   const LoopSettings& settings) {
   const auto* x = static_cast<const float*>(a);
   auto* y = static_cast<float*>(out);
-  for (; kWays > 1 && settings.moves[0] != 0 && count >= kBundleLanes;
-       count -= kBundleLanes, x += kBundleLanes, y += kBundleLanes) {
+  const bool moves = settings.moves[0] != 0;
+  for (; kWays > 1 && moves && count >= kBundleLanes; count -= kBundleLanes, x += kBundleLanes, y += kBundleLanes) {
     const Bundle v = bundled::load(x);
     if constexpr (kOpcode == Opcode::exp) store(y, exp(v));
     if constexpr (kOpcode == Opcode::tanh) store(y, tanh(v));
     if constexpr (kOpcode == Opcode::sigmoid) store(y, sigmoid(v));
     if constexpr (kOpcode == Opcode::gelu) store(y, gelu(v));
+    if constexpr (kOpcode == Opcode::gelu_tanh) store(y, gelu_tanh(v));
     if constexpr (kOpcode == Opcode::silu) store(y, silu(v));
   }
   if (count > 0) vector_loop<OneInstruction<kOpcode>>(y, x, nullptr, nullptr, count, settings);
@@ -25094,6 +25331,7 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
     case Opcode::tanh: return bundled_loop<Opcode::tanh>;
     case Opcode::sigmoid: return bundled_loop<Opcode::sigmoid>;
     case Opcode::gelu: return bundled_loop<Opcode::gelu>;
+    case Opcode::gelu_tanh: return bundled_loop<Opcode::gelu_tanh>;
     case Opcode::silu: return bundled_loop<Opcode::silu>;
     case Opcode::uniform:
       return uniform_loop;
@@ -25112,7 +25350,6 @@ MapLoop find_vector_loop(Opcode opcode, DType type) {
       TORSHQ_LOOP(sin);
       TORSHQ_LOOP(cos);
       TORSHQ_LOOP(erf);
-      TORSHQ_LOOP(gelu_tanh);
       TORSHQ_LOOP(hardswish);
       TORSHQ_LOOP(add);
       TORSHQ_LOOP(sub);
@@ -25403,7 +25640,7 @@ void run_map(const Map& map, const KernelCall& call) {
 #endif  // cpu/map/map.cpp
 
 // ---- cpu/map/plan.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(32)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(33)
 
 namespace torshq::detail {
 namespace {
@@ -26186,6 +26423,34 @@ void pool_maxima(const PoolSpan& given) {
   }
 }
 
+// Without the winners' places. A window is one chain, so several vectors of channels go together.
+void pool_plain_maxima(const PoolSpan& given) {
+  constexpr int kVectors = 4;
+  const PoolSpan span = given;
+  for (std::int64_t pixel = 0; pixel < span.pixels; ++pixel) {
+    for (std::int64_t piece = 0; piece < span.channels; piece += kVectors * kLanes) {
+      const float* const window = static_cast<const float*>(span.image) + pixel * span.image_step;
+      std::int64_t channels[kVectors];  // the last vectors overlap
+      F32 best[kVectors];
+      TORSHQ_UNROLL
+      for (int at = 0; at < kVectors; ++at) {
+        channels[at] = std::min(piece + at * kLanes, span.channels - kLanes);
+        best[at] = load(window + span.taps[0].offset + channels[at]);
+      }
+      for (std::int64_t tap = 1; tap < span.tap_count; ++tap) {
+        TORSHQ_UNROLL
+        for (int at = 0; at < kVectors; ++at) {
+          const F32 next = load(window + span.taps[tap].offset + channels[at]);
+          best[at] = select((next <= best[at]) | is_nan(best[at]), best[at], next);
+        }
+      }
+      TORSHQ_UNROLL
+      for (int at = 0; at < kVectors; ++at)
+        store(static_cast<float*>(span.pooled) + pixel * span.channels + channels[at], best[at]);
+    }
+  }
+}
+
 // For at least kWidth channels; the last piece overlaps its neighbour. The compiler vectorizes the fixed-length loop.
 template <int kWidth>
 void pool_byte_maxima(const PoolSpan& given) {
@@ -26249,7 +26514,8 @@ PoolLoop find_pool_loop(Pooling::Kind kind, DType dtype, const PoolSpan& span) {
     return kind == Pooling::Kind::max_gradient ? spread_gradients<true> : spread_gradients<false>;
   }
   if (kind == Pooling::Kind::average) return pool_averages;
-  if (dtype == DType::f32) return pool_maxima<float>;
+  if (dtype == DType::f32)
+    return span.places == nullptr && span.channels > 2 * kLanes ? pool_plain_maxima : pool_maxima<float>;
   if (span.places != nullptr || span.channels < 16) return pool_maxima<std::uint8_t>;
   return span.channels < 32 || kLanes < 8 ? pool_byte_maxima<16> : pool_byte_maxima<32>;
 }
@@ -26317,6 +26583,34 @@ void pool_maxima(const PoolSpan& given) {
   }
 }
 
+// Without the winners' places. A window is one chain, so several vectors of channels go together.
+void pool_plain_maxima(const PoolSpan& given) {
+  constexpr int kVectors = 4;
+  const PoolSpan span = given;
+  for (std::int64_t pixel = 0; pixel < span.pixels; ++pixel) {
+    for (std::int64_t piece = 0; piece < span.channels; piece += kVectors * kLanes) {
+      const float* const window = static_cast<const float*>(span.image) + pixel * span.image_step;
+      std::int64_t channels[kVectors];  // the last vectors overlap
+      F32 best[kVectors];
+      TORSHQ_UNROLL
+      for (int at = 0; at < kVectors; ++at) {
+        channels[at] = std::min(piece + at * kLanes, span.channels - kLanes);
+        best[at] = load(window + span.taps[0].offset + channels[at]);
+      }
+      for (std::int64_t tap = 1; tap < span.tap_count; ++tap) {
+        TORSHQ_UNROLL
+        for (int at = 0; at < kVectors; ++at) {
+          const F32 next = load(window + span.taps[tap].offset + channels[at]);
+          best[at] = select((next <= best[at]) | is_nan(best[at]), best[at], next);
+        }
+      }
+      TORSHQ_UNROLL
+      for (int at = 0; at < kVectors; ++at)
+        store(static_cast<float*>(span.pooled) + pixel * span.channels + channels[at], best[at]);
+    }
+  }
+}
+
 // For at least kWidth channels; the last piece overlaps its neighbour. The compiler vectorizes the fixed-length loop.
 template <int kWidth>
 void pool_byte_maxima(const PoolSpan& given) {
@@ -26380,7 +26674,8 @@ PoolLoop find_pool_loop(Pooling::Kind kind, DType dtype, const PoolSpan& span) {
     return kind == Pooling::Kind::max_gradient ? spread_gradients<true> : spread_gradients<false>;
   }
   if (kind == Pooling::Kind::average) return pool_averages;
-  if (dtype == DType::f32) return pool_maxima<float>;
+  if (dtype == DType::f32)
+    return span.places == nullptr && span.channels > 2 * kLanes ? pool_plain_maxima : pool_maxima<float>;
   if (span.places != nullptr || span.channels < 16) return pool_maxima<std::uint8_t>;
   return span.channels < 32 || kLanes < 8 ? pool_byte_maxima<16> : pool_byte_maxima<32>;
 }
@@ -26450,6 +26745,34 @@ void pool_maxima(const PoolSpan& given) {
   }
 }
 
+// Without the winners' places. A window is one chain, so several vectors of channels go together.
+void pool_plain_maxima(const PoolSpan& given) {
+  constexpr int kVectors = 4;
+  const PoolSpan span = given;
+  for (std::int64_t pixel = 0; pixel < span.pixels; ++pixel) {
+    for (std::int64_t piece = 0; piece < span.channels; piece += kVectors * kLanes) {
+      const float* const window = static_cast<const float*>(span.image) + pixel * span.image_step;
+      std::int64_t channels[kVectors];  // the last vectors overlap
+      F32 best[kVectors];
+      TORSHQ_UNROLL
+      for (int at = 0; at < kVectors; ++at) {
+        channels[at] = std::min(piece + at * kLanes, span.channels - kLanes);
+        best[at] = load(window + span.taps[0].offset + channels[at]);
+      }
+      for (std::int64_t tap = 1; tap < span.tap_count; ++tap) {
+        TORSHQ_UNROLL
+        for (int at = 0; at < kVectors; ++at) {
+          const F32 next = load(window + span.taps[tap].offset + channels[at]);
+          best[at] = select((next <= best[at]) | is_nan(best[at]), best[at], next);
+        }
+      }
+      TORSHQ_UNROLL
+      for (int at = 0; at < kVectors; ++at)
+        store(static_cast<float*>(span.pooled) + pixel * span.channels + channels[at], best[at]);
+    }
+  }
+}
+
 // For at least kWidth channels; the last piece overlaps its neighbour. The compiler vectorizes the fixed-length loop.
 template <int kWidth>
 void pool_byte_maxima(const PoolSpan& given) {
@@ -26513,7 +26836,8 @@ PoolLoop find_pool_loop(Pooling::Kind kind, DType dtype, const PoolSpan& span) {
     return kind == Pooling::Kind::max_gradient ? spread_gradients<true> : spread_gradients<false>;
   }
   if (kind == Pooling::Kind::average) return pool_averages;
-  if (dtype == DType::f32) return pool_maxima<float>;
+  if (dtype == DType::f32)
+    return span.places == nullptr && span.channels > 2 * kLanes ? pool_plain_maxima : pool_maxima<float>;
   if (span.places != nullptr || span.channels < 16) return pool_maxima<std::uint8_t>;
   return span.channels < 32 || kLanes < 8 ? pool_byte_maxima<16> : pool_byte_maxima<32>;
 }
@@ -26582,6 +26906,34 @@ void pool_maxima(const PoolSpan& given) {
   }
 }
 
+// Without the winners' places. A window is one chain, so several vectors of channels go together.
+void pool_plain_maxima(const PoolSpan& given) {
+  constexpr int kVectors = 4;
+  const PoolSpan span = given;
+  for (std::int64_t pixel = 0; pixel < span.pixels; ++pixel) {
+    for (std::int64_t piece = 0; piece < span.channels; piece += kVectors * kLanes) {
+      const float* const window = static_cast<const float*>(span.image) + pixel * span.image_step;
+      std::int64_t channels[kVectors];  // the last vectors overlap
+      F32 best[kVectors];
+      TORSHQ_UNROLL
+      for (int at = 0; at < kVectors; ++at) {
+        channels[at] = std::min(piece + at * kLanes, span.channels - kLanes);
+        best[at] = load(window + span.taps[0].offset + channels[at]);
+      }
+      for (std::int64_t tap = 1; tap < span.tap_count; ++tap) {
+        TORSHQ_UNROLL
+        for (int at = 0; at < kVectors; ++at) {
+          const F32 next = load(window + span.taps[tap].offset + channels[at]);
+          best[at] = select((next <= best[at]) | is_nan(best[at]), best[at], next);
+        }
+      }
+      TORSHQ_UNROLL
+      for (int at = 0; at < kVectors; ++at)
+        store(static_cast<float*>(span.pooled) + pixel * span.channels + channels[at], best[at]);
+    }
+  }
+}
+
 // For at least kWidth channels; the last piece overlaps its neighbour. The compiler vectorizes the fixed-length loop.
 template <int kWidth>
 void pool_byte_maxima(const PoolSpan& given) {
@@ -26645,7 +26997,8 @@ PoolLoop find_pool_loop(Pooling::Kind kind, DType dtype, const PoolSpan& span) {
     return kind == Pooling::Kind::max_gradient ? spread_gradients<true> : spread_gradients<false>;
   }
   if (kind == Pooling::Kind::average) return pool_averages;
-  if (dtype == DType::f32) return pool_maxima<float>;
+  if (dtype == DType::f32)
+    return span.places == nullptr && span.channels > 2 * kLanes ? pool_plain_maxima : pool_maxima<float>;
   if (span.places != nullptr || span.channels < 16) return pool_maxima<std::uint8_t>;
   return span.channels < 32 || kLanes < 8 ? pool_byte_maxima<16> : pool_byte_maxima<32>;
 }
@@ -27343,11 +27696,41 @@ TORSHQ_INLINE void transpose_tile(const float* from, std::int64_t from_stride, f
   }
 }
 
+// The three planes of a colour image become pixels. Returns how many it did.
+TORSHQ_INLINE std::int64_t interleave_colours([[maybe_unused]] const float* from, [[maybe_unused]] std::int64_t plane,
+                                              [[maybe_unused]] float* to, [[maybe_unused]] std::int64_t pixels) {
+  std::int64_t at = 0;
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  for (; at + kLanes <= pixels; at += kLanes) {
+    const F32 colours[] = {load(from + at), load(from + plane + at), load(from + 2 * plane + at)};
+    TORSHQ_UNROLL
+    for (int part = 0; part < 3; ++part) {
+      const I32 place = lane_numbers() + splat(part * kLanes), pixel = (place * splat(43)) >> 7;  // place / 3
+      const I32 colour = place - pixel * splat(3);
+      F32 picked[3];
+      TORSHQ_UNROLL
+      for (int each = 0; each < 3; ++each) {
+#if defined(TORSHQ_IN_AVX512)
+        picked[each] = {_mm512_maskz_permutexvar_ps(first_lanes(kLanes), pixel.raw, colours[each].raw)};
+#else
+        picked[each] = {_mm256_permutevar8x32_ps(colours[each].raw, pixel.raw)};
+#endif
+      }
+      store(to + 3 * at + part * kLanes,
+            select(colour == splat(0), picked[0], select(colour == splat(1), picked[1], picked[2])));
+    }
+  }
+#endif
+  return at;
+}
+
 void transpose_words(const PlaneCopy& plane) {
   const auto* from = reinterpret_cast<const float*>(plane.from.data);
   auto* to = reinterpret_cast<float*>(plane.to.data);
   const std::int64_t from_stride = plane.from.column_stride, to_stride = plane.to.row_stride;
-  for (std::int64_t band = 0; band < plane.rows; band += kTransposedBandRows) {
+  const std::int64_t done =
+      plane.columns == 3 && to_stride == 3 ? interleave_colours(from, from_stride, to, plane.rows) : 0;
+  for (std::int64_t band = done; band < plane.rows; band += kTransposedBandRows) {
     const std::int64_t band_end = std::min(plane.rows, band + kTransposedBandRows);
     for (std::int64_t column = 0; column < plane.columns; column += kLanes) {
       for (std::int64_t row = band; row < band_end; row += kLanes) {
@@ -27425,11 +27808,41 @@ TORSHQ_INLINE void transpose_tile(const float* from, std::int64_t from_stride, f
   }
 }
 
+// The three planes of a colour image become pixels. Returns how many it did.
+TORSHQ_INLINE std::int64_t interleave_colours([[maybe_unused]] const float* from, [[maybe_unused]] std::int64_t plane,
+                                              [[maybe_unused]] float* to, [[maybe_unused]] std::int64_t pixels) {
+  std::int64_t at = 0;
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  for (; at + kLanes <= pixels; at += kLanes) {
+    const F32 colours[] = {load(from + at), load(from + plane + at), load(from + 2 * plane + at)};
+    TORSHQ_UNROLL
+    for (int part = 0; part < 3; ++part) {
+      const I32 place = lane_numbers() + splat(part * kLanes), pixel = (place * splat(43)) >> 7;  // place / 3
+      const I32 colour = place - pixel * splat(3);
+      F32 picked[3];
+      TORSHQ_UNROLL
+      for (int each = 0; each < 3; ++each) {
+#if defined(TORSHQ_IN_AVX512)
+        picked[each] = {_mm512_maskz_permutexvar_ps(first_lanes(kLanes), pixel.raw, colours[each].raw)};
+#else
+        picked[each] = {_mm256_permutevar8x32_ps(colours[each].raw, pixel.raw)};
+#endif
+      }
+      store(to + 3 * at + part * kLanes,
+            select(colour == splat(0), picked[0], select(colour == splat(1), picked[1], picked[2])));
+    }
+  }
+#endif
+  return at;
+}
+
 void transpose_words(const PlaneCopy& plane) {
   const auto* from = reinterpret_cast<const float*>(plane.from.data);
   auto* to = reinterpret_cast<float*>(plane.to.data);
   const std::int64_t from_stride = plane.from.column_stride, to_stride = plane.to.row_stride;
-  for (std::int64_t band = 0; band < plane.rows; band += kTransposedBandRows) {
+  const std::int64_t done =
+      plane.columns == 3 && to_stride == 3 ? interleave_colours(from, from_stride, to, plane.rows) : 0;
+  for (std::int64_t band = done; band < plane.rows; band += kTransposedBandRows) {
     const std::int64_t band_end = std::min(plane.rows, band + kTransposedBandRows);
     for (std::int64_t column = 0; column < plane.columns; column += kLanes) {
       for (std::int64_t row = band; row < band_end; row += kLanes) {
@@ -27509,11 +27922,41 @@ TORSHQ_INLINE void transpose_tile(const float* from, std::int64_t from_stride, f
   }
 }
 
+// The three planes of a colour image become pixels. Returns how many it did.
+TORSHQ_INLINE std::int64_t interleave_colours([[maybe_unused]] const float* from, [[maybe_unused]] std::int64_t plane,
+                                              [[maybe_unused]] float* to, [[maybe_unused]] std::int64_t pixels) {
+  std::int64_t at = 0;
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  for (; at + kLanes <= pixels; at += kLanes) {
+    const F32 colours[] = {load(from + at), load(from + plane + at), load(from + 2 * plane + at)};
+    TORSHQ_UNROLL
+    for (int part = 0; part < 3; ++part) {
+      const I32 place = lane_numbers() + splat(part * kLanes), pixel = (place * splat(43)) >> 7;  // place / 3
+      const I32 colour = place - pixel * splat(3);
+      F32 picked[3];
+      TORSHQ_UNROLL
+      for (int each = 0; each < 3; ++each) {
+#if defined(TORSHQ_IN_AVX512)
+        picked[each] = {_mm512_maskz_permutexvar_ps(first_lanes(kLanes), pixel.raw, colours[each].raw)};
+#else
+        picked[each] = {_mm256_permutevar8x32_ps(colours[each].raw, pixel.raw)};
+#endif
+      }
+      store(to + 3 * at + part * kLanes,
+            select(colour == splat(0), picked[0], select(colour == splat(1), picked[1], picked[2])));
+    }
+  }
+#endif
+  return at;
+}
+
 void transpose_words(const PlaneCopy& plane) {
   const auto* from = reinterpret_cast<const float*>(plane.from.data);
   auto* to = reinterpret_cast<float*>(plane.to.data);
   const std::int64_t from_stride = plane.from.column_stride, to_stride = plane.to.row_stride;
-  for (std::int64_t band = 0; band < plane.rows; band += kTransposedBandRows) {
+  const std::int64_t done =
+      plane.columns == 3 && to_stride == 3 ? interleave_colours(from, from_stride, to, plane.rows) : 0;
+  for (std::int64_t band = done; band < plane.rows; band += kTransposedBandRows) {
     const std::int64_t band_end = std::min(plane.rows, band + kTransposedBandRows);
     for (std::int64_t column = 0; column < plane.columns; column += kLanes) {
       for (std::int64_t row = band; row < band_end; row += kLanes) {
@@ -27592,11 +28035,41 @@ TORSHQ_INLINE void transpose_tile(const float* from, std::int64_t from_stride, f
   }
 }
 
+// The three planes of a colour image become pixels. Returns how many it did.
+TORSHQ_INLINE std::int64_t interleave_colours([[maybe_unused]] const float* from, [[maybe_unused]] std::int64_t plane,
+                                              [[maybe_unused]] float* to, [[maybe_unused]] std::int64_t pixels) {
+  std::int64_t at = 0;
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+  for (; at + kLanes <= pixels; at += kLanes) {
+    const F32 colours[] = {load(from + at), load(from + plane + at), load(from + 2 * plane + at)};
+    TORSHQ_UNROLL
+    for (int part = 0; part < 3; ++part) {
+      const I32 place = lane_numbers() + splat(part * kLanes), pixel = (place * splat(43)) >> 7;  // place / 3
+      const I32 colour = place - pixel * splat(3);
+      F32 picked[3];
+      TORSHQ_UNROLL
+      for (int each = 0; each < 3; ++each) {
+#if defined(TORSHQ_IN_AVX512)
+        picked[each] = {_mm512_maskz_permutexvar_ps(first_lanes(kLanes), pixel.raw, colours[each].raw)};
+#else
+        picked[each] = {_mm256_permutevar8x32_ps(colours[each].raw, pixel.raw)};
+#endif
+      }
+      store(to + 3 * at + part * kLanes,
+            select(colour == splat(0), picked[0], select(colour == splat(1), picked[1], picked[2])));
+    }
+  }
+#endif
+  return at;
+}
+
 void transpose_words(const PlaneCopy& plane) {
   const auto* from = reinterpret_cast<const float*>(plane.from.data);
   auto* to = reinterpret_cast<float*>(plane.to.data);
   const std::int64_t from_stride = plane.from.column_stride, to_stride = plane.to.row_stride;
-  for (std::int64_t band = 0; band < plane.rows; band += kTransposedBandRows) {
+  const std::int64_t done =
+      plane.columns == 3 && to_stride == 3 ? interleave_colours(from, from_stride, to, plane.rows) : 0;
+  for (std::int64_t band = done; band < plane.rows; band += kTransposedBandRows) {
     const std::int64_t band_end = std::min(plane.rows, band + kTransposedBandRows);
     for (std::int64_t column = 0; column < plane.columns; column += kLanes) {
       for (std::int64_t row = band; row < band_end; row += kLanes) {
@@ -29556,7 +30029,7 @@ class FrozenPlan : Pinned {
 #endif  // plan/frozen_plan.hpp
 
 // ---- plan/frozen_plan.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(41)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(42)
 
 namespace torshq::detail {
 
@@ -30223,7 +30696,7 @@ void launch_on_one_device(QueuedTasks nodes, LaunchSite site);
 #endif  // plan/launch.hpp
 
 // ---- plan/launch.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(42)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(43)
 
 namespace torshq::detail {
 namespace {
@@ -30395,7 +30868,7 @@ void GraphMutex::refuse_orphan() {
 #endif  // plan/lock.cpp
 
 // ---- plan/modes.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(43)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(44)
 
 namespace torshq {
 
@@ -31218,7 +31691,7 @@ std::vector<Value> Replay::run(const std::vector<Value>& inputs) const {
 #endif  // plan/replay.cpp
 
 // ---- plan/task.cpp --------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(47)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(48)
 
 namespace torshq::detail {
 namespace {
@@ -38008,7 +38481,7 @@ void unpack_code_bits(const std::uint8_t* bytes, std::size_t count, int bits, st
 }  // namespace torshq::detail
 
 // ---- formats/bit_packing.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(50)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(51)
 
 namespace torshq::detail {
 
@@ -38991,11 +39464,14 @@ class IntegerProduct {
  public:
   IntegerProduct(const IntegerForm& layer, const Value& x, int sample_axes) : layer_(layer) {
     const InputQuantization& input = layer.input;
-    if (input.mode == InputQuantization::Mode::none) {
+    const bool dynamic = input.mode == InputQuantization::Mode::dynamic;
+    finds_codes_ = dynamic && input.codes.affine && input.codes.lo == 0 && input.codes.hi == 255 &&
+                   !layer.geometry.slides() && layer.geometry.groups() == 1 && sample_axes + 1 == x.rank() &&
+                   x.device().backend.dynamic_inputs() && !traces_for_c();
+    if (input.mode == InputQuantization::Mode::none || finds_codes_) {
       x_ = dense_f32(x);
       return;
     }
-    const bool dynamic = input.mode == InputQuantization::Mode::dynamic;
     const Grid grid = input.mode == InputQuantization::Mode::fixed
                           ? input.grid
                           : dynamic_grid(x, first_axes(x.rank()) & ~first_axes(dynamic ? sample_axes : 0), input.codes);
@@ -39040,8 +39516,9 @@ class IntegerProduct {
 
  private:
   Value run_bytes(const Shape& x_shape, const Shape& y_shape, const Window& window, const Tensor& bias) {
-    KernelTask task(x_.device(),
-                    IntegerLayer{layer_.weights->matrix(), x_shape.rank() == 4, window, {}, matmul_precision()});
+    KernelTask task(
+        x_.device(),
+        IntegerLayer{layer_.weights->matrix(), x_shape.rank() == 4, window, {}, matmul_precision(), finds_codes_});
     const std::int64_t offset = x_.layout.offset;
     x_.layout = Layout::dense(x_shape);
     x_.layout.offset = offset;
@@ -39056,6 +39533,7 @@ class IntegerProduct {
   }
 
   const IntegerForm& layer_;
+  bool finds_codes_ = false;
   Value x_, scale_, zero_, upper_x_, upper_scale_, upper_zero_;
 };
 
@@ -41062,7 +41540,7 @@ class Json {
 #endif  // io/json.hpp
 
 // ---- io/json.cpp ----------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(31)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(32)
 // JSON values and their writer.
 
 namespace torshq::detail {
@@ -61072,7 +61550,7 @@ inline void host_product(const HostMatrix& a, const HostMatrix& b, float* result
 #endif  // quant/passes/host_product.hpp
 
 // ---- quant/passes/group_rounding.cpp --------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(57)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(58)
 // As in rounding.cpp, each weight makes up for those rounded before it. Here the groups are taken one at a time,
 // loudest first. Each is rounded at many scales side by side, with all that earlier groups have fed back, and keeps the
 // scale at which the outputs err least.

@@ -1114,6 +1114,9 @@ struct IntegerLayer {
   Window window;
   Epilogue epilogue;
   MatmulPrecision precision = MatmulPrecision::f32;  // with f32 x, it lets a device round x and the scaled weights
+  // Only for a linear layer, where the back end has dynamic_inputs(): x is f32, with no scale or zero point, and the
+  // kernel first gives each row the codes of its own affine 8-bit grid.
+  bool finds_codes = false;
 };
 
 using Kernel = std::variant<Map, Matmul, Conv, Pooling, Softmax, Normalize, Gather, ScatterAdd, Paste, Histogram,
@@ -3535,6 +3538,7 @@ class Backend : Pinned {
 
   virtual bool half_matmul() const { return false; }
   virtual bool half_weights() const { return false; }
+  virtual bool dynamic_inputs() const { return false; }
   virtual bool fused_attention() const { return false; }
   // For keys and values of these widths. The second is 0 where there is no value.
   virtual bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,

@@ -53,7 +53,7 @@ CNN, MLP = partial(peers.training, "cnn", 128), partial(peers.training, "mlp", 6
 ROWS = [
     *(
         matmul_row("f32", "matmul", peers.float_matmul, shape, 0.95)
-        for shape in ((256,) * 3, CUBE, WIDE, (1, 768, 3072))
+        for shape in ((256,) * 3, CUBE, WIDE, (1, 768, 3072), (777, 513, 1030), (37, 2000, 900))
     ),
     *(matmul_row("int8 pair-safe", "infer linear", peers.integer_matmul, shape, 1.25) for shape in (CUBE, WIDE)),
     *(

@@ -160,7 +160,7 @@ def measure(args: argparse.Namespace, name: str, precision: str, batch: int, thr
         np.savez(data, allow_pickle=False, **inputs)
         runs = [Torshq(stack, args.programs / "model_timer", file, data, threads) for file in own_files]
         peers = [openvino_side(file, inputs, threads) for file in openvino_files]
-        if not args.openvino_only:
+        if not args.avx2:
             peers += [onnxruntime_side(file, inputs, threads) for file in runtime_files]
         take_turns([run.side for run in runs] + peers, args.rounds, threads)
         expected = (peers[0] if precision == "float" else onnxruntime_side(folder / "float.onnx", inputs, 1)).result
@@ -193,7 +193,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="where torshq, model_timer and ceiling were built")
     parser.add_argument("models_folder", type=Path, help="where the models are kept; missing ones are made")
-    parser.add_argument("--models", nargs="+", choices=suite_models.MODELS, default=suite_models.MODELS)
+    parser.add_argument(
+        "--models", nargs="+", choices=suite_models.MODELS + suite_models.PRODUCTS, default=suite_models.MODELS
+    )
     parser.add_argument("--precisions", nargs="+", choices=["float", "int8"], default=["float", "int8"])
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
@@ -201,7 +203,8 @@ def main() -> None:
     parser.add_argument("--profile", type=int, default=0, metavar="N", help="also print torshq's N slowest kernels")
     parser.add_argument("--avx2", action="store_true", help="hold torshq and OpenVINO to AVX2; ORT cannot be held")
     args = parser.parse_args()
-    args.openvino_only = args.avx2
+    if set(args.models) & set(suite_models.PRODUCTS) and args.precisions != ["float"]:
+        parser.error("the products need --precisions float")
     if args.avx2:
         os.environ.update(TORSHQ_ISA="avx2", ONEDNN_MAX_CPU_ISA="AVX2")
     facts = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())

@@ -28,6 +28,7 @@ ENCODERS = {
     "whisper": "openai/whisper-tiny",
 }
 MODELS = [*list(CLASSIFIERS)[:4], "detector", "unet", "minilm", "distilbert", "vit", "whisper", "silero"]
+PRODUCTS = ["777x513x1030", "37x2000x900"]  # one float layer each, of rows x depth x columns
 TRANSFORMERS = {*ENCODERS, "vit"}
 CALIBRATION_SAMPLES = 4
 
@@ -42,6 +43,9 @@ def inputs_for(name: str, batch: int, seed: int) -> Inputs:
     if name in ("minilm", "distilbert"):
         tokens = rng.integers(1000, 20000, (batch, 64 if name == "minilm" else 128))
         return {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
+    if name in PRODUCTS:
+        rows, depth, _ = map(int, name.split("x"))
+        return {"input": noise(batch * rows, depth)}
     if name == "whisper":
         return {"input_features": 0.4 * noise(batch, 80, 3000)}
     if name == "silero":
@@ -81,6 +85,9 @@ def export(name: str, file: Path) -> None:
     model: torch.nn.Module
     if name in ENCODERS:
         model = Encoder()
+    elif name in PRODUCTS:
+        _, depth, columns = map(int, name.split("x"))
+        model = torch.nn.Linear(depth, columns, bias=False)
     elif name in CLASSIFIERS:
         model = timm.create_model(CLASSIFIERS[name], pretrained=name not in UNTRAINED)
     else:
@@ -172,6 +179,8 @@ def prepare(name: str, folder: Path, program: Path, narrow: bool) -> None:
     suffix = "-narrow" * narrow
     if not (folder / "float.onnx").exists():
         export(name, folder / "float.onnx")
+    if name in PRODUCTS:
+        return
     if not (folder / f"ort-static{suffix}.onnx").exists():
         quantize_for_onnxruntime(name, folder, narrow)
     if not (folder / f"nncf{suffix}.xml").exists():
