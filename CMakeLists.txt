@@ -51,8 +51,10 @@ if(torshq_is_top_level)
   add_executable(run_model EXCLUDE_FROM_ALL examples/run_model.cpp)
   target_link_libraries(run_model PRIVATE torshq::runtime)
 
-  add_executable(model_timer EXCLUDE_FROM_ALL bench/cpu/model_timer.cpp)
-  target_link_libraries(model_timer PRIVATE torshq::compiled)
+  foreach(program model_timer lengths)
+    add_executable(${program} EXCLUDE_FROM_ALL bench/cpu/${program}.cpp)
+    target_link_libraries(${program} PRIVATE torshq::compiled)
+  endforeach()
 endif()
 
 if(TORSHQ_BUILD_TESTS)

@@ -21926,7 +21926,7 @@ struct IntegerLayerPlan {
                      (layout.groups <= 1 || layout.group_quads % layout.fields() == 0)),
         reads_levels(layout.level_bits != 0 && !layer.convolution && !deep && input.rows() == 1),
         widens(kernels.wide != nullptr && is_worth_widening()),
-        strip_rows(layout.quads >= 64 ? kernels.least_strip_rows : 4 * kSumStripRows) {
+        strip_rows(layout.quads >= 64 || epilogue.residual != nullptr ? kernels.least_strip_rows : 4 * kSumStripRows) {
     const bool low_bit = layout.bits < 8 && !input.depthwise();
     runs =
         input.runs(low_bit ? kernels.low_bit.nibble_steps << (4 - layout.bits) : 4 * kSpanQuads, call.team.scratch());
@@ -29500,8 +29500,11 @@ struct Placement {
   std::size_t arena_bytes = 0;
 };
 
+// The CPU's integer layers read a residual before they write in its place, which spares a third of their traffic.
+enum class Residuals { kept, overwritten };
+
 // The draft has no gaps.
-Placement place_results(const Draft& draft);
+Placement place_results(const Draft& draft, Residuals residuals = Residuals::kept);
 
 }  // namespace torshq::detail
 #endif  // plan/placement.hpp
@@ -31065,8 +31068,12 @@ class ArenaLayout {
 
 class ResultPlacer {
  public:
-  explicit ResultPlacer(const Draft& draft)
-      : draft_(draft), last_use_(draft.slots.size()), offsets_(draft.slots.size()), passed_on_(draft.slots.size()) {
+  ResultPlacer(const Draft& draft, Residuals residuals)
+      : draft_(draft),
+        residuals_(residuals),
+        last_use_(draft.slots.size()),
+        offsets_(draft.slots.size()),
+        passed_on_(draft.slots.size()) {
     for (std::size_t time = 0; time < draft.steps.size(); ++time) {
       for_each_use(draft.steps[time], [&](const SlotUse& use) { last_use_[number(use)] = time; });
     }
@@ -31115,15 +31122,17 @@ class ResultPlacer {
     const SlotUse& output = step.outputs[position];
     if (!ends_at(input, time) || draft_.slot(input).bytes != draft_.slot(output).bytes) return false;
     const auto* map = std::get_if<Map>(&step.kernel);
+    const bool is_layer = residuals_ == Residuals::overwritten && std::holds_alternative<IntegerLayer>(step.kernel);
     if (map != nullptr ? map->program.stores[position].fold != Fold::none
-                       : !std::holds_alternative<Paste>(step.kernel)) {
+                       : !is_layer && !std::holds_alternative<Paste>(step.kernel)) {
       return false;
     }
+    const std::size_t overwritable = is_layer ? std::size_t{Epilogue::kResidual} : std::size_t{Paste::kBase};
     for (std::size_t place = 0; place < step.inputs.size(); ++place) {
       const SlotUse& read = step.inputs[place];
       if (read.slot != input.slot) continue;
       if (!draft_.reads_flat(read) || dtype_size(read.dtype) != dtype_size(output.dtype)) return false;
-      if (map == nullptr && place != Paste::kBase) return false;
+      if (map == nullptr && place != overwritable) return false;
     }
     return true;
   }
@@ -31147,6 +31156,7 @@ class ResultPlacer {
   }
 
   const Draft& draft_;
+  Residuals residuals_;
   std::vector<std::size_t> last_use_, offsets_;
   std::vector<bool> passed_on_;  // its memory is no longer its own
   ArenaLayout arena_;
@@ -31155,7 +31165,7 @@ class ResultPlacer {
 
 }  // namespace
 
-Placement place_results(const Draft& draft) { return ResultPlacer(draft).run(); }
+Placement place_results(const Draft& draft, Residuals residuals) { return ResultPlacer(draft, residuals).run(); }
 
 }  // namespace torshq::detail
 #endif  // plan/placement.cpp
@@ -31622,7 +31632,7 @@ Replay::Replay(const std::vector<Value>& inputs, std::vector<Value> outputs)
     : frozen_(freeze_draft("a loaded model", inputs, outputs, PackedUse::widened_once, kMostFoldedBytes)),
       ops_(frozen_.draft.step_count()) {
   optimize(frozen_.draft, device_state(Device::cpu()).backend);
-  placement_ = place_results(frozen_.draft);
+  placement_ = place_results(frozen_.draft, Residuals::overwritten);
   frozen_.homes.resize(frozen_.draft.slots.size());
   frozen_.draft.slots = {};
   frozen_.draft.steps.shrink_to_fit();
@@ -34874,7 +34884,7 @@ Tensor log_softmax(const Tensor& x, int axis) { return detail::apply_softmax(x, 
 #endif  // ops/layers/normalization.cpp
 
 // ---- ops/layers/pooling.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(12)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(13)
 
 namespace torshq::detail {
 namespace {

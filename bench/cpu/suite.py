@@ -179,7 +179,7 @@ def measure(args: argparse.Namespace, name: str, precision: str, batch: int, thr
     operations = operations_in(folder / "float.onnx", inputs)
     share = operations / milliseconds / 1e6 / threads / float(rates[precision == "int8"]) if rates else 0
     cells = [f"{name} {precision}", f"{milliseconds:.3g}", f"{statistics.median(theirs.times):.3g}", theirs.label]
-    cells += [f"{ratio:.2f}", f"{share:.0%}" if share > 0 else ""]
+    cells += [f"{ratio:.2f} ({min(theirs.times) / min(ours.times):.2f})", f"{share:.0%}" if share > 0 else ""]
     cells.append(
         "" if precision == "float" else ", ".join(f"{decibels(expected, s.result):.0f}" for s in (ours, theirs))
     )
@@ -217,7 +217,7 @@ def main() -> None:
     for batch in args.batches:
         for threads in args.threads:
             header = [f"batch {batch}, {threads} thread{'s' * (threads > 1)}", "torshq, ms", "peer, ms", "the peer"]
-            header += ["ratio", "of the ceiling", "dB of each", "torshq's time by kind of kernel"]
+            header += ["ratio (of the least times)", "of the ceiling", "dB of each", "torshq's time by kind of kernel"]
             print("\n| " + " | ".join(header) + " |\n" + "| --- " * len(header) + "|")
             for precision in args.precisions:
                 ratios = [measure(args, name, precision, batch, threads) for name in args.models]

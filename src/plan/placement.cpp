@@ -55,8 +55,12 @@ class ArenaLayout {
 
 class ResultPlacer {
  public:
-  explicit ResultPlacer(const Draft& draft)
-      : draft_(draft), last_use_(draft.slots.size()), offsets_(draft.slots.size()), passed_on_(draft.slots.size()) {
+  ResultPlacer(const Draft& draft, Residuals residuals)
+      : draft_(draft),
+        residuals_(residuals),
+        last_use_(draft.slots.size()),
+        offsets_(draft.slots.size()),
+        passed_on_(draft.slots.size()) {
     for (std::size_t time = 0; time < draft.steps.size(); ++time) {
       for_each_use(draft.steps[time], [&](const SlotUse& use) { last_use_[number(use)] = time; });
     }
@@ -105,15 +109,17 @@ class ResultPlacer {
     const SlotUse& output = step.outputs[position];
     if (!ends_at(input, time) || draft_.slot(input).bytes != draft_.slot(output).bytes) return false;
     const auto* map = std::get_if<Map>(&step.kernel);
+    const bool is_layer = residuals_ == Residuals::overwritten && std::holds_alternative<IntegerLayer>(step.kernel);
     if (map != nullptr ? map->program.stores[position].fold != Fold::none
-                       : !std::holds_alternative<Paste>(step.kernel)) {
+                       : !is_layer && !std::holds_alternative<Paste>(step.kernel)) {
       return false;
     }
+    const std::size_t overwritable = is_layer ? std::size_t{Epilogue::kResidual} : std::size_t{Paste::kBase};
     for (std::size_t place = 0; place < step.inputs.size(); ++place) {
       const SlotUse& read = step.inputs[place];
       if (read.slot != input.slot) continue;
       if (!draft_.reads_flat(read) || dtype_size(read.dtype) != dtype_size(output.dtype)) return false;
-      if (map == nullptr && place != Paste::kBase) return false;
+      if (map == nullptr && place != overwritable) return false;
     }
     return true;
   }
@@ -137,6 +143,7 @@ class ResultPlacer {
   }
 
   const Draft& draft_;
+  Residuals residuals_;
   std::vector<std::size_t> last_use_, offsets_;
   std::vector<bool> passed_on_;  // its memory is no longer its own
   ArenaLayout arena_;
@@ -145,6 +152,6 @@ class ResultPlacer {
 
 }  // namespace
 
-Placement place_results(const Draft& draft) { return ResultPlacer(draft).run(); }
+Placement place_results(const Draft& draft, Residuals residuals) { return ResultPlacer(draft, residuals).run(); }
 
 }  // namespace torshq::detail

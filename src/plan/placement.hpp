@@ -22,7 +22,10 @@ struct Placement {
   std::size_t arena_bytes = 0;
 };
 
+// The CPU's integer layers read a residual before they write in its place, which spares a third of their traffic.
+enum class Residuals { kept, overwritten };
+
 // The draft has no gaps.
-Placement place_results(const Draft& draft);
+Placement place_results(const Draft& draft, Residuals residuals = Residuals::kept);
 
 }  // namespace torshq::detail

@@ -32,7 +32,7 @@ Replay::Replay(const std::vector<Value>& inputs, std::vector<Value> outputs)
     : frozen_(freeze_draft("a loaded model", inputs, outputs, PackedUse::widened_once, kMostFoldedBytes)),
       ops_(frozen_.draft.step_count()) {
   optimize(frozen_.draft, device_state(Device::cpu()).backend);
-  placement_ = place_results(frozen_.draft);
+  placement_ = place_results(frozen_.draft, Residuals::overwritten);
   frozen_.homes.resize(frozen_.draft.slots.size());
   frozen_.draft.slots = {};
   frozen_.draft.steps.shrink_to_fit();

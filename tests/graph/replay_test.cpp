@@ -94,6 +94,26 @@ TEST_CASE("replay: weights that are packed once give the bits of those packed in
   }
 }
 
+TEST_CASE("replay: an integer layer that writes over its residual gives the same bits") {
+  manual_seed(9);
+  Builder g;
+  std::string x = g.op("Neg", {g.input("x", {-1, 83})});
+  for (const char* activation : {"Relu", "Gelu", "HardSwish"}) {
+    const std::string product = g.op("MatMul", {x, g.stored(text(activation, ".weight"), randn({83, 83}) * 0.1)});
+    x = g.op(activation, {g.op("Add", {product, x})});
+  }
+  g.output(g.op("Neg", {x}));
+  const Tensor input = on_cpu(randn({61, 83}));
+  for (const auto& entry : export_models::recipes()) {
+    INFO(entry.first);
+    const auto quantized = export_models::calibrated(g.load(), entry.second, input.to(testing::test_device()));
+    const auto loaded = testing::reloaded(*quantized, {});
+    loaded->to(Device::cpu());
+    const Tensor expected = (*loaded)(input);
+    for (int call = 0; call < 2; ++call) CHECK(same_bits((*loaded)(input), expected));
+  }
+}
+
 TEST_CASE("replay: no op is issued, a batch of a larger tensor has the same plan, and results are the caller's own") {
   manual_seed(3);
   const Tensor weight = on_cpu(randn({8, 8})), data = on_cpu(randn({12, 8}));

@@ -30,7 +30,7 @@ struct IntegerLayerPlan {
                      (layout.groups <= 1 || layout.group_quads % layout.fields() == 0)),
         reads_levels(layout.level_bits != 0 && !layer.convolution && !deep && input.rows() == 1),
         widens(kernels.wide != nullptr && is_worth_widening()),
-        strip_rows(layout.quads >= 64 ? kernels.least_strip_rows : 4 * kSumStripRows) {
+        strip_rows(layout.quads >= 64 || epilogue.residual != nullptr ? kernels.least_strip_rows : 4 * kSumStripRows) {
     const bool low_bit = layout.bits < 8 && !input.depthwise();
     runs =
         input.runs(low_bit ? kernels.low_bit.nibble_steps << (4 - layout.bits) : 4 * kSpanQuads, call.team.scratch());
