@@ -6,6 +6,7 @@
 #include "cpu/direct_plan.hpp"
 #include "cpu/float_mode.hpp"
 #include "plan/placement.hpp"
+#include "plan/weight_forms.hpp"
 
 namespace torshq::detail {
 
@@ -27,6 +28,7 @@ struct FrozenPlan::Parts {
   FrozenDraft frozen;
   MemoryBlock arena, state;
   Scratch scratch;
+  PlanForms forms;
   std::vector<void*> addresses;
   std::vector<CallerSlot> input_slots, output_slots;
   std::unique_ptr<DirectPlan> plan;
@@ -37,7 +39,8 @@ FrozenPlan::FrozenPlan(FrozenDraft frozen, std::vector<std::size_t> input_bytes,
     : parts_(std::make_unique<Parts>()) {
   Parts& parts = *parts_;
   DeviceState& host = device_state(Device::cpu());
-  const Placement placement = place_results(frozen.draft);
+  const Placement placement = place_results(frozen.draft, Residuals::overwritten);
+  parts.forms = PlanForms(frozen.homes);
   parts.arena = MemoryBlock(host, placement.arena_bytes);
   parts.state = MemoryBlock(host, frozen.state.size());
   parts.addresses.resize(frozen.homes.size());
@@ -68,7 +71,7 @@ FrozenPlan::FrozenPlan(FrozenDraft frozen, std::vector<std::size_t> input_bytes,
   std::vector<void*> results;
   for (const std::size_t bytes : output_bytes) results.push_back(blocks.emplace_back(host, bytes).data());
   reset();
-  run(examples, results.data(), 1);  // grows the scratch, and touches every page
+  run(examples, results.data(), 1);  // packs the weights, grows the scratch, and touches every page
   reset();
 }
 
@@ -82,7 +85,7 @@ void FrozenPlan::run(const void* const* inputs, void* const* outputs, std::size_
   Parts& parts = *parts_;
   const IeeeFloatMode mode;
   const Team team(parts.scratch);
-  const Launch launch{parts.addresses, parts.frozen.constants, team};
+  const Launch launch{parts.addresses, parts.frozen.constants, team, 0, parts.forms.by_slot()};
   for (std::size_t call = 0; call < calls; ++call) {
     for (const FrozenDraft::FixedOutput& fixed : parts.frozen.fixed_outputs) {
       std::copy_n(fixed.buffer->data, fixed.buffer->bytes,

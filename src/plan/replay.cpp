@@ -36,8 +36,8 @@ Replay::Replay(const std::vector<Value>& inputs, std::vector<Value> outputs)
   frozen_.homes.resize(frozen_.draft.slots.size());
   frozen_.draft.slots = {};
   frozen_.draft.steps.shrink_to_fit();
+  forms_ = PlanForms(frozen_.homes);
   for (const SlotHome& home : frozen_.homes) {
-    forms_.push_back(home.buffer != nullptr ? held_forms_.emplace_back(WeightForms::of(*home.buffer)).get() : nullptr);
     bytes_ += sizeof home + (home.buffer != nullptr && home.buffer->bytes <= kMostFoldedBytes ? home.buffer->bytes : 0);
   }
   for (const DraftStep& step : frozen_.draft.steps) bytes_ += bytes_held_by(step);
@@ -90,7 +90,7 @@ std::vector<Value> Replay::run(const std::vector<Value>& inputs) const {
 
   GraphThread& thread = graph_thread();
   const Team team;
-  const Launch launch{addresses, frozen_.constants, team, 0, forms_};
+  const Launch launch{addresses, frozen_.constants, team, 0, forms_.by_slot()};
   for (const DraftStep& step : frozen_.draft.steps)
     thread.profile != nullptr ? profile_step(host.backend, step, launch) : execute_step(host.backend, step, launch);
   thread.count_launch(LaunchSite::deferred_graph, ops_, frozen_.draft.step_count());

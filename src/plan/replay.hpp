@@ -34,8 +34,7 @@ class Replay : Pinned {
   FrozenDraft frozen_;
   Placement placement_;
   std::vector<Output> outputs_;
-  std::vector<std::shared_ptr<WeightForms>> held_forms_;
-  std::vector<KeptForms*> forms_;  // by slot
+  PlanForms forms_;
   std::size_t bytes_ = 0;
   std::int64_t ops_ = 0;
 };

@@ -44,4 +44,9 @@ void* WeightForms::find(Span<std::int64_t> key, std::size_t bytes, FunctionRef<v
   return form.release()->memory.data();
 }
 
+PlanForms::PlanForms(const std::vector<SlotHome>& homes) {
+  for (const SlotHome& home : homes)
+    by_slot_.push_back(home.buffer != nullptr ? held_.emplace_back(WeightForms::of(*home.buffer)).get() : nullptr);
+}
+
 }  // namespace torshq::detail

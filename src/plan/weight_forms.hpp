@@ -2,9 +2,10 @@
 #pragma once
 #include <atomic>
 #include <memory>
+#include <vector>
 
 #include "kernels/kept_forms.hpp"
-#include "plan/value.hpp"
+#include "plan/frozen_draft.hpp"
 
 namespace torshq::detail {
 
@@ -20,6 +21,19 @@ class WeightForms final : public KeptForms {
  private:
   struct Form;
   std::atomic<Form*> newest_{nullptr};
+};
+
+// Those of a frozen plan's weights.
+class PlanForms {
+ public:
+  PlanForms() = default;
+  explicit PlanForms(const std::vector<SlotHome>& homes);
+
+  Span<KeptForms*> by_slot() const { return by_slot_; }
+
+ private:
+  std::vector<std::shared_ptr<WeightForms>> held_;
+  std::vector<KeptForms*> by_slot_;
 };
 
 }  // namespace torshq::detail

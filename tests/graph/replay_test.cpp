@@ -224,7 +224,7 @@ TEST_CASE("replay: the plans of many lengths are bounded in bytes") {
   g.output(g.op("LSTM", operands, {whole("hidden_size", 2)}));
   const auto model = g.load();
   release_cached_memory();
-  for (std::int64_t length = 600; length < 640; ++length) (*model)(zeros({length, 1, 2}, testing::test_device()));
+  for (std::int64_t length = 1500; length < 1520; ++length) (*model)(zeros({length, 1, 2}, testing::test_device()));
   CHECK(cached_plan_bytes() <= kMostCachedPlanBytes);
   CHECK(cached_plan_bytes() > kMostCachedPlanBytes / 2);
   release_cached_memory();
