@@ -15661,7 +15661,7 @@ void run_histogram(const KernelCall& call) {
 #endif  // cpu/histogram.cpp
 
 // ---- cpu/indexing.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(16)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(15)
 // Gather, ScatterAdd and Paste: kernels whose addresses come from data.
 
 namespace torshq::detail {
@@ -16319,7 +16319,7 @@ TORSHQ_END_TARGET
 #endif  // cpu/softmax_parts.hpp
 
 // ---- cpu/integer/attention_in_bytes.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(17)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(16)
 // Attention on integers. A matrix's keys and values are packed as a layer's weights are, and go through the same tiles.
 
 namespace torshq::detail {
@@ -29534,7 +29534,7 @@ inline constexpr std::size_t kMostCachedPlans = 256, kMostCachedPlanBytes = std:
 std::shared_ptr<const CachedWork> find_cached_work(const std::vector<std::int64_t>& key);
 // In place of any with that key. Drops the plans that were used longest ago, if there are then too many or they are too
 // large.
-void keep_work(std::vector<std::int64_t> key, std::shared_ptr<const CachedWork> work);
+void keep_work(const std::vector<std::int64_t>& key, std::shared_ptr<const CachedWork> work);
 void forget_cached_plans_of(std::int64_t owner);
 void forget_cached_plans();
 std::size_t cached_plan_count();
@@ -30031,6 +30031,42 @@ class FrozenPlan : Pinned {
 }  // namespace torshq::detail
 #endif  // plan/frozen_plan.hpp
 
+// ---- plan/weight_forms.hpp ------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_OPS)
+// The forms that CPU kernels keep of a weight. They last as long as a plan holds them.
+
+namespace torshq::detail {
+
+class WeightForms final : public KeptForms {
+ public:
+  // The same for all plans that read this buffer, so that a model holds one copy however many shapes it has seen.
+  static std::shared_ptr<WeightForms> of(Buffer& weight);
+  ~WeightForms();
+
+  // Finding a form that exists takes no lock and allocates nothing.
+  void* find(Span<std::int64_t> key, std::size_t bytes, FunctionRef<void(void*)> fill) override;
+
+ private:
+  struct Form;
+  std::atomic<Form*> newest_{nullptr};
+};
+
+// Those of a frozen plan's weights.
+class PlanForms {
+ public:
+  PlanForms() = default;
+  explicit PlanForms(const std::vector<SlotHome>& homes);
+
+  Span<KeptForms*> by_slot() const { return by_slot_; }
+
+ private:
+  std::vector<std::shared_ptr<WeightForms>> held_;
+  std::vector<KeptForms*> by_slot_;
+};
+
+}  // namespace torshq::detail
+#endif  // plan/weight_forms.hpp
+
 // ---- plan/frozen_plan.cpp -------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(42)
 
@@ -30054,6 +30090,7 @@ struct FrozenPlan::Parts {
   FrozenDraft frozen;
   MemoryBlock arena, state;
   Scratch scratch;
+  PlanForms forms;
   std::vector<void*> addresses;
   std::vector<CallerSlot> input_slots, output_slots;
   std::unique_ptr<DirectPlan> plan;
@@ -30064,7 +30101,8 @@ FrozenPlan::FrozenPlan(FrozenDraft frozen, std::vector<std::size_t> input_bytes,
     : parts_(std::make_unique<Parts>()) {
   Parts& parts = *parts_;
   DeviceState& host = device_state(Device::cpu());
-  const Placement placement = place_results(frozen.draft);
+  const Placement placement = place_results(frozen.draft, Residuals::overwritten);
+  parts.forms = PlanForms(frozen.homes);
   parts.arena = MemoryBlock(host, placement.arena_bytes);
   parts.state = MemoryBlock(host, frozen.state.size());
   parts.addresses.resize(frozen.homes.size());
@@ -30095,7 +30133,7 @@ FrozenPlan::FrozenPlan(FrozenDraft frozen, std::vector<std::size_t> input_bytes,
   std::vector<void*> results;
   for (const std::size_t bytes : output_bytes) results.push_back(blocks.emplace_back(host, bytes).data());
   reset();
-  run(examples, results.data(), 1);  // grows the scratch, and touches every page
+  run(examples, results.data(), 1);  // packs the weights, grows the scratch, and touches every page
   reset();
 }
 
@@ -30109,7 +30147,7 @@ void FrozenPlan::run(const void* const* inputs, void* const* outputs, std::size_
   Parts& parts = *parts_;
   const IeeeFloatMode mode;
   const Team team(parts.scratch);
-  const Launch launch{parts.addresses, parts.frozen.constants, team};
+  const Launch launch{parts.addresses, parts.frozen.constants, team, 0, parts.forms.by_slot()};
   for (std::size_t call = 0; call < calls; ++call) {
     for (const FrozenDraft::FixedOutput& fixed : parts.frozen.fixed_outputs) {
       std::copy_n(fixed.buffer->data, fixed.buffer->bytes,
@@ -30699,16 +30737,16 @@ void launch_on_one_device(QueuedTasks nodes, LaunchSite site);
 #endif  // plan/launch.hpp
 
 // ---- plan/launch.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(43)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(42)
 
 namespace torshq::detail {
 namespace {
 
-std::shared_ptr<const Plan> plan_for(Binding& binding, Backend& backend, GraphThread& thread) {
+std::shared_ptr<const Plan> plan_for(const Binding& binding, Backend& backend, GraphThread& thread) {
   auto plan = std::static_pointer_cast<const Plan>(find_cached_work(binding.key));
   if (plan != nullptr) return plan;
   plan = std::make_shared<const Plan>(make_plan(backend, binding.draft(), thread.profile != nullptr));
-  keep_work(std::move(binding.key), plan);
+  keep_work(binding.key, plan);
   ++thread.stats.plans_built;
   return plan;
 }
@@ -31263,12 +31301,11 @@ std::shared_ptr<const CachedWork> find_cached_work(const std::vector<std::int64_
   return entry->work;
 }
 
-void keep_work(std::vector<std::int64_t> key, std::shared_ptr<const CachedWork> work) {
+void keep_work(const std::vector<std::int64_t>& key, std::shared_ptr<const CachedWork> work) {
   auto& cache = process_instance<PlanCache>();
-  key.shrink_to_fit();
   const std::uint64_t hash = hash_plan_key(key);
   PlanCache::Entries added, dropped;  // it joins the others only once nothing can throw
-  added.push_back({hash, std::move(key), std::move(work)});
+  added.push_back({hash, key, std::move(work)});
   const GraphLock lock(cache.mutex);
   if (const auto known = cache.find(hash, added.front().key); known != cache.entries.end()) cache.drop(known, dropped);
   cache.by_hash.emplace(hash, added.begin());
@@ -31539,29 +31576,6 @@ void drain_if_overlong(GraphThread& thread) {
 }  // namespace torshq::detail
 #endif  // plan/queue.cpp
 
-// ---- plan/weight_forms.hpp ------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_OPS)
-// The forms that CPU kernels keep of a weight. They last as long as a plan holds them.
-
-namespace torshq::detail {
-
-class WeightForms final : public KeptForms {
- public:
-  // The same for all plans that read this buffer, so that a model holds one copy however many shapes it has seen.
-  static std::shared_ptr<WeightForms> of(Buffer& weight);
-  ~WeightForms();
-
-  // Finding a form that exists takes no lock and allocates nothing.
-  void* find(Span<std::int64_t> key, std::size_t bytes, FunctionRef<void(void*)> fill) override;
-
- private:
-  struct Form;
-  std::atomic<Form*> newest_{nullptr};
-};
-
-}  // namespace torshq::detail
-#endif  // plan/weight_forms.hpp
-
 // ---- plan/replay.hpp ------------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_OPS)
 // A computation on the CPU that was issued once, and runs again on other inputs of the same layouts.
@@ -31593,8 +31607,7 @@ class Replay : Pinned {
   FrozenDraft frozen_;
   Placement placement_;
   std::vector<Output> outputs_;
-  std::vector<std::shared_ptr<WeightForms>> held_forms_;
-  std::vector<KeptForms*> forms_;  // by slot
+  PlanForms forms_;
   std::size_t bytes_ = 0;
   std::int64_t ops_ = 0;
 };
@@ -31634,10 +31647,10 @@ Replay::Replay(const std::vector<Value>& inputs, std::vector<Value> outputs)
   optimize(frozen_.draft, device_state(Device::cpu()).backend);
   placement_ = place_results(frozen_.draft, Residuals::overwritten);
   frozen_.homes.resize(frozen_.draft.slots.size());
-  frozen_.draft.slots = {};
-  frozen_.draft.steps.shrink_to_fit();
+  std::vector<DraftStep>& steps = frozen_.draft.steps;  // it has room for all that there were before fusion
+  frozen_.draft = {{std::make_move_iterator(steps.begin()), std::make_move_iterator(steps.end())}, {}};
+  forms_ = PlanForms(frozen_.homes);
   for (const SlotHome& home : frozen_.homes) {
-    forms_.push_back(home.buffer != nullptr ? held_forms_.emplace_back(WeightForms::of(*home.buffer)).get() : nullptr);
     bytes_ += sizeof home + (home.buffer != nullptr && home.buffer->bytes <= kMostFoldedBytes ? home.buffer->bytes : 0);
   }
   for (const DraftStep& step : frozen_.draft.steps) bytes_ += bytes_held_by(step);
@@ -31690,7 +31703,7 @@ std::vector<Value> Replay::run(const std::vector<Value>& inputs) const {
 
   GraphThread& thread = graph_thread();
   const Team team;
-  const Launch launch{addresses, frozen_.constants, team, 0, forms_};
+  const Launch launch{addresses, frozen_.constants, team, 0, forms_.by_slot()};
   for (const DraftStep& step : frozen_.draft.steps)
     thread.profile != nullptr ? profile_step(host.backend, step, launch) : execute_step(host.backend, step, launch);
   thread.count_launch(LaunchSite::deferred_graph, ops_, frozen_.draft.step_count());
@@ -32078,6 +32091,11 @@ void* WeightForms::find(Span<std::int64_t> key, std::size_t bytes, FunctionRef<v
   while (!newest_.compare_exchange_weak(form->older, form.get())) {
   }
   return form.release()->memory.data();
+}
+
+PlanForms::PlanForms(const std::vector<SlotHome>& homes) {
+  for (const SlotHome& home : homes)
+    by_slot_.push_back(home.buffer != nullptr ? held_.emplace_back(WeightForms::of(*home.buffer)).get() : nullptr);
 }
 
 }  // namespace torshq::detail
@@ -34884,7 +34902,7 @@ Tensor log_softmax(const Tensor& x, int axis) { return detail::apply_softmax(x, 
 #endif  // ops/layers/normalization.cpp
 
 // ---- ops/layers/pooling.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(13)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(12)
 
 namespace torshq::detail {
 namespace {
@@ -35338,20 +35356,53 @@ struct RecurrenceOp final : OpOf<RecurrenceOp> {
 namespace torshq::detail {
 namespace {
 
-// The gates are input, forget, candidate, output.
-void advance_lstm(const Tensor& from_input, const Tensor& from_hidden, Tensors& state) {
-  const Tensors gates = chunk(from_hidden + from_input, 4, 1);
-  const Tensor kept = sigmoid(gates[1]) * state[1];
-  state[1] = kept + sigmoid(gates[0]) * tanh(gates[2]);
-  state[0] = sigmoid(gates[3]) * tanh(state[1]);
+Tensor gate_of(const Tensor& x) { return sigmoid(x); }
+Expr gate_of(Expr x) { return unary(Opcode::sigmoid, x); }
+Tensor squashed(const Tensor& x) { return tanh(x); }
+Expr squashed(Expr x) { return unary(Opcode::tanh, x); }
+
+// Each is written once, for tensors and for the registers of one kernel. The gates are input, forget, candidate,
+// output.
+template <class Number>
+void advance_lstm(const std::vector<Number>& gates, std::vector<Number>& state) {
+  const Number kept = gate_of(gates[1]) * state[1];
+  state[1] = kept + gate_of(gates[0]) * squashed(gates[2]);
+  state[0] = gate_of(gates[3]) * squashed(state[1]);
 }
 
 // The gates are reset, update, candidate.
-void advance_gru(const Tensor& from_input, const Tensor& from_hidden, Tensors& state) {
-  const Tensors x = chunk(from_input, 3, 1);
-  const Tensors h = chunk(from_hidden, 3, 1);
-  const Tensor candidate = tanh(x[2] + sigmoid(x[0] + h[0]) * h[2]);
-  state[0] = candidate + sigmoid(x[1] + h[1]) * (state[0] - candidate);
+template <class Number>
+void advance_gru(const std::vector<Number>& x, const std::vector<Number>& h, std::vector<Number>& state) {
+  const Number candidate = squashed(x[2] + gate_of(x[0] + h[0]) * h[2]);
+  state[0] = candidate + gate_of(x[1] + h[1]) * (state[0] - candidate);
+}
+
+void advance_by_ops(bool is_lstm, const Tensor& from_input, const Tensor& from_hidden, Tensors& state) {
+  is_lstm ? advance_lstm(chunk(from_hidden + from_input, 4, 1), state)
+          : advance_gru(chunk(from_input, 3, 1), chunk(from_hidden, 3, 1), state);
+}
+
+// The kernel that those ops would be fused into. Planning a sequence takes time in proportion to the kernels issued.
+void advance_in_one_kernel(bool is_lstm, const Tensor& from_input, const Tensor& from_hidden, Tensors& state) {
+  const Tensor sums = is_lstm ? from_hidden + from_input : Tensor();  // it joins the product
+  const Value& first = value_of(state[0]);
+  const std::int64_t width = first.shape()[1];
+  MapBuilder map(first.device(), first.shape());
+  const auto gates_of = [&](const Tensor& all) {
+    const Value& value = value_of(all);
+    std::vector<Expr> gates;
+    for (std::int64_t start = 0; start < value.shape()[1]; start += width)
+      gates.push_back(map.load(value.viewed(value.layout.narrowed(1, start, width))));
+    return gates;
+  };
+  std::vector<Expr> registers;
+  for (const Tensor& part : state) registers.push_back(map.load(value_of(part)));
+  is_lstm ? advance_lstm(gates_of(sums), registers)
+          : advance_gru(gates_of(from_input), gates_of(from_hidden), registers);
+  Tensors next;
+  for (const Expr value : registers) next.push_back(TensorAccess::make(map.store(value)));
+  map.submit();
+  state = std::move(next);
 }
 
 }  // namespace
@@ -35372,11 +35423,16 @@ void RecurrenceOp::lower(Lowering& call) const {
       fail(call.op, ": the state must have shape ", shape, ", not ", state.back().shape());
   }
   const DeferScope defer;  // each step is then one product and one pointwise kernel, in eager mode too
+  const OpHooks& hooks = op_hooks();
+  const bool needs_ops =
+      hooks.node == nullptr || !hooks.recorders.empty() || Tracer::active != nullptr || hooks.checks_nan ||
+      !std::all_of(state.begin(), state.end(), [](const Tensor& part) { return part.dtype() == DType::f32; }) ||
+      sequence.dtype != DType::f32;
   Tensors steps = unbind(call.inputs[kProjected], 0);
   for (std::size_t done = 0; done < steps.size(); ++done) {
     Tensor& step = steps[reverse ? steps.size() - 1 - done : done];
     const Tensor from_hidden = linear(state[0], call.inputs[kWeight], call.inputs[kBias]);
-    (cell == Cell::lstm ? advance_lstm : advance_gru)(step, from_hidden, state);
+    (needs_ops ? advance_by_ops : advance_in_one_kernel)(cell == Cell::lstm, step, from_hidden, state);
     step = state[0];
   }
   call.results = {stack(std::exchange(steps, {}), 0)};
@@ -36400,7 +36456,7 @@ Tensor dropout(const Tensor& x, float probability, bool training) {
 #endif  // ops/pointwise/activations.cpp
 
 // ---- ops/pointwise/arithmetic.cpp -----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(17)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(18)
 // Pointwise ops of two or three operands, and predicates.
 
 namespace torshq {
@@ -37547,7 +37603,7 @@ struct CumsumOp final : OpOf<CumsumOp> {
 #endif  // ops/shape/indexing_ops.hpp
 
 // ---- ops/shape/indexing.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(21)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(22)
 
 namespace torshq::detail {
 namespace {
@@ -37988,7 +38044,7 @@ Tensor cumsum(const Tensor& x, int axis) { return detail::apply_along<detail::Cu
 #endif  // ops/shape/indexing.cpp
 
 // ---- ops/shape/pasting.cpp ------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(22)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(23)
 // Ops that assemble a tensor from pieces.
 
 namespace torshq {
@@ -39110,7 +39166,7 @@ IntegerAttentionOp on_integers(const AttentionWeightsOp& weights, AttentionBits 
 #endif  // formats/integer_attention.hpp
 
 // ---- formats/integer_attention.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(25)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(26)
 
 namespace torshq::detail {
 namespace {
@@ -42923,7 +42979,7 @@ void require_intact(const Bytes& file) {
 #endif  // io/tensor_file.cpp
 
 // ---- io/tensor_files.cpp --------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(35)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(36)
 
 namespace torshq {
 namespace detail {
@@ -43391,7 +43447,7 @@ void restore_op(Node& node, const std::string& name);
 #endif  // graph/op_table.hpp
 
 // ---- graph/attention_nodes.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(36)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(37)
 
 namespace torshq::detail {
 
@@ -50099,6 +50155,8 @@ bool replay_call(const SeenCall& call, const std::vector<Value>& inputs, Tensors
 #if defined(__cpp_exceptions) || defined(_CPPUNWIND)
   try {
     results = call.replay->run(inputs);
+  } catch (const OutOfMemory&) {
+    throw;
   } catch (const Error&) {
     return false;
   }
@@ -50152,12 +50210,12 @@ Tensors GraphReplays::run(const Graph& graph, const Tensors& inputs) {
     seen->bytes = sizeof(SeenCall);
     if (reads != graph_thread().host_reads && std::any_of(values.begin(), values.end(), is_scalar_switch))
       by_scalars_ = true;
-    keep_work(std::move(key), seen);
+    keep_work(key, seen);
     return outputs;
   }
   if (call->can_record) {
     call = recorded_call(graph, inputs, by_scalars);
-    keep_work(std::move(key), call);
+    keep_work(key, call);
     ++graph_thread().stats.plans_built;
   }
   Tensors outputs;

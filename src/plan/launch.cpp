@@ -6,11 +6,11 @@
 namespace torshq::detail {
 namespace {
 
-std::shared_ptr<const Plan> plan_for(Binding& binding, Backend& backend, GraphThread& thread) {
+std::shared_ptr<const Plan> plan_for(const Binding& binding, Backend& backend, GraphThread& thread) {
   auto plan = std::static_pointer_cast<const Plan>(find_cached_work(binding.key));
   if (plan != nullptr) return plan;
   plan = std::make_shared<const Plan>(make_plan(backend, binding.draft(), thread.profile != nullptr));
-  keep_work(std::move(binding.key), plan);
+  keep_work(binding.key, plan);
   ++thread.stats.plans_built;
   return plan;
 }

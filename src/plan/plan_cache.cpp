@@ -97,12 +97,11 @@ std::shared_ptr<const CachedWork> find_cached_work(const std::vector<std::int64_
   return entry->work;
 }
 
-void keep_work(std::vector<std::int64_t> key, std::shared_ptr<const CachedWork> work) {
+void keep_work(const std::vector<std::int64_t>& key, std::shared_ptr<const CachedWork> work) {
   auto& cache = process_instance<PlanCache>();
-  key.shrink_to_fit();
   const std::uint64_t hash = hash_plan_key(key);
   PlanCache::Entries added, dropped;  // it joins the others only once nothing can throw
-  added.push_back({hash, std::move(key), std::move(work)});
+  added.push_back({hash, key, std::move(work)});
   const GraphLock lock(cache.mutex);
   if (const auto known = cache.find(hash, added.front().key); known != cache.entries.end()) cache.drop(known, dropped);
   cache.by_hash.emplace(hash, added.begin());

@@ -29,7 +29,7 @@ inline constexpr std::size_t kMostCachedPlans = 256, kMostCachedPlanBytes = std:
 std::shared_ptr<const CachedWork> find_cached_work(const std::vector<std::int64_t>& key);
 // In place of any with that key. Drops the plans that were used longest ago, if there are then too many or they are too
 // large.
-void keep_work(std::vector<std::int64_t> key, std::shared_ptr<const CachedWork> work);
+void keep_work(const std::vector<std::int64_t>& key, std::shared_ptr<const CachedWork> work);
 void forget_cached_plans_of(std::int64_t owner);
 void forget_cached_plans();
 std::size_t cached_plan_count();

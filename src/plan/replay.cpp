@@ -1,6 +1,6 @@
 #include "plan/replay.hpp"
 
-#include <algorithm>
+#include <iterator>
 
 #include "plan/profile.hpp"
 #include "plan/queue.hpp"
@@ -34,8 +34,8 @@ Replay::Replay(const std::vector<Value>& inputs, std::vector<Value> outputs)
   optimize(frozen_.draft, device_state(Device::cpu()).backend);
   placement_ = place_results(frozen_.draft, Residuals::overwritten);
   frozen_.homes.resize(frozen_.draft.slots.size());
-  frozen_.draft.slots = {};
-  frozen_.draft.steps.shrink_to_fit();
+  std::vector<DraftStep>& steps = frozen_.draft.steps;  // it has room for all that there were before fusion
+  frozen_.draft = {{std::make_move_iterator(steps.begin()), std::make_move_iterator(steps.end())}, {}};
   forms_ = PlanForms(frozen_.homes);
   for (const SlotHome& home : frozen_.homes) {
     bytes_ += sizeof home + (home.buffer != nullptr && home.buffer->bytes <= kMostFoldedBytes ? home.buffer->bytes : 0);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/out_of_memory.hpp"
 #include "base/random.hpp"
 #include "ops/layers/products.hpp"
 #include "ops/pointwise/pointwise.hpp"
@@ -72,6 +73,8 @@ bool replay_call(const SeenCall& call, const std::vector<Value>& inputs, Tensors
 #if defined(__cpp_exceptions) || defined(_CPPUNWIND)
   try {
     results = call.replay->run(inputs);
+  } catch (const OutOfMemory&) {
+    throw;
   } catch (const Error&) {
     return false;
   }
@@ -125,12 +128,12 @@ Tensors GraphReplays::run(const Graph& graph, const Tensors& inputs) {
     seen->bytes = sizeof(SeenCall);
     if (reads != graph_thread().host_reads && std::any_of(values.begin(), values.end(), is_scalar_switch))
       by_scalars_ = true;
-    keep_work(std::move(key), seen);
+    keep_work(key, seen);
     return outputs;
   }
   if (call->can_record) {
     call = recorded_call(graph, inputs, by_scalars);
-    keep_work(std::move(key), call);
+    keep_work(key, call);
     ++graph_thread().stats.plans_built;
   }
   Tensors outputs;
