@@ -4526,7 +4526,7 @@ void give_to_thread(ThreadOwned* owned) noexcept {
 #endif  // base/instances.cpp
 
 // ---- base/out_of_memory.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(1)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(0)
 
 namespace torshq::detail {
 
@@ -11212,6 +11212,8 @@ class AttentionBlock {
     return part_of(operand, first_query_, queries_, operand.extent(-1));
   }
   AttentionMatrix temporary(std::int64_t columns) const;
+  // Its rows from `first` on are copied, unless each lies in one piece.
+  FloatRows dense_rows(const AttentionMatrix& matrix, std::int64_t first = 0) const;
 
   // The scores and the weights are dense, with a column for each of the first keys.
   AttentionMatrix scaled_queries() const;
@@ -11228,8 +11230,7 @@ class AttentionBlock {
   AttentionMatrix part_of(const Operand& operand, std::int64_t first_row, std::int64_t rows,
                           std::int64_t columns) const;
   void multiply(const AttentionMatrix& a, const AttentionMatrix& b, const AttentionMatrix& product) const;
-  void run_program(std::initializer_list<Instruction> code, Span<Operand> inputs, float constant,
-                   const AttentionMatrix& result) const;
+  AttentionMatrix copied(const AttentionMatrix& matrix, std::int64_t first_row) const;
 
   const Attention& attention_;
   const KernelCall& call_;
@@ -11240,10 +11241,216 @@ class AttentionBlock {
 }  // namespace torshq::detail
 #endif  // cpu/float/attention_block.hpp
 
+// ---- cpu/walk.hpp ---------------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
+// Copies between a strided layout and its elements in row-major order.
+
+namespace torshq::detail {
+
+// An operand's elements, in the fewest axes, and in at least one.
+class Walk {
+ public:
+  Walk(void* data, const Layout& layout, DType dtype)
+      : data_(static_cast<std::byte*>(data)), size_(static_cast<std::int64_t>(dtype_size(dtype))) {
+    const std::int64_t* stride = layout.strides.end();
+    for (const std::int64_t* extent = layout.shape.end(); extent != layout.shape.begin();)
+      add_outer_axis(*--extent, *--stride);
+  }
+  explicit Walk(const Operand& operand) : Walk(operand.data, *operand.layout, operand.dtype) {}
+
+  std::byte* data() const { return data_; }
+  std::int64_t element_size() const { return size_; }
+  bool is_scalar() const { return rank_ == 1 && strides_[0] == 0; }
+  bool is_dense() const { return rank_ == 1 && strides_[0] == 1; }
+  // The number of positions after which the same elements come again; 0 if they never do.
+  std::int64_t period() const;
+  // A transposed walk is read fastest in bands of whole rows: the positions in such a band, else 0.
+  std::int64_t band() const;
+  std::int64_t row_length() const { return extents_[0]; }
+
+  // The positions [first, first + count).
+  void read(std::int64_t first, std::int64_t count, void* to) const;
+  void write(std::int64_t first, std::int64_t count, const void* from) const;
+  // The same elements where they are, if they are consecutive, and otherwise read into `buffer`.
+  const void* view(std::int64_t first, std::int64_t count, void* buffer) const;
+
+ private:
+  void add_outer_axis(std::int64_t extent, std::int64_t stride) {
+    const int last = rank_ - 1;
+    if (extent == 1) return;
+    if (extents_[last] == 1) {
+      extents_[last] = extent;
+      strides_[last] = stride;
+    } else if (stride == extents_[last] * strides_[last]) {
+      extents_[last] *= extent;
+    } else {
+      extents_[rank_] = extent;
+      strides_[rank_++] = stride;
+    }
+  }
+  struct Place;
+  Place place_of(std::int64_t position) const;
+  void copy(std::int64_t first, std::int64_t count, std::byte* dense, bool reading) const;
+
+  std::byte* data_;
+  std::int64_t size_;
+  int rank_ = 1;
+  std::int64_t extents_[Shape::kMaxRank] = {1}, strides_[Shape::kMaxRank] = {0};  // the innermost first
+};
+
+// Reads a whole walk into dense memory, on the team's threads.
+void read_all(const Team& team, const Walk& walk, std::int64_t count, void* to);
+
+}  // namespace torshq::detail
+#endif  // cpu/walk.hpp
+
 // ---- cpu/float/attention.cpp ----------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(7)
 // Attention, a block of queries at a time: the block's scores stay in the second-level cache from the first product,
 // through the mask and the softmax, to the second. The last keys are skipped where no query of a block sees them.
+
+#define TORSHQ_KERNEL_TEXT "cpu/float/attention.inc"
+// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
+// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
+// file, and call TORSHQ_DISPATCH(function)(arguments).
+//
+// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
+// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
+// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
+
+#define TORSHQ_IN_PORTABLE
+namespace torshq::detail::portable {
+namespace {
+
+void scale_rows(const FloatRows& x, float scale, float* y) {
+  for (std::int64_t row = 0; row < x.count; ++row, y += x.length) {
+    for (std::int64_t at = 0; at < x.length; at += kLanes)
+      store_up_to(y + at, load_up_to(x.data + row * x.stride + at, x.length - at) * splat(scale), x.length - at);
+  }
+}
+
+// The scores are dense. A mask of floats is added, and one of bytes says which to keep.
+template <class T>
+void mask_rows(const T* mask, std::int64_t mask_stride, std::int64_t rows, std::int64_t keys, float* scores) {
+  for (; rows > 0; --rows, mask += mask_stride, scores += keys) {
+    for (std::int64_t at = 0; at < keys; at += kLanes) {
+      const F32 score = load_up_to(scores + at, keys - at);
+      const auto entries = load_up_to(mask + at, keys - at);
+      if constexpr (sizeof(T) == 1) {
+        store_up_to(scores + at, select(entries == splat(0), splat(-kInfiniteFloat), score), keys - at);
+      } else {
+        store_up_to(scores + at, score + entries, keys - at);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace torshq::detail::portable
+#undef TORSHQ_IN_PORTABLE
+
+#if TORSHQ_NEON
+#define TORSHQ_IN_NEON
+namespace torshq::detail::neon {
+namespace {
+
+void scale_rows(const FloatRows& x, float scale, float* y) {
+  for (std::int64_t row = 0; row < x.count; ++row, y += x.length) {
+    for (std::int64_t at = 0; at < x.length; at += kLanes)
+      store_up_to(y + at, load_up_to(x.data + row * x.stride + at, x.length - at) * splat(scale), x.length - at);
+  }
+}
+
+// The scores are dense. A mask of floats is added, and one of bytes says which to keep.
+template <class T>
+void mask_rows(const T* mask, std::int64_t mask_stride, std::int64_t rows, std::int64_t keys, float* scores) {
+  for (; rows > 0; --rows, mask += mask_stride, scores += keys) {
+    for (std::int64_t at = 0; at < keys; at += kLanes) {
+      const F32 score = load_up_to(scores + at, keys - at);
+      const auto entries = load_up_to(mask + at, keys - at);
+      if constexpr (sizeof(T) == 1) {
+        store_up_to(scores + at, select(entries == splat(0), splat(-kInfiniteFloat), score), keys - at);
+      } else {
+        store_up_to(scores + at, score + entries, keys - at);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace torshq::detail::neon
+#undef TORSHQ_IN_NEON
+#endif
+
+#if TORSHQ_X86
+#define TORSHQ_IN_AVX2
+TORSHQ_BEGIN_AVX2
+namespace torshq::detail::avx2 {
+namespace {
+
+void scale_rows(const FloatRows& x, float scale, float* y) {
+  for (std::int64_t row = 0; row < x.count; ++row, y += x.length) {
+    for (std::int64_t at = 0; at < x.length; at += kLanes)
+      store_up_to(y + at, load_up_to(x.data + row * x.stride + at, x.length - at) * splat(scale), x.length - at);
+  }
+}
+
+// The scores are dense. A mask of floats is added, and one of bytes says which to keep.
+template <class T>
+void mask_rows(const T* mask, std::int64_t mask_stride, std::int64_t rows, std::int64_t keys, float* scores) {
+  for (; rows > 0; --rows, mask += mask_stride, scores += keys) {
+    for (std::int64_t at = 0; at < keys; at += kLanes) {
+      const F32 score = load_up_to(scores + at, keys - at);
+      const auto entries = load_up_to(mask + at, keys - at);
+      if constexpr (sizeof(T) == 1) {
+        store_up_to(scores + at, select(entries == splat(0), splat(-kInfiniteFloat), score), keys - at);
+      } else {
+        store_up_to(scores + at, score + entries, keys - at);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace torshq::detail::avx2
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX2
+
+#define TORSHQ_IN_AVX512
+TORSHQ_BEGIN_AVX512
+namespace torshq::detail::avx512 {
+namespace {
+
+void scale_rows(const FloatRows& x, float scale, float* y) {
+  for (std::int64_t row = 0; row < x.count; ++row, y += x.length) {
+    for (std::int64_t at = 0; at < x.length; at += kLanes)
+      store_up_to(y + at, load_up_to(x.data + row * x.stride + at, x.length - at) * splat(scale), x.length - at);
+  }
+}
+
+// The scores are dense. A mask of floats is added, and one of bytes says which to keep.
+template <class T>
+void mask_rows(const T* mask, std::int64_t mask_stride, std::int64_t rows, std::int64_t keys, float* scores) {
+  for (; rows > 0; --rows, mask += mask_stride, scores += keys) {
+    for (std::int64_t at = 0; at < keys; at += kLanes) {
+      const F32 score = load_up_to(scores + at, keys - at);
+      const auto entries = load_up_to(mask + at, keys - at);
+      if constexpr (sizeof(T) == 1) {
+        store_up_to(scores + at, select(entries == splat(0), splat(-kInfiniteFloat), score), keys - at);
+      } else {
+        store_up_to(scores + at, score + entries, keys - at);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace torshq::detail::avx512
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX512
+#endif
+
+#undef TORSHQ_KERNEL_TEXT
 
 namespace torshq::detail {
 
@@ -11281,8 +11488,7 @@ AttentionMatrix AttentionBlock::temporary(std::int64_t columns) const {
 AttentionMatrix AttentionBlock::scaled_queries() const {
   const Operand& query = call_.inputs[Attention::kQuery];
   AttentionMatrix scaled = temporary(query.extent(-1));
-  run_program({{Opcode::load}, {Opcode::constant}, {Opcode::mul, {0, 1}}}, {own_rows(query).operand()},
-              attention_.scale, scaled);
+  TORSHQ_DISPATCH(scale_rows)(dense_rows(own_rows(query)), attention_.scale, scaled.row(0));
   return scaled;
 }
 
@@ -11295,12 +11501,15 @@ void AttentionBlock::multiply_keys(const AttentionMatrix& scores) const {
 void AttentionBlock::mask(const AttentionMatrix& scores) const {
   const std::int64_t keys = scores.layout.shape[1];
   if (const Operand& given = call_.inputs[Attention::kMask]; given.present()) {
-    const Instruction last =
-        given.dtype == DType::boolean ? Instruction{Opcode::select, {1, 0, 2}} : Instruction{Opcode::add, {0, 1}};
-    run_program({{Opcode::load}, {Opcode::load, {}, given.dtype, 1}, {Opcode::constant}, last},
-                {scores.operand(), part_of(given, first_query_, queries_, keys).operand()}, kUnseen, scores);
+    AttentionMatrix entries = part_of(given, first_query_, queries_, keys);
+    if (entries.layout.strides[1] != 1) entries = copied(entries, 0);
+    const std::int64_t stride = entries.layout.strides[0];
+    given.dtype == DType::boolean
+        ? TORSHQ_DISPATCH(mask_rows<std::uint8_t>)(static_cast<const std::uint8_t*>(entries.data), stride, queries_,
+                                                   keys, scores.row(0))
+        : TORSHQ_DISPATCH(mask_rows<float>)(entries.row(0), stride, queries_, keys, scores.row(0));
   }
-  for (std::int64_t query = 0; query < queries_; ++query)
+  for (std::int64_t query = 0; attention_.causal && query < queries_; ++query)
     std::fill(scores.row(query) + std::min(keys, keys_seen_by(query)), scores.row(query) + keys, kUnseen);
 }
 
@@ -11347,12 +11556,17 @@ void AttentionBlock::multiply(const AttentionMatrix& a, const AttentionMatrix& b
   run_matmul({{}, {}, attention_.exact}, {{inputs, Matmul::kInputs}, {product.operand(), Operand()}, {}, team_});
 }
 
-// The programs here fit a Program's own storage, so they allocate nothing.
-void AttentionBlock::run_program(std::initializer_list<Instruction> code, Span<Operand> inputs, float constant,
-                                 const AttentionMatrix& result) const {
-  const Scratch::Frame frame(team_.scratch());
-  const Map map{result.layout.numel(), 1, 1, {code, {{static_cast<Register>(code.size() - 1)}}}};
-  run_map(map, {inputs, {result.operand()}, {Constant{constant}}, team_});
+AttentionMatrix AttentionBlock::copied(const AttentionMatrix& matrix, std::int64_t first) const {
+  const std::int64_t length = matrix.layout.shape[1], size = static_cast<std::int64_t>(dtype_size(matrix.dtype));
+  auto* const copy = team_.scratch().take<std::byte>(matrix.layout.numel() * size);
+  Walk(matrix.operand()).read(first * length, matrix.layout.numel() - first * length, copy + first * length * size);
+  return {copy, Layout::dense(matrix.layout.shape), matrix.dtype};
+}
+
+FloatRows AttentionBlock::dense_rows(const AttentionMatrix& matrix, std::int64_t first) const {
+  const bool will_do = matrix.layout.strides[1] == 1 || first >= matrix.layout.shape[0];
+  const AttentionMatrix& dense = will_do ? matrix : copied(matrix, first);
+  return {dense.row(0), dense.layout.strides[0], dense.layout.shape[0], dense.layout.shape[1]};
 }
 
 void run_attention(const Attention& attention, const KernelCall& call) {
@@ -12403,69 +12617,6 @@ void correlate_few_outputs(const Routines& isa, const Correlation& correlation, 
 
 }  // namespace torshq::detail::f32
 #endif  // cpu/float/few_outputs.cpp
-
-// ---- cpu/walk.hpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
-// Copies between a strided layout and its elements in row-major order.
-
-namespace torshq::detail {
-
-// An operand's elements, in the fewest axes, and in at least one.
-class Walk {
- public:
-  Walk(void* data, const Layout& layout, DType dtype)
-      : data_(static_cast<std::byte*>(data)), size_(static_cast<std::int64_t>(dtype_size(dtype))) {
-    const std::int64_t* stride = layout.strides.end();
-    for (const std::int64_t* extent = layout.shape.end(); extent != layout.shape.begin();)
-      add_outer_axis(*--extent, *--stride);
-  }
-  explicit Walk(const Operand& operand) : Walk(operand.data, *operand.layout, operand.dtype) {}
-
-  std::byte* data() const { return data_; }
-  std::int64_t element_size() const { return size_; }
-  bool is_scalar() const { return rank_ == 1 && strides_[0] == 0; }
-  bool is_dense() const { return rank_ == 1 && strides_[0] == 1; }
-  // The number of positions after which the same elements come again; 0 if they never do.
-  std::int64_t period() const;
-  // A transposed walk is read fastest in bands of whole rows: the positions in such a band, else 0.
-  std::int64_t band() const;
-  std::int64_t row_length() const { return extents_[0]; }
-
-  // The positions [first, first + count).
-  void read(std::int64_t first, std::int64_t count, void* to) const;
-  void write(std::int64_t first, std::int64_t count, const void* from) const;
-  // The same elements where they are, if they are consecutive, and otherwise read into `buffer`.
-  const void* view(std::int64_t first, std::int64_t count, void* buffer) const;
-
- private:
-  void add_outer_axis(std::int64_t extent, std::int64_t stride) {
-    const int last = rank_ - 1;
-    if (extent == 1) return;
-    if (extents_[last] == 1) {
-      extents_[last] = extent;
-      strides_[last] = stride;
-    } else if (stride == extents_[last] * strides_[last]) {
-      extents_[last] *= extent;
-    } else {
-      extents_[rank_] = extent;
-      strides_[rank_++] = stride;
-    }
-  }
-  struct Place;
-  Place place_of(std::int64_t position) const;
-  void copy(std::int64_t first, std::int64_t count, std::byte* dense, bool reading) const;
-
-  std::byte* data_;
-  std::int64_t size_;
-  int rank_ = 1;
-  std::int64_t extents_[Shape::kMaxRank] = {1}, strides_[Shape::kMaxRank] = {0};  // the innermost first
-};
-
-// Reads a whole walk into dense memory, on the team's threads.
-void read_all(const Team& team, const Walk& walk, std::int64_t count, void* to);
-
-}  // namespace torshq::detail
-#endif  // cpu/walk.hpp
 
 // ---- cpu/float/matmul.cpp -------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(9)
@@ -15695,13 +15846,13 @@ void gather_elements(const KernelCall& call) {
   const IndexedAxes source(call.inputs[Gather::kSource]), indices(call.inputs[Gather::kIndices]);
   const Operand& output = call.outputs[0];
   const std::int64_t extent = source.operand.extent(1), picks = output.extent(1), width = output.extent(2);
-  const bool whole_rows = indices.inner == 0 && source.inner == 1;
+  const bool whole_rows = width > 1 && indices.inner == 0 && source.inner == 1;
   const std::byte* from = source.operand.as<std::byte>();
   share_items(
       call.team, output.extent(0) * picks, width * (whole_rows ? 2 : 16) + 64,
       [&](std::int64_t first, std::int64_t last, Scratch& /*unused*/) {
-        for (std::int64_t row = first; row < last; ++row) {
-          const std::int64_t o = row / picks, j = row % picks;
+        for (std::int64_t row = first, o = first / picks, j = first % picks; row < last; ++row, ++j) {
+          if (j == picks) j = 0, ++o;
           std::byte* to = output.as<std::byte>() + row * width * kSize;
           const auto picked = [&](std::int64_t i) {
             return from + source.offset(o, indices.checked_index("gather", indices.offset(o, j, i), extent), i) * kSize;
@@ -15982,9 +16133,18 @@ struct WideRoute {
   void (*multiply)(const BlockProduct& block, const std::int32_t* row_terms, const std::int32_t* column_terms);
 };
 
+// A depthwise convolution, four taps at a time, for weights with no groups and no zero points. It reads kBlockColumns
+// bytes at each tap, and has runs for whole quads. Its weights are [vector of panels][quad][4][panel][16 bytes].
+struct ChannelQuadRoute {
+  void (*multiply)(const BlockProduct& block) = nullptr;  // null where there is none
+  int panels_in_vector = 0;
+  bool takes_any_codes = false;  // or only pair-safe ones
+};
+
 struct IntegerKernels {
   std::uint8_t neutral;  // the activation byte that the multiply-add takes for zero
   BlockRoute any_codes, pair_safe, low_bit, depthwise;
+  ChannelQuadRoute channel_quads;
   // Low-bit fields to a unit of signed codes for each quad.
   void (*expand)(const CodePanels& panels, std::uint8_t* weights);
   // block.weights to a unit of i32 for each tap, with the zero points taken off.
@@ -16962,23 +17122,13 @@ class IntegerAttentionTask {
  private:
   bool has_values() const { return call_.inputs[Attention::kValue].present(); }
 
-  // Its rows from `first` on are copied, unless each lies in one piece.
-  FloatRows dense_rows(const AttentionMatrix& matrix, std::int64_t first = 0) const {
-    const std::int64_t count = matrix.layout.shape[0], length = matrix.layout.shape[1];
-    if (matrix.layout.strides[1] == 1 || first >= count)
-      return {matrix.row(0), matrix.layout.strides[0], count, length};
-    auto* const copy = scratch_.take<float>(count * length);
-    Walk(matrix.operand()).read(first * length, (count - first) * length, copy + first * length);
-    return {copy, length, count, length};
-  }
-
   // In whole quads.
   void pack_values(const AttentionBlock& block, std::int64_t wanted) {
     const AttentionMatrix values =
         block.first_rows(call_.inputs[Attention::kValue], std::min(key_count_, divide_up(wanted, 4) * 4));
     values_.turn_to(values);
     const std::int64_t before = values_.count;
-    const FloatRows rows = dense_rows(values, before);
+    const FloatRows rows = block.dense_rows(values, before);
     std::fill_n(values_.scales(), rows.length, 1.0F);
     while (values_.count < wanted) rows_.pack_value_quad(rows, values_, value_scales_);
     rows_.take_logarithms(value_scales_ + before, values_.count - before, value_logarithms_ + before);
@@ -16987,10 +17137,10 @@ class IntegerAttentionTask {
   void multiply_keys(const AttentionBlock& block, const AttentionMatrix& scores) {
     const AttentionMatrix keys = block.first_rows(call_.inputs[Attention::kKey], scores.layout.shape[1]);
     keys_.turn_to(keys);
-    rows_.pack_keys(dense_rows(keys, keys_.count), keys_);
+    rows_.pack_keys(block.dense_rows(keys, keys_.count), keys_);
     const ByteRows queries(scores.layout.shape[0], keys_.layout.depth, scratch_);
     auto* const zeros = scratch_.take<float>(queries.count);
-    quantize_each_row(dense_rows(block.scaled_queries()), {queries.codes, queries.stride, queries.scales, zeros});
+    quantize_each_row(block.dense_rows(block.scaled_queries()), {queries.codes, queries.stride, queries.scales, zeros});
     for (std::int64_t row = 0; row < queries.count; ++row) {
       queries.lifts[row] = tiles_.neutral - static_cast<std::int32_t>(zeros[row]);
       std::uint8_t* const codes = queries.codes + row * queries.stride;
@@ -17004,7 +17154,7 @@ class IntegerAttentionTask {
     pack_values(block, seen);
     const std::int64_t depth = values_.count;  // a lift applies to the sums of all that are packed
     const ByteRows weights(scores.layout.shape[0], depth, scratch_);
-    rows_.weigh_in_bytes(dense_rows(scores), value_scales_, value_logarithms_, weights);
+    rows_.weigh_in_bytes(block.dense_rows(scores), value_scales_, value_logarithms_, weights);
     std::fill_n(weights.lifts, weights.count, tiles_.neutral);
     for (std::int64_t row = 0; row < weights.count && depth > divide_up(seen, 4) * 4; ++row)
       std::fill(weights.codes + row * weights.stride + seen, weights.codes + (row + 1) * weights.stride, 0);
@@ -19712,6 +19862,420 @@ TORSHQ_END_TARGET
 #endif
 
 #undef TORSHQ_KERNEL_TEXT
+#define TORSHQ_KERNEL_TEXT "cpu/integer/channel_quads.inc"
+// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
+// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
+// file, and call TORSHQ_DISPATCH(function)(arguments).
+//
+// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
+// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
+// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
+
+#define TORSHQ_IN_PORTABLE
+namespace torshq::detail::portable {
+// A depthwise convolution as a product of quads: four taps of a channel share a lane, as its packed weights do.
+//
+// Interleaving works within each 16 bytes. So of four vectors, number j holds channels 4j to 4j + 3 of every panel. The
+// weights are put in that order beforehand, and the sums are put back at the end.
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+inline constexpr int kPanelsInVector = kLanes / 4;
+
+TORSHQ_INLINE void interleave_taps(I32 a, I32 b, I32 c, I32 d, I32 (&quads)[4]) {
+#if defined(TORSHQ_IN_AVX512)
+  const __m512i first = _mm512_unpacklo_epi8(a.raw, b.raw), second = _mm512_unpackhi_epi8(a.raw, b.raw);
+  const __m512i third = _mm512_unpacklo_epi8(c.raw, d.raw), fourth = _mm512_unpackhi_epi8(c.raw, d.raw);
+  quads[0].raw = _mm512_unpacklo_epi16(first, third), quads[1].raw = _mm512_unpackhi_epi16(first, third);
+  quads[2].raw = _mm512_unpacklo_epi16(second, fourth), quads[3].raw = _mm512_unpackhi_epi16(second, fourth);
+#else
+  const __m256i first = _mm256_unpacklo_epi8(a.raw, b.raw), second = _mm256_unpackhi_epi8(a.raw, b.raw);
+  const __m256i third = _mm256_unpacklo_epi8(c.raw, d.raw), fourth = _mm256_unpackhi_epi8(c.raw, d.raw);
+  quads[0].raw = _mm256_unpacklo_epi16(first, third), quads[1].raw = _mm256_unpackhi_epi16(first, third);
+  quads[2].raw = _mm256_unpacklo_epi16(second, fourth), quads[3].raw = _mm256_unpackhi_epi16(second, fourth);
+#endif
+}
+
+TORSHQ_INLINE void put_in_channel_order(I32 (&sums)[4]) {
+#if defined(TORSHQ_IN_AVX512)
+  const __m512i a = _mm512_maskz_shuffle_i32x4(0xFFFF, sums[0].raw, sums[1].raw, 0x44),
+                b = _mm512_maskz_shuffle_i32x4(0xFFFF, sums[0].raw, sums[1].raw, 0xEE);
+  const __m512i c = _mm512_maskz_shuffle_i32x4(0xFFFF, sums[2].raw, sums[3].raw, 0x44),
+                d = _mm512_maskz_shuffle_i32x4(0xFFFF, sums[2].raw, sums[3].raw, 0xEE);
+  sums[0].raw = _mm512_maskz_shuffle_i32x4(0xFFFF, a, c, 0x88),
+  sums[1].raw = _mm512_maskz_shuffle_i32x4(0xFFFF, a, c, 0xDD);
+  sums[2].raw = _mm512_maskz_shuffle_i32x4(0xFFFF, b, d, 0x88),
+  sums[3].raw = _mm512_maskz_shuffle_i32x4(0xFFFF, b, d, 0xDD);
+#else
+  const __m256i a = sums[0].raw, b = sums[1].raw, c = sums[2].raw, d = sums[3].raw;
+  sums[0].raw = _mm256_permute2x128_si256(a, b, 0x20), sums[1].raw = _mm256_permute2x128_si256(c, d, 0x20);
+  sums[2].raw = _mm256_permute2x128_si256(a, b, 0x31), sums[3].raw = _mm256_permute2x128_si256(c, d, 0x31);
+#endif
+}
+
+template <class Route>
+void multiply_channel_quads(const BlockProduct& block) {
+  constexpr int kRows = 2, kColumns = 4 * kLanes;
+  const std::int64_t taps = block.panels.layout->depth, rows = block.rows.count;
+  const DepthRun* const runs = block.runs.begin();
+  const int columns = block.panels.count * kPanelRows;
+  for (int column = 0; column < columns; column += kColumns) {
+    const SpanFacts facts(block.panels, column);
+    I32 code_sums[4];
+    TORSHQ_UNROLL
+    for (int v = 0; v < 4; ++v) code_sums[v] = column + v * kLanes < columns ? facts.sums(v) : splat(0);
+    for (std::int64_t first = 0; first < rows; first += kRows) {
+      const std::int64_t numbers[kRows] = {first, std::min(first + 1, rows - 1)};
+      const std::uint8_t* const origins[kRows] = {block.rows.origins[numbers[0]] + column,
+                                                  block.rows.origins[numbers[1]] + column};
+      const std::uint8_t* weights = block.weights + column / kPanelRows * block.weights_stride;
+      I32 sums[kRows][4];
+      TORSHQ_UNROLL
+      for (int at = 0; at < 4 * kRows; ++at) sums[at / 4][at % 4] = splat(0);
+      for (std::int64_t tap = 0; tap < taps; tap += 4, weights += 4 * kColumns) {
+        // Taps past the last have weights of 0.
+        const std::int64_t a = runs[tap].offset, b = runs[tap + 1].offset, c = runs[tap + 2].offset,
+                           d = runs[tap + 3].offset;
+        TORSHQ_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          const std::uint8_t* const x = origins[row];
+          I32 quads[4];
+          interleave_taps(load_quads(x + a), load_quads(x + b), load_quads(x + c), load_quads(x + d), quads);
+          TORSHQ_UNROLL
+          for (int v = 0; v < 4; ++v)
+            sums[row][v] = Route::add(sums[row][v], quads[v], load_quads(weights + v * kColumns));
+        }
+      }
+      TORSHQ_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        put_in_channel_order(sums[row]);
+        const I32 lift = splat(block.rows.lifts[numbers[row] * block.rows.step]);
+        TORSHQ_UNROLL
+        for (int v = 0; v < 4; ++v)
+          store(block.sums + numbers[row] * kBlockColumns + column + v * kLanes, sums[row][v] + lift * code_sums[v]);
+      }
+    }
+  }
+}
+
+template <class Any, class Safe>
+inline constexpr ChannelQuadRoute kChannelQuadRoute = {multiply_channel_quads<Safe>, kPanelsInVector,
+                                                       std::is_same_v<Any, Safe>};
+
+#else
+
+template <class Any, class Safe>
+inline constexpr ChannelQuadRoute kChannelQuadRoute = {};
+
+#endif
+}  // namespace torshq::detail::portable
+#undef TORSHQ_IN_PORTABLE
+
+#if TORSHQ_NEON
+#define TORSHQ_IN_NEON
+namespace torshq::detail::neon {
+// A depthwise convolution as a product of quads: four taps of a channel share a lane, as its packed weights do.
+//
+// Interleaving works within each 16 bytes. So of four vectors, number j holds channels 4j to 4j + 3 of every panel. The
+// weights are put in that order beforehand, and the sums are put back at the end.
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+inline constexpr int kPanelsInVector = kLanes / 4;
+
+TORSHQ_INLINE void interleave_taps(I32 a, I32 b, I32 c, I32 d, I32 (&quads)[4]) {
+#if defined(TORSHQ_IN_AVX512)
+  const __m512i first = _mm512_unpacklo_epi8(a.raw, b.raw), second = _mm512_unpackhi_epi8(a.raw, b.raw);
+  const __m512i third = _mm512_unpacklo_epi8(c.raw, d.raw), fourth = _mm512_unpackhi_epi8(c.raw, d.raw);
+  quads[0].raw = _mm512_unpacklo_epi16(first, third), quads[1].raw = _mm512_unpackhi_epi16(first, third);
+  quads[2].raw = _mm512_unpacklo_epi16(second, fourth), quads[3].raw = _mm512_unpackhi_epi16(second, fourth);
+#else
+  const __m256i first = _mm256_unpacklo_epi8(a.raw, b.raw), second = _mm256_unpackhi_epi8(a.raw, b.raw);
+  const __m256i third = _mm256_unpacklo_epi8(c.raw, d.raw), fourth = _mm256_unpackhi_epi8(c.raw, d.raw);
+  quads[0].raw = _mm256_unpacklo_epi16(first, third), quads[1].raw = _mm256_unpackhi_epi16(first, third);
+  quads[2].raw = _mm256_unpacklo_epi16(second, fourth), quads[3].raw = _mm256_unpackhi_epi16(second, fourth);
+#endif
+}
+
+TORSHQ_INLINE void put_in_channel_order(I32 (&sums)[4]) {
+#if defined(TORSHQ_IN_AVX512)
+  const __m512i a = _mm512_maskz_shuffle_i32x4(0xFFFF, sums[0].raw, sums[1].raw, 0x44),
+                b = _mm512_maskz_shuffle_i32x4(0xFFFF, sums[0].raw, sums[1].raw, 0xEE);
+  const __m512i c = _mm512_maskz_shuffle_i32x4(0xFFFF, sums[2].raw, sums[3].raw, 0x44),
+                d = _mm512_maskz_shuffle_i32x4(0xFFFF, sums[2].raw, sums[3].raw, 0xEE);
+  sums[0].raw = _mm512_maskz_shuffle_i32x4(0xFFFF, a, c, 0x88),
+  sums[1].raw = _mm512_maskz_shuffle_i32x4(0xFFFF, a, c, 0xDD);
+  sums[2].raw = _mm512_maskz_shuffle_i32x4(0xFFFF, b, d, 0x88),
+  sums[3].raw = _mm512_maskz_shuffle_i32x4(0xFFFF, b, d, 0xDD);
+#else
+  const __m256i a = sums[0].raw, b = sums[1].raw, c = sums[2].raw, d = sums[3].raw;
+  sums[0].raw = _mm256_permute2x128_si256(a, b, 0x20), sums[1].raw = _mm256_permute2x128_si256(c, d, 0x20);
+  sums[2].raw = _mm256_permute2x128_si256(a, b, 0x31), sums[3].raw = _mm256_permute2x128_si256(c, d, 0x31);
+#endif
+}
+
+template <class Route>
+void multiply_channel_quads(const BlockProduct& block) {
+  constexpr int kRows = 2, kColumns = 4 * kLanes;
+  const std::int64_t taps = block.panels.layout->depth, rows = block.rows.count;
+  const DepthRun* const runs = block.runs.begin();
+  const int columns = block.panels.count * kPanelRows;
+  for (int column = 0; column < columns; column += kColumns) {
+    const SpanFacts facts(block.panels, column);
+    I32 code_sums[4];
+    TORSHQ_UNROLL
+    for (int v = 0; v < 4; ++v) code_sums[v] = column + v * kLanes < columns ? facts.sums(v) : splat(0);
+    for (std::int64_t first = 0; first < rows; first += kRows) {
+      const std::int64_t numbers[kRows] = {first, std::min(first + 1, rows - 1)};
+      const std::uint8_t* const origins[kRows] = {block.rows.origins[numbers[0]] + column,
+                                                  block.rows.origins[numbers[1]] + column};
+      const std::uint8_t* weights = block.weights + column / kPanelRows * block.weights_stride;
+      I32 sums[kRows][4];
+      TORSHQ_UNROLL
+      for (int at = 0; at < 4 * kRows; ++at) sums[at / 4][at % 4] = splat(0);
+      for (std::int64_t tap = 0; tap < taps; tap += 4, weights += 4 * kColumns) {
+        // Taps past the last have weights of 0.
+        const std::int64_t a = runs[tap].offset, b = runs[tap + 1].offset, c = runs[tap + 2].offset,
+                           d = runs[tap + 3].offset;
+        TORSHQ_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          const std::uint8_t* const x = origins[row];
+          I32 quads[4];
+          interleave_taps(load_quads(x + a), load_quads(x + b), load_quads(x + c), load_quads(x + d), quads);
+          TORSHQ_UNROLL
+          for (int v = 0; v < 4; ++v)
+            sums[row][v] = Route::add(sums[row][v], quads[v], load_quads(weights + v * kColumns));
+        }
+      }
+      TORSHQ_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        put_in_channel_order(sums[row]);
+        const I32 lift = splat(block.rows.lifts[numbers[row] * block.rows.step]);
+        TORSHQ_UNROLL
+        for (int v = 0; v < 4; ++v)
+          store(block.sums + numbers[row] * kBlockColumns + column + v * kLanes, sums[row][v] + lift * code_sums[v]);
+      }
+    }
+  }
+}
+
+template <class Any, class Safe>
+inline constexpr ChannelQuadRoute kChannelQuadRoute = {multiply_channel_quads<Safe>, kPanelsInVector,
+                                                       std::is_same_v<Any, Safe>};
+
+#else
+
+template <class Any, class Safe>
+inline constexpr ChannelQuadRoute kChannelQuadRoute = {};
+
+#endif
+}  // namespace torshq::detail::neon
+#undef TORSHQ_IN_NEON
+#endif
+
+#if TORSHQ_X86
+#define TORSHQ_IN_AVX2
+TORSHQ_BEGIN_AVX2
+namespace torshq::detail::avx2 {
+// A depthwise convolution as a product of quads: four taps of a channel share a lane, as its packed weights do.
+//
+// Interleaving works within each 16 bytes. So of four vectors, number j holds channels 4j to 4j + 3 of every panel. The
+// weights are put in that order beforehand, and the sums are put back at the end.
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+inline constexpr int kPanelsInVector = kLanes / 4;
+
+TORSHQ_INLINE void interleave_taps(I32 a, I32 b, I32 c, I32 d, I32 (&quads)[4]) {
+#if defined(TORSHQ_IN_AVX512)
+  const __m512i first = _mm512_unpacklo_epi8(a.raw, b.raw), second = _mm512_unpackhi_epi8(a.raw, b.raw);
+  const __m512i third = _mm512_unpacklo_epi8(c.raw, d.raw), fourth = _mm512_unpackhi_epi8(c.raw, d.raw);
+  quads[0].raw = _mm512_unpacklo_epi16(first, third), quads[1].raw = _mm512_unpackhi_epi16(first, third);
+  quads[2].raw = _mm512_unpacklo_epi16(second, fourth), quads[3].raw = _mm512_unpackhi_epi16(second, fourth);
+#else
+  const __m256i first = _mm256_unpacklo_epi8(a.raw, b.raw), second = _mm256_unpackhi_epi8(a.raw, b.raw);
+  const __m256i third = _mm256_unpacklo_epi8(c.raw, d.raw), fourth = _mm256_unpackhi_epi8(c.raw, d.raw);
+  quads[0].raw = _mm256_unpacklo_epi16(first, third), quads[1].raw = _mm256_unpackhi_epi16(first, third);
+  quads[2].raw = _mm256_unpacklo_epi16(second, fourth), quads[3].raw = _mm256_unpackhi_epi16(second, fourth);
+#endif
+}
+
+TORSHQ_INLINE void put_in_channel_order(I32 (&sums)[4]) {
+#if defined(TORSHQ_IN_AVX512)
+  const __m512i a = _mm512_maskz_shuffle_i32x4(0xFFFF, sums[0].raw, sums[1].raw, 0x44),
+                b = _mm512_maskz_shuffle_i32x4(0xFFFF, sums[0].raw, sums[1].raw, 0xEE);
+  const __m512i c = _mm512_maskz_shuffle_i32x4(0xFFFF, sums[2].raw, sums[3].raw, 0x44),
+                d = _mm512_maskz_shuffle_i32x4(0xFFFF, sums[2].raw, sums[3].raw, 0xEE);
+  sums[0].raw = _mm512_maskz_shuffle_i32x4(0xFFFF, a, c, 0x88),
+  sums[1].raw = _mm512_maskz_shuffle_i32x4(0xFFFF, a, c, 0xDD);
+  sums[2].raw = _mm512_maskz_shuffle_i32x4(0xFFFF, b, d, 0x88),
+  sums[3].raw = _mm512_maskz_shuffle_i32x4(0xFFFF, b, d, 0xDD);
+#else
+  const __m256i a = sums[0].raw, b = sums[1].raw, c = sums[2].raw, d = sums[3].raw;
+  sums[0].raw = _mm256_permute2x128_si256(a, b, 0x20), sums[1].raw = _mm256_permute2x128_si256(c, d, 0x20);
+  sums[2].raw = _mm256_permute2x128_si256(a, b, 0x31), sums[3].raw = _mm256_permute2x128_si256(c, d, 0x31);
+#endif
+}
+
+template <class Route>
+void multiply_channel_quads(const BlockProduct& block) {
+  constexpr int kRows = 2, kColumns = 4 * kLanes;
+  const std::int64_t taps = block.panels.layout->depth, rows = block.rows.count;
+  const DepthRun* const runs = block.runs.begin();
+  const int columns = block.panels.count * kPanelRows;
+  for (int column = 0; column < columns; column += kColumns) {
+    const SpanFacts facts(block.panels, column);
+    I32 code_sums[4];
+    TORSHQ_UNROLL
+    for (int v = 0; v < 4; ++v) code_sums[v] = column + v * kLanes < columns ? facts.sums(v) : splat(0);
+    for (std::int64_t first = 0; first < rows; first += kRows) {
+      const std::int64_t numbers[kRows] = {first, std::min(first + 1, rows - 1)};
+      const std::uint8_t* const origins[kRows] = {block.rows.origins[numbers[0]] + column,
+                                                  block.rows.origins[numbers[1]] + column};
+      const std::uint8_t* weights = block.weights + column / kPanelRows * block.weights_stride;
+      I32 sums[kRows][4];
+      TORSHQ_UNROLL
+      for (int at = 0; at < 4 * kRows; ++at) sums[at / 4][at % 4] = splat(0);
+      for (std::int64_t tap = 0; tap < taps; tap += 4, weights += 4 * kColumns) {
+        // Taps past the last have weights of 0.
+        const std::int64_t a = runs[tap].offset, b = runs[tap + 1].offset, c = runs[tap + 2].offset,
+                           d = runs[tap + 3].offset;
+        TORSHQ_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          const std::uint8_t* const x = origins[row];
+          I32 quads[4];
+          interleave_taps(load_quads(x + a), load_quads(x + b), load_quads(x + c), load_quads(x + d), quads);
+          TORSHQ_UNROLL
+          for (int v = 0; v < 4; ++v)
+            sums[row][v] = Route::add(sums[row][v], quads[v], load_quads(weights + v * kColumns));
+        }
+      }
+      TORSHQ_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        put_in_channel_order(sums[row]);
+        const I32 lift = splat(block.rows.lifts[numbers[row] * block.rows.step]);
+        TORSHQ_UNROLL
+        for (int v = 0; v < 4; ++v)
+          store(block.sums + numbers[row] * kBlockColumns + column + v * kLanes, sums[row][v] + lift * code_sums[v]);
+      }
+    }
+  }
+}
+
+template <class Any, class Safe>
+inline constexpr ChannelQuadRoute kChannelQuadRoute = {multiply_channel_quads<Safe>, kPanelsInVector,
+                                                       std::is_same_v<Any, Safe>};
+
+#else
+
+template <class Any, class Safe>
+inline constexpr ChannelQuadRoute kChannelQuadRoute = {};
+
+#endif
+}  // namespace torshq::detail::avx2
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX2
+
+#define TORSHQ_IN_AVX512
+TORSHQ_BEGIN_AVX512
+namespace torshq::detail::avx512 {
+// A depthwise convolution as a product of quads: four taps of a channel share a lane, as its packed weights do.
+//
+// Interleaving works within each 16 bytes. So of four vectors, number j holds channels 4j to 4j + 3 of every panel. The
+// weights are put in that order beforehand, and the sums are put back at the end.
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+inline constexpr int kPanelsInVector = kLanes / 4;
+
+TORSHQ_INLINE void interleave_taps(I32 a, I32 b, I32 c, I32 d, I32 (&quads)[4]) {
+#if defined(TORSHQ_IN_AVX512)
+  const __m512i first = _mm512_unpacklo_epi8(a.raw, b.raw), second = _mm512_unpackhi_epi8(a.raw, b.raw);
+  const __m512i third = _mm512_unpacklo_epi8(c.raw, d.raw), fourth = _mm512_unpackhi_epi8(c.raw, d.raw);
+  quads[0].raw = _mm512_unpacklo_epi16(first, third), quads[1].raw = _mm512_unpackhi_epi16(first, third);
+  quads[2].raw = _mm512_unpacklo_epi16(second, fourth), quads[3].raw = _mm512_unpackhi_epi16(second, fourth);
+#else
+  const __m256i first = _mm256_unpacklo_epi8(a.raw, b.raw), second = _mm256_unpackhi_epi8(a.raw, b.raw);
+  const __m256i third = _mm256_unpacklo_epi8(c.raw, d.raw), fourth = _mm256_unpackhi_epi8(c.raw, d.raw);
+  quads[0].raw = _mm256_unpacklo_epi16(first, third), quads[1].raw = _mm256_unpackhi_epi16(first, third);
+  quads[2].raw = _mm256_unpacklo_epi16(second, fourth), quads[3].raw = _mm256_unpackhi_epi16(second, fourth);
+#endif
+}
+
+TORSHQ_INLINE void put_in_channel_order(I32 (&sums)[4]) {
+#if defined(TORSHQ_IN_AVX512)
+  const __m512i a = _mm512_maskz_shuffle_i32x4(0xFFFF, sums[0].raw, sums[1].raw, 0x44),
+                b = _mm512_maskz_shuffle_i32x4(0xFFFF, sums[0].raw, sums[1].raw, 0xEE);
+  const __m512i c = _mm512_maskz_shuffle_i32x4(0xFFFF, sums[2].raw, sums[3].raw, 0x44),
+                d = _mm512_maskz_shuffle_i32x4(0xFFFF, sums[2].raw, sums[3].raw, 0xEE);
+  sums[0].raw = _mm512_maskz_shuffle_i32x4(0xFFFF, a, c, 0x88),
+  sums[1].raw = _mm512_maskz_shuffle_i32x4(0xFFFF, a, c, 0xDD);
+  sums[2].raw = _mm512_maskz_shuffle_i32x4(0xFFFF, b, d, 0x88),
+  sums[3].raw = _mm512_maskz_shuffle_i32x4(0xFFFF, b, d, 0xDD);
+#else
+  const __m256i a = sums[0].raw, b = sums[1].raw, c = sums[2].raw, d = sums[3].raw;
+  sums[0].raw = _mm256_permute2x128_si256(a, b, 0x20), sums[1].raw = _mm256_permute2x128_si256(c, d, 0x20);
+  sums[2].raw = _mm256_permute2x128_si256(a, b, 0x31), sums[3].raw = _mm256_permute2x128_si256(c, d, 0x31);
+#endif
+}
+
+template <class Route>
+void multiply_channel_quads(const BlockProduct& block) {
+  constexpr int kRows = 2, kColumns = 4 * kLanes;
+  const std::int64_t taps = block.panels.layout->depth, rows = block.rows.count;
+  const DepthRun* const runs = block.runs.begin();
+  const int columns = block.panels.count * kPanelRows;
+  for (int column = 0; column < columns; column += kColumns) {
+    const SpanFacts facts(block.panels, column);
+    I32 code_sums[4];
+    TORSHQ_UNROLL
+    for (int v = 0; v < 4; ++v) code_sums[v] = column + v * kLanes < columns ? facts.sums(v) : splat(0);
+    for (std::int64_t first = 0; first < rows; first += kRows) {
+      const std::int64_t numbers[kRows] = {first, std::min(first + 1, rows - 1)};
+      const std::uint8_t* const origins[kRows] = {block.rows.origins[numbers[0]] + column,
+                                                  block.rows.origins[numbers[1]] + column};
+      const std::uint8_t* weights = block.weights + column / kPanelRows * block.weights_stride;
+      I32 sums[kRows][4];
+      TORSHQ_UNROLL
+      for (int at = 0; at < 4 * kRows; ++at) sums[at / 4][at % 4] = splat(0);
+      for (std::int64_t tap = 0; tap < taps; tap += 4, weights += 4 * kColumns) {
+        // Taps past the last have weights of 0.
+        const std::int64_t a = runs[tap].offset, b = runs[tap + 1].offset, c = runs[tap + 2].offset,
+                           d = runs[tap + 3].offset;
+        TORSHQ_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          const std::uint8_t* const x = origins[row];
+          I32 quads[4];
+          interleave_taps(load_quads(x + a), load_quads(x + b), load_quads(x + c), load_quads(x + d), quads);
+          TORSHQ_UNROLL
+          for (int v = 0; v < 4; ++v)
+            sums[row][v] = Route::add(sums[row][v], quads[v], load_quads(weights + v * kColumns));
+        }
+      }
+      TORSHQ_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        put_in_channel_order(sums[row]);
+        const I32 lift = splat(block.rows.lifts[numbers[row] * block.rows.step]);
+        TORSHQ_UNROLL
+        for (int v = 0; v < 4; ++v)
+          store(block.sums + numbers[row] * kBlockColumns + column + v * kLanes, sums[row][v] + lift * code_sums[v]);
+      }
+    }
+  }
+}
+
+template <class Any, class Safe>
+inline constexpr ChannelQuadRoute kChannelQuadRoute = {multiply_channel_quads<Safe>, kPanelsInVector,
+                                                       std::is_same_v<Any, Safe>};
+
+#else
+
+template <class Any, class Safe>
+inline constexpr ChannelQuadRoute kChannelQuadRoute = {};
+
+#endif
+}  // namespace torshq::detail::avx512
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX512
+#endif
+
+#undef TORSHQ_KERNEL_TEXT
 #define TORSHQ_KERNEL_TEXT "cpu/integer/levels.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
 // and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
@@ -20354,6 +20918,7 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {
     kBlockRoute<Safe>,
     kBlockRoute<Low>,
     kBlockRoute<ChannelProduct<Any::kNeutral, typename Any::ShortRoute>>,
+    kChannelQuadRoute<Any, Safe>,
     expand_fields,
     spread_taps,
     multiply_packed_fields<Low>,
@@ -20510,6 +21075,7 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {
     kBlockRoute<Safe>,
     kBlockRoute<Low>,
     kBlockRoute<ChannelProduct<Any::kNeutral, typename Any::ShortRoute>>,
+    kChannelQuadRoute<Any, Safe>,
     expand_fields,
     spread_taps,
     multiply_packed_fields<Low>,
@@ -20668,6 +21234,7 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {
     kBlockRoute<Safe>,
     kBlockRoute<Low>,
     kBlockRoute<ChannelProduct<Any::kNeutral, typename Any::ShortRoute>>,
+    kChannelQuadRoute<Any, Safe>,
     expand_fields,
     spread_taps,
     multiply_packed_fields<Low>,
@@ -20825,6 +21392,7 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {
     kBlockRoute<Safe>,
     kBlockRoute<Low>,
     kBlockRoute<ChannelProduct<Any::kNeutral, typename Any::ShortRoute>>,
+    kChannelQuadRoute<Any, Safe>,
     expand_fields,
     spread_taps,
     multiply_packed_fields<Low>,
@@ -22037,6 +22605,11 @@ class IntegerLayerTask {
     if (layout_.bits < 8 && !plan_.reads_fields) {
       kernels.expand(block.panels, replace_weights(block, layout_.codes_stride * layout_.fields()));
     }
+    if (plan_.input.depthwise() && suits_channel_quads(block.panels)) {
+      interleave_panels(block);
+      block.runs = shifted_runs(first_panel * kPanelRows);
+      return {kernels.channel_quads.multiply, 0};
+    }
     if (plan_.input.depthwise()) {
       const BlockProduct quads = block;
       kernels.spread_taps(quads, reinterpret_cast<std::int32_t*>(replace_weights(block, layout_.depth * kUnitBytes)));
@@ -22049,6 +22622,28 @@ class IntegerLayerTask {
     return block.panels.any_has(PackedLayout::kPairsOverflow) ? kernels.any_codes : kernels.pair_safe;
   }
 
+  bool suits_channel_quads(const CodePanels& panels) const {
+    const ChannelQuadRoute& route = plan_.kernels.channel_quads;
+    return route.multiply != nullptr && 2 * panels.count >= route.panels_in_vector && !layout_.grouped && !plan_.deep &&
+           !panels.any_has(PackedLayout::kHasZeros) &&
+           (route.takes_any_codes || !panels.any_has(PackedLayout::kPairsOverflow));
+  }
+
+  void interleave_panels(BlockProduct& block) {
+    constexpr std::int64_t kPiece = kUnitBytes / 4;
+    const std::int64_t together = plan_.kernels.channel_quads.panels_in_vector, stride = layout_.quads * kUnitBytes;
+    auto* const weights = scratch_.take<std::uint8_t>(kBlockPanels * stride);
+    std::fill_n(weights, kBlockPanels * stride, 0);
+    for (std::int64_t panel = 0; panel < block.panels.count; ++panel) {
+      std::uint8_t* const first = weights + panel / together * together * stride + panel % together * kPiece;
+      for (std::int64_t piece = 0; piece < 4 * layout_.quads; ++piece)
+        std::memcpy(first + piece * together * kPiece, block.weights + panel * block.weights_stride + piece * kPiece,
+                    kPiece);
+    }
+    block.weights = weights;
+    block.weights_stride = stride;
+  }
+
   std::uint8_t* replace_weights(BlockProduct& block, std::int64_t stride) {
     auto* const weights = scratch_.take<std::uint8_t>(block.panels.count * stride);
     block.weights = weights;
@@ -22057,10 +22652,11 @@ class IntegerLayerTask {
     return weights;
   }
 
+  // The last is repeated beyond the span, to fill a quad.
   Span<DepthRun> shifted_runs(std::int64_t bytes) {
-    auto* const runs = scratch_.take<DepthRun>(static_cast<std::int64_t>(plan_.runs.size()));
-    for (std::size_t index = 0; index < plan_.runs.size(); ++index) {
-      runs[index] = plan_.runs[index];
+    auto* const runs = scratch_.take<DepthRun>(static_cast<std::int64_t>(plan_.runs.size() + 3));
+    for (std::size_t index = 0; index < plan_.runs.size() + 3; ++index) {
+      runs[index] = plan_.runs[std::min(index, plan_.runs.size() - 1)];
       runs[index].offset += bytes;
     }
     return {runs, plan_.runs.size()};
@@ -22291,8 +22887,9 @@ const std::uint8_t* LayerInput::padded_lines(std::int64_t first, std::int64_t co
   const std::int64_t line_bytes = padded_width_ * pixel_bytes_;
   const std::int64_t left = std::min<std::int64_t>(window_.padding[1], padded_width_);
   const std::int64_t pixels = std::min(width_, padded_width_ - left);
-  auto* const lines = scratch.take<std::uint8_t>(count * line_bytes + kInputSlack);
-  std::fill_n(lines + count * line_bytes, kInputSlack, neutral_);
+  constexpr std::int64_t kSlack = 4 * kInputSlack;  // a depthwise tap is read for a whole block of channels
+  auto* const lines = scratch.take<std::uint8_t>(count * line_bytes + kSlack);
+  std::fill_n(lines + count * line_bytes, kSlack, neutral_);
   for (std::int64_t line = first; line < first + count;) {
     const std::int64_t image = line / padded_height_;
     const std::int64_t end = std::min(first + count, (image + 1) * padded_height_);
@@ -22988,7 +23585,7 @@ void quantize_each_row(const FloatRows& rows, const RowCodes& results) {
 #endif  // cpu/integer/row_codes.cpp
 
 // ---- cpu/integer/weight_only_layer.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
 // A linear layer on f32 activations and packed weights. A row or two decode the weights as they go; more rows share a
 // widened stretch of them. Both give the same bits.
 
@@ -23068,7 +23665,7 @@ void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call) {
 #endif  // cpu/integer/weight_only_layer.cpp
 
 // ---- cpu/isa/isa.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
 
 #if TORSHQ_X86 && defined(_MSC_VER) && !defined(__clang__)
 #include <intrin.h>
@@ -23695,7 +24292,7 @@ void fill_empty_folds(const Map& map, const KernelCall& call) {
 #endif  // cpu/map/fold.cpp
 
 // ---- cpu/map/loops.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(30)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(31)
 
 namespace torshq::detail {
 
@@ -28925,7 +29522,7 @@ class BlockCache : Pinned {
 #endif  // plan/block_cache.hpp
 
 // ---- plan/block_cache.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(39)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(40)
 
 namespace torshq::detail {
 namespace {
@@ -30737,7 +31334,7 @@ void launch_on_one_device(QueuedTasks nodes, LaunchSite site);
 #endif  // plan/launch.hpp
 
 // ---- plan/launch.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(42)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(43)
 
 namespace torshq::detail {
 namespace {
@@ -31209,7 +31806,7 @@ Placement place_results(const Draft& draft, Residuals residuals) { return Result
 #endif  // plan/placement.cpp
 
 // ---- plan/plan_cache.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(44)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(45)
 
 namespace torshq::detail {
 namespace {
@@ -31464,7 +32061,7 @@ std::string Profiler::str() const {
 #endif  // plan/profile.cpp
 
 // ---- plan/queue.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(45)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(46)
 
 namespace torshq::detail {
 namespace {
@@ -31616,7 +32213,7 @@ class Replay : Pinned {
 #endif  // plan/replay.hpp
 
 // ---- plan/replay.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(46)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(47)
 
 namespace torshq::detail {
 namespace {
@@ -40758,7 +41355,7 @@ std::uint32_t crc32_of(const Bytes& bytes, std::uint32_t so_far = 0);
 }  // namespace torshq::detail
 
 // ---- io/crc32.cpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(51)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(52)
 
 namespace torshq::detail {
 namespace {

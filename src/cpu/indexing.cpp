@@ -37,13 +37,13 @@ void gather_elements(const KernelCall& call) {
   const IndexedAxes source(call.inputs[Gather::kSource]), indices(call.inputs[Gather::kIndices]);
   const Operand& output = call.outputs[0];
   const std::int64_t extent = source.operand.extent(1), picks = output.extent(1), width = output.extent(2);
-  const bool whole_rows = indices.inner == 0 && source.inner == 1;
+  const bool whole_rows = width > 1 && indices.inner == 0 && source.inner == 1;
   const std::byte* from = source.operand.as<std::byte>();
   share_items(
       call.team, output.extent(0) * picks, width * (whole_rows ? 2 : 16) + 64,
       [&](std::int64_t first, std::int64_t last, Scratch& /*unused*/) {
-        for (std::int64_t row = first; row < last; ++row) {
-          const std::int64_t o = row / picks, j = row % picks;
+        for (std::int64_t row = first, o = first / picks, j = first % picks; row < last; ++row, ++j) {
+          if (j == picks) j = 0, ++o;
           std::byte* to = output.as<std::byte>() + row * width * kSize;
           const auto picked = [&](std::int64_t i) {
             return from + source.offset(o, indices.checked_index("gather", indices.offset(o, j, i), extent), i) * kSize;

@@ -2,7 +2,12 @@
 // through the mask and the softmax, to the second. The last keys are skipped where no query of a block sees them.
 #include <algorithm>
 
+#include "cpu/bundle.hpp"
 #include "cpu/float/attention_block.hpp"
+#include "cpu/walk.hpp"
+
+#define TORSHQ_KERNEL_TEXT "cpu/float/attention.inc"
+#include "cpu/isa/each.inc"
 
 namespace torshq::detail {
 
@@ -40,8 +45,7 @@ AttentionMatrix AttentionBlock::temporary(std::int64_t columns) const {
 AttentionMatrix AttentionBlock::scaled_queries() const {
   const Operand& query = call_.inputs[Attention::kQuery];
   AttentionMatrix scaled = temporary(query.extent(-1));
-  run_program({{Opcode::load}, {Opcode::constant}, {Opcode::mul, {0, 1}}}, {own_rows(query).operand()},
-              attention_.scale, scaled);
+  TORSHQ_DISPATCH(scale_rows)(dense_rows(own_rows(query)), attention_.scale, scaled.row(0));
   return scaled;
 }
 
@@ -54,12 +58,15 @@ void AttentionBlock::multiply_keys(const AttentionMatrix& scores) const {
 void AttentionBlock::mask(const AttentionMatrix& scores) const {
   const std::int64_t keys = scores.layout.shape[1];
   if (const Operand& given = call_.inputs[Attention::kMask]; given.present()) {
-    const Instruction last =
-        given.dtype == DType::boolean ? Instruction{Opcode::select, {1, 0, 2}} : Instruction{Opcode::add, {0, 1}};
-    run_program({{Opcode::load}, {Opcode::load, {}, given.dtype, 1}, {Opcode::constant}, last},
-                {scores.operand(), part_of(given, first_query_, queries_, keys).operand()}, kUnseen, scores);
+    AttentionMatrix entries = part_of(given, first_query_, queries_, keys);
+    if (entries.layout.strides[1] != 1) entries = copied(entries, 0);
+    const std::int64_t stride = entries.layout.strides[0];
+    given.dtype == DType::boolean
+        ? TORSHQ_DISPATCH(mask_rows<std::uint8_t>)(static_cast<const std::uint8_t*>(entries.data), stride, queries_,
+                                                   keys, scores.row(0))
+        : TORSHQ_DISPATCH(mask_rows<float>)(entries.row(0), stride, queries_, keys, scores.row(0));
   }
-  for (std::int64_t query = 0; query < queries_; ++query)
+  for (std::int64_t query = 0; attention_.causal && query < queries_; ++query)
     std::fill(scores.row(query) + std::min(keys, keys_seen_by(query)), scores.row(query) + keys, kUnseen);
 }
 
@@ -106,12 +113,17 @@ void AttentionBlock::multiply(const AttentionMatrix& a, const AttentionMatrix& b
   run_matmul({{}, {}, attention_.exact}, {{inputs, Matmul::kInputs}, {product.operand(), Operand()}, {}, team_});
 }
 
-// The programs here fit a Program's own storage, so they allocate nothing.
-void AttentionBlock::run_program(std::initializer_list<Instruction> code, Span<Operand> inputs, float constant,
-                                 const AttentionMatrix& result) const {
-  const Scratch::Frame frame(team_.scratch());
-  const Map map{result.layout.numel(), 1, 1, {code, {{static_cast<Register>(code.size() - 1)}}}};
-  run_map(map, {inputs, {result.operand()}, {Constant{constant}}, team_});
+AttentionMatrix AttentionBlock::copied(const AttentionMatrix& matrix, std::int64_t first) const {
+  const std::int64_t length = matrix.layout.shape[1], size = static_cast<std::int64_t>(dtype_size(matrix.dtype));
+  auto* const copy = team_.scratch().take<std::byte>(matrix.layout.numel() * size);
+  Walk(matrix.operand()).read(first * length, matrix.layout.numel() - first * length, copy + first * length * size);
+  return {copy, Layout::dense(matrix.layout.shape), matrix.dtype};
+}
+
+FloatRows AttentionBlock::dense_rows(const AttentionMatrix& matrix, std::int64_t first) const {
+  const bool will_do = matrix.layout.strides[1] == 1 || first >= matrix.layout.shape[0];
+  const AttentionMatrix& dense = will_do ? matrix : copied(matrix, first);
+  return {dense.row(0), dense.layout.strides[0], dense.layout.shape[0], dense.layout.shape[1]};
 }
 
 void run_attention(const Attention& attention, const KernelCall& call) {

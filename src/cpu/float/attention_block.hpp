@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <limits>
 
+#include "cpu/bundle.hpp"
 #include "cpu/core_kernels.hpp"
 
 namespace torshq::detail {
@@ -39,6 +40,8 @@ class AttentionBlock {
     return part_of(operand, first_query_, queries_, operand.extent(-1));
   }
   AttentionMatrix temporary(std::int64_t columns) const;
+  // Its rows from `first` on are copied, unless each lies in one piece.
+  FloatRows dense_rows(const AttentionMatrix& matrix, std::int64_t first = 0) const;
 
   // The scores and the weights are dense, with a column for each of the first keys.
   AttentionMatrix scaled_queries() const;
@@ -55,8 +58,7 @@ class AttentionBlock {
   AttentionMatrix part_of(const Operand& operand, std::int64_t first_row, std::int64_t rows,
                           std::int64_t columns) const;
   void multiply(const AttentionMatrix& a, const AttentionMatrix& b, const AttentionMatrix& product) const;
-  void run_program(std::initializer_list<Instruction> code, Span<Operand> inputs, float constant,
-                   const AttentionMatrix& result) const;
+  AttentionMatrix copied(const AttentionMatrix& matrix, std::int64_t first_row) const;
 
   const Attention& attention_;
   const KernelCall& call_;

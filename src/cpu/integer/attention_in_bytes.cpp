@@ -3,7 +3,6 @@
 #include "cpu/integer/block_kernels.hpp"
 #include "cpu/integer/row_codes.hpp"
 #include "cpu/softmax_parts.hpp"
-#include "cpu/walk.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -93,23 +92,13 @@ class IntegerAttentionTask {
  private:
   bool has_values() const { return call_.inputs[Attention::kValue].present(); }
 
-  // Its rows from `first` on are copied, unless each lies in one piece.
-  FloatRows dense_rows(const AttentionMatrix& matrix, std::int64_t first = 0) const {
-    const std::int64_t count = matrix.layout.shape[0], length = matrix.layout.shape[1];
-    if (matrix.layout.strides[1] == 1 || first >= count)
-      return {matrix.row(0), matrix.layout.strides[0], count, length};
-    auto* const copy = scratch_.take<float>(count * length);
-    Walk(matrix.operand()).read(first * length, (count - first) * length, copy + first * length);
-    return {copy, length, count, length};
-  }
-
   // In whole quads.
   void pack_values(const AttentionBlock& block, std::int64_t wanted) {
     const AttentionMatrix values =
         block.first_rows(call_.inputs[Attention::kValue], std::min(key_count_, divide_up(wanted, 4) * 4));
     values_.turn_to(values);
     const std::int64_t before = values_.count;
-    const FloatRows rows = dense_rows(values, before);
+    const FloatRows rows = block.dense_rows(values, before);
     std::fill_n(values_.scales(), rows.length, 1.0F);
     while (values_.count < wanted) rows_.pack_value_quad(rows, values_, value_scales_);
     rows_.take_logarithms(value_scales_ + before, values_.count - before, value_logarithms_ + before);
@@ -118,10 +107,10 @@ class IntegerAttentionTask {
   void multiply_keys(const AttentionBlock& block, const AttentionMatrix& scores) {
     const AttentionMatrix keys = block.first_rows(call_.inputs[Attention::kKey], scores.layout.shape[1]);
     keys_.turn_to(keys);
-    rows_.pack_keys(dense_rows(keys, keys_.count), keys_);
+    rows_.pack_keys(block.dense_rows(keys, keys_.count), keys_);
     const ByteRows queries(scores.layout.shape[0], keys_.layout.depth, scratch_);
     auto* const zeros = scratch_.take<float>(queries.count);
-    quantize_each_row(dense_rows(block.scaled_queries()), {queries.codes, queries.stride, queries.scales, zeros});
+    quantize_each_row(block.dense_rows(block.scaled_queries()), {queries.codes, queries.stride, queries.scales, zeros});
     for (std::int64_t row = 0; row < queries.count; ++row) {
       queries.lifts[row] = tiles_.neutral - static_cast<std::int32_t>(zeros[row]);
       std::uint8_t* const codes = queries.codes + row * queries.stride;
@@ -135,7 +124,7 @@ class IntegerAttentionTask {
     pack_values(block, seen);
     const std::int64_t depth = values_.count;  // a lift applies to the sums of all that are packed
     const ByteRows weights(scores.layout.shape[0], depth, scratch_);
-    rows_.weigh_in_bytes(dense_rows(scores), value_scales_, value_logarithms_, weights);
+    rows_.weigh_in_bytes(block.dense_rows(scores), value_scales_, value_logarithms_, weights);
     std::fill_n(weights.lifts, weights.count, tiles_.neutral);
     for (std::int64_t row = 0; row < weights.count && depth > divide_up(seen, 4) * 4; ++row)
       std::fill(weights.codes + row * weights.stride + seen, weights.codes + (row + 1) * weights.stride, 0);

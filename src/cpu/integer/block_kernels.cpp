@@ -1,6 +1,7 @@
 #include "cpu/integer/block_kernels.hpp"
 
 #include <array>
+#include <type_traits>
 
 #include "cpu/isa/amx.hpp"
 #include "cpu/isa/vector.hpp"
@@ -11,6 +12,8 @@
 #define TORSHQ_KERNEL_TEXT "cpu/integer/tiles.inc"
 #include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/integer/wide_products.inc"
+#include "cpu/isa/each.inc"
+#define TORSHQ_KERNEL_TEXT "cpu/integer/channel_quads.inc"
 #include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/integer/levels.inc"
 #include "cpu/isa/each.inc"

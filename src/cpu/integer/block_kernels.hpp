@@ -46,9 +46,18 @@ struct WideRoute {
   void (*multiply)(const BlockProduct& block, const std::int32_t* row_terms, const std::int32_t* column_terms);
 };
 
+// A depthwise convolution, four taps at a time, for weights with no groups and no zero points. It reads kBlockColumns
+// bytes at each tap, and has runs for whole quads. Its weights are [vector of panels][quad][4][panel][16 bytes].
+struct ChannelQuadRoute {
+  void (*multiply)(const BlockProduct& block) = nullptr;  // null where there is none
+  int panels_in_vector = 0;
+  bool takes_any_codes = false;  // or only pair-safe ones
+};
+
 struct IntegerKernels {
   std::uint8_t neutral;  // the activation byte that the multiply-add takes for zero
   BlockRoute any_codes, pair_safe, low_bit, depthwise;
+  ChannelQuadRoute channel_quads;
   // Low-bit fields to a unit of signed codes for each quad.
   void (*expand)(const CodePanels& panels, std::uint8_t* weights);
   // block.weights to a unit of i32 for each tap, with the zero points taken off.

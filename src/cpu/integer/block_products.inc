@@ -135,6 +135,7 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {
     kBlockRoute<Safe>,
     kBlockRoute<Low>,
     kBlockRoute<ChannelProduct<Any::kNeutral, typename Any::ShortRoute>>,
+    kChannelQuadRoute<Any, Safe>,
     expand_fields,
     spread_taps,
     multiply_packed_fields<Low>,

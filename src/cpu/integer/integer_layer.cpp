@@ -141,6 +141,11 @@ class IntegerLayerTask {
     if (layout_.bits < 8 && !plan_.reads_fields) {
       kernels.expand(block.panels, replace_weights(block, layout_.codes_stride * layout_.fields()));
     }
+    if (plan_.input.depthwise() && suits_channel_quads(block.panels)) {
+      interleave_panels(block);
+      block.runs = shifted_runs(first_panel * kPanelRows);
+      return {kernels.channel_quads.multiply, 0};
+    }
     if (plan_.input.depthwise()) {
       const BlockProduct quads = block;
       kernels.spread_taps(quads, reinterpret_cast<std::int32_t*>(replace_weights(block, layout_.depth * kUnitBytes)));
@@ -153,6 +158,28 @@ class IntegerLayerTask {
     return block.panels.any_has(PackedLayout::kPairsOverflow) ? kernels.any_codes : kernels.pair_safe;
   }
 
+  bool suits_channel_quads(const CodePanels& panels) const {
+    const ChannelQuadRoute& route = plan_.kernels.channel_quads;
+    return route.multiply != nullptr && 2 * panels.count >= route.panels_in_vector && !layout_.grouped && !plan_.deep &&
+           !panels.any_has(PackedLayout::kHasZeros) &&
+           (route.takes_any_codes || !panels.any_has(PackedLayout::kPairsOverflow));
+  }
+
+  void interleave_panels(BlockProduct& block) {
+    constexpr std::int64_t kPiece = kUnitBytes / 4;
+    const std::int64_t together = plan_.kernels.channel_quads.panels_in_vector, stride = layout_.quads * kUnitBytes;
+    auto* const weights = scratch_.take<std::uint8_t>(kBlockPanels * stride);
+    std::fill_n(weights, kBlockPanels * stride, 0);
+    for (std::int64_t panel = 0; panel < block.panels.count; ++panel) {
+      std::uint8_t* const first = weights + panel / together * together * stride + panel % together * kPiece;
+      for (std::int64_t piece = 0; piece < 4 * layout_.quads; ++piece)
+        std::memcpy(first + piece * together * kPiece, block.weights + panel * block.weights_stride + piece * kPiece,
+                    kPiece);
+    }
+    block.weights = weights;
+    block.weights_stride = stride;
+  }
+
   std::uint8_t* replace_weights(BlockProduct& block, std::int64_t stride) {
     auto* const weights = scratch_.take<std::uint8_t>(block.panels.count * stride);
     block.weights = weights;
@@ -161,10 +188,11 @@ class IntegerLayerTask {
     return weights;
   }
 
+  // The last is repeated beyond the span, to fill a quad.
   Span<DepthRun> shifted_runs(std::int64_t bytes) {
-    auto* const runs = scratch_.take<DepthRun>(static_cast<std::int64_t>(plan_.runs.size()));
-    for (std::size_t index = 0; index < plan_.runs.size(); ++index) {
-      runs[index] = plan_.runs[index];
+    auto* const runs = scratch_.take<DepthRun>(static_cast<std::int64_t>(plan_.runs.size() + 3));
+    for (std::size_t index = 0; index < plan_.runs.size() + 3; ++index) {
+      runs[index] = plan_.runs[std::min(index, plan_.runs.size() - 1)];
       runs[index].offset += bytes;
     }
     return {runs, plan_.runs.size()};

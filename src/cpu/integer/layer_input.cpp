@@ -109,8 +109,9 @@ const std::uint8_t* LayerInput::padded_lines(std::int64_t first, std::int64_t co
   const std::int64_t line_bytes = padded_width_ * pixel_bytes_;
   const std::int64_t left = std::min<std::int64_t>(window_.padding[1], padded_width_);
   const std::int64_t pixels = std::min(width_, padded_width_ - left);
-  auto* const lines = scratch.take<std::uint8_t>(count * line_bytes + kInputSlack);
-  std::fill_n(lines + count * line_bytes, kInputSlack, neutral_);
+  constexpr std::int64_t kSlack = 4 * kInputSlack;  // a depthwise tap is read for a whole block of channels
+  auto* const lines = scratch.take<std::uint8_t>(count * line_bytes + kSlack);
+  std::fill_n(lines + count * line_bytes, kSlack, neutral_);
   for (std::int64_t line = first; line < first + count;) {
     const std::int64_t image = line / padded_height_;
     const std::int64_t end = std::min(first + count, (image + 1) * padded_height_);

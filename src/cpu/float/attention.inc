@@ -1,0 +1,26 @@
+namespace {
+
+void scale_rows(const FloatRows& x, float scale, float* y) {
+  for (std::int64_t row = 0; row < x.count; ++row, y += x.length) {
+    for (std::int64_t at = 0; at < x.length; at += kLanes)
+      store_up_to(y + at, load_up_to(x.data + row * x.stride + at, x.length - at) * splat(scale), x.length - at);
+  }
+}
+
+// The scores are dense. A mask of floats is added, and one of bytes says which to keep.
+template <class T>
+void mask_rows(const T* mask, std::int64_t mask_stride, std::int64_t rows, std::int64_t keys, float* scores) {
+  for (; rows > 0; --rows, mask += mask_stride, scores += keys) {
+    for (std::int64_t at = 0; at < keys; at += kLanes) {
+      const F32 score = load_up_to(scores + at, keys - at);
+      const auto entries = load_up_to(mask + at, keys - at);
+      if constexpr (sizeof(T) == 1) {
+        store_up_to(scores + at, select(entries == splat(0), splat(-kInfiniteFloat), score), keys - at);
+      } else {
+        store_up_to(scores + at, score + entries, keys - at);
+      }
+    }
+  }
+}
+
+}  // namespace
