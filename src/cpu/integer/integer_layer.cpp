@@ -160,6 +160,7 @@ class IntegerLayerTask {
 
   bool suits_channel_quads(const CodePanels& panels) const {
     const ChannelQuadRoute& route = plan_.kernels.channel_quads;
+    if (layout_.bits == 1) return false;  // it has no code of 0 for the taps past the last
     return route.multiply != nullptr && 2 * panels.count >= route.panels_in_vector && !layout_.grouped && !plan_.deep &&
            !panels.any_has(PackedLayout::kHasZeros) &&
            (route.takes_any_codes || !panels.any_has(PackedLayout::kPairsOverflow));
