@@ -12018,7 +12018,7 @@ struct Correlation {
   float* form_of_weight(const Routines& isa, WeightForm form, Index variant, Index floats, Scratch& scratch,
                         FunctionRef<void(float*)> fill) const {
     const Index key[] = {
-        form,       variant,    isa.width,   address_as_word(weight), groups,       inputs, outputs, y.taps, x.taps,
+        form,       variant,    isa.panel,   address_as_word(weight), groups,       inputs, outputs, y.taps, x.taps,
         group_step, input_step, output_step, y.weight_step,           x.weight_step};
     return weight_form(kept, {key, std::size(key)}, floats, scratch, fill);
   }
@@ -12737,7 +12737,7 @@ class MatmulPlan {
   }
 
   void pack_once(KeptForms& kept, const Team& team) {
-    const Index key[] = {kMatrixPanels, isa_.width, address_as_word(b_.data), k_, n_, b_.row_stride, b_.column_stride};
+    const Index key[] = {kMatrixPanels, isa_.panel, address_as_word(b_.data), k_, n_, b_.row_stride, b_.column_stride};
     float* const memory =
         weight_form(&kept, {key, std::size(key)}, panels_floats(isa_, k_, n_), team.scratch(), [&](float* empty) {
           const Split columns = Split::by_size(n_, 4 * isa_.panel, isa_.panel);
@@ -16262,14 +16262,14 @@ class WeightTotals {
   static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
 
   TORSHQ_INLINE WeightTotals()
-      : upper_(bundled::splat(0)), lower_(bundled::splat(0)), defined_(bundled::zeros() == bundled::zeros()) {}
+      : upper_(bundled::splat(0)), lower_(bundled::splat(0)), undefined_(is_nan(bundled::zeros())) {}
 
   TORSHQ_INLINE void add(const Bundle& weight) {
     const Bundle upper = weight + bundled::splat(kUpperCarrier);
     const Bundle rest = weight - (upper - bundled::splat(kUpperCarrier));
     upper_ = upper_ + to_bits(upper);
     lower_ = lower_ + to_bits(rest + bundled::splat(kLowerCarrier));
-    defined_ = defined_ & (weight == weight);
+    TORSHQ_EACH_WAY undefined_.ways[way] = undefined_.ways[way] | is_nan(weight.ways[way]);
     ++count_;
   }
   TORSHQ_INLINE void flush() {
@@ -16281,7 +16281,7 @@ class WeightTotals {
     count_ = 0;
   }
   TORSHQ_INLINE double divisor(int way) const {
-    if (any(~defined_.ways[way])) return double{kNanFloat};
+    if (any(undefined_.ways[way])) return double{kNanFloat};
     if (upper_total_[way] == 0) return 1;  // a row of -infinity; any other has a weight of 1
     return upper_total_[way] * 0x1p-22 + lower_total_[way] * 0x1p-44;
   }
@@ -16295,7 +16295,7 @@ class WeightTotals {
   }
 
   bundled::I32 upper_, lower_;  // with count_ carriers each, wrapped
-  bundled::Mask defined_;
+  bundled::Mask undefined_;
   std::int32_t count_ = 0;
   double upper_total_[kWays] = {}, lower_total_[kWays] = {};  // whole numbers, and exact
 };
@@ -16318,14 +16318,14 @@ class WeightTotals {
   static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
 
   TORSHQ_INLINE WeightTotals()
-      : upper_(bundled::splat(0)), lower_(bundled::splat(0)), defined_(bundled::zeros() == bundled::zeros()) {}
+      : upper_(bundled::splat(0)), lower_(bundled::splat(0)), undefined_(is_nan(bundled::zeros())) {}
 
   TORSHQ_INLINE void add(const Bundle& weight) {
     const Bundle upper = weight + bundled::splat(kUpperCarrier);
     const Bundle rest = weight - (upper - bundled::splat(kUpperCarrier));
     upper_ = upper_ + to_bits(upper);
     lower_ = lower_ + to_bits(rest + bundled::splat(kLowerCarrier));
-    defined_ = defined_ & (weight == weight);
+    TORSHQ_EACH_WAY undefined_.ways[way] = undefined_.ways[way] | is_nan(weight.ways[way]);
     ++count_;
   }
   TORSHQ_INLINE void flush() {
@@ -16337,7 +16337,7 @@ class WeightTotals {
     count_ = 0;
   }
   TORSHQ_INLINE double divisor(int way) const {
-    if (any(~defined_.ways[way])) return double{kNanFloat};
+    if (any(undefined_.ways[way])) return double{kNanFloat};
     if (upper_total_[way] == 0) return 1;  // a row of -infinity; any other has a weight of 1
     return upper_total_[way] * 0x1p-22 + lower_total_[way] * 0x1p-44;
   }
@@ -16351,7 +16351,7 @@ class WeightTotals {
   }
 
   bundled::I32 upper_, lower_;  // with count_ carriers each, wrapped
-  bundled::Mask defined_;
+  bundled::Mask undefined_;
   std::int32_t count_ = 0;
   double upper_total_[kWays] = {}, lower_total_[kWays] = {};  // whole numbers, and exact
 };
@@ -16376,14 +16376,14 @@ class WeightTotals {
   static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
 
   TORSHQ_INLINE WeightTotals()
-      : upper_(bundled::splat(0)), lower_(bundled::splat(0)), defined_(bundled::zeros() == bundled::zeros()) {}
+      : upper_(bundled::splat(0)), lower_(bundled::splat(0)), undefined_(is_nan(bundled::zeros())) {}
 
   TORSHQ_INLINE void add(const Bundle& weight) {
     const Bundle upper = weight + bundled::splat(kUpperCarrier);
     const Bundle rest = weight - (upper - bundled::splat(kUpperCarrier));
     upper_ = upper_ + to_bits(upper);
     lower_ = lower_ + to_bits(rest + bundled::splat(kLowerCarrier));
-    defined_ = defined_ & (weight == weight);
+    TORSHQ_EACH_WAY undefined_.ways[way] = undefined_.ways[way] | is_nan(weight.ways[way]);
     ++count_;
   }
   TORSHQ_INLINE void flush() {
@@ -16395,7 +16395,7 @@ class WeightTotals {
     count_ = 0;
   }
   TORSHQ_INLINE double divisor(int way) const {
-    if (any(~defined_.ways[way])) return double{kNanFloat};
+    if (any(undefined_.ways[way])) return double{kNanFloat};
     if (upper_total_[way] == 0) return 1;  // a row of -infinity; any other has a weight of 1
     return upper_total_[way] * 0x1p-22 + lower_total_[way] * 0x1p-44;
   }
@@ -16409,7 +16409,7 @@ class WeightTotals {
   }
 
   bundled::I32 upper_, lower_;  // with count_ carriers each, wrapped
-  bundled::Mask defined_;
+  bundled::Mask undefined_;
   std::int32_t count_ = 0;
   double upper_total_[kWays] = {}, lower_total_[kWays] = {};  // whole numbers, and exact
 };
@@ -16433,14 +16433,14 @@ class WeightTotals {
   static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
 
   TORSHQ_INLINE WeightTotals()
-      : upper_(bundled::splat(0)), lower_(bundled::splat(0)), defined_(bundled::zeros() == bundled::zeros()) {}
+      : upper_(bundled::splat(0)), lower_(bundled::splat(0)), undefined_(is_nan(bundled::zeros())) {}
 
   TORSHQ_INLINE void add(const Bundle& weight) {
     const Bundle upper = weight + bundled::splat(kUpperCarrier);
     const Bundle rest = weight - (upper - bundled::splat(kUpperCarrier));
     upper_ = upper_ + to_bits(upper);
     lower_ = lower_ + to_bits(rest + bundled::splat(kLowerCarrier));
-    defined_ = defined_ & (weight == weight);
+    TORSHQ_EACH_WAY undefined_.ways[way] = undefined_.ways[way] | is_nan(weight.ways[way]);
     ++count_;
   }
   TORSHQ_INLINE void flush() {
@@ -16452,7 +16452,7 @@ class WeightTotals {
     count_ = 0;
   }
   TORSHQ_INLINE double divisor(int way) const {
-    if (any(~defined_.ways[way])) return double{kNanFloat};
+    if (any(undefined_.ways[way])) return double{kNanFloat};
     if (upper_total_[way] == 0) return 1;  // a row of -infinity; any other has a weight of 1
     return upper_total_[way] * 0x1p-22 + lower_total_[way] * 0x1p-44;
   }
@@ -16466,7 +16466,7 @@ class WeightTotals {
   }
 
   bundled::I32 upper_, lower_;  // with count_ carriers each, wrapped
-  bundled::Mask defined_;
+  bundled::Mask undefined_;
   std::int32_t count_ = 0;
   double upper_total_[kWays] = {}, lower_total_[kWays] = {};  // whole numbers, and exact
 };
@@ -32183,7 +32183,7 @@ namespace torshq::detail {
 class Replay : Pinned {
  public:
   // The inputs come from stand_in(), and the outputs are any views of what was computed from them.
-  Replay(const std::vector<Value>& inputs, std::vector<Value> outputs);
+  Replay(const std::vector<Value>& inputs, const std::vector<Value>& outputs);
 
   // A symbolic value that is laid out as `input` is.
   static Value stand_in(const Value& input);
@@ -32239,7 +32239,7 @@ void Replay::append_input_key(const Value& input, std::vector<std::int64_t>& key
   append_key(input.layout.is_dense() ? Layout::dense(input.shape()) : input.layout, key);
 }
 
-Replay::Replay(const std::vector<Value>& inputs, std::vector<Value> outputs)
+Replay::Replay(const std::vector<Value>& inputs, const std::vector<Value>& outputs)
     : frozen_(freeze_draft("a loaded model", inputs, outputs, PackedUse::widened_once, kMostFoldedBytes)),
       ops_(frozen_.draft.step_count()) {
   optimize(frozen_.draft, device_state(Device::cpu()).backend);
@@ -32667,7 +32667,7 @@ struct WeightForms::Form {
 };
 
 std::shared_ptr<WeightForms> WeightForms::of(Buffer& weight) {
-  const auto fresh = std::make_shared<WeightForms>();
+  auto fresh = std::make_shared<WeightForms>();
   const GraphLock lock(process_instance<WeightFormsMutex>());
   if (std::shared_ptr<WeightForms> known = weight.forms.lock()) return known;
   weight.forms = fresh;
@@ -50559,6 +50559,7 @@ class GraphReplays : Pinned {
 
   // A model that branches on a scalar input, such as a sample rate, has a plan for each value of it.
   std::atomic<bool> by_scalars_{false};
+  std::atomic<bool> has_run_{false};  // until then there may be no cache, and a destructor must not make one
 };
 
 }  // namespace torshq::detail
@@ -50741,7 +50742,7 @@ std::shared_ptr<SeenCall> recorded_call(const Graph& graph, const Tensors& input
     const Tensor indices = as_tensor(check.indices);
     results.push_back(value_of(sum(where(indices < check.lo, 1, 0) + where(indices > check.hi, 1, 0))));
   }
-  call->replay = std::make_unique<Replay>(symbols, std::move(results));
+  call->replay = std::make_unique<Replay>(symbols, results);
   for (const auto& named : graph.state) call->state.push_back(value_of(named.second));
   call->bytes = call->replay->bytes() + call->state.size() * sizeof(Value);
   return call;
@@ -50774,7 +50775,10 @@ bool replay_call(const SeenCall& call, const std::vector<Value>& inputs, Tensors
 }  // namespace
 
 GraphReplays::~GraphReplays() { forget(); }
-void GraphReplays::forget() { forget_cached_plans_of(owner()); }
+
+void GraphReplays::forget() {
+  if (has_run_) forget_cached_plans_of(owner());
+}
 
 std::vector<std::int64_t> GraphReplays::key_for(const std::vector<Value>& inputs) const {
   std::vector<std::int64_t> key = {owner(), graph_thread().exact ? 1 : 0, static_cast<int>(matmul_precision())};
@@ -50801,6 +50805,7 @@ Tensors GraphReplays::run(const Graph& graph, const Tensors& inputs) {
     call = nullptr;
   }
   if (call == nullptr) {
+    has_run_ = true;
     const std::uint64_t reads = graph_thread().host_reads, draws = random_state().draws;
     Tensors outputs = graph.run(inputs, by_scalars);
     const auto seen = std::make_shared<SeenCall>();

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -138,7 +138,7 @@ def fastest_as_good(sides: list[Side], other: Side, expected: Any) -> Side:
 
 
 def kinds_of_kernel(rows: list[list[str]], milliseconds: float) -> str:
-    kinds: dict[str, float] = Counter()
+    kinds: dict[str, float] = defaultdict(float)
     for spent, _, kernel, _ in rows:
         kinds[kernel.split(" [")[0]] += float(spent)
     total = sum(kinds.values())

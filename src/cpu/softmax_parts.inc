@@ -11,14 +11,14 @@ class WeightTotals {
   static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
 
   TORSHQ_INLINE WeightTotals()
-      : upper_(bundled::splat(0)), lower_(bundled::splat(0)), defined_(bundled::zeros() == bundled::zeros()) {}
+      : upper_(bundled::splat(0)), lower_(bundled::splat(0)), undefined_(is_nan(bundled::zeros())) {}
 
   TORSHQ_INLINE void add(const Bundle& weight) {
     const Bundle upper = weight + bundled::splat(kUpperCarrier);
     const Bundle rest = weight - (upper - bundled::splat(kUpperCarrier));
     upper_ = upper_ + to_bits(upper);
     lower_ = lower_ + to_bits(rest + bundled::splat(kLowerCarrier));
-    defined_ = defined_ & (weight == weight);
+    TORSHQ_EACH_WAY undefined_.ways[way] = undefined_.ways[way] | is_nan(weight.ways[way]);
     ++count_;
   }
   TORSHQ_INLINE void flush() {
@@ -30,7 +30,7 @@ class WeightTotals {
     count_ = 0;
   }
   TORSHQ_INLINE double divisor(int way) const {
-    if (any(~defined_.ways[way])) return double{kNanFloat};
+    if (any(undefined_.ways[way])) return double{kNanFloat};
     if (upper_total_[way] == 0) return 1;  // a row of -infinity; any other has a weight of 1
     return upper_total_[way] * 0x1p-22 + lower_total_[way] * 0x1p-44;
   }
@@ -44,7 +44,7 @@ class WeightTotals {
   }
 
   bundled::I32 upper_, lower_;  // with count_ carriers each, wrapped
-  bundled::Mask defined_;
+  bundled::Mask undefined_;
   std::int32_t count_ = 0;
   double upper_total_[kWays] = {}, lower_total_[kWays] = {};  // whole numbers, and exact
 };

@@ -28,7 +28,7 @@ void Replay::append_input_key(const Value& input, std::vector<std::int64_t>& key
   append_key(input.layout.is_dense() ? Layout::dense(input.shape()) : input.layout, key);
 }
 
-Replay::Replay(const std::vector<Value>& inputs, std::vector<Value> outputs)
+Replay::Replay(const std::vector<Value>& inputs, const std::vector<Value>& outputs)
     : frozen_(freeze_draft("a loaded model", inputs, outputs, PackedUse::widened_once, kMostFoldedBytes)),
       ops_(frozen_.draft.step_count()) {
   optimize(frozen_.draft, device_state(Device::cpu()).backend);

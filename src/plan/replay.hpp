@@ -12,7 +12,7 @@ namespace torshq::detail {
 class Replay : Pinned {
  public:
   // The inputs come from stand_in(), and the outputs are any views of what was computed from them.
-  Replay(const std::vector<Value>& inputs, std::vector<Value> outputs);
+  Replay(const std::vector<Value>& inputs, const std::vector<Value>& outputs);
 
   // A symbolic value that is laid out as `input` is.
   static Value stand_in(const Value& input);

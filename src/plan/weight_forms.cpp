@@ -20,7 +20,7 @@ struct WeightForms::Form {
 };
 
 std::shared_ptr<WeightForms> WeightForms::of(Buffer& weight) {
-  const auto fresh = std::make_shared<WeightForms>();
+  auto fresh = std::make_shared<WeightForms>();
   const GraphLock lock(process_instance<WeightFormsMutex>());
   if (std::shared_ptr<WeightForms> known = weight.forms.lock()) return known;
   weight.forms = fresh;

@@ -61,7 +61,7 @@ std::shared_ptr<SeenCall> recorded_call(const Graph& graph, const Tensors& input
     const Tensor indices = as_tensor(check.indices);
     results.push_back(value_of(sum(where(indices < check.lo, 1, 0) + where(indices > check.hi, 1, 0))));
   }
-  call->replay = std::make_unique<Replay>(symbols, std::move(results));
+  call->replay = std::make_unique<Replay>(symbols, results);
   for (const auto& named : graph.state) call->state.push_back(value_of(named.second));
   call->bytes = call->replay->bytes() + call->state.size() * sizeof(Value);
   return call;
@@ -94,7 +94,10 @@ bool replay_call(const SeenCall& call, const std::vector<Value>& inputs, Tensors
 }  // namespace
 
 GraphReplays::~GraphReplays() { forget(); }
-void GraphReplays::forget() { forget_cached_plans_of(owner()); }
+
+void GraphReplays::forget() {
+  if (has_run_) forget_cached_plans_of(owner());
+}
 
 std::vector<std::int64_t> GraphReplays::key_for(const std::vector<Value>& inputs) const {
   std::vector<std::int64_t> key = {owner(), graph_thread().exact ? 1 : 0, static_cast<int>(matmul_precision())};
@@ -121,6 +124,7 @@ Tensors GraphReplays::run(const Graph& graph, const Tensors& inputs) {
     call = nullptr;
   }
   if (call == nullptr) {
+    has_run_ = true;
     const std::uint64_t reads = graph_thread().host_reads, draws = random_state().draws;
     Tensors outputs = graph.run(inputs, by_scalars);
     const auto seen = std::make_shared<SeenCall>();

@@ -24,6 +24,7 @@ class GraphReplays : Pinned {
 
   // A model that branches on a scalar input, such as a sample rate, has a plan for each value of it.
   std::atomic<bool> by_scalars_{false};
+  std::atomic<bool> has_run_{false};  // until then there may be no cache, and a destructor must not make one
 };
 
 }  // namespace torshq::detail

@@ -142,6 +142,16 @@ TEST_CASE("replay: outputs may be inputs, constants, or views of each other") {
   CHECK(outputs[3].item() == 2);
 }
 
+TEST_CASE("replay: an input may be empty, as a decoder's first cache is") {
+  Builder g;
+  const std::string past = g.op("Neg", {g.input("past", {-1, 2})});
+  g.output(g.op("Concat", {past, g.input("x", {1, 2})}, {whole("axis", 0)})).output(past);
+  const Tensors inputs = {on_cpu(zeros({0, 2})), on_cpu(tensor({1.0F, 2.0F}, {1, 2}))};
+  const Tensors outputs = warmed(g, inputs)->call(inputs);
+  CHECK(equal(outputs[0], inputs[1]));
+  CHECK(outputs[1].shape() == Shape{0, 2});
+}
+
 TEST_CASE("replay: a weight that is assigned takes effect at once") {
   manual_seed(4);
   const Tensor x = on_cpu(randn({40, 200})), next = on_cpu(randn({200, 100}));

@@ -45,7 +45,7 @@ struct Correlation {
   float* form_of_weight(const Routines& isa, WeightForm form, Index variant, Index floats, Scratch& scratch,
                         FunctionRef<void(float*)> fill) const {
     const Index key[] = {
-        form,       variant,    isa.width,   address_as_word(weight), groups,       inputs, outputs, y.taps, x.taps,
+        form,       variant,    isa.panel,   address_as_word(weight), groups,       inputs, outputs, y.taps, x.taps,
         group_step, input_step, output_step, y.weight_step,           x.weight_step};
     return weight_form(kept, {key, std::size(key)}, floats, scratch, fill);
   }

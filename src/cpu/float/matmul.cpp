@@ -119,7 +119,7 @@ class MatmulPlan {
   }
 
   void pack_once(KeptForms& kept, const Team& team) {
-    const Index key[] = {kMatrixPanels, isa_.width, address_as_word(b_.data), k_, n_, b_.row_stride, b_.column_stride};
+    const Index key[] = {kMatrixPanels, isa_.panel, address_as_word(b_.data), k_, n_, b_.row_stride, b_.column_stride};
     float* const memory =
         weight_form(&kept, {key, std::size(key)}, panels_floats(isa_, k_, n_), team.scratch(), [&](float* empty) {
           const Split columns = Split::by_size(n_, 4 * isa_.panel, isa_.panel);
