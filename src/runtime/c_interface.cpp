@@ -101,6 +101,18 @@ torshq_status describe_runner_port(const char* function, const torshq_runner* ru
   return TORSHQ_OK;
 }
 
+// Says which of a runner's buffers is null or misaligned, if one is. It allocates nothing.
+bool refuses_c_buffers(const char* kind, const void* const* buffers, const std::vector<Runner::Port>& ports) noexcept {
+  for (std::size_t index = 0; index < ports.size(); ++index) {
+    const bool is_null = buffers == nullptr || (buffers[index] == nullptr && ports[index].bytes > 0);
+    if (!is_null && reinterpret_cast<std::uintptr_t>(buffers[index]) % dtype_size(ports[index].dtype) == 0) continue;
+    std::snprintf(c_error_message, sizeof c_error_message, "torshq_runner_run: the buffer of %s %u is %s", kind,
+                  static_cast<unsigned>(index), is_null ? "null" : "not aligned to its dtype");
+    return true;
+  }
+  return false;
+}
+
 // `make` fills in the handle. `source` is what it is made from.
 template <class Handle>
 torshq_status make_c_handle(const char* function, const void* source, Handle** handle,
@@ -268,8 +280,12 @@ torshq_status torshq_runner_run_block(torshq_runner* runner, const void* const* 
                                       size_t calls) {
   if (runner == nullptr) return torshq::detail::c_misuse("torshq_runner_run", "the runner is null");
   if (runner->runner.run_block(inputs, outputs, calls)) return TORSHQ_OK;
+  if (torshq::detail::refuses_c_buffers("input", inputs, runner->runner.inputs()) ||
+      torshq::detail::refuses_c_buffers("output", outputs, runner->runner.outputs())) {
+    return TORSHQ_MISUSE;
+  }
   return torshq::detail::c_failure(TORSHQ_FAILED,
-                                   "torshq_runner_run: a buffer is null or misaligned, or an index is out of range");
+                                   "torshq_runner_run: an index in the data, such as a token, is out of range");
 }
 
 void torshq_runner_reset(torshq_runner* runner) {

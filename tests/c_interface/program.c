@@ -104,7 +104,11 @@ int main(int argc, char** argv) {
   CHECK(torshq_runner_run(runner, from, to) == TORSHQ_OK && memcmp(again, scores.data, sizeof again) == 0);
   torshq_runner_reset(runner);
   CHECK(torshq_runner_run_block(runner, NULL, NULL, 0) == TORSHQ_OK);
-  FAILS(torshq_runner_run(runner, from, NULL), TORSHQ_FAILED, "null");
+  FAILS(torshq_runner_run(runner, from, NULL), TORSHQ_MISUSE, "output 0 is null");
+  from[0] = (const char*)from[0] + 1;
+  FAILS(torshq_runner_run(runner, from, to), TORSHQ_MISUSE, "input 0 is not aligned");
+  from[0] = NULL;
+  FAILS(torshq_runner_run(runner, from, to), TORSHQ_MISUSE, "input 0 is null");
   print_scores(again);
   torshq_runner_free(runner);
   torshq_outputs_free(outputs);
