@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 #include <torshq.hpp>
+#include <utility>
 #include <vector>
 
 using namespace torshq;
@@ -14,15 +15,26 @@ struct torshq_python_batch {
   size_t count;
 };
 
+struct torshq_python_link {
+  const char *output, *input;
+};
+
+struct torshq_python_axis {
+  const char* name;
+  int32_t axis;  // negative for none
+};
+
 // A function of Python's sets `done` unless it raised. A negative limit is absent, and so is a null pointer.
 struct torshq_python_job {
   const torshq_model* model;
   const torshq_python_batch *data, *calibration;
-  size_t data_count, calibration_count;
+  const torshq_python_link* state;  // null for what the model declares
+  const torshq_python_axis* sample_axes;
+  size_t data_count, calibration_count, state_count, sample_axis_count;
   int64_t batch_size, max_bytes, max_workspace_bytes;
   double max_drop, max_milliseconds;
-  const char *recipe, *metric;
-  int32_t higher_is_better, estimate;
+  const char *recipe, *metric, *mask;
+  int32_t higher_is_better, estimate, steps;
   void (*score)(const torshq_tensor* output, const torshq_tensor* target, torshq_tensor* values, int32_t* done);
   void (*progress)(const char* stage, int64_t steps_done, int64_t total, int32_t* done);
   void (*give)(const char* text);  // the report as text, JSON and HTML, in turn
@@ -57,6 +69,16 @@ class HostCopy {
   std::vector<std::int64_t> words_;
 };
 
+std::vector<std::pair<std::string, std::string>> state_from(const torshq_python_job& job) {
+  std::vector<std::pair<std::string, std::string>> state;
+  for (std::size_t link = 0; link < job.state_count; ++link)
+    state.emplace_back(job.state[link].output, job.state[link].input);
+  GraphModel& model = *job.model->model;
+  for (const StateLink& link : job.state == nullptr ? declared_state(model) : std::vector<StateLink>())
+    state.emplace_back(model.outputs()[link.output].name, model.inputs()[link.input].name);
+  return state;
+}
+
 Dataset dataset_from(const torshq_python_job& job, const torshq_python_batch* batches, std::size_t count) {
   std::vector<DataPart> parts(count);
   for (std::size_t number = 0; number < count; ++number) {
@@ -66,10 +88,15 @@ Dataset dataset_from(const torshq_python_job& job, const torshq_python_batch* ba
   }
   DataOptions options;
   if (job.batch_size >= 0) options.batch_size = job.batch_size;
-  GraphModel& model = *job.model->model;
-  for (const StateLink& link : declared_state(model))
-    options.state.emplace_back(model.outputs()[link.output].name, model.inputs()[link.input].name);
-  return dataset_for(model, parts, options);
+  options.state = state_from(job);
+  options.steps = static_cast<DataOptions::Steps>(job.steps);
+  if (job.steps != 0 && options.state.empty()) throw Error("steps needs state");
+  if (job.mask != nullptr) options.mask = job.mask;
+  for (std::size_t entry = 0; entry < job.sample_axis_count; ++entry) {
+    const torshq_python_axis& told = job.sample_axes[entry];
+    options.sample_axes[told.name] = told.axis < 0 ? std::nullopt : std::optional<int>(told.axis);
+  }
+  return dataset_for(*job.model->model, parts, options);
 }
 
 Tensor python_scores(const torshq_python_job& job, const Tensor& output, const Batch& batch) {
@@ -83,6 +110,16 @@ Tensor python_scores(const torshq_python_job& job, const Tensor& output, const B
   return tensor_from(values);
 }
 
+// An output may have several rows for each sample, such as one for each token, and each of them may be scored.
+Tensor sample_scores(const torshq_python_job& job, const Dataset& data, const Tensor& output, const Batch& batch) {
+  Tensor values = python_scores(job, output, batch);
+  if (values.rank() == 0 || (output.rank() > 0 && values.size(0) == output.size(0))) return values;
+  const std::int64_t samples = count_samples(*job.model->model, data.take(1).map([&](const Batch&) { return batch; }));
+  if (values.size(0) == samples) return values;
+  throw Error(std::string("the metric ") + job.metric + " gave scores of shape " + values.shape().str() + " for " +
+              std::to_string(samples) + " samples; give one for each sample along the first axis, or a single number");
+}
+
 // A function's first result shows whether it scores samples or whole batches.
 Metric metric_from(const torshq_python_job& job, const Dataset& data) {
   if (job.score == nullptr)
@@ -91,7 +128,7 @@ Metric metric_from(const torshq_python_job& job, const Dataset& data) {
   try {
     check_metric(*job.model->model, data,
                  Metric::per_sample(job.metric, better, [&](const Tensor& y, const Batch& batch) {
-                   Tensor values = python_scores(job, y, batch);
+                   Tensor values = sample_scores(job, data, y, batch);
                    if (values.rank() == 0) throw ScoresWholeBatches();
                    return values;
                  }));
@@ -100,8 +137,9 @@ Metric metric_from(const torshq_python_job& job, const Dataset& data) {
       return python_scores(job, y, batch).item<double>();
     });
   }
-  return Metric::per_sample(job.metric, better,
-                            [&job](const Tensor& y, const Batch& batch) { return python_scores(job, y, batch); });
+  return Metric::per_sample(job.metric, better, [&job, data](const Tensor& y, const Batch& batch) {
+    return sample_scores(job, data, y, batch);
+  });
 }
 
 // Each kind of options has these members.
@@ -161,7 +199,9 @@ torshq_status torshq_python_analyze(const torshq_python_job* job) {
 torshq_status torshq_python_quantize(const torshq_python_job* job, const char* path) {
   return detail::c_call([&] {
     const QuantizeResult result = quantized(*job);
-    save_model(path, *result.model, {});
+    SaveModelOptions options;
+    options.state = state_from(*job);
+    save_model(path, *result.model, {}, options);
     return give_report(*job, result.report);
   });
 }

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from ctypes import byref
 from pathlib import Path
-from typing import Any, Callable, NamedTuple, Optional, Union
+from typing import Any, Callable, Literal, NamedTuple, Optional, Union
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,6 +24,7 @@ Data = Union[Iterable[Batch], Mapping[str, ArrayLike]]
 # From an output and the labels, if there are any: a score for each sample, or one for the batch.
 Metric = Callable[[Array, Optional[Array]], ArrayLike]
 OnProgress = Callable[[str, int, int], object]
+Steps = Literal["samples", "batches"]
 
 
 class Report:
@@ -132,6 +133,27 @@ class _Job:
         self.native.batch_size = int(_limit("batch_size", batch_size))
         self.native.max_drop = _limit("max_drop", max_drop)
 
+    def set_layout(
+        self,
+        state: Mapping[str, str] | None,
+        steps: Steps | None,
+        sample_axes: Mapping[str, int | None] | None,
+        mask: str | None,
+    ) -> None:
+        for name, given in (("state", state), ("sample_axes", sample_axes)):
+            if given is not None and not isinstance(given, Mapping):
+                raise TypeError(f"{name} must be a mapping, but is {given!r}")
+        kinds = (None, "samples", "batches")  # in the order of DataOptions::Steps
+        if steps not in kinds:
+            raise ValueError(f'steps must be "samples" or "batches", but is {steps!r}')
+        self.native.steps = kinds.index(steps)
+        self.native.mask = None if mask is None else encoded(mask)
+        if state is not None:
+            links = [_native.Link(encoded(output), encoded(name)) for output, name in state.items()]
+            self.native.state, self.native.state_count = (_native.Link * (len(links) + 1))(*links), len(links)
+        axes = [_native.Axis(encoded(name), int(_limit("an axis", axis))) for name, axis in (sample_axes or {}).items()]
+        self.native.sample_axes, self.native.sample_axis_count = (_native.Axis * len(axes))(*axes), len(axes)
+
     def run(self, function: Any, *arguments: object) -> Report:
         status = function(byref(self.native), *arguments)
         if self.raised is not None:
@@ -151,12 +173,17 @@ def analyze(
     estimate: bool = False,
     recipe: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
+    state: Mapping[str, str] | None = None,
+    steps: Steps | None = None,
+    sample_axes: Mapping[str, int | None] | None = None,
+    mask: str | None = None,
     progress: OnProgress | None = None,
 ) -> Report:
     """What each layer loses at each precision. `estimate` takes that from gradients, which is faster."""
     job = _Job(model, data, calibration, progress)
     job.set_metric(metric, higher_is_better)
     job.set_options(recipe, batch_size, max_drop)
+    job.set_layout(state, steps, sample_axes, mask)
     job.native.estimate = estimate
     return job.run(library.torshq_python_analyze)
 
@@ -174,12 +201,17 @@ def quantize(
     max_workspace_bytes: int | None = None,
     recipe: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
+    state: Mapping[str, str] | None = None,
+    steps: Steps | None = None,
+    sample_axes: Mapping[str, int | None] | None = None,
+    mask: str | None = None,
     progress: OnProgress | None = None,
 ) -> Quantized:
     """With no limit: int8, and a remedy for each layer that it harms. With one, each layer gets its own precision."""
     job = _Job(model, data, calibration, progress)
     job.set_metric(metric, higher_is_better)
     job.set_options(recipe, batch_size, max_drop)
+    job.set_layout(state, steps, sample_axes, mask)
     job.native.max_bytes = int(_limit("max_bytes", max_bytes))
     job.native.max_milliseconds = _limit("max_milliseconds", max_milliseconds)
     job.native.max_workspace_bytes = int(_limit("max_workspace_bytes", max_workspace_bytes))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import sys
 import threading
 import warnings
@@ -40,6 +41,14 @@ class Batch(ctypes.Structure):
     _fields_ = (("tensors", POINTER(Tensor)), ("count", c_size_t))
 
 
+class Link(ctypes.Structure):
+    _fields_ = (("output", c_char_p), ("input", c_char_p))
+
+
+class Axis(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("axis", c_int32))
+
+
 Score = CFUNCTYPE(None, POINTER(Tensor), POINTER(Tensor), POINTER(Tensor), POINTER(c_int32))
 Progress = CFUNCTYPE(None, c_char_p, c_int64, c_int64, POINTER(c_int32))
 Give = CFUNCTYPE(None, c_char_p)
@@ -50,8 +59,12 @@ class Job(ctypes.Structure):
         ("model", c_void_p),
         ("data", POINTER(Batch)),
         ("calibration", POINTER(Batch)),
+        ("state", POINTER(Link)),
+        ("sample_axes", POINTER(Axis)),
         ("data_count", c_size_t),
         ("calibration_count", c_size_t),
+        ("state_count", c_size_t),
+        ("sample_axis_count", c_size_t),
         ("batch_size", c_int64),
         ("max_bytes", c_int64),
         ("max_workspace_bytes", c_int64),
@@ -59,8 +72,10 @@ class Job(ctypes.Structure):
         ("max_milliseconds", c_double),
         ("recipe", c_char_p),
         ("metric", c_char_p),
+        ("mask", c_char_p),
         ("higher_is_better", c_int32),
         ("estimate", c_int32),
+        ("steps", c_int32),
         ("score", Score),
         ("progress", Progress),
         ("give", Give),
@@ -96,6 +111,17 @@ _warner = Give(_note_warning)
 library.torshq_python_set_warner(_warner)
 
 
+def _with_keywords(message: str) -> str:
+    """The library advises options by their names in C++."""
+
+    def state(found: re.Match[str]) -> str:
+        return f"state={dict(link.rsplit('=', 1) for link in found[1].split(',') if '=' in link)}"
+
+    message = re.sub(r"DataOptions::state (.+)", state, message)
+    message = message.replace("DataOptions::steps samples", 'steps="samples"')
+    return message.replace("DataOptions::steps parts", 'steps="batches"').replace("DataOptions::", "")
+
+
 def check(status: int) -> None:
     """Raises a call's failure, after its warnings, which could not have been raised from within it."""
     message = decoded(library.torshq_last_error()) if status else ""
@@ -103,9 +129,9 @@ def check(status: int) -> None:
         waiting = dict.fromkeys(_warnings)
         _warnings.clear()
     for warning in waiting:
-        warnings.warn(warning, stacklevel=3)
+        warnings.warn(_with_keywords(warning), stacklevel=3)
     if status:
-        raise (MemoryError if status == OUT_OF_MEMORY else Error)(message)
+        raise (MemoryError if status == OUT_OF_MEMORY else Error)(_with_keywords(message))
 
 
 def tensors_of(named: Iterable[tuple[str, Array]]) -> ctypes.Array[Tensor]:

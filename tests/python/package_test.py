@@ -30,6 +30,30 @@ def snr_db(got):
     return 10 * np.log10(np.sum(scores**2) / np.sum((scores - got) ** 2))
 
 
+def field(number, *parts):
+    """Of a protocol buffer: a small integer, or else texts and other fields."""
+    if isinstance(parts[0], int):
+        return bytes([number << 3, parts[0]])
+    body = b"".join(part.encode() if isinstance(part, str) else part for part in parts)
+    return bytes([number << 3 | 2, len(body) & 127 | 128, len(body) >> 7]) + body
+
+
+def recurrent_model():
+    """next = x @ w + h, and y = -next, as ONNX."""
+    shape = field(2, field(1, field(1, 1)), field(1, field(1, 8)))
+    ports = [
+        field(kind, field(1, name), field(2, field(1, field(1, 1), shape)))
+        for kind, name in ((11, "x"), (11, "h"), (12, "y"), (12, "next"))
+    ]
+    nodes = [
+        field(1, *(field(1, name) for name in inputs), field(2, output), field(4, op))
+        for op, inputs, output in (("MatMul", "xw", "a"), ("Add", "ah", "next"), ("Neg", ["next"], "y"))
+    ]
+    values = np.random.default_rng(1).standard_normal(64).astype("<f4").tobytes()
+    weight = field(5, field(1, 8), field(1, 8), field(2, 1), field(8, "w"), field(9, values))
+    return torshq.load(field(1, 8) + field(8, field(2, 17)) + field(7, *nodes, weight, *ports))
+
+
 class Package(unittest.TestCase):
     def setUp(self):
         folder = tempfile.TemporaryDirectory()
@@ -128,6 +152,27 @@ class Package(unittest.TestCase):
         self.assertEqual(len(calls), 20)
         self.assertRaises(KeyboardInterrupt, torshq.quantize, model, samples, progress=interrupts)
         np.testing.assert_array_equal(model(samples), scores)
+
+    def test_a_metric_gives_a_score_for_each_sample(self):
+        for wrong in (lambda *_: np.ones(3), lambda output, _: output.mean(0), lambda output, _: output[1:, 0]):
+            with self.assertRaisesRegex(torshq.Error, "for 24 samples"):
+                torshq.quantize(model, batches(), metric=wrong, higher_is_better=True, recipe={})
+
+    def test_state_is_named_by_a_keyword_and_saved(self):
+        cell, signal = recurrent_model(), {"x": np.random.default_rng(2).standard_normal((40, 8))}
+        self.assertRaisesRegex(torshq.Error, "give state={'next': 'h'}$", torshq.quantize, cell, signal)
+        self.assertRaisesRegex(torshq.Error, 'no output "z"', torshq.analyze, cell, signal, state={"z": "h"})
+        self.assertRaisesRegex(TypeError, "mapping", torshq.quantize, cell, signal, state="next=h")
+        self.assertRaisesRegex(ValueError, "steps", torshq.quantize, cell, signal, steps="files")
+        self.assertRaisesRegex(torshq.Error, "needs state", torshq.quantize, model, samples, steps="samples")
+        self.assertRaisesRegex(torshq.Error, 'no input "z"', torshq.quantize, model, samples, mask="z")
+        self.assertRaisesRegex(torshq.Error, "no axis 7", torshq.quantize, model, samples, sample_axes={NAME: 7})
+        small = torshq.quantize(cell, signal, state={"next": "h"}, steps="samples", recipe={}).model
+        small.save(self.folder / "cell.safetensors")
+        said = subprocess.check_output(
+            [COMMAND, "compile", "cell.safetensors", "-q", "-o", "c.c"], cwd=self.folder, text=True
+        )
+        self.assertRegex(said, "state +h:")
 
     def test_a_warning_is_pythons(self):
         with self.assertWarnsRegex(UserWarning, "no use for.*spare"):
