@@ -1101,6 +1101,8 @@ namespace torshq {
 struct SaveCOptions {
   // The code keeps this state, which starts as the examples' values. Default: what a loaded model declares.
   std::optional<std::vector<StateLink>> state = {};
+  // The inputs at these positions keep the examples' values, so the model may branch on them. The code lacks them.
+  std::vector<std::size_t> fixed_inputs = {};
 };
 
 struct CFootprint {
@@ -23586,7 +23588,7 @@ void quantize_each_row(const FloatRows& rows, const RowCodes& results) {
 #endif  // cpu/integer/row_codes.cpp
 
 // ---- cpu/integer/weight_only_layer.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
 // A linear layer on f32 activations and packed weights. A row or two decode the weights as they go; more rows share a
 // widened stretch of them. Both give the same bits.
 
@@ -32454,6 +32456,21 @@ void KernelTask::submit() {
 }  // namespace torshq::detail
 #endif  // plan/task.cpp
 
+// ---- plan/frozen_trace.hpp ------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_OPS)
+// For code that would read a tensor which has no values yet.
+
+namespace torshq::detail {
+
+// Whether this thread is tracing a model for a Runner or for C.
+inline bool& freezes_model() {
+  static thread_local bool freezes = false;
+  return freezes;
+}
+
+}  // namespace torshq::detail
+#endif  // plan/frozen_trace.hpp
+
 // ---- plan/value.cpp -------------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(49)
 
@@ -32638,6 +32655,11 @@ void require_usable(const char* op, const Buffer& buffer) {
 }
 
 void require_readable(const char* op, const Buffer& buffer) {
+  if (buffer.symbolic && freezes_model()) {
+    fail(op,
+         ": a branch, a size or an order follows the values of the model's inputs, but in a Runner and in generated ",
+         "C the steps and shapes are fixed beforehand");
+  }
   if (buffer.symbolic) {
     fail(op,
          ": the tensor depends on a Runner's inputs, or on those of a model that is being saved, so it has no value; ",
@@ -33142,7 +33164,7 @@ NanCheckScope::~NanCheckScope() { detail::op_hooks().checks_nan = outer_; }
 #endif  // tensor/custom_op.cpp
 
 // ---- tensor/fields.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(6)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(5)
 
 namespace torshq::detail {
 
@@ -36871,7 +36893,7 @@ Shape without_axis(const Shape& shape, int axis);
 #endif  // ops/shape/view_ops.hpp
 
 // ---- ops/pointwise/activations.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(17)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(16)
 
 namespace torshq {
 namespace detail {
@@ -37054,7 +37076,7 @@ Tensor dropout(const Tensor& x, float probability, bool training) {
 #endif  // ops/pointwise/activations.cpp
 
 // ---- ops/pointwise/arithmetic.cpp -----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(18)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(17)
 // Pointwise ops of two or three operands, and predicates.
 
 namespace torshq {
@@ -37630,7 +37652,7 @@ Tensor sum_to_shape(const Tensor& x, const Shape& shape);
 #endif  // ops/pointwise/reduction_ops.hpp
 
 // ---- ops/pointwise/reductions.cpp -----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(20)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(19)
 
 namespace torshq {
 namespace detail {
@@ -38201,7 +38223,7 @@ struct CumsumOp final : OpOf<CumsumOp> {
 #endif  // ops/shape/indexing_ops.hpp
 
 // ---- ops/shape/indexing.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(22)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(21)
 
 namespace torshq::detail {
 namespace {
@@ -38642,7 +38664,7 @@ Tensor cumsum(const Tensor& x, int axis) { return detail::apply_along<detail::Cu
 #endif  // ops/shape/indexing.cpp
 
 // ---- ops/shape/pasting.cpp ------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(23)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(22)
 // Ops that assemble a tensor from pieces.
 
 namespace torshq {
@@ -39521,7 +39543,7 @@ class InputRowsView {
 }  // namespace torshq::detail
 
 // ---- formats/geometry.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(25)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(24)
 
 namespace torshq::detail {
 namespace {
@@ -39764,7 +39786,7 @@ IntegerAttentionOp on_integers(const AttentionWeightsOp& weights, AttentionBits 
 #endif  // formats/integer_attention.hpp
 
 // ---- formats/integer_attention.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(26)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(25)
 
 namespace torshq::detail {
 namespace {
@@ -40665,7 +40687,7 @@ std::int64_t scheme_bytes(const Scheme& scheme, std::int64_t rows, std::int64_t 
 #endif  // formats/number_format.cpp
 
 // ---- formats/quantize_ops.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(28)
 
 namespace torshq::detail {
 namespace {
@@ -41086,7 +41108,7 @@ WeightCodes StoredCodes::widened(Device device) const {
 #endif  // formats/stored_codes.cpp
 
 // ---- formats/target.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
 
 namespace torshq {
 namespace detail {
@@ -42204,7 +42226,7 @@ class Json {
 #endif  // io/json.hpp
 
 // ---- io/json.cpp ----------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(32)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(31)
 // JSON values and their writer.
 
 namespace torshq::detail {
@@ -42941,7 +42963,7 @@ void write_safetensors(ByteSink& sink, const std::vector<ArrayToSave>& arrays,
 #endif  // io/safetensors.hpp
 
 // ---- io/safetensors.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(34)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(33)
 
 namespace torshq::detail {
 namespace {
@@ -43279,7 +43301,7 @@ void remove(const std::string& path) { ::unlink(path.c_str()); }
 #endif  // io/system_file_posix.cpp
 
 // ---- io/system_file_windows.cpp -------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(35)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(34)
 
 #if !defined(TORSHQ_NO_FILES) && defined(_WIN32)
 #pragma push_macro("NOMINMAX")
@@ -43577,7 +43599,7 @@ void require_intact(const Bytes& file) {
 #endif  // io/tensor_file.cpp
 
 // ---- io/tensor_files.cpp --------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(36)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(35)
 
 namespace torshq {
 namespace detail {
@@ -44045,7 +44067,7 @@ void restore_op(Node& node, const std::string& name);
 #endif  // graph/op_table.hpp
 
 // ---- graph/attention_nodes.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(37)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(36)
 
 namespace torshq::detail {
 
@@ -44401,7 +44423,7 @@ void set_state_links(Graph& graph, const PlacedLinks& links);
 #endif  // graph/state_links.hpp
 
 // ---- graph/dynamic_axes.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(38)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(37)
 
 namespace torshq::detail {
 namespace {
@@ -44729,7 +44751,7 @@ std::size_t integer_layer_bytes(const Graph& graph);
 #endif  // graph/form_file.hpp
 
 // ---- graph/form_file.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(39)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(38)
 
 namespace torshq::detail {
 namespace {
@@ -45112,7 +45134,7 @@ Shape shape_along(int axis, int rank);
 #endif  // graph/node_call.hpp
 
 // ---- graph/graph.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(40)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(39)
 
 namespace torshq::detail {
 namespace {
@@ -45417,7 +45439,7 @@ std::vector<ValueType> Graph::types_for(const Tensors& given) const {
 #endif  // graph/graph.cpp
 
 // ---- graph/layer_site.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(41)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(40)
 
 namespace torshq::detail {
 namespace {
@@ -46252,7 +46274,7 @@ Shape shape_along(int axis, int rank) {
 #endif  // graph/node_call.cpp
 
 // ---- graph/op_table.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(44)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(43)
 
 namespace torshq::detail {
 namespace {
@@ -46380,7 +46402,7 @@ void restore_op(Node& node, const std::string& name) {
 #endif  // graph/op_table.cpp
 
 // ---- graph/size_proof.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(45)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(44)
 
 namespace torshq::detail {
 namespace {
@@ -46829,7 +46851,7 @@ std::optional<ProductOrders> product_orders_of(const std::string& equation, bool
 #endif  // graph/spelled_attention.hpp
 
 // ---- graph/spelled_attention.cpp ------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(46)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(45)
 
 namespace torshq::detail {
 
@@ -47192,7 +47214,7 @@ std::vector<std::string> attribute_refusals(const Node& node) {
 #endif  // graph/standard/attribute_rules.cpp
 
 // ---- graph/standard/control_table.cpp -------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(48)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(47)
 // Branches and loops, and the sequences and optional values that they pass on.
 
 namespace torshq::detail {
@@ -47624,7 +47646,7 @@ void run_einsum(NodeCall& call) {
 #endif  // graph/standard/einsum.cpp
 
 // ---- graph/standard/element.cpp -------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(49)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(48)
 
 namespace torshq::detail {
 
@@ -48199,7 +48221,7 @@ Span<StandardOp> layer_standard_ops() { return {kLayerStandardOps, std::size(kLa
 #endif  // graph/standard/layer_table.cpp
 
 // ---- graph/standard/pointwise_table.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(52)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(51)
 // Ops that work element by element.
 
 namespace torshq::detail {
@@ -48577,7 +48599,7 @@ Span<StandardOp> pointwise_standard_ops() { return {kPointwiseStandardOps, std::
 #endif  // graph/standard/pointwise_table.cpp
 
 // ---- graph/standard/quantization_table.cpp --------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(53)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(52)
 // Between floats and codes.
 
 namespace torshq::detail {
@@ -49080,15 +49102,33 @@ bool sorts_before(Scalar a, Scalar b) {
   return std::isnan(b.real()) ? !std::isnan(a.real()) : a.real() < b.real();
 }
 
+// In the order of sorts_before(), with no read: one pass along the last axis for each place.
+Tensor top_places_by_passes(const Tensor& rows, std::int64_t count, bool largest) {
+  constexpr std::int64_t kMostPasses = 64;
+  if (count > kMostPasses)
+    fail("a Runner and generated C take a k of at most ", kMostPasses, ", since each costs a pass, but k is ", count);
+  const Tensor places = arange(rows.size(-1), rows.device()), is_nan = ne(rows, rows);
+  const Tensor numbers = where(is_nan, zeros_like(rows), rows);
+  const Tensor worst = largest ? amin(numbers, -1, true) : amax(numbers, -1, true);
+  Tensor taken = full(rows.shape(), 0, DType::boolean, rows.device());
+  Tensors chosen;
+  for (std::int64_t pass = 0; pass < count; ++pass) {
+    const Tensor left = where(logical_or(taken, is_nan), worst, rows);
+    const Tensor is_best = eq(rows, largest ? amax(left, -1, true) : amin(left, -1, true));
+    const Tensor merit = where(taken, 0, where(is_nan, largest ? 3 : 1, where(is_best, 2, 0)));
+    chosen.push_back(argmax(merit, -1, true));
+    taken = logical_or(taken, eq(places, chosen.back()));
+  }
+  return concat(chosen, -1);
+}
+
 // Equal elements keep their order.
-void run_top_k(NodeCall& call) {
-  const int axis = call.axis(-1);
-  const Tensor x = call.input(0), rows = transpose(x, axis, -1);
-  const std::int64_t count = call.number(1).integer(), width = rows.size(-1);
-  if (count < 0 || count > width) fail("there are no top ", count, " of ", width, " elements");
-  const bool largest = call.integer("largest", 1) != 0;
-  const std::vector<Scalar> values = read_numbers(rows);
-  Integers chosen, order(values.empty() ? 0 : static_cast<std::size_t>(width));
+Tensor top_places(const Tensor& rows, std::int64_t count, bool largest, Device device) {
+  const bool has_places = count > 0 && rows.numel() > 0;
+  if (has_places && freezes_model() && value_of(rows).buffer->symbolic)
+    return top_places_by_passes(rows, count, largest);
+  const std::vector<Scalar> values = has_places ? read_numbers(rows) : std::vector<Scalar>();
+  Integers chosen, order(values.empty() ? 0 : static_cast<std::size_t>(rows.size(-1)));
   for (std::size_t first = 0; first < values.size(); first += order.size()) {
     const Scalar* row = &values[first];
     std::iota(order.begin(), order.end(), 0);
@@ -49100,7 +49140,15 @@ void run_top_k(NodeCall& call) {
   }
   Shape shape = rows.shape();
   shape[-1] = count;
-  const Tensor indices = transpose(index_tensor(chosen, shape, call.device), axis, -1);
+  return index_tensor(chosen, shape, device);
+}
+
+void run_top_k(NodeCall& call) {
+  const int axis = call.axis(-1);
+  const Tensor x = call.input(0), rows = transpose(x, axis, -1);
+  const std::int64_t count = call.number(1).integer(), width = rows.size(-1);
+  if (count < 0 || count > width) fail("there are no top ", count, " of ", width, " elements");
+  const Tensor indices = transpose(top_places(rows, count, call.integer("largest", 1) != 0, call.device), axis, -1);
   call.give(gather(x, axis, indices));
   call.give(indices, 1);
 }
@@ -49712,7 +49760,7 @@ Span<StandardOp> shape_standard_ops() { return {kShapeStandardOps, std::size(kSh
 #endif  // graph/standard/shape_table.cpp
 
 // ---- graph/standard/signal_table.cpp --------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(58)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(57)
 // Fourier transforms, as matrix products, and random signals.
 
 namespace torshq::detail {
@@ -49838,7 +49886,7 @@ Span<StandardOp> signal_standard_ops() { return {kSignalStandardOps, std::size(k
 #endif  // graph/standard/signal_table.cpp
 
 // ---- graph/standard/window_table.cpp --------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(59)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(58)
 // Pools that the kernels lack, and the ops that undo a window.
 
 namespace torshq::detail {
@@ -50000,7 +50048,7 @@ Span<StandardOp> window_standard_ops() { return {kWindowStandardOps, std::size(k
 #endif  // graph/standard/window_table.cpp
 
 // ---- graph/state_links.cpp ------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(59)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(58)
 
 namespace torshq::detail {
 namespace {
@@ -50062,13 +50110,15 @@ struct FrozenModel {
   std::vector<Runner::Port> inputs, outputs;           // less the state
   std::vector<std::string> input_names, output_names;  // likewise
   std::vector<std::vector<std::byte>> examples;        // likewise
+  std::vector<std::string> fixed_inputs;               // "sr = 16000"; these are not among the inputs either
 };
 
 using Forward = FunctionRef<Tensors(const Tensors& inputs)>;
 
-// `forward` runs the model. `who` begins the messages.
+// `forward` runs the model. `who` begins the messages. The inputs at `fixed` keep the examples' values.
 FrozenModel freeze_model(const char* who, Module& model, Forward forward, const Tensors& example_inputs,
-                         const std::vector<StateLink>& state, PackedUse packed);
+                         const std::vector<StateLink>& links, PackedUse packed,
+                         const std::vector<std::size_t>& fixed = {});
 
 template <class Item>
 void drop_state_ports(std::vector<Item>& items, const std::vector<StateLink>& links, std::size_t StateLink::*port) {
@@ -50082,7 +50132,7 @@ void drop_state_ports(std::vector<Item>& items, const std::vector<StateLink>& li
 #endif  // runtime/frozen_model.hpp
 
 // ---- runtime/c_interface.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(60)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(59)
 
 struct torshq_outputs {
   struct Output {
@@ -50170,6 +50220,18 @@ torshq_status describe_runner_port(const char* function, const torshq_runner* ru
   *description = {(input ? runner->input_names : runner->output_names)[index].c_str(),
                   static_cast<torshq_dtype>(port.dtype), port.shape.rank(), port.shape.begin(), nullptr};
   return TORSHQ_OK;
+}
+
+// Says which of a runner's buffers is null or misaligned, if one is. It allocates nothing.
+bool refuses_c_buffers(const char* kind, const void* const* buffers, const std::vector<Runner::Port>& ports) noexcept {
+  for (std::size_t index = 0; index < ports.size(); ++index) {
+    const bool is_null = buffers == nullptr || (buffers[index] == nullptr && ports[index].bytes > 0);
+    if (!is_null && reinterpret_cast<std::uintptr_t>(buffers[index]) % dtype_size(ports[index].dtype) == 0) continue;
+    std::snprintf(c_error_message, sizeof c_error_message, "torshq_runner_run: the buffer of %s %u is %s", kind,
+                  static_cast<unsigned>(index), is_null ? "null" : "not aligned to its dtype");
+    return true;
+  }
+  return false;
 }
 
 // `make` fills in the handle. `source` is what it is made from.
@@ -50339,8 +50401,12 @@ torshq_status torshq_runner_run_block(torshq_runner* runner, const void* const* 
                                       size_t calls) {
   if (runner == nullptr) return torshq::detail::c_misuse("torshq_runner_run", "the runner is null");
   if (runner->runner.run_block(inputs, outputs, calls)) return TORSHQ_OK;
+  if (torshq::detail::refuses_c_buffers("input", inputs, runner->runner.inputs()) ||
+      torshq::detail::refuses_c_buffers("output", outputs, runner->runner.outputs())) {
+    return TORSHQ_MISUSE;
+  }
   return torshq::detail::c_failure(TORSHQ_FAILED,
-                                   "torshq_runner_run: a buffer is null or misaligned, or an index is out of range");
+                                   "torshq_runner_run: an index in the data, such as a token, is out of range");
 }
 
 void torshq_runner_reset(torshq_runner* runner) {
@@ -50349,6 +50415,19 @@ void torshq_runner_reset(torshq_runner* runner) {
 
 void torshq_runner_free(torshq_runner* runner) { delete runner; }
 #endif  // runtime/c_interface.cpp
+
+// ---- runtime/frozen_noise.hpp ---------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS)
+// A frozen model would give the same random numbers in every call.
+
+namespace torshq::detail {
+
+// For a model that drew random numbers while `trace` ran it. Throws, with the ops' names, if it draws fresh ones in the
+// next call too, and they reach an output.
+void refuse_frozen_noise(const char* who, FunctionRef<Tensors()> trace);
+
+}  // namespace torshq::detail
+#endif  // runtime/frozen_noise.hpp
 
 // ---- runtime/state_loader.hpp ---------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS)
@@ -50444,12 +50523,38 @@ Runner::Port frozen_port(const char* who, const char* kind, std::size_t position
 }
 
 // The model's outputs, pending.
-Tensors traced_outputs(const char* who, Module& model, Forward forward, const std::vector<Value>& symbols) {
+Tensors traced_outputs(const char* who, Module& model, Forward forward, const Tensors& inputs) {
   NamedTensors state = model.named_parameters();
   for (auto& entry : model.named_buffers()) state.push_back(std::move(entry));
-  Tensors inputs;
-  for (const Value& symbol : symbols) inputs.push_back(TensorAccess::make(symbol));
-  return call_leaving_state(text(who, ": "), state, [&] { return forward(inputs); });
+  const Override freezing(freezes_model(), true);
+  const auto trace = [&] {
+    Tensors handles;  // new ones, as the model may assign to them
+    for (const Tensor& input : inputs) handles.push_back(TensorAccess::make(value_of(input)));
+    return call_leaving_state(text(who, ": "), state, [&] { return forward(handles); });
+  };
+  const std::uint64_t draws = random_state().draws;
+  Tensors outputs = trace();
+  if (draws != random_state().draws) refuse_frozen_noise(who, trace);
+  return outputs;
+}
+
+// The links, with their inputs counted among those that are not fixed.
+std::vector<StateLink> links_past_fixed(const char* who, std::vector<StateLink> links, const Tensors& examples,
+                                        const std::set<std::size_t>& fixed) {
+  for (const std::size_t position : fixed) {
+    if (position >= examples.size())
+      fail(who, ": input ", position, " cannot be fixed: the model has ", examples.size(), " inputs");
+  }
+  for (StateLink& link : links) {
+    if (fixed.count(link.input) != 0) fail(who, ": input ", link.input, " cannot be both fixed and state");
+    link.input -= static_cast<std::size_t>(std::distance(fixed.begin(), fixed.lower_bound(link.input)));
+  }
+  return links;
+}
+
+std::string fixed_input_text(const std::string& name, const Tensor& value) {
+  if (value.numel() != 1) return text(name, " = ", value.dtype(), ' ', value.shape());
+  return is_floating(value.dtype()) ? text(name, " = ", value.item()) : text(name, " = ", value.item<std::int64_t>());
 }
 
 bool shares_buffer_with(const Value& value, const std::vector<Value>& others) {
@@ -50478,8 +50583,9 @@ std::vector<CarriedState> checked_states(const char* who, const FrozenModel& mod
 }  // namespace
 
 FrozenModel freeze_model(const char* who, Module& model, Forward forward, const Tensors& example_inputs,
-                         const std::vector<StateLink>& state, PackedUse packed) {
+                         const std::vector<StateLink>& links, PackedUse packed, const std::vector<std::size_t>& fixed) {
   if (!model.device().is_cpu()) fail(who, ": the model is on ", model.device(), ", but it must be on the CPU");
+  const std::vector<StateLink> state = links_past_fixed(who, links, example_inputs, {fixed.begin(), fixed.end()});
   const NoGradScope unrecorded;
   const PoolScope outside_pools(nullptr);
   const ModeScope deferred(Mode::deferred);
@@ -50488,12 +50594,26 @@ FrozenModel freeze_model(const char* who, Module& model, Forward forward, const 
 
   FrozenModel made;
   std::vector<Value> symbols, results;
+  const GraphModel* const loaded = module_as<GraphModel>(model);
+  std::vector<std::string> names = loaded != nullptr ? loaded->input_names() : std::vector<std::string>();
+  names.resize(example_inputs.size());
+  Tensors inputs;
   for (const Tensor& example : example_inputs) {
-    const Runner::Port& port = made.inputs.emplace_back(frozen_port(who, "input", made.inputs.size(), example));
+    const std::size_t position = inputs.size();
+    const Runner::Port port = frozen_port(who, "input", position, example);
+    if (std::find(fixed.begin(), fixed.end(), position) != fixed.end()) {
+      inputs.push_back(example.to(Device::cpu()));
+      made.fixed_inputs.push_back(
+          fixed_input_text(names[position].empty() ? text("input ", position) : names[position], example));
+      continue;
+    }
+    made.inputs.push_back(port);
+    made.input_names.push_back(names[position]);
     symbols.push_back(symbolic_value(port.shape, port.dtype));
+    inputs.push_back(TensorAccess::make(symbols.back()));
     example.copy_to(made.examples.emplace_back(port.bytes).data());
   }
-  for (const Tensor& output : traced_outputs(who, model, forward, symbols)) {
+  for (const Tensor& output : traced_outputs(who, model, forward, inputs)) {
     const Runner::Port& port = made.outputs.emplace_back(frozen_port(who, "output", made.outputs.size(), output));
     const Value& value = value_of(output);
     const bool is_own_buffer = value.buffer->symbolic && value.layout.is_dense() && value.buffer->bytes == port.bytes &&
@@ -50504,11 +50624,7 @@ FrozenModel freeze_model(const char* who, Module& model, Forward forward, const 
   made.frozen = freeze_draft(who, symbols, results, packed);
   optimize_with_state(made.frozen, states);
 
-  if (const GraphModel* loaded = module_as<GraphModel>(model)) {
-    made.input_names = loaded->input_names();
-    made.output_names = loaded->output_names();
-  }
-  made.input_names.resize(made.inputs.size());
+  if (loaded != nullptr) made.output_names = loaded->output_names();
   made.output_names.resize(made.outputs.size());
   drop_state_ports(made.inputs, state, &StateLink::input);
   drop_state_ports(made.input_names, state, &StateLink::input);
@@ -50520,6 +50636,89 @@ FrozenModel freeze_model(const char* who, Module& model, Forward forward, const 
 
 }  // namespace torshq::detail
 #endif  // runtime/frozen_model.cpp
+
+// ---- runtime/frozen_noise.cpp ---------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(60)
+
+namespace torshq::detail {
+namespace {
+
+// Follows random numbers through the ops that run.
+class NoiseTracer final : Tracer {
+ public:
+  using Names = std::set<std::string>;
+
+  NoiseTracer() : Tracer(true), installed_(active, static_cast<Tracer*>(this)) {}
+
+  // The random ops that these tensors depend on.
+  Names sources_of(Span<Tensor> tensors) const {
+    Names names;
+    for (const Tensor& tensor : tensors) {
+      const auto found = tensor.defined() ? sources_.find(value_of(tensor).buffer) : sources_.end();
+      if (found != sources_.end()) names.insert(found->second.begin(), found->second.end());
+    }
+    return names;
+  }
+
+ private:
+  void record(const Op& op, const Lowering& call) override {
+    Names names = sources_of(call.inputs);
+    // An op takes its key just before it is issued.
+    if (std::exchange(draws_, random_state().draws) != random_state().draws)
+      names.insert(op_hooks().node != nullptr ? op_hooks().node->described() : op.name());
+    if (names.empty() || silences(op, call)) return;
+    for (const Tensor& result : call.results) {
+      if (result.defined()) sources_[value_of(result).buffer] = names;
+    }
+  }
+
+  // Noise whose level is set to 0.
+  bool silences(const Op& op, const Lowering& call) const {
+    const PointwiseOp* const product = op.as<PointwiseOp>();
+    if (product == nullptr || std::string_view(op.name()) != "mul") return false;
+    const Override own_reads(graph_thread().host_reads, graph_thread().host_reads);
+    const UnhookedScope unhooked;
+    const auto is_zero = [&](std::size_t place) {
+      if (const std::optional<Scalar>& number = product->scalars[place]) return number->real() == 0;
+      const std::shared_ptr<Buffer>& buffer = value_of(call.inputs[place]).buffer;
+      if (buffer->symbolic || sources_.count(buffer) != 0) return false;
+      const std::vector<float> values = call.inputs[place].to_vector();
+      return std::all_of(values.begin(), values.end(), [](float value) { return value == 0; });
+    };
+    return is_zero(0) || is_zero(1);
+  }
+
+  void read_extent(const Tensor& /*x*/, int /*axis*/) override {}
+  void carry_extent(const char* /*attribute*/, int /*element*/, const Tensor& /*x*/, int /*axis*/) override {}
+  void use_layer(const LayerUse& /*use*/) override {}
+
+  std::map<std::shared_ptr<Buffer>, Names> sources_;
+  std::uint64_t draws_ = random_state().draws;
+  Override<Tracer*> installed_;
+};
+
+}  // namespace
+
+void refuse_frozen_noise(const char* who, FunctionRef<Tensors()> trace) {
+  const RandomState before = random_state();
+  const std::uint64_t reads = graph_thread().host_reads;
+  NoiseTracer tracer;
+  const Tensors outputs = trace();
+  // It drew only once, as for weights that are made late, or it seeds itself.
+  if (random_state().seed == before.seed && random_state().draws == before.draws) return;
+  std::string list;
+  for (const std::string& name : tracer.sources_of(outputs)) list += (list.empty() ? "" : ", ") + name;
+  if (!list.empty()) {
+    fail(who, ": the model draws random numbers (", list,
+         "), and a frozen model would repeat the same ones in every call; pass the noise in as an input");
+  }
+  if (reads != graph_thread().host_reads)
+    warn(
+        text(who, ": the model draws random numbers and reads tensors; whatever it read stays the same in every call"));
+}
+
+}  // namespace torshq::detail
+#endif  // runtime/frozen_noise.cpp
 
 // ---- runtime/graph_access.hpp ---------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_ONNX)
@@ -52726,7 +52925,7 @@ class Source {
  public:
   // `forward` runs the model. Throws, with their names, for ops that cannot be written.
   Source(const char* who, Module& model, Forward forward, const Tensors& example_inputs,
-         const std::vector<StateLink>& state);
+         const std::vector<StateLink>& state, const std::vector<std::size_t>& fixed_inputs = {});
 
   std::size_t weight_bytes() const { return tables_.bytes(); }
   std::size_t workspace_bytes() const { return workspace_bytes_; }
@@ -52783,10 +52982,10 @@ void write_step(Function& f) {
 }
 
 FrozenModel frozen_exactly(const char* who, Module& model, Forward forward, const Tensors& example_inputs,
-                           const std::vector<StateLink>& state) {
+                           const std::vector<StateLink>& state, const std::vector<std::size_t>& fixed) {
   const ExactScope exact;
   const Override plainly(traces_for_c(), true);
-  return freeze_model(who, model, forward, example_inputs, state, PackedUse::widened_each_call);
+  return freeze_model(who, model, forward, example_inputs, state, PackedUse::widened_each_call, fixed);
 }
 
 // Memory that is needed from one step to another.
@@ -52840,8 +53039,8 @@ Text bytes_as_string(const std::byte* bytes, std::size_t count) {
 }  // namespace
 
 Source::Source(const char* who, Module& model, Forward forward, const Tensors& example_inputs,
-               const std::vector<StateLink>& state)
-    : model_(frozen_exactly(who, model, forward, example_inputs, state)) {
+               const std::vector<StateLink>& state, const std::vector<std::size_t>& fixed_inputs)
+    : model_(frozen_exactly(who, model, forward, example_inputs, state, fixed_inputs)) {
   const FrozenDraft& frozen = model_.frozen;
   write_steps(who);
   place_in_workspace();
@@ -52945,13 +53144,16 @@ Text Source::run_body() const {
 
 Text Source::header(const Text& name) const {
   const Text prefix = upper_case(name);
+  Text fixed;
+  for (const std::string& input : model_.fixed_inputs)
+    fixed += text("/* Compiled in, and so not among the inputs: ", inert(input), " */\n");
   return text(
       "/* A model as C99. Generated by torshq. */\n#ifndef ", prefix, "_MODEL_H\n#define ", prefix,
       "_MODEL_H\n#include <stddef.h>\n\n"
       "/* All the memory that it writes, beside the outputs and a little stack. Align it to 8 bytes, or for speed to "
       "64. */\n#define ",
       prefix, "_WORKSPACE_BYTES ", workspace_bytes_, "\n\n",
-      "/* Buffers are dense and row-major, aligned to their elements, and do not overlap. */\n",
+      "/* Buffers are dense and row-major, aligned to their elements, and do not overlap. */\n", fixed,
       port_macros(prefix + "_INPUT", model_.inputs, model_.input_names),
       port_macros(prefix + "_OUTPUT", model_.outputs, model_.output_names),
       "\n#ifdef __cplusplus\nextern \"C\" {\n#endif\n\n"
@@ -53643,7 +53845,7 @@ CFootprint save_c(const std::string& path, Module& model, const Tensors& example
   }
   const detail::c::Source source(
       "save_c", model, [&](const Tensors& inputs) { return model.call(inputs); }, example_inputs,
-      options.state ? *options.state : declared_state(model));
+      options.state ? *options.state : declared_state(model), options.fixed_inputs);
 
   const std::string code = source.code(name, stem + ".h"), header = source.header(name);
   detail::AtomicFile code_file(path), header_file(path.substr(0, start) + stem + ".h");

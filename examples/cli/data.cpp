@@ -37,17 +37,6 @@ MatmulPrecision precision_from(const Arguments& arguments, Device device) {
 
 std::string in_quotes(const std::string& name) { return '"' + name + '"'; }
 
-// Each NAME=VALUE of an option, given once with commas or several times. The name is empty if there is no "=".
-std::vector<std::pair<std::string, std::string>> pairs_of(const Arguments& arguments, const std::string& option) {
-  std::vector<std::pair<std::string, std::string>> pairs;
-  std::istringstream list(arguments.has(option) ? joined(arguments.texts(option), ",") + ',' : "");
-  for (std::string entry; std::getline(list, entry, ',');) {
-    const std::size_t sign = entry.rfind('=');
-    pairs.emplace_back(sign == std::string::npos ? "" : entry.substr(0, sign), entry.substr(sign + 1));
-  }
-  return pairs;
-}
-
 // With each run of digits padded to one length.
 std::string sort_key(const std::string& name) {
   constexpr std::size_t kDigits = 20;
@@ -108,13 +97,22 @@ std::string type_of(const ModelPort& value) {
 }
 
 std::vector<Option> with_layout_options(std::vector<Option> own) {
-  own.insert(own.end(),
-             {{"--sample-axis", "[INPUT=]AXIS,...", "the axis that holds the samples, or none; default: found", false,
-               nullptr, true},
-              {"--state", "OUTPUT=INPUT,...", "carry this output of each call to this input of the next", false,
-               nullptr, true},
-              {"--steps", "KIND", "with --state, the consecutive calls: each file's samples, or the files"}});
+  own.insert(own.end(), {{"--sample-axis", "[INPUT=]AXIS,...",
+                          "the axis that holds the samples, or none; default: found", false, nullptr, true},
+                         {"--state", "OUTPUT=INPUT,...",
+                          "carry it to the next call's input, or none; default: as declared", false, nullptr, true},
+                         {"--steps", "KIND", "with state, the consecutive calls: each file's samples, or the files"}});
   return own;
+}
+
+std::vector<std::pair<std::string, std::string>> pairs_of(const Arguments& arguments, const std::string& option) {
+  std::vector<std::pair<std::string, std::string>> pairs;
+  std::istringstream list(arguments.has(option) ? joined(arguments.texts(option), ",") + ',' : "");
+  for (std::string entry; std::getline(list, entry, ',');) {
+    const std::size_t sign = entry.rfind('=');
+    pairs.emplace_back(sign == std::string::npos ? "" : entry.substr(0, sign), entry.substr(sign + 1));
+  }
+  return pairs;
 }
 
 DataOptions data_options(const Arguments& arguments) {
@@ -126,16 +124,23 @@ DataOptions data_options(const Arguments& arguments) {
         !options.sample_axes.emplace(input, is_digit ? std::optional(axis[0] - '0') : std::nullopt).second)
       arguments.refuse("--sample-axis", "an axis or none, for the first input or by name, as audio=1,lengths=none");
   }
-  options.state = pairs_of(arguments, "--state");
+  if (joined(arguments.texts("--state")) != "none") options.state = pairs_of(arguments, "--state");
   for (const auto& [output, input] : options.state) {
     if (output.empty() || input.empty()) arguments.refuse("--state", "an output and an input, as stateN=state");
   }
   if (const auto steps = arguments.text("--steps")) {
     if (*steps != "samples" && *steps != "files") arguments.refuse("--steps", "samples or files");
-    if (options.state.empty()) throw Misuse("--steps needs --state");
     options.steps = *steps == "samples" ? DataOptions::Steps::samples : DataOptions::Steps::parts;
   }
   if (const auto mask = arguments.text("--mask")) options.mask = *mask == "none" ? "" : *mask;
+  return options;
+}
+
+DataOptions data_options(const Arguments& arguments, GraphModel& model) {
+  DataOptions options = data_options(arguments);
+  for (const StateLink& link : arguments.has("--state") ? std::vector<StateLink>() : declared_state(model))
+    options.state.emplace_back(model.outputs()[link.output].name, model.inputs()[link.input].name);
+  if (arguments.has("--steps") && options.state.empty()) throw Misuse("--steps needs --state");
   return options;
 }
 

@@ -22,6 +22,10 @@ std::string type_of(const torshq::ModelPort& value);
 // The options that say how tensors become calls, after a command's own.
 std::vector<Option> with_layout_options(std::vector<Option> own);
 torshq::DataOptions data_options(const Arguments& arguments);
+// Without --state, it has the state that the model declares.
+torshq::DataOptions data_options(const Arguments& arguments, torshq::GraphModel& model);
+// Each NAME=VALUE of an option, given once with commas or several times. The name is empty if there is no "=".
+std::vector<std::pair<std::string, std::string>> pairs_of(const Arguments& arguments, const std::string& option);
 
 enum class Labels { kept, dropped };
 // A folder stands for its files of tensors, with numbers in their names in order: 2.npz before 10.npz.

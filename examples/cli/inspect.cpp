@@ -152,8 +152,7 @@ Tensors computed_outputs(Module& model, const Tensors& inputs) {
 }
 
 void run(const Arguments& arguments) {
-  DataOptions options = data_options(arguments);
-  options.only_to_run = true;
+  data_options(arguments);  // refused before the model is read
   const std::string path = *arguments.text("--output");
   const std::string extension = extension_of(path);
   if (!holds_tensors(path)) {
@@ -166,6 +165,8 @@ void run(const Arguments& arguments) {
   if (extension == ".npy" && names.size() != 1) {
     throw Error("a .npy file holds one tensor, but the model gives " + joined(names) + "; write .npz or .safetensors");
   }
+  DataOptions options = data_options(arguments, *model);
+  options.only_to_run = true;
   const Dataset data = read_data({arguments.operand(1)}, *model, options);
   const Tensors outputs = predict(*model, data.with_progress([&](std::size_t index, std::size_t batches) {
     progress.report("running", static_cast<std::int64_t>(index), static_cast<std::int64_t>(batches));

@@ -137,15 +137,17 @@ std::vector<Option> with_data_options(const std::vector<Option>& own) {
 
 Job open_job(const Arguments& arguments, ProgressLog& progress) {
   const MetricRequest request(arguments);
-  const DataOptions options = data_options(arguments);
+  data_options(arguments);  // refused before the model is read
   check_destinations(arguments);
   std::optional<Recipe> recipe;
   if (arguments.has("--recipe")) recipe = Recipe::load(*arguments.text("--recipe"));
   const std::optional<Target> target = target_from(arguments, recipe);
   if (recipe) recipe->target = target;
   const std::shared_ptr<GraphModel> model = open_model(arguments, progress);
+  const DataOptions options = data_options(arguments, *model);
   const Dataset data = read_data(arguments.texts("--data"), *model, options);
-  Job job{model, data, {}, request.metric_for(*model, data), recipe, count_samples(*model, data), target};
+  Job job{model,  data,         {}, request.metric_for(*model, data), recipe, count_samples(*model, data),
+          target, options.state};
   if (arguments.has("--calibration"))
     job.calibration = read_data(arguments.texts("--calibration"), *model, options, Labels::dropped);
 

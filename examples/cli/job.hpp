@@ -21,6 +21,7 @@ struct Job {
   std::optional<torshq::Recipe> recipe;
   std::int64_t samples;
   std::optional<torshq::Target> target = {};  // the recipe's too, if there is one
+  NamedState state = {};
 
   const torshq::Dataset& calibration_data() const { return calibration ? *calibration : data; }
 };

@@ -36,8 +36,11 @@ std::shared_ptr<GraphModel> read_model(const std::string& path, Device device) {
   return model;
 }
 
-void write_model(const std::string& path, Format format, Module& model) {
-  write_uninterrupted([&] { format == Format::onnx ? save_onnx(path, model, {}) : save_model(path, model, {}); });
+void write_model(const std::string& path, Format format, Module& model, const NamedState& state) {
+  SaveModelOptions options;
+  options.state = state;
+  write_uninterrupted(
+      [&] { format == Format::onnx ? save_onnx(path, model, {}, options) : save_model(path, model, {}, options); });
 }
 
 std::uintmax_t written_bytes(const std::string& path, const QuantizedModel& model) {
@@ -47,7 +50,7 @@ std::uintmax_t written_bytes(const std::string& path, const QuantizedModel& mode
   return own < model.weight_bytes() / 2 && fs::exists(data) ? own + fs::file_size(data) : own;
 }
 
-std::size_t size_on_disk(const std::string& path, Format format, QuantizedModel& model) {
+std::size_t size_on_disk(const std::string& path, Format format, QuantizedModel& model, const NamedState& state) {
   struct Trial {
     std::string path;
     ~Trial() {
@@ -59,7 +62,7 @@ std::size_t size_on_disk(const std::string& path, Format format, QuantizedModel&
   write_uninterrupted([&] {
     Trial trial{path + ".size"};
     while (fs::exists(path_from(trial.path)) || fs::exists(path_from(trial.path + ".data"))) trial.path += '_';
-    write_model(trial.path, format, model);
+    write_model(trial.path, format, model, state);
     size = static_cast<std::size_t>(written_bytes(trial.path, model));
   });
   return size;

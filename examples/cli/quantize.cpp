@@ -71,7 +71,7 @@ std::size_t bytes_beside_weights(const Job& job, const std::vector<Precision>& c
     recipe.target = job.target;
     QuantizedModel quantized(job.model, recipe);
     quantized.calibrate(job.data.take(1));
-    const std::size_t size = size_on_disk(path, format, quantized);
+    const std::size_t size = size_on_disk(path, format, quantized, job.state);
     most = std::max(most, size - std::min(size, quantized.weight_bytes()));
   }
   set_log_sink(print_warning);
@@ -108,7 +108,7 @@ QuantizeResult search(const Job& job, const Budget& budget, const std::optional<
       throw Error(error.what() + (" (those bytes are the weights'; the rest of the file takes " + std::to_string(rest) +
                                   " of --max-bytes)"));
     }
-    const std::size_t size = size_on_disk(path, format, *result.model);
+    const std::size_t size = size_on_disk(path, format, *result.model, job.state);
     if (size <= limit) return result;
     rest = size - result.model->weight_bytes() + (size - limit);  // repairs add nodes; leave room to spare
   }
@@ -283,7 +283,7 @@ void quantize(const Arguments& arguments) {
       budget ? search(job, *budget, tuning, attention, path, *format, progress) : without_budget(job, tuning, progress);
   if (!budget && arguments.has("--report")) complete_report(job, *format, result, progress);
   progress.report("writing " + path);
-  write_model(path, *format, *result.model);
+  write_model(path, *format, *result.model, job.state);
   const double file_score = score_file(job, path, result.report, progress);
   if (const auto file = arguments.text("--save-recipe")) write_uninterrupted([&] { result.report.recipe.save(*file); });
   if (const auto file = arguments.text("--report")) write_uninterrupted([&] { result.report.save(*file); });

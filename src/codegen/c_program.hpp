@@ -9,7 +9,7 @@ class Source {
  public:
   // `forward` runs the model. Throws, with their names, for ops that cannot be written.
   Source(const char* who, Module& model, Forward forward, const Tensors& example_inputs,
-         const std::vector<StateLink>& state);
+         const std::vector<StateLink>& state, const std::vector<std::size_t>& fixed_inputs = {});
 
   std::size_t weight_bytes() const { return tables_.bytes(); }
   std::size_t workspace_bytes() const { return workspace_bytes_; }

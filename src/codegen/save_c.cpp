@@ -22,7 +22,7 @@ CFootprint save_c(const std::string& path, Module& model, const Tensors& example
   }
   const detail::c::Source source(
       "save_c", model, [&](const Tensors& inputs) { return model.call(inputs); }, example_inputs,
-      options.state ? *options.state : declared_state(model));
+      options.state ? *options.state : declared_state(model), options.fixed_inputs);
 
   const std::string code = source.code(name, stem + ".h"), header = source.header(name);
   detail::AtomicFile code_file(path), header_file(path.substr(0, start) + stem + ".h");

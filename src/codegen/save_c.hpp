@@ -12,6 +12,8 @@ namespace torshq {
 struct SaveCOptions {
   // The code keeps this state, which starts as the examples' values. Default: what a loaded model declares.
   std::optional<std::vector<StateLink>> state = {};
+  // The inputs at these positions keep the examples' values, so the model may branch on them. The code lacks them.
+  std::vector<std::size_t> fixed_inputs = {};
 };
 
 struct CFootprint {

@@ -6,6 +6,7 @@
 
 #include "base/error.hpp"
 #include "base/host.hpp"
+#include "plan/frozen_trace.hpp"
 #include "plan/queue.hpp"
 
 namespace torshq::detail {
@@ -189,6 +190,11 @@ void require_usable(const char* op, const Buffer& buffer) {
 }
 
 void require_readable(const char* op, const Buffer& buffer) {
+  if (buffer.symbolic && freezes_model()) {
+    fail(op,
+         ": a branch, a size or an order follows the values of the model's inputs, but in a Runner and in generated ",
+         "C the steps and shapes are fixed beforehand");
+  }
   if (buffer.symbolic) {
     fail(op,
          ": the tensor depends on a Runner's inputs, or on those of a model that is being saved, so it has no value; ",

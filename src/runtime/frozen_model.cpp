@@ -1,11 +1,15 @@
 #include "runtime/frozen_model.hpp"
 
 #include <algorithm>
+#include <set>
 
+#include "base/random.hpp"
 #include "ops/shape/views.hpp"
 #include "plan/carried_state.hpp"
+#include "plan/frozen_trace.hpp"
 #include "plan/memory.hpp"
 #include "plan/modes.hpp"
+#include "runtime/frozen_noise.hpp"
 #include "runtime/graph_model.hpp"
 #include "runtime/state_loader.hpp"
 #include "tensor/handle.hpp"
@@ -20,12 +24,38 @@ Runner::Port frozen_port(const char* who, const char* kind, std::size_t position
 }
 
 // The model's outputs, pending.
-Tensors traced_outputs(const char* who, Module& model, Forward forward, const std::vector<Value>& symbols) {
+Tensors traced_outputs(const char* who, Module& model, Forward forward, const Tensors& inputs) {
   NamedTensors state = model.named_parameters();
   for (auto& entry : model.named_buffers()) state.push_back(std::move(entry));
-  Tensors inputs;
-  for (const Value& symbol : symbols) inputs.push_back(TensorAccess::make(symbol));
-  return call_leaving_state(text(who, ": "), state, [&] { return forward(inputs); });
+  const Override freezing(freezes_model(), true);
+  const auto trace = [&] {
+    Tensors handles;  // new ones, as the model may assign to them
+    for (const Tensor& input : inputs) handles.push_back(TensorAccess::make(value_of(input)));
+    return call_leaving_state(text(who, ": "), state, [&] { return forward(handles); });
+  };
+  const std::uint64_t draws = random_state().draws;
+  Tensors outputs = trace();
+  if (draws != random_state().draws) refuse_frozen_noise(who, trace);
+  return outputs;
+}
+
+// The links, with their inputs counted among those that are not fixed.
+std::vector<StateLink> links_past_fixed(const char* who, std::vector<StateLink> links, const Tensors& examples,
+                                        const std::set<std::size_t>& fixed) {
+  for (const std::size_t position : fixed) {
+    if (position >= examples.size())
+      fail(who, ": input ", position, " cannot be fixed: the model has ", examples.size(), " inputs");
+  }
+  for (StateLink& link : links) {
+    if (fixed.count(link.input) != 0) fail(who, ": input ", link.input, " cannot be both fixed and state");
+    link.input -= static_cast<std::size_t>(std::distance(fixed.begin(), fixed.lower_bound(link.input)));
+  }
+  return links;
+}
+
+std::string fixed_input_text(const std::string& name, const Tensor& value) {
+  if (value.numel() != 1) return text(name, " = ", value.dtype(), ' ', value.shape());
+  return is_floating(value.dtype()) ? text(name, " = ", value.item()) : text(name, " = ", value.item<std::int64_t>());
 }
 
 bool shares_buffer_with(const Value& value, const std::vector<Value>& others) {
@@ -54,8 +84,9 @@ std::vector<CarriedState> checked_states(const char* who, const FrozenModel& mod
 }  // namespace
 
 FrozenModel freeze_model(const char* who, Module& model, Forward forward, const Tensors& example_inputs,
-                         const std::vector<StateLink>& state, PackedUse packed) {
+                         const std::vector<StateLink>& links, PackedUse packed, const std::vector<std::size_t>& fixed) {
   if (!model.device().is_cpu()) fail(who, ": the model is on ", model.device(), ", but it must be on the CPU");
+  const std::vector<StateLink> state = links_past_fixed(who, links, example_inputs, {fixed.begin(), fixed.end()});
   const NoGradScope unrecorded;
   const PoolScope outside_pools(nullptr);
   const ModeScope deferred(Mode::deferred);
@@ -64,12 +95,26 @@ FrozenModel freeze_model(const char* who, Module& model, Forward forward, const 
 
   FrozenModel made;
   std::vector<Value> symbols, results;
+  const GraphModel* const loaded = module_as<GraphModel>(model);
+  std::vector<std::string> names = loaded != nullptr ? loaded->input_names() : std::vector<std::string>();
+  names.resize(example_inputs.size());
+  Tensors inputs;
   for (const Tensor& example : example_inputs) {
-    const Runner::Port& port = made.inputs.emplace_back(frozen_port(who, "input", made.inputs.size(), example));
+    const std::size_t position = inputs.size();
+    const Runner::Port port = frozen_port(who, "input", position, example);
+    if (std::find(fixed.begin(), fixed.end(), position) != fixed.end()) {
+      inputs.push_back(example.to(Device::cpu()));
+      made.fixed_inputs.push_back(
+          fixed_input_text(names[position].empty() ? text("input ", position) : names[position], example));
+      continue;
+    }
+    made.inputs.push_back(port);
+    made.input_names.push_back(names[position]);
     symbols.push_back(symbolic_value(port.shape, port.dtype));
+    inputs.push_back(TensorAccess::make(symbols.back()));
     example.copy_to(made.examples.emplace_back(port.bytes).data());
   }
-  for (const Tensor& output : traced_outputs(who, model, forward, symbols)) {
+  for (const Tensor& output : traced_outputs(who, model, forward, inputs)) {
     const Runner::Port& port = made.outputs.emplace_back(frozen_port(who, "output", made.outputs.size(), output));
     const Value& value = value_of(output);
     const bool is_own_buffer = value.buffer->symbolic && value.layout.is_dense() && value.buffer->bytes == port.bytes &&
@@ -80,11 +125,7 @@ FrozenModel freeze_model(const char* who, Module& model, Forward forward, const 
   made.frozen = freeze_draft(who, symbols, results, packed);
   optimize_with_state(made.frozen, states);
 
-  if (const GraphModel* loaded = module_as<GraphModel>(model)) {
-    made.input_names = loaded->input_names();
-    made.output_names = loaded->output_names();
-  }
-  made.input_names.resize(made.inputs.size());
+  if (loaded != nullptr) made.output_names = loaded->output_names();
   made.output_names.resize(made.outputs.size());
   drop_state_ports(made.inputs, state, &StateLink::input);
   drop_state_ports(made.input_names, state, &StateLink::input);

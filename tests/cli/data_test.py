@@ -238,6 +238,41 @@ class State(Case):
         self.refused("--data data --state y=state", "cannot be carried")
         self.refused("--data data --state next", "an output and an input", 2)
 
+    def test_state_is_saved_and_then_need_not_be_told(self):
+        x = normal(30, 4)
+        np.savez("x.npz", x=x, rate=2)
+        np.savez("call.npz", x=x[:1], state=normal(2, 1, 8), rate=2)
+        for name in ("q.onnx", "q.safetensors"):
+            self.call(f"quantize m.onnx -o {name} --data x.npz --state next=state")
+            self.call(f"compile {name} -o net.c --inputs call.npz")
+            self.assertIn("NET_INPUTS 2", Path("net.h").read_text())
+            self.call(f"compile {name} -o net.c --inputs call.npz --state none")
+            self.assertIn("NET_INPUTS 3", Path("net.h").read_text())
+        declaring = onnx.load("m.onnx")
+        helper.set_model_props(declaring, {"torshq.state": '{"next": "state"}'})
+        onnx.save(declaring, "m.onnx")
+        np.testing.assert_allclose(self.outputs("x.npz --steps samples"), streamed(x[:, None]), atol=1e-4)
+        self.assertLess(self.quantize("--data x.npz")["score"], 0.01)
+        self.call("analyze m.onnx --data x.npz")
+        self.refused("--data x.npz --state none", "--state next=state")
+        self.refused("--data x.npz --state none --steps files", "needs --state", 2)
+
+    def test_a_setting_that_the_model_branches_on_is_compiled_in(self):
+        branches = {
+            f"{name}_branch": helper.make_graph([node(op, "x", name)], name, [], ports({name: [1, 4]}))
+            for name, op in (("then", "Neg"), ("else", "Abs"))
+        }
+        nodes = [node("Equal", "rate,usual", "is_usual"), node("If", "is_usual", "y", **branches)]
+        save_model(nodes, {"rate": [], "x": [1, 4]}, {"y": [1, 4]}, usual=16000)
+        np.savez("call.npz", x=normal(1, 4), rate=16000)
+        self.assertIn("--fix rate=16000", self.call("compile m.onnx -o net.c --inputs call.npz", 1)["errors"])
+        for rate, op in ((16000, "neg"), (8000, "abs")):
+            self.call(f"compile m.onnx -o net.c --fix rate={rate}")
+            self.assertRegex(Path("net.h").read_text(), rf'rate = {rate} \*/\n#define NET_INPUTS 1\n.*"x"')
+            self.assertIn(f"/* {op} ", Path("net.c").read_text())
+        self.assertIn("not one integer", self.call("compile m.onnx -o net.c --fix x=1", 1)["errors"])
+        self.assertIn("a whole number", self.call("compile m.onnx -o net.c --fix rate=high", 2)["errors"])
+
     def test_whole_sequences_are_not_taken_for_steps(self):
         inputs, outputs = {"x": ["time", "batch", 4], "h": [1, "batch", 8]}, {"y": ["time", 1, "batch", 8]}
         rnn = node("RNN", "x,W,R,,,h", "y,next", hidden_size=8)

@@ -53,7 +53,15 @@ TEST_CASE("a Runner names the node that it cannot freeze") {
   const auto model =
       graph.output(graph.op("If", {is_high}, {branch("then_branch"), branch("else_branch")}, "choice")).load();
   model->to(Device::cpu());
-  check_refused([&] { const Runner runner(*model, {ones({})}); }, {"If node 'choice'", "Runner's inputs"});
+  check_refused([&] { const Runner runner(*model, {ones({})}); }, {"If node 'choice'", "values of the model's inputs"});
+}
+
+TEST_CASE("a Runner refuses a random node by its name") {
+  Builder graph;
+  const std::string x = graph.input("x", {4});
+  const auto model = graph.output(graph.op("Add", {x, graph.op("RandomNormalLike", {x}, {}, "hiss")})).load();
+  model->to(Device::cpu());
+  check_refused([&] { const Runner runner(*model, {ones({4})}); }, {"random numbers", "RandomNormalLike node 'hiss'"});
 }
 
 }  // namespace

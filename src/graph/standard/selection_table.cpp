@@ -7,9 +7,11 @@
 #include "base/bytes.hpp"
 #include "graph/node_call.hpp"
 #include "ops/pointwise/pointwise.hpp"
+#include "ops/pointwise/reductions.hpp"
 #include "ops/shape/creation.hpp"
 #include "ops/shape/indexing.hpp"
 #include "ops/shape/views.hpp"
+#include "plan/frozen_trace.hpp"
 
 namespace torshq::detail {
 namespace {
@@ -26,15 +28,33 @@ bool sorts_before(Scalar a, Scalar b) {
   return std::isnan(b.real()) ? !std::isnan(a.real()) : a.real() < b.real();
 }
 
+// In the order of sorts_before(), with no read: one pass along the last axis for each place.
+Tensor top_places_by_passes(const Tensor& rows, std::int64_t count, bool largest) {
+  constexpr std::int64_t kMostPasses = 64;
+  if (count > kMostPasses)
+    fail("a Runner and generated C take a k of at most ", kMostPasses, ", since each costs a pass, but k is ", count);
+  const Tensor places = arange(rows.size(-1), rows.device()), is_nan = ne(rows, rows);
+  const Tensor numbers = where(is_nan, zeros_like(rows), rows);
+  const Tensor worst = largest ? amin(numbers, -1, true) : amax(numbers, -1, true);
+  Tensor taken = full(rows.shape(), 0, DType::boolean, rows.device());
+  Tensors chosen;
+  for (std::int64_t pass = 0; pass < count; ++pass) {
+    const Tensor left = where(logical_or(taken, is_nan), worst, rows);
+    const Tensor is_best = eq(rows, largest ? amax(left, -1, true) : amin(left, -1, true));
+    const Tensor merit = where(taken, 0, where(is_nan, largest ? 3 : 1, where(is_best, 2, 0)));
+    chosen.push_back(argmax(merit, -1, true));
+    taken = logical_or(taken, eq(places, chosen.back()));
+  }
+  return concat(chosen, -1);
+}
+
 // Equal elements keep their order.
-void run_top_k(NodeCall& call) {
-  const int axis = call.axis(-1);
-  const Tensor x = call.input(0), rows = transpose(x, axis, -1);
-  const std::int64_t count = call.number(1).integer(), width = rows.size(-1);
-  if (count < 0 || count > width) fail("there are no top ", count, " of ", width, " elements");
-  const bool largest = call.integer("largest", 1) != 0;
-  const std::vector<Scalar> values = read_numbers(rows);
-  Integers chosen, order(values.empty() ? 0 : static_cast<std::size_t>(width));
+Tensor top_places(const Tensor& rows, std::int64_t count, bool largest, Device device) {
+  const bool has_places = count > 0 && rows.numel() > 0;
+  if (has_places && freezes_model() && value_of(rows).buffer->symbolic)
+    return top_places_by_passes(rows, count, largest);
+  const std::vector<Scalar> values = has_places ? read_numbers(rows) : std::vector<Scalar>();
+  Integers chosen, order(values.empty() ? 0 : static_cast<std::size_t>(rows.size(-1)));
   for (std::size_t first = 0; first < values.size(); first += order.size()) {
     const Scalar* row = &values[first];
     std::iota(order.begin(), order.end(), 0);
@@ -46,7 +66,15 @@ void run_top_k(NodeCall& call) {
   }
   Shape shape = rows.shape();
   shape[-1] = count;
-  const Tensor indices = transpose(index_tensor(chosen, shape, call.device), axis, -1);
+  return index_tensor(chosen, shape, device);
+}
+
+void run_top_k(NodeCall& call) {
+  const int axis = call.axis(-1);
+  const Tensor x = call.input(0), rows = transpose(x, axis, -1);
+  const std::int64_t count = call.number(1).integer(), width = rows.size(-1);
+  if (count < 0 || count > width) fail("there are no top ", count, " of ", width, " elements");
+  const Tensor indices = transpose(top_places(rows, count, call.integer("largest", 1) != 0, call.device), axis, -1);
   call.give(gather(x, axis, indices));
   call.give(indices, 1);
 }
