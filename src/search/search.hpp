@@ -36,7 +36,8 @@ class Budget {
 };
 
 struct SearchOptions {
-  // Float is always one. Empty: 8-bit inputs, with weights of 8, 6, 5, 4 and 3 bits per channel, ternary and binary.
+  // Float is always one. Empty: 8-bit inputs, with weights of 8, 6, 5, 4 and 3 bits per channel, ternary and binary,
+  // and unless the target is another runtime, of 4 and 3 bits in nested groups and 2 bits in groups with offsets.
   std::vector<Precision> candidates = {};
   // Gives the range methods and the repairs. The layers that it names keep the precision that it gives them.
   Recipe recipe = {{}, {}, Range::min_max, Range::min_max, 99.99F, {true, true}};
@@ -51,6 +52,17 @@ struct SearchOptions {
   // otherwise they take what the layers leave of max_drop.
   bool attention = false;
   Tensors workspace_inputs = {};  // empty: the data's first sample, or its first batch if that cannot be cut
+
+  template <std::size_t kMember>  // a structured binding takes the members up to `on_progress`
+  const auto& get() const {
+    return std::get<kMember>(
+        std::tie(candidates, recipe, calibration, confidence, latency_inputs, progress, on_progress));
+  }
+  template <std::size_t kMember>
+  auto& get() {
+    return std::get<kMember>(
+        std::tie(candidates, recipe, calibration, confidence, latency_inputs, progress, on_progress));
+  }
 };
 
 // Throws if the budget cannot be met, giving the nearest point reached. Calibrating with the result on the same data
@@ -156,4 +168,11 @@ struct std::tuple_size<torshq::OperatingPoint> : std::integral_constant<std::siz
 template <std::size_t kMember>
 struct std::tuple_element<kMember, torshq::OperatingPoint> {
   using type = std::remove_reference_t<decltype(torshq::OperatingPoint().get<kMember>())>;
+};
+
+template <>
+struct std::tuple_size<torshq::SearchOptions> : std::integral_constant<std::size_t, 7> {};
+template <std::size_t kMember>
+struct std::tuple_element<kMember, torshq::SearchOptions> {
+  using type = std::remove_reference_t<decltype(std::declval<torshq::SearchOptions&>().get<kMember>())>;
 };

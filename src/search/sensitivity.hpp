@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "quant/recipe.hpp"
@@ -70,6 +71,15 @@ struct SensitivityOptions {
   std::function<void(const Progress&)> on_progress = {};
   bool attention = false;  // also measures each of attention's products at 8 bits; their rows come after the layers'
   Collectives* ranks = nullptr;  // that share a SensitivityAnalyzer's layers; each gets one process's results
+
+  template <std::size_t kMember>  // a structured binding takes the members up to `on_progress`
+  const auto& get() const {
+    return std::get<kMember>(std::tie(candidates, max_drop, apart, recipe, calibration, progress, on_progress));
+  }
+  template <std::size_t kMember>
+  auto& get() {
+    return std::get<kMember>(std::tie(candidates, max_drop, apart, recipe, calibration, progress, on_progress));
+  }
 };
 
 struct SensitivityResults {
@@ -116,3 +126,10 @@ SensitivityResults analyze_layers(const std::vector<std::string>& layers, double
 SensitivityResults guess_sensitivity(const std::vector<std::string>& layers);
 
 }  // namespace torshq
+
+template <>
+struct std::tuple_size<torshq::SensitivityOptions> : std::integral_constant<std::size_t, 7> {};
+template <std::size_t kMember>
+struct std::tuple_element<kMember, torshq::SensitivityOptions> {
+  using type = std::remove_reference_t<decltype(std::declval<torshq::SensitivityOptions&>().get<kMember>())>;
+};

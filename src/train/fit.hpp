@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -82,6 +83,19 @@ struct FitOptions {
 
   // The processes that share the run: each step takes one batch on each, and the mean of their gradients.
   Collectives* ranks = nullptr;
+
+  template <std::size_t kMember>  // a structured binding takes the members up to `resume_from`
+  const auto& get() const {
+    return std::get<kMember>(std::tie(epochs, shuffle_seed, schedule, max_grad_norm, max_grad_value, validation,
+                                      progress, label, on_step, on_epoch, should_stop, checkpoint_path,
+                                      checkpoint_steps, resume_from));
+  }
+  template <std::size_t kMember>
+  auto& get() {
+    return std::get<kMember>(std::tie(epochs, shuffle_seed, schedule, max_grad_norm, max_grad_value, validation,
+                                      progress, label, on_step, on_epoch, should_stop, checkpoint_path,
+                                      checkpoint_steps, resume_from));
+  }
 };
 
 struct FitResult {
@@ -106,3 +120,10 @@ void save_checkpoint(const std::string& path, const Module& model, const Optimiz
 void load_checkpoint(const std::string& path, Module& model, Optimizer& optimizer);
 
 }  // namespace torshq
+
+template <>
+struct std::tuple_size<torshq::FitOptions> : std::integral_constant<std::size_t, 14> {};
+template <std::size_t kMember>
+struct std::tuple_element<kMember, torshq::FitOptions> {
+  using type = std::remove_reference_t<decltype(std::declval<torshq::FitOptions&>().get<kMember>())>;
+};
