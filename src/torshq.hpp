@@ -85,6 +85,7 @@
 #include "runtime/graph_model.hpp"
 #include "runtime/module.hpp"
 #include "runtime/runner.hpp"
+#include "runtime/stepper.hpp"
 #include "search/metric.hpp"
 #include "search/search.hpp"
 #include "search/sensitivity.hpp"

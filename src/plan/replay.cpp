@@ -14,6 +14,18 @@ constexpr std::size_t kMostFoldedBytes = std::size_t{64} << 10U;
 // A dense input is addressed from its first element, so that any batch of a larger tensor has the same plan.
 std::int64_t skipped_elements(const Value& input) { return input.layout.is_dense() ? input.layout.offset : 0; }
 
+// Not for an input that is read through several slots, as the end of its use is then unknown.
+void offer_input_to_output(FrozenDraft& frozen, std::size_t input, std::size_t output) {
+  std::vector<std::size_t> readings, results;
+  for (std::size_t slot = 0; slot < frozen.homes.size(); ++slot) {
+    const SlotHome& home = frozen.homes[slot];
+    if (home.kind == SlotHome::Kind::input && home.position == input) readings.push_back(slot);
+    if (home.kind == SlotHome::Kind::output && home.position == output) results.push_back(slot);
+  }
+  if (readings.size() == 1 && results.size() == 1 && frozen.homes[readings[0]].shift == 0)
+    frozen.draft.slots[results[0]].donor = static_cast<std::int32_t>(readings[0]);
+}
+
 }  // namespace
 
 Value Replay::stand_in(const Value& input) {
@@ -28,9 +40,13 @@ void Replay::append_input_key(const Value& input, std::vector<std::int64_t>& key
   append_key(input.layout.is_dense() ? Layout::dense(input.shape()) : input.layout, key);
 }
 
-Replay::Replay(const std::vector<Value>& inputs, const std::vector<Value>& outputs)
+Replay::Replay(const std::vector<Value>& inputs, const std::vector<Value>& outputs, std::size_t carried)
     : frozen_(freeze_draft("a loaded model", inputs, outputs, PackedUse::widened_once, kMostFoldedBytes)),
       ops_(frozen_.draft.step_count()) {
+  for (std::size_t back = 1; back <= carried; ++back) {
+    if (position_of_buffer(outputs, inputs[inputs.size() - back].buffer.get()) == outputs.size())
+      offer_input_to_output(frozen_, inputs.size() - back, outputs.size() - back);
+  }
   optimize(frozen_.draft, device_state(Device::cpu()).backend);
   placement_ = place_results(frozen_.draft, Residuals::overwritten);
   frozen_.homes.resize(frozen_.draft.slots.size());
@@ -52,6 +68,11 @@ Replay::Replay(const std::vector<Value>& inputs, const std::vector<Value>& outpu
                         input < inputs.size() ? SlotHome::Kind::input : SlotHome::Kind::output,
                         input < inputs.size() ? input : position_of_buffer(outputs, output.buffer.get()),
                         output.buffer->bytes});
+  }
+  for (const Placement::Donation& donation : placement_.donations) {
+    Output& output = outputs_[frozen_.homes[donation.result].position];
+    output.kind = SlotHome::Kind::input;
+    output.position = frozen_.homes[donation.donor].position;
   }
 }
 

@@ -12,7 +12,9 @@ namespace torshq::detail {
 class Replay : Pinned {
  public:
   // The inputs come from stand_in(), and the outputs are any views of what was computed from them.
-  Replay(const std::vector<Value>& inputs, const std::vector<Value>& outputs);
+  // The last `carried` outputs are dense, and may be written over the last inputs, whose buffers run() must then be
+  // given whole, and be alone in reading.
+  Replay(const std::vector<Value>& inputs, const std::vector<Value>& outputs, std::size_t carried = 0);
 
   // A symbolic value that is laid out as `input` is.
   static Value stand_in(const Value& input);
