@@ -74,6 +74,7 @@ std::vector<Precision> precisions_for(Format format, const Precision& base) {
   if (format == Format::safetensors) {
     schemes.insert(schemes.begin() + 1, {channels(7), channels(6), channels(5)});
     schemes.insert(schemes.end(), {channels(3), channels(2), Scheme::ternary(), Scheme::binary()});
+    schemes.insert(schemes.end(), {Scheme::nested_groups(4), Scheme::nested_groups(3), Scheme::offset_groups(2)});
   }
   std::vector<Precision> all;
   for (const Scheme& weights : schemes) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "formats/rotation.hpp"
+#include "kernels/levels.hpp"
 #include "ops/layers/products.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
@@ -261,16 +263,19 @@ PackedWeights::PackedWeights(const CodeMatrix& matrix, const WeightCodes& codes)
       one_scale_(codes.scales.numel() == 1),
       has_zeros_(codes.zeros.defined()),
       stored_(codes.stored),
-      multiples_(codes.multiples) {
+      multiples_(codes.multiples),
+      offsets_(codes.offsets) {
   check_weight_codes(matrix, codes);
   const AsideScope aside;
   DeviceState& device = value_of(codes.codes).device();
   const int run = stored_.group_size();
   const bool as_levels =
-      multiples_.defined() && device.device.is_cpu() && stored_.bits() <= 4 && run % 8 == 0 && matrix.depth % run == 0;
+      multiples_.defined() && device.device.is_cpu() && run % kLevelRun == 0 && matrix.depth % run == 0;
   matrix_.level_bits = as_levels ? stored_.bits() : 0;
   matrix_.level_group = as_levels ? run : 0;
+  matrix_.level_offsets = as_levels && offsets_.defined();
   KernelTask task(device, PackWeights{matrix_});
+  if (matrix_.level_offsets) task.input(PackWeights::kOffsets, value_of(offsets_));
   if (as_levels) task.input(PackWeights::kMultiples, value_of(multiples_));
   task.input(PackWeights::kCodes, dense(value_of(codes.codes)));
   task.input(PackWeights::kScales, spread_f32(codes.scales, {matrix.rows, matrix.scales_per_row()}));
@@ -295,7 +300,8 @@ WeightCodes PackedWeights::unpacked() const {
           as_tensor(scales.viewed(layout)),
           has_zeros_ ? as_tensor(zeros.viewed(layout)) : Tensor(),
           stored_,
-          multiples_};
+          multiples_,
+          offsets_};
 }
 
 Scheme PackedWeights::scheme() const {
@@ -351,8 +357,9 @@ std::shared_ptr<const IntegerForm> IntegerForm::to(Device device) const {
 std::shared_ptr<const IntegerForm> IntegerForm::to(Device device, std::shared_ptr<const PackedWeights> moved) const {
   auto form = std::make_shared<IntegerForm>(*this);
   form->weights = std::move(moved);
-  for (Tensor* part : {&form->input.grid.scale, &form->input.grid.zero, &form->input_factors, &form->bias_offset,
-                       &form->column_means, &form->result.scale, &form->result.zero, &form->bias_unit}) {
+  for (Tensor* part :
+       {&form->input.grid.scale, &form->input.grid.zero, &form->input_factors, &form->bias_offset, &form->column_means,
+        &form->result.scale, &form->result.zero, &form->bias_unit, &form->rotation}) {
     *part = moved_if_defined(*part, device);
   }
   for (auto& use : form->uses) use.second = use.second->to(device, form->weights);
@@ -436,15 +443,17 @@ Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const Tensor& 
     const Tensor units = total_bias / layer->bias_unit;
     total_bias = where(abs(units) < kMostBiasUnits, round(units) * layer->bias_unit, total_bias);
   }
-  const Tensor y = with_input_factors(geometry, x, layer->input_factors, layer->column_means, [&](const Tensor& input) {
-    if (layer->weights == nullptr)
-      return geometry.apply(rounded_input(geometry, layer->input, input), weight, total_bias);
-    IntegerLayerOp op;
-    op.layer = layer;
-    if (layer->input.mode != InputQuantization::Mode::groups) return apply_one(op, {input, total_bias});
-    op.layer = std::make_shared<IntegerForm>(IntegerForm{geometry, {}, layer->weights});
-    return apply_one(op, {rounded_input(geometry, layer->input, input), total_bias});
-  });
+  const Tensor y =
+      with_input_factors(geometry, x, layer->input_factors, layer->column_means, [&](const Tensor& scaled) {
+        const Tensor input = rotated_input(geometry, scaled, layer->rotation);
+        if (layer->weights == nullptr)
+          return geometry.apply(rounded_input(geometry, layer->input, input), weight, total_bias);
+        IntegerLayerOp op;
+        op.layer = layer;
+        if (layer->input.mode != InputQuantization::Mode::groups) return apply_one(op, {input, total_bias});
+        op.layer = std::make_shared<IntegerForm>(IntegerForm{geometry, {}, layer->weights});
+        return apply_one(op, {rounded_input(geometry, layer->input, input), total_bias});
+      });
   if (layer->result.scale.defined()) return fake_quantized(y, layer->result, CodeRange());
   const bool narrows = geometry.kind == LayerKind::embedding && weight.defined() && weight.dtype() != DType::f32;
   return narrows ? y.to(weight.dtype()) : y;

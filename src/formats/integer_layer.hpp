@@ -22,7 +22,7 @@ struct WeightCodes {
   Tensor zeros;        // f32 whole numbers in [-128, 127], shaped as the scales. Undefined for 0, and with groups
   // Unless it is float32, the format with signed scales that these were widened from (stored_codes.hpp).
   Scheme stored = Scheme::float32();
-  Tensor multiples = {};  // of nested groups: i8 [rows, groups], on the CPU
+  Tensor multiples = {}, offsets = {};  // of nested groups: i8 [rows, groups], on the CPU
 };
 
 // Weights as their device's kernels read them. They never change.
@@ -51,7 +51,7 @@ class PackedWeights {
   Value packed_;
   bool one_scale_, has_zeros_;
   Scheme stored_;
-  Tensor multiples_;
+  Tensor multiples_, offsets_;
   std::shared_ptr<const PackedWeights> phases_;
   Window phased_window_;
 };
@@ -84,6 +84,7 @@ struct IntegerForm {
   Target target = Target::torshq;
   Grid result = {};       // optional, one element each: the result is rounded to these affine bytes
   Tensor bias_unit = {};  // [rows] or [1], from set_target(): the bias is rounded to a multiple of it
+  Tensor rotation = {};   // optional, from hadamard_rotation(): it turns x after the factors
 
   void set_target(Target runtime);  // once the weights and the input are in place
   // Whether the input is rounded, as it comes, to affine bytes on a fixed grid.

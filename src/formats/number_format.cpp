@@ -54,6 +54,8 @@ constexpr NumberFormat kNumberFormats[] = {
      {kPerGroup, ScaleRule::searched, DType::f16, false}, &kBitFields, {0, {}}, 0},
     {"nested_groups", "", "nested", 2, 6, kUneven,
      {kPerGroup, ScaleRule::searched, DType::f32, false, true}, &kBitFields, {0, {}}, 0},
+    {"offset_groups", "", "offset", 2, 6, kUneven,
+     {kPerGroup, ScaleRule::searched, DType::f32, false, true, true}, &kBitFields, {0, {}}, 0},
     {"", "ternary", "", 2, 2, kSignsAndZero,
      {kPerChannel, ScaleRule::kept_magnitude, DType::f32, false}, &kBitFields, {0, {}}, 4},
     {"per_channel_symmetric", "binary", "", 1, 1, kSignsAlone,
@@ -70,7 +72,7 @@ std::int64_t scheme_bytes(const Scheme& scheme, std::int64_t rows, std::int64_t 
   const auto each = static_cast<std::int64_t>(dtype_size(format.scales.type)) + (format.scales.zero_points ? 1 : 0);
   const std::int64_t channels = format.scales.granularity == kPerTensor ? 1 : rows;
   const std::int64_t groups = format.has_groups() ? rows * divide_up(depth, scheme.group_size()) : channels;
-  return format.packing->bytes(rows * depth, scheme.bits()) +
+  return format.packing->bytes(rows * depth, scheme.bits()) + (format.scales.offsets ? groups : 0) +
          (format.scales.nested ? rows * each + format.packing->bytes(groups, kMultipleBits) : groups * each);
 }
 

@@ -28,8 +28,9 @@ struct NumberFormat {
     Scheme::Granularity granularity;
     ScaleRule rule;
     DType type;
-    bool zero_points;     // one byte beside each scale
-    bool nested = false;  // a row has one scale of that type, and each group a multiple of kMultipleBits
+    bool zero_points;      // one byte beside each scale
+    bool nested = false;   // a row has one scale of that type, and each group a multiple of kMultipleBits
+    bool offsets = false;  // and a byte, which is added to its multiplied levels
   };
   struct Kernels {
     int pair_safe_bits;          // the width at which weights can be made pair-safe; 0 for none
@@ -66,6 +67,7 @@ inline bool is_searched(const Scheme& scheme) {
   return NumberFormat::of(scheme).scales.rule == NumberFormat::ScaleRule::searched;
 }
 inline bool is_nested(const Scheme& scheme) { return NumberFormat::of(scheme).scales.nested; }
+inline bool has_offsets(const Scheme& scheme) { return NumberFormat::of(scheme).scales.offsets; }
 // What a file holds for this matrix.
 std::int64_t scheme_bytes(const Scheme& scheme, std::int64_t rows, std::int64_t depth);
 

@@ -68,6 +68,9 @@ Scheme Scheme::uneven_groups(int bits, int group_size) {
 Scheme Scheme::nested_groups(int bits, int group_size) {
   return detail::scheme_in_family("nested_groups", bits, group_size);
 }
+Scheme Scheme::offset_groups(int bits, int group_size) {
+  return detail::scheme_in_family("offset_groups", bits, group_size);
+}
 Scheme Scheme::ternary() { return parse("ternary"); }
 Scheme Scheme::binary() { return parse("binary"); }
 

@@ -22,13 +22,15 @@ class Scheme {
   static Scheme per_channel_symmetric(int bits = 8);
   // Symmetric, with a scale for each run of `group_size` along the contracted axis. The last run may be shorter.
   static Scheme per_group(int bits, int group_size);
-  // In the next three, a group's scale is searched for and has a sign, so that every code is of use. They ignore Range.
+  // In the next four, a group's scale is searched for and has a sign, so that every code is of use. They ignore Range.
   // An f16 scale for each group, at 2 to 8 bits. With groups of 32 they are GGUF's Q4_0, Q5_0 and Q8_0.
   static Scheme signed_groups(int bits, int group_size = 32);
   // The same with levels that are denser near 0, at 2 to 6 bits. At 4, with groups of 32, it is GGUF's IQ4_NL.
   static Scheme uneven_groups(int bits, int group_size = 32);
   // Those levels times 6 bits for each group, rounded to a byte, under one scale for a channel.
   static Scheme nested_groups(int bits, int group_size = 32);
+  // The same plus a byte for each group, which suits weights that do not lie about 0.
+  static Scheme offset_groups(int bits, int group_size = 32);
   // Codes -1, 0 and 1, or the sign with 0 positive. Each channel has the scale that minimizes the squared error.
   static Scheme ternary();
   static Scheme binary();

@@ -25,6 +25,7 @@ struct StoredCodes {
   std::vector<std::int8_t> codes;      // [rows, depth], from qmin() to qmax()
   std::vector<float> scales;           // an f16 value for each group, or with multiples an f32 for each row
   std::vector<std::int8_t> multiples;  // [rows, groups], for nested groups alone
+  std::vector<std::int8_t> offsets;    // likewise, if they have any
 };
 
 }  // namespace torshq::detail

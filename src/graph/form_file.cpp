@@ -4,6 +4,7 @@
 
 #include "base/bytes.hpp"
 #include "formats/number_format.hpp"
+#include "formats/rotation.hpp"
 #include "formats/stored_codes.hpp"
 #include "kernels/levels.hpp"
 #include "ops/shape/creation.hpp"
@@ -60,6 +61,7 @@ void FormWriter::write_codes(const std::string& prefix, const PackedWeights& wei
   put(prefix + "weight_scale", plain.scales.to(format.scales.type));
   if (format.scales.nested)
     put(prefix + "weight_multiples", packed_code_tensor(stored.multiples, kMultipleBits, *format.packing));
+  put(prefix + "weight_group_offsets", plain.offsets);
 }
 
 void FormWriter::put(const std::string& name, const Tensor& tensor) {
@@ -76,13 +78,18 @@ void FormWriter::put_grid(const std::string& of, const Grid& grid, DType zero_ty
 }
 
 FormOutline FormOutline::of(const IntegerForm& form) {
+  const int rotation = form.rotation.defined() ? static_cast<int>(form.rotation.size(0)) : 0;
   if (const Scheme stored = form.weights != nullptr ? form.weights->stored_scheme() : Scheme::float32();
       is_searched(stored))
-    return {form.geometry, form.input, stored.bits(), stored.group_size(), stored};
+    return {form.geometry, form.input, stored.bits(), stored.group_size(), stored, Target::torshq, rotation};
   const CodeMatrix* matrix = form.weights != nullptr ? &form.weights->matrix() : nullptr;
-  return {
-      form.geometry,     form.input, matrix != nullptr ? matrix->bits : 0, matrix != nullptr ? matrix->group_size : 0,
-      Scheme::float32(), form.target};
+  return {form.geometry,
+          form.input,
+          matrix != nullptr ? matrix->bits : 0,
+          matrix != nullptr ? matrix->group_size : 0,
+          Scheme::float32(),
+          form.target,
+          rotation};
 }
 
 void FormOutline::fields(Fields& show) {
@@ -99,9 +106,10 @@ void FormOutline::fields(Fields& show) {
   }
   // Files without these formats stay as the releases before them can read.
   if (!stored.is_float() || show.is_given("family")) {
-    constexpr Scheme (*kFamilies[])(int, int) = {Scheme::signed_groups, Scheme::uneven_groups, Scheme::nested_groups};
-    int family = is_nested(stored) ? 2 : int{NumberFormat::of(stored).levels.uneven};
-    show("family", family, "signed_groups|uneven_groups|nested_groups");
+    constexpr Scheme (*kFamilies[])(int, int) = {Scheme::signed_groups, Scheme::uneven_groups, Scheme::nested_groups,
+                                                 Scheme::offset_groups};
+    int family = is_nested(stored) ? 2 + int{has_offsets(stored)} : int{NumberFormat::of(stored).levels.uneven};
+    show("family", family, "signed_groups|uneven_groups|nested_groups|offset_groups");
     if (bits < 2 || bits > (family == 0 ? 8 : 6) || group_size < 1)
       fail_on_input("its family has no format of ", bits, " bits in groups of ", group_size);
     stored = kFamilies[family](bits, group_size);
@@ -116,6 +124,10 @@ void FormOutline::fields(Fields& show) {
     fail_on_input("no kernel runs a weight of shape ", geometry.weight_shape, " at ", bits,
                   " bits, with input codes from ", input.codes.lo);
   }
+  if (rotation == 0 && !show.is_given("rotation")) return;
+  show("rotation", rotation);
+  if (rotation != rotation_size(geometry) || input.mode == InputQuantization::Mode::fixed || target != Target::torshq)
+    fail_on_input("its input cannot be rotated in runs of ", rotation);
 }
 
 const Tensor& FormReader::take(const std::string& name, const Shape& shape, DType dtype) {
@@ -159,6 +171,9 @@ WeightCodes FormReader::read_stored_codes(const Scheme& scheme, const Shape& sha
   stored.codes = fields("codes", shape.numel(), scheme.bits());
   stored.rows = shape[0];
   if (format.scales.nested) stored.multiples = fields("weight_multiples", shape[0] * stored.groups(), kMultipleBits);
+  if (format.scales.offsets)
+    stored.offsets =
+        take(prefix + "weight_group_offsets", {shape[0], stored.groups()}, DType::i8).to_vector<std::int8_t>();
   stored.scales =
       required(prefix + "weight_scale", stored.scales_shape(), -kLargest, kLargest, format.scales.type).to_vector();
   return stored.widened(device_);
@@ -210,6 +225,7 @@ std::shared_ptr<const IntegerForm> FormReader::read(const FormOutline& outline, 
   form->column_means = optional(prefix + "column_means", {geometry.depth()});
   form->bias_offset = optional(prefix + "bias_offset", {geometry.rows()});
   if (has(prefix + "result_scale")) form->result = grid(prefix + "result_", {}, CodeRange());
+  form->rotation = hadamard_rotation(outline.rotation, device_);
   if (outline.target != Target::torshq) form->set_target(outline.target);
   return form;
 }

@@ -39,6 +39,7 @@ struct FormOutline {
   int bits = 0, group_size = 0;       // no bits: float weights
   Scheme stored = Scheme::float32();  // a format with signed scales, whose bits and groups those are
   Target target = Target::torshq;
+  int rotation = 0;  // the channels that are turned together
 };
 
 // Reads and checks the tensors that a FormWriter wrote. Errors come from fail_on_input().

@@ -84,7 +84,7 @@ class KeyWriter {
   }
   void part(const CodeMatrix& matrix) {
     words(matrix.rows, matrix.depth, matrix.bits, matrix.group_size, matrix.taps, matrix.conv_groups);
-    words(matrix.level_bits, matrix.level_group);
+    words(matrix.level_bits, matrix.level_group, matrix.level_offsets);
   }
 
   std::vector<std::int64_t>& key_;

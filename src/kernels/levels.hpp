@@ -5,6 +5,7 @@
 namespace torshq::detail {
 
 inline constexpr int kMultipleBits = 6;
+inline constexpr int kLevelRun = 32;  // codes that a kernel decodes with one multiple
 
 // The 2^bits levels, rising, for 2 to 6 bits. They are denser near 0, and reach further below it, since a signed scale
 // puts a group's extreme there.
@@ -29,6 +30,9 @@ constexpr std::int8_t multiplied_level(int level, int multiple) {
   return static_cast<std::int8_t>((level * multiple + 16 + 4096) / 32 - 128);
 }
 
+// A group's offset is added within a byte. The rounding keeps clear of its ends, but any file has a meaning.
+constexpr std::int8_t wrapped_byte(int value) { return static_cast<std::int8_t>((value + 384) % 256 - 128); }
+
 // For each multiple and each byte that it gives, the number of a level that gives it. Any other byte has kNone.
 class LevelNumbers {
  public:
@@ -44,7 +48,9 @@ class LevelNumbers {
       }
     }
   }
-  std::uint8_t of(std::int8_t value, int multiple) const { return numbers_[multiple + kWhole][value + 128]; }
+  std::uint8_t of(std::int8_t value, int multiple, int offset) const {
+    return numbers_[multiple + kWhole][wrapped_byte(value - offset) + 128];
+  }
 
  private:
   std::uint8_t numbers_[2 * kWhole + 1][256];

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/number_format.hpp"
+#include "formats/rotation.hpp"
 #include "quant/observe/range_statistics.hpp"
 #include "quant/targets/constraints.hpp"
 
@@ -64,6 +65,9 @@ void require_runnable(const Recipe& recipe, const std::string& asker) {
     require_runnable_input(precision, text(asker, ": layer \"", name, "\""));
   require_runnable_attention(recipe, asker);
   require_percentile(asker.c_str(), recipe.percentile);
+  if (target_of(recipe) != Target::torshq && asks_for(recipe, &Repairs::rotation))
+    fail(asker, ": the repair \"rotation\" cannot be made for ", target_name(target_of(recipe)),
+         ", but only for torshq");
   for (const auto& [name, precision] : recipe.attention) {
     if (!precision.is_float() && target_of(recipe) != Target::torshq)
       fail(asker, ": attention \"", name, "\" cannot be quantized for ", target_name(target_of(recipe)),
@@ -93,6 +97,10 @@ LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
   if (embedding || (layer.untaken && layer.source.rank() > 4)) precision.activations = Scheme::float32();
   precision.dynamic = precision.dynamic || layer.untaken;
   if (embedding || layer.untaken || precision.weights.is_float()) settings.repairs = {};
+  if (settings.repairs.rotation && !layer.is_recurrent && !layer.slides_over_volume())
+    settings.rotation = rotation_size(layer.geometry);
+  settings.repairs.rotation = settings.rotation != 0;
+  precision.dynamic = precision.dynamic || settings.repairs.rotation;
   require_runnable_input(precision, "layer \"" + layer.name + "\"");
   require_percentile("Recipe", recipe.percentile);
   settings.target = target_of(recipe);
@@ -105,8 +113,10 @@ LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
 
 LayerSettings LayerSettings::of(const Recipe& recipe, const LayerIndex& index, std::size_t layer) {
   LayerSettings settings = of(recipe, index[layer]);
-  settings.centred = settings.repairs.smoothing && index[layer].geometry.kind != LayerKind::matmul_left &&
-                     tied_head(index, recipe, index[layer].parameter) == layer;
+  if (!settings.changes_weight() || tied_head(index, recipe, index[layer].parameter) != layer) return settings;
+  settings.centred = settings.repairs.smoothing && index[layer].geometry.kind != LayerKind::matmul_left;
+  settings.repairs.rotation = false;  // an embedding reads the rows as they are
+  settings.rotation = 0;
   return settings;
 }
 

@@ -25,6 +25,7 @@ struct LayerSettings {
   bool centred = false;
   Target target = Target::torshq;
   bool rounds_result = false;
+  int rotation = 0;  // its size
 
   bool has_static_input() const { return !precision.activations.is_float() && !precision.dynamic; }
   bool has_integer_bias() const { return target == Target::onnxruntime && has_static_input(); }
@@ -35,7 +36,7 @@ struct LayerSettings {
   bool needs_calibration() const { return repairs.any() || has_integer_bias(); }
   InputQuantization input_quantization() const;  // without its grid
   bool corrects_bias() const { return repairs.rounding || repairs.refit; }
-  bool changes_weight() const { return corrects_bias() || repairs.smoothing || repairs.following; }
+  bool changes_weight() const { return corrects_bias() || repairs.smoothing || repairs.following || repairs.rotation; }
   bool compensates() const { return repairs.rounding || repairs.following; }
 };
 

@@ -315,6 +315,7 @@ QuantizedLayerInfo QuantizedLayers::info(std::size_t layer) {
                             {},
                             {}};
   result.precision = precision_for(settings.target, result.precision, known).precision;
+  result.precision.dynamic = result.precision.dynamic || settings.precision.dynamic;
   if (known.untaken) result.precision = settings.precision;
   if (settings.precision.is_float() || !is_ready(layer)) return result;
   const AsideScope aside;

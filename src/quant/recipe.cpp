@@ -15,11 +15,9 @@ struct RepairField {
   const char* name;
   bool Repairs::*flag;
 };
-constexpr RepairField kRepairFields[] = {{"rounding", &Repairs::rounding},
-                                         {"refit", &Repairs::refit},
-                                         {"smoothing", &Repairs::smoothing},
-                                         {"equalization", &Repairs::equalization},
-                                         {"following", &Repairs::following}};
+constexpr RepairField kRepairFields[] = {{"rounding", &Repairs::rounding},   {"refit", &Repairs::refit},
+                                         {"smoothing", &Repairs::smoothing}, {"equalization", &Repairs::equalization},
+                                         {"following", &Repairs::following}, {"rotation", &Repairs::rotation}};
 
 std::string short_weight_name(const Scheme& scheme) {
   if (scheme.is_float()) return "float weights";
@@ -58,7 +56,7 @@ Repairs repairs_from(const Json& json) {
     const auto* field = std::find_if(std::begin(kRepairFields), std::end(kRepairFields),
                                      [&](const RepairField& known) { return name == known.name; });
     if (field == std::end(kRepairFields)) {
-      fail_on_input(excerpt(name), " is not a repair; those are ", Repairs::all().name(), ", following");
+      fail_on_input(excerpt(name), " is not a repair; those are ", Repairs::all().name(), ", following, rotation");
     }
     repairs.*field->flag = true;
   }
@@ -213,7 +211,7 @@ std::string Repairs::name() const {
 
 bool Repairs::operator==(const Repairs& other) const {
   return rounding == other.rounding && refit == other.refit && smoothing == other.smoothing &&
-         equalization == other.equalization && following == other.following;
+         equalization == other.equalization && following == other.following && rotation == other.rotation;
 }
 
 const Precision& Recipe::precision_of(const std::string& layer) const {

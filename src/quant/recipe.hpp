@@ -43,8 +43,11 @@ struct Repairs {
   // Takes the layers in turn, and rounds each towards the float model's outputs from the inputs that the quantized
   // layers before it give. It adds no bias. It holds a layer's inputs for all of the data, so all() leaves it out.
   bool following = false;
+  // Mixes runs of up to 32 input channels by a Hadamard matrix, and the weight's columns alike, so that none stands
+  // out. It costs a small float product, and the input's range is then taken at run time. all() leaves it out.
+  bool rotation = false;
 
-  bool any() const { return rounding || refit || smoothing || equalization || following; }
+  bool any() const { return rounding || refit || smoothing || equalization || following || rotation; }
   std::string name() const;  // "rounding, refit", or "none"
   bool operator==(const Repairs& other) const;
   bool operator!=(const Repairs& other) const { return !(*this == other); }

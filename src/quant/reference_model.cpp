@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "formats/rotation.hpp"
 #include "io/crc32.hpp"
 #include "io/tensor_file.hpp"
 #include "ops/pointwise/pointwise.hpp"
@@ -29,11 +30,12 @@ bool codes_stem_from(QuantizedLayers& layers, std::size_t number, const Tensor& 
   layer.source = parameter.to(values.device());
   Tensor matrix = form.column_means.defined() ? layer.matrix() - form.column_means : layer.matrix();
   if (form.input_factors.defined()) matrix = layer.geometry.columns_over(matrix, form.input_factors);
+  matrix = rotated_runs(matrix, form.rotation);
 
   const Tensor miss = values - matrix, least_miss = FakeQuantize(*grid)(matrix) - matrix;
   const double error = sum_of_products(miss, miss), least_error = sum_of_products(least_miss, least_miss);
-  const bool repaired = layers.slot(weight_repairer(layers.index, layers.recipe, number)).settings.corrects_bias();
-  if (!repaired) return error <= kPlainError * least_error;
+  const LayerSettings& repairer = layers.slot(weight_repairer(layers.index, layers.recipe, number)).settings;
+  if (!repairer.corrects_bias() && !repairer.compensates()) return error <= kPlainError * least_error;
   const double lengths = std::sqrt(sum_of_products(values, values) * sum_of_products(matrix, matrix));
   return error <= kRepairedError * least_error && sum_of_products(values, matrix) >= kLeastCosine * lengths;
 }

@@ -127,7 +127,8 @@ FormOutline outline_of(const LayerGeometry& geometry, const LayerSettings& setti
           scheme.is_float() ? 0 : scheme.bits(),
           scheme.group_size(),
           is_searched(scheme) ? scheme : Scheme::float32(),
-          settings.target};
+          settings.target,
+          settings.rotation};
 }
 
 QuantizerState read_quantizer(FormReader& in, const std::string& of, const Shape& shape, const CodeRange& codes,

@@ -25,6 +25,10 @@ std::vector<Precision> search_candidates(const SearchOptions& options) {
   for (const int bits : {8, 6, 5, 4, 3}) candidates.push_back({Scheme::per_channel_symmetric(bits)});
   candidates.push_back({Scheme::ternary()});
   candidates.push_back({Scheme::binary()});
+  if (target_of(options.recipe) != Target::torshq) return candidates;
+  // The formats with f16 scales take more bytes than these for the same error, and have slower kernels.
+  for (const Scheme& scheme : {Scheme::nested_groups(4), Scheme::nested_groups(3), Scheme::offset_groups(2)})
+    candidates.push_back({scheme});
   return candidates;
 }
 

@@ -30,7 +30,8 @@ TEST_CASE("every format has a name of its own, which parses back") {
   CHECK_FAILS_WITH(Scheme::parse(""),
                    "those are float32, per_tensor_affine(bits), per_tensor_symmetric(bits), per_channel_affine(bits), "
                    "per_channel_symmetric(bits), per_group(bits, size), signed_groups(bits, size), "
-                   "uneven_groups(bits, size), nested_groups(bits, size), ternary and binary");
+                   "uneven_groups(bits, size), nested_groups(bits, size), offset_groups(bits, size), ternary and "
+                   "binary");
   for (const char* name : {"(2)", "ternary(2)", "per_group", "per_group(4)", "per_tensor_affine(4, 2)"}) {
     CHECK_FAILS_WITH(Scheme::parse(name), "is not a scheme");
   }

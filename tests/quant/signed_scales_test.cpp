@@ -19,7 +19,8 @@
 namespace torshq::testing {
 namespace {
 
-const Scheme kFourBits[] = {Scheme::signed_groups(4), Scheme::uneven_groups(4), Scheme::nested_groups(4)};
+const Scheme kFourBits[] = {Scheme::signed_groups(4), Scheme::uneven_groups(4), Scheme::nested_groups(4),
+                            Scheme::offset_groups(4)};
 
 std::vector<std::int8_t> fields_of(const Tensor& packed, std::size_t count, int bits) {
   std::vector<std::int8_t> fields(count);
@@ -38,8 +39,9 @@ double weight_decibels(const Tensor& weight, const Scheme& scheme) {
 TEST_CASE("signed scales use every code, and a file's fields give the weights as documented") {
   const Tensor weight = noise({19, 72});
   for (int bits = 2; bits <= 6; ++bits) {
-    for (const Scheme& scheme : {Scheme::signed_groups(bits, 16), Scheme::uneven_groups(bits, 16),
-                                 Scheme::nested_groups(bits, 16), Scheme::nested_groups(bits, 24)}) {
+    for (const Scheme& scheme :
+         {Scheme::signed_groups(bits, 16), Scheme::uneven_groups(bits, 16), Scheme::nested_groups(bits, 16),
+          Scheme::nested_groups(bits, 24), Scheme::offset_groups(bits, 16)}) {
       CAPTURE(scheme.name());
       const auto model = calibrated(linear_layer(weight), noise({1, 72}), {Precision::weight_only(scheme)});
       model->convert();
@@ -49,13 +51,16 @@ TEST_CASE("signed scales use every code, and a file's fields give the weights as
       const std::vector<std::int8_t> codes = fields_of(state.at("fc/codes"), 19 * 72, bits);
       const auto multiples = nested ? fields_of(state.at("fc/weight_multiples"), 19 * groups, 6) : codes;
       const Floats scales = state.at("fc/weight_scale").to_vector();
+      const Floats offsets = scheme == Scheme::offset_groups(bits, 16) ? state.at("fc/weight_group_offsets").to_vector()
+                                                                       : Floats(19 * groups);
       CHECK(std::set(codes.begin(), codes.end()).size() == std::size_t{1} << bits);
       Floats expected;
       for (std::size_t at = 0; at < codes.size(); ++at) {
         const std::size_t group = at / 72 * groups + at % 72 / size;
         const float level = even ? codes[at] : detail::uneven_levels(bits)[codes[at] - scheme.qmin()];
-        expected.push_back(nested ? std::floor(level * multiples[group] / 32 + 0.5F) * scales[at / 72]
-                                  : level * scales[group]);
+        expected.push_back(nested
+                               ? (std::floor(level * multiples[group] / 32 + 0.5F) + offsets[group]) * scales[at / 72]
+                               : level * scales[group]);
       }
       CHECK(weights_of(*model, 72).to_vector() == expected);
     }
@@ -82,22 +87,37 @@ TEST_CASE("signed scales beat min-max groups, uneven levels beat even ones, and 
   for (const double size : {1e-18, 1e15}) CHECK(weight_decibels(weight * size, kFourBits[2]) > 22);
 }
 
+TEST_CASE("offsets take out what a group's weights share, and never do harm") {
+  manual_seed(5);
+  const Tensor centred = noise({32, 8, 32}), moved = flatten(centred + noise({32, 8, 1}) * 3, 1);
+  for (const int bits : {2, 3, 4}) {
+    const Scheme plain = Scheme::nested_groups(bits), offset = Scheme::offset_groups(bits);
+    CHECK(weight_decibels(moved, offset) > weight_decibels(moved, plain) + 5);
+    CHECK(weight_decibels(flatten(centred, 1), offset) > weight_decibels(flatten(centred, 1), plain));
+  }
+  for (const double size : {1e-18, 1e15}) CHECK(weight_decibels(moved * size, kFourBits[3]) > 28);
+}
+
 TEST_CASE("nested groups run as the bytes that they stand for, on every instruction set and for any number of rows") {
   const detail::AtExit restore([before = cpu_isa()] { set_cpu_isa(before); });
-  for (const int bits : {2, 3, 4}) {
-    const auto model = calibrated(linear_layer(randn({83, 96})), randn({4, 96}), {{Scheme::nested_groups(bits)}});
+  manual_seed(6);
+  for (int choice = 0; choice < 10; ++choice) {
+    const int bits = 2 + choice / 2;
+    const Scheme scheme = choice % 2 == 0 ? Scheme::nested_groups(bits) : Scheme::offset_groups(bits, 64);
+    CAPTURE(scheme.name());
+    const auto model = calibrated(linear_layer(randn({83, 192})), randn({4, 192}), {{scheme}});
     const detail::IntegerForm form = *detail::QuantizedAccess::layers(*model).form(0);
     detail::WeightCodes bytes = form.weights->unpacked();
     bytes.stored = Scheme::float32();
-    bytes.multiples = {};
+    bytes.multiples = bytes.offsets = {};
     const auto plain = std::make_shared<detail::IntegerForm>(form);
     plain->weights = std::make_shared<detail::PackedWeights>(form.geometry, bytes);
-    CHECK(10 * form.weights->packed().numel() < 6 * plain->weights->packed().numel());
+    CHECK(8 * form.weights->packed().numel() < (bits + 1) * plain->weights->packed().numel());
     for (const std::string& isa : available_cpu_isas()) {
       CAPTURE(isa);
       set_cpu_isa(isa);
       for (const std::int64_t rows : {1, 2, 29}) {
-        const Tensor x = randn({rows, 96});
+        const Tensor x = randn({rows, 192});
         CHECK(equal((*model)(x), run_layer(plain, x)));
       }
     }
@@ -107,8 +127,8 @@ TEST_CASE("nested groups run as the bytes that they stand for, on every instruct
 TEST_CASE("each of these formats keeps its bits through a move, a conversion and both ways of loading") {
   const TemporaryFolder folder;
   const Tensor x = images(16);
-  for (const Scheme& scheme :
-       {Scheme::signed_groups(5, 8), Scheme::uneven_groups(3, 7), Scheme::nested_groups(4, 27)}) {
+  for (const Scheme& scheme : {Scheme::signed_groups(5, 8), Scheme::uneven_groups(3, 7), Scheme::nested_groups(4, 27),
+                               Scheme::offset_groups(3, 12)}) {
     CAPTURE(scheme.name());
     const auto model = calibrated(small_cnn(), x, recipe_for({scheme}, {true, false, true}));
     const Tensor expected = (*model)(x);
@@ -192,6 +212,22 @@ TEST_CASE("the search chooses among these formats") {
   chosen.calibrate(data);
   CHECK(chosen.weight_bytes() <= middle.weight_bytes() + 50);
   CHECK(std::count(options.candidates.begin(), options.candidates.end(), found.precision_of("fc1")) == 1);
+}
+
+TEST_CASE("the search tries nested groups and offsets unasked, unless it is for another runtime") {
+  manual_seed(7);
+  const auto model = linear_layer(flatten(noise({16, 8, 32}) + noise({16, 8, 1}) * 3, 1));
+  const Dataset data(noise({96, 256}), Tensor(), 32);
+  SearchOptions options;
+  options.recipe.repairs = {};
+  const auto found_within = [&](double bits) {
+    const Budget budget = Budget().max_bytes(static_cast<std::size_t>(16 * 256 * bits / 8));
+    return search_recipe(*model, data, Metric::divergence(), budget, options).precision_of("fc").weights;
+  };
+  CHECK(found_within(2.7) == Scheme::offset_groups(2));
+  CHECK(found_within(4.4) == Scheme::nested_groups(4));
+  options.recipe.target = Target::openvino;
+  CHECK(found_within(4.4) == Scheme::per_channel_symmetric(4));
 }
 
 }  // namespace

@@ -8,6 +8,22 @@
 #include "kernels/levels.hpp"
 
 namespace torshq::detail {
+namespace {
+
+// Where a level's number lies among its run's units, from its row's first byte in them.
+struct LevelPlace {
+  LevelPlace(int level_bits, int column)
+      : low_bits(level_field_bits(level_bits)),
+        quad(column / 4),
+        field(quad * low_bits / 8 * kUnitBytes + column % 4),
+        shift(quad * low_bits % 8),
+        lane(column % 4) {}
+  int plane(int bit) const { return bit * kUnitBytes + lane; }
+
+  int low_bits, quad, field, shift, lane;
+};
+
+}  // namespace
 
 PackedLayout::PackedLayout(const CodeMatrix& matrix)
     : rows(matrix.rows),
@@ -17,6 +33,7 @@ PackedLayout::PackedLayout(const CodeMatrix& matrix)
       grouped(matrix.group_size != 0),
       level_bits(matrix.level_bits),
       level_group(matrix.level_group),
+      level_offsets(matrix.level_offsets),
       groups(matrix.scales_per_row()),
       group_depth(grouped ? std::min<std::int64_t>(matrix.group_size, depth) : depth) {
   if (matrix.bits < 1 || matrix.bits > 8) fail("pack_weights: codes have 1 to 8 bits, not ", matrix.bits);
@@ -28,8 +45,8 @@ PackedLayout::PackedLayout(const CodeMatrix& matrix)
   codes_stride = units * kUnitBytes;
   scales_stride = groups * kPanelRows * 4;
   sums_stride = groups * spans_per_group * span_bytes();
-  stored_stride = level_bits != 0 ? codes_stride / 2 : codes_stride;
-  multiples_stride = level_bits != 0 ? depth / level_group * kPanelRows : 0;
+  stored_stride = level_bits != 0 ? codes_stride / 8 * level_bits : codes_stride;
+  multiples_stride = level_bits != 0 ? depth / kLevelRun * multiples_step() : 0;
   scales_at = panels * stored_stride;
   sums_at = scales_at + panels * scales_stride;
   zeros_at = sums_at + panels * sums_stride;
@@ -66,9 +83,16 @@ void CodePanels::read_row(std::int64_t row, std::int8_t* target) const {
   if (layout->level_bits != 0) {
     const std::int8_t* const levels = uneven_levels(layout->level_bits);
     const std::int8_t* multiple = multiples + row / kPanelRows * layout->multiples_stride + row % kPanelRows;
-    for (const std::int8_t* const end = target + layout->depth; target != end; multiple += kPanelRows) {
-      for (int left = layout->level_group; left > 0; left -= 8, unit += kUnitBytes) {
-        for (int at = 0; at < 8; ++at) *target++ = multiplied_level(levels[unit[at % 4] >> (at & 4) & 0xF], *multiple);
+    const int level_bits = layout->level_bits;
+    for (const std::int8_t* const end = target + layout->depth; target != end;
+         multiple += layout->multiples_step(), unit += level_bits * kUnitBytes) {
+      const int added = layout->level_offsets ? multiple[kPanelRows] : 0;
+      for (int column = 0; column < kLevelRun; ++column) {
+        const LevelPlace place(level_bits, column);
+        int number = unit[place.field] >> place.shift & ((1 << place.low_bits) - 1);
+        for (int bit = place.low_bits; bit < level_bits; ++bit)
+          number |= (unit[place.plane(bit)] >> place.quad & 1) << bit;
+        *target++ = wrapped_byte(multiplied_level(levels[number], *multiple) + added);
       }
     }
     return;
@@ -263,18 +287,29 @@ class PanelPacker {
   // Rows beyond the last have the multiple 0, and so are zeros.
   void write_levels(const LevelNumbers& numbers, std::uint8_t* target) const {
     const std::int64_t groups = layout_.depth / layout_.level_group;
-    const auto* given = call_.inputs[PackWeights::kMultiples].as<const std::int8_t>() + first_row_ * groups;
+    const int level_bits = layout_.level_bits;
     std::uint8_t* const multiples = packed_ + layout_.multiples_at + panel_ * layout_.multiples_stride;
     std::fill_n(multiples, layout_.multiples_stride, std::uint8_t{0});
     std::fill_n(target, layout_.stored_stride, std::uint8_t{0});
     for (std::int64_t row = 0; row < rows_; ++row) {
-      for (std::int64_t group = 0; group < groups; ++group, ++given) {
-        multiples[group * kPanelRows + row] = static_cast<std::uint8_t>(*given);
-        for (std::int64_t at = group * layout_.level_group; at < (group + 1) * layout_.level_group; ++at) {
-          const std::uint8_t number = numbers.of(codes_[row * layout_.depth + at], *given);
+      for (std::int64_t run = 0; run < layout_.depth / kLevelRun; ++run) {
+        const std::int64_t group = (first_row_ + row) * groups + run * kLevelRun / layout_.level_group;
+        const auto given = [&](PackWeights::Input input) { return call_.inputs[input].as<const std::int8_t>()[group]; };
+        const int multiple = given(PackWeights::kMultiples),
+                  offset = layout_.level_offsets ? given(PackWeights::kOffsets) : 0;
+        std::uint8_t* const own = multiples + run * layout_.multiples_step() + row;
+        own[0] = static_cast<std::uint8_t>(multiple);
+        if (layout_.level_offsets) own[kPanelRows] = static_cast<std::uint8_t>(offset);
+        std::uint8_t* const units = target + run * level_bits * kUnitBytes + row * 4;
+        for (int column = 0; column < kLevelRun; ++column) {
+          const std::int64_t at = run * kLevelRun + column;
+          const int number = numbers.of(codes_[row * layout_.depth + at], multiple, offset);
           if (number == LevelNumbers::kNone)
             fail("pack_weights: column ", at, " of row ", first_row_ + row, " is no level");
-          target[(at >> 3) * kUnitBytes + row * 4 + (at & 3)] |= static_cast<std::uint8_t>(number << (at & 4));
+          const LevelPlace place(level_bits, column);
+          units[place.field] |= static_cast<std::uint8_t>((number & ((1 << place.low_bits) - 1)) << place.shift);
+          for (int bit = place.low_bits; bit < level_bits; ++bit)
+            units[place.plane(bit)] |= static_cast<std::uint8_t>((number >> bit & 1) << place.quad);
         }
       }
     }

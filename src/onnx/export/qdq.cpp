@@ -294,14 +294,27 @@ Wire QdqWriter::times_factors(const LayerUse& use, const Wire& x, const Shape& s
              : x;
 }
 
+Wire QdqWriter::rotated(const LayerUse& use, const Wire& x, bool one_dimensional) {
+  const Tensor& rotation = use.form->rotation;
+  if (!rotation.defined()) return x;
+  const bool slides = use.form->geometry.slides();
+  const Wire runs = slides ? out_.transpose(x, one_dimensional ? Shape{0, 2, 1} : Shape{0, 2, 3, 1}) : x;
+  const Wire y = out_.formula(
+      "Reshape(MatMul(Reshape(a, b), c), Shape(a))",
+      {runs, out_.integers({-1, rotation.size(0)}), out_.constant(dotted(use.name, "rotation"), rotation)});
+  return slides ? out_.transpose(y, one_dimensional ? Shape{0, 2, 1} : Shape{0, 3, 1, 2}) : y;
+}
+
 Wire QdqWriter::layer_input(const LayerUse& use, const Wire& x, int rank, bool one_dimensional) {
   const IntegerForm& form = *use.form;
   warn_without_target(use);
-  if (!form.input_factors.defined() && form.input.mode == InputQuantization::Mode::none) return x;
+  if (!form.input_factors.defined() && !form.rotation.defined() && form.input.mode == InputQuantization::Mode::none)
+    return x;
   const Shape spread = one_dimensional ? Shape{form.geometry.input_channels(), 1} : form.geometry.over_input(rank);
   const std::vector<std::int64_t> axes =
       one_dimensional ? axes_in(3, 2) : axes_in(form.geometry.dynamic_axes(rank), rank);
-  return out_.cast(rounded(use.name, times_factors(use, out_.cast(x, Element::f32), spread), form.input, axes), x.type);
+  const Wire input = rotated(use, times_factors(use, out_.cast(x, Element::f32), spread), one_dimensional);
+  return out_.cast(rounded(use.name, input, form.input, axes), x.type);
 }
 
 Wire QdqWriter::corrected_bias(const LayerUse& use, const Wire& bias, const Shape& spread, Element type,

@@ -40,7 +40,7 @@ class QdqWriter {
   // x as it comes back from its codes. `axes` share a dynamic range.
   Wire rounded(const std::string& layer, const Wire& x, const InputQuantization& input, Span<std::int64_t> axes);
 
-  // What stands around a layer's product. Its input, times its factors and rounded.
+  // What stands around a layer's product. Its input, times its factors, rotated and rounded.
   Wire layer_input(const LayerUse& use, const Wire& x, int rank, bool one_dimensional = false);
   Wire times_factors(const LayerUse& use, const Wire& x, const Shape& spread);
   // The bias, which may be absent, plus the layer's offset in this shape. An operand is one of a Conv or a Gemm.
@@ -75,6 +75,7 @@ class QdqWriter {
                        const LayerGeometry* convolution = nullptr, bool one_dimensional = false);
   // Anew in each branch, whose nodes the others cannot see.
   Wire values(const Stored& entry, const IntegerForm& form, bool is_recurrent = false);
+  Wire rotated(const LayerUse& use, const Wire& x, bool one_dimensional);
   void warn_without_target(const LayerUse& use);
   Wire transposed_filters(const std::string& layer, const IntegerForm& form, bool one_dimensional);
   Wire dynamically_rounded(const Wire& x, const CodeRange& range, Span<std::int64_t> axes);

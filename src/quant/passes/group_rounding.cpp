@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <optional>
 
 #include "base/half.hpp"
 #include "formats/number_format.hpp"
@@ -53,7 +54,7 @@ struct NearestLevel {
 class ScaleChoices {
  public:
   struct Lanes {
-    ScaleLanes steps;
+    ScaleLanes steps, offsets;  // the offsets are whole numbers of steps
     std::array<int, kScalesTried> multiples;
   };
 
@@ -91,6 +92,17 @@ class ScaleChoices {
         lanes.steps[first + lane] = row_scale;
         lanes.multiples[first + lane] = (least + static_cast<int>(lane)) * (middle < 0 ? -1 : 1);
       }
+    }
+    return lanes;
+  }
+
+  // With offsets that put the level 0 on `centre`, or with `spans` the middle of the levels, and keep all in a byte.
+  Lanes moved_to(float centre, bool spans, Lanes lanes) const {
+    for (std::size_t lane = 0; lane < kScalesTried; ++lane) {
+      const std::int8_t* const levels = table(lanes.multiples[lane]).value;
+      const float least = levels[0], most = levels[NearestLevel::kHalves - 1];
+      const float wanted = std::round(centre / lanes.steps[lane] - (spans ? (least + most) / 2 : 0));
+      lanes.offsets[lane] = std::fmin(std::fmax(wanted, -128 - least), 127 - most);
     }
     return lanes;
   }
@@ -134,7 +146,8 @@ class GroupRoundingTask {
                      feedback.data(), team);
       }
       for (std::size_t row = 0; row < rows; ++row)
-        round_group(first_row + row, first, end - first, &feedback[row * (end - first)], &errors[row * depth + first]);
+        round_group(
+            {first_row + row, first, end - first, &feedback[row * (end - first)], &errors[row * depth + first]});
     }
   }
 
@@ -142,30 +155,57 @@ class GroupRoundingTask {
   std::size_t column_at(std::size_t place) const { return input_ != nullptr ? input_->order[place] : place; }
   float factor(std::size_t column) const { return factors_ != nullptr ? factors_[column] : 1; }
 
-  // The `count` places from `first` on, to which the feedback and the errors belong.
-  void round_group(std::size_t row, std::size_t first, std::size_t count, const float* feedback, float* errors) {
-    const float* const weights = &problem_.weights[row * problem_.depth];
+  // The `count` places of a row from `first` on, to which the feedback and the errors belong.
+  struct Group {
+    std::size_t row, first, count;
+    const float* feedback;
+    float* errors;
+    float unit = 1;                  // keeps the squares within f32
+    std::optional<float> cost = {};  // of what has been written
+  };
+
+  void round_group(Group group) {
+    const float* const weights = &problem_.weights[group.row * problem_.depth];
     const float compensation = problem_.compensates ? 1 : 0;
-    StoredCodes& stored = result_.stored;
-    float peak = 0;
-    for (std::size_t at = 0; at < count; ++at) {
-      const std::size_t column = column_at(first + at);
-      const float wanted = (weights[column] + compensation * feedback[at]) / factor(column);
+    float peak = 0, least = HUGE_VALF, most = -HUGE_VALF, mean = 0;
+    for (std::size_t at = 0; at < group.count; ++at) {
+      const std::size_t column = column_at(group.first + at);
+      const float wanted = (weights[column] + compensation * group.feedback[at]) / factor(column);
       if (std::abs(wanted) > std::abs(peak)) peak = wanted;
+      least = std::min(least, wanted), most = std::max(most, wanted);
+      mean += wanted / static_cast<float>(group.count);
     }
-    const ScaleChoices::Lanes lanes = choices_.around(peak, stored.multiples.empty() ? 1 : stored.scales[row]);
+    if (peak != 0) group.unit = 1 / std::max(std::abs(peak), kSmallestScale);
+    const float row_scale = result_.stored.multiples.empty() ? 1 : result_.stored.scales[group.row];
+    keep_best_of(choices_.around(peak, row_scale), group);
+    if (!result_.stored.offsets.empty()) {
+      const ScaleChoices::Lanes about_mean = choices_.around(std::max(most - mean, mean - least), row_scale);
+      keep_best_of(choices_.moved_to(mean, false, about_mean), group);
+      keep_best_of(choices_.moved_to(least / 2 + most / 2, true, choices_.around(most / 2 - least / 2, row_scale)),
+                   group);
+    }
+    for (std::size_t at = 0; input_ != nullptr && at < group.count; ++at) {
+      result_.bias[group.row] += static_cast<float>(input_->mean[column_at(group.first + at)]) * group.errors[at];
+    }
+  }
+
+  // Writes the group as the best lane rounds it, unless what is there errs less.
+  void keep_best_of(const ScaleChoices::Lanes& lanes, Group& group) {
+    const std::size_t row = group.row, first = group.first, count = group.count;
+    const float* const weights = &problem_.weights[row * problem_.depth];
+    const float compensation = problem_.compensates ? 1 : 0, unit = group.unit;
+    StoredCodes& stored = result_.stored;
     std::array<const std::int8_t*, kScalesTried> levels{};
     ScaleLanes costs{}, inverses{};
     for (std::size_t lane = 0; lane < kScalesTried; ++lane) {
       levels[lane] = choices_.table(lanes.multiples[lane]).value;
       inverses[lane] = 2 / lanes.steps[lane];
     }
-    const float unit = peak != 0 ? 1 / std::max(std::abs(peak), kSmallestScale) : 1;  // keeps the squares within f32
 
     for (std::size_t at = count; at-- > 0;) {
       const std::size_t place = first + at, column = column_at(place);
       ScaleLanes fed, misses;
-      fed.fill(feedback[at]);
+      fed.fill(group.feedback[at]);
       for (std::size_t later = at + 1; input_ != nullptr && later < count; ++later) {
         const float entry = input_->upper[place * problem_.depth + first + later];
         const ScaleLanes& earlier = tried_[later];
@@ -175,10 +215,11 @@ class GroupRoundingTask {
       const float pivot = input_ != nullptr ? input_->pivots[place] : 1;
       std::array<int, kScalesTried> halves;
       for (std::size_t lane = 0; lane < kScalesTried; ++lane)
-        halves[lane] = NearestLevel::half_of((weight + compensation * fed[lane]) * shrinkage * inverses[lane]);
+        halves[lane] = NearestLevel::half_of((weight + compensation * fed[lane]) * shrinkage * inverses[lane] -
+                                             2 * lanes.offsets[lane]);
       for (std::size_t lane = 0; lane < kScalesTried; ++lane) misses[lane] = levels[lane][halves[lane]];
       for (std::size_t lane = 0; lane < kScalesTried; ++lane) {
-        misses[lane] = weight - misses[lane] * lanes.steps[lane] * growth;
+        misses[lane] = weight - (misses[lane] + lanes.offsets[lane]) * lanes.steps[lane] * growth;
         const float residual = (misses[lane] + fed[lane]) * unit;
         costs[lane] += pivot * residual * residual;
       }
@@ -187,17 +228,19 @@ class GroupRoundingTask {
     }
 
     const auto best = static_cast<std::size_t>(std::min_element(costs.begin(), costs.end()) - costs.begin());
-    const std::size_t group = row * static_cast<std::size_t>(stored.groups()) + column_at(first) / size_;
+    if (group.cost && !(costs[best] < *group.cost)) return;
+    group.cost = costs[best];
+    const std::size_t number = row * static_cast<std::size_t>(stored.groups()) + column_at(first) / size_;
     if (stored.multiples.empty()) {
-      stored.scales[group] = lanes.steps[best];
+      stored.scales[number] = lanes.steps[best];
     } else {
-      stored.multiples[group] = static_cast<std::int8_t>(lanes.multiples[best]);
+      stored.multiples[number] = static_cast<std::int8_t>(lanes.multiples[best]);
     }
+    if (!stored.offsets.empty()) stored.offsets[number] = static_cast<std::int8_t>(lanes.offsets[best]);
     for (std::size_t at = 0; at < count; ++at) {
       const std::size_t column = column_at(first + at);
-      errors[at] = tried_[at][best];
+      group.errors[at] = tried_[at][best];
       stored.codes[row * problem_.depth + column] = choices_.table(lanes.multiples[best]).code[halves_[at][best]];
-      if (input_ != nullptr) result_.bias[row] += static_cast<float>(input_->mean[column]) * errors[at];
     }
   }
 

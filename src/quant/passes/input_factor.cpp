@@ -71,6 +71,16 @@ void cholesky_upper(float* matrix, std::size_t size) {
   }
 }
 
+// Gives the mean variance. If that is not finite, the order stays as it is.
+double sort_by_variance(const std::vector<double>& variance, std::vector<std::size_t>& order) {
+  const double typical = std::accumulate(variance.begin(), variance.end(), 0.0) / static_cast<double>(variance.size());
+  if (!std::isfinite(typical)) return typical;
+  std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
+    return variance[a] != variance[b] ? variance[a] < variance[b] : a < b;
+  });
+  return typical;
+}
+
 }  // namespace
 
 InputFactor::InputFactor(Span<const float*> panels, std::size_t width, Span<float> sums, Span<float> shift,
@@ -88,12 +98,9 @@ InputFactor::InputFactor(Span<const float*> panels, std::size_t width, Span<floa
     mean.push_back(shift[input] + sums[input] / samples);
     order.push_back(input);
   }
-  const double typical = std::accumulate(variance.begin(), variance.end(), 0.0) / static_cast<double>(size);
+  const double typical = sort_by_variance(variance, order);
   finite = std::isfinite(typical);
   if (!finite) return;
-  std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
-    return variance[a] != variance[b] ? variance[a] < variance[b] : a < b;
-  });
 
   unit = typical > 0 ? 1 / typical : 0;
   const double trust = 1 / (1 + kShrinkage * static_cast<double>(size) / samples);
@@ -127,17 +134,57 @@ InputFactor InputFactor::in_groups(std::size_t size) const {
   std::sort(places.begin(), places.end(), [&](std::size_t a, std::size_t b) { return rank_of(a) < rank_of(b); });
 
   InputFactor grouped = *this;
-  std::vector<float> root(count * count);  // its columns in the new order; the matrix is its Gram matrix
-  for (std::size_t row = 0; row < count; ++row) {
-    grouped.order[row] = order[places[row]];
-    const float scale = std::sqrt(pivots[row]);
-    for (std::size_t column = 0; column < count; ++column)
-      root[row * count + column] = places[column] >= row ? scale * upper[row * count + places[column]] : 0;
-  }
-  const HostMatrix whole(root.data(), count, count, count);
-  host_product(whole.transposed(), whole, grouped.upper.data(), Team());
-  grouped.factor();
+  for (std::size_t place = 0; place < count; ++place) grouped.order[place] = order[places[place]];
+  grouped.factor_root(root());
   return grouped;
+}
+
+InputFactor InputFactor::rotated(Span<float> factors, Span<float> rotation, std::size_t size) const {
+  const std::size_t count = order.size(), runs = (count + 1) * count / size;
+  std::vector<float> scaled = root(), columns(runs * size);
+  for (const double each : mean) scaled.push_back(static_cast<float>(each));  // a last row, which changes alike
+  for (std::size_t first = 0; first < scaled.size(); first += count) {
+    for (std::size_t input = 0; input < count; ++input) scaled[first + input] *= factors[input];
+  }
+  host_product({scaled.data(), runs, size, size}, {rotation.data(), size, size, size}, columns.data(), Team());
+
+  InputFactor changed = *this;
+  changed.mean.assign(columns.end() - static_cast<std::ptrdiff_t>(count), columns.end());
+  columns.resize(count * count);
+  std::vector<double> variance(count);
+  for (std::size_t first = 0; first < columns.size(); first += count) {
+    for (std::size_t input = 0; input < count; ++input)
+      variance[input] += double{columns[first + input]} * columns[first + input];
+  }
+  const double typical = sort_by_variance(variance, changed.order);
+  changed.unit /= typical;
+  const auto shrinkage = static_cast<float>(1 / std::sqrt(typical));
+  for (float& entry : columns) entry *= shrinkage;
+  changed.factor_root(std::move(columns));
+  return changed;
+}
+
+std::vector<float> InputFactor::root() const {
+  const std::size_t count = order.size();
+  std::vector<float> columns(count * count);
+  for (std::size_t row = 0; row < count; ++row) {
+    const float scale = std::sqrt(pivots[row]);
+    for (std::size_t place = row; place < count; ++place)
+      columns[row * count + order[place]] = scale * upper[row * count + place];
+  }
+  return columns;
+}
+
+void InputFactor::factor_root(std::vector<float> columns) {
+  const std::size_t count = order.size();
+  std::vector<float> row(count);
+  for (std::size_t first = 0; first < columns.size(); first += count) {
+    std::copy_n(&columns[first], count, row.begin());
+    for (std::size_t place = 0; place < count; ++place) columns[first + place] = row[order[place]];
+  }
+  const HostMatrix whole(columns.data(), count, count, count);
+  host_product(whole.transposed(), whole, upper.data(), Team());
+  factor();
 }
 
 // U^T and then U are each undone a block of rows at a time, with one product for all that is known by then.

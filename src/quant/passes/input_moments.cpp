@@ -144,6 +144,15 @@ const InputMoments::Factors& InputMoments::factors() {
   return factors_;
 }
 
+InputMoments InputMoments::after(const InputRotation& change) {
+  const Factors& own = factors();
+  InputMoments changed;
+  changed.has_one_mean = has_one_mean;
+  changed.factors_ = {change.of(own.of_all), change.of(own.of_rest),
+                      own.held_out.defined() ? change.of_vectors(own.held_out) : Tensor()};
+  return changed;
+}
+
 std::vector<InputFactor> InputMoments::factored() {
   sum_waiting();
   return input_factors_from(panels_, sums_, shift_, vectors_);

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <tuple>
 
+#include "formats/rotation.hpp"
 #include "ops/layers/products.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
@@ -127,6 +128,25 @@ std::vector<float> factors_by_column(const LayerGeometry& geometry, const Tensor
 }
 
 }  // namespace
+
+InputRotation::InputRotation(const LayerGeometry& geometry, const Tensor& input_factors, Tensor rotation)
+    : column_factors_(factors_by_column(geometry, input_factors)), rotation_(std::move(rotation)) {}
+
+std::vector<InputFactor> InputRotation::of(Span<InputFactor> inputs) const {
+  const std::vector<float> entries = rotation_.to_vector();
+  std::vector<InputFactor> rotated;
+  for (const InputFactor& input : inputs) {
+    const Span<float> factors(&column_factors_[rotated.size() * input.order.size()], input.order.size());
+    rotated.push_back(input.finite ? input.rotated(factors, entries, static_cast<std::size_t>(rotation_.size(0)))
+                                   : input);
+  }
+  return rotated;
+}
+
+Tensor InputRotation::of_vectors(const Tensor& vectors) const {
+  return rotated_runs(vectors * tensor(column_factors_, {vectors.size(1), vectors.size(2)}, vectors.device()),
+                      rotation_);
+}
 
 void require_finite_inputs(const Layer& layer, Span<InputFactor> inputs) {
   if (std::any_of(inputs.begin(), inputs.end(), [](const InputFactor& input) { return !input.finite; })) {

@@ -22,6 +22,19 @@ std::vector<InputFactor> input_factors_from(const Tensors& panels, const Tensor&
                                             std::int64_t vectors);
 void require_finite_inputs(const Layer& layer, Span<InputFactor> inputs);
 
+// What is known of a layer's inputs, as it holds after their factors, which may be undefined, and a rotation.
+class InputRotation {
+ public:
+  InputRotation(const LayerGeometry& geometry, const Tensor& input_factors, Tensor rotation);
+
+  std::vector<InputFactor> of(Span<InputFactor> inputs) const;  // one for each of the layer's groups
+  Tensor of_vectors(const Tensor& vectors) const;               // [vectors, groups, depth]
+
+ private:
+  std::vector<float> column_factors_;
+  Tensor rotation_;
+};
+
 // The mean and the Gram matrix of the vectors that a layer's rows multiply, summed on their device. Some vectors are
 // held out, to judge a repair that was fitted to the others.
 class InputMoments {
@@ -33,7 +46,8 @@ class InputMoments {
     std::vector<InputFactor> of_all, of_rest;  // one for each of the layer's groups; the rest is what was not held out
     Tensor held_out;                           // [vectors, groups, depth]; undefined if there was only one vector
   };
-  const Factors& factors();  // the first call ends the gathering
+  const Factors& factors();                         // the first call ends the gathering
+  InputMoments after(const InputRotation& change);  // enough of them to judge by
 
   bool has_one_mean = true;  // not if the layer has several uses: a bias that suits a loud one would drown a quiet one
 

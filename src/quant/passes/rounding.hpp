@@ -16,6 +16,8 @@ struct InputFactor {
 
   // The same with each run of `size` inputs together, and the runs in order of their loudest.
   InputFactor in_groups(std::size_t size) const;
+  // Of the inputs times `factors`, with each run of `size` then times a matrix [size, size].
+  InputFactor rotated(Span<float> factors, Span<float> rotation, std::size_t size) const;
   // Multiplies [inputs, columns] by the inverse of the damped sums of products.
   void solve(float* matrix, std::size_t columns) const;
 
@@ -27,7 +29,9 @@ struct InputFactor {
   std::vector<float> upper;        // U, row-major; only what lies above the diagonal is meaningful
 
  private:
-  void factor();  // from the upper triangle of the matrix, which is in `upper`
+  void factor();                                 // from the upper triangle of the matrix, which is in `upper`
+  std::vector<float> root() const;               // a column for each input; the matrix is its Gram matrix
+  void factor_root(std::vector<float> columns);  // in the present order
 };
 
 struct RoundingProblem {

@@ -1,8 +1,10 @@
 #include "quant/qat/layer_quantizer.hpp"
 
 #include <algorithm>
+#include <optional>
 
 #include "formats/number_format.hpp"
+#include "formats/rotation.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
 #include "ops/shape/creation.hpp"
@@ -122,10 +124,16 @@ Tensor LayerQuantizer::centred(const Tensor& matrix) const {
   return state_.column_means.defined() ? matrix - state_.column_means : matrix;
 }
 
-Tensor LayerQuantizer::repaired(const Tensor& matrix) const {
+Tensor LayerQuantizer::rotation() const { return hadamard_rotation(settings_.rotation, layer_.source.device()); }
+
+Tensor LayerQuantizer::smoothed_and_rotated(const Tensor& matrix) const {
   const Tensor& factors = state_.input_factors;
-  const Tensor smoothed = factors.defined() ? layer_.geometry.columns_over(centred(matrix), factors) : matrix;
-  return state_.weight->offset.defined() ? smoothed + state_.weight->offset : smoothed;
+  return rotated_runs(factors.defined() ? layer_.geometry.columns_over(centred(matrix), factors) : matrix, rotation());
+}
+
+Tensor LayerQuantizer::repaired(const Tensor& matrix) const {
+  const Tensor changed = smoothed_and_rotated(matrix);
+  return state_.weight->offset.defined() ? changed + state_.weight->offset : changed;
 }
 
 void LayerQuantizer::start_weights() {
@@ -205,11 +213,21 @@ void LayerQuantizer::settle_input_range() {
 
 void LayerQuantizer::round_towards(const Tensor& matrix, Span<InputFactor> inputs, InputMoments* judge) {
   WeightState& weight = *state_.weight;
-  const Tensor& factors = state_.input_factors;
+  Tensor factors = state_.input_factors, target = centred(matrix);
+  // Factors can stay aside while columns are rounded, but a rotation cannot. So then all is taken to the kernel's side.
+  std::vector<InputFactor> rotated;
+  std::optional<InputMoments> rotated_judge;
+  if (settings_.rotation != 0) {
+    const InputRotation change(layer_.geometry, std::exchange(factors, {}), rotation());
+    target = smoothed_and_rotated(matrix);
+    inputs = rotated = change.of(inputs);
+    if (judge != nullptr && !is_searched(settings_.precision.weights))
+      judge = &rotated_judge.emplace(judge->after(change));
+  }
   weight.packed = nullptr;
   Tensor bias;
   if (is_searched(settings_.precision.weights)) {
-    const RoundedGroups rounded = repair_groups(layer_, settings_, centred(matrix), factors, inputs);
+    const RoundedGroups rounded = repair_groups(layer_, settings_, target, factors, inputs);
     weight.chosen = std::make_shared<PackedWeights>(layer_.geometry, rounded.stored.widened(matrix.device()));
     bias = tensor(rounded.bias, {layer_.geometry.rows()}, matrix.device());
     if (judge != nullptr && !judge->has_one_mean) bias = zeros_like(bias);
@@ -218,7 +236,7 @@ void LayerQuantizer::round_towards(const Tensor& matrix, Span<InputFactor> input
     if (judge == nullptr)
       weight.quantizer.set_grid(WeightQuantizer(layer_.geometry, settings_).choose(repaired(matrix)));
     const RepairedWeights result =
-        repair_rounding(layer_, settings_, centred(matrix), factors, weight.quantizer.grid, inputs, judge);
+        repair_rounding(layer_, settings_, target, factors, weight.quantizer.grid, inputs, judge);
     weight.offset = lasting(result.matrix - repaired(layer_.matrix()));
     weight.quantizer.grid.scale = lasting(result.scale);
     bias = result.bias_offset;
@@ -341,8 +359,9 @@ Tensor LayerQuantizer::train(const LayerCall& call, bool result_is_read_as_bytes
   const auto use =
       static_cast<std::size_t>(uses.empty() ? 0 : std::find(uses.begin(), uses.end(), call.use()) - uses.begin());
   QuantizerState& range = use < state_.use_inputs.size() ? state_.use_inputs[use] : state_.input;
-  const Tensor y = with_input_factors(geometry, call.x, state_.input_factors, state_.column_means,
-                                      [&](const Tensor& input) { return trained_layer(call, range, input); });
+  const Tensor y = with_input_factors(
+      geometry, call.x, state_.input_factors, state_.column_means,
+      [&](const Tensor& input) { return trained_layer(call, range, rotated_input(geometry, input, rotation())); });
   if (call.shared != nullptr && range.has_grid() && settings_.reads_bytes()) {
     const Grid grid = range.current_grid();
     call.shared->note(call.x, {grid.scale.detach(), grid.zero});
@@ -400,6 +419,7 @@ const std::shared_ptr<const IntegerForm>& LayerQuantizer::form() {
     const Grid grid = input.current_grid();
     made->input.grid = {frozen_value(grid.scale), frozen_value(grid.zero)};
     made->result = {frozen_value(state_.result.scale), frozen_value(state_.result.zero)};
+    made->rotation = rotation();
     if (settings_.target != Target::torshq) made->set_target(settings_.target);
     steps.emplace_back(input.step);
     return made;

@@ -91,6 +91,8 @@ class LayerQuantizer {
   bool weight_range_is_tracked() const;
   Tensor finite_matrix() const;
   Tensor centred(const Tensor& matrix) const;
+  Tensor rotation() const;
+  Tensor smoothed_and_rotated(const Tensor& matrix) const;
   Tensor repaired(const Tensor& matrix) const;
   Tensor trained_input(QuantizerState& input, const Tensor& x);
   // `codes`, unless null, receives what the result is made of.
