@@ -1154,13 +1154,15 @@ class Scheme {
   static Scheme per_channel_symmetric(int bits = 8);
   // Symmetric, with a scale for each run of `group_size` along the contracted axis. The last run may be shorter.
   static Scheme per_group(int bits, int group_size);
-  // In the next three, a group's scale is searched for and has a sign, so that every code is of use. They ignore Range.
+  // In the next four, a group's scale is searched for and has a sign, so that every code is of use. They ignore Range.
   // An f16 scale for each group, at 2 to 8 bits. With groups of 32 they are GGUF's Q4_0, Q5_0 and Q8_0.
   static Scheme signed_groups(int bits, int group_size = 32);
   // The same with levels that are denser near 0, at 2 to 6 bits. At 4, with groups of 32, it is GGUF's IQ4_NL.
   static Scheme uneven_groups(int bits, int group_size = 32);
   // Those levels times 6 bits for each group, rounded to a byte, under one scale for a channel.
   static Scheme nested_groups(int bits, int group_size = 32);
+  // The same plus a byte for each group, which suits weights that do not lie about 0.
+  static Scheme offset_groups(int bits, int group_size = 32);
   // Codes -1, 0 and 1, or the sign with 0 positive. Each channel has the scale that minimizes the squared error.
   static Scheme ternary();
   static Scheme binary();
@@ -2701,8 +2703,11 @@ struct Repairs {
   // Takes the layers in turn, and rounds each towards the float model's outputs from the inputs that the quantized
   // layers before it give. It adds no bias. It holds a layer's inputs for all of the data, so all() leaves it out.
   bool following = false;
+  // Mixes runs of up to 32 input channels by a Hadamard matrix, and the weight's columns alike, so that none stands
+  // out. It costs a small float product, and the input's range is then taken at run time. all() leaves it out.
+  bool rotation = false;
 
-  bool any() const { return rounding || refit || smoothing || equalization || following; }
+  bool any() const { return rounding || refit || smoothing || equalization || following || rotation; }
   std::string name() const;  // "rounding, refit", or "none"
   bool operator==(const Repairs& other) const;
   bool operator!=(const Repairs& other) const { return !(*this == other); }
@@ -3295,6 +3300,19 @@ struct FitOptions {
 
   // The processes that share the run: each step takes one batch on each, and the mean of their gradients.
   Collectives* ranks = nullptr;
+
+  template <std::size_t kMember>  // a structured binding takes the members up to `resume_from`
+  const auto& get() const {
+    return std::get<kMember>(std::tie(epochs, shuffle_seed, schedule, max_grad_norm, max_grad_value, validation,
+                                      progress, label, on_step, on_epoch, should_stop, checkpoint_path,
+                                      checkpoint_steps, resume_from));
+  }
+  template <std::size_t kMember>
+  auto& get() {
+    return std::get<kMember>(std::tie(epochs, shuffle_seed, schedule, max_grad_norm, max_grad_value, validation,
+                                      progress, label, on_step, on_epoch, should_stop, checkpoint_path,
+                                      checkpoint_steps, resume_from));
+  }
 };
 
 struct FitResult {
@@ -3319,6 +3337,13 @@ void save_checkpoint(const std::string& path, const Module& model, const Optimiz
 void load_checkpoint(const std::string& path, Module& model, Optimizer& optimizer);
 
 }  // namespace torshq
+
+template <>
+struct std::tuple_size<torshq::FitOptions> : std::integral_constant<std::size_t, 14> {};
+template <std::size_t kMember>
+struct std::tuple_element<kMember, torshq::FitOptions> {
+  using type = std::remove_reference_t<decltype(std::declval<torshq::FitOptions&>().get<kMember>())>;
+};
 #endif  // train/fit.hpp
 
 // ---- quant/qat/distillation.hpp -------------------------------------------------------------------------------------
@@ -3423,6 +3448,33 @@ torshq_status c_load(const char* function, const void* source, torshq_model** mo
                      FunctionRef<std::shared_ptr<GraphModel>()> load) noexcept;
 
 }  // namespace torshq::detail
+
+// ---- runtime/stepper.hpp --------------------------------------------------------------------------------------------
+// Calling a model with large state over and over, as a decoder is for each token.
+
+namespace torshq {
+
+// A CPU model in eval() that takes {inputs..., state...} and gives {outputs..., state...}. Its ops are issued once, at
+// these shapes and with the weights that it has now, and each step runs their plan. Unlike a Runner it uses all
+// threads, and its state is tensors, which it updates in place once nobody else holds them.
+class Stepper {
+ public:
+  // Throws if the model reads a tensor that depends on its inputs or its state, or draws random numbers.
+  Stepper(Module& model, const Tensors& example_inputs, const Tensors& state);
+  Stepper(Stepper&& other) noexcept;
+  Stepper& operator=(Stepper&& other) noexcept;
+  ~Stepper();
+
+  // Gives the outputs. If a kernel refuses its data, the state may be partly updated.
+  Tensors step(const Tensors& inputs);
+  Tensors state() const;
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace torshq
 
 // ---- search/metric.hpp ----------------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY)
@@ -3601,6 +3653,15 @@ struct SensitivityOptions {
   std::function<void(const Progress&)> on_progress = {};
   bool attention = false;  // also measures each of attention's products at 8 bits; their rows come after the layers'
   Collectives* ranks = nullptr;  // that share a SensitivityAnalyzer's layers; each gets one process's results
+
+  template <std::size_t kMember>  // a structured binding takes the members up to `on_progress`
+  const auto& get() const {
+    return std::get<kMember>(std::tie(candidates, max_drop, apart, recipe, calibration, progress, on_progress));
+  }
+  template <std::size_t kMember>
+  auto& get() {
+    return std::get<kMember>(std::tie(candidates, max_drop, apart, recipe, calibration, progress, on_progress));
+  }
 };
 
 struct SensitivityResults {
@@ -3647,6 +3708,13 @@ SensitivityResults analyze_layers(const std::vector<std::string>& layers, double
 SensitivityResults guess_sensitivity(const std::vector<std::string>& layers);
 
 }  // namespace torshq
+
+template <>
+struct std::tuple_size<torshq::SensitivityOptions> : std::integral_constant<std::size_t, 7> {};
+template <std::size_t kMember>
+struct std::tuple_element<kMember, torshq::SensitivityOptions> {
+  using type = std::remove_reference_t<decltype(std::declval<torshq::SensitivityOptions&>().get<kMember>())>;
+};
 #endif  // search/sensitivity.hpp
 
 // ---- search/search.hpp ----------------------------------------------------------------------------------------------
@@ -3676,7 +3744,8 @@ class Budget {
 };
 
 struct SearchOptions {
-  // Float is always one. Empty: 8-bit inputs, with weights of 8, 6, 5, 4 and 3 bits per channel, ternary and binary.
+  // Float is always one. Empty: 8-bit inputs, with weights of 8, 6, 5, 4 and 3 bits per channel, ternary and binary,
+  // and unless the target is another runtime, of 4 and 3 bits in nested groups and 2 bits in groups with offsets.
   std::vector<Precision> candidates = {};
   // Gives the range methods and the repairs. The layers that it names keep the precision that it gives them.
   Recipe recipe = {{}, {}, Range::min_max, Range::min_max, 99.99F, {true, true}};
@@ -3691,6 +3760,17 @@ struct SearchOptions {
   // otherwise they take what the layers leave of max_drop.
   bool attention = false;
   Tensors workspace_inputs = {};  // empty: the data's first sample, or its first batch if that cannot be cut
+
+  template <std::size_t kMember>  // a structured binding takes the members up to `on_progress`
+  const auto& get() const {
+    return std::get<kMember>(
+        std::tie(candidates, recipe, calibration, confidence, latency_inputs, progress, on_progress));
+  }
+  template <std::size_t kMember>
+  auto& get() {
+    return std::get<kMember>(
+        std::tie(candidates, recipe, calibration, confidence, latency_inputs, progress, on_progress));
+  }
 };
 
 // Throws if the budget cannot be met, giving the nearest point reached. Calibrating with the result on the same data
@@ -3796,6 +3876,13 @@ struct std::tuple_size<torshq::OperatingPoint> : std::integral_constant<std::siz
 template <std::size_t kMember>
 struct std::tuple_element<kMember, torshq::OperatingPoint> {
   using type = std::remove_reference_t<decltype(torshq::OperatingPoint().get<kMember>())>;
+};
+
+template <>
+struct std::tuple_size<torshq::SearchOptions> : std::integral_constant<std::size_t, 7> {};
+template <std::size_t kMember>
+struct std::tuple_element<kMember, torshq::SearchOptions> {
+  using type = std::remove_reference_t<decltype(std::declval<torshq::SearchOptions&>().get<kMember>())>;
 };
 #endif  // search/search.hpp
 
@@ -5554,18 +5641,19 @@ struct CodeMatrix {
   std::int32_t group_size = 0;  // codes of a row that share a scale, the last group perhaps short; 0: the whole row
   std::int32_t taps = 1;        // kh * kw
   std::int32_t conv_groups = 1;
-  // Unless they are 0: each byte is one of the uneven levels of 2 to 4 bits times the multiple of its run of
-  // `level_group` (levels.hpp), which divides the depth and is a multiple of 8. A back end may keep them so.
+  // Unless they are 0: each byte is one of the uneven levels of 2 to 6 bits times the multiple of its run of
+  // `level_group` (levels.hpp), which divides the depth and is a multiple of kLevelRun. A back end may keep them so.
   std::int32_t level_bits = 0, level_group = 0;
+  bool level_offsets = false;  // each such run adds its offset
 
   std::int64_t scales_per_row() const { return group_size == 0 ? 1 : divide_up(depth, group_size); }
 };
 
 // Dense i8 codes [rows, depth] and f32 scales [rows, scales_per_row] -> u8 [Backend::packed_bytes(matrix)], in a form
 // that only this back end reads. Zero points are optional, f32 [rows] in [-128, 127], and never come with groups.
-// With level_bits it also takes the dense i8 multiples [rows, depth / level_group].
+// With level_bits it also takes the dense i8 multiples [rows, depth / level_group], and with level_offsets those.
 struct PackWeights {
-  enum Input { kCodes, kScales, kZeros, kMultiples, kInputs };
+  enum Input { kCodes, kScales, kZeros, kMultiples, kOffsets, kInputs };
   CodeMatrix matrix;
 };
 
@@ -5916,7 +6004,7 @@ class KeyWriter {
   }
   void part(const CodeMatrix& matrix) {
     words(matrix.rows, matrix.depth, matrix.bits, matrix.group_size, matrix.taps, matrix.conv_groups);
-    words(matrix.level_bits, matrix.level_group);
+    words(matrix.level_bits, matrix.level_group, matrix.level_offsets);
   }
 
   std::vector<std::int64_t>& key_;
@@ -10487,7 +10575,7 @@ void finish_products(const BoundEpilogue& stages, const ProductTile& tile);
 #endif  // cpu/epilogue.hpp
 
 // ---- cpu/epilogue.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(6)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(5)
 
 #define TORSHQ_KERNEL_TEXT "cpu/epilogue.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
@@ -11307,7 +11395,7 @@ void read_all(const Team& team, const Walk& walk, std::int64_t count, void* to);
 #endif  // cpu/walk.hpp
 
 // ---- cpu/float/attention.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(7)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(6)
 // Attention, a block of queries at a time: the block's scores stay in the second-level cache from the first product,
 // through the mask and the softmax, to the second. The last keys are skipped where no query of a block sees them.
 
@@ -12552,7 +12640,7 @@ void finish_box(const Correlation& correlation, const Box& box, IndexRange chann
 #endif  // cpu/float/correlation.cpp
 
 // ---- cpu/float/few_outputs.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(9)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(8)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -13053,7 +13141,7 @@ const Index* progression(Index count, Index stride, Scratch& scratch) {
 #endif  // cpu/float/product.cpp
 
 // ---- cpu/float/routines.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(12)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(11)
 
 #define TORSHQ_KERNEL_TEXT "cpu/float/routines.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
@@ -15951,7 +16039,9 @@ void run_paste(const Paste& paste, const KernelCall& call) {
 // bits of each byte, as unsigned fields: code + 2^(bits - 1), or (code + 1) / 2 at one bit. Three bits are stored as
 // four, and five to seven as eight. Each group of scales starts a new quad.
 //
-// Bytes that are levels times multiples are kept as the levels' numbers, two quads to a unit. All else is as at 8 bits.
+// Bytes that are levels times multiples are kept as the levels' numbers, in `level_bits` units for each run of 8 quads.
+// First come the numbers' low 4 or 2 bits, as fields. Each further bit has a unit, with quad q in bit q of its bytes.
+// All else is as at 8 bits.
 //
 // A panel is pair-safe when |code[2i] + code[2i + 1]| <= 128 in all its rows, with i counted from the start of the row
 // [kh, kw, c / groups]. Taps are not padded, so with an odd channel count a pair spans two taps; an odd row's last code
@@ -15965,13 +16055,16 @@ inline constexpr int kUnitBytes = 4 * kPanelRows;
 // A span is the part of a group that is summed in 32 bits: 4 * 8192 * 255 * 255 < 2^31.
 inline constexpr std::int64_t kSpanQuads = 8192;
 
+// Of a level's number: the bits that are kept as a field.
+constexpr int level_field_bits(int level_bits) { return level_bits < 4 ? 2 : 4; }
+
 // The sections, in order, each a panel after another:
 //   codes   [units][64]
 //   scales  [groups][16] f32
 //   sums    [groups * spans_per_group][16], of code - zero; i16 when short_sums, else i32
 //   zeros   [16] i8, without groups only
 //   traits  one byte
-//   multiples  [depth / level_group][16] i8, with levels only
+//   multiples  [depth / kLevelRun][16] i8, with levels only; with offsets, each 16 are followed by theirs
 struct PackedLayout {
   enum Trait : std::uint8_t { kPairsOverflow = 1, kHasZeros = 2 };
 
@@ -15983,16 +16076,18 @@ struct PackedLayout {
   bool in_plain_order() const { return groups <= 1 || group_depth % 4 == 0; }
   int fields() const { return 8 / bits; }
   int field_offset() const { return 1 << (bits - 1); }
+  std::int64_t multiples_step() const { return kPanelRows * (level_offsets ? 2 : 1); }  // from run to run
   std::int64_t span_bytes() const { return kPanelRows * (short_sums ? 2 : 4); }
 
   std::int64_t rows, depth, panels;
   int bits;  // as stored
   bool grouped, short_sums;
   int level_bits, level_group;
+  bool level_offsets;
   std::int64_t groups, group_depth, group_quads, spans_per_group;
   std::int64_t quads, units;                              // of one panel
   std::int64_t codes_stride, scales_stride, sums_stride;  // bytes from one panel to the next
-  std::int64_t stored_stride, multiples_stride;           // the first is codes_stride, or with levels half of it
+  std::int64_t stored_stride, multiples_stride;           // the first is codes_stride, but for levels
   std::int64_t scales_at, sums_at, zeros_at, traits_at, multiples_at, bytes;
 };
 
@@ -17283,6 +17378,7 @@ struct AmxTiles {
 namespace torshq::detail {
 
 inline constexpr int kMultipleBits = 6;
+inline constexpr int kLevelRun = 32;  // codes that a kernel decodes with one multiple
 
 // The 2^bits levels, rising, for 2 to 6 bits. They are denser near 0, and reach further below it, since a signed scale
 // puts a group's extreme there.
@@ -17307,6 +17403,9 @@ constexpr std::int8_t multiplied_level(int level, int multiple) {
   return static_cast<std::int8_t>((level * multiple + 16 + 4096) / 32 - 128);
 }
 
+// A group's offset is added within a byte. The rounding keeps clear of its ends, but any file has a meaning.
+constexpr std::int8_t wrapped_byte(int value) { return static_cast<std::int8_t>((value + 384) % 256 - 128); }
+
 // For each multiple and each byte that it gives, the number of a level that gives it. Any other byte has kNone.
 class LevelNumbers {
  public:
@@ -17322,7 +17421,9 @@ class LevelNumbers {
       }
     }
   }
-  std::uint8_t of(std::int8_t value, int multiple) const { return numbers_[multiple + kWhole][value + 128]; }
+  std::uint8_t of(std::int8_t value, int multiple, int offset) const {
+    return numbers_[multiple + kWhole][wrapped_byte(value - offset) + 128];
+  }
 
  private:
   std::uint8_t numbers_[2 * kWhole + 1][256];
@@ -20289,111 +20390,177 @@ TORSHQ_END_TARGET
 
 #define TORSHQ_IN_PORTABLE
 namespace torshq::detail::portable {
-// Nibbles that number levels, to the bytes that they stand for.
+// The numbers of levels, to the bytes that they stand for.
 
-class LevelDecoder {
+// One run of a vector of rows.
+template <int kBits>
+class LevelRun {
  public:
-  TORSHQ_INLINE explicit LevelDecoder(const PackedLayout& layout) : levels_(uneven_levels(layout.level_bits)) {}
+  static constexpr int kQuads = kLevelRun / 4, kBytes = kBits * kUnitBytes;
+
+  TORSHQ_INLINE LevelRun(const std::uint8_t* units, const std::int8_t* multiples, bool has_offsets)
+      : has_offsets_(has_offsets),
+        multiples_(spread_multiples(multiples)),
+        offsets_(has_offsets ? in_all_bytes(multiples + kPanelRows) : splat(0)) {
+    TORSHQ_UNROLL
+    for (int unit = 0; unit < kBits; ++unit) units_[unit] = load_quads(units + unit * kUnitBytes);
+  }
+
+  TORSHQ_INLINE I32 quad(int number) const {
+    const I32 unit = units_[number * kLowBits / 8];
+    const int shift = number * kLowBits % 8;
+    const I32 values =
+        multiplied(levels((shift == 0 ? unit : unit >> shift) & splat_byte((1 << kLowBits) - 1), number));
+    return has_offsets_ ? plus_offsets(values) : values;
+  }
+
+ private:
+  static constexpr int kLowBits = level_field_bits(kBits);
+
+  static TORSHQ_INLINE I32 in_all_bytes(const std::int8_t* from) {
+    const I32 each = load(from) & splat(0xFF), twice = each | (each << 8);
+    return twice | (twice << 16);
+  }
+
+  // No carry leaves a byte.
+  TORSHQ_INLINE I32 plus_offsets(I32 values) const {
+    const I32 low = splat_byte(0x7F);
+    return ((values & low) + (offsets_ & low)) ^ ((values ^ offsets_) & splat_byte(0x80));
+  }
 
 #if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
   // Four times each lane's multiple, in both of its halves.
-  static TORSHQ_INLINE I32 multiples(const std::int8_t* from) {
+  static TORSHQ_INLINE I32 spread_multiples(const std::int8_t* from) {
     const I32 each = load(from);
     return ((each << 2) & splat(0xFFFF)) | (each << 18);
   }
-  // The multiply gives (256 * level * 4 * multiple + 2^14) >> 15.
-  TORSHQ_INLINE I32 values(I32 numbers, I32 multiples) const {
+
+  // A shuffle looks up the low bits, and each bit above them chooses between two halves of the list. A shuffle may
+  // read 16 levels, as longer lists follow the shorter ones.
+  template <int kListBits = kBits, int kFirst = 0>
+  TORSHQ_INLINE I32 levels(I32 low, int number) const {
+    if constexpr (kListBits == kLowBits) {
+      const __m128i list = _mm_loadu_si128(reinterpret_cast<const __m128i*>(uneven_levels(kBits) + kFirst));
 #if defined(TORSHQ_IN_AVX512)
-    const __m512i levels = _mm512_shuffle_epi8(_mm512_broadcast_i32x4(table_), numbers.raw);
-    const __m512i even = _mm512_mulhrs_epi16(_mm512_slli_epi16(levels, 8), multiples.raw);
-    const __m512i odd = _mm512_mulhrs_epi16((I32{levels} & splat(~0x00FF00FF)).raw, multiples.raw);
+      return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(list), low.raw)};
+#else
+      return {_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(list), low.raw)};
+#endif
+    } else {
+      const I32 lower = levels<kListBits - 1, kFirst>(low, number), plane = units_[kListBits - 1];
+      const I32 upper = levels<kListBits - 1, kFirst + (1 << (kListBits - 1))>(low, number);
+#if defined(TORSHQ_IN_AVX512)
+      return {
+          _mm512_mask_blend_epi8(_mm512_test_epi8_mask(plane.raw, splat_byte(1 << number).raw), lower.raw, upper.raw)};
+#else
+      return {_mm256_blendv_epi8(lower.raw, upper.raw, (plane << (7 - number)).raw)};
+#endif
+    }
+  }
+
+  // The multiply gives (256 * level * 4 * multiple + 2^14) >> 15.
+  TORSHQ_INLINE I32 multiplied(I32 bytes) const {
+#if defined(TORSHQ_IN_AVX512)
+    const __m512i even = _mm512_mulhrs_epi16(_mm512_slli_epi16(bytes.raw, 8), multiples_.raw);
+    const __m512i odd = _mm512_mulhrs_epi16((bytes & splat(~0x00FF00FF)).raw, multiples_.raw);
     return (I32{even} & splat(0x00FF00FF)) | I32{_mm512_slli_epi16(odd, 8)};
 #else
-    const __m256i levels = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table_), numbers.raw);
-    const __m256i even = _mm256_mulhrs_epi16(_mm256_slli_epi16(levels, 8), multiples.raw);
-    const __m256i odd = _mm256_mulhrs_epi16((I32{levels} & splat(~0x00FF00FF)).raw, multiples.raw);
+    const __m256i even = _mm256_mulhrs_epi16(_mm256_slli_epi16(bytes.raw, 8), multiples_.raw);
+    const __m256i odd = _mm256_mulhrs_epi16((bytes & splat(~0x00FF00FF)).raw, multiples_.raw);
     return (I32{even} & splat(0x00FF00FF)) | I32{_mm256_slli_epi16(odd, 8)};
 #endif
   }
 #else
-  // Each lane's multiple, in all of its bytes.
-  static TORSHQ_INLINE I32 multiples(const std::int8_t* from) {
-    const I32 each = load(from) & splat(0xFF), twice = each | (each << 8);
-    return twice | (twice << 16);
-  }
-  TORSHQ_INLINE I32 values(I32 numbers, I32 multiples) const {
+  static TORSHQ_INLINE I32 spread_multiples(const std::int8_t* from) { return in_all_bytes(from); }
+
+  TORSHQ_INLINE I32 levels(I32 numbers, int number) const {
+    for (int bit = kLowBits; bit < kBits; ++bit) numbers = numbers | (((units_[bit] >> number) & splat_byte(1)) << bit);
+    const std::int8_t* const list = uneven_levels(kBits);
 #if defined(TORSHQ_IN_NEON)
-    const int8x16_t levels = vqtbl1q_s8(vld1q_s8(levels_), vreinterpretq_u8_s32(numbers.raw));
-    const int8x16_t times = vreinterpretq_s8_s32(multiples.raw);
-    return {vreinterpretq_s32_s8(vcombine_s8(vrshrn_n_s16(vmull_s8(vget_low_s8(levels), vget_low_s8(times)), 5),
-                                             vrshrn_n_s16(vmull_s8(vget_high_s8(levels), vget_high_s8(times)), 5)))};
+    const uint8x16_t places = vreinterpretq_u8_s32(numbers.raw);
+    if constexpr (kBits <= 4) return {vreinterpretq_s32_s8(vqtbl1q_s8(vld1q_s8(list), places))};
+    const int8x16x4_t all = {{vld1q_s8(list), vld1q_s8(list + 16), vld1q_s8(list + 32), vld1q_s8(list + 48)}};
+    return {vreinterpretq_s32_s8(vqtbl4q_s8(all, places))};
 #else
     auto bytes = bit_cast<std::array<std::int8_t, sizeof(I32)>>(numbers);
-    const auto times = bit_cast<std::array<std::int8_t, sizeof(I32)>>(multiples);
-    for (std::size_t at = 0; at < bytes.size(); ++at) bytes[at] = multiplied_level(levels_[bytes[at]], times[at]);
+    for (std::int8_t& byte : bytes) byte = list[byte];
     return bit_cast<I32>(bytes);
 #endif
   }
-#endif
 
-  // Of a unit's first quad or its second.
-  TORSHQ_INLINE I32 quad(I32 unit, int which, I32 multiples) const {
-    return values((which == 0 ? unit : unit >> 4) & splat_byte(0x0F), multiples);
+  TORSHQ_INLINE I32 multiplied(I32 bytes) const {
+#if defined(TORSHQ_IN_NEON)
+    const int8x16_t each = vreinterpretq_s8_s32(bytes.raw), times = vreinterpretq_s8_s32(multiples_.raw);
+    return {vreinterpretq_s32_s8(vcombine_s8(vrshrn_n_s16(vmull_s8(vget_low_s8(each), vget_low_s8(times)), 5),
+                                             vrshrn_n_s16(vmull_s8(vget_high_s8(each), vget_high_s8(times)), 5)))};
+#else
+    auto each = bit_cast<std::array<std::int8_t, sizeof(I32)>>(bytes);
+    const auto times = bit_cast<std::array<std::int8_t, sizeof(I32)>>(multiples_);
+    for (std::size_t at = 0; at < each.size(); ++at) each[at] = multiplied_level(each[at], times[at]);
+    return bit_cast<I32>(each);
+#endif
   }
-
- private:
-  const std::int8_t* levels_;  // 16 may be read, as longer lists follow the shorter ones
-#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
-  __m128i table_ = _mm_loadu_si128(reinterpret_cast<const __m128i*>(levels_));
 #endif
+
+  bool has_offsets_;
+  I32 multiples_, offsets_, units_[static_cast<std::size_t>(kBits)];
 };
 
-inline void expand_levels(const CodePanels& panels, std::uint8_t* weights) {
-  const PackedLayout& layout = *panels.layout;
-  const LevelDecoder decoder(layout);
-  const std::int64_t units = layout.level_group / 8;
-  const std::uint8_t* unit = panels.codes;
-  const std::uint8_t* const end = unit + panels.count * layout.stored_stride;
-  for (const std::int8_t* multiples = panels.multiples; unit != end; multiples += kPanelRows) {
-    for (std::int64_t left = units; left > 0; --left, unit += kUnitBytes, weights += 2 * kUnitBytes) {
-      prefetch_ahead(unit, kStreamAhead);
+template <int kBits>
+TORSHQ_INLINE void prefetch_level_run(const std::uint8_t* units, const std::int8_t* multiples) {
+  prefetch_ahead(multiples, kStreamAhead / 2);
+  TORSHQ_UNROLL
+  for (int unit = 0; unit < kBits; ++unit) prefetch_ahead(units + unit * kUnitBytes, 4 * kStreamAhead);
+}
+
+template <int kBits>
+void expand_levels_of(const CodePanels& panels, std::uint8_t* weights) {
+  using Run = LevelRun<kBits>;
+  const bool has_offsets = panels.layout->level_offsets;
+  const std::int64_t step = panels.layout->multiples_step();
+  const std::uint8_t* const end = panels.codes + panels.count * panels.layout->stored_stride;
+  const std::int8_t* multiples = panels.multiples;
+  for (const std::uint8_t* units = panels.codes; units != end;
+       units += Run::kBytes, multiples += step, weights += Run::kQuads * kUnitBytes) {
+    prefetch_level_run<kBits>(units, multiples);
+    for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+      const Run run(units + 4 * lane, multiples + lane, has_offsets);
       TORSHQ_UNROLL
-      for (int lane = 0; lane < kPanelRows; lane += kLanes) {
-        const I32 numbers = load_quads(unit + 4 * lane), times = LevelDecoder::multiples(multiples + lane);
-        store(reinterpret_cast<std::int32_t*>(weights) + lane, decoder.quad(numbers, 0, times));
-        store(reinterpret_cast<std::int32_t*>(weights + kUnitBytes) + lane, decoder.quad(numbers, 1, times));
-      }
+      for (int quad = 0; quad < Run::kQuads; ++quad)
+        store(reinterpret_cast<std::int32_t*>(weights + quad * kUnitBytes) + lane, run.quad(quad));
     }
   }
 }
 
+inline void expand_levels(const CodePanels& panels, std::uint8_t* weights) {
+  static constexpr decltype(&expand_levels) kByBits[] = {expand_levels_of<2>, expand_levels_of<3>, expand_levels_of<4>,
+                                                         expand_levels_of<5>, expand_levels_of<6>};
+  kByBits[panels.layout->level_bits - 2](panels, weights);
+}
+
 // One row, a panel at a time, so that the weights are one stream.
-template <class Route>
-void multiply_levels(const BlockProduct& block) {
+template <class Route, int kBits>
+void multiply_levels_of(const BlockProduct& block) {
+  using Run = LevelRun<kBits>;
   constexpr int kVectors = kPanelRows / kLanes;
   const PackedLayout& layout = *block.panels.layout;
-  const LevelDecoder decoder(layout);
-  const std::int64_t group_depth = layout.level_group, depth = layout.depth;
-  const std::uint8_t* unit = block.panels.codes;
+  const bool has_offsets = layout.level_offsets;
+  const std::int64_t step = layout.multiples_step(), depth = layout.depth;
+  const std::uint8_t* units = block.panels.codes;
   const std::int8_t* multiples = block.panels.multiples;
   for (int column = 0; column < block.panels.count * kPanelRows; column += kPanelRows) {
     I32 sums[2][kVectors];
-    TORSHQ_UNROLL
     for (int v = 0; v < kVectors; ++v) sums[0][v] = sums[1][v] = splat(0);
     const std::uint8_t* x = block.rows.origins[0];
-    for (const std::uint8_t* const row_end = x + depth; x != row_end; multiples += kPanelRows) {
-      I32 times[kVectors];
-      TORSHQ_UNROLL
-      for (int v = 0; v < kVectors; ++v) times[v] = LevelDecoder::multiples(multiples + v * kLanes);
-      prefetch_ahead(multiples, kStreamAhead / 2);
-      for (const std::uint8_t* const end = x + group_depth; x != end; x += 8, unit += kUnitBytes) {
-        prefetch_ahead(unit, 4 * kStreamAhead);
+    for (const std::uint8_t* const end = x + depth; x != end; x += kLevelRun, units += Run::kBytes, multiples += step) {
+      prefetch_level_run<kBits>(units, multiples);
+      for (int v = 0; v < kVectors; ++v) {
+        const Run run(units + 4 * v * kLanes, multiples + v * kLanes, has_offsets);
         TORSHQ_UNROLL
-        for (int index = 0; index < 2 * kVectors; ++index) {
-          const int v = index / 2, which = index % 2;
-          const I32 values = decoder.quad(load_quads(unit + 4 * v * kLanes), which, times[v]);
-          sums[which][v] = Route::add(sums[which][v], Route::input(x + 4 * which, 0),
-                                      Route::weights(reinterpret_cast<const std::uint8_t*>(&values)));
+        for (int quad = 0; quad < Run::kQuads; ++quad) {
+          const I32 values = run.quad(quad);
+          sums[quad % 2][v] = Route::add(sums[quad % 2][v], Route::input(x + 4 * quad, 0),
+                                         Route::weights(reinterpret_cast<const std::uint8_t*>(&values)));
         }
       }
     }
@@ -20402,6 +20569,14 @@ void multiply_levels(const BlockProduct& block) {
     for (int v = 0; v < kVectors; ++v)
       store(block.sums + column + v * kLanes, sums[0][v] + sums[1][v] + splat(block.rows.lifts[0]) * facts.sums(v));
   }
+}
+
+template <class Route>
+void multiply_levels(const BlockProduct& block) {
+  static constexpr void (*kByBits[])(const BlockProduct&) = {multiply_levels_of<Route, 2>, multiply_levels_of<Route, 3>,
+                                                             multiply_levels_of<Route, 4>, multiply_levels_of<Route, 5>,
+                                                             multiply_levels_of<Route, 6>};
+  kByBits[block.panels.layout->level_bits - 2](block);
 }
 }  // namespace torshq::detail::portable
 #undef TORSHQ_IN_PORTABLE
@@ -20409,111 +20584,177 @@ void multiply_levels(const BlockProduct& block) {
 #if TORSHQ_NEON
 #define TORSHQ_IN_NEON
 namespace torshq::detail::neon {
-// Nibbles that number levels, to the bytes that they stand for.
+// The numbers of levels, to the bytes that they stand for.
 
-class LevelDecoder {
+// One run of a vector of rows.
+template <int kBits>
+class LevelRun {
  public:
-  TORSHQ_INLINE explicit LevelDecoder(const PackedLayout& layout) : levels_(uneven_levels(layout.level_bits)) {}
+  static constexpr int kQuads = kLevelRun / 4, kBytes = kBits * kUnitBytes;
+
+  TORSHQ_INLINE LevelRun(const std::uint8_t* units, const std::int8_t* multiples, bool has_offsets)
+      : has_offsets_(has_offsets),
+        multiples_(spread_multiples(multiples)),
+        offsets_(has_offsets ? in_all_bytes(multiples + kPanelRows) : splat(0)) {
+    TORSHQ_UNROLL
+    for (int unit = 0; unit < kBits; ++unit) units_[unit] = load_quads(units + unit * kUnitBytes);
+  }
+
+  TORSHQ_INLINE I32 quad(int number) const {
+    const I32 unit = units_[number * kLowBits / 8];
+    const int shift = number * kLowBits % 8;
+    const I32 values =
+        multiplied(levels((shift == 0 ? unit : unit >> shift) & splat_byte((1 << kLowBits) - 1), number));
+    return has_offsets_ ? plus_offsets(values) : values;
+  }
+
+ private:
+  static constexpr int kLowBits = level_field_bits(kBits);
+
+  static TORSHQ_INLINE I32 in_all_bytes(const std::int8_t* from) {
+    const I32 each = load(from) & splat(0xFF), twice = each | (each << 8);
+    return twice | (twice << 16);
+  }
+
+  // No carry leaves a byte.
+  TORSHQ_INLINE I32 plus_offsets(I32 values) const {
+    const I32 low = splat_byte(0x7F);
+    return ((values & low) + (offsets_ & low)) ^ ((values ^ offsets_) & splat_byte(0x80));
+  }
 
 #if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
   // Four times each lane's multiple, in both of its halves.
-  static TORSHQ_INLINE I32 multiples(const std::int8_t* from) {
+  static TORSHQ_INLINE I32 spread_multiples(const std::int8_t* from) {
     const I32 each = load(from);
     return ((each << 2) & splat(0xFFFF)) | (each << 18);
   }
-  // The multiply gives (256 * level * 4 * multiple + 2^14) >> 15.
-  TORSHQ_INLINE I32 values(I32 numbers, I32 multiples) const {
+
+  // A shuffle looks up the low bits, and each bit above them chooses between two halves of the list. A shuffle may
+  // read 16 levels, as longer lists follow the shorter ones.
+  template <int kListBits = kBits, int kFirst = 0>
+  TORSHQ_INLINE I32 levels(I32 low, int number) const {
+    if constexpr (kListBits == kLowBits) {
+      const __m128i list = _mm_loadu_si128(reinterpret_cast<const __m128i*>(uneven_levels(kBits) + kFirst));
 #if defined(TORSHQ_IN_AVX512)
-    const __m512i levels = _mm512_shuffle_epi8(_mm512_broadcast_i32x4(table_), numbers.raw);
-    const __m512i even = _mm512_mulhrs_epi16(_mm512_slli_epi16(levels, 8), multiples.raw);
-    const __m512i odd = _mm512_mulhrs_epi16((I32{levels} & splat(~0x00FF00FF)).raw, multiples.raw);
+      return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(list), low.raw)};
+#else
+      return {_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(list), low.raw)};
+#endif
+    } else {
+      const I32 lower = levels<kListBits - 1, kFirst>(low, number), plane = units_[kListBits - 1];
+      const I32 upper = levels<kListBits - 1, kFirst + (1 << (kListBits - 1))>(low, number);
+#if defined(TORSHQ_IN_AVX512)
+      return {
+          _mm512_mask_blend_epi8(_mm512_test_epi8_mask(plane.raw, splat_byte(1 << number).raw), lower.raw, upper.raw)};
+#else
+      return {_mm256_blendv_epi8(lower.raw, upper.raw, (plane << (7 - number)).raw)};
+#endif
+    }
+  }
+
+  // The multiply gives (256 * level * 4 * multiple + 2^14) >> 15.
+  TORSHQ_INLINE I32 multiplied(I32 bytes) const {
+#if defined(TORSHQ_IN_AVX512)
+    const __m512i even = _mm512_mulhrs_epi16(_mm512_slli_epi16(bytes.raw, 8), multiples_.raw);
+    const __m512i odd = _mm512_mulhrs_epi16((bytes & splat(~0x00FF00FF)).raw, multiples_.raw);
     return (I32{even} & splat(0x00FF00FF)) | I32{_mm512_slli_epi16(odd, 8)};
 #else
-    const __m256i levels = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table_), numbers.raw);
-    const __m256i even = _mm256_mulhrs_epi16(_mm256_slli_epi16(levels, 8), multiples.raw);
-    const __m256i odd = _mm256_mulhrs_epi16((I32{levels} & splat(~0x00FF00FF)).raw, multiples.raw);
+    const __m256i even = _mm256_mulhrs_epi16(_mm256_slli_epi16(bytes.raw, 8), multiples_.raw);
+    const __m256i odd = _mm256_mulhrs_epi16((bytes & splat(~0x00FF00FF)).raw, multiples_.raw);
     return (I32{even} & splat(0x00FF00FF)) | I32{_mm256_slli_epi16(odd, 8)};
 #endif
   }
 #else
-  // Each lane's multiple, in all of its bytes.
-  static TORSHQ_INLINE I32 multiples(const std::int8_t* from) {
-    const I32 each = load(from) & splat(0xFF), twice = each | (each << 8);
-    return twice | (twice << 16);
-  }
-  TORSHQ_INLINE I32 values(I32 numbers, I32 multiples) const {
+  static TORSHQ_INLINE I32 spread_multiples(const std::int8_t* from) { return in_all_bytes(from); }
+
+  TORSHQ_INLINE I32 levels(I32 numbers, int number) const {
+    for (int bit = kLowBits; bit < kBits; ++bit) numbers = numbers | (((units_[bit] >> number) & splat_byte(1)) << bit);
+    const std::int8_t* const list = uneven_levels(kBits);
 #if defined(TORSHQ_IN_NEON)
-    const int8x16_t levels = vqtbl1q_s8(vld1q_s8(levels_), vreinterpretq_u8_s32(numbers.raw));
-    const int8x16_t times = vreinterpretq_s8_s32(multiples.raw);
-    return {vreinterpretq_s32_s8(vcombine_s8(vrshrn_n_s16(vmull_s8(vget_low_s8(levels), vget_low_s8(times)), 5),
-                                             vrshrn_n_s16(vmull_s8(vget_high_s8(levels), vget_high_s8(times)), 5)))};
+    const uint8x16_t places = vreinterpretq_u8_s32(numbers.raw);
+    if constexpr (kBits <= 4) return {vreinterpretq_s32_s8(vqtbl1q_s8(vld1q_s8(list), places))};
+    const int8x16x4_t all = {{vld1q_s8(list), vld1q_s8(list + 16), vld1q_s8(list + 32), vld1q_s8(list + 48)}};
+    return {vreinterpretq_s32_s8(vqtbl4q_s8(all, places))};
 #else
     auto bytes = bit_cast<std::array<std::int8_t, sizeof(I32)>>(numbers);
-    const auto times = bit_cast<std::array<std::int8_t, sizeof(I32)>>(multiples);
-    for (std::size_t at = 0; at < bytes.size(); ++at) bytes[at] = multiplied_level(levels_[bytes[at]], times[at]);
+    for (std::int8_t& byte : bytes) byte = list[byte];
     return bit_cast<I32>(bytes);
 #endif
   }
-#endif
 
-  // Of a unit's first quad or its second.
-  TORSHQ_INLINE I32 quad(I32 unit, int which, I32 multiples) const {
-    return values((which == 0 ? unit : unit >> 4) & splat_byte(0x0F), multiples);
+  TORSHQ_INLINE I32 multiplied(I32 bytes) const {
+#if defined(TORSHQ_IN_NEON)
+    const int8x16_t each = vreinterpretq_s8_s32(bytes.raw), times = vreinterpretq_s8_s32(multiples_.raw);
+    return {vreinterpretq_s32_s8(vcombine_s8(vrshrn_n_s16(vmull_s8(vget_low_s8(each), vget_low_s8(times)), 5),
+                                             vrshrn_n_s16(vmull_s8(vget_high_s8(each), vget_high_s8(times)), 5)))};
+#else
+    auto each = bit_cast<std::array<std::int8_t, sizeof(I32)>>(bytes);
+    const auto times = bit_cast<std::array<std::int8_t, sizeof(I32)>>(multiples_);
+    for (std::size_t at = 0; at < each.size(); ++at) each[at] = multiplied_level(each[at], times[at]);
+    return bit_cast<I32>(each);
+#endif
   }
-
- private:
-  const std::int8_t* levels_;  // 16 may be read, as longer lists follow the shorter ones
-#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
-  __m128i table_ = _mm_loadu_si128(reinterpret_cast<const __m128i*>(levels_));
 #endif
+
+  bool has_offsets_;
+  I32 multiples_, offsets_, units_[static_cast<std::size_t>(kBits)];
 };
 
-inline void expand_levels(const CodePanels& panels, std::uint8_t* weights) {
-  const PackedLayout& layout = *panels.layout;
-  const LevelDecoder decoder(layout);
-  const std::int64_t units = layout.level_group / 8;
-  const std::uint8_t* unit = panels.codes;
-  const std::uint8_t* const end = unit + panels.count * layout.stored_stride;
-  for (const std::int8_t* multiples = panels.multiples; unit != end; multiples += kPanelRows) {
-    for (std::int64_t left = units; left > 0; --left, unit += kUnitBytes, weights += 2 * kUnitBytes) {
-      prefetch_ahead(unit, kStreamAhead);
+template <int kBits>
+TORSHQ_INLINE void prefetch_level_run(const std::uint8_t* units, const std::int8_t* multiples) {
+  prefetch_ahead(multiples, kStreamAhead / 2);
+  TORSHQ_UNROLL
+  for (int unit = 0; unit < kBits; ++unit) prefetch_ahead(units + unit * kUnitBytes, 4 * kStreamAhead);
+}
+
+template <int kBits>
+void expand_levels_of(const CodePanels& panels, std::uint8_t* weights) {
+  using Run = LevelRun<kBits>;
+  const bool has_offsets = panels.layout->level_offsets;
+  const std::int64_t step = panels.layout->multiples_step();
+  const std::uint8_t* const end = panels.codes + panels.count * panels.layout->stored_stride;
+  const std::int8_t* multiples = panels.multiples;
+  for (const std::uint8_t* units = panels.codes; units != end;
+       units += Run::kBytes, multiples += step, weights += Run::kQuads * kUnitBytes) {
+    prefetch_level_run<kBits>(units, multiples);
+    for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+      const Run run(units + 4 * lane, multiples + lane, has_offsets);
       TORSHQ_UNROLL
-      for (int lane = 0; lane < kPanelRows; lane += kLanes) {
-        const I32 numbers = load_quads(unit + 4 * lane), times = LevelDecoder::multiples(multiples + lane);
-        store(reinterpret_cast<std::int32_t*>(weights) + lane, decoder.quad(numbers, 0, times));
-        store(reinterpret_cast<std::int32_t*>(weights + kUnitBytes) + lane, decoder.quad(numbers, 1, times));
-      }
+      for (int quad = 0; quad < Run::kQuads; ++quad)
+        store(reinterpret_cast<std::int32_t*>(weights + quad * kUnitBytes) + lane, run.quad(quad));
     }
   }
 }
 
+inline void expand_levels(const CodePanels& panels, std::uint8_t* weights) {
+  static constexpr decltype(&expand_levels) kByBits[] = {expand_levels_of<2>, expand_levels_of<3>, expand_levels_of<4>,
+                                                         expand_levels_of<5>, expand_levels_of<6>};
+  kByBits[panels.layout->level_bits - 2](panels, weights);
+}
+
 // One row, a panel at a time, so that the weights are one stream.
-template <class Route>
-void multiply_levels(const BlockProduct& block) {
+template <class Route, int kBits>
+void multiply_levels_of(const BlockProduct& block) {
+  using Run = LevelRun<kBits>;
   constexpr int kVectors = kPanelRows / kLanes;
   const PackedLayout& layout = *block.panels.layout;
-  const LevelDecoder decoder(layout);
-  const std::int64_t group_depth = layout.level_group, depth = layout.depth;
-  const std::uint8_t* unit = block.panels.codes;
+  const bool has_offsets = layout.level_offsets;
+  const std::int64_t step = layout.multiples_step(), depth = layout.depth;
+  const std::uint8_t* units = block.panels.codes;
   const std::int8_t* multiples = block.panels.multiples;
   for (int column = 0; column < block.panels.count * kPanelRows; column += kPanelRows) {
     I32 sums[2][kVectors];
-    TORSHQ_UNROLL
     for (int v = 0; v < kVectors; ++v) sums[0][v] = sums[1][v] = splat(0);
     const std::uint8_t* x = block.rows.origins[0];
-    for (const std::uint8_t* const row_end = x + depth; x != row_end; multiples += kPanelRows) {
-      I32 times[kVectors];
-      TORSHQ_UNROLL
-      for (int v = 0; v < kVectors; ++v) times[v] = LevelDecoder::multiples(multiples + v * kLanes);
-      prefetch_ahead(multiples, kStreamAhead / 2);
-      for (const std::uint8_t* const end = x + group_depth; x != end; x += 8, unit += kUnitBytes) {
-        prefetch_ahead(unit, 4 * kStreamAhead);
+    for (const std::uint8_t* const end = x + depth; x != end; x += kLevelRun, units += Run::kBytes, multiples += step) {
+      prefetch_level_run<kBits>(units, multiples);
+      for (int v = 0; v < kVectors; ++v) {
+        const Run run(units + 4 * v * kLanes, multiples + v * kLanes, has_offsets);
         TORSHQ_UNROLL
-        for (int index = 0; index < 2 * kVectors; ++index) {
-          const int v = index / 2, which = index % 2;
-          const I32 values = decoder.quad(load_quads(unit + 4 * v * kLanes), which, times[v]);
-          sums[which][v] = Route::add(sums[which][v], Route::input(x + 4 * which, 0),
-                                      Route::weights(reinterpret_cast<const std::uint8_t*>(&values)));
+        for (int quad = 0; quad < Run::kQuads; ++quad) {
+          const I32 values = run.quad(quad);
+          sums[quad % 2][v] = Route::add(sums[quad % 2][v], Route::input(x + 4 * quad, 0),
+                                         Route::weights(reinterpret_cast<const std::uint8_t*>(&values)));
         }
       }
     }
@@ -20522,6 +20763,14 @@ void multiply_levels(const BlockProduct& block) {
     for (int v = 0; v < kVectors; ++v)
       store(block.sums + column + v * kLanes, sums[0][v] + sums[1][v] + splat(block.rows.lifts[0]) * facts.sums(v));
   }
+}
+
+template <class Route>
+void multiply_levels(const BlockProduct& block) {
+  static constexpr void (*kByBits[])(const BlockProduct&) = {multiply_levels_of<Route, 2>, multiply_levels_of<Route, 3>,
+                                                             multiply_levels_of<Route, 4>, multiply_levels_of<Route, 5>,
+                                                             multiply_levels_of<Route, 6>};
+  kByBits[block.panels.layout->level_bits - 2](block);
 }
 }  // namespace torshq::detail::neon
 #undef TORSHQ_IN_NEON
@@ -20531,111 +20780,177 @@ void multiply_levels(const BlockProduct& block) {
 #define TORSHQ_IN_AVX2
 TORSHQ_BEGIN_AVX2
 namespace torshq::detail::avx2 {
-// Nibbles that number levels, to the bytes that they stand for.
+// The numbers of levels, to the bytes that they stand for.
 
-class LevelDecoder {
+// One run of a vector of rows.
+template <int kBits>
+class LevelRun {
  public:
-  TORSHQ_INLINE explicit LevelDecoder(const PackedLayout& layout) : levels_(uneven_levels(layout.level_bits)) {}
+  static constexpr int kQuads = kLevelRun / 4, kBytes = kBits * kUnitBytes;
+
+  TORSHQ_INLINE LevelRun(const std::uint8_t* units, const std::int8_t* multiples, bool has_offsets)
+      : has_offsets_(has_offsets),
+        multiples_(spread_multiples(multiples)),
+        offsets_(has_offsets ? in_all_bytes(multiples + kPanelRows) : splat(0)) {
+    TORSHQ_UNROLL
+    for (int unit = 0; unit < kBits; ++unit) units_[unit] = load_quads(units + unit * kUnitBytes);
+  }
+
+  TORSHQ_INLINE I32 quad(int number) const {
+    const I32 unit = units_[number * kLowBits / 8];
+    const int shift = number * kLowBits % 8;
+    const I32 values =
+        multiplied(levels((shift == 0 ? unit : unit >> shift) & splat_byte((1 << kLowBits) - 1), number));
+    return has_offsets_ ? plus_offsets(values) : values;
+  }
+
+ private:
+  static constexpr int kLowBits = level_field_bits(kBits);
+
+  static TORSHQ_INLINE I32 in_all_bytes(const std::int8_t* from) {
+    const I32 each = load(from) & splat(0xFF), twice = each | (each << 8);
+    return twice | (twice << 16);
+  }
+
+  // No carry leaves a byte.
+  TORSHQ_INLINE I32 plus_offsets(I32 values) const {
+    const I32 low = splat_byte(0x7F);
+    return ((values & low) + (offsets_ & low)) ^ ((values ^ offsets_) & splat_byte(0x80));
+  }
 
 #if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
   // Four times each lane's multiple, in both of its halves.
-  static TORSHQ_INLINE I32 multiples(const std::int8_t* from) {
+  static TORSHQ_INLINE I32 spread_multiples(const std::int8_t* from) {
     const I32 each = load(from);
     return ((each << 2) & splat(0xFFFF)) | (each << 18);
   }
-  // The multiply gives (256 * level * 4 * multiple + 2^14) >> 15.
-  TORSHQ_INLINE I32 values(I32 numbers, I32 multiples) const {
+
+  // A shuffle looks up the low bits, and each bit above them chooses between two halves of the list. A shuffle may
+  // read 16 levels, as longer lists follow the shorter ones.
+  template <int kListBits = kBits, int kFirst = 0>
+  TORSHQ_INLINE I32 levels(I32 low, int number) const {
+    if constexpr (kListBits == kLowBits) {
+      const __m128i list = _mm_loadu_si128(reinterpret_cast<const __m128i*>(uneven_levels(kBits) + kFirst));
 #if defined(TORSHQ_IN_AVX512)
-    const __m512i levels = _mm512_shuffle_epi8(_mm512_broadcast_i32x4(table_), numbers.raw);
-    const __m512i even = _mm512_mulhrs_epi16(_mm512_slli_epi16(levels, 8), multiples.raw);
-    const __m512i odd = _mm512_mulhrs_epi16((I32{levels} & splat(~0x00FF00FF)).raw, multiples.raw);
+      return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(list), low.raw)};
+#else
+      return {_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(list), low.raw)};
+#endif
+    } else {
+      const I32 lower = levels<kListBits - 1, kFirst>(low, number), plane = units_[kListBits - 1];
+      const I32 upper = levels<kListBits - 1, kFirst + (1 << (kListBits - 1))>(low, number);
+#if defined(TORSHQ_IN_AVX512)
+      return {
+          _mm512_mask_blend_epi8(_mm512_test_epi8_mask(plane.raw, splat_byte(1 << number).raw), lower.raw, upper.raw)};
+#else
+      return {_mm256_blendv_epi8(lower.raw, upper.raw, (plane << (7 - number)).raw)};
+#endif
+    }
+  }
+
+  // The multiply gives (256 * level * 4 * multiple + 2^14) >> 15.
+  TORSHQ_INLINE I32 multiplied(I32 bytes) const {
+#if defined(TORSHQ_IN_AVX512)
+    const __m512i even = _mm512_mulhrs_epi16(_mm512_slli_epi16(bytes.raw, 8), multiples_.raw);
+    const __m512i odd = _mm512_mulhrs_epi16((bytes & splat(~0x00FF00FF)).raw, multiples_.raw);
     return (I32{even} & splat(0x00FF00FF)) | I32{_mm512_slli_epi16(odd, 8)};
 #else
-    const __m256i levels = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table_), numbers.raw);
-    const __m256i even = _mm256_mulhrs_epi16(_mm256_slli_epi16(levels, 8), multiples.raw);
-    const __m256i odd = _mm256_mulhrs_epi16((I32{levels} & splat(~0x00FF00FF)).raw, multiples.raw);
+    const __m256i even = _mm256_mulhrs_epi16(_mm256_slli_epi16(bytes.raw, 8), multiples_.raw);
+    const __m256i odd = _mm256_mulhrs_epi16((bytes & splat(~0x00FF00FF)).raw, multiples_.raw);
     return (I32{even} & splat(0x00FF00FF)) | I32{_mm256_slli_epi16(odd, 8)};
 #endif
   }
 #else
-  // Each lane's multiple, in all of its bytes.
-  static TORSHQ_INLINE I32 multiples(const std::int8_t* from) {
-    const I32 each = load(from) & splat(0xFF), twice = each | (each << 8);
-    return twice | (twice << 16);
-  }
-  TORSHQ_INLINE I32 values(I32 numbers, I32 multiples) const {
+  static TORSHQ_INLINE I32 spread_multiples(const std::int8_t* from) { return in_all_bytes(from); }
+
+  TORSHQ_INLINE I32 levels(I32 numbers, int number) const {
+    for (int bit = kLowBits; bit < kBits; ++bit) numbers = numbers | (((units_[bit] >> number) & splat_byte(1)) << bit);
+    const std::int8_t* const list = uneven_levels(kBits);
 #if defined(TORSHQ_IN_NEON)
-    const int8x16_t levels = vqtbl1q_s8(vld1q_s8(levels_), vreinterpretq_u8_s32(numbers.raw));
-    const int8x16_t times = vreinterpretq_s8_s32(multiples.raw);
-    return {vreinterpretq_s32_s8(vcombine_s8(vrshrn_n_s16(vmull_s8(vget_low_s8(levels), vget_low_s8(times)), 5),
-                                             vrshrn_n_s16(vmull_s8(vget_high_s8(levels), vget_high_s8(times)), 5)))};
+    const uint8x16_t places = vreinterpretq_u8_s32(numbers.raw);
+    if constexpr (kBits <= 4) return {vreinterpretq_s32_s8(vqtbl1q_s8(vld1q_s8(list), places))};
+    const int8x16x4_t all = {{vld1q_s8(list), vld1q_s8(list + 16), vld1q_s8(list + 32), vld1q_s8(list + 48)}};
+    return {vreinterpretq_s32_s8(vqtbl4q_s8(all, places))};
 #else
     auto bytes = bit_cast<std::array<std::int8_t, sizeof(I32)>>(numbers);
-    const auto times = bit_cast<std::array<std::int8_t, sizeof(I32)>>(multiples);
-    for (std::size_t at = 0; at < bytes.size(); ++at) bytes[at] = multiplied_level(levels_[bytes[at]], times[at]);
+    for (std::int8_t& byte : bytes) byte = list[byte];
     return bit_cast<I32>(bytes);
 #endif
   }
-#endif
 
-  // Of a unit's first quad or its second.
-  TORSHQ_INLINE I32 quad(I32 unit, int which, I32 multiples) const {
-    return values((which == 0 ? unit : unit >> 4) & splat_byte(0x0F), multiples);
+  TORSHQ_INLINE I32 multiplied(I32 bytes) const {
+#if defined(TORSHQ_IN_NEON)
+    const int8x16_t each = vreinterpretq_s8_s32(bytes.raw), times = vreinterpretq_s8_s32(multiples_.raw);
+    return {vreinterpretq_s32_s8(vcombine_s8(vrshrn_n_s16(vmull_s8(vget_low_s8(each), vget_low_s8(times)), 5),
+                                             vrshrn_n_s16(vmull_s8(vget_high_s8(each), vget_high_s8(times)), 5)))};
+#else
+    auto each = bit_cast<std::array<std::int8_t, sizeof(I32)>>(bytes);
+    const auto times = bit_cast<std::array<std::int8_t, sizeof(I32)>>(multiples_);
+    for (std::size_t at = 0; at < each.size(); ++at) each[at] = multiplied_level(each[at], times[at]);
+    return bit_cast<I32>(each);
+#endif
   }
-
- private:
-  const std::int8_t* levels_;  // 16 may be read, as longer lists follow the shorter ones
-#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
-  __m128i table_ = _mm_loadu_si128(reinterpret_cast<const __m128i*>(levels_));
 #endif
+
+  bool has_offsets_;
+  I32 multiples_, offsets_, units_[static_cast<std::size_t>(kBits)];
 };
 
-inline void expand_levels(const CodePanels& panels, std::uint8_t* weights) {
-  const PackedLayout& layout = *panels.layout;
-  const LevelDecoder decoder(layout);
-  const std::int64_t units = layout.level_group / 8;
-  const std::uint8_t* unit = panels.codes;
-  const std::uint8_t* const end = unit + panels.count * layout.stored_stride;
-  for (const std::int8_t* multiples = panels.multiples; unit != end; multiples += kPanelRows) {
-    for (std::int64_t left = units; left > 0; --left, unit += kUnitBytes, weights += 2 * kUnitBytes) {
-      prefetch_ahead(unit, kStreamAhead);
+template <int kBits>
+TORSHQ_INLINE void prefetch_level_run(const std::uint8_t* units, const std::int8_t* multiples) {
+  prefetch_ahead(multiples, kStreamAhead / 2);
+  TORSHQ_UNROLL
+  for (int unit = 0; unit < kBits; ++unit) prefetch_ahead(units + unit * kUnitBytes, 4 * kStreamAhead);
+}
+
+template <int kBits>
+void expand_levels_of(const CodePanels& panels, std::uint8_t* weights) {
+  using Run = LevelRun<kBits>;
+  const bool has_offsets = panels.layout->level_offsets;
+  const std::int64_t step = panels.layout->multiples_step();
+  const std::uint8_t* const end = panels.codes + panels.count * panels.layout->stored_stride;
+  const std::int8_t* multiples = panels.multiples;
+  for (const std::uint8_t* units = panels.codes; units != end;
+       units += Run::kBytes, multiples += step, weights += Run::kQuads * kUnitBytes) {
+    prefetch_level_run<kBits>(units, multiples);
+    for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+      const Run run(units + 4 * lane, multiples + lane, has_offsets);
       TORSHQ_UNROLL
-      for (int lane = 0; lane < kPanelRows; lane += kLanes) {
-        const I32 numbers = load_quads(unit + 4 * lane), times = LevelDecoder::multiples(multiples + lane);
-        store(reinterpret_cast<std::int32_t*>(weights) + lane, decoder.quad(numbers, 0, times));
-        store(reinterpret_cast<std::int32_t*>(weights + kUnitBytes) + lane, decoder.quad(numbers, 1, times));
-      }
+      for (int quad = 0; quad < Run::kQuads; ++quad)
+        store(reinterpret_cast<std::int32_t*>(weights + quad * kUnitBytes) + lane, run.quad(quad));
     }
   }
 }
 
+inline void expand_levels(const CodePanels& panels, std::uint8_t* weights) {
+  static constexpr decltype(&expand_levels) kByBits[] = {expand_levels_of<2>, expand_levels_of<3>, expand_levels_of<4>,
+                                                         expand_levels_of<5>, expand_levels_of<6>};
+  kByBits[panels.layout->level_bits - 2](panels, weights);
+}
+
 // One row, a panel at a time, so that the weights are one stream.
-template <class Route>
-void multiply_levels(const BlockProduct& block) {
+template <class Route, int kBits>
+void multiply_levels_of(const BlockProduct& block) {
+  using Run = LevelRun<kBits>;
   constexpr int kVectors = kPanelRows / kLanes;
   const PackedLayout& layout = *block.panels.layout;
-  const LevelDecoder decoder(layout);
-  const std::int64_t group_depth = layout.level_group, depth = layout.depth;
-  const std::uint8_t* unit = block.panels.codes;
+  const bool has_offsets = layout.level_offsets;
+  const std::int64_t step = layout.multiples_step(), depth = layout.depth;
+  const std::uint8_t* units = block.panels.codes;
   const std::int8_t* multiples = block.panels.multiples;
   for (int column = 0; column < block.panels.count * kPanelRows; column += kPanelRows) {
     I32 sums[2][kVectors];
-    TORSHQ_UNROLL
     for (int v = 0; v < kVectors; ++v) sums[0][v] = sums[1][v] = splat(0);
     const std::uint8_t* x = block.rows.origins[0];
-    for (const std::uint8_t* const row_end = x + depth; x != row_end; multiples += kPanelRows) {
-      I32 times[kVectors];
-      TORSHQ_UNROLL
-      for (int v = 0; v < kVectors; ++v) times[v] = LevelDecoder::multiples(multiples + v * kLanes);
-      prefetch_ahead(multiples, kStreamAhead / 2);
-      for (const std::uint8_t* const end = x + group_depth; x != end; x += 8, unit += kUnitBytes) {
-        prefetch_ahead(unit, 4 * kStreamAhead);
+    for (const std::uint8_t* const end = x + depth; x != end; x += kLevelRun, units += Run::kBytes, multiples += step) {
+      prefetch_level_run<kBits>(units, multiples);
+      for (int v = 0; v < kVectors; ++v) {
+        const Run run(units + 4 * v * kLanes, multiples + v * kLanes, has_offsets);
         TORSHQ_UNROLL
-        for (int index = 0; index < 2 * kVectors; ++index) {
-          const int v = index / 2, which = index % 2;
-          const I32 values = decoder.quad(load_quads(unit + 4 * v * kLanes), which, times[v]);
-          sums[which][v] = Route::add(sums[which][v], Route::input(x + 4 * which, 0),
-                                      Route::weights(reinterpret_cast<const std::uint8_t*>(&values)));
+        for (int quad = 0; quad < Run::kQuads; ++quad) {
+          const I32 values = run.quad(quad);
+          sums[quad % 2][v] = Route::add(sums[quad % 2][v], Route::input(x + 4 * quad, 0),
+                                         Route::weights(reinterpret_cast<const std::uint8_t*>(&values)));
         }
       }
     }
@@ -20644,6 +20959,14 @@ void multiply_levels(const BlockProduct& block) {
     for (int v = 0; v < kVectors; ++v)
       store(block.sums + column + v * kLanes, sums[0][v] + sums[1][v] + splat(block.rows.lifts[0]) * facts.sums(v));
   }
+}
+
+template <class Route>
+void multiply_levels(const BlockProduct& block) {
+  static constexpr void (*kByBits[])(const BlockProduct&) = {multiply_levels_of<Route, 2>, multiply_levels_of<Route, 3>,
+                                                             multiply_levels_of<Route, 4>, multiply_levels_of<Route, 5>,
+                                                             multiply_levels_of<Route, 6>};
+  kByBits[block.panels.layout->level_bits - 2](block);
 }
 }  // namespace torshq::detail::avx2
 TORSHQ_END_TARGET
@@ -20652,111 +20975,177 @@ TORSHQ_END_TARGET
 #define TORSHQ_IN_AVX512
 TORSHQ_BEGIN_AVX512
 namespace torshq::detail::avx512 {
-// Nibbles that number levels, to the bytes that they stand for.
+// The numbers of levels, to the bytes that they stand for.
 
-class LevelDecoder {
+// One run of a vector of rows.
+template <int kBits>
+class LevelRun {
  public:
-  TORSHQ_INLINE explicit LevelDecoder(const PackedLayout& layout) : levels_(uneven_levels(layout.level_bits)) {}
+  static constexpr int kQuads = kLevelRun / 4, kBytes = kBits * kUnitBytes;
+
+  TORSHQ_INLINE LevelRun(const std::uint8_t* units, const std::int8_t* multiples, bool has_offsets)
+      : has_offsets_(has_offsets),
+        multiples_(spread_multiples(multiples)),
+        offsets_(has_offsets ? in_all_bytes(multiples + kPanelRows) : splat(0)) {
+    TORSHQ_UNROLL
+    for (int unit = 0; unit < kBits; ++unit) units_[unit] = load_quads(units + unit * kUnitBytes);
+  }
+
+  TORSHQ_INLINE I32 quad(int number) const {
+    const I32 unit = units_[number * kLowBits / 8];
+    const int shift = number * kLowBits % 8;
+    const I32 values =
+        multiplied(levels((shift == 0 ? unit : unit >> shift) & splat_byte((1 << kLowBits) - 1), number));
+    return has_offsets_ ? plus_offsets(values) : values;
+  }
+
+ private:
+  static constexpr int kLowBits = level_field_bits(kBits);
+
+  static TORSHQ_INLINE I32 in_all_bytes(const std::int8_t* from) {
+    const I32 each = load(from) & splat(0xFF), twice = each | (each << 8);
+    return twice | (twice << 16);
+  }
+
+  // No carry leaves a byte.
+  TORSHQ_INLINE I32 plus_offsets(I32 values) const {
+    const I32 low = splat_byte(0x7F);
+    return ((values & low) + (offsets_ & low)) ^ ((values ^ offsets_) & splat_byte(0x80));
+  }
 
 #if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
   // Four times each lane's multiple, in both of its halves.
-  static TORSHQ_INLINE I32 multiples(const std::int8_t* from) {
+  static TORSHQ_INLINE I32 spread_multiples(const std::int8_t* from) {
     const I32 each = load(from);
     return ((each << 2) & splat(0xFFFF)) | (each << 18);
   }
-  // The multiply gives (256 * level * 4 * multiple + 2^14) >> 15.
-  TORSHQ_INLINE I32 values(I32 numbers, I32 multiples) const {
+
+  // A shuffle looks up the low bits, and each bit above them chooses between two halves of the list. A shuffle may
+  // read 16 levels, as longer lists follow the shorter ones.
+  template <int kListBits = kBits, int kFirst = 0>
+  TORSHQ_INLINE I32 levels(I32 low, int number) const {
+    if constexpr (kListBits == kLowBits) {
+      const __m128i list = _mm_loadu_si128(reinterpret_cast<const __m128i*>(uneven_levels(kBits) + kFirst));
 #if defined(TORSHQ_IN_AVX512)
-    const __m512i levels = _mm512_shuffle_epi8(_mm512_broadcast_i32x4(table_), numbers.raw);
-    const __m512i even = _mm512_mulhrs_epi16(_mm512_slli_epi16(levels, 8), multiples.raw);
-    const __m512i odd = _mm512_mulhrs_epi16((I32{levels} & splat(~0x00FF00FF)).raw, multiples.raw);
+      return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(list), low.raw)};
+#else
+      return {_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(list), low.raw)};
+#endif
+    } else {
+      const I32 lower = levels<kListBits - 1, kFirst>(low, number), plane = units_[kListBits - 1];
+      const I32 upper = levels<kListBits - 1, kFirst + (1 << (kListBits - 1))>(low, number);
+#if defined(TORSHQ_IN_AVX512)
+      return {
+          _mm512_mask_blend_epi8(_mm512_test_epi8_mask(plane.raw, splat_byte(1 << number).raw), lower.raw, upper.raw)};
+#else
+      return {_mm256_blendv_epi8(lower.raw, upper.raw, (plane << (7 - number)).raw)};
+#endif
+    }
+  }
+
+  // The multiply gives (256 * level * 4 * multiple + 2^14) >> 15.
+  TORSHQ_INLINE I32 multiplied(I32 bytes) const {
+#if defined(TORSHQ_IN_AVX512)
+    const __m512i even = _mm512_mulhrs_epi16(_mm512_slli_epi16(bytes.raw, 8), multiples_.raw);
+    const __m512i odd = _mm512_mulhrs_epi16((bytes & splat(~0x00FF00FF)).raw, multiples_.raw);
     return (I32{even} & splat(0x00FF00FF)) | I32{_mm512_slli_epi16(odd, 8)};
 #else
-    const __m256i levels = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table_), numbers.raw);
-    const __m256i even = _mm256_mulhrs_epi16(_mm256_slli_epi16(levels, 8), multiples.raw);
-    const __m256i odd = _mm256_mulhrs_epi16((I32{levels} & splat(~0x00FF00FF)).raw, multiples.raw);
+    const __m256i even = _mm256_mulhrs_epi16(_mm256_slli_epi16(bytes.raw, 8), multiples_.raw);
+    const __m256i odd = _mm256_mulhrs_epi16((bytes & splat(~0x00FF00FF)).raw, multiples_.raw);
     return (I32{even} & splat(0x00FF00FF)) | I32{_mm256_slli_epi16(odd, 8)};
 #endif
   }
 #else
-  // Each lane's multiple, in all of its bytes.
-  static TORSHQ_INLINE I32 multiples(const std::int8_t* from) {
-    const I32 each = load(from) & splat(0xFF), twice = each | (each << 8);
-    return twice | (twice << 16);
-  }
-  TORSHQ_INLINE I32 values(I32 numbers, I32 multiples) const {
+  static TORSHQ_INLINE I32 spread_multiples(const std::int8_t* from) { return in_all_bytes(from); }
+
+  TORSHQ_INLINE I32 levels(I32 numbers, int number) const {
+    for (int bit = kLowBits; bit < kBits; ++bit) numbers = numbers | (((units_[bit] >> number) & splat_byte(1)) << bit);
+    const std::int8_t* const list = uneven_levels(kBits);
 #if defined(TORSHQ_IN_NEON)
-    const int8x16_t levels = vqtbl1q_s8(vld1q_s8(levels_), vreinterpretq_u8_s32(numbers.raw));
-    const int8x16_t times = vreinterpretq_s8_s32(multiples.raw);
-    return {vreinterpretq_s32_s8(vcombine_s8(vrshrn_n_s16(vmull_s8(vget_low_s8(levels), vget_low_s8(times)), 5),
-                                             vrshrn_n_s16(vmull_s8(vget_high_s8(levels), vget_high_s8(times)), 5)))};
+    const uint8x16_t places = vreinterpretq_u8_s32(numbers.raw);
+    if constexpr (kBits <= 4) return {vreinterpretq_s32_s8(vqtbl1q_s8(vld1q_s8(list), places))};
+    const int8x16x4_t all = {{vld1q_s8(list), vld1q_s8(list + 16), vld1q_s8(list + 32), vld1q_s8(list + 48)}};
+    return {vreinterpretq_s32_s8(vqtbl4q_s8(all, places))};
 #else
     auto bytes = bit_cast<std::array<std::int8_t, sizeof(I32)>>(numbers);
-    const auto times = bit_cast<std::array<std::int8_t, sizeof(I32)>>(multiples);
-    for (std::size_t at = 0; at < bytes.size(); ++at) bytes[at] = multiplied_level(levels_[bytes[at]], times[at]);
+    for (std::int8_t& byte : bytes) byte = list[byte];
     return bit_cast<I32>(bytes);
 #endif
   }
-#endif
 
-  // Of a unit's first quad or its second.
-  TORSHQ_INLINE I32 quad(I32 unit, int which, I32 multiples) const {
-    return values((which == 0 ? unit : unit >> 4) & splat_byte(0x0F), multiples);
+  TORSHQ_INLINE I32 multiplied(I32 bytes) const {
+#if defined(TORSHQ_IN_NEON)
+    const int8x16_t each = vreinterpretq_s8_s32(bytes.raw), times = vreinterpretq_s8_s32(multiples_.raw);
+    return {vreinterpretq_s32_s8(vcombine_s8(vrshrn_n_s16(vmull_s8(vget_low_s8(each), vget_low_s8(times)), 5),
+                                             vrshrn_n_s16(vmull_s8(vget_high_s8(each), vget_high_s8(times)), 5)))};
+#else
+    auto each = bit_cast<std::array<std::int8_t, sizeof(I32)>>(bytes);
+    const auto times = bit_cast<std::array<std::int8_t, sizeof(I32)>>(multiples_);
+    for (std::size_t at = 0; at < each.size(); ++at) each[at] = multiplied_level(each[at], times[at]);
+    return bit_cast<I32>(each);
+#endif
   }
-
- private:
-  const std::int8_t* levels_;  // 16 may be read, as longer lists follow the shorter ones
-#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
-  __m128i table_ = _mm_loadu_si128(reinterpret_cast<const __m128i*>(levels_));
 #endif
+
+  bool has_offsets_;
+  I32 multiples_, offsets_, units_[static_cast<std::size_t>(kBits)];
 };
 
-inline void expand_levels(const CodePanels& panels, std::uint8_t* weights) {
-  const PackedLayout& layout = *panels.layout;
-  const LevelDecoder decoder(layout);
-  const std::int64_t units = layout.level_group / 8;
-  const std::uint8_t* unit = panels.codes;
-  const std::uint8_t* const end = unit + panels.count * layout.stored_stride;
-  for (const std::int8_t* multiples = panels.multiples; unit != end; multiples += kPanelRows) {
-    for (std::int64_t left = units; left > 0; --left, unit += kUnitBytes, weights += 2 * kUnitBytes) {
-      prefetch_ahead(unit, kStreamAhead);
+template <int kBits>
+TORSHQ_INLINE void prefetch_level_run(const std::uint8_t* units, const std::int8_t* multiples) {
+  prefetch_ahead(multiples, kStreamAhead / 2);
+  TORSHQ_UNROLL
+  for (int unit = 0; unit < kBits; ++unit) prefetch_ahead(units + unit * kUnitBytes, 4 * kStreamAhead);
+}
+
+template <int kBits>
+void expand_levels_of(const CodePanels& panels, std::uint8_t* weights) {
+  using Run = LevelRun<kBits>;
+  const bool has_offsets = panels.layout->level_offsets;
+  const std::int64_t step = panels.layout->multiples_step();
+  const std::uint8_t* const end = panels.codes + panels.count * panels.layout->stored_stride;
+  const std::int8_t* multiples = panels.multiples;
+  for (const std::uint8_t* units = panels.codes; units != end;
+       units += Run::kBytes, multiples += step, weights += Run::kQuads * kUnitBytes) {
+    prefetch_level_run<kBits>(units, multiples);
+    for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+      const Run run(units + 4 * lane, multiples + lane, has_offsets);
       TORSHQ_UNROLL
-      for (int lane = 0; lane < kPanelRows; lane += kLanes) {
-        const I32 numbers = load_quads(unit + 4 * lane), times = LevelDecoder::multiples(multiples + lane);
-        store(reinterpret_cast<std::int32_t*>(weights) + lane, decoder.quad(numbers, 0, times));
-        store(reinterpret_cast<std::int32_t*>(weights + kUnitBytes) + lane, decoder.quad(numbers, 1, times));
-      }
+      for (int quad = 0; quad < Run::kQuads; ++quad)
+        store(reinterpret_cast<std::int32_t*>(weights + quad * kUnitBytes) + lane, run.quad(quad));
     }
   }
 }
 
+inline void expand_levels(const CodePanels& panels, std::uint8_t* weights) {
+  static constexpr decltype(&expand_levels) kByBits[] = {expand_levels_of<2>, expand_levels_of<3>, expand_levels_of<4>,
+                                                         expand_levels_of<5>, expand_levels_of<6>};
+  kByBits[panels.layout->level_bits - 2](panels, weights);
+}
+
 // One row, a panel at a time, so that the weights are one stream.
-template <class Route>
-void multiply_levels(const BlockProduct& block) {
+template <class Route, int kBits>
+void multiply_levels_of(const BlockProduct& block) {
+  using Run = LevelRun<kBits>;
   constexpr int kVectors = kPanelRows / kLanes;
   const PackedLayout& layout = *block.panels.layout;
-  const LevelDecoder decoder(layout);
-  const std::int64_t group_depth = layout.level_group, depth = layout.depth;
-  const std::uint8_t* unit = block.panels.codes;
+  const bool has_offsets = layout.level_offsets;
+  const std::int64_t step = layout.multiples_step(), depth = layout.depth;
+  const std::uint8_t* units = block.panels.codes;
   const std::int8_t* multiples = block.panels.multiples;
   for (int column = 0; column < block.panels.count * kPanelRows; column += kPanelRows) {
     I32 sums[2][kVectors];
-    TORSHQ_UNROLL
     for (int v = 0; v < kVectors; ++v) sums[0][v] = sums[1][v] = splat(0);
     const std::uint8_t* x = block.rows.origins[0];
-    for (const std::uint8_t* const row_end = x + depth; x != row_end; multiples += kPanelRows) {
-      I32 times[kVectors];
-      TORSHQ_UNROLL
-      for (int v = 0; v < kVectors; ++v) times[v] = LevelDecoder::multiples(multiples + v * kLanes);
-      prefetch_ahead(multiples, kStreamAhead / 2);
-      for (const std::uint8_t* const end = x + group_depth; x != end; x += 8, unit += kUnitBytes) {
-        prefetch_ahead(unit, 4 * kStreamAhead);
+    for (const std::uint8_t* const end = x + depth; x != end; x += kLevelRun, units += Run::kBytes, multiples += step) {
+      prefetch_level_run<kBits>(units, multiples);
+      for (int v = 0; v < kVectors; ++v) {
+        const Run run(units + 4 * v * kLanes, multiples + v * kLanes, has_offsets);
         TORSHQ_UNROLL
-        for (int index = 0; index < 2 * kVectors; ++index) {
-          const int v = index / 2, which = index % 2;
-          const I32 values = decoder.quad(load_quads(unit + 4 * v * kLanes), which, times[v]);
-          sums[which][v] = Route::add(sums[which][v], Route::input(x + 4 * which, 0),
-                                      Route::weights(reinterpret_cast<const std::uint8_t*>(&values)));
+        for (int quad = 0; quad < Run::kQuads; ++quad) {
+          const I32 values = run.quad(quad);
+          sums[quad % 2][v] = Route::add(sums[quad % 2][v], Route::input(x + 4 * quad, 0),
+                                         Route::weights(reinterpret_cast<const std::uint8_t*>(&values)));
         }
       }
     }
@@ -20765,6 +21154,14 @@ void multiply_levels(const BlockProduct& block) {
     for (int v = 0; v < kVectors; ++v)
       store(block.sums + column + v * kLanes, sums[0][v] + sums[1][v] + splat(block.rows.lifts[0]) * facts.sums(v));
   }
+}
+
+template <class Route>
+void multiply_levels(const BlockProduct& block) {
+  static constexpr void (*kByBits[])(const BlockProduct&) = {multiply_levels_of<Route, 2>, multiply_levels_of<Route, 3>,
+                                                             multiply_levels_of<Route, 4>, multiply_levels_of<Route, 5>,
+                                                             multiply_levels_of<Route, 6>};
+  kByBits[block.panels.layout->level_bits - 2](block);
 }
 }  // namespace torshq::detail::avx512
 TORSHQ_END_TARGET
@@ -23020,6 +23417,22 @@ void sum_row_spans(const std::uint8_t* origin, Span<DepthRun> runs, std::uint8_t
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(26)
 
 namespace torshq::detail {
+namespace {
+
+// Where a level's number lies among its run's units, from its row's first byte in them.
+struct LevelPlace {
+  LevelPlace(int level_bits, int column)
+      : low_bits(level_field_bits(level_bits)),
+        quad(column / 4),
+        field(quad * low_bits / 8 * kUnitBytes + column % 4),
+        shift(quad * low_bits % 8),
+        lane(column % 4) {}
+  int plane(int bit) const { return bit * kUnitBytes + lane; }
+
+  int low_bits, quad, field, shift, lane;
+};
+
+}  // namespace
 
 PackedLayout::PackedLayout(const CodeMatrix& matrix)
     : rows(matrix.rows),
@@ -23029,6 +23442,7 @@ PackedLayout::PackedLayout(const CodeMatrix& matrix)
       grouped(matrix.group_size != 0),
       level_bits(matrix.level_bits),
       level_group(matrix.level_group),
+      level_offsets(matrix.level_offsets),
       groups(matrix.scales_per_row()),
       group_depth(grouped ? std::min<std::int64_t>(matrix.group_size, depth) : depth) {
   if (matrix.bits < 1 || matrix.bits > 8) fail("pack_weights: codes have 1 to 8 bits, not ", matrix.bits);
@@ -23040,8 +23454,8 @@ PackedLayout::PackedLayout(const CodeMatrix& matrix)
   codes_stride = units * kUnitBytes;
   scales_stride = groups * kPanelRows * 4;
   sums_stride = groups * spans_per_group * span_bytes();
-  stored_stride = level_bits != 0 ? codes_stride / 2 : codes_stride;
-  multiples_stride = level_bits != 0 ? depth / level_group * kPanelRows : 0;
+  stored_stride = level_bits != 0 ? codes_stride / 8 * level_bits : codes_stride;
+  multiples_stride = level_bits != 0 ? depth / kLevelRun * multiples_step() : 0;
   scales_at = panels * stored_stride;
   sums_at = scales_at + panels * scales_stride;
   zeros_at = sums_at + panels * sums_stride;
@@ -23078,9 +23492,16 @@ void CodePanels::read_row(std::int64_t row, std::int8_t* target) const {
   if (layout->level_bits != 0) {
     const std::int8_t* const levels = uneven_levels(layout->level_bits);
     const std::int8_t* multiple = multiples + row / kPanelRows * layout->multiples_stride + row % kPanelRows;
-    for (const std::int8_t* const end = target + layout->depth; target != end; multiple += kPanelRows) {
-      for (int left = layout->level_group; left > 0; left -= 8, unit += kUnitBytes) {
-        for (int at = 0; at < 8; ++at) *target++ = multiplied_level(levels[unit[at % 4] >> (at & 4) & 0xF], *multiple);
+    const int level_bits = layout->level_bits;
+    for (const std::int8_t* const end = target + layout->depth; target != end;
+         multiple += layout->multiples_step(), unit += level_bits * kUnitBytes) {
+      const int added = layout->level_offsets ? multiple[kPanelRows] : 0;
+      for (int column = 0; column < kLevelRun; ++column) {
+        const LevelPlace place(level_bits, column);
+        int number = unit[place.field] >> place.shift & ((1 << place.low_bits) - 1);
+        for (int bit = place.low_bits; bit < level_bits; ++bit)
+          number |= (unit[place.plane(bit)] >> place.quad & 1) << bit;
+        *target++ = wrapped_byte(multiplied_level(levels[number], *multiple) + added);
       }
     }
     return;
@@ -23275,18 +23696,29 @@ class PanelPacker {
   // Rows beyond the last have the multiple 0, and so are zeros.
   void write_levels(const LevelNumbers& numbers, std::uint8_t* target) const {
     const std::int64_t groups = layout_.depth / layout_.level_group;
-    const auto* given = call_.inputs[PackWeights::kMultiples].as<const std::int8_t>() + first_row_ * groups;
+    const int level_bits = layout_.level_bits;
     std::uint8_t* const multiples = packed_ + layout_.multiples_at + panel_ * layout_.multiples_stride;
     std::fill_n(multiples, layout_.multiples_stride, std::uint8_t{0});
     std::fill_n(target, layout_.stored_stride, std::uint8_t{0});
     for (std::int64_t row = 0; row < rows_; ++row) {
-      for (std::int64_t group = 0; group < groups; ++group, ++given) {
-        multiples[group * kPanelRows + row] = static_cast<std::uint8_t>(*given);
-        for (std::int64_t at = group * layout_.level_group; at < (group + 1) * layout_.level_group; ++at) {
-          const std::uint8_t number = numbers.of(codes_[row * layout_.depth + at], *given);
+      for (std::int64_t run = 0; run < layout_.depth / kLevelRun; ++run) {
+        const std::int64_t group = (first_row_ + row) * groups + run * kLevelRun / layout_.level_group;
+        const auto given = [&](PackWeights::Input input) { return call_.inputs[input].as<const std::int8_t>()[group]; };
+        const int multiple = given(PackWeights::kMultiples),
+                  offset = layout_.level_offsets ? given(PackWeights::kOffsets) : 0;
+        std::uint8_t* const own = multiples + run * layout_.multiples_step() + row;
+        own[0] = static_cast<std::uint8_t>(multiple);
+        if (layout_.level_offsets) own[kPanelRows] = static_cast<std::uint8_t>(offset);
+        std::uint8_t* const units = target + run * level_bits * kUnitBytes + row * 4;
+        for (int column = 0; column < kLevelRun; ++column) {
+          const std::int64_t at = run * kLevelRun + column;
+          const int number = numbers.of(codes_[row * layout_.depth + at], multiple, offset);
           if (number == LevelNumbers::kNone)
             fail("pack_weights: column ", at, " of row ", first_row_ + row, " is no level");
-          target[(at >> 3) * kUnitBytes + row * 4 + (at & 3)] |= static_cast<std::uint8_t>(number << (at & 4));
+          const LevelPlace place(level_bits, column);
+          units[place.field] |= static_cast<std::uint8_t>((number & ((1 << place.low_bits) - 1)) << place.shift);
+          for (int bit = place.low_bits; bit < level_bits; ++bit)
+            units[place.plane(bit)] |= static_cast<std::uint8_t>((number >> bit & 1) << place.quad);
         }
       }
     }
@@ -24295,7 +24727,7 @@ void fill_empty_folds(const Map& map, const KernelCall& call) {
 #endif  // cpu/map/fold.cpp
 
 // ---- cpu/map/loops.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(31)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(30)
 
 namespace torshq::detail {
 
@@ -28248,7 +28680,7 @@ void run_normalize(const Normalize& normalize, const KernelCall& call) {
 #endif  // cpu/rows.cpp
 
 // ---- cpu/walk.cpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(37)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(36)
 
 namespace torshq::detail {
 namespace {
@@ -29525,7 +29957,7 @@ class BlockCache : Pinned {
 #endif  // plan/block_cache.hpp
 
 // ---- plan/block_cache.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(40)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(39)
 
 namespace torshq::detail {
 namespace {
@@ -30406,7 +30838,7 @@ void optimize(Draft& draft, const Backend& backend) {
 #endif  // plan/draft.cpp
 
 // ---- plan/early_codes.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(41)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(40)
 // Quantizes before a concatenation or a gather instead of after it, so that those move bytes. The quantizing steps then
 // stand next to the layers before, whose epilogues take them in.
 
@@ -30668,7 +31100,7 @@ class PlanForms {
 #endif  // plan/weight_forms.hpp
 
 // ---- plan/frozen_plan.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(42)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(41)
 
 namespace torshq::detail {
 
@@ -31337,7 +31769,7 @@ void launch_on_one_device(QueuedTasks nodes, LaunchSite site);
 #endif  // plan/launch.hpp
 
 // ---- plan/launch.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(43)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(42)
 
 namespace torshq::detail {
 namespace {
@@ -31509,7 +31941,7 @@ void GraphMutex::refuse_orphan() {
 #endif  // plan/lock.cpp
 
 // ---- plan/modes.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(44)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(43)
 
 namespace torshq {
 
@@ -31653,7 +32085,7 @@ void narrow_operands(Draft& draft, const Backend& backend) { OperandNarrower(dra
 #endif  // plan/narrow_operands.cpp
 
 // ---- plan/placement.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(5)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(4)
 
 namespace torshq::detail {
 namespace {
@@ -31809,7 +32241,7 @@ Placement place_results(const Draft& draft, Residuals residuals) { return Result
 #endif  // plan/placement.cpp
 
 // ---- plan/plan_cache.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(45)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(44)
 
 namespace torshq::detail {
 namespace {
@@ -31952,7 +32384,7 @@ std::size_t cached_plan_count() {
 #endif  // plan/plan_cache.cpp
 
 // ---- plan/pool.cpp --------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(45)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(44)
 
 namespace torshq {
 
@@ -32064,7 +32496,7 @@ std::string Profiler::str() const {
 #endif  // plan/profile.cpp
 
 // ---- plan/queue.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(46)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(45)
 
 namespace torshq::detail {
 namespace {
@@ -32185,7 +32617,9 @@ namespace torshq::detail {
 class Replay : Pinned {
  public:
   // The inputs come from stand_in(), and the outputs are any views of what was computed from them.
-  Replay(const std::vector<Value>& inputs, const std::vector<Value>& outputs);
+  // The last `carried` outputs are dense, and may be written over the last inputs, whose buffers run() must then be
+  // given whole, and be alone in reading.
+  Replay(const std::vector<Value>& inputs, const std::vector<Value>& outputs, std::size_t carried = 0);
 
   // A symbolic value that is laid out as `input` is.
   static Value stand_in(const Value& input);
@@ -32216,7 +32650,7 @@ class Replay : Pinned {
 #endif  // plan/replay.hpp
 
 // ---- plan/replay.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(47)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(46)
 
 namespace torshq::detail {
 namespace {
@@ -32226,6 +32660,18 @@ constexpr std::size_t kMostFoldedBytes = std::size_t{64} << 10U;
 
 // A dense input is addressed from its first element, so that any batch of a larger tensor has the same plan.
 std::int64_t skipped_elements(const Value& input) { return input.layout.is_dense() ? input.layout.offset : 0; }
+
+// Not for an input that is read through several slots, as the end of its use is then unknown.
+void offer_input_to_output(FrozenDraft& frozen, std::size_t input, std::size_t output) {
+  std::vector<std::size_t> readings, results;
+  for (std::size_t slot = 0; slot < frozen.homes.size(); ++slot) {
+    const SlotHome& home = frozen.homes[slot];
+    if (home.kind == SlotHome::Kind::input && home.position == input) readings.push_back(slot);
+    if (home.kind == SlotHome::Kind::output && home.position == output) results.push_back(slot);
+  }
+  if (readings.size() == 1 && results.size() == 1 && frozen.homes[readings[0]].shift == 0)
+    frozen.draft.slots[results[0]].donor = static_cast<std::int32_t>(readings[0]);
+}
 
 }  // namespace
 
@@ -32241,9 +32687,13 @@ void Replay::append_input_key(const Value& input, std::vector<std::int64_t>& key
   append_key(input.layout.is_dense() ? Layout::dense(input.shape()) : input.layout, key);
 }
 
-Replay::Replay(const std::vector<Value>& inputs, const std::vector<Value>& outputs)
+Replay::Replay(const std::vector<Value>& inputs, const std::vector<Value>& outputs, std::size_t carried)
     : frozen_(freeze_draft("a loaded model", inputs, outputs, PackedUse::widened_once, kMostFoldedBytes)),
       ops_(frozen_.draft.step_count()) {
+  for (std::size_t back = 1; back <= carried; ++back) {
+    if (position_of_buffer(outputs, inputs[inputs.size() - back].buffer.get()) == outputs.size())
+      offer_input_to_output(frozen_, inputs.size() - back, outputs.size() - back);
+  }
   optimize(frozen_.draft, device_state(Device::cpu()).backend);
   placement_ = place_results(frozen_.draft, Residuals::overwritten);
   frozen_.homes.resize(frozen_.draft.slots.size());
@@ -32265,6 +32715,11 @@ Replay::Replay(const std::vector<Value>& inputs, const std::vector<Value>& outpu
                         input < inputs.size() ? SlotHome::Kind::input : SlotHome::Kind::output,
                         input < inputs.size() ? input : position_of_buffer(outputs, output.buffer.get()),
                         output.buffer->bytes});
+  }
+  for (const Placement::Donation& donation : placement_.donations) {
+    Output& output = outputs_[frozen_.homes[donation.result].position];
+    output.kind = SlotHome::Kind::input;
+    output.position = frozen_.homes[donation.donor].position;
   }
 }
 
@@ -32314,7 +32769,7 @@ std::vector<Value> Replay::run(const std::vector<Value>& inputs) const {
 #endif  // plan/replay.cpp
 
 // ---- plan/task.cpp --------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(48)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(47)
 
 namespace torshq::detail {
 namespace {
@@ -33929,7 +34384,7 @@ void remove_recorder(const Recorder* recorder) noexcept {
 #endif  // tensor/op.cpp
 
 // ---- tensor/printing.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(8)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(7)
 // A tensor as text, in the manner of NumPy.
 
 namespace torshq {
@@ -35971,7 +36426,7 @@ struct RecurrenceOp final : OpOf<RecurrenceOp> {
 #endif  // ops/layers/recurrence.hpp
 
 // ---- ops/layers/recurrence.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(14)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(13)
 
 namespace torshq::detail {
 namespace {
@@ -39167,7 +39622,7 @@ void unpack_code_bits(const std::uint8_t* bytes, std::size_t count, int bits, st
 }  // namespace torshq::detail
 
 // ---- formats/bit_packing.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(51)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(50)
 
 namespace torshq::detail {
 
@@ -39988,7 +40443,7 @@ struct WeightCodes {
   Tensor zeros;        // f32 whole numbers in [-128, 127], shaped as the scales. Undefined for 0, and with groups
   // Unless it is float32, the format with signed scales that these were widened from (stored_codes.hpp).
   Scheme stored = Scheme::float32();
-  Tensor multiples = {};  // of nested groups: i8 [rows, groups], on the CPU
+  Tensor multiples = {}, offsets = {};  // of nested groups: i8 [rows, groups], on the CPU
 };
 
 // Weights as their device's kernels read them. They never change.
@@ -40017,7 +40472,7 @@ class PackedWeights {
   Value packed_;
   bool one_scale_, has_zeros_;
   Scheme stored_;
-  Tensor multiples_;
+  Tensor multiples_, offsets_;
   std::shared_ptr<const PackedWeights> phases_;
   Window phased_window_;
 };
@@ -40050,6 +40505,7 @@ struct IntegerForm {
   Target target = Target::torshq;
   Grid result = {};       // optional, one element each: the result is rounded to these affine bytes
   Tensor bias_unit = {};  // [rows] or [1], from set_target(): the bias is rounded to a multiple of it
+  Tensor rotation = {};   // optional, from hadamard_rotation(): it turns x after the factors
 
   void set_target(Target runtime);  // once the weights and the input are in place
   // Whether the input is rounded, as it comes, to affine bytes on a fixed grid.
@@ -40089,8 +40545,27 @@ Tensor rounded_input(const LayerGeometry& geometry, const InputQuantization& inp
 
 }  // namespace torshq::detail
 
+// ---- formats/rotation.hpp -------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS | TORSHQ_TOOLS)
+// Hadamard rotation. It mixes each run of a layer's input channels, and its weights' columns alike. The product stays
+// as it was, while a loud channel or weight is spread over its run.
+
+namespace torshq::detail {
+
+// The channels in a run: the greatest power of 2, up to 32, that divides them. 0 if the layer has no rotation.
+int rotation_size(const LayerGeometry& geometry);
+// Orthogonal, f32 [size, size]. Undefined for 0.
+Tensor hadamard_rotation(int size, Device device);
+
+// Each run along the last axis, times the rotation. Both give x itself if that is undefined.
+Tensor rotated_runs(const Tensor& x, const Tensor& rotation);
+Tensor rotated_input(const LayerGeometry& geometry, const Tensor& x, const Tensor& rotation);
+
+}  // namespace torshq::detail
+#endif  // formats/rotation.hpp
+
 // ---- formats/integer_layer.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(27)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(26)
 
 namespace torshq::detail {
 namespace {
@@ -40343,16 +40818,19 @@ PackedWeights::PackedWeights(const CodeMatrix& matrix, const WeightCodes& codes)
       one_scale_(codes.scales.numel() == 1),
       has_zeros_(codes.zeros.defined()),
       stored_(codes.stored),
-      multiples_(codes.multiples) {
+      multiples_(codes.multiples),
+      offsets_(codes.offsets) {
   check_weight_codes(matrix, codes);
   const AsideScope aside;
   DeviceState& device = value_of(codes.codes).device();
   const int run = stored_.group_size();
   const bool as_levels =
-      multiples_.defined() && device.device.is_cpu() && stored_.bits() <= 4 && run % 8 == 0 && matrix.depth % run == 0;
+      multiples_.defined() && device.device.is_cpu() && run % kLevelRun == 0 && matrix.depth % run == 0;
   matrix_.level_bits = as_levels ? stored_.bits() : 0;
   matrix_.level_group = as_levels ? run : 0;
+  matrix_.level_offsets = as_levels && offsets_.defined();
   KernelTask task(device, PackWeights{matrix_});
+  if (matrix_.level_offsets) task.input(PackWeights::kOffsets, value_of(offsets_));
   if (as_levels) task.input(PackWeights::kMultiples, value_of(multiples_));
   task.input(PackWeights::kCodes, dense(value_of(codes.codes)));
   task.input(PackWeights::kScales, spread_f32(codes.scales, {matrix.rows, matrix.scales_per_row()}));
@@ -40377,7 +40855,8 @@ WeightCodes PackedWeights::unpacked() const {
           as_tensor(scales.viewed(layout)),
           has_zeros_ ? as_tensor(zeros.viewed(layout)) : Tensor(),
           stored_,
-          multiples_};
+          multiples_,
+          offsets_};
 }
 
 Scheme PackedWeights::scheme() const {
@@ -40433,8 +40912,9 @@ std::shared_ptr<const IntegerForm> IntegerForm::to(Device device) const {
 std::shared_ptr<const IntegerForm> IntegerForm::to(Device device, std::shared_ptr<const PackedWeights> moved) const {
   auto form = std::make_shared<IntegerForm>(*this);
   form->weights = std::move(moved);
-  for (Tensor* part : {&form->input.grid.scale, &form->input.grid.zero, &form->input_factors, &form->bias_offset,
-                       &form->column_means, &form->result.scale, &form->result.zero, &form->bias_unit}) {
+  for (Tensor* part :
+       {&form->input.grid.scale, &form->input.grid.zero, &form->input_factors, &form->bias_offset, &form->column_means,
+        &form->result.scale, &form->result.zero, &form->bias_unit, &form->rotation}) {
     *part = moved_if_defined(*part, device);
   }
   for (auto& use : form->uses) use.second = use.second->to(device, form->weights);
@@ -40518,15 +40998,17 @@ Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const Tensor& 
     const Tensor units = total_bias / layer->bias_unit;
     total_bias = where(abs(units) < kMostBiasUnits, round(units) * layer->bias_unit, total_bias);
   }
-  const Tensor y = with_input_factors(geometry, x, layer->input_factors, layer->column_means, [&](const Tensor& input) {
-    if (layer->weights == nullptr)
-      return geometry.apply(rounded_input(geometry, layer->input, input), weight, total_bias);
-    IntegerLayerOp op;
-    op.layer = layer;
-    if (layer->input.mode != InputQuantization::Mode::groups) return apply_one(op, {input, total_bias});
-    op.layer = std::make_shared<IntegerForm>(IntegerForm{geometry, {}, layer->weights});
-    return apply_one(op, {rounded_input(geometry, layer->input, input), total_bias});
-  });
+  const Tensor y =
+      with_input_factors(geometry, x, layer->input_factors, layer->column_means, [&](const Tensor& scaled) {
+        const Tensor input = rotated_input(geometry, scaled, layer->rotation);
+        if (layer->weights == nullptr)
+          return geometry.apply(rounded_input(geometry, layer->input, input), weight, total_bias);
+        IntegerLayerOp op;
+        op.layer = layer;
+        if (layer->input.mode != InputQuantization::Mode::groups) return apply_one(op, {input, total_bias});
+        op.layer = std::make_shared<IntegerForm>(IntegerForm{geometry, {}, layer->weights});
+        return apply_one(op, {rounded_input(geometry, layer->input, input), total_bias});
+      });
   if (layer->result.scale.defined()) return fake_quantized(y, layer->result, CodeRange());
   const bool narrows = geometry.kind == LayerKind::embedding && weight.defined() && weight.dtype() != DType::f32;
   return narrows ? y.to(weight.dtype()) : y;
@@ -40568,8 +41050,9 @@ struct NumberFormat {
     Scheme::Granularity granularity;
     ScaleRule rule;
     DType type;
-    bool zero_points;     // one byte beside each scale
-    bool nested = false;  // a row has one scale of that type, and each group a multiple of kMultipleBits
+    bool zero_points;      // one byte beside each scale
+    bool nested = false;   // a row has one scale of that type, and each group a multiple of kMultipleBits
+    bool offsets = false;  // and a byte, which is added to its multiplied levels
   };
   struct Kernels {
     int pair_safe_bits;          // the width at which weights can be made pair-safe; 0 for none
@@ -40606,6 +41089,7 @@ inline bool is_searched(const Scheme& scheme) {
   return NumberFormat::of(scheme).scales.rule == NumberFormat::ScaleRule::searched;
 }
 inline bool is_nested(const Scheme& scheme) { return NumberFormat::of(scheme).scales.nested; }
+inline bool has_offsets(const Scheme& scheme) { return NumberFormat::of(scheme).scales.offsets; }
 // What a file holds for this matrix.
 std::int64_t scheme_bytes(const Scheme& scheme, std::int64_t rows, std::int64_t depth);
 
@@ -40663,6 +41147,8 @@ constexpr NumberFormat kNumberFormats[] = {
      {kPerGroup, ScaleRule::searched, DType::f16, false}, &kBitFields, {0, {}}, 0},
     {"nested_groups", "", "nested", 2, 6, kUneven,
      {kPerGroup, ScaleRule::searched, DType::f32, false, true}, &kBitFields, {0, {}}, 0},
+    {"offset_groups", "", "offset", 2, 6, kUneven,
+     {kPerGroup, ScaleRule::searched, DType::f32, false, true, true}, &kBitFields, {0, {}}, 0},
     {"", "ternary", "", 2, 2, kSignsAndZero,
      {kPerChannel, ScaleRule::kept_magnitude, DType::f32, false}, &kBitFields, {0, {}}, 4},
     {"per_channel_symmetric", "binary", "", 1, 1, kSignsAlone,
@@ -40679,7 +41165,7 @@ std::int64_t scheme_bytes(const Scheme& scheme, std::int64_t rows, std::int64_t 
   const auto each = static_cast<std::int64_t>(dtype_size(format.scales.type)) + (format.scales.zero_points ? 1 : 0);
   const std::int64_t channels = format.scales.granularity == kPerTensor ? 1 : rows;
   const std::int64_t groups = format.has_groups() ? rows * divide_up(depth, scheme.group_size()) : channels;
-  return format.packing->bytes(rows * depth, scheme.bits()) +
+  return format.packing->bytes(rows * depth, scheme.bits()) + (format.scales.offsets ? groups : 0) +
          (format.scales.nested ? rows * each + format.packing->bytes(groups, kMultipleBits) : groups * each);
 }
 
@@ -40897,6 +41383,52 @@ void DynamicFakeQuantizeOp::lower(Lowering& call) const {
 }  // namespace torshq::detail
 #endif  // formats/quantize_ops.cpp
 
+// ---- formats/rotation.cpp -------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
+
+namespace torshq::detail {
+
+int rotation_size(const LayerGeometry& geometry) {
+  constexpr int kLongest = 32;  // longer runs gain a tenth of a decibel, for twice the work
+  if (!geometry.is_plain_matrix() && !geometry.slides()) return 0;
+  int size = kLongest;
+  while (geometry.depth() / geometry.taps() % size != 0) size /= 2;
+  return size > 1 ? size : 0;
+}
+
+// Plain Hadamard rows would gather what all channels share, as after a ReLU, into one. The rows' signs are the
+// Rudin-Shapiro sequence, which spreads that evenly too. Files depend on these values.
+Tensor hadamard_rotation(int size, Device device) {
+  if (size == 0) return {};
+  std::vector<float> entries;
+  for (int row = 0; row < size; ++row) {
+    for (int column = 0; column < size; ++column) {
+      float entry = std::sqrt(1 / static_cast<float>(size));
+      for (int bits = row & (column ^ row >> 1); bits != 0; bits &= bits - 1) entry = -entry;
+      entries.push_back(entry);
+    }
+  }
+  const AsideScope aside;
+  return lasting(tensor(entries, {size, size}, device));
+}
+
+Tensor rotated_runs(const Tensor& x, const Tensor& rotation) {
+  if (!rotation.defined()) return x;
+  const std::int64_t size = rotation.size(0);
+  return flatten(matmul(unflatten(x.to(DType::f32), -1, {x.size(-1) / size, size}), rotation), -2).to(x.dtype());
+}
+
+Tensor rotated_input(const LayerGeometry& geometry, const Tensor& x, const Tensor& rotation) {
+  if (!rotation.defined()) return x;
+  require_floating(layer_kind_name(geometry.kind), "x", value_of(x));
+  geometry.result_shape(x.shape(), {});
+  if (!geometry.slides()) return rotated_runs(x, rotation);
+  return permute(rotated_runs(permute(x, {0, 2, 3, 1}), rotation), {0, 3, 1, 2});
+}
+
+}  // namespace torshq::detail
+#endif  // formats/rotation.cpp
+
 // ---- formats/scheme.cpp ---------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
 
@@ -40960,6 +41492,9 @@ Scheme Scheme::uneven_groups(int bits, int group_size) {
 }
 Scheme Scheme::nested_groups(int bits, int group_size) {
   return detail::scheme_in_family("nested_groups", bits, group_size);
+}
+Scheme Scheme::offset_groups(int bits, int group_size) {
+  return detail::scheme_in_family("offset_groups", bits, group_size);
 }
 Scheme Scheme::ternary() { return parse("ternary"); }
 Scheme Scheme::binary() { return parse("binary"); }
@@ -41035,6 +41570,7 @@ struct StoredCodes {
   std::vector<std::int8_t> codes;      // [rows, depth], from qmin() to qmax()
   std::vector<float> scales;           // an f16 value for each group, or with multiples an f32 for each row
   std::vector<std::int8_t> multiples;  // [rows, groups], for nested groups alone
+  std::vector<std::int8_t> offsets;    // likewise, if they have any
 };
 
 }  // namespace torshq::detail
@@ -41046,7 +41582,7 @@ struct StoredCodes {
 namespace torshq::detail {
 namespace {
 
-// Calls visit(first, end, multiple) for each group of the codes.
+// Calls visit(first, end, multiple, offset) for each group of the codes.
 template <class Visit>
 void for_each_stored_group(const StoredCodes& stored, const Visit& visit) {
   const auto depth = static_cast<std::size_t>(stored.depth),
@@ -41055,7 +41591,8 @@ void for_each_stored_group(const StoredCodes& stored, const Visit& visit) {
   for (std::size_t row = 0; row < stored.codes.size(); row += depth) {
     for (std::size_t first = row; first < row + depth; first += size, ++group) {
       visit(first, std::min(first + size, row + depth),
-            stored.multiples.empty() ? LevelNumbers::kWhole : int{stored.multiples[group]});
+            stored.multiples.empty() ? LevelNumbers::kWhole : int{stored.multiples[group]},
+            stored.offsets.empty() ? 0 : int{stored.offsets[group]});
     }
   }
 }
@@ -41065,6 +41602,7 @@ void for_each_stored_group(const StoredCodes& stored, const Visit& visit) {
 StoredCodes::StoredCodes(const Scheme& format, std::int64_t row_count, std::int64_t row_length)
     : scheme(format), rows(row_count), depth(row_length), codes(static_cast<std::size_t>(rows * depth)) {
   if (is_nested(scheme)) multiples.resize(static_cast<std::size_t>(rows * groups()));
+  if (has_offsets(scheme)) offsets.resize(multiples.size());
   scales.resize(static_cast<std::size_t>(scales_shape().numel()));
 }
 
@@ -41075,12 +41613,13 @@ StoredCodes::StoredCodes(const WeightCodes& widened)
       codes(widened.codes.to_vector<std::int8_t>()),
       scales(widened.scales.to_vector()) {
   if (is_nested(scheme)) multiples = widened.multiples.to_vector<std::int8_t>();
+  if (has_offsets(scheme)) offsets = widened.offsets.to_vector<std::int8_t>();
   if (!NumberFormat::of(scheme).levels.uneven) return;
   const auto numbers = std::make_unique<LevelNumbers>(scheme.bits());
   const int least = scheme.qmin();
-  for_each_stored_group(*this, [&](std::size_t first, std::size_t end, int multiple) {
+  for_each_stored_group(*this, [&](std::size_t first, std::size_t end, int multiple, int offset) {
     for (std::size_t at = first; at < end; ++at)
-      codes[at] = static_cast<std::int8_t>(numbers->of(codes[at], multiple) + least);
+      codes[at] = static_cast<std::int8_t>(numbers->of(codes[at], multiple, offset) + least);
   });
 }
 
@@ -41093,12 +41632,15 @@ WeightCodes StoredCodes::widened(Device device) const {
                     {},
                     scheme};
   if (!multiples.empty()) plain.multiples = from_memory(multiples.data(), {rows, groups()}, DType::i8);
+  if (!offsets.empty()) plain.offsets = from_memory(offsets.data(), {rows, groups()}, DType::i8);
   const auto values = std::make_shared<std::vector<std::int8_t>>(codes);
   if (uneven) {
     const std::int8_t* const levels = uneven_levels(scheme.bits()) - scheme.qmin();
-    for_each_stored_group(*this, [&, value = values->data()](std::size_t first, std::size_t end, int multiple) {
-      for (std::size_t at = first; at < end; ++at) value[at] = multiplied_level(levels[value[at]], multiple);
-    });
+    for_each_stored_group(*this,
+                          [&, value = values->data()](std::size_t first, std::size_t end, int multiple, int offset) {
+                            for (std::size_t at = first; at < end; ++at)
+                              value[at] = wrapped_byte(multiplied_level(levels[value[at]], multiple) + offset);
+                          });
   }
   plain.codes = wrap_memory(values->data(), {rows, depth}, DType::i8, values).to(device);
   return plain;
@@ -41378,7 +41920,7 @@ std::uint32_t crc32_of(const Bytes& bytes, std::uint32_t so_far = 0);
 }  // namespace torshq::detail
 
 // ---- io/crc32.cpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(52)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(51)
 
 namespace torshq::detail {
 namespace {
@@ -41605,7 +42147,7 @@ inline std::string temporary_name(const std::string& target, std::uint64_t proce
 #endif  // io/system_file.hpp
 
 // ---- io/file.cpp ----------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(31)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
 
 namespace torshq::detail {
 namespace {
@@ -41853,7 +42395,7 @@ LoadedArray read_idx(const Bytes& file) {
 #endif  // io/idx.cpp
 
 // ---- io/inflate.cpp -------------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(53)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(52)
 
 namespace torshq::detail {
 namespace {
@@ -42705,7 +43247,7 @@ class ZipWriter {
 #endif  // io/zip.hpp
 
 // ---- io/npy.cpp -----------------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(33)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(32)
 
 namespace torshq::detail {
 namespace {
@@ -44159,7 +44701,7 @@ Tensor run_layer_use(const LayerUse& use, const Op& op, Span<Tensor> inputs);
 #endif  // graph/layer_site.hpp
 
 // ---- graph/capture.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(37)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(36)
 
 namespace torshq::detail {
 namespace {
@@ -44708,6 +45250,7 @@ struct FormOutline {
   int bits = 0, group_size = 0;       // no bits: float weights
   Scheme stored = Scheme::float32();  // a format with signed scales, whose bits and groups those are
   Target target = Target::torshq;
+  int rotation = 0;  // the channels that are turned together
 };
 
 // Reads and checks the tensors that a FormWriter wrote. Errors come from fail_on_input().
@@ -44804,6 +45347,7 @@ void FormWriter::write_codes(const std::string& prefix, const PackedWeights& wei
   put(prefix + "weight_scale", plain.scales.to(format.scales.type));
   if (format.scales.nested)
     put(prefix + "weight_multiples", packed_code_tensor(stored.multiples, kMultipleBits, *format.packing));
+  put(prefix + "weight_group_offsets", plain.offsets);
 }
 
 void FormWriter::put(const std::string& name, const Tensor& tensor) {
@@ -44820,13 +45364,18 @@ void FormWriter::put_grid(const std::string& of, const Grid& grid, DType zero_ty
 }
 
 FormOutline FormOutline::of(const IntegerForm& form) {
+  const int rotation = form.rotation.defined() ? static_cast<int>(form.rotation.size(0)) : 0;
   if (const Scheme stored = form.weights != nullptr ? form.weights->stored_scheme() : Scheme::float32();
       is_searched(stored))
-    return {form.geometry, form.input, stored.bits(), stored.group_size(), stored};
+    return {form.geometry, form.input, stored.bits(), stored.group_size(), stored, Target::torshq, rotation};
   const CodeMatrix* matrix = form.weights != nullptr ? &form.weights->matrix() : nullptr;
-  return {
-      form.geometry,     form.input, matrix != nullptr ? matrix->bits : 0, matrix != nullptr ? matrix->group_size : 0,
-      Scheme::float32(), form.target};
+  return {form.geometry,
+          form.input,
+          matrix != nullptr ? matrix->bits : 0,
+          matrix != nullptr ? matrix->group_size : 0,
+          Scheme::float32(),
+          form.target,
+          rotation};
 }
 
 void FormOutline::fields(Fields& show) {
@@ -44843,9 +45392,10 @@ void FormOutline::fields(Fields& show) {
   }
   // Files without these formats stay as the releases before them can read.
   if (!stored.is_float() || show.is_given("family")) {
-    constexpr Scheme (*kFamilies[])(int, int) = {Scheme::signed_groups, Scheme::uneven_groups, Scheme::nested_groups};
-    int family = is_nested(stored) ? 2 : int{NumberFormat::of(stored).levels.uneven};
-    show("family", family, "signed_groups|uneven_groups|nested_groups");
+    constexpr Scheme (*kFamilies[])(int, int) = {Scheme::signed_groups, Scheme::uneven_groups, Scheme::nested_groups,
+                                                 Scheme::offset_groups};
+    int family = is_nested(stored) ? 2 + int{has_offsets(stored)} : int{NumberFormat::of(stored).levels.uneven};
+    show("family", family, "signed_groups|uneven_groups|nested_groups|offset_groups");
     if (bits < 2 || bits > (family == 0 ? 8 : 6) || group_size < 1)
       fail_on_input("its family has no format of ", bits, " bits in groups of ", group_size);
     stored = kFamilies[family](bits, group_size);
@@ -44860,6 +45410,10 @@ void FormOutline::fields(Fields& show) {
     fail_on_input("no kernel runs a weight of shape ", geometry.weight_shape, " at ", bits,
                   " bits, with input codes from ", input.codes.lo);
   }
+  if (rotation == 0 && !show.is_given("rotation")) return;
+  show("rotation", rotation);
+  if (rotation != rotation_size(geometry) || input.mode == InputQuantization::Mode::fixed || target != Target::torshq)
+    fail_on_input("its input cannot be rotated in runs of ", rotation);
 }
 
 const Tensor& FormReader::take(const std::string& name, const Shape& shape, DType dtype) {
@@ -44903,6 +45457,9 @@ WeightCodes FormReader::read_stored_codes(const Scheme& scheme, const Shape& sha
   stored.codes = fields("codes", shape.numel(), scheme.bits());
   stored.rows = shape[0];
   if (format.scales.nested) stored.multiples = fields("weight_multiples", shape[0] * stored.groups(), kMultipleBits);
+  if (format.scales.offsets)
+    stored.offsets =
+        take(prefix + "weight_group_offsets", {shape[0], stored.groups()}, DType::i8).to_vector<std::int8_t>();
   stored.scales =
       required(prefix + "weight_scale", stored.scales_shape(), -kLargest, kLargest, format.scales.type).to_vector();
   return stored.widened(device_);
@@ -44954,6 +45511,7 @@ std::shared_ptr<const IntegerForm> FormReader::read(const FormOutline& outline, 
   form->column_means = optional(prefix + "column_means", {geometry.depth()});
   form->bias_offset = optional(prefix + "bias_offset", {geometry.rows()});
   if (has(prefix + "result_scale")) form->result = grid(prefix + "result_", {}, CodeRange());
+  form->rotation = hadamard_rotation(outline.rotation, device_);
   if (outline.target != Target::torshq) form->set_target(outline.target);
   return form;
 }
@@ -46041,7 +46599,7 @@ void write_graph(const Graph& graph, FormWriter& forms, TensorFile& file) {
 #endif  // graph/model_writer.cpp
 
 // ---- graph/node_call.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(43)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(42)
 
 namespace torshq::detail {
 namespace {
@@ -47136,7 +47694,7 @@ Span<StandardOp> attention_standard_ops() { return {kAttentionStandardOps, std::
 #endif  // graph/standard/attention_table.cpp
 
 // ---- graph/standard/attribute_rules.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(47)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(46)
 // Checking a standard node's attributes against its row of the table.
 
 namespace torshq::detail {
@@ -48670,7 +49228,7 @@ Span<StandardOp> quantization_standard_ops() { return {kQuantizationStandardOps,
 #endif  // graph/standard/quantization_table.cpp
 
 // ---- graph/standard/reduction_table.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(53)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(52)
 // Reductions, and running totals.
 
 namespace torshq::detail {
@@ -48791,7 +49349,7 @@ Span<StandardOp> reduction_standard_ops() { return {kReductionStandardOps, std::
 #endif  // graph/standard/reduction_table.cpp
 
 // ---- graph/standard/sampling_table.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(54)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(53)
 // Ops that read an image between its pixels.
 
 namespace torshq::detail {
@@ -49322,7 +49880,7 @@ Span<StandardOp> selection_standard_ops() { return {kSelectionStandardOps, std::
 #endif  // graph/standard/selection_table.cpp
 
 // ---- graph/standard/sequence_table.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(56)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(55)
 // Recurrent networks, and Einsum.
 
 namespace torshq::detail {
@@ -49486,7 +50044,7 @@ Span<StandardOp> sequence_standard_ops() { return {kSequenceStandardOps, std::si
 #endif  // graph/standard/sequence_table.cpp
 
 // ---- graph/standard/shape_table.cpp ---------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(57)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(56)
 // Ops that make, measure and rearrange tensors. On known numbers most of them stay on the host.
 
 namespace torshq::detail {
@@ -50765,7 +51323,7 @@ class GraphReplays : Pinned {
 #endif  // runtime/graph_replays.hpp
 
 // ---- runtime/graph_model.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(61)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(60)
 
 namespace torshq {
 namespace detail {
@@ -51383,7 +51941,7 @@ std::string dotted(const std::string& path, const std::string& name) {
 #endif  // runtime/module.cpp
 
 // ---- runtime/runner.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(63)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(62)
 
 namespace torshq {
 namespace detail {
@@ -51628,6 +52186,108 @@ ModuleRestorer::ModuleRestorer(Module& model) : parameters_(model.parameters()),
 
 }  // namespace torshq::detail
 #endif  // runtime/state_loader.cpp
+
+// ---- runtime/stepper.cpp --------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(63)
+
+namespace torshq {
+namespace detail {
+namespace {
+
+Value dense_on_host(const Tensor& tensor) {
+  if (!tensor.defined() || !tensor.device().is_cpu()) fail("Stepper: its inputs and its state must be on the CPU");
+  return value_of(lasting(as_tensor(dense(value_of(tensor)))));
+}
+
+bool can_be_written_over(const Value& value) {
+  return value.buffer.use_count() == 1 && value.buffer->block.data() != nullptr && value.layout.offset == 0;
+}
+
+Value own_copy_of(const Value& value) {
+  MapBuilder map(value.device(), value.shape());
+  const Value copy = map.store(map.load(value));
+  map.submit();
+  return value_of(lasting(as_tensor(copy)));
+}
+
+}  // namespace
+}  // namespace detail
+
+struct Stepper::Parts {
+  std::vector<detail::Value> inputs;  // shapes and dtypes alone
+  std::vector<detail::Value> state;
+  std::unique_ptr<detail::Replay> replay;
+};
+
+Stepper::Stepper(Module& model, const Tensors& example_inputs, const Tensors& state)
+    : parts_(std::make_unique<Parts>()) {
+  using detail::Value;
+  for (const Tensor& input : example_inputs)
+    parts_->inputs.push_back(detail::Replay::stand_in(detail::dense_on_host(input)));
+  std::vector<Value> symbols = parts_->inputs, results;
+  for (const Tensor& part : state)
+    symbols.push_back(detail::Replay::stand_in(parts_->state.emplace_back(detail::dense_on_host(part))));
+  Tensors given;
+  for (const Value& symbol : symbols) given.push_back(detail::as_tensor(symbol));
+
+  const detail::AsideScope aside;
+  const ModeScope deferred(Mode::deferred);
+  const detail::TrainingOverride evaluating(false);
+  NamedTensors own = model.named_parameters();
+  for (auto& entry : model.named_buffers()) own.push_back(std::move(entry));
+  const std::uint64_t draws = random_state().draws;
+  for (const Tensor& output : detail::call_leaving_state("Stepper: ", own, [&] { return model.call(given); }))
+    results.push_back(detail::dense(detail::value_of(output)));
+  if (draws != random_state().draws)
+    detail::fail("Stepper: the model draws random numbers, which each step would repeat");
+  if (results.size() < state.size())
+    detail::fail("Stepper: the model gives ", results.size(), " tensors, but its state has ", state.size());
+  for (std::size_t part = 0; part < state.size(); ++part) {
+    const Value &before = parts_->state[part], &after = results[results.size() - state.size() + part];
+    if (after.shape() != before.shape() || after.dtype != before.dtype) {
+      detail::fail("Stepper: part ", part, " of the state goes in as ", before.dtype, " ", before.shape(),
+                   ", but comes out as ", after.dtype, " ", after.shape());
+    }
+  }
+  parts_->replay = std::make_unique<detail::Replay>(symbols, results, state.size());
+}
+
+Stepper::Stepper(Stepper&& other) noexcept = default;
+Stepper& Stepper::operator=(Stepper&& other) noexcept = default;
+Stepper::~Stepper() = default;
+
+Tensors Stepper::step(const Tensors& inputs) {
+  if (inputs.size() != parts_->inputs.size())
+    detail::fail("Stepper: a step takes ", parts_->inputs.size(), " inputs, not ", inputs.size());
+  const detail::AsideScope aside;
+  std::vector<detail::Value> values;
+  for (const detail::Value& example : parts_->inputs) {
+    const detail::Value& value = values.emplace_back(detail::dense_on_host(inputs[values.size()]));
+    if (value.shape() != example.shape() || value.dtype != example.dtype) {
+      detail::fail("Stepper: input ", values.size() - 1, " is ", value.dtype, " ", value.shape(),
+                   ", but its example was ", example.dtype, " ", example.shape());
+    }
+  }
+  for (detail::Value& part : parts_->state) {
+    if (!detail::can_be_written_over(part)) part = detail::own_copy_of(part);
+    values.push_back(part);
+  }
+  const std::vector<detail::Value> results = parts_->replay->run(values);
+  const std::size_t count = results.size() - parts_->state.size();
+  parts_->state.assign(results.begin() + static_cast<std::ptrdiff_t>(count), results.end());
+  Tensors outputs;
+  for (std::size_t output = 0; output < count; ++output) outputs.push_back(detail::as_tensor(results[output]));
+  return outputs;
+}
+
+Tensors Stepper::state() const {
+  Tensors tensors;
+  for (const detail::Value& part : parts_->state) tensors.push_back(detail::as_tensor(part));
+  return tensors;
+}
+
+}  // namespace torshq
+#endif  // runtime/stepper.cpp
 
 // ---- codegen/c_function.hpp -----------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
@@ -57217,7 +57877,7 @@ Dataset dataset_for(GraphModel& model, const std::vector<DataPart>& parts, const
 #endif  // train/model_data.cpp
 
 // ---- train/optimizers.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(19)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(18)
 
 namespace torshq {
 namespace detail {
@@ -58180,7 +58840,7 @@ std::vector<std::string> integer_products_in(const Graph& graph);
 #endif  // quant/attention_index.hpp
 
 // ---- quant/attention_index.cpp --------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(22)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(21)
 
 namespace torshq::detail {
 namespace {
@@ -58541,6 +59201,7 @@ struct LayerSettings {
   bool centred = false;
   Target target = Target::torshq;
   bool rounds_result = false;
+  int rotation = 0;  // its size
 
   bool has_static_input() const { return !precision.activations.is_float() && !precision.dynamic; }
   bool has_integer_bias() const { return target == Target::onnxruntime && has_static_input(); }
@@ -58551,7 +59212,7 @@ struct LayerSettings {
   bool needs_calibration() const { return repairs.any() || has_integer_bias(); }
   InputQuantization input_quantization() const;  // without its grid
   bool corrects_bias() const { return repairs.rounding || repairs.refit; }
-  bool changes_weight() const { return corrects_bias() || repairs.smoothing || repairs.following; }
+  bool changes_weight() const { return corrects_bias() || repairs.smoothing || repairs.following || repairs.rotation; }
   bool compensates() const { return repairs.rounding || repairs.following; }
 };
 
@@ -58825,6 +59486,8 @@ struct InputFactor {
 
   // The same with each run of `size` inputs together, and the runs in order of their loudest.
   InputFactor in_groups(std::size_t size) const;
+  // Of the inputs times `factors`, with each run of `size` then times a matrix [size, size].
+  InputFactor rotated(Span<float> factors, Span<float> rotation, std::size_t size) const;
   // Multiplies [inputs, columns] by the inverse of the damped sums of products.
   void solve(float* matrix, std::size_t columns) const;
 
@@ -58836,7 +59499,9 @@ struct InputFactor {
   std::vector<float> upper;        // U, row-major; only what lies above the diagonal is meaningful
 
  private:
-  void factor();  // from the upper triangle of the matrix, which is in `upper`
+  void factor();                                 // from the upper triangle of the matrix, which is in `upper`
+  std::vector<float> root() const;               // a column for each input; the matrix is its Gram matrix
+  void factor_root(std::vector<float> columns);  // in the present order
 };
 
 struct RoundingProblem {
@@ -58915,6 +59580,19 @@ std::vector<InputFactor> input_factors_from(const Tensors& panels, const Tensor&
                                             std::int64_t vectors);
 void require_finite_inputs(const Layer& layer, Span<InputFactor> inputs);
 
+// What is known of a layer's inputs, as it holds after their factors, which may be undefined, and a rotation.
+class InputRotation {
+ public:
+  InputRotation(const LayerGeometry& geometry, const Tensor& input_factors, Tensor rotation);
+
+  std::vector<InputFactor> of(Span<InputFactor> inputs) const;  // one for each of the layer's groups
+  Tensor of_vectors(const Tensor& vectors) const;               // [vectors, groups, depth]
+
+ private:
+  std::vector<float> column_factors_;
+  Tensor rotation_;
+};
+
 // The mean and the Gram matrix of the vectors that a layer's rows multiply, summed on their device. Some vectors are
 // held out, to judge a repair that was fitted to the others.
 class InputMoments {
@@ -58926,7 +59604,8 @@ class InputMoments {
     std::vector<InputFactor> of_all, of_rest;  // one for each of the layer's groups; the rest is what was not held out
     Tensor held_out;                           // [vectors, groups, depth]; undefined if there was only one vector
   };
-  const Factors& factors();  // the first call ends the gathering
+  const Factors& factors();                         // the first call ends the gathering
+  InputMoments after(const InputRotation& change);  // enough of them to judge by
 
   bool has_one_mean = true;  // not if the layer has several uses: a bias that suits a loud one would drown a quiet one
 
@@ -60124,6 +60803,8 @@ class LayerQuantizer {
   bool weight_range_is_tracked() const;
   Tensor finite_matrix() const;
   Tensor centred(const Tensor& matrix) const;
+  Tensor rotation() const;
+  Tensor smoothed_and_rotated(const Tensor& matrix) const;
   Tensor repaired(const Tensor& matrix) const;
   Tensor trained_input(QuantizerState& input, const Tensor& x);
   // `codes`, unless null, receives what the result is made of.
@@ -60375,6 +61056,9 @@ void require_runnable(const Recipe& recipe, const std::string& asker) {
     require_runnable_input(precision, text(asker, ": layer \"", name, "\""));
   require_runnable_attention(recipe, asker);
   require_percentile(asker.c_str(), recipe.percentile);
+  if (target_of(recipe) != Target::torshq && asks_for(recipe, &Repairs::rotation))
+    fail(asker, ": the repair \"rotation\" cannot be made for ", target_name(target_of(recipe)),
+         ", but only for torshq");
   for (const auto& [name, precision] : recipe.attention) {
     if (!precision.is_float() && target_of(recipe) != Target::torshq)
       fail(asker, ": attention \"", name, "\" cannot be quantized for ", target_name(target_of(recipe)),
@@ -60404,6 +61088,10 @@ LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
   if (embedding || (layer.untaken && layer.source.rank() > 4)) precision.activations = Scheme::float32();
   precision.dynamic = precision.dynamic || layer.untaken;
   if (embedding || layer.untaken || precision.weights.is_float()) settings.repairs = {};
+  if (settings.repairs.rotation && !layer.is_recurrent && !layer.slides_over_volume())
+    settings.rotation = rotation_size(layer.geometry);
+  settings.repairs.rotation = settings.rotation != 0;
+  precision.dynamic = precision.dynamic || settings.repairs.rotation;
   require_runnable_input(precision, "layer \"" + layer.name + "\"");
   require_percentile("Recipe", recipe.percentile);
   settings.target = target_of(recipe);
@@ -60416,8 +61104,10 @@ LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
 
 LayerSettings LayerSettings::of(const Recipe& recipe, const LayerIndex& index, std::size_t layer) {
   LayerSettings settings = of(recipe, index[layer]);
-  settings.centred = settings.repairs.smoothing && index[layer].geometry.kind != LayerKind::matmul_left &&
-                     tied_head(index, recipe, index[layer].parameter) == layer;
+  if (!settings.changes_weight() || tied_head(index, recipe, index[layer].parameter) != layer) return settings;
+  settings.centred = settings.repairs.smoothing && index[layer].geometry.kind != LayerKind::matmul_left;
+  settings.repairs.rotation = false;  // an embedding reads the rows as they are
+  settings.rotation = 0;
   return settings;
 }
 
@@ -60977,6 +61667,7 @@ QuantizedLayerInfo QuantizedLayers::info(std::size_t layer) {
                             {},
                             {}};
   result.precision = precision_for(settings.target, result.precision, known).precision;
+  result.precision.dynamic = result.precision.dynamic || settings.precision.dynamic;
   if (known.untaken) result.precision = settings.precision;
   if (settings.precision.is_float() || !is_ready(layer)) return result;
   const AsideScope aside;
@@ -62423,7 +63114,7 @@ inline void host_product(const HostMatrix& a, const HostMatrix& b, float* result
 #endif  // quant/passes/host_product.hpp
 
 // ---- quant/passes/group_rounding.cpp --------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(58)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(57)
 // As in rounding.cpp, each weight makes up for those rounded before it. Here the groups are taken one at a time,
 // loudest first. Each is rounded at many scales side by side, with all that earlier groups have fed back, and keeps the
 // scale at which the outputs err least.
@@ -62469,7 +63160,7 @@ struct NearestLevel {
 class ScaleChoices {
  public:
   struct Lanes {
-    ScaleLanes steps;
+    ScaleLanes steps, offsets;  // the offsets are whole numbers of steps
     std::array<int, kScalesTried> multiples;
   };
 
@@ -62507,6 +63198,17 @@ class ScaleChoices {
         lanes.steps[first + lane] = row_scale;
         lanes.multiples[first + lane] = (least + static_cast<int>(lane)) * (middle < 0 ? -1 : 1);
       }
+    }
+    return lanes;
+  }
+
+  // With offsets that put the level 0 on `centre`, or with `spans` the middle of the levels, and keep all in a byte.
+  Lanes moved_to(float centre, bool spans, Lanes lanes) const {
+    for (std::size_t lane = 0; lane < kScalesTried; ++lane) {
+      const std::int8_t* const levels = table(lanes.multiples[lane]).value;
+      const float least = levels[0], most = levels[NearestLevel::kHalves - 1];
+      const float wanted = std::round(centre / lanes.steps[lane] - (spans ? (least + most) / 2 : 0));
+      lanes.offsets[lane] = std::fmin(std::fmax(wanted, -128 - least), 127 - most);
     }
     return lanes;
   }
@@ -62550,7 +63252,8 @@ class GroupRoundingTask {
                      feedback.data(), team);
       }
       for (std::size_t row = 0; row < rows; ++row)
-        round_group(first_row + row, first, end - first, &feedback[row * (end - first)], &errors[row * depth + first]);
+        round_group(
+            {first_row + row, first, end - first, &feedback[row * (end - first)], &errors[row * depth + first]});
     }
   }
 
@@ -62558,30 +63261,57 @@ class GroupRoundingTask {
   std::size_t column_at(std::size_t place) const { return input_ != nullptr ? input_->order[place] : place; }
   float factor(std::size_t column) const { return factors_ != nullptr ? factors_[column] : 1; }
 
-  // The `count` places from `first` on, to which the feedback and the errors belong.
-  void round_group(std::size_t row, std::size_t first, std::size_t count, const float* feedback, float* errors) {
-    const float* const weights = &problem_.weights[row * problem_.depth];
+  // The `count` places of a row from `first` on, to which the feedback and the errors belong.
+  struct Group {
+    std::size_t row, first, count;
+    const float* feedback;
+    float* errors;
+    float unit = 1;                  // keeps the squares within f32
+    std::optional<float> cost = {};  // of what has been written
+  };
+
+  void round_group(Group group) {
+    const float* const weights = &problem_.weights[group.row * problem_.depth];
     const float compensation = problem_.compensates ? 1 : 0;
-    StoredCodes& stored = result_.stored;
-    float peak = 0;
-    for (std::size_t at = 0; at < count; ++at) {
-      const std::size_t column = column_at(first + at);
-      const float wanted = (weights[column] + compensation * feedback[at]) / factor(column);
+    float peak = 0, least = HUGE_VALF, most = -HUGE_VALF, mean = 0;
+    for (std::size_t at = 0; at < group.count; ++at) {
+      const std::size_t column = column_at(group.first + at);
+      const float wanted = (weights[column] + compensation * group.feedback[at]) / factor(column);
       if (std::abs(wanted) > std::abs(peak)) peak = wanted;
+      least = std::min(least, wanted), most = std::max(most, wanted);
+      mean += wanted / static_cast<float>(group.count);
     }
-    const ScaleChoices::Lanes lanes = choices_.around(peak, stored.multiples.empty() ? 1 : stored.scales[row]);
+    if (peak != 0) group.unit = 1 / std::max(std::abs(peak), kSmallestScale);
+    const float row_scale = result_.stored.multiples.empty() ? 1 : result_.stored.scales[group.row];
+    keep_best_of(choices_.around(peak, row_scale), group);
+    if (!result_.stored.offsets.empty()) {
+      const ScaleChoices::Lanes about_mean = choices_.around(std::max(most - mean, mean - least), row_scale);
+      keep_best_of(choices_.moved_to(mean, false, about_mean), group);
+      keep_best_of(choices_.moved_to(least / 2 + most / 2, true, choices_.around(most / 2 - least / 2, row_scale)),
+                   group);
+    }
+    for (std::size_t at = 0; input_ != nullptr && at < group.count; ++at) {
+      result_.bias[group.row] += static_cast<float>(input_->mean[column_at(group.first + at)]) * group.errors[at];
+    }
+  }
+
+  // Writes the group as the best lane rounds it, unless what is there errs less.
+  void keep_best_of(const ScaleChoices::Lanes& lanes, Group& group) {
+    const std::size_t row = group.row, first = group.first, count = group.count;
+    const float* const weights = &problem_.weights[row * problem_.depth];
+    const float compensation = problem_.compensates ? 1 : 0, unit = group.unit;
+    StoredCodes& stored = result_.stored;
     std::array<const std::int8_t*, kScalesTried> levels{};
     ScaleLanes costs{}, inverses{};
     for (std::size_t lane = 0; lane < kScalesTried; ++lane) {
       levels[lane] = choices_.table(lanes.multiples[lane]).value;
       inverses[lane] = 2 / lanes.steps[lane];
     }
-    const float unit = peak != 0 ? 1 / std::max(std::abs(peak), kSmallestScale) : 1;  // keeps the squares within f32
 
     for (std::size_t at = count; at-- > 0;) {
       const std::size_t place = first + at, column = column_at(place);
       ScaleLanes fed, misses;
-      fed.fill(feedback[at]);
+      fed.fill(group.feedback[at]);
       for (std::size_t later = at + 1; input_ != nullptr && later < count; ++later) {
         const float entry = input_->upper[place * problem_.depth + first + later];
         const ScaleLanes& earlier = tried_[later];
@@ -62591,10 +63321,11 @@ class GroupRoundingTask {
       const float pivot = input_ != nullptr ? input_->pivots[place] : 1;
       std::array<int, kScalesTried> halves;
       for (std::size_t lane = 0; lane < kScalesTried; ++lane)
-        halves[lane] = NearestLevel::half_of((weight + compensation * fed[lane]) * shrinkage * inverses[lane]);
+        halves[lane] = NearestLevel::half_of((weight + compensation * fed[lane]) * shrinkage * inverses[lane] -
+                                             2 * lanes.offsets[lane]);
       for (std::size_t lane = 0; lane < kScalesTried; ++lane) misses[lane] = levels[lane][halves[lane]];
       for (std::size_t lane = 0; lane < kScalesTried; ++lane) {
-        misses[lane] = weight - misses[lane] * lanes.steps[lane] * growth;
+        misses[lane] = weight - (misses[lane] + lanes.offsets[lane]) * lanes.steps[lane] * growth;
         const float residual = (misses[lane] + fed[lane]) * unit;
         costs[lane] += pivot * residual * residual;
       }
@@ -62603,17 +63334,19 @@ class GroupRoundingTask {
     }
 
     const auto best = static_cast<std::size_t>(std::min_element(costs.begin(), costs.end()) - costs.begin());
-    const std::size_t group = row * static_cast<std::size_t>(stored.groups()) + column_at(first) / size_;
+    if (group.cost && !(costs[best] < *group.cost)) return;
+    group.cost = costs[best];
+    const std::size_t number = row * static_cast<std::size_t>(stored.groups()) + column_at(first) / size_;
     if (stored.multiples.empty()) {
-      stored.scales[group] = lanes.steps[best];
+      stored.scales[number] = lanes.steps[best];
     } else {
-      stored.multiples[group] = static_cast<std::int8_t>(lanes.multiples[best]);
+      stored.multiples[number] = static_cast<std::int8_t>(lanes.multiples[best]);
     }
+    if (!stored.offsets.empty()) stored.offsets[number] = static_cast<std::int8_t>(lanes.offsets[best]);
     for (std::size_t at = 0; at < count; ++at) {
       const std::size_t column = column_at(first + at);
-      errors[at] = tried_[at][best];
+      group.errors[at] = tried_[at][best];
       stored.codes[row * problem_.depth + column] = choices_.table(lanes.multiples[best]).code[halves_[at][best]];
-      if (input_ != nullptr) result_.bias[row] += static_cast<float>(input_->mean[column]) * errors[at];
     }
   }
 
@@ -62720,6 +63453,16 @@ void cholesky_upper(float* matrix, std::size_t size) {
   }
 }
 
+// Gives the mean variance. If that is not finite, the order stays as it is.
+double sort_by_variance(const std::vector<double>& variance, std::vector<std::size_t>& order) {
+  const double typical = std::accumulate(variance.begin(), variance.end(), 0.0) / static_cast<double>(variance.size());
+  if (!std::isfinite(typical)) return typical;
+  std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
+    return variance[a] != variance[b] ? variance[a] < variance[b] : a < b;
+  });
+  return typical;
+}
+
 }  // namespace
 
 InputFactor::InputFactor(Span<const float*> panels, std::size_t width, Span<float> sums, Span<float> shift,
@@ -62737,12 +63480,9 @@ InputFactor::InputFactor(Span<const float*> panels, std::size_t width, Span<floa
     mean.push_back(shift[input] + sums[input] / samples);
     order.push_back(input);
   }
-  const double typical = std::accumulate(variance.begin(), variance.end(), 0.0) / static_cast<double>(size);
+  const double typical = sort_by_variance(variance, order);
   finite = std::isfinite(typical);
   if (!finite) return;
-  std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
-    return variance[a] != variance[b] ? variance[a] < variance[b] : a < b;
-  });
 
   unit = typical > 0 ? 1 / typical : 0;
   const double trust = 1 / (1 + kShrinkage * static_cast<double>(size) / samples);
@@ -62776,17 +63516,57 @@ InputFactor InputFactor::in_groups(std::size_t size) const {
   std::sort(places.begin(), places.end(), [&](std::size_t a, std::size_t b) { return rank_of(a) < rank_of(b); });
 
   InputFactor grouped = *this;
-  std::vector<float> root(count * count);  // its columns in the new order; the matrix is its Gram matrix
-  for (std::size_t row = 0; row < count; ++row) {
-    grouped.order[row] = order[places[row]];
-    const float scale = std::sqrt(pivots[row]);
-    for (std::size_t column = 0; column < count; ++column)
-      root[row * count + column] = places[column] >= row ? scale * upper[row * count + places[column]] : 0;
-  }
-  const HostMatrix whole(root.data(), count, count, count);
-  host_product(whole.transposed(), whole, grouped.upper.data(), Team());
-  grouped.factor();
+  for (std::size_t place = 0; place < count; ++place) grouped.order[place] = order[places[place]];
+  grouped.factor_root(root());
   return grouped;
+}
+
+InputFactor InputFactor::rotated(Span<float> factors, Span<float> rotation, std::size_t size) const {
+  const std::size_t count = order.size(), runs = (count + 1) * count / size;
+  std::vector<float> scaled = root(), columns(runs * size);
+  for (const double each : mean) scaled.push_back(static_cast<float>(each));  // a last row, which changes alike
+  for (std::size_t first = 0; first < scaled.size(); first += count) {
+    for (std::size_t input = 0; input < count; ++input) scaled[first + input] *= factors[input];
+  }
+  host_product({scaled.data(), runs, size, size}, {rotation.data(), size, size, size}, columns.data(), Team());
+
+  InputFactor changed = *this;
+  changed.mean.assign(columns.end() - static_cast<std::ptrdiff_t>(count), columns.end());
+  columns.resize(count * count);
+  std::vector<double> variance(count);
+  for (std::size_t first = 0; first < columns.size(); first += count) {
+    for (std::size_t input = 0; input < count; ++input)
+      variance[input] += double{columns[first + input]} * columns[first + input];
+  }
+  const double typical = sort_by_variance(variance, changed.order);
+  changed.unit /= typical;
+  const auto shrinkage = static_cast<float>(1 / std::sqrt(typical));
+  for (float& entry : columns) entry *= shrinkage;
+  changed.factor_root(std::move(columns));
+  return changed;
+}
+
+std::vector<float> InputFactor::root() const {
+  const std::size_t count = order.size();
+  std::vector<float> columns(count * count);
+  for (std::size_t row = 0; row < count; ++row) {
+    const float scale = std::sqrt(pivots[row]);
+    for (std::size_t place = row; place < count; ++place)
+      columns[row * count + order[place]] = scale * upper[row * count + place];
+  }
+  return columns;
+}
+
+void InputFactor::factor_root(std::vector<float> columns) {
+  const std::size_t count = order.size();
+  std::vector<float> row(count);
+  for (std::size_t first = 0; first < columns.size(); first += count) {
+    std::copy_n(&columns[first], count, row.begin());
+    for (std::size_t place = 0; place < count; ++place) columns[first + place] = row[order[place]];
+  }
+  const HostMatrix whole(columns.data(), count, count, count);
+  host_product(whole.transposed(), whole, upper.data(), Team());
+  factor();
 }
 
 // U^T and then U are each undone a block of rows at a time, with one product for all that is known by then.
@@ -62975,6 +63755,15 @@ const InputMoments::Factors& InputMoments::factors() {
   return factors_;
 }
 
+InputMoments InputMoments::after(const InputRotation& change) {
+  const Factors& own = factors();
+  InputMoments changed;
+  changed.has_one_mean = has_one_mean;
+  changed.factors_ = {change.of(own.of_all), change.of(own.of_rest),
+                      own.held_out.defined() ? change.of_vectors(own.held_out) : Tensor()};
+  return changed;
+}
+
 std::vector<InputFactor> InputMoments::factored() {
   sum_waiting();
   return input_factors_from(panels_, sums_, shift_, vectors_);
@@ -63116,6 +63905,25 @@ std::vector<float> factors_by_column(const LayerGeometry& geometry, const Tensor
 }
 
 }  // namespace
+
+InputRotation::InputRotation(const LayerGeometry& geometry, const Tensor& input_factors, Tensor rotation)
+    : column_factors_(factors_by_column(geometry, input_factors)), rotation_(std::move(rotation)) {}
+
+std::vector<InputFactor> InputRotation::of(Span<InputFactor> inputs) const {
+  const std::vector<float> entries = rotation_.to_vector();
+  std::vector<InputFactor> rotated;
+  for (const InputFactor& input : inputs) {
+    const Span<float> factors(&column_factors_[rotated.size() * input.order.size()], input.order.size());
+    rotated.push_back(input.finite ? input.rotated(factors, entries, static_cast<std::size_t>(rotation_.size(0)))
+                                   : input);
+  }
+  return rotated;
+}
+
+Tensor InputRotation::of_vectors(const Tensor& vectors) const {
+  return rotated_runs(vectors * tensor(column_factors_, {vectors.size(1), vectors.size(2)}, vectors.device()),
+                      rotation_);
+}
 
 void require_finite_inputs(const Layer& layer, Span<InputFactor> inputs) {
   if (std::any_of(inputs.begin(), inputs.end(), [](const InputFactor& input) { return !input.finite; })) {
@@ -64079,10 +64887,16 @@ Tensor LayerQuantizer::centred(const Tensor& matrix) const {
   return state_.column_means.defined() ? matrix - state_.column_means : matrix;
 }
 
-Tensor LayerQuantizer::repaired(const Tensor& matrix) const {
+Tensor LayerQuantizer::rotation() const { return hadamard_rotation(settings_.rotation, layer_.source.device()); }
+
+Tensor LayerQuantizer::smoothed_and_rotated(const Tensor& matrix) const {
   const Tensor& factors = state_.input_factors;
-  const Tensor smoothed = factors.defined() ? layer_.geometry.columns_over(centred(matrix), factors) : matrix;
-  return state_.weight->offset.defined() ? smoothed + state_.weight->offset : smoothed;
+  return rotated_runs(factors.defined() ? layer_.geometry.columns_over(centred(matrix), factors) : matrix, rotation());
+}
+
+Tensor LayerQuantizer::repaired(const Tensor& matrix) const {
+  const Tensor changed = smoothed_and_rotated(matrix);
+  return state_.weight->offset.defined() ? changed + state_.weight->offset : changed;
 }
 
 void LayerQuantizer::start_weights() {
@@ -64162,11 +64976,21 @@ void LayerQuantizer::settle_input_range() {
 
 void LayerQuantizer::round_towards(const Tensor& matrix, Span<InputFactor> inputs, InputMoments* judge) {
   WeightState& weight = *state_.weight;
-  const Tensor& factors = state_.input_factors;
+  Tensor factors = state_.input_factors, target = centred(matrix);
+  // Factors can stay aside while columns are rounded, but a rotation cannot. So then all is taken to the kernel's side.
+  std::vector<InputFactor> rotated;
+  std::optional<InputMoments> rotated_judge;
+  if (settings_.rotation != 0) {
+    const InputRotation change(layer_.geometry, std::exchange(factors, {}), rotation());
+    target = smoothed_and_rotated(matrix);
+    inputs = rotated = change.of(inputs);
+    if (judge != nullptr && !is_searched(settings_.precision.weights))
+      judge = &rotated_judge.emplace(judge->after(change));
+  }
   weight.packed = nullptr;
   Tensor bias;
   if (is_searched(settings_.precision.weights)) {
-    const RoundedGroups rounded = repair_groups(layer_, settings_, centred(matrix), factors, inputs);
+    const RoundedGroups rounded = repair_groups(layer_, settings_, target, factors, inputs);
     weight.chosen = std::make_shared<PackedWeights>(layer_.geometry, rounded.stored.widened(matrix.device()));
     bias = tensor(rounded.bias, {layer_.geometry.rows()}, matrix.device());
     if (judge != nullptr && !judge->has_one_mean) bias = zeros_like(bias);
@@ -64175,7 +64999,7 @@ void LayerQuantizer::round_towards(const Tensor& matrix, Span<InputFactor> input
     if (judge == nullptr)
       weight.quantizer.set_grid(WeightQuantizer(layer_.geometry, settings_).choose(repaired(matrix)));
     const RepairedWeights result =
-        repair_rounding(layer_, settings_, centred(matrix), factors, weight.quantizer.grid, inputs, judge);
+        repair_rounding(layer_, settings_, target, factors, weight.quantizer.grid, inputs, judge);
     weight.offset = lasting(result.matrix - repaired(layer_.matrix()));
     weight.quantizer.grid.scale = lasting(result.scale);
     bias = result.bias_offset;
@@ -64298,8 +65122,9 @@ Tensor LayerQuantizer::train(const LayerCall& call, bool result_is_read_as_bytes
   const auto use =
       static_cast<std::size_t>(uses.empty() ? 0 : std::find(uses.begin(), uses.end(), call.use()) - uses.begin());
   QuantizerState& range = use < state_.use_inputs.size() ? state_.use_inputs[use] : state_.input;
-  const Tensor y = with_input_factors(geometry, call.x, state_.input_factors, state_.column_means,
-                                      [&](const Tensor& input) { return trained_layer(call, range, input); });
+  const Tensor y = with_input_factors(
+      geometry, call.x, state_.input_factors, state_.column_means,
+      [&](const Tensor& input) { return trained_layer(call, range, rotated_input(geometry, input, rotation())); });
   if (call.shared != nullptr && range.has_grid() && settings_.reads_bytes()) {
     const Grid grid = range.current_grid();
     call.shared->note(call.x, {grid.scale.detach(), grid.zero});
@@ -64357,6 +65182,7 @@ const std::shared_ptr<const IntegerForm>& LayerQuantizer::form() {
     const Grid grid = input.current_grid();
     made->input.grid = {frozen_value(grid.scale), frozen_value(grid.zero)};
     made->result = {frozen_value(state_.result.scale), frozen_value(state_.result.zero)};
+    made->rotation = rotation();
     if (settings_.target != Target::torshq) made->set_target(settings_.target);
     steps.emplace_back(input.step);
     return made;
@@ -65034,11 +65860,9 @@ struct RepairField {
   const char* name;
   bool Repairs::*flag;
 };
-constexpr RepairField kRepairFields[] = {{"rounding", &Repairs::rounding},
-                                         {"refit", &Repairs::refit},
-                                         {"smoothing", &Repairs::smoothing},
-                                         {"equalization", &Repairs::equalization},
-                                         {"following", &Repairs::following}};
+constexpr RepairField kRepairFields[] = {{"rounding", &Repairs::rounding},   {"refit", &Repairs::refit},
+                                         {"smoothing", &Repairs::smoothing}, {"equalization", &Repairs::equalization},
+                                         {"following", &Repairs::following}, {"rotation", &Repairs::rotation}};
 
 std::string short_weight_name(const Scheme& scheme) {
   if (scheme.is_float()) return "float weights";
@@ -65077,7 +65901,7 @@ Repairs repairs_from(const Json& json) {
     const auto* field = std::find_if(std::begin(kRepairFields), std::end(kRepairFields),
                                      [&](const RepairField& known) { return name == known.name; });
     if (field == std::end(kRepairFields)) {
-      fail_on_input(excerpt(name), " is not a repair; those are ", Repairs::all().name(), ", following");
+      fail_on_input(excerpt(name), " is not a repair; those are ", Repairs::all().name(), ", following, rotation");
     }
     repairs.*field->flag = true;
   }
@@ -65232,7 +66056,7 @@ std::string Repairs::name() const {
 
 bool Repairs::operator==(const Repairs& other) const {
   return rounding == other.rounding && refit == other.refit && smoothing == other.smoothing &&
-         equalization == other.equalization && following == other.following;
+         equalization == other.equalization && following == other.following && rotation == other.rotation;
 }
 
 const Precision& Recipe::precision_of(const std::string& layer) const {
@@ -65284,11 +66108,12 @@ bool codes_stem_from(QuantizedLayers& layers, std::size_t number, const Tensor& 
   layer.source = parameter.to(values.device());
   Tensor matrix = form.column_means.defined() ? layer.matrix() - form.column_means : layer.matrix();
   if (form.input_factors.defined()) matrix = layer.geometry.columns_over(matrix, form.input_factors);
+  matrix = rotated_runs(matrix, form.rotation);
 
   const Tensor miss = values - matrix, least_miss = FakeQuantize(*grid)(matrix) - matrix;
   const double error = sum_of_products(miss, miss), least_error = sum_of_products(least_miss, least_miss);
-  const bool repaired = layers.slot(weight_repairer(layers.index, layers.recipe, number)).settings.corrects_bias();
-  if (!repaired) return error <= kPlainError * least_error;
+  const LayerSettings& repairer = layers.slot(weight_repairer(layers.index, layers.recipe, number)).settings;
+  if (!repairer.corrects_bias() && !repairer.compensates()) return error <= kPlainError * least_error;
   const double lengths = std::sqrt(sum_of_products(values, values) * sum_of_products(matrix, matrix));
   return error <= kRepairedError * least_error && sum_of_products(values, matrix) >= kLeastCosine * lengths;
 }
@@ -65484,7 +66309,8 @@ FormOutline outline_of(const LayerGeometry& geometry, const LayerSettings& setti
           scheme.is_float() ? 0 : scheme.bits(),
           scheme.group_size(),
           is_searched(scheme) ? scheme : Scheme::float32(),
-          settings.target};
+          settings.target,
+          settings.rotation};
 }
 
 QuantizerState read_quantizer(FormReader& in, const std::string& of, const Shape& shape, const CodeRange& codes,
@@ -69400,6 +70226,10 @@ std::vector<Precision> search_candidates(const SearchOptions& options) {
   for (const int bits : {8, 6, 5, 4, 3}) candidates.push_back({Scheme::per_channel_symmetric(bits)});
   candidates.push_back({Scheme::ternary()});
   candidates.push_back({Scheme::binary()});
+  if (target_of(options.recipe) != Target::torshq) return candidates;
+  // The formats with f16 scales take more bytes than these for the same error, and have slower kernels.
+  for (const Scheme& scheme : {Scheme::nested_groups(4), Scheme::nested_groups(3), Scheme::offset_groups(2)})
+    candidates.push_back({scheme});
   return candidates;
 }
 
@@ -72771,7 +73601,7 @@ class QdqWriter {
   // x as it comes back from its codes. `axes` share a dynamic range.
   Wire rounded(const std::string& layer, const Wire& x, const InputQuantization& input, Span<std::int64_t> axes);
 
-  // What stands around a layer's product. Its input, times its factors and rounded.
+  // What stands around a layer's product. Its input, times its factors, rotated and rounded.
   Wire layer_input(const LayerUse& use, const Wire& x, int rank, bool one_dimensional = false);
   Wire times_factors(const LayerUse& use, const Wire& x, const Shape& spread);
   // The bias, which may be absent, plus the layer's offset in this shape. An operand is one of a Conv or a Gemm.
@@ -72806,6 +73636,7 @@ class QdqWriter {
                        const LayerGeometry* convolution = nullptr, bool one_dimensional = false);
   // Anew in each branch, whose nodes the others cannot see.
   Wire values(const Stored& entry, const IntegerForm& form, bool is_recurrent = false);
+  Wire rotated(const LayerUse& use, const Wire& x, bool one_dimensional);
   void warn_without_target(const LayerUse& use);
   Wire transposed_filters(const std::string& layer, const IntegerForm& form, bool one_dimensional);
   Wire dynamically_rounded(const Wire& x, const CodeRange& range, Span<std::int64_t> axes);
@@ -74432,14 +75263,27 @@ Wire QdqWriter::times_factors(const LayerUse& use, const Wire& x, const Shape& s
              : x;
 }
 
+Wire QdqWriter::rotated(const LayerUse& use, const Wire& x, bool one_dimensional) {
+  const Tensor& rotation = use.form->rotation;
+  if (!rotation.defined()) return x;
+  const bool slides = use.form->geometry.slides();
+  const Wire runs = slides ? out_.transpose(x, one_dimensional ? Shape{0, 2, 1} : Shape{0, 2, 3, 1}) : x;
+  const Wire y = out_.formula(
+      "Reshape(MatMul(Reshape(a, b), c), Shape(a))",
+      {runs, out_.integers({-1, rotation.size(0)}), out_.constant(dotted(use.name, "rotation"), rotation)});
+  return slides ? out_.transpose(y, one_dimensional ? Shape{0, 2, 1} : Shape{0, 3, 1, 2}) : y;
+}
+
 Wire QdqWriter::layer_input(const LayerUse& use, const Wire& x, int rank, bool one_dimensional) {
   const IntegerForm& form = *use.form;
   warn_without_target(use);
-  if (!form.input_factors.defined() && form.input.mode == InputQuantization::Mode::none) return x;
+  if (!form.input_factors.defined() && !form.rotation.defined() && form.input.mode == InputQuantization::Mode::none)
+    return x;
   const Shape spread = one_dimensional ? Shape{form.geometry.input_channels(), 1} : form.geometry.over_input(rank);
   const std::vector<std::int64_t> axes =
       one_dimensional ? axes_in(3, 2) : axes_in(form.geometry.dynamic_axes(rank), rank);
-  return out_.cast(rounded(use.name, times_factors(use, out_.cast(x, Element::f32), spread), form.input, axes), x.type);
+  const Wire input = rotated(use, times_factors(use, out_.cast(x, Element::f32), spread), one_dimensional);
+  return out_.cast(rounded(use.name, input, form.input, axes), x.type);
 }
 
 Wire QdqWriter::corrected_bias(const LayerUse& use, const Wire& bias, const Shape& spread, Element type,
@@ -75965,7 +76809,7 @@ InputQuantization take_quantized_input(const Translation& in, Slot& x, int dynam
 #endif  // onnx/import/integer_inputs.hpp
 
 // ---- onnx/import/integer_inputs.cpp ---------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(31)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(32)
 
 namespace torshq::detail::onnx {
 namespace {
@@ -76448,7 +77292,7 @@ void recognise_integer_layers(Translation& translation) {
 #endif  // onnx/import/integer_patterns.cpp
 
 // ---- onnx/import/patterns.cpp ---------------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(38)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(39)
 // Each pattern replaces the last step of what it has matched. The others die, unless something else reads them.
 
 namespace torshq::detail::onnx {
@@ -76911,7 +77755,7 @@ void inline_functions(ModelProto& model) {
 #endif  // onnx/import/rewrite/functions.cpp
 
 // ---- onnx/import/rewrite/fused_forms.cpp ----------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(42)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(43)
 // The fused ops of ONNX Runtime's own domain, which its optimizer writes.
 
 namespace torshq::detail::onnx {
@@ -77297,7 +78141,7 @@ Span<Expansion> quantized_expansions(bool of_runtime) {
 #endif  // onnx/import/rewrite/quantized_forms.cpp
 
 // ---- onnx/import/rewrite/rewrite.cpp --------------------------------------------------------------------------------
-#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(47)
+#if !defined(TORSHQ_NO_ONNX) && !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_ONNX) && TORSHQ_IN_PART(48)
 
 namespace torshq::detail::onnx {
 namespace {

@@ -1072,18 +1072,19 @@ struct CodeMatrix {
   std::int32_t group_size = 0;  // codes of a row that share a scale, the last group perhaps short; 0: the whole row
   std::int32_t taps = 1;        // kh * kw
   std::int32_t conv_groups = 1;
-  // Unless they are 0: each byte is one of the uneven levels of 2 to 4 bits times the multiple of its run of
-  // `level_group` (levels.hpp), which divides the depth and is a multiple of 8. A back end may keep them so.
+  // Unless they are 0: each byte is one of the uneven levels of 2 to 6 bits times the multiple of its run of
+  // `level_group` (levels.hpp), which divides the depth and is a multiple of kLevelRun. A back end may keep them so.
   std::int32_t level_bits = 0, level_group = 0;
+  bool level_offsets = false;  // each such run adds its offset
 
   std::int64_t scales_per_row() const { return group_size == 0 ? 1 : divide_up(depth, group_size); }
 };
 
 // Dense i8 codes [rows, depth] and f32 scales [rows, scales_per_row] -> u8 [Backend::packed_bytes(matrix)], in a form
 // that only this back end reads. Zero points are optional, f32 [rows] in [-128, 127], and never come with groups.
-// With level_bits it also takes the dense i8 multiples [rows, depth / level_group].
+// With level_bits it also takes the dense i8 multiples [rows, depth / level_group], and with level_offsets those.
 struct PackWeights {
-  enum Input { kCodes, kScales, kZeros, kMultiples, kInputs };
+  enum Input { kCodes, kScales, kZeros, kMultiples, kOffsets, kInputs };
   CodeMatrix matrix;
 };
 

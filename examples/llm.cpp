@@ -31,9 +31,12 @@ Qwen3 or Mistral, as huggingface.co has them. With --model, the weights are not 
     --type NAME        in place of --bits, and for GGUF: q8_0, q5_0, q4_0 or iq4_nl;
                        or f16, which needs no text
     --recipe FILE      a recipe in JSON, in place of those
-    --windows N        how many to calibrate on, spread over the text (32)
+    --windows N        how many to calibrate on (32)
+    --sampled N        how many of those the model writes itself; the others are
+                       spread over the text (half)
     --length N         tokens in a window (512)
     --distil N         then teaches the scales on this many windows (0)
+    --device NAME      cpu or cuda (cuda, if there is one)
 )";
 
   static std::shared_ptr<Module> load_float(const Config& config, const std::string& folder) {
@@ -46,7 +49,7 @@ Qwen3 or Mistral, as huggingface.co has them. With --model, the weights are not 
     if (options.has("--type"))
       return llm::recipe_of_type(config, llm::GgufType::named(options.required("--type")).scheme);
     const float bits = real_number("--bits", options.text("--bits", "4.25"));
-    const torshq::Dataset some = windows.shuffled(1).take(8);
+    const torshq::Dataset some = windows.shuffled(1).take(4);
     std::fprintf(stderr, "measuring each layer's sensitivity on %zu windows\n", some.size());
     return llm::recipe_within(bits, llm::sensitivities(model, some));
   }
@@ -58,8 +61,8 @@ Qwen3 or Mistral, as huggingface.co has them. With --model, the weights are not 
   }
 
   static void quantize(const std::vector<std::string>& words) {
-    const Options options(words,
-                          {"--text", "--out", "--bits", "--type", "--recipe", "--windows", "--length", "--distil"});
+    const Options options(words, {"--text", "--out", "--bits", "--type", "--recipe", "--windows", "--sampled",
+                                  "--length", "--distil", "--device"});
     const std::string path = output_path(options);
     if (int{options.has("--bits")} + int{options.has("--type")} + int{options.has("--recipe")} > 1)
       throw Error("give only one of --bits, --type and --recipe");
@@ -81,9 +84,22 @@ Qwen3 or Mistral, as huggingface.co has them. With --model, the weights are not 
     const auto spread = [&](std::int64_t count) {
       return windows_of(tokens, count, window_length<Llama>(options, config), tokenizer.opening(), true);
     };
-    const torshq::Dataset windows = spread(options.number("--windows", 32, 1));
+    const std::int64_t count = options.number("--windows", 32, 1),
+                       sampled = options.number("--sampled", count / 2, 0, count - 1);
+    std::vector<torshq::Batch> batches;
+    for (const torshq::Batch& window : spread(count - sampled)) batches.push_back(window);
     const std::int64_t steps = options.number("--distil", 0, 0);
     const torshq::Dataset lessons = spread(std::max<std::int64_t>(steps, 1));
+    if (const torshq::Device device = chosen_device(options, torshq::Device::cuda_if_available()); !device.is_cpu())
+      floats->to(device);
+    if (sampled > 0) {
+      std::fprintf(stderr, "sampling %lld windows from the model\n", static_cast<long long>(sampled));
+      const std::int64_t length = window_length<Llama>(options, config);
+      const Tokens written = llm::sampled_text(*floats, config, tokenizer, sampled * length);
+      for (const torshq::Batch& window : windows_of(written, sampled, length, tokenizer.opening()))
+        batches.push_back(window);
+    }
+    const torshq::Dataset windows(std::move(batches));
     torshq::QuantizedModel model(floats, chosen_recipe(options, config, *floats, windows));
     std::fprintf(stderr, "calibrating on %zu windows\n", windows.size());
     model.calibrate(windows);

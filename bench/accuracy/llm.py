@@ -2,11 +2,15 @@
 """examples/llm.cpp beside llama.cpp's quantizer, for docs/figures.md. Files that are in WORK already are kept."""
 
 import argparse
+import functools
+import os
 import re
 import subprocess
+import time
 from pathlib import Path
 
 PIECES, PIECE_CHARACTERS, LENGTH = 32, 2100, 512
+KL_WINDOWS, PERPLEXITY_WINDOWS = 8, 16
 
 
 def run(*command: object) -> str:
@@ -29,39 +33,54 @@ def excerpt(source: Path, path: Path) -> Path:
     return path
 
 
-def quantized(args: argparse.Namespace, name: str, *options: object) -> Path:
+def quantized(args: argparse.Namespace, name: str, text: Path, *options: object) -> Path:
     path = Path(args.work / name)
-    if not path.exists():
-        run(args.llm, "quantize", args.folder, "--text", args.calibration, "--out", path, *options)
+    if path.exists():
+        return path
+    command = list(map(str, (args.llm, "quantize", args.folder, "--text", text, "--out", path, *options)))
+    start = time.monotonic()
+    with path.with_suffix(".log").open("w") as log:
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=log, stderr=log).pid, 0)
+    if status != 0:
+        raise SystemExit(path.with_suffix(".log").read_text())
+    print(
+        f"{name}: written in {time.monotonic() - start:.0f} s, with {usage.ru_utime + usage.ru_stime:.0f} s of CPU "
+        f"and {usage.ru_maxrss * 1024 / 1e9:.2f} GB",
+        flush=True,
+    )
     return path
 
 
 def compare_gguf(args: argparse.Namespace) -> None:
-    floats, matrix = quantized(args, "f16.gguf", "--type", "f16"), args.work / "imatrix.gguf"
-    windows = ["-c", LENGTH, "-b", LENGTH]
+    calibration = excerpt(args.calibration, args.work / "calibration.txt")
+    floats, matrix = quantized(args, "f16.gguf", calibration, "--type", "f16"), args.work / "imatrix.gguf"
+    windows = ["-c", LENGTH, "-b", LENGTH, "-t", args.threads]
     if not matrix.exists():
-        run(args.tools / "llama-imatrix", "-m", floats, "-f", args.calibration, "-o", matrix, "--no-ppl", *windows)
-    for kind in ("q4_0", "iq4_nl"):
-        ours, theirs = quantized(args, f"{kind}.gguf", "--type", kind), args.work / f"their-{kind}.gguf"
+        run(args.tools / "llama-imatrix", "-m", floats, "-f", calibration, "-o", matrix, "--no-ppl", *windows)
+    for kind in ("iq4_nl", "q4_0"):
+        ours, theirs = quantized(args, f"{kind}.gguf", calibration, "--type", kind), args.work / f"their-{kind}.gguf"
         if not theirs.exists():
-            run(args.tools / "llama-quantize", "--imatrix", matrix, floats, theirs, kind)
+            run(args.tools / "llama-quantize", "--imatrix", matrix, floats, theirs, kind, args.threads)
         for text in args.texts:
             logits = args.work / f"{text.stem}.kld"
             scorer = [args.tools / "llama-perplexity", *windows, "--kl-divergence-base", logits]
             if not logits.exists():
-                run(*scorer, "-m", floats, "-f", text, "--chunks", args.windows)
+                run(*scorer, "-m", floats, "-f", text, "--chunks", KL_WINDOWS)
             for path in (ours, theirs):
                 divergence = found(r"Mean +KLD: +(\S+)", run(*scorer, "-m", path, "--kl-divergence"))
                 print(f"{text.name}, {path.name}: KL {divergence:.4f}, {path.stat().st_size / 1e6:.1f} MB", flush=True)
 
 
 def compare_own(args: argparse.Namespace) -> None:
-    for text in args.texts:
-        score = [args.llm, "score", args.folder, "--text", text, "--windows", args.windows]
-        exact = found(r"perplexity (\S+)", run(*score))
-        for bits in (4.25, 3.25):
-            model = quantized(args, f"{bits}.safetensors", "--bits", bits)
-            rounded = found(r"perplexity (\S+)", run(*score, "--model", model))
+    @functools.cache
+    def perplexity(text: Path, *model: object) -> float:
+        output = run(args.llm, "score", args.folder, "--text", text, "--windows", PERPLEXITY_WINDOWS, *model)
+        return found(r"perplexity (\S+)", output)
+
+    for bits in (4.25, 3.25):
+        model = quantized(args, f"{bits}.safetensors", args.calibration, "--bits", bits)
+        for text in args.texts:
+            rounded, exact = perplexity(text, "--model", model), perplexity(text)
             print(
                 f"{text.name}, {bits} bits: {rounded:.2f} against {exact:.2f}, {rounded / exact - 1:+.1%}", flush=True
             )
@@ -75,13 +94,16 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("calibration", type=Path)
     parser.add_argument("texts", type=Path, nargs="+", help="to score")
-    parser.add_argument("--windows", type=int, default=8)
+    parser.add_argument("--only", choices=("gguf", "own"), help="one of the two comparisons")
+    parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     args.llm = args.llm.resolve()
     args.work.mkdir(parents=True, exist_ok=True)
-    args.calibration = excerpt(args.calibration, args.work / "calibration.txt")
-    compare_gguf(args)
-    compare_own(args)
+    os.environ["TORSHQ_THREADS"] = str(args.threads)
+    if args.only != "own":
+        compare_gguf(args)
+    if args.only != "gguf":
+        compare_own(args)
 
 
 if __name__ == "__main__":

@@ -91,14 +91,7 @@ class Block : public Module {
         mlp_(add<FeedForward>("mlp", config)) {}
 
  protected:
-  Tensors forward_many(const Tensors& inputs) override {
-    Tensors normalized = inputs;
-    normalized[0] = ln_1_(inputs[0]);
-    Tensors outputs = attn_.call(normalized);
-    const Tensor x = outputs[0] + inputs[0];
-    outputs[0] = mlp_(ln_2_(x)) + x;
-    return outputs;
-  }
+  Tensors forward_many(const Tensors& inputs) override { return residual_block(inputs, ln_1_, attn_, ln_2_, mlp_); }
 
  private:
   Module &ln_1_, &attn_, &ln_2_, &mlp_;

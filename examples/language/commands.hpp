@@ -87,6 +87,13 @@ inline std::string output_path(const Options& options) {
   return path;
 }
 
+inline torshq::Device chosen_device(const Options& options, torshq::Device otherwise) {
+  if (!options.has("--device")) return otherwise;
+  const std::string& name = options.required("--device");
+  if (name != "cpu" && name != "cuda") throw Error("--device must be cpu or cuda, but is '" + name + "'");
+  return name == "cuda" ? torshq::Device::cuda() : torshq::Device::cpu();
+}
+
 inline Tokens read_tokens(const Options& options, const Tokenizer& tokenizer) {
   return parse_file(options.required("--text"), [&](std::string_view text) { return tokenizer.encode(text); });
 }
@@ -161,14 +168,14 @@ void run_score(const Options& options) {
 
 template <class Family>
 void run_packing(const Options& options, bool packs) {
-  const std::string path = output_path(options), device = options.text("--device", "cpu");
-  if (device != "cpu" && device != "cuda") throw Error("--device must be cpu or cuda, but is '" + device + "'");
+  const std::string path = output_path(options);
+  const torshq::Device device = chosen_device(options, torshq::Device::cpu());
   const std::string& source = options.required(packs ? "--text" : "--packed");
   const std::string given = read_file(source);
   const auto config = Family::Config::load(options.folder);
   const typename Family::Tokenizer tokenizer(options.folder);
   const auto model = load_quantized<typename Family::Model>(config, options.required("--model"));
-  if (device == "cuda") model->to(torshq::Device::cuda());
+  if (!device.is_cpu()) model->to(device);
   const std::int64_t start = tokenizer.opening().empty() ? tokenizer.end_of_text() : tokenizer.opening()[0];
   std::string result;
   try {

@@ -3,6 +3,8 @@
 // It takes {tokens [batch, time]} and gives {logits [batch, time, vocabulary]}. Or it takes {tokens, their consecutive
 // positions [time], the tensors of a KeyValueCache...} and gives {the last token's logits, the cache's tensors...}.
 #pragma once
+#include <utility>
+
 #include "files.hpp"
 
 namespace language {
@@ -42,6 +44,16 @@ inline Tensors through_blocks(torshq::nn::ModuleList& blocks, const Tensor& x, c
     outputs.insert(outputs.end(), next.begin() + 1, next.end());
   }
   if (each > 0) outputs[0] = select(outputs[0], 1, -1);
+  return outputs;
+}
+
+// A block of that kind: attention and then the feed-forward layers, each after its norm and added to its input.
+inline Tensors residual_block(Tensors inputs, Module& first_norm, Module& attention, Module& second_norm,
+                              Module& feed_forward) {
+  const Tensor given = std::exchange(inputs[0], first_norm(inputs[0]));
+  Tensors outputs = attention.call(inputs);
+  const Tensor x = outputs[0] + given;
+  outputs[0] = feed_forward(second_norm(x)) + x;
   return outputs;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 #include <cmath>
 #include <numeric>
+#include <optional>
 #include <random>
 
 #include "decoder.hpp"
@@ -38,13 +39,16 @@ inline double perplexity(Module& model, const torshq::Dataset& windows) {
   return std::exp(total / static_cast<double>(windows.size()));
 }
 
-// A sequence that grows up to a capacity, and its key-value cache, which grows with it.
+// A sequence that grows up to a capacity, and its key-value cache, which grows with it. Or a batch of them, in step.
 class Sequence {
  public:
-  Sequence(Module& model, const Decoder& config, std::int64_t capacity)
+  Sequence(Module& model, const Decoder& config, std::int64_t capacity, std::int64_t batch = 1)
       : model_(model),
         capacity_(capacity),
-        cache_(config.blocks, {1, config.key_heads, config.head_width}, config.cache, model.device()) {
+        batch_(batch),
+        cached_(torshq::KeyValueCache(config.blocks, {batch, config.key_heads, config.head_width}, config.cache,
+                                      model.device())
+                    .tensors()) {
     if (capacity > config.context) {
       throw Error("the prompt and the new tokens need " + std::to_string(capacity) + " positions, but the model has " +
                   std::to_string(config.context));
@@ -52,41 +56,62 @@ class Sequence {
   }
 
   // Gives the logits of the token that follows these.
-  std::vector<float> extend(const Tokens& tokens) {
-    constexpr std::int64_t kPiece = 64;  // bounds the memory that a long prompt needs
-    const auto count = static_cast<std::int64_t>(tokens.size());
+  std::vector<float> extend(const Tokens& tokens) { return logits_after(tokens).to_vector(); }
+
+  // [batch, vocabulary], after the tokens [batch, time].
+  Tensor logits_after(const Tokens& tokens) {
+    constexpr std::int64_t kPiece = 128;  // bounds the memory that a long prompt needs
+    const std::int64_t count = static_cast<std::int64_t>(tokens.size()) / batch_;
     if (count == 0 || length_ + count > capacity_) {
       throw Error("a sequence with room for " + std::to_string(capacity_ - length_) + " more tokens cannot take " +
                   std::to_string(count));
     }
     const torshq::ModeScope deferred(torshq::Mode::deferred);
-    cache_.reserve(length_ + count);
-    auto first = tokens.begin();
-    for (; tokens.end() - first > kPiece; first += kPiece) {
-      step({first, first + kPiece});
+    for (std::int64_t first = 0;; first += kPiece) {
+      const std::int64_t end = std::min(count, first + kPiece);
+      Tokens piece;
+      for (auto row = tokens.begin(); row != tokens.end(); row += count)
+        piece.insert(piece.end(), row + first, row + end);
+      if (end == count) return step(piece);
+      step(piece);
       torshq::drain();  // nobody holds these logits, so the head does not run
     }
-    return step({first, tokens.end()}).to_vector();
   }
 
  private:
-  // The old cache is let go before anything runs, so the new one takes over its memory.
   Tensor step(const Tokens& tokens) {
-    const auto count = static_cast<std::int64_t>(tokens.size());
-    Tokens positions(tokens.size());
+    const std::int64_t count = static_cast<std::int64_t>(tokens.size()) / batch_;
+    Tokens positions(static_cast<std::size_t>(count));
     std::iota(positions.begin(), positions.end(), length_);
-    Tensors inputs = {torshq::index_tensor(tokens, {1, count}, model_.device()),
-                      torshq::index_tensor(positions, {count}, model_.device())};
-    inputs.insert(inputs.end(), cache_.tensors().begin(), cache_.tensors().end());
-    const Tensors outputs = model_.call(inputs);
-    cache_ = torshq::KeyValueCache(Tensors(outputs.begin() + 1, outputs.end()));
     length_ += count;
+    Tensors inputs = {torshq::index_tensor(tokens, {batch_, count}, model_.device()),
+                      torshq::index_tensor(positions, {count}, model_.device())};
+    // Issuing the ops of one token takes about as long as running them, so they are issued once for each size of cache.
+    const bool replays = count == 1 && model_.device().is_cpu();
+    if (!stepper_ || !replays || length_ > room_) make_room();
+    if (replays) {
+      if (!stepper_) stepper_.emplace(model_, inputs, std::exchange(cached_, {}));
+      return stepper_->step(inputs)[0];
+    }
+    // The old cache is let go before anything runs, so the new one takes over its memory.
+    inputs.insert(inputs.end(), cached_.begin(), cached_.end());
+    const Tensors outputs = model_.call(inputs);
+    cached_.assign(outputs.begin() + 1, outputs.end());
     return outputs[0];
   }
 
+  void make_room() {
+    torshq::KeyValueCache cache(stepper_ ? stepper_->state() : cached_);
+    stepper_.reset();
+    cache.reserve(length_);
+    room_ = cache.capacity();
+    cached_ = cache.tensors();
+  }
+
   Module& model_;
-  std::int64_t capacity_, length_ = 0;
-  torshq::KeyValueCache cache_;
+  std::int64_t capacity_, batch_, length_ = 0, room_ = 0;
+  Tensors cached_;  // unless the stepper has them
+  std::optional<torshq::Stepper> stepper_;
 };
 
 // Draws from the `top_k` likeliest tokens. At temperature 0 it takes the likeliest.

@@ -72,12 +72,7 @@ class Block : public Module {
 
  protected:
   Tensors forward_many(const Tensors& inputs) override {
-    Tensors normalized = inputs;
-    normalized[0] = first_norm_(inputs[0]);
-    Tensors outputs = attention_.call(normalized);
-    const Tensor x = outputs[0] + inputs[0];
-    outputs[0] = mlp_(second_norm_(x)) + x;
-    return outputs;
+    return residual_block(inputs, first_norm_, attention_, second_norm_, mlp_);
   }
 
  private:

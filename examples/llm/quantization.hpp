@@ -1,7 +1,8 @@
-// Choosing a recipe, and distilling the scales.
+// Text to calibrate on, choosing a recipe, and distilling the scales.
 #pragma once
 #include <cmath>
 
+#include "../language/inference.hpp"
 #include "model.hpp"
 
 namespace llm {
@@ -19,6 +20,34 @@ inline torshq::Recipe recipe_of_type(const Config& config, const Scheme& scheme)
   recipe.layer_repairs["lm_head"] = {};
   if (config.tied) recipe.layers["embed_tokens"] = bytes;
   return recipe;
+}
+
+// Repairs that are fitted to one kind of text do worse on others. This is text of all the kinds that the model knows:
+// short pieces that it writes itself, each from a token drawn at random.
+inline language::Tokens sampled_text(Module& model, const Config& config, const language::Tokenizer& tokenizer,
+                                     std::int64_t count) {
+  constexpr std::int64_t kLongest = 64, kMostPieces = 64;
+  const std::int64_t length =
+      std::min(kLongest, config.context - static_cast<std::int64_t>(tokenizer.opening().size()));
+  const torshq::ModeScope deferred(torshq::Mode::deferred);
+  torshq::manual_seed(1);
+  language::Tokens text;
+  for (std::int64_t left = (count + length - 1) / length; left > 0; left -= kMostPieces) {
+    const std::int64_t batch = std::min(left, kMostPieces);
+    language::Sequence pieces(model, config, config.context, batch);
+    for (const std::int64_t token : tokenizer.opening())
+      pieces.logits_after(language::Tokens(static_cast<std::size_t>(batch), token));
+    Tensor logits = torshq::zeros({batch, std::min(tokenizer.size(), config.vocabulary)}, model.device());
+    Tensors drawn;
+    for (std::int64_t time = 0; time < length; ++time) {
+      if (time > 0) logits = pieces.logits_after(drawn.back().to_vector<std::int64_t>());
+      // The largest logit after Gumbel noise is a draw from the softmax.
+      drawn.push_back(argmax(logits - log(-log(torshq::rand(logits.shape(), logits.device()))), 1));
+    }
+    const language::Tokens written = stack(drawn, 1).to_vector<std::int64_t>();
+    text.insert(text.end(), written.begin(), written.end());
+  }
+  return text;
 }
 
 struct Sensitivity {
@@ -97,11 +126,15 @@ inline torshq::Recipe recipe_within(double average_bits, const std::vector<Sensi
 
   torshq::Recipe recipe;
   recipe.others.dynamic = recipe.repairs.smoothing = true;
-  torshq::Repairs& repairs = recipe.layer_repairs[std::string(kBlocks) + "*"] = recipe.repairs;
-  repairs.following = true;
   for (std::size_t at = 0; at < layers.size(); ++at) {
-    if (kSteps[steps[at]].bits == 8) continue;
-    (recipe.layers[layers[at].layer] = recipe.others).weights = Scheme::nested_groups(kSteps[steps[at]].bits);
+    const std::string& name = layers[at].layer;
+    const int bits = kSteps[steps[at]].bits;
+    torshq::Repairs& repairs = recipe.layer_repairs[name] = recipe.repairs;
+    repairs.following = true;
+    // Rotation takes time, so with more bits it is only for the layers whose weights or inputs have the longest tails.
+    repairs.rotation =
+        bits <= 3 || name.find("v_proj") != std::string::npos || name.find("down_proj") != std::string::npos;
+    if (bits < 8) (recipe.layers[name] = recipe.others).weights = Scheme::nested_groups(bits);
   }
   return recipe;
 }
