@@ -20,7 +20,8 @@ double tokens_a_second(int tokens, const Work& work) {
 
 int main(int count, char** arguments) try {
   if (count != 7) throw torshq::Error("usage: speed FOLDER MODEL CAPACITY PROMPT_TOKENS NEW_TOKENS RUNS");
-  const llm::Config config = llm::Config::load(arguments[1]);
+  llm::Config config = llm::Config::load(arguments[1]);
+  config.cache = torshq::DType::f16;  // as llama.cpp's is
   const auto model = language::load_quantized<llm::Model>(config, arguments[2]);
   const int prompt_tokens = std::stoi(arguments[4]), new_tokens = std::stoi(arguments[5]);
   language::Tokens prompt(static_cast<std::size_t>(prompt_tokens));

@@ -120,7 +120,7 @@ inline std::shared_ptr<Model> load_float(const Config& config, const std::string
     if (name.find("rotary_emb.inv_freq") != std::string::npos || (config.tied && name == "lm_head.weight")) continue;
     weights[name.substr(name.compare(0, kPrefix.size(), kPrefix) == 0 ? kPrefix.size() : 0)] = weight;
   }
-  const std::shared_ptr<Model> model = without_weights<Model>(config);
+  std::shared_ptr<Model> model = without_weights<Model>(config);
   for (const auto& [name, module] : model->named_modules()) {
     const auto given = weights.find(name + ".weight");
     const torshq::ShapesOnlyScope shapes_only;
