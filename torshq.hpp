@@ -23703,7 +23703,9 @@ class PanelPacker {
     for (std::int64_t row = 0; row < rows_; ++row) {
       for (std::int64_t run = 0; run < layout_.depth / kLevelRun; ++run) {
         const std::int64_t group = (first_row_ + row) * groups + run * kLevelRun / layout_.level_group;
-        const auto given = [&](PackWeights::Input input) { return call_.inputs[input].as<const std::int8_t>()[group]; };
+        const auto given = [&](PackWeights::Input input) {
+          return int{call_.inputs[input].as<const std::int8_t>()[group]};
+        };
         const int multiple = given(PackWeights::kMultiples),
                   offset = layout_.level_offsets ? given(PackWeights::kOffsets) : 0;
         std::uint8_t* const own = multiples + run * layout_.multiples_step() + row;
