@@ -6,6 +6,7 @@
 
 #include "base/bytes.hpp"
 #include "formats/number_format.hpp"
+#include "formats/packed_mask.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "tensor/lowering.hpp"
 
@@ -192,13 +193,17 @@ void FakeQuantizeOp::lower(Lowering& call) const {
   const Expr value = load_f32(map, x);
   const GridExpr grid = load_grid_inputs(map, call);
   call.give(map.store(cast(fake_quantized(value, grid, codes), x.dtype)));
-  if (call.differentiated && gradient == Gradient::masked) call.keep(map.store(passes_gradient(value, grid, codes)));
+  const bool keeps_mask = !kRuntimeOnly && call.differentiated && gradient == Gradient::masked;
+  const Value mask = keeps_mask ? map.store(passes_gradient(value, grid, codes)) : Value();
   map.submit();
+  if (keeps_mask) call.keep(packed_mask(mask));
 }
 
 void FakeQuantizeOp::derive(Derivation& step) const {
   if (gradient == Gradient::learned) return derive_learned_step(step, codes);
-  if (step.needs(0)) step.add(0, gradient == Gradient::whole ? step.grad() : where(step.field(0), step.grad(), 0));
+  if (!step.needs(0)) return;
+  const Tensor& dy = step.grad();
+  step.add(0, gradient == Gradient::whole ? dy : where(unpacked_mask(step.field(0), step.shape(0)), dy, 0));
 }
 
 Tensor fake_quantized(const Tensor& x, const Grid& grid, const CodeRange& codes, FakeQuantizeOp::Gradient gradient) {

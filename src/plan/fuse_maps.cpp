@@ -82,7 +82,10 @@ class MapFuser {
   bool can_hoist(std::int32_t index, std::int32_t time) const {
     const std::vector<SlotUse>& inputs = draft_.step(index).inputs;
     return index - time <= kFusionReach && std::all_of(inputs.begin(), inputs.end(), [&](const SlotUse& input) {
-             return draft_.slot(input).producer <= time;
+             // What was rounded to 16 bits to wait for it is not to wait in 32.
+             const bool widens = is_floating(input.dtype) && input.dtype != DType::f32 &&
+                                 draft_.step(index).outputs[0].dtype == DType::f32;
+             return draft_.slot(input).producer <= time && !widens;
            });
   }
 

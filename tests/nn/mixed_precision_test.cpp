@@ -1,6 +1,7 @@
 // Training with 16-bit products, on whichever device is tested. The CPU rounds nothing.
 #include "autograd/tape.hpp"
 #include "base/random.hpp"
+#include "formats/quantize_ops.hpp"
 #include "nn/transformer.hpp"
 #include "ops/layers/attention.hpp"
 #include "support/graph_checks.hpp"
@@ -56,6 +57,35 @@ TEST_CASE("attention in mixed precision has gradients for shared heads and for a
   check_near_f32(inputs, [&] {
     return scaled_dot_product_attention(transpose(inputs[0], 1, 2), inputs[1], inputs[2], {inputs[3], true});
   });
+}
+
+TEST_CASE("in mixed precision a GPU takes the slope of GELU and SiLU at the rounded input") {
+  manual_seed(3);
+  const Tensor x = parameter(randn({500}, test_device()));
+  const Tensor rounded = parameter(test_device().is_cuda() ? x.to(DType::bf16).to(DType::f32) : x + 0);
+  const detail::AtExit restore([before = matmul_precision()] { set_matmul_precision(before); });
+  const auto result_and_slope = [](MatmulPrecision precision, const Tensor& at) {
+    set_matmul_precision(precision);
+    Tape tape;
+    const Tensor y = gelu(at) + gelu(at, GeluForm::tanh) + silu(at);
+    return Tensors{y, tape.gradients(sum(y), {at})[0]};
+  };
+  const Tensors mixed = result_and_slope(MatmulPrecision::bf16, x);
+  CHECK(equal(mixed[0], result_and_slope(MatmulPrecision::f32, x)[0]));
+  CHECK(equal(mixed[1], result_and_slope(MatmulPrecision::f32, rounded)[1]));
+}
+
+TEST_CASE("a large quantizer's mask waits on a GPU as bits" * doctest::skip(!test_device().is_cuda())) {
+  manual_seed(4);
+  const Tensor x = parameter(randn({2049, 2056}, test_device()));
+  const detail::Grid grid{full({}, 0.01, DType::f32, test_device()), full({}, 128, DType::f32, test_device())};
+  const auto in_use = [] { return static_cast<std::int64_t>(memory_stats(test_device()).bytes_in_use); };
+  const std::int64_t before = in_use();
+  Tape tape;
+  const Tensor total = sum(detail::fake_quantized(x, grid, {}, detail::FakeQuantizeOp::Gradient::masked));
+  CHECK(in_use() - before < x.numel() / 4);
+  const Tensor slopes = tape.gradients(total, {x})[0], codes = round(x.detach() / grid.scale) + 128;
+  CHECK(equal(slopes, logical_and(codes >= 0, codes <= 255).to(DType::f32)));
 }
 
 TEST_CASE("attention on tensor cores holds no scores in either pass" * doctest::skip(!test_device().is_cuda())) {

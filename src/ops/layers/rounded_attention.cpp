@@ -70,7 +70,7 @@ DType RoundedAttentionOp::type_for(const Value& query, const Value& key, const T
   const MatmulPrecision precision = matmul_precision();
   if (graph_thread().exact && precision == MatmulPrecision::f32) return DType::f32;
   if (query.dtype == DType::f16 || query.dtype == DType::bf16) return query.dtype;
-  return precision == MatmulPrecision::bf16 ? DType::bf16 : precision == MatmulPrecision::f16 ? DType::f16 : DType::f32;
+  return operand_type(precision);
 }
 
 void RoundedAttentionOp::lower(Lowering& call) const {

@@ -4,6 +4,11 @@
 
 namespace torshq::detail {
 
+// The 16 bits to which this precision rounds, or else f32.
+constexpr DType operand_type(MatmulPrecision precision) {
+  return precision == MatmulPrecision::bf16 ? DType::bf16 : precision == MatmulPrecision::f16 ? DType::f16 : DType::f32;
+}
+
 // Inputs: query, key, optional mask, value, all checked.
 struct RoundedAttentionOp final : OpOf<RoundedAttentionOp> {
   RoundedAttention kernel;

@@ -4,10 +4,13 @@
 
 #include "base/random.hpp"
 #include "ops/building_blocks.hpp"
+#include "ops/layers/products.hpp"
+#include "ops/layers/rounded_attention.hpp"
 #include "ops/pointwise/pointwise_ops.hpp"
 #include "ops/shape/view_ops.hpp"
 #include "ops/shape/views.hpp"
 #include "tensor/conversion_ops.hpp"
+#include "tensor/hooks.hpp"
 
 namespace torshq {
 namespace detail {
@@ -25,6 +28,16 @@ Expr hard_gate(Expr x) { return clip(x + 3, 0, 6) / 6; }
 Expr exponential_linear(Expr x, Expr alpha) { return choose(x > 0, x, unary(Opcode::expm1, x) * alpha); }
 Tensor where_between(const Tensor& x, double lo, double hi, const Tensor& inside) {
   return where(logical_and(x > lo, x < hi), inside, 0);
+}
+
+// Its slope is smooth, so in mixed precision it is taken at x rounded as the products round theirs. A graph's node
+// outlives the precision, and saves x whole.
+Tensor smooth_gate(const Rule& rule, const Tensor& x) {
+  PointwiseOp op(rule);
+  const Value& value = value_of(x, rule.name);
+  if (value.dtype == DType::f32 && value.device().backend.rounded_attention() && Tracer::active == nullptr)
+    op.saved_as = operand_type(matmul_precision());
+  return apply_one(op, {x});
 }
 
 constexpr double kSeluAlpha = 1.6732632423543772;
@@ -153,10 +166,11 @@ Tensor leaky_relu(const Tensor& x, float negative_slope) {
 }
 Tensor elu(const Tensor& x, float alpha) { return pointwise(detail::activation_rules::kElu, x, alpha); }
 Tensor gelu(const Tensor& x, GeluForm form) {
-  return pointwise(form == GeluForm::exact ? detail::activation_rules::kGelu : detail::activation_rules::kGeluTanh, x);
+  namespace rules = detail::activation_rules;
+  return rules::smooth_gate(form == GeluForm::exact ? rules::kGelu : rules::kGeluTanh, x);
 }
 Tensor selu(const Tensor& x) { return pointwise(detail::activation_rules::kSelu, x); }
-Tensor silu(const Tensor& x) { return pointwise(detail::activation_rules::kSilu, x); }
+Tensor silu(const Tensor& x) { return detail::activation_rules::smooth_gate(detail::activation_rules::kSilu, x); }
 Tensor mish(const Tensor& x) { return pointwise(detail::activation_rules::kMish, x); }
 Tensor sigmoid(const Tensor& x) { return pointwise(detail::activation_rules::kSigmoid, x); }
 Tensor logsigmoid(const Tensor& x) { return pointwise(detail::activation_rules::kLogsigmoid, x); }

@@ -75,12 +75,13 @@ void PointwiseOp::lower(Lowering& call) const {
   const Expr element = rule->lower(operands);
   Value result = map.store(cast(element, rule->gives == PointwiseRule::Gives::boolean ? DType::boolean : common));
   if (in_integer_lane(result.dtype)) result.buffer->bounds = bounds_of_sum(*this, values);
+  if (call.differentiated && saved_as != DType::f32) call.keep(map.store(cast(operands.a, saved_as)));
   map.submit();
   call.give(std::move(result));
 }
 
 bool PointwiseOp::saves_input(std::size_t input, Span<bool> needs) const {
-  for (std::size_t place = 0; place < needs.size(); ++place) {
+  for (std::size_t place = 0; saved_as == DType::f32 && place < needs.size(); ++place) {
     if (needs[place] && (rule->saves[place] >> input & 1U) != 0) return true;
   }
   return false;
@@ -97,6 +98,8 @@ void PointwiseOp::derive(Derivation& step) const {
     if (gradient.defined()) step.add(input, gradient);
   }
 }
+
+Tensor PointwiseStep::x() const { return op.saved_as == DType::f32 ? step.input(0) : step.field(0).to(DType::f32); }
 
 TensorOrScalar PointwiseStep::operand(std::size_t position) const {
   return op.scalars[position] ? TensorOrScalar(*op.scalars[position]) : step.input(position);

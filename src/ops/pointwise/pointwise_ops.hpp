@@ -25,7 +25,7 @@ struct PointwiseStep {
   std::size_t input;  // whose gradient is wanted
   const Tensor& g;
 
-  const Tensor& x() const { return step.input(0); }
+  Tensor x() const;
   const Tensor& y() const { return step.result(0); }
   TensorOrScalar operand(std::size_t position) const;
   double number(std::size_t position) const;  // of an operand that is a scalar
@@ -64,6 +64,7 @@ struct PointwiseOp final : OpOf<PointwiseOp> {
 
   const PointwiseRule* rule;
   std::optional<Scalar> scalars[3];
+  DType saved_as = DType::f32;  // in mixed precision, the 16 bits in which an f32 x waits for the backward pass
 
   const char* name() const override { return rule->name; }
   void fields(Fields& show) override { show("a", scalars[0])("b", scalars[1])("c", scalars[2]); }
