@@ -75,7 +75,7 @@ CompiledCode::CompiledCode(const std::string& image, const Task& task, int card)
   check(cudaFuncGetAttributes(&attributes, kernel_), "loading a kernel");
   // Beyond this size, the source determines it.
   constexpr std::size_t kSharedWithoutAsking = 48 * 1024;
-  if (task.shared_bytes <= kSharedWithoutAsking) return;
+  if (task.shared_bytes + attributes.sharedSizeBytes <= kSharedWithoutAsking) return;
   check(cudaKernelSetAttributeForDevice(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                         static_cast<int>(task.shared_bytes), card),
         "reserving shared memory");

@@ -131,6 +131,7 @@ class CudaBackend final : public Backend {
         words_[binding.word] = binding.kind == AddressSlot::Kind::address ? addresses[binding.index] + binding.offset
                                                                           : constant_word(binding, call.constants);
       }
+      describe_matrices(task, words_.data());
       card_.launch(task, words_.data());
     }
   }

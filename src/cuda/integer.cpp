@@ -7,6 +7,7 @@
 #include "base/error.hpp"
 #include "cuda/integer_code.hpp"
 #include "cuda/lower.hpp"
+#include "cuda/pipeline_code.hpp"
 #include "cuda/product.hpp"
 #include "cuda/product_code.hpp"
 #include "cuda/rounded_weights_code.hpp"
@@ -149,6 +150,40 @@ void lower_tiles(const IntegerLayer& layer, const DeviceProduct& product, std::i
       draft.finish(tiling.tiles(product), 1, static_cast<std::size_t>(rows_at + kBytesPerRow * tiling.rows), resident));
 }
 
+constexpr int kStreamSide = 128;
+
+// Whether x is a plain matrix for the copy engine, and there are tiles enough for each multiprocessor to overlap some.
+bool streams(const IntegerLayer& layer, const DeviceProduct& product, std::int64_t run, const Destination& destination,
+             const KernelLowering& lowering) {
+  const std::int64_t tiles = divide_up(product.rows, kStreamSide) * divide_up(product.columns, kStreamSide);
+  return lowering.target.has_warpgroups() && !layer.convolution && run == kCodeRun &&
+         DeviceLayout(layer.matrix).bits == 8 && layer.matrix.group_size == 0 &&
+         destination.width(product.columns) == 4 &&
+         std::min({product.rows, product.columns, product.depth}) >= kStreamSide &&
+         tiles > lowering.target.multiprocessors;
+}
+
+void lower_stream(const CodeMatrix& matrix, const DeviceProduct& product, const Destination& destination,
+                  KernelLowering& lowering) {
+  constexpr int kStages = 5, kWorkers = 16, kTableBytes = 8 * kStreamSide * 4;
+  constexpr int kBarriersAt = kStages * 2 * kStreamSide * 128 + kWorkers * kTableBytes;
+  const DeviceLayout layout(matrix);
+  Tiling tiling(Tiling::Operands::codes, product, 0, lowering.target);
+  tiling.rows = tiling.columns = tiling.warp_columns = kStreamSide;
+  View codes = lowering.inputs[IntegerLayer::kPacked];
+  codes.offset += static_cast<std::size_t>(layout.codes_at);
+  LaunchList draft = draft_of_layer("integer_stream", 32 * (kWorkers + 4), product, lowering);
+  draft.fixed("kStages", kStages);
+  draft.fixed("kBarriersAt", kBarriersAt);
+  draft.index("tiles", tiling.tiles(product));
+  draft.tiled("x_tiles", lowering.inputs[IntegerLayer::kX], {product.rows, matrix.depth, matrix.depth, kStreamSide});
+  draft.tiled("code_tiles", codes, {matrix.rows, matrix.depth, 4 * layout.row_words, kStreamSide});
+  destination.declare(draft, product.columns);
+  tiling.declare(draft, product, lowering.target);
+  draft.code(text(kRingCode, kIntegerStreamCode));
+  lowering.add(draft.finish(lowering.target.multiprocessors, 1, kBarriersAt + 16 * (kStages + 1), 1));
+}
+
 // With only as many threads as run at once, since each starts by loading its weights.
 void lower_windows(const Window& window, const DeviceProduct& product, const Destination& destination,
                    KernelLowering& lowering) {
@@ -208,47 +243,94 @@ void lower_weight_dots(const CodeMatrix& matrix, const DeviceProduct& product, c
 
 constexpr char kChunkCode[] = "using Chunk = Pack<u32, 4>;\n";
 
+// A launch that lays x out in `spread`, in 16 bits and in the order of the codes.
+LaunchList draft_spreading(const char* name, const View& spread, const CodeMatrix& matrix, DType type,
+                           KernelLowering& lowering) {
+  const View& x = lowering.inputs[IntegerLayer::kX];
+  LaunchList draft = lowering.draft(name, kSmallBlockThreads);
+  draft.types(kFactorCode);
+  add_matrix(draft, "x", is_aligned(x, kFloatRun) ? x : copied_as(x, DType::f32, lowering));
+  draft.fixed("kPlanes", 8 / DeviceLayout(matrix).bits);
+  draft.pointer("spread", spread, "void");
+  draft.code(kChunkCode + half_instructions(type, lowering.target));
+  return draft;
+}
+
+void declare_span_weights(LaunchList& draft, const View& spread, std::int64_t spans, DType type, const Target& target) {
+  draft.fixed("kOne", type == DType::f16 ? 0x3C00 : 0x3F80);
+  draft.fixed("kCarrier", type == DType::f16 ? 0x6400 : 0x4300);
+  draft.fixed("kCarrierValue", type == DType::f16 ? 1024 : 128);
+  draft.index("spans", spans);
+  draft.pointer("spread", spread, "void");
+  draft.code(kChunkCode + half_instructions(type, target) + kSpanWeightsCode);
+}
+
 // The weights go from memory to the tensor cores through registers alone, so the time is that of reading the codes.
 void lower_rounded_rows(const CodeMatrix& matrix, DType type, const Destination& destination,
                         KernelLowering& lowering) {
   constexpr int kThreads = 512;
-  const View& x = lowering.inputs[IntegerLayer::kX];
-  const std::int64_t rows = x.extent(0), planes = 8 / DeviceLayout(matrix).bits;
+  const std::int64_t rows = lowering.inputs[IntegerLayer::kX].extent(0), planes = 8 / DeviceLayout(matrix).bits;
   const std::int64_t spans = divide_up(matrix.depth, 64 * planes);
   const std::int64_t blocks = std::min(1 << log2_up(divide_up(rows, 8)), 4), slices = divide_up(rows, 8 * blocks);
   // A warp's tiles share each load of x, where that leaves enough blocks.
   std::int64_t tiles = blocks * planes > 4 ? 2 : 4;
   while (tiles > 1 && 4 * divide_up(matrix.rows, 16 * tiles) * slices < 3 * lowering.target.multiprocessors) tiles /= 2;
   const View spread = lowering.temporary(DType::i32, {spans, slices * blocks, 128, 2 * planes});
-  const std::string instructions = kChunkCode + half_instructions(type, lowering.target);
 
-  LaunchList spreading = lowering.draft("spread_rows", 128);
-  spreading.types(kFactorCode);
-  add_matrix(spreading, "x", is_aligned(x, kFloatRun) ? x : copied_as(x, DType::f32, lowering));
-  spreading.fixed("kPlanes", planes);
+  LaunchList spreading = draft_spreading("spread_rows", spread, matrix, type, lowering);
   spreading.divisor("row_blocks", slices * blocks);
-  spreading.pointer("spread", spread, "void");
-  spreading.code(instructions + kSpreadRowsCode);
+  spreading.admit_next_at_once();
+  spreading.code(kSpreadRowsCode);
   lowering.add(spreading.finish(spans * slices * blocks));
 
   LaunchList draft =
       draft_with_weights("rounded_weights", lowering.inputs[IntegerLayer::kPacked], matrix, lowering, kThreads);
   draft.fixed("kTiles", tiles);
   draft.fixed("kBlocks", blocks);
-  draft.fixed("kOne", type == DType::f16 ? 0x3C00 : 0x3F80);
-  draft.fixed("kCarrier", type == DType::f16 ? 0x6400 : 0x4300);
-  draft.fixed("kCarrierValue", type == DType::f16 ? 1024 : 128);
+  draft.fixed("kScalesSums", matrix.group_size % (64 * planes) == 0);
   draft.index("rows", rows);
-  draft.index("spans", spans);
-  draft.pointer("spread", spread, "void");
+  declare_span_weights(draft, spread, spans, type, lowering.target);
   destination.declare(draft, 1);
-  draft.code(instructions + kRoundedWeightCode);
+  draft.code(kRoundedWeightCode);
   const std::int64_t shared_floats = kThreads / 32 * 8 * blocks * (16 * tiles + 4);
   lowering.add(
       draft.finish(divide_up(matrix.rows, 16 * tiles), slices, static_cast<std::size_t>(4 * shared_floats), 1));
 }
 
-// Many rows repay writing the weights out, for cuBLASLt.
+// The same for many rows, on warpgroups.
+void lower_rounded_tiles(const CodeMatrix& matrix, const DeviceProduct& product, DType type,
+                         const Destination& destination, KernelLowering& lowering) {
+  constexpr std::int64_t kStages = 6;
+  const Target& target = lowering.target;
+  const std::int64_t planes = 8 / DeviceLayout(matrix).bits, spans = divide_up(matrix.depth, 64 * planes);
+  Tiling tiling(type == DType::f16 ? Tiling::Operands::f16 : Tiling::Operands::bf16, product, 0, target);
+  tiling.swapped = true;
+  tiling.columns = 128;
+  tiling.warp_columns = 16;
+  tiling.rows = product.rows > 128 ? 256 : 128;
+  while (tiling.rows > 64 && 2 * tiling.tiles(product) <= target.multiprocessors) tiling.rows /= 2;
+  tiling.warp_rows = tiling.rows;
+  const View spread = lowering.temporary(type, {round_up(product.rows, tiling.rows), spans * planes, 64});
+
+  LaunchList spreading = draft_spreading("spread_tiles", spread, matrix, type, lowering);
+  spreading.fixed("kRows", tiling.rows);
+  spreading.divisor("turns", spans * planes);
+  spreading.code(kSpreadTilesCode);
+  lowering.add(spreading.finish_for(spread.numel() / 16));
+
+  LaunchList draft = lowering.draft("rounded_tiles", tiling.threads());
+  const std::int64_t barriers_at = kStages * tiling.rows * 128;
+  product.declare(draft);
+  draft.fixed("kStages", kStages);
+  draft.fixed("kBarriersAt", barriers_at);
+  destination.declare(draft, product.columns);
+  tiling.declare(draft, product, target);
+  declare_span_weights(draft, spread, spans, type, target);
+  draft.code(text(kRingCode, kRoundedTileCode));
+  lowering.add(draft.finish(tiling.tiles(product), 1, static_cast<std::size_t>(barriers_at + 16 * kStages), 1));
+}
+
+// Otherwise many rows repay writing the weights out, for cuBLASLt.
 void lower_widened(const IntegerLayer& layer, DType type, const Destination& destination, KernelLowering& lowering) {
   const CodeMatrix& matrix = layer.matrix;
   View widened = lowering.temporary(type, {matrix.rows, matrix.depth});
@@ -263,7 +345,8 @@ void lower_widened(const IntegerLayer& layer, DType type, const Destination& des
 }
 
 // False where the precision or the layer's sizes leave it to the exact kernels.
-bool lower_on_tensor_cores(const IntegerLayer& layer, const Destination& destination, KernelLowering& lowering) {
+bool lower_on_tensor_cores(const IntegerLayer& layer, const DeviceProduct& product, const Destination& destination,
+                           KernelLowering& lowering) {
   constexpr std::int64_t kMostRoundedRows = 96, kMostWeights = std::int64_t{1} << 30;
   const CodeMatrix& matrix = layer.matrix;
   const std::int64_t rows = lowering.inputs[IntegerLayer::kX].extent(0);
@@ -274,12 +357,17 @@ bool lower_on_tensor_cores(const IntegerLayer& layer, const Destination& destina
     return false;
   }
   const int bits = DeviceLayout(matrix).bits;
-  if (rows <= kMostRoundedRows && (bits == 2 || bits == 4) && matrix.group_size % (128 / bits) == 0) {
+  const bool in_spans = (bits == 2 || bits == 4) && matrix.group_size % (128 / bits) == 0;
+  if (in_spans && rows <= kMostRoundedRows) {
     lower_rounded_rows(matrix, type, destination, lowering);
-    return true;
+  } else if (in_spans && lowering.target.has_warpgroups()) {
+    lower_rounded_tiles(matrix, product, type, destination, lowering);
+  } else if (rows > kFewRows / 4) {
+    lower_widened(layer, type, destination, lowering);
+  } else {
+    return false;
   }
-  if (rows > kFewRows / 4) lower_widened(layer, type, destination, lowering);
-  return rows > kFewRows / 4;
+  return true;
 }
 
 // Tiles end a piece only between their steps of 8.
@@ -342,7 +430,7 @@ void lower(const IntegerLayer& layer, KernelLowering& lowering) {
                               matrix.rows / matrix.conv_groups,
                               matrix.depth,
                               true};
-  if (x.dtype == DType::f32 && lower_on_tensor_cores(layer, destination, lowering)) return;
+  if (x.dtype == DType::f32 && lower_on_tensor_cores(layer, product, destination, lowering)) return;
   if (x.dtype == DType::f32) return lower_weight_only(matrix, product, destination, lowering);
   if (layer.convolution && inputs > 0 && inputs < 4 && matrix.depth <= kDeepestWindow && matrix.group_size == 0) {
     return lower_windows(layer.window, product, destination, lowering);
@@ -352,6 +440,8 @@ void lower(const IntegerLayer& layer, KernelLowering& lowering) {
   // A tile goes through the whole depth in turns, which takes longer than a small layer is worth.
   const bool dots = in_runs && product.has_few_rows() && !layer.convolution && run == kCodeRun &&
                     product.count() * product.depth <= (matrix.group_size != 0 ? 1 << 21 : 1 << 23);
+  if (in_runs && streams(layer, product, run, destination, lowering))
+    return lower_stream(matrix, product, destination, lowering);
   if (in_runs && !dots && !product.is_thin()) return lower_tiles(layer, product, run, destination, lowering);
   LaunchList draft = draft_of_layer(dots ? "integer_dots" : "integer_cells", kBlockThreads, product, lowering);
   const int lanes = dots ? 32 : 1;

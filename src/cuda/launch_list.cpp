@@ -117,6 +117,19 @@ void LaunchList::pointer(const std::string& name, const View& view, const char* 
   }
 }
 
+void LaunchList::align_words() {
+  while (!task_.matrices.empty() && task_.words.size() % TiledMatrix::kAlignedWords != 0) put(0);
+}
+
+void LaunchList::tiled(const std::string& name, const View& view, TiledMatrix matrix) {
+  task_.matrices.push_back(matrix);
+  align_words();
+  task_.matrices.back().word = task_.words.size();
+  task_.words.resize(task_.words.size() + TiledMatrix::kWords);
+  members_ += text("  TensorMap ", name, ";\n");
+  pointer(name + "_first", view);
+}
+
 void LaunchList::constant(const std::string& name, std::uint32_t slot, bool integer) {
   member((integer ? "i64 " : "f32 ") + name);
   task_.bindings.push_back(
@@ -131,11 +144,13 @@ Task LaunchList::finish(std::int64_t blocks, std::int64_t slices, std::size_t sh
   task_.blocks[0] = static_cast<unsigned>(std::max<std::int64_t>(blocks, 1));
   task_.blocks[1] = static_cast<unsigned>(slices);
   task_.shared_bytes = shared_bytes;
+  align_words();
   task_.source =
       text(definitions_, "struct Arguments {\n", members_,
            "};\nstatic_assert(sizeof(Arguments) == ", task_.words.size() * sizeof(std::uint64_t), ");\n", code_,
            "\nextern \"C\" __global__ void __launch_bounds__(kThreads", resident > 0 ? text(", ", resident) : "",
-           ") torshq_", task_.name, "(const __grid_constant__ Arguments p) { run(p); }\n");
+           ") torshq_", task_.name, "(const __grid_constant__ Arguments p) {\n", admits_next_ ? "admit_next();\n" : "",
+           "await_previous();\nrun(p);\n}\n");
   return std::move(task_);
 }
 

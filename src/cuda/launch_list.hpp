@@ -44,6 +44,8 @@ class LaunchList {
   // Before Arguments, and after it.
   void types(const std::string& code) { definitions_ += code; }
   void code(const std::string& code) { code_ += code; }
+  // The next launch may then start even before the one before this has ended. That pays only after a brief kernel.
+  void admit_next_at_once() { admits_next_ = true; }
 
   // Members of Arguments.
   void index(const std::string& name, std::int64_t value);
@@ -53,6 +55,8 @@ class LaunchList {
   void walk(const std::string& name, const Layout& layout);
   // With a constant `has_<name>`, false when the view is absent.
   void pointer(const std::string& name, const View& view, const char* type = nullptr);
+  // A TensorMap of the matrix that starts at the view.
+  void tiled(const std::string& name, const View& view, TiledMatrix matrix);
   void constant(const std::string& name, std::uint32_t slot, bool integer);
 
   // A member of any other type, and then its words.
@@ -69,8 +73,11 @@ class LaunchList {
   Task finish_for(std::int64_t items) { return finish(divide_up(items, task_.threads)); }
 
  private:
+  void align_words();
+
   Task task_;
   std::string definitions_, members_, code_;
+  bool admits_next_ = false;
 };
 
 // The lowering of one kernel.

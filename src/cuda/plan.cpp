@@ -178,12 +178,15 @@ class CudaPlan final : public Executable {
 
   void fill_words(const Launch& launch) {
     for (LaunchNode& node : nodes_) {
+      bool changed = false;
       for (const AddressSlot& binding : node.bindings) {
         const std::uint64_t word = binding.kind == AddressSlot::Kind::address
                                        ? addresses_[binding.index] + binding.offset
                                        : constant_word(binding, launch.constants);
-        node.stale |= std::exchange(node.words[binding.word], word) != word;
+        changed |= std::exchange(node.words[binding.word], word) != word;
       }
+      node.stale |= changed;
+      if (changed) describe_matrices(*node.task, node.words.data());
     }
   }
 
@@ -212,29 +215,44 @@ class CudaPlan final : public Executable {
     graph_.reset(graph);
     const auto parents = branches_ ? hazards_.order(accesses_) : std::vector<std::vector<std::size_t>>();
     for (std::size_t place = 0; place < nodes_.size(); ++place) {
-      std::vector<cudaGraphNode_t> after;
-      if (!branches_ && place > 0) after.push_back(nodes_[place - 1].handle);
+      std::vector<const LaunchNode*> after;
+      if (!branches_ && place > 0) after.push_back(&nodes_[place - 1]);
       if (branches_) {
-        for (const std::size_t parent : parents[place]) after.push_back(nodes_[parent].handle);
+        for (const std::size_t parent : parents[place]) after.push_back(&nodes_[parent]);
       }
-      add_to_graph(nodes_[place], after);
+      add_to_graph(nodes_[place]);
+      for (const LaunchNode* parent : after) add_edge(*parent, nodes_[place], after.size() == 1);
     }
     cudaGraphExec_t runnable = nullptr;
     check(cudaGraphInstantiate(&runnable, graph, 0), "instantiating a graph");
     return Owned<cudaGraphExec_t, cudaGraphExecDestroy>(runnable);
   }
 
-  void add_to_graph(LaunchNode& node, const std::vector<cudaGraphNode_t>& after) {
+  void add_to_graph(LaunchNode& node) {
     node.stale = false;
     if (node.task->blas != nullptr) {
       const Graph child = card_.record(*node.task, node.words.data());
-      return check(cudaGraphAddChildGraphNode(&node.handle, graph_.get(), after.data(), after.size(), child.get()),
+      return check(cudaGraphAddChildGraphNode(&node.handle, graph_.get(), nullptr, 0, child.get()),
                    "adding a matmul to a graph");
     }
     void* arguments = node.words.data();
     const cudaKernelNodeParams parameters = kernel_parameters(*node.task, &arguments);
-    check(cudaGraphAddKernelNode(&node.handle, graph_.get(), after.data(), after.size(), &parameters),
-          "adding a kernel to a graph");
+    check(cudaGraphAddKernelNode(&node.handle, graph_.get(), nullptr, 0, &parameters), "adding a kernel to a graph");
+  }
+
+  // Our kernels wait for their parent themselves, so in a chain each may be launched before the last has ended.
+  void add_edge(const LaunchNode& parent, const LaunchNode& child, bool in_chain) {
+    cudaGraphEdgeData edge = {};
+    if (in_chain && card_.target().overlaps_launches() && parent.task->blas == nullptr && child.task->blas == nullptr) {
+      edge.from_port = cudaGraphKernelNodePortProgrammatic;
+      edge.type = cudaGraphDependencyTypeProgrammatic;
+    }
+#if CUDART_VERSION < 13000
+    const auto add = cudaGraphAddDependencies_v2;
+#else
+    const auto add = cudaGraphAddDependencies;
+#endif
+    check(add(graph_.get(), &parent.handle, &child.handle, &edge, 1), "ordering a graph's launches");
   }
 
   // Launches already under way keep their arguments.

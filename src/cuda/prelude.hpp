@@ -20,6 +20,18 @@ constexpr u32 kWholeWarp = 0xFFFFFFFFu;
 inline f32 infinity() { return __int_as_float(0x7F800000); }
 inline bool is_finite(f32 a) { return fabsf(a) < infinity(); }
 
+// In a graph, a launch may start once all blocks of the one before it have admitted it, or ended. It then waits for
+// that one's results.
+#if __CUDA_ARCH__ >= 900
+inline void admit_next() { asm volatile("griddepcontrol.launch_dependents;"); }
+inline void await_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else
+inline void admit_next() {}
+inline void await_previous() {}
+#endif
+
+struct alignas(64) TensorMap { u64 words[16]; };
+
 // Elements widen to the lane that holds them in registers, and narrow back.
 inline f32 widen(f32 a) { return a; }
 inline f32 widen(i8 a) { return a; }
@@ -117,33 +129,48 @@ struct Coder {
   Coder() = default;
   Coder(f32 step, f32 middle, f32 least, f32 most) : scale(step), zero(middle), lo(least), hi(most), inverse(1.0f / step) {}
 
-  // False if a code is in doubt. Each value may be off by `error` times one more than its size.
+  // Shifts a bit into `sure` for each value: 0 if its code is in doubt. A value may be off by `relative` times its size,
+  // plus `absolute`.
   template <int kCount>
-  __forceinline__ bool guess(Pack<u8, kCount>& codes, const f32 (&values)[kCount], f32 error) const {
-    const f32 slope = fabsf(inverse) * (0x1p-21f + error), limit = 0.499999f - fabsf(inverse) * error;
-    bool sure = true;
+  __forceinline__ Pack<u8, kCount> guess(const f32 (&values)[kCount], u32& sure, f32 relative = 0, f32 absolute = 0) const {
+    const f32 slope = fabsf(inverse) * (0x1p-21f + relative), limit = 0.499999f - fabsf(inverse) * absolute;
+    Pack<u8, kCount> codes;
     #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const f32 raised = fmaf(values[i], inverse, kRounder);
-      sure &= fmaf(fabsf(values[i]), slope, fabsf(fmaf(values[i], inverse, kRounder - raised))) < limit;
+      const f32 excess = fmaf(fabsf(values[i]), slope, fabsf(fmaf(values[i], inverse, kRounder - raised)) - limit);
+      sure = __funnelshift_l(__float_as_uint(excess), sure, 1);  // the card's NaN has no sign
       codes.at[i] = __float_as_uint(fminf(fmaxf(raised + zero, lo + kRounder), hi + kRounder));
     }
-    return sure;
+    return codes;
   }
-  u8 code_of(f32 value) const { return int(quantize(value, scale, zero, lo, hi)); }
+  // Mends the guesses for all these values, from exact(value). That is rare, so one copy of its code serves them all.
+  template <int kRows, int kCount, class Exact>
+  __forceinline__ void settle(Pack<u8, kCount> (&codes)[kRows], const f32 (*values)[kCount], u32 sure, Exact exact) const {
+    constexpr int kAll = kRows * kCount;
+    #pragma unroll 1
+    for (u32 doubts = ~sure; doubts != 0; doubts &= doubts - 1) {
+      const int place = kAll - __ffs(doubts);
+      f32 value = 0;
+      #pragma unroll
+      for (int i = 0; i < kAll; ++i) value = i == place ? values[i / kCount][i % kCount] : value;
+      const u8 code = int(quantize(exact(value), scale, zero, lo, hi));
+      #pragma unroll
+      for (int i = 0; i < kAll; ++i) codes[i / kCount].at[i % kCount] = i == place ? code : codes[i / kCount].at[i % kCount];
+    }
+  }
   template <int kCount>
   __forceinline__ Pack<u8, kCount> codes_of(const f32 (&values)[kCount]) const {
-    Pack<u8, kCount> codes;
-    if (guess(codes, values, 0)) return codes;
-    #pragma unroll
-    for (int i = 0; i < kCount; ++i) codes.at[i] = code_of(values[i]);
-    return codes;
+    u32 sure = ~0u;
+    Pack<u8, kCount> codes[1] = {guess(values, sure)};
+    settle(codes, &values, sure, [](f32 value) { return value; });
+    return codes[0];
   }
 };
 
 // Estimates of the activations from the card's own approximations, which only settle codes that are not in doubt.
-// Over all floats, the worst is off by a quarter of kEstimateError times one more than its size.
-constexpr f32 kEstimateError = 0x1p-20f, kLog2E = 1.4426950409f;
+// Over all floats, the worst is off by half of kEstimateError times one more than its size.
+constexpr f32 kEstimateError = 0x1p-21f, kLog2E = 1.4426950409f;
 inline f32 rough_exp2(f32 a) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));
   return a;

@@ -47,8 +47,8 @@ struct Spelling {
 Spelling spelling_of(Tiling::Operands operands) {
   switch (operands) {
     case Tiling::Operands::codes: return {32, "s32", "r", "u8", "s8", ""};
-    case Tiling::Operands::bf16: return {16, "f32", "f", "bf16", "bf16", ", 1, 1, 0, 0"};
-    case Tiling::Operands::f16: return {16, "f32", "f", "f16", "f16", ", 1, 1, 0, 0"};
+    case Tiling::Operands::bf16: return {16, "f32", "f", "bf16", "bf16", ", 1, 1, 0"};
+    case Tiling::Operands::f16: return {16, "f32", "f", "f16", "f16", ", 1, 1, 0"};
     default: return {8, "f32", "f", "tf32", "tf32", ", 1, 1"};
   }
 }
@@ -73,6 +73,7 @@ std::string warp_instruction(const Spelling& types, const Target& target) {
 
 std::string warpgroup_instruction(const Spelling& types, int columns, bool from_registers) {
   const int count = columns / 2;
+  const bool transposes_either = types.depth == 16 && !from_registers;  // which is one more option
   std::string places, sums;
   for (int place = 0; place < count; ++place) {
     places += text(place > 0 ? ", %" : "%", place);
@@ -84,7 +85,7 @@ std::string warpgroup_instruction(const Spelling& types, int columns, bool from_
   return text("template <class T, class A> __forceinline__ void wgmma(T (*d)[4], A a, u64 b) {\n",
               "asm volatile(\"{ .reg .pred add; setp.eq.b32 add, 0, 0; wgmma.mma_async.sync.aligned.m64n", columns, 'k',
               types.depth, '.', types.sum, '.', types.a, '.', types.b, " {", places, "}, ", a, ", %", count, ", add",
-              types.warpgroup_options, "; }\"\n: ", sums, R"( : "l"(b), )",
+              types.warpgroup_options, transposes_either ? ", 0" : "", "; }\"\n: ", sums, R"( : "l"(b), )",
               from_registers ? R"("r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]))" : R"("l"(a))",
               R"( : "memory"); })");
 }
@@ -160,13 +161,17 @@ bool Destination::has_stages() const {
          std::any_of(std::begin(inputs), std::end(inputs), [](const View& view) { return view.present(); });
 }
 
+std::int64_t Destination::width(std::int64_t run) const {
+  const auto in_fours = [](const View& view) { return is_aligned(view, 4); };
+  return run % 4 == 0 && std::all_of(std::begin(outputs), std::end(outputs), in_fours) &&
+                 std::all_of(inputs, inputs + Epilogue::kCodeScale, in_fours)
+             ? 4
+             : 1;
+}
+
 std::int64_t Destination::declare(LaunchList& draft, std::int64_t run) const {
   static constexpr const char* kInputNames[] = {"bias", "scale", "shift", "residual", "code_scale", "code_zero"};
-  bool in_fours = run % 4 == 0 && is_aligned(outputs[Epilogue::kValues], 4) && is_aligned(outputs[Epilogue::kCodes], 4);
-  for (int place = 0; place < Epilogue::kInputs; ++place) {
-    draft.pointer(kInputNames[place], inputs[place]);
-    in_fours &= place >= Epilogue::kCodeScale || is_aligned(inputs[place], 4);
-  }
+  for (int place = 0; place < Epilogue::kInputs; ++place) draft.pointer(kInputNames[place], inputs[place]);
   draft.alias("Result", device_type(outputs[Epilogue::kValues].dtype));
   draft.pointer("values", outputs[Epilogue::kValues]);
   draft.pointer("codes", outputs[Epilogue::kCodes], "u8");
@@ -174,14 +179,13 @@ std::int64_t Destination::declare(LaunchList& draft, std::int64_t run) const {
   draft.real("clip_hi", epilogue.clip_hi);
   draft.real("code_lo", epilogue.code_lo);
   draft.real("code_hi", epilogue.code_hi);
-  const std::int64_t width = in_fours ? 4 : 1;
-  draft.fixed("kWidth", width);
+  draft.fixed("kWidth", width(run));
   const char* const estimate = outputs[Epilogue::kValues].present() ? nullptr : estimate_call(epilogue.activation);
   draft.fixed("kEstimates", estimate != nullptr);
   draft.code(text("inline f32 estimate(f32 v) { return ", estimate != nullptr ? estimate : "v", "; }\n"));
   draft.code(text("inline f32 activation(const Arguments& p, f32 v) { return ", activation_call(epilogue.activation),
                   "; }\n", kEpilogueCode));
-  return width;
+  return width(run);
 }
 
 bool DeviceProduct::is_thin() const {

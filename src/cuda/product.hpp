@@ -52,7 +52,8 @@ struct Destination {
 
   const View& result() const { return outputs[outputs[Epilogue::kValues].present() ? 0 : 1]; }
   bool has_stages() const;
-  // `run` channels of a result lie together. Returns kWidth, the channels that a thread writes at once.
+  // `run` channels of a result lie together. Both give kWidth, the channels that a thread writes at once.
+  std::int64_t width(std::int64_t run) const;
   std::int64_t declare(LaunchList& draft, std::int64_t run) const;
 };
 

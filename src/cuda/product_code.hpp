@@ -118,33 +118,39 @@ struct Epilogue {
     return p.has_residual ? load<kWidth, true>(p.residual + place) : Pack<f32, kWidth>{};
   }
   __forceinline__ void write(const Arguments& p, Index place, const Pack<f32, kWidth>& product) const {
-    write(p, place, product, residual_at(p, place));
+    write_rows<1>(p, {place}, {product}, {residual_at(p, place)}, 1);
   }
-  __forceinline__ void write(const Arguments& p, Index place, const Pack<f32, kWidth>& product,
-                             const Pack<f32, kWidth>& residual) const {
-    f32 results[kWidth], estimates[kWidth];
+  // The first `count` of them. No branch comes between the rows' guesses, so their instructions can be interleaved.
+  template <int kCount>
+  __forceinline__ void write_rows(const Arguments& p, const Index (&places)[kCount], const Pack<f32, kWidth> (&products)[kCount],
+                                  const Pack<f32, kWidth> (&residuals)[kCount], u32 count) const {
+    f32 results[kCount][kWidth];
+    Pack<u8, kWidth> codes[kCount];
+    u32 sure = ~0u;
     #pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      f32 v = product.at[i];
-      if (p.has_bias) v += bias.at[i];
-      if (p.has_scale) v *= scale.at[i];
-      if (p.has_shift) v += shift.at[i];
-      if (p.has_residual) v += residual.at[i];
-      estimates[i] = estimate(v);
-      results[i] = v;
-    }
-    Pack<u8, kWidth> codes;
-    if (!kEstimates || !coder.guess(codes, estimates, kEstimateError)) {
+    for (int r = 0; r < kCount; ++r) {
+      f32 guesses[kWidth];
       Pack<Result, kWidth> values;
       #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        narrow(values.at[i], results[i] = activation(p, results[i]));
-        if (kEstimates) codes.at[i] = coder.code_of(results[i]);
+        f32 v = products[r].at[i];
+        if (p.has_bias) v += bias.at[i];
+        if (p.has_scale) v *= scale.at[i];
+        if (p.has_shift) v += shift.at[i];
+        if (p.has_residual) v += residuals[r].at[i];
+        results[r][i] = kEstimates ? v : activation(p, v);
+        guesses[i] = estimate(results[r][i]);
+        narrow(values.at[i], results[r][i]);
       }
-      if (p.has_values) store<true>(p.values + place, values);
-      if (p.has_codes && !kEstimates) codes = coder.codes_of(results);
+      if (p.has_values && r < count) store<true>(p.values + places[r], values);
+      constexpr f32 kError = kEstimates ? kEstimateError : 0;
+      if (p.has_codes) codes[r] = coder.guess(guesses, sure, kError, kError);
     }
-    if (p.has_codes) store<true>(p.codes + place, codes);
+    coder.settle(codes, results, sure, [&](f32 v) { return kEstimates ? activation(p, v) : v; });
+    #pragma unroll
+    for (int r = 0; r < kCount; ++r) {
+      if (p.has_codes && r < count) store<true>(p.codes + places[r], codes[r]);
+    }
   }
 };
 )cuda";

@@ -19,6 +19,7 @@ struct Target {
   int multiprocessors = 0;
 
   bool has_tensor_cores() const { return architecture >= 80; }
+  bool overlaps_launches() const { return architecture >= 90; }
   bool has_warpgroups() const { return architecture == 90 && native; }
 };
 
@@ -61,6 +62,15 @@ struct AddressSlot {
   std::size_t offset;  // added to an address
 };
 
+// A matrix of bytes, which the copy engine reads in swizzled tiles that are 128 bytes deep. Its description takes
+// kWords of a launch's arguments, and the word after them is its address.
+struct TiledMatrix {
+  static constexpr std::size_t kWords = 16, kAlignedWords = 8;
+  std::int64_t rows, depth, pitch;
+  int tile_rows;
+  std::size_t word = 0;
+};
+
 // c [batch, m, n] = a [batch, m, k] times b [batch, k, n], as cuBLASLt can express it.
 struct BlasShape {
   struct Matrix {
@@ -92,6 +102,7 @@ struct Task {
 
   std::vector<std::uint64_t> words;
   std::vector<AddressSlot> bindings;
+  std::vector<TiledMatrix> matrices;
 
   // Appends a word for the view's address.
   void bind(const View& view) {

@@ -1,6 +1,9 @@
 #include "cuda/runtime.hpp"
 
+#include <cstring>
+
 #include "base/error.hpp"
+#include "base/half.hpp"
 #include "base/host.hpp"
 
 namespace torshq::detail::gpu {
@@ -56,6 +59,23 @@ Stream make_stream(unsigned flags) {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, flags), "creating a stream");
   return Stream(stream);
+}
+
+void describe_matrices(const Task& task, std::uint64_t* words) {
+  for (const TiledMatrix& matrix : task.matrices) {
+    static auto* const encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+    const cuuint64_t extents[] = {static_cast<cuuint64_t>(matrix.depth), static_cast<cuuint64_t>(matrix.rows)};
+    const auto pitch = static_cast<cuuint64_t>(matrix.pitch);
+    const cuuint32_t tile[] = {128, static_cast<cuuint32_t>(matrix.tile_rows)}, steps[] = {1, 1};
+    CUtensorMap map;
+    static_assert(sizeof map == TiledMatrix::kWords * sizeof *words);
+    check(static_cast<cudaError_t>(encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2,
+                                          bit_cast<void*>(words[matrix.word + TiledMatrix::kWords]), extents, &pitch,
+                                          tile, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)),
+          "describing a matrix");
+    std::memcpy(words + matrix.word, &map, sizeof map);
+  }
 }
 
 CUcontext primary_context(int index) {

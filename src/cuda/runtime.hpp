@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "base/scoped.hpp"
+#include "cuda/routine.hpp"
 
 #if CUDART_VERSION < 12080
 #error "torshq_cuda.cu needs CUDA Toolkit 12.8 or newer"
@@ -40,6 +41,9 @@ using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 using Graph = Owned<cudaGraph_t, cudaGraphDestroy>;
 
 Stream make_stream(unsigned flags);
+
+// Completes a launch's words, once they have their addresses.
+void describe_matrices(const Task& task, std::uint64_t* words);
 
 // The context that the runtime uses for an open card. It is never released.
 CUcontext primary_context(int index);

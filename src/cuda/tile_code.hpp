@@ -54,7 +54,7 @@ inline u32 row_in_line(u32 line) { return kRuns == kAlongRows ? line % (kLines /
 
 struct Tile {
   u32 layer, row, column;
-  explicit Tile(const Arguments& p) : layer(blockIdx.x) {
+  explicit Tile(const Arguments& p, u32 number = blockIdx.x) : layer(number) {
     column = peel(layer, p.column_tiles) * kColumns;
     row = peel(layer, p.row_tiles) * kRows;
   }
@@ -135,10 +135,7 @@ struct Sums {
         residuals[i] = Epilogue::residual_at(p, places[i]);
         products[i] = product(r, load<kWidth, true>(table + r * kPitch + own));
       }
-      #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i * kStep < rows) epilogue.write(p, places[i], products[i], residuals[i]);
-      }
+      epilogue.write_rows(p, places, products, residuals, (rows - first + kStep - 1) / kStep);
     }
   }
 };

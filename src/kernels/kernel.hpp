@@ -137,6 +137,9 @@ struct Attention {
 // Attention with one product or both on integers, as docs/arithmetic.md defines it; only where the back end has
 // integer_attention(). The operands are an Attention's, in f32, and the kernel finds their codes. Neither n nor the
 // width is above kMostTerms. Without a value, the output is the softmax's, [batch..., m, n].
+//
+// A back end that has coded_results() may get two more inputs after the mask, each optional and one f32, which multiply
+// the query and the key before all else. And it writes the output's rows wherever its strides put them.
 struct IntegerAttention {
   static constexpr std::int64_t kMostTerms = 32768;
   float scale = 1;

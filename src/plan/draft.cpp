@@ -152,6 +152,7 @@ void optimize(Draft& draft, const Backend& backend) {
   remove_unread_results(draft);
   quantize_before_moving(draft);
   fuse_epilogues(draft, backend);
+  fuse_attention_views(draft, backend);
   narrow_operands(draft, backend);
   fuse_maps(draft);
   remove_unread_results(draft);

@@ -74,6 +74,7 @@ struct Draft {
 // None of the passes changes a result's bits.
 void quantize_before_moving(Draft& draft);  // it adds steps, and temporary slots
 void fuse_epilogues(Draft& draft, const Backend& backend);
+void fuse_attention_views(Draft& draft, const Backend& backend);
 // Stores in 16 bits what its readers would round to them. It adds steps, and temporary slots.
 void narrow_operands(Draft& draft, const Backend& backend);
 void fuse_maps(Draft& draft);

@@ -146,20 +146,33 @@ void check_integer_attention(const IntegerAttention& attention, const Array& que
   const Array y = check_against_cpu(attention, inputs, {Array({2, 3, queries, value.layout.shape[3]}, DType::f32)})[0];
   IntegerAttention coding = attention;
   coding.coded = {3, 200};
-  check_coded_result(coding, inputs, y);
+  // The finer the codes, the more of them an estimate leaves in doubt.
+  for (const float step : {0.0123F, 1e-3F}) check_coded_result(coding, inputs, y, 1, step);
 }
 
 TEST_CASE("integer attention gives the CPU's bits" * doctest::skip(lacks_tensor_cores())) {
-  for (const auto& [queries, keys] : {std::pair{1, 70}, {64, 64}, {197, 197}, {70, 333}, {130, 9}}) {
+  for (const auto& [queries, keys] :
+       {std::pair{1, 70}, {64, 64}, {197, 197}, {70, 333}, {130, 9}, {3, 900}, {1430, 650}, {1500, 1530}}) {
     for (const bool causal : {false, true})
       check_integer_attention({0.4F, causal}, tokens(queries, 64, 1), tokens(keys, 64, 2), tokens(keys, 64, 3));
   }
   for (const auto& [width, out] : {std::pair{8, 24}, {128, 128}, {72, 40}}) {
     const auto shared = [](const Array& one) {
-      return one.viewed(one.layout.broadcast_to({2, 3, 90, one.layout.shape[3]}));
+      return one.viewed(one.layout.broadcast_to({2, 3, 590, one.layout.shape[3]}));
     };
-    check_integer_attention({-0.3F, true, 4, 2}, misaligned(tokens(50, width, 1)), shared(floats({2, 1, 90, width}, 2)),
-                            shared(floats({2, 1, 90, out}, 3)));
+    check_integer_attention({-0.3F, true, 4, 2}, misaligned(tokens(50, width, 1)),
+                            shared(floats({2, 1, 590, width}, 2)), shared(floats({2, 1, 590, out}, 3)));
+  }
+}
+
+TEST_CASE("integer attention with sharp scores, and values of very unequal sizes" *
+          doctest::skip(lacks_tensor_cores())) {
+  for (const float octaves : {0.0F, 12.0F, 110.0F}) {
+    std::vector<float> values = harness::random_floats(2 * 3 * 530 * 64, 3, -2, 2);
+    const std::vector<float> sizes = harness::random_floats(2 * 3 * 530, 4, -octaves, octaves);
+    for (std::size_t at = 0; at < values.size(); ++at) values[at] *= std::exp2(sizes[at / 64]);
+    for (const float scale : {0.01F, 2.0F, 3e6F})
+      check_integer_attention({scale, false}, tokens(400, 64, 1), tokens(530, 64, 2), Array({2, 3, 530, 64}, values));
   }
 }
 
@@ -182,6 +195,12 @@ TEST_CASE("integer attention under masks, and with tokens of zeros, infinities a
   std::fill_n(offsets.begin(), 100, kHidden);
   offsets[200] = std::nanf("");
   check_integer_attention({1, false}, query, key, value, Array({40, 75}, offsets));
+  // Enough keys for estimates.
+  offsets = harness::random_floats(40 * 600, 5, -3, 3);
+  std::fill_n(offsets.begin(), 900, kHidden);
+  std::fill_n(offsets.begin() + 1200, 600, std::numeric_limits<float>::lowest());
+  offsets[2000] = std::nanf("");
+  check_integer_attention({1, true}, query, odd_tokens(600, 2), odd_tokens(600, 3), Array({40, 600}, offsets));
 }
 
 }  // namespace

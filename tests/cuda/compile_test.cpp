@@ -87,12 +87,19 @@ TEST_CASE("attention compiles for warps and warpgroups") {
 }
 
 TEST_CASE("integer attention and rounded weights compile") {
-  const Description rows{{2, 70, 72}}, one{{1}};
+  const Description rows{{2, 600, 72}}, one{{1}};
+  check_compiles(80, IntegerAttention{}, {rows, rows, rows, {{2, 600, 600}}}, {rows});
   check_compiles(90, IntegerAttention{1, true}, {rows, rows, rows, kAbsent, one, one}, {{rows.shape, DType::u8}});
   for (const std::int64_t count : {3, 200}) {
     check_compiles(80, IntegerLayer{{32, 64, 4, 32}, false, {}, {}, torshq::MatmulPrecision::bf16},
                    with_bias(32, {{{count, 64}}, kAbsent, kAbsent, {{1}, DType::u8}}), {{{count, 32}}, kAbsent});
   }
+}
+
+TEST_CASE("the kernels with a ring of stages compile") {
+  check_integer_layer(90, {384, 128}, {{256, 128}, DType::u8});
+  check_compiles(90, IntegerLayer{{32, 64, 4, 32}, false, {}, {}, torshq::MatmulPrecision::f16},
+                 with_bias(32, {{{100, 64}}, kAbsent, kAbsent, {{1}, DType::u8}}), {{{100, 32}}, kAbsent});
 }
 
 TEST_CASE("every opcode and fold compiles") {

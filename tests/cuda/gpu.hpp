@@ -143,8 +143,9 @@ struct Assembler {
 
 // A kernel with a CodedResult gives the codes that the CPU makes of its `floats`.
 template <class Coding>
-void check_coded_result(const Coding& kernel, std::vector<Array> inputs, const Array& floats, std::size_t outputs = 1) {
-  const Array scale({1}, std::vector<float>{0.0123F}), zero({1}, std::vector<float>{99});
+void check_coded_result(const Coding& kernel, std::vector<Array> inputs, const Array& floats, std::size_t outputs = 1,
+                        float code_scale = 0.0123F) {
+  const Array scale({1}, std::vector<float>{code_scale}), zero({1}, std::vector<float>{99});
   inputs.insert(inputs.end(), {scale, zero});
   std::vector<Array> results(outputs);
   results[0] = Array(floats.layout.shape, DType::u8);

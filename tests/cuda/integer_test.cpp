@@ -93,6 +93,10 @@ TORSHQ_GPU_CASE("large 8-bit linear layers give the CPU's bits") {
   check_layers({{{2050, 1168}, 2044}, {{1400, 400}, 1404, {8, 0, true}}, {{16000, 128}, 64}});
 }
 
+TORSHQ_GPU_CASE("8-bit layers whose tiles pass through a ring give the CPU's bits") {
+  check_layers({{{4500, 144}, 2052, {8, 0, true}}, {{130, 912}, 9000, {6}}, {{18000, 160}, 132}});
+}
+
 TORSHQ_GPU_CASE("low-bit linear layers give the CPU's bits") {
   check_layers({{{70, 784}, 132, {4}},
                 {{5, 75}, 9, {3, 0, true}},
@@ -250,8 +254,8 @@ TORSHQ_GPU_CASE("packed weights read back as on the CPU") {
 }
 
 TORSHQ_GPU_CASE("codes that come from an estimate of the activation are the CPU's") {
-  const Weights weights(512, 64, {});
-  const Shape shape = {2048, 512};
+  const Weights weights(1152, 128, {});
+  const Shape shape = {2048, 1152};
   for (const auto activation : {Epilogue::Activation::gelu, Epilogue::Activation::gelu_tanh, Epilogue::Activation::silu,
                                 Epilogue::Activation::hardswish}) {
     // The finer the codes, the more of them lie near a tie.
@@ -263,7 +267,7 @@ TORSHQ_GPU_CASE("codes that come from an estimate of the activation are the CPU'
       inputs[Epilogue::kResidual] = Array(shape, residuals);
       inputs[Epilogue::kCodeScale] = floats({1}, 0, step, step);
       inputs[Epilogue::kCodeZero] = floats({1}, 0, 170, 170);
-      inputs.insert(inputs.end(), {integers<std::uint8_t>({2048, 64}, 4, 0, 255),
+      inputs.insert(inputs.end(), {integers<std::uint8_t>({2048, 128}, 4, 0, 255),
                                    floats({1}, 5, 0.01F, 0.02F),
                                    integers<float>({1}, 6, 100, 150),
                                    {}});
@@ -275,8 +279,9 @@ TORSHQ_GPU_CASE("codes that come from an estimate of the activation are the CPU'
 
 TORSHQ_GPU_CASE("weight-only layers that may round stay within their precision") {
   const std::vector<Layer> layers = {
-      {{1, 4104}, 200, {4, 128}},  {{16, 512}, 7000, {4, 32}},   {{9, 328}, 70, {3, 0, true}}, {{70, 640}, 33, {2, 64}},
-      {{300, 1024}, 520, {4, 64}}, {{20, 96}, 40, {8, 0, true}}, {{12, 128}, 24, {1, 16}}};
+      {{1, 4104}, 200, {4, 128}}, {{16, 512}, 7000, {4, 32}},       {{9, 328}, 70, {3, 0, true}},
+      {{70, 640}, 33, {2, 64}},   {{300, 1024}, 520, {4, 64}},      {{20, 96}, 40, {8, 0, true}},
+      {{12, 128}, 24, {1, 16}},   {{600, 584}, 3010, {4, 0, true}}, {{130, 1096}, 4400, {2, 64}}};
   for (const Layer& layer : layers) {
     CAPTURE(layer.x.str());
     const Weights weights(layer.outputs, layer.x[1], layer.coding);

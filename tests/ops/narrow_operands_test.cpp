@@ -1,4 +1,6 @@
 // What a plan keeps in 16 or 8 bits, for a back end whose products round their operands and whose norms write codes.
+#include "base/random.hpp"
+#include "formats/integer_attention.hpp"
 #include "formats/quantize_ops.hpp"
 #include "ops/layers/normalization.hpp"
 #include "plan/binding.hpp"
@@ -75,6 +77,22 @@ TEST_CASE("a norm that is only quantized writes bytes") {
   const Tensor held = layer_norm(x, {48});
   codes = coded(held);
   CHECK(planned_types() == "normalize f32 -> f32; map f32 f32 f32 -> u8");
+}
+
+TEST_CASE("integer attention takes in the factors of its queries and keys, and joins its heads, with the same bits") {
+  manual_seed(1);
+  const Tensor x = randn({2, 40, 3, 4, 16});
+  const auto attend = [&](Device device) {
+    const Tensor parts = permute(x.to(device), {2, 0, 3, 1, 4});
+    const Tensor query = select(parts, 0, 0) * 0.37, key = -1.3 * select(parts, 0, 1);
+    const Tensor y = detail::apply_one(detail::on_integers({}, {8, 8}), {query, key, Tensor(), select(parts, 0, 2)});
+    return contiguous(transpose(y, 1, 2));
+  };
+  const Tensor expected = attend(Device::cpu());
+  const ModeScope deferred(Mode::deferred);
+  const Tensor y = attend(Device::cpu());
+  CHECK(planned_types() == "map -> f32 f32; integer_attention f32 f32 f32 f32 f32 -> f32");
+  CHECK(attend(test_device()).to_vector() == expected.to_vector());
 }
 
 }  // namespace
