@@ -9,4 +9,6 @@ endif()
 
 # The plan layer calls the back end, so its archive holds that too.
 target_link_libraries(torshq_sources PUBLIC torshq_cuda_objects)
-add_test_program(cuda torshq_cuda_objects torshq_kernels torshq_cuda_toolkit)
+add_test_program(cuda torshq_cuda_objects torshq_sources torshq_cuda_toolkit)
+# decoding_test.cpp counts these calls.
+target_link_options(test_cuda PRIVATE LINKER:--wrap=cudaGraphLaunch,--wrap=cudaLaunchKernel)
