@@ -5583,6 +5583,9 @@ struct Attention {
 // Attention with one product or both on integers, as docs/arithmetic.md defines it; only where the back end has
 // integer_attention(). The operands are an Attention's, in f32, and the kernel finds their codes. Neither n nor the
 // width is above kMostTerms. Without a value, the output is the softmax's, [batch..., m, n].
+//
+// A back end that has coded_results() may get two more inputs after the mask, each optional and one f32, which multiply
+// the query and the key before all else. And it writes the output's rows wherever its strides put them.
 struct IntegerAttention {
   static constexpr std::int64_t kMostTerms = 32768;
   float scale = 1;
@@ -29357,6 +29360,7 @@ struct Draft {
 // None of the passes changes a result's bits.
 void quantize_before_moving(Draft& draft);  // it adds steps, and temporary slots
 void fuse_epilogues(Draft& draft, const Backend& backend);
+void fuse_attention_views(Draft& draft, const Backend& backend);
 // Stores in 16 bits what its readers would round to them. It adds steps, and temporary slots.
 void narrow_operands(Draft& draft, const Backend& backend);
 void fuse_maps(Draft& draft);
@@ -29367,6 +29371,97 @@ void optimize(Draft& draft, const Backend& backend);
 
 }  // namespace torshq::detail
 #endif  // plan/draft.hpp
+
+// ---- plan/attention_views.cpp ---------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(0)
+// Spares integer attention the passes around it: those that scale its queries and keys, and the one that joins its
+// heads.
+
+namespace torshq::detail {
+namespace {
+
+// `view` visits each element of a dense array once, in any order of axes. Gives the same view of the elements that
+// `walk` visits.
+std::optional<Layout> seen_through(const Layout& view, const Layout& walk) {
+  const Shape order = view.memory_order();
+  const Layout sorted = view.permuted(order);
+  if (view.offset != 0 || !sorted.is_dense() || view.numel() != walk.numel()) return std::nullopt;
+  const std::optional<Layout> split = walk.reshaped(sorted.shape);
+  return split ? std::optional(split->permuted(inverse_order(order))) : std::nullopt;
+}
+
+// Null unless the step is a Map of so many instructions, with one plain result.
+const Program* short_program(const DraftStep& step, std::size_t length) {
+  const auto* map = std::get_if<Map>(&step.kernel);
+  if (map == nullptr || map->program.code.size() != length || map->program.stores.size() != 1) return nullptr;
+  const Store& store = map->program.stores[0];
+  return store.fold == Fold::none && store.source + 1U == length ? &map->program : nullptr;
+}
+
+// Where the operand is another one times a constant, its Map is left to write only that constant.
+void absorb_factor(Draft& draft, std::int32_t index, std::size_t operand) {
+  const SlotUse scaled = draft.step(index).inputs[operand];
+  const auto is_scaled = [&](const SlotUse& use) { return use.slot == scaled.slot; };
+  const std::vector<SlotUse>& reads = draft.step(index).inputs;
+  if (!draft.has_sole_reader(scaled) || std::count_if(reads.begin(), reads.end(), is_scaled) != 1) return;
+  const std::int32_t producer = draft.slot(scaled).producer;
+  const Program* program = short_program(draft.step(producer), 3);
+  if (program == nullptr || program->code[2].opcode != Opcode::mul) return;
+  Instruction load = program->code[program->code[2].operands[0]], factor = program->code[program->code[2].operands[1]];
+  if (load.opcode != Opcode::load) std::swap(load, factor);
+  if (load.opcode != Opcode::load || load.type != DType::f32 || factor.opcode != Opcode::constant) return;
+  const SlotUse x = draft.step(producer).inputs[load.slot], one = {scaled.slot, DType::f32, Layout::dense({1})};
+  const std::optional<Layout> layout = seen_through(scaled.layout, x.layout);
+  if (!layout) return;
+
+  DraftStep constant = draft.take(producer);
+  constant.kernel = Map{1, 1, 1, {{factor}, {Store{}}}};
+  constant.inputs.clear();
+  constant.outputs = {one};
+  draft.slot(one).bytes = sizeof(float);
+  draft.put(producer, std::move(constant));
+  DraftStep attention = draft.take(index);
+  const std::size_t others = attention.inputs.size() - (attention.outputs[0].dtype == DType::u8 ? 2 : 0);
+  attention.inputs.insert(attention.inputs.begin() + Attention::kInputs, Attention::kInputs + 2 - others, SlotUse());
+  attention.inputs[operand] = {x.slot, DType::f32, *layout};
+  attention.inputs[Attention::kInputs + operand] = one;
+  attention.add_op("mul");
+  draft.put(index, std::move(attention));
+}
+
+// False unless the result's one reader was a copy, which the attention now does itself.
+bool absorb_copy(Draft& draft, std::int32_t index) {
+  const SlotUse y = draft.step(index).outputs[0];
+  if (!draft.has_sole_reader(y)) return false;
+  const std::int32_t reader = draft.slot(y).readers[0];
+  if (short_program(draft.step(reader), 1) == nullptr) return false;
+  const Layout& read = draft.step(reader).inputs[0].layout;
+  const Shape order = read.memory_order();
+  if (!draft.reads_flat({y.slot, y.dtype, read.permuted(order)})) return false;
+  const std::optional<Layout> places = seen_through(y.layout, Layout::dense(read.shape).permuted(order));
+  if (!places || places->strides[-1] != 1) return false;
+
+  const DraftStep copy = draft.take(reader);
+  DraftStep attention = draft.take(index);
+  attention.outputs[0] = {copy.outputs[0].slot, y.dtype, *places};
+  for (const char* op : copy.ops) attention.add_op(op);
+  draft.put(index, std::move(attention));
+  return true;
+}
+
+}  // namespace
+
+void fuse_attention_views(Draft& draft, const Backend& backend) {
+  for (std::int32_t index = 0; backend.coded_results() && index < draft.step_count(); ++index) {
+    if (draft.step(index).removed || !std::holds_alternative<IntegerAttention>(draft.step(index).kernel)) continue;
+    absorb_factor(draft, index, Attention::kQuery);
+    absorb_factor(draft, index, Attention::kKey);
+    while (absorb_copy(draft, index)) continue;
+  }
+}
+
+}  // namespace torshq::detail
+#endif  // plan/attention_views.cpp
 
 // ---- plan/devices.hpp -----------------------------------------------------------------------------------------------
 // Each device's back end, and the cache of its memory blocks.
@@ -30181,7 +30276,7 @@ void optimize_with_state(FrozenDraft& frozen, const std::vector<CarriedState>& s
 #endif  // plan/carried_state.hpp
 
 // ---- plan/carried_state.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(0)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(1)
 
 namespace torshq::detail {
 namespace {
@@ -30830,6 +30925,7 @@ void optimize(Draft& draft, const Backend& backend) {
   remove_unread_results(draft);
   quantize_before_moving(draft);
   fuse_epilogues(draft, backend);
+  fuse_attention_views(draft, backend);
   narrow_operands(draft, backend);
   fuse_maps(draft);
   remove_unread_results(draft);
@@ -31202,7 +31298,7 @@ void FrozenPlan::run(const void* const* inputs, void* const* outputs, std::size_
 #endif  // plan/frozen_plan.cpp
 
 // ---- plan/fuse_epilogues.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(2)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(3)
 // Moves the pointwise ops that follow a product into its epilogue.
 
 namespace torshq::detail {
@@ -31448,7 +31544,7 @@ void fuse_epilogues(Draft& draft, const Backend& backend) { EpilogueFuser(draft)
 #endif  // plan/fuse_epilogues.cpp
 
 // ---- plan/fuse_maps.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(3)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(4)
 // Joins pointwise and reducing steps that run over the same positions.
 
 namespace torshq::detail {
@@ -31528,7 +31624,10 @@ class MapFuser {
   bool can_hoist(std::int32_t index, std::int32_t time) const {
     const std::vector<SlotUse>& inputs = draft_.step(index).inputs;
     return index - time <= kFusionReach && std::all_of(inputs.begin(), inputs.end(), [&](const SlotUse& input) {
-             return draft_.slot(input).producer <= time;
+             // What was rounded to 16 bits to wait for it is not to wait in 32.
+             const bool widens = is_floating(input.dtype) && input.dtype != DType::f32 &&
+                                 draft_.step(index).outputs[0].dtype == DType::f32;
+             return draft_.slot(input).producer <= time && !widens;
            });
   }
 
@@ -32087,7 +32186,7 @@ void narrow_operands(Draft& draft, const Backend& backend) { OperandNarrower(dra
 #endif  // plan/narrow_operands.cpp
 
 // ---- plan/placement.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(4)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(5)
 
 namespace torshq::detail {
 namespace {
@@ -33621,7 +33720,7 @@ NanCheckScope::~NanCheckScope() { detail::op_hooks().checks_nan = outer_; }
 #endif  // tensor/custom_op.cpp
 
 // ---- tensor/fields.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(5)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(6)
 
 namespace torshq::detail {
 
@@ -34386,7 +34485,7 @@ void remove_recorder(const Recorder* recorder) noexcept {
 #endif  // tensor/op.cpp
 
 // ---- tensor/printing.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(7)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(8)
 // A tensor as text, in the manner of NumPy.
 
 namespace torshq {
@@ -34870,6 +34969,11 @@ bool is_weight_operand(const Tensor& value);
 // Attention as one kernel on a device's tensor cores, which holds no scores in either pass.
 
 namespace torshq::detail {
+
+// The 16 bits to which this precision rounds, or else f32.
+constexpr DType operand_type(MatmulPrecision precision) {
+  return precision == MatmulPrecision::bf16 ? DType::bf16 : precision == MatmulPrecision::f16 ? DType::f16 : DType::f32;
+}
 
 // Inputs: query, key, optional mask, value, all checked.
 struct RoundedAttentionOp final : OpOf<RoundedAttentionOp> {
@@ -36428,7 +36532,7 @@ struct RecurrenceOp final : OpOf<RecurrenceOp> {
 #endif  // ops/layers/recurrence.hpp
 
 // ---- ops/layers/recurrence.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(13)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(14)
 
 namespace torshq::detail {
 namespace {
@@ -36621,7 +36725,7 @@ DType RoundedAttentionOp::type_for(const Value& query, const Value& key, const T
   const MatmulPrecision precision = matmul_precision();
   if (graph_thread().exact && precision == MatmulPrecision::f32) return DType::f32;
   if (query.dtype == DType::f16 || query.dtype == DType::bf16) return query.dtype;
-  return precision == MatmulPrecision::bf16 ? DType::bf16 : precision == MatmulPrecision::f16 ? DType::f16 : DType::f32;
+  return operand_type(precision);
 }
 
 void RoundedAttentionOp::lower(Lowering& call) const {
@@ -37143,7 +37247,7 @@ struct PointwiseStep {
   std::size_t input;  // whose gradient is wanted
   const Tensor& g;
 
-  const Tensor& x() const { return step.input(0); }
+  Tensor x() const;
   const Tensor& y() const { return step.result(0); }
   TensorOrScalar operand(std::size_t position) const;
   double number(std::size_t position) const;  // of an operand that is a scalar
@@ -37182,6 +37286,7 @@ struct PointwiseOp final : OpOf<PointwiseOp> {
 
   const PointwiseRule* rule;
   std::optional<Scalar> scalars[3];
+  DType saved_as = DType::f32;  // in mixed precision, the 16 bits in which an f32 x waits for the backward pass
 
   const char* name() const override { return rule->name; }
   void fields(Fields& show) override { show("a", scalars[0])("b", scalars[1])("c", scalars[2]); }
@@ -37350,7 +37455,7 @@ Shape without_axis(const Shape& shape, int axis);
 #endif  // ops/shape/view_ops.hpp
 
 // ---- ops/pointwise/activations.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(16)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(17)
 
 namespace torshq {
 namespace detail {
@@ -37368,6 +37473,16 @@ Expr hard_gate(Expr x) { return clip(x + 3, 0, 6) / 6; }
 Expr exponential_linear(Expr x, Expr alpha) { return choose(x > 0, x, unary(Opcode::expm1, x) * alpha); }
 Tensor where_between(const Tensor& x, double lo, double hi, const Tensor& inside) {
   return where(logical_and(x > lo, x < hi), inside, 0);
+}
+
+// Its slope is smooth, so in mixed precision it is taken at x rounded as the products round theirs. A graph's node
+// outlives the precision, and saves x whole.
+Tensor smooth_gate(const Rule& rule, const Tensor& x) {
+  PointwiseOp op(rule);
+  const Value& value = value_of(x, rule.name);
+  if (value.dtype == DType::f32 && value.device().backend.rounded_attention() && Tracer::active == nullptr)
+    op.saved_as = operand_type(matmul_precision());
+  return apply_one(op, {x});
 }
 
 constexpr double kSeluAlpha = 1.6732632423543772;
@@ -37496,10 +37611,11 @@ Tensor leaky_relu(const Tensor& x, float negative_slope) {
 }
 Tensor elu(const Tensor& x, float alpha) { return pointwise(detail::activation_rules::kElu, x, alpha); }
 Tensor gelu(const Tensor& x, GeluForm form) {
-  return pointwise(form == GeluForm::exact ? detail::activation_rules::kGelu : detail::activation_rules::kGeluTanh, x);
+  namespace rules = detail::activation_rules;
+  return rules::smooth_gate(form == GeluForm::exact ? rules::kGelu : rules::kGeluTanh, x);
 }
 Tensor selu(const Tensor& x) { return pointwise(detail::activation_rules::kSelu, x); }
-Tensor silu(const Tensor& x) { return pointwise(detail::activation_rules::kSilu, x); }
+Tensor silu(const Tensor& x) { return detail::activation_rules::smooth_gate(detail::activation_rules::kSilu, x); }
 Tensor mish(const Tensor& x) { return pointwise(detail::activation_rules::kMish, x); }
 Tensor sigmoid(const Tensor& x) { return pointwise(detail::activation_rules::kSigmoid, x); }
 Tensor logsigmoid(const Tensor& x) { return pointwise(detail::activation_rules::kLogsigmoid, x); }
@@ -38029,12 +38145,13 @@ void PointwiseOp::lower(Lowering& call) const {
   const Expr element = rule->lower(operands);
   Value result = map.store(cast(element, rule->gives == PointwiseRule::Gives::boolean ? DType::boolean : common));
   if (in_integer_lane(result.dtype)) result.buffer->bounds = bounds_of_sum(*this, values);
+  if (call.differentiated && saved_as != DType::f32) call.keep(map.store(cast(operands.a, saved_as)));
   map.submit();
   call.give(std::move(result));
 }
 
 bool PointwiseOp::saves_input(std::size_t input, Span<bool> needs) const {
-  for (std::size_t place = 0; place < needs.size(); ++place) {
+  for (std::size_t place = 0; saved_as == DType::f32 && place < needs.size(); ++place) {
     if (needs[place] && (rule->saves[place] >> input & 1U) != 0) return true;
   }
   return false;
@@ -38053,6 +38170,8 @@ void PointwiseOp::derive(Derivation& step) const {
   }
 }
 #endif
+
+Tensor PointwiseStep::x() const { return op.saved_as == DType::f32 ? step.input(0) : step.field(0).to(DType::f32); }
 
 TensorOrScalar PointwiseStep::operand(std::size_t position) const {
   return op.scalars[position] ? TensorOrScalar(*op.scalars[position]) : step.input(position);
@@ -38109,7 +38228,7 @@ Tensor sum_to_shape(const Tensor& x, const Shape& shape);
 #endif  // ops/pointwise/reduction_ops.hpp
 
 // ---- ops/pointwise/reductions.cpp -----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(19)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(20)
 
 namespace torshq {
 namespace detail {
@@ -40567,7 +40686,7 @@ Tensor rotated_input(const LayerGeometry& geometry, const Tensor& x, const Tenso
 #endif  // formats/rotation.hpp
 
 // ---- formats/integer_layer.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(26)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(27)
 
 namespace torshq::detail {
 namespace {
@@ -41174,8 +41293,54 @@ std::int64_t scheme_bytes(const Scheme& scheme, std::int64_t rows, std::int64_t 
 }  // namespace torshq::detail
 #endif  // formats/number_format.cpp
 
-// ---- formats/quantize_ops.cpp ---------------------------------------------------------------------------------------
+// ---- formats/packed_mask.hpp ----------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS)
+// A mask as it waits for the backward pass.
+
+namespace torshq::detail {
+
+// On a GPU a large boolean mask becomes bits, in u8. Any other is returned as it is.
+Value packed_mask(const Value& mask);
+Tensor unpacked_mask(const Tensor& packed, const Shape& shape);
+
+}  // namespace torshq::detail
+#endif  // formats/packed_mask.hpp
+
+// ---- formats/packed_mask.cpp ----------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(28)
+// Bit k of the bytes holds the mask's k-th eighth, so both ways read and write neighbours.
+
+namespace torshq::detail {
+
+Value packed_mask(const Value& mask) {
+  constexpr std::int64_t kWorthALaunch = 1 << 22;
+  const std::int64_t bytes = mask.numel() / 8;
+  if (mask.device().device.is_cpu() || mask.numel() < kWorthALaunch || mask.numel() % 8 != 0 || !mask.layout.is_dense())
+    return mask;
+  MapBuilder map(mask.device(), {bytes});
+  Expr byte = map.constant(0);
+  for (std::int64_t bit = 7; bit >= 0; --bit)
+    byte = byte + byte + load_real(map, mask.viewed({{bytes}, {1}, mask.layout.offset + bit * bytes}));
+  return sole_result(map, byte, DType::u8);
+}
+
+Tensor unpacked_mask(const Tensor& packed, const Shape& shape) {
+  if (packed.dtype() == DType::boolean) return packed;
+  const Value& bytes = value_of(packed);
+  MapBuilder bits(bytes.device(), {8, 1});
+  const Value shifts = sole_result(bits, binary(Opcode::pow, bits.constant(0.5), bits.position() + 1.0));
+  // This moves the bit just behind the point.
+  MapBuilder map(bytes.device(), {8, bytes.numel()});
+  const Expr shifted = load_real(map, bytes) * map.load(shifts);
+  return TensorAccess::make(
+      reshaped(sole_result(map, shifted - unary(Opcode::floor, shifted) >= 0.5, DType::boolean), shape));
+}
+
+}  // namespace torshq::detail
+#endif  // formats/packed_mask.cpp
+
+// ---- formats/quantize_ops.cpp ---------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
 
 namespace torshq::detail {
 namespace {
@@ -41360,14 +41525,18 @@ void FakeQuantizeOp::lower(Lowering& call) const {
   const Expr value = load_f32(map, x);
   const GridExpr grid = load_grid_inputs(map, call);
   call.give(map.store(cast(fake_quantized(value, grid, codes), x.dtype)));
-  if (call.differentiated && gradient == Gradient::masked) call.keep(map.store(passes_gradient(value, grid, codes)));
+  const bool keeps_mask = !kRuntimeOnly && call.differentiated && gradient == Gradient::masked;
+  const Value mask = keeps_mask ? map.store(passes_gradient(value, grid, codes)) : Value();
   map.submit();
+  if (keeps_mask) call.keep(packed_mask(mask));
 }
 
 #ifndef TORSHQ_RUNTIME_ONLY
 void FakeQuantizeOp::derive(Derivation& step) const {
   if (gradient == Gradient::learned) return derive_learned_step(step, codes);
-  if (step.needs(0)) step.add(0, gradient == Gradient::whole ? step.grad() : where(step.field(0), step.grad(), 0));
+  if (!step.needs(0)) return;
+  const Tensor& dy = step.grad();
+  step.add(0, gradient == Gradient::whole ? dy : where(unpacked_mask(step.field(0), step.shape(0)), dy, 0));
 }
 #endif
 
@@ -41652,7 +41821,7 @@ WeightCodes StoredCodes::widened(Device device) const {
 #endif  // formats/stored_codes.cpp
 
 // ---- formats/target.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
 
 namespace torshq {
 namespace detail {
@@ -42149,7 +42318,7 @@ inline std::string temporary_name(const std::string& target, std::uint64_t proce
 #endif  // io/system_file.hpp
 
 // ---- io/file.cpp ----------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(31)
 
 namespace torshq::detail {
 namespace {
@@ -43249,7 +43418,7 @@ class ZipWriter {
 #endif  // io/zip.hpp
 
 // ---- io/npy.cpp -----------------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(32)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(33)
 
 namespace torshq::detail {
 namespace {
@@ -43845,7 +44014,7 @@ void remove(const std::string& path) { ::unlink(path.c_str()); }
 #endif  // io/system_file_posix.cpp
 
 // ---- io/system_file_windows.cpp -------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(34)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(35)
 
 #if !defined(TORSHQ_NO_FILES) && defined(_WIN32)
 #pragma push_macro("NOMINMAX")
@@ -44703,7 +44872,7 @@ Tensor run_layer_use(const LayerUse& use, const Op& op, Span<Tensor> inputs);
 #endif  // graph/layer_site.hpp
 
 // ---- graph/capture.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(36)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(37)
 
 namespace torshq::detail {
 namespace {
@@ -45694,7 +45863,7 @@ Shape shape_along(int axis, int rank);
 #endif  // graph/node_call.hpp
 
 // ---- graph/graph.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(39)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(40)
 
 namespace torshq::detail {
 namespace {
@@ -46601,7 +46770,7 @@ void write_graph(const Graph& graph, FormWriter& forms, TensorFile& file) {
 #endif  // graph/model_writer.cpp
 
 // ---- graph/node_call.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(42)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(43)
 
 namespace torshq::detail {
 namespace {
@@ -47696,7 +47865,7 @@ Span<StandardOp> attention_standard_ops() { return {kAttentionStandardOps, std::
 #endif  // graph/standard/attention_table.cpp
 
 // ---- graph/standard/attribute_rules.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(46)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(47)
 // Checking a standard node's attributes against its row of the table.
 
 namespace torshq::detail {
@@ -51325,7 +51494,7 @@ class GraphReplays : Pinned {
 #endif  // runtime/graph_replays.hpp
 
 // ---- runtime/graph_model.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(60)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(61)
 
 namespace torshq {
 namespace detail {

@@ -1014,6 +1014,9 @@ struct Attention {
 // Attention with one product or both on integers, as docs/arithmetic.md defines it; only where the back end has
 // integer_attention(). The operands are an Attention's, in f32, and the kernel finds their codes. Neither n nor the
 // width is above kMostTerms. Without a value, the output is the softmax's, [batch..., m, n].
+//
+// A back end that has coded_results() may get two more inputs after the mask, each optional and one f32, which multiply
+// the query and the key before all else. And it writes the output's rows wherever its strides put them.
 struct IntegerAttention {
   static constexpr std::int64_t kMostTerms = 32768;
   float scale = 1;
@@ -1145,6 +1148,7 @@ struct Target {
   int multiprocessors = 0;
 
   bool has_tensor_cores() const { return architecture >= 80; }
+  bool overlaps_launches() const { return architecture >= 90; }
   bool has_warpgroups() const { return architecture == 90 && native; }
 };
 
@@ -1187,6 +1191,15 @@ struct AddressSlot {
   std::size_t offset;  // added to an address
 };
 
+// A matrix of bytes, which the copy engine reads in swizzled tiles that are 128 bytes deep. Its description takes
+// kWords of a launch's arguments, and the word after them is its address.
+struct TiledMatrix {
+  static constexpr std::size_t kWords = 16, kAlignedWords = 8;
+  std::int64_t rows, depth, pitch;
+  int tile_rows;
+  std::size_t word = 0;
+};
+
 // c [batch, m, n] = a [batch, m, k] times b [batch, k, n], as cuBLASLt can express it.
 struct BlasShape {
   struct Matrix {
@@ -1218,6 +1231,7 @@ struct Task {
 
   std::vector<std::uint64_t> words;
   std::vector<AddressSlot> bindings;
+  std::vector<TiledMatrix> matrices;
 
   // Appends a word for the view's address.
   void bind(const View& view) {
@@ -1286,6 +1300,8 @@ class LaunchList {
   // Before Arguments, and after it.
   void types(const std::string& code) { definitions_ += code; }
   void code(const std::string& code) { code_ += code; }
+  // The next launch may then start even before the one before this has ended. That pays only after a brief kernel.
+  void admit_next_at_once() { admits_next_ = true; }
 
   // Members of Arguments.
   void index(const std::string& name, std::int64_t value);
@@ -1295,6 +1311,8 @@ class LaunchList {
   void walk(const std::string& name, const Layout& layout);
   // With a constant `has_<name>`, false when the view is absent.
   void pointer(const std::string& name, const View& view, const char* type = nullptr);
+  // A TensorMap of the matrix that starts at the view.
+  void tiled(const std::string& name, const View& view, TiledMatrix matrix);
   void constant(const std::string& name, std::uint32_t slot, bool integer);
 
   // A member of any other type, and then its words.
@@ -1311,8 +1329,11 @@ class LaunchList {
   Task finish_for(std::int64_t items) { return finish(divide_up(items, task_.threads)); }
 
  private:
+  void align_words();
+
   Task task_;
   std::string definitions_, members_, code_;
+  bool admits_next_ = false;
 };
 
 // The lowering of one kernel.
@@ -1422,7 +1443,8 @@ struct Destination {
 
   const View& result() const { return outputs[outputs[Epilogue::kValues].present() ? 0 : 1]; }
   bool has_stages() const;
-  // `run` channels of a result lie together. Returns kWidth, the channels that a thread writes at once.
+  // `run` channels of a result lie together. Both give kWidth, the channels that a thread writes at once.
+  std::int64_t width(std::int64_t run) const;
   std::int64_t declare(LaunchList& draft, std::int64_t run) const;
 };
 
@@ -1600,33 +1622,39 @@ struct Epilogue {
     return p.has_residual ? load<kWidth, true>(p.residual + place) : Pack<f32, kWidth>{};
   }
   __forceinline__ void write(const Arguments& p, Index place, const Pack<f32, kWidth>& product) const {
-    write(p, place, product, residual_at(p, place));
+    write_rows<1>(p, {place}, {product}, {residual_at(p, place)}, 1);
   }
-  __forceinline__ void write(const Arguments& p, Index place, const Pack<f32, kWidth>& product,
-                             const Pack<f32, kWidth>& residual) const {
-    f32 results[kWidth], estimates[kWidth];
+  // The first `count` of them. No branch comes between the rows' guesses, so their instructions can be interleaved.
+  template <int kCount>
+  __forceinline__ void write_rows(const Arguments& p, const Index (&places)[kCount], const Pack<f32, kWidth> (&products)[kCount],
+                                  const Pack<f32, kWidth> (&residuals)[kCount], u32 count) const {
+    f32 results[kCount][kWidth];
+    Pack<u8, kWidth> codes[kCount];
+    u32 sure = ~0u;
     #pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      f32 v = product.at[i];
-      if (p.has_bias) v += bias.at[i];
-      if (p.has_scale) v *= scale.at[i];
-      if (p.has_shift) v += shift.at[i];
-      if (p.has_residual) v += residual.at[i];
-      estimates[i] = estimate(v);
-      results[i] = v;
-    }
-    Pack<u8, kWidth> codes;
-    if (!kEstimates || !coder.guess(codes, estimates, kEstimateError)) {
+    for (int r = 0; r < kCount; ++r) {
+      f32 guesses[kWidth];
       Pack<Result, kWidth> values;
       #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        narrow(values.at[i], results[i] = activation(p, results[i]));
-        if (kEstimates) codes.at[i] = coder.code_of(results[i]);
+        f32 v = products[r].at[i];
+        if (p.has_bias) v += bias.at[i];
+        if (p.has_scale) v *= scale.at[i];
+        if (p.has_shift) v += shift.at[i];
+        if (p.has_residual) v += residuals[r].at[i];
+        results[r][i] = kEstimates ? v : activation(p, v);
+        guesses[i] = estimate(results[r][i]);
+        narrow(values.at[i], results[r][i]);
       }
-      if (p.has_values) store<true>(p.values + place, values);
-      if (p.has_codes && !kEstimates) codes = coder.codes_of(results);
+      if (p.has_values && r < count) store<true>(p.values + places[r], values);
+      constexpr f32 kError = kEstimates ? kEstimateError : 0;
+      if (p.has_codes) codes[r] = coder.guess(guesses, sure, kError, kError);
     }
-    if (p.has_codes) store<true>(p.codes + place, codes);
+    coder.settle(codes, results, sure, [&](f32 v) { return kEstimates ? activation(p, v) : v; });
+    #pragma unroll
+    for (int r = 0; r < kCount; ++r) {
+      if (p.has_codes && r < count) store<true>(p.codes + places[r], codes[r]);
+    }
   }
 };
 )cuda";
@@ -1707,7 +1735,7 @@ inline u32 row_in_line(u32 line) { return kRuns == kAlongRows ? line % (kLines /
 
 struct Tile {
   u32 layer, row, column;
-  explicit Tile(const Arguments& p) : layer(blockIdx.x) {
+  explicit Tile(const Arguments& p, u32 number = blockIdx.x) : layer(number) {
     column = peel(layer, p.column_tiles) * kColumns;
     row = peel(layer, p.row_tiles) * kRows;
   }
@@ -1788,10 +1816,7 @@ struct Sums {
         residuals[i] = Epilogue::residual_at(p, places[i]);
         products[i] = product(r, load<kWidth, true>(table + r * kPitch + own));
       }
-      #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i * kStep < rows) epilogue.write(p, places[i], products[i], residuals[i]);
-      }
+      epilogue.write_rows(p, places, products, residuals, (rows - first + kStep - 1) / kStep);
     }
   }
 };
@@ -2077,6 +2102,9 @@ using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 using Graph = Owned<cudaGraph_t, cudaGraphDestroy>;
 
 Stream make_stream(unsigned flags);
+
+// Completes a launch's words, once they have their addresses.
+void describe_matrices(const Task& task, std::uint64_t* words);
 
 // The context that the runtime uses for an open card. It is never released.
 CUcontext primary_context(int index);
@@ -2733,6 +2761,18 @@ constexpr u32 kWholeWarp = 0xFFFFFFFFu;
 inline f32 infinity() { return __int_as_float(0x7F800000); }
 inline bool is_finite(f32 a) { return fabsf(a) < infinity(); }
 
+// In a graph, a launch may start once all blocks of the one before it have admitted it, or ended. It then waits for
+// that one's results.
+#if __CUDA_ARCH__ >= 900
+inline void admit_next() { asm volatile("griddepcontrol.launch_dependents;"); }
+inline void await_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else
+inline void admit_next() {}
+inline void await_previous() {}
+#endif
+
+struct alignas(64) TensorMap { u64 words[16]; };
+
 // Elements widen to the lane that holds them in registers, and narrow back.
 inline f32 widen(f32 a) { return a; }
 inline f32 widen(i8 a) { return a; }
@@ -2830,33 +2870,48 @@ struct Coder {
   Coder() = default;
   Coder(f32 step, f32 middle, f32 least, f32 most) : scale(step), zero(middle), lo(least), hi(most), inverse(1.0f / step) {}
 
-  // False if a code is in doubt. Each value may be off by `error` times one more than its size.
+  // Shifts a bit into `sure` for each value: 0 if its code is in doubt. A value may be off by `relative` times its size,
+  // plus `absolute`.
   template <int kCount>
-  __forceinline__ bool guess(Pack<u8, kCount>& codes, const f32 (&values)[kCount], f32 error) const {
-    const f32 slope = fabsf(inverse) * (0x1p-21f + error), limit = 0.499999f - fabsf(inverse) * error;
-    bool sure = true;
+  __forceinline__ Pack<u8, kCount> guess(const f32 (&values)[kCount], u32& sure, f32 relative = 0, f32 absolute = 0) const {
+    const f32 slope = fabsf(inverse) * (0x1p-21f + relative), limit = 0.499999f - fabsf(inverse) * absolute;
+    Pack<u8, kCount> codes;
     #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const f32 raised = fmaf(values[i], inverse, kRounder);
-      sure &= fmaf(fabsf(values[i]), slope, fabsf(fmaf(values[i], inverse, kRounder - raised))) < limit;
+      const f32 excess = fmaf(fabsf(values[i]), slope, fabsf(fmaf(values[i], inverse, kRounder - raised)) - limit);
+      sure = __funnelshift_l(__float_as_uint(excess), sure, 1);  // the card's NaN has no sign
       codes.at[i] = __float_as_uint(fminf(fmaxf(raised + zero, lo + kRounder), hi + kRounder));
     }
-    return sure;
+    return codes;
   }
-  u8 code_of(f32 value) const { return int(quantize(value, scale, zero, lo, hi)); }
+  // Mends the guesses for all these values, from exact(value). That is rare, so one copy of its code serves them all.
+  template <int kRows, int kCount, class Exact>
+  __forceinline__ void settle(Pack<u8, kCount> (&codes)[kRows], const f32 (*values)[kCount], u32 sure, Exact exact) const {
+    constexpr int kAll = kRows * kCount;
+    #pragma unroll 1
+    for (u32 doubts = ~sure; doubts != 0; doubts &= doubts - 1) {
+      const int place = kAll - __ffs(doubts);
+      f32 value = 0;
+      #pragma unroll
+      for (int i = 0; i < kAll; ++i) value = i == place ? values[i / kCount][i % kCount] : value;
+      const u8 code = int(quantize(exact(value), scale, zero, lo, hi));
+      #pragma unroll
+      for (int i = 0; i < kAll; ++i) codes[i / kCount].at[i % kCount] = i == place ? code : codes[i / kCount].at[i % kCount];
+    }
+  }
   template <int kCount>
   __forceinline__ Pack<u8, kCount> codes_of(const f32 (&values)[kCount]) const {
-    Pack<u8, kCount> codes;
-    if (guess(codes, values, 0)) return codes;
-    #pragma unroll
-    for (int i = 0; i < kCount; ++i) codes.at[i] = code_of(values[i]);
-    return codes;
+    u32 sure = ~0u;
+    Pack<u8, kCount> codes[1] = {guess(values, sure)};
+    settle(codes, &values, sure, [](f32 value) { return value; });
+    return codes[0];
   }
 };
 
 // Estimates of the activations from the card's own approximations, which only settle codes that are not in doubt.
-// Over all floats, the worst is off by a quarter of kEstimateError times one more than its size.
-constexpr f32 kEstimateError = 0x1p-20f, kLog2E = 1.4426950409f;
+// Over all floats, the worst is off by half of kEstimateError times one more than its size.
+constexpr f32 kEstimateError = 0x1p-21f, kLog2E = 1.4426950409f;
 inline f32 rough_exp2(f32 a) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));
   return a;
@@ -3230,7 +3285,7 @@ CompiledCode::CompiledCode(const std::string& image, const Task& task, int card)
   check(cudaFuncGetAttributes(&attributes, kernel_), "loading a kernel");
   // Beyond this size, the source determines it.
   constexpr std::size_t kSharedWithoutAsking = 48 * 1024;
-  if (task.shared_bytes <= kSharedWithoutAsking) return;
+  if (task.shared_bytes + attributes.sharedSizeBytes <= kSharedWithoutAsking) return;
   check(cudaKernelSetAttributeForDevice(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                         static_cast<int>(task.shared_bytes), card),
         "reserving shared memory");
@@ -3700,6 +3755,7 @@ class CudaBackend final : public Backend {
         words_[binding.word] = binding.kind == AddressSlot::Kind::address ? addresses[binding.index] + binding.offset
                                                                           : constant_word(binding, call.constants);
       }
+      describe_matrices(task, words_.data());
       card_.launch(task, words_.data());
     }
   }
@@ -5181,6 +5237,194 @@ __forceinline__ void run(const Arguments& p) {
 
 }  // namespace torshq::detail::gpu
 
+// ---- cuda/pipeline_code.hpp -----------------------------------------------------------------------------------------
+// Device code for a ring of stages in shared memory, which the copy engine fills while warpgroups multiply.
+
+namespace torshq::detail::gpu {
+
+// Follows kSwizzleCode. It needs kStages, and kBarriersAt, where it takes 16 bytes for each stage.
+inline constexpr char kRingCode[] = R"cuda(
+// Its phases end each time that a number of arrivals, and all the bytes that they announced, have come.
+struct Barrier {
+  u32 address;
+
+  explicit Barrier(u32 number) : address(shared_address(kBarriersAt + 8 * number)) {}
+  void start(u32 arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(address), "r"(arrivals) : "memory");
+  }
+  void announce(u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address), "r"(bytes) : "memory");
+  }
+  // Once for the warp.
+  void arrive() const {
+    asm volatile("{ .reg .pred first; setp.eq.u32 first, %1, 0; @first mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+                 :: "r"(address), "r"(threadIdx.x % 32) : "memory");
+  }
+  // For the present phase or the one before it, which counts as ended at the start.
+  void await(u32 phase) const {
+    asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1; @!ended bra again; }"
+                 :: "r"(address), "r"(phase & 1) : "memory");
+  }
+};
+
+// One use of a stage.
+struct Turn {
+  u32 stage, lap;
+
+  explicit Turn(u32 number) : stage(number % kStages), lap(number / kStages) {}
+  void await_filled() const { Barrier(stage).await(lap); }
+  void release() const { Barrier(kStages + stage).arrive(); }
+  // For the thread that fills it. Gives the barrier that its copies are to name.
+  u32 claim(u32 bytes) const {
+    Barrier(kStages + stage).await(lap - 1);
+    Barrier(stage).announce(bytes);
+    return Barrier(stage).address;
+  }
+};
+
+// So many warps read each turn.
+inline void start_ring(u32 readers) {
+  if (threadIdx.x < 2 * kStages) Barrier(threadIdx.x).start(threadIdx.x < kStages ? 1 : readers);
+  publish<0>();
+}
+)cuda";
+
+// Follows kRingCode, for an 8-bit layer with many tiles.
+// A block stays on its multiprocessor and takes one tile after another. Two teams of eight warps take them in turns, so
+// that one multiplies while the other writes, and one more thread starts the copies.
+inline constexpr char kIntegerStreamCode[] = R"cuda(
+inline void copy_tile(u32 offset, const TensorMap& map, u32 row, u32 k, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               :: "r"(shared_address(offset)), "l"(&map), "r"(k), "r"(row), "r"(barrier) : "memory");
+}
+
+// The address and the length are multiples of 16.
+inline void prefetch_bytes(const void* first, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(__cvta_generic_to_global(first)), "r"(bytes));
+}
+
+__forceinline__ void feed(const Arguments& p) {
+  u32 number = 0;
+  for (u32 place = blockIdx.x; place < p.tiles; place += gridDim.x) {
+    const Tile tile(p, place);
+    for (u32 k = 0; k < p.depth; k += 128) {
+      const Turn turn(number++);
+      const u32 barrier = turn.claim(kStageBytes);
+      copy_tile(turn.stage * kStageBytes, p.x_tiles, tile.row, k, barrier);
+      copy_tile(turn.stage * kStageBytes + kRows * 128, p.code_tiles, tile.column, k, barrier);
+    }
+  }
+}
+
+// sum(x - zero) of the warp's rows, each in its own lane. Only weights with zero points need it.
+inline int centered_sum(const Arguments& p, u32 first_row) {
+  const u32 lane = threadIdx.x % 32;
+  int own = 0;
+  #pragma unroll 1
+  for (u32 r = 0; r < 16; ++r) {
+    const u32* const quads = reinterpret_cast<const u32*>(p.a.address(p.a.at_row(0, min(first_row + r, u32(p.rows) - 1))));
+    int sum = 0;
+    for (u32 quad = lane; quad < p.depth / 4; quad += 32) sum = dot_codes(quads[quad], kOnes, sum);
+    sum = sum_of_lanes<32>(sum);
+    if (lane == r) own = sum - u32(p.depth) * x_zero(p, first_row + r);
+  }
+  return own;
+}
+
+__forceinline__ void work(const Arguments& p) {
+  const u32 lane = threadIdx.x % 32, warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), team = warp / 8;
+  const u32 turns = (u32(p.depth) + 127) / 128, last_row = p.rows - 1;
+  const bool has_zeros = p.b.has_zeros();
+  for (u32 round = team; blockIdx.x + round * gridDim.x < p.tiles; round += 2) {
+    const Tile tile(p, blockIdx.x + round * gridDim.x);
+    const u32 first_row = tile.row + warp % 8 * 16, channel = min(tile.column + 4 * lane, u32(p.columns.value) - 4);
+    if (p.has_residual && lane < 16 && first_row + lane <= last_row) {
+      prefetch_bytes(p.residual + p.row_place(Index(first_row + lane)) + tile.column, 4 * min(u32(p.columns.value) - tile.column, u32(kColumns)));
+    }
+    const int own_sum = has_zeros ? centered_sum(p, first_row) : 0;
+
+    Sums<int> sums;
+    sums.pin_all();
+    // A barrier tells only two phases apart, so a team waits until the other has seen its last turn.
+    Barrier(2 * kStages + team).await((round + 1) / 2 - 1);
+    #pragma unroll 1
+    for (u32 number = round * turns; number < (round + 1) * turns; ++number) {
+      const Turn turn(number);
+      const u32 stage = turn.stage * kStageBytes;
+      const u64 x = tile_descriptor(stage + warp / 4 % 2 * 64 * 128), codes = tile_descriptor(stage + kRows * 128);
+      turn.await_filled();
+      asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+      #pragma unroll
+      for (int step = 0; step < 4; ++step) wgmma(sums.at[0], x + 2 * step, codes + 2 * step);
+      asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
+      if (number > round * turns) Turn(number - 1).release();
+    }
+    Barrier(2 * kStages + 1 - team).arrive();
+    const auto groups = load<4, true>(&p.b.group(channel, 0));
+    const f32 own_scale = x_scale(p, first_row + lane % 16);
+    const int own_zero = x_zero(p, first_row + lane % 16);
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    sums.pin_all();
+    Turn((round + 1) * turns - 1).release();
+    const Epilogue epilogue(p, channel);
+
+    // Eight rows at a time pass through the warp's own table, so that a thread writes four neighbouring channels.
+    int* const table = reinterpret_cast<int*>(shared + kStages * kStageBytes) + warp * 8 * kColumns;
+    #pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      __syncwarp();
+      #pragma unroll
+      for (int j = 0; j < kColumns / 8; ++j) {
+        store<true>(table + lane / 4 * kColumns + (j ^ lane / 4 % 4) * 8 + lane % 4 * 2,
+                    Pack<int, 2>{{sums.at[0][j][2 * half], sums.at[0][j][2 * half + 1]}});
+      }
+      __syncwarp();
+      #pragma unroll 1
+      for (u32 first = 8 * half; first < 8 * half + 8; first += 4) {
+        Index places[4];
+        Pack<f32, 4> products[4], residuals[4];
+        Pack<int, 4> raw[4];
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          places[i] = p.row_place(Index(min(first_row + first + i, last_row))) + channel;
+          residuals[i] = Epilogue::residual_at(p, places[i]);
+          raw[i] = load<4, true>(table + (first % 8 + i) * kColumns + (lane ^ 2 * i) * 4);
+        }
+        if (has_zeros) {
+          const auto zeros = load<4, true>(&p.b.zero(channel));
+          #pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const int sum = __shfl_sync(kWholeWarp, own_sum, first + i);
+            for (int c = 0; c < 4; ++c) raw[i].at[c] -= sum * zeros.at[c];
+          }
+        }
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const f32 scale = kPerSample ? __shfl_sync(kWholeWarp, own_scale, first + i) : own_scale;
+          const int zero = kPerSample ? __shfl_sync(kWholeWarp, own_zero, first + i) : own_zero;
+          for (int c = 0; c < 4; ++c) products[i].at[c] = f32(raw[i].at[c] - zero * groups.at[c].sum) * (scale * groups.at[c].scale);
+        }
+        if (channel == tile.column + 4 * lane) epilogue.write_rows(p, places, products, residuals, last_row + 1 - min(first_row + first, last_row + 1));
+      }
+    }
+  }
+}
+
+__forceinline__ void run(const Arguments& p) {
+  if (threadIdx.x < 2) Barrier(2 * kStages + threadIdx.x).start(8);
+  start_ring(8);
+  if (threadIdx.x >= 512) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
+    if (threadIdx.x == 512) feed(p);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 112;");
+    work(p);
+  }
+}
+)cuda";
+
+}  // namespace torshq::detail::gpu
+
 // ---- cuda/rounded_weights_code.hpp ----------------------------------------------------------------------------------
 // Device code for weight-only layers whose weights may be rounded to 16 bits.
 //
@@ -5205,45 +5449,80 @@ __forceinline__ void run(const Arguments& p) {
 }
 )cuda";
 
+// A thread's chunk of a span of one channel. Follows half_instructions().
+inline constexpr char kSpanWeightsCode[] = R"cuda(
+template <class Weights>
+struct SpanWeights {
+  // With its sign bit flipped, a code becomes the lowest bits of a number in which they count as ones.
+  static constexpr u32 kSign = 1 << (Weights::bits - 1), kBoth = 0x10001;
+  Chunk codes;
+  f32 scale;
+
+  static f32 offset_of(const Weights& w, u32 channel) { return -(kCarrierValue + int(kSign) + (w.grouped ? 0 : w.zero(channel))); }
+  __forceinline__ void read(const Weights& w, u32 channel, u32 span) {
+    const u32 chunk = min(4 * span + threadIdx.x % 4, u32(w.row_words) / 4 - 1);
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(codes.at[0]), "=r"(codes.at[1]), "=r"(codes.at[2]), "=r"(codes.at[3]) : "l"(w.words(channel) + 4 * chunk));
+    scale = w.scale(channel, w.grouped ? min(chunk * 16 * w.planes / w.group_size, u32(w.groups) - 1) : 0);
+  }
+  // The instruction's first factor, from two channels that lie 8 apart: the codes, each less its channel's offset.
+  __forceinline__ static Chunk raised(const SpanWeights* own, int word, int plane) {
+    Chunk pairs;
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(pairs.at[i])  // a & b ^ c
+          : "r"(own[i % 2].codes.at[word] >> (plane * Weights::bits + i / 2 * 8)), "n"((2 * kSign - 1) * kBoth), "n"((kCarrier | kSign) * kBoth));
+    }
+    return pairs;
+  }
+  // The same of the weights.
+  __forceinline__ static Chunk scaled(const SpanWeights* own, const f32* offsets, int word, int plane) {
+    const auto twice = [](f32 value) { return rounded_pair(value, value); };
+    Chunk pairs = raised(own, word, plane);
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      pairs.at[i] = fused_pairs(fused_pairs(pairs.at[i], kOne * kBoth, twice(offsets[i % 2])), twice(own[i % 2].scale), 0x8000 * kBoth);
+    }
+    return pairs;
+  }
+};
+)cuda";
+
 // A block takes 16 * kTiles channels and 8 * kBlocks rows. Its warps share out the spans, and then add up in order.
+// With kScalesSums a span has one scale, so its sums are scaled, and not each weight.
 inline constexpr char kRoundedWeightCode[] = R"cuda(
 extern __shared__ f32 of_warp[];
 
 __forceinline__ void run(const Arguments& p) {
   const auto& w = p.weights;
-  constexpr int kBits = decltype(p.weights)::bits, kPlanes = 8 / kBits, kWarps = kThreads / 32;
-  constexpr int kChannels = 16 * kTiles, kPitch = kChannels + 4;
+  using Own = SpanWeights<decltype(p.weights)>;
+  constexpr int kPlanes = decltype(p.weights)::planes, kWarps = kThreads / 32, kChannels = 16 * kTiles, kPitch = kChannels + 4;
   const u32 lane = threadIdx.x % 32, first = blockIdx.x * kChannels;
   const auto channel_of = [&](int i) { return min(first + 8 * i + lane / 4, u32(w.rows) - 1); };
-  // With its sign bit flipped, a code becomes the lowest bits of a number in which they count as ones.
-  constexpr u32 kSign = 1 << (kBits - 1), kBoth = 0x10001;
-  u32 offsets[2 * kTiles];
+  f32 offsets[2 * kTiles];
   #pragma unroll
-  for (int i = 0; i < 2 * kTiles; ++i) {
-    const f32 offset = -(kCarrierValue + int(kSign) + (w.grouped ? 0 : w.zero(channel_of(i))));
-    offsets[i] = rounded_pair(offset, offset);
-  }
+  for (int i = 0; i < 2 * kTiles; ++i) offsets[i] = Own::offset_of(w, channel_of(i));
 
-  f32 sums[kTiles][kBlocks][4] = {};
+  // visit(tile, block, element, the warp's total)
+  const auto each_total = [&](auto visit) {
+    f32* const own = of_warp + (threadIdx.x / 32 * 8 * kBlocks + lane % 4 * 2) * kPitch + lane / 4;
+    #pragma unroll
+    for (int i = 0; i < kTiles * kBlocks * 4; ++i) {
+      const int tile = i / 4 / kBlocks, block = i / 4 % kBlocks, e = i % 4;
+      visit(tile, block, e, own[(8 * block + e % 2) * kPitch + 16 * tile + e / 2 * 8]);
+    }
+  };
+  each_total([](int, int, int, f32& total) { total = 0; });
+
   #pragma unroll 1
   for (u32 span = threadIdx.x / 32; span < p.spans; span += kWarps) {
-    const u32 chunk = min(4 * span + lane % 4, u32(w.row_words) / 4 - 1);
-    const u32 group = w.grouped ? min(chunk * 16 * kPlanes / w.group_size, u32(w.groups) - 1) : 0;
-    Chunk codes[2 * kTiles];
-    u32 scales[2 * kTiles];
+    Own own[2 * kTiles];
     #pragma unroll
-    for (int i = 0; i < 2 * kTiles; ++i) {
-      asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(codes[i].at[0]), "=r"(codes[i].at[1]), "=r"(codes[i].at[2]), "=r"(codes[i].at[3])
-                   : "l"(w.words(channel_of(i)) + 4 * chunk));
-    }
-    #pragma unroll
-    for (int i = 0; i < 2 * kTiles; ++i) {
-      const f32 scale = w.scale(channel_of(i), group);
-      scales[i] = rounded_pair(scale, scale);
-    }
+    for (int i = 0; i < 2 * kTiles; ++i) own[i].read(w, channel_of(i), span);
+    if (span + kWarps >= p.spans) admit_next();
     const auto* const spread = static_cast<const Pack<u32, 2 * kPlanes>*>(p.spread) +
                                (Index(span) * gridDim.y + blockIdx.y) * (kBlocks * 128) + lane;
+    f32 sums[kTiles][kBlocks][4] = {}, x_sums[kBlocks][4] = {};
     #pragma unroll
     for (int word = 0; word < 4; ++word) {
       Pack<u32, 2 * kPlanes> x[kBlocks];
@@ -5252,27 +5531,22 @@ __forceinline__ void run(const Arguments& p) {
       #pragma unroll
       for (int step = 0; step < kTiles * kPlanes; ++step) {
         const int tile = step % kTiles, plane = step / kTiles;
-        Chunk weights;
-        #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int own = 2 * tile + i % 2;
-          u32 raised;
-          asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(raised)  // a & b ^ c
-              : "r"(codes[own].at[word] >> (plane * kBits + i / 2 * 8)), "n"((2 * kSign - 1) * kBoth), "n"((kCarrier | kSign) * kBoth));
-          weights.at[i] = fused_pairs(fused_pairs(raised, kOne * kBoth, offsets[own]), scales[own], 0x8000 * kBoth);
-        }
-        #pragma unroll
-        for (int block = 0; block < kBlocks; ++block) mma(sums[tile][block], weights, x[block].at[2 * plane], x[block].at[2 * plane + 1]);
+        const auto add = [&](f32 (&to)[kBlocks][4], const Chunk& factor) {
+          #pragma unroll
+          for (int block = 0; block < kBlocks; ++block) mma(to[block], factor, x[block].at[2 * plane], x[block].at[2 * plane + 1]);
+        };
+        constexpr u32 kOnePair = kOne * Own::kBoth;
+        if (kScalesSums && tile == 0) add(x_sums, {{kOnePair, kOnePair, kOnePair, kOnePair}});
+        add(sums[tile], kScalesSums ? Own::raised(own + 2 * tile, word, plane) : Own::scaled(own + 2 * tile, offsets + 2 * tile, word, plane));
       }
     }
+    each_total([&](int tile, int block, int e, f32& total) {
+      const int i = 2 * tile + e / 2;
+      const f32 sum = sums[tile][block][e];
+      total = kScalesSums ? fmaf(fmaf(offsets[i], x_sums[block][e % 2], sum), own[i].scale, total) : total + sum;
+    });
   }
 
-  #pragma unroll
-  for (int i = 0; i < kTiles * kBlocks * 4; ++i) {
-    const int tile = i / 4 / kBlocks, block = i / 4 % kBlocks, e = i % 4;
-    const u32 row = 8 * block + lane % 4 * 2 + e % 2;
-    of_warp[(threadIdx.x / 32 * 8 * kBlocks + row) * kPitch + 16 * tile + e / 2 * 8 + lane / 4] = sums[tile][block][e];
-  }
   __syncthreads();
   for (u32 cell = threadIdx.x; cell < 8 * kBlocks * kChannels; cell += kThreads) {
     const u32 row = blockIdx.y * 8 * kBlocks + cell / kChannels, channel = first + cell % kChannels;
@@ -5285,6 +5559,83 @@ __forceinline__ void run(const Arguments& p) {
 }
 )cuda";
 
+// For warpgroups, x becomes swizzled tiles [tile of rows, span, plane], in which each word of a chunk is a step.
+inline constexpr char kSpreadTilesCode[] = R"cuda(
+__forceinline__ void run(const Arguments& p) {
+  Index row = thread_number<Index>() / 4;
+  const u32 word = threadIdx.x % 4, turn = peel(row, p.turns), line = row % kRows;
+  Chunk pairs[2];
+  #pragma unroll
+  for (int chunk = 0; chunk < 4; ++chunk) {
+    const u32 k = ((turn / kPlanes * 4 + chunk) * kPlanes + turn % kPlanes) * 16 + 4 * word;
+    const Pack<f32, 4> x = values_at<4>(p.x, p.x.at_row(0, row) + p.x.at_depth(0, k));
+    for (int odd = 0; odd < 2; ++odd) pairs[odd].at[chunk] = rounded_pair(x.at[odd], x.at[odd + 2]);
+  }
+  Chunk* const chunks = static_cast<Chunk*>(p.spread) + ((row / kRows * p.turns.value + turn) * kRows + line) * 8;
+  for (int odd = 0; odd < 2; ++odd) chunks[(2 * word + odd) ^ line % 8] = pairs[odd];
+}
+)cuda";
+
+// Two warpgroups take 64 channels each, so one widens its codes in registers while the other multiplies.
+inline constexpr char kRoundedTileCode[] = R"cuda(
+__forceinline__ void run(const Arguments& p) {
+  const auto& w = p.b;
+  using Own = SpanWeights<decltype(p.b)>;
+  constexpr int kPlanes = decltype(p.b)::planes, kTurnBytes = kRows * 128, kAhead = kStages - 2;
+  const Tile tile(p);
+  const u32 turns = p.spans * kPlanes;
+  const u8* const x = static_cast<const u8*>(p.spread) + u64(tile.row) * turns * 128;
+  const auto fill = [&](u32 number) {
+    if (threadIdx.x == 0 && number < turns) {
+      const Turn turn(number);
+      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                   :: "r"(shared_address(turn.stage * kTurnBytes)), "l"(x + u64(number) * kTurnBytes), "n"(kTurnBytes),
+                      "r"(turn.claim(kTurnBytes)) : "memory");
+    }
+    __syncwarp();
+  };
+  start_ring(kThreads / 32);
+  for (u32 number = 0; number < kAhead; ++number) fill(number);
+
+  Sums<f32> sums;
+  u32 channels[2];
+  f32 offsets[2];
+  Own next[2];
+  for (int i = 0; i < 2; ++i) {
+    channels[i] = min(tile.column + sums.column(0, 0, 2 * i), u32(w.rows) - 1);
+    offsets[i] = Own::offset_of(w, channels[i]);
+    next[i].read(w, channels[i], 0);
+  }
+  tile.prefetch(p);
+  #pragma unroll 1
+  for (u32 span = 0; span < p.spans; ++span) {
+    const Own own[2] = {next[0], next[1]};
+    for (int i = 0; i < 2; ++i) next[i].read(w, channels[i], span + 1);
+    #pragma unroll
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      Chunk steps[4];
+      #pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        steps[word] = Own::scaled(own, offsets, word, plane);
+        for (u32& pair : steps[word].at) pin(reinterpret_cast<int&>(pair));
+      }
+      const Turn turn(span * kPlanes + plane);
+      turn.await_filled();
+      sums.pin_all();
+      asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+      #pragma unroll
+      for (int word = 0; word < 4; ++word) wgmma(sums.at[0], steps[word], tile_descriptor(turn.stage * kTurnBytes) + 2 * word);
+      asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+      fill(span * kPlanes + plane + kAhead);
+      asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+      sums.pin_all();
+      turn.release();
+    }
+  }
+  sums.write(p, tile, 0, [](Index) { return [](u32, Pack<f32, kWidth> product) { return product; }; });
+}
+)cuda";
+
 // A thread for each run of 8 weights, which share a scale.
 inline constexpr char kWidenWeightsCode[] = R"cuda(
 __forceinline__ void run(const Arguments& p) {
@@ -5292,14 +5643,10 @@ __forceinline__ void run(const Arguments& p) {
   Index row = thread_number<Index>();
   const u32 run = peel(row, p.row_runs);
   if (row >= w.rows) return;
-  const f32 scale = w.scale(row, w.grouped ? 8 * run / w.group_size : 0);
-  const int zero = w.grouped ? 0 : w.zero(row);
+  const auto value_at = [&](int i) { return w.value(row, 8 * run, w.code(row, 8 * run + i)); };
   Chunk pairs;
   #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const u32 codes = w.quad(row, 2 * run + i / 2) >> i % 2 * 16;
-    pairs.at[i] = rounded_pair(((i8(codes) >> w.raise) - zero) * scale, ((i8(codes >> 8) >> w.raise) - zero) * scale);
-  }
+  for (int i = 0; i < 4; ++i) pairs.at[i] = rounded_pair(value_at(2 * i), value_at(2 * i + 1));
   static_cast<Chunk*>(p.widened)[thread_number<Index>()] = pairs;
 }
 )cuda";
@@ -5449,6 +5796,40 @@ void lower_tiles(const IntegerLayer& layer, const DeviceProduct& product, std::i
       draft.finish(tiling.tiles(product), 1, static_cast<std::size_t>(rows_at + kBytesPerRow * tiling.rows), resident));
 }
 
+constexpr int kStreamSide = 128;
+
+// Whether x is a plain matrix for the copy engine, and there are tiles enough for each multiprocessor to overlap some.
+bool streams(const IntegerLayer& layer, const DeviceProduct& product, std::int64_t run, const Destination& destination,
+             const KernelLowering& lowering) {
+  const std::int64_t tiles = divide_up(product.rows, kStreamSide) * divide_up(product.columns, kStreamSide);
+  return lowering.target.has_warpgroups() && !layer.convolution && run == kCodeRun &&
+         DeviceLayout(layer.matrix).bits == 8 && layer.matrix.group_size == 0 &&
+         destination.width(product.columns) == 4 &&
+         std::min({product.rows, product.columns, product.depth}) >= kStreamSide &&
+         tiles > lowering.target.multiprocessors;
+}
+
+void lower_stream(const CodeMatrix& matrix, const DeviceProduct& product, const Destination& destination,
+                  KernelLowering& lowering) {
+  constexpr int kStages = 5, kWorkers = 16, kTableBytes = 8 * kStreamSide * 4;
+  constexpr int kBarriersAt = kStages * 2 * kStreamSide * 128 + kWorkers * kTableBytes;
+  const DeviceLayout layout(matrix);
+  Tiling tiling(Tiling::Operands::codes, product, 0, lowering.target);
+  tiling.rows = tiling.columns = tiling.warp_columns = kStreamSide;
+  View codes = lowering.inputs[IntegerLayer::kPacked];
+  codes.offset += static_cast<std::size_t>(layout.codes_at);
+  LaunchList draft = draft_of_layer("integer_stream", 32 * (kWorkers + 4), product, lowering);
+  draft.fixed("kStages", kStages);
+  draft.fixed("kBarriersAt", kBarriersAt);
+  draft.index("tiles", tiling.tiles(product));
+  draft.tiled("x_tiles", lowering.inputs[IntegerLayer::kX], {product.rows, matrix.depth, matrix.depth, kStreamSide});
+  draft.tiled("code_tiles", codes, {matrix.rows, matrix.depth, 4 * layout.row_words, kStreamSide});
+  destination.declare(draft, product.columns);
+  tiling.declare(draft, product, lowering.target);
+  draft.code(text(kRingCode, kIntegerStreamCode));
+  lowering.add(draft.finish(lowering.target.multiprocessors, 1, kBarriersAt + 16 * (kStages + 1), 1));
+}
+
 // With only as many threads as run at once, since each starts by loading its weights.
 void lower_windows(const Window& window, const DeviceProduct& product, const Destination& destination,
                    KernelLowering& lowering) {
@@ -5508,47 +5889,94 @@ void lower_weight_dots(const CodeMatrix& matrix, const DeviceProduct& product, c
 
 constexpr char kChunkCode[] = "using Chunk = Pack<u32, 4>;\n";
 
+// A launch that lays x out in `spread`, in 16 bits and in the order of the codes.
+LaunchList draft_spreading(const char* name, const View& spread, const CodeMatrix& matrix, DType type,
+                           KernelLowering& lowering) {
+  const View& x = lowering.inputs[IntegerLayer::kX];
+  LaunchList draft = lowering.draft(name, kSmallBlockThreads);
+  draft.types(kFactorCode);
+  add_matrix(draft, "x", is_aligned(x, kFloatRun) ? x : copied_as(x, DType::f32, lowering));
+  draft.fixed("kPlanes", 8 / DeviceLayout(matrix).bits);
+  draft.pointer("spread", spread, "void");
+  draft.code(kChunkCode + half_instructions(type, lowering.target));
+  return draft;
+}
+
+void declare_span_weights(LaunchList& draft, const View& spread, std::int64_t spans, DType type, const Target& target) {
+  draft.fixed("kOne", type == DType::f16 ? 0x3C00 : 0x3F80);
+  draft.fixed("kCarrier", type == DType::f16 ? 0x6400 : 0x4300);
+  draft.fixed("kCarrierValue", type == DType::f16 ? 1024 : 128);
+  draft.index("spans", spans);
+  draft.pointer("spread", spread, "void");
+  draft.code(kChunkCode + half_instructions(type, target) + kSpanWeightsCode);
+}
+
 // The weights go from memory to the tensor cores through registers alone, so the time is that of reading the codes.
 void lower_rounded_rows(const CodeMatrix& matrix, DType type, const Destination& destination,
                         KernelLowering& lowering) {
   constexpr int kThreads = 512;
-  const View& x = lowering.inputs[IntegerLayer::kX];
-  const std::int64_t rows = x.extent(0), planes = 8 / DeviceLayout(matrix).bits;
+  const std::int64_t rows = lowering.inputs[IntegerLayer::kX].extent(0), planes = 8 / DeviceLayout(matrix).bits;
   const std::int64_t spans = divide_up(matrix.depth, 64 * planes);
   const std::int64_t blocks = std::min(1 << log2_up(divide_up(rows, 8)), 4), slices = divide_up(rows, 8 * blocks);
   // A warp's tiles share each load of x, where that leaves enough blocks.
   std::int64_t tiles = blocks * planes > 4 ? 2 : 4;
   while (tiles > 1 && 4 * divide_up(matrix.rows, 16 * tiles) * slices < 3 * lowering.target.multiprocessors) tiles /= 2;
   const View spread = lowering.temporary(DType::i32, {spans, slices * blocks, 128, 2 * planes});
-  const std::string instructions = kChunkCode + half_instructions(type, lowering.target);
 
-  LaunchList spreading = lowering.draft("spread_rows", 128);
-  spreading.types(kFactorCode);
-  add_matrix(spreading, "x", is_aligned(x, kFloatRun) ? x : copied_as(x, DType::f32, lowering));
-  spreading.fixed("kPlanes", planes);
+  LaunchList spreading = draft_spreading("spread_rows", spread, matrix, type, lowering);
   spreading.divisor("row_blocks", slices * blocks);
-  spreading.pointer("spread", spread, "void");
-  spreading.code(instructions + kSpreadRowsCode);
+  spreading.admit_next_at_once();
+  spreading.code(kSpreadRowsCode);
   lowering.add(spreading.finish(spans * slices * blocks));
 
   LaunchList draft =
       draft_with_weights("rounded_weights", lowering.inputs[IntegerLayer::kPacked], matrix, lowering, kThreads);
   draft.fixed("kTiles", tiles);
   draft.fixed("kBlocks", blocks);
-  draft.fixed("kOne", type == DType::f16 ? 0x3C00 : 0x3F80);
-  draft.fixed("kCarrier", type == DType::f16 ? 0x6400 : 0x4300);
-  draft.fixed("kCarrierValue", type == DType::f16 ? 1024 : 128);
+  draft.fixed("kScalesSums", matrix.group_size % (64 * planes) == 0);
   draft.index("rows", rows);
-  draft.index("spans", spans);
-  draft.pointer("spread", spread, "void");
+  declare_span_weights(draft, spread, spans, type, lowering.target);
   destination.declare(draft, 1);
-  draft.code(instructions + kRoundedWeightCode);
+  draft.code(kRoundedWeightCode);
   const std::int64_t shared_floats = kThreads / 32 * 8 * blocks * (16 * tiles + 4);
   lowering.add(
       draft.finish(divide_up(matrix.rows, 16 * tiles), slices, static_cast<std::size_t>(4 * shared_floats), 1));
 }
 
-// Many rows repay writing the weights out, for cuBLASLt.
+// The same for many rows, on warpgroups.
+void lower_rounded_tiles(const CodeMatrix& matrix, const DeviceProduct& product, DType type,
+                         const Destination& destination, KernelLowering& lowering) {
+  constexpr std::int64_t kStages = 6;
+  const Target& target = lowering.target;
+  const std::int64_t planes = 8 / DeviceLayout(matrix).bits, spans = divide_up(matrix.depth, 64 * planes);
+  Tiling tiling(type == DType::f16 ? Tiling::Operands::f16 : Tiling::Operands::bf16, product, 0, target);
+  tiling.swapped = true;
+  tiling.columns = 128;
+  tiling.warp_columns = 16;
+  tiling.rows = product.rows > 128 ? 256 : 128;
+  while (tiling.rows > 64 && 2 * tiling.tiles(product) <= target.multiprocessors) tiling.rows /= 2;
+  tiling.warp_rows = tiling.rows;
+  const View spread = lowering.temporary(type, {round_up(product.rows, tiling.rows), spans * planes, 64});
+
+  LaunchList spreading = draft_spreading("spread_tiles", spread, matrix, type, lowering);
+  spreading.fixed("kRows", tiling.rows);
+  spreading.divisor("turns", spans * planes);
+  spreading.code(kSpreadTilesCode);
+  lowering.add(spreading.finish_for(spread.numel() / 16));
+
+  LaunchList draft = lowering.draft("rounded_tiles", tiling.threads());
+  const std::int64_t barriers_at = kStages * tiling.rows * 128;
+  product.declare(draft);
+  draft.fixed("kStages", kStages);
+  draft.fixed("kBarriersAt", barriers_at);
+  destination.declare(draft, product.columns);
+  tiling.declare(draft, product, target);
+  declare_span_weights(draft, spread, spans, type, target);
+  draft.code(text(kRingCode, kRoundedTileCode));
+  lowering.add(draft.finish(tiling.tiles(product), 1, static_cast<std::size_t>(barriers_at + 16 * kStages), 1));
+}
+
+// Otherwise many rows repay writing the weights out, for cuBLASLt.
 void lower_widened(const IntegerLayer& layer, DType type, const Destination& destination, KernelLowering& lowering) {
   const CodeMatrix& matrix = layer.matrix;
   View widened = lowering.temporary(type, {matrix.rows, matrix.depth});
@@ -5563,7 +5991,8 @@ void lower_widened(const IntegerLayer& layer, DType type, const Destination& des
 }
 
 // False where the precision or the layer's sizes leave it to the exact kernels.
-bool lower_on_tensor_cores(const IntegerLayer& layer, const Destination& destination, KernelLowering& lowering) {
+bool lower_on_tensor_cores(const IntegerLayer& layer, const DeviceProduct& product, const Destination& destination,
+                           KernelLowering& lowering) {
   constexpr std::int64_t kMostRoundedRows = 96, kMostWeights = std::int64_t{1} << 30;
   const CodeMatrix& matrix = layer.matrix;
   const std::int64_t rows = lowering.inputs[IntegerLayer::kX].extent(0);
@@ -5574,12 +6003,17 @@ bool lower_on_tensor_cores(const IntegerLayer& layer, const Destination& destina
     return false;
   }
   const int bits = DeviceLayout(matrix).bits;
-  if (rows <= kMostRoundedRows && (bits == 2 || bits == 4) && matrix.group_size % (128 / bits) == 0) {
+  const bool in_spans = (bits == 2 || bits == 4) && matrix.group_size % (128 / bits) == 0;
+  if (in_spans && rows <= kMostRoundedRows) {
     lower_rounded_rows(matrix, type, destination, lowering);
-    return true;
+  } else if (in_spans && lowering.target.has_warpgroups()) {
+    lower_rounded_tiles(matrix, product, type, destination, lowering);
+  } else if (rows > kFewRows / 4) {
+    lower_widened(layer, type, destination, lowering);
+  } else {
+    return false;
   }
-  if (rows > kFewRows / 4) lower_widened(layer, type, destination, lowering);
-  return rows > kFewRows / 4;
+  return true;
 }
 
 // Tiles end a piece only between their steps of 8.
@@ -5642,7 +6076,7 @@ void lower(const IntegerLayer& layer, KernelLowering& lowering) {
                               matrix.rows / matrix.conv_groups,
                               matrix.depth,
                               true};
-  if (x.dtype == DType::f32 && lower_on_tensor_cores(layer, destination, lowering)) return;
+  if (x.dtype == DType::f32 && lower_on_tensor_cores(layer, product, destination, lowering)) return;
   if (x.dtype == DType::f32) return lower_weight_only(matrix, product, destination, lowering);
   if (layer.convolution && inputs > 0 && inputs < 4 && matrix.depth <= kDeepestWindow && matrix.group_size == 0) {
     return lower_windows(layer.window, product, destination, lowering);
@@ -5652,6 +6086,8 @@ void lower(const IntegerLayer& layer, KernelLowering& lowering) {
   // A tile goes through the whole depth in turns, which takes longer than a small layer is worth.
   const bool dots = in_runs && product.has_few_rows() && !layer.convolution && run == kCodeRun &&
                     product.count() * product.depth <= (matrix.group_size != 0 ? 1 << 21 : 1 << 23);
+  if (in_runs && streams(layer, product, run, destination, lowering))
+    return lower_stream(matrix, product, destination, lowering);
   if (in_runs && !dots && !product.is_thin()) return lower_tiles(layer, product, run, destination, lowering);
   LaunchList draft = draft_of_layer(dots ? "integer_dots" : "integer_cells", kBlockThreads, product, lowering);
   const int lanes = dots ? 32 : 1;
@@ -5666,9 +6102,8 @@ void lower(const IntegerLayer& layer, KernelLowering& lowering) {
 // ---- cuda/integer_attention.cpp -------------------------------------------------------------------------------------
 // Attention on integers, with the CPU's bits and without holding its scores.
 //
-// The first kernel codes the keys and values, in tiles of 32 whose words lie as the threads want them. So in the second
-// a warp takes 16 queries through them straight from the cache, and waits for no other warp. Its time goes into the
-// exponentials, and not into the products.
+// The first kernel codes the keys and values, in tiles of 32 whose words lie as the threads want them. In the second,
+// each warp takes 16 queries through them twice. Its time goes into the exponentials, and not into the products.
 
 namespace torshq::detail::gpu {
 namespace {
@@ -5678,15 +6113,23 @@ using Chunk = Pack<u32, 4>;
 constexpr int kKeyWords = kKeyWidth <= 32 ? 2 : kKeyWidth <= 64 ? 4 : 8, kValueWords = (kValueWidth + 15) / 16;
 constexpr f32 kRounder = Coder::kRounder;
 
-struct alignas(16) Note {
-  f32 key_scale;
-  int key_sum;
-  f32 value_scale, value_log;
+// One for each key, in the order in which a thread holds their scores.
+template <class T>
+struct Notes {
+  Pack<T, 4> at[2][4];
+  T& of_key(u32 key) { return at[key / 16][key % 8 / 2].at[key / 8 % 2 * 2 + key % 2]; }
+  // Of the thread's two keys in a block of 8.
+  T own(int block, int which) const {
+    const Pack<T, 4> four = at[block / 2][threadIdx.x % 4];
+    return four.at[block % 2 * 2 + which];
+  }
 };
 struct CodedTile {
   Pack<u32, kKeyWords> keys[4][32];  // by block of 8 keys, and thread
   Chunk values[kValueWords][32];     // by block of 16 columns, and thread
-  Note notes[32];
+  Notes<int> key_sums;
+  Notes<f32> key_scales, value_scales, value_logs;
+  f32 largest_value_scales[4];  // by block of 8 keys
 };
 static_assert(sizeof(CodedTile) == kTileBytes);
 
@@ -5702,18 +6145,19 @@ inline f32 bounded(f32 scale) { return clip(scale, 0x1p-126f, 0x1p126f); }
 inline f32 usable(f32 scale) { return scale == 0 ? 1.0f : bounded(scale); }
 
 // Four threads share a token, and each has every fourth run of four elements. Outside the matrix they are 0.
-template <int kWords>
+template <int kWords, int kWidth>
 struct Token {
   Pack<f32, 4> runs[kWords];
   f32 below = 0, above = 0;  // how far its finite elements reach from 0
 
   template <class Rows>
-  __forceinline__ Token(const Rows& rows, u32 layer, u32 row, f32 factor) {
+  __forceinline__ Token(const Rows& rows, u32 layer, u32 row, f32 factor, f32 scale) {
     #pragma unroll
     for (int word = 0; word < kWords; ++word) {
       runs[word] = values_at<4>(rows, rows.at_row(layer, row) + rows.at_depth(layer, 16 * word + threadIdx.x % 4 * 4));
+      const bool inside = 16 * word + threadIdx.x % 4 * 4 < kWidth;
       for (f32& x : runs[word].at) {
-        x *= factor;
+        x = inside ? x * factor * scale : 0.0f;
         if (is_finite(x)) below = fmaxf(below, -x), above = fmaxf(above, x);
       }
     }
@@ -5731,27 +6175,35 @@ struct Token {
 constexpr char kTokenCodingCode[] = R"cuda(
 __forceinline__ void run(const Arguments& p) {
   __shared__ Chunk transposed[kValueWords * 32];
-  u32 layer = blockIdx.x;
+  const u32 number = gridDim.x - 1 - blockIdx.x;  // what was written last is still in the cache
+  u32 layer = number;
   const u32 own = threadIdx.x / 4, row = peel(layer, p.tiles) * 32 + own;
-  CodedTile& tile = static_cast<CodedTile*>(p.coded)[blockIdx.x];
-  const Token<kKeyWords> key(p.key, layer, row, 1);
-  const Token<kValueWords> value(p.value, layer, row, 1);
-  Note note = {usable(fmaxf(key.below, key.above) / kKeyLimit), 0, bounded(fmaxf(value.below, value.above) / kValueLimit)};
-  note.value_log = exact::log(note.value_scale);
+  CodedTile& tile = static_cast<CodedTile*>(p.coded)[number];
+  const Token<kKeyWords, kKeyWidth> key(p.key, layer, row, p.has_key_factor ? *p.key_factor : 1.0f, 1);
+  const Token<kValueWords, kValueWidth> value(p.value, layer, row, 1, 1);
+  const f32 key_scale = usable(fmaxf(key.below, key.above) / kKeyLimit);
+  const f32 value_scale = bounded(fmaxf(value.below, value.above) / kValueLimit);
 
   Pack<u32, kKeyWords> words;
+  int key_sum = 0;
   #pragma unroll
   for (int word = 0; word < kKeyWords; ++word) {
-    words.at[word] = key.codes(word, Coder(note.key_scale, 0, -kKeyLimit, kKeyLimit));
-    note.key_sum = dot_codes(0x01010101, words.at[word], note.key_sum);
+    words.at[word] = key.codes(word, Coder(key_scale, 0, -kKeyLimit, kKeyLimit));
+    key_sum = dot_codes(0x01010101, words.at[word], key_sum);
   }
   tile.keys[threadIdx.x / 32][threadIdx.x % 32] = words;
-  note.key_sum = sum_of_lanes<4>(note.key_sum);
-  if (threadIdx.x % 4 == 0) tile.notes[own] = note;
+  key_sum = sum_of_lanes<4>(key_sum);
+  if (threadIdx.x % 4 == 0) {
+    tile.key_sums.of_key(own) = key_sum;
+    tile.key_scales.of_key(own) = key_scale;
+    tile.value_scales.of_key(own) = value_scale;
+    tile.value_logs.of_key(own) = exact::log(value_scale);
+  }
+  tile.largest_value_scales[threadIdx.x / 32] = __uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(value_scale)));
 
   #pragma unroll
   for (int word = 0; word < kValueWords; ++word) {
-    const u32 codes = value.codes(word, Coder(note.value_scale, 0, -kValueLimit, kValueLimit));
+    const u32 codes = value.codes(word, Coder(value_scale, 0, -kValueLimit, kValueLimit));
     for (int i = 0; i < 4; ++i) {
       const u32 column = threadIdx.x % 4 * 4 + i;
       u8* const bytes = reinterpret_cast<u8*>(&transposed[word * 32 + column % 8 * 4 + own % 8 / 2]);
@@ -5763,131 +6215,284 @@ __forceinline__ void run(const Arguments& p) {
 }
 )cuda";
 
-// Follows mma(). The total is that of the CPU's WeightTotal.
+// Follows mma(). Tiles come into shared memory four at a time, in two stages. With kSplit, a block's warps have the
+// same queries, and each takes one tile of the four.
+//
+// With kEstimates only the result's codes are wanted. The card's own exponential then settles those that it leaves in
+// no doubt, of the weights and of the result. The exact one is taken for the few tiles and rows that remain.
 constexpr char kIntegerAttentionCode[] = R"cuda(
+extern __shared__ CodedTile staged[];
+
 // exact::exp() for x <= 0, in fewer instructions. At -104 that is 0 already, and the scaling rounds once, as there.
 inline f32 weight_of(f32 x) {
+  x = fmaxf(x, -104.0f);
   f32 exponent;
-  const f32 fraction = 1.0f + exact::exp_fraction(fmaxf(x, -104.0f), -0.0f, exponent);
-  return __uint_as_float(__float_as_uint(fraction) + (__float_as_uint(exponent + (kRounder + 64)) << 23)) * 0x1p-64f;
+  const f32 fraction = exact::exp_fraction(x, -0.0f, exponent);
+  const f32 power = __uint_as_float((__float_as_uint(x * 1.44269504f + kRounder) << 23) + ((127 + 64) << 23));
+  return fmaf(fraction, power, power) * 0x1p-64f;
+}
+
+// The CPU's WeightTotal, for up to 512 weights.
+struct Total {
+  static constexpr f32 kLower = 0x1.8p-21f;
+  u32 uppers = 0, lowers = 0;
+
+  void add(f32 weight) {
+    const f32 upper = weight + 2.0f;
+    uppers += __float_as_uint(upper) - __float_as_uint(2.0f);
+    lowers += __float_as_uint(weight - (upper - (2.0f + kLower))) - __float_as_uint(kLower);
+  }
+  i64 units() const { return i64(uppers) * (1 << 22) + int(lowers); }
+};
+
+inline f32 score_of(const Arguments& p, int sum, f32 scale, u32 layer, int row, int key) {
+  const f32 x = f32(sum) * scale;
+  if (!kMasked) return x;
+  const f32 entry = values_at<1>(p.mask, p.mask.at_row(layer, row) + p.mask.at_depth(layer, key)).at[0];
+  return !kBoolean ? x + entry : entry != 0 ? x : -infinity();
+}
+
+// Each rounded, and at most 255.
+inline u32 bytes_of(f32 a, f32 b, f32 c, f32 d) {
+  u32 upper, all;
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, 0;" : "=r"(upper) : "r"(__float2int_rn(d)), "r"(__float2int_rn(c)));
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %3;" : "=r"(all) : "r"(__float2int_rn(b)), "r"(__float2int_rn(a)), "r"(upper));
+  return all;
+}
+
+// Merges what the same lane of each warp holds, through `room`.
+template <class T, int kCount, class Merge>
+__forceinline__ void merge_warps(T* own, T (*room)[kCount][32], Merge merge) {
+  #pragma unroll
+  for (int i = 0; i < kCount; ++i) room[threadIdx.x / 32][i][threadIdx.x % 32] = own[i];
+  __syncthreads();
+  #pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    for (int other = 1; other < 4; ++other) own[i] = merge(own[i], room[threadIdx.x / 32 ^ other][i][threadIdx.x % 32]);
+  }
 }
 
 __forceinline__ void run(const Arguments& p) {
-  const int lane = threadIdx.x % 32, queries = p.query.rows, keys = p.keys;
+  constexpr int kBlockRows = kSplit ? 16 : 64;
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), queries = p.query.rows, keys = p.keys;
   u32 later = blockIdx.x;  // under a causal mask the last queries take longest, so they start first
   const u32 layer = peel(later, p.layers);
-  const int first_row = (p.row_tiles - 1 - later) * (kThreads / 2) + threadIdx.x / 32 * 16;
-  if (first_row >= queries) return;
+  const int block_row = (p.row_tiles - 1 - later) * kBlockRows, first_row = block_row + (kSplit ? 0 : warp * 16);
   const int rows[2] = {first_row + lane / 4, first_row + lane / 4 + 8};
   const auto keys_of = [&](int query) { return kCausal ? min(keys, query + 1 + keys - queries) : keys; };
   const CodedTile* const tiles = static_cast<const CodedTile*>(p.coded) + p.first_tile(Index(layer));
+  const int tile_count = (max(keys_of(block_row + kBlockRows - 1), 0) + 31) / 32, stages = (tile_count + 3) / 4;
+  const int own_keys = first_row < queries ? keys_of(first_row + 15) : 0;
+
+  const auto fetch = [&](int stage) {
+    constexpr int kChunks = sizeof(CodedTile) / 16;
+    const int count = min(tile_count - 4 * stage, 4) * kChunks - threadIdx.x;
+    const u64 source = __cvta_generic_to_global(tiles + 4 * stage) + 16 * threadIdx.x;
+    const u32 target = __cvta_generic_to_shared(staged + stage % 2 * 4) + 16 * threadIdx.x;
+    #pragma unroll
+    for (int at = 0; at < 4 * kChunks; at += kThreads) {
+      if (at < count) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(target + 16 * at), "l"(source + 16 * at) : "memory");
+    }
+  };
+  const auto await = [] {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncthreads();
+  };
+  fetch(0);
 
   Chunk query[kKeyWords / 2];
   f32 scales[2];
-  int zeros[2];
+  int offsets[2];  // minus the zero points
   #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const Token<kKeyWords> token(p.query, layer, rows[half], p.scale);
+  for (int half = 0; half < 2 && first_row < queries; ++half) {
+    const Token<kKeyWords, kKeyWidth> token(p.query, layer, rows[half], p.has_query_factor ? *p.query_factor : 1.0f, p.scale);
     const f32 width = token.above + token.below;
     scales[half] = usable(width < infinity() ? width / 255 : token.above / 255 + token.below / 255);
     const f32 zero = clip(rintf(token.below / scales[half]), 0, 255);
-    zeros[half] = zero;
+    offsets[half] = -zero;
+    const Coder coder(scales[half], zero, 0, 255);
     #pragma unroll
-    for (int word = 0; word < kKeyWords; ++word) query[word / 2].at[word % 2 * 2 + half] = token.codes(word, Coder(scales[half], zero, 0, 255));
+    for (int word = 0; word < kKeyWords; ++word) query[word / 2].at[word % 2 * 2 + half] = token.codes(word, coder);
   }
 
-  // visit(tile, scores, notes) for each tile. A sum stays within 2^22, so it is added to the bits of a float.
-  const auto each_tile = [&](auto visit) {
-    const auto take = [&](int first, bool at_edge) {
-      const CodedTile& tile = tiles[first / 32];
+  // visit(tile, scores) for the warp's tiles of a stage.
+  const auto each_tile = [&](int stage, auto visit) {
+    #pragma unroll 1
+    for (int number = 4 * stage + (kSplit ? warp : 0); number < 4 * stage + 4 && 32 * number < own_keys; number += kSplit ? 4 : 1) {
+      const CodedTile& tile = staged[number & 7];
       f32 scores[4][4];
-      Note notes[4][2];
-      const auto key_at = [&](int j, int e) { return first + 8 * j + lane % 4 * 2 + e % 2; };
+      const auto key_at = [&](int j, int e) { return 32 * number + 8 * j + lane % 4 * 2 + e % 2; };
       #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const Pack<u32, kKeyWords> words = tile.keys[j][lane];
-        for (int e = 0; e < 2; ++e) notes[j][e] = tile.notes[8 * j + lane % 4 * 2 + e];
-        int sums[4];
-        for (int e = 0; e < 4; ++e) sums[e] = __float_as_int(kRounder) - zeros[e / 2] * notes[j][e % 2].key_sum;
+        int sums[4] = {};
         #pragma unroll
         for (int step = 0; step < kKeyWords / 2; ++step) mma(sums, query[step], words.at[2 * step], words.at[2 * step + 1]);
         #pragma unroll
         for (int e = 0; e < 4; ++e) {
-          f32& x = scores[j][e] = (__int_as_float(sums[e]) - kRounder) * (scales[e / 2] * notes[j][e % 2].key_scale);
-          if (!kMasked) continue;
-          const f32 entry = values_at<1>(p.mask, p.mask.at_row(layer, rows[e / 2]) + p.mask.at_depth(layer, key_at(j, e))).at[0];
-          x = !kBoolean ? x + entry : entry != 0 ? x : -infinity();
+          const int sum = sums[e] + offsets[e / 2] * tile.key_sums.own(j, e % 2);
+          scores[j][e] = score_of(p, sum, scales[e / 2] * tile.key_scales.own(j, e % 2), layer, rows[e / 2], key_at(j, e));
         }
       }
-      if (at_edge) {
+      if (32 * number + 32 > keys_of(first_row)) {
+        asm volatile("");  // so that it stays a branch
         #pragma unroll
         for (int i = 0; i < 16; ++i) {
           if (key_at(i / 4, i % 4) >= keys_of(rows[i % 4 / 2])) scores[i / 4][i % 4] = -infinity();
         }
       }
-      visit(tile, scores, notes);
-    };
-    int first = 0;
-    #pragma unroll 1
-    for (; first + 32 <= keys_of(first_row); first += 32) take(first, false);
-    #pragma unroll 1
-    for (; first < keys_of(first_row + 15); first += 32) take(first, true);
+      visit(tile, scores);
+    }
   };
 
-  f32 peaks[2] = {-infinity(), -infinity()}, tops[2] = {-infinity(), -infinity()}, steps[2], inverse_steps[2];
-  each_tile([&](const CodedTile&, const f32 (&scores)[4][4], const Note (&notes)[4][2]) {
-    #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      peaks[i % 4 / 2] = larger(peaks[i % 4 / 2], scores[i / 4][i % 4]);
-      tops[i % 4 / 2] = larger(tops[i % 4 / 2], scores[i / 4][i % 4] + notes[i / 4][i % 2].value_log);
-    }
-  });
+  f32 largest[5] = {-infinity(), -infinity(), -infinity(), -infinity(), 0};  // the two rows' peaks and tops, and a value's scale
+  #pragma unroll 1
+  for (int stage = 0; stage < stages; ++stage) {
+    await();
+    fetch(stage + 1);
+    each_tile(stage, [&](const CodedTile& tile, const f32 (&scores)[4][4]) {
+      largest[4] = larger(largest[4], tile.largest_value_scales[lane % 4]);
+      #pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const int half = i % 4 / 2;
+        largest[half] = larger(largest[half], scores[i / 4][i % 4]);
+        largest[2 + half] = larger(largest[2 + half], scores[i / 4][i % 4] + tile.value_logs.own(i / 4, i % 2));
+      }
+    });
+  }
+  if constexpr (kSplit) {
+    __shared__ f32 room[4][5][32];
+    merge_warps(largest, room, [](f32 a, f32 b) { return larger(a, b); });
+  }
+  f32 peaks[2], steps[2], inverse_steps[2], slopes[2];
   for (int half = 0; half < 2; ++half) {
-    const f32 peak = row_peak(peaks[half]);
+    const f32 peak = row_peak(largest[half]);
     peaks[half] = peak == -infinity() ? 0.0f : peak;
-    steps[half] = bounded(exact::exp(row_peak(tops[half]) - peaks[half]) / 255);
+    steps[half] = bounded(exact::exp(row_peak(largest[2 + half]) - peaks[half]) / 255);
     inverse_steps[half] = 1 / steps[half];
+    // In units of 2^-24, an estimate of a code c for the exponent x is off by c (12 + 1.25 |x|) at most, and
+    // c <= 255 e^(x + spread). Beyond these limits c might pass 255, or its weight underflow.
+    const f32 spread = __logf(fmaxf(row_peak(largest[4]) * inverse_steps[half] / 255, 1));
+    slopes[half] = spread < 40 && fabsf(peaks[half]) < 1024 ? (12.5f + 1.25f * spread) * 0x1p-24f * inverse_steps[half] : infinity();
   }
 
+  // These sums have no order, so this pass runs backwards, from the two stages that are still there.
   int sums[2 * kValueWords][4] = {};
   i64 totals[2] = {};  // in units of 2^-44
-  each_tile([&](const CodedTile& tile, const f32 (&scores)[4][4], const Note (&notes)[4][2]) {
-    u32 codes[4][4], uppers[2] = {}, lowers[2] = {};
+  #pragma unroll 1
+  for (int stage = stages - 1; stage >= 0; --stage) {
+    if (stage < stages - 1 && stages > 2) await();
+    if (stage < stages - 1 && stage > 0) fetch(stage - 1);
+    Total exact_totals[2];
+    f32 rough_totals[2] = {};
+    each_tile(stage, [&](const CodedTile& tile, f32 (&scores)[4][4]) {
+      // The 4 scores in word i of the instruction's first factor are of row i % 2.
+      const auto each_word = [&](auto code_of, auto join) {
+        Chunk words;
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const auto code = [&](int j, int e) { return code_of(scores[j][i % 2 * 2 + e], tile.value_scales.own(j, e), i % 2); };
+          words.at[i] = join(code(i / 2 * 2, 0), code(i / 2 * 2, 1), code(i / 2 * 2 + 1, 0), code(i / 2 * 2 + 1, 1));
+        }
+        return words;
+      };
+      #pragma unroll
+      for (int i = 0; i < 16; ++i) scores[i / 4][i % 4] -= peaks[i % 4 / 2];
+      Chunk weights;
+      f32 doubts[2] = {}, of_tile[2] = {-0.0f, -0.0f};
+      if (kEstimates) {
+        weights = each_word([&](f32 x, f32 value_scale, int half) {
+          const f32 weight = rough_exp2(x * kLog2E), scaled = weight * value_scale, raised = fmaf(scaled, inverse_steps[half], kRounder);
+          of_tile[half] += weight;
+          doubts[half] = larger(doubts[half], fmaf(scaled, slopes[half], fabsf(fmaf(scaled, inverse_steps[half], kRounder - raised))));
+          return __float_as_uint(raised);
+        }, [](u32 a, u32 b, u32 c, u32 d) { return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410); });
+        for (int half = 0; half < 2; ++half) rough_totals[half] += of_tile[half];
+      }
+      if (!kEstimates || __any_sync(kWholeWarp, !(larger(doubts[0], doubts[1]) < 0.49999f))) {
+        weights = each_word([&](f32 x, f32 value_scale, int half) {
+          const f32 weight = weight_of(x);
+          if (!kEstimates) exact_totals[half].add(weight);
+          return weight * value_scale * inverse_steps[half];
+        }, [](f32 a, f32 b, f32 c, f32 d) { return bytes_of(a, b, c, d); });
+      }
+      #pragma unroll
+      for (int word = 0; word < kValueWords; ++word) {
+        const Chunk values = tile.values[word][lane];
+        mma(sums[2 * word], weights, values.at[0], values.at[1]);
+        mma(sums[2 * word + 1], weights, values.at[2], values.at[3]);
+      }
+    });
+    for (int half = 0; half < 2; ++half) totals[half] += kEstimates ? i64(rough_totals[half] * 0x1p44f) : exact_totals[half].units();
+  }
+  if constexpr (kSplit) {
+    __shared__ i64 room[4][2][32];
+    const auto add = [](auto a, auto b) { return a + b; };
+    merge_warps(totals, room, add);  // after which no warp reads the tiles
+    merge_warps(&sums[0][0], reinterpret_cast<int (*)[8 * kValueWords][32]>(staged), add);
+  }
+  if (first_row >= queries) return;
+
+  // The exact total of the row that `owner` and the next three threads have. Each thread takes a key of each tile.
+  const auto total_of = [&](int half, int owner) {
+    const int row = __shfl_sync(kWholeWarp, rows[half], owner), offset = __shfl_sync(kWholeWarp, offsets[half], owner);
+    const f32 scale = __shfl_sync(kWholeWarp, scales[half], owner), peak = __shfl_sync(kWholeWarp, peaks[half], owner);
+    u32 own_query[4][kKeyWords];
     #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const int half = i % 4 / 2;
-      const f32 weight = weight_of(scores[i / 4][i % 4] - peaks[half]), upper = weight + 2.0f;
-      uppers[half] += __float_as_uint(upper) - __float_as_uint(2.0f);
-      lowers[half] += __float_as_uint(weight - (upper - 2.0f) + 0x1.8p-21f) - __float_as_uint(0x1.8p-21f);
-      codes[i / 4][i % 4] = __float_as_uint(fminf(weight * notes[i / 4][i % 2].value_scale * inverse_steps[half], 255) + kRounder);
+    for (int i = 0; i < 4 * kKeyWords; ++i) own_query[i % 4][i / 4] = __shfl_sync(kWholeWarp, query[i / 8].at[i / 4 % 2 * 2 + half], owner + i % 4);
+    i64 total = 0;
+    #pragma unroll 2
+    for (int key = lane; key < keys_of(row); key += 32) {
+      CodedTile& tile = const_cast<CodedTile&>(tiles[key / 32]);
+      int sum = offset * tile.key_sums.of_key(lane);
+      #pragma unroll
+      for (int part = 0; part < 4; ++part) {
+        const Pack<u32, kKeyWords> words = tile.keys[lane / 8][lane % 8 * 4 + part];
+        for (int word = 0; word < kKeyWords; ++word) sum = dot_codes(own_query[part][word], words.at[word], sum);
+      }
+      Total one;
+      one.add(weight_of(score_of(p, sum, scale * tile.key_scales.of_key(lane), layer, row, key) - peak));
+      total += one.units();
     }
-    for (int half = 0; half < 2; ++half) totals[half] += i64(uppers[half]) * (1 << 22) + int(lowers[half]);
-    Chunk weights;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const auto pair = [&](int j) { return __byte_perm(codes[j][i % 2 * 2], codes[j][i % 2 * 2 + 1], 0x40); };
-      weights.at[i] = __byte_perm(pair(i / 2 * 2), pair(i / 2 * 2 + 1), 0x5410);
-    }
-    #pragma unroll
-    for (int word = 0; word < kValueWords; ++word) {
-      const Chunk values = tile.values[word][lane];
-      mma(sums[2 * word], weights, values.at[0], values.at[1]);
-      mma(sums[2 * word + 1], weights, values.at[2], values.at[3]);
-    }
-  });
+    return sum_of_lanes<32>(total);
+  };
 
   const Writer writer(p);
   #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const f64 total = f64(sum_of_lanes<4>(totals[half])) * 0x1p-44;
-    const f32 factor = is_finite(peaks[half]) ? steps[half] * f32(1 / (total == 0 ? 1 : total)) : peaks[half] - peaks[half];
-    auto* const line = p.y + (Index(layer) * queries + rows[half]) * kValueWidth + lane % 4 * 2;
-    #pragma unroll
-    for (int j = 0; j < kValueWidth / 8; ++j) {
-      Pack<Result, 2> pair;
-      writer(pair, {sums[j][2 * half] * factor, sums[j][2 * half + 1] * factor});
-      if (rows[half] < queries) store<kAligned>(line + 8 * j, pair);
+    constexpr int kPairs = kValueWidth / 8;
+    const auto factor_of = [&](i64 total) {
+      return is_finite(peaks[half]) ? steps[half] * f32(1 / (total == 0 ? 1 : f64(total) * 0x1p-44)) : peaks[half] - peaks[half];
+    };
+    const auto each_pair = [&](f32 factor, auto visit) {
+      #pragma unroll
+      for (int j = 0; j < kPairs; ++j) {
+        const f32 pair[2] = {sums[j][2 * half] * factor, sums[j][2 * half + 1] * factor};
+        if (!kSplit || j % 4 == warp) visit(j, pair);
+      }
+    };
+    i64 total = sum_of_lanes<4>(totals[half]);
+    Pack<Result, 2> results[kPairs];
+    bool in_doubt = true;
+    if constexpr (kEstimates) {
+      // In units of 2^-24: 7 for the two exponentials, 1.25 ln(keys) for their exponents, 10 for the sum, 6 for the factor.
+      const f32 error = (24 + 1.25f * __logf(keys)) * 0x1p-24f, factor = factor_of(total);
+      u32 sure = ~0u;
+      each_pair(factor, [&](int j, const f32 (&pair)[2]) { reinterpret_cast<Pack<u8, 2>&>(results[j]) = writer.coder.guess(pair, sure, error); });
+      in_doubt = rows[half] < queries && (sure != ~0u || !(slopes[half] < infinity() && factor >= 0x1p-126f));
+      #pragma unroll 1
+      for (u32 doubtful = __ballot_sync(kWholeWarp, in_doubt); doubtful != 0;) {
+        const int owner = (__ffs(doubtful) - 1) / 4 * 4;
+        const i64 exact_total = total_of(half, owner);
+        if (lane / 4 == owner / 4) total = exact_total;
+        doubtful &= ~(15u << owner);
+      }
     }
+    if (in_doubt) each_pair(factor_of(total), [&](int j, const f32 (&pair)[2]) { writer(results[j], pair); });
+    auto* const line = p.y + p.row_place(Index(layer) * queries + rows[half]) + lane % 4 * 2;
+    each_pair(0, [&](int j, const f32 (&)[2]) {
+      if (rows[half] < queries) store<kAligned>(line + 8 * j, results[j]);
+    });
   }
 }
 )cuda";
@@ -5901,7 +6506,7 @@ bool fuses(const IntegerAttention& attention, std::int64_t width, std::int64_t o
 }
 
 void lower(const IntegerAttention& attention, KernelLowering& lowering) {
-  constexpr int kThreads = 128, kTileKeys = 32;
+  constexpr int kThreads = 128, kTileKeys = 32, kKeysWorthEstimates = 512;
   View key = lowering.inputs[Attention::kKey], value = lowering.inputs[Attention::kValue];
   const View &query = lowering.inputs[Attention::kQuery], &mask = lowering.inputs[Attention::kMask];
   if (!value.present() || !fuses(attention, key.extent(-1), value.extent(-1), lowering.target))
@@ -5915,7 +6520,7 @@ void lower(const IntegerAttention& attention, KernelLowering& lowering) {
   const std::int64_t tiles = divide_up(key.extent(-2), kTileKeys);
   const Shape coded_batch = sub_shape(key.layout.shape, 0, batch_rank);
   const std::int64_t tile_bytes =
-      kTileKeys * (std::max(1 << log2_up(key.extent(-1)), 32) + round_up(value.extent(-1), 16) + 16);
+      kTileKeys * (std::max(1 << log2_up(key.extent(-1)), 32) + round_up(value.extent(-1), 16) + 16) + 16;
   const View coded = lowering.temporary(DType::u8, {coded_batch.numel(), tiles, tile_bytes});
 
   const auto start = [&](const char* name) {
@@ -5931,10 +6536,15 @@ void lower(const IntegerAttention& attention, KernelLowering& lowering) {
   const auto in_runs = [&](const View& view) {
     return has_runs(view, -1, kFloatRun) ? view : copied_as(view, DType::f32, lowering);
   };
+  const std::size_t given = lowering.inputs.size() - (lowering.outputs[0].dtype == DType::u8 ? 2 : 0);
+  const auto factor = [&](std::size_t operand) {
+    return given > Attention::kInputs ? lowering.inputs[Attention::kInputs + operand] : View{};
+  };
 
   LaunchList coding = start("attention_codes");
   add_matrix(coding, "key", in_runs(key));
   add_matrix(coding, "value", in_runs(value));
+  coding.pointer("key_factor", factor(Attention::kKey));
   coding.fixed("kKeyLimit", (1 << (attention.key_bits - 1)) - 1);
   coding.fixed("kValueLimit", (1 << (attention.value_bits - 1)) - 1);
   coding.divisor("tiles", tiles);
@@ -5942,11 +6552,17 @@ void lower(const IntegerAttention& attention, KernelLowering& lowering) {
   lowering.add(coding.finish(coded_batch.numel() * tiles));
 
   LaunchList draft = start("integer_attention");
-  const std::int64_t row_tiles = divide_up(query.extent(-2), kThreads / 2);
+  const bool split =
+      divide_up(query.extent(-2), 64) * batch.numel() < lowering.target.multiprocessors || query.extent(-2) <= 16;
+  const std::int64_t row_tiles = divide_up(query.extent(-2), split ? 16 : 64);
+  const Layout& y = lowering.outputs[0].layout;
   Layout first_tiles = Layout::dense(coded_batch).broadcast_to(batch);
   for (int axis = 0; axis < batch_rank; ++axis) first_tiles.strides[axis] *= tiles;
   add_matrix(draft, "query", in_runs(query));
   add_matrix(draft, "mask", mask.present() ? mask : query);
+  draft.pointer("query_factor", factor(Attention::kQuery));
+  draft.fixed("kSplit", split);
+  draft.fixed("kEstimates", lowering.outputs[0].dtype == DType::u8 && key.extent(-2) >= kKeysWorthEstimates);
   draft.fixed("kCausal", attention.causal);
   draft.fixed("kMasked", mask.present());
   draft.fixed("kBoolean", mask.dtype == DType::boolean);
@@ -5956,11 +6572,13 @@ void lower(const IntegerAttention& attention, KernelLowering& lowering) {
   draft.index("row_tiles", row_tiles);
   draft.divisor("layers", batch.numel());
   draft.walk("first_tile", first_tiles);
+  draft.walk("row_place", {sub_shape(y.shape, 0, y.rank() - 1), sub_shape(y.strides, 0, y.rank() - 1)});
   draft.alias("Result", device_type(lowering.outputs[0].dtype));
   declare_writer(attention.coded, draft, lowering);
   draft.pointer("y", lowering.outputs[0]);
   draft.code(warp_instruction(Tiling::Operands::codes, lowering.target) + kIntegerAttentionCode);
-  lowering.add(draft.finish(row_tiles * batch.numel(), 1, 0, std::max(key.extent(-1), value.extent(-1)) > 64 ? 2 : 4));
+  lowering.add(draft.finish(row_tiles * batch.numel(), 1, static_cast<std::size_t>(8 * tile_bytes),
+                            std::max(key.extent(-1), value.extent(-1)) > 64 ? 2 : 4));
 }
 
 }  // namespace torshq::detail::gpu
@@ -6078,6 +6696,19 @@ void LaunchList::pointer(const std::string& name, const View& view, const char* 
   }
 }
 
+void LaunchList::align_words() {
+  while (!task_.matrices.empty() && task_.words.size() % TiledMatrix::kAlignedWords != 0) put(0);
+}
+
+void LaunchList::tiled(const std::string& name, const View& view, TiledMatrix matrix) {
+  task_.matrices.push_back(matrix);
+  align_words();
+  task_.matrices.back().word = task_.words.size();
+  task_.words.resize(task_.words.size() + TiledMatrix::kWords);
+  members_ += text("  TensorMap ", name, ";\n");
+  pointer(name + "_first", view);
+}
+
 void LaunchList::constant(const std::string& name, std::uint32_t slot, bool integer) {
   member((integer ? "i64 " : "f32 ") + name);
   task_.bindings.push_back(
@@ -6092,11 +6723,13 @@ Task LaunchList::finish(std::int64_t blocks, std::int64_t slices, std::size_t sh
   task_.blocks[0] = static_cast<unsigned>(std::max<std::int64_t>(blocks, 1));
   task_.blocks[1] = static_cast<unsigned>(slices);
   task_.shared_bytes = shared_bytes;
+  align_words();
   task_.source =
       text(definitions_, "struct Arguments {\n", members_,
            "};\nstatic_assert(sizeof(Arguments) == ", task_.words.size() * sizeof(std::uint64_t), ");\n", code_,
            "\nextern \"C\" __global__ void __launch_bounds__(kThreads", resident > 0 ? text(", ", resident) : "",
-           ") torshq_", task_.name, "(const __grid_constant__ Arguments p) { run(p); }\n");
+           ") torshq_", task_.name, "(const __grid_constant__ Arguments p) {\n", admits_next_ ? "admit_next();\n" : "",
+           "await_previous();\nrun(p);\n}\n");
   return std::move(task_);
 }
 
@@ -6794,12 +7427,15 @@ class CudaPlan final : public Executable {
 
   void fill_words(const Launch& launch) {
     for (LaunchNode& node : nodes_) {
+      bool changed = false;
       for (const AddressSlot& binding : node.bindings) {
         const std::uint64_t word = binding.kind == AddressSlot::Kind::address
                                        ? addresses_[binding.index] + binding.offset
                                        : constant_word(binding, launch.constants);
-        node.stale |= std::exchange(node.words[binding.word], word) != word;
+        changed |= std::exchange(node.words[binding.word], word) != word;
       }
+      node.stale |= changed;
+      if (changed) describe_matrices(*node.task, node.words.data());
     }
   }
 
@@ -6828,29 +7464,44 @@ class CudaPlan final : public Executable {
     graph_.reset(graph);
     const auto parents = branches_ ? hazards_.order(accesses_) : std::vector<std::vector<std::size_t>>();
     for (std::size_t place = 0; place < nodes_.size(); ++place) {
-      std::vector<cudaGraphNode_t> after;
-      if (!branches_ && place > 0) after.push_back(nodes_[place - 1].handle);
+      std::vector<const LaunchNode*> after;
+      if (!branches_ && place > 0) after.push_back(&nodes_[place - 1]);
       if (branches_) {
-        for (const std::size_t parent : parents[place]) after.push_back(nodes_[parent].handle);
+        for (const std::size_t parent : parents[place]) after.push_back(&nodes_[parent]);
       }
-      add_to_graph(nodes_[place], after);
+      add_to_graph(nodes_[place]);
+      for (const LaunchNode* parent : after) add_edge(*parent, nodes_[place], after.size() == 1);
     }
     cudaGraphExec_t runnable = nullptr;
     check(cudaGraphInstantiate(&runnable, graph, 0), "instantiating a graph");
     return Owned<cudaGraphExec_t, cudaGraphExecDestroy>(runnable);
   }
 
-  void add_to_graph(LaunchNode& node, const std::vector<cudaGraphNode_t>& after) {
+  void add_to_graph(LaunchNode& node) {
     node.stale = false;
     if (node.task->blas != nullptr) {
       const Graph child = card_.record(*node.task, node.words.data());
-      return check(cudaGraphAddChildGraphNode(&node.handle, graph_.get(), after.data(), after.size(), child.get()),
+      return check(cudaGraphAddChildGraphNode(&node.handle, graph_.get(), nullptr, 0, child.get()),
                    "adding a matmul to a graph");
     }
     void* arguments = node.words.data();
     const cudaKernelNodeParams parameters = kernel_parameters(*node.task, &arguments);
-    check(cudaGraphAddKernelNode(&node.handle, graph_.get(), after.data(), after.size(), &parameters),
-          "adding a kernel to a graph");
+    check(cudaGraphAddKernelNode(&node.handle, graph_.get(), nullptr, 0, &parameters), "adding a kernel to a graph");
+  }
+
+  // Our kernels wait for their parent themselves, so in a chain each may be launched before the last has ended.
+  void add_edge(const LaunchNode& parent, const LaunchNode& child, bool in_chain) {
+    cudaGraphEdgeData edge = {};
+    if (in_chain && card_.target().overlaps_launches() && parent.task->blas == nullptr && child.task->blas == nullptr) {
+      edge.from_port = cudaGraphKernelNodePortProgrammatic;
+      edge.type = cudaGraphDependencyTypeProgrammatic;
+    }
+#if CUDART_VERSION < 13000
+    const auto add = cudaGraphAddDependencies_v2;
+#else
+    const auto add = cudaGraphAddDependencies;
+#endif
+    check(add(graph_.get(), &parent.handle, &child.handle, &edge, 1), "ordering a graph's launches");
   }
 
   // Launches already under way keep their arguments.
@@ -7081,8 +7732,8 @@ struct Spelling {
 Spelling spelling_of(Tiling::Operands operands) {
   switch (operands) {
     case Tiling::Operands::codes: return {32, "s32", "r", "u8", "s8", ""};
-    case Tiling::Operands::bf16: return {16, "f32", "f", "bf16", "bf16", ", 1, 1, 0, 0"};
-    case Tiling::Operands::f16: return {16, "f32", "f", "f16", "f16", ", 1, 1, 0, 0"};
+    case Tiling::Operands::bf16: return {16, "f32", "f", "bf16", "bf16", ", 1, 1, 0"};
+    case Tiling::Operands::f16: return {16, "f32", "f", "f16", "f16", ", 1, 1, 0"};
     default: return {8, "f32", "f", "tf32", "tf32", ", 1, 1"};
   }
 }
@@ -7107,6 +7758,7 @@ std::string warp_instruction(const Spelling& types, const Target& target) {
 
 std::string warpgroup_instruction(const Spelling& types, int columns, bool from_registers) {
   const int count = columns / 2;
+  const bool transposes_either = types.depth == 16 && !from_registers;  // which is one more option
   std::string places, sums;
   for (int place = 0; place < count; ++place) {
     places += text(place > 0 ? ", %" : "%", place);
@@ -7118,7 +7770,7 @@ std::string warpgroup_instruction(const Spelling& types, int columns, bool from_
   return text("template <class T, class A> __forceinline__ void wgmma(T (*d)[4], A a, u64 b) {\n",
               "asm volatile(\"{ .reg .pred add; setp.eq.b32 add, 0, 0; wgmma.mma_async.sync.aligned.m64n", columns, 'k',
               types.depth, '.', types.sum, '.', types.a, '.', types.b, " {", places, "}, ", a, ", %", count, ", add",
-              types.warpgroup_options, "; }\"\n: ", sums, R"( : "l"(b), )",
+              types.warpgroup_options, transposes_either ? ", 0" : "", "; }\"\n: ", sums, R"( : "l"(b), )",
               from_registers ? R"("r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]))" : R"("l"(a))",
               R"( : "memory"); })");
 }
@@ -7194,13 +7846,17 @@ bool Destination::has_stages() const {
          std::any_of(std::begin(inputs), std::end(inputs), [](const View& view) { return view.present(); });
 }
 
+std::int64_t Destination::width(std::int64_t run) const {
+  const auto in_fours = [](const View& view) { return is_aligned(view, 4); };
+  return run % 4 == 0 && std::all_of(std::begin(outputs), std::end(outputs), in_fours) &&
+                 std::all_of(inputs, inputs + Epilogue::kCodeScale, in_fours)
+             ? 4
+             : 1;
+}
+
 std::int64_t Destination::declare(LaunchList& draft, std::int64_t run) const {
   static constexpr const char* kInputNames[] = {"bias", "scale", "shift", "residual", "code_scale", "code_zero"};
-  bool in_fours = run % 4 == 0 && is_aligned(outputs[Epilogue::kValues], 4) && is_aligned(outputs[Epilogue::kCodes], 4);
-  for (int place = 0; place < Epilogue::kInputs; ++place) {
-    draft.pointer(kInputNames[place], inputs[place]);
-    in_fours &= place >= Epilogue::kCodeScale || is_aligned(inputs[place], 4);
-  }
+  for (int place = 0; place < Epilogue::kInputs; ++place) draft.pointer(kInputNames[place], inputs[place]);
   draft.alias("Result", device_type(outputs[Epilogue::kValues].dtype));
   draft.pointer("values", outputs[Epilogue::kValues]);
   draft.pointer("codes", outputs[Epilogue::kCodes], "u8");
@@ -7208,14 +7864,13 @@ std::int64_t Destination::declare(LaunchList& draft, std::int64_t run) const {
   draft.real("clip_hi", epilogue.clip_hi);
   draft.real("code_lo", epilogue.code_lo);
   draft.real("code_hi", epilogue.code_hi);
-  const std::int64_t width = in_fours ? 4 : 1;
-  draft.fixed("kWidth", width);
+  draft.fixed("kWidth", width(run));
   const char* const estimate = outputs[Epilogue::kValues].present() ? nullptr : estimate_call(epilogue.activation);
   draft.fixed("kEstimates", estimate != nullptr);
   draft.code(text("inline f32 estimate(f32 v) { return ", estimate != nullptr ? estimate : "v", "; }\n"));
   draft.code(text("inline f32 activation(const Arguments& p, f32 v) { return ", activation_call(epilogue.activation),
                   "; }\n", kEpilogueCode));
-  return width;
+  return width(run);
 }
 
 bool DeviceProduct::is_thin() const {
@@ -7603,6 +8258,23 @@ Stream make_stream(unsigned flags) {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, flags), "creating a stream");
   return Stream(stream);
+}
+
+void describe_matrices(const Task& task, std::uint64_t* words) {
+  for (const TiledMatrix& matrix : task.matrices) {
+    static auto* const encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+    const cuuint64_t extents[] = {static_cast<cuuint64_t>(matrix.depth), static_cast<cuuint64_t>(matrix.rows)};
+    const auto pitch = static_cast<cuuint64_t>(matrix.pitch);
+    const cuuint32_t tile[] = {128, static_cast<cuuint32_t>(matrix.tile_rows)}, steps[] = {1, 1};
+    CUtensorMap map;
+    static_assert(sizeof map == TiledMatrix::kWords * sizeof *words);
+    check(static_cast<cudaError_t>(encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2,
+                                          bit_cast<void*>(words[matrix.word + TiledMatrix::kWords]), extents, &pitch,
+                                          tile, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)),
+          "describing a matrix");
+    std::memcpy(words + matrix.word, &map, sizeof map);
+  }
 }
 
 CUcontext primary_context(int index) {
