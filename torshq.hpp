@@ -5486,7 +5486,8 @@ struct Map {
 // What follows a product, whose last axis is the channel. Each stage is optional and rounds to f32, with no FMA, to
 // exactly what the same stage gives as a Map:
 //   v = product;  v += bias[c];  v = v * scale[c] + shift[c];  v += residual;  v = activation(v);  code = quantize(v)
-// Its inputs, all dense f32, come first among the kernel's. At least one of its two outputs is present.
+// Its inputs, all dense f32, come first among the kernel's. At least one of its two outputs is present. On the CPU, an
+// integer layer's values may be the very memory of its residual.
 struct Epilogue {
   enum Input { kBias, kScale, kShift, kResidual, kCodeScale, kCodeZero, kInputs };  // kCode*: one element each
   enum Output { kValues, kCodes, kOutputs };                                        // f32 and u8
@@ -28685,7 +28686,7 @@ void run_normalize(const Normalize& normalize, const KernelCall& call) {
 #endif  // cpu/rows.cpp
 
 // ---- cpu/walk.cpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(36)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(37)
 
 namespace torshq::detail {
 namespace {
@@ -32808,19 +32809,11 @@ Replay::Replay(const std::vector<Value>& inputs, const std::vector<Value>& outpu
 
   for (const Value& output : outputs) {
     const std::size_t input = position_of_buffer(inputs, output.buffer.get());
-    if (!output.buffer->symbolic) {
-      outputs_.push_back({output, SlotHome::Kind::weight, 0, 0});
-      continue;
-    }
-    outputs_.push_back({{nullptr, output.layout, output.dtype},
-                        input < inputs.size() ? SlotHome::Kind::input : SlotHome::Kind::output,
-                        input < inputs.size() ? input : position_of_buffer(outputs, output.buffer.get()),
-                        output.buffer->bytes});
-  }
-  for (const Placement::Donation& donation : placement_.donations) {
-    Output& output = outputs_[frozen_.homes[donation.result].position];
-    output.kind = SlotHome::Kind::input;
-    output.position = frozen_.homes[donation.donor].position;
+    Output& kept = outputs_.emplace_back(Output{output, SlotHome::Kind::weight, 0, output.buffer->bytes});
+    if (!output.buffer->symbolic) continue;
+    kept.value.buffer = nullptr;
+    kept.kind = input < inputs.size() ? SlotHome::Kind::input : SlotHome::Kind::output;
+    kept.position = input < inputs.size() ? input : position_of_buffer(outputs, output.buffer.get());
   }
 }
 

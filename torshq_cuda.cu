@@ -917,7 +917,8 @@ struct Map {
 // What follows a product, whose last axis is the channel. Each stage is optional and rounds to f32, with no FMA, to
 // exactly what the same stage gives as a Map:
 //   v = product;  v += bias[c];  v = v * scale[c] + shift[c];  v += residual;  v = activation(v);  code = quantize(v)
-// Its inputs, all dense f32, come first among the kernel's. At least one of its two outputs is present.
+// Its inputs, all dense f32, come first among the kernel's. At least one of its two outputs is present. On the CPU, an
+// integer layer's values may be the very memory of its residual.
 struct Epilogue {
   enum Input { kBias, kScale, kShift, kResidual, kCodeScale, kCodeZero, kInputs };  // kCode*: one element each
   enum Output { kValues, kCodes, kOutputs };                                        // f32 and u8

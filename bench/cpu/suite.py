@@ -22,6 +22,7 @@ import numpy as np
 import suite_models
 from suite_models import Inputs
 
+HELD_SETS = {"avx2": "AVX2", "avx512_bw": "AVX512_CORE"}  # in OpenVINO's words
 ROUND_MILLISECONDS = 25
 SETTLE_SECONDS = 0.03  # between turns, for the other side's workers to stop spinning
 
@@ -160,7 +161,7 @@ def measure(args: argparse.Namespace, name: str, precision: str, batch: int, thr
         np.savez(data, allow_pickle=False, **inputs)
         runs = [Torshq(stack, args.programs / "model_timer", file, data, threads) for file in own_files]
         peers = [openvino_side(file, inputs, threads) for file in openvino_files]
-        if not args.avx2:
+        if not args.hold:
             peers += [onnxruntime_side(file, inputs, threads) for file in runtime_files]
         take_turns([run.side for run in runs] + peers, args.rounds, threads)
         expected = (peers[0] if precision == "float" else onnxruntime_side(folder / "float.onnx", inputs, 1)).result
@@ -201,15 +202,17 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--profile", type=int, default=0, metavar="N", help="also print torshq's N slowest kernels")
-    parser.add_argument("--avx2", action="store_true", help="hold torshq and OpenVINO to AVX2; ORT cannot be held")
+    parser.add_argument(
+        "--hold", choices=HELD_SETS, help="hold torshq and OpenVINO to this; ORT cannot be, and sits out"
+    )
     args = parser.parse_args()
     if set(args.models) & set(suite_models.PRODUCTS) and args.precisions != ["float"]:
         parser.error("the products need --precisions float")
-    if args.avx2:
-        os.environ.update(TORSHQ_ISA="avx2", ONEDNN_MAX_CPU_ISA="AVX2")
+    if args.hold:
+        os.environ.update(TORSHQ_ISA=args.hold, ONEDNN_MAX_CPU_ISA=HELD_SETS[args.hold])
     facts = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
     processor = {key.strip(): value.strip() for key, _, value in facts}
-    args.narrow = args.avx2 or "vnni" not in processor.get("flags", "vnni")
+    args.narrow = bool(args.hold) or "vnni" not in processor.get("flags", "vnni")
     for name in args.models:
         suite_models.prepare(name, args.models_folder / name, args.programs / "torshq", args.narrow)
 

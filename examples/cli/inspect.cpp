@@ -213,9 +213,11 @@ void bench(const Arguments& arguments) {
   const double median = times[times.size() / 2];
   const double slow = times[times.size() * 9 / 10];
   const std::string device = model->device().str();
+  const std::string precision = arguments.text("--precision").value_or("f32");
   Table rows;
   const Json described = describe("input", model->input_names(), inputs, rows);
   rows.insert(rows.end(), {{"device", device},
+                           {"precision", precision},
                            {"threads", std::to_string(num_threads())},
                            {"runs", std::to_string(times.size())},
                            {"median", figure(median) + " ms"},
@@ -224,6 +226,7 @@ void bench(const Arguments& arguments) {
   print_result(arguments, aligned(rows),
                Json::object({{"inputs", described},
                              {"device", Json::string(device)},
+                             {"precision", Json::string(precision)},
                              {"threads", Json::integer(num_threads())},
                              {"runs", Json::integer(times.size())},
                              {"median_ms", Json::real(median)},

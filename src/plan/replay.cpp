@@ -60,19 +60,11 @@ Replay::Replay(const std::vector<Value>& inputs, const std::vector<Value>& outpu
 
   for (const Value& output : outputs) {
     const std::size_t input = position_of_buffer(inputs, output.buffer.get());
-    if (!output.buffer->symbolic) {
-      outputs_.push_back({output, SlotHome::Kind::weight, 0, 0});
-      continue;
-    }
-    outputs_.push_back({{nullptr, output.layout, output.dtype},
-                        input < inputs.size() ? SlotHome::Kind::input : SlotHome::Kind::output,
-                        input < inputs.size() ? input : position_of_buffer(outputs, output.buffer.get()),
-                        output.buffer->bytes});
-  }
-  for (const Placement::Donation& donation : placement_.donations) {
-    Output& output = outputs_[frozen_.homes[donation.result].position];
-    output.kind = SlotHome::Kind::input;
-    output.position = frozen_.homes[donation.donor].position;
+    Output& kept = outputs_.emplace_back(Output{output, SlotHome::Kind::weight, 0, output.buffer->bytes});
+    if (!output.buffer->symbolic) continue;
+    kept.value.buffer = nullptr;
+    kept.kind = input < inputs.size() ? SlotHome::Kind::input : SlotHome::Kind::output;
+    kept.position = input < inputs.size() ? input : position_of_buffer(outputs, output.buffer.get());
   }
 }
 
