@@ -26678,7 +26678,7 @@ void run_map(const Map& map, const KernelCall& call) {
 #endif  // cpu/map/map.cpp
 
 // ---- cpu/map/plan.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(33)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(32)
 
 namespace torshq::detail {
 namespace {
@@ -28686,7 +28686,7 @@ void run_normalize(const Normalize& normalize, const KernelCall& call) {
 #endif  // cpu/rows.cpp
 
 // ---- cpu/walk.cpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(37)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(36)
 
 namespace torshq::detail {
 namespace {
@@ -32814,6 +32814,11 @@ Replay::Replay(const std::vector<Value>& inputs, const std::vector<Value>& outpu
     kept.value.buffer = nullptr;
     kept.kind = input < inputs.size() ? SlotHome::Kind::input : SlotHome::Kind::output;
     kept.position = input < inputs.size() ? input : position_of_buffer(outputs, output.buffer.get());
+  }
+  for (const Placement::Donation& donation : placement_.donations) {
+    Output& output = outputs_[frozen_.homes[donation.result].position];
+    output.kind = SlotHome::Kind::input;
+    output.position = frozen_.homes[donation.donor].position;
   }
 }
 

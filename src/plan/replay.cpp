@@ -66,6 +66,11 @@ Replay::Replay(const std::vector<Value>& inputs, const std::vector<Value>& outpu
     kept.kind = input < inputs.size() ? SlotHome::Kind::input : SlotHome::Kind::output;
     kept.position = input < inputs.size() ? input : position_of_buffer(outputs, output.buffer.get());
   }
+  for (const Placement::Donation& donation : placement_.donations) {
+    Output& output = outputs_[frozen_.homes[donation.result].position];
+    output.kind = SlotHome::Kind::input;
+    output.position = frozen_.homes[donation.donor].position;
+  }
 }
 
 std::vector<Value> Replay::run(const std::vector<Value>& inputs) const {
