@@ -86,11 +86,16 @@ std::shared_ptr<Model> without_weights(const Config& config) {
   return std::make_shared<Model>(config);
 }
 
+// A family whose files hold their settings has an overload.
+template <class Config>
+void require_own_settings(const Config& /*config*/, const Module& /*loaded*/, const std::string& /*path*/) {}
+
 // The float weights never exist.
 template <class Model, class Config>
 std::shared_ptr<torshq::QuantizedModel> load_quantized(const Config& config, const std::string& path) {
   auto model = std::make_shared<torshq::QuantizedModel>(without_weights<Model>(config));
   model->load(path);
+  require_own_settings(config, *model, path);
   return model;
 }
 

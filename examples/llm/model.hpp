@@ -79,6 +79,27 @@ class Block : public Module {
   Module &first_norm_, &attention_, &second_norm_, &mlp_;
 };
 
+// What the results depend on and no weight's shape shows. A quantized file holds it as a buffer.
+inline Tensor settings_of(const Config& config) {
+  const Rotation& rotation = config.rotation;
+  std::vector<float> settings = {rotation.base,
+                                 rotation.factor,
+                                 rotation.low,
+                                 rotation.high,
+                                 rotation.first_context,
+                                 rotation.type == "llama3" ? 1.0F : 0.0F,
+                                 static_cast<float>(config.eps),
+                                 static_cast<float>(config.head_width)};
+  for (const std::int64_t window : config.windows) settings.push_back(static_cast<float>(window));
+  return torshq::tensor(settings, {static_cast<std::int64_t>(settings.size())});
+}
+
+inline void require_own_settings(const Config& config, const Module& loaded, const std::string& path) {
+  if (!equal(loaded.state().at("settings"), settings_of(config)))
+    throw Error(
+        path + " was made from a folder whose config.json has another rope, rms_norm_eps, head size or sliding window");
+}
+
 // decoder.hpp gives its inputs and outputs.
 class Model : public Module {
  public:
@@ -90,6 +111,7 @@ class Model : public Module {
         head_(config.tied ? add<Linear>("lm_head", table_.weight())
                           : add<Linear>("lm_head", config.width, config.vocabulary, false)) {
     for (const std::int64_t window : config.windows) blocks_.append<Block>(config, window);
+    add_buffer("settings", settings_of(config));
   }
 
  protected:
@@ -127,6 +149,7 @@ inline std::shared_ptr<Model> load_float(const Config& config, const std::string
     if (in_place && name.find("_proj") != std::string::npos && given != weights.end())
       module->to(given->second.dtype());
   }
+  weights["settings"] = settings_of(config);
   model->load_state(weights);
   model->eval();
   return model;

@@ -106,7 +106,8 @@ inline torshq::Recipe recipe_within(double average_bits, const std::vector<Sensi
     bytes += bytes_at(layer.shape, 0);
   }
   if (8 * bytes > average_bits * weights)
-    throw Error("--bits must be at least " + std::to_string(8 * bytes / weights) + " for this model");
+    throw Error("--bits must be at least " + std::to_string(std::ceil(8000 * bytes / weights) / 1000) +
+                " for this model");
   std::vector<std::size_t> steps(layers.size());
   for (;;) {
     std::size_t best = layers.size();

@@ -204,6 +204,13 @@ class FamilyTest(unittest.TestCase):
             family.output("unpack", "--model", model, "--packed", self.root / "packed", "--out", self.root / "back")
             self.assertEqual((self.root / "back").read_bytes(), letter.read_bytes())
 
+            config = family.folder / "config.json"
+            original = config.read_text()
+            config.write_text(json.dumps(json.loads(original) | {"rms_norm_eps": 0.01}))
+            refused = family.run("generate", "--model", model, "--prompt", "a")
+            config.write_text(original)
+            self.assertIn("whose config.json has another", str(refused.stderr))
+
         self.each(check, ["llama2", "qwen2"])
 
     def test_gguf_holds_the_weights_and_the_tokenizer(self):
