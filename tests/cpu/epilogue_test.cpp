@@ -29,7 +29,10 @@ TEST_CASE("epilogue: a code is that of the true quotient, however near to a tie"
     for (int code = -140; code < 270; code += 3) {
       float value = (static_cast<float>(code) + 0.5F) * scale;
       for (int step = 0; step < 6; ++step) value = std::nextafter(value, -kInfinity);
-      for (int step = 0; step < 13; ++step, value = std::nextafter(value, kInfinity)) add(value);
+      for (int step = 0; step < 13; ++step) {
+        add(value);
+        value = std::nextafter(value, kInfinity);
+      }
     }
     for (const float far : {kInfinity, 3e38F, 1.3e7F * scale, 5e6F * scale, 7e4F * scale, std::nanf("")})
       add(far), add(-far);
@@ -50,7 +53,8 @@ TEST_CASE("epilogue: a code is that of the true quotient, however near to a tie"
 
 TEST_CASE("epilogue: hard swish divides by 6 exactly, for every significand") {
   std::vector<float> values, expected;
-  for (float sum = 2; sum < 4; sum = std::nextafter(sum, 5.0F)) {
+  for (int step = 0; step < 1 << 23; ++step) {
+    const float sum = 2 + static_cast<float>(step) * 0x1p-22F;
     values.push_back(sum - 3);
     expected.push_back((sum - 3) * (sum / 6));
   }
