@@ -132,7 +132,7 @@ inline std::shared_ptr<Model> load_float(const Config& config, const std::string
     if (name.find(".attn.bias") != std::string::npos || name.find(".attn.masked_bias") != std::string::npos) continue;
     weights[name.substr(name.compare(0, kPrefix.size(), kPrefix) == 0 ? kPrefix.size() : 0)] = weight;
   }
-  const std::shared_ptr<Model> model = without_weights<Model>(config);
+  std::shared_ptr<Model> model = without_weights<Model>(config);
   model->load_state(weights);
   model->eval();
   return model;
