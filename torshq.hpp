@@ -7901,10 +7901,16 @@ TORSHQ_END_TARGET
 
 namespace torshq::detail {
 
+inline constexpr int kMostWays = 4;
+
 struct FloatRows {
   const float* data;
   std::int64_t stride, count, length;
 };
+
+// Deals the rows to the team in whole bundles. `first` is the number of a share's first row among all.
+void share_rows(const Team& team, const FloatRows& rows, std::int64_t row_cost,
+                FunctionRef<void(const FloatRows& share, std::int64_t first)> task);
 
 // What quantize(clip(v)) needs to find bytes without dividing. v / scale lies between v times each of two reciprocals,
 // so where both products round to the same whole number, that is the code. Elsewhere the division decides.
@@ -7933,7 +7939,7 @@ struct ByteQuantizer {
 
 #define TORSHQ_IN_PORTABLE
 namespace torshq::detail::portable {
-inline constexpr int kWays = kIsa == Isa::portable ? 1 : 4;
+inline constexpr int kWays = kIsa == Isa::portable ? 1 : kMostWays;
 inline constexpr int kBundleLanes = kWays * kLanes;
 
 using SingleF32 = F32;
@@ -8268,7 +8274,7 @@ TORSHQ_INLINE void store_codes(std::uint8_t* codes, const ByteQuantizer& grid, c
 #if TORSHQ_NEON
 #define TORSHQ_IN_NEON
 namespace torshq::detail::neon {
-inline constexpr int kWays = kIsa == Isa::portable ? 1 : 4;
+inline constexpr int kWays = kIsa == Isa::portable ? 1 : kMostWays;
 inline constexpr int kBundleLanes = kWays * kLanes;
 
 using SingleF32 = F32;
@@ -8605,7 +8611,7 @@ TORSHQ_INLINE void store_codes(std::uint8_t* codes, const ByteQuantizer& grid, c
 #define TORSHQ_IN_AVX2
 TORSHQ_BEGIN_AVX2
 namespace torshq::detail::avx2 {
-inline constexpr int kWays = kIsa == Isa::portable ? 1 : 4;
+inline constexpr int kWays = kIsa == Isa::portable ? 1 : kMostWays;
 inline constexpr int kBundleLanes = kWays * kLanes;
 
 using SingleF32 = F32;
@@ -8941,7 +8947,7 @@ TORSHQ_END_TARGET
 #define TORSHQ_IN_AVX512
 TORSHQ_BEGIN_AVX512
 namespace torshq::detail::avx512 {
-inline constexpr int kWays = kIsa == Isa::portable ? 1 : 4;
+inline constexpr int kWays = kIsa == Isa::portable ? 1 : kMostWays;
 inline constexpr int kBundleLanes = kWays * kLanes;
 
 using SingleF32 = F32;
@@ -9278,35 +9284,6 @@ TORSHQ_END_TARGET
 #undef TORSHQ_KERNEL_TEXT
 #endif  // cpu/bundle.hpp
 
-// ---- cpu/bundle.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(3)
-
-namespace torshq::detail {
-
-ByteQuantizer::ByteQuantizer(float step, float zero_code, float lo_code, float hi_code, float clip_lo, float clip_hi)
-    : scale(step), zero(zero_code), lo(lo_code), hi(hi_code), least_value(clip_lo), greatest_value(clip_hi) {
-  const auto is_byte = [](float code) {
-    return code >= 0 && code <= 255 && code == static_cast<float>(static_cast<int>(code));
-  };
-  const bool is_plain_grid = scale > 0x1p-100F && scale < 0x1p100F && is_byte(zero) && is_byte(lo) && is_byte(hi);
-  if (!is_plain_grid || lo > hi || !(clip_lo <= clip_hi)) return;
-  // The margin covers three roundings: the reciprocal's, this product's, and the quotient's own.
-  reciprocal_below = 1 / scale * (1 - 0x1p-22F);
-  reciprocal_above = 1 / scale * (1 + 0x1p-22F);
-  least_code = static_cast<std::int32_t>(lo);
-  greatest_code = static_cast<std::int32_t>(hi);
-  if (clip_lo == -kInfiniteFloat && clip_hi == kInfiniteFloat) return;
-  // Quantizing is monotonic, so it may come before the clip.
-  using portable::splat;
-  const portable::I32 ends =
-      to_int(quantize({{clip_lo, clip_hi, 0, 0}}, splat(scale), splat(zero), splat(lo), splat(hi)));
-  least_code = ends.raw[0];
-  greatest_code = ends.raw[1];
-}
-
-}  // namespace torshq::detail
-#endif  // cpu/bundle.cpp
-
 // ---- cpu/core_kernels.hpp -------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
 // Where each kind of kernel enters the CPU's code.
@@ -9338,6 +9315,44 @@ void share_items(const Team& team, std::int64_t count, std::int64_t item_cost,
 
 }  // namespace torshq::detail
 #endif  // cpu/core_kernels.hpp
+
+// ---- cpu/bundle.cpp -------------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(3)
+
+namespace torshq::detail {
+
+void share_rows(const Team& team, const FloatRows& rows, std::int64_t row_cost,
+                FunctionRef<void(const FloatRows&, std::int64_t)> task) {
+  share_items(team, divide_up(rows.count, kMostWays), kMostWays * row_cost,
+              [&](std::int64_t first, std::int64_t last, Scratch& /*unused*/) {
+                const std::int64_t row = first * kMostWays, count = std::min(rows.count, last * kMostWays) - row;
+                task({rows.data + row * rows.stride, rows.stride, count, rows.length}, row);
+              });
+}
+
+ByteQuantizer::ByteQuantizer(float step, float zero_code, float lo_code, float hi_code, float clip_lo, float clip_hi)
+    : scale(step), zero(zero_code), lo(lo_code), hi(hi_code), least_value(clip_lo), greatest_value(clip_hi) {
+  const auto is_byte = [](float code) {
+    return code >= 0 && code <= 255 && code == static_cast<float>(static_cast<int>(code));
+  };
+  const bool is_plain_grid = scale > 0x1p-100F && scale < 0x1p100F && is_byte(zero) && is_byte(lo) && is_byte(hi);
+  if (!is_plain_grid || lo > hi || !(clip_lo <= clip_hi)) return;
+  // The margin covers three roundings: the reciprocal's, this product's, and the quotient's own.
+  reciprocal_below = 1 / scale * (1 - 0x1p-22F);
+  reciprocal_above = 1 / scale * (1 + 0x1p-22F);
+  least_code = static_cast<std::int32_t>(lo);
+  greatest_code = static_cast<std::int32_t>(hi);
+  if (clip_lo == -kInfiniteFloat && clip_hi == kInfiniteFloat) return;
+  // Quantizing is monotonic, so it may come before the clip.
+  using portable::splat;
+  const portable::I32 ends =
+      to_int(quantize({{clip_lo, clip_hi, 0, 0}}, splat(scale), splat(zero), splat(lo), splat(hi)));
+  least_code = ends.raw[0];
+  greatest_code = ends.raw[1];
+}
+
+}  // namespace torshq::detail
+#endif  // cpu/bundle.cpp
 
 // ---- cpu/core_kernels.cpp -------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(3)
@@ -10579,7 +10594,7 @@ void finish_products(const BoundEpilogue& stages, const ProductTile& tile);
 #endif  // cpu/epilogue.hpp
 
 // ---- cpu/epilogue.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(5)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(6)
 
 #define TORSHQ_KERNEL_TEXT "cpu/epilogue.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
@@ -13168,15 +13183,13 @@ TORSHQ_INLINE float* panel_column(const f32::Panels& panels, f32::Index column) 
   return panels.data + static_cast<f32::Index>(at / kPanelColumns) * panels.panel_stride + at % kPanelColumns;
 }
 
-TORSHQ_INLINE int lanes_within(f32::Index count) { return static_cast<int>(std::min<f32::Index>(count, kLanes)); }
-
 // A tile whose last vector is not full goes through memory, which keeps the tiles' own code small.
 TORSHQ_NOINLINE inline void store_edge_tile(f32::Rows tile, f32::Rows to, f32::Index rows, f32::Index columns,
                                             bool accumulate) {
   for (f32::Index row = 0; row < rows; ++row) {
     for (f32::Index column = 0; column < columns; column += kLanes) {
       float* const target = to.data + row * to.stride + column;
-      const int count = lanes_within(columns - column);
+      const int count = lanes_for(columns - column);
       const F32 sum = load(tile.from(row, column).data);
       store_first(target, accumulate ? sum + load_first(target, count) : sum, count);
     }
@@ -13503,7 +13516,7 @@ inline void pack_adjacent_columns(const f32::Right from, const f32::Panels to, f
       for (int at = 0; at < kPanelColumns; at += kLanes) store(target + at, load(source + column + at));
     }
     for (; column < columns; column += kLanes, target += kLanes) {
-      store(target, load_first(source + column, lanes_within(columns - column)));
+      store(target, load_first(source + column, lanes_for(columns - column)));
     }
   }
 }
@@ -13532,7 +13545,7 @@ TORSHQ_NOINLINE inline void pack_runs(const f32::Right from, const f32::Panels t
     for (++end; end < depth.end() && from.steps[end] > from.steps[end - 1] && from.steps[end] < first + kLanes;) ++end;
     const int span = static_cast<int>(from.steps[end - 1] - first) + 1;
     for (f32::Index column = columns.first; column < columns.end(); column += kLanes) {
-      const int count = lanes_within(columns.end() - column);
+      const int count = lanes_for(columns.end() - column);
       const float* const source = from.data + first + column * from.column_stride;
       float* const target = panel_column(to, column);
       if (span == 1) {
@@ -13679,15 +13692,13 @@ TORSHQ_INLINE float* panel_column(const f32::Panels& panels, f32::Index column) 
   return panels.data + static_cast<f32::Index>(at / kPanelColumns) * panels.panel_stride + at % kPanelColumns;
 }
 
-TORSHQ_INLINE int lanes_within(f32::Index count) { return static_cast<int>(std::min<f32::Index>(count, kLanes)); }
-
 // A tile whose last vector is not full goes through memory, which keeps the tiles' own code small.
 TORSHQ_NOINLINE inline void store_edge_tile(f32::Rows tile, f32::Rows to, f32::Index rows, f32::Index columns,
                                             bool accumulate) {
   for (f32::Index row = 0; row < rows; ++row) {
     for (f32::Index column = 0; column < columns; column += kLanes) {
       float* const target = to.data + row * to.stride + column;
-      const int count = lanes_within(columns - column);
+      const int count = lanes_for(columns - column);
       const F32 sum = load(tile.from(row, column).data);
       store_first(target, accumulate ? sum + load_first(target, count) : sum, count);
     }
@@ -14014,7 +14025,7 @@ inline void pack_adjacent_columns(const f32::Right from, const f32::Panels to, f
       for (int at = 0; at < kPanelColumns; at += kLanes) store(target + at, load(source + column + at));
     }
     for (; column < columns; column += kLanes, target += kLanes) {
-      store(target, load_first(source + column, lanes_within(columns - column)));
+      store(target, load_first(source + column, lanes_for(columns - column)));
     }
   }
 }
@@ -14043,7 +14054,7 @@ TORSHQ_NOINLINE inline void pack_runs(const f32::Right from, const f32::Panels t
     for (++end; end < depth.end() && from.steps[end] > from.steps[end - 1] && from.steps[end] < first + kLanes;) ++end;
     const int span = static_cast<int>(from.steps[end - 1] - first) + 1;
     for (f32::Index column = columns.first; column < columns.end(); column += kLanes) {
-      const int count = lanes_within(columns.end() - column);
+      const int count = lanes_for(columns.end() - column);
       const float* const source = from.data + first + column * from.column_stride;
       float* const target = panel_column(to, column);
       if (span == 1) {
@@ -14192,15 +14203,13 @@ TORSHQ_INLINE float* panel_column(const f32::Panels& panels, f32::Index column) 
   return panels.data + static_cast<f32::Index>(at / kPanelColumns) * panels.panel_stride + at % kPanelColumns;
 }
 
-TORSHQ_INLINE int lanes_within(f32::Index count) { return static_cast<int>(std::min<f32::Index>(count, kLanes)); }
-
 // A tile whose last vector is not full goes through memory, which keeps the tiles' own code small.
 TORSHQ_NOINLINE inline void store_edge_tile(f32::Rows tile, f32::Rows to, f32::Index rows, f32::Index columns,
                                             bool accumulate) {
   for (f32::Index row = 0; row < rows; ++row) {
     for (f32::Index column = 0; column < columns; column += kLanes) {
       float* const target = to.data + row * to.stride + column;
-      const int count = lanes_within(columns - column);
+      const int count = lanes_for(columns - column);
       const F32 sum = load(tile.from(row, column).data);
       store_first(target, accumulate ? sum + load_first(target, count) : sum, count);
     }
@@ -14527,7 +14536,7 @@ inline void pack_adjacent_columns(const f32::Right from, const f32::Panels to, f
       for (int at = 0; at < kPanelColumns; at += kLanes) store(target + at, load(source + column + at));
     }
     for (; column < columns; column += kLanes, target += kLanes) {
-      store(target, load_first(source + column, lanes_within(columns - column)));
+      store(target, load_first(source + column, lanes_for(columns - column)));
     }
   }
 }
@@ -14556,7 +14565,7 @@ TORSHQ_NOINLINE inline void pack_runs(const f32::Right from, const f32::Panels t
     for (++end; end < depth.end() && from.steps[end] > from.steps[end - 1] && from.steps[end] < first + kLanes;) ++end;
     const int span = static_cast<int>(from.steps[end - 1] - first) + 1;
     for (f32::Index column = columns.first; column < columns.end(); column += kLanes) {
-      const int count = lanes_within(columns.end() - column);
+      const int count = lanes_for(columns.end() - column);
       const float* const source = from.data + first + column * from.column_stride;
       float* const target = panel_column(to, column);
       if (span == 1) {
@@ -14704,15 +14713,13 @@ TORSHQ_INLINE float* panel_column(const f32::Panels& panels, f32::Index column) 
   return panels.data + static_cast<f32::Index>(at / kPanelColumns) * panels.panel_stride + at % kPanelColumns;
 }
 
-TORSHQ_INLINE int lanes_within(f32::Index count) { return static_cast<int>(std::min<f32::Index>(count, kLanes)); }
-
 // A tile whose last vector is not full goes through memory, which keeps the tiles' own code small.
 TORSHQ_NOINLINE inline void store_edge_tile(f32::Rows tile, f32::Rows to, f32::Index rows, f32::Index columns,
                                             bool accumulate) {
   for (f32::Index row = 0; row < rows; ++row) {
     for (f32::Index column = 0; column < columns; column += kLanes) {
       float* const target = to.data + row * to.stride + column;
-      const int count = lanes_within(columns - column);
+      const int count = lanes_for(columns - column);
       const F32 sum = load(tile.from(row, column).data);
       store_first(target, accumulate ? sum + load_first(target, count) : sum, count);
     }
@@ -15039,7 +15046,7 @@ inline void pack_adjacent_columns(const f32::Right from, const f32::Panels to, f
       for (int at = 0; at < kPanelColumns; at += kLanes) store(target + at, load(source + column + at));
     }
     for (; column < columns; column += kLanes, target += kLanes) {
-      store(target, load_first(source + column, lanes_within(columns - column)));
+      store(target, load_first(source + column, lanes_for(columns - column)));
     }
   }
 }
@@ -15068,7 +15075,7 @@ TORSHQ_NOINLINE inline void pack_runs(const f32::Right from, const f32::Panels t
     for (++end; end < depth.end() && from.steps[end] > from.steps[end - 1] && from.steps[end] < first + kLanes;) ++end;
     const int span = static_cast<int>(from.steps[end - 1] - first) + 1;
     for (f32::Index column = columns.first; column < columns.end(); column += kLanes) {
-      const int count = lanes_within(columns.end() - column);
+      const int count = lanes_for(columns.end() - column);
       const float* const source = from.data + first + column * from.column_stride;
       float* const target = panel_column(to, column);
       if (span == 1) {
@@ -23139,18 +23146,14 @@ void run_integer_task(const IntegerLayerPlan& plan, const BlockGrid::Task& task,
 }
 
 void run_on_dynamic_codes(const IntegerLayer& layer, const KernelCall& call) {
-  constexpr std::int64_t kTogether = 4;  // as in a bundle
   const Operand& x = call.inputs[IntegerLayer::kX];
   const std::int64_t rows = x.extent(0), depth = x.extent(1);
   Scratch& scratch = call.team.scratch();
   const RowCodes all{scratch.take<std::uint8_t>(rows * depth), depth, scratch.take<float>(rows),
                      scratch.take<float>(rows)};
-  share_items(call.team, divide_up(rows, kTogether), kTogether * 2 * depth,
-              [&](std::int64_t first, std::int64_t last, Scratch& /*unused*/) {
-                const std::int64_t row = first * kTogether, count = std::min(rows, last * kTogether) - row;
-                quantize_each_row({x.as<float>() + row * depth, depth, count, depth},
-                                  {all.codes + row * depth, depth, all.scales + row, all.zeros + row});
-              });
+  share_rows(call.team, {x.as<float>(), depth, rows, depth}, 2 * depth, [&](const FloatRows& share, std::int64_t row) {
+    quantize_each_row(share, {all.codes + row * depth, depth, all.scales + row, all.zeros + row});
+  });
   const Layout each_row = Layout::dense({rows});
   Operand inputs[IntegerLayer::kInputs];
   std::copy_n(call.inputs.begin(), IntegerLayer::kInputs, inputs);
@@ -26678,7 +26681,7 @@ void run_map(const Map& map, const KernelCall& call) {
 #endif  // cpu/map/map.cpp
 
 // ---- cpu/map/plan.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(32)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(33)
 
 namespace torshq::detail {
 namespace {
@@ -28656,16 +28659,11 @@ namespace torshq::detail {
 namespace {
 
 void share_last_axis_rows(const KernelCall& call, FunctionRef<void(const FloatRows& rows, std::int64_t first)> run) {
-  constexpr std::int64_t kTogether = 4;  // as in a bundle
   const Shape& shape = call.inputs[0].layout->shape;
   const std::int64_t length = shape.empty() ? 1 : shape[-1];
   std::int64_t rows = 1;
   for (int axis = 0; axis + 1 < shape.rank(); ++axis) rows *= shape[axis];
-  share_items(call.team, divide_up(rows, kTogether), kTogether * (4 * length + 200),
-              [&](std::int64_t first, std::int64_t last, Scratch& /*unused*/) {
-                const std::int64_t row = first * kTogether, count = std::min(rows, last * kTogether) - row;
-                run({call.inputs[0].as<float>() + row * length, length, count, length}, row);
-              });
+  share_rows(call.team, {call.inputs[0].as<float>(), length, rows, length}, 4 * length + 200, run);
 }
 
 }  // namespace
@@ -36081,7 +36079,7 @@ Tensor log_softmax(const Tensor& x, int axis) { return detail::apply_softmax(x, 
 #endif  // ops/layers/normalization.cpp
 
 // ---- ops/layers/pooling.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(12)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(13)
 
 namespace torshq::detail {
 namespace {
@@ -36535,53 +36533,20 @@ struct RecurrenceOp final : OpOf<RecurrenceOp> {
 namespace torshq::detail {
 namespace {
 
-Tensor gate_of(const Tensor& x) { return sigmoid(x); }
-Expr gate_of(Expr x) { return unary(Opcode::sigmoid, x); }
-Tensor squashed(const Tensor& x) { return tanh(x); }
-Expr squashed(Expr x) { return unary(Opcode::tanh, x); }
-
-// Each is written once, for tensors and for the registers of one kernel. The gates are input, forget, candidate,
-// output.
-template <class Number>
-void advance_lstm(const std::vector<Number>& gates, std::vector<Number>& state) {
-  const Number kept = gate_of(gates[1]) * state[1];
-  state[1] = kept + gate_of(gates[0]) * squashed(gates[2]);
-  state[0] = gate_of(gates[3]) * squashed(state[1]);
+// The gates are input, forget, candidate, output.
+void advance_lstm(const Tensor& from_input, const Tensor& from_hidden, Tensors& state) {
+  const Tensors gates = chunk(from_hidden + from_input, 4, 1);
+  const Tensor kept = sigmoid(gates[1]) * state[1];
+  state[1] = kept + sigmoid(gates[0]) * tanh(gates[2]);
+  state[0] = sigmoid(gates[3]) * tanh(state[1]);
 }
 
 // The gates are reset, update, candidate.
-template <class Number>
-void advance_gru(const std::vector<Number>& x, const std::vector<Number>& h, std::vector<Number>& state) {
-  const Number candidate = squashed(x[2] + gate_of(x[0] + h[0]) * h[2]);
-  state[0] = candidate + gate_of(x[1] + h[1]) * (state[0] - candidate);
-}
-
-void advance_by_ops(bool is_lstm, const Tensor& from_input, const Tensor& from_hidden, Tensors& state) {
-  is_lstm ? advance_lstm(chunk(from_hidden + from_input, 4, 1), state)
-          : advance_gru(chunk(from_input, 3, 1), chunk(from_hidden, 3, 1), state);
-}
-
-// The kernel that those ops would be fused into. Planning a sequence takes time in proportion to the kernels issued.
-void advance_in_one_kernel(bool is_lstm, const Tensor& from_input, const Tensor& from_hidden, Tensors& state) {
-  const Tensor sums = is_lstm ? from_hidden + from_input : Tensor();  // it joins the product
-  const Value& first = value_of(state[0]);
-  const std::int64_t width = first.shape()[1];
-  MapBuilder map(first.device(), first.shape());
-  const auto gates_of = [&](const Tensor& all) {
-    const Value& value = value_of(all);
-    std::vector<Expr> gates;
-    for (std::int64_t start = 0; start < value.shape()[1]; start += width)
-      gates.push_back(map.load(value.viewed(value.layout.narrowed(1, start, width))));
-    return gates;
-  };
-  std::vector<Expr> registers;
-  for (const Tensor& part : state) registers.push_back(map.load(value_of(part)));
-  is_lstm ? advance_lstm(gates_of(sums), registers)
-          : advance_gru(gates_of(from_input), gates_of(from_hidden), registers);
-  Tensors next;
-  for (const Expr value : registers) next.push_back(TensorAccess::make(map.store(value)));
-  map.submit();
-  state = std::move(next);
+void advance_gru(const Tensor& from_input, const Tensor& from_hidden, Tensors& state) {
+  const Tensors x = chunk(from_input, 3, 1);
+  const Tensors h = chunk(from_hidden, 3, 1);
+  const Tensor candidate = tanh(x[2] + sigmoid(x[0] + h[0]) * h[2]);
+  state[0] = candidate + sigmoid(x[1] + h[1]) * (state[0] - candidate);
 }
 
 }  // namespace
@@ -36602,16 +36567,11 @@ void RecurrenceOp::lower(Lowering& call) const {
       fail(call.op, ": the state must have shape ", shape, ", not ", state.back().shape());
   }
   const DeferScope defer;  // each step is then one product and one pointwise kernel, in eager mode too
-  const OpHooks& hooks = op_hooks();
-  const bool needs_ops =
-      hooks.node == nullptr || !hooks.recorders.empty() || Tracer::active != nullptr || hooks.checks_nan ||
-      !std::all_of(state.begin(), state.end(), [](const Tensor& part) { return part.dtype() == DType::f32; }) ||
-      sequence.dtype != DType::f32;
   Tensors steps = unbind(call.inputs[kProjected], 0);
   for (std::size_t done = 0; done < steps.size(); ++done) {
     Tensor& step = steps[reverse ? steps.size() - 1 - done : done];
     const Tensor from_hidden = linear(state[0], call.inputs[kWeight], call.inputs[kBias]);
-    (needs_ops ? advance_by_ops : advance_in_one_kernel)(cell == Cell::lstm, step, from_hidden, state);
+    (cell == Cell::lstm ? advance_lstm : advance_gru)(step, from_hidden, state);
     step = state[0];
   }
   call.results = {stack(std::exchange(steps, {}), 0)};
@@ -37453,7 +37413,7 @@ Shape without_axis(const Shape& shape, int axis);
 #endif  // ops/shape/view_ops.hpp
 
 // ---- ops/pointwise/activations.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(17)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(16)
 
 namespace torshq {
 namespace detail {
@@ -38226,7 +38186,7 @@ Tensor sum_to_shape(const Tensor& x, const Shape& shape);
 #endif  // ops/pointwise/reduction_ops.hpp
 
 // ---- ops/pointwise/reductions.cpp -----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(20)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(19)
 
 namespace torshq {
 namespace detail {
@@ -41338,7 +41298,7 @@ Tensor unpacked_mask(const Tensor& packed, const Shape& shape) {
 #endif  // formats/packed_mask.cpp
 
 // ---- formats/quantize_ops.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(28)
 
 namespace torshq::detail {
 namespace {
@@ -41819,7 +41779,7 @@ WeightCodes StoredCodes::widened(Device device) const {
 #endif  // formats/stored_codes.cpp
 
 // ---- formats/target.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
 
 namespace torshq {
 namespace detail {
@@ -44012,7 +43972,7 @@ void remove(const std::string& path) { ::unlink(path.c_str()); }
 #endif  // io/system_file_posix.cpp
 
 // ---- io/system_file_windows.cpp -------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(35)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(34)
 
 #if !defined(TORSHQ_NO_FILES) && defined(_WIN32)
 #pragma push_macro("NOMINMAX")
@@ -45861,7 +45821,7 @@ Shape shape_along(int axis, int rank);
 #endif  // graph/node_call.hpp
 
 // ---- graph/graph.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(40)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(39)
 
 namespace torshq::detail {
 namespace {
@@ -47863,7 +47823,7 @@ Span<StandardOp> attention_standard_ops() { return {kAttentionStandardOps, std::
 #endif  // graph/standard/attention_table.cpp
 
 // ---- graph/standard/attribute_rules.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(47)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(46)
 // Checking a standard node's attributes against its row of the table.
 
 namespace torshq::detail {

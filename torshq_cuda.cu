@@ -6233,7 +6233,7 @@ inline f32 weight_of(f32 x) {
   return fmaf(fraction, power, power) * 0x1p-64f;
 }
 
-// The CPU's WeightTotal, for up to 512 weights.
+// The CPU's WeightTotals, for up to 512 weights.
 struct Total {
   static constexpr f32 kLower = 0x1.8p-21f;
   u32 uppers = 0, lowers = 0;
@@ -7987,7 +7987,7 @@ struct Row {
 };
 )cuda";
 
-// The total is that of the CPU's WeightTotal.
+// The total is that of the CPU's WeightTotals.
 constexpr char kSoftmaxCode[] = R"cuda(
 __forceinline__ void run(const Arguments& p) {
   const Row row(p);

@@ -1,6 +1,17 @@
 #include "cpu/bundle.hpp"
 
+#include "cpu/core_kernels.hpp"
+
 namespace torshq::detail {
+
+void share_rows(const Team& team, const FloatRows& rows, std::int64_t row_cost,
+                FunctionRef<void(const FloatRows&, std::int64_t)> task) {
+  share_items(team, divide_up(rows.count, kMostWays), kMostWays * row_cost,
+              [&](std::int64_t first, std::int64_t last, Scratch& /*unused*/) {
+                const std::int64_t row = first * kMostWays, count = std::min(rows.count, last * kMostWays) - row;
+                task({rows.data + row * rows.stride, rows.stride, count, rows.length}, row);
+              });
+}
 
 ByteQuantizer::ByteQuantizer(float step, float zero_code, float lo_code, float hi_code, float clip_lo, float clip_hi)
     : scale(step), zero(zero_code), lo(lo_code), hi(hi_code), least_value(clip_lo), greatest_value(clip_hi) {

@@ -1,4 +1,4 @@
-inline constexpr int kWays = kIsa == Isa::portable ? 1 : 4;
+inline constexpr int kWays = kIsa == Isa::portable ? 1 : kMostWays;
 inline constexpr int kBundleLanes = kWays * kLanes;
 
 using SingleF32 = F32;

@@ -11,16 +11,11 @@ namespace torshq::detail {
 namespace {
 
 void share_last_axis_rows(const KernelCall& call, FunctionRef<void(const FloatRows& rows, std::int64_t first)> run) {
-  constexpr std::int64_t kTogether = 4;  // as in a bundle
   const Shape& shape = call.inputs[0].layout->shape;
   const std::int64_t length = shape.empty() ? 1 : shape[-1];
   std::int64_t rows = 1;
   for (int axis = 0; axis + 1 < shape.rank(); ++axis) rows *= shape[axis];
-  share_items(call.team, divide_up(rows, kTogether), kTogether * (4 * length + 200),
-              [&](std::int64_t first, std::int64_t last, Scratch& /*unused*/) {
-                const std::int64_t row = first * kTogether, count = std::min(rows, last * kTogether) - row;
-                run({call.inputs[0].as<float>() + row * length, length, count, length}, row);
-              });
+  share_rows(call.team, {call.inputs[0].as<float>(), length, rows, length}, 4 * length + 200, run);
 }
 
 }  // namespace

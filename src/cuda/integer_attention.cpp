@@ -136,7 +136,7 @@ inline f32 weight_of(f32 x) {
   return fmaf(fraction, power, power) * 0x1p-64f;
 }
 
-// The CPU's WeightTotal, for up to 512 weights.
+// The CPU's WeightTotals, for up to 512 weights.
 struct Total {
   static constexpr f32 kLower = 0x1.8p-21f;
   u32 uppers = 0, lowers = 0;

@@ -39,7 +39,7 @@ struct Row {
 };
 )cuda";
 
-// The total is that of the CPU's WeightTotal.
+// The total is that of the CPU's WeightTotals.
 constexpr char kSoftmaxCode[] = R"cuda(
 __forceinline__ void run(const Arguments& p) {
   const Row row(p);

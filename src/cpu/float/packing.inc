@@ -29,7 +29,7 @@ inline void pack_adjacent_columns(const f32::Right from, const f32::Panels to, f
       for (int at = 0; at < kPanelColumns; at += kLanes) store(target + at, load(source + column + at));
     }
     for (; column < columns; column += kLanes, target += kLanes) {
-      store(target, load_first(source + column, lanes_within(columns - column)));
+      store(target, load_first(source + column, lanes_for(columns - column)));
     }
   }
 }
@@ -58,7 +58,7 @@ TORSHQ_NOINLINE inline void pack_runs(const f32::Right from, const f32::Panels t
     for (++end; end < depth.end() && from.steps[end] > from.steps[end - 1] && from.steps[end] < first + kLanes;) ++end;
     const int span = static_cast<int>(from.steps[end - 1] - first) + 1;
     for (f32::Index column = columns.first; column < columns.end(); column += kLanes) {
-      const int count = lanes_within(columns.end() - column);
+      const int count = lanes_for(columns.end() - column);
       const float* const source = from.data + first + column * from.column_stride;
       float* const target = panel_column(to, column);
       if (span == 1) {

@@ -7,15 +7,13 @@ TORSHQ_INLINE float* panel_column(const f32::Panels& panels, f32::Index column) 
   return panels.data + static_cast<f32::Index>(at / kPanelColumns) * panels.panel_stride + at % kPanelColumns;
 }
 
-TORSHQ_INLINE int lanes_within(f32::Index count) { return static_cast<int>(std::min<f32::Index>(count, kLanes)); }
-
 // A tile whose last vector is not full goes through memory, which keeps the tiles' own code small.
 TORSHQ_NOINLINE inline void store_edge_tile(f32::Rows tile, f32::Rows to, f32::Index rows, f32::Index columns,
                                             bool accumulate) {
   for (f32::Index row = 0; row < rows; ++row) {
     for (f32::Index column = 0; column < columns; column += kLanes) {
       float* const target = to.data + row * to.stride + column;
-      const int count = lanes_within(columns - column);
+      const int count = lanes_for(columns - column);
       const F32 sum = load(tile.from(row, column).data);
       store_first(target, accumulate ? sum + load_first(target, count) : sum, count);
     }

@@ -272,18 +272,14 @@ void run_integer_task(const IntegerLayerPlan& plan, const BlockGrid::Task& task,
 }
 
 void run_on_dynamic_codes(const IntegerLayer& layer, const KernelCall& call) {
-  constexpr std::int64_t kTogether = 4;  // as in a bundle
   const Operand& x = call.inputs[IntegerLayer::kX];
   const std::int64_t rows = x.extent(0), depth = x.extent(1);
   Scratch& scratch = call.team.scratch();
   const RowCodes all{scratch.take<std::uint8_t>(rows * depth), depth, scratch.take<float>(rows),
                      scratch.take<float>(rows)};
-  share_items(call.team, divide_up(rows, kTogether), kTogether * 2 * depth,
-              [&](std::int64_t first, std::int64_t last, Scratch& /*unused*/) {
-                const std::int64_t row = first * kTogether, count = std::min(rows, last * kTogether) - row;
-                quantize_each_row({x.as<float>() + row * depth, depth, count, depth},
-                                  {all.codes + row * depth, depth, all.scales + row, all.zeros + row});
-              });
+  share_rows(call.team, {x.as<float>(), depth, rows, depth}, 2 * depth, [&](const FloatRows& share, std::int64_t row) {
+    quantize_each_row(share, {all.codes + row * depth, depth, all.scales + row, all.zeros + row});
+  });
   const Layout each_row = Layout::dense({rows});
   Operand inputs[IntegerLayer::kInputs];
   std::copy_n(call.inputs.begin(), IntegerLayer::kInputs, inputs);
