@@ -13,7 +13,6 @@
 #include "tensor/lowering.hpp"
 
 namespace torshq::detail {
-namespace {
 
 CodeMatrix code_matrix_of(const LayerGeometry& geometry, const WeightCodes& codes) {
   CodeMatrix matrix;
@@ -25,6 +24,13 @@ CodeMatrix code_matrix_of(const LayerGeometry& geometry, const WeightCodes& code
   matrix.conv_groups = static_cast<std::int32_t>(geometry.groups());
   return matrix;
 }
+
+Value spread_f32(const Tensor& tensor, const Shape& shape) {
+  const Value& value = value_of(tensor);
+  return dense_f32(value.viewed(value.layout.broadcast_to(shape)));
+}
+
+namespace {
 
 void check_weight_codes(const CodeMatrix& matrix, const WeightCodes& codes) {
   if (matrix.bits < 1 || matrix.bits > 8 || matrix.group_size < 0) {
@@ -41,11 +47,6 @@ void check_weight_codes(const CodeMatrix& matrix, const WeightCodes& codes) {
   if (codes.zeros.defined() && (matrix.group_size != 0 || codes.zeros.shape() != codes.scales.shape())) {
     fail("integer weights: zero points must have the scales' shape ", codes.scales.shape(), ", and no groups");
   }
-}
-
-Value spread_f32(const Tensor& tensor, const Shape& shape) {
-  const Value& value = value_of(tensor);
-  return dense_f32(value.viewed(value.layout.broadcast_to(shape)));
 }
 
 // All rows, or those of `indices`.

@@ -25,6 +25,9 @@ struct WeightCodes {
   Tensor multiples = {}, offsets = {};  // of nested groups: i8 [rows, groups], on the CPU
 };
 
+CodeMatrix code_matrix_of(const LayerGeometry& geometry, const WeightCodes& codes);
+Value spread_f32(const Tensor& tensor, const Shape& shape);  // broadcast, and dense
+
 // Weights as their device's kernels read them. They never change.
 class PackedWeights {
  public:

@@ -11,10 +11,6 @@
 namespace torshq::detail {
 namespace {
 
-Value spread_densely(const Value& value, const Shape& shape) {
-  return dense_f32(value.viewed(value.layout.broadcast_to(shape)));
-}
-
 // The first three inputs are the float op's, whose derivative this has.
 struct IntegerForwardOp final : OpOf<IntegerForwardOp> {
   enum Input : std::uint8_t { kRoundedX, kRoundedWeight, kBias, kX, kXScale, kXZero, kCodes, kScales, kZeros };
@@ -56,9 +52,9 @@ struct IntegerForwardOp final : OpOf<IntegerForwardOp> {
     DeviceState& device = call.value(kCodes).device();
     KernelTask task(device, PackWeights{matrix});
     task.input(PackWeights::kCodes, dense(call.value(kCodes)));
-    task.input(PackWeights::kScales, spread_densely(call.value(kScales), {matrix.rows, matrix.scales_per_row()}));
+    task.input(PackWeights::kScales, spread_f32(call.inputs[kScales], {matrix.rows, matrix.scales_per_row()}));
     if (call.has(kZeros))
-      task.input(PackWeights::kZeros, reshaped(spread_densely(call.value(kZeros), {matrix.rows, 1}), {matrix.rows}));
+      task.input(PackWeights::kZeros, reshaped(spread_f32(call.inputs[kZeros], {matrix.rows, 1}), {matrix.rows}));
     Value bytes = task.output(0, {static_cast<std::int64_t>(device.backend.packed_bytes(matrix))}, DType::u8);
     task.submit();
     return bytes;
@@ -67,7 +63,7 @@ struct IntegerForwardOp final : OpOf<IntegerForwardOp> {
   // No code stands for NaN, and a run that has diverged must not show a finite loss.
   Value bias_or_nan(const Lowering& call) const {
     const Tensor zero_or_nan = sum(call.inputs[kRoundedX] * 0) + sum(call.inputs[kRoundedWeight] * 0);
-    return spread_densely(value_of(bias_plus_offset(call.inputs[kBias], zero_or_nan)), {matrix.rows});
+    return spread_f32(bias_plus_offset(call.inputs[kBias], zero_or_nan), {matrix.rows});
   }
 
   void derive(Derivation& step) const override {
@@ -113,12 +109,7 @@ Tensor integer_forward(const LayerGeometry& geometry, const Tensor& rounded_x, c
   op.geometry = geometry;
   op.x_codes = input.codes;
   op.x_axes = input.mode == InputQuantization::Mode::whole ? first_axes(x.rank()) : geometry.dynamic_axes(x.rank());
-  op.matrix = {geometry.rows(),
-               geometry.depth(),
-               codes.bits,
-               codes.group_size < geometry.depth() ? codes.group_size : 0,
-               static_cast<std::int32_t>(geometry.taps()),
-               static_cast<std::int32_t>(geometry.groups())};
+  op.matrix = code_matrix_of(geometry, codes);
   return apply_one(op, {rounded_x, rounded_weight, bias.defined() ? in_dtype(bias, DType::f32) : bias, x.detach(),
                         detached_if_defined(input.grid.scale), input.grid.zero, codes.codes, codes.scales.detach(),
                         detached_if_defined(codes.zeros)});
