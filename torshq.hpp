@@ -5693,8 +5693,19 @@ struct IntegerLayer {
   bool finds_codes = false;
 };
 
-using Kernel = std::variant<Map, Matmul, Conv, Pooling, Softmax, Normalize, Gather, ScatterAdd, Paste, Histogram,
-                            PackWeights, UnpackWeights, IntegerLayer, Attention, IntegerAttention, RoundedAttention>;
+struct RepeatBody;
+
+// Runs a small plan once for each time of a sequence, and hands a state from each turn to the next; only where the back
+// end has repeats(). The body (repeat_body.hpp) says what the operands are. Each output is optional.
+struct Repeat {
+  std::shared_ptr<const RepeatBody> body;
+  std::int64_t turns = 1;
+  bool reverse = false;  // from the last time to the first
+};
+
+using Kernel =
+    std::variant<Map, Matmul, Conv, Pooling, Softmax, Normalize, Gather, ScatterAdd, Paste, Histogram, PackWeights,
+                 UnpackWeights, IntegerLayer, Attention, IntegerAttention, RoundedAttention, Repeat>;
 
 const char* kernel_name(const Kernel& kernel);
 
@@ -5802,6 +5813,7 @@ class Backend : Pinned {
   }
   virtual bool coded_results() const { return false; }
   virtual bool rounded_attention() const { return false; }
+  virtual bool repeats() const { return false; }
   // f16 or bf16 if the step rounds this f32 input to that type before all else, and so takes it in either; else f32. A
   // back end that ever says so also writes the first result of a product or a norm, and attention's, in that type.
   virtual DType rounded_type(const Step& /*step*/, std::size_t /*input*/) const { return DType::f32; }
@@ -5987,6 +5999,10 @@ class KeyWriter {
     part(layer.window);
     part(layer.epilogue);
   }
+  // A plan holds its bodies, so no other takes their addresses while it is cached.
+  void operator()(const Repeat& repeat) {
+    words(reinterpret_cast<std::uintptr_t>(repeat.body.get()), repeat.turns, repeat.reverse);
+  }
 
  private:
   static std::uint64_t pair(float first, float second) {
@@ -6044,7 +6060,8 @@ const char* kernel_name(const Kernel& kernel) {
                                            "integer_layer",
                                            "attention",
                                            "integer_attention",
-                                           "rounded_attention"};
+                                           "rounded_attention",
+                                           "repeat"};
   static_assert(std::size(kNames) == std::variant_size_v<Kernel>);
   return kNames[kernel.index()];
 }
@@ -9306,6 +9323,7 @@ std::size_t cpu_packed_bytes(const CodeMatrix& matrix);
 void run_pack_weights(const PackWeights& kernel, const KernelCall& call);
 void run_unpack_weights(const UnpackWeights& kernel, const KernelCall& call);
 void run_integer_layer(const IntegerLayer& layer, const KernelCall& call);
+void run_repeat(const Repeat& repeat, const KernelCall& call);
 
 // Covers [0, count) with calls of task(first, last, scratch), on as many threads as the work is worth. An item costs
 // about `item_cost` simple operations on single elements. The ranges depend on the team, so no result may depend on
@@ -9465,6 +9483,7 @@ struct CpuKernelRunner {
   void operator()(const PackWeights& kernel) const { run_pack_weights(kernel, call); }
   void operator()(const UnpackWeights& kernel) const { run_unpack_weights(kernel, call); }
   void operator()(const IntegerLayer& kernel) const { run_integer_layer(kernel, call); }
+  void operator()(const Repeat& /*kernel*/) const { fail("the CPU does not repeat a plan"); }
 };
 
 class CpuBackend final : public Backend {
@@ -28684,7 +28703,7 @@ void run_normalize(const Normalize& normalize, const KernelCall& call) {
 #endif  // cpu/rows.cpp
 
 // ---- cpu/walk.cpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(36)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(37)
 
 namespace torshq::detail {
 namespace {
@@ -33536,6 +33555,8 @@ class Interceptor : Pinned {
  public:
   // False lets the op run as it is.
   virtual bool intercept(const Op& op, Span<Tensor> inputs, Results& results) = 0;
+  // Whether it may be shown one turn of a loop, on tensors without values, to stand for all the turns.
+  virtual bool treats_turns_alike() const { return false; }
 
  protected:
   Interceptor() = default;

@@ -1124,8 +1124,19 @@ struct IntegerLayer {
   bool finds_codes = false;
 };
 
-using Kernel = std::variant<Map, Matmul, Conv, Pooling, Softmax, Normalize, Gather, ScatterAdd, Paste, Histogram,
-                            PackWeights, UnpackWeights, IntegerLayer, Attention, IntegerAttention, RoundedAttention>;
+struct RepeatBody;
+
+// Runs a small plan once for each time of a sequence, and hands a state from each turn to the next; only where the back
+// end has repeats(). The body (repeat_body.hpp) says what the operands are. Each output is optional.
+struct Repeat {
+  std::shared_ptr<const RepeatBody> body;
+  std::int64_t turns = 1;
+  bool reverse = false;  // from the last time to the first
+};
+
+using Kernel =
+    std::variant<Map, Matmul, Conv, Pooling, Softmax, Normalize, Gather, ScatterAdd, Paste, Histogram, PackWeights,
+                 UnpackWeights, IntegerLayer, Attention, IntegerAttention, RoundedAttention, Repeat>;
 
 const char* kernel_name(const Kernel& kernel);
 
@@ -1380,6 +1391,7 @@ void lower(const IntegerLayer& layer, KernelLowering& lowering);
 void lower(const Attention& attention, KernelLowering& lowering);
 void lower(const IntegerAttention& attention, KernelLowering& lowering);
 void lower(const RoundedAttention& attention, KernelLowering& lowering);
+void lower(const Repeat& repeat, KernelLowering& lowering);
 
 // Defines Writer, which turns floats into the first output's type, or into its codes.
 void declare_writer(const CodedResult& coded, LaunchList& draft, const KernelLowering& lowering);
@@ -3604,6 +3616,7 @@ class Backend : Pinned {
   }
   virtual bool coded_results() const { return false; }
   virtual bool rounded_attention() const { return false; }
+  virtual bool repeats() const { return false; }
   // f16 or bf16 if the step rounds this f32 input to that type before all else, and so takes it in either; else f32. A
   // back end that ever says so also writes the first result of a product or a norm, and attention's, in that type.
   virtual DType rounded_type(const Step& /*step*/, std::size_t /*input*/) const { return DType::f32; }
@@ -6789,6 +6802,8 @@ struct Writer {
 };
 )cuda");
 }
+
+void lower(const Repeat& /*repeat*/, KernelLowering& /*lowering*/) { fail("CUDA has no kernel that repeats a plan"); }
 
 Routine lower(const Signature& signature, const Target& target) {
   KernelLowering lowering(signature, target);

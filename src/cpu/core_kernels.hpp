@@ -23,6 +23,7 @@ std::size_t cpu_packed_bytes(const CodeMatrix& matrix);
 void run_pack_weights(const PackWeights& kernel, const KernelCall& call);
 void run_unpack_weights(const UnpackWeights& kernel, const KernelCall& call);
 void run_integer_layer(const IntegerLayer& layer, const KernelCall& call);
+void run_repeat(const Repeat& repeat, const KernelCall& call);
 
 // Covers [0, count) with calls of task(first, last, scratch), on as many threads as the work is worth. An item costs
 // about `item_cost` simple operations on single elements. The ranges depend on the team, so no result may depend on

@@ -35,6 +35,7 @@ struct CpuKernelRunner {
   void operator()(const PackWeights& kernel) const { run_pack_weights(kernel, call); }
   void operator()(const UnpackWeights& kernel) const { run_unpack_weights(kernel, call); }
   void operator()(const IntegerLayer& kernel) const { run_integer_layer(kernel, call); }
+  void operator()(const Repeat& /*kernel*/) const { fail("the CPU does not repeat a plan"); }
 };
 
 class CpuBackend final : public Backend {

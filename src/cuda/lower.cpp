@@ -33,6 +33,8 @@ struct Writer {
 )cuda");
 }
 
+void lower(const Repeat& /*repeat*/, KernelLowering& /*lowering*/) { fail("CUDA has no kernel that repeats a plan"); }
+
 Routine lower(const Signature& signature, const Target& target) {
   KernelLowering lowering(signature, target);
   std::visit([&](const auto& kernel) { lower(kernel, lowering); }, *signature.kernel);

@@ -20,6 +20,7 @@ void lower(const IntegerLayer& layer, KernelLowering& lowering);
 void lower(const Attention& attention, KernelLowering& lowering);
 void lower(const IntegerAttention& attention, KernelLowering& lowering);
 void lower(const RoundedAttention& attention, KernelLowering& lowering);
+void lower(const Repeat& repeat, KernelLowering& lowering);
 
 // Defines Writer, which turns floats into the first output's type, or into its codes.
 void declare_writer(const CodedResult& coded, LaunchList& draft, const KernelLowering& lowering);

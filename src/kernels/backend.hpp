@@ -107,6 +107,7 @@ class Backend : Pinned {
   }
   virtual bool coded_results() const { return false; }
   virtual bool rounded_attention() const { return false; }
+  virtual bool repeats() const { return false; }
   // f16 or bf16 if the step rounds this f32 input to that type before all else, and so takes it in either; else f32. A
   // back end that ever says so also writes the first result of a product or a norm, and attention's, in that type.
   virtual DType rounded_type(const Step& /*step*/, std::size_t /*input*/) const { return DType::f32; }

@@ -63,6 +63,10 @@ class KeyWriter {
     part(layer.window);
     part(layer.epilogue);
   }
+  // A plan holds its bodies, so no other takes their addresses while it is cached.
+  void operator()(const Repeat& repeat) {
+    words(reinterpret_cast<std::uintptr_t>(repeat.body.get()), repeat.turns, repeat.reverse);
+  }
 
  private:
   static std::uint64_t pair(float first, float second) {
@@ -120,7 +124,8 @@ const char* kernel_name(const Kernel& kernel) {
                                            "integer_layer",
                                            "attention",
                                            "integer_attention",
-                                           "rounded_attention"};
+                                           "rounded_attention",
+                                           "repeat"};
   static_assert(std::size(kNames) == std::variant_size_v<Kernel>);
   return kNames[kernel.index()];
 }

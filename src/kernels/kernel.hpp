@@ -10,6 +10,7 @@
 // and float sums in the kernels that have an `exact` field, while that is false.
 #pragma once
 #include <cstdint>
+#include <memory>
 #include <variant>
 #include <vector>
 
@@ -247,8 +248,19 @@ struct IntegerLayer {
   bool finds_codes = false;
 };
 
-using Kernel = std::variant<Map, Matmul, Conv, Pooling, Softmax, Normalize, Gather, ScatterAdd, Paste, Histogram,
-                            PackWeights, UnpackWeights, IntegerLayer, Attention, IntegerAttention, RoundedAttention>;
+struct RepeatBody;
+
+// Runs a small plan once for each time of a sequence, and hands a state from each turn to the next; only where the back
+// end has repeats(). The body (repeat_body.hpp) says what the operands are. Each output is optional.
+struct Repeat {
+  std::shared_ptr<const RepeatBody> body;
+  std::int64_t turns = 1;
+  bool reverse = false;  // from the last time to the first
+};
+
+using Kernel =
+    std::variant<Map, Matmul, Conv, Pooling, Softmax, Normalize, Gather, ScatterAdd, Paste, Histogram, PackWeights,
+                 UnpackWeights, IntegerLayer, Attention, IntegerAttention, RoundedAttention, Repeat>;
 
 const char* kernel_name(const Kernel& kernel);
 

@@ -20,6 +20,8 @@ class Interceptor : Pinned {
  public:
   // False lets the op run as it is.
   virtual bool intercept(const Op& op, Span<Tensor> inputs, Results& results) = 0;
+  // Whether it may be shown one turn of a loop, on tensors without values, to stand for all the turns.
+  virtual bool treats_turns_alike() const { return false; }
 
  protected:
   Interceptor() = default;
