@@ -106,6 +106,7 @@ class Backend : Pinned {
     return false;
   }
   virtual bool coded_results() const { return false; }
+  virtual bool codes_beside_norms() const { return false; }
   virtual bool rounded_attention() const { return false; }
   virtual bool repeats() const { return false; }
   // f16 or bf16 if the step rounds this f32 input to that type before all else, and so takes it in either; else f32. A

@@ -39,7 +39,9 @@ class KeyWriter {
   void operator()(const Normalize& normalize) {
     words(normalize.centered, pair(normalize.epsilon, 0), pair(normalize.coded.lo, normalize.coded.hi));
   }
-  void operator()(const Attention& attention) { words(attention.causal, attention.exact, pair(attention.scale, 0)); }
+  void operator()(const Attention& attention) {
+    words(attention.causal, attention.exact, pair(attention.scale, 0), pair(attention.coded.lo, attention.coded.hi));
+  }
   void operator()(const IntegerAttention& attention) {
     words(attention.causal, attention.key_bits, attention.value_bits, pair(attention.scale, 0),
           pair(attention.coded.lo, attention.coded.hi));

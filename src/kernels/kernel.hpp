@@ -72,6 +72,7 @@ struct Window {
 };
 
 // f32 convolution. Images x [n, h, w, c] and y [n, oh, ow, o] are dense; the weight is [o, c / groups, kh, kw].
+// Where the back end has half_weights(), a weight that is an input may be f16 or bf16, as a Matmul's b may.
 struct Conv {
   enum class Pass : std::uint8_t {
     forward,          // first x, second weight -> y
@@ -114,7 +115,8 @@ struct CodedResult {
   float lo = 0, hi = 0;
 };
 
-// Layer or RMS normalization along the last axis; all dense f32. The variance is taken about the mean.
+// Layer or RMS normalization along the last axis; all dense f32. The variance is taken about the mean. Where the back
+// end has codes_beside_norms(), y may stay f32 while its codes go to one more output, which follows all the others.
 struct Normalize {
   static constexpr int kStretch = 16 * kSumLanes;  // so many terms are summed in f32 lanes, and those sums in f64
   enum Input { kX, kWeight, kBias, kInputs };      // weight and bias are optional
@@ -129,19 +131,20 @@ struct Normalize {
 // optional mask [batch..., m, n] have the output's batch shape, and n and the width are not 0. The mask is f32, or
 // boolean and false for -infinity. With `causal`, query i sees the keys up to i + n - m. One that sees none gives
 // zeros.
+//
+// A back end that has coded_results() may get two more inputs after the mask, each optional and one f32, which multiply
+// the query and the key before all else. And it writes the output's rows wherever its strides put them.
 struct Attention {
   enum Input { kQuery, kKey, kValue, kMask, kInputs };
   float scale = 1;
   bool causal = false;
   bool exact = false;  // of its two products
+  CodedResult coded = {};
 };
 
 // Attention with one product or both on integers, as docs/arithmetic.md defines it; only where the back end has
 // integer_attention(). The operands are an Attention's, in f32, and the kernel finds their codes. Neither n nor the
 // width is above kMostTerms. Without a value, the output is the softmax's, [batch..., m, n].
-//
-// A back end that has coded_results() may get two more inputs after the mask, each optional and one f32, which multiply
-// the query and the key before all else. And it writes the output's rows wherever its strides put them.
 struct IntegerAttention {
   static constexpr std::int64_t kMostTerms = 32768;
   float scale = 1;
