@@ -2746,6 +2746,9 @@ struct Recipe {
   // or the values are the weights, at per_channel_symmetric(2 to 8). Each token's range is always taken at run time.
   std::map<std::string, Precision> attention = {};
   std::optional<Target> target = {};  // none: torshq, unless the command writes an ONNX file
+  // What passes between convolutions with static inputs is rounded to bytes for all its readers, such as a residual
+  // sum, and not for the next layer alone. It trades a little accuracy for speed and memory. Only for torshq's target.
+  bool byte_activations = false;
 
   const Precision& precision_of(const std::string& layer) const;
   const Repairs& repairs_of(const std::string& layer) const;
@@ -5533,7 +5536,8 @@ struct Conv {
   bool exact = false;  // as a Matmul's, in the order [kh, kw, channel]; not for the weight's gradient
 };
 
-// Pooling of dense [n, h, w, c] images. Every window covers at least one real element.
+// Pooling of dense [n, h, w, c] images. Every window covers at least one real element. Where the back end has
+// byte_values(), an adaptive average to one pixel may get u8 codes, and then a dense f32 [256] of what each stands for.
 struct Pooling {
   enum class Kind : std::uint8_t {
     max,               // x (f32 or u8) -> y, and optionally the winner's row-major place in the window: u8 for
@@ -5683,9 +5687,13 @@ struct UnpackWeights {
 // cut into pieces of kPiece codes. From t = 0 and in order, for each piece, and from s = 0 and in order within it,
 //   s = fma(x, code - zero, s);  t = fma(s, scale, t)
 // where the codes of one bit count as halves, at twice the scale.
+//
+// Where the back end has byte_values(), the residual may be u8 codes. Their scale and zero point, one f32 each, then
+// follow all other inputs, and the residual is (code - zero) * scale. The layer's own codes may take that memory.
 struct IntegerLayer {
   static constexpr int kPiece = 128;
   enum Input { kX = Epilogue::kInputs, kXScale, kXZero, kPacked, kInputs };
+  enum ExtraInput { kResidualScale = kInputs, kResidualZero };
   CodeMatrix matrix;
   bool convolution = false;
   Window window;
@@ -5808,6 +5816,7 @@ class Backend : Pinned {
   virtual bool half_matmul() const { return false; }
   virtual bool half_weights() const { return false; }
   virtual bool dynamic_inputs() const { return false; }
+  virtual bool byte_values() const { return false; }
   virtual bool fused_attention() const { return false; }
   // For keys and values of these widths. The second is 0 where there is no value.
   virtual bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,
@@ -39875,9 +39884,10 @@ struct FakeQuantizeOp final : OpOf<FakeQuantizeOp> {
   };
   CodeRange codes;
   Gradient gradient = Gradient::masked;  // the scale's is divided by sqrt(n * qmax), for n values to a scale
+  bool by_bytes = false;                 // see through_bytes()
 
   const char* name() const override { return "fake_quantize"; }
-  void fields(Fields& show) override { codes.fields(show); }
+  void fields(Fields& show) override;
   void lower(Lowering& call) const override;
   bool saves_input(std::size_t /*input*/, Span<bool> /*needs*/) const override { return gradient == Gradient::learned; }
 #ifndef TORSHQ_RUNTIME_ONLY
@@ -39886,6 +39896,8 @@ struct FakeQuantizeOp final : OpOf<FakeQuantizeOp> {
 };
 Tensor fake_quantized(const Tensor& x, const Grid& grid, const CodeRange& codes,
                       FakeQuantizeOp::Gradient gradient = FakeQuantizeOp::Gradient::masked);
+// x as it comes back from affine bytes, which a plan may keep in its place. So NaN gives 0, except in training.
+Tensor through_bytes(const Tensor& x, const Grid& grid);
 
 // Input: x, which is rounded on its dynamic_grid().
 struct DynamicFakeQuantizeOp final : OpOf<DynamicFakeQuantizeOp> {
@@ -41119,7 +41131,7 @@ Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const Tensor& 
         op.layer = std::make_shared<IntegerForm>(IntegerForm{geometry, {}, layer->weights});
         return apply_one(op, {rounded_input(geometry, layer->input, input), total_bias});
       });
-  if (layer->result.scale.defined()) return fake_quantized(y, layer->result, CodeRange());
+  if (layer->result.scale.defined()) return through_bytes(y, layer->result);
   const bool narrows = geometry.kind == LayerKind::embedding && weight.defined() && weight.dtype() != DType::f32;
   return narrows ? y.to(weight.dtype()) : y;
 }
@@ -41338,6 +41350,15 @@ GridExpr load_grid_inputs(MapBuilder& map, const Lowering& call) {
   return {map.load(call.value(1)), map.load(call.value(2))};
 }
 
+// Plans know this program: see late_values.cpp.
+Value dequantized(const Value& codes, const Lowering& call) {
+  MapBuilder map({&codes});
+  const GridExpr grid = load_grid_inputs(map, call);
+  Value values = map.store((load_f32(map, codes) - grid.zero) * grid.scale);
+  map.submit();
+  return values;
+}
+
 Expr sign_code(Expr x) { return choose(x < 0, constant_like(x, -1), constant_like(x, 1)); }
 
 // The sign is never out of range.
@@ -41501,15 +41522,28 @@ void QuantizeOp::lower(Lowering& call) const {
 
 void DequantizeOp::lower(Lowering& call) const {
   if (is_floating(call.value(0).dtype)) fail(call.op, ": the codes must be integers, not ", call.value(0).dtype);
-  MapBuilder map({&call.value(0)});
-  const GridExpr grid = load_grid_inputs(map, call);
-  call.give(map.store((load_f32(map, call.value(0)) - grid.zero) * grid.scale));
-  map.submit();
+  call.give(dequantized(call.value(0), call));
+}
+
+void FakeQuantizeOp::fields(Fields& show) {
+  codes.fields(show);
+  if (by_bytes || show.is_given("by_bytes")) show("by_bytes", by_bytes);
+  if (by_bytes && (codes.lo != 0 || codes.hi != 255 || codes.binary)) fail_on_input("bytes run from 0 to 255");
 }
 
 void FakeQuantizeOp::lower(Lowering& call) const {
   const Value& x = call.value(0);
   require_floating(call.op, "x", x);
+  if (by_bytes && !call.differentiated) {
+    MapBuilder there({&x});
+    const Expr value = load_f32(there, x);
+    const GridExpr grid = load_grid_inputs(there, call);
+    const Value bytes =
+        there.store(there.emit(Opcode::quantize, DType::u8, {value, grid.scale, grid.zero}, codes.lo, codes.hi));
+    there.submit();
+    const Value back = dequantized(bytes, call);
+    return call.give(x.dtype == DType::f32 ? back : converted(back, x.dtype));
+  }
   MapBuilder map({&x});
   const Expr value = load_f32(map, x);
   const GridExpr grid = load_grid_inputs(map, call);
@@ -41533,6 +41567,12 @@ Tensor fake_quantized(const Tensor& x, const Grid& grid, const CodeRange& codes,
   FakeQuantizeOp op;
   op.codes = codes;
   op.gradient = gradient;
+  return apply_one(op, {x, grid.scale, grid.zero});
+}
+
+Tensor through_bytes(const Tensor& x, const Grid& grid) {
+  FakeQuantizeOp op;
+  op.by_bytes = true;
   return apply_one(op, {x, grid.scale, grid.zero});
 }
 
@@ -44003,7 +44043,7 @@ void remove(const std::string& path) { ::unlink(path.c_str()); }
 #endif  // io/system_file_posix.cpp
 
 // ---- io/system_file_windows.cpp -------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(34)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(35)
 
 #if !defined(TORSHQ_NO_FILES) && defined(_WIN32)
 #pragma push_macro("NOMINMAX")
@@ -45852,7 +45892,7 @@ Shape shape_along(int axis, int rank);
 #endif  // graph/node_call.hpp
 
 // ---- graph/graph.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(39)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(40)
 
 namespace torshq::detail {
 namespace {
@@ -49369,9 +49409,7 @@ void run_dynamic_quantize_linear(NodeCall& call) {
 }
 
 // As a layer rounds its input to affine bytes.
-void run_rounded(NodeCall& call) {
-  call.give(fake_quantized(call.input(0), {call.input(1), call.input(2)}, CodeRange()));
-}
+void run_rounded(NodeCall& call) { call.give(through_bytes(call.input(0), {call.input(1), call.input(2)})); }
 
 constexpr StandardOp kQuantizationStandardOps[] = {
     {"QuantizeLinear", run_quantize_linear, 2, 3, "axis block_size saturate output_dtype=0|2|3|21|22 precision=0|1"},
@@ -58408,7 +58446,7 @@ std::vector<std::pair<std::string, std::string>> likely_state(const std::vector<
 #endif  // train/port_roles.cpp
 
 // ---- train/predict.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(20)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(19)
 // Going through a whole dataset for its outputs, or its size.
 
 namespace torshq {
@@ -59360,7 +59398,7 @@ struct LayerSettings {
   // smoothing would otherwise enlarge those until they left the embedding few of its bits.
   bool centred = false;
   Target target = Target::torshq;
-  bool rounds_result = false;
+  bool passes_bytes = false, rounds_result = false;
   int rotation = 0;  // its size
 
   bool has_static_input() const { return !precision.activations.is_float() && !precision.dynamic; }
@@ -59369,7 +59407,7 @@ struct LayerSettings {
     return has_static_input() && precision.activations == Scheme::per_tensor_affine() && !repairs.smoothing;
   }
   // Training alone cannot give it what it needs.
-  bool needs_calibration() const { return repairs.any() || has_integer_bias(); }
+  bool needs_calibration() const { return repairs.any() || passes_bytes; }
   InputQuantization input_quantization() const;  // without its grid
   bool corrects_bias() const { return repairs.rounding || repairs.refit; }
   bool changes_weight() const { return corrects_bias() || repairs.smoothing || repairs.following || repairs.rotation; }
@@ -60021,7 +60059,7 @@ StatisticsWanted StatisticsWanted::by(const LayerSettings& settings) {
           smoothing,
           histogram && smoothing,
           settings.corrects_bias(),
-          settings.has_integer_bias()};
+          settings.passes_bytes};
 }
 
 StatisticsWanted& StatisticsWanted::operator|=(const StatisticsWanted& other) {
@@ -61089,7 +61127,7 @@ QuantizedLayers load_layers(const Json& manifest, LayerIndex index, Device devic
 #endif  // quant/state_file.hpp
 
 // ---- quant/layer_owners.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(26)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(25)
 
 namespace torshq::detail {
 
@@ -61134,6 +61172,32 @@ void SharedCalibration::exchange(QuantizedLayers& layers, Device device) {
 
 }  // namespace torshq::detail
 #endif  // quant/layer_owners.cpp
+
+// ---- quant/targets/byte_flow.hpp ------------------------------------------------------------------------------------
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
+// ONNX Runtime has an integer convolution only from bytes to bytes, and a recipe's byte_activations asks for the like.
+// These find what that means for each layer.
+
+namespace torshq::detail {
+
+inline bool passes_bytes(const Recipe& recipe) {
+  return recipe.byte_activations || target_of(recipe) == Target::onnxruntime;
+}
+
+// Gives each layer of the index its LayerFlow, from the first batch. It does nothing for another recipe.
+void trace_flows(Module& model, LayerIndex& index, const Recipe& recipe, const Dataset& data);
+
+// Moves each batch norm that follows a convolution into its weights and into the norm's own bias, which the layer then
+// adds. The model's function stays as it is. It does nothing for another recipe.
+void fold_norms(Module& model, LayerIndex& index, const Recipe& recipe, const Dataset& data);
+
+// The form, with its result rounded as `reader` rounds it anyway, if that is to bytes. Either may be null.
+std::shared_ptr<const IntegerForm> rounding_for(std::shared_ptr<const IntegerForm> form, const IntegerForm* reader);
+// The same for every layer of the index.
+void join_roundings(const LayerIndex& index, std::vector<std::shared_ptr<const IntegerForm>>& forms);
+
+}  // namespace torshq::detail
+#endif  // quant/targets/byte_flow.hpp
 
 // ---- quant/targets/constraints.hpp ----------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
@@ -61219,6 +61283,8 @@ void require_runnable(const Recipe& recipe, const std::string& asker) {
   if (target_of(recipe) != Target::torshq && asks_for(recipe, &Repairs::rotation))
     fail(asker, ": the repair \"rotation\" cannot be made for ", target_name(target_of(recipe)),
          ", but only for torshq");
+  if (target_of(recipe) != Target::torshq && recipe.byte_activations)
+    fail(asker, ": byte_activations is only for torshq; ", target_name(target_of(recipe)), " has rules of its own");
   for (const auto& [name, precision] : recipe.attention) {
     if (!precision.is_float() && target_of(recipe) != Target::torshq)
       fail(asker, ": attention \"", name, "\" cannot be quantized for ", target_name(target_of(recipe)),
@@ -61256,7 +61322,8 @@ LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
   require_percentile("Recipe", recipe.percentile);
   settings.target = target_of(recipe);
   precision = precision_for(settings.target, precision, layer).precision;
-  settings.rounds_result = settings.has_integer_bias() && layer.flow.rounds_result;
+  settings.passes_bytes = detail::passes_bytes(recipe) && settings.has_static_input();
+  settings.rounds_result = settings.passes_bytes && layer.flow.rounds_result;
   precision.dynamic = precision.dynamic && !precision.activations.is_float();
   precision.pair_safe = precision.pair_safe && can_be_pair_safe(precision.weights);
   return settings;
@@ -61455,29 +61522,6 @@ void save_model(const std::string& path, Module& model, const Tensors& example_i
 }  // namespace torshq
 #endif  // quant/model_graph.cpp
 
-// ---- quant/targets/byte_flow.hpp ------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
-// ONNX Runtime has an integer convolution only from bytes to bytes. These find what that means for each layer.
-
-namespace torshq::detail {
-
-inline bool passes_bytes(const Recipe& recipe) { return target_of(recipe) == Target::onnxruntime; }
-
-// Gives each layer of the index its LayerFlow, from the first batch. It does nothing for another target.
-void trace_flows(Module& model, LayerIndex& index, const Recipe& recipe, const Dataset& data);
-
-// Moves each batch norm that follows a convolution into its weights and into the norm's own bias, which the layer then
-// adds. The model's function stays as it is. It does nothing for another target.
-void fold_norms(Module& model, LayerIndex& index, const Recipe& recipe, const Dataset& data);
-
-// The form, with its result rounded as `reader` rounds it anyway, if that is to bytes. Either may be null.
-std::shared_ptr<const IntegerForm> rounding_for(std::shared_ptr<const IntegerForm> form, const IntegerForm* reader);
-// The same for every layer of the index.
-void join_roundings(const LayerIndex& index, std::vector<std::shared_ptr<const IntegerForm>>& forms);
-
-}  // namespace torshq::detail
-#endif  // quant/targets/byte_flow.hpp
-
 // ---- quant/weight_quantizer.hpp -------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS)
 // Scales and codes for a layer's matrix of weights.
@@ -61582,7 +61626,7 @@ void QuantizedLayers::require_ready(std::size_t layer) {
   if (is_ready(layer)) return;
   fail("QuantizedModel: layer \"", index[layer].name, "\" is not calibrated: it never saw data. Call calibrate()",
        slot(layer).settings.repairs.any()         ? ", which also applies its repairs"
-       : slot(layer).settings.needs_calibration() ? ", which its target needs before training too"
+       : slot(layer).settings.needs_calibration() ? ", which its recipe needs before training too"
                                                   : ", or train it");
 }
 
@@ -62980,7 +63024,7 @@ void equalize_layers(Module& model, LayerIndex& index, const Recipe& recipe, con
 #endif  // quant/passes/equalization.cpp
 
 // ---- quant/passes/following.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(32)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(31)
 // The repair that follows the error through the network. Every batch goes through the float model and the quantized one
 // side by side, and all stop at the next layer. That layer is fitted by least squares to give the float outputs from
 // the quantized model's inputs, and is then rounded with compensation. Only the values that are live there are held.
@@ -65101,7 +65145,9 @@ void LayerQuantizer::fit_result(const LayerStatistics& statistics) {
     state_.result = {frozen_value(grid.scale), frozen_value(grid.zero)};
   }
   const Scheme& scheme = settings_.precision.weights;
-  if (!statistics.bias.defined() || scheme.granularity() != Scheme::Granularity::channel) return;
+  if (!settings_.has_integer_bias() || !statistics.bias.defined() ||
+      scheme.granularity() != Scheme::Granularity::channel)
+    return;
   // Far below the limit, which leaves room for training. Weights that are so small beside their bias lose nothing.
   constexpr float kBiasUnits = 0x1p24F;
   Tensor finest = state_.input.grid.scale;
@@ -65195,7 +65241,7 @@ void LayerQuantizer::fit(const LayerStatistics& statistics) {
       fit_input(state_.use_inputs.emplace_back(), input_peak(use).value_or(0) > 0 ? use : statistics, factors);
   }
   start_weights();
-  if (settings_.has_integer_bias()) fit_result(statistics);
+  if (settings_.passes_bytes) fit_result(statistics);
   if (settings_.corrects_bias())
     round_towards(layer_.matrix(), statistics.moments->factors().of_all, statistics.moments.get());
 }
@@ -66153,13 +66199,16 @@ Json json_of(const Recipe& recipe) {
   json.add("others", json_of(recipe.others)).add("layers", json_by_layer(recipe.layers));
   json.add("weight_range", range_name(recipe.weight_range));
   json.add("activation_range", range_name(recipe.activation_range)).add("percentile", recipe.percentile);
+  if (recipe.byte_activations) json.add("byte_activations", true);
   if (!recipe.attention.empty()) json.add("attention", json_by_layer(recipe.attention));
   return json.add("repairs", json_of(recipe.repairs)).add("layer_repairs", json_by_layer(recipe.layer_repairs));
 }
 
 Recipe recipe_from(const Json& json) {
   Recipe recipe;
-  require_known_members(json, json_of(recipe).add("attention", Json()).add("target", Json()), "a recipe");
+  require_known_members(
+      json, json_of(recipe).add("attention", Json()).add("target", Json()).add("byte_activations", Json()), "a recipe");
+  if (const Json* value = json.find("byte_activations")) recipe.byte_activations = value->as_bool("byte_activations");
   if (const Json* value = json.find("attention")) recipe.attention = by_layer_from(*value, "attention", precision_from);
   if (const Json* value = json.find("target")) recipe.target = parse_target(value->as_string("target"));
   if (const Json* value = json.find("others")) recipe.others = precision_from(*value);
@@ -66233,7 +66282,8 @@ Recipe Recipe::load(const std::string& path) { return detail::parse_recipe(detai
 bool Recipe::operator==(const Recipe& other) const {
   return others == other.others && layers == other.layers && weight_range == other.weight_range &&
          activation_range == other.activation_range && percentile == other.percentile && repairs == other.repairs &&
-         layer_repairs == other.layer_repairs && attention == other.attention && target == other.target;
+         layer_repairs == other.layer_repairs && attention == other.attention && target == other.target &&
+         byte_activations == other.byte_activations;
 }
 
 }  // namespace torshq
@@ -66670,15 +66720,17 @@ class FlowTracer {
     }
   }
 
-  // The results of the last layers stay float: they are what the user reads.
-  void trace() {
+  // The results of the last layers stay float: they are what the user reads. With `sparingly`, so does one that no
+  // kernel of torshq's would store in f32 anyway.
+  void trace(bool sparingly) {
     is_rounded_.resize(flow_.readers.size());
     for (std::size_t call = 0; call < nodes().size(); ++call) {
       if (!is_single_convolution(call)) continue;
       LayerFlow& found = index_.flow_of(flow_.layer_of[call]);
       found = {found.norm_bias};
       Slot result = past_views(nodes()[call].outputs[0]);
-      found.rounds_result = feeds_layer_[result] && norm_after(result) == kNoCall;
+      found.rounds_result =
+          feeds_layer_[result] && norm_after(result) == kNoCall && !(sparingly && is_never_stored(call, result));
       if (!found.rounds_result) continue;
       is_rounded_[result] = true;
       if (narrow_to_activation(result, found)) result = nodes()[flow_.sole_reader(result)].outputs[0];
@@ -66686,7 +66738,7 @@ class FlowTracer {
     }
     for (std::size_t call = 0; call < nodes().size(); ++call) {
       if (is_single_convolution(call))
-        index_.flow_of(flow_.layer_of[call]).shares_input = joins_rounded_result_after(call);
+        index_.flow_of(flow_.layer_of[call]).shares_input = is_summed_after(call, !sparingly);
     }
   }
 
@@ -66786,13 +66838,45 @@ class FlowTracer {
     return LayerIndex::kNone;
   }
 
-  bool joins_rounded_result_after(std::size_t convolution) const {
+  // The convolution's own kernel adds an earlier value, applies an activation, and rounds for the layers that follow.
+  bool is_never_stored(std::size_t convolution, Slot result) const {
+    const std::size_t call = flow_.sole_reader(result);
+    if (call == kNoCall || nodes()[call].op->as<PointwiseOp>() == nullptr) return is_read_as_bytes(result);
+    const Node& next = nodes()[call];
+    if (is_named(*next.op, {"relu", "hardtanh", "clamp", "clamp_min", "hardswish", "gelu", "gelu_tanh", "silu"}))
+      return is_read_as_bytes(next.outputs[0]);
+    const Slot other = next.input(next.inputs[0] == result ? 1 : 0);
+    const auto comes_later = [&](const Node& node) { return node.outputs[0] == other; };
+    return is_named(*next.op, {"add"}) &&
+           std::none_of(nodes().begin() + static_cast<std::ptrdiff_t>(convolution), nodes().end(), comes_later);
+  }
+
+  // By layers, and by sums that share a convolution's bytes.
+  bool is_read_as_bytes(Slot value) const {
+    const std::size_t sole = flow_.sole_reader(value);
+    if (sole != kNoCall &&
+        (is_reshape(*nodes()[sole].op) ||
+         is_named(*nodes()[sole].op, {"identity", "contiguous", "concat", "max_pool1d", "max_pool2d"})))
+      return is_read_as_bytes(nodes()[sole].outputs[0]);
+    bool is_shared = false;
+    for (const std::size_t call : flow_.readers[value]) {
+      if (call == kNoCall) return false;
+      if (flow_.layer_of[call] == LayerIndex::kNone && !(is_shared && is_named(*nodes()[call].op, {"add"})))
+        return false;
+      is_shared = is_shared || is_single_convolution(call);
+    }
+    return true;
+  }
+
+  // Whether a later sum reads the convolution's input.
+  bool is_summed_after(std::size_t convolution, bool with_rounded_result) const {
     Slot x = nodes()[convolution].inputs[0];
     if (convolution > 0 && is_reshape(*nodes()[convolution - 1].op) && nodes()[convolution - 1].outputs[0] == x)
       x = nodes()[convolution - 1].inputs[0];
     return std::any_of(flow_.readers[x].begin(), flow_.readers[x].end(), [&](std::size_t call) {
       return call != kNoCall && call > convolution && is_named(*nodes()[call].op, {"add"}) &&
-             is_rounded_[nodes()[call].inputs[nodes()[call].inputs[0] == x ? 1 : 0]];
+             (with_rounded_result ? is_rounded_[nodes()[call].inputs[nodes()[call].inputs[0] == x ? 1 : 0]]
+                                  : feeds_layer_[nodes()[call].outputs[0]]);
     });
   }
 
@@ -66808,7 +66892,7 @@ void trace_flows(Module& model, LayerIndex& index, const Recipe& recipe, const D
   if (!passes_bytes(recipe) || data.empty()) return;
   const AsideScope aside;
   const TrainingOverride in_eval(false);
-  FlowTracer(model, index, data).trace();
+  FlowTracer(model, index, data).trace(recipe.byte_activations);
 }
 
 void fold_norms(Module& model, LayerIndex& index, const Recipe& recipe, const Dataset& data) {
@@ -67018,7 +67102,7 @@ Tensor SharedInputs::sum_of(const Op& op, Span<Tensor> inputs) const {
       return x.defined() && noted.buffer.lock() == value_of(x).buffer && noted.count == value_of(x).numel();
     });
     if (entry == entries_.end()) continue;
-    x = fake_quantized(x, entry->grid, CodeRange());
+    x = through_bytes(x, entry->grid);
     is_shared = true;
   }
   return is_shared ? apply_one(op, operands) : Tensor();

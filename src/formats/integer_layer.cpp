@@ -455,7 +455,7 @@ Tensor run_layer(const std::shared_ptr<const IntegerForm>& layer, const Tensor& 
         op.layer = std::make_shared<IntegerForm>(IntegerForm{geometry, {}, layer->weights});
         return apply_one(op, {rounded_input(geometry, layer->input, input), total_bias});
       });
-  if (layer->result.scale.defined()) return fake_quantized(y, layer->result, CodeRange());
+  if (layer->result.scale.defined()) return through_bytes(y, layer->result);
   const bool narrows = geometry.kind == LayerKind::embedding && weight.defined() && weight.dtype() != DType::f32;
   return narrows ? y.to(weight.dtype()) : y;
 }

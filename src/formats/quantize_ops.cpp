@@ -17,6 +17,15 @@ GridExpr load_grid_inputs(MapBuilder& map, const Lowering& call) {
   return {map.load(call.value(1)), map.load(call.value(2))};
 }
 
+// Plans know this program: see late_values.cpp.
+Value dequantized(const Value& codes, const Lowering& call) {
+  MapBuilder map({&codes});
+  const GridExpr grid = load_grid_inputs(map, call);
+  Value values = map.store((load_f32(map, codes) - grid.zero) * grid.scale);
+  map.submit();
+  return values;
+}
+
 Expr sign_code(Expr x) { return choose(x < 0, constant_like(x, -1), constant_like(x, 1)); }
 
 // The sign is never out of range.
@@ -180,15 +189,28 @@ void QuantizeOp::lower(Lowering& call) const {
 
 void DequantizeOp::lower(Lowering& call) const {
   if (is_floating(call.value(0).dtype)) fail(call.op, ": the codes must be integers, not ", call.value(0).dtype);
-  MapBuilder map({&call.value(0)});
-  const GridExpr grid = load_grid_inputs(map, call);
-  call.give(map.store((load_f32(map, call.value(0)) - grid.zero) * grid.scale));
-  map.submit();
+  call.give(dequantized(call.value(0), call));
+}
+
+void FakeQuantizeOp::fields(Fields& show) {
+  codes.fields(show);
+  if (by_bytes || show.is_given("by_bytes")) show("by_bytes", by_bytes);
+  if (by_bytes && (codes.lo != 0 || codes.hi != 255 || codes.binary)) fail_on_input("bytes run from 0 to 255");
 }
 
 void FakeQuantizeOp::lower(Lowering& call) const {
   const Value& x = call.value(0);
   require_floating(call.op, "x", x);
+  if (by_bytes && !call.differentiated) {
+    MapBuilder there({&x});
+    const Expr value = load_f32(there, x);
+    const GridExpr grid = load_grid_inputs(there, call);
+    const Value bytes =
+        there.store(there.emit(Opcode::quantize, DType::u8, {value, grid.scale, grid.zero}, codes.lo, codes.hi));
+    there.submit();
+    const Value back = dequantized(bytes, call);
+    return call.give(x.dtype == DType::f32 ? back : converted(back, x.dtype));
+  }
   MapBuilder map({&x});
   const Expr value = load_f32(map, x);
   const GridExpr grid = load_grid_inputs(map, call);
@@ -210,6 +232,12 @@ Tensor fake_quantized(const Tensor& x, const Grid& grid, const CodeRange& codes,
   FakeQuantizeOp op;
   op.codes = codes;
   op.gradient = gradient;
+  return apply_one(op, {x, grid.scale, grid.zero});
+}
+
+Tensor through_bytes(const Tensor& x, const Grid& grid) {
+  FakeQuantizeOp op;
+  op.by_bytes = true;
   return apply_one(op, {x, grid.scale, grid.zero});
 }
 

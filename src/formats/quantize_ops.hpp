@@ -112,15 +112,18 @@ struct FakeQuantizeOp final : OpOf<FakeQuantizeOp> {
   };
   CodeRange codes;
   Gradient gradient = Gradient::masked;  // the scale's is divided by sqrt(n * qmax), for n values to a scale
+  bool by_bytes = false;                 // see through_bytes()
 
   const char* name() const override { return "fake_quantize"; }
-  void fields(Fields& show) override { codes.fields(show); }
+  void fields(Fields& show) override;
   void lower(Lowering& call) const override;
   bool saves_input(std::size_t /*input*/, Span<bool> /*needs*/) const override { return gradient == Gradient::learned; }
   void derive(Derivation& step) const override;
 };
 Tensor fake_quantized(const Tensor& x, const Grid& grid, const CodeRange& codes,
                       FakeQuantizeOp::Gradient gradient = FakeQuantizeOp::Gradient::masked);
+// x as it comes back from affine bytes, which a plan may keep in its place. So NaN gives 0, except in training.
+Tensor through_bytes(const Tensor& x, const Grid& grid);
 
 // Input: x, which is rounded on its dynamic_grid().
 struct DynamicFakeQuantizeOp final : OpOf<DynamicFakeQuantizeOp> {

@@ -99,6 +99,7 @@ class Backend : Pinned {
   virtual bool half_matmul() const { return false; }
   virtual bool half_weights() const { return false; }
   virtual bool dynamic_inputs() const { return false; }
+  virtual bool byte_values() const { return false; }
   virtual bool fused_attention() const { return false; }
   // For keys and values of these widths. The second is 0 where there is no value.
   virtual bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,

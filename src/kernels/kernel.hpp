@@ -88,7 +88,8 @@ struct Conv {
   bool exact = false;  // as a Matmul's, in the order [kh, kw, channel]; not for the weight's gradient
 };
 
-// Pooling of dense [n, h, w, c] images. Every window covers at least one real element.
+// Pooling of dense [n, h, w, c] images. Every window covers at least one real element. Where the back end has
+// byte_values(), an adaptive average to one pixel may get u8 codes, and then a dense f32 [256] of what each stands for.
 struct Pooling {
   enum class Kind : std::uint8_t {
     max,               // x (f32 or u8) -> y, and optionally the winner's row-major place in the window: u8 for
@@ -238,9 +239,13 @@ struct UnpackWeights {
 // cut into pieces of kPiece codes. From t = 0 and in order, for each piece, and from s = 0 and in order within it,
 //   s = fma(x, code - zero, s);  t = fma(s, scale, t)
 // where the codes of one bit count as halves, at twice the scale.
+//
+// Where the back end has byte_values(), the residual may be u8 codes. Their scale and zero point, one f32 each, then
+// follow all other inputs, and the residual is (code - zero) * scale. The layer's own codes may take that memory.
 struct IntegerLayer {
   static constexpr int kPiece = 128;
   enum Input { kX = Epilogue::kInputs, kXScale, kXZero, kPacked, kInputs };
+  enum ExtraInput { kResidualScale = kInputs, kResidualZero };
   CodeMatrix matrix;
   bool convolution = false;
   Window window;

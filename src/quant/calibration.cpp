@@ -222,7 +222,7 @@ StatisticsWanted StatisticsWanted::by(const LayerSettings& settings) {
           smoothing,
           histogram && smoothing,
           settings.corrects_bias(),
-          settings.has_integer_bias()};
+          settings.passes_bytes};
 }
 
 StatisticsWanted& StatisticsWanted::operator|=(const StatisticsWanted& other) {

@@ -5,6 +5,7 @@
 #include "formats/number_format.hpp"
 #include "formats/rotation.hpp"
 #include "quant/observe/range_statistics.hpp"
+#include "quant/targets/byte_flow.hpp"
 #include "quant/targets/constraints.hpp"
 
 namespace torshq::detail {
@@ -68,6 +69,8 @@ void require_runnable(const Recipe& recipe, const std::string& asker) {
   if (target_of(recipe) != Target::torshq && asks_for(recipe, &Repairs::rotation))
     fail(asker, ": the repair \"rotation\" cannot be made for ", target_name(target_of(recipe)),
          ", but only for torshq");
+  if (target_of(recipe) != Target::torshq && recipe.byte_activations)
+    fail(asker, ": byte_activations is only for torshq; ", target_name(target_of(recipe)), " has rules of its own");
   for (const auto& [name, precision] : recipe.attention) {
     if (!precision.is_float() && target_of(recipe) != Target::torshq)
       fail(asker, ": attention \"", name, "\" cannot be quantized for ", target_name(target_of(recipe)),
@@ -105,7 +108,8 @@ LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
   require_percentile("Recipe", recipe.percentile);
   settings.target = target_of(recipe);
   precision = precision_for(settings.target, precision, layer).precision;
-  settings.rounds_result = settings.has_integer_bias() && layer.flow.rounds_result;
+  settings.passes_bytes = detail::passes_bytes(recipe) && settings.has_static_input();
+  settings.rounds_result = settings.passes_bytes && layer.flow.rounds_result;
   precision.dynamic = precision.dynamic && !precision.activations.is_float();
   precision.pair_safe = precision.pair_safe && can_be_pair_safe(precision.weights);
   return settings;

@@ -24,7 +24,7 @@ struct LayerSettings {
   // smoothing would otherwise enlarge those until they left the embedding few of its bits.
   bool centred = false;
   Target target = Target::torshq;
-  bool rounds_result = false;
+  bool passes_bytes = false, rounds_result = false;
   int rotation = 0;  // its size
 
   bool has_static_input() const { return !precision.activations.is_float() && !precision.dynamic; }
@@ -33,7 +33,7 @@ struct LayerSettings {
     return has_static_input() && precision.activations == Scheme::per_tensor_affine() && !repairs.smoothing;
   }
   // Training alone cannot give it what it needs.
-  bool needs_calibration() const { return repairs.any() || has_integer_bias(); }
+  bool needs_calibration() const { return repairs.any() || passes_bytes; }
   InputQuantization input_quantization() const;  // without its grid
   bool corrects_bias() const { return repairs.rounding || repairs.refit; }
   bool changes_weight() const { return corrects_bias() || repairs.smoothing || repairs.following || repairs.rotation; }

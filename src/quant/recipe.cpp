@@ -157,13 +157,16 @@ Json json_of(const Recipe& recipe) {
   json.add("others", json_of(recipe.others)).add("layers", json_by_layer(recipe.layers));
   json.add("weight_range", range_name(recipe.weight_range));
   json.add("activation_range", range_name(recipe.activation_range)).add("percentile", recipe.percentile);
+  if (recipe.byte_activations) json.add("byte_activations", true);
   if (!recipe.attention.empty()) json.add("attention", json_by_layer(recipe.attention));
   return json.add("repairs", json_of(recipe.repairs)).add("layer_repairs", json_by_layer(recipe.layer_repairs));
 }
 
 Recipe recipe_from(const Json& json) {
   Recipe recipe;
-  require_known_members(json, json_of(recipe).add("attention", Json()).add("target", Json()), "a recipe");
+  require_known_members(
+      json, json_of(recipe).add("attention", Json()).add("target", Json()).add("byte_activations", Json()), "a recipe");
+  if (const Json* value = json.find("byte_activations")) recipe.byte_activations = value->as_bool("byte_activations");
   if (const Json* value = json.find("attention")) recipe.attention = by_layer_from(*value, "attention", precision_from);
   if (const Json* value = json.find("target")) recipe.target = parse_target(value->as_string("target"));
   if (const Json* value = json.find("others")) recipe.others = precision_from(*value);
@@ -237,7 +240,8 @@ Recipe Recipe::load(const std::string& path) { return detail::parse_recipe(detai
 bool Recipe::operator==(const Recipe& other) const {
   return others == other.others && layers == other.layers && weight_range == other.weight_range &&
          activation_range == other.activation_range && percentile == other.percentile && repairs == other.repairs &&
-         layer_repairs == other.layer_repairs && attention == other.attention && target == other.target;
+         layer_repairs == other.layer_repairs && attention == other.attention && target == other.target &&
+         byte_activations == other.byte_activations;
 }
 
 }  // namespace torshq

@@ -86,6 +86,9 @@ struct Recipe {
   // or the values are the weights, at per_channel_symmetric(2 to 8). Each token's range is always taken at run time.
   std::map<std::string, Precision> attention = {};
   std::optional<Target> target = {};  // none: torshq, unless the command writes an ONNX file
+  // What passes between convolutions with static inputs is rounded to bytes for all its readers, such as a residual
+  // sum, and not for the next layer alone. It trades a little accuracy for speed and memory. Only for torshq's target.
+  bool byte_activations = false;
 
   const Precision& precision_of(const std::string& layer) const;
   const Repairs& repairs_of(const std::string& layer) const;

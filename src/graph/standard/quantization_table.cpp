@@ -52,9 +52,7 @@ void run_dynamic_quantize_linear(NodeCall& call) {
 }
 
 // As a layer rounds its input to affine bytes.
-void run_rounded(NodeCall& call) {
-  call.give(fake_quantized(call.input(0), {call.input(1), call.input(2)}, CodeRange()));
-}
+void run_rounded(NodeCall& call) { call.give(through_bytes(call.input(0), {call.input(1), call.input(2)})); }
 
 constexpr StandardOp kQuantizationStandardOps[] = {
     {"QuantizeLinear", run_quantize_linear, 2, 3, "axis block_size saturate output_dtype=0|2|3|21|22 precision=0|1"},

@@ -187,7 +187,9 @@ void LayerQuantizer::fit_result(const LayerStatistics& statistics) {
     state_.result = {frozen_value(grid.scale), frozen_value(grid.zero)};
   }
   const Scheme& scheme = settings_.precision.weights;
-  if (!statistics.bias.defined() || scheme.granularity() != Scheme::Granularity::channel) return;
+  if (!settings_.has_integer_bias() || !statistics.bias.defined() ||
+      scheme.granularity() != Scheme::Granularity::channel)
+    return;
   // Far below the limit, which leaves room for training. Weights that are so small beside their bias lose nothing.
   constexpr float kBiasUnits = 0x1p24F;
   Tensor finest = state_.input.grid.scale;
@@ -281,7 +283,7 @@ void LayerQuantizer::fit(const LayerStatistics& statistics) {
       fit_input(state_.use_inputs.emplace_back(), input_peak(use).value_or(0) > 0 ? use : statistics, factors);
   }
   start_weights();
-  if (settings_.has_integer_bias()) fit_result(statistics);
+  if (settings_.passes_bytes) fit_result(statistics);
   if (settings_.corrects_bias())
     round_towards(layer_.matrix(), statistics.moments->factors().of_all, statistics.moments.get());
 }

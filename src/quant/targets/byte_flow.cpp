@@ -30,15 +30,17 @@ class FlowTracer {
     }
   }
 
-  // The results of the last layers stay float: they are what the user reads.
-  void trace() {
+  // The results of the last layers stay float: they are what the user reads. With `sparingly`, so does one that no
+  // kernel of torshq's would store in f32 anyway.
+  void trace(bool sparingly) {
     is_rounded_.resize(flow_.readers.size());
     for (std::size_t call = 0; call < nodes().size(); ++call) {
       if (!is_single_convolution(call)) continue;
       LayerFlow& found = index_.flow_of(flow_.layer_of[call]);
       found = {found.norm_bias};
       Slot result = past_views(nodes()[call].outputs[0]);
-      found.rounds_result = feeds_layer_[result] && norm_after(result) == kNoCall;
+      found.rounds_result =
+          feeds_layer_[result] && norm_after(result) == kNoCall && !(sparingly && is_never_stored(call, result));
       if (!found.rounds_result) continue;
       is_rounded_[result] = true;
       if (narrow_to_activation(result, found)) result = nodes()[flow_.sole_reader(result)].outputs[0];
@@ -46,7 +48,7 @@ class FlowTracer {
     }
     for (std::size_t call = 0; call < nodes().size(); ++call) {
       if (is_single_convolution(call))
-        index_.flow_of(flow_.layer_of[call]).shares_input = joins_rounded_result_after(call);
+        index_.flow_of(flow_.layer_of[call]).shares_input = is_summed_after(call, !sparingly);
     }
   }
 
@@ -146,13 +148,45 @@ class FlowTracer {
     return LayerIndex::kNone;
   }
 
-  bool joins_rounded_result_after(std::size_t convolution) const {
+  // The convolution's own kernel adds an earlier value, applies an activation, and rounds for the layers that follow.
+  bool is_never_stored(std::size_t convolution, Slot result) const {
+    const std::size_t call = flow_.sole_reader(result);
+    if (call == kNoCall || nodes()[call].op->as<PointwiseOp>() == nullptr) return is_read_as_bytes(result);
+    const Node& next = nodes()[call];
+    if (is_named(*next.op, {"relu", "hardtanh", "clamp", "clamp_min", "hardswish", "gelu", "gelu_tanh", "silu"}))
+      return is_read_as_bytes(next.outputs[0]);
+    const Slot other = next.input(next.inputs[0] == result ? 1 : 0);
+    const auto comes_later = [&](const Node& node) { return node.outputs[0] == other; };
+    return is_named(*next.op, {"add"}) &&
+           std::none_of(nodes().begin() + static_cast<std::ptrdiff_t>(convolution), nodes().end(), comes_later);
+  }
+
+  // By layers, and by sums that share a convolution's bytes.
+  bool is_read_as_bytes(Slot value) const {
+    const std::size_t sole = flow_.sole_reader(value);
+    if (sole != kNoCall &&
+        (is_reshape(*nodes()[sole].op) ||
+         is_named(*nodes()[sole].op, {"identity", "contiguous", "concat", "max_pool1d", "max_pool2d"})))
+      return is_read_as_bytes(nodes()[sole].outputs[0]);
+    bool is_shared = false;
+    for (const std::size_t call : flow_.readers[value]) {
+      if (call == kNoCall) return false;
+      if (flow_.layer_of[call] == LayerIndex::kNone && !(is_shared && is_named(*nodes()[call].op, {"add"})))
+        return false;
+      is_shared = is_shared || is_single_convolution(call);
+    }
+    return true;
+  }
+
+  // Whether a later sum reads the convolution's input.
+  bool is_summed_after(std::size_t convolution, bool with_rounded_result) const {
     Slot x = nodes()[convolution].inputs[0];
     if (convolution > 0 && is_reshape(*nodes()[convolution - 1].op) && nodes()[convolution - 1].outputs[0] == x)
       x = nodes()[convolution - 1].inputs[0];
     return std::any_of(flow_.readers[x].begin(), flow_.readers[x].end(), [&](std::size_t call) {
       return call != kNoCall && call > convolution && is_named(*nodes()[call].op, {"add"}) &&
-             is_rounded_[nodes()[call].inputs[nodes()[call].inputs[0] == x ? 1 : 0]];
+             (with_rounded_result ? is_rounded_[nodes()[call].inputs[nodes()[call].inputs[0] == x ? 1 : 0]]
+                                  : feeds_layer_[nodes()[call].outputs[0]]);
     });
   }
 
@@ -168,7 +202,7 @@ void trace_flows(Module& model, LayerIndex& index, const Recipe& recipe, const D
   if (!passes_bytes(recipe) || data.empty()) return;
   const AsideScope aside;
   const TrainingOverride in_eval(false);
-  FlowTracer(model, index, data).trace();
+  FlowTracer(model, index, data).trace(recipe.byte_activations);
 }
 
 void fold_norms(Module& model, LayerIndex& index, const Recipe& recipe, const Dataset& data) {

@@ -1,17 +1,20 @@
-// ONNX Runtime has an integer convolution only from bytes to bytes. These find what that means for each layer.
+// ONNX Runtime has an integer convolution only from bytes to bytes, and a recipe's byte_activations asks for the like.
+// These find what that means for each layer.
 #pragma once
 #include "quant/layer_index.hpp"
 #include "train/dataset.hpp"
 
 namespace torshq::detail {
 
-inline bool passes_bytes(const Recipe& recipe) { return target_of(recipe) == Target::onnxruntime; }
+inline bool passes_bytes(const Recipe& recipe) {
+  return recipe.byte_activations || target_of(recipe) == Target::onnxruntime;
+}
 
-// Gives each layer of the index its LayerFlow, from the first batch. It does nothing for another target.
+// Gives each layer of the index its LayerFlow, from the first batch. It does nothing for another recipe.
 void trace_flows(Module& model, LayerIndex& index, const Recipe& recipe, const Dataset& data);
 
 // Moves each batch norm that follows a convolution into its weights and into the norm's own bias, which the layer then
-// adds. The model's function stays as it is. It does nothing for another target.
+// adds. The model's function stays as it is. It does nothing for another recipe.
 void fold_norms(Module& model, LayerIndex& index, const Recipe& recipe, const Dataset& data);
 
 // The form, with its result rounded as `reader` rounds it anyway, if that is to bytes. Either may be null.

@@ -38,7 +38,7 @@ Tensor SharedInputs::sum_of(const Op& op, Span<Tensor> inputs) const {
       return x.defined() && noted.buffer.lock() == value_of(x).buffer && noted.count == value_of(x).numel();
     });
     if (entry == entries_.end()) continue;
-    x = fake_quantized(x, entry->grid, CodeRange());
+    x = through_bytes(x, entry->grid);
     is_shared = true;
   }
   return is_shared ? apply_one(op, operands) : Tensor();
