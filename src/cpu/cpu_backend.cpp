@@ -55,6 +55,8 @@ class CpuBackend final : public Backend {
                          std::int64_t /*out*/) const override {
     return true;
   }
+  bool coded_results() const override { return true; }
+  bool codes_beside_norms() const override { return true; }
   std::size_t packed_bytes(const CodeMatrix& matrix) const override { return cpu_packed_bytes(matrix); }
 
   void execute(const Kernel& kernel, const KernelCall& call) override {

@@ -1,20 +1,19 @@
 namespace {
 
+// The results have the rows' stride. Unless logarithmic, they may be the rows' own memory.
 void softmax_rows(const FloatRows& rows, float* y, bool logarithmic) {
-  const FloatRows results{y, rows.length, rows.count, rows.length};
+  const FloatRows results{y, rows.stride, rows.count, rows.length};
   for (std::int64_t row = 0; row < rows.count; row += kWays) {
-    const BundledRows x(rows, row);
+    const BundledRows x(rows, row), out(results, row);
     Bundle peak = bundled::splat(-kInfiniteFloat);
     for (std::int64_t at = 0; at < x.length; at += kLanes) peak = max(x.load_at(at, -kInfiniteFloat), peak);
     peak = softmax_peaks(peak);
 
+    store_softmax_weights(x, peak, out);
     WeightTotals totals;
     for (std::int64_t first = 0; first < x.length; first += WeightTotals::kMostBeforeFlush) {
-      for (std::int64_t at = first; at < std::min(x.length, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
-        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
-        if (!logarithmic) x.store_at(y, at, weight);
-        totals.add(weight);
-      }
+      const std::int64_t end = std::min(x.length, first + WeightTotals::kMostBeforeFlush);
+      for (std::int64_t at = first; at < end; at += kLanes) totals.add(out.load_at(at, 0));
       totals.flush();
     }
 
@@ -23,10 +22,9 @@ void softmax_rows(const FloatRows& rows, float* y, bool logarithmic) {
         splat(static_cast<float>(logarithmic ? totals.divisor(way) : 1 / totals.divisor(way)));
     if (logarithmic) {
       const Bundle offset = log(term);
-      for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, x.load_at(at, 0) - peak - offset);
+      for (std::int64_t at = 0; at < x.length; at += kLanes) store_into(out, at, x.load_at(at, 0) - peak - offset);
     } else {
-      const BundledRows weights(results, row);
-      for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, weights.load_at(at, 0) * term);
+      for (std::int64_t at = 0; at < x.length; at += kLanes) store_into(out, at, out.load_at(at, 0) * term);
     }
   }
 }
@@ -67,10 +65,10 @@ TORSHQ_INLINE void sum_deviations(const BundledRows& x, const Bundle& centre, do
 }
 
 // The second pass finds what rounding left of the mean, so a mean far from zero costs no accuracy.
-void normalize_rows(const Normalize& normalize, const KernelCall& call, const FloatRows& rows, std::int64_t first_row) {
+void normalize_rows(const Normalize& normalize, const KernelCall& call, const FloatRows& rows, std::int64_t first_row,
+                    float* y) {
   const float* const weight = call.inputs[Normalize::kWeight].as<float>();
   const float* const bias = call.inputs[Normalize::kBias].as<float>();
-  float* const y = call.outputs[Normalize::kY].as<float>() + first_row * rows.length;
   float* const means = call.outputs[Normalize::kMean].as<float>();
   float* const inverses = call.outputs[Normalize::kInverseDeviation].as<float>();
   const auto count = static_cast<double>(rows.length);

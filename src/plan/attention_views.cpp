@@ -1,8 +1,8 @@
-// Spares integer attention the passes around it: those that scale its queries and keys, and the one that joins its
-// heads.
+// Spares attention the passes around it: those that scale its queries and keys, and the one that joins its heads.
 #include <algorithm>
 #include <optional>
 
+#include "plan/coded_results.hpp"
 #include "plan/draft.hpp"
 
 namespace torshq::detail {
@@ -41,6 +41,9 @@ void absorb_factor(Draft& draft, std::int32_t index, std::size_t operand) {
   const SlotUse x = draft.step(producer).inputs[load.slot], one = {scaled.slot, DType::f32, Layout::dense({1})};
   const std::optional<Layout> layout = seen_through(scaled.layout, x.layout);
   if (!layout) return;
+  // The order of a float product's sums may follow the keys' strides, unless each key lies in one piece.
+  const bool is_float_key = operand == Attention::kKey && std::holds_alternative<Attention>(draft.step(index).kernel);
+  if (is_float_key && scaled.layout.strides[-1] != 1) return;
 
   DraftStep constant = draft.take(producer);
   constant.kernel = Map{1, 1, 1, {{factor}, {Store{}}}};
@@ -80,8 +83,11 @@ bool absorb_copy(Draft& draft, std::int32_t index) {
 }  // namespace
 
 void fuse_attention_views(Draft& draft, const Backend& backend) {
-  for (std::int32_t index = 0; backend.coded_results() && index < draft.step_count(); ++index) {
-    if (draft.step(index).removed || !std::holds_alternative<IntegerAttention>(draft.step(index).kernel)) continue;
+  if (!takes_coded_results(backend)) return;
+  for (std::int32_t index = 0; index < draft.step_count(); ++index) {
+    const Kernel& kernel = draft.step(index).kernel;
+    const bool attends = std::holds_alternative<Attention>(kernel) || std::holds_alternative<IntegerAttention>(kernel);
+    if (draft.step(index).removed || !attends) continue;
     absorb_factor(draft, index, Attention::kQuery);
     absorb_factor(draft, index, Attention::kKey);
     while (absorb_copy(draft, index)) continue;

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "plan/coded_results.hpp"
 #include "plan/draft.hpp"
 
 namespace torshq::detail {
@@ -20,6 +21,7 @@ Epilogue* epilogue_of_step(Step& step) {
 CodedResult* coded_result_of(Step& step) {
   if (step.outputs.empty() || !step.outputs[0].present() || step.outputs[0].dtype != DType::f32) return nullptr;
   if (auto* norm = std::get_if<Normalize>(&step.kernel)) return &norm->coded;
+  if (auto* attention = std::get_if<Attention>(&step.kernel)) return &attention->coded;
   if (auto* attention = std::get_if<IntegerAttention>(&step.kernel)) return &attention->coded;
   auto* rounded = std::get_if<RoundedAttention>(&step.kernel);
   return rounded != nullptr && !rounded->gradient ? &rounded->coded : nullptr;
@@ -43,10 +45,13 @@ class EpilogueFuser {
   explicit EpilogueFuser(Draft& draft) : draft_(draft) {}
 
   // A product that takes in a reader moves to the reader's place, where the loop comes upon it again.
-  void run(bool codes_results) {
+  void run(const Backend& backend) {
+    const bool codes_results = takes_coded_results(backend),
+               codes_beside = codes_results && backend.codes_beside_norms();
     for (std::int32_t index = 0; index < draft_.step_count(); ++index) {
       DraftStep& step = draft_.step(index);
       if (!step.removed && codes_results && coded_result_of(step) != nullptr) code_result(index);
+      if (!step.removed && codes_beside && std::holds_alternative<Normalize>(step.kernel)) code_beside(index);
       if (step.removed || epilogue_of_step(step) == nullptr || step.outputs[Epilogue::kCodes].present()) continue;
       if (!absorb_stage(index)) absorb_quantize(index);
     }
@@ -236,11 +241,31 @@ class EpilogueFuser {
     draft_.put(index, std::move(coded));
   }
 
+  // A norm whose values have other readers, as a residual's have, writes the codes too.
+  void code_beside(std::int32_t index) {
+    const SlotUse values = draft_.step(index).outputs[Normalize::kY];
+    if (values.dtype != DType::f32) return;
+    for (const std::int32_t reader : draft_.slot(values).readers) {
+      const std::optional<LoneInstruction> quantize = quantize_of(draft_.step(reader), values.slot);
+      if (!quantize) continue;
+      const auto& [source, scale, zero] = quantize->operands;
+      if (!draft_.reads_flat(source) || std::max(draft_.slot(scale).producer, draft_.slot(zero).producer) >= index)
+        continue;
+      DraftStep norm = draft_.take(index);
+      const DraftStep absorbed = draft_.take(reader);
+      *coded_result_of(norm) = {quantize->instruction.lo, quantize->instruction.hi};
+      norm.inputs.insert(norm.inputs.end(), {as_dense_use(scale, {1}), as_dense_use(zero, {1})});
+      norm.outputs.push_back({absorbed.outputs[0].slot, DType::u8, values.layout});
+      for (const char* op : absorbed.ops) norm.add_op(op);
+      return draft_.put(index, std::move(norm));
+    }
+  }
+
   Draft& draft_;
 };
 
 }  // namespace
 
-void fuse_epilogues(Draft& draft, const Backend& backend) { EpilogueFuser(draft).run(backend.coded_results()); }
+void fuse_epilogues(Draft& draft, const Backend& backend) { EpilogueFuser(draft).run(backend); }
 
 }  // namespace torshq::detail

@@ -1,3 +1,4 @@
+#include "cpu/isa/vector.hpp"
 #include "support/map_builder.hpp"
 
 namespace harness {
@@ -16,6 +17,18 @@ double worst_row_error(const Array& got, const std::vector<double>& wanted, doub
     worst = std::max(worst, error);
   }
   return worst;
+}
+
+TEST_CASE("a softmax's weights are exp's to the bit, down to the least subnormal") {
+  std::vector<float> x;
+  for (float score = -17; score > -106; score -= 0.0137F) x.insert(x.end(), {0, score - 15});
+  const Shape shape = {static_cast<std::int64_t>(x.size()) / 2, 2};
+  std::vector<float> expected;  // each total is 1, since the other weight is below 2^-45
+  for (const float score : x) {
+    using namespace torshq::detail::portable;
+    expected.push_back(first_lane(exp(splat(score))));
+  }
+  harness::for_each_isa([&] { CHECK(run(Softmax{}, {{shape, x}}, {{shape, DType::f32}})[0].values() == expected); });
 }
 
 TEST_CASE("softmax: agrees with doubles at any length") {

@@ -28,6 +28,20 @@ TEST_CASE("fused attention agrees with its parts, across blocks, masks and threa
   }
 }
 
+TEST_CASE("exact attention has the bits of its parts, whether or not it packs its keys once") {
+  manual_seed(1);
+  const ExactScope exact;
+  for (const auto& [queries, keys, width] : {std::tuple{24, 70, 19}, {25, 70, 19}, {150, 600, 70}, {26, 4200, 128}}) {
+    const Tensor query = randn({2, queries, width}), key = randn({keys, width});
+    const Tensor value = transpose(randn({width, keys}), 0, 1);
+    for (const bool causal : {false, true}) {
+      const AttentionOptions options{{}, causal};
+      CHECK(equal(scaled_dot_product_attention(query, key, value, options),
+                  matmul(attention_weights(query, key, options), value)));
+    }
+  }
+}
+
 TEST_CASE("fused attention never holds all the scores") {
   const Tensor x = randn({2048, 4});
   const std::size_t before = memory_stats().bytes_in_use;

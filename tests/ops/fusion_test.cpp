@@ -2,10 +2,14 @@
 #include <functional>
 #include <map>
 
+#include "formats/integer_attention.hpp"
 #include "formats/quantize_ops.hpp"
 #include "graph/capture.hpp"
+#include "ops/layers/attention.hpp"
+#include "ops/layers/normalization.hpp"
 #include "ops/shape/indexing.hpp"
 #include "support/graph_checks.hpp"
+#include "support/kernel_harness.hpp"
 #include "tensor/custom_op.hpp"
 
 namespace torshq::testing {
@@ -81,6 +85,72 @@ TEST_CASE("a weight of 16 bits is multiplied as it is stored, with the bits of i
         CHECK(kernels_for([&] { return Tensors{relu(linear(x, weight, bias))}; }) == 1);
         CHECK(equal(linear(x, weight, bias), linear(x, weight.to(DType::f32), bias)));
       }
+    }
+  }
+}
+
+struct ByteGrid {
+  Tensor scale = counting_tensor({}, 0.013F), zero = counting_tensor({}, 117);
+
+  Tensor codes_of(const Tensor& values) const { return detail::apply_one(detail::QuantizeOp(), {values, scale, zero}); }
+};
+
+TEST_CASE_FIXTURE(ByteGrid, "a norm writes its codes, in place of its values or beside them") {
+  if (!test_device().is_cpu()) return;
+  manual_seed(1);
+  for (const Shape& shape : {Shape{1, 3}, {203, 83}, {6, 2100}}) {
+    const Tensor x = computed_randn(shape), weight = computed_randn({shape[1]}), bias = computed_randn({shape[1]});
+    const auto check = [&] {
+      CHECK(kernels_for([&] { return Tensors{codes_of(layer_norm(x, {shape[1]}, weight, bias))}; }) == 1);
+      CHECK(kernels_for([&] {
+              const Tensor y = layer_norm(x, {shape[1]}, weight, bias);
+              return Tensors{y, codes_of(y)};
+            }) == 1);
+      CHECK(kernels_for([&] {
+              const Tensor y = layer_norm(x, {shape[1]});
+              return Tensors{softmax(y), codes_of(y)};
+            }) == 2);
+    };
+    harness::for_each_isa(check);
+    harness::for_each_thread_count(check);
+  }
+}
+
+TEST_CASE_FIXTURE(ByteGrid, "a norm leaves codes that are in another order, or on a grid that it does not know yet") {
+  if (!test_device().is_cpu()) return;
+  manual_seed(1);
+  const Tensor x = computed_randn({9, 20});
+  CHECK(kernels_for([&] {
+          const Tensor y = layer_norm(x, {20});
+          return Tensors{y, codes_of(flatten(transpose(y, 0, 1))), codes_of(narrow(y, 0, 1, 5))};
+        }) == 3);
+  CHECK(kernels_for([&] {
+          const Tensor y = layer_norm(x, {20});
+          return Tensors{y, detail::apply_one(detail::QuantizeOp(), {y, amax(y) / 100, zero})};
+        }) > 1);
+}
+
+TEST_CASE_FIXTURE(ByteGrid, "attention scales its queries and keys, joins its heads, and writes codes") {
+  if (!test_device().is_cpu()) return;
+  manual_seed(1);
+  for (const std::int64_t tokens : {3, 110}) {
+    const Tensor parts = permute(computed_randn({2, tokens, 3, 3, 21}), {2, 0, 3, 1, 4});
+    const Tensor seen = reshape(counting_tensor({2}), {2, 1, 1, 1}) > 1;  // the first sample sees nothing
+    REQUIRE(seen.to_vector() == Floats{0, 1});
+    for (const detail::AttentionBits bits : {detail::AttentionBits{}, {8, 8}, {0, 8}, {8, 0}}) {
+      const auto joined = [&](bool has_values) {
+        const Tensor query = select(parts, 0, 0) * 0.37, key = select(parts, 0, 1) * -1.3;
+        const Tensor value = has_values ? select(parts, 0, 2) : Tensor();
+        const Tensor y = bits.any() ? detail::apply_one(detail::on_integers({}, bits), {query, key, seen, value})
+                                    : scaled_dot_product_attention(query, key, value, {seen});
+        return flatten(transpose(y, 1, 2), 2);
+      };
+      // The other kernel writes the two factors.
+      harness::for_each_isa([&] {
+        CHECK(kernels_for([&] { return Tensors{joined(true)}; }) == 2);
+        CHECK(kernels_for([&] { return Tensors{codes_of(joined(true))}; }) == 2);
+        if (bits.any()) CHECK(kernels_for([&] { return Tensors{codes_of(joined(false))}; }) == 2);
+      });
     }
   }
 }

@@ -4,19 +4,14 @@
 
 #include "cpu/bundle.hpp"
 #include "cpu/float/attention_block.hpp"
+#include "cpu/float/product.hpp"
+#include "cpu/rows.hpp"
 #include "cpu/walk.hpp"
 
 #define TORSHQ_KERNEL_TEXT "cpu/float/attention.inc"
 #include "cpu/isa/each.inc"
 
 namespace torshq::detail {
-
-std::int64_t AttentionBlock::queries_in_one(const KernelCall& call) {
-  // Fewer queries than this would not repay packing the keys.
-  constexpr std::int64_t kFewestQueries = 48, kScoresInCache = 128 * 1024;
-  const std::int64_t queries = call.outputs[0].extent(-2), keys = call.inputs[Attention::kKey].extent(-2);
-  return divide_up(queries, divide_up(queries, std::max(kFewestQueries, kScoresInCache / keys)));
-}
 
 // A cache's empty end would add exact zeros, so the cost follows its length and not its capacity.
 std::int64_t AttentionBlock::keys_seen() const {
@@ -38,21 +33,38 @@ std::int64_t AttentionBlock::keys_seen() const {
   return seen;
 }
 
+float AttentionBlock::factor_of(Attention::Input query_or_key) const {
+  const std::size_t place = std::size_t{Attention::kInputs} + query_or_key;
+  const std::size_t end = call_.inputs.size() - (call_.outputs[0].dtype == DType::u8 ? 2 : 0);
+  return place < end && call_.inputs[place].present() ? *call_.inputs[place].as<float>() : 1;
+}
+
 AttentionMatrix AttentionBlock::temporary(std::int64_t columns) const {
-  return {team_.scratch().take<float>(queries_ * columns), Layout::dense({queries_, columns})};
+  return {scratch_.take<float>(queries_ * columns), Layout::dense({queries_, columns})};
+}
+
+AttentionMatrix AttentionBlock::aligned_temporary(std::int64_t columns) const {
+  // An odd number of lines keeps the rows in different cache sets.
+  AttentionMatrix matrix = temporary((divide_up(columns, f32::kLineFloats) | 1) * f32::kLineFloats);
+  matrix.layout.shape[1] = columns;
+  return matrix;
 }
 
 AttentionMatrix AttentionBlock::scaled_queries() const {
   const Operand& query = call_.inputs[Attention::kQuery];
   AttentionMatrix scaled = temporary(query.extent(-1));
-  TORSHQ_DISPATCH(scale_rows)(dense_rows(own_rows(query)), attention_.scale, scaled.row(0));
+  TORSHQ_DISPATCH(scale_rows)
+  (dense_rows(own_rows(query)), factor_of(Attention::kQuery), attention_.scale, scaled.row(0));
   return scaled;
 }
 
-void AttentionBlock::multiply_keys(const AttentionMatrix& scores) const {
-  AttentionMatrix key_columns = first_rows(call_.inputs[Attention::kKey], scores.layout.shape[1]);
-  key_columns.layout = key_columns.layout.permuted({1, 0});
-  multiply(scaled_queries(), key_columns, scores);
+AttentionMatrix AttentionBlock::scaled_keys(std::int64_t first, std::int64_t end) const {
+  const Operand& key = call_.inputs[Attention::kKey];
+  AttentionMatrix keys = part_of(key, first, end - first, key.extent(-1));
+  if (factor_of(Attention::kKey) == 1) return keys;
+  AttentionMatrix scaled{scratch_.take<float>(keys.layout.numel()), Layout::dense(keys.layout.shape)};
+  TORSHQ_DISPATCH(scale_rows)(dense_rows(keys), factor_of(Attention::kKey), 1, scaled.row(0));
+  return scaled;
 }
 
 void AttentionBlock::mask(const AttentionMatrix& scores) const {
@@ -61,28 +73,43 @@ void AttentionBlock::mask(const AttentionMatrix& scores) const {
     AttentionMatrix entries = part_of(given, first_query_, queries_, keys);
     if (entries.layout.strides[1] != 1) entries = copied(entries, 0);
     const std::int64_t stride = entries.layout.strides[0];
-    given.dtype == DType::boolean
-        ? TORSHQ_DISPATCH(mask_rows<std::uint8_t>)(static_cast<const std::uint8_t*>(entries.data), stride, queries_,
-                                                   keys, scores.row(0))
-        : TORSHQ_DISPATCH(mask_rows<float>)(entries.row(0), stride, queries_, keys, scores.row(0));
+    const f32::Rows rows{scores.row(0), scores.layout.strides[0]};
+    given.dtype == DType::boolean ? TORSHQ_DISPATCH(mask_rows<std::uint8_t>)(
+                                        static_cast<const std::uint8_t*>(entries.data), stride, queries_, keys, rows)
+                                  : TORSHQ_DISPATCH(mask_rows<float>)(entries.row(0), stride, queries_, keys, rows);
   }
   for (std::int64_t query = 0; attention_.causal && query < queries_; ++query)
     std::fill(scores.row(query) + std::min(keys, keys_seen_by(query)), scores.row(query) + keys, kUnseen);
 }
 
-void AttentionBlock::softmax(const AttentionMatrix& scores, const AttentionMatrix& weights) const {
-  run_softmax({}, {{scores.operand()}, {weights.operand()}, {}, team_});
+void AttentionBlock::softmax(const AttentionMatrix& scores) const {
+  softmax_of_rows(dense_rows(scores), scores.row(0));
 }
 
-void AttentionBlock::weigh_values(const AttentionMatrix& scores) const {
-  const std::int64_t keys = scores.layout.shape[1];
-  softmax(scores, scores);
-  multiply(scores, first_rows(call_.inputs[Attention::kValue], keys), own_rows(call_.outputs[0]));
+AttentionMatrix AttentionBlock::result() const {
+  const AttentionMatrix own = own_rows(call_.outputs[0]);
+  if (own.dtype != DType::f32 || !own.layout.is_dense()) return temporary(own.layout.shape[1]);
+  return {own.data, Layout::dense(own.layout.shape)};
+}
+
+void AttentionBlock::give(const AttentionMatrix& result) const {
+  const AttentionMatrix own = own_rows(call_.outputs[0]);
+  if (own.data == result.data) return;
+  const std::int64_t columns = own.layout.shape[1];
+  if (own.dtype == DType::f32) {
+    return f32::routines().copy(result.row(0), result.layout.strides[0], {own.row(0), own.layout.strides[0]}, queries_,
+                                columns);
+  }
+  const AttentionMatrix dense = result.layout.is_dense() ? result : copied(result, 0);
+  auto* const codes = scratch_.take<std::uint8_t>(queries_ * columns);
+  write_result_codes(attention_.coded, call_, dense.row(0), queries_ * columns, codes);
+  Walk(own.operand()).write(0, queries_ * columns, codes);
 }
 
 void AttentionBlock::give_zeros() const {
-  const AttentionMatrix result = own_rows(call_.outputs[0]);
-  std::fill_n(result.row(0), result.layout.numel(), 0.0F);
+  const AttentionMatrix zeros = result();
+  std::fill_n(zeros.row(0), zeros.layout.numel(), 0.0F);
+  give(zeros);
 }
 
 std::int64_t AttentionBlock::keys_seen_by(std::int64_t query) const {
@@ -104,18 +131,9 @@ AttentionMatrix AttentionBlock::part_of(const Operand& operand, std::int64_t fir
           operand.dtype};
 }
 
-void AttentionBlock::multiply(const AttentionMatrix& a, const AttentionMatrix& b,
-                              const AttentionMatrix& product) const {
-  const Scratch::Frame frame(team_.scratch());
-  Operand inputs[Matmul::kInputs];
-  inputs[Matmul::kA] = a.operand();
-  inputs[Matmul::kB] = b.operand();
-  run_matmul({{}, {}, attention_.exact}, {{inputs, Matmul::kInputs}, {product.operand(), Operand()}, {}, team_});
-}
-
 AttentionMatrix AttentionBlock::copied(const AttentionMatrix& matrix, std::int64_t first) const {
   const std::int64_t length = matrix.layout.shape[1], size = static_cast<std::int64_t>(dtype_size(matrix.dtype));
-  auto* const copy = team_.scratch().take<std::byte>(matrix.layout.numel() * size);
+  auto* const copy = scratch_.take<std::byte>(matrix.layout.numel() * size);
   Walk(matrix.operand()).read(first * length, matrix.layout.numel() - first * length, copy + first * length * size);
   return {copy, Layout::dense(matrix.layout.shape), matrix.dtype};
 }
@@ -126,27 +144,136 @@ FloatRows AttentionBlock::dense_rows(const AttentionMatrix& matrix, std::int64_t
   return {dense.row(0), dense.layout.strides[0], dense.layout.shape[0], dense.layout.shape[1]};
 }
 
-void run_attention(const Attention& attention, const KernelCall& call) {
+AttentionProducts::AttentionProducts(const Attention& attention, const KernelCall& call, Scratch& scratch, bool of_keys,
+                                     bool of_values)
+    : call_(call), scratch_(scratch), exact_(attention.exact) {
+  if (!(of_keys || of_values) || !packs_once(call)) return;
+  const std::int64_t keys = call.inputs[Attention::kKey].extent(-2), width = call.inputs[Attention::kKey].extent(-1);
+  steps_ = f32::progression(std::max(keys, width), 1, scratch);
+  if (of_keys) keys_.panels = f32::take_panels(isa_, width, keys, scratch);
+  if (of_values) values_.panels = f32::take_panels(isa_, keys, call.outputs[0].extent(-1), scratch);
+}
+
+bool AttentionProducts::packs_once(const KernelCall& call) {
+  constexpr std::int64_t kFewestQueries = 25, kMostFloats = std::int64_t{1} << 20;
+  const Operand &key = call.inputs[Attention::kKey], &value = call.inputs[Attention::kValue];
+  return call.outputs[0].extent(-2) >= kFewestQueries &&
+         key.extent(-2) * (key.extent(-1) + (value.present() ? value.extent(-1) : 0)) <= kMostFloats;
+}
+
+std::int64_t AttentionProducts::queries_in_block(const KernelCall& call) {
+  const std::int64_t queries = call.outputs[0].extent(-2);
+  return queries < 2 * AttentionBlock::kQueries ? queries : AttentionBlock::kQueries;
+}
+
+std::int64_t AttentionProducts::Packed::count_for(const AttentionMatrix& tokens) {
+  if (std::exchange(source, tokens.data) != tokens.data) count = 0;
+  return count;
+}
+
+AttentionMatrix AttentionProducts::scores(const AttentionBlock& block, std::int64_t keys) {
+  const auto as_columns = [&](std::int64_t first, std::int64_t end) {
+    AttentionMatrix columns = block.scaled_keys(first, end);
+    columns.layout = columns.layout.permuted({1, 0});
+    return columns;
+  };
+  if (steps_ == nullptr) {
+    AttentionMatrix products = block.temporary(keys);
+    multiply(block.scaled_queries(), as_columns(0, keys), products);
+    return products;
+  }
+  // A panel at a time, so that scaled keys are packed from the nearest cache.
+  while (keys_.count_for(block.first_rows(call_.inputs[Attention::kKey], keys)) < keys) {
+    const Scratch::Frame frame(scratch_);
+    const std::int64_t first = keys_.count / isa_.panel * isa_.panel;
+    keys_.count = std::min(keys, first + isa_.panel);
+    pack(as_columns(first, keys_.count), f32::panels_from(isa_, keys_.panels, 0, first));
+  }
+  AttentionMatrix products = block.aligned_temporary(keys);
+  multiply(block.scaled_queries(), keys_.panels, products);
+  return products;
+}
+
+void AttentionProducts::weigh_values(const AttentionBlock& block, const AttentionMatrix& weights,
+                                     const AttentionMatrix& result) {
+  const std::int64_t keys = weights.layout.shape[1];
+  AttentionMatrix values = block.first_rows(call_.inputs[Attention::kValue], keys);
+  if (steps_ == nullptr) return multiply(weights, values, result);
+  if (const std::int64_t first = values_.count_for(values); first < keys) {
+    values.data = values.row(first);
+    values.layout.shape[0] = keys - first;
+    pack(values, f32::panels_from(isa_, values_.panels, first, 0));
+    values_.count = keys;
+  }
+  multiply(weights, values_.panels, result);
+}
+
+void AttentionProducts::pack(const AttentionMatrix& b, const f32::Panels& panels) const {
+  const Scratch::Frame frame(scratch_);
+  const Layout& layout = b.layout;
+  isa_.pack({b.row(0), f32::progression(layout.shape[0], layout.strides[0], scratch_), layout.strides[1]}, panels,
+            layout.shape[0], layout.shape[1]);
+}
+
+void AttentionProducts::multiply(const AttentionMatrix& a, const f32::Panels& b, const AttentionMatrix& product) const {
+  const Scratch::Frame frame(scratch_);
+  f32::Product tiles;
+  tiles.rows = a.layout.shape[0];
+  tiles.depth = a.layout.shape[1];
+  tiles.columns = product.layout.shape[1];
+  tiles.a = {a.row(0), f32::progression(tiles.rows, a.layout.strides[0], scratch_), steps_};
+  tiles.panels = b;
+  tiles.reading = f32::Product::Reading::packed;
+  tiles.exact = exact_;
+  f32::multiply(isa_, tiles, {product.row(0), product.layout.strides[0]}, scratch_);
+}
+
+void AttentionProducts::multiply(const AttentionMatrix& a, const AttentionMatrix& b,
+                                 const AttentionMatrix& product) const {
+  const Scratch::Frame frame(scratch_);
+  const Team alone(scratch_);
+  Operand inputs[Matmul::kInputs];
+  inputs[Matmul::kA] = a.operand();
+  inputs[Matmul::kB] = b.operand();
+  run_matmul({{}, {}, exact_}, {{inputs, Matmul::kInputs}, {product.operand(), Operand()}, {}, alone});
+}
+
+void share_attention_blocks(const Attention& attention, const KernelCall& call, std::int64_t each,
+                            std::int64_t block_cost, FunctionRef<void(Scratch&, AttentionBlockLoop)> share) {
   const Operand& output = call.outputs[0];
-  const Operand& key = call.inputs[Attention::kKey];
-  const std::int64_t queries = output.extent(-2), each = AttentionBlock::queries_in_one(call);
+  const std::int64_t queries = output.extent(-2);
   const std::int64_t blocks = divide_up(queries, each), matrices = output.numel() / (queries * output.extent(-1));
-  const std::int64_t block_cost = each * key.extent(-2) * (key.extent(-1) + output.extent(-1)) / 4 + 1;
-  share_items(call.team, matrices * blocks, block_cost, [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
-    for (std::int64_t item = first; item < last; ++item) {
-      const Scratch::Frame frame(scratch);
-      const std::int64_t query = item % blocks * each;
-      const AttentionBlock block(attention, call, scratch, item / blocks, query, std::min(each, queries - query));
+  // Each task packs the keys of the matrices that it touches, so it takes whole ones if they go round.
+  const bool by_matrices = matrices % call.team.size() == 0 || matrices >= 4 * std::int64_t{call.team.size()};
+  const std::int64_t together = by_matrices ? blocks : 1;
+  share_items(call.team, matrices * blocks / together, together * block_cost,
+              [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
+                const Scratch::Frame frame(scratch);
+                share(scratch, [&](FunctionRef<void(const AttentionBlock&)> run) {
+                  for (std::int64_t item = first * together; item < last * together; ++item) {
+                    const Scratch::Frame block_frame(scratch);
+                    const std::int64_t query = item % blocks * each;
+                    run({attention, call, scratch, item / blocks, query, std::min(each, queries - query)});
+                  }
+                });
+              });
+}
+
+void run_attention(const Attention& attention, const KernelCall& call) {
+  const Operand& key = call.inputs[Attention::kKey];
+  const std::int64_t each = AttentionProducts::queries_in_block(call);
+  const std::int64_t block_cost = each * key.extent(-2) * (key.extent(-1) + call.outputs[0].extent(-1)) / 4 + 1;
+  share_attention_blocks(attention, call, each, block_cost, [&](Scratch& scratch, AttentionBlockLoop for_each_block) {
+    AttentionProducts products(attention, call, scratch, true, true);
+    for_each_block([&](const AttentionBlock& block) {
       const std::int64_t keys = block.keys_seen();
-      if (keys == 0) {
-        block.give_zeros();
-        continue;
-      }
-      const AttentionMatrix scores = block.temporary(keys);
-      block.multiply_keys(scores);
+      if (keys == 0) return block.give_zeros();
+      const AttentionMatrix scores = products.scores(block, keys), result = block.result();
       block.mask(scores);
-      block.weigh_values(scores);
-    }
+      block.softmax(scores);
+      products.weigh_values(block, scores, result);
+      block.give(result);
+    });
   });
 }
 

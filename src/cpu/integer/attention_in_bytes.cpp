@@ -47,7 +47,7 @@ struct ByteRows {
 
 // A row of codes is written in whole vectors. Packing goes on from the tokens that are packed already.
 struct AttentionRowKernels {
-  void (*pack_keys)(const FloatRows& keys, PackedTokens& packed);
+  void (*pack_keys)(const FloatRows& keys, float factor, PackedTokens& packed);
   void (*pack_value_quad)(const FloatRows& values, PackedTokens& packed, float* value_scales);
   void (*take_logarithms)(const float* x, std::int64_t length, float* logarithms);
   void (*weigh_in_bytes)(const FloatRows& scores, const float* scales, const float* logarithms, const ByteRows& bytes);
@@ -68,10 +68,12 @@ static_assert(IntegerAttention::kMostTerms <= 4 * kSpanQuads);
 // One thread's share of the blocks.
 class IntegerAttentionTask {
  public:
-  IntegerAttentionTask(const IntegerAttention& attention, const KernelCall& call, Scratch& scratch)
+  IntegerAttentionTask(const IntegerAttention& attention, const Attention& floats, const KernelCall& call,
+                       Scratch& scratch)
       : attention_(attention),
         call_(call),
         scratch_(scratch),
+        floats_(floats, call, scratch, attention.key_bits == 0, has_values() && attention.value_bits == 0),
         key_count_(call.inputs[Attention::kKey].extent(-2)),
         keys_(key_count_, call.inputs[Attention::kKey].extent(-1), attention.key_bits, scratch),
         values_(call.outputs[0].extent(-1), key_count_, has_values() ? attention.value_bits : 0, scratch),
@@ -79,17 +81,21 @@ class IntegerAttentionTask {
         value_logarithms_(scratch.take<float>(key_count_)) {}
 
   void run(const AttentionBlock& block) {
-    const Scratch::Frame frame(scratch_);
-    const std::int64_t seen = block.keys_seen();
+    const std::int64_t seen = block.keys_seen(), keys = has_values() ? seen : key_count_;
     if (seen == 0) return block.give_zeros();
-    const AttentionMatrix scores = block.temporary(has_values() ? seen : key_count_);
-    attention_.key_bits != 0 ? multiply_keys(block, scores) : block.multiply_keys(scores);
+    const AttentionMatrix scores = attention_.key_bits != 0 ? multiply_keys(block, keys) : floats_.scores(block, keys);
     block.mask(scores);
-    if (!has_values()) return block.softmax(scores, block.own_rows(call_.outputs[0]));
-    attention_.value_bits != 0 ? weigh_values(block, scores) : block.weigh_values(scores);
+    if (!has_values() || attention_.value_bits == 0) block.softmax(scores);
+    if (!has_values()) return block.give(scores);
+    const AttentionMatrix result = block.result();
+    attention_.value_bits != 0 ? weigh_values(block, scores, result) : floats_.weigh_values(block, scores, result);
+    block.give(result);
   }
 
  private:
+  static constexpr std::int64_t kStripRows = AttentionBlock::kQueries;
+  static_assert(kStripRows % kSumStripRows == 0);
+
   bool has_values() const { return call_.inputs[Attention::kValue].present(); }
 
   // In whole quads.
@@ -104,10 +110,11 @@ class IntegerAttentionTask {
     rows_.take_logarithms(value_scales_ + before, values_.count - before, value_logarithms_ + before);
   }
 
-  void multiply_keys(const AttentionBlock& block, const AttentionMatrix& scores) {
-    const AttentionMatrix keys = block.first_rows(call_.inputs[Attention::kKey], scores.layout.shape[1]);
+  AttentionMatrix multiply_keys(const AttentionBlock& block, std::int64_t count) {
+    const AttentionMatrix keys = block.first_rows(call_.inputs[Attention::kKey], count);
     keys_.turn_to(keys);
-    rows_.pack_keys(block.dense_rows(keys, keys_.count), keys_);
+    rows_.pack_keys(block.dense_rows(keys, keys_.count), block.factor_of(Attention::kKey), keys_);
+    AttentionMatrix scores = block.aligned_temporary(count);
     const ByteRows queries(scores.layout.shape[0], keys_.layout.depth, scratch_);
     auto* const zeros = scratch_.take<float>(queries.count);
     quantize_each_row(block.dense_rows(block.scaled_queries()), {queries.codes, queries.stride, queries.scales, zeros});
@@ -117,9 +124,10 @@ class IntegerAttentionTask {
       std::fill(codes + keys_.layout.depth, codes + 4 * keys_.layout.quads, static_cast<std::uint8_t>(zeros[row]));
     }
     multiply(queries, keys_, keys_.layout.depth, scores);
+    return scores;
   }
 
-  void weigh_values(const AttentionBlock& block, const AttentionMatrix& scores) {
+  void weigh_values(const AttentionBlock& block, const AttentionMatrix& scores, const AttentionMatrix& result) {
     const std::int64_t seen = scores.layout.shape[1];
     pack_values(block, seen);
     const std::int64_t depth = values_.count;  // a lift applies to the sums of all that are packed
@@ -128,7 +136,7 @@ class IntegerAttentionTask {
     std::fill_n(weights.lifts, weights.count, tiles_.neutral);
     for (std::int64_t row = 0; row < weights.count && depth > divide_up(seen, 4) * 4; ++row)
       std::fill(weights.codes + row * weights.stride + seen, weights.codes + (row + 1) * weights.stride, 0);
-    multiply(weights, values_, depth, block.own_rows(call_.outputs[0]));
+    multiply(weights, values_, depth, result);
   }
 
   void multiply(const ByteRows& bytes, const PackedTokens& tokens, std::int64_t depth,
@@ -138,13 +146,13 @@ class IntegerAttentionTask {
     const InputRows all{origins, bytes.scales, bytes.lifts, 1, bytes.count};
     const DepthRun whole{0, static_cast<std::int32_t>(divide_up(depth, 4)), true, true, true};
     const BlockRoute& route = tokens.qmax <= 64 ? tiles_.pair_safe : tiles_.any_codes;
-    auto* const sums = scratch_.take<std::int32_t>(std::int64_t{kSumStripRows} * kBlockColumns);
+    auto* const sums = scratch_.take<std::int32_t>(kStripRows * kBlockColumns);
     for (std::int64_t column = 0; column < products.layout.shape[1]; column += kBlockColumns) {
       const std::int64_t columns = std::min<std::int64_t>(kBlockColumns, products.layout.shape[1] - column);
       const CodePanels panels(tokens.layout, tokens.bytes, column / kPanelRows,
                               static_cast<int>(divide_up(columns, kPanelRows)));
-      for (std::int64_t row = 0; row < all.count; row += kSumStripRows) {
-        const InputRows strip = all.from(row, std::min<std::int64_t>(kSumStripRows, all.count - row));
+      for (std::int64_t row = 0; row < all.count; row += kStripRows) {
+        const InputRows strip = all.from(row, std::min(kStripRows, all.count - row));
         const BlockProduct block{panels, panels.codes, tokens.layout.codes_stride, {&whole, 1}, strip, sums, nullptr,
                                  row,    false};
         route.multiply(block);
@@ -158,6 +166,7 @@ class IntegerAttentionTask {
   Scratch& scratch_;
   IntegerKernels tiles_ = active_integer_kernels();
   AttentionRowKernels rows_ = TORSHQ_DISPATCH(kAttentionRowKernels);
+  AttentionProducts floats_;
   std::int64_t key_count_;
   PackedTokens keys_, values_;
   float *value_scales_, *value_logarithms_;
@@ -166,29 +175,14 @@ class IntegerAttentionTask {
 }  // namespace
 
 void run_integer_attention(const IntegerAttention& attention, const KernelCall& call) {
-  constexpr std::int64_t kQueries = 4 * std::int64_t{kSumStripRows};  // with no keys to pack for each, blocks are small
-  const Attention floats{attention.scale, attention.causal, true};
-  const Operand& output = call.outputs[0];
+  const Attention floats{attention.scale, attention.causal, true, attention.coded};
   const Operand& key = call.inputs[Attention::kKey];
-  const std::int64_t queries = output.extent(-2);
-  const bool has_float_product = attention.key_bits == 0 || attention.value_bits == 0;
-  const std::int64_t each = has_float_product        ? AttentionBlock::queries_in_one(call)
-                            : queries < 2 * kQueries ? queries
-                                                     : kQueries;
-  const std::int64_t blocks = divide_up(queries, each), matrices = output.numel() / (queries * output.extent(-1));
-  const std::int64_t block_cost = (each + kQueries) * key.extent(-2) * key.extent(-1) / 8 + 1;
-  // Each task packs the keys of the matrices that it touches, so it takes whole ones if they go round.
-  const bool by_matrices = matrices % call.team.size() == 0 || matrices >= 4 * std::int64_t{call.team.size()};
-  const std::int64_t together = by_matrices ? blocks : 1;
-  share_items(call.team, matrices * blocks / together, together * block_cost,
-              [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
-                const Scratch::Frame frame(scratch);
-                IntegerAttentionTask task(attention, call, scratch);
-                for (std::int64_t item = first * together; item < last * together; ++item) {
-                  const std::int64_t query = item % blocks * each;
-                  task.run({floats, call, scratch, item / blocks, query, std::min(each, queries - query)});
-                }
-              });
+  const std::int64_t each = AttentionProducts::queries_in_block(call);
+  const std::int64_t block_cost = (each + AttentionBlock::kQueries) * key.extent(-2) * key.extent(-1) / 8 + 1;
+  share_attention_blocks(floats, call, each, block_cost, [&](Scratch& scratch, AttentionBlockLoop for_each_block) {
+    IntegerAttentionTask task(attention, floats, call, scratch);
+    for_each_block([&](const AttentionBlock& block) { task.run(block); });
+  });
 }
 
 }  // namespace torshq::detail

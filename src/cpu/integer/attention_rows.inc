@@ -1,8 +1,8 @@
 namespace {
 
-TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of_zeros) {
+TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, const Bundle& factor, float qmax, float of_zeros) {
   Bundle size = bundled::zeros();
-  for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0))), size);
+  for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0) * factor)), size);
   const Bundle scale = largest_lanes(size) / bundled::splat(qmax);
   return select(scale == bundled::zeros(), bundled::splat(of_zeros), bounded_scale(scale));
 }
@@ -11,17 +11,18 @@ TORSHQ_INLINE I32 symmetric_codes(F32 x, F32 scale, float qmax) {
   return to_int(quantize(x, scale, zeros(), splat(-qmax), splat(qmax)));
 }
 
-void pack_key_rows(const FloatRows& keys, PackedTokens& packed) {
+void pack_key_rows(const FloatRows& keys, float key_factor, PackedTokens& packed) {
+  const Bundle factor = bundled::splat(key_factor);
   const float qmax = packed.qmax;
   for (std::int64_t first = packed.count; first < keys.count; first += kWays) {
     const BundledRows x(keys, first);
-    const Bundle scale = symmetric_scales(x, qmax, 1);
+    const Bundle scale = symmetric_scales(x, factor, qmax, 1);
     bundled::I32 sums = bundled::splat(0);
     std::uint8_t* quads[kWays];
     TORSHQ_EACH_WAY quads[way] =
         packed.bytes + (x.numbers[way] >> 4) * packed.layout.codes_stride + (x.numbers[way] & (kPanelRows - 1)) * 4;
     for (std::int64_t at = 0; at < x.length; at += kLanes) {
-      const Bundle value = x.load_at(at, 0);
+      const Bundle value = x.load_at(at, 0) * factor;
       std::uint8_t bytes[kWays][kLanes];
       TORSHQ_EACH_WAY {
         const I32 codes = symmetric_codes(value.ways[way], scale.ways[way], qmax);
@@ -44,7 +45,8 @@ void pack_value_quad(const FloatRows& values, PackedTokens& packed, float* value
   const std::int64_t first = packed.count, count = std::min<std::int64_t>(4, values.count - first);
   F32 scales[4];
   for (int row = 0; row < 4; row += kWays) {
-    const Bundle found = symmetric_scales(BundledRows(values, first + row), packed.qmax, 0x1p-126F);
+    const Bundle found =
+        symmetric_scales(BundledRows(values, first + row), bundled::splat(1.0F), packed.qmax, 0x1p-126F);
     TORSHQ_EACH_WAY scales[row + way] = found.ways[way];
   }
   for (int row = 0; row < count; ++row) value_scales[first + row] = first_lane(scales[row]);
@@ -74,6 +76,7 @@ void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
     store_up_to(logarithms + at, log(load_up_to(x + at, length - at)), length - at);
 }
 
+// The weights take the place of the scores on the way.
 void weigh_in_bytes(const FloatRows& scores, const float* scales, const float* logarithms, const ByteRows& bytes) {
   const std::int64_t keys = scores.length;
   for (std::int64_t row = 0; row < scores.count; row += kWays) {
@@ -88,12 +91,14 @@ void weigh_in_bytes(const FloatRows& scores, const float* scales, const float* l
     const Bundle step = bounded_scale(exp(largest_lanes(top) - peak) / bundled::splat(255.0F));
     const Bundle inverse = bundled::splat(1.0F) / step;
 
+    store_softmax_weights(x, peak, x);
     std::uint8_t* codes[kWays];
     TORSHQ_EACH_WAY codes[way] = bytes.codes + x.numbers[way] * bytes.stride;
     WeightTotals totals;
     for (std::int64_t first = 0; first < keys; first += WeightTotals::kMostBeforeFlush) {
-      for (std::int64_t at = first; at < std::min(keys, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
-        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
+      const std::int64_t end = std::min(keys, first + WeightTotals::kMostBeforeFlush);
+      for (std::int64_t at = first; at < end; at += kLanes) {
+        const Bundle weight = x.load_at(at, 0);
         totals.add(weight);
         // A NaN may take any code, since it spoils the total.
         const Bundle units = weight * bundled::repeated(load_up_to(scales + at, keys - at)) * inverse;
