@@ -1,3 +1,4 @@
+#include "base/half.hpp"
 #include "product_checks.hpp"
 
 namespace {
@@ -191,6 +192,41 @@ TEST_CASE("conv's epilogue is exact on every route") {
         Layer{{1, 9, 7, 32}, 4, square(3, 1, 1), 2}}) {
     INFO(layer.str());
     product_checks::check_epilogue(layer.kernel(), dense(layer.x, 1), layer.weight(), layer.y());
+  }
+}
+
+TEST_CASE("a weight of 16 bits gives the bits of its f32 value, on every route") {
+  using torshq::DType;
+  for (const Layer& layer : {Layer{{1, 19, 21, 3}, 21, square(3, 1, 1)}, Layer{{1, 9, 11, 40}, 70, square(3, 1, 1), 2},
+                             Layer{{1, 9, 7, 70}, 70, square(3, 2, 1), 70}, Layer{{1, 5, 7, 130}, 83, square(3, 2, 1)},
+                             Layer{{1, 9, 7, 32}, 4, square(3, 1, 1), 2}, Layer{{1, 3, 3, 300}, 33, square(1, 1, 0)},
+                             Layer{{1, 6, 5, 18}, 18, square(3, 1, 1), 1, {3, 1, 2, 0}}}) {
+    INFO(layer.str());
+    const Array drawn = layer.weight();
+    for (const DType type : {DType::f16, DType::bf16}) {
+      std::vector<float> floats = drawn.values();
+      std::vector<std::uint16_t> halves;
+      for (float& value : floats) {
+        value = std::round(value * 64) / 64;  // which both types hold
+        halves.push_back(type == DType::f16 ? torshq::detail::float_to_f16(value)
+                                            : torshq::detail::float_to_bf16(value));
+      }
+      const Shape flat = {drawn.layout.numel()};
+      const Array wide = Array(flat, floats).viewed(drawn.layout),
+                  narrow = Array(flat, halves, type).viewed(drawn.layout);
+      harness::for_each_isa([&] {
+        for (const auto& [pass, exact] : {std::pair{Conv::Pass::forward, false},
+                                          {Conv::Pass::forward, true},
+                                          {Conv::Pass::input_gradient, false}}) {
+          Conv conv = layer.kernel(pass);
+          conv.exact = exact;
+          const bool forward = pass == Conv::Pass::forward;
+          const Array x = dense(forward ? layer.x : layer.y(), 1);
+          const Shape y = forward ? layer.y() : layer.x;
+          CHECK(product_checks::product_of(conv, x, narrow, y) == product_checks::product_of(conv, x, wide, y));
+        }
+      });
+    }
   }
 }
 

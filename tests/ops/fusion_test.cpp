@@ -6,6 +6,7 @@
 #include "formats/quantize_ops.hpp"
 #include "graph/capture.hpp"
 #include "ops/layers/attention.hpp"
+#include "ops/layers/convolution.hpp"
 #include "ops/layers/normalization.hpp"
 #include "ops/shape/indexing.hpp"
 #include "support/graph_checks.hpp"
@@ -87,6 +88,18 @@ TEST_CASE("a weight of 16 bits is multiplied as it is stored, with the bits of i
       }
     }
   }
+}
+
+TEST_CASE("a convolution makes no f32 copy of a weight of 16 bits") {
+  if (!test_device().is_cpu()) return;
+  manual_seed(1);
+  const Tensor x = computed_randn({1, 64, 3, 3}).to(DType::f16), weight = computed_randn({96, 64, 3, 3}).to(DType::f16);
+  const Tensor expected = conv2d(x.to(DType::f32), weight.to(DType::f32)).to(DType::f16);
+  drain();
+  const std::size_t before = memory_stats().bytes_in_use;
+  reset_peak_memory();
+  CHECK(equal(conv2d(x, weight), expected));
+  CHECK(memory_stats().bytes_peak - before < static_cast<std::size_t>(weight.numel()));
 }
 
 struct ByteGrid {

@@ -94,9 +94,7 @@ class DirectPlan {
     return std::clamp<Index>(16384 / std::max<Index>(floats, 1), 192, 1024);
   }
 
-  Right weight_of(Index group) const {
-    return {correlation_.weight + group * correlation_.group_step, weight_steps_, correlation_.output_step};
-  }
+  Filters weight_of(Index group) const { return correlation_.filters_of(group, weight_steps_); }
 
   Panels panels_of(float* weights, Index group, Index column) const {
     const Index outputs = correlation_.outputs;
@@ -112,7 +110,8 @@ class DirectPlan {
       run_tasks(team, threads, groups * columns.parts(), [&](Index task, Scratch&) {
         const Index group = task / columns.parts();
         const IndexRange part = columns[task % columns.parts()];
-        isa_.pack(weight_of(group).from(0, part.first), panels_of(empty, group, part.first), depth_, part.count);
+        pack_filters(isa_, weight_of(group).from(0, part.first), panels_of(empty, group, part.first), depth_,
+                     part.count);
       });
     };
     shared_weights_ = correlation_.form_of_weight(isa_, kFilterPanels, channels_outer_ ? 1 : 0,
@@ -140,11 +139,15 @@ class DirectPlan {
     Product product;
     product.a = {band.data, position_offsets(correlation_, box, band, scratch),
                  tap_offsets(correlation_, band, {correlation_.inputs, 1}, channels_outer_, scratch)};
-    product.b = weight_of(group).from(0, columns.first);
+    const Filters filters = weight_of(group).from(0, columns.first);
     if (shared_weights_ != nullptr) {
       product.panels = panels_of(shared_weights_, group, columns.first);
       product.reading =
           box.positions() == correlation_.positions() ? Product::Reading::streamed : Product::Reading::packed;
+    } else if (filters.type == DType::f32) {
+      product.b = filters.floats();
+    } else {
+      product.halves = &filters;
     }
     product.rows = box.positions();
     product.depth = depth_;
@@ -207,8 +210,7 @@ Correlation forward_correlation(const Conv& conv, const Operand& x, const Shape&
     axis.spacing = conv.window.dilation[dimension];
     axis.weight_step = weight.stride(2 + dimension);
   }
-  correlation.weight = weight.as<const float>();
-  correlation.kept = weight.kept;
+  correlation.take_weight(weight);
   correlation.group_step = correlation.outputs * weight.stride(0);
   correlation.input_step = weight.stride(1);
   correlation.output_step = weight.stride(0);
@@ -227,7 +229,7 @@ void select_phase(Correlation& correlation, const Window& window, int dimension,
   axis.taps = divide_up(size - first_tap, period);
   axis.first = (shifted - first_tap * dilation) / stride;
   axis.spacing = -period * dilation / stride;
-  if (axis.taps > 0) correlation.weight += first_tap * axis.weight_step;
+  if (axis.taps > 0) correlation.weight = correlation.weight.moved(first_tap * axis.weight_step);
   correlation.target_origin += phase * axis.target_step;
   axis.weight_step *= period;
   axis.target_step *= stride;
@@ -236,8 +238,7 @@ void select_phase(Correlation& correlation, const Window& window, int dimension,
 void input_gradient(const Routines& isa, const Conv& conv, const KernelCall& call, const Output& output) {
   const Operand &dy = call.inputs[Conv::kFirst], &weight = call.inputs[Conv::kSecond], &dx = call.outputs[0];
   Correlation whole = between_images(dy, dx.layout->shape, conv);
-  whole.weight = weight.as<const float>();
-  whole.kept = weight.kept;
+  whole.take_weight(weight);
   whole.y.weight_step = weight.stride(2);
   whole.x.weight_step = weight.stride(3);
   whole.group_step = whole.inputs * weight.stride(0);

@@ -36,17 +36,27 @@ struct Correlation {
   Index groups = 1, inputs = 0, outputs = 0;
   bool depthwise = false;
   bool exact = false;
-  const float* weight = nullptr;
-  KeptForms* kept = nullptr;                              // of the weight
+  Filters weight;                                         // its place and type alone
+  KeptForms* kept = nullptr;                              // of the weight; none for halves, which would grow
   Index group_step = 0, input_step = 0, output_step = 0;  // within the weight
   Index target_origin = 0, target_image_step = 0;
+
+  void take_weight(const Operand& operand) {
+    weight = {operand.data, operand.dtype};
+    kept = operand.dtype == DType::f32 ? operand.kept : nullptr;
+  }
+  // A column for each of the group's outputs.
+  Filters filters_of(Index group, const Index* steps) const {
+    return {weight.moved(group * group_step).data, weight.type, steps, output_step};
+  }
 
   // As weight_form(). `variant` is all that the form depends on, besides the weight's layout.
   float* form_of_weight(const Routines& isa, WeightForm form, Index variant, Index floats, Scratch& scratch,
                         FunctionRef<void(float*)> fill) const {
-    const Index key[] = {
-        form,       variant,    isa.panel,   address_as_word(weight), groups,       inputs, outputs, y.taps, x.taps,
-        group_step, input_step, output_step, y.weight_step,           x.weight_step};
+    const Index key[] = {form,          variant,      isa.panel,  address_as_word(weight.data),
+                         groups,        inputs,       outputs,    y.taps,
+                         x.taps,        group_step,   input_step, output_step,
+                         y.weight_step, x.weight_step};
     return weight_form(kept, {key, std::size(key)}, floats, scratch, fill);
   }
 

@@ -10,10 +10,10 @@ float* filters_by_tap(const Routines& isa, const Correlation& correlation, Scrat
   const Index* taps = nested_offsets(0, {1, 0}, {correlation.y.taps, correlation.y.weight_step},
                                      {correlation.x.taps, correlation.x.weight_step}, scratch);
   for (Index channel = 0; channel < correlation.target_channels(); ++channel) {
-    const float* weight = correlation.weight + channel / correlation.outputs * correlation.group_step +
-                          channel % correlation.outputs * correlation.output_step;
-    isa.pack({weight, taps, correlation.input_step}, as_panels(isa, filters + channel * filter, correlation.inputs),
-             correlation.taps(), correlation.inputs);
+    Filters own = correlation.filters_of(channel / correlation.outputs, taps).from(0, channel % correlation.outputs);
+    own.column_stride = correlation.input_step;
+    pack_filters(isa, own, as_panels(isa, filters + channel * filter, correlation.inputs), correlation.taps(),
+                 correlation.inputs);
   }
   return filters;
 }

@@ -46,7 +46,11 @@ struct Sweep {
     for (Index part = 0; part < depths.parts(); ++part) {
       const IndexRange depth = depths[part];
       const bool last = part + 1 == depths.parts();
-      if (pack) isa.pack(product.b.from(depth.first, columns.first), buffer, depth.count, columns.count);
+      if (product.halves != nullptr) {
+        pack_filters(isa, product.halves->from(depth.first, columns.first), buffer, depth.count, columns.count);
+      } else if (pack) {
+        isa.pack(product.b.from(depth.first, columns.first), buffer, depth.count, columns.count);
+      }
       Block block;
       block.b = pack ? buffer : panels_from(isa, product.panels, depth.first, columns.first);
       block.depth = depth.count;
@@ -69,6 +73,8 @@ struct Sweep {
     if (product.reading == Product::Reading::streamed) {
       for (Index column = columns.first; column < columns.end(); column += isa.panel)
         ahead.add(panels_from(isa, product.panels, depth.first, column).data, depth.count * product.panels.step);
+    } else if (product.halves != nullptr) {
+      add_to_lookahead(product.halves->from(depth.first, columns.first), depth.count, columns.count, ahead);
     } else {
       add_to_lookahead(product.b.from(depth.first, columns.first), depth.count, columns.count, ahead);
     }

@@ -9,6 +9,7 @@
 // follow from the whole product's shape, so rows and columns can be dealt to threads in any way without changing a bit.
 // In an exact product each block goes on with the chain of the one before, so the blocks change no bit either.
 #pragma once
+#include "cpu/float/filters.hpp"
 #include "cpu/float/output.hpp"
 #include "cpu/float/routines.hpp"
 
@@ -26,6 +27,7 @@ struct Product {
 
   Left a;
   Right b;
+  const Filters* halves = nullptr;  // packed in place of `b`
   Panels panels;
   Reading reading = Reading::pack;
   Index rows = 0, depth = 0, columns = 0;
@@ -54,7 +56,7 @@ inline Panels take_panels(const Routines& isa, Index depth, Index columns, Scrat
 float* weight_form(KeptForms* kept, Span<Index> key, Index floats, Scratch& scratch, FunctionRef<void(float*)> fill);
 // The first word of a key.
 enum WeightForm : Index { kMatrixPanels, kFilterPanels, kWinogradPlanes };
-inline Index address_as_word(const float* data) { return static_cast<Index>(reinterpret_cast<std::uintptr_t>(data)); }
+inline Index address_as_word(const void* data) { return static_cast<Index>(reinterpret_cast<std::uintptr_t>(data)); }
 
 // The part of an operand that starts at row k and at `column`, the first of a panel.
 Panels panels_from(const Routines& isa, const Panels& panels, Index k, Index column);

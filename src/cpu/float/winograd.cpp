@@ -109,8 +109,8 @@ class WinogradPlan {
                        direction * planes.stride};
     for (Index input = 0; input < inputs.count; input += kLineFloats) {
       const Index count = std::min(kLineFloats, inputs.count - input);
-      isa_.pack(weight_of(group).from(9 * (inputs.first + input), outputs.first), as_panels(isa_, taps, planes.stride),
-                9 * count, outputs.count);
+      pack_filters(isa_, weight_of(group).from(9 * (inputs.first + input), outputs.first),
+                   as_panels(isa_, taps, planes.stride), 9 * count, outputs.count);
       isa_.spread_weight(from, planes.from_row(input), count, outputs.count);
     }
   }
@@ -139,9 +139,7 @@ class WinogradPlan {
     add_to_lookahead(weight_of(group).from(9 * inputs.first, outputs.first), 9 * inputs.count, outputs.count, ahead);
   }
 
-  Right weight_of(Index group) const {
-    return {correlation_.weight + group * correlation_.group_step, weight_steps_, correlation_.output_step};
-  }
+  Filters weight_of(Index group) const { return correlation_.filters_of(group, weight_steps_); }
   IndexRange channels_of(Index group, IndexRange outputs) const {
     return {group * correlation_.outputs + outputs.first, outputs.count};
   }

@@ -8,6 +8,7 @@
 #include "ops/layers/products.hpp"
 #include "ops/layers/window_ops.hpp"
 #include "ops/shape/views.hpp"
+#include "plan/frozen_draft.hpp"
 #include "plan/queue.hpp"
 
 namespace torshq::detail {
@@ -19,10 +20,10 @@ struct ConvPasses {
   std::int32_t groups;
 
   Value forward(const Value& x, const Value& weight, const Shape& y, const Value& bias = {}) const {
-    return channels_first(run(Conv::Pass::forward, pixels(x), converted(weight, DType::f32), by_pixel(y), bias));
+    return channels_first(run(Conv::Pass::forward, pixels(x), filters(weight), by_pixel(y), bias));
   }
   Value input_gradient(const Value& dy, const Value& weight, const Shape& x) const {
-    return channels_first(run(Conv::Pass::input_gradient, pixels(dy), converted(weight, DType::f32), by_pixel(x), {}));
+    return channels_first(run(Conv::Pass::input_gradient, pixels(dy), filters(weight), by_pixel(x), {}));
   }
   Value weight_gradient(const Value& dy, const Value& x, const Shape& weight) const {
     return run(Conv::Pass::weight_gradient, pixels(dy), pixels(x), weight, {});
@@ -30,6 +31,9 @@ struct ConvPasses {
 
  private:
   static Value pixels(const Value& images) { return dense_f32(images.permuted({0, 2, 3, 1})); }
+  static Value filters(const Value& weight) {
+    return weight.device().backend.half_weights() && !traces_for_c() ? weight : converted(weight, DType::f32);
+  }
   static Shape by_pixel(const Shape& images) { return {images[0], images[2], images[3], images[1]}; }
 
   Value run(Conv::Pass pass, const Value& first, const Value& second, const Shape& shape, const Value& bias) const {
