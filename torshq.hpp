@@ -9518,6 +9518,8 @@ class CpuBackend final : public Backend {
                          std::int64_t /*out*/) const override {
     return true;
   }
+  bool coded_results() const override { return true; }
+  bool codes_beside_norms() const override { return true; }
   std::size_t packed_bytes(const CodeMatrix& matrix) const override { return cpu_packed_bytes(matrix); }
 
   void execute(const Kernel& kernel, const KernelCall& call) override {
@@ -10628,7 +10630,7 @@ void finish_products(const BoundEpilogue& stages, const ProductTile& tile);
 #endif  // cpu/epilogue.hpp
 
 // ---- cpu/epilogue.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(6)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(5)
 
 #define TORSHQ_KERNEL_TEXT "cpu/epilogue.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
@@ -11317,428 +11319,6 @@ void finish_products(const BoundEpilogue& stages, const ProductTile& tile) {
 }  // namespace torshq::detail
 #endif  // cpu/epilogue.cpp
 
-// ---- cpu/float/attention_block.hpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
-// A block of one matrix's queries, and the stages that they pass through in f32.
-
-namespace torshq::detail {
-
-// Part of one matrix of an operand.
-struct AttentionMatrix {
-  Operand operand() const { return {data, &layout, dtype}; }
-  float* row(std::int64_t number) const { return static_cast<float*>(data) + number * layout.strides[0]; }
-
-  void* data;
-  Layout layout;
-  DType dtype = DType::f32;
-};
-
-class AttentionBlock {
- public:
-  AttentionBlock(const Attention& attention, const KernelCall& call, Scratch& scratch, std::int64_t matrix,
-                 std::int64_t first_query, std::int64_t queries)
-      : attention_(attention),
-        call_(call),
-        team_(scratch),
-        matrix_(matrix),
-        first_query_(first_query),
-        queries_(queries) {}
-
-  // Of so many queries that their scores stay in the second-level cache.
-  static std::int64_t queries_in_one(const KernelCall& call);
-
-  std::int64_t keys_seen() const;  // up to the last that any query sees
-  AttentionMatrix first_rows(const Operand& operand, std::int64_t rows) const {
-    return part_of(operand, 0, rows, operand.extent(-1));
-  }
-  AttentionMatrix own_rows(const Operand& operand) const {
-    return part_of(operand, first_query_, queries_, operand.extent(-1));
-  }
-  AttentionMatrix temporary(std::int64_t columns) const;
-  // Its rows from `first` on are copied, unless each lies in one piece.
-  FloatRows dense_rows(const AttentionMatrix& matrix, std::int64_t first = 0) const;
-
-  // The scores and the weights are dense, with a column for each of the first keys.
-  AttentionMatrix scaled_queries() const;
-  void multiply_keys(const AttentionMatrix& scores) const;
-  void mask(const AttentionMatrix& scores) const;
-  void softmax(const AttentionMatrix& scores, const AttentionMatrix& weights) const;
-  void weigh_values(const AttentionMatrix& scores) const;
-  void give_zeros() const;
-
- private:
-  static constexpr float kUnseen = -std::numeric_limits<float>::infinity();
-
-  std::int64_t keys_seen_by(std::int64_t query) const;
-  AttentionMatrix part_of(const Operand& operand, std::int64_t first_row, std::int64_t rows,
-                          std::int64_t columns) const;
-  void multiply(const AttentionMatrix& a, const AttentionMatrix& b, const AttentionMatrix& product) const;
-  AttentionMatrix copied(const AttentionMatrix& matrix, std::int64_t first_row) const;
-
-  const Attention& attention_;
-  const KernelCall& call_;
-  Team team_;
-  std::int64_t matrix_, first_query_, queries_;
-};
-
-}  // namespace torshq::detail
-#endif  // cpu/float/attention_block.hpp
-
-// ---- cpu/walk.hpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
-// Copies between a strided layout and its elements in row-major order.
-
-namespace torshq::detail {
-
-// An operand's elements, in the fewest axes, and in at least one.
-class Walk {
- public:
-  Walk(void* data, const Layout& layout, DType dtype)
-      : data_(static_cast<std::byte*>(data)), size_(static_cast<std::int64_t>(dtype_size(dtype))) {
-    const std::int64_t* stride = layout.strides.end();
-    for (const std::int64_t* extent = layout.shape.end(); extent != layout.shape.begin();)
-      add_outer_axis(*--extent, *--stride);
-  }
-  explicit Walk(const Operand& operand) : Walk(operand.data, *operand.layout, operand.dtype) {}
-
-  std::byte* data() const { return data_; }
-  std::int64_t element_size() const { return size_; }
-  bool is_scalar() const { return rank_ == 1 && strides_[0] == 0; }
-  bool is_dense() const { return rank_ == 1 && strides_[0] == 1; }
-  // The number of positions after which the same elements come again; 0 if they never do.
-  std::int64_t period() const;
-  // A transposed walk is read fastest in bands of whole rows: the positions in such a band, else 0.
-  std::int64_t band() const;
-  std::int64_t row_length() const { return extents_[0]; }
-
-  // The positions [first, first + count).
-  void read(std::int64_t first, std::int64_t count, void* to) const;
-  void write(std::int64_t first, std::int64_t count, const void* from) const;
-  // The same elements where they are, if they are consecutive, and otherwise read into `buffer`.
-  const void* view(std::int64_t first, std::int64_t count, void* buffer) const;
-
- private:
-  void add_outer_axis(std::int64_t extent, std::int64_t stride) {
-    const int last = rank_ - 1;
-    if (extent == 1) return;
-    if (extents_[last] == 1) {
-      extents_[last] = extent;
-      strides_[last] = stride;
-    } else if (stride == extents_[last] * strides_[last]) {
-      extents_[last] *= extent;
-    } else {
-      extents_[rank_] = extent;
-      strides_[rank_++] = stride;
-    }
-  }
-  struct Place;
-  Place place_of(std::int64_t position) const;
-  void copy(std::int64_t first, std::int64_t count, std::byte* dense, bool reading) const;
-
-  std::byte* data_;
-  std::int64_t size_;
-  int rank_ = 1;
-  std::int64_t extents_[Shape::kMaxRank] = {1}, strides_[Shape::kMaxRank] = {0};  // the innermost first
-};
-
-// Reads a whole walk into dense memory, on the team's threads.
-void read_all(const Team& team, const Walk& walk, std::int64_t count, void* to);
-
-}  // namespace torshq::detail
-#endif  // cpu/walk.hpp
-
-// ---- cpu/float/attention.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(6)
-// Attention, a block of queries at a time: the block's scores stay in the second-level cache from the first product,
-// through the mask and the softmax, to the second. The last keys are skipped where no query of a block sees them.
-
-#define TORSHQ_KERNEL_TEXT "cpu/float/attention.inc"
-// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
-// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
-// file, and call TORSHQ_DISPATCH(function)(arguments).
-//
-// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
-// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
-// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
-
-#define TORSHQ_IN_PORTABLE
-namespace torshq::detail::portable {
-namespace {
-
-void scale_rows(const FloatRows& x, float scale, float* y) {
-  for (std::int64_t row = 0; row < x.count; ++row, y += x.length) {
-    for (std::int64_t at = 0; at < x.length; at += kLanes)
-      store_up_to(y + at, load_up_to(x.data + row * x.stride + at, x.length - at) * splat(scale), x.length - at);
-  }
-}
-
-// The scores are dense. A mask of floats is added, and one of bytes says which to keep.
-template <class T>
-void mask_rows(const T* mask, std::int64_t mask_stride, std::int64_t rows, std::int64_t keys, float* scores) {
-  for (; rows > 0; --rows, mask += mask_stride, scores += keys) {
-    for (std::int64_t at = 0; at < keys; at += kLanes) {
-      const F32 score = load_up_to(scores + at, keys - at);
-      const auto entries = load_up_to(mask + at, keys - at);
-      if constexpr (sizeof(T) == 1) {
-        store_up_to(scores + at, select(entries == splat(0), splat(-kInfiniteFloat), score), keys - at);
-      } else {
-        store_up_to(scores + at, score + entries, keys - at);
-      }
-    }
-  }
-}
-
-}  // namespace
-}  // namespace torshq::detail::portable
-#undef TORSHQ_IN_PORTABLE
-
-#if TORSHQ_NEON
-#define TORSHQ_IN_NEON
-namespace torshq::detail::neon {
-namespace {
-
-void scale_rows(const FloatRows& x, float scale, float* y) {
-  for (std::int64_t row = 0; row < x.count; ++row, y += x.length) {
-    for (std::int64_t at = 0; at < x.length; at += kLanes)
-      store_up_to(y + at, load_up_to(x.data + row * x.stride + at, x.length - at) * splat(scale), x.length - at);
-  }
-}
-
-// The scores are dense. A mask of floats is added, and one of bytes says which to keep.
-template <class T>
-void mask_rows(const T* mask, std::int64_t mask_stride, std::int64_t rows, std::int64_t keys, float* scores) {
-  for (; rows > 0; --rows, mask += mask_stride, scores += keys) {
-    for (std::int64_t at = 0; at < keys; at += kLanes) {
-      const F32 score = load_up_to(scores + at, keys - at);
-      const auto entries = load_up_to(mask + at, keys - at);
-      if constexpr (sizeof(T) == 1) {
-        store_up_to(scores + at, select(entries == splat(0), splat(-kInfiniteFloat), score), keys - at);
-      } else {
-        store_up_to(scores + at, score + entries, keys - at);
-      }
-    }
-  }
-}
-
-}  // namespace
-}  // namespace torshq::detail::neon
-#undef TORSHQ_IN_NEON
-#endif
-
-#if TORSHQ_X86
-#define TORSHQ_IN_AVX2
-TORSHQ_BEGIN_AVX2
-namespace torshq::detail::avx2 {
-namespace {
-
-void scale_rows(const FloatRows& x, float scale, float* y) {
-  for (std::int64_t row = 0; row < x.count; ++row, y += x.length) {
-    for (std::int64_t at = 0; at < x.length; at += kLanes)
-      store_up_to(y + at, load_up_to(x.data + row * x.stride + at, x.length - at) * splat(scale), x.length - at);
-  }
-}
-
-// The scores are dense. A mask of floats is added, and one of bytes says which to keep.
-template <class T>
-void mask_rows(const T* mask, std::int64_t mask_stride, std::int64_t rows, std::int64_t keys, float* scores) {
-  for (; rows > 0; --rows, mask += mask_stride, scores += keys) {
-    for (std::int64_t at = 0; at < keys; at += kLanes) {
-      const F32 score = load_up_to(scores + at, keys - at);
-      const auto entries = load_up_to(mask + at, keys - at);
-      if constexpr (sizeof(T) == 1) {
-        store_up_to(scores + at, select(entries == splat(0), splat(-kInfiniteFloat), score), keys - at);
-      } else {
-        store_up_to(scores + at, score + entries, keys - at);
-      }
-    }
-  }
-}
-
-}  // namespace
-}  // namespace torshq::detail::avx2
-TORSHQ_END_TARGET
-#undef TORSHQ_IN_AVX2
-
-#define TORSHQ_IN_AVX512
-TORSHQ_BEGIN_AVX512
-namespace torshq::detail::avx512 {
-namespace {
-
-void scale_rows(const FloatRows& x, float scale, float* y) {
-  for (std::int64_t row = 0; row < x.count; ++row, y += x.length) {
-    for (std::int64_t at = 0; at < x.length; at += kLanes)
-      store_up_to(y + at, load_up_to(x.data + row * x.stride + at, x.length - at) * splat(scale), x.length - at);
-  }
-}
-
-// The scores are dense. A mask of floats is added, and one of bytes says which to keep.
-template <class T>
-void mask_rows(const T* mask, std::int64_t mask_stride, std::int64_t rows, std::int64_t keys, float* scores) {
-  for (; rows > 0; --rows, mask += mask_stride, scores += keys) {
-    for (std::int64_t at = 0; at < keys; at += kLanes) {
-      const F32 score = load_up_to(scores + at, keys - at);
-      const auto entries = load_up_to(mask + at, keys - at);
-      if constexpr (sizeof(T) == 1) {
-        store_up_to(scores + at, select(entries == splat(0), splat(-kInfiniteFloat), score), keys - at);
-      } else {
-        store_up_to(scores + at, score + entries, keys - at);
-      }
-    }
-  }
-}
-
-}  // namespace
-}  // namespace torshq::detail::avx512
-TORSHQ_END_TARGET
-#undef TORSHQ_IN_AVX512
-#endif
-
-#undef TORSHQ_KERNEL_TEXT
-
-namespace torshq::detail {
-
-std::int64_t AttentionBlock::queries_in_one(const KernelCall& call) {
-  // Fewer queries than this would not repay packing the keys.
-  constexpr std::int64_t kFewestQueries = 48, kScoresInCache = 128 * 1024;
-  const std::int64_t queries = call.outputs[0].extent(-2), keys = call.inputs[Attention::kKey].extent(-2);
-  return divide_up(queries, divide_up(queries, std::max(kFewestQueries, kScoresInCache / keys)));
-}
-
-// A cache's empty end would add exact zeros, so the cost follows its length and not its capacity.
-std::int64_t AttentionBlock::keys_seen() const {
-  const std::int64_t keys = keys_seen_by(queries_ - 1);
-  const Operand& mask = call_.inputs[Attention::kMask];
-  if (!mask.present()) return keys;
-  const void* const entries = part_of(mask, first_query_, queries_, keys).data;
-  const auto is_masked = [&](std::int64_t at) {
-    return mask.dtype == DType::boolean ? static_cast<const std::uint8_t*>(entries)[at] == 0
-                                        : static_cast<const float*>(entries)[at] == kUnseen;
-  };
-  const std::int64_t row_step = mask.stride(-2), step = mask.stride(-1);
-  std::int64_t seen = 0;
-  for (std::int64_t query = row_step == 0 ? 1 : queries_; query-- > 0;) {
-    std::int64_t end = keys;
-    while (end > seen && is_masked(query * row_step + (end - 1) * step)) --end;
-    seen = end;
-  }
-  return seen;
-}
-
-AttentionMatrix AttentionBlock::temporary(std::int64_t columns) const {
-  return {team_.scratch().take<float>(queries_ * columns), Layout::dense({queries_, columns})};
-}
-
-AttentionMatrix AttentionBlock::scaled_queries() const {
-  const Operand& query = call_.inputs[Attention::kQuery];
-  AttentionMatrix scaled = temporary(query.extent(-1));
-  TORSHQ_DISPATCH(scale_rows)(dense_rows(own_rows(query)), attention_.scale, scaled.row(0));
-  return scaled;
-}
-
-void AttentionBlock::multiply_keys(const AttentionMatrix& scores) const {
-  AttentionMatrix key_columns = first_rows(call_.inputs[Attention::kKey], scores.layout.shape[1]);
-  key_columns.layout = key_columns.layout.permuted({1, 0});
-  multiply(scaled_queries(), key_columns, scores);
-}
-
-void AttentionBlock::mask(const AttentionMatrix& scores) const {
-  const std::int64_t keys = scores.layout.shape[1];
-  if (const Operand& given = call_.inputs[Attention::kMask]; given.present()) {
-    AttentionMatrix entries = part_of(given, first_query_, queries_, keys);
-    if (entries.layout.strides[1] != 1) entries = copied(entries, 0);
-    const std::int64_t stride = entries.layout.strides[0];
-    given.dtype == DType::boolean
-        ? TORSHQ_DISPATCH(mask_rows<std::uint8_t>)(static_cast<const std::uint8_t*>(entries.data), stride, queries_,
-                                                   keys, scores.row(0))
-        : TORSHQ_DISPATCH(mask_rows<float>)(entries.row(0), stride, queries_, keys, scores.row(0));
-  }
-  for (std::int64_t query = 0; attention_.causal && query < queries_; ++query)
-    std::fill(scores.row(query) + std::min(keys, keys_seen_by(query)), scores.row(query) + keys, kUnseen);
-}
-
-void AttentionBlock::softmax(const AttentionMatrix& scores, const AttentionMatrix& weights) const {
-  run_softmax({}, {{scores.operand()}, {weights.operand()}, {}, team_});
-}
-
-void AttentionBlock::weigh_values(const AttentionMatrix& scores) const {
-  const std::int64_t keys = scores.layout.shape[1];
-  softmax(scores, scores);
-  multiply(scores, first_rows(call_.inputs[Attention::kValue], keys), own_rows(call_.outputs[0]));
-}
-
-void AttentionBlock::give_zeros() const {
-  const AttentionMatrix result = own_rows(call_.outputs[0]);
-  std::fill_n(result.row(0), result.layout.numel(), 0.0F);
-}
-
-std::int64_t AttentionBlock::keys_seen_by(std::int64_t query) const {
-  const std::int64_t keys = call_.inputs[Attention::kKey].extent(-2);
-  const std::int64_t later_queries = call_.outputs[0].extent(-2) - 1 - first_query_ - query;
-  return attention_.causal ? std::max<std::int64_t>(keys - later_queries, 0) : keys;
-}
-
-AttentionMatrix AttentionBlock::part_of(const Operand& operand, std::int64_t first_row, std::int64_t rows,
-                                        std::int64_t columns) const {
-  std::int64_t offset = first_row * operand.stride(-2);
-  std::int64_t rest = matrix_;
-  for (int axis = operand.layout->rank() - 3; axis >= 0; --axis) {
-    offset += rest % operand.extent(axis) * operand.stride(axis);
-    rest /= operand.extent(axis);
-  }
-  return {operand.as<std::byte>() + offset * static_cast<std::int64_t>(dtype_size(operand.dtype)),
-          {{rows, columns}, {operand.stride(-2), operand.stride(-1)}, 0},
-          operand.dtype};
-}
-
-void AttentionBlock::multiply(const AttentionMatrix& a, const AttentionMatrix& b,
-                              const AttentionMatrix& product) const {
-  const Scratch::Frame frame(team_.scratch());
-  Operand inputs[Matmul::kInputs];
-  inputs[Matmul::kA] = a.operand();
-  inputs[Matmul::kB] = b.operand();
-  run_matmul({{}, {}, attention_.exact}, {{inputs, Matmul::kInputs}, {product.operand(), Operand()}, {}, team_});
-}
-
-AttentionMatrix AttentionBlock::copied(const AttentionMatrix& matrix, std::int64_t first) const {
-  const std::int64_t length = matrix.layout.shape[1], size = static_cast<std::int64_t>(dtype_size(matrix.dtype));
-  auto* const copy = team_.scratch().take<std::byte>(matrix.layout.numel() * size);
-  Walk(matrix.operand()).read(first * length, matrix.layout.numel() - first * length, copy + first * length * size);
-  return {copy, Layout::dense(matrix.layout.shape), matrix.dtype};
-}
-
-FloatRows AttentionBlock::dense_rows(const AttentionMatrix& matrix, std::int64_t first) const {
-  const bool will_do = matrix.layout.strides[1] == 1 || first >= matrix.layout.shape[0];
-  const AttentionMatrix& dense = will_do ? matrix : copied(matrix, first);
-  return {dense.row(0), dense.layout.strides[0], dense.layout.shape[0], dense.layout.shape[1]};
-}
-
-void run_attention(const Attention& attention, const KernelCall& call) {
-  const Operand& output = call.outputs[0];
-  const Operand& key = call.inputs[Attention::kKey];
-  const std::int64_t queries = output.extent(-2), each = AttentionBlock::queries_in_one(call);
-  const std::int64_t blocks = divide_up(queries, each), matrices = output.numel() / (queries * output.extent(-1));
-  const std::int64_t block_cost = each * key.extent(-2) * (key.extent(-1) + output.extent(-1)) / 4 + 1;
-  share_items(call.team, matrices * blocks, block_cost, [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
-    for (std::int64_t item = first; item < last; ++item) {
-      const Scratch::Frame frame(scratch);
-      const std::int64_t query = item % blocks * each;
-      const AttentionBlock block(attention, call, scratch, item / blocks, query, std::min(each, queries - query));
-      const std::int64_t keys = block.keys_seen();
-      if (keys == 0) {
-        block.give_zeros();
-        continue;
-      }
-      const AttentionMatrix scores = block.temporary(keys);
-      block.multiply_keys(scores);
-      block.mask(scores);
-      block.weigh_values(scores);
-    }
-  });
-}
-
-}  // namespace torshq::detail
-#endif  // cpu/float/attention.cpp
-
 // ---- cpu/float/ranges.hpp -------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
 // Cutting index ranges into blocks and tasks.
@@ -11998,6 +11578,151 @@ const Routines& routines();
 }  // namespace torshq::detail::f32
 #endif  // cpu/float/routines.hpp
 
+// ---- cpu/float/attention_block.hpp ----------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
+// A block of one matrix's queries, and the stages that they pass through in f32.
+
+namespace torshq::detail {
+
+// Part of one matrix of an operand.
+struct AttentionMatrix {
+  Operand operand() const { return {data, &layout, dtype}; }
+  float* row(std::int64_t number) const { return static_cast<float*>(data) + number * layout.strides[0]; }
+
+  void* data;
+  Layout layout;
+  DType dtype = DType::f32;
+};
+
+class AttentionBlock {
+ public:
+  static constexpr std::int64_t kQueries = 48;  // whole tiles of every kind
+
+  AttentionBlock(const Attention& attention, const KernelCall& call, Scratch& scratch, std::int64_t matrix,
+                 std::int64_t first_query, std::int64_t queries)
+      : attention_(attention),
+        call_(call),
+        scratch_(scratch),
+        matrix_(matrix),
+        first_query_(first_query),
+        queries_(queries) {}
+
+  std::int64_t keys_seen() const;  // up to the last that any query sees
+  AttentionMatrix some_rows(const Operand& operand, std::int64_t first, std::int64_t end) const {
+    return part_of(operand, first, end - first, operand.extent(-1));
+  }
+  AttentionMatrix first_rows(const Operand& operand, std::int64_t rows) const { return some_rows(operand, 0, rows); }
+  float factor_of(Attention::Input query_or_key) const;  // 1 unless a plan gave one
+  AttentionMatrix temporary(std::int64_t columns) const;
+  // Each row starts a cache line, so that no vector lies across two.
+  AttentionMatrix aligned_temporary(std::int64_t columns) const;
+  // Its rows from `first` on are copied, unless each lies in one piece.
+  FloatRows dense_rows(const AttentionMatrix& matrix, std::int64_t first = 0) const;
+
+  // The scores have a column for each of the first keys.
+  AttentionMatrix scaled_queries() const;
+  AttentionMatrix scaled_keys(std::int64_t first, std::int64_t end) const;
+  void mask(const AttentionMatrix& scores) const;
+  void softmax(const AttentionMatrix& scores) const;
+
+  // Dense room for the result: the output itself where it can be. give() puts a result there, as values or as codes.
+  AttentionMatrix result() const;
+  void give(const AttentionMatrix& result) const;
+  void give_zeros() const;
+
+ private:
+  static constexpr float kUnseen = -std::numeric_limits<float>::infinity();
+
+  std::int64_t keys_seen_by(std::int64_t query) const;
+  AttentionMatrix own_rows(const Operand& operand) const {
+    return part_of(operand, first_query_, queries_, operand.extent(-1));
+  }
+  AttentionMatrix part_of(const Operand& operand, std::int64_t first_row, std::int64_t rows,
+                          std::int64_t columns) const;
+  AttentionMatrix copied(const AttentionMatrix& matrix, std::int64_t first_row) const;
+
+  const Attention& attention_;
+  const KernelCall& call_;
+  Scratch& scratch_;
+  std::int64_t matrix_, first_query_, queries_;
+};
+
+// The float products of one thread's blocks. Where there are queries enough, a matrix's keys and values are packed once
+// for all its blocks, and only as far as they are seen.
+class AttentionProducts {
+ public:
+  AttentionProducts(const Attention& attention, const KernelCall& call, Scratch& scratch, bool of_keys, bool of_values);
+
+  static std::int64_t queries_in_block(const KernelCall& call);
+
+  AttentionMatrix scores(const AttentionBlock& block, std::int64_t keys);
+  // Values of f16 or bf16 first round the weights to that type, in place.
+  void weigh_values(const AttentionBlock& block, const AttentionMatrix& weights, const AttentionMatrix& result);
+
+ private:
+  struct Packed {
+    // The number of first tokens that are packed already. Heads that share a matrix find it so.
+    std::int64_t count_for(const AttentionMatrix& tokens);
+
+    f32::Panels panels;
+    const void* source = nullptr;
+    std::int64_t count = 0;
+  };
+
+  static bool packs_once(const KernelCall& call);
+  AttentionMatrix widened(const AttentionMatrix& values) const;
+  void round_weights(const AttentionMatrix& weights, DType type) const;
+  void pack(const AttentionMatrix& b, const f32::Panels& panels) const;
+  void multiply(const AttentionMatrix& a, const f32::Panels& b, const AttentionMatrix& product) const;
+  void multiply(const AttentionMatrix& a, const AttentionMatrix& b, const AttentionMatrix& product) const;
+
+  const f32::Routines& isa_ = f32::routines();
+  const KernelCall& call_;
+  Scratch& scratch_;
+  bool exact_;
+  const f32::Index* steps_ = nullptr;  // 0, 1, 2...; null unless it packs once
+  Packed keys_, values_;
+};
+
+// Deals blocks of `each` queries to the team. A thread calls `share` with its scratch memory and a loop over its
+// blocks.
+using AttentionBlockLoop = FunctionRef<void(FunctionRef<void(const AttentionBlock&)>)>;
+void share_attention_blocks(const Attention& attention, const KernelCall& call, std::int64_t each,
+                            std::int64_t block_cost, FunctionRef<void(Scratch&, AttentionBlockLoop)> share);
+
+}  // namespace torshq::detail
+#endif  // cpu/float/attention_block.hpp
+
+// ---- cpu/float/filters.hpp ------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
+// A convolution's weight as it is stored, in f32, f16 or bf16, and packing it for the tiles.
+
+namespace torshq::detail::f32 {
+
+// As a Right, of any float type.
+struct Filters {
+  const void* data = nullptr;
+  DType type = DType::f32;
+  const Index* steps = nullptr;
+  Index column_stride = 0;
+
+  Filters moved(Index elements) const {
+    const auto size = static_cast<Index>(dtype_size(type));
+    return {static_cast<const std::byte*>(data) + elements * size, type, steps, column_stride};
+  }
+  Filters from(Index k, Index column) const {
+    return {moved(column * column_stride).data, type, steps + k, column_stride};
+  }
+  Right floats() const { return {static_cast<const float*>(data), steps, column_stride}; }  // for f32 alone
+};
+
+// As Routines::pack. Halves are widened on the way, a piece at a time.
+void pack_filters(const Routines& isa, const Filters& from, const Panels& to, Index depth, Index columns);
+void add_to_lookahead(const Filters& filters, Index depth, Index columns, Lookahead& ahead);
+
+}  // namespace torshq::detail::f32
+#endif  // cpu/float/filters.hpp
+
 // ---- cpu/float/output.hpp -------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
 // Where a product's sums go, and the epilogue that turns them into a kernel's outputs.
@@ -12070,6 +11795,7 @@ struct Product {
 
   Left a;
   Right b;
+  const Filters* halves = nullptr;  // packed in place of `b`
   Panels panels;
   Reading reading = Reading::pack;
   Index rows = 0, depth = 0, columns = 0;
@@ -12098,7 +11824,7 @@ inline Panels take_panels(const Routines& isa, Index depth, Index columns, Scrat
 float* weight_form(KeptForms* kept, Span<Index> key, Index floats, Scratch& scratch, FunctionRef<void(float*)> fill);
 // The first word of a key.
 enum WeightForm : Index { kMatrixPanels, kFilterPanels, kWinogradPlanes };
-inline Index address_as_word(const float* data) { return static_cast<Index>(reinterpret_cast<std::uintptr_t>(data)); }
+inline Index address_as_word(const void* data) { return static_cast<Index>(reinterpret_cast<std::uintptr_t>(data)); }
 
 // The part of an operand that starts at row k and at `column`, the first of a panel.
 Panels panels_from(const Routines& isa, const Panels& panels, Index k, Index column);
@@ -12115,6 +11841,539 @@ const Index* progression(Index count, Index stride, Scratch& scratch);
 
 }  // namespace torshq::detail::f32
 #endif  // cpu/float/product.hpp
+
+// ---- cpu/rows.hpp ---------------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
+// What attention shares with the kernels that see a whole row at once.
+
+namespace torshq::detail {
+
+// The weights have the scores' stride, and may be their very memory.
+void softmax_of_rows(const FloatRows& scores, float* weights);
+
+// Quantizes part of a result, on the grid that ends the call's inputs.
+void write_result_codes(const CodedResult& coded, const KernelCall& call, const float* values, std::int64_t count,
+                        std::uint8_t* codes);
+
+}  // namespace torshq::detail
+#endif  // cpu/rows.hpp
+
+// ---- cpu/walk.hpp ---------------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
+// Copies between a strided layout and its elements in row-major order.
+
+namespace torshq::detail {
+
+// An operand's elements, in the fewest axes, and in at least one.
+class Walk {
+ public:
+  Walk(void* data, const Layout& layout, DType dtype)
+      : data_(static_cast<std::byte*>(data)), size_(static_cast<std::int64_t>(dtype_size(dtype))) {
+    const std::int64_t* stride = layout.strides.end();
+    for (const std::int64_t* extent = layout.shape.end(); extent != layout.shape.begin();)
+      add_outer_axis(*--extent, *--stride);
+  }
+  explicit Walk(const Operand& operand) : Walk(operand.data, *operand.layout, operand.dtype) {}
+
+  std::byte* data() const { return data_; }
+  std::int64_t element_size() const { return size_; }
+  bool is_scalar() const { return rank_ == 1 && strides_[0] == 0; }
+  bool is_dense() const { return rank_ == 1 && strides_[0] == 1; }
+  // The number of positions after which the same elements come again; 0 if they never do.
+  std::int64_t period() const;
+  // A transposed walk is read fastest in bands of whole rows: the positions in such a band, else 0.
+  std::int64_t band() const;
+  std::int64_t row_length() const { return extents_[0]; }
+
+  // The positions [first, first + count).
+  void read(std::int64_t first, std::int64_t count, void* to) const;
+  void write(std::int64_t first, std::int64_t count, const void* from) const;
+  // The same elements where they are, if they are consecutive, and otherwise read into `buffer`.
+  const void* view(std::int64_t first, std::int64_t count, void* buffer) const;
+
+ private:
+  void add_outer_axis(std::int64_t extent, std::int64_t stride) {
+    const int last = rank_ - 1;
+    if (extent == 1) return;
+    if (extents_[last] == 1) {
+      extents_[last] = extent;
+      strides_[last] = stride;
+    } else if (stride == extents_[last] * strides_[last]) {
+      extents_[last] *= extent;
+    } else {
+      extents_[rank_] = extent;
+      strides_[rank_++] = stride;
+    }
+  }
+  struct Place;
+  Place place_of(std::int64_t position) const;
+  void copy(std::int64_t first, std::int64_t count, std::byte* dense, bool reading) const;
+
+  std::byte* data_;
+  std::int64_t size_;
+  int rank_ = 1;
+  std::int64_t extents_[Shape::kMaxRank] = {1}, strides_[Shape::kMaxRank] = {0};  // the innermost first
+};
+
+// Reads a whole walk into dense memory, on the team's threads.
+void read_all(const Team& team, const Walk& walk, std::int64_t count, void* to);
+
+}  // namespace torshq::detail
+#endif  // cpu/walk.hpp
+
+// ---- cpu/float/attention.cpp ----------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(7)
+// Attention, a block of queries at a time: the block's scores stay in the second-level cache from the first product,
+// through the mask and the softmax, to the second. The last keys are skipped where no query of a block sees them.
+
+#define TORSHQ_KERNEL_TEXT "cpu/float/attention.inc"
+// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
+// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
+// file, and call TORSHQ_DISPATCH(function)(arguments).
+//
+// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
+// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
+// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
+
+#define TORSHQ_IN_PORTABLE
+namespace torshq::detail::portable {
+namespace {
+
+// Each product rounds.
+void scale_rows(const FloatRows& x, float factor, float scale, float* y) {
+  const std::int64_t length = x.length;
+  const float* from = x.data;
+  for (std::int64_t row = 0; row < x.count; ++row, from += x.stride, y += length) {
+    for (std::int64_t at = 0; at < length; at += kLanes)
+      store_up_to(y + at, load_up_to(from + at, length - at) * splat(factor) * splat(scale), length - at);
+  }
+}
+
+// A mask of floats is added, and one of bytes says which to keep.
+template <class T>
+void mask_rows(const T* mask, std::int64_t mask_stride, std::int64_t rows, std::int64_t keys, f32::Rows all) {
+  for (float* scores = all.data; rows > 0; --rows, mask += mask_stride, scores += all.stride) {
+    for (std::int64_t at = 0; at < keys; at += kLanes) {
+      const F32 score = load_up_to(scores + at, keys - at);
+      const auto entries = load_up_to(mask + at, keys - at);
+      if constexpr (sizeof(T) == 1) {
+        store_up_to(scores + at, select(entries == splat(0), splat(-kInfiniteFloat), score), keys - at);
+      } else {
+        store_up_to(scores + at, score + entries, keys - at);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace torshq::detail::portable
+#undef TORSHQ_IN_PORTABLE
+
+#if TORSHQ_NEON
+#define TORSHQ_IN_NEON
+namespace torshq::detail::neon {
+namespace {
+
+// Each product rounds.
+void scale_rows(const FloatRows& x, float factor, float scale, float* y) {
+  const std::int64_t length = x.length;
+  const float* from = x.data;
+  for (std::int64_t row = 0; row < x.count; ++row, from += x.stride, y += length) {
+    for (std::int64_t at = 0; at < length; at += kLanes)
+      store_up_to(y + at, load_up_to(from + at, length - at) * splat(factor) * splat(scale), length - at);
+  }
+}
+
+// A mask of floats is added, and one of bytes says which to keep.
+template <class T>
+void mask_rows(const T* mask, std::int64_t mask_stride, std::int64_t rows, std::int64_t keys, f32::Rows all) {
+  for (float* scores = all.data; rows > 0; --rows, mask += mask_stride, scores += all.stride) {
+    for (std::int64_t at = 0; at < keys; at += kLanes) {
+      const F32 score = load_up_to(scores + at, keys - at);
+      const auto entries = load_up_to(mask + at, keys - at);
+      if constexpr (sizeof(T) == 1) {
+        store_up_to(scores + at, select(entries == splat(0), splat(-kInfiniteFloat), score), keys - at);
+      } else {
+        store_up_to(scores + at, score + entries, keys - at);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace torshq::detail::neon
+#undef TORSHQ_IN_NEON
+#endif
+
+#if TORSHQ_X86
+#define TORSHQ_IN_AVX2
+TORSHQ_BEGIN_AVX2
+namespace torshq::detail::avx2 {
+namespace {
+
+// Each product rounds.
+void scale_rows(const FloatRows& x, float factor, float scale, float* y) {
+  const std::int64_t length = x.length;
+  const float* from = x.data;
+  for (std::int64_t row = 0; row < x.count; ++row, from += x.stride, y += length) {
+    for (std::int64_t at = 0; at < length; at += kLanes)
+      store_up_to(y + at, load_up_to(from + at, length - at) * splat(factor) * splat(scale), length - at);
+  }
+}
+
+// A mask of floats is added, and one of bytes says which to keep.
+template <class T>
+void mask_rows(const T* mask, std::int64_t mask_stride, std::int64_t rows, std::int64_t keys, f32::Rows all) {
+  for (float* scores = all.data; rows > 0; --rows, mask += mask_stride, scores += all.stride) {
+    for (std::int64_t at = 0; at < keys; at += kLanes) {
+      const F32 score = load_up_to(scores + at, keys - at);
+      const auto entries = load_up_to(mask + at, keys - at);
+      if constexpr (sizeof(T) == 1) {
+        store_up_to(scores + at, select(entries == splat(0), splat(-kInfiniteFloat), score), keys - at);
+      } else {
+        store_up_to(scores + at, score + entries, keys - at);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace torshq::detail::avx2
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX2
+
+#define TORSHQ_IN_AVX512
+TORSHQ_BEGIN_AVX512
+namespace torshq::detail::avx512 {
+namespace {
+
+// Each product rounds.
+void scale_rows(const FloatRows& x, float factor, float scale, float* y) {
+  const std::int64_t length = x.length;
+  const float* from = x.data;
+  for (std::int64_t row = 0; row < x.count; ++row, from += x.stride, y += length) {
+    for (std::int64_t at = 0; at < length; at += kLanes)
+      store_up_to(y + at, load_up_to(from + at, length - at) * splat(factor) * splat(scale), length - at);
+  }
+}
+
+// A mask of floats is added, and one of bytes says which to keep.
+template <class T>
+void mask_rows(const T* mask, std::int64_t mask_stride, std::int64_t rows, std::int64_t keys, f32::Rows all) {
+  for (float* scores = all.data; rows > 0; --rows, mask += mask_stride, scores += all.stride) {
+    for (std::int64_t at = 0; at < keys; at += kLanes) {
+      const F32 score = load_up_to(scores + at, keys - at);
+      const auto entries = load_up_to(mask + at, keys - at);
+      if constexpr (sizeof(T) == 1) {
+        store_up_to(scores + at, select(entries == splat(0), splat(-kInfiniteFloat), score), keys - at);
+      } else {
+        store_up_to(scores + at, score + entries, keys - at);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace torshq::detail::avx512
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX512
+#endif
+
+#undef TORSHQ_KERNEL_TEXT
+
+namespace torshq::detail {
+
+// A cache's empty end would add exact zeros, so the cost follows its length and not its capacity.
+std::int64_t AttentionBlock::keys_seen() const {
+  const std::int64_t keys = keys_seen_by(queries_ - 1);
+  const Operand& mask = call_.inputs[Attention::kMask];
+  if (!mask.present()) return keys;
+  const void* const entries = part_of(mask, first_query_, queries_, keys).data;
+  const auto is_masked = [&](std::int64_t at) {
+    return mask.dtype == DType::boolean ? static_cast<const std::uint8_t*>(entries)[at] == 0
+                                        : static_cast<const float*>(entries)[at] == kUnseen;
+  };
+  const std::int64_t row_step = mask.stride(-2), step = mask.stride(-1);
+  std::int64_t seen = 0;
+  for (std::int64_t query = row_step == 0 ? 1 : queries_; query-- > 0;) {
+    std::int64_t end = keys;
+    while (end > seen && is_masked(query * row_step + (end - 1) * step)) --end;
+    seen = end;
+  }
+  return seen;
+}
+
+float AttentionBlock::factor_of(Attention::Input query_or_key) const {
+  const std::size_t place = std::size_t{Attention::kInputs} + query_or_key;
+  const std::size_t end = call_.inputs.size() - (call_.outputs[0].dtype == DType::u8 ? 2 : 0);
+  return place < end && call_.inputs[place].present() ? *call_.inputs[place].as<float>() : 1;
+}
+
+AttentionMatrix AttentionBlock::temporary(std::int64_t columns) const {
+  return {scratch_.take<float>(queries_ * columns), Layout::dense({queries_, columns})};
+}
+
+AttentionMatrix AttentionBlock::aligned_temporary(std::int64_t columns) const {
+  // An odd number of lines keeps the rows in different cache sets.
+  AttentionMatrix matrix = temporary((divide_up(columns, f32::kLineFloats) | 1) * f32::kLineFloats);
+  matrix.layout.shape[1] = columns;
+  return matrix;
+}
+
+AttentionMatrix AttentionBlock::scaled_queries() const {
+  const Operand& query = call_.inputs[Attention::kQuery];
+  AttentionMatrix scaled = temporary(query.extent(-1));
+  TORSHQ_DISPATCH(scale_rows)
+  (dense_rows(own_rows(query)), factor_of(Attention::kQuery), attention_.scale, scaled.row(0));
+  return scaled;
+}
+
+AttentionMatrix AttentionBlock::scaled_keys(std::int64_t first, std::int64_t end) const {
+  AttentionMatrix keys = some_rows(call_.inputs[Attention::kKey], first, end);
+  if (factor_of(Attention::kKey) == 1) return keys;
+  AttentionMatrix scaled{scratch_.take<float>(keys.layout.numel()), Layout::dense(keys.layout.shape)};
+  TORSHQ_DISPATCH(scale_rows)(dense_rows(keys), factor_of(Attention::kKey), 1, scaled.row(0));
+  return scaled;
+}
+
+void AttentionBlock::mask(const AttentionMatrix& scores) const {
+  const std::int64_t keys = scores.layout.shape[1];
+  if (const Operand& given = call_.inputs[Attention::kMask]; given.present()) {
+    AttentionMatrix entries = part_of(given, first_query_, queries_, keys);
+    if (entries.layout.strides[1] != 1) entries = copied(entries, 0);
+    const std::int64_t stride = entries.layout.strides[0];
+    const f32::Rows rows{scores.row(0), scores.layout.strides[0]};
+    given.dtype == DType::boolean ? TORSHQ_DISPATCH(mask_rows<std::uint8_t>)(
+                                        static_cast<const std::uint8_t*>(entries.data), stride, queries_, keys, rows)
+                                  : TORSHQ_DISPATCH(mask_rows<float>)(entries.row(0), stride, queries_, keys, rows);
+  }
+  for (std::int64_t query = 0; attention_.causal && query < queries_; ++query)
+    std::fill(scores.row(query) + std::min(keys, keys_seen_by(query)), scores.row(query) + keys, kUnseen);
+}
+
+void AttentionBlock::softmax(const AttentionMatrix& scores) const {
+  softmax_of_rows(dense_rows(scores), scores.row(0));
+}
+
+AttentionMatrix AttentionBlock::result() const {
+  const AttentionMatrix own = own_rows(call_.outputs[0]);
+  if (own.dtype != DType::f32 || !own.layout.is_dense()) return temporary(own.layout.shape[1]);
+  return {own.data, Layout::dense(own.layout.shape)};
+}
+
+void AttentionBlock::give(const AttentionMatrix& result) const {
+  const AttentionMatrix own = own_rows(call_.outputs[0]);
+  if (own.data == result.data) return;
+  const std::int64_t columns = own.layout.shape[1];
+  if (own.dtype == DType::f32) {
+    return f32::routines().copy(result.row(0), result.layout.strides[0], {own.row(0), own.layout.strides[0]}, queries_,
+                                columns);
+  }
+  const AttentionMatrix dense = result.layout.is_dense() ? result : copied(result, 0);
+  auto* const codes = scratch_.take<std::uint8_t>(queries_ * columns);
+  write_result_codes(attention_.coded, call_, dense.row(0), queries_ * columns, codes);
+  Walk(own.operand()).write(0, queries_ * columns, codes);
+}
+
+void AttentionBlock::give_zeros() const {
+  const AttentionMatrix zeros = result();
+  std::fill_n(zeros.row(0), zeros.layout.numel(), 0.0F);
+  give(zeros);
+}
+
+std::int64_t AttentionBlock::keys_seen_by(std::int64_t query) const {
+  const std::int64_t keys = call_.inputs[Attention::kKey].extent(-2);
+  const std::int64_t later_queries = call_.outputs[0].extent(-2) - 1 - first_query_ - query;
+  return attention_.causal ? std::max<std::int64_t>(keys - later_queries, 0) : keys;
+}
+
+AttentionMatrix AttentionBlock::part_of(const Operand& operand, std::int64_t first_row, std::int64_t rows,
+                                        std::int64_t columns) const {
+  std::int64_t offset = first_row * operand.stride(-2);
+  std::int64_t rest = matrix_;
+  for (int axis = operand.layout->rank() - 3; axis >= 0; --axis) {
+    offset += rest % operand.extent(axis) * operand.stride(axis);
+    rest /= operand.extent(axis);
+  }
+  return {operand.as<std::byte>() + offset * static_cast<std::int64_t>(dtype_size(operand.dtype)),
+          {{rows, columns}, {operand.stride(-2), operand.stride(-1)}, 0},
+          operand.dtype};
+}
+
+AttentionMatrix AttentionBlock::copied(const AttentionMatrix& matrix, std::int64_t first) const {
+  const std::int64_t length = matrix.layout.shape[1], size = static_cast<std::int64_t>(dtype_size(matrix.dtype));
+  auto* const copy = scratch_.take<std::byte>(matrix.layout.numel() * size);
+  Walk(matrix.operand()).read(first * length, matrix.layout.numel() - first * length, copy + first * length * size);
+  return {copy, Layout::dense(matrix.layout.shape), matrix.dtype};
+}
+
+FloatRows AttentionBlock::dense_rows(const AttentionMatrix& matrix, std::int64_t first) const {
+  const bool will_do = matrix.layout.strides[1] == 1 || first >= matrix.layout.shape[0];
+  const AttentionMatrix& dense = will_do ? matrix : copied(matrix, first);
+  return {dense.row(0), dense.layout.strides[0], dense.layout.shape[0], dense.layout.shape[1]};
+}
+
+AttentionProducts::AttentionProducts(const Attention& attention, const KernelCall& call, Scratch& scratch, bool of_keys,
+                                     bool of_values)
+    : call_(call), scratch_(scratch), exact_(attention.exact) {
+  if (!(of_keys || of_values) || !packs_once(call)) return;
+  const std::int64_t keys = call.inputs[Attention::kKey].extent(-2), width = call.inputs[Attention::kKey].extent(-1);
+  steps_ = f32::progression(std::max(keys, width), 1, scratch);
+  if (of_keys) keys_.panels = f32::take_panels(isa_, width, keys, scratch);
+  if (of_values) values_.panels = f32::take_panels(isa_, keys, call.outputs[0].extent(-1), scratch);
+}
+
+bool AttentionProducts::packs_once(const KernelCall& call) {
+  constexpr std::int64_t kFewestQueries = 25, kMostFloats = std::int64_t{1} << 20;
+  const Operand &key = call.inputs[Attention::kKey], &value = call.inputs[Attention::kValue];
+  return call.outputs[0].extent(-2) >= kFewestQueries &&
+         key.extent(-2) * (key.extent(-1) + (value.present() ? value.extent(-1) : 0)) <= kMostFloats;
+}
+
+std::int64_t AttentionProducts::queries_in_block(const KernelCall& call) {
+  const std::int64_t queries = call.outputs[0].extent(-2);
+  return queries < 2 * AttentionBlock::kQueries ? queries : AttentionBlock::kQueries;
+}
+
+std::int64_t AttentionProducts::Packed::count_for(const AttentionMatrix& tokens) {
+  if (std::exchange(source, tokens.data) != tokens.data) count = 0;
+  return count;
+}
+
+AttentionMatrix AttentionProducts::scores(const AttentionBlock& block, std::int64_t keys) {
+  const auto as_columns = [&](std::int64_t first, std::int64_t end) {
+    AttentionMatrix columns = block.scaled_keys(first, end);
+    columns.layout = columns.layout.permuted({1, 0});
+    return columns;
+  };
+  if (steps_ == nullptr) {
+    AttentionMatrix products = block.temporary(keys);
+    multiply(block.scaled_queries(), as_columns(0, keys), products);
+    return products;
+  }
+  // A panel at a time, so that scaled keys are packed from the nearest cache.
+  while (keys_.count_for(block.first_rows(call_.inputs[Attention::kKey], keys)) < keys) {
+    const Scratch::Frame frame(scratch_);
+    const std::int64_t first = keys_.count / isa_.panel * isa_.panel;
+    keys_.count = std::min(keys, first + isa_.panel);
+    pack(as_columns(first, keys_.count), f32::panels_from(isa_, keys_.panels, 0, first));
+  }
+  AttentionMatrix products = block.aligned_temporary(keys);
+  multiply(block.scaled_queries(), keys_.panels, products);
+  return products;
+}
+
+void AttentionProducts::weigh_values(const AttentionBlock& block, const AttentionMatrix& weights,
+                                     const AttentionMatrix& result) {
+  const std::int64_t keys = weights.layout.shape[1];
+  const Operand& value = call_.inputs[Attention::kValue];
+  if (value.dtype != DType::f32) round_weights(weights, value.dtype);
+  if (steps_ == nullptr) return multiply(weights, widened(block.first_rows(value, keys)), result);
+  while (values_.count_for(block.first_rows(value, keys)) < keys) {
+    const Scratch::Frame frame(scratch_);
+    const std::int64_t first = values_.count;
+    values_.count = std::min(keys, first + isa_.panel);
+    pack(widened(block.some_rows(value, first, values_.count)), f32::panels_from(isa_, values_.panels, first, 0));
+  }
+  multiply(weights, values_.panels, result);
+}
+
+AttentionMatrix AttentionProducts::widened(const AttentionMatrix& values) const {
+  if (values.dtype == DType::f32) return values;
+  AttentionMatrix wide{scratch_.take<float>(values.layout.numel()), Layout::dense(values.layout.shape)};
+  const std::int64_t length = values.layout.shape[1];
+  auto* const spare = scratch_.take<std::uint16_t>(length);
+  const Walk halves(values.operand());
+  const MapLoop widen = load_loop(values.dtype);
+  for (std::int64_t row = 0; row < values.layout.shape[0]; ++row)
+    widen(wide.row(row), halves.view(row * length, length, spare), nullptr, nullptr, static_cast<int>(length), {});
+  return wide;
+}
+
+void AttentionProducts::round_weights(const AttentionMatrix& weights, DType type) const {
+  constexpr std::int64_t kPiece = 1024;
+  std::uint16_t halves[kPiece];
+  const MapLoop narrow = store_loop(type), widen = load_loop(type);
+  for (std::int64_t row = 0; row < weights.layout.shape[0]; ++row) {
+    for (std::int64_t at = 0; at < weights.layout.shape[1]; at += kPiece) {
+      const auto count = static_cast<int>(std::min(kPiece, weights.layout.shape[1] - at));
+      narrow(halves, weights.row(row) + at, nullptr, nullptr, count, {});
+      widen(weights.row(row) + at, halves, nullptr, nullptr, count, {});
+    }
+  }
+}
+
+void AttentionProducts::pack(const AttentionMatrix& b, const f32::Panels& panels) const {
+  const Scratch::Frame frame(scratch_);
+  const Layout& layout = b.layout;
+  isa_.pack({b.row(0), f32::progression(layout.shape[0], layout.strides[0], scratch_), layout.strides[1]}, panels,
+            layout.shape[0], layout.shape[1]);
+}
+
+void AttentionProducts::multiply(const AttentionMatrix& a, const f32::Panels& b, const AttentionMatrix& product) const {
+  const Scratch::Frame frame(scratch_);
+  f32::Product tiles;
+  tiles.rows = a.layout.shape[0];
+  tiles.depth = a.layout.shape[1];
+  tiles.columns = product.layout.shape[1];
+  tiles.a = {a.row(0), f32::progression(tiles.rows, a.layout.strides[0], scratch_), steps_};
+  tiles.panels = b;
+  tiles.reading = f32::Product::Reading::packed;
+  tiles.exact = exact_;
+  f32::multiply(isa_, tiles, {product.row(0), product.layout.strides[0]}, scratch_);
+}
+
+void AttentionProducts::multiply(const AttentionMatrix& a, const AttentionMatrix& b,
+                                 const AttentionMatrix& product) const {
+  const Scratch::Frame frame(scratch_);
+  const Team alone(scratch_);
+  Operand inputs[Matmul::kInputs];
+  inputs[Matmul::kA] = a.operand();
+  inputs[Matmul::kB] = b.operand();
+  run_matmul({{}, {}, exact_}, {{inputs, Matmul::kInputs}, {product.operand(), Operand()}, {}, alone});
+}
+
+void share_attention_blocks(const Attention& attention, const KernelCall& call, std::int64_t each,
+                            std::int64_t block_cost, FunctionRef<void(Scratch&, AttentionBlockLoop)> share) {
+  const Operand& output = call.outputs[0];
+  const std::int64_t queries = output.extent(-2);
+  const std::int64_t blocks = divide_up(queries, each), matrices = output.numel() / (queries * output.extent(-1));
+  // Each task packs the keys of the matrices that it touches, so it takes whole ones if they go round.
+  const bool by_matrices = matrices % call.team.size() == 0 || matrices >= 4 * std::int64_t{call.team.size()};
+  const std::int64_t together = by_matrices ? blocks : 1;
+  share_items(call.team, matrices * blocks / together, together * block_cost,
+              [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
+                const Scratch::Frame frame(scratch);
+                share(scratch, [&](FunctionRef<void(const AttentionBlock&)> run) {
+                  for (std::int64_t item = first * together; item < last * together; ++item) {
+                    const Scratch::Frame block_frame(scratch);
+                    const std::int64_t query = item % blocks * each;
+                    run({attention, call, scratch, item / blocks, query, std::min(each, queries - query)});
+                  }
+                });
+              });
+}
+
+void run_attention(const Attention& attention, const KernelCall& call) {
+  const Operand& key = call.inputs[Attention::kKey];
+  const std::int64_t each = AttentionProducts::queries_in_block(call);
+  const std::int64_t block_cost = each * key.extent(-2) * (key.extent(-1) + call.outputs[0].extent(-1)) / 4 + 1;
+  share_attention_blocks(attention, call, each, block_cost, [&](Scratch& scratch, AttentionBlockLoop for_each_block) {
+    AttentionProducts products(attention, call, scratch, true, true);
+    for_each_block([&](const AttentionBlock& block) {
+      const std::int64_t keys = block.keys_seen();
+      if (keys == 0) return block.give_zeros();
+      const AttentionMatrix scores = products.scores(block, keys), result = block.result();
+      block.mask(scores);
+      block.softmax(scores);
+      products.weigh_values(block, scores, result);
+      block.give(result);
+    });
+  });
+}
+
+}  // namespace torshq::detail
+#endif  // cpu/float/attention.cpp
 
 // ---- cpu/float/correlation.hpp --------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
@@ -12152,17 +12411,27 @@ struct Correlation {
   Index groups = 1, inputs = 0, outputs = 0;
   bool depthwise = false;
   bool exact = false;
-  const float* weight = nullptr;
-  KeptForms* kept = nullptr;                              // of the weight
+  Filters weight;                                         // its place and type alone
+  KeptForms* kept = nullptr;                              // of the weight; none for halves, which would grow
   Index group_step = 0, input_step = 0, output_step = 0;  // within the weight
   Index target_origin = 0, target_image_step = 0;
+
+  void take_weight(const Operand& operand) {
+    weight = {operand.data, operand.dtype};
+    kept = operand.dtype == DType::f32 ? operand.kept : nullptr;
+  }
+  // A column for each of the group's outputs.
+  Filters filters_of(Index group, const Index* steps) const {
+    return {weight.moved(group * group_step).data, weight.type, steps, output_step};
+  }
 
   // As weight_form(). `variant` is all that the form depends on, besides the weight's layout.
   float* form_of_weight(const Routines& isa, WeightForm form, Index variant, Index floats, Scratch& scratch,
                         FunctionRef<void(float*)> fill) const {
-    const Index key[] = {
-        form,       variant,    isa.panel,   address_as_word(weight), groups,       inputs, outputs, y.taps, x.taps,
-        group_step, input_step, output_step, y.weight_step,           x.weight_step};
+    const Index key[] = {form,          variant,      isa.panel,  address_as_word(weight.data),
+                         groups,        inputs,       outputs,    y.taps,
+                         x.taps,        group_step,   input_step, output_step,
+                         y.weight_step, x.weight_step};
     return weight_form(kept, {key, std::size(key)}, floats, scratch, fill);
   }
 
@@ -12282,7 +12551,7 @@ void winograd_weight_gradient(const Routines& isa, const Correlation& correlatio
 #endif  // cpu/float/winograd.hpp
 
 // ---- cpu/float/conv.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(7)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(8)
 // f32 convolution: turns each pass into correlations (see correlation.hpp), and runs those as implicit products whose
 // rows are positions, whose depth is taps and input channels, and whose columns are output channels.
 
@@ -12371,9 +12640,7 @@ class DirectPlan {
     return std::clamp<Index>(16384 / std::max<Index>(floats, 1), 192, 1024);
   }
 
-  Right weight_of(Index group) const {
-    return {correlation_.weight + group * correlation_.group_step, weight_steps_, correlation_.output_step};
-  }
+  Filters weight_of(Index group) const { return correlation_.filters_of(group, weight_steps_); }
 
   Panels panels_of(float* weights, Index group, Index column) const {
     const Index outputs = correlation_.outputs;
@@ -12389,7 +12656,8 @@ class DirectPlan {
       run_tasks(team, threads, groups * columns.parts(), [&](Index task, Scratch&) {
         const Index group = task / columns.parts();
         const IndexRange part = columns[task % columns.parts()];
-        isa_.pack(weight_of(group).from(0, part.first), panels_of(empty, group, part.first), depth_, part.count);
+        pack_filters(isa_, weight_of(group).from(0, part.first), panels_of(empty, group, part.first), depth_,
+                     part.count);
       });
     };
     shared_weights_ = correlation_.form_of_weight(isa_, kFilterPanels, channels_outer_ ? 1 : 0,
@@ -12417,11 +12685,15 @@ class DirectPlan {
     Product product;
     product.a = {band.data, position_offsets(correlation_, box, band, scratch),
                  tap_offsets(correlation_, band, {correlation_.inputs, 1}, channels_outer_, scratch)};
-    product.b = weight_of(group).from(0, columns.first);
+    const Filters filters = weight_of(group).from(0, columns.first);
     if (shared_weights_ != nullptr) {
       product.panels = panels_of(shared_weights_, group, columns.first);
       product.reading =
           box.positions() == correlation_.positions() ? Product::Reading::streamed : Product::Reading::packed;
+    } else if (filters.type == DType::f32) {
+      product.b = filters.floats();
+    } else {
+      product.halves = &filters;
     }
     product.rows = box.positions();
     product.depth = depth_;
@@ -12484,8 +12756,7 @@ Correlation forward_correlation(const Conv& conv, const Operand& x, const Shape&
     axis.spacing = conv.window.dilation[dimension];
     axis.weight_step = weight.stride(2 + dimension);
   }
-  correlation.weight = weight.as<const float>();
-  correlation.kept = weight.kept;
+  correlation.take_weight(weight);
   correlation.group_step = correlation.outputs * weight.stride(0);
   correlation.input_step = weight.stride(1);
   correlation.output_step = weight.stride(0);
@@ -12504,7 +12775,7 @@ void select_phase(Correlation& correlation, const Window& window, int dimension,
   axis.taps = divide_up(size - first_tap, period);
   axis.first = (shifted - first_tap * dilation) / stride;
   axis.spacing = -period * dilation / stride;
-  if (axis.taps > 0) correlation.weight += first_tap * axis.weight_step;
+  if (axis.taps > 0) correlation.weight = correlation.weight.moved(first_tap * axis.weight_step);
   correlation.target_origin += phase * axis.target_step;
   axis.weight_step *= period;
   axis.target_step *= stride;
@@ -12513,8 +12784,7 @@ void select_phase(Correlation& correlation, const Window& window, int dimension,
 void input_gradient(const Routines& isa, const Conv& conv, const KernelCall& call, const Output& output) {
   const Operand &dy = call.inputs[Conv::kFirst], &weight = call.inputs[Conv::kSecond], &dx = call.outputs[0];
   Correlation whole = between_images(dy, dx.layout->shape, conv);
-  whole.weight = weight.as<const float>();
-  whole.kept = weight.kept;
+  whole.take_weight(weight);
   whole.y.weight_step = weight.stride(2);
   whole.x.weight_step = weight.stride(3);
   whole.group_step = whole.inputs * weight.stride(0);
@@ -12567,7 +12837,7 @@ void run_conv(const Conv& conv, const KernelCall& call) {
 #endif  // cpu/float/conv.cpp
 
 // ---- cpu/float/correlation.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(8)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(9)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -12693,7 +12963,7 @@ void finish_box(const Correlation& correlation, const Box& box, IndexRange chann
 #endif  // cpu/float/correlation.cpp
 
 // ---- cpu/float/few_outputs.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(8)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(9)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -12705,10 +12975,10 @@ float* filters_by_tap(const Routines& isa, const Correlation& correlation, Scrat
   const Index* taps = nested_offsets(0, {1, 0}, {correlation.y.taps, correlation.y.weight_step},
                                      {correlation.x.taps, correlation.x.weight_step}, scratch);
   for (Index channel = 0; channel < correlation.target_channels(); ++channel) {
-    const float* weight = correlation.weight + channel / correlation.outputs * correlation.group_step +
-                          channel % correlation.outputs * correlation.output_step;
-    isa.pack({weight, taps, correlation.input_step}, as_panels(isa, filters + channel * filter, correlation.inputs),
-             correlation.taps(), correlation.inputs);
+    Filters own = correlation.filters_of(channel / correlation.outputs, taps).from(0, channel % correlation.outputs);
+    own.column_stride = correlation.input_step;
+    pack_filters(isa, own, as_panels(isa, filters + channel * filter, correlation.inputs), correlation.taps(),
+                 correlation.inputs);
   }
   return filters;
 }
@@ -12761,8 +13031,71 @@ void correlate_few_outputs(const Routines& isa, const Correlation& correlation, 
 }  // namespace torshq::detail::f32
 #endif  // cpu/float/few_outputs.cpp
 
-// ---- cpu/float/matmul.cpp -------------------------------------------------------------------------------------------
+// ---- cpu/float/filters.cpp ------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(9)
+
+namespace torshq::detail::f32 {
+namespace {
+
+constexpr Index kHalfPieceDepth = 256;
+
+// One vector of columns, for a depth of at most kHalfPieceDepth.
+void pack_half_piece(const Routines& isa, const Filters& from, const Panels& to, Index depth, Index columns,
+                     const Index* adjacent_steps) {
+  alignas(64) float wide[kLineFloats * kHalfPieceDepth];
+  std::uint16_t gathered[kLineFloats * kHalfPieceDepth];
+  const MapLoop widen = load_loop(from.type);
+  const auto* const halves = static_cast<const std::uint16_t*>(from.data);
+  Index adjacent = 1;
+  while (adjacent < depth && from.steps[adjacent] == from.steps[0] + adjacent) ++adjacent;
+  if (adjacent == depth && depth >= kLineFloats) {
+    for (Index column = 0; column < columns; ++column) {
+      widen(wide + column * kHalfPieceDepth, halves + from.steps[0] + column * from.column_stride, nullptr, nullptr,
+            static_cast<int>(depth), {});
+    }
+    return isa.pack({wide, adjacent_steps, kHalfPieceDepth}, to, depth, columns);
+  }
+  std::uint16_t* row = gathered;
+  for (Index k = 0; k < depth; ++k, row += isa.width) {
+    for (Index column = 0; column < columns; ++column)
+      row[column] = halves[from.steps[k] + column * from.column_stride];
+    std::fill(row + columns, row + isa.width, std::uint16_t{0});
+  }
+  widen(wide, gathered, nullptr, nullptr, static_cast<int>(depth * isa.width), {});
+  isa.copy(wide, isa.width, {to.data, to.step}, depth, isa.width);
+}
+
+}  // namespace
+
+void pack_filters(const Routines& isa, const Filters& from, const Panels& to, Index depth, Index columns) {
+  if (from.type == DType::f32) return isa.pack(from.floats(), to, depth, columns);
+  Index adjacent_steps[kHalfPieceDepth];
+  std::iota(std::begin(adjacent_steps), std::end(adjacent_steps), Index{0});
+  for (Index column = 0; column < columns; column += isa.width) {
+    for (Index k = 0; k < depth; k += kHalfPieceDepth) {
+      Panels place = panels_from(isa, to, k, column);
+      place.data += column % isa.panel;
+      pack_half_piece(isa, from.from(k, column), place, std::min(kHalfPieceDepth, depth - k),
+                      std::min(isa.width, columns - column), adjacent_steps);
+    }
+  }
+}
+
+void add_to_lookahead(const Filters& filters, Index depth, Index columns, Lookahead& ahead) {
+  if (filters.type == DType::f32) return add_to_lookahead(filters.floats(), depth, columns, ahead);
+  const Index extent = depth == 0 ? 0 : filters.steps[depth - 1] - filters.steps[0] + 1;
+  if (extent <= 0 || extent > std::min(filters.column_stride, 2 * depth)) return;
+  for (Index column = 0; column < columns; ++column) {  // it counts in floats, and never reads them
+    const void* const first = filters.moved(filters.steps[0] + column * filters.column_stride).data;
+    ahead.add(static_cast<const float*>(first), divide_up(extent, 2));
+  }
+}
+
+}  // namespace torshq::detail::f32
+#endif  // cpu/float/filters.cpp
+
+// ---- cpu/float/matmul.cpp -------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(10)
 // f32 matmul. The route is chosen by whether packing can pay for itself within the call:
 //   - one side thin, both operands contiguous along k: dot products, reading each operand once where it lies;
 //   - few rows against a row-major b: tiles on b in place, a few of its rows at a time, so that memory is streamed;
@@ -13033,7 +13366,7 @@ void run_matmul(const Matmul& matmul, const KernelCall& call) {
 #endif  // cpu/float/matmul.cpp
 
 // ---- cpu/float/product.cpp ------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(10)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(11)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -13079,7 +13412,11 @@ struct Sweep {
     for (Index part = 0; part < depths.parts(); ++part) {
       const IndexRange depth = depths[part];
       const bool last = part + 1 == depths.parts();
-      if (pack) isa.pack(product.b.from(depth.first, columns.first), buffer, depth.count, columns.count);
+      if (product.halves != nullptr) {
+        pack_filters(isa, product.halves->from(depth.first, columns.first), buffer, depth.count, columns.count);
+      } else if (pack) {
+        isa.pack(product.b.from(depth.first, columns.first), buffer, depth.count, columns.count);
+      }
       Block block;
       block.b = pack ? buffer : panels_from(isa, product.panels, depth.first, columns.first);
       block.depth = depth.count;
@@ -13102,6 +13439,8 @@ struct Sweep {
     if (product.reading == Product::Reading::streamed) {
       for (Index column = columns.first; column < columns.end(); column += isa.panel)
         ahead.add(panels_from(isa, product.panels, depth.first, column).data, depth.count * product.panels.step);
+    } else if (product.halves != nullptr) {
+      add_to_lookahead(product.halves->from(depth.first, columns.first), depth.count, columns.count, ahead);
     } else {
       add_to_lookahead(product.b.from(depth.first, columns.first), depth.count, columns.count, ahead);
     }
@@ -13194,7 +13533,7 @@ const Index* progression(Index count, Index stride, Scratch& scratch) {
 #endif  // cpu/float/product.cpp
 
 // ---- cpu/float/routines.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(11)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(12)
 
 #define TORSHQ_KERNEL_TEXT "cpu/float/routines.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
@@ -15293,7 +15632,7 @@ void with_output(const Epilogue& epilogue, const KernelCall& call, FunctionRef<v
 #endif  // cpu/float/routines.cpp
 
 // ---- cpu/float/weight_gradient.cpp ----------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(13)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(14)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -15560,8 +15899,8 @@ class WinogradPlan {
                        direction * planes.stride};
     for (Index input = 0; input < inputs.count; input += kLineFloats) {
       const Index count = std::min(kLineFloats, inputs.count - input);
-      isa_.pack(weight_of(group).from(9 * (inputs.first + input), outputs.first), as_panels(isa_, taps, planes.stride),
-                9 * count, outputs.count);
+      pack_filters(isa_, weight_of(group).from(9 * (inputs.first + input), outputs.first),
+                   as_panels(isa_, taps, planes.stride), 9 * count, outputs.count);
       isa_.spread_weight(from, planes.from_row(input), count, outputs.count);
     }
   }
@@ -15590,9 +15929,7 @@ class WinogradPlan {
     add_to_lookahead(weight_of(group).from(9 * inputs.first, outputs.first), 9 * inputs.count, outputs.count, ahead);
   }
 
-  Right weight_of(Index group) const {
-    return {correlation_.weight + group * correlation_.group_step, weight_steps_, correlation_.output_step};
-  }
+  Filters weight_of(Index group) const { return correlation_.filters_of(group, weight_steps_); }
   IndexRange channels_of(Index group, IndexRange outputs) const {
     return {group * correlation_.outputs + outputs.first, outputs.count};
   }
@@ -15947,7 +16284,7 @@ void run_histogram(const KernelCall& call) {
 #endif  // cpu/histogram.cpp
 
 // ---- cpu/indexing.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(15)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(16)
 // Gather, ScatterAdd and Paste: kernels whose addresses come from data.
 
 namespace torshq::detail {
@@ -16397,21 +16734,56 @@ TORSHQ_INLINE Bundle softmax_peaks(const Bundle& largest) {
   return select(peak == bundled::splat(-kInfiniteFloat), zero, peak + zero);
 }
 
+// exp(x), to the bit, for an x that is not above 0.
+TORSHQ_INLINE Bundle softmax_weights(const Bundle& x) {
+  const bundled::Mask vanishes = x < bundled::splat(-104.0F);
+  const Bundle one = bundled::splat(1.0F), nothing = bundled::splat(-0.0F);
+  Bundle exponent = x;
+  if constexpr (kLanes == 16) {  // it scales under a mask, so what a vanishing lane holds does not matter
+    const Bundle fraction = one + exp_fraction(x, nothing, exponent);
+    return scaled_unless(vanishes, fraction, exponent);
+  } else {
+    const Bundle fraction = one + exp_fraction(at_least(x, -104.0F), nothing, exponent);
+    const Bundle raised = power_of_two(to_int(exponent) + bundled::splat(64));  // so that only the last product rounds
+    return fraction * select(vanishes, bundled::zeros(), raised) * bundled::splat(0x1p-64F);
+  }
+}
+
+TORSHQ_INLINE void store_into(const BundledRows& rows, std::int64_t at, const Bundle& a) {
+  if (at + kLanes <= rows.length) {
+    TORSHQ_EACH_WAY store(const_cast<float*>(rows.data[way]) + at, a.ways[way]);
+  } else {
+    TORSHQ_EACH_WAY store_first(const_cast<float*>(rows.data[way]) + at, a.ways[way],
+                                static_cast<int>(rows.length - at));
+  }
+}
+
+// A pass by itself: with any more steps in its chain, a processor no longer overlaps one turn with the next.
+TORSHQ_INLINE void store_softmax_weights(const BundledRows& x, const Bundle& peak, const BundledRows& weights) {
+  std::int64_t at = 0;
+  for (; at + kLanes <= x.length; at += kLanes) {
+    Bundle scores;
+    TORSHQ_EACH_WAY scores.ways[way] = load(x.data[way] + at);
+    const Bundle result = softmax_weights(scores - peak);
+    TORSHQ_EACH_WAY store(const_cast<float*>(weights.data[way]) + at, result.ways[way]);
+  }
+  if (at < x.length) store_into(weights, at, softmax_weights(x.load_at(at, -kInfiniteFloat) - peak));
+}
+
 // For each way, the exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a
 // weight, and leaves it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
 class WeightTotals {
  public:
   static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
 
-  TORSHQ_INLINE WeightTotals()
-      : upper_(bundled::splat(0)), lower_(bundled::splat(0)), undefined_(is_nan(bundled::zeros())) {}
+  TORSHQ_INLINE WeightTotals() : upper_(bundled::splat(0)), lower_(bundled::splat(0)), rough_(bundled::zeros()) {}
 
   TORSHQ_INLINE void add(const Bundle& weight) {
     const Bundle upper = weight + bundled::splat(kUpperCarrier);
     const Bundle rest = weight - (upper - bundled::splat(kUpperCarrier));
     upper_ = upper_ + to_bits(upper);
     lower_ = lower_ + to_bits(rest + bundled::splat(kLowerCarrier));
-    TORSHQ_EACH_WAY undefined_.ways[way] = undefined_.ways[way] | is_nan(weight.ways[way]);
+    rough_ = rough_ + weight;
     ++count_;
   }
   TORSHQ_INLINE void flush() {
@@ -16423,7 +16795,7 @@ class WeightTotals {
     count_ = 0;
   }
   TORSHQ_INLINE double divisor(int way) const {
-    if (any(undefined_.ways[way])) return double{kNanFloat};
+    if (any(is_nan(rough_.ways[way]))) return double{kNanFloat};
     if (upper_total_[way] == 0) return 1;  // a row of -infinity; any other has a weight of 1
     return upper_total_[way] * 0x1p-22 + lower_total_[way] * 0x1p-44;
   }
@@ -16437,7 +16809,7 @@ class WeightTotals {
   }
 
   bundled::I32 upper_, lower_;  // with count_ carriers each, wrapped
-  bundled::Mask undefined_;
+  Bundle rough_;                // only to show a NaN
   std::int32_t count_ = 0;
   double upper_total_[kWays] = {}, lower_total_[kWays] = {};  // whole numbers, and exact
 };
@@ -16453,21 +16825,56 @@ TORSHQ_INLINE Bundle softmax_peaks(const Bundle& largest) {
   return select(peak == bundled::splat(-kInfiniteFloat), zero, peak + zero);
 }
 
+// exp(x), to the bit, for an x that is not above 0.
+TORSHQ_INLINE Bundle softmax_weights(const Bundle& x) {
+  const bundled::Mask vanishes = x < bundled::splat(-104.0F);
+  const Bundle one = bundled::splat(1.0F), nothing = bundled::splat(-0.0F);
+  Bundle exponent = x;
+  if constexpr (kLanes == 16) {  // it scales under a mask, so what a vanishing lane holds does not matter
+    const Bundle fraction = one + exp_fraction(x, nothing, exponent);
+    return scaled_unless(vanishes, fraction, exponent);
+  } else {
+    const Bundle fraction = one + exp_fraction(at_least(x, -104.0F), nothing, exponent);
+    const Bundle raised = power_of_two(to_int(exponent) + bundled::splat(64));  // so that only the last product rounds
+    return fraction * select(vanishes, bundled::zeros(), raised) * bundled::splat(0x1p-64F);
+  }
+}
+
+TORSHQ_INLINE void store_into(const BundledRows& rows, std::int64_t at, const Bundle& a) {
+  if (at + kLanes <= rows.length) {
+    TORSHQ_EACH_WAY store(const_cast<float*>(rows.data[way]) + at, a.ways[way]);
+  } else {
+    TORSHQ_EACH_WAY store_first(const_cast<float*>(rows.data[way]) + at, a.ways[way],
+                                static_cast<int>(rows.length - at));
+  }
+}
+
+// A pass by itself: with any more steps in its chain, a processor no longer overlaps one turn with the next.
+TORSHQ_INLINE void store_softmax_weights(const BundledRows& x, const Bundle& peak, const BundledRows& weights) {
+  std::int64_t at = 0;
+  for (; at + kLanes <= x.length; at += kLanes) {
+    Bundle scores;
+    TORSHQ_EACH_WAY scores.ways[way] = load(x.data[way] + at);
+    const Bundle result = softmax_weights(scores - peak);
+    TORSHQ_EACH_WAY store(const_cast<float*>(weights.data[way]) + at, result.ways[way]);
+  }
+  if (at < x.length) store_into(weights, at, softmax_weights(x.load_at(at, -kInfiniteFloat) - peak));
+}
+
 // For each way, the exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a
 // weight, and leaves it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
 class WeightTotals {
  public:
   static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
 
-  TORSHQ_INLINE WeightTotals()
-      : upper_(bundled::splat(0)), lower_(bundled::splat(0)), undefined_(is_nan(bundled::zeros())) {}
+  TORSHQ_INLINE WeightTotals() : upper_(bundled::splat(0)), lower_(bundled::splat(0)), rough_(bundled::zeros()) {}
 
   TORSHQ_INLINE void add(const Bundle& weight) {
     const Bundle upper = weight + bundled::splat(kUpperCarrier);
     const Bundle rest = weight - (upper - bundled::splat(kUpperCarrier));
     upper_ = upper_ + to_bits(upper);
     lower_ = lower_ + to_bits(rest + bundled::splat(kLowerCarrier));
-    TORSHQ_EACH_WAY undefined_.ways[way] = undefined_.ways[way] | is_nan(weight.ways[way]);
+    rough_ = rough_ + weight;
     ++count_;
   }
   TORSHQ_INLINE void flush() {
@@ -16479,7 +16886,7 @@ class WeightTotals {
     count_ = 0;
   }
   TORSHQ_INLINE double divisor(int way) const {
-    if (any(undefined_.ways[way])) return double{kNanFloat};
+    if (any(is_nan(rough_.ways[way]))) return double{kNanFloat};
     if (upper_total_[way] == 0) return 1;  // a row of -infinity; any other has a weight of 1
     return upper_total_[way] * 0x1p-22 + lower_total_[way] * 0x1p-44;
   }
@@ -16493,7 +16900,7 @@ class WeightTotals {
   }
 
   bundled::I32 upper_, lower_;  // with count_ carriers each, wrapped
-  bundled::Mask undefined_;
+  Bundle rough_;                // only to show a NaN
   std::int32_t count_ = 0;
   double upper_total_[kWays] = {}, lower_total_[kWays] = {};  // whole numbers, and exact
 };
@@ -16511,21 +16918,56 @@ TORSHQ_INLINE Bundle softmax_peaks(const Bundle& largest) {
   return select(peak == bundled::splat(-kInfiniteFloat), zero, peak + zero);
 }
 
+// exp(x), to the bit, for an x that is not above 0.
+TORSHQ_INLINE Bundle softmax_weights(const Bundle& x) {
+  const bundled::Mask vanishes = x < bundled::splat(-104.0F);
+  const Bundle one = bundled::splat(1.0F), nothing = bundled::splat(-0.0F);
+  Bundle exponent = x;
+  if constexpr (kLanes == 16) {  // it scales under a mask, so what a vanishing lane holds does not matter
+    const Bundle fraction = one + exp_fraction(x, nothing, exponent);
+    return scaled_unless(vanishes, fraction, exponent);
+  } else {
+    const Bundle fraction = one + exp_fraction(at_least(x, -104.0F), nothing, exponent);
+    const Bundle raised = power_of_two(to_int(exponent) + bundled::splat(64));  // so that only the last product rounds
+    return fraction * select(vanishes, bundled::zeros(), raised) * bundled::splat(0x1p-64F);
+  }
+}
+
+TORSHQ_INLINE void store_into(const BundledRows& rows, std::int64_t at, const Bundle& a) {
+  if (at + kLanes <= rows.length) {
+    TORSHQ_EACH_WAY store(const_cast<float*>(rows.data[way]) + at, a.ways[way]);
+  } else {
+    TORSHQ_EACH_WAY store_first(const_cast<float*>(rows.data[way]) + at, a.ways[way],
+                                static_cast<int>(rows.length - at));
+  }
+}
+
+// A pass by itself: with any more steps in its chain, a processor no longer overlaps one turn with the next.
+TORSHQ_INLINE void store_softmax_weights(const BundledRows& x, const Bundle& peak, const BundledRows& weights) {
+  std::int64_t at = 0;
+  for (; at + kLanes <= x.length; at += kLanes) {
+    Bundle scores;
+    TORSHQ_EACH_WAY scores.ways[way] = load(x.data[way] + at);
+    const Bundle result = softmax_weights(scores - peak);
+    TORSHQ_EACH_WAY store(const_cast<float*>(weights.data[way]) + at, result.ways[way]);
+  }
+  if (at < x.length) store_into(weights, at, softmax_weights(x.load_at(at, -kInfiniteFloat) - peak));
+}
+
 // For each way, the exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a
 // weight, and leaves it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
 class WeightTotals {
  public:
   static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
 
-  TORSHQ_INLINE WeightTotals()
-      : upper_(bundled::splat(0)), lower_(bundled::splat(0)), undefined_(is_nan(bundled::zeros())) {}
+  TORSHQ_INLINE WeightTotals() : upper_(bundled::splat(0)), lower_(bundled::splat(0)), rough_(bundled::zeros()) {}
 
   TORSHQ_INLINE void add(const Bundle& weight) {
     const Bundle upper = weight + bundled::splat(kUpperCarrier);
     const Bundle rest = weight - (upper - bundled::splat(kUpperCarrier));
     upper_ = upper_ + to_bits(upper);
     lower_ = lower_ + to_bits(rest + bundled::splat(kLowerCarrier));
-    TORSHQ_EACH_WAY undefined_.ways[way] = undefined_.ways[way] | is_nan(weight.ways[way]);
+    rough_ = rough_ + weight;
     ++count_;
   }
   TORSHQ_INLINE void flush() {
@@ -16537,7 +16979,7 @@ class WeightTotals {
     count_ = 0;
   }
   TORSHQ_INLINE double divisor(int way) const {
-    if (any(undefined_.ways[way])) return double{kNanFloat};
+    if (any(is_nan(rough_.ways[way]))) return double{kNanFloat};
     if (upper_total_[way] == 0) return 1;  // a row of -infinity; any other has a weight of 1
     return upper_total_[way] * 0x1p-22 + lower_total_[way] * 0x1p-44;
   }
@@ -16551,7 +16993,7 @@ class WeightTotals {
   }
 
   bundled::I32 upper_, lower_;  // with count_ carriers each, wrapped
-  bundled::Mask undefined_;
+  Bundle rough_;                // only to show a NaN
   std::int32_t count_ = 0;
   double upper_total_[kWays] = {}, lower_total_[kWays] = {};  // whole numbers, and exact
 };
@@ -16568,21 +17010,56 @@ TORSHQ_INLINE Bundle softmax_peaks(const Bundle& largest) {
   return select(peak == bundled::splat(-kInfiniteFloat), zero, peak + zero);
 }
 
+// exp(x), to the bit, for an x that is not above 0.
+TORSHQ_INLINE Bundle softmax_weights(const Bundle& x) {
+  const bundled::Mask vanishes = x < bundled::splat(-104.0F);
+  const Bundle one = bundled::splat(1.0F), nothing = bundled::splat(-0.0F);
+  Bundle exponent = x;
+  if constexpr (kLanes == 16) {  // it scales under a mask, so what a vanishing lane holds does not matter
+    const Bundle fraction = one + exp_fraction(x, nothing, exponent);
+    return scaled_unless(vanishes, fraction, exponent);
+  } else {
+    const Bundle fraction = one + exp_fraction(at_least(x, -104.0F), nothing, exponent);
+    const Bundle raised = power_of_two(to_int(exponent) + bundled::splat(64));  // so that only the last product rounds
+    return fraction * select(vanishes, bundled::zeros(), raised) * bundled::splat(0x1p-64F);
+  }
+}
+
+TORSHQ_INLINE void store_into(const BundledRows& rows, std::int64_t at, const Bundle& a) {
+  if (at + kLanes <= rows.length) {
+    TORSHQ_EACH_WAY store(const_cast<float*>(rows.data[way]) + at, a.ways[way]);
+  } else {
+    TORSHQ_EACH_WAY store_first(const_cast<float*>(rows.data[way]) + at, a.ways[way],
+                                static_cast<int>(rows.length - at));
+  }
+}
+
+// A pass by itself: with any more steps in its chain, a processor no longer overlaps one turn with the next.
+TORSHQ_INLINE void store_softmax_weights(const BundledRows& x, const Bundle& peak, const BundledRows& weights) {
+  std::int64_t at = 0;
+  for (; at + kLanes <= x.length; at += kLanes) {
+    Bundle scores;
+    TORSHQ_EACH_WAY scores.ways[way] = load(x.data[way] + at);
+    const Bundle result = softmax_weights(scores - peak);
+    TORSHQ_EACH_WAY store(const_cast<float*>(weights.data[way]) + at, result.ways[way]);
+  }
+  if (at < x.length) store_into(weights, at, softmax_weights(x.load_at(at, -kInfiniteFloat) - peak));
+}
+
 // For each way, the exact sum of weights in [0, 1], each rounded to a multiple of 2^-44. Adding a carrier rounds a
 // weight, and leaves it as an integer in the carrier's lowest bits: first its upper 22 bits, and then the rest.
 class WeightTotals {
  public:
   static constexpr std::int64_t kMostBeforeFlush = 256 * kLanes;
 
-  TORSHQ_INLINE WeightTotals()
-      : upper_(bundled::splat(0)), lower_(bundled::splat(0)), undefined_(is_nan(bundled::zeros())) {}
+  TORSHQ_INLINE WeightTotals() : upper_(bundled::splat(0)), lower_(bundled::splat(0)), rough_(bundled::zeros()) {}
 
   TORSHQ_INLINE void add(const Bundle& weight) {
     const Bundle upper = weight + bundled::splat(kUpperCarrier);
     const Bundle rest = weight - (upper - bundled::splat(kUpperCarrier));
     upper_ = upper_ + to_bits(upper);
     lower_ = lower_ + to_bits(rest + bundled::splat(kLowerCarrier));
-    TORSHQ_EACH_WAY undefined_.ways[way] = undefined_.ways[way] | is_nan(weight.ways[way]);
+    rough_ = rough_ + weight;
     ++count_;
   }
   TORSHQ_INLINE void flush() {
@@ -16594,7 +17071,7 @@ class WeightTotals {
     count_ = 0;
   }
   TORSHQ_INLINE double divisor(int way) const {
-    if (any(undefined_.ways[way])) return double{kNanFloat};
+    if (any(is_nan(rough_.ways[way]))) return double{kNanFloat};
     if (upper_total_[way] == 0) return 1;  // a row of -infinity; any other has a weight of 1
     return upper_total_[way] * 0x1p-22 + lower_total_[way] * 0x1p-44;
   }
@@ -16608,7 +17085,7 @@ class WeightTotals {
   }
 
   bundled::I32 upper_, lower_;  // with count_ carriers each, wrapped
-  bundled::Mask undefined_;
+  Bundle rough_;                // only to show a NaN
   std::int32_t count_ = 0;
   double upper_total_[kWays] = {}, lower_total_[kWays] = {};  // whole numbers, and exact
 };
@@ -16621,7 +17098,7 @@ TORSHQ_END_TARGET
 #endif  // cpu/softmax_parts.hpp
 
 // ---- cpu/integer/attention_in_bytes.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(16)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(17)
 // Attention on integers. A matrix's keys and values are packed as a layer's weights are, and go through the same tiles.
 
 namespace torshq::detail {
@@ -16667,7 +17144,7 @@ struct ByteRows {
 
 // A row of codes is written in whole vectors. Packing goes on from the tokens that are packed already.
 struct AttentionRowKernels {
-  void (*pack_keys)(const FloatRows& keys, PackedTokens& packed);
+  void (*pack_keys)(const FloatRows& keys, float factor, PackedTokens& packed);
   void (*pack_value_quad)(const FloatRows& values, PackedTokens& packed, float* value_scales);
   void (*take_logarithms)(const float* x, std::int64_t length, float* logarithms);
   void (*weigh_in_bytes)(const FloatRows& scores, const float* scales, const float* logarithms, const ByteRows& bytes);
@@ -16690,9 +17167,9 @@ struct AttentionRowKernels {
 namespace torshq::detail::portable {
 namespace {
 
-TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of_zeros) {
+TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, const Bundle& factor, float qmax, float of_zeros) {
   Bundle size = bundled::zeros();
-  for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0))), size);
+  for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0) * factor)), size);
   const Bundle scale = largest_lanes(size) / bundled::splat(qmax);
   return select(scale == bundled::zeros(), bundled::splat(of_zeros), bounded_scale(scale));
 }
@@ -16701,17 +17178,18 @@ TORSHQ_INLINE I32 symmetric_codes(F32 x, F32 scale, float qmax) {
   return to_int(quantize(x, scale, zeros(), splat(-qmax), splat(qmax)));
 }
 
-void pack_key_rows(const FloatRows& keys, PackedTokens& packed) {
+void pack_key_rows(const FloatRows& keys, float key_factor, PackedTokens& packed) {
+  const Bundle factor = bundled::splat(key_factor);
   const float qmax = packed.qmax;
   for (std::int64_t first = packed.count; first < keys.count; first += kWays) {
     const BundledRows x(keys, first);
-    const Bundle scale = symmetric_scales(x, qmax, 1);
+    const Bundle scale = symmetric_scales(x, factor, qmax, 1);
     bundled::I32 sums = bundled::splat(0);
     std::uint8_t* quads[kWays];
     TORSHQ_EACH_WAY quads[way] =
         packed.bytes + (x.numbers[way] >> 4) * packed.layout.codes_stride + (x.numbers[way] & (kPanelRows - 1)) * 4;
     for (std::int64_t at = 0; at < x.length; at += kLanes) {
-      const Bundle value = x.load_at(at, 0);
+      const Bundle value = x.load_at(at, 0) * factor;
       std::uint8_t bytes[kWays][kLanes];
       TORSHQ_EACH_WAY {
         const I32 codes = symmetric_codes(value.ways[way], scale.ways[way], qmax);
@@ -16734,7 +17212,8 @@ void pack_value_quad(const FloatRows& values, PackedTokens& packed, float* value
   const std::int64_t first = packed.count, count = std::min<std::int64_t>(4, values.count - first);
   F32 scales[4];
   for (int row = 0; row < 4; row += kWays) {
-    const Bundle found = symmetric_scales(BundledRows(values, first + row), packed.qmax, 0x1p-126F);
+    const Bundle found =
+        symmetric_scales(BundledRows(values, first + row), bundled::splat(1.0F), packed.qmax, 0x1p-126F);
     TORSHQ_EACH_WAY scales[row + way] = found.ways[way];
   }
   for (int row = 0; row < count; ++row) value_scales[first + row] = first_lane(scales[row]);
@@ -16764,6 +17243,7 @@ void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
     store_up_to(logarithms + at, log(load_up_to(x + at, length - at)), length - at);
 }
 
+// The weights take the place of the scores on the way.
 void weigh_in_bytes(const FloatRows& scores, const float* scales, const float* logarithms, const ByteRows& bytes) {
   const std::int64_t keys = scores.length;
   for (std::int64_t row = 0; row < scores.count; row += kWays) {
@@ -16778,12 +17258,14 @@ void weigh_in_bytes(const FloatRows& scores, const float* scales, const float* l
     const Bundle step = bounded_scale(exp(largest_lanes(top) - peak) / bundled::splat(255.0F));
     const Bundle inverse = bundled::splat(1.0F) / step;
 
+    store_softmax_weights(x, peak, x);
     std::uint8_t* codes[kWays];
     TORSHQ_EACH_WAY codes[way] = bytes.codes + x.numbers[way] * bytes.stride;
     WeightTotals totals;
     for (std::int64_t first = 0; first < keys; first += WeightTotals::kMostBeforeFlush) {
-      for (std::int64_t at = first; at < std::min(keys, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
-        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
+      const std::int64_t end = std::min(keys, first + WeightTotals::kMostBeforeFlush);
+      for (std::int64_t at = first; at < end; at += kLanes) {
+        const Bundle weight = x.load_at(at, 0);
         totals.add(weight);
         // A NaN may take any code, since it spoils the total.
         const Bundle units = weight * bundled::repeated(load_up_to(scales + at, keys - at)) * inverse;
@@ -16825,9 +17307,9 @@ constexpr AttentionRowKernels kAttentionRowKernels = {pack_key_rows, pack_value_
 namespace torshq::detail::neon {
 namespace {
 
-TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of_zeros) {
+TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, const Bundle& factor, float qmax, float of_zeros) {
   Bundle size = bundled::zeros();
-  for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0))), size);
+  for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0) * factor)), size);
   const Bundle scale = largest_lanes(size) / bundled::splat(qmax);
   return select(scale == bundled::zeros(), bundled::splat(of_zeros), bounded_scale(scale));
 }
@@ -16836,17 +17318,18 @@ TORSHQ_INLINE I32 symmetric_codes(F32 x, F32 scale, float qmax) {
   return to_int(quantize(x, scale, zeros(), splat(-qmax), splat(qmax)));
 }
 
-void pack_key_rows(const FloatRows& keys, PackedTokens& packed) {
+void pack_key_rows(const FloatRows& keys, float key_factor, PackedTokens& packed) {
+  const Bundle factor = bundled::splat(key_factor);
   const float qmax = packed.qmax;
   for (std::int64_t first = packed.count; first < keys.count; first += kWays) {
     const BundledRows x(keys, first);
-    const Bundle scale = symmetric_scales(x, qmax, 1);
+    const Bundle scale = symmetric_scales(x, factor, qmax, 1);
     bundled::I32 sums = bundled::splat(0);
     std::uint8_t* quads[kWays];
     TORSHQ_EACH_WAY quads[way] =
         packed.bytes + (x.numbers[way] >> 4) * packed.layout.codes_stride + (x.numbers[way] & (kPanelRows - 1)) * 4;
     for (std::int64_t at = 0; at < x.length; at += kLanes) {
-      const Bundle value = x.load_at(at, 0);
+      const Bundle value = x.load_at(at, 0) * factor;
       std::uint8_t bytes[kWays][kLanes];
       TORSHQ_EACH_WAY {
         const I32 codes = symmetric_codes(value.ways[way], scale.ways[way], qmax);
@@ -16869,7 +17352,8 @@ void pack_value_quad(const FloatRows& values, PackedTokens& packed, float* value
   const std::int64_t first = packed.count, count = std::min<std::int64_t>(4, values.count - first);
   F32 scales[4];
   for (int row = 0; row < 4; row += kWays) {
-    const Bundle found = symmetric_scales(BundledRows(values, first + row), packed.qmax, 0x1p-126F);
+    const Bundle found =
+        symmetric_scales(BundledRows(values, first + row), bundled::splat(1.0F), packed.qmax, 0x1p-126F);
     TORSHQ_EACH_WAY scales[row + way] = found.ways[way];
   }
   for (int row = 0; row < count; ++row) value_scales[first + row] = first_lane(scales[row]);
@@ -16899,6 +17383,7 @@ void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
     store_up_to(logarithms + at, log(load_up_to(x + at, length - at)), length - at);
 }
 
+// The weights take the place of the scores on the way.
 void weigh_in_bytes(const FloatRows& scores, const float* scales, const float* logarithms, const ByteRows& bytes) {
   const std::int64_t keys = scores.length;
   for (std::int64_t row = 0; row < scores.count; row += kWays) {
@@ -16913,12 +17398,14 @@ void weigh_in_bytes(const FloatRows& scores, const float* scales, const float* l
     const Bundle step = bounded_scale(exp(largest_lanes(top) - peak) / bundled::splat(255.0F));
     const Bundle inverse = bundled::splat(1.0F) / step;
 
+    store_softmax_weights(x, peak, x);
     std::uint8_t* codes[kWays];
     TORSHQ_EACH_WAY codes[way] = bytes.codes + x.numbers[way] * bytes.stride;
     WeightTotals totals;
     for (std::int64_t first = 0; first < keys; first += WeightTotals::kMostBeforeFlush) {
-      for (std::int64_t at = first; at < std::min(keys, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
-        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
+      const std::int64_t end = std::min(keys, first + WeightTotals::kMostBeforeFlush);
+      for (std::int64_t at = first; at < end; at += kLanes) {
+        const Bundle weight = x.load_at(at, 0);
         totals.add(weight);
         // A NaN may take any code, since it spoils the total.
         const Bundle units = weight * bundled::repeated(load_up_to(scales + at, keys - at)) * inverse;
@@ -16962,9 +17449,9 @@ TORSHQ_BEGIN_AVX2
 namespace torshq::detail::avx2 {
 namespace {
 
-TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of_zeros) {
+TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, const Bundle& factor, float qmax, float of_zeros) {
   Bundle size = bundled::zeros();
-  for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0))), size);
+  for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0) * factor)), size);
   const Bundle scale = largest_lanes(size) / bundled::splat(qmax);
   return select(scale == bundled::zeros(), bundled::splat(of_zeros), bounded_scale(scale));
 }
@@ -16973,17 +17460,18 @@ TORSHQ_INLINE I32 symmetric_codes(F32 x, F32 scale, float qmax) {
   return to_int(quantize(x, scale, zeros(), splat(-qmax), splat(qmax)));
 }
 
-void pack_key_rows(const FloatRows& keys, PackedTokens& packed) {
+void pack_key_rows(const FloatRows& keys, float key_factor, PackedTokens& packed) {
+  const Bundle factor = bundled::splat(key_factor);
   const float qmax = packed.qmax;
   for (std::int64_t first = packed.count; first < keys.count; first += kWays) {
     const BundledRows x(keys, first);
-    const Bundle scale = symmetric_scales(x, qmax, 1);
+    const Bundle scale = symmetric_scales(x, factor, qmax, 1);
     bundled::I32 sums = bundled::splat(0);
     std::uint8_t* quads[kWays];
     TORSHQ_EACH_WAY quads[way] =
         packed.bytes + (x.numbers[way] >> 4) * packed.layout.codes_stride + (x.numbers[way] & (kPanelRows - 1)) * 4;
     for (std::int64_t at = 0; at < x.length; at += kLanes) {
-      const Bundle value = x.load_at(at, 0);
+      const Bundle value = x.load_at(at, 0) * factor;
       std::uint8_t bytes[kWays][kLanes];
       TORSHQ_EACH_WAY {
         const I32 codes = symmetric_codes(value.ways[way], scale.ways[way], qmax);
@@ -17006,7 +17494,8 @@ void pack_value_quad(const FloatRows& values, PackedTokens& packed, float* value
   const std::int64_t first = packed.count, count = std::min<std::int64_t>(4, values.count - first);
   F32 scales[4];
   for (int row = 0; row < 4; row += kWays) {
-    const Bundle found = symmetric_scales(BundledRows(values, first + row), packed.qmax, 0x1p-126F);
+    const Bundle found =
+        symmetric_scales(BundledRows(values, first + row), bundled::splat(1.0F), packed.qmax, 0x1p-126F);
     TORSHQ_EACH_WAY scales[row + way] = found.ways[way];
   }
   for (int row = 0; row < count; ++row) value_scales[first + row] = first_lane(scales[row]);
@@ -17036,6 +17525,7 @@ void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
     store_up_to(logarithms + at, log(load_up_to(x + at, length - at)), length - at);
 }
 
+// The weights take the place of the scores on the way.
 void weigh_in_bytes(const FloatRows& scores, const float* scales, const float* logarithms, const ByteRows& bytes) {
   const std::int64_t keys = scores.length;
   for (std::int64_t row = 0; row < scores.count; row += kWays) {
@@ -17050,12 +17540,14 @@ void weigh_in_bytes(const FloatRows& scores, const float* scales, const float* l
     const Bundle step = bounded_scale(exp(largest_lanes(top) - peak) / bundled::splat(255.0F));
     const Bundle inverse = bundled::splat(1.0F) / step;
 
+    store_softmax_weights(x, peak, x);
     std::uint8_t* codes[kWays];
     TORSHQ_EACH_WAY codes[way] = bytes.codes + x.numbers[way] * bytes.stride;
     WeightTotals totals;
     for (std::int64_t first = 0; first < keys; first += WeightTotals::kMostBeforeFlush) {
-      for (std::int64_t at = first; at < std::min(keys, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
-        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
+      const std::int64_t end = std::min(keys, first + WeightTotals::kMostBeforeFlush);
+      for (std::int64_t at = first; at < end; at += kLanes) {
+        const Bundle weight = x.load_at(at, 0);
         totals.add(weight);
         // A NaN may take any code, since it spoils the total.
         const Bundle units = weight * bundled::repeated(load_up_to(scales + at, keys - at)) * inverse;
@@ -17098,9 +17590,9 @@ TORSHQ_BEGIN_AVX512
 namespace torshq::detail::avx512 {
 namespace {
 
-TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, float qmax, float of_zeros) {
+TORSHQ_INLINE Bundle symmetric_scales(const BundledRows& x, const Bundle& factor, float qmax, float of_zeros) {
   Bundle size = bundled::zeros();
-  for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0))), size);
+  for (std::int64_t at = 0; at < x.length; at += kLanes) size = max(abs(finite_part(x.load_at(at, 0) * factor)), size);
   const Bundle scale = largest_lanes(size) / bundled::splat(qmax);
   return select(scale == bundled::zeros(), bundled::splat(of_zeros), bounded_scale(scale));
 }
@@ -17109,17 +17601,18 @@ TORSHQ_INLINE I32 symmetric_codes(F32 x, F32 scale, float qmax) {
   return to_int(quantize(x, scale, zeros(), splat(-qmax), splat(qmax)));
 }
 
-void pack_key_rows(const FloatRows& keys, PackedTokens& packed) {
+void pack_key_rows(const FloatRows& keys, float key_factor, PackedTokens& packed) {
+  const Bundle factor = bundled::splat(key_factor);
   const float qmax = packed.qmax;
   for (std::int64_t first = packed.count; first < keys.count; first += kWays) {
     const BundledRows x(keys, first);
-    const Bundle scale = symmetric_scales(x, qmax, 1);
+    const Bundle scale = symmetric_scales(x, factor, qmax, 1);
     bundled::I32 sums = bundled::splat(0);
     std::uint8_t* quads[kWays];
     TORSHQ_EACH_WAY quads[way] =
         packed.bytes + (x.numbers[way] >> 4) * packed.layout.codes_stride + (x.numbers[way] & (kPanelRows - 1)) * 4;
     for (std::int64_t at = 0; at < x.length; at += kLanes) {
-      const Bundle value = x.load_at(at, 0);
+      const Bundle value = x.load_at(at, 0) * factor;
       std::uint8_t bytes[kWays][kLanes];
       TORSHQ_EACH_WAY {
         const I32 codes = symmetric_codes(value.ways[way], scale.ways[way], qmax);
@@ -17142,7 +17635,8 @@ void pack_value_quad(const FloatRows& values, PackedTokens& packed, float* value
   const std::int64_t first = packed.count, count = std::min<std::int64_t>(4, values.count - first);
   F32 scales[4];
   for (int row = 0; row < 4; row += kWays) {
-    const Bundle found = symmetric_scales(BundledRows(values, first + row), packed.qmax, 0x1p-126F);
+    const Bundle found =
+        symmetric_scales(BundledRows(values, first + row), bundled::splat(1.0F), packed.qmax, 0x1p-126F);
     TORSHQ_EACH_WAY scales[row + way] = found.ways[way];
   }
   for (int row = 0; row < count; ++row) value_scales[first + row] = first_lane(scales[row]);
@@ -17172,6 +17666,7 @@ void take_logarithms(const float* x, std::int64_t length, float* logarithms) {
     store_up_to(logarithms + at, log(load_up_to(x + at, length - at)), length - at);
 }
 
+// The weights take the place of the scores on the way.
 void weigh_in_bytes(const FloatRows& scores, const float* scales, const float* logarithms, const ByteRows& bytes) {
   const std::int64_t keys = scores.length;
   for (std::int64_t row = 0; row < scores.count; row += kWays) {
@@ -17186,12 +17681,14 @@ void weigh_in_bytes(const FloatRows& scores, const float* scales, const float* l
     const Bundle step = bounded_scale(exp(largest_lanes(top) - peak) / bundled::splat(255.0F));
     const Bundle inverse = bundled::splat(1.0F) / step;
 
+    store_softmax_weights(x, peak, x);
     std::uint8_t* codes[kWays];
     TORSHQ_EACH_WAY codes[way] = bytes.codes + x.numbers[way] * bytes.stride;
     WeightTotals totals;
     for (std::int64_t first = 0; first < keys; first += WeightTotals::kMostBeforeFlush) {
-      for (std::int64_t at = first; at < std::min(keys, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
-        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
+      const std::int64_t end = std::min(keys, first + WeightTotals::kMostBeforeFlush);
+      for (std::int64_t at = first; at < end; at += kLanes) {
+        const Bundle weight = x.load_at(at, 0);
         totals.add(weight);
         // A NaN may take any code, since it spoils the total.
         const Bundle units = weight * bundled::repeated(load_up_to(scales + at, keys - at)) * inverse;
@@ -17240,10 +17737,12 @@ static_assert(IntegerAttention::kMostTerms <= 4 * kSpanQuads);
 // One thread's share of the blocks.
 class IntegerAttentionTask {
  public:
-  IntegerAttentionTask(const IntegerAttention& attention, const KernelCall& call, Scratch& scratch)
+  IntegerAttentionTask(const IntegerAttention& attention, const Attention& floats, const KernelCall& call,
+                       Scratch& scratch)
       : attention_(attention),
         call_(call),
         scratch_(scratch),
+        floats_(floats, call, scratch, attention.key_bits == 0, has_values() && attention.value_bits == 0),
         key_count_(call.inputs[Attention::kKey].extent(-2)),
         keys_(key_count_, call.inputs[Attention::kKey].extent(-1), attention.key_bits, scratch),
         values_(call.outputs[0].extent(-1), key_count_, has_values() ? attention.value_bits : 0, scratch),
@@ -17251,17 +17750,21 @@ class IntegerAttentionTask {
         value_logarithms_(scratch.take<float>(key_count_)) {}
 
   void run(const AttentionBlock& block) {
-    const Scratch::Frame frame(scratch_);
-    const std::int64_t seen = block.keys_seen();
+    const std::int64_t seen = block.keys_seen(), keys = has_values() ? seen : key_count_;
     if (seen == 0) return block.give_zeros();
-    const AttentionMatrix scores = block.temporary(has_values() ? seen : key_count_);
-    attention_.key_bits != 0 ? multiply_keys(block, scores) : block.multiply_keys(scores);
+    const AttentionMatrix scores = attention_.key_bits != 0 ? multiply_keys(block, keys) : floats_.scores(block, keys);
     block.mask(scores);
-    if (!has_values()) return block.softmax(scores, block.own_rows(call_.outputs[0]));
-    attention_.value_bits != 0 ? weigh_values(block, scores) : block.weigh_values(scores);
+    if (!has_values() || attention_.value_bits == 0) block.softmax(scores);
+    if (!has_values()) return block.give(scores);
+    const AttentionMatrix result = block.result();
+    attention_.value_bits != 0 ? weigh_values(block, scores, result) : floats_.weigh_values(block, scores, result);
+    block.give(result);
   }
 
  private:
+  static constexpr std::int64_t kStripRows = AttentionBlock::kQueries;
+  static_assert(kStripRows % kSumStripRows == 0);
+
   bool has_values() const { return call_.inputs[Attention::kValue].present(); }
 
   // In whole quads.
@@ -17276,10 +17779,11 @@ class IntegerAttentionTask {
     rows_.take_logarithms(value_scales_ + before, values_.count - before, value_logarithms_ + before);
   }
 
-  void multiply_keys(const AttentionBlock& block, const AttentionMatrix& scores) {
-    const AttentionMatrix keys = block.first_rows(call_.inputs[Attention::kKey], scores.layout.shape[1]);
+  AttentionMatrix multiply_keys(const AttentionBlock& block, std::int64_t count) {
+    const AttentionMatrix keys = block.first_rows(call_.inputs[Attention::kKey], count);
     keys_.turn_to(keys);
-    rows_.pack_keys(block.dense_rows(keys, keys_.count), keys_);
+    rows_.pack_keys(block.dense_rows(keys, keys_.count), block.factor_of(Attention::kKey), keys_);
+    AttentionMatrix scores = block.aligned_temporary(count);
     const ByteRows queries(scores.layout.shape[0], keys_.layout.depth, scratch_);
     auto* const zeros = scratch_.take<float>(queries.count);
     quantize_each_row(block.dense_rows(block.scaled_queries()), {queries.codes, queries.stride, queries.scales, zeros});
@@ -17289,9 +17793,10 @@ class IntegerAttentionTask {
       std::fill(codes + keys_.layout.depth, codes + 4 * keys_.layout.quads, static_cast<std::uint8_t>(zeros[row]));
     }
     multiply(queries, keys_, keys_.layout.depth, scores);
+    return scores;
   }
 
-  void weigh_values(const AttentionBlock& block, const AttentionMatrix& scores) {
+  void weigh_values(const AttentionBlock& block, const AttentionMatrix& scores, const AttentionMatrix& result) {
     const std::int64_t seen = scores.layout.shape[1];
     pack_values(block, seen);
     const std::int64_t depth = values_.count;  // a lift applies to the sums of all that are packed
@@ -17300,7 +17805,7 @@ class IntegerAttentionTask {
     std::fill_n(weights.lifts, weights.count, tiles_.neutral);
     for (std::int64_t row = 0; row < weights.count && depth > divide_up(seen, 4) * 4; ++row)
       std::fill(weights.codes + row * weights.stride + seen, weights.codes + (row + 1) * weights.stride, 0);
-    multiply(weights, values_, depth, block.own_rows(call_.outputs[0]));
+    multiply(weights, values_, depth, result);
   }
 
   void multiply(const ByteRows& bytes, const PackedTokens& tokens, std::int64_t depth,
@@ -17310,13 +17815,13 @@ class IntegerAttentionTask {
     const InputRows all{origins, bytes.scales, bytes.lifts, 1, bytes.count};
     const DepthRun whole{0, static_cast<std::int32_t>(divide_up(depth, 4)), true, true, true};
     const BlockRoute& route = tokens.qmax <= 64 ? tiles_.pair_safe : tiles_.any_codes;
-    auto* const sums = scratch_.take<std::int32_t>(std::int64_t{kSumStripRows} * kBlockColumns);
+    auto* const sums = scratch_.take<std::int32_t>(kStripRows * kBlockColumns);
     for (std::int64_t column = 0; column < products.layout.shape[1]; column += kBlockColumns) {
       const std::int64_t columns = std::min<std::int64_t>(kBlockColumns, products.layout.shape[1] - column);
       const CodePanels panels(tokens.layout, tokens.bytes, column / kPanelRows,
                               static_cast<int>(divide_up(columns, kPanelRows)));
-      for (std::int64_t row = 0; row < all.count; row += kSumStripRows) {
-        const InputRows strip = all.from(row, std::min<std::int64_t>(kSumStripRows, all.count - row));
+      for (std::int64_t row = 0; row < all.count; row += kStripRows) {
+        const InputRows strip = all.from(row, std::min(kStripRows, all.count - row));
         const BlockProduct block{panels, panels.codes, tokens.layout.codes_stride, {&whole, 1}, strip, sums, nullptr,
                                  row,    false};
         route.multiply(block);
@@ -17330,6 +17835,7 @@ class IntegerAttentionTask {
   Scratch& scratch_;
   IntegerKernels tiles_ = active_integer_kernels();
   AttentionRowKernels rows_ = TORSHQ_DISPATCH(kAttentionRowKernels);
+  AttentionProducts floats_;
   std::int64_t key_count_;
   PackedTokens keys_, values_;
   float *value_scales_, *value_logarithms_;
@@ -17338,29 +17844,14 @@ class IntegerAttentionTask {
 }  // namespace
 
 void run_integer_attention(const IntegerAttention& attention, const KernelCall& call) {
-  constexpr std::int64_t kQueries = 4 * std::int64_t{kSumStripRows};  // with no keys to pack for each, blocks are small
-  const Attention floats{attention.scale, attention.causal, true};
-  const Operand& output = call.outputs[0];
+  const Attention floats{attention.scale, attention.causal, true, attention.coded};
   const Operand& key = call.inputs[Attention::kKey];
-  const std::int64_t queries = output.extent(-2);
-  const bool has_float_product = attention.key_bits == 0 || attention.value_bits == 0;
-  const std::int64_t each = has_float_product        ? AttentionBlock::queries_in_one(call)
-                            : queries < 2 * kQueries ? queries
-                                                     : kQueries;
-  const std::int64_t blocks = divide_up(queries, each), matrices = output.numel() / (queries * output.extent(-1));
-  const std::int64_t block_cost = (each + kQueries) * key.extent(-2) * key.extent(-1) / 8 + 1;
-  // Each task packs the keys of the matrices that it touches, so it takes whole ones if they go round.
-  const bool by_matrices = matrices % call.team.size() == 0 || matrices >= 4 * std::int64_t{call.team.size()};
-  const std::int64_t together = by_matrices ? blocks : 1;
-  share_items(call.team, matrices * blocks / together, together * block_cost,
-              [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
-                const Scratch::Frame frame(scratch);
-                IntegerAttentionTask task(attention, call, scratch);
-                for (std::int64_t item = first * together; item < last * together; ++item) {
-                  const std::int64_t query = item % blocks * each;
-                  task.run({floats, call, scratch, item / blocks, query, std::min(each, queries - query)});
-                }
-              });
+  const std::int64_t each = AttentionProducts::queries_in_block(call);
+  const std::int64_t block_cost = (each + AttentionBlock::kQueries) * key.extent(-2) * key.extent(-1) / 8 + 1;
+  share_attention_blocks(floats, call, each, block_cost, [&](Scratch& scratch, AttentionBlockLoop for_each_block) {
+    IntegerAttentionTask task(attention, floats, call, scratch);
+    for_each_block([&](const AttentionBlock& block) { task.run(block); });
+  });
 }
 
 }  // namespace torshq::detail
@@ -17478,7 +17969,7 @@ class LevelNumbers {
 #endif  // kernels/levels.hpp
 
 // ---- cpu/integer/block_kernels.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(20)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(21)
 
 #define TORSHQ_KERNEL_TEXT "cpu/integer/byte_products.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
@@ -23455,7 +23946,7 @@ void sum_row_spans(const std::uint8_t* origin, Span<DepthRun> runs, std::uint8_t
 #endif  // cpu/integer/layer_input.cpp
 
 // ---- cpu/integer/packed_weights.cpp ---------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(26)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
 
 namespace torshq::detail {
 namespace {
@@ -24063,7 +24554,7 @@ void quantize_each_row(const FloatRows& rows, const RowCodes& results) {
 #endif  // cpu/integer/row_codes.cpp
 
 // ---- cpu/integer/weight_only_layer.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
 // A linear layer on f32 activations and packed weights. A row or two decode the weights as they go; more rows share a
 // widened stretch of them. Both give the same bits.
 
@@ -24770,7 +25261,7 @@ void fill_empty_folds(const Map& map, const KernelCall& call) {
 #endif  // cpu/map/fold.cpp
 
 // ---- cpu/map/loops.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(30)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(31)
 
 namespace torshq::detail {
 
@@ -28247,21 +28738,20 @@ void run_pooling(const Pooling& pooling, const KernelCall& call) { PoolingRun(po
 namespace torshq::detail::portable {
 namespace {
 
+// The results have the rows' stride. Unless logarithmic, they may be the rows' own memory.
 void softmax_rows(const FloatRows& rows, float* y, bool logarithmic) {
-  const FloatRows results{y, rows.length, rows.count, rows.length};
+  const FloatRows results{y, rows.stride, rows.count, rows.length};
   for (std::int64_t row = 0; row < rows.count; row += kWays) {
-    const BundledRows x(rows, row);
+    const BundledRows x(rows, row), out(results, row);
     Bundle peak = bundled::splat(-kInfiniteFloat);
     for (std::int64_t at = 0; at < x.length; at += kLanes) peak = max(x.load_at(at, -kInfiniteFloat), peak);
     peak = softmax_peaks(peak);
 
+    store_softmax_weights(x, peak, out);
     WeightTotals totals;
     for (std::int64_t first = 0; first < x.length; first += WeightTotals::kMostBeforeFlush) {
-      for (std::int64_t at = first; at < std::min(x.length, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
-        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
-        if (!logarithmic) x.store_at(y, at, weight);
-        totals.add(weight);
-      }
+      const std::int64_t end = std::min(x.length, first + WeightTotals::kMostBeforeFlush);
+      for (std::int64_t at = first; at < end; at += kLanes) totals.add(out.load_at(at, 0));
       totals.flush();
     }
 
@@ -28270,10 +28760,9 @@ void softmax_rows(const FloatRows& rows, float* y, bool logarithmic) {
         splat(static_cast<float>(logarithmic ? totals.divisor(way) : 1 / totals.divisor(way)));
     if (logarithmic) {
       const Bundle offset = log(term);
-      for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, x.load_at(at, 0) - peak - offset);
+      for (std::int64_t at = 0; at < x.length; at += kLanes) store_into(out, at, x.load_at(at, 0) - peak - offset);
     } else {
-      const BundledRows weights(results, row);
-      for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, weights.load_at(at, 0) * term);
+      for (std::int64_t at = 0; at < x.length; at += kLanes) store_into(out, at, out.load_at(at, 0) * term);
     }
   }
 }
@@ -28314,10 +28803,10 @@ TORSHQ_INLINE void sum_deviations(const BundledRows& x, const Bundle& centre, do
 }
 
 // The second pass finds what rounding left of the mean, so a mean far from zero costs no accuracy.
-void normalize_rows(const Normalize& normalize, const KernelCall& call, const FloatRows& rows, std::int64_t first_row) {
+void normalize_rows(const Normalize& normalize, const KernelCall& call, const FloatRows& rows, std::int64_t first_row,
+                    float* y) {
   const float* const weight = call.inputs[Normalize::kWeight].as<float>();
   const float* const bias = call.inputs[Normalize::kBias].as<float>();
-  float* const y = call.outputs[Normalize::kY].as<float>() + first_row * rows.length;
   float* const means = call.outputs[Normalize::kMean].as<float>();
   float* const inverses = call.outputs[Normalize::kInverseDeviation].as<float>();
   const auto count = static_cast<double>(rows.length);
@@ -28357,21 +28846,20 @@ void normalize_rows(const Normalize& normalize, const KernelCall& call, const Fl
 namespace torshq::detail::neon {
 namespace {
 
+// The results have the rows' stride. Unless logarithmic, they may be the rows' own memory.
 void softmax_rows(const FloatRows& rows, float* y, bool logarithmic) {
-  const FloatRows results{y, rows.length, rows.count, rows.length};
+  const FloatRows results{y, rows.stride, rows.count, rows.length};
   for (std::int64_t row = 0; row < rows.count; row += kWays) {
-    const BundledRows x(rows, row);
+    const BundledRows x(rows, row), out(results, row);
     Bundle peak = bundled::splat(-kInfiniteFloat);
     for (std::int64_t at = 0; at < x.length; at += kLanes) peak = max(x.load_at(at, -kInfiniteFloat), peak);
     peak = softmax_peaks(peak);
 
+    store_softmax_weights(x, peak, out);
     WeightTotals totals;
     for (std::int64_t first = 0; first < x.length; first += WeightTotals::kMostBeforeFlush) {
-      for (std::int64_t at = first; at < std::min(x.length, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
-        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
-        if (!logarithmic) x.store_at(y, at, weight);
-        totals.add(weight);
-      }
+      const std::int64_t end = std::min(x.length, first + WeightTotals::kMostBeforeFlush);
+      for (std::int64_t at = first; at < end; at += kLanes) totals.add(out.load_at(at, 0));
       totals.flush();
     }
 
@@ -28380,10 +28868,9 @@ void softmax_rows(const FloatRows& rows, float* y, bool logarithmic) {
         splat(static_cast<float>(logarithmic ? totals.divisor(way) : 1 / totals.divisor(way)));
     if (logarithmic) {
       const Bundle offset = log(term);
-      for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, x.load_at(at, 0) - peak - offset);
+      for (std::int64_t at = 0; at < x.length; at += kLanes) store_into(out, at, x.load_at(at, 0) - peak - offset);
     } else {
-      const BundledRows weights(results, row);
-      for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, weights.load_at(at, 0) * term);
+      for (std::int64_t at = 0; at < x.length; at += kLanes) store_into(out, at, out.load_at(at, 0) * term);
     }
   }
 }
@@ -28424,10 +28911,10 @@ TORSHQ_INLINE void sum_deviations(const BundledRows& x, const Bundle& centre, do
 }
 
 // The second pass finds what rounding left of the mean, so a mean far from zero costs no accuracy.
-void normalize_rows(const Normalize& normalize, const KernelCall& call, const FloatRows& rows, std::int64_t first_row) {
+void normalize_rows(const Normalize& normalize, const KernelCall& call, const FloatRows& rows, std::int64_t first_row,
+                    float* y) {
   const float* const weight = call.inputs[Normalize::kWeight].as<float>();
   const float* const bias = call.inputs[Normalize::kBias].as<float>();
-  float* const y = call.outputs[Normalize::kY].as<float>() + first_row * rows.length;
   float* const means = call.outputs[Normalize::kMean].as<float>();
   float* const inverses = call.outputs[Normalize::kInverseDeviation].as<float>();
   const auto count = static_cast<double>(rows.length);
@@ -28469,21 +28956,20 @@ TORSHQ_BEGIN_AVX2
 namespace torshq::detail::avx2 {
 namespace {
 
+// The results have the rows' stride. Unless logarithmic, they may be the rows' own memory.
 void softmax_rows(const FloatRows& rows, float* y, bool logarithmic) {
-  const FloatRows results{y, rows.length, rows.count, rows.length};
+  const FloatRows results{y, rows.stride, rows.count, rows.length};
   for (std::int64_t row = 0; row < rows.count; row += kWays) {
-    const BundledRows x(rows, row);
+    const BundledRows x(rows, row), out(results, row);
     Bundle peak = bundled::splat(-kInfiniteFloat);
     for (std::int64_t at = 0; at < x.length; at += kLanes) peak = max(x.load_at(at, -kInfiniteFloat), peak);
     peak = softmax_peaks(peak);
 
+    store_softmax_weights(x, peak, out);
     WeightTotals totals;
     for (std::int64_t first = 0; first < x.length; first += WeightTotals::kMostBeforeFlush) {
-      for (std::int64_t at = first; at < std::min(x.length, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
-        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
-        if (!logarithmic) x.store_at(y, at, weight);
-        totals.add(weight);
-      }
+      const std::int64_t end = std::min(x.length, first + WeightTotals::kMostBeforeFlush);
+      for (std::int64_t at = first; at < end; at += kLanes) totals.add(out.load_at(at, 0));
       totals.flush();
     }
 
@@ -28492,10 +28978,9 @@ void softmax_rows(const FloatRows& rows, float* y, bool logarithmic) {
         splat(static_cast<float>(logarithmic ? totals.divisor(way) : 1 / totals.divisor(way)));
     if (logarithmic) {
       const Bundle offset = log(term);
-      for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, x.load_at(at, 0) - peak - offset);
+      for (std::int64_t at = 0; at < x.length; at += kLanes) store_into(out, at, x.load_at(at, 0) - peak - offset);
     } else {
-      const BundledRows weights(results, row);
-      for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, weights.load_at(at, 0) * term);
+      for (std::int64_t at = 0; at < x.length; at += kLanes) store_into(out, at, out.load_at(at, 0) * term);
     }
   }
 }
@@ -28536,10 +29021,10 @@ TORSHQ_INLINE void sum_deviations(const BundledRows& x, const Bundle& centre, do
 }
 
 // The second pass finds what rounding left of the mean, so a mean far from zero costs no accuracy.
-void normalize_rows(const Normalize& normalize, const KernelCall& call, const FloatRows& rows, std::int64_t first_row) {
+void normalize_rows(const Normalize& normalize, const KernelCall& call, const FloatRows& rows, std::int64_t first_row,
+                    float* y) {
   const float* const weight = call.inputs[Normalize::kWeight].as<float>();
   const float* const bias = call.inputs[Normalize::kBias].as<float>();
-  float* const y = call.outputs[Normalize::kY].as<float>() + first_row * rows.length;
   float* const means = call.outputs[Normalize::kMean].as<float>();
   float* const inverses = call.outputs[Normalize::kInverseDeviation].as<float>();
   const auto count = static_cast<double>(rows.length);
@@ -28580,21 +29065,20 @@ TORSHQ_BEGIN_AVX512
 namespace torshq::detail::avx512 {
 namespace {
 
+// The results have the rows' stride. Unless logarithmic, they may be the rows' own memory.
 void softmax_rows(const FloatRows& rows, float* y, bool logarithmic) {
-  const FloatRows results{y, rows.length, rows.count, rows.length};
+  const FloatRows results{y, rows.stride, rows.count, rows.length};
   for (std::int64_t row = 0; row < rows.count; row += kWays) {
-    const BundledRows x(rows, row);
+    const BundledRows x(rows, row), out(results, row);
     Bundle peak = bundled::splat(-kInfiniteFloat);
     for (std::int64_t at = 0; at < x.length; at += kLanes) peak = max(x.load_at(at, -kInfiniteFloat), peak);
     peak = softmax_peaks(peak);
 
+    store_softmax_weights(x, peak, out);
     WeightTotals totals;
     for (std::int64_t first = 0; first < x.length; first += WeightTotals::kMostBeforeFlush) {
-      for (std::int64_t at = first; at < std::min(x.length, first + WeightTotals::kMostBeforeFlush); at += kLanes) {
-        const Bundle weight = exp(x.load_at(at, -kInfiniteFloat) - peak);
-        if (!logarithmic) x.store_at(y, at, weight);
-        totals.add(weight);
-      }
+      const std::int64_t end = std::min(x.length, first + WeightTotals::kMostBeforeFlush);
+      for (std::int64_t at = first; at < end; at += kLanes) totals.add(out.load_at(at, 0));
       totals.flush();
     }
 
@@ -28603,10 +29087,9 @@ void softmax_rows(const FloatRows& rows, float* y, bool logarithmic) {
         splat(static_cast<float>(logarithmic ? totals.divisor(way) : 1 / totals.divisor(way)));
     if (logarithmic) {
       const Bundle offset = log(term);
-      for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, x.load_at(at, 0) - peak - offset);
+      for (std::int64_t at = 0; at < x.length; at += kLanes) store_into(out, at, x.load_at(at, 0) - peak - offset);
     } else {
-      const BundledRows weights(results, row);
-      for (std::int64_t at = 0; at < x.length; at += kLanes) x.store_at(y, at, weights.load_at(at, 0) * term);
+      for (std::int64_t at = 0; at < x.length; at += kLanes) store_into(out, at, out.load_at(at, 0) * term);
     }
   }
 }
@@ -28647,10 +29130,10 @@ TORSHQ_INLINE void sum_deviations(const BundledRows& x, const Bundle& centre, do
 }
 
 // The second pass finds what rounding left of the mean, so a mean far from zero costs no accuracy.
-void normalize_rows(const Normalize& normalize, const KernelCall& call, const FloatRows& rows, std::int64_t first_row) {
+void normalize_rows(const Normalize& normalize, const KernelCall& call, const FloatRows& rows, std::int64_t first_row,
+                    float* y) {
   const float* const weight = call.inputs[Normalize::kWeight].as<float>();
   const float* const bias = call.inputs[Normalize::kBias].as<float>();
-  float* const y = call.outputs[Normalize::kY].as<float>() + first_row * rows.length;
   float* const means = call.outputs[Normalize::kMean].as<float>();
   float* const inverses = call.outputs[Normalize::kInverseDeviation].as<float>();
   const auto count = static_cast<double>(rows.length);
@@ -28692,25 +29175,65 @@ TORSHQ_END_TARGET
 namespace torshq::detail {
 namespace {
 
-void share_last_axis_rows(const KernelCall& call, FunctionRef<void(const FloatRows& rows, std::int64_t first)> run) {
-  const Shape& shape = call.inputs[0].layout->shape;
+FloatRows last_axis_rows(const Operand& x) {
+  const Shape& shape = x.layout->shape;
   const std::int64_t length = shape.empty() ? 1 : shape[-1];
   std::int64_t rows = 1;
   for (int axis = 0; axis + 1 < shape.rank(); ++axis) rows *= shape[axis];
-  share_rows(call.team, {call.inputs[0].as<float>(), length, rows, length}, 4 * length + 200, run);
+  return {x.as<float>(), length, rows, length};
+}
+
+std::int64_t cost_of_row(const FloatRows& rows) { return 4 * rows.length + 200; }
+
+// A few rows at a time, so that they are quantized from the nearest cache.
+void normalize_to_codes(const Normalize& normalize, const KernelCall& call, const Operand& codes) {
+  constexpr std::int64_t kFloatsInCache = 2048;
+  const FloatRows rows = last_axis_rows(call.inputs[Normalize::kX]);
+  const Operand& y = call.outputs[Normalize::kY];
+  const std::int64_t length = rows.length, each = round_up(divide_up(kFloatsInCache, length + 1), kMostWays);
+  share_items(call.team, divide_up(rows.count, each), each * cost_of_row(rows),
+              [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
+                const Scratch::Frame frame(scratch);
+                float* const spare =
+                    y.dtype == DType::f32 ? nullptr : scratch.take<float>(std::min(each, rows.count) * length);
+                for (std::int64_t row = first * each; row < last * each; row += each) {
+                  const FloatRows few{rows.data + row * length, length, std::min(each, rows.count - row), length};
+                  float* const values = y.dtype == DType::f32 ? y.as<float>() + row * length : spare;
+                  TORSHQ_DISPATCH(normalize_rows)(normalize, call, few, row, values);
+                  write_result_codes(normalize.coded, call, values, few.count * length,
+                                     codes.as<std::uint8_t>() + row * length);
+                }
+              });
 }
 
 }  // namespace
 
+void softmax_of_rows(const FloatRows& scores, float* weights) { TORSHQ_DISPATCH(softmax_rows)(scores, weights, false); }
+
+void write_result_codes(const CodedResult& coded, const KernelCall& call, const float* values, std::int64_t count,
+                        std::uint8_t* codes) {
+  constexpr std::int64_t kMostInOneLoop = 1 << 20;
+  const Operand* const grid = call.inputs.end() - 2;
+  for (std::int64_t at = 0; at < count; at += kMostInOneLoop) {
+    byte_quantizing_loop()(codes + at, values + at, grid[0].data, grid[1].data,
+                           static_cast<int>(std::min(kMostInOneLoop, count - at)), {{1, 0, 0}, coded.lo, coded.hi});
+  }
+}
+
 void run_softmax(const Softmax& softmax, const KernelCall& call) {
-  share_last_axis_rows(call, [&](const FloatRows& rows, std::int64_t first) {
+  const FloatRows all = last_axis_rows(call.inputs[0]);
+  share_rows(call.team, all, cost_of_row(all), [&](const FloatRows& rows, std::int64_t first) {
     TORSHQ_DISPATCH(softmax_rows)(rows, call.outputs[0].as<float>() + first * rows.length, softmax.logarithmic);
   });
 }
 
 void run_normalize(const Normalize& normalize, const KernelCall& call) {
-  share_last_axis_rows(call, [&](const FloatRows& rows, std::int64_t first) {
-    TORSHQ_DISPATCH(normalize_rows)(normalize, call, rows, first);
+  const Operand &y = call.outputs[Normalize::kY], &last = call.outputs[call.outputs.size() - 1];
+  if (y.dtype == DType::u8) return normalize_to_codes(normalize, call, y);
+  if (last.present() && last.dtype == DType::u8) return normalize_to_codes(normalize, call, last);
+  const FloatRows all = last_axis_rows(call.inputs[Normalize::kX]);
+  share_rows(call.team, all, cost_of_row(all), [&](const FloatRows& rows, std::int64_t first) {
+    TORSHQ_DISPATCH(normalize_rows)(normalize, call, rows, first, y.as<float>() + first * rows.length);
   });
 }
 
@@ -29405,97 +29928,6 @@ void optimize(Draft& draft, const Backend& backend);
 }  // namespace torshq::detail
 #endif  // plan/draft.hpp
 
-// ---- plan/attention_views.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(0)
-// Spares integer attention the passes around it: those that scale its queries and keys, and the one that joins its
-// heads.
-
-namespace torshq::detail {
-namespace {
-
-// `view` visits each element of a dense array once, in any order of axes. Gives the same view of the elements that
-// `walk` visits.
-std::optional<Layout> seen_through(const Layout& view, const Layout& walk) {
-  const Shape order = view.memory_order();
-  const Layout sorted = view.permuted(order);
-  if (view.offset != 0 || !sorted.is_dense() || view.numel() != walk.numel()) return std::nullopt;
-  const std::optional<Layout> split = walk.reshaped(sorted.shape);
-  return split ? std::optional(split->permuted(inverse_order(order))) : std::nullopt;
-}
-
-// Null unless the step is a Map of so many instructions, with one plain result.
-const Program* short_program(const DraftStep& step, std::size_t length) {
-  const auto* map = std::get_if<Map>(&step.kernel);
-  if (map == nullptr || map->program.code.size() != length || map->program.stores.size() != 1) return nullptr;
-  const Store& store = map->program.stores[0];
-  return store.fold == Fold::none && store.source + 1U == length ? &map->program : nullptr;
-}
-
-// Where the operand is another one times a constant, its Map is left to write only that constant.
-void absorb_factor(Draft& draft, std::int32_t index, std::size_t operand) {
-  const SlotUse scaled = draft.step(index).inputs[operand];
-  const auto is_scaled = [&](const SlotUse& use) { return use.slot == scaled.slot; };
-  const std::vector<SlotUse>& reads = draft.step(index).inputs;
-  if (!draft.has_sole_reader(scaled) || std::count_if(reads.begin(), reads.end(), is_scaled) != 1) return;
-  const std::int32_t producer = draft.slot(scaled).producer;
-  const Program* program = short_program(draft.step(producer), 3);
-  if (program == nullptr || program->code[2].opcode != Opcode::mul) return;
-  Instruction load = program->code[program->code[2].operands[0]], factor = program->code[program->code[2].operands[1]];
-  if (load.opcode != Opcode::load) std::swap(load, factor);
-  if (load.opcode != Opcode::load || load.type != DType::f32 || factor.opcode != Opcode::constant) return;
-  const SlotUse x = draft.step(producer).inputs[load.slot], one = {scaled.slot, DType::f32, Layout::dense({1})};
-  const std::optional<Layout> layout = seen_through(scaled.layout, x.layout);
-  if (!layout) return;
-
-  DraftStep constant = draft.take(producer);
-  constant.kernel = Map{1, 1, 1, {{factor}, {Store{}}}};
-  constant.inputs.clear();
-  constant.outputs = {one};
-  draft.slot(one).bytes = sizeof(float);
-  draft.put(producer, std::move(constant));
-  DraftStep attention = draft.take(index);
-  const std::size_t others = attention.inputs.size() - (attention.outputs[0].dtype == DType::u8 ? 2 : 0);
-  attention.inputs.insert(attention.inputs.begin() + Attention::kInputs, Attention::kInputs + 2 - others, SlotUse());
-  attention.inputs[operand] = {x.slot, DType::f32, *layout};
-  attention.inputs[Attention::kInputs + operand] = one;
-  attention.add_op("mul");
-  draft.put(index, std::move(attention));
-}
-
-// False unless the result's one reader was a copy, which the attention now does itself.
-bool absorb_copy(Draft& draft, std::int32_t index) {
-  const SlotUse y = draft.step(index).outputs[0];
-  if (!draft.has_sole_reader(y)) return false;
-  const std::int32_t reader = draft.slot(y).readers[0];
-  if (short_program(draft.step(reader), 1) == nullptr) return false;
-  const Layout& read = draft.step(reader).inputs[0].layout;
-  const Shape order = read.memory_order();
-  if (!draft.reads_flat({y.slot, y.dtype, read.permuted(order)})) return false;
-  const std::optional<Layout> places = seen_through(y.layout, Layout::dense(read.shape).permuted(order));
-  if (!places || places->strides[-1] != 1) return false;
-
-  const DraftStep copy = draft.take(reader);
-  DraftStep attention = draft.take(index);
-  attention.outputs[0] = {copy.outputs[0].slot, y.dtype, *places};
-  for (const char* op : copy.ops) attention.add_op(op);
-  draft.put(index, std::move(attention));
-  return true;
-}
-
-}  // namespace
-
-void fuse_attention_views(Draft& draft, const Backend& backend) {
-  for (std::int32_t index = 0; backend.coded_results() && index < draft.step_count(); ++index) {
-    if (draft.step(index).removed || !std::holds_alternative<IntegerAttention>(draft.step(index).kernel)) continue;
-    absorb_factor(draft, index, Attention::kQuery);
-    absorb_factor(draft, index, Attention::kKey);
-    while (absorb_copy(draft, index)) continue;
-  }
-}
-
-}  // namespace torshq::detail
-#endif  // plan/attention_views.cpp
-
 // ---- plan/devices.hpp -----------------------------------------------------------------------------------------------
 // Each device's back end, and the cache of its memory blocks.
 
@@ -29648,6 +30080,179 @@ void require_usable(const char* op, const Buffer& buffer);
 void require_readable(const char* op, const Buffer& buffer);
 
 }  // namespace torshq::detail
+
+// ---- plan/frozen_draft.hpp ------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_OPS | TORSHQ_TOOLS)
+// A computation at fixed shapes, with the home of each operand. A Runner runs one, and C is written from one.
+
+namespace torshq::detail {
+
+// A dense CPU value that stands for memory given later. What is computed from it is never run, and cannot be read.
+Value symbolic_value(const Shape& shape, DType dtype);
+
+// Set while a pass is traced to be written as C. An op that has a fused kernel and plainer steps then takes those.
+bool& traces_for_c();
+
+struct SlotHome {
+  enum class Kind { temporary, input, output, weight, state };
+  Kind kind = Kind::temporary;
+  std::size_t position = 0;             // among the caller's inputs or outputs
+  std::size_t shift = 0;                // in bytes, into that, the weight or the state
+  std::shared_ptr<Buffer> buffer = {};  // a weight's
+};
+
+struct FrozenDraft {
+  struct FixedOutput {
+    std::size_t position;
+    std::shared_ptr<Buffer> buffer;
+  };
+  // After each call, these copy within the state.
+  struct Carry {
+    std::size_t from, to, bytes;
+  };
+  // And `count` i32 places in a ring of `length` frames each move on by one.
+  struct Cursors {
+    std::size_t offset, count;
+    std::int32_t length;
+  };
+
+  const SlotHome& home(const SlotUse& use) const { return homes[static_cast<std::size_t>(use.slot)]; }
+  // The first element, or null unless it is a weight.
+  const std::byte* known(const SlotUse& use) const;
+  // Whether the step gathers whole rows, as from a ring, only to be the taps of the next: a float convolution with one
+  // position. That one may then read the rows where they lie.
+  bool gathers_taps(std::int32_t index) const;
+
+  Draft draft;
+  std::vector<SlotHome> homes;  // by slot
+  std::vector<Constant> constants;
+  std::vector<FixedOutput> fixed_outputs;  // those that no input changes
+  std::vector<std::byte> state;            // the memory that lasts from call to call, as it starts
+  std::vector<Carry> carries;
+  std::vector<Cursors> cursors;
+};
+
+enum class PackedUse { widened_once, widened_each_call };  // for the layers that need their weights in float
+
+// Before fusion. `inputs` come from symbolic_value(). Each output is a dense value with a buffer of its own, computed
+// from them or not. Whatever does not depend on the inputs is computed here, unless a result is larger than
+// `most_folded_bytes`.
+FrozenDraft freeze_draft(const char* who, const std::vector<Value>& inputs, const std::vector<Value>& outputs,
+                         PackedUse packed, std::size_t most_folded_bytes = SIZE_MAX);
+
+// Of the first value in that buffer, or values.size().
+std::size_t position_of_buffer(const std::vector<Value>& values, const Buffer* buffer);
+
+}  // namespace torshq::detail
+#endif  // plan/frozen_draft.hpp
+
+// ---- plan/coded_results.hpp -----------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS)
+// Whether a plan may ask norms and attention for the forms of Backend::coded_results().
+
+namespace torshq::detail {
+
+// Generated C has only the plain forms.
+inline bool takes_coded_results(const Backend& backend) { return backend.coded_results() && !traces_for_c(); }
+
+}  // namespace torshq::detail
+#endif  // plan/coded_results.hpp
+
+// ---- plan/attention_views.cpp ---------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(0)
+// Spares attention the passes around it: those that scale its queries and keys, and the one that joins its heads.
+
+namespace torshq::detail {
+namespace {
+
+// `view` visits each element of a dense array once, in any order of axes. Gives the same view of the elements that
+// `walk` visits.
+std::optional<Layout> seen_through(const Layout& view, const Layout& walk) {
+  const Shape order = view.memory_order();
+  const Layout sorted = view.permuted(order);
+  if (view.offset != 0 || !sorted.is_dense() || view.numel() != walk.numel()) return std::nullopt;
+  const std::optional<Layout> split = walk.reshaped(sorted.shape);
+  return split ? std::optional(split->permuted(inverse_order(order))) : std::nullopt;
+}
+
+// Null unless the step is a Map of so many instructions, with one plain result.
+const Program* short_program(const DraftStep& step, std::size_t length) {
+  const auto* map = std::get_if<Map>(&step.kernel);
+  if (map == nullptr || map->program.code.size() != length || map->program.stores.size() != 1) return nullptr;
+  const Store& store = map->program.stores[0];
+  return store.fold == Fold::none && store.source + 1U == length ? &map->program : nullptr;
+}
+
+// Where the operand is another one times a constant, its Map is left to write only that constant.
+void absorb_factor(Draft& draft, std::int32_t index, std::size_t operand) {
+  const SlotUse scaled = draft.step(index).inputs[operand];
+  const auto is_scaled = [&](const SlotUse& use) { return use.slot == scaled.slot; };
+  const std::vector<SlotUse>& reads = draft.step(index).inputs;
+  if (!draft.has_sole_reader(scaled) || std::count_if(reads.begin(), reads.end(), is_scaled) != 1) return;
+  const std::int32_t producer = draft.slot(scaled).producer;
+  const Program* program = short_program(draft.step(producer), 3);
+  if (program == nullptr || program->code[2].opcode != Opcode::mul) return;
+  Instruction load = program->code[program->code[2].operands[0]], factor = program->code[program->code[2].operands[1]];
+  if (load.opcode != Opcode::load) std::swap(load, factor);
+  if (load.opcode != Opcode::load || load.type != DType::f32 || factor.opcode != Opcode::constant) return;
+  const SlotUse x = draft.step(producer).inputs[load.slot], one = {scaled.slot, DType::f32, Layout::dense({1})};
+  const std::optional<Layout> layout = seen_through(scaled.layout, x.layout);
+  if (!layout) return;
+  // The order of a float product's sums may follow the keys' strides, unless each key lies in one piece.
+  const bool is_float_key = operand == Attention::kKey && std::holds_alternative<Attention>(draft.step(index).kernel);
+  if (is_float_key && scaled.layout.strides[-1] != 1) return;
+
+  DraftStep constant = draft.take(producer);
+  constant.kernel = Map{1, 1, 1, {{factor}, {Store{}}}};
+  constant.inputs.clear();
+  constant.outputs = {one};
+  draft.slot(one).bytes = sizeof(float);
+  draft.put(producer, std::move(constant));
+  DraftStep attention = draft.take(index);
+  const std::size_t others = attention.inputs.size() - (attention.outputs[0].dtype == DType::u8 ? 2 : 0);
+  attention.inputs.insert(attention.inputs.begin() + Attention::kInputs, Attention::kInputs + 2 - others, SlotUse());
+  attention.inputs[operand] = {x.slot, DType::f32, *layout};
+  attention.inputs[Attention::kInputs + operand] = one;
+  attention.add_op("mul");
+  draft.put(index, std::move(attention));
+}
+
+// False unless the result's one reader was a copy, which the attention now does itself.
+bool absorb_copy(Draft& draft, std::int32_t index) {
+  const SlotUse y = draft.step(index).outputs[0];
+  if (!draft.has_sole_reader(y)) return false;
+  const std::int32_t reader = draft.slot(y).readers[0];
+  if (short_program(draft.step(reader), 1) == nullptr) return false;
+  const Layout& read = draft.step(reader).inputs[0].layout;
+  const Shape order = read.memory_order();
+  if (!draft.reads_flat({y.slot, y.dtype, read.permuted(order)})) return false;
+  const std::optional<Layout> places = seen_through(y.layout, Layout::dense(read.shape).permuted(order));
+  if (!places || places->strides[-1] != 1) return false;
+
+  const DraftStep copy = draft.take(reader);
+  DraftStep attention = draft.take(index);
+  attention.outputs[0] = {copy.outputs[0].slot, y.dtype, *places};
+  for (const char* op : copy.ops) attention.add_op(op);
+  draft.put(index, std::move(attention));
+  return true;
+}
+
+}  // namespace
+
+void fuse_attention_views(Draft& draft, const Backend& backend) {
+  if (!takes_coded_results(backend)) return;
+  for (std::int32_t index = 0; index < draft.step_count(); ++index) {
+    const Kernel& kernel = draft.step(index).kernel;
+    const bool attends = std::holds_alternative<Attention>(kernel) || std::holds_alternative<IntegerAttention>(kernel);
+    if (draft.step(index).removed || !attends) continue;
+    absorb_factor(draft, index, Attention::kQuery);
+    absorb_factor(draft, index, Attention::kKey);
+    while (absorb_copy(draft, index)) continue;
+  }
+}
+
+}  // namespace torshq::detail
+#endif  // plan/attention_views.cpp
 
 // ---- plan/task.hpp --------------------------------------------------------------------------------------------------
 // One kernel with its operands: what an op's lowering hands to the graph.
@@ -30226,71 +30831,6 @@ void MemoryBlock::give_back() noexcept { cache_->give_back(*this); }
 }  // namespace torshq::detail
 #endif  // plan/block_cache.cpp
 
-// ---- plan/frozen_draft.hpp ------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_OPS | TORSHQ_TOOLS)
-// A computation at fixed shapes, with the home of each operand. A Runner runs one, and C is written from one.
-
-namespace torshq::detail {
-
-// A dense CPU value that stands for memory given later. What is computed from it is never run, and cannot be read.
-Value symbolic_value(const Shape& shape, DType dtype);
-
-// Set while a pass is traced to be written as C. An op that has a fused kernel and plainer steps then takes those.
-bool& traces_for_c();
-
-struct SlotHome {
-  enum class Kind { temporary, input, output, weight, state };
-  Kind kind = Kind::temporary;
-  std::size_t position = 0;             // among the caller's inputs or outputs
-  std::size_t shift = 0;                // in bytes, into that, the weight or the state
-  std::shared_ptr<Buffer> buffer = {};  // a weight's
-};
-
-struct FrozenDraft {
-  struct FixedOutput {
-    std::size_t position;
-    std::shared_ptr<Buffer> buffer;
-  };
-  // After each call, these copy within the state.
-  struct Carry {
-    std::size_t from, to, bytes;
-  };
-  // And `count` i32 places in a ring of `length` frames each move on by one.
-  struct Cursors {
-    std::size_t offset, count;
-    std::int32_t length;
-  };
-
-  const SlotHome& home(const SlotUse& use) const { return homes[static_cast<std::size_t>(use.slot)]; }
-  // The first element, or null unless it is a weight.
-  const std::byte* known(const SlotUse& use) const;
-  // Whether the step gathers whole rows, as from a ring, only to be the taps of the next: a float convolution with one
-  // position. That one may then read the rows where they lie.
-  bool gathers_taps(std::int32_t index) const;
-
-  Draft draft;
-  std::vector<SlotHome> homes;  // by slot
-  std::vector<Constant> constants;
-  std::vector<FixedOutput> fixed_outputs;  // those that no input changes
-  std::vector<std::byte> state;            // the memory that lasts from call to call, as it starts
-  std::vector<Carry> carries;
-  std::vector<Cursors> cursors;
-};
-
-enum class PackedUse { widened_once, widened_each_call };  // for the layers that need their weights in float
-
-// Before fusion. `inputs` come from symbolic_value(). Each output is a dense value with a buffer of its own, computed
-// from them or not. Whatever does not depend on the inputs is computed here, unless a result is larger than
-// `most_folded_bytes`.
-FrozenDraft freeze_draft(const char* who, const std::vector<Value>& inputs, const std::vector<Value>& outputs,
-                         PackedUse packed, std::size_t most_folded_bytes = SIZE_MAX);
-
-// Of the first value in that buffer, or values.size().
-std::size_t position_of_buffer(const std::vector<Value>& values, const Buffer* buffer);
-
-}  // namespace torshq::detail
-#endif  // plan/frozen_draft.hpp
-
 // ---- plan/carried_state.hpp -----------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS)
 // Keeping a model's state from call to call, and a history of frames in a ring.
@@ -30807,7 +31347,7 @@ void synchronize(Device device) { detail::device_state(device).backend.synchroni
 #endif  // plan/devices.cpp
 
 // ---- plan/draft.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(1)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(2)
 
 namespace torshq::detail {
 namespace {
@@ -30969,7 +31509,7 @@ void optimize(Draft& draft, const Backend& backend) {
 #endif  // plan/draft.cpp
 
 // ---- plan/early_codes.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(40)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(41)
 // Quantizes before a concatenation or a gather instead of after it, so that those move bytes. The quantizing steps then
 // stand next to the layers before, whose epilogues take them in.
 
@@ -31231,7 +31771,7 @@ class PlanForms {
 #endif  // plan/weight_forms.hpp
 
 // ---- plan/frozen_plan.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(41)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(42)
 
 namespace torshq::detail {
 
@@ -31350,6 +31890,7 @@ Epilogue* epilogue_of_step(Step& step) {
 CodedResult* coded_result_of(Step& step) {
   if (step.outputs.empty() || !step.outputs[0].present() || step.outputs[0].dtype != DType::f32) return nullptr;
   if (auto* norm = std::get_if<Normalize>(&step.kernel)) return &norm->coded;
+  if (auto* attention = std::get_if<Attention>(&step.kernel)) return &attention->coded;
   if (auto* attention = std::get_if<IntegerAttention>(&step.kernel)) return &attention->coded;
   auto* rounded = std::get_if<RoundedAttention>(&step.kernel);
   return rounded != nullptr && !rounded->gradient ? &rounded->coded : nullptr;
@@ -31373,10 +31914,13 @@ class EpilogueFuser {
   explicit EpilogueFuser(Draft& draft) : draft_(draft) {}
 
   // A product that takes in a reader moves to the reader's place, where the loop comes upon it again.
-  void run(bool codes_results) {
+  void run(const Backend& backend) {
+    const bool codes_results = takes_coded_results(backend),
+               codes_beside = codes_results && backend.codes_beside_norms();
     for (std::int32_t index = 0; index < draft_.step_count(); ++index) {
       DraftStep& step = draft_.step(index);
       if (!step.removed && codes_results && coded_result_of(step) != nullptr) code_result(index);
+      if (!step.removed && codes_beside && std::holds_alternative<Normalize>(step.kernel)) code_beside(index);
       if (step.removed || epilogue_of_step(step) == nullptr || step.outputs[Epilogue::kCodes].present()) continue;
       if (!absorb_stage(index)) absorb_quantize(index);
     }
@@ -31566,12 +32110,32 @@ class EpilogueFuser {
     draft_.put(index, std::move(coded));
   }
 
+  // A norm whose values have other readers, as a residual's have, writes the codes too.
+  void code_beside(std::int32_t index) {
+    const SlotUse values = draft_.step(index).outputs[Normalize::kY];
+    if (values.dtype != DType::f32) return;
+    for (const std::int32_t reader : draft_.slot(values).readers) {
+      const std::optional<LoneInstruction> quantize = quantize_of(draft_.step(reader), values.slot);
+      if (!quantize) continue;
+      const auto& [source, scale, zero] = quantize->operands;
+      if (!draft_.reads_flat(source) || std::max(draft_.slot(scale).producer, draft_.slot(zero).producer) >= index)
+        continue;
+      DraftStep norm = draft_.take(index);
+      const DraftStep absorbed = draft_.take(reader);
+      *coded_result_of(norm) = {quantize->instruction.lo, quantize->instruction.hi};
+      norm.inputs.insert(norm.inputs.end(), {as_dense_use(scale, {1}), as_dense_use(zero, {1})});
+      norm.outputs.push_back({absorbed.outputs[0].slot, DType::u8, values.layout});
+      for (const char* op : absorbed.ops) norm.add_op(op);
+      return draft_.put(index, std::move(norm));
+    }
+  }
+
   Draft& draft_;
 };
 
 }  // namespace
 
-void fuse_epilogues(Draft& draft, const Backend& backend) { EpilogueFuser(draft).run(backend.coded_results()); }
+void fuse_epilogues(Draft& draft, const Backend& backend) { EpilogueFuser(draft).run(backend); }
 
 }  // namespace torshq::detail
 #endif  // plan/fuse_epilogues.cpp
@@ -32518,7 +33082,7 @@ std::size_t cached_plan_count() {
 #endif  // plan/plan_cache.cpp
 
 // ---- plan/pool.cpp --------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(44)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(45)
 
 namespace torshq {
 
@@ -33675,7 +34239,7 @@ class AsideScope : Pinned {
 }  // namespace torshq::detail
 
 // ---- tensor/custom_op.cpp -------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(5)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(6)
 
 namespace torshq {
 namespace detail {
@@ -34373,7 +34937,7 @@ Expr constant_like(Expr beside, Scalar value) {
 #endif  // tensor/map_builder.cpp
 
 // ---- tensor/op.cpp --------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(7)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(8)
 
 namespace torshq::detail {
 namespace {
@@ -34802,7 +35366,7 @@ Value softmax_gradient(const Value& y, const Value& dy, int axis, bool logarithm
 #endif  // ops/building_blocks.hpp
 
 // ---- ops/building_blocks.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(8)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(9)
 
 namespace torshq::detail {
 namespace {
@@ -35095,11 +35659,11 @@ Tensor as_wide_as(const Tensor& query, const Tensor& x) {
 struct FusedAttentionOp final : OpOf<FusedAttentionOp> {
   Attention kernel;
 
-  // Tapes want the weights, and a value that is a weight makes their product a layer. Half precision rounds the
-  // weights, and must not give another result for want of a tape.
+  // Tapes want the weights, and a value that is a weight makes their product a layer.
   static bool serves(const Value& key, const Tensor& value) {
-    return key.device().backend.fused_attention() && key.dtype == DType::f32 && key.numel() > 0 &&
-           op_hooks().recorders.empty() && value.defined() && !is_weight_operand(value);
+    return key.device().backend.fused_attention() && is_floating(key.dtype) && key.numel() > 0 &&
+           op_hooks().recorders.empty() && value.defined() && !is_weight_operand(value) &&
+           (key.dtype == DType::f32 || !traces_for_c());
   }
 
   const char* name() const override { return "scaled_dot_product_attention"; }
@@ -35108,7 +35672,7 @@ struct FusedAttentionOp final : OpOf<FusedAttentionOp> {
   void lower(Lowering& call) const override {
     const Shape scores = check_attention_operands(call);
     const Shape shape = check_attention_values(call.op, scores, call.value(1), call.value(3));
-    call.give(fused_attention(kernel, call, scores, shape));
+    call.give(converted(fused_attention(kernel, call, scores, shape), call.value(1).dtype));
   }
 };
 
@@ -35163,7 +35727,10 @@ Value masked_scores(const Value& scores, const Value& mask, bool causal) {
 Value fused_attention(const Kernel& kernel, const Lowering& call, const Shape& scores, const Shape& result) {
   KernelTask task(call.value(0).device(), kernel);
   const auto set = [&](Attention::Input position, const Value& operand, const Shape& matrices) {
-    const Value given = operand.dtype == DType::boolean ? operand : converted(operand, DType::f32);
+    // A value in half precision makes an Attention round its weights to that type, as the steps that it stands for do.
+    const bool stays =
+        position == Attention::kValue ? std::holds_alternative<Attention>(kernel) : operand.dtype == DType::boolean;
+    const Value given = stays ? operand : converted(operand, DType::f32);
     task.input(position,
                given.viewed(given.layout.broadcast_to(joined(attention_batch(result), {matrices[-2], matrices[-1]}))));
   };
@@ -35415,10 +35982,10 @@ struct ConvPasses {
   std::int32_t groups;
 
   Value forward(const Value& x, const Value& weight, const Shape& y, const Value& bias = {}) const {
-    return channels_first(run(Conv::Pass::forward, pixels(x), converted(weight, DType::f32), by_pixel(y), bias));
+    return channels_first(run(Conv::Pass::forward, pixels(x), filters(weight), by_pixel(y), bias));
   }
   Value input_gradient(const Value& dy, const Value& weight, const Shape& x) const {
-    return channels_first(run(Conv::Pass::input_gradient, pixels(dy), converted(weight, DType::f32), by_pixel(x), {}));
+    return channels_first(run(Conv::Pass::input_gradient, pixels(dy), filters(weight), by_pixel(x), {}));
   }
   Value weight_gradient(const Value& dy, const Value& x, const Shape& weight) const {
     return run(Conv::Pass::weight_gradient, pixels(dy), pixels(x), weight, {});
@@ -35426,6 +35993,9 @@ struct ConvPasses {
 
  private:
   static Value pixels(const Value& images) { return dense_f32(images.permuted({0, 2, 3, 1})); }
+  static Value filters(const Value& weight) {
+    return weight.device().backend.half_weights() && !traces_for_c() ? weight : converted(weight, DType::f32);
+  }
   static Shape by_pixel(const Shape& images) { return {images[0], images[2], images[3], images[1]}; }
 
   Value run(Conv::Pass pass, const Value& first, const Value& second, const Shape& shape, const Value& bias) const {
@@ -40686,7 +41256,7 @@ Tensor rotated_input(const LayerGeometry& geometry, const Tensor& x, const Tenso
 #endif  // formats/rotation.hpp
 
 // ---- formats/integer_layer.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(27)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(26)
 
 namespace torshq::detail {
 
@@ -42595,7 +43165,7 @@ LoadedArray read_idx(const Bytes& file) {
 #endif  // io/idx.cpp
 
 // ---- io/inflate.cpp -------------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(52)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(53)
 
 namespace torshq::detail {
 namespace {
@@ -44043,7 +44613,7 @@ void remove(const std::string& path) { ::unlink(path.c_str()); }
 #endif  // io/system_file_posix.cpp
 
 // ---- io/system_file_windows.cpp -------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(35)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(34)
 
 #if !defined(TORSHQ_NO_FILES) && defined(_WIN32)
 #pragma push_macro("NOMINMAX")
@@ -44901,7 +45471,7 @@ Tensor run_layer_use(const LayerUse& use, const Op& op, Span<Tensor> inputs);
 #endif  // graph/layer_site.hpp
 
 // ---- graph/capture.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(37)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(36)
 
 namespace torshq::detail {
 namespace {
@@ -45885,6 +46455,8 @@ std::vector<int> axes_among(const Integers& axes, int rank);  // refuses repeats
 int window_size(const char* what, std::int64_t value);
 // Of a list of extents that came from the model.
 Shape checked_shape(const Integers& extents);
+// As Reshape reads its second input.
+Shape shape_after_reshape(const Shape& from, const Integers& wanted, bool allows_zero);
 // The shape in which one value for each place along `axis` broadcasts.
 Shape shape_along(int axis, int rank);
 
@@ -45892,7 +46464,7 @@ Shape shape_along(int axis, int rank);
 #endif  // graph/node_call.hpp
 
 // ---- graph/graph.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(40)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(39)
 
 namespace torshq::detail {
 namespace {
@@ -46799,7 +47371,7 @@ void write_graph(const Graph& graph, FormWriter& forms, TensorFile& file) {
 #endif  // graph/model_writer.cpp
 
 // ---- graph/node_call.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(43)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(42)
 
 namespace torshq::detail {
 namespace {
@@ -47588,15 +48160,23 @@ Slot SizeRule::write(Graph& graph, const std::vector<Slot>& extents) const {
 
 namespace torshq::detail {
 
-// What an ":attention" node does to its scaled scores before the softmax: it adds a bias, or puts a number in their
-// place where a condition holds, or where it does not. Its attribute "masking" has a letter for each step.
+// What an ":attention" node does to its scaled scores before the softmax: it adds a bias, puts a number in their place
+// where a condition holds or where it does not, or reshapes them. Its attribute "masking" has a letter for each step.
 struct MaskingStep {
   static constexpr char kAdd = '+', kFillWhere = 'w', kFillUnless = 'u';
+  static constexpr char kReshape = 'r', kReshapeAllowingZero = 'z';
+
+  bool reshapes() const { return kind == kReshape || kind == kReshapeAllowingZero; }
+  bool fills() const { return kind != kAdd && !reshapes(); }
 
   char kind = kAdd;
-  std::size_t input = 0;  // the position of the bias, or of the condition, which the number follows
+  std::size_t input = 0;  // the position of the bias, of the shape, or of the condition, which the number follows
 };
 std::vector<MaskingStep> masking_steps_of(const Node& node);
+
+// The shape of an operand that broadcasts to `scores`, once their batch axes are split into those of `finer`. Nothing
+// unless it does broadcast so, and the two differ only by such a split. The operand's last two extents stay.
+std::optional<Shape> with_batch_split(const Shape& operand, const Shape& scores, const Shape& finer);
 
 // How to permute the last axes of an Einsum's operands and of their matrix product. Empty where they stay as they are.
 struct ProductOrders {
@@ -47619,9 +48199,31 @@ std::vector<MaskingStep> masking_steps_of(const Node& node) {
   std::size_t input = 3;
   for (const char kind : listed != nullptr ? listed->strings[0] : std::string(node.input(3) != kNoSlot ? "+" : "")) {
     steps.push_back({kind, input});
-    input += kind == MaskingStep::kAdd ? 1 : 2;
+    input += steps.back().fills() ? 2U : 1U;
   }
   return steps;
+}
+
+std::optional<Shape> with_batch_split(const Shape& operand, const Shape& scores, const Shape& finer) {
+  if (std::min(scores.rank(), finer.rank()) < 2 || operand.rank() > scores.rank() || scores.numel() == 0 ||
+      scores.numel() != finer.numel() || scores[-1] != finer[-1] || scores[-2] != finer[-2]) {
+    return std::nullopt;
+  }
+  const auto extent_of = [&](int from_end) { return operand.rank() + from_end >= 0 ? operand[from_end] : 1; };
+  Shape split;
+  for (int axis = -scores.rank(); axis < -2; ++axis) {
+    if (extent_of(axis) != 1 && extent_of(axis) != scores[axis]) return std::nullopt;
+    std::int64_t covered = 1;
+    while (covered < scores[axis]) {
+      covered *= finer[split.rank()];
+      split.push_back(extent_of(axis) == 1 ? 1 : finer[split.rank()]);
+    }
+    if (covered != scores[axis]) return std::nullopt;
+  }
+  while (split.rank() < finer.rank() - 2) split.push_back(1);
+  split.push_back(extent_of(-2));
+  split.push_back(extent_of(-1));
+  return split;
 }
 
 std::optional<ProductOrders> product_orders_of(const std::string& equation, bool gives_scores) {
@@ -47691,31 +48293,94 @@ Tensor with_last_axes_in(const Integers& order, const Tensor& x) {
   return permute(x, axes);
 }
 
-// Undefined scores stand for zeros, and so give the one additive mask that does the same.
-Tensor after_masking(const NodeCall& call, Tensor scores) {
+// A masking step with its operands. A reshape has none, and a fill has both.
+struct Masking {
+  MaskingStep step;
+  Tensor operand, fill;
+};
+
+std::vector<Masking> maskings_of(const NodeCall& call) {
+  std::vector<Masking> maskings;
   for (const MaskingStep& step : masking_steps_of(call.node)) {
-    const Tensor operand = call.input(step.input);
-    if (step.kind == MaskingStep::kAdd) {
+    maskings.push_back({step, step.reshapes() ? Tensor() : call.input(step.input),
+                        step.fills() ? call.input(step.input + 1) : Tensor()});
+  }
+  return maskings;
+}
+
+Shape reshaped_scores(const NodeCall& call, const MaskingStep& step, const Shape& scores) {
+  return shape_after_reshape(scores, call.integers(step.input), step.kind == MaskingStep::kReshapeAllowingZero);
+}
+
+// Undefined scores stand for zeros, and so give the one additive mask that does the same.
+Tensor after_masking(const NodeCall& call, const std::vector<Masking>& maskings, Tensor scores) {
+  for (const auto& [step, operand, fill] : maskings) {
+    if (step.reshapes()) {
+      if (scores.defined()) scores = reshape(scores, reshaped_scores(call, step, scores.shape()));
+    } else if (step.fills()) {
+      const Tensor kept = scores.defined() ? scores : zeros_like(fill);
+      scores = step.kind == MaskingStep::kFillWhere ? where(operand, fill, kept) : where(operand, kept, fill);
+    } else {
       scores = scores.defined() ? scores + operand : operand;
-      continue;
     }
-    const Tensor fill = call.input(step.input + 1), kept = scores.defined() ? scores : zeros_like(fill);
-    scores = step.kind == MaskingStep::kFillWhere ? where(operand, fill, kept) : where(operand, kept, fill);
   }
   return scores;
 }
 
 // A row that is filled whole does not depend on its scores, which an additive mask would let through.
-Tensor without_filled_rows(const NodeCall& call, const Tensor& query) {
+Tensor without_filled_rows(const std::vector<Masking>& maskings, const Tensor& query) {
   Tensor seen;
-  for (const MaskingStep& step : masking_steps_of(call.node)) {
-    if (step.kind == MaskingStep::kAdd) continue;
-    const Tensor condition = call.input(step.input);
+  for (const auto& [step, condition, fill] : maskings) {
+    if (!step.fills()) continue;
     const Tensor kept = step.kind == MaskingStep::kFillWhere ? logical_not(condition) : condition;
     seen = seen.defined() ? logical_and(seen, kept) : kept;
   }
   if (!seen.defined()) return query;
   return where(seen.rank() == 0 ? seen : sum(seen.to(DType::f32), {-1}, true) > 0, query, 0.0);
+}
+
+// The operands of one attention, which reshapes nothing.
+struct PlainAttention {
+  Tensor query, keys, value;
+  std::vector<Masking> maskings;
+  Shape scores, last_scores;  // its own, and those that the file's softmax sees
+};
+
+// Reshapes that only split or join batch axes, as around the masks of shifted windows, are met by giving all the
+// operands the finest batch among them. Biases between other reshapes become one, as large as the scores.
+std::optional<PlainAttention> without_reshapes(const NodeCall& call, PlainAttention given) {
+  std::vector<Shape> shapes = {given.scores};  // before each step, and after the last
+  bool reshapes = false, fills = false;
+  for (const auto& [step, operand, fill] : given.maskings) {
+    const Shape before = shapes.back();
+    reshapes = reshapes || step.reshapes();
+    fills = fills || step.fills();
+    shapes.push_back(step.reshapes() ? reshaped_scores(call, step, before)
+                                     : broadcast_shapes("add", before, operand.shape()));
+  }
+  if (!reshapes) return given;
+  const Shape finest = *std::max_element(shapes.begin(), shapes.end(),
+                                         [](const Shape& a, const Shape& b) { return a.rank() < b.rank(); });
+  bool fits = true;
+  const auto split = [&](const Tensor& x, const Shape& scores) {
+    const std::optional<Shape> shape = with_batch_split(x.shape(), scores, finest);
+    fits = fits && shape;
+    return shape ? reshape(x, *shape) : x;
+  };
+  PlainAttention plain{split(given.query, shapes[0]),
+                       split(given.keys, shapes[0]),
+                       split(given.value, shapes.back()),
+                       {},
+                       finest,
+                       shapes.back()};
+  for (std::size_t at = 0; at < given.maskings.size(); ++at) {
+    const auto& [step, operand, fill] = given.maskings[at];
+    if (!step.reshapes()) plain.maskings.push_back({step, split(operand, shapes[at]), fill});
+  }
+  if (fits) return plain;
+  if (fills || shapes.back() != given.scores) return std::nullopt;
+  given.maskings = {{{}, after_masking(call, given.maskings, zeros(given.scores, call.device)), {}}};
+  return given;
 }
 
 // Inputs: query, transposed key, value, and those of the masking steps. Only now is it known whether the shapes are
@@ -47730,19 +48395,24 @@ void run_spelled_attention(NodeCall& call) {
   const auto give = [&](const Tensor& result) {
     call.give(in_dtype(with_last_axes_in(second.result, result), call.dtype(2)));
   };
-  AttentionOptions options;
-  options.mask = after_masking(call, {});
-  options.scale = call.real("scale", 1);
+  const std::vector<Masking> maskings = maskings_of(call);
   const Shape scores = MatmulOp::result_shape(query.shape(), keys.shape());
-  const bool fits = std::min({query.rank(), keys.rank(), value.rank()}) >= 2 &&
-                    axis_among(call.integer("axis"), scores.rank()) == scores.rank() - 1 &&
-                    (!options.mask.defined() || (is_floating(options.mask.dtype()) &&
-                                                 broadcast_shapes("add", scores, options.mask.shape()) == scores));
-  if (fits) {
-    return give(
-        attention_of_node(call.node, without_filled_rows(call, query), transpose(keys, -2, -1), value, options));
+  std::optional<PlainAttention> plain;
+  if (std::min({query.rank(), keys.rank(), value.rank()}) >= 2)
+    plain = without_reshapes(call, {query, keys, value, maskings, scores, scores});
+  AttentionOptions options;
+  options.scale = call.real("scale", 1);
+  if (plain) options.mask = after_masking(call, plain->maskings, {});
+  if (plain && axis_among(call.integer("axis"), plain->last_scores.rank()) == plain->last_scores.rank() - 1 &&
+      (!options.mask.defined() || (is_floating(options.mask.dtype()) &&
+                                   broadcast_shapes("add", plain->scores, options.mask.shape()) == plain->scores))) {
+    const Tensor result = attention_of_node(call.node, without_filled_rows(plain->maskings, plain->query),
+                                            transpose(plain->keys, -2, -1), plain->value, options);
+    Shape shape = plain->last_scores;
+    shape[-1] = value.size(-1);
+    return give(plain->last_scores == plain->scores ? result : reshape(result, shape));
   }
-  const Tensor sums = after_masking(call, matmul(query, keys) * *options.scale);
+  const Tensor sums = after_masking(call, maskings, matmul(query, keys) * *options.scale);
   give(matmul(in_dtype(softmax(sums, axis_among(call.integer("axis"), sums.rank())), type), value));
 }
 
@@ -47874,7 +48544,7 @@ void run_linear_attention(NodeCall& call) {
 
 constexpr StandardOp kAttentionStandardOps[] = {
     // `guarded`: its file gave zeros for NaN. The bits, here and below, are set by quantizing.
-    {":attention", run_spelled_attention, 3, 11,
+    {":attention", run_spelled_attention, 3, 15,
      "scale:f axis guarded masking:s scores_equation:s values_equation:s "
      "key_bits=0|2|3|4|5|6|7|8 value_bits=0|2|3|4|5|6|7|8"},
     {"Attention", run_attention, 3, 7,
@@ -47894,7 +48564,7 @@ Span<StandardOp> attention_standard_ops() { return {kAttentionStandardOps, std::
 #endif  // graph/standard/attention_table.cpp
 
 // ---- graph/standard/attribute_rules.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(46)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(47)
 // Checking a standard node's attributes against its row of the table.
 
 namespace torshq::detail {
@@ -49426,7 +50096,7 @@ Span<StandardOp> quantization_standard_ops() { return {kQuantizationStandardOps,
 #endif  // graph/standard/quantization_table.cpp
 
 // ---- graph/standard/reduction_table.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(52)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(53)
 // Reductions, and running totals.
 
 namespace torshq::detail {
@@ -50310,18 +50980,7 @@ void give_reshaped(NodeCall& call, const Shape& shape) {
 }
 
 void run_reshape(NodeCall& call) {
-  const Shape from = call.shape(0);
-  Integers extents = call.integers(1);
-  for (std::size_t axis = 0; axis < extents.size(); ++axis) {
-    if (extents[axis] == 0 && call.integer("allowzero") == 0) extents[axis] = from[static_cast<int>(axis)];
-  }
-  if (const auto inferred = std::find(extents.begin(), extents.end(), -1); inferred != extents.end()) {
-    *inferred = 1;
-    const std::int64_t others = checked_shape(extents).numel();
-    if (others == 0 || from.numel() % others != 0) fail("shape ", from, " cannot become ", Shape(call.integers(1)));
-    *inferred = from.numel() / others;
-  }
-  give_reshaped(call, checked_shape(extents));
+  give_reshaped(call, shape_after_reshape(call.shape(0), call.integers(1), call.integer("allowzero") != 0));
 }
 
 void run_flatten(NodeCall& call) {
@@ -50509,6 +51168,20 @@ constexpr StandardOp kShapeStandardOps[] = {
 };
 
 }  // namespace
+
+Shape shape_after_reshape(const Shape& from, const Integers& wanted, bool allows_zero) {
+  Integers extents = wanted;
+  for (std::size_t axis = 0; axis < extents.size(); ++axis) {
+    if (extents[axis] == 0 && !allows_zero) extents[axis] = from[static_cast<int>(axis)];
+  }
+  if (const auto inferred = std::find(extents.begin(), extents.end(), -1); inferred != extents.end()) {
+    *inferred = 1;
+    const std::int64_t others = checked_shape(extents).numel();
+    if (others == 0 || from.numel() % others != 0) fail("shape ", from, " cannot become ", Shape(wanted));
+    *inferred = from.numel() / others;
+  }
+  return checked_shape(extents);
+}
 
 Span<StandardOp> shape_standard_ops() { return {kShapeStandardOps, std::size(kShapeStandardOps)}; }
 
@@ -75849,13 +76522,18 @@ class StandardExport {
     // The file's casts are gone: where its types differ, the scores are f32.
     Element type = input(0).type;
     for (const Wire& given : inputs_) {
-      if (given.present() && given.type != Element::boolean && given.type != type) type = Element::f32;
+      const bool is_float = given.present() && given.type != Element::boolean && given.type != Element::i64;
+      if (is_float && given.type != type) type = Element::f32;
     }
     const auto typed = [&](double value) { return out_.cast(out_.number(value), type); };
     Wire scores = out_.cast(product("scores_equation", input(0), input(1)), type);
     if (const float scale = node_.real_or("scale", 1); scale != 1) scores = out_.node("Mul", {scores, typed(scale)});
     for (const MaskingStep& step : masking_steps_of(node_)) {
-      if (step.kind == MaskingStep::kAdd) {
+      if (step.kind == MaskingStep::kReshape) {
+        scores = out_.node("Reshape", {scores, input(step.input)});
+      } else if (step.reshapes()) {
+        scores = out_.node("Reshape", {scores, input(step.input)}, {{"allowzero", 1}});
+      } else if (step.kind == MaskingStep::kAdd) {
         scores = out_.plus(scores, out_.cast(input(step.input), type));
       } else {
         scores = out_.formula(step.kind == MaskingStep::kFillWhere ? "Where(a, b, c)" : "Where(a, c, b)",
@@ -77812,6 +78490,14 @@ class PatternMatcher {
       if (in_.is_constant(product->step.inputs[0]) || in_.is_constant(product->step.inputs[1])) return std::nullopt;
       return Scores{product, scaled.factor};
     }
+    if (const Entry* reshaped = in_.sole_producer(slot, "Reshape")) {
+      std::optional<Scores> scores = scores_behind(reshaped->step.inputs[0], steps - 1);
+      if (!scores) return std::nullopt;
+      const bool allows_zero = reshaped->step.integer_or("allowzero", 0) != 0;
+      scores->masking += allows_zero ? MaskingStep::kReshapeAllowingZero : MaskingStep::kReshape;
+      scores->operands.push_back(reshaped->step.inputs[1]);
+      return scores;
+    }
     const Entry *added = in_.sole_producer(slot, "Add"), *chosen = in_.sole_producer(slot, "Where");
     for (std::size_t side = 0; side < 2 && (added != nullptr || chosen != nullptr); ++side) {
       const std::vector<Slot>& inputs = (added != nullptr ? added : chosen)->step.inputs;
@@ -77833,7 +78519,7 @@ class PatternMatcher {
   }
 
   void match_attention(Entry& entry) const {
-    constexpr int kMostMaskingSteps = 4;
+    constexpr int kMostMaskingSteps = 6;
     if (!is_product_of_attention(entry, false) || in_.is_constant(entry.step.inputs[1])) return;
     const Slot weights = uncast(entry.step.inputs[0], true);
     const Entry* normalizer = in_.sole_producer(weights, "Softmax");
@@ -77853,7 +78539,8 @@ class PatternMatcher {
     inputs.insert(inputs.end(), scores->operands.begin(), scores->operands.end());
     Attributes attributes = {Attribute::of_real("scale", static_cast<float>(scores->scale)),
                              Attribute::of_integer("axis", axis), Attribute::of_integer("guarded", guarded ? 1 : 0)};
-    if (scores->operands.size() > 1) attributes.push_back(Attribute::of_string("masking", scores->masking));
+    if (!scores->masking.empty() && scores->masking != std::string{MaskingStep::kAdd})
+      attributes.push_back(Attribute::of_string("masking", scores->masking));
     if (const Attribute* equation = product.find("equation"))
       attributes.push_back(Attribute::of_string("scores_equation", equation->strings[0]));
     if (const Attribute* equation = entry.step.find("equation"))

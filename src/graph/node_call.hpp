@@ -113,6 +113,8 @@ std::vector<int> axes_among(const Integers& axes, int rank);  // refuses repeats
 int window_size(const char* what, std::int64_t value);
 // Of a list of extents that came from the model.
 Shape checked_shape(const Integers& extents);
+// As Reshape reads its second input.
+Shape shape_after_reshape(const Shape& from, const Integers& wanted, bool allows_zero);
 // The shape in which one value for each place along `axis` broadcasts.
 Shape shape_along(int axis, int rank);
 

@@ -10,9 +10,31 @@ std::vector<MaskingStep> masking_steps_of(const Node& node) {
   std::size_t input = 3;
   for (const char kind : listed != nullptr ? listed->strings[0] : std::string(node.input(3) != kNoSlot ? "+" : "")) {
     steps.push_back({kind, input});
-    input += kind == MaskingStep::kAdd ? 1 : 2;
+    input += steps.back().fills() ? 2U : 1U;
   }
   return steps;
+}
+
+std::optional<Shape> with_batch_split(const Shape& operand, const Shape& scores, const Shape& finer) {
+  if (std::min(scores.rank(), finer.rank()) < 2 || operand.rank() > scores.rank() || scores.numel() == 0 ||
+      scores.numel() != finer.numel() || scores[-1] != finer[-1] || scores[-2] != finer[-2]) {
+    return std::nullopt;
+  }
+  const auto extent_of = [&](int from_end) { return operand.rank() + from_end >= 0 ? operand[from_end] : 1; };
+  Shape split;
+  for (int axis = -scores.rank(); axis < -2; ++axis) {
+    if (extent_of(axis) != 1 && extent_of(axis) != scores[axis]) return std::nullopt;
+    std::int64_t covered = 1;
+    while (covered < scores[axis]) {
+      covered *= finer[split.rank()];
+      split.push_back(extent_of(axis) == 1 ? 1 : finer[split.rank()]);
+    }
+    if (covered != scores[axis]) return std::nullopt;
+  }
+  while (split.rank() < finer.rank() - 2) split.push_back(1);
+  split.push_back(extent_of(-2));
+  split.push_back(extent_of(-1));
+  return split;
 }
 
 std::optional<ProductOrders> product_orders_of(const std::string& equation, bool gives_scores) {

@@ -2,8 +2,10 @@
 #include <cmath>
 #include <functional>
 
+#include "base/random.hpp"
 #include "onnx/builder.hpp"
 #include "ops/shape/views.hpp"
+#include "plan/inspect.hpp"
 #include "quant/quantized_model.hpp"
 
 namespace torshq::detail::onnx::importing {
@@ -123,6 +125,56 @@ TEST_CASE("attention is recognised with two biases") {
     return g.op("Add", {g.stored("slopes", arange(4).to(DType::f32)), g.op("Add", {x, "bias"})});
   };
   spelling.check_recognised();
+}
+
+std::string reshaped_to(Builder& g, const std::string& x, const Integers& shape, std::int64_t allows_zero = 0) {
+  return g.op("Reshape", {x, g.list(shape)}, {whole("allowzero", allows_zero)});
+}
+
+// Whether the ops that it issues hold a softmax of their own.
+bool forms_weights(const Spelling& spelling) {
+  const Profiler profiler;
+  outputs_of(spelling.graph(false), spelling.inputs(1));
+  const std::vector<Profiler::Row> rows = profiler.rows();
+  return std::any_of(rows.begin(), rows.end(), [](const auto& row) { return row.kernel.rfind("softmax", 0) == 0; });
+}
+
+TEST_CASE("attention is recognised with the reshapes around the masks of shifted windows") {
+  manual_seed(1);
+  Spelling spelling;
+  const Tensor windows = randn({2, 1, 4, 4}) * 3;
+  for (const std::int64_t allows_zero : {0, 1}) {
+    spelling.masked = [&](Builder& g, const std::string& x) {
+      const std::string split = reshaped_to(g, g.op("Add", {x, "bias"}), {-1, 2, 4, 4, 4}, allows_zero);
+      return reshaped_to(g, g.op("Add", {split, g.stored("windows", windows)}), {-1, 4, 4, 4}, allows_zero);
+    };
+    spelling.check_recognised();
+    if (testing::test_device().is_cpu()) CHECK(!forms_weights(spelling));
+  }
+  spelling.masked = [](Builder& g, const std::string& x) {
+    return reshaped_to(g, g.op("Where", {"hidden", g.number(-1e9), reshaped_to(g, x, {-1, 0, 4})}), {4, 4, 4, 4});
+  };
+  spelling.check_recognised(50);
+  if (testing::test_device().is_cpu()) CHECK(!forms_weights(spelling));
+}
+
+TEST_CASE("a reshape that does more than split or join the batch keeps its meaning") {
+  manual_seed(1);
+  Spelling spelling;
+  for (const Integers& shape : {Integers{4, 4, 2, 8}, {2, 8, 4, 4}, {256}}) {
+    const Tensor bias = randn(Shape(shape));
+    spelling.masked = [&](Builder& g, const std::string& x) {
+      return reshaped_to(g, g.op("Add", {reshaped_to(g, x, shape), g.stored("other", bias)}), {4, 4, 4, 4});
+    };
+    spelling.check_recognised();
+  }
+
+  spelling.masked = [](Builder& g, const std::string& x) { return reshaped_to(g, x, {4, 1, 16, 4}); };
+  Tensors given = spelling.inputs(1);
+  check_close(outputs_of(spelling.graph(false), given)[0], outputs_of(spelling.graph(true), given)[0], 1e-4);
+  CHECK(forms_weights(spelling));
+  for (Tensor& input : given) input = placed(input);
+  CHECK(attention_names(*spelling.graph(false).load(), given).empty());
 }
 
 TEST_CASE("a recipe's mistakes about attention are named") {

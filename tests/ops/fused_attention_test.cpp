@@ -1,4 +1,5 @@
 // The CPU's attention kernel, against the products and softmax that it stands for.
+#include "base/random.hpp"
 #include "base/threads.hpp"
 #include "ops/layers/attention.hpp"
 #include "support/graph_checks.hpp"
@@ -39,6 +40,27 @@ TEST_CASE("exact attention has the bits of its parts, whether or not it packs it
       CHECK(equal(scaled_dot_product_attention(query, key, value, options),
                   matmul(attention_weights(query, key, options), value)));
     }
+  }
+}
+
+TEST_CASE("attention in half precision rounds its weights as its parts do, and holds no scores") {
+  manual_seed(1);
+  const ExactScope exact;
+  for (const DType dtype : {DType::f16, DType::bf16}) {
+    for (const auto& [queries, keys] : {std::pair{3, 1100}, {130, 150}}) {
+      const Tensor query = heads(queries, 8).to(dtype), key = heads(keys, 8).to(dtype);
+      const AttentionOptions options{randn({queries, keys}).to(dtype), true};
+      for (const Tensor& value : {heads(keys, 21).to(dtype), transpose(randn({5, keys}).to(dtype), 0, 1)}) {
+        const Tensor fused = scaled_dot_product_attention(query, key, value, options);
+        CHECK(fused.dtype() == dtype);
+        CHECK(equal(fused, matmul(attention_weights(query, key, options), value)));
+      }
+    }
+    const Tensor x = randn({1024, 4}).to(dtype);
+    const std::size_t before = memory_stats().bytes_in_use;
+    reset_peak_memory();
+    static_cast<void>(scaled_dot_product_attention(x, x, x));
+    CHECK(memory_stats().bytes_peak - before < 4 * sizeof(float) * 1024 * 4);
   }
 }
 

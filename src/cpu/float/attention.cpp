@@ -5,6 +5,7 @@
 #include "cpu/bundle.hpp"
 #include "cpu/float/attention_block.hpp"
 #include "cpu/float/product.hpp"
+#include "cpu/map/loops.hpp"
 #include "cpu/rows.hpp"
 #include "cpu/walk.hpp"
 
@@ -59,8 +60,7 @@ AttentionMatrix AttentionBlock::scaled_queries() const {
 }
 
 AttentionMatrix AttentionBlock::scaled_keys(std::int64_t first, std::int64_t end) const {
-  const Operand& key = call_.inputs[Attention::kKey];
-  AttentionMatrix keys = part_of(key, first, end - first, key.extent(-1));
+  AttentionMatrix keys = some_rows(call_.inputs[Attention::kKey], first, end);
   if (factor_of(Attention::kKey) == 1) return keys;
   AttentionMatrix scaled{scratch_.take<float>(keys.layout.numel()), Layout::dense(keys.layout.shape)};
   TORSHQ_DISPATCH(scale_rows)(dense_rows(keys), factor_of(Attention::kKey), 1, scaled.row(0));
@@ -197,15 +197,41 @@ AttentionMatrix AttentionProducts::scores(const AttentionBlock& block, std::int6
 void AttentionProducts::weigh_values(const AttentionBlock& block, const AttentionMatrix& weights,
                                      const AttentionMatrix& result) {
   const std::int64_t keys = weights.layout.shape[1];
-  AttentionMatrix values = block.first_rows(call_.inputs[Attention::kValue], keys);
-  if (steps_ == nullptr) return multiply(weights, values, result);
-  if (const std::int64_t first = values_.count_for(values); first < keys) {
-    values.data = values.row(first);
-    values.layout.shape[0] = keys - first;
-    pack(values, f32::panels_from(isa_, values_.panels, first, 0));
-    values_.count = keys;
+  const Operand& value = call_.inputs[Attention::kValue];
+  if (value.dtype != DType::f32) round_weights(weights, value.dtype);
+  if (steps_ == nullptr) return multiply(weights, widened(block.first_rows(value, keys)), result);
+  while (values_.count_for(block.first_rows(value, keys)) < keys) {
+    const Scratch::Frame frame(scratch_);
+    const std::int64_t first = values_.count;
+    values_.count = std::min(keys, first + isa_.panel);
+    pack(widened(block.some_rows(value, first, values_.count)), f32::panels_from(isa_, values_.panels, first, 0));
   }
   multiply(weights, values_.panels, result);
+}
+
+AttentionMatrix AttentionProducts::widened(const AttentionMatrix& values) const {
+  if (values.dtype == DType::f32) return values;
+  AttentionMatrix wide{scratch_.take<float>(values.layout.numel()), Layout::dense(values.layout.shape)};
+  const std::int64_t length = values.layout.shape[1];
+  auto* const spare = scratch_.take<std::uint16_t>(length);
+  const Walk halves(values.operand());
+  const MapLoop widen = load_loop(values.dtype);
+  for (std::int64_t row = 0; row < values.layout.shape[0]; ++row)
+    widen(wide.row(row), halves.view(row * length, length, spare), nullptr, nullptr, static_cast<int>(length), {});
+  return wide;
+}
+
+void AttentionProducts::round_weights(const AttentionMatrix& weights, DType type) const {
+  constexpr std::int64_t kPiece = 1024;
+  std::uint16_t halves[kPiece];
+  const MapLoop narrow = store_loop(type), widen = load_loop(type);
+  for (std::int64_t row = 0; row < weights.layout.shape[0]; ++row) {
+    for (std::int64_t at = 0; at < weights.layout.shape[1]; at += kPiece) {
+      const auto count = static_cast<int>(std::min(kPiece, weights.layout.shape[1] - at));
+      narrow(halves, weights.row(row) + at, nullptr, nullptr, count, {});
+      widen(weights.row(row) + at, halves, nullptr, nullptr, count, {});
+    }
+  }
 }
 
 void AttentionProducts::pack(const AttentionMatrix& b, const f32::Panels& panels) const {

@@ -33,9 +33,10 @@ class AttentionBlock {
         queries_(queries) {}
 
   std::int64_t keys_seen() const;  // up to the last that any query sees
-  AttentionMatrix first_rows(const Operand& operand, std::int64_t rows) const {
-    return part_of(operand, 0, rows, operand.extent(-1));
+  AttentionMatrix some_rows(const Operand& operand, std::int64_t first, std::int64_t end) const {
+    return part_of(operand, first, end - first, operand.extent(-1));
   }
+  AttentionMatrix first_rows(const Operand& operand, std::int64_t rows) const { return some_rows(operand, 0, rows); }
   float factor_of(Attention::Input query_or_key) const;  // 1 unless a plan gave one
   AttentionMatrix temporary(std::int64_t columns) const;
   // Each row starts a cache line, so that no vector lies across two.
@@ -80,6 +81,7 @@ class AttentionProducts {
   static std::int64_t queries_in_block(const KernelCall& call);
 
   AttentionMatrix scores(const AttentionBlock& block, std::int64_t keys);
+  // Values of f16 or bf16 first round the weights to that type, in place.
   void weigh_values(const AttentionBlock& block, const AttentionMatrix& weights, const AttentionMatrix& result);
 
  private:
@@ -93,6 +95,8 @@ class AttentionProducts {
   };
 
   static bool packs_once(const KernelCall& call);
+  AttentionMatrix widened(const AttentionMatrix& values) const;
+  void round_weights(const AttentionMatrix& weights, DType type) const;
   void pack(const AttentionMatrix& b, const f32::Panels& panels) const;
   void multiply(const AttentionMatrix& a, const f32::Panels& b, const AttentionMatrix& product) const;
   void multiply(const AttentionMatrix& a, const AttentionMatrix& b, const AttentionMatrix& product) const;

@@ -44,31 +44,94 @@ Tensor with_last_axes_in(const Integers& order, const Tensor& x) {
   return permute(x, axes);
 }
 
-// Undefined scores stand for zeros, and so give the one additive mask that does the same.
-Tensor after_masking(const NodeCall& call, Tensor scores) {
+// A masking step with its operands. A reshape has none, and a fill has both.
+struct Masking {
+  MaskingStep step;
+  Tensor operand, fill;
+};
+
+std::vector<Masking> maskings_of(const NodeCall& call) {
+  std::vector<Masking> maskings;
   for (const MaskingStep& step : masking_steps_of(call.node)) {
-    const Tensor operand = call.input(step.input);
-    if (step.kind == MaskingStep::kAdd) {
+    maskings.push_back({step, step.reshapes() ? Tensor() : call.input(step.input),
+                        step.fills() ? call.input(step.input + 1) : Tensor()});
+  }
+  return maskings;
+}
+
+Shape reshaped_scores(const NodeCall& call, const MaskingStep& step, const Shape& scores) {
+  return shape_after_reshape(scores, call.integers(step.input), step.kind == MaskingStep::kReshapeAllowingZero);
+}
+
+// Undefined scores stand for zeros, and so give the one additive mask that does the same.
+Tensor after_masking(const NodeCall& call, const std::vector<Masking>& maskings, Tensor scores) {
+  for (const auto& [step, operand, fill] : maskings) {
+    if (step.reshapes()) {
+      if (scores.defined()) scores = reshape(scores, reshaped_scores(call, step, scores.shape()));
+    } else if (step.fills()) {
+      const Tensor kept = scores.defined() ? scores : zeros_like(fill);
+      scores = step.kind == MaskingStep::kFillWhere ? where(operand, fill, kept) : where(operand, kept, fill);
+    } else {
       scores = scores.defined() ? scores + operand : operand;
-      continue;
     }
-    const Tensor fill = call.input(step.input + 1), kept = scores.defined() ? scores : zeros_like(fill);
-    scores = step.kind == MaskingStep::kFillWhere ? where(operand, fill, kept) : where(operand, kept, fill);
   }
   return scores;
 }
 
 // A row that is filled whole does not depend on its scores, which an additive mask would let through.
-Tensor without_filled_rows(const NodeCall& call, const Tensor& query) {
+Tensor without_filled_rows(const std::vector<Masking>& maskings, const Tensor& query) {
   Tensor seen;
-  for (const MaskingStep& step : masking_steps_of(call.node)) {
-    if (step.kind == MaskingStep::kAdd) continue;
-    const Tensor condition = call.input(step.input);
+  for (const auto& [step, condition, fill] : maskings) {
+    if (!step.fills()) continue;
     const Tensor kept = step.kind == MaskingStep::kFillWhere ? logical_not(condition) : condition;
     seen = seen.defined() ? logical_and(seen, kept) : kept;
   }
   if (!seen.defined()) return query;
   return where(seen.rank() == 0 ? seen : sum(seen.to(DType::f32), {-1}, true) > 0, query, 0.0);
+}
+
+// The operands of one attention, which reshapes nothing.
+struct PlainAttention {
+  Tensor query, keys, value;
+  std::vector<Masking> maskings;
+  Shape scores, last_scores;  // its own, and those that the file's softmax sees
+};
+
+// Reshapes that only split or join batch axes, as around the masks of shifted windows, are met by giving all the
+// operands the finest batch among them. Biases between other reshapes become one, as large as the scores.
+std::optional<PlainAttention> without_reshapes(const NodeCall& call, PlainAttention given) {
+  std::vector<Shape> shapes = {given.scores};  // before each step, and after the last
+  bool reshapes = false, fills = false;
+  for (const auto& [step, operand, fill] : given.maskings) {
+    const Shape before = shapes.back();
+    reshapes = reshapes || step.reshapes();
+    fills = fills || step.fills();
+    shapes.push_back(step.reshapes() ? reshaped_scores(call, step, before)
+                                     : broadcast_shapes("add", before, operand.shape()));
+  }
+  if (!reshapes) return given;
+  const Shape finest = *std::max_element(shapes.begin(), shapes.end(),
+                                         [](const Shape& a, const Shape& b) { return a.rank() < b.rank(); });
+  bool fits = true;
+  const auto split = [&](const Tensor& x, const Shape& scores) {
+    const std::optional<Shape> shape = with_batch_split(x.shape(), scores, finest);
+    fits = fits && shape;
+    return shape ? reshape(x, *shape) : x;
+  };
+  PlainAttention plain{split(given.query, shapes[0]),
+                       split(given.keys, shapes[0]),
+                       split(given.value, shapes.back()),
+                       {},
+                       finest,
+                       shapes.back()};
+  for (std::size_t at = 0; at < given.maskings.size(); ++at) {
+    const auto& [step, operand, fill] = given.maskings[at];
+    if (!step.reshapes()) plain.maskings.push_back({step, split(operand, shapes[at]), fill});
+  }
+  if (fits) return plain;
+  if (fills || shapes.back() != given.scores) return std::nullopt;
+  given.maskings = {{{}, after_masking(call, given.maskings, zeros(given.scores, call.device)), {}}};
+  return given;
 }
 
 // Inputs: query, transposed key, value, and those of the masking steps. Only now is it known whether the shapes are
@@ -83,19 +146,24 @@ void run_spelled_attention(NodeCall& call) {
   const auto give = [&](const Tensor& result) {
     call.give(in_dtype(with_last_axes_in(second.result, result), call.dtype(2)));
   };
-  AttentionOptions options;
-  options.mask = after_masking(call, {});
-  options.scale = call.real("scale", 1);
+  const std::vector<Masking> maskings = maskings_of(call);
   const Shape scores = MatmulOp::result_shape(query.shape(), keys.shape());
-  const bool fits = std::min({query.rank(), keys.rank(), value.rank()}) >= 2 &&
-                    axis_among(call.integer("axis"), scores.rank()) == scores.rank() - 1 &&
-                    (!options.mask.defined() || (is_floating(options.mask.dtype()) &&
-                                                 broadcast_shapes("add", scores, options.mask.shape()) == scores));
-  if (fits) {
-    return give(
-        attention_of_node(call.node, without_filled_rows(call, query), transpose(keys, -2, -1), value, options));
+  std::optional<PlainAttention> plain;
+  if (std::min({query.rank(), keys.rank(), value.rank()}) >= 2)
+    plain = without_reshapes(call, {query, keys, value, maskings, scores, scores});
+  AttentionOptions options;
+  options.scale = call.real("scale", 1);
+  if (plain) options.mask = after_masking(call, plain->maskings, {});
+  if (plain && axis_among(call.integer("axis"), plain->last_scores.rank()) == plain->last_scores.rank() - 1 &&
+      (!options.mask.defined() || (is_floating(options.mask.dtype()) &&
+                                   broadcast_shapes("add", plain->scores, options.mask.shape()) == plain->scores))) {
+    const Tensor result = attention_of_node(call.node, without_filled_rows(plain->maskings, plain->query),
+                                            transpose(plain->keys, -2, -1), plain->value, options);
+    Shape shape = plain->last_scores;
+    shape[-1] = value.size(-1);
+    return give(plain->last_scores == plain->scores ? result : reshape(result, shape));
   }
-  const Tensor sums = after_masking(call, matmul(query, keys) * *options.scale);
+  const Tensor sums = after_masking(call, maskings, matmul(query, keys) * *options.scale);
   give(matmul(in_dtype(softmax(sums, axis_among(call.integer("axis"), sums.rank())), type), value));
 }
 
@@ -227,7 +295,7 @@ void run_linear_attention(NodeCall& call) {
 
 constexpr StandardOp kAttentionStandardOps[] = {
     // `guarded`: its file gave zeros for NaN. The bits, here and below, are set by quantizing.
-    {":attention", run_spelled_attention, 3, 11,
+    {":attention", run_spelled_attention, 3, 15,
      "scale:f axis guarded masking:s scores_equation:s values_equation:s "
      "key_bits=0|2|3|4|5|6|7|8 value_bits=0|2|3|4|5|6|7|8"},
     {"Attention", run_attention, 3, 7,

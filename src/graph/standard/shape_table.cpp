@@ -73,18 +73,7 @@ void give_reshaped(NodeCall& call, const Shape& shape) {
 }
 
 void run_reshape(NodeCall& call) {
-  const Shape from = call.shape(0);
-  Integers extents = call.integers(1);
-  for (std::size_t axis = 0; axis < extents.size(); ++axis) {
-    if (extents[axis] == 0 && call.integer("allowzero") == 0) extents[axis] = from[static_cast<int>(axis)];
-  }
-  if (const auto inferred = std::find(extents.begin(), extents.end(), -1); inferred != extents.end()) {
-    *inferred = 1;
-    const std::int64_t others = checked_shape(extents).numel();
-    if (others == 0 || from.numel() % others != 0) fail("shape ", from, " cannot become ", Shape(call.integers(1)));
-    *inferred = from.numel() / others;
-  }
-  give_reshaped(call, checked_shape(extents));
+  give_reshaped(call, shape_after_reshape(call.shape(0), call.integers(1), call.integer("allowzero") != 0));
 }
 
 void run_flatten(NodeCall& call) {
@@ -272,6 +261,20 @@ constexpr StandardOp kShapeStandardOps[] = {
 };
 
 }  // namespace
+
+Shape shape_after_reshape(const Shape& from, const Integers& wanted, bool allows_zero) {
+  Integers extents = wanted;
+  for (std::size_t axis = 0; axis < extents.size(); ++axis) {
+    if (extents[axis] == 0 && !allows_zero) extents[axis] = from[static_cast<int>(axis)];
+  }
+  if (const auto inferred = std::find(extents.begin(), extents.end(), -1); inferred != extents.end()) {
+    *inferred = 1;
+    const std::int64_t others = checked_shape(extents).numel();
+    if (others == 0 || from.numel() % others != 0) fail("shape ", from, " cannot become ", Shape(wanted));
+    *inferred = from.numel() / others;
+  }
+  return checked_shape(extents);
+}
 
 Span<StandardOp> shape_standard_ops() { return {kShapeStandardOps, std::size(kShapeStandardOps)}; }
 

@@ -191,13 +191,18 @@ class StandardExport {
     // The file's casts are gone: where its types differ, the scores are f32.
     Element type = input(0).type;
     for (const Wire& given : inputs_) {
-      if (given.present() && given.type != Element::boolean && given.type != type) type = Element::f32;
+      const bool is_float = given.present() && given.type != Element::boolean && given.type != Element::i64;
+      if (is_float && given.type != type) type = Element::f32;
     }
     const auto typed = [&](double value) { return out_.cast(out_.number(value), type); };
     Wire scores = out_.cast(product("scores_equation", input(0), input(1)), type);
     if (const float scale = node_.real_or("scale", 1); scale != 1) scores = out_.node("Mul", {scores, typed(scale)});
     for (const MaskingStep& step : masking_steps_of(node_)) {
-      if (step.kind == MaskingStep::kAdd) {
+      if (step.kind == MaskingStep::kReshape) {
+        scores = out_.node("Reshape", {scores, input(step.input)});
+      } else if (step.reshapes()) {
+        scores = out_.node("Reshape", {scores, input(step.input)}, {{"allowzero", 1}});
+      } else if (step.kind == MaskingStep::kAdd) {
         scores = out_.plus(scores, out_.cast(input(step.input), type));
       } else {
         scores = out_.formula(step.kind == MaskingStep::kFillWhere ? "Where(a, b, c)" : "Where(a, c, b)",

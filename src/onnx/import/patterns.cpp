@@ -287,6 +287,14 @@ class PatternMatcher {
       if (in_.is_constant(product->step.inputs[0]) || in_.is_constant(product->step.inputs[1])) return std::nullopt;
       return Scores{product, scaled.factor};
     }
+    if (const Entry* reshaped = in_.sole_producer(slot, "Reshape")) {
+      std::optional<Scores> scores = scores_behind(reshaped->step.inputs[0], steps - 1);
+      if (!scores) return std::nullopt;
+      const bool allows_zero = reshaped->step.integer_or("allowzero", 0) != 0;
+      scores->masking += allows_zero ? MaskingStep::kReshapeAllowingZero : MaskingStep::kReshape;
+      scores->operands.push_back(reshaped->step.inputs[1]);
+      return scores;
+    }
     const Entry *added = in_.sole_producer(slot, "Add"), *chosen = in_.sole_producer(slot, "Where");
     for (std::size_t side = 0; side < 2 && (added != nullptr || chosen != nullptr); ++side) {
       const std::vector<Slot>& inputs = (added != nullptr ? added : chosen)->step.inputs;
@@ -308,7 +316,7 @@ class PatternMatcher {
   }
 
   void match_attention(Entry& entry) const {
-    constexpr int kMostMaskingSteps = 4;
+    constexpr int kMostMaskingSteps = 6;
     if (!is_product_of_attention(entry, false) || in_.is_constant(entry.step.inputs[1])) return;
     const Slot weights = uncast(entry.step.inputs[0], true);
     const Entry* normalizer = in_.sole_producer(weights, "Softmax");
@@ -328,7 +336,8 @@ class PatternMatcher {
     inputs.insert(inputs.end(), scores->operands.begin(), scores->operands.end());
     Attributes attributes = {Attribute::of_real("scale", static_cast<float>(scores->scale)),
                              Attribute::of_integer("axis", axis), Attribute::of_integer("guarded", guarded ? 1 : 0)};
-    if (scores->operands.size() > 1) attributes.push_back(Attribute::of_string("masking", scores->masking));
+    if (!scores->masking.empty() && scores->masking != std::string{MaskingStep::kAdd})
+      attributes.push_back(Attribute::of_string("masking", scores->masking));
     if (const Attribute* equation = product.find("equation"))
       attributes.push_back(Attribute::of_string("scores_equation", equation->strings[0]));
     if (const Attribute* equation = entry.step.find("equation"))

@@ -11,6 +11,7 @@
 #include "ops/pointwise/activations.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/shape/views.hpp"
+#include "plan/frozen_draft.hpp"
 #include "plan/queue.hpp"
 #include "tensor/hooks.hpp"
 
@@ -79,11 +80,11 @@ Tensor as_wide_as(const Tensor& query, const Tensor& x) {
 struct FusedAttentionOp final : OpOf<FusedAttentionOp> {
   Attention kernel;
 
-  // Tapes want the weights, and a value that is a weight makes their product a layer. Half precision rounds the
-  // weights, and must not give another result for want of a tape.
+  // Tapes want the weights, and a value that is a weight makes their product a layer.
   static bool serves(const Value& key, const Tensor& value) {
-    return key.device().backend.fused_attention() && key.dtype == DType::f32 && key.numel() > 0 &&
-           op_hooks().recorders.empty() && value.defined() && !is_weight_operand(value);
+    return key.device().backend.fused_attention() && is_floating(key.dtype) && key.numel() > 0 &&
+           op_hooks().recorders.empty() && value.defined() && !is_weight_operand(value) &&
+           (key.dtype == DType::f32 || !traces_for_c());
   }
 
   const char* name() const override { return "scaled_dot_product_attention"; }
@@ -92,7 +93,7 @@ struct FusedAttentionOp final : OpOf<FusedAttentionOp> {
   void lower(Lowering& call) const override {
     const Shape scores = check_attention_operands(call);
     const Shape shape = check_attention_values(call.op, scores, call.value(1), call.value(3));
-    call.give(fused_attention(kernel, call, scores, shape));
+    call.give(converted(fused_attention(kernel, call, scores, shape), call.value(1).dtype));
   }
 };
 
@@ -147,7 +148,10 @@ Value masked_scores(const Value& scores, const Value& mask, bool causal) {
 Value fused_attention(const Kernel& kernel, const Lowering& call, const Shape& scores, const Shape& result) {
   KernelTask task(call.value(0).device(), kernel);
   const auto set = [&](Attention::Input position, const Value& operand, const Shape& matrices) {
-    const Value given = operand.dtype == DType::boolean ? operand : converted(operand, DType::f32);
+    // A value in half precision makes an Attention round its weights to that type, as the steps that it stands for do.
+    const bool stays =
+        position == Attention::kValue ? std::holds_alternative<Attention>(kernel) : operand.dtype == DType::boolean;
+    const Value given = stays ? operand : converted(operand, DType::f32);
     task.input(position,
                given.viewed(given.layout.broadcast_to(joined(attention_batch(result), {matrices[-2], matrices[-1]}))));
   };

@@ -105,6 +105,22 @@ class Encoder(nn.Module):
         return self.layer(x, src_key_padding_mask=x[..., 0] > 1.5)
 
 
+class Windows(nn.Module):
+    """Each sample is two windows of three tokens, with a mask for each window, as in Swin."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(8, 24)
+        self.bias = nn.Parameter(torch.randn(1, 2, 3, 3))
+        self.register_buffer("mask", (torch.rand(1, 2, 1, 3, 3) > 0.7) * -100.0)
+
+    def forward(self, x):
+        query, key, value = self.qkv(x.reshape(-1, 3, 8)).reshape(-1, 3, 3, 2, 4).permute(2, 0, 3, 1, 4).unbind(0)
+        scores = (query * 0.5) @ key.transpose(-2, -1) + self.bias
+        scores = (scores.view(-1, 2, 2, 3, 3) + self.mask).view(-1, 2, 3, 3)
+        return (scores.softmax(-1) @ value).transpose(1, 2).reshape(-1, 6, 8)
+
+
 def images(batch, size):
     return torch.randn(batch, 3, size + 8, size + 12)
 
@@ -124,6 +140,7 @@ MODELS = [
     (Elman, features(4), {}, ""),
     (Transformer, tokens, {1: "time"}, "embed blocks.0.qkv blocks.0.mlp.0 blocks.0.mlp.2 head"),
     (Encoder, features(8), {}, "layer.linear1 layer.linear2 layer.self_attn.out_proj"),
+    (Windows, features(8), {}, "qkv"),
 ]
 EXPORTERS = {"script14": (False, 14), "script": (False, None), "dynamo": (True, None)}
 
