@@ -46,7 +46,7 @@ GROUPS = {
     "TORSHQ_OPS": [
         *"tensor ops formats io graph runtime".split(),
         *"plan/draft plan/fuse_epilogues plan/fuse_maps plan/placement".split(),  # once for each plan, which is cached
-        *"plan/carried_state plan/frozen_draft plan/narrow_operands plan/attention_views".split(),
+        *"plan/carried_state plan/frozen_draft plan/narrow_operands plan/attention_views plan/traced_turn".split(),
         *"base/error plan/inspect plan/profile".split(),
     ],
     "TORSHQ_TOOLS": [layer for layer in ABOVE_RUNTIME if layer != "onnx"],

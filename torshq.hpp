@@ -5845,6 +5845,44 @@ Backend* cuda_backend(int index, std::string& why_not);
 
 }  // namespace torshq::detail
 
+// ---- kernels/repeat_body.hpp ----------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_OPS)
+// One turn of a Repeat, and where its slots lie in each.
+//
+// The kernel's inputs are the sequences, the first states, and then whatever every turn reads, as bytes. Its outputs
+// are the first result of each turn as a sequence, and the last states. All are dense, with time as the first axis of
+// a sequence. A body depends on neither the number of turns nor their order.
+
+namespace torshq::detail {
+
+struct RepeatBody {
+  struct Home {
+    enum class Kind : std::uint8_t {
+      temporary,  // in the arena
+      row,        // of the sequence that is this input
+      state,      // which starts as this input
+      fixed,      // this input
+      result,     // of this number
+    };
+    Kind kind = Kind::temporary;
+    std::size_t position = 0, shift = 0;  // the shift is in bytes
+  };
+
+  std::vector<Step> steps;
+  std::vector<Constant> constants;
+  std::vector<Home> homes;  // by slot
+  std::size_t arena_bytes = 0;
+  std::vector<std::size_t> row_bytes, result_bytes;
+  std::vector<std::size_t> next_states;  // the result that each state is in the next turn
+  // For an operand that has none, so that a weight is packed once for all the turns.
+  std::shared_ptr<KeptForms> (*new_forms)() = nullptr;
+};
+
+std::size_t bytes_held_by(const RepeatBody& body);
+
+}  // namespace torshq::detail
+#endif  // kernels/repeat_body.hpp
+
 // ---- kernels/backend.cpp --------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(2)
 
@@ -5885,9 +5923,17 @@ class StepByStep final : public Executable {
 std::size_t bytes_held_by(const Step& step) {
   const auto* map = std::get_if<Map>(&step.kernel);
   const auto* paste = std::get_if<Paste>(&step.kernel);
+  const auto* repeat = std::get_if<Repeat>(&step.kernel);
   return sizeof step + (step.inputs.capacity() + step.outputs.capacity()) * sizeof(SlotUse) +
          (map != nullptr ? 2 * map->program.code.size() * sizeof(Instruction) : 0) +
-         (paste != nullptr ? paste->windows.size() * sizeof(Layout) : 0);
+         (paste != nullptr ? paste->windows.size() * sizeof(Layout) : 0) +
+         (repeat != nullptr ? bytes_held_by(*repeat->body) : 0);
+}
+
+std::size_t bytes_held_by(const RepeatBody& body) {
+  std::size_t bytes = sizeof body + body.homes.capacity() * sizeof(RepeatBody::Home);
+  for (const Step& step : body.steps) bytes += bytes_held_by(step);
+  return bytes;
 }
 
 void execute_step(Backend& backend, const Step& step, const Launch& launch) {
@@ -9498,7 +9544,7 @@ struct CpuKernelRunner {
   void operator()(const PackWeights& kernel) const { run_pack_weights(kernel, call); }
   void operator()(const UnpackWeights& kernel) const { run_unpack_weights(kernel, call); }
   void operator()(const IntegerLayer& kernel) const { run_integer_layer(kernel, call); }
-  void operator()(const Repeat& /*kernel*/) const { fail("the CPU does not repeat a plan"); }
+  void operator()(const Repeat& kernel) const { run_repeat(kernel, call); }
 };
 
 class CpuBackend final : public Backend {
@@ -9514,6 +9560,7 @@ class CpuBackend final : public Backend {
   bool half_weights() const override { return true; }
   bool dynamic_inputs() const override { return true; }
   bool fused_attention() const override { return true; }
+  bool repeats() const override { return true; }
   bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,
                          std::int64_t /*out*/) const override {
     return true;
@@ -17969,7 +18016,7 @@ class LevelNumbers {
 #endif  // kernels/levels.hpp
 
 // ---- cpu/integer/block_kernels.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(21)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(20)
 
 #define TORSHQ_KERNEL_TEXT "cpu/integer/byte_products.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
@@ -23946,7 +23993,7 @@ void sum_row_spans(const std::uint8_t* origin, Span<DepthRun> runs, std::uint8_t
 #endif  // cpu/integer/layer_input.cpp
 
 // ---- cpu/integer/packed_weights.cpp ---------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(26)
 
 namespace torshq::detail {
 namespace {
@@ -28721,6 +28768,87 @@ void run_pooling(const Pooling& pooling, const KernelCall& call) { PoolingRun(po
 }  // namespace torshq::detail
 #endif  // cpu/pooling.cpp
 
+// ---- cpu/repeat.cpp -------------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(36)
+
+namespace torshq::detail {
+namespace {
+
+class RepeatedTurns {
+ public:
+  RepeatedTurns(const RepeatBody& body, const KernelCall& call)
+      : body_(body), call_(call), slots_(body.homes.size()), kept_(body.homes.size()) {
+    Scratch& scratch = call.team.scratch();
+    auto* const arena = scratch.take<std::byte>(static_cast<std::int64_t>(body.arena_bytes));
+    for (const std::size_t bytes : body.result_bytes)
+      spares_.push_back(scratch.take<std::byte>(static_cast<std::int64_t>(2 * aligned_size(bytes))));
+    for (std::size_t slot = 0; slot < slots_.size(); ++slot) {
+      const RepeatBody::Home& home = body.homes[slot];
+      if (home.kind == Kind::temporary) {
+        slots_[slot] = arena + home.shift;
+      } else if (home.kind == Kind::fixed) {
+        const Operand& operand = call.inputs[home.position];
+        slots_[slot] = operand.data;
+        kept_[slot] = operand.kept != nullptr ? operand.kept : own_forms_.emplace_back(body.new_forms()).get();
+      } else {
+        moving_.push_back(slot);
+      }
+    }
+  }
+
+  void run(std::int64_t turns, bool reverse) {
+    const std::vector<char> none(std::max(slots_.size(), body_.steps.size()));
+    DirectPlan plan(body_.steps, none, slots_, none, body_.constants);
+    const Launch launch{slots_, body_.constants, call_.team, 0, kept_};
+    std::size_t time = 0;
+    for (std::int64_t done = 0; done < turns; ++done) {
+      const std::size_t last_time = std::exchange(time, static_cast<std::size_t>(reverse ? turns - 1 - done : done));
+      for (const std::size_t slot : moving_) {
+        const RepeatBody::Home& home = body_.homes[slot];
+        std::byte* place = home.kind == Kind::result ? result(home.position, time) : input(home.position);
+        if (home.kind == Kind::row) place += time * body_.row_bytes[home.position];
+        if (home.kind == Kind::state && done > 0)
+          place = result(body_.next_states[home.position - body_.row_bytes.size()], last_time);
+        slots_[slot] = place + home.shift;
+      }
+      plan.run(launch);
+    }
+    for (std::size_t state = 0; state < body_.next_states.size(); ++state) {
+      const std::size_t number = body_.next_states[state];
+      const Operand& last = call_.outputs[1 + state];
+      if (last.present()) std::memcpy(last.data, result(number, time), body_.result_bytes[number]);
+    }
+  }
+
+ private:
+  using Kind = RepeatBody::Home::Kind;
+
+  std::byte* input(std::size_t position) const { return call_.inputs[position].as<std::byte>(); }
+  // What is not kept for every time takes two places in turn, so that no turn writes over the state that it reads.
+  std::byte* result(std::size_t number, std::size_t time) const {
+    const std::size_t bytes = body_.result_bytes[number];
+    if (number == 0 && call_.outputs[0].present()) return call_.outputs[0].as<std::byte>() + time * bytes;
+    return spares_[number] + time % 2 * aligned_size(bytes);
+  }
+
+  const RepeatBody& body_;
+  const KernelCall& call_;
+  std::vector<void*> slots_;  // those that move are null until the first turn
+  std::vector<KeptForms*> kept_;
+  std::vector<std::shared_ptr<KeptForms>> own_forms_;
+  std::vector<std::byte*> spares_;
+  std::vector<std::size_t> moving_;
+};
+
+}  // namespace
+
+void run_repeat(const Repeat& repeat, const KernelCall& call) {
+  RepeatedTurns(*repeat.body, call).run(repeat.turns, repeat.reverse);
+}
+
+}  // namespace torshq::detail
+#endif  // cpu/repeat.cpp
+
 // ---- cpu/rows.cpp ---------------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(36)
 // Softmax and normalization: kernels that see a whole row at once.
@@ -31347,7 +31475,7 @@ void synchronize(Device device) { detail::device_state(device).backend.synchroni
 #endif  // plan/devices.cpp
 
 // ---- plan/draft.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(2)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(1)
 
 namespace torshq::detail {
 namespace {
@@ -32639,7 +32767,7 @@ void GraphMutex::refuse_orphan() {
 #endif  // plan/lock.cpp
 
 // ---- plan/modes.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(43)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(44)
 
 namespace torshq {
 
@@ -33605,6 +33733,160 @@ void KernelTask::submit() {
 
 }  // namespace torshq::detail
 #endif  // plan/task.cpp
+
+// ---- plan/traced_turn.hpp -------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS)
+// One turn of a loop over time, issued on values that stand for those of every turn, and then run as one Repeat.
+
+namespace torshq::detail {
+
+class TracedTurn : Pinned {
+ public:
+  // All are dense, have elements, and lie on a device that has repeats(). The sequences are equally long.
+  TracedTurn(const std::vector<Value>& sequences, const std::vector<Value>& states);
+
+  // A row of each sequence, and then each state.
+  const std::vector<Value>& stand_ins() const { return stand_ins_; }
+  // Takes the turn's output and its next states, which are shaped as the first, and gives the outputs of all the turns
+  // and the last states. Whatever the turn computed without a stand-in is computed once.
+  std::vector<Value> repeat(std::vector<Value> results, bool reverse) const;
+
+ private:
+  std::vector<Value> inputs_, stand_ins_;
+  std::size_t sequences_;
+  std::uint64_t first_node_;
+};
+
+}  // namespace torshq::detail
+#endif  // plan/traced_turn.hpp
+
+// ---- plan/traced_turn.cpp -------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(6)
+
+namespace torshq::detail {
+namespace {
+
+using TurnHome = RepeatBody::Home;
+
+struct PlannedTurn : CachedWork {
+  static inline char owner = 0;
+  RepeatBody body;
+};
+
+// Gathers the nodes that depend on a stand-in. None was issued before `first`.
+struct TurnWalk {
+  bool add(const Buffer& buffer) {
+    if (position_of_buffer(stand_ins, &buffer) < stand_ins.size()) return true;
+    if (!buffer.symbolic || !buffer.is(Buffer::State::pending) || buffer.producer->sequence < first) return false;
+    if (std::find(nodes.begin(), nodes.end(), buffer.producer) != nodes.end()) return true;
+    bool depends = false;
+    for (const Value& input : buffer.producer->task.inputs) depends |= input.present() && add(*input.buffer);
+    if (depends) nodes.push_back(buffer.producer);
+    return depends;
+  }
+
+  const std::vector<Value>& stand_ins;
+  std::uint64_t first;
+  QueuedTasks nodes = {};
+};
+
+std::int64_t signed_count(std::size_t count) { return static_cast<std::int64_t>(count); }
+
+// The body has all but its steps and its temporaries.
+std::shared_ptr<const RepeatBody> planned_turn(RepeatBody body, Binding& binding, const Backend& backend) {
+  std::vector<std::int64_t>& key = binding.key;
+  key.push_back(std::exchange(key[0], signed_count(reinterpret_cast<std::uintptr_t>(&PlannedTurn::owner))));
+  for (const Constant& constant : binding.constants) std::memcpy(&key.emplace_back(), &constant, sizeof constant);
+  for (const TurnHome& home : body.homes)
+    key.insert(key.end(), {static_cast<int>(home.kind), signed_count(home.position), signed_count(home.shift)});
+  for (const auto* list : {&body.row_bytes, &body.next_states}) {
+    key.push_back(signed_count(list->size()));
+    for (const std::size_t entry : *list) key.push_back(signed_count(entry));
+  }
+  if (const auto known = std::static_pointer_cast<const PlannedTurn>(find_cached_work(key)))
+    return {known, &known->body};
+
+  Draft draft = binding.draft();
+  optimize(draft, backend);
+  const Placement placement = place_results(draft, Residuals::overwritten);
+  body.homes.resize(draft.slots.size());
+  for (const Placement::Temporary& temporary : placement.temporaries)
+    body.homes[temporary.slot].shift = temporary.offset;
+  body.arena_bytes = placement.arena_bytes;
+  for (Step& step : draft.steps) body.steps.push_back(std::move(step));
+  body.constants = binding.constants;
+  body.new_forms = []() -> std::shared_ptr<KeptForms> { return std::make_shared<WeightForms>(); };
+  const auto turn = std::make_shared<PlannedTurn>();
+  turn->bytes = bytes_held_by(body);
+  turn->body = std::move(body);
+  keep_work(key, turn);
+  return {turn, &turn->body};
+}
+
+}  // namespace
+
+TracedTurn::TracedTurn(const std::vector<Value>& sequences, const std::vector<Value>& states)
+    : inputs_(sequences), sequences_(sequences.size()), first_node_(graph_thread().nodes_issued) {
+  inputs_.insert(inputs_.end(), states.begin(), states.end());
+  for (const Value& input : inputs_) {
+    const int first_axis = stand_ins_.size() < sequences_ ? 1 : 0;
+    stand_ins_.push_back(symbolic_value(sub_shape(input.shape(), first_axis, input.rank()), input.dtype));
+  }
+}
+
+std::vector<Value> TracedTurn::repeat(std::vector<Value> results, bool reverse) const {
+  RepeatBody body;
+  TurnWalk walk{stand_ins_, first_node_};
+  std::vector<Value> distinct;
+  for (const Value& result : results) {
+    const std::size_t number = position_of_buffer(distinct, result.buffer.get());
+    if (!distinct.empty()) body.next_states.push_back(number);
+    if (number < distinct.size()) continue;
+    const std::size_t bytes = static_cast<std::size_t>(result.numel()) * dtype_size(result.dtype);
+    if (!result.buffer->is(Buffer::State::pending) || !walk.add(*result.buffer) || !result.layout.is_dense() ||
+        result.buffer->bytes != bytes) {
+      fail("a turn of a loop must compute each of its results whole, from its rows or its state");
+    }
+    distinct.push_back(result);
+    body.result_bytes.push_back(bytes);
+  }
+  std::sort(walk.nodes.begin(), walk.nodes.end(),
+            [](const auto& a, const auto& b) { return a->sequence < b->sequence; });
+  for (std::size_t row = 0; row < sequences_; ++row) body.row_bytes.push_back(stand_ins_[row].buffer->bytes);
+
+  const std::int64_t turns = inputs_[0].shape()[0];
+  KernelTask task(inputs_[0].device(), Repeat{nullptr, turns, reverse});
+  for (const Value& input : inputs_) task.inputs.push_back(input);
+  Binding binding(walk.nodes);
+  for (BoundSlot& slot : binding.slots) {
+    const bool is_input = slot.role == SlotRole::input;
+    const std::size_t position = position_of_buffer(is_input ? stand_ins_ : distinct, slot.buffer);
+    TurnHome& home = body.homes.emplace_back();
+    slot.donor = SlotUse::kAbsent;
+    if (!is_input) {
+      slot.role = position < distinct.size() ? SlotRole::held : SlotRole::temporary;
+      if (slot.role == SlotRole::held) home = {TurnHome::Kind::result, position};
+    } else if (position < stand_ins_.size()) {
+      home = {position < sequences_ ? TurnHome::Kind::row : TurnHome::Kind::state, position, slot.shift};
+    } else {
+      home = {TurnHome::Kind::fixed, task.inputs.size()};
+      task.inputs.push_back(
+          Value{*slot.input, {{signed_count(slot.bytes - slot.shift)}, {1}, signed_count(slot.shift)}, DType::u8});
+    }
+  }
+  std::get_if<Repeat>(&task.kernel)->body = planned_turn(std::move(body), binding, task.device->backend);
+
+  for (std::size_t position = 0; position < results.size(); ++position) {
+    const Shape shape = results[position].shape();
+    results[position] = task.output(position, position == 0 ? joined({turns}, shape) : shape, results[position].dtype);
+  }
+  graph_thread().begin_op("recurrence");
+  task.submit();
+  return results;
+}
+
+}  // namespace torshq::detail
+#endif  // plan/traced_turn.cpp
 
 // ---- plan/frozen_trace.hpp ------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_OPS)
@@ -34577,7 +34859,7 @@ void require_indices(const char* op, const char* what, const Value& indices, std
 #endif  // tensor/lowering.hpp
 
 // ---- tensor/handle.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(6)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(7)
 
 namespace torshq::detail {
 namespace {
@@ -34665,7 +34947,7 @@ bool is_placeholder(const Tensor& tensor) { return value_of(tensor).buffer->is(B
 #endif  // tensor/handle.cpp
 
 // ---- tensor/lowering.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(6)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(7)
 
 namespace torshq::detail {
 namespace {
@@ -35213,7 +35495,7 @@ inline Tensor in_dtype(const Tensor& x, DType dtype) { return x.dtype() == dtype
 #endif  // tensor/conversion_ops.hpp
 
 // ---- tensor/tensor.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(8)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(9)
 
 namespace torshq {
 
@@ -35592,7 +35874,7 @@ struct RoundedAttentionOp final : OpOf<RoundedAttentionOp> {
 #endif  // ops/layers/rounded_attention.hpp
 
 // ---- ops/layers/attention.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(9)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(10)
 
 namespace torshq::detail {
 namespace {
@@ -35971,7 +36253,7 @@ Tensor as_images(const char* op, const Tensor& x, int spatial_axes, FunctionRef<
 #endif  // ops/layers/window_ops.hpp
 
 // ---- ops/layers/convolution.cpp -------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(10)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(11)
 
 namespace torshq::detail {
 namespace {
@@ -36292,7 +36574,7 @@ struct SoftmaxOp final : OpOf<SoftmaxOp> {
 #endif  // ops/layers/normalization_ops.hpp
 
 // ---- ops/layers/normalization.cpp -----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(11)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(12)
 
 namespace torshq::detail {
 namespace {
@@ -36970,7 +37252,7 @@ Tensor interpolate_by(const Tensor& x, const std::vector<double>& scale_factors,
 #endif  // ops/layers/pooling.cpp
 
 // ---- ops/layers/products.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(13)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(14)
 
 namespace torshq {
 namespace detail {
@@ -37133,6 +37415,24 @@ struct RecurrenceOp final : OpOf<RecurrenceOp> {
 }  // namespace torshq::detail
 #endif  // ops/layers/recurrence.hpp
 
+// ---- ops/layers/time_loop.hpp ---------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS)
+// The loop of a recurrent layer.
+
+namespace torshq::detail {
+
+// Takes one row of each sequence, replaces the state, and gives the output for that time. It issues the same ops at
+// every time, and computes its output and each part of the state anew.
+using TimeTurn = FunctionRef<Tensor(const Tensors& rows, Tensors& state)>;
+
+// Runs `turn` along the first axis, which all the sequences share, and stacks its outputs. Where nothing needs to see
+// each turn and the device can repeat a plan, it is issued and planned once, so that the length costs nothing but
+// arithmetic. The bits are the same.
+Tensor loop_over_time(const Tensors& sequences, Tensors& state, bool reverse, TimeTurn turn);
+
+}  // namespace torshq::detail
+#endif  // ops/layers/time_loop.hpp
+
 // ---- ops/layers/recurrence.cpp --------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(14)
 
@@ -37173,14 +37473,11 @@ void RecurrenceOp::lower(Lowering& call) const {
       fail(call.op, ": the state must have shape ", shape, ", not ", state.back().shape());
   }
   const DeferScope defer;  // each step is then one product and one pointwise kernel, in eager mode too
-  Tensors steps = unbind(call.inputs[kProjected], 0);
-  for (std::size_t done = 0; done < steps.size(); ++done) {
-    Tensor& step = steps[reverse ? steps.size() - 1 - done : done];
-    const Tensor from_hidden = linear(state[0], call.inputs[kWeight], call.inputs[kBias]);
-    (cell == Cell::lstm ? advance_lstm : advance_gru)(step, from_hidden, state);
-    step = state[0];
-  }
-  call.results = {stack(std::exchange(steps, {}), 0)};
+  call.results = {loop_over_time({call.inputs[kProjected]}, state, reverse, [&](const Tensors& rows, Tensors& now) {
+    const Tensor from_hidden = linear(now[0], call.inputs[kWeight], call.inputs[kBias]);
+    (cell == Cell::lstm ? advance_lstm : advance_gru)(rows[0], from_hidden, now);
+    return now[0];
+  })};
   call.results.append(state);
   defer.finish();
 }
@@ -37225,7 +37522,7 @@ Tensor rotary_embedding(const Tensor& x, const Tensor& cosines, const Tensor& si
 #endif  // ops/layers/rotary.cpp
 
 // ---- ops/layers/rounded_attention.cpp -------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(14)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(15)
 
 namespace torshq::detail {
 namespace {
@@ -37330,6 +37627,99 @@ void RoundedAttentionOp::derive(Derivation& step) const {
 }  // namespace torshq::detail
 #endif  // ops/layers/rounded_attention.cpp
 
+// ---- ops/layers/time_loop.cpp ---------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(15)
+
+namespace torshq::detail {
+namespace {
+
+// Fewer replay faster one by one: a Repeat has to be set up, and a plan folds the first turn's product with zeros.
+constexpr std::int64_t kFewestRepeatedTurns = 16;
+
+// A Runner and generated C have one length, and join small steps in ways of their own.
+bool wants_every_turn() {
+  const OpHooks& hooks = op_hooks();
+  const GraphThread& thread = graph_thread();
+  const auto is_recording = [](const auto& recorder) { return recorder->is_recording(); };
+  return (hooks.interceptor != nullptr && !hooks.interceptor->treats_turns_alike()) ||
+         std::any_of(hooks.recorders.begin(), hooks.recorders.end(), is_recording) || Tracer::active != nullptr ||
+         hooks.checks_nan || thread.mode == Mode::checked || thread.shapes_only || thread.pool != nullptr ||
+         freezes_model();
+}
+
+bool can_be_repeated(const Tensor& operand) {
+  const Value& value = value_of(operand);
+  return value.numel() > 0 && value.device().backend.repeats();
+}
+
+// As a turn leaves it. A product's order of sums follows the strides along its rows.
+bool is_settled_state(const Tensor& state, DType dtype) {
+  const Value& value = value_of(state);
+  return value.dtype == dtype && (value.layout.strides[-1] == 1 || value.shape()[-1] == 1);
+}
+
+Tensor turn_by_turn(const Tensors& sequences, Tensors& state, bool reverse, TimeTurn turn) {
+  std::vector<Tensors> all_rows;
+  for (const Tensor& sequence : sequences) all_rows.push_back(unbind(sequence, 0));
+  Tensors outputs(all_rows[0].size());
+  for (std::size_t done = 0; done < outputs.size(); ++done) {
+    const std::size_t time = reverse ? outputs.size() - 1 - done : done;
+    Tensors rows;
+    for (Tensors& of_sequence : all_rows) rows.push_back(std::exchange(of_sequence[time], {}));
+    outputs[time] = turn(rows, state);
+  }
+  return stack(outputs, 0);
+}
+
+std::vector<Value> dense_values_of(const Tensors& tensors) {
+  std::vector<Value> values;
+  for (const Tensor& tensor : tensors) values.push_back(dense(value_of(tensor)));
+  return values;
+}
+
+Tensor repeated_turn(const Tensors& sequences, Tensors& state, bool reverse, TimeTurn turn) {
+  const TracedTurn traced(dense_values_of(sequences), dense_values_of(state));
+  Tensors rows, next;
+  for (const Value& stand_in : traced.stand_ins())
+    (rows.size() < sequences.size() ? rows : next).push_back(TensorAccess::make(stand_in));
+  const Tensor output = turn(rows, next);
+  const auto is_alike = [](const Tensor& a, const Tensor& b) {
+    return a.dtype() == b.dtype() && peek_shape(a) == peek_shape(b);
+  };
+  if (!std::equal(next.begin(), next.end(), state.begin(), is_alike))  // as when wider weights promote the state
+    return turn_by_turn(sequences, state, reverse, turn);
+  next.insert(next.begin(), output);
+  const std::vector<Value> results = traced.repeat(dense_values_of(next), reverse);
+  for (std::size_t part = 0; part < state.size(); ++part) state[part] = TensorAccess::make(results[1 + part]);
+  return TensorAccess::make(results[0]);
+}
+
+}  // namespace
+
+Tensor loop_over_time(const Tensors& sequences, Tensors& state, bool reverse, TimeTurn turn) {
+  const std::int64_t length = peek_shape(sequences[0])[0];
+  if (length < kFewestRepeatedTurns || wants_every_turn() ||
+      !std::all_of(sequences.begin(), sequences.end(), can_be_repeated) ||
+      !std::all_of(state.begin(), state.end(), can_be_repeated)) {
+    return turn_by_turn(sequences, state, reverse, turn);
+  }
+  const auto is_settled = [&](const Tensor& part) { return is_settled_state(part, sequences[0].dtype()); };
+  if (std::all_of(state.begin(), state.end(), is_settled)) return repeated_turn(sequences, state, reverse, turn);
+
+  // The first turn is unlike the others, so it goes by itself.
+  Tensors firsts, rests;
+  for (const Tensor& sequence : sequences) {
+    firsts.push_back(narrow(sequence, 0, reverse ? length - 1 : 0, 1));
+    rests.push_back(narrow(sequence, 0, reverse ? 0 : 1, length - 1));
+  }
+  const Tensor first = turn_by_turn(firsts, state, reverse, turn);
+  const Tensor rest = repeated_turn(rests, state, reverse, turn);
+  return reverse ? concat({rest, first}, 0) : concat({first, rest}, 0);
+}
+
+}  // namespace torshq::detail
+#endif  // ops/layers/time_loop.cpp
+
 // ---- ops/losses/loss_ops.hpp ----------------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS)
 // The ops behind losses.hpp.
@@ -37374,7 +37764,7 @@ struct LabelLossOp final : OpOf<LabelLossOp> {
 #endif  // ops/losses/loss_ops.hpp
 
 // ---- ops/losses/losses.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(15)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(16)
 
 namespace torshq::detail {
 namespace {
@@ -38019,7 +38409,7 @@ Shape without_axis(const Shape& shape, int axis);
 #endif  // ops/shape/view_ops.hpp
 
 // ---- ops/pointwise/activations.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(16)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(17)
 
 namespace torshq {
 namespace detail {
@@ -38213,7 +38603,7 @@ Tensor dropout(const Tensor& x, float probability, bool training) {
 #endif  // ops/pointwise/activations.cpp
 
 // ---- ops/pointwise/arithmetic.cpp -----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(17)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(18)
 // Pointwise ops of two or three operands, and predicates.
 
 namespace torshq {
@@ -38508,7 +38898,7 @@ Tensor isfinite(const Tensor& x) { return pointwise(detail::arithmetic_rules::kI
 #endif  // ops/pointwise/arithmetic.cpp
 
 // ---- ops/pointwise/functions.cpp ------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(18)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(19)
 // Mathematical functions of one operand.
 
 namespace torshq {
@@ -38792,7 +39182,7 @@ Tensor sum_to_shape(const Tensor& x, const Shape& shape);
 #endif  // ops/pointwise/reduction_ops.hpp
 
 // ---- ops/pointwise/reductions.cpp -----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(19)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(20)
 
 namespace torshq {
 namespace detail {
@@ -39064,7 +39454,7 @@ struct FillOp final : OpOf<FillOp> {
 #endif  // ops/shape/creation_ops.hpp
 
 // ---- ops/shape/creation.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(20)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(21)
 
 namespace torshq {
 namespace detail {
@@ -39363,7 +39753,7 @@ struct CumsumOp final : OpOf<CumsumOp> {
 #endif  // ops/shape/indexing_ops.hpp
 
 // ---- ops/shape/indexing.cpp -----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(21)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(22)
 
 namespace torshq::detail {
 namespace {
@@ -39804,7 +40194,7 @@ Tensor cumsum(const Tensor& x, int axis) { return detail::apply_along<detail::Cu
 #endif  // ops/shape/indexing.cpp
 
 // ---- ops/shape/pasting.cpp ------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(22)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(23)
 // Ops that assemble a tensor from pieces.
 
 namespace torshq {
@@ -39959,7 +40349,7 @@ Tensor slice_update(const Tensor& x, const Tensor& update, int axis, const Tenso
 #endif  // ops/shape/pasting.cpp
 
 // ---- ops/shape/views.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(23)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(24)
 
 namespace torshq {
 namespace detail {
@@ -40686,7 +41076,7 @@ class InputRowsView {
 }  // namespace torshq::detail
 
 // ---- formats/geometry.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(24)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(25)
 
 namespace torshq::detail {
 namespace {
@@ -40929,7 +41319,7 @@ IntegerAttentionOp on_integers(const AttentionWeightsOp& weights, AttentionBits 
 #endif  // formats/integer_attention.hpp
 
 // ---- formats/integer_attention.cpp ----------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(25)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(26)
 
 namespace torshq::detail {
 namespace {
@@ -41256,7 +41646,7 @@ Tensor rotated_input(const LayerGeometry& geometry, const Tensor& x, const Tenso
 #endif  // formats/rotation.hpp
 
 // ---- formats/integer_layer.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(26)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(27)
 
 namespace torshq::detail {
 
@@ -41911,7 +42301,7 @@ Tensor unpacked_mask(const Tensor& packed, const Shape& shape) {
 #endif  // formats/packed_mask.cpp
 
 // ---- formats/quantize_ops.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(28)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
 
 namespace torshq::detail {
 namespace {
@@ -42200,7 +42590,7 @@ Tensor rotated_input(const LayerGeometry& geometry, const Tensor& x, const Tenso
 #endif  // formats/rotation.cpp
 
 // ---- formats/scheme.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
 
 namespace torshq {
 namespace detail {
@@ -42420,7 +42810,7 @@ WeightCodes StoredCodes::widened(Device device) const {
 #endif  // formats/stored_codes.cpp
 
 // ---- formats/target.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(29)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
 
 namespace torshq {
 namespace detail {
@@ -42748,7 +43138,7 @@ std::string shortest_decimal(float value);
 #endif  // io/decimal.hpp
 
 // ---- io/decimal.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(30)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(31)
 // The C library rounds correctly, and the decimal separator is all that it takes from the locale. So it is never shown
 // one, and the one that it writes is passed over.
 
@@ -43538,7 +43928,7 @@ class Json {
 #endif  // io/json.hpp
 
 // ---- io/json.cpp ----------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(31)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(32)
 // JSON values and their writer.
 
 namespace torshq::detail {
@@ -44275,7 +44665,7 @@ void write_safetensors(ByteSink& sink, const std::vector<ArrayToSave>& arrays,
 #endif  // io/safetensors.hpp
 
 // ---- io/safetensors.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(33)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(34)
 
 namespace torshq::detail {
 namespace {
@@ -44613,7 +45003,7 @@ void remove(const std::string& path) { ::unlink(path.c_str()); }
 #endif  // io/system_file_posix.cpp
 
 // ---- io/system_file_windows.cpp -------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(34)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(35)
 
 #if !defined(TORSHQ_NO_FILES) && defined(_WIN32)
 #pragma push_macro("NOMINMAX")
@@ -45471,7 +45861,7 @@ Tensor run_layer_use(const LayerUse& use, const Op& op, Span<Tensor> inputs);
 #endif  // graph/layer_site.hpp
 
 // ---- graph/capture.cpp ----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(36)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(37)
 
 namespace torshq::detail {
 namespace {
@@ -45735,7 +46125,7 @@ void set_state_links(Graph& graph, const PlacedLinks& links);
 #endif  // graph/state_links.hpp
 
 // ---- graph/dynamic_axes.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(37)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(38)
 
 namespace torshq::detail {
 namespace {
@@ -46064,7 +46454,7 @@ std::size_t integer_layer_bytes(const Graph& graph);
 #endif  // graph/form_file.hpp
 
 // ---- graph/form_file.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(38)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(39)
 
 namespace torshq::detail {
 namespace {
@@ -46464,7 +46854,7 @@ Shape shape_along(int axis, int rank);
 #endif  // graph/node_call.hpp
 
 // ---- graph/graph.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(39)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(40)
 
 namespace torshq::detail {
 namespace {
@@ -47371,7 +47761,7 @@ void write_graph(const Graph& graph, FormWriter& forms, TensorFile& file) {
 #endif  // graph/model_writer.cpp
 
 // ---- graph/node_call.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(42)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(43)
 
 namespace torshq::detail {
 namespace {
@@ -47401,6 +47791,7 @@ class NodeLayers final : Interceptor {
     }
     return outer_ != nullptr && outer_->intercept(op, inputs, results);
   }
+  bool treats_turns_alike() const override { return outer_ == nullptr || outer_->treats_turns_alike(); }
 
   const Node& node_;
   Device device_;
@@ -49074,7 +49465,7 @@ void run_einsum(NodeCall& call) {
 #endif  // graph/standard/einsum.cpp
 
 // ---- graph/standard/element.cpp -------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(48)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(49)
 
 namespace torshq::detail {
 
@@ -50217,7 +50608,7 @@ Span<StandardOp> reduction_standard_ops() { return {kReductionStandardOps, std::
 #endif  // graph/standard/reduction_table.cpp
 
 // ---- graph/standard/sampling_table.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(53)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(54)
 // Ops that read an image between its pixels.
 
 namespace torshq::detail {
@@ -50748,7 +51139,7 @@ Span<StandardOp> selection_standard_ops() { return {kSelectionStandardOps, std::
 #endif  // graph/standard/selection_table.cpp
 
 // ---- graph/standard/sequence_table.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(55)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(56)
 // Recurrent networks, and Einsum.
 
 namespace torshq::detail {
@@ -50788,51 +51179,54 @@ class RecurrentPass {
       if (names->strings.size() < first + each) fail("it has too few activations");
       for (std::size_t at = 0; at < each; ++at) squashes_[at] = squash_named(names->strings[first + at]);
     }
-    hidden = initial(kHidden);
-    if (gates == 4) cell = initial(kCell);
+    state.push_back(initial(kHidden));
+    if (gates == 4) state.push_back(initial(kCell));
   }
 
   // [time, batch, width]. Past its length a sample gives zeros, and keeps its state.
   Tensor run(bool reversed) {
-    const Tensor lengths = call_.has(kLengths) ? unsqueeze(call_.input(kLengths), 1) : Tensor();
-    Tensors steps = unbind(linear(in_dtype(x_, recurrence_.dtype()), own(kW), biases_[0]));
-    for (std::size_t done = 0; done < steps.size(); ++done) {
-      const std::size_t time = reversed ? steps.size() - 1 - done : done;
-      const Tensor old_hidden = hidden, old_cell = cell;
-      advance(steps[time]);
-      steps[time] = hidden;
-      if (!lengths.defined()) continue;
-      const Tensor running = lengths > time;
-      steps[time] = where(running, hidden, 0);
-      hidden = where(running, hidden, old_hidden);
-      if (cell.defined()) cell = where(running, cell, old_cell);
+    Tensors sequences = {linear(in_dtype(x_, recurrence_.dtype()), own(kW), biases_[0])};
+    if (call_.has(kLengths)) {
+      if (call_.shape(kLengths) != Shape{x_.size(1)} && call_.shape(kLengths) != Shape{1})
+        fail("sequence lengths of shape ", call_.shape(kLengths), " do not fit a batch of ", x_.size(1));
+      const Tensor times = reshape(arange(x_.size(0), call_.device), {x_.size(0), 1, 1});
+      sequences.push_back(unsqueeze(call_.input(kLengths), 1) > times);
     }
-    return stack(steps);
+    return loop_over_time(sequences, state, reversed, [&](const Tensors& rows, Tensors& now) {
+      const Tensors old = now;
+      advance(rows[0], now);
+      if (rows.size() == 1) return now[0];
+      const Tensor& running = rows[1];
+      Tensor output = where(running, now[0], 0);
+      for (std::size_t part = 0; part < now.size(); ++part) now[part] = where(running, now[part], old[part]);
+      return output;
+    });
   }
 
-  Tensor hidden, cell;
+  Tensors state;  // the hidden one, and an LSTM's cell
 
  private:
   Tensor own(Input input) const { return select(call_.input(input), 0, direction_); }
   Tensor initial(Input input) const {
     const Shape shape = {x_.size(1), width_};
     if (!call_.has(input)) return full(shape, 0, recurrence_.dtype(), call_.device);
-    const Tensor state = select(call_.input(input), call_.integer("layout") != 0 ? 1 : 0, direction_);
-    if (state.shape() != shape) fail("an initial state of shape ", call_.shape(input), " does not fit ", shape);
-    return in_dtype(state, recurrence_.dtype());
+    const Tensor given = select(call_.input(input), call_.integer("layout") != 0 ? 1 : 0, direction_);
+    if (given.shape() != shape) fail("an initial state of shape ", call_.shape(input), " does not fit ", shape);
+    return in_dtype(given, recurrence_.dtype());
   }
   Tensor gate(const Tensor& all, int first, int count = 1) const {
     return narrow(all, 1, first * width_, count * width_);
   }
-  Tensor recurred(const Tensor& state, int first, int count) const {
+  Tensor recurred(const Tensor& hidden, int first, int count) const {
     const auto rows = [&](const Tensor& all) {
       return count == gates_ || !all.defined() ? all : narrow(all, 0, first * width_, count * width_);
     };
-    return linear(state, rows(recurrence_), rows(biases_[1]));
+    return linear(hidden, rows(recurrence_), rows(biases_[1]));
   }
 
-  void advance(const Tensor& input) {
-    if (gates_ == 3) return advance_gru(input);
+  void advance(const Tensor& input, Tensors& now) const {
+    Tensor &hidden = now.front(), &cell = now.back();
+    if (gates_ == 3) return advance_gru(input, hidden);
     const Tensor sums = input + recurred(hidden, 0, gates_);
     if (gates_ == 1) {
       hidden = squashes_[0](sums);
@@ -50848,7 +51242,7 @@ class RecurrentPass {
   }
 
   // The gates are update and reset, and then comes the candidate.
-  void advance_gru(const Tensor& input) {
+  void advance_gru(const Tensor& input, Tensor& hidden) const {
     const bool resets_last = call_.integer("linear_before_reset") != 0;
     const Tensor sums = recurred(hidden, 0, resets_last ? 3 : 2);
     const Tensor openings = squashes_[0](gate(input, 0, 2) + gate(sums, 0, 2));
@@ -50880,8 +51274,8 @@ void give_recurrent(NodeCall& call, int gates) {
   for (std::int64_t number = 0; number < directions; ++number) {
     RecurrentPass pass(call, gates, number, x);
     sequences.push_back(pass.run(number == 1 || direction == "reverse"));
-    hiddens.push_back(pass.hidden);
-    cells.push_back(pass.cell);
+    hiddens.push_back(pass.state.front());
+    cells.push_back(pass.state.back());
   }
   const auto stacked = [](const Tensors& each, int axis) {
     return each.size() == 1 ? unsqueeze(each[0], axis) : stack(each, axis);
@@ -60033,15 +60427,19 @@ class LayerScope final : Interceptor {
                            const Recipe* of_attention = nullptr);
 
   std::size_t calls_of(std::size_t layer) const { return layer < calls_.size() ? calls_[layer] : 0; }
+  // `replace` keeps nothing of a call, so one turn of a recurrent layer may stand for them all.
+  void accept_one_turn() { accepts_one_turn_ = true; }
 
  private:
   bool intercept(const Op& op, Span<Tensor> inputs, Results& results) override;
+  bool treats_turns_alike() const override;
   bool intercept_attention(const AttentionWeightsOp& weights, Span<Tensor> inputs, Results& results);
 
   LayerIndex& index_;
   Replace replace_;
   Discovery discovery_;
   const Recipe* of_attention_;
+  bool accepts_one_turn_ = false;
   std::vector<std::size_t> calls_;
   SharedInputs shared_;
   Override<Interceptor*> installed_;
@@ -61499,6 +61897,13 @@ LayerScope::LayerScope(LayerIndex& index, Replace replace, Discovery discovery, 
       of_attention_(of_attention),
       shared_(index.graph()),
       installed_(op_hooks().interceptor, static_cast<Interceptor*>(this)) {}
+
+// A sum knows a shared input by its buffer, which a stand-in would hide.
+bool LayerScope::treats_turns_alike() const {
+  bool alike = accepts_one_turn_;
+  for (std::size_t layer = 0; alike && layer < index_.size(); ++layer) alike = !index_[layer].flow.shares_input;
+  return alike;
+}
 
 bool LayerScope::intercept_attention(const AttentionWeightsOp& weights, Span<Tensor> inputs, Results& results) {
   const std::string& site = index_.running_attention_site();
@@ -63697,7 +64102,7 @@ void equalize_layers(Module& model, LayerIndex& index, const Recipe& recipe, con
 #endif  // quant/passes/equalization.cpp
 
 // ---- quant/passes/following.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(31)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(32)
 // The repair that follows the error through the network. Every batch goes through the float model and the quantized one
 // side by side, and all stop at the next layer. That layer is fitted by least squares to give the float outputs from
 // the quantized model's inputs, and is then rounded with compensation. Only the values that are live there are held.
@@ -66169,8 +66574,9 @@ struct QuantizedState {
         training, frozen ? TrainingOverride::Statistics::frozen : TrainingOverride::Statistics::follow_mode);
     const ExactScope exact(!training && quantizes_a_layer(chosen));
     const auto replace = [&](const LayerCall& call) { return chosen.run(call, training); };
-    const LayerScope scope(chosen.index, replace,
-                           chosen.converted ? LayerScope::Discovery::off : LayerScope::Discovery::on, &chosen.recipe);
+    LayerScope scope(chosen.index, replace, chosen.converted ? LayerScope::Discovery::off : LayerScope::Discovery::on,
+                     &chosen.recipe);
+    if (chosen.converted) scope.accept_one_turn();
     Tensors outputs = model->call(inputs);
     if (!chosen.converted) chosen.check_names();
     check_counted_uses(chosen.index, scope);

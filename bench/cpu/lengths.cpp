@@ -49,7 +49,14 @@ int main(int count, char** arguments) try {
   }
   std::printf("over the fourth call at a length: the first takes %.2f times as long, and the second %.2f\n",
               totals[0] / totals[3], totals[1] / totals[3]);
+  const double lengths = std::stod(arguments[3]) - std::stod(arguments[2]) + 1;
+  std::printf("on average the first takes %.3f ms, and the fourth %.3f\n", 1e3 * totals[0] / lengths,
+              1e3 * totals[3] / lengths);
   std::printf("resident memory grew by %.0f MB\n", resident_megabytes() - loaded);
+  const std::size_t held = memory_stats().bytes_in_use + memory_stats().bytes_cached;
+  release_cached_memory();
+  std::printf("release_cached_memory() gave back %.1f MB of blocks, and left %.0f MB of that growth\n",
+              static_cast<double>(held - memory_stats().bytes_in_use) / 1e6, resident_megabytes() - loaded);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

@@ -35,7 +35,7 @@ struct CpuKernelRunner {
   void operator()(const PackWeights& kernel) const { run_pack_weights(kernel, call); }
   void operator()(const UnpackWeights& kernel) const { run_unpack_weights(kernel, call); }
   void operator()(const IntegerLayer& kernel) const { run_integer_layer(kernel, call); }
-  void operator()(const Repeat& /*kernel*/) const { fail("the CPU does not repeat a plan"); }
+  void operator()(const Repeat& kernel) const { run_repeat(kernel, call); }
 };
 
 class CpuBackend final : public Backend {
@@ -51,6 +51,7 @@ class CpuBackend final : public Backend {
   bool half_weights() const override { return true; }
   bool dynamic_inputs() const override { return true; }
   bool fused_attention() const override { return true; }
+  bool repeats() const override { return true; }
   bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,
                          std::int64_t /*out*/) const override {
     return true;

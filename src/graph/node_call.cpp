@@ -40,6 +40,7 @@ class NodeLayers final : Interceptor {
     }
     return outer_ != nullptr && outer_->intercept(op, inputs, results);
   }
+  bool treats_turns_alike() const override { return outer_ == nullptr || outer_->treats_turns_alike(); }
 
   const Node& node_;
   Device device_;

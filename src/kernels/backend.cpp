@@ -3,6 +3,8 @@
 #include <new>
 #include <utility>
 
+#include "kernels/repeat_body.hpp"
+
 namespace torshq::detail {
 namespace {
 
@@ -40,9 +42,17 @@ class StepByStep final : public Executable {
 std::size_t bytes_held_by(const Step& step) {
   const auto* map = std::get_if<Map>(&step.kernel);
   const auto* paste = std::get_if<Paste>(&step.kernel);
+  const auto* repeat = std::get_if<Repeat>(&step.kernel);
   return sizeof step + (step.inputs.capacity() + step.outputs.capacity()) * sizeof(SlotUse) +
          (map != nullptr ? 2 * map->program.code.size() * sizeof(Instruction) : 0) +
-         (paste != nullptr ? paste->windows.size() * sizeof(Layout) : 0);
+         (paste != nullptr ? paste->windows.size() * sizeof(Layout) : 0) +
+         (repeat != nullptr ? bytes_held_by(*repeat->body) : 0);
+}
+
+std::size_t bytes_held_by(const RepeatBody& body) {
+  std::size_t bytes = sizeof body + body.homes.capacity() * sizeof(RepeatBody::Home);
+  for (const Step& step : body.steps) bytes += bytes_held_by(step);
+  return bytes;
 }
 
 void execute_step(Backend& backend, const Step& step, const Launch& launch) {

@@ -354,6 +354,13 @@ LayerScope::LayerScope(LayerIndex& index, Replace replace, Discovery discovery, 
       shared_(index.graph()),
       installed_(op_hooks().interceptor, static_cast<Interceptor*>(this)) {}
 
+// A sum knows a shared input by its buffer, which a stand-in would hide.
+bool LayerScope::treats_turns_alike() const {
+  bool alike = accepts_one_turn_;
+  for (std::size_t layer = 0; alike && layer < index_.size(); ++layer) alike = !index_[layer].flow.shares_input;
+  return alike;
+}
+
 bool LayerScope::intercept_attention(const AttentionWeightsOp& weights, Span<Tensor> inputs, Results& results) {
   const std::string& site = index_.running_attention_site();
   const Tensor value = inputs.size() > 3 ? inputs[3] : Tensor();

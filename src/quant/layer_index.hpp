@@ -171,15 +171,19 @@ class LayerScope final : Interceptor {
                            const Recipe* of_attention = nullptr);
 
   std::size_t calls_of(std::size_t layer) const { return layer < calls_.size() ? calls_[layer] : 0; }
+  // `replace` keeps nothing of a call, so one turn of a recurrent layer may stand for them all.
+  void accept_one_turn() { accepts_one_turn_ = true; }
 
  private:
   bool intercept(const Op& op, Span<Tensor> inputs, Results& results) override;
+  bool treats_turns_alike() const override;
   bool intercept_attention(const AttentionWeightsOp& weights, Span<Tensor> inputs, Results& results);
 
   LayerIndex& index_;
   Replace replace_;
   Discovery discovery_;
   const Recipe* of_attention_;
+  bool accepts_one_turn_ = false;
   std::vector<std::size_t> calls_;
   SharedInputs shared_;
   Override<Interceptor*> installed_;

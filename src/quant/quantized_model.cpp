@@ -102,8 +102,9 @@ struct QuantizedState {
         training, frozen ? TrainingOverride::Statistics::frozen : TrainingOverride::Statistics::follow_mode);
     const ExactScope exact(!training && quantizes_a_layer(chosen));
     const auto replace = [&](const LayerCall& call) { return chosen.run(call, training); };
-    const LayerScope scope(chosen.index, replace,
-                           chosen.converted ? LayerScope::Discovery::off : LayerScope::Discovery::on, &chosen.recipe);
+    LayerScope scope(chosen.index, replace, chosen.converted ? LayerScope::Discovery::off : LayerScope::Discovery::on,
+                     &chosen.recipe);
+    if (chosen.converted) scope.accept_one_turn();
     Tensors outputs = model->call(inputs);
     if (!chosen.converted) chosen.check_names();
     check_counted_uses(chosen.index, scope);

@@ -230,8 +230,11 @@ TEST_CASE("replay: all shapes share one packed copy, which goes with the model o
 TEST_CASE("replay: the plans of many lengths are bounded in bytes") {
   manual_seed(7);
   Builder g;
-  const Names operands = {g.input("x", {-1, 1, 2}), g.stored("w", randn({1, 8, 2})), g.stored("r", randn({1, 8, 2}))};
-  g.output(g.op("LSTM", operands, {whole("hidden_size", 2)}));
+  const std::string x = g.input("x", {-1, 1, 2}), weight = g.stored("w", randn({2, 2}));
+  const AttributeProto body = g.body("body", {"state", "row"}, [&] {  // a Scan is planned turn by turn
+    return Names{g.op("Tanh", {g.op("Add", {g.op("MatMul", {"state", weight}), "row"})})};
+  });
+  g.output(g.op("Scan", {g.stored("first", randn({1, 2})), x}, {body, whole("num_scan_inputs", 1)}));
   const auto model = g.load();
   release_cached_memory();
   for (std::int64_t length = 1500; length < 1520; ++length) (*model)(zeros({length, 1, 2}, testing::test_device()));

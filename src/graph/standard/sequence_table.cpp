@@ -6,6 +6,7 @@
 #include "graph/standard/einsum.hpp"
 #include "ops/layers/layer_ops.hpp"
 #include "ops/layers/products.hpp"
+#include "ops/layers/time_loop.hpp"
 #include "ops/pointwise/activations.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/pointwise/reductions.hpp"
@@ -50,51 +51,54 @@ class RecurrentPass {
       if (names->strings.size() < first + each) fail("it has too few activations");
       for (std::size_t at = 0; at < each; ++at) squashes_[at] = squash_named(names->strings[first + at]);
     }
-    hidden = initial(kHidden);
-    if (gates == 4) cell = initial(kCell);
+    state.push_back(initial(kHidden));
+    if (gates == 4) state.push_back(initial(kCell));
   }
 
   // [time, batch, width]. Past its length a sample gives zeros, and keeps its state.
   Tensor run(bool reversed) {
-    const Tensor lengths = call_.has(kLengths) ? unsqueeze(call_.input(kLengths), 1) : Tensor();
-    Tensors steps = unbind(linear(in_dtype(x_, recurrence_.dtype()), own(kW), biases_[0]));
-    for (std::size_t done = 0; done < steps.size(); ++done) {
-      const std::size_t time = reversed ? steps.size() - 1 - done : done;
-      const Tensor old_hidden = hidden, old_cell = cell;
-      advance(steps[time]);
-      steps[time] = hidden;
-      if (!lengths.defined()) continue;
-      const Tensor running = lengths > time;
-      steps[time] = where(running, hidden, 0);
-      hidden = where(running, hidden, old_hidden);
-      if (cell.defined()) cell = where(running, cell, old_cell);
+    Tensors sequences = {linear(in_dtype(x_, recurrence_.dtype()), own(kW), biases_[0])};
+    if (call_.has(kLengths)) {
+      if (call_.shape(kLengths) != Shape{x_.size(1)} && call_.shape(kLengths) != Shape{1})
+        fail("sequence lengths of shape ", call_.shape(kLengths), " do not fit a batch of ", x_.size(1));
+      const Tensor times = reshape(arange(x_.size(0), call_.device), {x_.size(0), 1, 1});
+      sequences.push_back(unsqueeze(call_.input(kLengths), 1) > times);
     }
-    return stack(steps);
+    return loop_over_time(sequences, state, reversed, [&](const Tensors& rows, Tensors& now) {
+      const Tensors old = now;
+      advance(rows[0], now);
+      if (rows.size() == 1) return now[0];
+      const Tensor& running = rows[1];
+      Tensor output = where(running, now[0], 0);
+      for (std::size_t part = 0; part < now.size(); ++part) now[part] = where(running, now[part], old[part]);
+      return output;
+    });
   }
 
-  Tensor hidden, cell;
+  Tensors state;  // the hidden one, and an LSTM's cell
 
  private:
   Tensor own(Input input) const { return select(call_.input(input), 0, direction_); }
   Tensor initial(Input input) const {
     const Shape shape = {x_.size(1), width_};
     if (!call_.has(input)) return full(shape, 0, recurrence_.dtype(), call_.device);
-    const Tensor state = select(call_.input(input), call_.integer("layout") != 0 ? 1 : 0, direction_);
-    if (state.shape() != shape) fail("an initial state of shape ", call_.shape(input), " does not fit ", shape);
-    return in_dtype(state, recurrence_.dtype());
+    const Tensor given = select(call_.input(input), call_.integer("layout") != 0 ? 1 : 0, direction_);
+    if (given.shape() != shape) fail("an initial state of shape ", call_.shape(input), " does not fit ", shape);
+    return in_dtype(given, recurrence_.dtype());
   }
   Tensor gate(const Tensor& all, int first, int count = 1) const {
     return narrow(all, 1, first * width_, count * width_);
   }
-  Tensor recurred(const Tensor& state, int first, int count) const {
+  Tensor recurred(const Tensor& hidden, int first, int count) const {
     const auto rows = [&](const Tensor& all) {
       return count == gates_ || !all.defined() ? all : narrow(all, 0, first * width_, count * width_);
     };
-    return linear(state, rows(recurrence_), rows(biases_[1]));
+    return linear(hidden, rows(recurrence_), rows(biases_[1]));
   }
 
-  void advance(const Tensor& input) {
-    if (gates_ == 3) return advance_gru(input);
+  void advance(const Tensor& input, Tensors& now) const {
+    Tensor &hidden = now.front(), &cell = now.back();
+    if (gates_ == 3) return advance_gru(input, hidden);
     const Tensor sums = input + recurred(hidden, 0, gates_);
     if (gates_ == 1) {
       hidden = squashes_[0](sums);
@@ -110,7 +114,7 @@ class RecurrentPass {
   }
 
   // The gates are update and reset, and then comes the candidate.
-  void advance_gru(const Tensor& input) {
+  void advance_gru(const Tensor& input, Tensor& hidden) const {
     const bool resets_last = call_.integer("linear_before_reset") != 0;
     const Tensor sums = recurred(hidden, 0, resets_last ? 3 : 2);
     const Tensor openings = squashes_[0](gate(input, 0, 2) + gate(sums, 0, 2));
@@ -142,8 +146,8 @@ void give_recurrent(NodeCall& call, int gates) {
   for (std::int64_t number = 0; number < directions; ++number) {
     RecurrentPass pass(call, gates, number, x);
     sequences.push_back(pass.run(number == 1 || direction == "reverse"));
-    hiddens.push_back(pass.hidden);
-    cells.push_back(pass.cell);
+    hiddens.push_back(pass.state.front());
+    cells.push_back(pass.state.back());
   }
   const auto stacked = [](const Tensors& each, int axis) {
     return each.size() == 1 ? unsqueeze(each[0], axis) : stack(each, axis);

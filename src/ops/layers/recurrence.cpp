@@ -1,6 +1,7 @@
 #include "ops/layers/recurrence.hpp"
 
 #include "ops/layers/products.hpp"
+#include "ops/layers/time_loop.hpp"
 #include "ops/pointwise/activations.hpp"
 #include "ops/pointwise/pointwise.hpp"
 #include "ops/shape/creation.hpp"
@@ -44,14 +45,11 @@ void RecurrenceOp::lower(Lowering& call) const {
       fail(call.op, ": the state must have shape ", shape, ", not ", state.back().shape());
   }
   const DeferScope defer;  // each step is then one product and one pointwise kernel, in eager mode too
-  Tensors steps = unbind(call.inputs[kProjected], 0);
-  for (std::size_t done = 0; done < steps.size(); ++done) {
-    Tensor& step = steps[reverse ? steps.size() - 1 - done : done];
-    const Tensor from_hidden = linear(state[0], call.inputs[kWeight], call.inputs[kBias]);
-    (cell == Cell::lstm ? advance_lstm : advance_gru)(step, from_hidden, state);
-    step = state[0];
-  }
-  call.results = {stack(std::exchange(steps, {}), 0)};
+  call.results = {loop_over_time({call.inputs[kProjected]}, state, reverse, [&](const Tensors& rows, Tensors& now) {
+    const Tensor from_hidden = linear(now[0], call.inputs[kWeight], call.inputs[kBias]);
+    (cell == Cell::lstm ? advance_lstm : advance_gru)(rows[0], from_hidden, now);
+    return now[0];
+  })};
   call.results.append(state);
   defer.finish();
 }
