@@ -1,5 +1,7 @@
 #include "tile_model.hpp"
 
+#include "integer_layer_backend.hpp"
+
 #include "cpu/cpu_backend.hpp"
 #include "cpu/integer/block_kernels.hpp"
 #include "cpu/isa/vector.hpp"
@@ -52,25 +54,11 @@ auto amx_route() {
   return portable::multiply_amx_block<Tiles, multiply_without_tiles>;
 }
 
-class TileModelBackend final : public Backend {
- public:
-  void* allocate(std::size_t bytes) override { return cpu_backend().allocate(bytes); }
-  void release(void* memory) noexcept override { cpu_backend().release(memory); }
-  void upload(void* target, const void* host, std::size_t bytes) override { cpu_backend().upload(target, host, bytes); }
-  void download(void* host, const void* source, std::size_t bytes) override { upload(host, source, bytes); }
-  std::size_t packed_bytes(const CodeMatrix& matrix) const override { return cpu_backend().packed_bytes(matrix); }
-
-  void execute(const Kernel& kernel, const KernelCall& call) override {
-    const Scratch::Frame frame(call.team.scratch());
-    run_integer_layer(std::get<IntegerLayer>(kernel), call,
-                      with_matrix_route(active_integer_kernels(), amx_route<ModelledTiles>(), kAmxStripRows));
-  }
-};
-
 }  // namespace
 
 Backend& tile_model_backend() {
-  static TileModelBackend backend;
+  static IntegerLayerBackend backend(
+      [] { return with_matrix_route(active_integer_kernels(), amx_route<ModelledTiles>(), kAmxStripRows); });
   return backend;
 }
 

@@ -15,6 +15,8 @@
 #include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/integer/channel_quads.inc"
 #include "cpu/isa/each.inc"
+#define TORSHQ_KERNEL_TEXT "cpu/integer/winograd_products.inc"
+#include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/integer/levels.inc"
 #include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/integer/block_products.inc"
@@ -40,6 +42,7 @@ IntegerKernels with_matrix_route(IntegerKernels kernels, void (*multiply)(const 
                                  std::int64_t strip_rows) {
   kernels.any_codes = kernels.pair_safe = kernels.low_bit = {multiply, kSpanQuads};
   kernels.wide = nullptr;
+  kernels.winograd = {};
   kernels.least_strip_rows = strip_rows;
   return kernels;
 }

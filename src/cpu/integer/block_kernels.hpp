@@ -6,6 +6,7 @@
 #include "cpu/epilogue.hpp"
 #include "cpu/integer/layer_input.hpp"
 #include "cpu/integer/packed_weights.hpp"
+#include "cpu/integer/winograd_route.hpp"
 
 namespace torshq::detail {
 
@@ -58,6 +59,7 @@ struct IntegerKernels {
   std::uint8_t neutral;  // the activation byte that the multiply-add takes for zero
   BlockRoute any_codes, pair_safe, low_bit, depthwise;
   ChannelQuadRoute channel_quads;
+  WinogradRoute winograd;
   // Low-bit fields to a unit of signed codes for each quad.
   void (*expand)(const CodePanels& panels, std::uint8_t* weights);
   // block.weights to a unit of i32 for each tap, with the zero points taken off.
@@ -105,6 +107,10 @@ struct WeightOnlyKernels {
 };
 
 WeightOnlyKernels active_weight_only_kernels();
+
+// False, with nothing done, for a layer that it cannot run or would not run faster. `weights` are all of the panels.
+bool run_winograd_layer(const IntegerLayer& layer, const KernelCall& call, const LayerInput& input,
+                        const CodePanels& weights, const WinogradRoute& route);
 
 // A linear layer on f32 activations.
 void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call);

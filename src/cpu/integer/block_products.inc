@@ -136,6 +136,7 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {
     kBlockRoute<Low>,
     kBlockRoute<ChannelProduct<Any::kNeutral, typename Any::ShortRoute>>,
     kChannelQuadRoute<Any, Safe>,
+    kWinogradRoute<typename Any::ShortRoute>,
     expand_fields,
     spread_taps,
     multiply_packed_fields<Low>,

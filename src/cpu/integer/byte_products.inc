@@ -85,6 +85,8 @@ TORSHQ_INLINE std::int64_t stream_lead(std::int64_t panel_bytes) {
 TORSHQ_INLINE I32 byte_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(maddubs_epi16)(x.raw, w.raw)}; }
 TORSHQ_INLINE I32 short_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(madd_epi16)(x.raw, w.raw)}; }
 TORSHQ_INLINE I32 add_shorts(I32 a, I32 b) { return {TORSHQ_X86_INTRINSIC(add_epi16)(a.raw, b.raw)}; }
+TORSHQ_INLINE I32 subtract_shorts(I32 a, I32 b) { return {TORSHQ_X86_INTRINSIC(sub_epi16)(a.raw, b.raw)}; }
+TORSHQ_INLINE I32 quadruple_shorts(I32 a) { return {TORSHQ_X86_INTRINSIC(slli_epi16)(a.raw, 2)}; }
 TORSHQ_INLINE I32 raise_low_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(slli_epi16)(a.raw, 8)}; }
 TORSHQ_INLINE I32 unsigned_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srli_epi16)(a.raw, 8)}; }
 TORSHQ_INLINE I32 signed_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srai_epi16)(a.raw, 8)}; }
@@ -196,7 +198,19 @@ struct EvexDotProduct : QuadProduct {
   }
 };
 #elif TORSHQ_AVX_VNNI
+struct VexShortDotProduct {
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
+#if defined(__GNUC__) || defined(__clang__)
+    __asm__("%{vex%} vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+x"(sum.raw) : "x"(x.raw), "x"(w.raw));
+    return sum;
+#else
+    return {_mm256_dpwssd_avx_epi32(sum.raw, x.raw, w.raw)};
+#endif
+  }
+};
+
 struct VexDotProduct : QuadProduct {
+  using ShortRoute = VexShortDotProduct;
   static constexpr int kRows = 6, kVectors = 2;
   static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
 #if defined(__GNUC__) || defined(__clang__)

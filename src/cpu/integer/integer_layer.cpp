@@ -281,12 +281,12 @@ void run_on_dynamic_codes(const IntegerLayer& layer, const KernelCall& call) {
     quantize_each_row(share, {all.codes + row * depth, depth, all.scales + row, all.zeros + row});
   });
   const Layout each_row = Layout::dense({rows});
-  Operand inputs[IntegerLayer::kInputs];
-  std::copy_n(call.inputs.begin(), IntegerLayer::kInputs, inputs);
+  Operand inputs[IntegerLayer::kResidualZero + 1];
+  std::copy(call.inputs.begin(), call.inputs.end(), inputs);
   inputs[IntegerLayer::kX] = {all.codes, x.layout, DType::u8};
   inputs[IntegerLayer::kXScale] = {all.scales, &each_row};
   inputs[IntegerLayer::kXZero] = {all.zeros, &each_row};
-  run_integer_layer(layer, {{inputs, IntegerLayer::kInputs}, call.outputs, call.constants, call.team},
+  run_integer_layer(layer, {{inputs, call.inputs.size()}, call.outputs, call.constants, call.team},
                     active_integer_kernels());
 }
 
@@ -301,6 +301,8 @@ void run_integer_layer(const IntegerLayer& layer, const KernelCall& call) {
 void run_integer_layer(const IntegerLayer& layer, const KernelCall& call, const IntegerKernels& kernels) {
   constexpr std::int64_t kEpilogueDepth = 64;  // an output's epilogue costs about as much as this many products
   const IntegerLayerPlan plan(layer, call, kernels);
+  const CodePanels weights(plan.layout, plan.packed, 0, static_cast<int>(plan.layout.panels));
+  if (run_winograd_layer(layer, call, plan.input, weights, kernels.winograd)) return;
   const std::int64_t most_rows = plan.input.rows_at_a_time(plan.group_blocks);
   const std::int64_t depth = plan.layout.depth * (plan.input.depthwise() ? 8 : 1) + kEpilogueDepth;
   const BlockGrid grid(plan.input.rows(), plan.conv_groups * plan.group_blocks, most_rows,

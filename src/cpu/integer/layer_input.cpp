@@ -11,6 +11,16 @@ namespace {
 // Copies and vector loads may run this far past the bytes that they need.
 constexpr std::int64_t kInputSlack = 16;
 
+// It may write up to 7 bytes past the end that it returns.
+std::uint8_t* repeat_bytes(const std::uint8_t* source, std::int64_t count, std::int64_t repeats, std::uint8_t* target) {
+  for (const std::uint8_t* const end = source + count; source != end; ++source, target += repeats) {
+    const std::uint64_t eight = *source * std::uint64_t{0x0101010101010101};
+    std::memcpy(target, &eight, sizeof eight);
+    if (repeats > 8) std::fill_n(target, repeats, *source);
+  }
+  return target;
+}
+
 }  // namespace
 
 LayerInput::LayerInput(const IntegerLayer& kernel, const PackedLayout& layout, const KernelCall& call,
@@ -101,7 +111,7 @@ int LayerInput::zero_of(std::int64_t image) const {
   const float zero = zero_.as<const float>()[zero_.numel() == 1 ? 0 : image];
   if (zero >= 0 && zero <= 255 && zero == static_cast<float>(static_cast<int>(zero))) return static_cast<int>(zero);
   // A range taken from NaN makes every product NaN, whatever the zero point.
-  if (std::isnan(scale_.as<const float>()[scale_.numel() == 1 ? 0 : image])) return 0;
+  if (std::isnan(scale_of(image))) return 0;
   fail("integer_layer: the input's zero point is ", zero, ", not a whole number in [0, 255]");
 }
 
@@ -126,9 +136,7 @@ const std::uint8_t* LayerInput::padded_lines(std::int64_t first, std::int64_t co
         if (pixel_bytes_ == channels_) {
           target = std::copy_n(source, pixels * channels_, target);
         } else {
-          const std::int64_t repeats = pixel_bytes_ / channels_;
-          for (std::int64_t index = 0; index < pixels * channels_; ++index)
-            target = std::fill_n(target, repeats, source[index]);
+          target = repeat_bytes(source, pixels * channels_, pixel_bytes_ / channels_, target);
         }
       }
       std::fill(target, line_end, zero);
@@ -160,7 +168,7 @@ InputRows LayerInput::read(std::int64_t first, std::int64_t count, Scratch& scra
     }
     if (step == 0 && begin > 0) continue;
     const std::int64_t filled = step == 0 ? 1 : row - begin;
-    std::fill_n(scales + begin, filled, scale_.as<const float>()[scale_.numel() == 1 ? 0 : image]);
+    std::fill_n(scales + begin, filled, scale_of(image));
     std::fill_n(lifts + begin, filled, neutral_ - zero_of(image));
   }
   return {origins, scales, lifts, step, count};

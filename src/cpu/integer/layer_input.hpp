@@ -37,6 +37,8 @@ class LayerInput {
 
   std::int64_t rows() const { return images_ * out_height_ * out_width_; }
   bool depthwise() const { return depthwise_; }
+  float scale_of(std::int64_t image) const { return scale_.as<const float>()[scale_.numel() == 1 ? 0 : image]; }
+  int zero_of(std::int64_t image) const;
   // How many rows to take at a time, so that they stay in cache while this many blocks of weights pass over them.
   std::int64_t rows_at_a_time(std::int64_t blocks) const;
 
@@ -55,7 +57,6 @@ class LayerInput {
   Stretch locate(std::int64_t position) const;
   Stretch locate_step(std::int64_t group, std::int64_t step) const;
   std::int64_t top_line(std::int64_t row) const;
-  int zero_of(std::int64_t image) const;
   const std::uint8_t* padded_lines(std::int64_t first, std::int64_t count, Scratch& scratch) const;
   void gather(const InputRows& rows, std::int64_t shift, std::uint8_t* target, std::int64_t stride) const;
 
