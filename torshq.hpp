@@ -4060,6 +4060,8 @@ Tensors predict(Module& model, const Dataset& data);
 #undef min
 #pragma push_macro("max")
 #undef max
+#pragma push_macro("near")
+#undef near
 #pragma push_macro("far")
 #undef far
 #pragma push_macro("small")
@@ -4643,7 +4645,7 @@ std::optional<std::string> failure_of(FunctionRef<void()> work) {
 #endif  // base/out_of_memory.cpp
 
 // ---- base/random.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(1)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(0)
 
 namespace torshq {
 namespace detail {
@@ -6144,7 +6146,7 @@ void append_key(const Layout& layout, std::vector<std::int64_t>& key) {
 #endif  // kernels/kernel.cpp
 
 // ---- kernels/layout.cpp ---------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(3)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(2)
 
 namespace torshq::detail {
 
@@ -9396,7 +9398,7 @@ void share_items(const Team& team, std::int64_t count, std::int64_t item_cost,
 #endif  // cpu/core_kernels.hpp
 
 // ---- cpu/bundle.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(3)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(2)
 
 namespace torshq::detail {
 
@@ -9559,6 +9561,7 @@ class CpuBackend final : public Backend {
 
   bool half_weights() const override { return true; }
   bool dynamic_inputs() const override { return true; }
+  bool byte_values() const override { return true; }
   bool fused_attention() const override { return true; }
   bool repeats() const override { return true; }
   bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,
@@ -9640,6 +9643,8 @@ MapLoop instruction_loop(const Instruction& instruction, DType source);
 MapLoop paired_loop(Opcode first, Opcode second, bool swapped);
 // Quantizes a long register on one grid, straight into u8 memory.
 MapLoop byte_quantizing_loop();
+// Looks the u8 memory `a` up in the 256 bytes at `b`, into u8 memory.
+MapLoop lookup_loop();
 // From memory to a register, and back. For a lane type, both copy.
 MapLoop load_loop(DType type);
 MapLoop store_loop(DType type);
@@ -9665,7 +9670,7 @@ float far_sine(float angle, bool cosine);
 
 // ---- kernels/operand_rules.hpp --------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS | TORSHQ_OPS | TORSHQ_TOOLS)
-// Two readings of the descriptors, for whatever sets a kernel up ahead of time.
+// Readings of the descriptors, for whatever sets a kernel up ahead of time.
 
 namespace torshq::detail {
 
@@ -9675,6 +9680,16 @@ inline std::int64_t element_offset(const Layout& layout, std::int64_t position) 
   for (int axis = layout.rank() - 1; axis >= 0; position /= layout.shape[axis--])
     offset += position % layout.shape[axis] * layout.strides[axis];
   return offset;
+}
+
+// Whether each result depends on nothing but the constants and the inputs at its own position.
+inline bool is_pointwise(const Program& program) {
+  const auto is_placed = [](const Instruction& at) {
+    return at.opcode == Opcode::index || at.opcode == Opcode::uniform;
+  };
+  const auto folds = [](const Store& store) { return store.fold != Fold::none; };
+  return std::none_of(program.code.begin(), program.code.end(), is_placed) &&
+         std::none_of(program.stores.begin(), program.stores.end(), folds);
 }
 
 // As a Map would have it. There is one.
@@ -10644,11 +10659,15 @@ struct BoundEpilogue : Epilogue {
 
   // The product goes to `values` as it is.
   bool is_identity() const {
-    return bias == nullptr && scale == nullptr && shift == nullptr && residual == nullptr && codes == nullptr &&
-           activation == Activation::none;
+    return bias == nullptr && scale == nullptr && shift == nullptr && residual == nullptr &&
+           residual_codes == nullptr && codes == nullptr && activation == Activation::none;
   }
 
+  bool is_smooth() const { return activation > Activation::clip && activation != Activation::hardswish; }
+
   const float *bias, *scale, *shift, *residual;
+  const std::uint8_t* residual_codes = nullptr;  // in its place
+  float residual_scale = 0, residual_zero = 0;
   float* values;
   std::uint8_t* codes;
   ByteQuantizer quantizer;  // with the clip, if that is the activation
@@ -10676,9 +10695,391 @@ void finish_products(const BoundEpilogue& stages, const ProductTile& tile);
 }  // namespace torshq::detail
 #endif  // cpu/epilogue.hpp
 
+// ---- cpu/smooth_fit.hpp ---------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
+// A cheap stand-in for GELU and SiLU, for where only a result's code is wanted. It never decides a code by itself:
+// where its error could reach a rounding boundary, the function does.
+
+namespace torshq::detail {
+
+// Each function is max(x, 0) less a dip that depends on |x| and dies away. With t = 1 + |x| * stretch, limited to
+// kLastPlace, the dip is a polynomial on each of the pieces that t's exponent and first bits tell apart.
+struct SmoothFit {
+  static constexpr float kLastPlace = 0x1.fffffep3F;
+  // |stand-in - function| is within the first plus the second times |function|, for every finite f32.
+  static constexpr float kError = 0x1p-19F, kRelativeError = 0x1p-22F;
+  static constexpr int terms_for(int pieces) { return pieces == 16 ? 5 : 7; }
+
+  float terms[7][16];  // [power][piece], in t less the piece's start
+  float stretch;
+};
+
+// With 8 or 16 pieces, which is a vector's lanes.
+const SmoothFit& smooth_fit(Epilogue::Activation activation, int pieces);
+
+// The stand-in itself, for a multiple of 16 values. False for an instruction set that has none.
+bool apply_smooth_fit(Epilogue::Activation activation, float* values, std::int64_t count);
+
+}  // namespace torshq::detail
+#endif  // cpu/smooth_fit.hpp
+
 // ---- cpu/epilogue.cpp -----------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(5)
 
+#define TORSHQ_KERNEL_TEXT "cpu/smooth_codes.inc"
+// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
+// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
+// file, and call TORSHQ_DISPATCH(function)(arguments).
+//
+// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
+// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
+// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
+
+#define TORSHQ_IN_PORTABLE
+namespace torshq::detail::portable {
+// The codes of a smooth activation, by way of its stand-in (smooth_fit.hpp).
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+TORSHQ_INLINE F32 term_of_piece(const float* terms, I32 piece) {
+#if defined(TORSHQ_IN_AVX512)
+  return {_mm512_maskz_permutexvar_ps(first_lanes(kLanes), piece.raw, load(terms).raw)};
+#else
+  return {_mm256_permutevar8x32_ps(load(terms).raw, piece.raw)};
+#endif
+}
+
+// NaN stays.
+TORSHQ_INLINE F32 stand_in(const SmoothFit& fit, F32 x) {
+  constexpr int kTerms = SmoothFit::terms_for(kLanes), kLowBits = kLanes == 16 ? 21 : 22;
+  const F32 t = at_most(mul_add(abs(x), splat(fit.stretch), splat(1.0F)), SmoothFit::kLastPlace);
+  const I32 piece = to_bits(t) >> kLowBits;
+  const F32 rest = t - from_bits(to_bits(t) & splat(-(1 << kLowBits)));
+  F32 dip = term_of_piece(fit.terms[kTerms - 1], piece);
+  TORSHQ_UNROLL
+  for (int power = kTerms - 2; power >= 0; --power) dip = mul_add(dip, rest, term_of_piece(fit.terms[power], piece));
+  return at_least(x, 0) - dip;
+}
+
+inline bool apply_stand_in(Epilogue::Activation activation, float* values, std::int64_t count) {
+  const SmoothFit& fit = smooth_fit(activation, kLanes);
+  for (std::int64_t at = 0; at < count; at += kLanes) store(values + at, stand_in(fit, load(values + at)));
+  return true;
+}
+
+TORSHQ_NOINLINE inline void store_exact_codes(std::uint8_t* codes, const BoundEpilogue& stages, float* values) {
+  instruction_loop(activation_of(stages), DType::f32)(values, values, nullptr, nullptr, kBundleLanes, {});
+  store_codes(codes, stages.quantizer, bundled::load(values));
+}
+
+// A code is found with 16 bits after its point. What is too large for that converts to a fraction of 0, as NaN does.
+class SmoothCodeStore {
+ public:
+  // On a finer grid most codes would be in doubt.
+  static TORSHQ_INLINE bool suits(const ByteQuantizer& grid) { return grid.reciprocal_below < 0x1p10F; }
+
+  TORSHQ_INLINE explicit SmoothCodeStore(const BoundEpilogue& stages)
+      : stages_(stages),
+        fit_(smooth_fit(stages.activation, kLanes)),
+        units_(0x1p16F / stages.quantizer.scale),
+        least_code_(stages.quantizer.least_code),
+        greatest_code_(stages.quantizer.greatest_code) {
+    // A quotient that is not clipped is below 257. Five more roundings touch it, and the conversion truncates.
+    const float doubt = SmoothFit::kError * units_ + 257 * 0x1p16F * (SmoothFit::kRelativeError + 5 * 0x1p-24F) + 2;
+    offset_ = (stages.quantizer.zero + 0.5F) * 0x1p16F + doubt;
+    least_sure_ = static_cast<std::int32_t>(2 * doubt) + 1;
+  }
+
+  TORSHQ_INLINE void operator()(std::uint8_t* codes, const Bundle& v) const {
+    bundled::I32 fixed;
+    TORSHQ_EACH_WAY fixed.ways[way] = to_int(mul_add(stand_in(fit_, v.ways[way]), splat(units_), splat(offset_)));
+    I32 least = fixed.ways[0] & splat(0xFFFF);
+    TORSHQ_EACH_WAY least = min(least, fixed.ways[way] & splat(0xFFFF));
+    if (!any(least < splat(least_sure_))) return store_limited(codes, fixed >> 16, least_code_, greatest_code_);
+    float values[kBundleLanes];
+    store(values, v);
+    store_exact_codes(codes, stages_, values);
+  }
+
+ private:
+  const BoundEpilogue& stages_;
+  const SmoothFit& fit_;
+  float units_, offset_ = 0;
+  std::int32_t least_code_, greatest_code_, least_sure_ = 0;
+};
+
+#else
+
+class SmoothCodeStore;
+
+inline bool apply_stand_in(Epilogue::Activation /*activation*/, float* /*values*/, std::int64_t /*count*/) {
+  return false;
+}
+
+#endif
+}  // namespace torshq::detail::portable
+#undef TORSHQ_IN_PORTABLE
+
+#if TORSHQ_NEON
+#define TORSHQ_IN_NEON
+namespace torshq::detail::neon {
+// The codes of a smooth activation, by way of its stand-in (smooth_fit.hpp).
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+TORSHQ_INLINE F32 term_of_piece(const float* terms, I32 piece) {
+#if defined(TORSHQ_IN_AVX512)
+  return {_mm512_maskz_permutexvar_ps(first_lanes(kLanes), piece.raw, load(terms).raw)};
+#else
+  return {_mm256_permutevar8x32_ps(load(terms).raw, piece.raw)};
+#endif
+}
+
+// NaN stays.
+TORSHQ_INLINE F32 stand_in(const SmoothFit& fit, F32 x) {
+  constexpr int kTerms = SmoothFit::terms_for(kLanes), kLowBits = kLanes == 16 ? 21 : 22;
+  const F32 t = at_most(mul_add(abs(x), splat(fit.stretch), splat(1.0F)), SmoothFit::kLastPlace);
+  const I32 piece = to_bits(t) >> kLowBits;
+  const F32 rest = t - from_bits(to_bits(t) & splat(-(1 << kLowBits)));
+  F32 dip = term_of_piece(fit.terms[kTerms - 1], piece);
+  TORSHQ_UNROLL
+  for (int power = kTerms - 2; power >= 0; --power) dip = mul_add(dip, rest, term_of_piece(fit.terms[power], piece));
+  return at_least(x, 0) - dip;
+}
+
+inline bool apply_stand_in(Epilogue::Activation activation, float* values, std::int64_t count) {
+  const SmoothFit& fit = smooth_fit(activation, kLanes);
+  for (std::int64_t at = 0; at < count; at += kLanes) store(values + at, stand_in(fit, load(values + at)));
+  return true;
+}
+
+TORSHQ_NOINLINE inline void store_exact_codes(std::uint8_t* codes, const BoundEpilogue& stages, float* values) {
+  instruction_loop(activation_of(stages), DType::f32)(values, values, nullptr, nullptr, kBundleLanes, {});
+  store_codes(codes, stages.quantizer, bundled::load(values));
+}
+
+// A code is found with 16 bits after its point. What is too large for that converts to a fraction of 0, as NaN does.
+class SmoothCodeStore {
+ public:
+  // On a finer grid most codes would be in doubt.
+  static TORSHQ_INLINE bool suits(const ByteQuantizer& grid) { return grid.reciprocal_below < 0x1p10F; }
+
+  TORSHQ_INLINE explicit SmoothCodeStore(const BoundEpilogue& stages)
+      : stages_(stages),
+        fit_(smooth_fit(stages.activation, kLanes)),
+        units_(0x1p16F / stages.quantizer.scale),
+        least_code_(stages.quantizer.least_code),
+        greatest_code_(stages.quantizer.greatest_code) {
+    // A quotient that is not clipped is below 257. Five more roundings touch it, and the conversion truncates.
+    const float doubt = SmoothFit::kError * units_ + 257 * 0x1p16F * (SmoothFit::kRelativeError + 5 * 0x1p-24F) + 2;
+    offset_ = (stages.quantizer.zero + 0.5F) * 0x1p16F + doubt;
+    least_sure_ = static_cast<std::int32_t>(2 * doubt) + 1;
+  }
+
+  TORSHQ_INLINE void operator()(std::uint8_t* codes, const Bundle& v) const {
+    bundled::I32 fixed;
+    TORSHQ_EACH_WAY fixed.ways[way] = to_int(mul_add(stand_in(fit_, v.ways[way]), splat(units_), splat(offset_)));
+    I32 least = fixed.ways[0] & splat(0xFFFF);
+    TORSHQ_EACH_WAY least = min(least, fixed.ways[way] & splat(0xFFFF));
+    if (!any(least < splat(least_sure_))) return store_limited(codes, fixed >> 16, least_code_, greatest_code_);
+    float values[kBundleLanes];
+    store(values, v);
+    store_exact_codes(codes, stages_, values);
+  }
+
+ private:
+  const BoundEpilogue& stages_;
+  const SmoothFit& fit_;
+  float units_, offset_ = 0;
+  std::int32_t least_code_, greatest_code_, least_sure_ = 0;
+};
+
+#else
+
+class SmoothCodeStore;
+
+inline bool apply_stand_in(Epilogue::Activation /*activation*/, float* /*values*/, std::int64_t /*count*/) {
+  return false;
+}
+
+#endif
+}  // namespace torshq::detail::neon
+#undef TORSHQ_IN_NEON
+#endif
+
+#if TORSHQ_X86
+#define TORSHQ_IN_AVX2
+TORSHQ_BEGIN_AVX2
+namespace torshq::detail::avx2 {
+// The codes of a smooth activation, by way of its stand-in (smooth_fit.hpp).
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+TORSHQ_INLINE F32 term_of_piece(const float* terms, I32 piece) {
+#if defined(TORSHQ_IN_AVX512)
+  return {_mm512_maskz_permutexvar_ps(first_lanes(kLanes), piece.raw, load(terms).raw)};
+#else
+  return {_mm256_permutevar8x32_ps(load(terms).raw, piece.raw)};
+#endif
+}
+
+// NaN stays.
+TORSHQ_INLINE F32 stand_in(const SmoothFit& fit, F32 x) {
+  constexpr int kTerms = SmoothFit::terms_for(kLanes), kLowBits = kLanes == 16 ? 21 : 22;
+  const F32 t = at_most(mul_add(abs(x), splat(fit.stretch), splat(1.0F)), SmoothFit::kLastPlace);
+  const I32 piece = to_bits(t) >> kLowBits;
+  const F32 rest = t - from_bits(to_bits(t) & splat(-(1 << kLowBits)));
+  F32 dip = term_of_piece(fit.terms[kTerms - 1], piece);
+  TORSHQ_UNROLL
+  for (int power = kTerms - 2; power >= 0; --power) dip = mul_add(dip, rest, term_of_piece(fit.terms[power], piece));
+  return at_least(x, 0) - dip;
+}
+
+inline bool apply_stand_in(Epilogue::Activation activation, float* values, std::int64_t count) {
+  const SmoothFit& fit = smooth_fit(activation, kLanes);
+  for (std::int64_t at = 0; at < count; at += kLanes) store(values + at, stand_in(fit, load(values + at)));
+  return true;
+}
+
+TORSHQ_NOINLINE inline void store_exact_codes(std::uint8_t* codes, const BoundEpilogue& stages, float* values) {
+  instruction_loop(activation_of(stages), DType::f32)(values, values, nullptr, nullptr, kBundleLanes, {});
+  store_codes(codes, stages.quantizer, bundled::load(values));
+}
+
+// A code is found with 16 bits after its point. What is too large for that converts to a fraction of 0, as NaN does.
+class SmoothCodeStore {
+ public:
+  // On a finer grid most codes would be in doubt.
+  static TORSHQ_INLINE bool suits(const ByteQuantizer& grid) { return grid.reciprocal_below < 0x1p10F; }
+
+  TORSHQ_INLINE explicit SmoothCodeStore(const BoundEpilogue& stages)
+      : stages_(stages),
+        fit_(smooth_fit(stages.activation, kLanes)),
+        units_(0x1p16F / stages.quantizer.scale),
+        least_code_(stages.quantizer.least_code),
+        greatest_code_(stages.quantizer.greatest_code) {
+    // A quotient that is not clipped is below 257. Five more roundings touch it, and the conversion truncates.
+    const float doubt = SmoothFit::kError * units_ + 257 * 0x1p16F * (SmoothFit::kRelativeError + 5 * 0x1p-24F) + 2;
+    offset_ = (stages.quantizer.zero + 0.5F) * 0x1p16F + doubt;
+    least_sure_ = static_cast<std::int32_t>(2 * doubt) + 1;
+  }
+
+  TORSHQ_INLINE void operator()(std::uint8_t* codes, const Bundle& v) const {
+    bundled::I32 fixed;
+    TORSHQ_EACH_WAY fixed.ways[way] = to_int(mul_add(stand_in(fit_, v.ways[way]), splat(units_), splat(offset_)));
+    I32 least = fixed.ways[0] & splat(0xFFFF);
+    TORSHQ_EACH_WAY least = min(least, fixed.ways[way] & splat(0xFFFF));
+    if (!any(least < splat(least_sure_))) return store_limited(codes, fixed >> 16, least_code_, greatest_code_);
+    float values[kBundleLanes];
+    store(values, v);
+    store_exact_codes(codes, stages_, values);
+  }
+
+ private:
+  const BoundEpilogue& stages_;
+  const SmoothFit& fit_;
+  float units_, offset_ = 0;
+  std::int32_t least_code_, greatest_code_, least_sure_ = 0;
+};
+
+#else
+
+class SmoothCodeStore;
+
+inline bool apply_stand_in(Epilogue::Activation /*activation*/, float* /*values*/, std::int64_t /*count*/) {
+  return false;
+}
+
+#endif
+}  // namespace torshq::detail::avx2
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX2
+
+#define TORSHQ_IN_AVX512
+TORSHQ_BEGIN_AVX512
+namespace torshq::detail::avx512 {
+// The codes of a smooth activation, by way of its stand-in (smooth_fit.hpp).
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+TORSHQ_INLINE F32 term_of_piece(const float* terms, I32 piece) {
+#if defined(TORSHQ_IN_AVX512)
+  return {_mm512_maskz_permutexvar_ps(first_lanes(kLanes), piece.raw, load(terms).raw)};
+#else
+  return {_mm256_permutevar8x32_ps(load(terms).raw, piece.raw)};
+#endif
+}
+
+// NaN stays.
+TORSHQ_INLINE F32 stand_in(const SmoothFit& fit, F32 x) {
+  constexpr int kTerms = SmoothFit::terms_for(kLanes), kLowBits = kLanes == 16 ? 21 : 22;
+  const F32 t = at_most(mul_add(abs(x), splat(fit.stretch), splat(1.0F)), SmoothFit::kLastPlace);
+  const I32 piece = to_bits(t) >> kLowBits;
+  const F32 rest = t - from_bits(to_bits(t) & splat(-(1 << kLowBits)));
+  F32 dip = term_of_piece(fit.terms[kTerms - 1], piece);
+  TORSHQ_UNROLL
+  for (int power = kTerms - 2; power >= 0; --power) dip = mul_add(dip, rest, term_of_piece(fit.terms[power], piece));
+  return at_least(x, 0) - dip;
+}
+
+inline bool apply_stand_in(Epilogue::Activation activation, float* values, std::int64_t count) {
+  const SmoothFit& fit = smooth_fit(activation, kLanes);
+  for (std::int64_t at = 0; at < count; at += kLanes) store(values + at, stand_in(fit, load(values + at)));
+  return true;
+}
+
+TORSHQ_NOINLINE inline void store_exact_codes(std::uint8_t* codes, const BoundEpilogue& stages, float* values) {
+  instruction_loop(activation_of(stages), DType::f32)(values, values, nullptr, nullptr, kBundleLanes, {});
+  store_codes(codes, stages.quantizer, bundled::load(values));
+}
+
+// A code is found with 16 bits after its point. What is too large for that converts to a fraction of 0, as NaN does.
+class SmoothCodeStore {
+ public:
+  // On a finer grid most codes would be in doubt.
+  static TORSHQ_INLINE bool suits(const ByteQuantizer& grid) { return grid.reciprocal_below < 0x1p10F; }
+
+  TORSHQ_INLINE explicit SmoothCodeStore(const BoundEpilogue& stages)
+      : stages_(stages),
+        fit_(smooth_fit(stages.activation, kLanes)),
+        units_(0x1p16F / stages.quantizer.scale),
+        least_code_(stages.quantizer.least_code),
+        greatest_code_(stages.quantizer.greatest_code) {
+    // A quotient that is not clipped is below 257. Five more roundings touch it, and the conversion truncates.
+    const float doubt = SmoothFit::kError * units_ + 257 * 0x1p16F * (SmoothFit::kRelativeError + 5 * 0x1p-24F) + 2;
+    offset_ = (stages.quantizer.zero + 0.5F) * 0x1p16F + doubt;
+    least_sure_ = static_cast<std::int32_t>(2 * doubt) + 1;
+  }
+
+  TORSHQ_INLINE void operator()(std::uint8_t* codes, const Bundle& v) const {
+    bundled::I32 fixed;
+    TORSHQ_EACH_WAY fixed.ways[way] = to_int(mul_add(stand_in(fit_, v.ways[way]), splat(units_), splat(offset_)));
+    I32 least = fixed.ways[0] & splat(0xFFFF);
+    TORSHQ_EACH_WAY least = min(least, fixed.ways[way] & splat(0xFFFF));
+    if (!any(least < splat(least_sure_))) return store_limited(codes, fixed >> 16, least_code_, greatest_code_);
+    float values[kBundleLanes];
+    store(values, v);
+    store_exact_codes(codes, stages_, values);
+  }
+
+ private:
+  const BoundEpilogue& stages_;
+  const SmoothFit& fit_;
+  float units_, offset_ = 0;
+  std::int32_t least_code_, greatest_code_, least_sure_ = 0;
+};
+
+#else
+
+class SmoothCodeStore;
+
+inline bool apply_stand_in(Epilogue::Activation /*activation*/, float* /*values*/, std::int64_t /*count*/) {
+  return false;
+}
+
+#endif
+}  // namespace torshq::detail::avx512
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX512
+#endif
+
+#undef TORSHQ_KERNEL_TEXT
 #define TORSHQ_KERNEL_TEXT "cpu/epilogue.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
 // and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
@@ -10698,6 +11099,14 @@ TORSHQ_INLINE Bundle sixth_of(const Bundle& x) {
   return mul_add(mul_add(rough, bundled::splat(-6.0F), x), sixth, rough);
 }
 
+// All but the last take an integer layer's sums, with one scale for all rows, to codes alone.
+enum class Finish {
+  plain,   // a bias and a clip
+  coded,   // any stage but a smooth activation
+  smooth,  // any stage, and a smooth activation
+  general,
+};
+
 // Some columns of a tile, on their way down the rows. A bundle is kAcross vectors of each of kWays / kAcross rows. Only
 // a lone vector may be partly used.
 template <int kAcross>
@@ -10708,14 +11117,14 @@ class ColumnStrip {
   TORSHQ_INLINE ColumnStrip(const ProductTile& tile, std::int64_t column)
       : column_(column), count_(lanes_for(tile.columns - column)) {}
 
-  // kPlain leaves out the stages that most integer layers lack.
-  template <bool kPlain>
-  TORSHQ_INLINE void run(const BoundEpilogue& stages, const ProductTile& tile) const {
+  // `store_bundle(codes, v)` writes a bundle's codes.
+  template <Finish kFinish, class Store>
+  TORSHQ_INLINE void run(const BoundEpilogue& stages, const ProductTile& tile, const Store& store_bundle) const {
+    constexpr bool kGeneral = kFinish == Finish::general;
     // Adding -0 and multiplying by 1 change no bits.
     const Bundle bias = per_column(stages.bias, tile.channel, -0.0F);
     const Bundle shared_scale = bundled::splat(tile.row_scales != nullptr && tile.row_step == 0 ? *tile.row_scales : 1);
     const Bundle factor = shared_scale * per_column(tile.column_scales, 0, 1);
-    const ByteQuantizer quantizer = stages.quantizer;
     for (std::int64_t first = 0; first < tile.rows; first += kDown) {
       std::int64_t rows[kWays], from[kWays], to[kWays];
       TORSHQ_EACH_WAY {  // rows past the end repeat the last
@@ -10724,19 +11133,24 @@ class ColumnStrip {
         to[way] = tile.position + rows[way] * tile.output_stride + column_of(way);
       }
       Bundle v;
-      if (kPlain || tile.sums != nullptr) {
+      if (!kGeneral || tile.sums != nullptr) {
         TORSHQ_EACH_WAY v.ways[way] = to_float(read(tile.sums + from[way]));
       } else {
         TORSHQ_EACH_WAY v.ways[way] = read(tile.products + from[way]);
       }
-      if (!kPlain && tile.row_step != 0) {
+      if (kGeneral && tile.row_step != 0) {
         TORSHQ_EACH_WAY v.ways[way] = v.ways[way] * (splat(tile.row_scales[rows[way]]) * factor.ways[way]);
       } else {
         v = v * factor;
       }
       v = v + bias;
-      if constexpr (!kPlain) v = through_later_stages(stages, tile, rows, to, v);
-      if (kPlain || stages.codes != nullptr) write_codes(stages.codes, quantizer, to, v);
+      if constexpr (kFinish != Finish::plain) v = with_terms(stages, tile, to, v);
+      if (kGeneral && stages.activation == Epilogue::Activation::clip)  // else the quantizer clips
+        v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
+      if ((kGeneral || kFinish == Finish::coded) && stages.activation == Epilogue::Activation::hardswish)
+        v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
+      if (kGeneral && stages.values != nullptr) write_values(stages.values, tile, rows, to, v);
+      if (!kGeneral || stages.codes != nullptr) write_codes(stages.codes, store_bundle, to, v);
     }
   }
 
@@ -10762,35 +11176,37 @@ class ColumnStrip {
     }
   }
 
-  TORSHQ_INLINE Bundle through_later_stages(const BoundEpilogue& stages, const ProductTile& tile,
-                                            const std::int64_t (&rows)[kWays], const std::int64_t (&to)[kWays],
-                                            Bundle v) const {
+  TORSHQ_INLINE Bundle with_terms(const BoundEpilogue& stages, const ProductTile& tile, const std::int64_t (&to)[kWays],
+                                  Bundle v) const {
     if (stages.scale != nullptr || stages.shift != nullptr)
       v = v * per_column(stages.scale, tile.channel, 1) + per_column(stages.shift, tile.channel, -0.0F);
     if (stages.residual != nullptr) {
       TORSHQ_EACH_WAY v.ways[way] = v.ways[way] + read(stages.residual + to[way]);
       prefetch_below(stages.residual, tile, to);
-    }
-    if (stages.activation == Epilogue::Activation::clip) {
-      v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
-    } else if (stages.activation == Epilogue::Activation::hardswish) {
-      v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
-    }
-    if (float* const values = stages.values; values != nullptr) {
-      TORSHQ_EACH_WAY {
-        float* const target = values + (tile.staging != 0 ? rows[way] * tile.staging + column_of(way) : to[way]);
-        is_whole() ? store(target, v.ways[way]) : store_first(target, v.ways[way], count_);
-      }
-      if (tile.sums != nullptr && tile.staging == 0) prefetch_below(values, tile, to);
+    } else if (stages.residual_codes != nullptr) {
+      Bundle codes;
+      TORSHQ_EACH_WAY codes.ways[way] = to_float(read(stages.residual_codes + to[way]));
+      v = v + (codes - bundled::splat(stages.residual_zero)) * bundled::splat(stages.residual_scale);
+      prefetch_far_ahead(stages.residual_codes + to[0], tile.rows * tile.output_stride);
     }
     return v;
   }
 
-  TORSHQ_INLINE void write_codes(std::uint8_t* codes, const ByteQuantizer& quantizer, const std::int64_t (&to)[kWays],
+  TORSHQ_INLINE void write_values(float* values, const ProductTile& tile, const std::int64_t (&rows)[kWays],
+                                  const std::int64_t (&to)[kWays], const Bundle& v) const {
+    TORSHQ_EACH_WAY {
+      float* const target = values + (tile.staging != 0 ? rows[way] * tile.staging + column_of(way) : to[way]);
+      is_whole() ? store(target, v.ways[way]) : store_first(target, v.ways[way], count_);
+    }
+    if (tile.sums != nullptr && tile.staging == 0) prefetch_below(values, tile, to);
+  }
+
+  template <class Store>
+  TORSHQ_INLINE void write_codes(std::uint8_t* codes, const Store& store_bundle, const std::int64_t (&to)[kWays],
                                  const Bundle& v) const {
-    if (kDown == 1 && is_whole()) return store_codes(codes + to[0], quantizer, v);
+    if (kDown == 1 && is_whole()) return store_bundle(codes + to[0], v);
     std::uint8_t bytes[kBundleLanes];
-    store_codes(bytes, quantizer, v);
+    store_bundle(bytes, v);
     TORSHQ_UNROLL
     for (int way = 0; way < kWays; way += kAcross) {
       if (is_whole()) {
@@ -10805,34 +11221,51 @@ class ColumnStrip {
   int count_;
 };
 
+struct CodeStore {
+  TORSHQ_INLINE explicit CodeStore(const BoundEpilogue& stages) : grid(stages.quantizer) {}
+  TORSHQ_INLINE void operator()(std::uint8_t* codes, const Bundle& v) const { store_codes(codes, grid, v); }
+
+  ByteQuantizer grid;
+};
+
 // Returns the first column that is left. Local copies tell the compiler that no store changes them.
-template <int kAcross, bool kPlain>
+template <int kAcross, Finish kFinish>
 TORSHQ_NOINLINE std::int64_t finish_strips(const BoundEpilogue& given, const ProductTile& whole, std::int64_t column) {
   const BoundEpilogue stages = given;
   const ProductTile tile = whole;
+  const std::conditional_t<kFinish == Finish::smooth, SmoothCodeStore, CodeStore> store_bundle(given);
   for (; column + (kAcross > 1 ? kAcross * kLanes : 1) <= tile.columns; column += kAcross * kLanes)
-    ColumnStrip<kAcross>(tile, column).template run<kPlain>(stages, tile);
+    ColumnStrip<kAcross>(tile, column).template run<kFinish>(stages, tile, store_bundle);
   return column;
 }
 
-template <bool kPlain>
-void finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
-  std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
-  if constexpr (kPlain) {
-    if (column + 2 * kLanes <= tile.columns) column = finish_strips<2, kPlain>(stages, tile, column);
+template <Finish kFinish>
+bool finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
+  std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kFinish>(stages, tile, 0) : 0;
+  if constexpr (kWays > 2 && kFinish != Finish::general) {
+    if (column + 2 * kLanes <= tile.columns) column = finish_strips<2, kFinish>(stages, tile, column);
   }
-  if (column < tile.columns) finish_strips<1, kPlain>(stages, tile, column);
+  if (column < tile.columns) finish_strips<1, kFinish>(stages, tile, column);
+  return true;
 }
 
-// The activation is none, a clip or hard swish.
-void finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
-  if constexpr (kIsa != Isa::portable) {
-    if (tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr && stages.residual == nullptr &&
-        stages.scale == nullptr && stages.shift == nullptr && stages.activation <= Epilogue::Activation::clip) {
-      return finish_columns<true>(stages, tile);
-    }
+// False, with nothing done, for a smooth activation that must be computed in full.
+bool finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
+  [[maybe_unused]] const bool gives_codes = tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr;
+  if (stages.is_smooth()) {
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+    if (gives_codes && SmoothCodeStore::suits(stages.quantizer)) return finish_columns<Finish::smooth>(stages, tile);
+#endif
+    return false;
   }
-  finish_columns<false>(stages, tile);
+  if constexpr (kIsa != Isa::portable) {
+    const bool has_terms = stages.residual != nullptr || stages.residual_codes != nullptr || stages.scale != nullptr ||
+                           stages.shift != nullptr;
+    if (gives_codes && !has_terms && stages.activation <= Epilogue::Activation::clip)
+      return finish_columns<Finish::plain>(stages, tile);
+    if (gives_codes) return finish_columns<Finish::coded>(stages, tile);
+  }
+  return finish_columns<Finish::general>(stages, tile);
 }
 
 }  // namespace
@@ -10850,6 +11283,14 @@ TORSHQ_INLINE Bundle sixth_of(const Bundle& x) {
   return mul_add(mul_add(rough, bundled::splat(-6.0F), x), sixth, rough);
 }
 
+// All but the last take an integer layer's sums, with one scale for all rows, to codes alone.
+enum class Finish {
+  plain,   // a bias and a clip
+  coded,   // any stage but a smooth activation
+  smooth,  // any stage, and a smooth activation
+  general,
+};
+
 // Some columns of a tile, on their way down the rows. A bundle is kAcross vectors of each of kWays / kAcross rows. Only
 // a lone vector may be partly used.
 template <int kAcross>
@@ -10860,14 +11301,14 @@ class ColumnStrip {
   TORSHQ_INLINE ColumnStrip(const ProductTile& tile, std::int64_t column)
       : column_(column), count_(lanes_for(tile.columns - column)) {}
 
-  // kPlain leaves out the stages that most integer layers lack.
-  template <bool kPlain>
-  TORSHQ_INLINE void run(const BoundEpilogue& stages, const ProductTile& tile) const {
+  // `store_bundle(codes, v)` writes a bundle's codes.
+  template <Finish kFinish, class Store>
+  TORSHQ_INLINE void run(const BoundEpilogue& stages, const ProductTile& tile, const Store& store_bundle) const {
+    constexpr bool kGeneral = kFinish == Finish::general;
     // Adding -0 and multiplying by 1 change no bits.
     const Bundle bias = per_column(stages.bias, tile.channel, -0.0F);
     const Bundle shared_scale = bundled::splat(tile.row_scales != nullptr && tile.row_step == 0 ? *tile.row_scales : 1);
     const Bundle factor = shared_scale * per_column(tile.column_scales, 0, 1);
-    const ByteQuantizer quantizer = stages.quantizer;
     for (std::int64_t first = 0; first < tile.rows; first += kDown) {
       std::int64_t rows[kWays], from[kWays], to[kWays];
       TORSHQ_EACH_WAY {  // rows past the end repeat the last
@@ -10876,19 +11317,24 @@ class ColumnStrip {
         to[way] = tile.position + rows[way] * tile.output_stride + column_of(way);
       }
       Bundle v;
-      if (kPlain || tile.sums != nullptr) {
+      if (!kGeneral || tile.sums != nullptr) {
         TORSHQ_EACH_WAY v.ways[way] = to_float(read(tile.sums + from[way]));
       } else {
         TORSHQ_EACH_WAY v.ways[way] = read(tile.products + from[way]);
       }
-      if (!kPlain && tile.row_step != 0) {
+      if (kGeneral && tile.row_step != 0) {
         TORSHQ_EACH_WAY v.ways[way] = v.ways[way] * (splat(tile.row_scales[rows[way]]) * factor.ways[way]);
       } else {
         v = v * factor;
       }
       v = v + bias;
-      if constexpr (!kPlain) v = through_later_stages(stages, tile, rows, to, v);
-      if (kPlain || stages.codes != nullptr) write_codes(stages.codes, quantizer, to, v);
+      if constexpr (kFinish != Finish::plain) v = with_terms(stages, tile, to, v);
+      if (kGeneral && stages.activation == Epilogue::Activation::clip)  // else the quantizer clips
+        v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
+      if ((kGeneral || kFinish == Finish::coded) && stages.activation == Epilogue::Activation::hardswish)
+        v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
+      if (kGeneral && stages.values != nullptr) write_values(stages.values, tile, rows, to, v);
+      if (!kGeneral || stages.codes != nullptr) write_codes(stages.codes, store_bundle, to, v);
     }
   }
 
@@ -10914,35 +11360,37 @@ class ColumnStrip {
     }
   }
 
-  TORSHQ_INLINE Bundle through_later_stages(const BoundEpilogue& stages, const ProductTile& tile,
-                                            const std::int64_t (&rows)[kWays], const std::int64_t (&to)[kWays],
-                                            Bundle v) const {
+  TORSHQ_INLINE Bundle with_terms(const BoundEpilogue& stages, const ProductTile& tile, const std::int64_t (&to)[kWays],
+                                  Bundle v) const {
     if (stages.scale != nullptr || stages.shift != nullptr)
       v = v * per_column(stages.scale, tile.channel, 1) + per_column(stages.shift, tile.channel, -0.0F);
     if (stages.residual != nullptr) {
       TORSHQ_EACH_WAY v.ways[way] = v.ways[way] + read(stages.residual + to[way]);
       prefetch_below(stages.residual, tile, to);
-    }
-    if (stages.activation == Epilogue::Activation::clip) {
-      v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
-    } else if (stages.activation == Epilogue::Activation::hardswish) {
-      v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
-    }
-    if (float* const values = stages.values; values != nullptr) {
-      TORSHQ_EACH_WAY {
-        float* const target = values + (tile.staging != 0 ? rows[way] * tile.staging + column_of(way) : to[way]);
-        is_whole() ? store(target, v.ways[way]) : store_first(target, v.ways[way], count_);
-      }
-      if (tile.sums != nullptr && tile.staging == 0) prefetch_below(values, tile, to);
+    } else if (stages.residual_codes != nullptr) {
+      Bundle codes;
+      TORSHQ_EACH_WAY codes.ways[way] = to_float(read(stages.residual_codes + to[way]));
+      v = v + (codes - bundled::splat(stages.residual_zero)) * bundled::splat(stages.residual_scale);
+      prefetch_far_ahead(stages.residual_codes + to[0], tile.rows * tile.output_stride);
     }
     return v;
   }
 
-  TORSHQ_INLINE void write_codes(std::uint8_t* codes, const ByteQuantizer& quantizer, const std::int64_t (&to)[kWays],
+  TORSHQ_INLINE void write_values(float* values, const ProductTile& tile, const std::int64_t (&rows)[kWays],
+                                  const std::int64_t (&to)[kWays], const Bundle& v) const {
+    TORSHQ_EACH_WAY {
+      float* const target = values + (tile.staging != 0 ? rows[way] * tile.staging + column_of(way) : to[way]);
+      is_whole() ? store(target, v.ways[way]) : store_first(target, v.ways[way], count_);
+    }
+    if (tile.sums != nullptr && tile.staging == 0) prefetch_below(values, tile, to);
+  }
+
+  template <class Store>
+  TORSHQ_INLINE void write_codes(std::uint8_t* codes, const Store& store_bundle, const std::int64_t (&to)[kWays],
                                  const Bundle& v) const {
-    if (kDown == 1 && is_whole()) return store_codes(codes + to[0], quantizer, v);
+    if (kDown == 1 && is_whole()) return store_bundle(codes + to[0], v);
     std::uint8_t bytes[kBundleLanes];
-    store_codes(bytes, quantizer, v);
+    store_bundle(bytes, v);
     TORSHQ_UNROLL
     for (int way = 0; way < kWays; way += kAcross) {
       if (is_whole()) {
@@ -10957,34 +11405,51 @@ class ColumnStrip {
   int count_;
 };
 
+struct CodeStore {
+  TORSHQ_INLINE explicit CodeStore(const BoundEpilogue& stages) : grid(stages.quantizer) {}
+  TORSHQ_INLINE void operator()(std::uint8_t* codes, const Bundle& v) const { store_codes(codes, grid, v); }
+
+  ByteQuantizer grid;
+};
+
 // Returns the first column that is left. Local copies tell the compiler that no store changes them.
-template <int kAcross, bool kPlain>
+template <int kAcross, Finish kFinish>
 TORSHQ_NOINLINE std::int64_t finish_strips(const BoundEpilogue& given, const ProductTile& whole, std::int64_t column) {
   const BoundEpilogue stages = given;
   const ProductTile tile = whole;
+  const std::conditional_t<kFinish == Finish::smooth, SmoothCodeStore, CodeStore> store_bundle(given);
   for (; column + (kAcross > 1 ? kAcross * kLanes : 1) <= tile.columns; column += kAcross * kLanes)
-    ColumnStrip<kAcross>(tile, column).template run<kPlain>(stages, tile);
+    ColumnStrip<kAcross>(tile, column).template run<kFinish>(stages, tile, store_bundle);
   return column;
 }
 
-template <bool kPlain>
-void finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
-  std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
-  if constexpr (kPlain) {
-    if (column + 2 * kLanes <= tile.columns) column = finish_strips<2, kPlain>(stages, tile, column);
+template <Finish kFinish>
+bool finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
+  std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kFinish>(stages, tile, 0) : 0;
+  if constexpr (kWays > 2 && kFinish != Finish::general) {
+    if (column + 2 * kLanes <= tile.columns) column = finish_strips<2, kFinish>(stages, tile, column);
   }
-  if (column < tile.columns) finish_strips<1, kPlain>(stages, tile, column);
+  if (column < tile.columns) finish_strips<1, kFinish>(stages, tile, column);
+  return true;
 }
 
-// The activation is none, a clip or hard swish.
-void finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
-  if constexpr (kIsa != Isa::portable) {
-    if (tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr && stages.residual == nullptr &&
-        stages.scale == nullptr && stages.shift == nullptr && stages.activation <= Epilogue::Activation::clip) {
-      return finish_columns<true>(stages, tile);
-    }
+// False, with nothing done, for a smooth activation that must be computed in full.
+bool finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
+  [[maybe_unused]] const bool gives_codes = tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr;
+  if (stages.is_smooth()) {
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+    if (gives_codes && SmoothCodeStore::suits(stages.quantizer)) return finish_columns<Finish::smooth>(stages, tile);
+#endif
+    return false;
   }
-  finish_columns<false>(stages, tile);
+  if constexpr (kIsa != Isa::portable) {
+    const bool has_terms = stages.residual != nullptr || stages.residual_codes != nullptr || stages.scale != nullptr ||
+                           stages.shift != nullptr;
+    if (gives_codes && !has_terms && stages.activation <= Epilogue::Activation::clip)
+      return finish_columns<Finish::plain>(stages, tile);
+    if (gives_codes) return finish_columns<Finish::coded>(stages, tile);
+  }
+  return finish_columns<Finish::general>(stages, tile);
 }
 
 }  // namespace
@@ -11004,6 +11469,14 @@ TORSHQ_INLINE Bundle sixth_of(const Bundle& x) {
   return mul_add(mul_add(rough, bundled::splat(-6.0F), x), sixth, rough);
 }
 
+// All but the last take an integer layer's sums, with one scale for all rows, to codes alone.
+enum class Finish {
+  plain,   // a bias and a clip
+  coded,   // any stage but a smooth activation
+  smooth,  // any stage, and a smooth activation
+  general,
+};
+
 // Some columns of a tile, on their way down the rows. A bundle is kAcross vectors of each of kWays / kAcross rows. Only
 // a lone vector may be partly used.
 template <int kAcross>
@@ -11014,14 +11487,14 @@ class ColumnStrip {
   TORSHQ_INLINE ColumnStrip(const ProductTile& tile, std::int64_t column)
       : column_(column), count_(lanes_for(tile.columns - column)) {}
 
-  // kPlain leaves out the stages that most integer layers lack.
-  template <bool kPlain>
-  TORSHQ_INLINE void run(const BoundEpilogue& stages, const ProductTile& tile) const {
+  // `store_bundle(codes, v)` writes a bundle's codes.
+  template <Finish kFinish, class Store>
+  TORSHQ_INLINE void run(const BoundEpilogue& stages, const ProductTile& tile, const Store& store_bundle) const {
+    constexpr bool kGeneral = kFinish == Finish::general;
     // Adding -0 and multiplying by 1 change no bits.
     const Bundle bias = per_column(stages.bias, tile.channel, -0.0F);
     const Bundle shared_scale = bundled::splat(tile.row_scales != nullptr && tile.row_step == 0 ? *tile.row_scales : 1);
     const Bundle factor = shared_scale * per_column(tile.column_scales, 0, 1);
-    const ByteQuantizer quantizer = stages.quantizer;
     for (std::int64_t first = 0; first < tile.rows; first += kDown) {
       std::int64_t rows[kWays], from[kWays], to[kWays];
       TORSHQ_EACH_WAY {  // rows past the end repeat the last
@@ -11030,19 +11503,24 @@ class ColumnStrip {
         to[way] = tile.position + rows[way] * tile.output_stride + column_of(way);
       }
       Bundle v;
-      if (kPlain || tile.sums != nullptr) {
+      if (!kGeneral || tile.sums != nullptr) {
         TORSHQ_EACH_WAY v.ways[way] = to_float(read(tile.sums + from[way]));
       } else {
         TORSHQ_EACH_WAY v.ways[way] = read(tile.products + from[way]);
       }
-      if (!kPlain && tile.row_step != 0) {
+      if (kGeneral && tile.row_step != 0) {
         TORSHQ_EACH_WAY v.ways[way] = v.ways[way] * (splat(tile.row_scales[rows[way]]) * factor.ways[way]);
       } else {
         v = v * factor;
       }
       v = v + bias;
-      if constexpr (!kPlain) v = through_later_stages(stages, tile, rows, to, v);
-      if (kPlain || stages.codes != nullptr) write_codes(stages.codes, quantizer, to, v);
+      if constexpr (kFinish != Finish::plain) v = with_terms(stages, tile, to, v);
+      if (kGeneral && stages.activation == Epilogue::Activation::clip)  // else the quantizer clips
+        v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
+      if ((kGeneral || kFinish == Finish::coded) && stages.activation == Epilogue::Activation::hardswish)
+        v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
+      if (kGeneral && stages.values != nullptr) write_values(stages.values, tile, rows, to, v);
+      if (!kGeneral || stages.codes != nullptr) write_codes(stages.codes, store_bundle, to, v);
     }
   }
 
@@ -11068,35 +11546,37 @@ class ColumnStrip {
     }
   }
 
-  TORSHQ_INLINE Bundle through_later_stages(const BoundEpilogue& stages, const ProductTile& tile,
-                                            const std::int64_t (&rows)[kWays], const std::int64_t (&to)[kWays],
-                                            Bundle v) const {
+  TORSHQ_INLINE Bundle with_terms(const BoundEpilogue& stages, const ProductTile& tile, const std::int64_t (&to)[kWays],
+                                  Bundle v) const {
     if (stages.scale != nullptr || stages.shift != nullptr)
       v = v * per_column(stages.scale, tile.channel, 1) + per_column(stages.shift, tile.channel, -0.0F);
     if (stages.residual != nullptr) {
       TORSHQ_EACH_WAY v.ways[way] = v.ways[way] + read(stages.residual + to[way]);
       prefetch_below(stages.residual, tile, to);
-    }
-    if (stages.activation == Epilogue::Activation::clip) {
-      v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
-    } else if (stages.activation == Epilogue::Activation::hardswish) {
-      v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
-    }
-    if (float* const values = stages.values; values != nullptr) {
-      TORSHQ_EACH_WAY {
-        float* const target = values + (tile.staging != 0 ? rows[way] * tile.staging + column_of(way) : to[way]);
-        is_whole() ? store(target, v.ways[way]) : store_first(target, v.ways[way], count_);
-      }
-      if (tile.sums != nullptr && tile.staging == 0) prefetch_below(values, tile, to);
+    } else if (stages.residual_codes != nullptr) {
+      Bundle codes;
+      TORSHQ_EACH_WAY codes.ways[way] = to_float(read(stages.residual_codes + to[way]));
+      v = v + (codes - bundled::splat(stages.residual_zero)) * bundled::splat(stages.residual_scale);
+      prefetch_far_ahead(stages.residual_codes + to[0], tile.rows * tile.output_stride);
     }
     return v;
   }
 
-  TORSHQ_INLINE void write_codes(std::uint8_t* codes, const ByteQuantizer& quantizer, const std::int64_t (&to)[kWays],
+  TORSHQ_INLINE void write_values(float* values, const ProductTile& tile, const std::int64_t (&rows)[kWays],
+                                  const std::int64_t (&to)[kWays], const Bundle& v) const {
+    TORSHQ_EACH_WAY {
+      float* const target = values + (tile.staging != 0 ? rows[way] * tile.staging + column_of(way) : to[way]);
+      is_whole() ? store(target, v.ways[way]) : store_first(target, v.ways[way], count_);
+    }
+    if (tile.sums != nullptr && tile.staging == 0) prefetch_below(values, tile, to);
+  }
+
+  template <class Store>
+  TORSHQ_INLINE void write_codes(std::uint8_t* codes, const Store& store_bundle, const std::int64_t (&to)[kWays],
                                  const Bundle& v) const {
-    if (kDown == 1 && is_whole()) return store_codes(codes + to[0], quantizer, v);
+    if (kDown == 1 && is_whole()) return store_bundle(codes + to[0], v);
     std::uint8_t bytes[kBundleLanes];
-    store_codes(bytes, quantizer, v);
+    store_bundle(bytes, v);
     TORSHQ_UNROLL
     for (int way = 0; way < kWays; way += kAcross) {
       if (is_whole()) {
@@ -11111,34 +11591,51 @@ class ColumnStrip {
   int count_;
 };
 
+struct CodeStore {
+  TORSHQ_INLINE explicit CodeStore(const BoundEpilogue& stages) : grid(stages.quantizer) {}
+  TORSHQ_INLINE void operator()(std::uint8_t* codes, const Bundle& v) const { store_codes(codes, grid, v); }
+
+  ByteQuantizer grid;
+};
+
 // Returns the first column that is left. Local copies tell the compiler that no store changes them.
-template <int kAcross, bool kPlain>
+template <int kAcross, Finish kFinish>
 TORSHQ_NOINLINE std::int64_t finish_strips(const BoundEpilogue& given, const ProductTile& whole, std::int64_t column) {
   const BoundEpilogue stages = given;
   const ProductTile tile = whole;
+  const std::conditional_t<kFinish == Finish::smooth, SmoothCodeStore, CodeStore> store_bundle(given);
   for (; column + (kAcross > 1 ? kAcross * kLanes : 1) <= tile.columns; column += kAcross * kLanes)
-    ColumnStrip<kAcross>(tile, column).template run<kPlain>(stages, tile);
+    ColumnStrip<kAcross>(tile, column).template run<kFinish>(stages, tile, store_bundle);
   return column;
 }
 
-template <bool kPlain>
-void finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
-  std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
-  if constexpr (kPlain) {
-    if (column + 2 * kLanes <= tile.columns) column = finish_strips<2, kPlain>(stages, tile, column);
+template <Finish kFinish>
+bool finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
+  std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kFinish>(stages, tile, 0) : 0;
+  if constexpr (kWays > 2 && kFinish != Finish::general) {
+    if (column + 2 * kLanes <= tile.columns) column = finish_strips<2, kFinish>(stages, tile, column);
   }
-  if (column < tile.columns) finish_strips<1, kPlain>(stages, tile, column);
+  if (column < tile.columns) finish_strips<1, kFinish>(stages, tile, column);
+  return true;
 }
 
-// The activation is none, a clip or hard swish.
-void finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
-  if constexpr (kIsa != Isa::portable) {
-    if (tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr && stages.residual == nullptr &&
-        stages.scale == nullptr && stages.shift == nullptr && stages.activation <= Epilogue::Activation::clip) {
-      return finish_columns<true>(stages, tile);
-    }
+// False, with nothing done, for a smooth activation that must be computed in full.
+bool finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
+  [[maybe_unused]] const bool gives_codes = tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr;
+  if (stages.is_smooth()) {
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+    if (gives_codes && SmoothCodeStore::suits(stages.quantizer)) return finish_columns<Finish::smooth>(stages, tile);
+#endif
+    return false;
   }
-  finish_columns<false>(stages, tile);
+  if constexpr (kIsa != Isa::portable) {
+    const bool has_terms = stages.residual != nullptr || stages.residual_codes != nullptr || stages.scale != nullptr ||
+                           stages.shift != nullptr;
+    if (gives_codes && !has_terms && stages.activation <= Epilogue::Activation::clip)
+      return finish_columns<Finish::plain>(stages, tile);
+    if (gives_codes) return finish_columns<Finish::coded>(stages, tile);
+  }
+  return finish_columns<Finish::general>(stages, tile);
 }
 
 }  // namespace
@@ -11157,6 +11654,14 @@ TORSHQ_INLINE Bundle sixth_of(const Bundle& x) {
   return mul_add(mul_add(rough, bundled::splat(-6.0F), x), sixth, rough);
 }
 
+// All but the last take an integer layer's sums, with one scale for all rows, to codes alone.
+enum class Finish {
+  plain,   // a bias and a clip
+  coded,   // any stage but a smooth activation
+  smooth,  // any stage, and a smooth activation
+  general,
+};
+
 // Some columns of a tile, on their way down the rows. A bundle is kAcross vectors of each of kWays / kAcross rows. Only
 // a lone vector may be partly used.
 template <int kAcross>
@@ -11167,14 +11672,14 @@ class ColumnStrip {
   TORSHQ_INLINE ColumnStrip(const ProductTile& tile, std::int64_t column)
       : column_(column), count_(lanes_for(tile.columns - column)) {}
 
-  // kPlain leaves out the stages that most integer layers lack.
-  template <bool kPlain>
-  TORSHQ_INLINE void run(const BoundEpilogue& stages, const ProductTile& tile) const {
+  // `store_bundle(codes, v)` writes a bundle's codes.
+  template <Finish kFinish, class Store>
+  TORSHQ_INLINE void run(const BoundEpilogue& stages, const ProductTile& tile, const Store& store_bundle) const {
+    constexpr bool kGeneral = kFinish == Finish::general;
     // Adding -0 and multiplying by 1 change no bits.
     const Bundle bias = per_column(stages.bias, tile.channel, -0.0F);
     const Bundle shared_scale = bundled::splat(tile.row_scales != nullptr && tile.row_step == 0 ? *tile.row_scales : 1);
     const Bundle factor = shared_scale * per_column(tile.column_scales, 0, 1);
-    const ByteQuantizer quantizer = stages.quantizer;
     for (std::int64_t first = 0; first < tile.rows; first += kDown) {
       std::int64_t rows[kWays], from[kWays], to[kWays];
       TORSHQ_EACH_WAY {  // rows past the end repeat the last
@@ -11183,19 +11688,24 @@ class ColumnStrip {
         to[way] = tile.position + rows[way] * tile.output_stride + column_of(way);
       }
       Bundle v;
-      if (kPlain || tile.sums != nullptr) {
+      if (!kGeneral || tile.sums != nullptr) {
         TORSHQ_EACH_WAY v.ways[way] = to_float(read(tile.sums + from[way]));
       } else {
         TORSHQ_EACH_WAY v.ways[way] = read(tile.products + from[way]);
       }
-      if (!kPlain && tile.row_step != 0) {
+      if (kGeneral && tile.row_step != 0) {
         TORSHQ_EACH_WAY v.ways[way] = v.ways[way] * (splat(tile.row_scales[rows[way]]) * factor.ways[way]);
       } else {
         v = v * factor;
       }
       v = v + bias;
-      if constexpr (!kPlain) v = through_later_stages(stages, tile, rows, to, v);
-      if (kPlain || stages.codes != nullptr) write_codes(stages.codes, quantizer, to, v);
+      if constexpr (kFinish != Finish::plain) v = with_terms(stages, tile, to, v);
+      if (kGeneral && stages.activation == Epilogue::Activation::clip)  // else the quantizer clips
+        v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
+      if ((kGeneral || kFinish == Finish::coded) && stages.activation == Epilogue::Activation::hardswish)
+        v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
+      if (kGeneral && stages.values != nullptr) write_values(stages.values, tile, rows, to, v);
+      if (!kGeneral || stages.codes != nullptr) write_codes(stages.codes, store_bundle, to, v);
     }
   }
 
@@ -11221,35 +11731,37 @@ class ColumnStrip {
     }
   }
 
-  TORSHQ_INLINE Bundle through_later_stages(const BoundEpilogue& stages, const ProductTile& tile,
-                                            const std::int64_t (&rows)[kWays], const std::int64_t (&to)[kWays],
-                                            Bundle v) const {
+  TORSHQ_INLINE Bundle with_terms(const BoundEpilogue& stages, const ProductTile& tile, const std::int64_t (&to)[kWays],
+                                  Bundle v) const {
     if (stages.scale != nullptr || stages.shift != nullptr)
       v = v * per_column(stages.scale, tile.channel, 1) + per_column(stages.shift, tile.channel, -0.0F);
     if (stages.residual != nullptr) {
       TORSHQ_EACH_WAY v.ways[way] = v.ways[way] + read(stages.residual + to[way]);
       prefetch_below(stages.residual, tile, to);
-    }
-    if (stages.activation == Epilogue::Activation::clip) {
-      v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
-    } else if (stages.activation == Epilogue::Activation::hardswish) {
-      v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
-    }
-    if (float* const values = stages.values; values != nullptr) {
-      TORSHQ_EACH_WAY {
-        float* const target = values + (tile.staging != 0 ? rows[way] * tile.staging + column_of(way) : to[way]);
-        is_whole() ? store(target, v.ways[way]) : store_first(target, v.ways[way], count_);
-      }
-      if (tile.sums != nullptr && tile.staging == 0) prefetch_below(values, tile, to);
+    } else if (stages.residual_codes != nullptr) {
+      Bundle codes;
+      TORSHQ_EACH_WAY codes.ways[way] = to_float(read(stages.residual_codes + to[way]));
+      v = v + (codes - bundled::splat(stages.residual_zero)) * bundled::splat(stages.residual_scale);
+      prefetch_far_ahead(stages.residual_codes + to[0], tile.rows * tile.output_stride);
     }
     return v;
   }
 
-  TORSHQ_INLINE void write_codes(std::uint8_t* codes, const ByteQuantizer& quantizer, const std::int64_t (&to)[kWays],
+  TORSHQ_INLINE void write_values(float* values, const ProductTile& tile, const std::int64_t (&rows)[kWays],
+                                  const std::int64_t (&to)[kWays], const Bundle& v) const {
+    TORSHQ_EACH_WAY {
+      float* const target = values + (tile.staging != 0 ? rows[way] * tile.staging + column_of(way) : to[way]);
+      is_whole() ? store(target, v.ways[way]) : store_first(target, v.ways[way], count_);
+    }
+    if (tile.sums != nullptr && tile.staging == 0) prefetch_below(values, tile, to);
+  }
+
+  template <class Store>
+  TORSHQ_INLINE void write_codes(std::uint8_t* codes, const Store& store_bundle, const std::int64_t (&to)[kWays],
                                  const Bundle& v) const {
-    if (kDown == 1 && is_whole()) return store_codes(codes + to[0], quantizer, v);
+    if (kDown == 1 && is_whole()) return store_bundle(codes + to[0], v);
     std::uint8_t bytes[kBundleLanes];
-    store_codes(bytes, quantizer, v);
+    store_bundle(bytes, v);
     TORSHQ_UNROLL
     for (int way = 0; way < kWays; way += kAcross) {
       if (is_whole()) {
@@ -11264,34 +11776,51 @@ class ColumnStrip {
   int count_;
 };
 
+struct CodeStore {
+  TORSHQ_INLINE explicit CodeStore(const BoundEpilogue& stages) : grid(stages.quantizer) {}
+  TORSHQ_INLINE void operator()(std::uint8_t* codes, const Bundle& v) const { store_codes(codes, grid, v); }
+
+  ByteQuantizer grid;
+};
+
 // Returns the first column that is left. Local copies tell the compiler that no store changes them.
-template <int kAcross, bool kPlain>
+template <int kAcross, Finish kFinish>
 TORSHQ_NOINLINE std::int64_t finish_strips(const BoundEpilogue& given, const ProductTile& whole, std::int64_t column) {
   const BoundEpilogue stages = given;
   const ProductTile tile = whole;
+  const std::conditional_t<kFinish == Finish::smooth, SmoothCodeStore, CodeStore> store_bundle(given);
   for (; column + (kAcross > 1 ? kAcross * kLanes : 1) <= tile.columns; column += kAcross * kLanes)
-    ColumnStrip<kAcross>(tile, column).template run<kPlain>(stages, tile);
+    ColumnStrip<kAcross>(tile, column).template run<kFinish>(stages, tile, store_bundle);
   return column;
 }
 
-template <bool kPlain>
-void finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
-  std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
-  if constexpr (kPlain) {
-    if (column + 2 * kLanes <= tile.columns) column = finish_strips<2, kPlain>(stages, tile, column);
+template <Finish kFinish>
+bool finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
+  std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kFinish>(stages, tile, 0) : 0;
+  if constexpr (kWays > 2 && kFinish != Finish::general) {
+    if (column + 2 * kLanes <= tile.columns) column = finish_strips<2, kFinish>(stages, tile, column);
   }
-  if (column < tile.columns) finish_strips<1, kPlain>(stages, tile, column);
+  if (column < tile.columns) finish_strips<1, kFinish>(stages, tile, column);
+  return true;
 }
 
-// The activation is none, a clip or hard swish.
-void finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
-  if constexpr (kIsa != Isa::portable) {
-    if (tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr && stages.residual == nullptr &&
-        stages.scale == nullptr && stages.shift == nullptr && stages.activation <= Epilogue::Activation::clip) {
-      return finish_columns<true>(stages, tile);
-    }
+// False, with nothing done, for a smooth activation that must be computed in full.
+bool finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
+  [[maybe_unused]] const bool gives_codes = tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr;
+  if (stages.is_smooth()) {
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+    if (gives_codes && SmoothCodeStore::suits(stages.quantizer)) return finish_columns<Finish::smooth>(stages, tile);
+#endif
+    return false;
   }
-  finish_columns<false>(stages, tile);
+  if constexpr (kIsa != Isa::portable) {
+    const bool has_terms = stages.residual != nullptr || stages.residual_codes != nullptr || stages.scale != nullptr ||
+                           stages.shift != nullptr;
+    if (gives_codes && !has_terms && stages.activation <= Epilogue::Activation::clip)
+      return finish_columns<Finish::plain>(stages, tile);
+    if (gives_codes) return finish_columns<Finish::coded>(stages, tile);
+  }
+  return finish_columns<Finish::general>(stages, tile);
 }
 
 }  // namespace
@@ -11325,6 +11854,7 @@ void finish_smoothly(const BoundEpilogue& stages, const ProductTile& tile) {
   before.values = staged;
   before.codes = nullptr;
   after.bias = after.scale = after.shift = after.residual = nullptr;
+  after.residual_codes = nullptr;
   const MapLoop activate = instruction_loop(activation_of(stages), DType::f32);
   for (std::int64_t column = 0; column < tile.columns; column += kColumns) {
     const std::int64_t columns = std::min(kColumns, tile.columns - column), most_rows = kFloats / columns;
@@ -11355,12 +11885,20 @@ BoundEpilogue::BoundEpilogue(const Epilogue& epilogue, const KernelCall& call)
       residual(call.inputs[kResidual].as<float>()),
       values(call.outputs[kValues].as<float>()),
       codes(call.outputs[kCodes].as<std::uint8_t>()),
-      quantizer(quantizer_of(epilogue, call)) {}
+      quantizer(quantizer_of(epilogue, call)) {
+  if (residual == nullptr || call.inputs[kResidual].dtype != DType::u8) return;
+  residual = nullptr;
+  residual_codes = call.inputs[kResidual].as<std::uint8_t>();
+  residual_scale = *call.inputs[IntegerLayer::kResidualScale].as<float>();
+  residual_zero = *call.inputs[IntegerLayer::kResidualZero].as<float>();
+}
+
+bool apply_smooth_fit(Epilogue::Activation activation, float* values, std::int64_t count) {
+  return TORSHQ_DISPATCH(apply_stand_in)(activation, values, count);
+}
 
 void finish_products(const BoundEpilogue& stages, const ProductTile& tile) {
-  const bool is_smooth =
-      stages.activation > Epilogue::Activation::clip && stages.activation != Epilogue::Activation::hardswish;
-  (is_smooth ? finish_smoothly : TORSHQ_DISPATCH(finish_tile))(stages, tile);
+  if (!TORSHQ_DISPATCH(finish_tile)(stages, tile)) finish_smoothly(stages, tile);
 }
 
 }  // namespace torshq::detail
@@ -12884,7 +13422,7 @@ void run_conv(const Conv& conv, const KernelCall& call) {
 #endif  // cpu/float/conv.cpp
 
 // ---- cpu/float/correlation.cpp --------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(9)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(8)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -13413,7 +13951,7 @@ void run_matmul(const Matmul& matmul, const KernelCall& call) {
 #endif  // cpu/float/matmul.cpp
 
 // ---- cpu/float/product.cpp ------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(11)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(10)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -15679,7 +16217,7 @@ void with_output(const Epilogue& epilogue, const KernelCall& call, FunctionRef<v
 #endif  // cpu/float/routines.cpp
 
 // ---- cpu/float/weight_gradient.cpp ----------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(14)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(13)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -16331,7 +16869,7 @@ void run_histogram(const KernelCall& call) {
 #endif  // cpu/histogram.cpp
 
 // ---- cpu/indexing.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(16)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(15)
 // Gather, ScatterAdd and Paste: kernels whose addresses come from data.
 
 namespace torshq::detail {
@@ -16577,6 +17115,8 @@ class LayerInput {
 
   std::int64_t rows() const { return images_ * out_height_ * out_width_; }
   bool depthwise() const { return depthwise_; }
+  float scale_of(std::int64_t image) const { return scale_.as<const float>()[scale_.numel() == 1 ? 0 : image]; }
+  int zero_of(std::int64_t image) const;
   // How many rows to take at a time, so that they stay in cache while this many blocks of weights pass over them.
   std::int64_t rows_at_a_time(std::int64_t blocks) const;
 
@@ -16595,7 +17135,6 @@ class LayerInput {
   Stretch locate(std::int64_t position) const;
   Stretch locate_step(std::int64_t group, std::int64_t step) const;
   std::int64_t top_line(std::int64_t row) const;
-  int zero_of(std::int64_t image) const;
   const std::uint8_t* padded_lines(std::int64_t first, std::int64_t count, Scratch& scratch) const;
   void gather(const InputRows& rows, std::int64_t shift, std::uint8_t* target, std::int64_t stride) const;
 
@@ -16615,6 +17154,45 @@ void sum_row_spans(const std::uint8_t* origin, Span<DepthRun> runs, std::uint8_t
 
 }  // namespace torshq::detail
 #endif  // cpu/integer/layer_input.hpp
+
+// ---- cpu/integer/winograd_route.hpp ---------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
+// What winograd_layer.cpp asks of an instruction set.
+
+namespace torshq::detail {
+
+inline constexpr int kWinogradPositions = 36;  // a tile of 4x4 results reads 6x6 pixels
+inline constexpr int kWinogradStrip = 12;      // tiles at a time
+inline constexpr int kWinogradPairs = 64;      // of channels, at most, at a time
+// The odd cache lines keep the positions, and the lines, out of each other's cache sets.
+inline constexpr int kWinogradInputStride = kWinogradStrip * kWinogradPairs + 16;
+inline constexpr int kWinogradLineStride = 4 * kWinogradStrip * 64 + 16;  // of a strip's sums: [line][pixel][64]
+
+// Some output channels and some input channels of a layer, and the memory for their transforms.
+struct WinogradBlock {
+  std::int64_t position_stride() const { return channels / 2 * panels.count * kPanelRows + 16; }
+
+  CodePanels panels;
+  std::int64_t first_channel, channels;  // multiples of 16
+  std::int32_t* weights;                 // [position][pair][column]
+  std::int32_t* inputs;                  // [position][tile][pair]
+  std::int32_t* products;                // the route's own, with a position to spare for each tile
+};
+
+using WinogradPixels = const std::uint8_t* [6][6];
+
+struct WinogradRoute {
+  void (*multiply)(const WinogradBlock& block, int tiles, int first_vector) = nullptr;  // null where there is none
+  void (*transform_weights)(const WinogradBlock& block) = nullptr;
+  void (*transform_tile)(const WinogradBlock& block, const WinogradPixels& pixels, int tile) = nullptr;
+  // Adds to a tile's 4x4 sums. The first channels instead start them, from `lift` times the sums of the codes.
+  void (*collect_tile)(const WinogradBlock& block, int tile, std::int32_t lift, std::int32_t* sums) = nullptr;
+  int block_columns = 0;
+  bool has_dot_product = false;  // then bytes multiply twice as fast as 16-bit numbers, and else a third faster
+};
+
+}  // namespace torshq::detail
+#endif  // cpu/integer/winograd_route.hpp
 
 // ---- cpu/integer/block_kernels.hpp ----------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
@@ -16671,6 +17249,7 @@ struct IntegerKernels {
   std::uint8_t neutral;  // the activation byte that the multiply-add takes for zero
   BlockRoute any_codes, pair_safe, low_bit, depthwise;
   ChannelQuadRoute channel_quads;
+  WinogradRoute winograd;
   // Low-bit fields to a unit of signed codes for each quad.
   void (*expand)(const CodePanels& panels, std::uint8_t* weights);
   // block.weights to a unit of i32 for each tap, with the zero points taken off.
@@ -16718,6 +17297,10 @@ struct WeightOnlyKernels {
 };
 
 WeightOnlyKernels active_weight_only_kernels();
+
+// False, with nothing done, for a layer that it cannot run or would not run faster. `weights` are all of the panels.
+bool run_winograd_layer(const IntegerLayer& layer, const KernelCall& call, const LayerInput& input,
+                        const CodePanels& weights, const WinogradRoute& route);
 
 // A linear layer on f32 activations.
 void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call);
@@ -17145,7 +17728,7 @@ TORSHQ_END_TARGET
 #endif  // cpu/softmax_parts.hpp
 
 // ---- cpu/integer/attention_in_bytes.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(17)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(16)
 // Attention on integers. A matrix's keys and values are packed as a layer's weights are, and go through the same tiles.
 
 namespace torshq::detail {
@@ -18116,6 +18699,8 @@ TORSHQ_INLINE std::int64_t stream_lead(std::int64_t panel_bytes) {
 TORSHQ_INLINE I32 byte_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(maddubs_epi16)(x.raw, w.raw)}; }
 TORSHQ_INLINE I32 short_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(madd_epi16)(x.raw, w.raw)}; }
 TORSHQ_INLINE I32 add_shorts(I32 a, I32 b) { return {TORSHQ_X86_INTRINSIC(add_epi16)(a.raw, b.raw)}; }
+TORSHQ_INLINE I32 subtract_shorts(I32 a, I32 b) { return {TORSHQ_X86_INTRINSIC(sub_epi16)(a.raw, b.raw)}; }
+TORSHQ_INLINE I32 quadruple_shorts(I32 a) { return {TORSHQ_X86_INTRINSIC(slli_epi16)(a.raw, 2)}; }
 TORSHQ_INLINE I32 raise_low_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(slli_epi16)(a.raw, 8)}; }
 TORSHQ_INLINE I32 unsigned_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srli_epi16)(a.raw, 8)}; }
 TORSHQ_INLINE I32 signed_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srai_epi16)(a.raw, 8)}; }
@@ -18227,7 +18812,19 @@ struct EvexDotProduct : QuadProduct {
   }
 };
 #elif TORSHQ_AVX_VNNI
+struct VexShortDotProduct {
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
+#if defined(__GNUC__) || defined(__clang__)
+    __asm__("%{vex%} vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+x"(sum.raw) : "x"(x.raw), "x"(w.raw));
+    return sum;
+#else
+    return {_mm256_dpwssd_avx_epi32(sum.raw, x.raw, w.raw)};
+#endif
+  }
+};
+
 struct VexDotProduct : QuadProduct {
+  using ShortRoute = VexShortDotProduct;
   static constexpr int kRows = 6, kVectors = 2;
   static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
 #if defined(__GNUC__) || defined(__clang__)
@@ -18394,6 +18991,8 @@ TORSHQ_INLINE std::int64_t stream_lead(std::int64_t panel_bytes) {
 TORSHQ_INLINE I32 byte_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(maddubs_epi16)(x.raw, w.raw)}; }
 TORSHQ_INLINE I32 short_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(madd_epi16)(x.raw, w.raw)}; }
 TORSHQ_INLINE I32 add_shorts(I32 a, I32 b) { return {TORSHQ_X86_INTRINSIC(add_epi16)(a.raw, b.raw)}; }
+TORSHQ_INLINE I32 subtract_shorts(I32 a, I32 b) { return {TORSHQ_X86_INTRINSIC(sub_epi16)(a.raw, b.raw)}; }
+TORSHQ_INLINE I32 quadruple_shorts(I32 a) { return {TORSHQ_X86_INTRINSIC(slli_epi16)(a.raw, 2)}; }
 TORSHQ_INLINE I32 raise_low_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(slli_epi16)(a.raw, 8)}; }
 TORSHQ_INLINE I32 unsigned_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srli_epi16)(a.raw, 8)}; }
 TORSHQ_INLINE I32 signed_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srai_epi16)(a.raw, 8)}; }
@@ -18505,7 +19104,19 @@ struct EvexDotProduct : QuadProduct {
   }
 };
 #elif TORSHQ_AVX_VNNI
+struct VexShortDotProduct {
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
+#if defined(__GNUC__) || defined(__clang__)
+    __asm__("%{vex%} vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+x"(sum.raw) : "x"(x.raw), "x"(w.raw));
+    return sum;
+#else
+    return {_mm256_dpwssd_avx_epi32(sum.raw, x.raw, w.raw)};
+#endif
+  }
+};
+
 struct VexDotProduct : QuadProduct {
+  using ShortRoute = VexShortDotProduct;
   static constexpr int kRows = 6, kVectors = 2;
   static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
 #if defined(__GNUC__) || defined(__clang__)
@@ -18674,6 +19285,8 @@ TORSHQ_INLINE std::int64_t stream_lead(std::int64_t panel_bytes) {
 TORSHQ_INLINE I32 byte_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(maddubs_epi16)(x.raw, w.raw)}; }
 TORSHQ_INLINE I32 short_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(madd_epi16)(x.raw, w.raw)}; }
 TORSHQ_INLINE I32 add_shorts(I32 a, I32 b) { return {TORSHQ_X86_INTRINSIC(add_epi16)(a.raw, b.raw)}; }
+TORSHQ_INLINE I32 subtract_shorts(I32 a, I32 b) { return {TORSHQ_X86_INTRINSIC(sub_epi16)(a.raw, b.raw)}; }
+TORSHQ_INLINE I32 quadruple_shorts(I32 a) { return {TORSHQ_X86_INTRINSIC(slli_epi16)(a.raw, 2)}; }
 TORSHQ_INLINE I32 raise_low_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(slli_epi16)(a.raw, 8)}; }
 TORSHQ_INLINE I32 unsigned_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srli_epi16)(a.raw, 8)}; }
 TORSHQ_INLINE I32 signed_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srai_epi16)(a.raw, 8)}; }
@@ -18785,7 +19398,19 @@ struct EvexDotProduct : QuadProduct {
   }
 };
 #elif TORSHQ_AVX_VNNI
+struct VexShortDotProduct {
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
+#if defined(__GNUC__) || defined(__clang__)
+    __asm__("%{vex%} vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+x"(sum.raw) : "x"(x.raw), "x"(w.raw));
+    return sum;
+#else
+    return {_mm256_dpwssd_avx_epi32(sum.raw, x.raw, w.raw)};
+#endif
+  }
+};
+
 struct VexDotProduct : QuadProduct {
+  using ShortRoute = VexShortDotProduct;
   static constexpr int kRows = 6, kVectors = 2;
   static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
 #if defined(__GNUC__) || defined(__clang__)
@@ -18953,6 +19578,8 @@ TORSHQ_INLINE std::int64_t stream_lead(std::int64_t panel_bytes) {
 TORSHQ_INLINE I32 byte_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(maddubs_epi16)(x.raw, w.raw)}; }
 TORSHQ_INLINE I32 short_pair_products(I32 x, I32 w) { return {TORSHQ_X86_INTRINSIC(madd_epi16)(x.raw, w.raw)}; }
 TORSHQ_INLINE I32 add_shorts(I32 a, I32 b) { return {TORSHQ_X86_INTRINSIC(add_epi16)(a.raw, b.raw)}; }
+TORSHQ_INLINE I32 subtract_shorts(I32 a, I32 b) { return {TORSHQ_X86_INTRINSIC(sub_epi16)(a.raw, b.raw)}; }
+TORSHQ_INLINE I32 quadruple_shorts(I32 a) { return {TORSHQ_X86_INTRINSIC(slli_epi16)(a.raw, 2)}; }
 TORSHQ_INLINE I32 raise_low_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(slli_epi16)(a.raw, 8)}; }
 TORSHQ_INLINE I32 unsigned_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srli_epi16)(a.raw, 8)}; }
 TORSHQ_INLINE I32 signed_high_bytes(I32 a) { return {TORSHQ_X86_INTRINSIC(srai_epi16)(a.raw, 8)}; }
@@ -19064,7 +19691,19 @@ struct EvexDotProduct : QuadProduct {
   }
 };
 #elif TORSHQ_AVX_VNNI
+struct VexShortDotProduct {
+  static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
+#if defined(__GNUC__) || defined(__clang__)
+    __asm__("%{vex%} vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+x"(sum.raw) : "x"(x.raw), "x"(w.raw));
+    return sum;
+#else
+    return {_mm256_dpwssd_avx_epi32(sum.raw, x.raw, w.raw)};
+#endif
+  }
+};
+
 struct VexDotProduct : QuadProduct {
+  using ShortRoute = VexShortDotProduct;
   static constexpr int kRows = 6, kVectors = 2;
   static TORSHQ_INLINE I32 add(I32 sum, I32 x, I32 w) {
 #if defined(__GNUC__) || defined(__clang__)
@@ -20962,6 +21601,832 @@ TORSHQ_END_TARGET
 #endif
 
 #undef TORSHQ_KERNEL_TEXT
+#define TORSHQ_KERNEL_TEXT "cpu/integer/winograd_products.inc"
+// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
+// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
+// file, and call TORSHQ_DISPATCH(function)(arguments).
+//
+// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
+// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
+// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
+
+#define TORSHQ_IN_PORTABLE
+namespace torshq::detail::portable {
+// The arithmetic of winograd_layer.cpp. Operands are 16-bit numbers, two channels to a lane; sums wrap in 32 bits.
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+inline constexpr int kWinogradVectors = 4;  // of columns in a block
+// Of the products, which are [tile][vector of columns][position].
+inline constexpr int kProductTileStride = (kWinogradVectors * kWinogradPositions + 1) * kLanes;
+
+struct Shorts {
+  I32 pairs;
+};
+TORSHQ_INLINE Shorts operator+(Shorts a, Shorts b) { return {add_shorts(a.pairs, b.pairs)}; }
+TORSHQ_INLINE Shorts operator-(Shorts a, Shorts b) { return {subtract_shorts(a.pairs, b.pairs)}; }
+TORSHQ_INLINE Shorts quadrupled(Shorts a) { return {quadruple_shorts(a.pairs)}; }
+
+// A polynomial with these coefficients at 0, 1, -1, 2, -2 and infinity.
+TORSHQ_INLINE void evaluate_taps(Shorts a, Shorts b, Shorts c, Shorts (&at)[6]) {
+  const Shorts near = a + c, far = a + quadrupled(c), twice = b + b;
+  at[0] = a, at[1] = near + b, at[2] = near - b, at[3] = far + twice, at[4] = far - twice, at[5] = c;
+}
+
+TORSHQ_INLINE void spread_pixels(Shorts (&d)[6]) {
+  const Shorts even = d[4] - quadrupled(d[2]), odd = d[3] - quadrupled(d[1]);
+  const Shorts outer = d[4] - d[2], inner = (d[3] - d[1]) + (d[3] - d[1]);
+  d[0] = quadrupled(d[0] - d[2]) + outer;
+  d[5] = d[5] - d[3] - (inner + inner);
+  d[1] = even + odd, d[2] = even - odd, d[3] = outer + inner, d[4] = outer - inner;
+}
+
+// 24 times four results, which clears the fractions that the taps would have needed.
+TORSHQ_INLINE void collect_products(const I32 (&m)[6], I32 (&y)[4]) {
+  const I32 near_sum = (m[1] + m[2]) << 2, near_gap = (m[1] - m[2]) << 2, far_sum = m[3] + m[4], far_gap = m[3] - m[4];
+  y[0] = ((m[0] + m[0] + m[0]) << 1) + far_sum - near_sum;
+  y[1] = far_gap + far_gap - near_gap;
+  y[2] = (far_sum << 2) - near_sum;
+  y[3] = ((far_gap + m[5] + m[5] + m[5]) << 3) - near_gap;
+}
+
+inline void transform_winograd_weights(const WinogradBlock& block) {
+  const std::int64_t width = block.panels.count * kPanelRows, tap_bytes = block.panels.layout->codes_stride / 9;
+  const std::int64_t position_stride = block.position_stride();
+  for (std::int64_t pair = 0; pair < block.channels / 2; ++pair) {
+    const I32 order = (lane_numbers() & splat(3)) * splat(0x04000400) + splat(pair % 2 == 0 ? 0x018000FF : 0x038002FF);
+    const std::uint8_t* const quads = block.panels.codes + (block.first_channel / 4 + pair / 2) * kUnitBytes;
+    for (int column = 0; column < width; column += kLanes) {
+      const std::uint8_t* const first = quads + column_place(column, block.panels.layout->codes_stride);
+      Shorts columns[3][6];
+      TORSHQ_UNROLL
+      for (int x = 0; x < 3; ++x) {
+        Shorts taps[3];
+        TORSHQ_UNROLL
+        for (int y = 0; y < 3; ++y) {
+          prefetch_ahead(first + (3 * y + x) * tap_bytes, 2 * kUnitBytes);
+          taps[y] = {signed_high_bytes(shuffle_bytes(load_quads(first + (3 * y + x) * tap_bytes), order))};
+        }
+        evaluate_taps(taps[0], taps[1], taps[2], columns[x]);
+      }
+      std::int32_t* target = block.weights + pair * width + column;
+      TORSHQ_UNROLL
+      for (int y = 0; y < 6; ++y) {
+        Shorts row[6];
+        evaluate_taps(columns[0][y], columns[1][y], columns[2][y], row);
+        TORSHQ_UNROLL
+        for (const Shorts& value : row) {
+          store(target, value.pairs);
+          target = kept_in_a_register(target + position_stride);
+        }
+      }
+    }
+  }
+}
+
+// With kHalf, only the first 16 channels exist.
+template <bool kHalf>
+TORSHQ_INLINE void transform_channels(const WinogradPixels& pixels, std::int64_t channel, std::int32_t* target) {
+  Shorts columns[6][6];
+  TORSHQ_UNROLL
+  for (int x = 0; x < 6; ++x) {
+    TORSHQ_UNROLL
+    for (int y = 0; y < 6; ++y) {
+      const std::uint8_t* const from = pixels[y][x] + channel;
+#if defined(TORSHQ_IN_AVX512)
+      columns[x][y].pairs.raw =
+          _mm512_cvtepu8_epi16(kHalf ? _mm256_zextsi128_si256(avx2::load_128_bits(from)) : load_256_bits(from));
+#else
+      columns[x][y].pairs.raw = _mm256_cvtepu8_epi16(load_128_bits(from));
+#endif
+    }
+    spread_pixels(columns[x]);
+  }
+  TORSHQ_UNROLL
+  for (int y = 0; y < 6; ++y) {
+    Shorts row[6] = {columns[0][y], columns[1][y], columns[2][y], columns[3][y], columns[4][y], columns[5][y]};
+    spread_pixels(row);
+    TORSHQ_UNROLL
+    for (int x = 0; x < 6; ++x) store(target + (6 * y + x) * kWinogradInputStride, row[x].pairs);
+  }
+}
+
+inline void transform_winograd_tile(const WinogradBlock& block, const WinogradPixels& pixels, int tile) {
+  std::int32_t* target = block.inputs + tile * kWinogradPairs;
+  std::int64_t channel = block.first_channel;
+  const std::int64_t end = channel + block.channels;
+  for (; channel + 2 * kLanes <= end; channel += 2 * kLanes, target += kLanes)
+    transform_channels<false>(pixels, channel, target);
+  if constexpr (kLanes == 16) {
+    if (channel < end) transform_channels<true>(pixels, channel, target);
+  }
+}
+
+// One position's products for kRows tiles from `tile` on, and kVectors of columns from `vector` on.
+template <class Route, int kRows, int kVectors>
+TORSHQ_INLINE void multiply_at_position(const WinogradBlock& block, int position, int tile, int vector) {
+  const std::int64_t width = block.panels.count * kPanelRows;
+  const std::int32_t* x = block.inputs + position * kWinogradInputStride + tile * kWinogradPairs;
+  const std::int32_t* w = block.weights + position * block.position_stride() + vector * kLanes;
+  I32 sums[kRows * kVectors];
+  TORSHQ_UNROLL
+  for (I32& sum : sums) sum = splat(0);
+  const std::int32_t* const end = x + block.channels / 2;
+  do {
+    I32 weights[kVectors];
+    TORSHQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) weights[v] = load(w + v * kLanes);
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at)
+      sums[at] = Route::add(sums[at], splat(x[at / kVectors * kWinogradPairs]), weights[at % kVectors]);
+    x = kept_in_a_register(x + 1);
+    w += width;
+  } while (x != end);
+  std::int32_t* const target = kept_in_a_register(block.products + tile * kProductTileStride +
+                                                  (vector * kWinogradPositions + position) * kLanes);
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kVectors; ++at)
+    store(target + at / kVectors * kProductTileStride + at % kVectors * kWinogradPositions * kLanes, sums[at]);
+}
+
+// A position's weights serve all the tiles while they are in the nearest cache.
+template <class Route, int kVectors>
+TORSHQ_NOINLINE void multiply_winograd_columns(const WinogradBlock& given, int tiles, int vector) {
+  constexpr int kRows = std::min(kWinogradStrip, (kRegisters == 32 ? 24 : 12) / kVectors);
+  const WinogradBlock block = given;
+  for (int position = 0; position < kWinogradPositions; ++position) {
+    int tile = 0;
+    for (; tile + kRows <= tiles; tile += kRows)
+      multiply_at_position<Route, kRows, kVectors>(block, position, tile, vector);
+    for (; tile + 4 <= tiles; tile += 4) multiply_at_position<Route, 4, kVectors>(block, position, tile, vector);
+    for (; tile + 2 <= tiles; tile += 2) multiply_at_position<Route, 2, kVectors>(block, position, tile, vector);
+    if (tile < tiles) multiply_at_position<Route, 1, kVectors>(block, position, tile, vector);
+  }
+}
+
+template <class Route, int kVectors = kRegisters / 8>
+void multiply_winograd_from(const WinogradBlock& block, int tiles, int vector) {
+  for (; (vector + kVectors) * kLanes <= block.panels.count * kPanelRows; vector += kVectors)
+    multiply_winograd_columns<Route, kVectors>(block, tiles, vector);
+  if constexpr (kVectors * kLanes > kPanelRows) multiply_winograd_from<Route, kVectors / 2>(block, tiles, vector);
+}
+
+inline void collect_winograd_tile(const WinogradBlock& block, int tile, std::int32_t lift, std::int32_t* sums) {
+  // A result is 576 times the sum, which is 64 times an odd number. So that one has an inverse modulo 2^32.
+  const I32 ninth = splat(0x38E38E39);
+  const bool is_first = block.first_channel == 0;
+  for (int column = 0; column < block.panels.count * kPanelRows; column += kLanes) {
+    const std::int32_t* const products = block.products + tile * kProductTileStride + column * kWinogradPositions;
+    const I32 lifted = splat(lift) * SpanFacts(block.panels, column).sums(0);
+    I32 columns[6][4];
+    TORSHQ_UNROLL
+    for (int x = 0; x < 6; ++x) {
+      I32 m[6];
+      TORSHQ_UNROLL
+      for (int y = 0; y < 6; ++y) m[y] = load(products + (6 * y + x) * kLanes);
+      collect_products(m, columns[x]);
+    }
+    TORSHQ_UNROLL
+    for (int y = 0; y < 4; ++y) {
+      I32 row[4];
+      collect_products({columns[0][y], columns[1][y], columns[2][y], columns[3][y], columns[4][y], columns[5][y]}, row);
+      TORSHQ_UNROLL
+      for (int x = 0; x < 4; ++x) {
+        std::int32_t* const target = sums + y * kWinogradLineStride + x * kBlockColumns + column;
+        store(target, ((row[x] * ninth) >> 6) + (is_first ? lifted : load(target)));
+      }
+    }
+  }
+}
+
+template <class Route>
+inline constexpr WinogradRoute kWinogradRoute = {multiply_winograd_from<Route>, transform_winograd_weights,
+                                                 transform_winograd_tile,       collect_winograd_tile,
+                                                 kWinogradVectors* kLanes,      !std::is_same_v<Route, ShortProduct>};
+
+#else
+
+template <class Route>
+inline constexpr WinogradRoute kWinogradRoute = {};
+
+#endif
+}  // namespace torshq::detail::portable
+#undef TORSHQ_IN_PORTABLE
+
+#if TORSHQ_NEON
+#define TORSHQ_IN_NEON
+namespace torshq::detail::neon {
+// The arithmetic of winograd_layer.cpp. Operands are 16-bit numbers, two channels to a lane; sums wrap in 32 bits.
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+inline constexpr int kWinogradVectors = 4;  // of columns in a block
+// Of the products, which are [tile][vector of columns][position].
+inline constexpr int kProductTileStride = (kWinogradVectors * kWinogradPositions + 1) * kLanes;
+
+struct Shorts {
+  I32 pairs;
+};
+TORSHQ_INLINE Shorts operator+(Shorts a, Shorts b) { return {add_shorts(a.pairs, b.pairs)}; }
+TORSHQ_INLINE Shorts operator-(Shorts a, Shorts b) { return {subtract_shorts(a.pairs, b.pairs)}; }
+TORSHQ_INLINE Shorts quadrupled(Shorts a) { return {quadruple_shorts(a.pairs)}; }
+
+// A polynomial with these coefficients at 0, 1, -1, 2, -2 and infinity.
+TORSHQ_INLINE void evaluate_taps(Shorts a, Shorts b, Shorts c, Shorts (&at)[6]) {
+  const Shorts near = a + c, far = a + quadrupled(c), twice = b + b;
+  at[0] = a, at[1] = near + b, at[2] = near - b, at[3] = far + twice, at[4] = far - twice, at[5] = c;
+}
+
+TORSHQ_INLINE void spread_pixels(Shorts (&d)[6]) {
+  const Shorts even = d[4] - quadrupled(d[2]), odd = d[3] - quadrupled(d[1]);
+  const Shorts outer = d[4] - d[2], inner = (d[3] - d[1]) + (d[3] - d[1]);
+  d[0] = quadrupled(d[0] - d[2]) + outer;
+  d[5] = d[5] - d[3] - (inner + inner);
+  d[1] = even + odd, d[2] = even - odd, d[3] = outer + inner, d[4] = outer - inner;
+}
+
+// 24 times four results, which clears the fractions that the taps would have needed.
+TORSHQ_INLINE void collect_products(const I32 (&m)[6], I32 (&y)[4]) {
+  const I32 near_sum = (m[1] + m[2]) << 2, near_gap = (m[1] - m[2]) << 2, far_sum = m[3] + m[4], far_gap = m[3] - m[4];
+  y[0] = ((m[0] + m[0] + m[0]) << 1) + far_sum - near_sum;
+  y[1] = far_gap + far_gap - near_gap;
+  y[2] = (far_sum << 2) - near_sum;
+  y[3] = ((far_gap + m[5] + m[5] + m[5]) << 3) - near_gap;
+}
+
+inline void transform_winograd_weights(const WinogradBlock& block) {
+  const std::int64_t width = block.panels.count * kPanelRows, tap_bytes = block.panels.layout->codes_stride / 9;
+  const std::int64_t position_stride = block.position_stride();
+  for (std::int64_t pair = 0; pair < block.channels / 2; ++pair) {
+    const I32 order = (lane_numbers() & splat(3)) * splat(0x04000400) + splat(pair % 2 == 0 ? 0x018000FF : 0x038002FF);
+    const std::uint8_t* const quads = block.panels.codes + (block.first_channel / 4 + pair / 2) * kUnitBytes;
+    for (int column = 0; column < width; column += kLanes) {
+      const std::uint8_t* const first = quads + column_place(column, block.panels.layout->codes_stride);
+      Shorts columns[3][6];
+      TORSHQ_UNROLL
+      for (int x = 0; x < 3; ++x) {
+        Shorts taps[3];
+        TORSHQ_UNROLL
+        for (int y = 0; y < 3; ++y) {
+          prefetch_ahead(first + (3 * y + x) * tap_bytes, 2 * kUnitBytes);
+          taps[y] = {signed_high_bytes(shuffle_bytes(load_quads(first + (3 * y + x) * tap_bytes), order))};
+        }
+        evaluate_taps(taps[0], taps[1], taps[2], columns[x]);
+      }
+      std::int32_t* target = block.weights + pair * width + column;
+      TORSHQ_UNROLL
+      for (int y = 0; y < 6; ++y) {
+        Shorts row[6];
+        evaluate_taps(columns[0][y], columns[1][y], columns[2][y], row);
+        TORSHQ_UNROLL
+        for (const Shorts& value : row) {
+          store(target, value.pairs);
+          target = kept_in_a_register(target + position_stride);
+        }
+      }
+    }
+  }
+}
+
+// With kHalf, only the first 16 channels exist.
+template <bool kHalf>
+TORSHQ_INLINE void transform_channels(const WinogradPixels& pixels, std::int64_t channel, std::int32_t* target) {
+  Shorts columns[6][6];
+  TORSHQ_UNROLL
+  for (int x = 0; x < 6; ++x) {
+    TORSHQ_UNROLL
+    for (int y = 0; y < 6; ++y) {
+      const std::uint8_t* const from = pixels[y][x] + channel;
+#if defined(TORSHQ_IN_AVX512)
+      columns[x][y].pairs.raw =
+          _mm512_cvtepu8_epi16(kHalf ? _mm256_zextsi128_si256(avx2::load_128_bits(from)) : load_256_bits(from));
+#else
+      columns[x][y].pairs.raw = _mm256_cvtepu8_epi16(load_128_bits(from));
+#endif
+    }
+    spread_pixels(columns[x]);
+  }
+  TORSHQ_UNROLL
+  for (int y = 0; y < 6; ++y) {
+    Shorts row[6] = {columns[0][y], columns[1][y], columns[2][y], columns[3][y], columns[4][y], columns[5][y]};
+    spread_pixels(row);
+    TORSHQ_UNROLL
+    for (int x = 0; x < 6; ++x) store(target + (6 * y + x) * kWinogradInputStride, row[x].pairs);
+  }
+}
+
+inline void transform_winograd_tile(const WinogradBlock& block, const WinogradPixels& pixels, int tile) {
+  std::int32_t* target = block.inputs + tile * kWinogradPairs;
+  std::int64_t channel = block.first_channel;
+  const std::int64_t end = channel + block.channels;
+  for (; channel + 2 * kLanes <= end; channel += 2 * kLanes, target += kLanes)
+    transform_channels<false>(pixels, channel, target);
+  if constexpr (kLanes == 16) {
+    if (channel < end) transform_channels<true>(pixels, channel, target);
+  }
+}
+
+// One position's products for kRows tiles from `tile` on, and kVectors of columns from `vector` on.
+template <class Route, int kRows, int kVectors>
+TORSHQ_INLINE void multiply_at_position(const WinogradBlock& block, int position, int tile, int vector) {
+  const std::int64_t width = block.panels.count * kPanelRows;
+  const std::int32_t* x = block.inputs + position * kWinogradInputStride + tile * kWinogradPairs;
+  const std::int32_t* w = block.weights + position * block.position_stride() + vector * kLanes;
+  I32 sums[kRows * kVectors];
+  TORSHQ_UNROLL
+  for (I32& sum : sums) sum = splat(0);
+  const std::int32_t* const end = x + block.channels / 2;
+  do {
+    I32 weights[kVectors];
+    TORSHQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) weights[v] = load(w + v * kLanes);
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at)
+      sums[at] = Route::add(sums[at], splat(x[at / kVectors * kWinogradPairs]), weights[at % kVectors]);
+    x = kept_in_a_register(x + 1);
+    w += width;
+  } while (x != end);
+  std::int32_t* const target = kept_in_a_register(block.products + tile * kProductTileStride +
+                                                  (vector * kWinogradPositions + position) * kLanes);
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kVectors; ++at)
+    store(target + at / kVectors * kProductTileStride + at % kVectors * kWinogradPositions * kLanes, sums[at]);
+}
+
+// A position's weights serve all the tiles while they are in the nearest cache.
+template <class Route, int kVectors>
+TORSHQ_NOINLINE void multiply_winograd_columns(const WinogradBlock& given, int tiles, int vector) {
+  constexpr int kRows = std::min(kWinogradStrip, (kRegisters == 32 ? 24 : 12) / kVectors);
+  const WinogradBlock block = given;
+  for (int position = 0; position < kWinogradPositions; ++position) {
+    int tile = 0;
+    for (; tile + kRows <= tiles; tile += kRows)
+      multiply_at_position<Route, kRows, kVectors>(block, position, tile, vector);
+    for (; tile + 4 <= tiles; tile += 4) multiply_at_position<Route, 4, kVectors>(block, position, tile, vector);
+    for (; tile + 2 <= tiles; tile += 2) multiply_at_position<Route, 2, kVectors>(block, position, tile, vector);
+    if (tile < tiles) multiply_at_position<Route, 1, kVectors>(block, position, tile, vector);
+  }
+}
+
+template <class Route, int kVectors = kRegisters / 8>
+void multiply_winograd_from(const WinogradBlock& block, int tiles, int vector) {
+  for (; (vector + kVectors) * kLanes <= block.panels.count * kPanelRows; vector += kVectors)
+    multiply_winograd_columns<Route, kVectors>(block, tiles, vector);
+  if constexpr (kVectors * kLanes > kPanelRows) multiply_winograd_from<Route, kVectors / 2>(block, tiles, vector);
+}
+
+inline void collect_winograd_tile(const WinogradBlock& block, int tile, std::int32_t lift, std::int32_t* sums) {
+  // A result is 576 times the sum, which is 64 times an odd number. So that one has an inverse modulo 2^32.
+  const I32 ninth = splat(0x38E38E39);
+  const bool is_first = block.first_channel == 0;
+  for (int column = 0; column < block.panels.count * kPanelRows; column += kLanes) {
+    const std::int32_t* const products = block.products + tile * kProductTileStride + column * kWinogradPositions;
+    const I32 lifted = splat(lift) * SpanFacts(block.panels, column).sums(0);
+    I32 columns[6][4];
+    TORSHQ_UNROLL
+    for (int x = 0; x < 6; ++x) {
+      I32 m[6];
+      TORSHQ_UNROLL
+      for (int y = 0; y < 6; ++y) m[y] = load(products + (6 * y + x) * kLanes);
+      collect_products(m, columns[x]);
+    }
+    TORSHQ_UNROLL
+    for (int y = 0; y < 4; ++y) {
+      I32 row[4];
+      collect_products({columns[0][y], columns[1][y], columns[2][y], columns[3][y], columns[4][y], columns[5][y]}, row);
+      TORSHQ_UNROLL
+      for (int x = 0; x < 4; ++x) {
+        std::int32_t* const target = sums + y * kWinogradLineStride + x * kBlockColumns + column;
+        store(target, ((row[x] * ninth) >> 6) + (is_first ? lifted : load(target)));
+      }
+    }
+  }
+}
+
+template <class Route>
+inline constexpr WinogradRoute kWinogradRoute = {multiply_winograd_from<Route>, transform_winograd_weights,
+                                                 transform_winograd_tile,       collect_winograd_tile,
+                                                 kWinogradVectors* kLanes,      !std::is_same_v<Route, ShortProduct>};
+
+#else
+
+template <class Route>
+inline constexpr WinogradRoute kWinogradRoute = {};
+
+#endif
+}  // namespace torshq::detail::neon
+#undef TORSHQ_IN_NEON
+#endif
+
+#if TORSHQ_X86
+#define TORSHQ_IN_AVX2
+TORSHQ_BEGIN_AVX2
+namespace torshq::detail::avx2 {
+// The arithmetic of winograd_layer.cpp. Operands are 16-bit numbers, two channels to a lane; sums wrap in 32 bits.
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+inline constexpr int kWinogradVectors = 4;  // of columns in a block
+// Of the products, which are [tile][vector of columns][position].
+inline constexpr int kProductTileStride = (kWinogradVectors * kWinogradPositions + 1) * kLanes;
+
+struct Shorts {
+  I32 pairs;
+};
+TORSHQ_INLINE Shorts operator+(Shorts a, Shorts b) { return {add_shorts(a.pairs, b.pairs)}; }
+TORSHQ_INLINE Shorts operator-(Shorts a, Shorts b) { return {subtract_shorts(a.pairs, b.pairs)}; }
+TORSHQ_INLINE Shorts quadrupled(Shorts a) { return {quadruple_shorts(a.pairs)}; }
+
+// A polynomial with these coefficients at 0, 1, -1, 2, -2 and infinity.
+TORSHQ_INLINE void evaluate_taps(Shorts a, Shorts b, Shorts c, Shorts (&at)[6]) {
+  const Shorts near = a + c, far = a + quadrupled(c), twice = b + b;
+  at[0] = a, at[1] = near + b, at[2] = near - b, at[3] = far + twice, at[4] = far - twice, at[5] = c;
+}
+
+TORSHQ_INLINE void spread_pixels(Shorts (&d)[6]) {
+  const Shorts even = d[4] - quadrupled(d[2]), odd = d[3] - quadrupled(d[1]);
+  const Shorts outer = d[4] - d[2], inner = (d[3] - d[1]) + (d[3] - d[1]);
+  d[0] = quadrupled(d[0] - d[2]) + outer;
+  d[5] = d[5] - d[3] - (inner + inner);
+  d[1] = even + odd, d[2] = even - odd, d[3] = outer + inner, d[4] = outer - inner;
+}
+
+// 24 times four results, which clears the fractions that the taps would have needed.
+TORSHQ_INLINE void collect_products(const I32 (&m)[6], I32 (&y)[4]) {
+  const I32 near_sum = (m[1] + m[2]) << 2, near_gap = (m[1] - m[2]) << 2, far_sum = m[3] + m[4], far_gap = m[3] - m[4];
+  y[0] = ((m[0] + m[0] + m[0]) << 1) + far_sum - near_sum;
+  y[1] = far_gap + far_gap - near_gap;
+  y[2] = (far_sum << 2) - near_sum;
+  y[3] = ((far_gap + m[5] + m[5] + m[5]) << 3) - near_gap;
+}
+
+inline void transform_winograd_weights(const WinogradBlock& block) {
+  const std::int64_t width = block.panels.count * kPanelRows, tap_bytes = block.panels.layout->codes_stride / 9;
+  const std::int64_t position_stride = block.position_stride();
+  for (std::int64_t pair = 0; pair < block.channels / 2; ++pair) {
+    const I32 order = (lane_numbers() & splat(3)) * splat(0x04000400) + splat(pair % 2 == 0 ? 0x018000FF : 0x038002FF);
+    const std::uint8_t* const quads = block.panels.codes + (block.first_channel / 4 + pair / 2) * kUnitBytes;
+    for (int column = 0; column < width; column += kLanes) {
+      const std::uint8_t* const first = quads + column_place(column, block.panels.layout->codes_stride);
+      Shorts columns[3][6];
+      TORSHQ_UNROLL
+      for (int x = 0; x < 3; ++x) {
+        Shorts taps[3];
+        TORSHQ_UNROLL
+        for (int y = 0; y < 3; ++y) {
+          prefetch_ahead(first + (3 * y + x) * tap_bytes, 2 * kUnitBytes);
+          taps[y] = {signed_high_bytes(shuffle_bytes(load_quads(first + (3 * y + x) * tap_bytes), order))};
+        }
+        evaluate_taps(taps[0], taps[1], taps[2], columns[x]);
+      }
+      std::int32_t* target = block.weights + pair * width + column;
+      TORSHQ_UNROLL
+      for (int y = 0; y < 6; ++y) {
+        Shorts row[6];
+        evaluate_taps(columns[0][y], columns[1][y], columns[2][y], row);
+        TORSHQ_UNROLL
+        for (const Shorts& value : row) {
+          store(target, value.pairs);
+          target = kept_in_a_register(target + position_stride);
+        }
+      }
+    }
+  }
+}
+
+// With kHalf, only the first 16 channels exist.
+template <bool kHalf>
+TORSHQ_INLINE void transform_channels(const WinogradPixels& pixels, std::int64_t channel, std::int32_t* target) {
+  Shorts columns[6][6];
+  TORSHQ_UNROLL
+  for (int x = 0; x < 6; ++x) {
+    TORSHQ_UNROLL
+    for (int y = 0; y < 6; ++y) {
+      const std::uint8_t* const from = pixels[y][x] + channel;
+#if defined(TORSHQ_IN_AVX512)
+      columns[x][y].pairs.raw =
+          _mm512_cvtepu8_epi16(kHalf ? _mm256_zextsi128_si256(avx2::load_128_bits(from)) : load_256_bits(from));
+#else
+      columns[x][y].pairs.raw = _mm256_cvtepu8_epi16(load_128_bits(from));
+#endif
+    }
+    spread_pixels(columns[x]);
+  }
+  TORSHQ_UNROLL
+  for (int y = 0; y < 6; ++y) {
+    Shorts row[6] = {columns[0][y], columns[1][y], columns[2][y], columns[3][y], columns[4][y], columns[5][y]};
+    spread_pixels(row);
+    TORSHQ_UNROLL
+    for (int x = 0; x < 6; ++x) store(target + (6 * y + x) * kWinogradInputStride, row[x].pairs);
+  }
+}
+
+inline void transform_winograd_tile(const WinogradBlock& block, const WinogradPixels& pixels, int tile) {
+  std::int32_t* target = block.inputs + tile * kWinogradPairs;
+  std::int64_t channel = block.first_channel;
+  const std::int64_t end = channel + block.channels;
+  for (; channel + 2 * kLanes <= end; channel += 2 * kLanes, target += kLanes)
+    transform_channels<false>(pixels, channel, target);
+  if constexpr (kLanes == 16) {
+    if (channel < end) transform_channels<true>(pixels, channel, target);
+  }
+}
+
+// One position's products for kRows tiles from `tile` on, and kVectors of columns from `vector` on.
+template <class Route, int kRows, int kVectors>
+TORSHQ_INLINE void multiply_at_position(const WinogradBlock& block, int position, int tile, int vector) {
+  const std::int64_t width = block.panels.count * kPanelRows;
+  const std::int32_t* x = block.inputs + position * kWinogradInputStride + tile * kWinogradPairs;
+  const std::int32_t* w = block.weights + position * block.position_stride() + vector * kLanes;
+  I32 sums[kRows * kVectors];
+  TORSHQ_UNROLL
+  for (I32& sum : sums) sum = splat(0);
+  const std::int32_t* const end = x + block.channels / 2;
+  do {
+    I32 weights[kVectors];
+    TORSHQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) weights[v] = load(w + v * kLanes);
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at)
+      sums[at] = Route::add(sums[at], splat(x[at / kVectors * kWinogradPairs]), weights[at % kVectors]);
+    x = kept_in_a_register(x + 1);
+    w += width;
+  } while (x != end);
+  std::int32_t* const target = kept_in_a_register(block.products + tile * kProductTileStride +
+                                                  (vector * kWinogradPositions + position) * kLanes);
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kVectors; ++at)
+    store(target + at / kVectors * kProductTileStride + at % kVectors * kWinogradPositions * kLanes, sums[at]);
+}
+
+// A position's weights serve all the tiles while they are in the nearest cache.
+template <class Route, int kVectors>
+TORSHQ_NOINLINE void multiply_winograd_columns(const WinogradBlock& given, int tiles, int vector) {
+  constexpr int kRows = std::min(kWinogradStrip, (kRegisters == 32 ? 24 : 12) / kVectors);
+  const WinogradBlock block = given;
+  for (int position = 0; position < kWinogradPositions; ++position) {
+    int tile = 0;
+    for (; tile + kRows <= tiles; tile += kRows)
+      multiply_at_position<Route, kRows, kVectors>(block, position, tile, vector);
+    for (; tile + 4 <= tiles; tile += 4) multiply_at_position<Route, 4, kVectors>(block, position, tile, vector);
+    for (; tile + 2 <= tiles; tile += 2) multiply_at_position<Route, 2, kVectors>(block, position, tile, vector);
+    if (tile < tiles) multiply_at_position<Route, 1, kVectors>(block, position, tile, vector);
+  }
+}
+
+template <class Route, int kVectors = kRegisters / 8>
+void multiply_winograd_from(const WinogradBlock& block, int tiles, int vector) {
+  for (; (vector + kVectors) * kLanes <= block.panels.count * kPanelRows; vector += kVectors)
+    multiply_winograd_columns<Route, kVectors>(block, tiles, vector);
+  if constexpr (kVectors * kLanes > kPanelRows) multiply_winograd_from<Route, kVectors / 2>(block, tiles, vector);
+}
+
+inline void collect_winograd_tile(const WinogradBlock& block, int tile, std::int32_t lift, std::int32_t* sums) {
+  // A result is 576 times the sum, which is 64 times an odd number. So that one has an inverse modulo 2^32.
+  const I32 ninth = splat(0x38E38E39);
+  const bool is_first = block.first_channel == 0;
+  for (int column = 0; column < block.panels.count * kPanelRows; column += kLanes) {
+    const std::int32_t* const products = block.products + tile * kProductTileStride + column * kWinogradPositions;
+    const I32 lifted = splat(lift) * SpanFacts(block.panels, column).sums(0);
+    I32 columns[6][4];
+    TORSHQ_UNROLL
+    for (int x = 0; x < 6; ++x) {
+      I32 m[6];
+      TORSHQ_UNROLL
+      for (int y = 0; y < 6; ++y) m[y] = load(products + (6 * y + x) * kLanes);
+      collect_products(m, columns[x]);
+    }
+    TORSHQ_UNROLL
+    for (int y = 0; y < 4; ++y) {
+      I32 row[4];
+      collect_products({columns[0][y], columns[1][y], columns[2][y], columns[3][y], columns[4][y], columns[5][y]}, row);
+      TORSHQ_UNROLL
+      for (int x = 0; x < 4; ++x) {
+        std::int32_t* const target = sums + y * kWinogradLineStride + x * kBlockColumns + column;
+        store(target, ((row[x] * ninth) >> 6) + (is_first ? lifted : load(target)));
+      }
+    }
+  }
+}
+
+template <class Route>
+inline constexpr WinogradRoute kWinogradRoute = {multiply_winograd_from<Route>, transform_winograd_weights,
+                                                 transform_winograd_tile,       collect_winograd_tile,
+                                                 kWinogradVectors* kLanes,      !std::is_same_v<Route, ShortProduct>};
+
+#else
+
+template <class Route>
+inline constexpr WinogradRoute kWinogradRoute = {};
+
+#endif
+}  // namespace torshq::detail::avx2
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX2
+
+#define TORSHQ_IN_AVX512
+TORSHQ_BEGIN_AVX512
+namespace torshq::detail::avx512 {
+// The arithmetic of winograd_layer.cpp. Operands are 16-bit numbers, two channels to a lane; sums wrap in 32 bits.
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+
+inline constexpr int kWinogradVectors = 4;  // of columns in a block
+// Of the products, which are [tile][vector of columns][position].
+inline constexpr int kProductTileStride = (kWinogradVectors * kWinogradPositions + 1) * kLanes;
+
+struct Shorts {
+  I32 pairs;
+};
+TORSHQ_INLINE Shorts operator+(Shorts a, Shorts b) { return {add_shorts(a.pairs, b.pairs)}; }
+TORSHQ_INLINE Shorts operator-(Shorts a, Shorts b) { return {subtract_shorts(a.pairs, b.pairs)}; }
+TORSHQ_INLINE Shorts quadrupled(Shorts a) { return {quadruple_shorts(a.pairs)}; }
+
+// A polynomial with these coefficients at 0, 1, -1, 2, -2 and infinity.
+TORSHQ_INLINE void evaluate_taps(Shorts a, Shorts b, Shorts c, Shorts (&at)[6]) {
+  const Shorts near = a + c, far = a + quadrupled(c), twice = b + b;
+  at[0] = a, at[1] = near + b, at[2] = near - b, at[3] = far + twice, at[4] = far - twice, at[5] = c;
+}
+
+TORSHQ_INLINE void spread_pixels(Shorts (&d)[6]) {
+  const Shorts even = d[4] - quadrupled(d[2]), odd = d[3] - quadrupled(d[1]);
+  const Shorts outer = d[4] - d[2], inner = (d[3] - d[1]) + (d[3] - d[1]);
+  d[0] = quadrupled(d[0] - d[2]) + outer;
+  d[5] = d[5] - d[3] - (inner + inner);
+  d[1] = even + odd, d[2] = even - odd, d[3] = outer + inner, d[4] = outer - inner;
+}
+
+// 24 times four results, which clears the fractions that the taps would have needed.
+TORSHQ_INLINE void collect_products(const I32 (&m)[6], I32 (&y)[4]) {
+  const I32 near_sum = (m[1] + m[2]) << 2, near_gap = (m[1] - m[2]) << 2, far_sum = m[3] + m[4], far_gap = m[3] - m[4];
+  y[0] = ((m[0] + m[0] + m[0]) << 1) + far_sum - near_sum;
+  y[1] = far_gap + far_gap - near_gap;
+  y[2] = (far_sum << 2) - near_sum;
+  y[3] = ((far_gap + m[5] + m[5] + m[5]) << 3) - near_gap;
+}
+
+inline void transform_winograd_weights(const WinogradBlock& block) {
+  const std::int64_t width = block.panels.count * kPanelRows, tap_bytes = block.panels.layout->codes_stride / 9;
+  const std::int64_t position_stride = block.position_stride();
+  for (std::int64_t pair = 0; pair < block.channels / 2; ++pair) {
+    const I32 order = (lane_numbers() & splat(3)) * splat(0x04000400) + splat(pair % 2 == 0 ? 0x018000FF : 0x038002FF);
+    const std::uint8_t* const quads = block.panels.codes + (block.first_channel / 4 + pair / 2) * kUnitBytes;
+    for (int column = 0; column < width; column += kLanes) {
+      const std::uint8_t* const first = quads + column_place(column, block.panels.layout->codes_stride);
+      Shorts columns[3][6];
+      TORSHQ_UNROLL
+      for (int x = 0; x < 3; ++x) {
+        Shorts taps[3];
+        TORSHQ_UNROLL
+        for (int y = 0; y < 3; ++y) {
+          prefetch_ahead(first + (3 * y + x) * tap_bytes, 2 * kUnitBytes);
+          taps[y] = {signed_high_bytes(shuffle_bytes(load_quads(first + (3 * y + x) * tap_bytes), order))};
+        }
+        evaluate_taps(taps[0], taps[1], taps[2], columns[x]);
+      }
+      std::int32_t* target = block.weights + pair * width + column;
+      TORSHQ_UNROLL
+      for (int y = 0; y < 6; ++y) {
+        Shorts row[6];
+        evaluate_taps(columns[0][y], columns[1][y], columns[2][y], row);
+        TORSHQ_UNROLL
+        for (const Shorts& value : row) {
+          store(target, value.pairs);
+          target = kept_in_a_register(target + position_stride);
+        }
+      }
+    }
+  }
+}
+
+// With kHalf, only the first 16 channels exist.
+template <bool kHalf>
+TORSHQ_INLINE void transform_channels(const WinogradPixels& pixels, std::int64_t channel, std::int32_t* target) {
+  Shorts columns[6][6];
+  TORSHQ_UNROLL
+  for (int x = 0; x < 6; ++x) {
+    TORSHQ_UNROLL
+    for (int y = 0; y < 6; ++y) {
+      const std::uint8_t* const from = pixels[y][x] + channel;
+#if defined(TORSHQ_IN_AVX512)
+      columns[x][y].pairs.raw =
+          _mm512_cvtepu8_epi16(kHalf ? _mm256_zextsi128_si256(avx2::load_128_bits(from)) : load_256_bits(from));
+#else
+      columns[x][y].pairs.raw = _mm256_cvtepu8_epi16(load_128_bits(from));
+#endif
+    }
+    spread_pixels(columns[x]);
+  }
+  TORSHQ_UNROLL
+  for (int y = 0; y < 6; ++y) {
+    Shorts row[6] = {columns[0][y], columns[1][y], columns[2][y], columns[3][y], columns[4][y], columns[5][y]};
+    spread_pixels(row);
+    TORSHQ_UNROLL
+    for (int x = 0; x < 6; ++x) store(target + (6 * y + x) * kWinogradInputStride, row[x].pairs);
+  }
+}
+
+inline void transform_winograd_tile(const WinogradBlock& block, const WinogradPixels& pixels, int tile) {
+  std::int32_t* target = block.inputs + tile * kWinogradPairs;
+  std::int64_t channel = block.first_channel;
+  const std::int64_t end = channel + block.channels;
+  for (; channel + 2 * kLanes <= end; channel += 2 * kLanes, target += kLanes)
+    transform_channels<false>(pixels, channel, target);
+  if constexpr (kLanes == 16) {
+    if (channel < end) transform_channels<true>(pixels, channel, target);
+  }
+}
+
+// One position's products for kRows tiles from `tile` on, and kVectors of columns from `vector` on.
+template <class Route, int kRows, int kVectors>
+TORSHQ_INLINE void multiply_at_position(const WinogradBlock& block, int position, int tile, int vector) {
+  const std::int64_t width = block.panels.count * kPanelRows;
+  const std::int32_t* x = block.inputs + position * kWinogradInputStride + tile * kWinogradPairs;
+  const std::int32_t* w = block.weights + position * block.position_stride() + vector * kLanes;
+  I32 sums[kRows * kVectors];
+  TORSHQ_UNROLL
+  for (I32& sum : sums) sum = splat(0);
+  const std::int32_t* const end = x + block.channels / 2;
+  do {
+    I32 weights[kVectors];
+    TORSHQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) weights[v] = load(w + v * kLanes);
+    TORSHQ_UNROLL
+    for (int at = 0; at < kRows * kVectors; ++at)
+      sums[at] = Route::add(sums[at], splat(x[at / kVectors * kWinogradPairs]), weights[at % kVectors]);
+    x = kept_in_a_register(x + 1);
+    w += width;
+  } while (x != end);
+  std::int32_t* const target = kept_in_a_register(block.products + tile * kProductTileStride +
+                                                  (vector * kWinogradPositions + position) * kLanes);
+  TORSHQ_UNROLL
+  for (int at = 0; at < kRows * kVectors; ++at)
+    store(target + at / kVectors * kProductTileStride + at % kVectors * kWinogradPositions * kLanes, sums[at]);
+}
+
+// A position's weights serve all the tiles while they are in the nearest cache.
+template <class Route, int kVectors>
+TORSHQ_NOINLINE void multiply_winograd_columns(const WinogradBlock& given, int tiles, int vector) {
+  constexpr int kRows = std::min(kWinogradStrip, (kRegisters == 32 ? 24 : 12) / kVectors);
+  const WinogradBlock block = given;
+  for (int position = 0; position < kWinogradPositions; ++position) {
+    int tile = 0;
+    for (; tile + kRows <= tiles; tile += kRows)
+      multiply_at_position<Route, kRows, kVectors>(block, position, tile, vector);
+    for (; tile + 4 <= tiles; tile += 4) multiply_at_position<Route, 4, kVectors>(block, position, tile, vector);
+    for (; tile + 2 <= tiles; tile += 2) multiply_at_position<Route, 2, kVectors>(block, position, tile, vector);
+    if (tile < tiles) multiply_at_position<Route, 1, kVectors>(block, position, tile, vector);
+  }
+}
+
+template <class Route, int kVectors = kRegisters / 8>
+void multiply_winograd_from(const WinogradBlock& block, int tiles, int vector) {
+  for (; (vector + kVectors) * kLanes <= block.panels.count * kPanelRows; vector += kVectors)
+    multiply_winograd_columns<Route, kVectors>(block, tiles, vector);
+  if constexpr (kVectors * kLanes > kPanelRows) multiply_winograd_from<Route, kVectors / 2>(block, tiles, vector);
+}
+
+inline void collect_winograd_tile(const WinogradBlock& block, int tile, std::int32_t lift, std::int32_t* sums) {
+  // A result is 576 times the sum, which is 64 times an odd number. So that one has an inverse modulo 2^32.
+  const I32 ninth = splat(0x38E38E39);
+  const bool is_first = block.first_channel == 0;
+  for (int column = 0; column < block.panels.count * kPanelRows; column += kLanes) {
+    const std::int32_t* const products = block.products + tile * kProductTileStride + column * kWinogradPositions;
+    const I32 lifted = splat(lift) * SpanFacts(block.panels, column).sums(0);
+    I32 columns[6][4];
+    TORSHQ_UNROLL
+    for (int x = 0; x < 6; ++x) {
+      I32 m[6];
+      TORSHQ_UNROLL
+      for (int y = 0; y < 6; ++y) m[y] = load(products + (6 * y + x) * kLanes);
+      collect_products(m, columns[x]);
+    }
+    TORSHQ_UNROLL
+    for (int y = 0; y < 4; ++y) {
+      I32 row[4];
+      collect_products({columns[0][y], columns[1][y], columns[2][y], columns[3][y], columns[4][y], columns[5][y]}, row);
+      TORSHQ_UNROLL
+      for (int x = 0; x < 4; ++x) {
+        std::int32_t* const target = sums + y * kWinogradLineStride + x * kBlockColumns + column;
+        store(target, ((row[x] * ninth) >> 6) + (is_first ? lifted : load(target)));
+      }
+    }
+  }
+}
+
+template <class Route>
+inline constexpr WinogradRoute kWinogradRoute = {multiply_winograd_from<Route>, transform_winograd_weights,
+                                                 transform_winograd_tile,       collect_winograd_tile,
+                                                 kWinogradVectors* kLanes,      !std::is_same_v<Route, ShortProduct>};
+
+#else
+
+template <class Route>
+inline constexpr WinogradRoute kWinogradRoute = {};
+
+#endif
+}  // namespace torshq::detail::avx512
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX512
+#endif
+
+#undef TORSHQ_KERNEL_TEXT
 #define TORSHQ_KERNEL_TEXT "cpu/integer/levels.inc"
 // Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
 // and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
@@ -21901,6 +23366,7 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {
     kBlockRoute<Low>,
     kBlockRoute<ChannelProduct<Any::kNeutral, typename Any::ShortRoute>>,
     kChannelQuadRoute<Any, Safe>,
+    kWinogradRoute<typename Any::ShortRoute>,
     expand_fields,
     spread_taps,
     multiply_packed_fields<Low>,
@@ -22058,6 +23524,7 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {
     kBlockRoute<Low>,
     kBlockRoute<ChannelProduct<Any::kNeutral, typename Any::ShortRoute>>,
     kChannelQuadRoute<Any, Safe>,
+    kWinogradRoute<typename Any::ShortRoute>,
     expand_fields,
     spread_taps,
     multiply_packed_fields<Low>,
@@ -22217,6 +23684,7 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {
     kBlockRoute<Low>,
     kBlockRoute<ChannelProduct<Any::kNeutral, typename Any::ShortRoute>>,
     kChannelQuadRoute<Any, Safe>,
+    kWinogradRoute<typename Any::ShortRoute>,
     expand_fields,
     spread_taps,
     multiply_packed_fields<Low>,
@@ -22375,6 +23843,7 @@ inline constexpr IntegerKernels kIntegerKernelsOf = {
     kBlockRoute<Low>,
     kBlockRoute<ChannelProduct<Any::kNeutral, typename Any::ShortRoute>>,
     kChannelQuadRoute<Any, Safe>,
+    kWinogradRoute<typename Any::ShortRoute>,
     expand_fields,
     spread_taps,
     multiply_packed_fields<Low>,
@@ -23379,6 +24848,7 @@ IntegerKernels with_matrix_route(IntegerKernels kernels, void (*multiply)(const 
                                  std::int64_t strip_rows) {
   kernels.any_codes = kernels.pair_safe = kernels.low_bit = {multiply, kSpanQuads};
   kernels.wide = nullptr;
+  kernels.winograd = {};
   kernels.least_strip_rows = strip_rows;
   return kernels;
 }
@@ -23727,12 +25197,12 @@ void run_on_dynamic_codes(const IntegerLayer& layer, const KernelCall& call) {
     quantize_each_row(share, {all.codes + row * depth, depth, all.scales + row, all.zeros + row});
   });
   const Layout each_row = Layout::dense({rows});
-  Operand inputs[IntegerLayer::kInputs];
-  std::copy_n(call.inputs.begin(), IntegerLayer::kInputs, inputs);
+  Operand inputs[IntegerLayer::kResidualZero + 1];
+  std::copy(call.inputs.begin(), call.inputs.end(), inputs);
   inputs[IntegerLayer::kX] = {all.codes, x.layout, DType::u8};
   inputs[IntegerLayer::kXScale] = {all.scales, &each_row};
   inputs[IntegerLayer::kXZero] = {all.zeros, &each_row};
-  run_integer_layer(layer, {{inputs, IntegerLayer::kInputs}, call.outputs, call.constants, call.team},
+  run_integer_layer(layer, {{inputs, call.inputs.size()}, call.outputs, call.constants, call.team},
                     active_integer_kernels());
 }
 
@@ -23747,6 +25217,8 @@ void run_integer_layer(const IntegerLayer& layer, const KernelCall& call) {
 void run_integer_layer(const IntegerLayer& layer, const KernelCall& call, const IntegerKernels& kernels) {
   constexpr std::int64_t kEpilogueDepth = 64;  // an output's epilogue costs about as much as this many products
   const IntegerLayerPlan plan(layer, call, kernels);
+  const CodePanels weights(plan.layout, plan.packed, 0, static_cast<int>(plan.layout.panels));
+  if (run_winograd_layer(layer, call, plan.input, weights, kernels.winograd)) return;
   const std::int64_t most_rows = plan.input.rows_at_a_time(plan.group_blocks);
   const std::int64_t depth = plan.layout.depth * (plan.input.depthwise() ? 8 : 1) + kEpilogueDepth;
   const BlockGrid grid(plan.input.rows(), plan.conv_groups * plan.group_blocks, most_rows,
@@ -23767,6 +25239,16 @@ namespace {
 
 // Copies and vector loads may run this far past the bytes that they need.
 constexpr std::int64_t kInputSlack = 16;
+
+// It may write up to 7 bytes past the end that it returns.
+std::uint8_t* repeat_bytes(const std::uint8_t* source, std::int64_t count, std::int64_t repeats, std::uint8_t* target) {
+  for (const std::uint8_t* const end = source + count; source != end; ++source, target += repeats) {
+    const std::uint64_t eight = *source * std::uint64_t{0x0101010101010101};
+    std::memcpy(target, &eight, sizeof eight);
+    if (repeats > 8) std::fill_n(target, repeats, *source);
+  }
+  return target;
+}
 
 }  // namespace
 
@@ -23858,7 +25340,7 @@ int LayerInput::zero_of(std::int64_t image) const {
   const float zero = zero_.as<const float>()[zero_.numel() == 1 ? 0 : image];
   if (zero >= 0 && zero <= 255 && zero == static_cast<float>(static_cast<int>(zero))) return static_cast<int>(zero);
   // A range taken from NaN makes every product NaN, whatever the zero point.
-  if (std::isnan(scale_.as<const float>()[scale_.numel() == 1 ? 0 : image])) return 0;
+  if (std::isnan(scale_of(image))) return 0;
   fail("integer_layer: the input's zero point is ", zero, ", not a whole number in [0, 255]");
 }
 
@@ -23883,9 +25365,7 @@ const std::uint8_t* LayerInput::padded_lines(std::int64_t first, std::int64_t co
         if (pixel_bytes_ == channels_) {
           target = std::copy_n(source, pixels * channels_, target);
         } else {
-          const std::int64_t repeats = pixel_bytes_ / channels_;
-          for (std::int64_t index = 0; index < pixels * channels_; ++index)
-            target = std::fill_n(target, repeats, source[index]);
+          target = repeat_bytes(source, pixels * channels_, pixel_bytes_ / channels_, target);
         }
       }
       std::fill(target, line_end, zero);
@@ -23917,7 +25397,7 @@ InputRows LayerInput::read(std::int64_t first, std::int64_t count, Scratch& scra
     }
     if (step == 0 && begin > 0) continue;
     const std::int64_t filled = step == 0 ? 1 : row - begin;
-    std::fill_n(scales + begin, filled, scale_.as<const float>()[scale_.numel() == 1 ? 0 : image]);
+    std::fill_n(scales + begin, filled, scale_of(image));
     std::fill_n(lifts + begin, filled, neutral_ - zero_of(image));
   }
   return {origins, scales, lifts, step, count};
@@ -24601,7 +26081,7 @@ void quantize_each_row(const FloatRows& rows, const RowCodes& results) {
 #endif  // cpu/integer/row_codes.cpp
 
 // ---- cpu/integer/weight_only_layer.cpp ------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
 // A linear layer on f32 activations and packed weights. A row or two decode the weights as they go; more rows share a
 // widened stretch of them. Both give the same bits.
 
@@ -24679,6 +26159,178 @@ void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call) {
 
 }  // namespace torshq::detail
 #endif  // cpu/integer/weight_only_layer.cpp
+
+// ---- cpu/integer/winograd_layer.cpp ---------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
+// A 3x3 convolution by Winograd's F(4x4, 3x3), with a quarter of the multiplications. On integers it is exact: the
+// transformed bytes fit 16 bits, and what the sums lose by wrapping is not needed while they are below 2^25.
+//
+// Weights are transformed as they are needed, which costs as much as three tiles do, and no memory that lasts.
+
+namespace torshq::detail {
+namespace {
+
+class WinogradLayer {
+ public:
+  WinogradLayer(const IntegerLayer& layer, const KernelCall& call, const LayerInput& input, const CodePanels& weights,
+                const WinogradRoute& route)
+      : route_(route),
+        input_(input),
+        weights_(weights),
+        window_(layer.window),
+        x_(call.inputs[IntegerLayer::kX]),
+        y_(call.outputs[call.outputs[Epilogue::kValues].present() ? Epilogue::kValues : Epilogue::kCodes]),
+        channels_(x_.extent(3)),
+        down_(divide_up(y_.extent(1), 4)),
+        across_(divide_up(y_.extent(2), 4)),
+        tiles_(y_.extent(0) * down_ * across_),
+        blocks_(divide_up(y_.extent(3), route.block_columns)),
+        // A pair-safe pair of products is within 255 * 128, and so is any one product. 9 * 114 of those fit.
+        passes_(divide_up(channels_, weights.any_has(PackedLayout::kPairsOverflow) ? 96 : 2 * kWinogradPairs)),
+        pass_channels_(std::min(channels_, round_up(divide_up(channels_, passes_), 32))),
+        parts_(parts_for(call.team.size())) {}
+
+  // In multiply-adds of bytes. The transforms' costs were measured.
+  bool saves_time() const {
+    const auto cost = [](std::int64_t count, double each) { return static_cast<double>(count) * each; };
+    const std::int64_t columns = std::int64_t{weights_.count} * kPanelRows;
+    const double products = cost((tiles_ + 3 * parts_) * channels_ * columns, route_.has_dot_product ? 72 : 48);
+    const double transforms = cost(tiles_ * blocks_ * channels_, 300) + cost(tiles_ * passes_ * columns, 700);
+    return products + transforms / (route_.has_dot_product ? 1 : 3) < cost(input_.rows() * channels_ * columns, 9);
+  }
+
+  void run(const BoundEpilogue& epilogue, const Team& team) const {
+    team.run(parts_ * blocks_, [&](std::int64_t index, Scratch& scratch) {
+      const std::int64_t part = index / blocks_;
+      run_task(tiles_ * part / parts_, tiles_ * (part + 1) / parts_, index % blocks_ * route_.block_columns, epilogue,
+               scratch);
+    });
+  }
+
+ private:
+  struct Place {
+    std::int64_t image, top, left;  // among the results
+  };
+
+  // Each task transforms its own weights, so there are few. With several passes, its sums wait in the cache.
+  std::int64_t parts_for(int threads) const {
+    std::int64_t parts = divide_up(tiles_, (passes_ > 1 ? 8 : 16) * kWinogradStrip);
+    while (parts * blocks_ % threads != 0 && parts * blocks_ < 4 * threads && parts * kWinogradStrip < tiles_) ++parts;
+    return parts;
+  }
+
+  Place place_of(std::int64_t tile) const {
+    return {tile / across_ / down_, tile / across_ % down_ * 4, tile % across_ * 4};
+  }
+
+  // Calls visit(place, first, count) for each run of a strip's tiles that lie side by side.
+  template <class Visit>
+  void for_each_run(std::int64_t first_tile, int count, const Visit& visit) const {
+    for (int done = 0; done < count;) {
+      const Place place = place_of(first_tile + done);
+      const auto run = static_cast<int>(std::min<std::int64_t>(count - done, across_ - place.left / 4));
+      visit(place, done, run);
+      done += run;
+    }
+  }
+
+  void transform_run(const WinogradBlock& block, const Place& place, int first, int count,
+                     std::uint8_t* padding) const {
+    const std::int64_t height = x_.extent(1), width = x_.extent(2), top = place.top - window_.padding[0];
+    const std::uint8_t* const image = x_.as<const std::uint8_t>() + place.image * height * width * channels_;
+    std::fill_n(padding + block.first_channel, block.channels, static_cast<std::uint8_t>(input_.zero_of(place.image)));
+    for (int tile = 0; tile < count; ++tile) {
+      const std::int64_t left = place.left + 4 * tile - window_.padding[1];
+      WinogradPixels pixels;
+      for (int y = 0; y < 6; ++y) {
+        const std::int64_t end = top + y >= 0 && top + y < height ? width : 0, line = (top + y) * width + left;
+        TORSHQ_UNROLL
+        for (int x = 0; x < 6; ++x)
+          pixels[y][x] = left + x >= 0 && left + x < end ? image + (line + x) * channels_ : padding;
+      }
+      route_.transform_tile(block, pixels, first + tile);
+    }
+  }
+
+  void finish_run(const BoundEpilogue& epilogue, const Place& place, int count, const std::int32_t* sums,
+                  std::int64_t column, const float* scales) const {
+    const std::int64_t height = y_.extent(1), width = y_.extent(2), columns = y_.extent(3);
+    const float input_scale = input_.scale_of(place.image);
+    for (std::int64_t y = place.top; y < std::min(height, place.top + 4); ++y, sums += kWinogradLineStride) {
+      const std::int64_t pixel = (place.image * height + y) * width + place.left;
+      finish_products(epilogue, {nullptr, kBlockColumns, std::min<std::int64_t>(4 * count, width - place.left),
+                                 std::min<std::int64_t>(route_.block_columns, columns - column), column,
+                                 pixel * columns + column, columns, sums, scales, &input_scale});
+    }
+  }
+
+  void run_task(std::int64_t first, std::int64_t last, std::int64_t column, const BoundEpilogue& epilogue,
+                Scratch& scratch) const {
+    const std::int64_t panel = column / kPanelRows;
+    const auto panels =
+        static_cast<int>(std::min<std::int64_t>(route_.block_columns / kPanelRows, weights_.count - panel));
+    WinogradBlock block{
+        {*weights_.layout, weights_.codes, panel, panels}, 0, pass_channels_, nullptr, nullptr, nullptr};
+    block.weights = scratch.take<std::int32_t>(kWinogradPositions * block.position_stride());
+    block.inputs = scratch.take<std::int32_t>(kWinogradPositions * kWinogradInputStride);
+    block.products = scratch.take<std::int32_t>(kWinogradStrip * (kWinogradPositions + 1) * route_.block_columns);
+    const std::int64_t kept_stride = passes_ > 1 ? 4 * kWinogradLineStride : 0;
+    auto* const all_sums =
+        scratch.take<std::int32_t>((last - first - 1) / kWinogradStrip * kept_stride + 4 * kWinogradLineStride);
+    auto* const padding = scratch.take<std::uint8_t>(channels_);
+    float scales[kBlockColumns];
+    std::memcpy(scales, block.panels.scales, sizeof(float) * kPanelRows * static_cast<std::size_t>(panels));
+
+    for (; block.first_channel < channels_; block.first_channel += pass_channels_) {
+      block.channels = std::min(pass_channels_, channels_ - block.first_channel);
+      route_.transform_weights(block);
+      for (std::int64_t tile = first; tile < last; tile += kWinogradStrip) {
+        const auto count = static_cast<int>(std::min<std::int64_t>(kWinogradStrip, last - tile));
+        for_each_run(tile, count,
+                     [&](const Place& place, int at, int run) { transform_run(block, place, at, run, padding); });
+        route_.multiply(block, count, 0);
+        for_each_run(tile, count, [&](const Place& place, int at, int run) {
+          std::int32_t* const sums =
+              all_sums + (passes_ > 1 ? (tile - first) / kWinogradStrip * kept_stride + 4 * at * kBlockColumns : 0);
+          const int lift = -input_.zero_of(place.image);
+          for (int next = 0; next < run; ++next)
+            route_.collect_tile(block, at + next, lift, sums + 4 * next * kBlockColumns);
+          if (block.first_channel + block.channels == channels_) finish_run(epilogue, place, run, sums, column, scales);
+        });
+      }
+    }
+  }
+
+  const WinogradRoute& route_;
+  const LayerInput& input_;
+  const CodePanels& weights_;
+  const Window& window_;
+  const Operand &x_, &y_;
+  std::int64_t channels_, down_, across_, tiles_, blocks_, passes_, pass_channels_, parts_;
+};
+
+}  // namespace
+
+bool run_winograd_layer(const IntegerLayer& layer, const KernelCall& call, const LayerInput& input,
+                        const CodePanels& weights, const WinogradRoute& route) {
+  const PackedLayout& layout = *weights.layout;
+  const Window& window = layer.window;
+  if (route.multiply == nullptr || !layer.convolution || layer.matrix.conv_groups != 1) return false;
+  for (int axis = 0; axis < 2; ++axis) {
+    if (window.size[axis] != 3 || window.stride[axis] != 1 || window.dilation[axis] != 1) return false;
+  }
+  if (layout.bits != 8 || layout.level_bits != 0 || layout.grouped || layout.spans_per_group > 1 || layout.depth == 0 ||
+      layout.depth % (9 * 16) != 0 || weights.any_has(PackedLayout::kHasZeros)) {
+    return false;
+  }
+  const WinogradLayer winograd(layer, call, input, weights, route);
+  if (!winograd.saves_time()) return false;
+  winograd.run(BoundEpilogue(layer.epilogue, call), call.team);
+  return true;
+}
+
+}  // namespace torshq::detail
+#endif  // cpu/integer/winograd_layer.cpp
 
 // ---- cpu/isa/isa.cpp ------------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
@@ -24926,7 +26578,9 @@ struct MapPlan {
 };
 
 // False when there is nothing left to run: a Map of one block with no fold is finished in the planning.
-bool plan_map(const Map& map, const KernelCall& call, MapPlan& plan);
+bool plan_map(const Program& program, std::int64_t count, const KernelCall& call, MapPlan& plan);
+// False, with nothing done, unless the Map takes many bytes to bytes.
+bool run_by_byte_tables(const Map& map, const KernelCall& call);
 
 // One thread's registers.
 class MapMachine {
@@ -24969,8 +26623,63 @@ void fill_empty_folds(const Map& map, const KernelCall& call);
 }  // namespace torshq::detail
 #endif  // cpu/map/plan.hpp
 
-// ---- cpu/map/exact_fold.cpp -----------------------------------------------------------------------------------------
+// ---- cpu/map/byte_tables.cpp ----------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
+// A Map from bytes to bytes, such as a change of grid with an activation in it, runs on the 256 bytes once. Its
+// results are then looked up.
+
+namespace torshq::detail {
+
+bool run_by_byte_tables(const Map& map, const KernelCall& call) {
+  constexpr std::int64_t kLeastCount = 4096, kBytes = 256;
+  const auto is_bytes = [](const Operand& operand) { return operand.present() && operand.dtype == DType::u8; };
+  if (map.count() < kLeastCount || !std::all_of(call.outputs.begin(), call.outputs.end(), is_bytes)) return false;
+  const auto varies = [](const Operand& input) { return input.present() && !Walk(input).is_scalar(); };
+  const Operand* const source = std::find_if(call.inputs.begin(), call.inputs.end(), varies);
+  if (source == call.inputs.end() || !is_bytes(*source) || std::any_of(source + 1, call.inputs.end(), varies) ||
+      !is_pointwise(map.program)) {
+    return false;
+  }
+
+  Scratch& scratch = call.team.scratch();
+  const Layout each{{kBytes}, {1}, 0}, same{{kBytes}, {0}, 0};
+  auto* const bytes = scratch.take<std::uint8_t>(kBytes);
+  std::iota(bytes, bytes + kBytes, std::uint8_t{0});
+  Operand inputs[Program::kMaxOperands], tables[Program::kMaxOperands];
+  for (std::size_t place = 0; place < call.inputs.size(); ++place) {
+    const Operand& input = call.inputs[place];
+    inputs[place] = &input == source ? Operand{bytes, &each, DType::u8} : Operand{input.data, &same, input.dtype};
+  }
+  for (std::size_t place = 0; place < call.outputs.size(); ++place)
+    tables[place] = {scratch.take<std::uint8_t>(kBytes), &each, DType::u8};
+  MapPlan finished;
+  plan_map(map.program, kBytes,
+           {{inputs, call.inputs.size()}, {tables, call.outputs.size()}, call.constants, call.team}, finished);
+
+  constexpr std::int64_t kBlock = 4096;
+  const Walk walk(*source);
+  const MapLoop look_up = lookup_loop();
+  share_items(call.team, divide_up(map.count(), kBlock), kBlock,
+              [&](std::int64_t first, std::int64_t last, Scratch& own) {
+                auto* const staged = own.take<std::uint8_t>(kBlock);
+                for (std::int64_t at = first * kBlock; at < last * kBlock; at += kBlock) {
+                  const std::int64_t count = std::min(kBlock, map.count() - at);
+                  // One of several outputs may be the source's memory.
+                  if (call.outputs.size() > 1) walk.read(at, count, staged);
+                  const void* const from = call.outputs.size() > 1 ? staged : walk.view(at, count, staged);
+                  for (std::size_t place = 0; place < call.outputs.size(); ++place)
+                    look_up(call.outputs[place].as<std::uint8_t>() + at, from, tables[place].data, nullptr,
+                            static_cast<int>(count), {});
+                }
+              });
+  return true;
+}
+
+}  // namespace torshq::detail
+#endif  // cpu/map/byte_tables.cpp
+
+// ---- cpu/map/exact_fold.cpp -----------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(29)
 // Folds in the one order that Map::exact defines.
 
 namespace torshq::detail {
@@ -27066,6 +28775,200 @@ TORSHQ_END_TARGET
 #endif
 
 #undef TORSHQ_KERNEL_TEXT
+#define TORSHQ_KERNEL_TEXT "cpu/map/lookups.inc"
+// Compiles one generic kernel text once for each instruction set, in that set's namespace. Include cpu/isa/vector.hpp
+// and all other headers first. Then, at file scope, define TORSHQ_KERNEL_TEXT as the text's quoted path, include this
+// file, and call TORSHQ_DISPATCH(function)(arguments).
+//
+// A text includes no header and opens no named namespace. Whatever touches a vector must be defined within a text or
+// a target region: a template or a friend from outside cannot inline the vocabulary. Keep vectors out of static
+// storage. A text can tell the sets apart by kIsa, or by which of the TORSHQ_IN_* macros is defined.
+
+#define TORSHQ_IN_PORTABLE
+namespace torshq::detail::portable {
+// Looks each byte of `a` up in a table of 256 at `b`.
+inline void look_up_bytes(void* out, const void* a, const void* b, const void* /*c*/, int count,
+                          const LoopSettings& /*settings*/) {
+  const auto* const bytes = static_cast<const std::uint8_t*>(a);
+  const auto* const table = static_cast<const std::uint8_t*>(b);
+  auto* const codes = static_cast<std::uint8_t*>(out);
+  int at = 0;
+#if defined(TORSHQ_IN_AVX512)
+  // Without VBMI the table is 128 words, and a byte's lowest bit picks a half of its word.
+  const __m512i parts[4] = {_mm512_loadu_si512(table), _mm512_loadu_si512(table + 64), _mm512_loadu_si512(table + 128),
+                            _mm512_loadu_si512(table + 192)};
+  for (; at + 64 <= count; at += 64) {
+    const __m512i x = _mm512_loadu_si512(bytes + at);
+    __m512i found[2];
+    TORSHQ_UNROLL
+    for (int odd = 0; odd < 2; ++odd) {
+      const __m512i low = odd != 0 ? _mm512_srli_epi16(x, 8) : x, index = _mm512_srli_epi16(low, 1);
+      const __m512i word = _mm512_mask_blend_epi16(_mm512_test_epi16_mask(low, _mm512_set1_epi16(0x80)),
+                                                   _mm512_permutex2var_epi16(parts[0], index, parts[1]),
+                                                   _mm512_permutex2var_epi16(parts[2], index, parts[3]));
+      found[odd] = _mm512_mask_srli_epi16(word, _mm512_test_epi16_mask(low, _mm512_set1_epi16(1)), word, 8);
+    }
+    _mm512_storeu_si512(codes + at,
+                        _mm512_mask_blend_epi8(0x5555555555555555U, _mm512_slli_epi16(found[1], 8), found[0]));
+  }
+#elif defined(TORSHQ_IN_AVX2)
+  for (; at + 32 <= count; at += 32) {
+    __m256i x = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes + at)), found = _mm256_setzero_si256();
+    TORSHQ_UNROLL
+    for (int part = 0; part < 16; ++part) {  // an index from 16 up saturates into the top bit, which selects 0
+      const __m256i entries = _mm256_broadcastsi128_si256(load_128_bits(table + 16 * part));
+      found = _mm256_or_si256(found, _mm256_shuffle_epi8(entries, _mm256_adds_epu8(x, _mm256_set1_epi8(0x70))));
+      x = _mm256_sub_epi8(x, _mm256_set1_epi8(16));
+    }
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(codes + at), found);
+  }
+#endif
+  for (; at < count; ++at) codes[at] = table[bytes[at]];
+}
+}  // namespace torshq::detail::portable
+#undef TORSHQ_IN_PORTABLE
+
+#if TORSHQ_NEON
+#define TORSHQ_IN_NEON
+namespace torshq::detail::neon {
+// Looks each byte of `a` up in a table of 256 at `b`.
+inline void look_up_bytes(void* out, const void* a, const void* b, const void* /*c*/, int count,
+                          const LoopSettings& /*settings*/) {
+  const auto* const bytes = static_cast<const std::uint8_t*>(a);
+  const auto* const table = static_cast<const std::uint8_t*>(b);
+  auto* const codes = static_cast<std::uint8_t*>(out);
+  int at = 0;
+#if defined(TORSHQ_IN_AVX512)
+  // Without VBMI the table is 128 words, and a byte's lowest bit picks a half of its word.
+  const __m512i parts[4] = {_mm512_loadu_si512(table), _mm512_loadu_si512(table + 64), _mm512_loadu_si512(table + 128),
+                            _mm512_loadu_si512(table + 192)};
+  for (; at + 64 <= count; at += 64) {
+    const __m512i x = _mm512_loadu_si512(bytes + at);
+    __m512i found[2];
+    TORSHQ_UNROLL
+    for (int odd = 0; odd < 2; ++odd) {
+      const __m512i low = odd != 0 ? _mm512_srli_epi16(x, 8) : x, index = _mm512_srli_epi16(low, 1);
+      const __m512i word = _mm512_mask_blend_epi16(_mm512_test_epi16_mask(low, _mm512_set1_epi16(0x80)),
+                                                   _mm512_permutex2var_epi16(parts[0], index, parts[1]),
+                                                   _mm512_permutex2var_epi16(parts[2], index, parts[3]));
+      found[odd] = _mm512_mask_srli_epi16(word, _mm512_test_epi16_mask(low, _mm512_set1_epi16(1)), word, 8);
+    }
+    _mm512_storeu_si512(codes + at,
+                        _mm512_mask_blend_epi8(0x5555555555555555U, _mm512_slli_epi16(found[1], 8), found[0]));
+  }
+#elif defined(TORSHQ_IN_AVX2)
+  for (; at + 32 <= count; at += 32) {
+    __m256i x = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes + at)), found = _mm256_setzero_si256();
+    TORSHQ_UNROLL
+    for (int part = 0; part < 16; ++part) {  // an index from 16 up saturates into the top bit, which selects 0
+      const __m256i entries = _mm256_broadcastsi128_si256(load_128_bits(table + 16 * part));
+      found = _mm256_or_si256(found, _mm256_shuffle_epi8(entries, _mm256_adds_epu8(x, _mm256_set1_epi8(0x70))));
+      x = _mm256_sub_epi8(x, _mm256_set1_epi8(16));
+    }
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(codes + at), found);
+  }
+#endif
+  for (; at < count; ++at) codes[at] = table[bytes[at]];
+}
+}  // namespace torshq::detail::neon
+#undef TORSHQ_IN_NEON
+#endif
+
+#if TORSHQ_X86
+#define TORSHQ_IN_AVX2
+TORSHQ_BEGIN_AVX2
+namespace torshq::detail::avx2 {
+// Looks each byte of `a` up in a table of 256 at `b`.
+inline void look_up_bytes(void* out, const void* a, const void* b, const void* /*c*/, int count,
+                          const LoopSettings& /*settings*/) {
+  const auto* const bytes = static_cast<const std::uint8_t*>(a);
+  const auto* const table = static_cast<const std::uint8_t*>(b);
+  auto* const codes = static_cast<std::uint8_t*>(out);
+  int at = 0;
+#if defined(TORSHQ_IN_AVX512)
+  // Without VBMI the table is 128 words, and a byte's lowest bit picks a half of its word.
+  const __m512i parts[4] = {_mm512_loadu_si512(table), _mm512_loadu_si512(table + 64), _mm512_loadu_si512(table + 128),
+                            _mm512_loadu_si512(table + 192)};
+  for (; at + 64 <= count; at += 64) {
+    const __m512i x = _mm512_loadu_si512(bytes + at);
+    __m512i found[2];
+    TORSHQ_UNROLL
+    for (int odd = 0; odd < 2; ++odd) {
+      const __m512i low = odd != 0 ? _mm512_srli_epi16(x, 8) : x, index = _mm512_srli_epi16(low, 1);
+      const __m512i word = _mm512_mask_blend_epi16(_mm512_test_epi16_mask(low, _mm512_set1_epi16(0x80)),
+                                                   _mm512_permutex2var_epi16(parts[0], index, parts[1]),
+                                                   _mm512_permutex2var_epi16(parts[2], index, parts[3]));
+      found[odd] = _mm512_mask_srli_epi16(word, _mm512_test_epi16_mask(low, _mm512_set1_epi16(1)), word, 8);
+    }
+    _mm512_storeu_si512(codes + at,
+                        _mm512_mask_blend_epi8(0x5555555555555555U, _mm512_slli_epi16(found[1], 8), found[0]));
+  }
+#elif defined(TORSHQ_IN_AVX2)
+  for (; at + 32 <= count; at += 32) {
+    __m256i x = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes + at)), found = _mm256_setzero_si256();
+    TORSHQ_UNROLL
+    for (int part = 0; part < 16; ++part) {  // an index from 16 up saturates into the top bit, which selects 0
+      const __m256i entries = _mm256_broadcastsi128_si256(load_128_bits(table + 16 * part));
+      found = _mm256_or_si256(found, _mm256_shuffle_epi8(entries, _mm256_adds_epu8(x, _mm256_set1_epi8(0x70))));
+      x = _mm256_sub_epi8(x, _mm256_set1_epi8(16));
+    }
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(codes + at), found);
+  }
+#endif
+  for (; at < count; ++at) codes[at] = table[bytes[at]];
+}
+}  // namespace torshq::detail::avx2
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX2
+
+#define TORSHQ_IN_AVX512
+TORSHQ_BEGIN_AVX512
+namespace torshq::detail::avx512 {
+// Looks each byte of `a` up in a table of 256 at `b`.
+inline void look_up_bytes(void* out, const void* a, const void* b, const void* /*c*/, int count,
+                          const LoopSettings& /*settings*/) {
+  const auto* const bytes = static_cast<const std::uint8_t*>(a);
+  const auto* const table = static_cast<const std::uint8_t*>(b);
+  auto* const codes = static_cast<std::uint8_t*>(out);
+  int at = 0;
+#if defined(TORSHQ_IN_AVX512)
+  // Without VBMI the table is 128 words, and a byte's lowest bit picks a half of its word.
+  const __m512i parts[4] = {_mm512_loadu_si512(table), _mm512_loadu_si512(table + 64), _mm512_loadu_si512(table + 128),
+                            _mm512_loadu_si512(table + 192)};
+  for (; at + 64 <= count; at += 64) {
+    const __m512i x = _mm512_loadu_si512(bytes + at);
+    __m512i found[2];
+    TORSHQ_UNROLL
+    for (int odd = 0; odd < 2; ++odd) {
+      const __m512i low = odd != 0 ? _mm512_srli_epi16(x, 8) : x, index = _mm512_srli_epi16(low, 1);
+      const __m512i word = _mm512_mask_blend_epi16(_mm512_test_epi16_mask(low, _mm512_set1_epi16(0x80)),
+                                                   _mm512_permutex2var_epi16(parts[0], index, parts[1]),
+                                                   _mm512_permutex2var_epi16(parts[2], index, parts[3]));
+      found[odd] = _mm512_mask_srli_epi16(word, _mm512_test_epi16_mask(low, _mm512_set1_epi16(1)), word, 8);
+    }
+    _mm512_storeu_si512(codes + at,
+                        _mm512_mask_blend_epi8(0x5555555555555555U, _mm512_slli_epi16(found[1], 8), found[0]));
+  }
+#elif defined(TORSHQ_IN_AVX2)
+  for (; at + 32 <= count; at += 32) {
+    __m256i x = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes + at)), found = _mm256_setzero_si256();
+    TORSHQ_UNROLL
+    for (int part = 0; part < 16; ++part) {  // an index from 16 up saturates into the top bit, which selects 0
+      const __m256i entries = _mm256_broadcastsi128_si256(load_128_bits(table + 16 * part));
+      found = _mm256_or_si256(found, _mm256_shuffle_epi8(entries, _mm256_adds_epu8(x, _mm256_set1_epi8(0x70))));
+      x = _mm256_sub_epi8(x, _mm256_set1_epi8(16));
+    }
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(codes + at), found);
+  }
+#endif
+  for (; at < count; ++at) codes[at] = table[bytes[at]];
+}
+}  // namespace torshq::detail::avx512
+TORSHQ_END_TARGET
+#undef TORSHQ_IN_AVX512
+#endif
+
+#undef TORSHQ_KERNEL_TEXT
 
 namespace torshq::detail {
 
@@ -27086,6 +28989,8 @@ MapLoop paired_loop(Opcode first, Opcode second, bool swapped) {
 }
 
 MapLoop byte_quantizing_loop() { return TORSHQ_DISPATCH(quantize_to_bytes); }
+
+MapLoop lookup_loop() { return TORSHQ_DISPATCH(look_up_bytes); }
 
 MapLoop load_loop(DType type) {
   return in_integer_lane(type) ? integer_move_loop(type, DType::i64)
@@ -27238,7 +29143,7 @@ void run_map(const Map& map, const KernelCall& call) {
   }
   if (count <= kMapBlock && run_lone_instruction(program, call, static_cast<int>(count))) return;
   MapPlan plan;
-  if (!plan_map(map, call, plan)) return;
+  if (run_by_byte_tables(map, call) || !plan_map(program, count, call, plan)) return;
   if (plan.folds.size() > 0) return (map.exact ? run_exact_folds : run_folding_map)(map, plan, call.team);
   share_items(call.team, divide_up(count, kMapBlock), kMapBlock * plan.cost_per_position(),
               [&](std::int64_t first, std::int64_t last, Scratch& scratch) {
@@ -27266,16 +29171,16 @@ bool cast_changes_nothing(DType from, DType to) {
 
 class MapPlanner {
  public:
-  MapPlanner(const Map& map, const KernelCall& call, MapPlan& plan)
-      : code_(map.program.code.data()),
-        length_(static_cast<int>(map.program.code.size())),
-        stores_(map.program.stores),
+  MapPlanner(const Program& program, std::int64_t count, const KernelCall& call, MapPlan& plan)
+      : code_(program.code.data()),
+        length_(static_cast<int>(program.code.size())),
+        stores_(program.stores),
         call_(call),
         scratch_(call.team.scratch()),
         plan_(plan) {
-    if (map.program.code.size() > Program::kMaxInstructions)
+    if (program.code.size() > Program::kMaxInstructions)
       fail("map: a program of ", length_, " instructions is too long");
-    plan_.count = map.count();
+    plan_.count = count;
   }
 
   bool plan() {
@@ -27637,7 +29542,9 @@ class MapPlanner {
 
 }  // namespace
 
-bool plan_map(const Map& map, const KernelCall& call, MapPlan& plan) { return MapPlanner(map, call, plan).plan(); }
+bool plan_map(const Program& program, std::int64_t count, const KernelCall& call, MapPlan& plan) {
+  return MapPlanner(program, count, call, plan).plan();
+}
 
 }  // namespace torshq::detail
 #endif  // cpu/map/plan.cpp
@@ -28133,6 +30040,19 @@ PoolLoop find_pool_loop(Pooling::Kind kind, DType dtype, const PoolSpan& span) {
   return span.channels < 32 || kLanes < 8 ? pool_byte_maxima<16> : pool_byte_maxima<32>;
 }
 
+// Of one image's codes. Each channel's sum runs over the pixels in order, as any average's does.
+void average_codes(const std::uint8_t* codes, std::int64_t pixels, std::int64_t channels, float scale, float zero,
+                   float* means) {
+  std::fill_n(means, channels, 0.0F);
+  for (std::int64_t pixel = 0; pixel < pixels; ++pixel, codes += channels) {
+    for (std::int64_t at = 0; at < channels; at += kLanes) {
+      const F32 values = (load_pixels(codes + at, channels - at) - splat(zero)) * splat(scale);
+      store_up_to(means + at, load_up_to(means + at, channels - at) + values, channels - at);
+    }
+  }
+  for (std::int64_t at = 0; at < channels; ++at) means[at] /= static_cast<float>(pixels);
+}
+
 }  // namespace
 }  // namespace torshq::detail::portable
 #undef TORSHQ_IN_PORTABLE
@@ -28291,6 +30211,19 @@ PoolLoop find_pool_loop(Pooling::Kind kind, DType dtype, const PoolSpan& span) {
     return span.places == nullptr && span.channels > 2 * kLanes ? pool_plain_maxima : pool_maxima<float>;
   if (span.places != nullptr || span.channels < 16) return pool_maxima<std::uint8_t>;
   return span.channels < 32 || kLanes < 8 ? pool_byte_maxima<16> : pool_byte_maxima<32>;
+}
+
+// Of one image's codes. Each channel's sum runs over the pixels in order, as any average's does.
+void average_codes(const std::uint8_t* codes, std::int64_t pixels, std::int64_t channels, float scale, float zero,
+                   float* means) {
+  std::fill_n(means, channels, 0.0F);
+  for (std::int64_t pixel = 0; pixel < pixels; ++pixel, codes += channels) {
+    for (std::int64_t at = 0; at < channels; at += kLanes) {
+      const F32 values = (load_pixels(codes + at, channels - at) - splat(zero)) * splat(scale);
+      store_up_to(means + at, load_up_to(means + at, channels - at) + values, channels - at);
+    }
+  }
+  for (std::int64_t at = 0; at < channels; ++at) means[at] /= static_cast<float>(pixels);
 }
 
 }  // namespace
@@ -28455,6 +30388,19 @@ PoolLoop find_pool_loop(Pooling::Kind kind, DType dtype, const PoolSpan& span) {
   return span.channels < 32 || kLanes < 8 ? pool_byte_maxima<16> : pool_byte_maxima<32>;
 }
 
+// Of one image's codes. Each channel's sum runs over the pixels in order, as any average's does.
+void average_codes(const std::uint8_t* codes, std::int64_t pixels, std::int64_t channels, float scale, float zero,
+                   float* means) {
+  std::fill_n(means, channels, 0.0F);
+  for (std::int64_t pixel = 0; pixel < pixels; ++pixel, codes += channels) {
+    for (std::int64_t at = 0; at < channels; at += kLanes) {
+      const F32 values = (load_pixels(codes + at, channels - at) - splat(zero)) * splat(scale);
+      store_up_to(means + at, load_up_to(means + at, channels - at) + values, channels - at);
+    }
+  }
+  for (std::int64_t at = 0; at < channels; ++at) means[at] /= static_cast<float>(pixels);
+}
+
 }  // namespace
 }  // namespace torshq::detail::avx2
 TORSHQ_END_TARGET
@@ -28616,6 +30562,19 @@ PoolLoop find_pool_loop(Pooling::Kind kind, DType dtype, const PoolSpan& span) {
   return span.channels < 32 || kLanes < 8 ? pool_byte_maxima<16> : pool_byte_maxima<32>;
 }
 
+// Of one image's codes. Each channel's sum runs over the pixels in order, as any average's does.
+void average_codes(const std::uint8_t* codes, std::int64_t pixels, std::int64_t channels, float scale, float zero,
+                   float* means) {
+  std::fill_n(means, channels, 0.0F);
+  for (std::int64_t pixel = 0; pixel < pixels; ++pixel, codes += channels) {
+    for (std::int64_t at = 0; at < channels; at += kLanes) {
+      const F32 values = (load_pixels(codes + at, channels - at) - splat(zero)) * splat(scale);
+      store_up_to(means + at, load_up_to(means + at, channels - at) + values, channels - at);
+    }
+  }
+  for (std::int64_t at = 0; at < channels; ++at) means[at] /= static_cast<float>(pixels);
+}
+
 }  // namespace
 }  // namespace torshq::detail::avx512
 TORSHQ_END_TARGET
@@ -28763,7 +30722,19 @@ class PoolingRun {
 
 }  // namespace
 
-void run_pooling(const Pooling& pooling, const KernelCall& call) { PoolingRun(pooling, call).run(); }
+void run_pooling(const Pooling& pooling, const KernelCall& call) {
+  const Operand& x = call.inputs[0];
+  if (pooling.kind != Pooling::Kind::average || x.dtype != DType::u8) return PoolingRun(pooling, call).run();
+  const std::int64_t pixels = x.extent(1) * x.extent(2), channels = x.extent(3);
+  const auto average = TORSHQ_DISPATCH(average_codes);
+  share_items(
+      call.team, x.extent(0), pixels * channels, [&](std::int64_t first, std::int64_t last, Scratch& /*unused*/) {
+        for (std::int64_t image = first; image < last; ++image) {
+          average(x.as<std::uint8_t>() + image * pixels * channels, pixels, channels, *call.inputs[1].as<float>(),
+                  *call.inputs[2].as<float>(), call.outputs[0].as<float>() + image * channels);
+        }
+      });
+}
 
 }  // namespace torshq::detail
 #endif  // cpu/pooling.cpp
@@ -29368,6 +31339,60 @@ void run_normalize(const Normalize& normalize, const KernelCall& call) {
 }  // namespace torshq::detail
 #endif  // cpu/rows.cpp
 
+// ---- cpu/smooth_fit.cpp ---------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(37)
+
+namespace torshq::detail {
+namespace {
+
+using SmoothFunction = portable::F32 (*)(portable::F32);
+
+// Interpolates at each piece's Chebyshev nodes.
+SmoothFit fitted(SmoothFunction function, float reach, int pieces) {
+  SmoothFit fit{{}, 15 / reach};
+  const int count = SmoothFit::terms_for(pieces), per_octave = pieces / 4;
+  for (int piece = 0; piece < pieces; ++piece) {
+    const double width = static_cast<double>(1 << piece / per_octave) / per_octave;
+    const double start = width * (per_octave + piece % per_octave);
+    double nodes[7], slopes[7], powers[8] = {};
+    for (int at = 0; at < count; ++at) {
+      const float angle = 1.57079633F * static_cast<float>(2 * at + 1) / static_cast<float>(count);
+      const double cosine = first_lane(portable::turned_sine(portable::splat(angle), 1));
+      const auto x = static_cast<float>((start - 1 + width * (1 + cosine) / 2) / fit.stretch);
+      nodes[at] = 1 + double{x} * fit.stretch - start;
+      slopes[at] = -first_lane(function(portable::splat(-x)));
+    }
+    for (int order = 1; order < count; ++order) {
+      for (int at = count - 1; at >= order; --at)
+        slopes[at] = (slopes[at] - slopes[at - 1]) / (nodes[at] - nodes[at - order]);
+    }
+    for (int at = count - 1; at >= 0; --at) {
+      for (int power = count - 1; power >= 0; --power)
+        powers[power] = (power > 0 ? powers[power - 1] : slopes[at]) - nodes[at] * powers[power];
+    }
+    // The exponent field of 1 ends in the bits 11, so the first octave's pieces come last.
+    for (int power = 0; power < count; ++power)
+      fit.terms[power][(piece + 3 * per_octave) % pieces] = static_cast<float>(powers[power]);
+  }
+  return fit;
+}
+
+template <int kPieces>
+const SmoothFit& fit_in_pieces(Epilogue::Activation activation) {
+  static const SmoothFit kFits[] = {fitted(portable::gelu, 5.5F, kPieces), fitted(portable::gelu_tanh, 5.5F, kPieces),
+                                    fitted(portable::silu, 18, kPieces)};
+  return kFits[static_cast<int>(activation) - static_cast<int>(Epilogue::Activation::gelu)];
+}
+
+}  // namespace
+
+const SmoothFit& smooth_fit(Epilogue::Activation activation, int pieces) {
+  return pieces == 16 ? fit_in_pieces<16>(activation) : fit_in_pieces<8>(activation);
+}
+
+}  // namespace torshq::detail
+#endif  // cpu/smooth_fit.cpp
+
 // ---- cpu/walk.cpp ---------------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(37)
 
@@ -29877,7 +31902,21 @@ void copy_plane_elements(const PlaneCopy plane) {
   }
 }
 
+// Short rows of bytes, as when channels are joined or split, cost less as words than as calls of memcpy.
+bool has_short_rows_of_words(const PlaneCopy& plane) {
+  const auto is_of_words = [](const PlaneCopy::Side& side) {
+    return side.column_stride == 1 && side.row_stride % 4 == 0 && bit_cast<std::uintptr_t>(side.data) % 4 == 0;
+  };
+  return plane.columns % 4 == 0 && plane.columns <= 256 && is_of_words(plane.from) && is_of_words(plane.to);
+}
+
 void copy_plane(const PlaneCopy& plane, std::int64_t size) {
+  if (size == 1 && has_short_rows_of_words(plane)) {
+    return TORSHQ_DISPATCH(copy_word_rows)({{plane.from.data, plane.from.row_stride / 4, 1},
+                                            {plane.to.data, plane.to.row_stride / 4, 1},
+                                            plane.rows,
+                                            plane.columns / 4});
+  }
   if (size == 4 && plane.to.column_stride == 1) {
     if (plane.from.column_stride <= 1) return TORSHQ_DISPATCH(copy_word_rows)(plane);
     if (plane.from.row_stride == 1 && plane.rows > 1) return TORSHQ_DISPATCH(transpose_words)(plane);
@@ -30014,6 +32053,13 @@ struct LoneInstruction {
 std::optional<LoneInstruction> lone_instruction(const Step& step);
 // One that gives u8 codes, on one grid.
 std::optional<LoneInstruction> lone_quantize(const Step& step);
+// Of a Map's input: the same element at every position.
+inline bool is_one_number(const SlotUse& use) { return use.layout.rank() == 0 || use.layout.strides == Shape{0}; }
+// The grid of a Map that is (code - zero) * scale, for dense u8 codes.
+struct Dequantizing {
+  SlotUse scale, zero;
+};
+std::optional<Dequantizing> dequantizing(const DraftStep& step);
 
 // Steps are in an order in which they can run. Fusion leaves gaps, so that a step's index is also its time.
 struct Draft {
@@ -30042,7 +32088,9 @@ struct Draft {
 };
 
 // None of the passes changes a result's bits.
+void share_equal_codes(Draft& draft);
 void quantize_before_moving(Draft& draft);  // it adds steps, and temporary slots
+void widen_bytes_late(Draft& draft);        // likewise; for a back end that has byte_values()
 void fuse_epilogues(Draft& draft, const Backend& backend);
 void fuse_attention_views(Draft& draft, const Backend& backend);
 // Stores in 16 bits what its readers would round to them. It adds steps, and temporary slots.
@@ -31535,10 +33583,8 @@ std::optional<LoneInstruction> lone_instruction(const Step& step) {
 std::optional<LoneInstruction> lone_quantize(const Step& step) {
   const std::optional<LoneInstruction> lone = lone_instruction(step);
   if (!lone || lone->instruction.opcode != Opcode::quantize || lone->instruction.type != DType::u8) return std::nullopt;
-  const auto is_one_number = [&](const SlotUse& use) {
-    return use.slot != lone->operands[0].slot && (use.layout.rank() == 0 || use.layout.strides == Shape{0});
-  };
-  return is_one_number(lone->operands[1]) && is_one_number(lone->operands[2]) ? lone : std::nullopt;
+  const auto is_of_grid = [&](const SlotUse& use) { return use.slot != lone->operands[0].slot && is_one_number(use); };
+  return is_of_grid(lone->operands[1]) && is_of_grid(lone->operands[2]) ? lone : std::nullopt;
 }
 
 void DraftStep::add_op(const char* op) {
@@ -31624,9 +33670,14 @@ bool Draft::can_sink(std::int32_t index, std::int32_t time) const {
 
 void optimize(Draft& draft, const Backend& backend) {
   remove_unread_results(draft);
+  share_equal_codes(draft);
   quantize_before_moving(draft);
   fuse_epilogues(draft, backend);
   fuse_attention_views(draft, backend);
+  if (backend.byte_values() && !traces_for_c()) {
+    widen_bytes_late(draft);
+    remove_unread_results(draft);
+  }
   narrow_operands(draft, backend);
   fuse_maps(draft);
   remove_unread_results(draft);
@@ -31639,7 +33690,7 @@ void optimize(Draft& draft, const Backend& backend) {
 // ---- plan/early_codes.cpp -------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(41)
 // Quantizes before a concatenation or a gather instead of after it, so that those move bytes. The quantizing steps then
-// stand next to the layers before, whose epilogues take them in.
+// stand next to the layers before, whose epilogues take them in. And quantizes once where two steps do it alike.
 
 namespace torshq::detail {
 namespace {
@@ -31659,8 +33710,24 @@ class EarlyCoder {
   }
 
  private:
+  // The values of codes, perhaps after activations. They hold no NaN, and cost one lookup each to quantize.
+  bool comes_from_bytes(const SlotUse& use) const {
+    if (draft_.slot(use).producer == kNoStep) return false;
+    const DraftStep& step = draft_.step(draft_.slot(use).producer);
+    const std::optional<LoneInstruction> lone = lone_instruction(step);
+    if (!lone) return dequantizing(step).has_value();
+    const Opcode opcode = lone->instruction.opcode;
+    return (opcode == Opcode::clip || (opcode >= Opcode::gelu && opcode <= Opcode::hardswish)) &&
+           comes_from_bytes(lone->operands[0]);
+  }
+
   // The positions of the inputs whose elements it only moves.
-  static std::vector<std::size_t> moved_inputs(const Step& step) {
+  std::vector<std::size_t> moved_inputs(const Step& step) const {
+    if (const auto* pooling = std::get_if<Pooling>(&step.kernel)) {
+      const bool picks =
+          pooling->kind == Pooling::Kind::max && !step.outputs[1].present() && comes_from_bytes(step.inputs[0]);
+      return picks ? std::vector<std::size_t>{0} : std::vector<std::size_t>{};
+    }
     if (std::holds_alternative<Gather>(step.kernel)) {
       const bool grows = step.inputs[Gather::kSource].layout.numel() <= step.outputs[0].layout.numel();
       return grows ? std::vector<std::size_t>{Gather::kSource} : std::vector<std::size_t>{};
@@ -31710,6 +33777,35 @@ class EarlyCoder {
 
 }  // namespace
 
+void share_equal_codes(Draft& draft) {
+  const auto is_same = [](const SlotUse& a, const SlotUse& b) { return a.slot == b.slot && a.layout == b.layout; };
+  std::multimap<std::int32_t, std::int32_t> earlier;  // the quantizing steps, by the slot that they read
+  for (std::int32_t index = 0; index < draft.step_count(); ++index) {
+    const std::optional<LoneInstruction> own =
+        draft.step(index).removed ? std::nullopt : lone_quantize(draft.step(index));
+    if (!own) continue;
+    const SlotUse codes = draft.step(index).outputs[0];
+    const auto [first, last] = earlier.equal_range(own->operands[0].slot);
+    const auto twin = std::find_if(first, last, [&](const auto& entry) {
+      const std::optional<LoneInstruction> other = lone_quantize(draft.step(entry.second));
+      return other && other->instruction.lo == own->instruction.lo && other->instruction.hi == own->instruction.hi &&
+             std::equal(own->operands, own->operands + 3, other->operands, is_same);
+    });
+    if (twin == last || draft.slot(codes).role != SlotRole::temporary) {
+      earlier.emplace(own->operands[0].slot, index);
+      continue;
+    }
+    draft.take(index);
+    for (const std::int32_t reader : std::vector<std::int32_t>(draft.slot(codes).readers)) {
+      DraftStep step = draft.take(reader);
+      for (SlotUse& input : step.inputs) {
+        if (input.slot == codes.slot) input.slot = draft.step(twin->second).outputs[0].slot;
+      }
+      draft.put(reader, std::move(step));
+    }
+  }
+}
+
 void quantize_before_moving(Draft& draft) {
   while (EarlyCoder(draft).run()) {
   }
@@ -31752,6 +33848,22 @@ QueuedTasks fold_constant_nodes(const char* who, const std::vector<Value>& outpu
   }
   compute(constants);
   return nodes_behind(results);
+}
+
+// Layers that read one value have measured the same range, each for itself. With one grid they can share its codes.
+void unite_equal_grids(FrozenDraft& frozen) {
+  std::map<std::uint32_t, SlotUse> first;  // by the number's bits
+  for (DraftStep& step : frozen.draft.steps) {
+    if (!lone_quantize(step)) continue;
+    for (SlotUse& input : step.inputs) {
+      if (!is_one_number(input) || frozen.known(input) == nullptr) continue;
+      std::uint32_t bits = 0;
+      std::memcpy(&bits, frozen.known(input), sizeof bits);
+      const SlotUse& same = first.emplace(bits, input).first->second;
+      input.slot = same.slot;
+      input.layout.offset = same.layout.offset;
+    }
+  }
 }
 
 }  // namespace
@@ -31830,6 +33942,7 @@ FrozenDraft freeze_draft(const char* who, const std::vector<Value>& inputs, cons
   }
   frozen.constants = binding.constants;
   frozen.draft = binding.draft();
+  unite_equal_grids(frozen);
   return frozen;
 }
 
@@ -32050,7 +34163,9 @@ class EpilogueFuser {
       if (!step.removed && codes_results && coded_result_of(step) != nullptr) code_result(index);
       if (!step.removed && codes_beside && std::holds_alternative<Normalize>(step.kernel)) code_beside(index);
       if (step.removed || epilogue_of_step(step) == nullptr || step.outputs[Epilogue::kCodes].present()) continue;
-      if (!absorb_stage(index)) absorb_quantize(index);
+      if (absorb_stage(index)) continue;
+      absorb_moved_activation(index);
+      absorb_quantize(index);
     }
   }
 
@@ -32111,6 +34226,25 @@ class EpilogueFuser {
     for (const char* op : absorbed.ops) fused.add_op(op);
     draft_.put(reader, std::move(fused));
     return true;
+  }
+
+  // An activation that waits for the values to be rearranged, as a transposed convolution's are, is left as a copy.
+  void absorb_moved_activation(std::int32_t index) {
+    if (!std::holds_alternative<IntegerLayer>(draft_.step(index).kernel)) return;
+    const SlotUse& products = draft_.step(index).outputs[Epilogue::kValues];
+    for (const SlotUse* values = &products; draft_.has_sole_reader(*values);) {
+      DraftStep& reader = draft_.step(draft_.slot(*values).readers[0]);
+      const std::optional<LoneInstruction> lone = lone_instruction(reader);
+      if (!lone || reader.inputs.size() != 1 || 2 * reader.inputs[0].layout.numel() < products.layout.numel()) return;
+      values = reader.outputs.data();
+      if (lone->instruction.opcode == Opcode::load) continue;
+      if (operand_count(lone->instruction.opcode) != 1 ||
+          !add_stage(draft_.step(index), {lone->instruction, {products}}))
+        return;
+      std::get_if<Map>(&reader.kernel)->program = {{Instruction{}}, {Store{}}};
+      for (const char* op : reader.ops) draft_.step(index).add_op(op);
+      return;
+    }
   }
 
   // Quantizing commutes with a maximum unless a window holds both NaN and numbers, which only float operands can cause.
@@ -32582,6 +34716,193 @@ std::string pending_graph_dot(Fusion fusion) {
 }  // namespace torshq
 #endif  // plan/inspect.cpp
 
+// ---- plan/late_values.cpp -------------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(43)
+// Keeps bytes as bytes for as long as can be. A pointwise function of them, such as their values, moves into its
+// readers instead of being stored in f32.
+
+namespace torshq::detail {
+namespace {
+
+SlotUse repeated_number(SlotUse use, std::int64_t count) {
+  use.layout = {{count}, {0}, use.layout.offset};
+  return use;
+}
+
+// For a Map whose f32 result depends only on the byte at the same place of one dense input, that input's position.
+std::optional<std::size_t> bytes_behind(const DraftStep& step) {
+  const auto* map = step.removed ? nullptr : std::get_if<Map>(&step.kernel);
+  if (map == nullptr || step.outputs.size() != 1 || step.outputs[0].dtype != DType::f32) return std::nullopt;
+  const auto varies = [](const SlotUse& use) { return !is_one_number(use); };
+  const auto bytes = std::find_if(step.inputs.begin(), step.inputs.end(), varies);
+  if (bytes == step.inputs.end() || bytes->dtype != DType::u8 || !bytes->layout.is_dense() ||
+      std::any_of(bytes + 1, step.inputs.end(), varies) || !is_pointwise(map->program)) {
+    return std::nullopt;
+  }
+  return static_cast<std::size_t>(bytes - step.inputs.begin());
+}
+
+// One of those, and a way to apply it elsewhere.
+struct ByteFunction {
+  // The bytes behind a view of the function's result.
+  SlotUse bytes_for(const SlotUse& view) const {
+    SlotUse bytes{step.inputs[position].slot, DType::u8, view.layout};
+    bytes.layout.offset += step.inputs[position].layout.offset;
+    return bytes;
+  }
+
+  // Appends it to a Map, in which `bytes` is a u8 register.
+  Register append_to(DraftStep& target, Register bytes) const {
+    Map& map = *std::get_if<Map>(&target.kernel);
+    const Program& own = std::get_if<Map>(&step.kernel)->program;
+    std::vector<Register> renamed;
+    for (Instruction instruction : own.code) {
+      if (instruction.opcode == Opcode::load && instruction.slot == position) {
+        renamed.push_back(bytes);
+        continue;
+      }
+      if (instruction.opcode == Opcode::load) {
+        target.inputs.push_back(repeated_number(step.inputs[instruction.slot], map.count()));
+        instruction.slot = static_cast<std::uint32_t>(target.inputs.size() - 1);
+      }
+      for (int place = 0; place < operand_count(instruction.opcode); ++place)
+        instruction.operands[place] = renamed[instruction.operands[place]];
+      renamed.push_back(static_cast<Register>(map.program.code.size()));
+      map.program.code.push_back(instruction);
+    }
+    for (const char* op : step.ops) target.add_op(op);
+    return renamed[own.stores[0].source];
+  }
+
+  // As a step of its own, on other dense bytes.
+  DraftStep applied(const SlotUse& bytes, const SlotUse& result) const {
+    DraftStep moved = step;
+    Map& map = *std::get_if<Map>(&moved.kernel);
+    map = {result.layout.numel(), 1, 1, map.program};
+    for (SlotUse& input : moved.inputs) input = repeated_number(input, map.count());
+    moved.inputs[position] = {bytes.slot, DType::u8, Layout::dense({map.count()})};
+    moved.outputs = {result};
+    return moved;
+  }
+
+  DraftStep step;
+  std::size_t position;
+};
+
+class LateWidener {
+ public:
+  explicit LateWidener(Draft& draft) : draft_(draft) {}
+
+  // True if it added steps, which may move on in turn.
+  bool run() {
+    for (std::int32_t index = 0; index < draft_.step_count(); ++index) {
+      const std::optional<std::size_t> position = bytes_behind(draft_.step(index));
+      if (!position) continue;
+      const ByteFunction function{draft_.step(index), *position};
+      const std::vector<std::int32_t> readers = draft_.slot(function.step.outputs[0]).readers;
+      for (const std::int32_t reader : readers) {
+        DraftStep step = draft_.take(reader);
+        if (std::holds_alternative<Map>(step.kernel)) move_into_map(function, step);
+        if (std::holds_alternative<IntegerLayer>(step.kernel)) pass_codes(function, step, Epilogue::kResidual);
+        if (averages_images(step)) pass_codes(function, step, 0);
+        if (std::holds_alternative<Gather>(step.kernel)) move_past_gather(function, step, reader);
+        draft_.put(reader, std::move(step));
+      }
+    }
+    if (added_.empty()) return false;
+    draft_.insert(std::move(added_));
+    return true;
+  }
+
+ private:
+  static bool reads(const ByteFunction& function, const SlotUse& use) {
+    return use.slot == function.step.outputs[0].slot;
+  }
+
+  static void move_into_map(const ByteFunction& function, DraftStep& reader) {
+    DraftStep joined = reader;
+    Program& program = std::get_if<Map>(&joined.kernel)->program;
+    const auto code = std::exchange(program.code, {});
+    std::vector<Register> renamed;
+    for (Instruction instruction : code) {
+      const bool is_widened = instruction.opcode == Opcode::load && reads(function, reader.inputs[instruction.slot]);
+      if (is_widened && instruction.type != DType::f32) return;
+      if (is_widened) {
+        joined.inputs[instruction.slot] = function.bytes_for(reader.inputs[instruction.slot]);
+        instruction.type = DType::u8;
+      }
+      for (int place = 0; place < operand_count(instruction.opcode); ++place)
+        instruction.operands[place] = renamed[instruction.operands[place]];
+      const auto own = static_cast<Register>(program.code.size());
+      program.code.push_back(instruction);
+      renamed.push_back(is_widened ? function.append_to(joined, own) : own);
+    }
+    for (Store& store : program.stores) store.source = renamed[store.source];
+    if (program.code.size() <= Program::kMaxInstructions &&
+        joined.inputs.size() + joined.outputs.size() <= Program::kMaxOperands) {
+      reader = std::move(joined);
+    }
+  }
+
+  // For a kernel that takes codes at this position, and their grid after all its other inputs.
+  static void pass_codes(const ByteFunction& function, DraftStep& reader, std::size_t position) {
+    const std::optional<Dequantizing> grid = dequantizing(function.step);
+    if (!grid || !reads(function, reader.inputs[position])) return;
+    reader.inputs[position] = function.bytes_for(reader.inputs[position]);
+    reader.inputs.insert(reader.inputs.end(), {repeated_number(grid->scale, 1), repeated_number(grid->zero, 1)});
+  }
+
+  static bool averages_images(const Step& step) {
+    const auto* pooling = std::get_if<Pooling>(&step.kernel);
+    return pooling != nullptr && pooling->kind == Pooling::Kind::average && pooling->adaptive &&
+           step.outputs[0].layout.shape[1] * step.outputs[0].layout.shape[2] == 1;
+  }
+
+  void move_past_gather(const ByteFunction& function, DraftStep& gather, std::int32_t place) {
+    const SlotUse values = gather.outputs[0];
+    if (!reads(function, gather.inputs[Gather::kSource]) || draft_.slot(values).role != SlotRole::temporary ||
+        draft_.slot(values).readers.empty() || values.layout.numel() < 2) {
+      return;
+    }
+    const std::int64_t count = values.layout.numel();
+    gather.inputs[Gather::kSource] = function.bytes_for(gather.inputs[Gather::kSource]);
+    gather.outputs[0] = {draft_.add_temporary(static_cast<std::size_t>(count)), DType::u8, values.layout};
+    added_.emplace(place + 1, function.applied(gather.outputs[0], values));
+  }
+
+  Draft& draft_;
+  std::multimap<std::int32_t, DraftStep> added_;
+};
+
+}  // namespace
+
+std::optional<Dequantizing> dequantizing(const DraftStep& step) {
+  if (!bytes_behind(step)) return std::nullopt;
+  const Program& program = std::get_if<Map>(&step.kernel)->program;
+  const auto operand = [&](const Instruction& of, int place) -> const Instruction& {
+    return program.code[of.operands[place]];
+  };
+  const auto is_number = [](const Instruction& at) { return at.opcode == Opcode::load && at.type == DType::f32; };
+  const Instruction& product = program.code[program.stores[0].source];
+  if (product.opcode != Opcode::mul || !is_number(operand(product, 1))) return std::nullopt;
+  const Instruction& centred = operand(product, 0);
+  if (centred.opcode != Opcode::sub || !is_number(operand(centred, 1))) return std::nullopt;
+  const Instruction& widened = operand(centred, 0);
+  const Instruction& load =
+      widened.opcode == Opcode::cast && widened.type == DType::f32 ? operand(widened, 0) : widened;
+  if (load.opcode != Opcode::load || load.type != DType::u8 || is_one_number(step.inputs[load.slot]))
+    return std::nullopt;
+  return Dequantizing{step.inputs[operand(product, 1).slot], step.inputs[operand(centred, 1).slot]};
+}
+
+void widen_bytes_late(Draft& draft) {
+  while (LateWidener(draft).run()) {
+  }
+}
+
+}  // namespace torshq::detail
+#endif  // plan/late_values.cpp
+
 // ---- plan/launch.hpp ------------------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
 // Runs pending nodes as one plan.
@@ -32595,7 +34916,7 @@ void launch_on_one_device(QueuedTasks nodes, LaunchSite site);
 #endif  // plan/launch.hpp
 
 // ---- plan/launch.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(42)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(44)
 
 namespace torshq::detail {
 namespace {
@@ -32682,7 +35003,7 @@ void launch_on_one_device(QueuedTasks nodes, LaunchSite site) {
 #endif  // plan/launch.cpp
 
 // ---- plan/lock.cpp --------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(43)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(45)
 
 #ifndef TORSHQ_NO_THREADS
 #include <atomic>
@@ -32767,7 +35088,7 @@ void GraphMutex::refuse_orphan() {
 #endif  // plan/lock.cpp
 
 // ---- plan/modes.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(44)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(45)
 
 namespace torshq {
 
@@ -32812,7 +35133,7 @@ void detail::DeferScope::finish() const {
 #endif  // plan/modes.cpp
 
 // ---- plan/narrow_operands.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(4)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(5)
 // Mixed precision. What a product would round to 16 bits is rounded once, where it is made, and waits for the backward
 // pass in that form.
 
@@ -33067,7 +35388,7 @@ Placement place_results(const Draft& draft, Residuals residuals) { return Result
 #endif  // plan/placement.cpp
 
 // ---- plan/plan_cache.cpp --------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(44)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(46)
 
 namespace torshq::detail {
 namespace {
@@ -33210,7 +35531,7 @@ std::size_t cached_plan_count() {
 #endif  // plan/plan_cache.cpp
 
 // ---- plan/pool.cpp --------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(45)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(46)
 
 namespace torshq {
 
@@ -33322,7 +35643,7 @@ std::string Profiler::str() const {
 #endif  // plan/profile.cpp
 
 // ---- plan/queue.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(45)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(47)
 
 namespace torshq::detail {
 namespace {
@@ -33476,7 +35797,7 @@ class Replay : Pinned {
 #endif  // plan/replay.hpp
 
 // ---- plan/replay.cpp ------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(46)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(48)
 
 namespace torshq::detail {
 namespace {
@@ -33592,7 +35913,7 @@ std::vector<Value> Replay::run(const std::vector<Value>& inputs) const {
 #endif  // plan/replay.cpp
 
 // ---- plan/task.cpp --------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(47)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(49)
 
 namespace torshq::detail {
 namespace {
@@ -33904,7 +36225,7 @@ inline bool& freezes_model() {
 #endif  // plan/frozen_trace.hpp
 
 // ---- plan/value.cpp -------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(49)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(50)
 
 namespace torshq::detail {
 namespace {
@@ -34105,7 +36426,7 @@ void require_readable(const char* op, const Buffer& buffer) {
 #endif  // plan/value.cpp
 
 // ---- plan/weight_forms.cpp ------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(50)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(51)
 
 namespace torshq::detail {
 namespace {
@@ -40697,7 +43018,7 @@ void unpack_code_bits(const std::uint8_t* bytes, std::size_t count, int bits, st
 }  // namespace torshq::detail
 
 // ---- formats/bit_packing.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(50)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(51)
 
 namespace torshq::detail {
 
@@ -42737,7 +45058,7 @@ struct StoredCodes {
 #endif  // formats/stored_codes.hpp
 
 // ---- formats/stored_codes.cpp ---------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(51)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(52)
 
 namespace torshq::detail {
 namespace {
@@ -43080,7 +45401,7 @@ std::uint32_t crc32_of(const Bytes& bytes, std::uint32_t so_far = 0);
 }  // namespace torshq::detail
 
 // ---- io/crc32.cpp ---------------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(51)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(52)
 
 namespace torshq::detail {
 namespace {
@@ -45011,6 +47332,7 @@ void remove(const std::string& path) { ::unlink(path.c_str()); }
 #define NOMINMAX
 #pragma pop_macro("min")
 #pragma pop_macro("max")
+#pragma pop_macro("near")
 #pragma pop_macro("far")
 #pragma pop_macro("small")
 #pragma pop_macro("check")
@@ -45026,6 +47348,8 @@ void remove(const std::string& path) { ::unlink(path.c_str()); }
 #undef min
 #pragma push_macro("max")
 #undef max
+#pragma push_macro("near")
+#undef near
 #pragma push_macro("far")
 #undef far
 #pragma push_macro("small")
@@ -45301,7 +47625,7 @@ void require_intact(const Bytes& file) {
 #endif  // io/tensor_file.cpp
 
 // ---- io/tensor_files.cpp --------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(35)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(36)
 
 namespace torshq {
 namespace detail {
@@ -50040,7 +52364,7 @@ Span<StandardOp> layer_standard_ops() { return {kLayerStandardOps, std::size(kLa
 #endif  // graph/standard/layer_table.cpp
 
 // ---- graph/standard/pointwise_table.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(51)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(52)
 // Ops that work element by element.
 
 namespace torshq::detail {
@@ -56798,7 +59122,7 @@ Tensor GroupNorm::forward(const Tensor& x) { return group_norm(x, groups_, weigh
 #endif  // nn/norm_layers.cpp
 
 // ---- nn/recurrent.cpp -----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(11)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(10)
 
 namespace torshq::detail::bases {
 
@@ -57122,7 +59446,7 @@ Tensors TemporalFusionTransformer::forward_many(const Tensors& inputs) {
 #endif  // nn/tft.cpp
 
 // ---- nn/tft_blocks.cpp ----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(12)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(11)
 
 namespace torshq::detail {
 namespace {
@@ -59790,7 +62114,7 @@ LossShare share_gradients(Collectives& ranks, const Tensors& parameters, const L
 #endif  // train/ranks.cpp
 
 // ---- train/sample_layout.cpp ----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(21)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(20)
 
 namespace torshq::detail {
 namespace {
@@ -60237,7 +62561,8 @@ std::vector<std::string> integer_products_in(const Graph& graph) {
 
 // ---- quant/targets/shared_inputs.hpp --------------------------------------------------------------------------------
 #if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS | TORSHQ_ONNX)
-// A residual sum reads the bytes that a convolution has made of its operand.
+// Roundings that a convolution leaves to other ops. A residual sum reads the bytes that it has made of its operand, and
+// an activation's result takes the grid of its own.
 
 namespace torshq::detail {
 
@@ -60248,8 +62573,10 @@ class SharedInputs {
 
   // The running layer rounds x to bytes on this grid.
   void note(const Tensor& x, const Grid& grid);
-  // The op's result on rounded operands, or nothing if it is no sum of one that was noted.
-  Tensor sum_of(const Op& op, Span<Tensor> inputs) const;
+  // The running layer gave y, and the activation of y is to be rounded on this grid.
+  void note_result(const Tensor& y, const Grid& grid);
+  // The op's result, or nothing if it reads none that was noted.
+  Tensor rounded(const Op& op, Span<Tensor> inputs) const;
 
  private:
   struct Entry {
@@ -60257,15 +62584,22 @@ class SharedInputs {
     std::int64_t count;
     Slot slot;
     Grid grid;
+
+    bool is_of(const Tensor& x) const { return buffer.lock() == value_of(x).buffer && count == value_of(x).numel(); }
   };
   const Node* main_node() const;
+  Tensor sum_of(const Op& op, Span<Tensor> inputs) const;
 
   const Graph* graph_;
-  std::vector<Entry> entries_;
+  std::vector<Entry> entries_, results_;
 };
+
+bool is_smooth_activation(const Op& op);
 
 // The same for a graph that is shipped, in nodes. `shares` says which of its layers do.
 void share_inputs(Graph& graph, FunctionRef<bool(const LayerUse&)> shares);
+// `grid_of` gives an empty grid for a layer whose activation is not rounded.
+void round_activations(Graph& graph, FunctionRef<Grid(const LayerUse&)> grid_of);
 
 }  // namespace torshq::detail
 #endif  // quant/targets/shared_inputs.hpp
@@ -60284,6 +62618,9 @@ struct LayerFlow {
   float lo = -std::numeric_limits<float>::infinity(), hi = std::numeric_limits<float>::infinity();
   std::size_t reader = ~std::size_t{0};  // a layer whose input range the result can take
   bool shares_input = false;             // with a later sum
+  // The range of its result is that of the smooth activation after it, whose result is rounded instead.
+  bool rounds_activation = false;
+  std::shared_ptr<const Op> activation = {};  // that one, while calibrating
 };
 
 struct Layer {
@@ -60316,12 +62653,14 @@ struct LayerCall {
   Tensor bias;  // may be undefined
   const Layer* known;
   std::size_t earlier_calls = 0;   // in this forward
-  SharedInputs* shared = nullptr;  // to be told how the input is rounded, if a sum reads it too
+  SharedInputs* shared = nullptr;  // to be told of the roundings that the layer's flow leaves to other ops
 
   std::string use() const { return use_name(op_hooks().node, earlier_calls); }
 };
 
 Tensor run_layer(const std::shared_ptr<const IntegerForm>& form, const LayerCall& call);
+// What the layer itself runs of its form.
+std::shared_ptr<const IntegerForm> own_part_of(const std::shared_ptr<const IntegerForm>& form, const LayerFlow& flow);
 
 // The layers of one model, numbered in the order in which they were first seen.
 class LayerIndex {
@@ -60999,7 +63338,7 @@ class StatisticsGatherer {
     if (!flow.rounds_result) return {};
     Tensor y = apply_one(call.op, call.inputs);
     const Tensor real = mask_.defined() ? mask_over(call.known->geometry, y.shape(), mask_) : Tensor();
-    const Tensor read = clamp(y, flow.lo, flow.hi);
+    const Tensor read = flow.activation != nullptr ? apply_one(*flow.activation, {y}) : clamp(y, flow.lo, flow.hi);
     statistics.result->observe(
         value_of(real.defined() ? where(real, read, std::numeric_limits<double>::quiet_NaN()) : read),
         first_axes(y.rank()));
@@ -61618,9 +63957,21 @@ LayerUse Layer::use_of(std::shared_ptr<const IntegerForm> form, const std::strin
 }
 
 Tensor run_layer(const std::shared_ptr<const IntegerForm>& form, const LayerCall& call) {
-  if (call.shared != nullptr && form->reads_bytes()) call.shared->note(call.x, form->input.grid);
-  if (Tracer::active == nullptr && form->uses.empty()) return run_layer(form, call.op, call.inputs);
-  return run_layer_use(call.known->use_of(form, call.use()), call.op, call.inputs);
+  const LayerFlow& flow = call.known->flow;
+  if (call.shared != nullptr && flow.shares_input && form->reads_bytes()) call.shared->note(call.x, form->input.grid);
+  const std::shared_ptr<const IntegerForm> own = own_part_of(form, flow);
+  Tensor y = Tracer::active == nullptr && own->uses.empty()
+                 ? run_layer(own, call.op, call.inputs)
+                 : run_layer_use(call.known->use_of(own, call.use()), call.op, call.inputs);
+  if (call.shared != nullptr && own != form) call.shared->note_result(y, form->result);
+  return y;
+}
+
+std::shared_ptr<const IntegerForm> own_part_of(const std::shared_ptr<const IntegerForm>& form, const LayerFlow& flow) {
+  if (!flow.rounds_activation || !form->result.scale.defined()) return form;
+  const auto own = std::make_shared<IntegerForm>(*form);
+  own->result = {};
+  return own;
 }
 
 LayerIndex::LayerIndex(Module& model, const Recipe& recipe) : root_(&model) {
@@ -61931,7 +64282,7 @@ bool LayerScope::intercept(const Op& op, Span<Tensor> inputs, Results& results) 
       discovery_ == Discovery::on ? index_.discover(op, inputs, module) : index_.find(op, inputs, module);
   if (layer == LayerIndex::kNone) {
     const bool is_folded = inputs.size() > BatchNormOp::kBias && index_.has_folded(op, inputs[BatchNormOp::kBias]);
-    Tensor result = is_folded ? inputs[0] : shared_.sum_of(op, inputs);
+    Tensor result = is_folded ? inputs[0] : shared_.rounded(op, inputs);
     if (result.defined()) results.push_back(std::move(result));
     return !results.empty();
   }
@@ -61942,9 +64293,8 @@ bool LayerScope::intercept(const Op& op, Span<Tensor> inputs, Results& results) 
   const Tensor& x = inputs[geometry.input_position()];
   if (!x.defined()) return false;  // for the op to refuse
   calls_.resize(index_.size());
-  Tensor result =
-      replace_({layer, op, inputs, x, inputs[geometry.weight_position()], inputs.size() > 2 ? inputs[2] : Tensor(),
-                &index_[layer], calls_[layer]++, flow.shares_input ? &shared_ : nullptr});
+  Tensor result = replace_({layer, op, inputs, x, inputs[geometry.weight_position()],
+                            inputs.size() > 2 ? inputs[2] : Tensor(), &index_[layer], calls_[layer]++, &shared_});
   if (!result.defined() && !with_norm.empty()) result = apply_one(op, inputs);
   if (!result.defined()) return false;
   results.push_back(std::move(result));
@@ -62519,7 +64869,7 @@ void apply_options(Graph& graph, const SaveModelOptions& options);
 #endif  // quant/model_graph.hpp
 
 // ---- quant/model_graph.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(27)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(26)
 
 namespace torshq {
 namespace detail {
@@ -62647,7 +64997,7 @@ class WeightQuantizer {
 #endif  // quant/weight_quantizer.hpp
 
 // ---- quant/model_state.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(28)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(27)
 
 namespace torshq::detail {
 namespace {
@@ -62704,7 +65054,9 @@ void QuantizedLayers::require_ready(std::size_t layer) {
   if (is_ready(layer)) return;
   fail("QuantizedModel: layer \"", index[layer].name, "\" is not calibrated: it never saw data. Call calibrate()",
        slot(layer).settings.repairs.any()         ? ", which also applies its repairs"
-       : slot(layer).settings.needs_calibration() ? ", which its recipe needs before training too"
+       : slot(layer).settings.needs_calibration() ? recipe.byte_activations
+                                                        ? ", which byte_activations needs before training too"
+                                                        : ", which its target needs before training too"
                                                   : ", or train it");
 }
 
@@ -63338,7 +65690,7 @@ float MagnitudeSums::ternary_scale() const {
 #endif  // quant/observe/distribution.cpp
 
 // ---- quant/observe/observer.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(29)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(28)
 
 namespace torshq {
 namespace detail {
@@ -63812,7 +66164,8 @@ Graph with_layers(const GraphModel& floats, const OwnTensorTable& own, Quantized
     }
     for (const std::size_t layer : found) {
       if (!layers.slot(layer).settings.precision.is_float())
-        node.layers.push_back(layers.index[layer].use_of(layers.form(layer), use_name(&node)));
+        node.layers.push_back(
+            layers.index[layer].use_of(own_part_of(layers.form(layer), layers.index[layer].flow), use_name(&node)));
     }
     const bool picks = node.is("Gather") || node.is("Einsum");  // which may give a view, or be a layer
     if ((issues_layers(node) && !picks) || (picks && node.path) || node.is("Shape") || node.is("Size")) return;
@@ -63825,6 +66178,11 @@ Graph with_layers(const GraphModel& floats, const OwnTensorTable& own, Quantized
   share_inputs(graph, [&](const LayerUse& use) {
     const std::size_t layer = layers.index.find(use.name);
     return layer != LayerIndex::kNone && layers.index[layer].flow.shares_input;
+  });
+  round_activations(graph, [&](const LayerUse& use) {
+    const std::size_t layer = layers.index.find(use.name);
+    return layer != LayerIndex::kNone && layers.index[layer].flow.rounds_activation ? layers.form(layer)->result
+                                                                                    : Grid();
   });
   graph.move_to(device);
   return graph;
@@ -64102,7 +66460,7 @@ void equalize_layers(Module& model, LayerIndex& index, const Recipe& recipe, con
 #endif  // quant/passes/equalization.cpp
 
 // ---- quant/passes/following.cpp -------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(32)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(31)
 // The repair that follows the error through the network. Every batch goes through the float model and the quantized one
 // side by side, and all stop at the next layer. That layer is fitted by least squares to give the float outputs from
 // the quantized model's inputs, and is then rounded with compensation. Only the values that are live there are held.
@@ -64396,7 +66754,7 @@ inline void host_product(const HostMatrix& a, const HostMatrix& b, float* result
 #endif  // quant/passes/host_product.hpp
 
 // ---- quant/passes/group_rounding.cpp --------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(57)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(58)
 // As in rounding.cpp, each weight makes up for those rounded before it. Here the groups are taken one at a time,
 // loudest first. Each is rounded at many scales side by side, with all that earlier groups have fed back, and keeps the
 // scale at which the outputs err least.
@@ -66400,11 +68758,14 @@ Tensor LayerQuantizer::train(const LayerCall& call, bool result_is_read_as_bytes
   const Tensor y = with_input_factors(
       geometry, call.x, state_.input_factors, state_.column_means,
       [&](const Tensor& input) { return trained_layer(call, range, rotated_input(geometry, input, rotation())); });
-  if (call.shared != nullptr && range.has_grid() && settings_.reads_bytes()) {
+  if (call.shared != nullptr && layer_.flow.shares_input && range.has_grid() && settings_.reads_bytes()) {
     const Grid grid = range.current_grid();
     call.shared->note(call.x, {grid.scale.detach(), grid.zero});
   }
-  return state_.result.scale.defined() && !result_is_read_as_bytes ? fake_quantized(y, state_.result, CodeRange()) : y;
+  if (!state_.result.scale.defined() || result_is_read_as_bytes) return y;
+  if (!layer_.flow.rounds_activation) return fake_quantized(y, state_.result, CodeRange());
+  if (call.shared != nullptr) call.shared->note_result(y, state_.result);
+  return y;
 }
 
 void LayerQuantizer::pack_weights() {
@@ -67503,6 +69864,7 @@ Json layer_entry(const LayerIndex& index, std::size_t number, const LayerSlot& s
   if (flow.norm_bias.defined()) entry.add("norm_bias", index.parameters()[index.parameter_of(flow.norm_bias)].name);
   if (flow.rounds_result) entry.add("rounds_result", true);
   if (flow.reader != LayerIndex::kNone) entry.add("result_for", index[flow.reader].name);
+  if (flow.rounds_activation) entry.add("rounds_activation", true);
   if (flow.shares_input) entry.add("shares_input", true);
   if (!layer.geometry.slides()) return entry;
   if (layer.geometry.kind == LayerKind::conv_transpose)
@@ -67555,6 +69917,7 @@ void restore_flow(LayerIndex& index, std::size_t layer, const Json& entry) {
   if (const Json* name = entry.find("norm_bias"))
     flow.norm_bias = index.parameters()[index.parameter_named(name->as_string("norm_bias"))].tensor;
   if (const Json* flag = entry.find("rounds_result")) flow.rounds_result = flag->as_bool("rounds_result");
+  if (const Json* flag = entry.find("rounds_activation")) flow.rounds_activation = flag->as_bool("rounds_activation");
   if (const Json* flag = entry.find("shares_input")) flow.shares_input = flag->as_bool("shares_input");
   if (const Json* name = entry.find("result_for")) {
     flow.reader = index.find(name->as_string("result_for"));
@@ -67812,7 +70175,8 @@ class FlowTracer {
           feeds_layer_[result] && norm_after(result) == kNoCall && !(sparingly && is_never_stored(call, result));
       if (!found.rounds_result) continue;
       is_rounded_[result] = true;
-      if (narrow_to_activation(result, found)) result = nodes()[flow_.sole_reader(result)].outputs[0];
+      if ((sparingly && moves_past_activation(call, result, found)) || narrow_to_activation(result, found))
+        result = nodes()[flow_.sole_reader(result)].outputs[0];
       found.reader = layer_reading(result);
     }
     for (std::size_t call = 0; call < nodes().size(); ++call) {
@@ -67876,6 +70240,15 @@ class FlowTracer {
     return call != kNoCall && nodes()[call].op->as<BatchNormOp>() != nullptr ? call : kNoCall;
   }
 
+  // One rounding after a smooth activation serves all its readers, and loses less than one before it.
+  bool moves_past_activation(std::size_t convolution, Slot result, LayerFlow& found) const {
+    const std::size_t call = flow_.sole_reader(result);
+    found.rounds_activation = call != kNoCall && is_smooth_activation(*nodes()[call].op) &&
+                              index_[flow_.layer_of[convolution]].source.dtype() == DType::f32;
+    if (found.rounds_activation) found.activation = nodes()[call].op;
+    return found.rounds_activation;
+  }
+
   // Codes are wasted where the activation that follows is flat. True if it only clips.
   bool narrow_to_activation(Slot result, LayerFlow& found) const {
     const std::size_t call = flow_.sole_reader(result);
@@ -67922,7 +70295,7 @@ class FlowTracer {
     const std::size_t call = flow_.sole_reader(result);
     if (call == kNoCall || nodes()[call].op->as<PointwiseOp>() == nullptr) return is_read_as_bytes(result);
     const Node& next = nodes()[call];
-    if (is_named(*next.op, {"relu", "hardtanh", "clamp", "clamp_min", "hardswish", "gelu", "gelu_tanh", "silu"}))
+    if (is_named(*next.op, {"relu", "hardtanh", "clamp", "clamp_min"}) || is_smooth_activation(*next.op))
       return is_read_as_bytes(next.outputs[0]);
     const Slot other = next.input(next.inputs[0] == result ? 1 : 0);
     const auto comes_later = [&](const Node& node) { return node.outputs[0] == other; };
@@ -68154,7 +70527,31 @@ namespace {
 bool is_addition(const Op& op) { return std::strcmp(op.name(), "add") == 0; }
 bool is_addition(const Node& node) { return node.op != nullptr ? is_addition(*node.op) : node.is("Add"); }
 
+// The result of the activation that reads this node's, past a folded norm. Else kNoSlot.
+Slot activated_result(const Graph& graph, const Node* layer) {
+  Slot value = layer->outputs[0];
+  for (const Node* node = layer + 1; node != graph.nodes.data() + graph.nodes.size(); ++node) {
+    if (node->input(0) != value || node->is("Shape")) continue;
+    if (node->op != nullptr ? is_smooth_activation(*node->op)
+                            : node->is("Swish") || node->is("HardSwish") || node->is("Gelu"))
+      return node->outputs[0];
+    const bool passes = node->op != nullptr
+                            ? is_named(*node->op, {"identity"}) || node->op->as<BatchNormOp>() != nullptr
+                            : node->is("Identity") || node->is("BatchNormalization");
+    if (!passes) break;
+    value = node->outputs[0];
+  }
+  return kNoSlot;
+}
+
+Node rounding_node(Graph& graph, Slot values, const Grid& grid, Slot rounded) {
+  const Slot scale = graph.add_slot({grid.scale}), zero = graph.add_slot({grid.zero});
+  return standard_node(":rounded", {values, scale, zero}, {rounded});
+}
+
 }  // namespace
+
+bool is_smooth_activation(const Op& op) { return is_named(op, {"silu", "hardswish", "gelu", "gelu_tanh"}); }
 
 // A branch may not run.
 const Node* SharedInputs::main_node() const {
@@ -68168,6 +70565,22 @@ void SharedInputs::note(const Tensor& x, const Grid& grid) {
   entries_.push_back({value.buffer, value.numel(), graph_ != nullptr ? main_node()->input(0) : kNoSlot, grid});
 }
 
+void SharedInputs::note_result(const Tensor& y, const Grid& grid) {
+  if (graph_ != nullptr && main_node() == nullptr) return;
+  const Value& value = value_of(y);
+  results_.push_back(
+      {value.buffer, value.numel(), graph_ != nullptr ? activated_result(*graph_, main_node()) : kNoSlot, grid});
+}
+
+Tensor SharedInputs::rounded(const Op& op, Span<Tensor> inputs) const {
+  if (results_.empty() || !is_smooth_activation(op) || !inputs[0].defined()) return sum_of(op, inputs);
+  for (const Entry& noted : results_) {
+    if (graph_ != nullptr ? main_node() != nullptr && main_node()->outputs[0] == noted.slot : noted.is_of(inputs[0]))
+      return through_bytes(apply_one(op, inputs), noted.grid);
+  }
+  return {};
+}
+
 Tensor SharedInputs::sum_of(const Op& op, Span<Tensor> inputs) const {
   if (entries_.empty() || !is_addition(op)) return {};
   const Node* node = graph_ != nullptr ? main_node() : nullptr;
@@ -68178,7 +70591,7 @@ Tensor SharedInputs::sum_of(const Op& op, Span<Tensor> inputs) const {
     Tensor& x = operands[position];
     const auto entry = std::find_if(entries_.begin(), entries_.end(), [&](const Entry& noted) {
       if (node != nullptr) return x.defined() && noted.slot == node->input(position);
-      return x.defined() && noted.buffer.lock() == value_of(x).buffer && noted.count == value_of(x).numel();
+      return x.defined() && noted.is_of(x);
     });
     if (entry == entries_.end()) continue;
     x = through_bytes(x, entry->grid);
@@ -68197,14 +70610,33 @@ void share_inputs(Graph& graph, FunctionRef<bool(const LayerUse&)> shares) {
     for (Slot& operand : node.inputs) {
       const auto found = grids.find(operand);
       if (found == grids.end() || !is_addition(node)) continue;
-      const Slot scale = graph.add_slot({found->second.scale}), zero = graph.add_slot({found->second.zero});
-      nodes.push_back(standard_node(":rounded", {operand, scale, zero}, {graph.add_slot()}));
+      nodes.push_back(rounding_node(graph, operand, found->second, graph.add_slot()));
       operand = nodes.back().outputs[0];
     }
     nodes.push_back(std::move(node));
   }
   graph.nodes = std::move(nodes);
   if (!grids.empty()) graph.finish();
+}
+
+void round_activations(Graph& graph, FunctionRef<Grid(const LayerUse&)> grid_of) {
+  std::map<Slot, Grid> grids;
+  for (const Node& node : graph.nodes) {
+    const Grid grid = node.layers.empty() ? Grid() : grid_of(node.layers[0]);
+    if (grid.scale.defined()) grids.emplace(activated_result(graph, &node), grid);
+  }
+  grids.erase(kNoSlot);
+  if (grids.empty()) return;
+  std::vector<Node> nodes;
+  for (Node& node : graph.nodes) {
+    nodes.push_back(std::move(node));
+    const auto found = nodes.back().outputs.empty() ? grids.end() : grids.find(nodes.back().outputs[0]);
+    if (found == grids.end()) continue;
+    const Slot values = nodes.back().outputs[0] = graph.add_slot();
+    nodes.push_back(rounding_node(graph, values, found->second, found->first));
+  }
+  graph.nodes = std::move(nodes);
+  graph.finish();
 }
 
 }  // namespace torshq::detail
@@ -69096,7 +71528,7 @@ class AttentionTrials {
 #endif  // search/attention_trials.hpp
 
 // ---- search/attention_trials.cpp ------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(44)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(45)
 
 namespace torshq::detail {
 namespace {
@@ -81210,6 +83642,7 @@ std::string serialize(const ModelProto& model) {
 
 #pragma pop_macro("min")
 #pragma pop_macro("max")
+#pragma pop_macro("near")
 #pragma pop_macro("far")
 #pragma pop_macro("small")
 #pragma pop_macro("check")

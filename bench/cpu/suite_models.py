@@ -156,7 +156,7 @@ def quantize_for_openvino(name: str, folder: Path, narrow: bool) -> None:
 
 
 def quantize_for_torshq(name: str, folder: Path, program: Path) -> None:
-    recipes: dict[str, Any] = {"static": {}}
+    recipes: dict[str, Any] = {"static": {}, "bytes": {"byte_activations": True}}
     if name in TRANSFORMERS:
         recipes = {
             "static": {"attention": {"*": {}}},

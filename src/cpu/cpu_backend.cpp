@@ -50,6 +50,7 @@ class CpuBackend final : public Backend {
 
   bool half_weights() const override { return true; }
   bool dynamic_inputs() const override { return true; }
+  bool byte_values() const override { return true; }
   bool fused_attention() const override { return true; }
   bool repeats() const override { return true; }
   bool integer_attention(const IntegerAttention& /*kernel*/, std::int64_t /*width*/,

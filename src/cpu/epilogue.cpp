@@ -1,8 +1,11 @@
 #include "cpu/epilogue.hpp"
 
 #include "cpu/map/loops.hpp"
+#include "cpu/smooth_fit.hpp"
 #include "kernels/operand_rules.hpp"
 
+#define TORSHQ_KERNEL_TEXT "cpu/smooth_codes.inc"
+#include "cpu/isa/each.inc"
 #define TORSHQ_KERNEL_TEXT "cpu/epilogue.inc"
 #include "cpu/isa/each.inc"
 
@@ -29,6 +32,7 @@ void finish_smoothly(const BoundEpilogue& stages, const ProductTile& tile) {
   before.values = staged;
   before.codes = nullptr;
   after.bias = after.scale = after.shift = after.residual = nullptr;
+  after.residual_codes = nullptr;
   const MapLoop activate = instruction_loop(activation_of(stages), DType::f32);
   for (std::int64_t column = 0; column < tile.columns; column += kColumns) {
     const std::int64_t columns = std::min(kColumns, tile.columns - column), most_rows = kFloats / columns;
@@ -59,12 +63,20 @@ BoundEpilogue::BoundEpilogue(const Epilogue& epilogue, const KernelCall& call)
       residual(call.inputs[kResidual].as<float>()),
       values(call.outputs[kValues].as<float>()),
       codes(call.outputs[kCodes].as<std::uint8_t>()),
-      quantizer(quantizer_of(epilogue, call)) {}
+      quantizer(quantizer_of(epilogue, call)) {
+  if (residual == nullptr || call.inputs[kResidual].dtype != DType::u8) return;
+  residual = nullptr;
+  residual_codes = call.inputs[kResidual].as<std::uint8_t>();
+  residual_scale = *call.inputs[IntegerLayer::kResidualScale].as<float>();
+  residual_zero = *call.inputs[IntegerLayer::kResidualZero].as<float>();
+}
+
+bool apply_smooth_fit(Epilogue::Activation activation, float* values, std::int64_t count) {
+  return TORSHQ_DISPATCH(apply_stand_in)(activation, values, count);
+}
 
 void finish_products(const BoundEpilogue& stages, const ProductTile& tile) {
-  const bool is_smooth =
-      stages.activation > Epilogue::Activation::clip && stages.activation != Epilogue::Activation::hardswish;
-  (is_smooth ? finish_smoothly : TORSHQ_DISPATCH(finish_tile))(stages, tile);
+  if (!TORSHQ_DISPATCH(finish_tile)(stages, tile)) finish_smoothly(stages, tile);
 }
 
 }  // namespace torshq::detail

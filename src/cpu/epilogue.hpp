@@ -13,11 +13,15 @@ struct BoundEpilogue : Epilogue {
 
   // The product goes to `values` as it is.
   bool is_identity() const {
-    return bias == nullptr && scale == nullptr && shift == nullptr && residual == nullptr && codes == nullptr &&
-           activation == Activation::none;
+    return bias == nullptr && scale == nullptr && shift == nullptr && residual == nullptr &&
+           residual_codes == nullptr && codes == nullptr && activation == Activation::none;
   }
 
+  bool is_smooth() const { return activation > Activation::clip && activation != Activation::hardswish; }
+
   const float *bias, *scale, *shift, *residual;
+  const std::uint8_t* residual_codes = nullptr;  // in its place
+  float residual_scale = 0, residual_zero = 0;
   float* values;
   std::uint8_t* codes;
   ByteQuantizer quantizer;  // with the clip, if that is the activation

@@ -6,6 +6,14 @@ TORSHQ_INLINE Bundle sixth_of(const Bundle& x) {
   return mul_add(mul_add(rough, bundled::splat(-6.0F), x), sixth, rough);
 }
 
+// All but the last take an integer layer's sums, with one scale for all rows, to codes alone.
+enum class Finish {
+  plain,   // a bias and a clip
+  coded,   // any stage but a smooth activation
+  smooth,  // any stage, and a smooth activation
+  general,
+};
+
 // Some columns of a tile, on their way down the rows. A bundle is kAcross vectors of each of kWays / kAcross rows. Only
 // a lone vector may be partly used.
 template <int kAcross>
@@ -16,14 +24,14 @@ class ColumnStrip {
   TORSHQ_INLINE ColumnStrip(const ProductTile& tile, std::int64_t column)
       : column_(column), count_(lanes_for(tile.columns - column)) {}
 
-  // kPlain leaves out the stages that most integer layers lack.
-  template <bool kPlain>
-  TORSHQ_INLINE void run(const BoundEpilogue& stages, const ProductTile& tile) const {
+  // `store_bundle(codes, v)` writes a bundle's codes.
+  template <Finish kFinish, class Store>
+  TORSHQ_INLINE void run(const BoundEpilogue& stages, const ProductTile& tile, const Store& store_bundle) const {
+    constexpr bool kGeneral = kFinish == Finish::general;
     // Adding -0 and multiplying by 1 change no bits.
     const Bundle bias = per_column(stages.bias, tile.channel, -0.0F);
     const Bundle shared_scale = bundled::splat(tile.row_scales != nullptr && tile.row_step == 0 ? *tile.row_scales : 1);
     const Bundle factor = shared_scale * per_column(tile.column_scales, 0, 1);
-    const ByteQuantizer quantizer = stages.quantizer;
     for (std::int64_t first = 0; first < tile.rows; first += kDown) {
       std::int64_t rows[kWays], from[kWays], to[kWays];
       TORSHQ_EACH_WAY {  // rows past the end repeat the last
@@ -32,19 +40,24 @@ class ColumnStrip {
         to[way] = tile.position + rows[way] * tile.output_stride + column_of(way);
       }
       Bundle v;
-      if (kPlain || tile.sums != nullptr) {
+      if (!kGeneral || tile.sums != nullptr) {
         TORSHQ_EACH_WAY v.ways[way] = to_float(read(tile.sums + from[way]));
       } else {
         TORSHQ_EACH_WAY v.ways[way] = read(tile.products + from[way]);
       }
-      if (!kPlain && tile.row_step != 0) {
+      if (kGeneral && tile.row_step != 0) {
         TORSHQ_EACH_WAY v.ways[way] = v.ways[way] * (splat(tile.row_scales[rows[way]]) * factor.ways[way]);
       } else {
         v = v * factor;
       }
       v = v + bias;
-      if constexpr (!kPlain) v = through_later_stages(stages, tile, rows, to, v);
-      if (kPlain || stages.codes != nullptr) write_codes(stages.codes, quantizer, to, v);
+      if constexpr (kFinish != Finish::plain) v = with_terms(stages, tile, to, v);
+      if (kGeneral && stages.activation == Epilogue::Activation::clip)  // else the quantizer clips
+        v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
+      if ((kGeneral || kFinish == Finish::coded) && stages.activation == Epilogue::Activation::hardswish)
+        v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
+      if (kGeneral && stages.values != nullptr) write_values(stages.values, tile, rows, to, v);
+      if (!kGeneral || stages.codes != nullptr) write_codes(stages.codes, store_bundle, to, v);
     }
   }
 
@@ -70,35 +83,37 @@ class ColumnStrip {
     }
   }
 
-  TORSHQ_INLINE Bundle through_later_stages(const BoundEpilogue& stages, const ProductTile& tile,
-                                            const std::int64_t (&rows)[kWays], const std::int64_t (&to)[kWays],
-                                            Bundle v) const {
+  TORSHQ_INLINE Bundle with_terms(const BoundEpilogue& stages, const ProductTile& tile, const std::int64_t (&to)[kWays],
+                                  Bundle v) const {
     if (stages.scale != nullptr || stages.shift != nullptr)
       v = v * per_column(stages.scale, tile.channel, 1) + per_column(stages.shift, tile.channel, -0.0F);
     if (stages.residual != nullptr) {
       TORSHQ_EACH_WAY v.ways[way] = v.ways[way] + read(stages.residual + to[way]);
       prefetch_below(stages.residual, tile, to);
-    }
-    if (stages.activation == Epilogue::Activation::clip) {
-      v = clip(v, splat(stages.clip_lo), splat(stages.clip_hi));
-    } else if (stages.activation == Epilogue::Activation::hardswish) {
-      v = v * sixth_of(at_most(at_least(v + bundled::splat(3.0F), 0), 6));
-    }
-    if (float* const values = stages.values; values != nullptr) {
-      TORSHQ_EACH_WAY {
-        float* const target = values + (tile.staging != 0 ? rows[way] * tile.staging + column_of(way) : to[way]);
-        is_whole() ? store(target, v.ways[way]) : store_first(target, v.ways[way], count_);
-      }
-      if (tile.sums != nullptr && tile.staging == 0) prefetch_below(values, tile, to);
+    } else if (stages.residual_codes != nullptr) {
+      Bundle codes;
+      TORSHQ_EACH_WAY codes.ways[way] = to_float(read(stages.residual_codes + to[way]));
+      v = v + (codes - bundled::splat(stages.residual_zero)) * bundled::splat(stages.residual_scale);
+      prefetch_far_ahead(stages.residual_codes + to[0], tile.rows * tile.output_stride);
     }
     return v;
   }
 
-  TORSHQ_INLINE void write_codes(std::uint8_t* codes, const ByteQuantizer& quantizer, const std::int64_t (&to)[kWays],
+  TORSHQ_INLINE void write_values(float* values, const ProductTile& tile, const std::int64_t (&rows)[kWays],
+                                  const std::int64_t (&to)[kWays], const Bundle& v) const {
+    TORSHQ_EACH_WAY {
+      float* const target = values + (tile.staging != 0 ? rows[way] * tile.staging + column_of(way) : to[way]);
+      is_whole() ? store(target, v.ways[way]) : store_first(target, v.ways[way], count_);
+    }
+    if (tile.sums != nullptr && tile.staging == 0) prefetch_below(values, tile, to);
+  }
+
+  template <class Store>
+  TORSHQ_INLINE void write_codes(std::uint8_t* codes, const Store& store_bundle, const std::int64_t (&to)[kWays],
                                  const Bundle& v) const {
-    if (kDown == 1 && is_whole()) return store_codes(codes + to[0], quantizer, v);
+    if (kDown == 1 && is_whole()) return store_bundle(codes + to[0], v);
     std::uint8_t bytes[kBundleLanes];
-    store_codes(bytes, quantizer, v);
+    store_bundle(bytes, v);
     TORSHQ_UNROLL
     for (int way = 0; way < kWays; way += kAcross) {
       if (is_whole()) {
@@ -113,34 +128,51 @@ class ColumnStrip {
   int count_;
 };
 
+struct CodeStore {
+  TORSHQ_INLINE explicit CodeStore(const BoundEpilogue& stages) : grid(stages.quantizer) {}
+  TORSHQ_INLINE void operator()(std::uint8_t* codes, const Bundle& v) const { store_codes(codes, grid, v); }
+
+  ByteQuantizer grid;
+};
+
 // Returns the first column that is left. Local copies tell the compiler that no store changes them.
-template <int kAcross, bool kPlain>
+template <int kAcross, Finish kFinish>
 TORSHQ_NOINLINE std::int64_t finish_strips(const BoundEpilogue& given, const ProductTile& whole, std::int64_t column) {
   const BoundEpilogue stages = given;
   const ProductTile tile = whole;
+  const std::conditional_t<kFinish == Finish::smooth, SmoothCodeStore, CodeStore> store_bundle(given);
   for (; column + (kAcross > 1 ? kAcross * kLanes : 1) <= tile.columns; column += kAcross * kLanes)
-    ColumnStrip<kAcross>(tile, column).template run<kPlain>(stages, tile);
+    ColumnStrip<kAcross>(tile, column).template run<kFinish>(stages, tile, store_bundle);
   return column;
 }
 
-template <bool kPlain>
-void finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
-  std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kPlain>(stages, tile, 0) : 0;
-  if constexpr (kPlain) {
-    if (column + 2 * kLanes <= tile.columns) column = finish_strips<2, kPlain>(stages, tile, column);
+template <Finish kFinish>
+bool finish_columns(const BoundEpilogue& stages, const ProductTile& tile) {
+  std::int64_t column = tile.columns >= kBundleLanes ? finish_strips<kWays, kFinish>(stages, tile, 0) : 0;
+  if constexpr (kWays > 2 && kFinish != Finish::general) {
+    if (column + 2 * kLanes <= tile.columns) column = finish_strips<2, kFinish>(stages, tile, column);
   }
-  if (column < tile.columns) finish_strips<1, kPlain>(stages, tile, column);
+  if (column < tile.columns) finish_strips<1, kFinish>(stages, tile, column);
+  return true;
 }
 
-// The activation is none, a clip or hard swish.
-void finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
-  if constexpr (kIsa != Isa::portable) {
-    if (tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr && stages.residual == nullptr &&
-        stages.scale == nullptr && stages.shift == nullptr && stages.activation <= Epilogue::Activation::clip) {
-      return finish_columns<true>(stages, tile);
-    }
+// False, with nothing done, for a smooth activation that must be computed in full.
+bool finish_tile(const BoundEpilogue& stages, const ProductTile& tile) {
+  [[maybe_unused]] const bool gives_codes = tile.sums != nullptr && tile.row_step == 0 && stages.values == nullptr;
+  if (stages.is_smooth()) {
+#if defined(TORSHQ_IN_AVX512) || defined(TORSHQ_IN_AVX2)
+    if (gives_codes && SmoothCodeStore::suits(stages.quantizer)) return finish_columns<Finish::smooth>(stages, tile);
+#endif
+    return false;
   }
-  finish_columns<false>(stages, tile);
+  if constexpr (kIsa != Isa::portable) {
+    const bool has_terms = stages.residual != nullptr || stages.residual_codes != nullptr || stages.scale != nullptr ||
+                           stages.shift != nullptr;
+    if (gives_codes && !has_terms && stages.activation <= Epilogue::Activation::clip)
+      return finish_columns<Finish::plain>(stages, tile);
+    if (gives_codes) return finish_columns<Finish::coded>(stages, tile);
+  }
+  return finish_columns<Finish::general>(stages, tile);
 }
 
 }  // namespace

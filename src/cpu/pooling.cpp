@@ -171,6 +171,18 @@ class PoolingRun {
 
 }  // namespace
 
-void run_pooling(const Pooling& pooling, const KernelCall& call) { PoolingRun(pooling, call).run(); }
+void run_pooling(const Pooling& pooling, const KernelCall& call) {
+  const Operand& x = call.inputs[0];
+  if (pooling.kind != Pooling::Kind::average || x.dtype != DType::u8) return PoolingRun(pooling, call).run();
+  const std::int64_t pixels = x.extent(1) * x.extent(2), channels = x.extent(3);
+  const auto average = TORSHQ_DISPATCH(average_codes);
+  share_items(
+      call.team, x.extent(0), pixels * channels, [&](std::int64_t first, std::int64_t last, Scratch& /*unused*/) {
+        for (std::int64_t image = first; image < last; ++image) {
+          average(x.as<std::uint8_t>() + image * pixels * channels, pixels, channels, *call.inputs[1].as<float>(),
+                  *call.inputs[2].as<float>(), call.outputs[0].as<float>() + image * channels);
+        }
+      });
+}
 
 }  // namespace torshq::detail

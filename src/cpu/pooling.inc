@@ -151,4 +151,17 @@ PoolLoop find_pool_loop(Pooling::Kind kind, DType dtype, const PoolSpan& span) {
   return span.channels < 32 || kLanes < 8 ? pool_byte_maxima<16> : pool_byte_maxima<32>;
 }
 
+// Of one image's codes. Each channel's sum runs over the pixels in order, as any average's does.
+void average_codes(const std::uint8_t* codes, std::int64_t pixels, std::int64_t channels, float scale, float zero,
+                   float* means) {
+  std::fill_n(means, channels, 0.0F);
+  for (std::int64_t pixel = 0; pixel < pixels; ++pixel, codes += channels) {
+    for (std::int64_t at = 0; at < channels; at += kLanes) {
+      const F32 values = (load_pixels(codes + at, channels - at) - splat(zero)) * splat(scale);
+      store_up_to(means + at, load_up_to(means + at, channels - at) + values, channels - at);
+    }
+  }
+  for (std::int64_t at = 0; at < channels; ++at) means[at] /= static_cast<float>(pixels);
+}
+
 }  // namespace

@@ -49,7 +49,21 @@ void copy_plane_elements(const PlaneCopy plane) {
   }
 }
 
+// Short rows of bytes, as when channels are joined or split, cost less as words than as calls of memcpy.
+bool has_short_rows_of_words(const PlaneCopy& plane) {
+  const auto is_of_words = [](const PlaneCopy::Side& side) {
+    return side.column_stride == 1 && side.row_stride % 4 == 0 && bit_cast<std::uintptr_t>(side.data) % 4 == 0;
+  };
+  return plane.columns % 4 == 0 && plane.columns <= 256 && is_of_words(plane.from) && is_of_words(plane.to);
+}
+
 void copy_plane(const PlaneCopy& plane, std::int64_t size) {
+  if (size == 1 && has_short_rows_of_words(plane)) {
+    return TORSHQ_DISPATCH(copy_word_rows)({{plane.from.data, plane.from.row_stride / 4, 1},
+                                            {plane.to.data, plane.to.row_stride / 4, 1},
+                                            plane.rows,
+                                            plane.columns / 4});
+  }
   if (size == 4 && plane.to.column_stride == 1) {
     if (plane.from.column_stride <= 1) return TORSHQ_DISPATCH(copy_word_rows)(plane);
     if (plane.from.row_stride == 1 && plane.rows > 1) return TORSHQ_DISPATCH(transpose_words)(plane);

@@ -1,5 +1,7 @@
-// Two readings of the descriptors, for whatever sets a kernel up ahead of time.
+// Readings of the descriptors, for whatever sets a kernel up ahead of time.
 #pragma once
+#include <algorithm>
+
 #include "kernels/kernel.hpp"
 
 namespace torshq::detail {
@@ -10,6 +12,16 @@ inline std::int64_t element_offset(const Layout& layout, std::int64_t position) 
   for (int axis = layout.rank() - 1; axis >= 0; position /= layout.shape[axis--])
     offset += position % layout.shape[axis] * layout.strides[axis];
   return offset;
+}
+
+// Whether each result depends on nothing but the constants and the inputs at its own position.
+inline bool is_pointwise(const Program& program) {
+  const auto is_placed = [](const Instruction& at) {
+    return at.opcode == Opcode::index || at.opcode == Opcode::uniform;
+  };
+  const auto folds = [](const Store& store) { return store.fold != Fold::none; };
+  return std::none_of(program.code.begin(), program.code.end(), is_placed) &&
+         std::none_of(program.stores.begin(), program.stores.end(), folds);
 }
 
 // As a Map would have it. There is one.

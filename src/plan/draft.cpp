@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "plan/frozen_draft.hpp"
+
 namespace torshq::detail {
 namespace {
 
@@ -61,10 +63,8 @@ std::optional<LoneInstruction> lone_instruction(const Step& step) {
 std::optional<LoneInstruction> lone_quantize(const Step& step) {
   const std::optional<LoneInstruction> lone = lone_instruction(step);
   if (!lone || lone->instruction.opcode != Opcode::quantize || lone->instruction.type != DType::u8) return std::nullopt;
-  const auto is_one_number = [&](const SlotUse& use) {
-    return use.slot != lone->operands[0].slot && (use.layout.rank() == 0 || use.layout.strides == Shape{0});
-  };
-  return is_one_number(lone->operands[1]) && is_one_number(lone->operands[2]) ? lone : std::nullopt;
+  const auto is_of_grid = [&](const SlotUse& use) { return use.slot != lone->operands[0].slot && is_one_number(use); };
+  return is_of_grid(lone->operands[1]) && is_of_grid(lone->operands[2]) ? lone : std::nullopt;
 }
 
 void DraftStep::add_op(const char* op) {
@@ -150,9 +150,14 @@ bool Draft::can_sink(std::int32_t index, std::int32_t time) const {
 
 void optimize(Draft& draft, const Backend& backend) {
   remove_unread_results(draft);
+  share_equal_codes(draft);
   quantize_before_moving(draft);
   fuse_epilogues(draft, backend);
   fuse_attention_views(draft, backend);
+  if (backend.byte_values() && !traces_for_c()) {
+    widen_bytes_late(draft);
+    remove_unread_results(draft);
+  }
   narrow_operands(draft, backend);
   fuse_maps(draft);
   remove_unread_results(draft);

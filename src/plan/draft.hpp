@@ -44,6 +44,13 @@ struct LoneInstruction {
 std::optional<LoneInstruction> lone_instruction(const Step& step);
 // One that gives u8 codes, on one grid.
 std::optional<LoneInstruction> lone_quantize(const Step& step);
+// Of a Map's input: the same element at every position.
+inline bool is_one_number(const SlotUse& use) { return use.layout.rank() == 0 || use.layout.strides == Shape{0}; }
+// The grid of a Map that is (code - zero) * scale, for dense u8 codes.
+struct Dequantizing {
+  SlotUse scale, zero;
+};
+std::optional<Dequantizing> dequantizing(const DraftStep& step);
 
 // Steps are in an order in which they can run. Fusion leaves gaps, so that a step's index is also its time.
 struct Draft {
@@ -72,7 +79,9 @@ struct Draft {
 };
 
 // None of the passes changes a result's bits.
+void share_equal_codes(Draft& draft);
 void quantize_before_moving(Draft& draft);  // it adds steps, and temporary slots
+void widen_bytes_late(Draft& draft);        // likewise; for a back end that has byte_values()
 void fuse_epilogues(Draft& draft, const Backend& backend);
 void fuse_attention_views(Draft& draft, const Backend& backend);
 // Stores in 16 bits what its readers would round to them. It adds steps, and temporary slots.

@@ -1,5 +1,5 @@
 // Quantizes before a concatenation or a gather instead of after it, so that those move bytes. The quantizing steps then
-// stand next to the layers before, whose epilogues take them in.
+// stand next to the layers before, whose epilogues take them in. And quantizes once where two steps do it alike.
 #include <algorithm>
 #include <map>
 #include <numeric>
@@ -24,8 +24,24 @@ class EarlyCoder {
   }
 
  private:
+  // The values of codes, perhaps after activations. They hold no NaN, and cost one lookup each to quantize.
+  bool comes_from_bytes(const SlotUse& use) const {
+    if (draft_.slot(use).producer == kNoStep) return false;
+    const DraftStep& step = draft_.step(draft_.slot(use).producer);
+    const std::optional<LoneInstruction> lone = lone_instruction(step);
+    if (!lone) return dequantizing(step).has_value();
+    const Opcode opcode = lone->instruction.opcode;
+    return (opcode == Opcode::clip || (opcode >= Opcode::gelu && opcode <= Opcode::hardswish)) &&
+           comes_from_bytes(lone->operands[0]);
+  }
+
   // The positions of the inputs whose elements it only moves.
-  static std::vector<std::size_t> moved_inputs(const Step& step) {
+  std::vector<std::size_t> moved_inputs(const Step& step) const {
+    if (const auto* pooling = std::get_if<Pooling>(&step.kernel)) {
+      const bool picks =
+          pooling->kind == Pooling::Kind::max && !step.outputs[1].present() && comes_from_bytes(step.inputs[0]);
+      return picks ? std::vector<std::size_t>{0} : std::vector<std::size_t>{};
+    }
     if (std::holds_alternative<Gather>(step.kernel)) {
       const bool grows = step.inputs[Gather::kSource].layout.numel() <= step.outputs[0].layout.numel();
       return grows ? std::vector<std::size_t>{Gather::kSource} : std::vector<std::size_t>{};
@@ -74,6 +90,35 @@ class EarlyCoder {
 };
 
 }  // namespace
+
+void share_equal_codes(Draft& draft) {
+  const auto is_same = [](const SlotUse& a, const SlotUse& b) { return a.slot == b.slot && a.layout == b.layout; };
+  std::multimap<std::int32_t, std::int32_t> earlier;  // the quantizing steps, by the slot that they read
+  for (std::int32_t index = 0; index < draft.step_count(); ++index) {
+    const std::optional<LoneInstruction> own =
+        draft.step(index).removed ? std::nullopt : lone_quantize(draft.step(index));
+    if (!own) continue;
+    const SlotUse codes = draft.step(index).outputs[0];
+    const auto [first, last] = earlier.equal_range(own->operands[0].slot);
+    const auto twin = std::find_if(first, last, [&](const auto& entry) {
+      const std::optional<LoneInstruction> other = lone_quantize(draft.step(entry.second));
+      return other && other->instruction.lo == own->instruction.lo && other->instruction.hi == own->instruction.hi &&
+             std::equal(own->operands, own->operands + 3, other->operands, is_same);
+    });
+    if (twin == last || draft.slot(codes).role != SlotRole::temporary) {
+      earlier.emplace(own->operands[0].slot, index);
+      continue;
+    }
+    draft.take(index);
+    for (const std::int32_t reader : std::vector<std::int32_t>(draft.slot(codes).readers)) {
+      DraftStep step = draft.take(reader);
+      for (SlotUse& input : step.inputs) {
+        if (input.slot == codes.slot) input.slot = draft.step(twin->second).outputs[0].slot;
+      }
+      draft.put(reader, std::move(step));
+    }
+  }
+}
 
 void quantize_before_moving(Draft& draft) {
   while (EarlyCoder(draft).run()) {

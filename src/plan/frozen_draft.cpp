@@ -1,6 +1,8 @@
 #include "plan/frozen_draft.hpp"
 
 #include <algorithm>
+#include <cstring>
+#include <map>
 #include <set>
 
 #include "base/error.hpp"
@@ -37,6 +39,22 @@ QueuedTasks fold_constant_nodes(const char* who, const std::vector<Value>& outpu
   }
   compute(constants);
   return nodes_behind(results);
+}
+
+// Layers that read one value have measured the same range, each for itself. With one grid they can share its codes.
+void unite_equal_grids(FrozenDraft& frozen) {
+  std::map<std::uint32_t, SlotUse> first;  // by the number's bits
+  for (DraftStep& step : frozen.draft.steps) {
+    if (!lone_quantize(step)) continue;
+    for (SlotUse& input : step.inputs) {
+      if (!is_one_number(input) || frozen.known(input) == nullptr) continue;
+      std::uint32_t bits = 0;
+      std::memcpy(&bits, frozen.known(input), sizeof bits);
+      const SlotUse& same = first.emplace(bits, input).first->second;
+      input.slot = same.slot;
+      input.layout.offset = same.layout.offset;
+    }
+  }
 }
 
 }  // namespace
@@ -115,6 +133,7 @@ FrozenDraft freeze_draft(const char* who, const std::vector<Value>& inputs, cons
   }
   frozen.constants = binding.constants;
   frozen.draft = binding.draft();
+  unite_equal_grids(frozen);
   return frozen;
 }
 

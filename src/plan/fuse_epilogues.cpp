@@ -53,7 +53,9 @@ class EpilogueFuser {
       if (!step.removed && codes_results && coded_result_of(step) != nullptr) code_result(index);
       if (!step.removed && codes_beside && std::holds_alternative<Normalize>(step.kernel)) code_beside(index);
       if (step.removed || epilogue_of_step(step) == nullptr || step.outputs[Epilogue::kCodes].present()) continue;
-      if (!absorb_stage(index)) absorb_quantize(index);
+      if (absorb_stage(index)) continue;
+      absorb_moved_activation(index);
+      absorb_quantize(index);
     }
   }
 
@@ -114,6 +116,25 @@ class EpilogueFuser {
     for (const char* op : absorbed.ops) fused.add_op(op);
     draft_.put(reader, std::move(fused));
     return true;
+  }
+
+  // An activation that waits for the values to be rearranged, as a transposed convolution's are, is left as a copy.
+  void absorb_moved_activation(std::int32_t index) {
+    if (!std::holds_alternative<IntegerLayer>(draft_.step(index).kernel)) return;
+    const SlotUse& products = draft_.step(index).outputs[Epilogue::kValues];
+    for (const SlotUse* values = &products; draft_.has_sole_reader(*values);) {
+      DraftStep& reader = draft_.step(draft_.slot(*values).readers[0]);
+      const std::optional<LoneInstruction> lone = lone_instruction(reader);
+      if (!lone || reader.inputs.size() != 1 || 2 * reader.inputs[0].layout.numel() < products.layout.numel()) return;
+      values = reader.outputs.data();
+      if (lone->instruction.opcode == Opcode::load) continue;
+      if (operand_count(lone->instruction.opcode) != 1 ||
+          !add_stage(draft_.step(index), {lone->instruction, {products}}))
+        return;
+      std::get_if<Map>(&reader.kernel)->program = {{Instruction{}}, {Store{}}};
+      for (const char* op : reader.ops) draft_.step(index).add_op(op);
+      return;
+    }
   }
 
   // Quantizing commutes with a maximum unless a window holds both NaN and numbers, which only float operands can cause.

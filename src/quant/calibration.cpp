@@ -91,7 +91,7 @@ class StatisticsGatherer {
     if (!flow.rounds_result) return {};
     Tensor y = apply_one(call.op, call.inputs);
     const Tensor real = mask_.defined() ? mask_over(call.known->geometry, y.shape(), mask_) : Tensor();
-    const Tensor read = clamp(y, flow.lo, flow.hi);
+    const Tensor read = flow.activation != nullptr ? apply_one(*flow.activation, {y}) : clamp(y, flow.lo, flow.hi);
     statistics.result->observe(
         value_of(real.defined() ? where(real, read, std::numeric_limits<double>::quiet_NaN()) : read),
         first_axes(y.rank()));

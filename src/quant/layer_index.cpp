@@ -74,9 +74,21 @@ LayerUse Layer::use_of(std::shared_ptr<const IntegerForm> form, const std::strin
 }
 
 Tensor run_layer(const std::shared_ptr<const IntegerForm>& form, const LayerCall& call) {
-  if (call.shared != nullptr && form->reads_bytes()) call.shared->note(call.x, form->input.grid);
-  if (Tracer::active == nullptr && form->uses.empty()) return run_layer(form, call.op, call.inputs);
-  return run_layer_use(call.known->use_of(form, call.use()), call.op, call.inputs);
+  const LayerFlow& flow = call.known->flow;
+  if (call.shared != nullptr && flow.shares_input && form->reads_bytes()) call.shared->note(call.x, form->input.grid);
+  const std::shared_ptr<const IntegerForm> own = own_part_of(form, flow);
+  Tensor y = Tracer::active == nullptr && own->uses.empty()
+                 ? run_layer(own, call.op, call.inputs)
+                 : run_layer_use(call.known->use_of(own, call.use()), call.op, call.inputs);
+  if (call.shared != nullptr && own != form) call.shared->note_result(y, form->result);
+  return y;
+}
+
+std::shared_ptr<const IntegerForm> own_part_of(const std::shared_ptr<const IntegerForm>& form, const LayerFlow& flow) {
+  if (!flow.rounds_activation || !form->result.scale.defined()) return form;
+  const auto own = std::make_shared<IntegerForm>(*form);
+  own->result = {};
+  return own;
 }
 
 LayerIndex::LayerIndex(Module& model, const Recipe& recipe) : root_(&model) {
@@ -387,7 +399,7 @@ bool LayerScope::intercept(const Op& op, Span<Tensor> inputs, Results& results) 
       discovery_ == Discovery::on ? index_.discover(op, inputs, module) : index_.find(op, inputs, module);
   if (layer == LayerIndex::kNone) {
     const bool is_folded = inputs.size() > BatchNormOp::kBias && index_.has_folded(op, inputs[BatchNormOp::kBias]);
-    Tensor result = is_folded ? inputs[0] : shared_.sum_of(op, inputs);
+    Tensor result = is_folded ? inputs[0] : shared_.rounded(op, inputs);
     if (result.defined()) results.push_back(std::move(result));
     return !results.empty();
   }
@@ -398,9 +410,8 @@ bool LayerScope::intercept(const Op& op, Span<Tensor> inputs, Results& results) 
   const Tensor& x = inputs[geometry.input_position()];
   if (!x.defined()) return false;  // for the op to refuse
   calls_.resize(index_.size());
-  Tensor result =
-      replace_({layer, op, inputs, x, inputs[geometry.weight_position()], inputs.size() > 2 ? inputs[2] : Tensor(),
-                &index_[layer], calls_[layer]++, flow.shares_input ? &shared_ : nullptr});
+  Tensor result = replace_({layer, op, inputs, x, inputs[geometry.weight_position()],
+                            inputs.size() > 2 ? inputs[2] : Tensor(), &index_[layer], calls_[layer]++, &shared_});
   if (!result.defined() && !with_norm.empty()) result = apply_one(op, inputs);
   if (!result.defined()) return false;
   results.push_back(std::move(result));

@@ -28,6 +28,9 @@ struct LayerFlow {
   float lo = -std::numeric_limits<float>::infinity(), hi = std::numeric_limits<float>::infinity();
   std::size_t reader = ~std::size_t{0};  // a layer whose input range the result can take
   bool shares_input = false;             // with a later sum
+  // The range of its result is that of the smooth activation after it, whose result is rounded instead.
+  bool rounds_activation = false;
+  std::shared_ptr<const Op> activation = {};  // that one, while calibrating
 };
 
 struct Layer {
@@ -60,12 +63,14 @@ struct LayerCall {
   Tensor bias;  // may be undefined
   const Layer* known;
   std::size_t earlier_calls = 0;   // in this forward
-  SharedInputs* shared = nullptr;  // to be told how the input is rounded, if a sum reads it too
+  SharedInputs* shared = nullptr;  // to be told of the roundings that the layer's flow leaves to other ops
 
   std::string use() const { return use_name(op_hooks().node, earlier_calls); }
 };
 
 Tensor run_layer(const std::shared_ptr<const IntegerForm>& form, const LayerCall& call);
+// What the layer itself runs of its form.
+std::shared_ptr<const IntegerForm> own_part_of(const std::shared_ptr<const IntegerForm>& form, const LayerFlow& flow);
 
 // The layers of one model, numbered in the order in which they were first seen.
 class LayerIndex {

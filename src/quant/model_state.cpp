@@ -70,7 +70,9 @@ void QuantizedLayers::require_ready(std::size_t layer) {
   if (is_ready(layer)) return;
   fail("QuantizedModel: layer \"", index[layer].name, "\" is not calibrated: it never saw data. Call calibrate()",
        slot(layer).settings.repairs.any()         ? ", which also applies its repairs"
-       : slot(layer).settings.needs_calibration() ? ", which its recipe needs before training too"
+       : slot(layer).settings.needs_calibration() ? recipe.byte_activations
+                                                        ? ", which byte_activations needs before training too"
+                                                        : ", which its target needs before training too"
                                                   : ", or train it");
 }
 

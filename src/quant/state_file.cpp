@@ -41,6 +41,7 @@ Json layer_entry(const LayerIndex& index, std::size_t number, const LayerSlot& s
   if (flow.norm_bias.defined()) entry.add("norm_bias", index.parameters()[index.parameter_of(flow.norm_bias)].name);
   if (flow.rounds_result) entry.add("rounds_result", true);
   if (flow.reader != LayerIndex::kNone) entry.add("result_for", index[flow.reader].name);
+  if (flow.rounds_activation) entry.add("rounds_activation", true);
   if (flow.shares_input) entry.add("shares_input", true);
   if (!layer.geometry.slides()) return entry;
   if (layer.geometry.kind == LayerKind::conv_transpose)
@@ -93,6 +94,7 @@ void restore_flow(LayerIndex& index, std::size_t layer, const Json& entry) {
   if (const Json* name = entry.find("norm_bias"))
     flow.norm_bias = index.parameters()[index.parameter_named(name->as_string("norm_bias"))].tensor;
   if (const Json* flag = entry.find("rounds_result")) flow.rounds_result = flag->as_bool("rounds_result");
+  if (const Json* flag = entry.find("rounds_activation")) flow.rounds_activation = flag->as_bool("rounds_activation");
   if (const Json* flag = entry.find("shares_input")) flow.shares_input = flag->as_bool("shares_input");
   if (const Json* name = entry.find("result_for")) {
     flow.reader = index.find(name->as_string("result_for"));

@@ -1,6 +1,7 @@
 // The shortcuts that an epilogue takes around a division, against the division itself.
 #include <cmath>
 
+#include "cpu/smooth_fit.hpp"
 #include "support/map_builder.hpp"
 
 namespace harness {
@@ -59,6 +60,28 @@ TEST_CASE("epilogue: hard swish divides by 6 exactly, for every significand") {
     expected.push_back((sum - 3) * (sum / 6));
   }
   CHECK(finished(values, {Epilogue::Activation::hardswish, 0, 0, 0, 255}, 1, 0)[0].bytes == vector_of(expected).bytes);
+}
+
+TEST_CASE("epilogue: the stand-ins of the smooth activations keep within their stated error") {
+  using torshq::detail::SmoothFit;
+  std::vector<float> values;
+  for (std::uint32_t bits = 0; bits < 0x7F800000; bits += bits >= 0x3C000000 && bits < 0x42000000 ? 397 : 100003) {
+    const auto size = torshq::detail::bit_cast<float>(bits);
+    values.insert(values.end(), {size, -size});
+  }
+  values.resize(values.size() / 16 * 16);
+  for (const auto activation :
+       {Epilogue::Activation::gelu, Epilogue::Activation::gelu_tanh, Epilogue::Activation::silu}) {
+    const std::vector<float> exact = finished(values, {activation, 0, 0, 0, 255}, 1, 0)[0].values();
+    for_each_isa([&] {
+      std::vector<float> rough = values;
+      if (!torshq::detail::apply_smooth_fit(activation, rough.data(), static_cast<std::int64_t>(rough.size()))) return;
+      const auto is_near = [](float a, float b) {
+        return std::fabs(a - b) <= SmoothFit::kError + SmoothFit::kRelativeError * std::fabs(b);
+      };
+      CHECK(std::equal(rough.begin(), rough.end(), exact.begin(), is_near));
+    });
+  }
 }
 
 }  // namespace

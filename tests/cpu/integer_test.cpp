@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "base/error.hpp"
+#include "integer_layer_backend.hpp"
 #include "support/kernel_harness.hpp"
 #include "tile_model.hpp"
 
@@ -454,6 +455,68 @@ TEST_CASE("matrix instructions are exact on layers that fill their tiles, and on
   harness::for_each_thread_count([] { check_exact_in_tiles(Layer({150, 256}, 40, {8})); });
 }
 
+// On every set, with proof that those which have Winograd's route took it.
+void check_exact_by_winograd(Layer layer) {
+  static std::atomic<int> strips{0};
+  const auto counting_kernels = [] {
+    torshq::detail::IntegerKernels kernels = torshq::detail::active_integer_kernels();
+    if (kernels.winograd.multiply == nullptr) return kernels;
+    kernels.winograd.multiply = [](const torshq::detail::WinogradBlock& block, int tiles, int vector) {
+      ++strips;
+      torshq::detail::active_integer_kernels().winograd.multiply(block, tiles, vector);
+    };
+    return kernels;
+  };
+  harness::IntegerLayerBackend backend(counting_kernels);
+  layer.backend = &backend;
+  INFO(layer.shape.str(), " to ", layer.out_shape().str());
+  const std::vector<Array> inputs = layer.inputs();
+  const std::vector<float> expected = layer.expected_values();
+  harness::for_each_isa([&] {
+    if (counting_kernels().winograd.multiply == nullptr) return;
+    strips = 0;
+    CHECK(first_difference(layer.run(inputs)[0].values(), expected) == -1);
+    CHECK(strips > 0);
+  });
+}
+
+TEST_CASE("Winograd's route is exact at every edge, and over several passes of channels") {
+  const torshq::detail::AtExit restore([before = torshq::num_threads()] { torshq::set_num_threads(before); });
+  const Window padded{{3, 3}, {1, 1}, {1, 1}};
+  const Coding pair_safe{8, 0, false, true};
+  Layer layers[] = {Layer({1, 28, 27, 32}, 32, {8}, padded), Layer({3, 15, 16, 48}, 110, pair_safe, padded),
+                    Layer({1, 30, 57, 64}, 48, {6}, {{3, 3}, {1, 1}, {0, 2}}),
+                    Layer({15, 8, 8, 144}, 64, pair_safe, padded), Layer({60, 3, 3, 208}, 48, {8}, padded)};
+  layers[4].far_padding = 1;
+  layers[1].bias = harness::random_floats(110, 7);
+  layers[1].residual = harness::random_floats(layers[1].out_shape().numel(), 8);
+  for (Layer& layer : layers) {
+    torshq::set_num_threads(1);
+    check_exact_by_winograd(layer);
+    torshq::set_num_threads(2);
+    check_exact_by_winograd(layer.with_a_range_for_each_sample());
+  }
+}
+
+TEST_CASE("Winograd's route holds the largest transforms and the largest sums") {
+  for (const bool pair_safe : {false, true}) {
+    for (const int64_t channels : {128, 192}) {
+      Layer layer = plain_layer({4, 16, 16, channels}, 48, {8}, {{3, 3}, {1, 1}, {1, 1}});
+      for (std::size_t at = 0; at < layer.weights.codes.size(); ++at) {
+        const bool is_negative = at / static_cast<std::size_t>(9 * channels) % 2 == 0;
+        layer.weights.codes[at] = static_cast<std::int8_t>(pair_safe && at % 2 != 0 ? 0 : is_negative ? -128 : 127);
+      }
+      // The first image is all 255, and the others have the signs of the transform's widest rows.
+      for (int64_t at = 0; at < layer.shape.numel(); ++at) {
+        const int64_t pixel = at / channels, image = pixel / 256, y = pixel / 16 % 16 + image, x = pixel % 16 + image;
+        layer.x[static_cast<std::size_t>(at)] = image == 0 || y / 2 % 2 == x / 2 % 2 ? 255 : 0;
+      }
+      layer.x_zeros = {pair_safe ? 255.0F : 0.0F};
+      check_exact_by_winograd(layer);
+    }
+  }
+}
+
 TEST_CASE("an integer convolution pads with real zero") {
   Layer layer = plain_layer({1, 1, 3, 1}, 1, {8}, {{1, 3}, {1, 1}, {0, 1}});
   layer.x = {129, 130, 131};
@@ -528,6 +591,45 @@ TEST_CASE("an integer layer applies smooth activations") {
     }
     CHECK((outputs[1].bytes == layer.codes_of(values)));
   });
+}
+
+TEST_CASE("a smooth activation's code is the function's own, however near to a tie") {
+  for (const auto activation :
+       {Epilogue::Activation::gelu, Epilogue::Activation::gelu_tanh, Epilogue::Activation::silu}) {
+    for (const float scale : {0.0011F, 0.023F, 1.0F / 3, 1e-5F}) {
+      Layer layer = plain_layer({3000, 4}, 117, {8});
+      std::fill(layer.x.begin(), layer.x.end(), std::uint8_t{0});
+      layer.epilogue = {activation, 0, 0, 2, 250};
+      layer.code_scale = scale;
+      layer.residual = harness::random_floats(3000 * 117, 11, -7, 260 * scale + 1);
+      const float far[] = {kInfinity, -kInfinity, std::nanf(""), 3e38F, -3e38F, -0.0F, 4e4F * scale, -19};
+      for (std::size_t at = 0; at < std::size(far); ++at) layer.residual[at * 1000] = far[at];
+      const std::vector<Array> inputs = layer.inputs();
+      const std::vector<std::uint8_t> codes = layer.codes_of(layer.run(inputs)[0].values());
+      harness::for_each_isa([&] { CHECK((layer.run(inputs, false, true)[1].bytes == codes)); });
+    }
+  }
+}
+
+TEST_CASE("a residual of codes is added as their values are") {
+  for (const int64_t columns : {5, 117}) {
+    for (const auto activation :
+         {Epilogue::Activation::clip, Epilogue::Activation::hardswish, Epilogue::Activation::silu}) {
+      Layer layer({14, 24}, columns, {});
+      layer.epilogue = {activation, 0, 6, 0, 255};
+      layer.code_scale = 0.03F;
+      const auto codes = harness::random_integers<std::uint8_t>(14 * columns, 12, 0, 255);
+      for (const std::uint8_t code : codes) layer.residual.push_back(times(static_cast<float>(code - 93), 0.047F));
+      std::vector<Array> inputs = layer.inputs();
+      const std::vector<Array> expected = layer.run(inputs, true, true);
+      inputs[Epilogue::kResidual] = Array({14, columns}, codes);
+      inputs.insert(inputs.end(), {optional({0.047F}), optional({93})});
+      harness::for_each_isa([&] {
+        CHECK((layer.run(inputs)[0].bytes == expected[0].bytes));
+        CHECK((layer.run(inputs, false, true)[1].bytes == expected[1].bytes));
+      });
+    }
+  }
 }
 
 // By the definition.

@@ -191,6 +191,23 @@ TEST_CASE("map: outputs may overwrite inputs that later instructions read") {
   }
 }
 
+TEST_CASE("map: functions from bytes to bytes hold for every byte, in place and through strides") {
+  const Shape shape{131, 70};
+  const Array bytes(shape, random_integers<std::uint8_t>(shape.numel(), 1, 0, 255));
+  const Array column({131, 1}, random_integers<std::uint8_t>(131, 2, 0, 255));
+  for (const bool is_dense : {true, false}) {
+    MapBuilder builder(shape.numel());
+    const Register x = builder.cast(builder.load(is_dense ? bytes : broadcast(column, shape)), DType::f32);
+    const Register step = builder.load(broadcast(Array(Shape{}, std::vector<float>{0.7F}), shape));
+    builder.store(builder.cast(builder.op(Opcode::div, {x, step}), DType::u8)).shared_input = is_dense ? 0 : -1;
+    check_map(builder);
+    builder.store(builder.cast(builder.op(Opcode::sub, {builder.constant(255), x}), DType::u8));
+    check_map(builder);
+    builder.store(builder.cast(builder.index(), DType::u8));
+    check_map(builder);
+  }
+}
+
 // A value of any exact instruction on earlier ones.
 Register random_instruction(MapBuilder& builder, std::uint64_t seed) {
   const auto pick = [&](std::uint64_t salt, std::size_t choices) {

@@ -8,6 +8,7 @@
 #include "ops/layers/attention.hpp"
 #include "ops/layers/convolution.hpp"
 #include "ops/layers/normalization.hpp"
+#include "ops/layers/pooling.hpp"
 #include "ops/shape/indexing.hpp"
 #include "support/graph_checks.hpp"
 #include "support/kernel_harness.hpp"
@@ -73,6 +74,38 @@ TEST_CASE_FIXTURE(FusionOperands, "codes are found before a concatenation or a r
           const Tensor held = joined();
           return Tensors{codes(held), held};
         }) == 4);
+}
+
+TEST_CASE("values that come from bytes are not stored: sums, averages, pools and gathers read the bytes") {
+  if (!test_device().is_cpu()) return;
+  const auto number = [](double value) { return full({}, value, DType::f32); };
+  const detail::Grid grid{number(0.03), number(120)}, next{number(0.02), number(7)};
+  const Tensor x = permute(computed_randn({2, 12, 10, 24}), {0, 3, 1, 2}), gate = computed_randn({2, 24, 1, 1});
+  const Tensor twice = index_tensor({0, 0, 1, 1, 11, 11}, {6}, x.device());
+  const auto codes = [](const Tensor& values, const detail::Grid& on) {
+    return detail::apply_one(detail::QuantizeOp(), {values, on.scale, on.zero});
+  };
+  const auto rounded = [&] { return detail::through_bytes(x, grid); };
+  const auto temporary_bytes = [](const std::function<Tensors()>& program) {
+    CHECK(kernels_for(program) > 0);
+    const ModeScope deferred(Mode::deferred);
+    const Tensors results = program();
+    const std::size_t bytes = pending_memory().bytes_temporaries;
+    drain();
+    return bytes;
+  };
+  const auto floats = static_cast<std::size_t>(x.numel()) * sizeof(float);
+  CHECK(equal(rounded(), detail::fake_quantized(x, grid, {})));
+  CHECK(temporary_bytes([&] {
+          const Tensor y = silu(rounded());
+          return Tensors{mean(y, {2, 3}), codes(y * gate, next), narrow(y, 1, 4, 8) + 1};
+        }) < floats);
+  CHECK(temporary_bytes([&] { return Tensors{adaptive_avg_pool2d(rounded(), 1)}; }) < floats);
+  CHECK(temporary_bytes([&] { return Tensors{codes(max_pool2d(relu(rounded()), 2), next)}; }) < floats);
+  CHECK(temporary_bytes([&] { return Tensors{index_select(rounded(), 2, twice) * 0.25}; }) < floats);
+  CHECK(kernels_for([&] {
+          return Tensors{max_pool2d(log(rounded()), 2) > 0, adaptive_avg_pool2d(silu(rounded()), 1)};
+        }) > 0);
 }
 
 TEST_CASE("a weight of 16 bits is multiplied as it is stored, with the bits of its f32 value") {

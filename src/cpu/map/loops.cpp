@@ -13,6 +13,8 @@ enum class MapConversion : std::uint8_t { load, cast, store };
 
 #define TORSHQ_KERNEL_TEXT "cpu/map/loops.inc"
 #include "cpu/isa/each.inc"
+#define TORSHQ_KERNEL_TEXT "cpu/map/lookups.inc"
+#include "cpu/isa/each.inc"
 
 namespace torshq::detail {
 
@@ -33,6 +35,8 @@ MapLoop paired_loop(Opcode first, Opcode second, bool swapped) {
 }
 
 MapLoop byte_quantizing_loop() { return TORSHQ_DISPATCH(quantize_to_bytes); }
+
+MapLoop lookup_loop() { return TORSHQ_DISPATCH(look_up_bytes); }
 
 MapLoop load_loop(DType type) {
   return in_integer_lane(type) ? integer_move_loop(type, DType::i64)

@@ -31,6 +31,8 @@ MapLoop instruction_loop(const Instruction& instruction, DType source);
 MapLoop paired_loop(Opcode first, Opcode second, bool swapped);
 // Quantizes a long register on one grid, straight into u8 memory.
 MapLoop byte_quantizing_loop();
+// Looks the u8 memory `a` up in the 256 bytes at `b`, into u8 memory.
+MapLoop lookup_loop();
 // From memory to a register, and back. For a lane type, both copy.
 MapLoop load_loop(DType type);
 MapLoop store_loop(DType type);

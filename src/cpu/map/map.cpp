@@ -120,7 +120,7 @@ void run_map(const Map& map, const KernelCall& call) {
   }
   if (count <= kMapBlock && run_lone_instruction(program, call, static_cast<int>(count))) return;
   MapPlan plan;
-  if (!plan_map(map, call, plan)) return;
+  if (run_by_byte_tables(map, call) || !plan_map(program, count, call, plan)) return;
   if (plan.folds.size() > 0) return (map.exact ? run_exact_folds : run_folding_map)(map, plan, call.team);
   share_items(call.team, divide_up(count, kMapBlock), kMapBlock * plan.cost_per_position(),
               [&](std::int64_t first, std::int64_t last, Scratch& scratch) {

@@ -17,16 +17,16 @@ bool cast_changes_nothing(DType from, DType to) {
 
 class MapPlanner {
  public:
-  MapPlanner(const Map& map, const KernelCall& call, MapPlan& plan)
-      : code_(map.program.code.data()),
-        length_(static_cast<int>(map.program.code.size())),
-        stores_(map.program.stores),
+  MapPlanner(const Program& program, std::int64_t count, const KernelCall& call, MapPlan& plan)
+      : code_(program.code.data()),
+        length_(static_cast<int>(program.code.size())),
+        stores_(program.stores),
         call_(call),
         scratch_(call.team.scratch()),
         plan_(plan) {
-    if (map.program.code.size() > Program::kMaxInstructions)
+    if (program.code.size() > Program::kMaxInstructions)
       fail("map: a program of ", length_, " instructions is too long");
-    plan_.count = map.count();
+    plan_.count = count;
   }
 
   bool plan() {
@@ -388,6 +388,8 @@ class MapPlanner {
 
 }  // namespace
 
-bool plan_map(const Map& map, const KernelCall& call, MapPlan& plan) { return MapPlanner(map, call, plan).plan(); }
+bool plan_map(const Program& program, std::int64_t count, const KernelCall& call, MapPlan& plan) {
+  return MapPlanner(program, count, call, plan).plan();
+}
 
 }  // namespace torshq::detail

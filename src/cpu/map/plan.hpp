@@ -77,7 +77,9 @@ struct MapPlan {
 };
 
 // False when there is nothing left to run: a Map of one block with no fold is finished in the planning.
-bool plan_map(const Map& map, const KernelCall& call, MapPlan& plan);
+bool plan_map(const Program& program, std::int64_t count, const KernelCall& call, MapPlan& plan);
+// False, with nothing done, unless the Map takes many bytes to bytes.
+bool run_by_byte_tables(const Map& map, const KernelCall& call);
 
 // One thread's registers.
 class MapMachine {

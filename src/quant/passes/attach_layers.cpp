@@ -77,7 +77,8 @@ Graph with_layers(const GraphModel& floats, const OwnTensorTable& own, Quantized
     }
     for (const std::size_t layer : found) {
       if (!layers.slot(layer).settings.precision.is_float())
-        node.layers.push_back(layers.index[layer].use_of(layers.form(layer), use_name(&node)));
+        node.layers.push_back(
+            layers.index[layer].use_of(own_part_of(layers.form(layer), layers.index[layer].flow), use_name(&node)));
     }
     const bool picks = node.is("Gather") || node.is("Einsum");  // which may give a view, or be a layer
     if ((issues_layers(node) && !picks) || (picks && node.path) || node.is("Shape") || node.is("Size")) return;
@@ -90,6 +91,11 @@ Graph with_layers(const GraphModel& floats, const OwnTensorTable& own, Quantized
   share_inputs(graph, [&](const LayerUse& use) {
     const std::size_t layer = layers.index.find(use.name);
     return layer != LayerIndex::kNone && layers.index[layer].flow.shares_input;
+  });
+  round_activations(graph, [&](const LayerUse& use) {
+    const std::size_t layer = layers.index.find(use.name);
+    return layer != LayerIndex::kNone && layers.index[layer].flow.rounds_activation ? layers.form(layer)->result
+                                                                                    : Grid();
   });
   graph.move_to(device);
   return graph;

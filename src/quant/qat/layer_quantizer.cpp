@@ -364,11 +364,14 @@ Tensor LayerQuantizer::train(const LayerCall& call, bool result_is_read_as_bytes
   const Tensor y = with_input_factors(
       geometry, call.x, state_.input_factors, state_.column_means,
       [&](const Tensor& input) { return trained_layer(call, range, rotated_input(geometry, input, rotation())); });
-  if (call.shared != nullptr && range.has_grid() && settings_.reads_bytes()) {
+  if (call.shared != nullptr && layer_.flow.shares_input && range.has_grid() && settings_.reads_bytes()) {
     const Grid grid = range.current_grid();
     call.shared->note(call.x, {grid.scale.detach(), grid.zero});
   }
-  return state_.result.scale.defined() && !result_is_read_as_bytes ? fake_quantized(y, state_.result, CodeRange()) : y;
+  if (!state_.result.scale.defined() || result_is_read_as_bytes) return y;
+  if (!layer_.flow.rounds_activation) return fake_quantized(y, state_.result, CodeRange());
+  if (call.shared != nullptr) call.shared->note_result(y, state_.result);
+  return y;
 }
 
 void LayerQuantizer::pack_weights() {

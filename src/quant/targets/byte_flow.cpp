@@ -43,7 +43,8 @@ class FlowTracer {
           feeds_layer_[result] && norm_after(result) == kNoCall && !(sparingly && is_never_stored(call, result));
       if (!found.rounds_result) continue;
       is_rounded_[result] = true;
-      if (narrow_to_activation(result, found)) result = nodes()[flow_.sole_reader(result)].outputs[0];
+      if ((sparingly && moves_past_activation(call, result, found)) || narrow_to_activation(result, found))
+        result = nodes()[flow_.sole_reader(result)].outputs[0];
       found.reader = layer_reading(result);
     }
     for (std::size_t call = 0; call < nodes().size(); ++call) {
@@ -107,6 +108,15 @@ class FlowTracer {
     return call != kNoCall && nodes()[call].op->as<BatchNormOp>() != nullptr ? call : kNoCall;
   }
 
+  // One rounding after a smooth activation serves all its readers, and loses less than one before it.
+  bool moves_past_activation(std::size_t convolution, Slot result, LayerFlow& found) const {
+    const std::size_t call = flow_.sole_reader(result);
+    found.rounds_activation = call != kNoCall && is_smooth_activation(*nodes()[call].op) &&
+                              index_[flow_.layer_of[convolution]].source.dtype() == DType::f32;
+    if (found.rounds_activation) found.activation = nodes()[call].op;
+    return found.rounds_activation;
+  }
+
   // Codes are wasted where the activation that follows is flat. True if it only clips.
   bool narrow_to_activation(Slot result, LayerFlow& found) const {
     const std::size_t call = flow_.sole_reader(result);
@@ -153,7 +163,7 @@ class FlowTracer {
     const std::size_t call = flow_.sole_reader(result);
     if (call == kNoCall || nodes()[call].op->as<PointwiseOp>() == nullptr) return is_read_as_bytes(result);
     const Node& next = nodes()[call];
-    if (is_named(*next.op, {"relu", "hardtanh", "clamp", "clamp_min", "hardswish", "gelu", "gelu_tanh", "silu"}))
+    if (is_named(*next.op, {"relu", "hardtanh", "clamp", "clamp_min"}) || is_smooth_activation(*next.op))
       return is_read_as_bytes(next.outputs[0]);
     const Slot other = next.input(next.inputs[0] == result ? 1 : 0);
     const auto comes_later = [&](const Node& node) { return node.outputs[0] == other; };
