@@ -965,7 +965,7 @@ struct Conv {
 };
 
 // Pooling of dense [n, h, w, c] images. Every window covers at least one real element. Where the back end has
-// byte_values(), an adaptive average to one pixel may get u8 codes, and then a dense f32 [256] of what each stands for.
+// byte_values(), an adaptive average to one pixel may get u8 codes, followed by their scale and their zero point.
 struct Pooling {
   enum class Kind : std::uint8_t {
     max,               // x (f32 or u8) -> y, and optionally the winner's row-major place in the window: u8 for

@@ -157,7 +157,9 @@ def quantize_for_openvino(name: str, folder: Path, narrow: bool) -> None:
 
 def quantize_for_torshq(name: str, folder: Path, program: Path) -> None:
     recipes: dict[str, Any] = {"static": {}, "bytes": {"byte_activations": True}}
-    if name in TRANSFORMERS:
+    if name == "silero":
+        recipes = {"static": {}}
+    elif name in TRANSFORMERS:
         recipes = {
             "static": {"attention": {"*": {}}},
             "dynamic": {"others": {"dynamic": True}, "attention": {"*": {}}},

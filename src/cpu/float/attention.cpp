@@ -54,8 +54,8 @@ AttentionMatrix AttentionBlock::aligned_temporary(std::int64_t columns) const {
 AttentionMatrix AttentionBlock::scaled_queries() const {
   const Operand& query = call_.inputs[Attention::kQuery];
   AttentionMatrix scaled = temporary(query.extent(-1));
-  TORSHQ_DISPATCH(scale_rows)
-  (dense_rows(own_rows(query)), factor_of(Attention::kQuery), attention_.scale, scaled.row(0));
+  const FloatRows rows = dense_rows(own_rows(query));
+  TORSHQ_DISPATCH(scale_rows)(rows, factor_of(Attention::kQuery), attention_.scale, scaled.row(0));
   return scaled;
 }
 
@@ -74,9 +74,12 @@ void AttentionBlock::mask(const AttentionMatrix& scores) const {
     if (entries.layout.strides[1] != 1) entries = copied(entries, 0);
     const std::int64_t stride = entries.layout.strides[0];
     const f32::Rows rows{scores.row(0), scores.layout.strides[0]};
-    given.dtype == DType::boolean ? TORSHQ_DISPATCH(mask_rows<std::uint8_t>)(
-                                        static_cast<const std::uint8_t*>(entries.data), stride, queries_, keys, rows)
-                                  : TORSHQ_DISPATCH(mask_rows<float>)(entries.row(0), stride, queries_, keys, rows);
+    if (given.dtype == DType::boolean) {
+      const auto* const flags = static_cast<const std::uint8_t*>(entries.data);
+      TORSHQ_DISPATCH(mask_rows<std::uint8_t>)(flags, stride, queries_, keys, rows);
+    } else {
+      TORSHQ_DISPATCH(mask_rows<float>)(entries.row(0), stride, queries_, keys, rows);
+    }
   }
   for (std::int64_t query = 0; attention_.causal && query < queries_; ++query)
     std::fill(scores.row(query) + std::min(keys, keys_seen_by(query)), scores.row(query) + keys, kUnseen);
