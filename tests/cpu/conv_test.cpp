@@ -172,6 +172,10 @@ TEST_CASE("conv is right for 1x1 windows") {
 TEST_CASE("conv is right for depthwise filters") {
   check_conv({{2, 33, 35, 24}, 24, square(3, 1, 1), 24});
   check_conv({{1, 13, 12, 141}, 141, square(5, 2, 2), 141});
+  check_conv({{2, 7, 7, 19}, 19, square(7, 1, 3), 19, {0, 2, 3, 1}});
+  check_conv({{1, 6, 17, 16}, 16, square(5, 1, 0), 16});
+  check_conv({{1, 9, 18, 40}, 40, {{2, 3}, {3, 2}, {4, 4}, {2, 1}}, 40, {0, 1, 2, 3}, 1});
+  check_conv({{3, 1, 70, 33}, 33, {{1, 7}, {1, 1}, {0, 6}}, 33});
 }
 
 TEST_CASE("conv is right for deep windows and for long signals") {

@@ -150,7 +150,8 @@ TEST_CASE("exact: a convolution is one chain over taps and then channels, transp
   struct Layer {
     int inputs, outputs, groups, stride;
   };
-  for (const Layer& layer : {Layer{64, 32, 1, 1}, Layer{16, 2, 1, 1}, Layer{20, 20, 20, 2}, Layer{6, 10, 2, 2}}) {
+  for (const Layer& layer :
+       {Layer{64, 32, 1, 1}, Layer{16, 2, 1, 1}, Layer{20, 20, 20, 2}, Layer{17, 17, 17, 1}, Layer{6, 10, 2, 2}}) {
     CAPTURE(layer.inputs);
     const Array x = random_array({1, 8, 8, layer.inputs}, 1),
                 y = random_array({1, 8 / layer.stride, 8 / layer.stride, layer.outputs}, 2),

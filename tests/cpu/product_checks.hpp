@@ -104,6 +104,9 @@ inline std::vector<float> after_stages(std::vector<float> values, const std::vec
   if (epilogue.activation == Epilogue::Activation::clip) {
     for (float& value : values) value = std::clamp(value, epilogue.clip_lo, epilogue.clip_hi);
   }
+  if (epilogue.activation == Epilogue::Activation::hardswish) {
+    for (float& value : values) value *= std::clamp(value + 3, 0.0F, 6.0F) / 6;
+  }
   return values;
 }
 
@@ -139,7 +142,8 @@ void check_epilogue(const Descriptor& plain, const Array& first, const Array& se
   using E = Epilogue;
   check_stages(plain, first, second, shape, {E::kBias, E::kScale, E::kShift, E::kResidual}, E::Activation::clip);
   check_stages(plain, first, second, shape, {E::kBias, E::kScale, E::kShift}, E::Activation::clip);
-  check_stages(plain, first, second, shape, {E::kBias}, E::Activation::none);
+  for (const E::Activation activation : {E::Activation::none, E::Activation::clip, E::Activation::hardswish})
+    check_stages(plain, first, second, shape, {E::kBias}, activation);
   check_stages(plain, first, second, shape, {E::kScale}, E::Activation::none);
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/error.hpp"
 #include "cpu/core_kernels.hpp"
+#include "cpu/float/depthwise.hpp"
 #include "cpu/float/few_outputs.hpp"
 #include "cpu/float/weight_gradient.hpp"
 #include "cpu/float/winograd.hpp"
@@ -175,6 +176,7 @@ class DirectPlan {
 
 void correlate(const Routines& isa, const Correlation& correlation, const Output& output, const Team& team) {
   const Scratch::Frame frame(team.scratch());
+  if (correlate_depthwise(isa, correlation, output, team)) return;
   if (!correlation.exact && winograd_pays(correlation)) return correlate_winograd(isa, correlation, output, team);
   if (!correlation.exact && has_few_outputs(isa, correlation))
     return correlate_few_outputs(isa, correlation, output, team);

@@ -55,7 +55,7 @@ inline Panels take_panels(const Routines& isa, Index depth, Index columns, Scrat
 // A form of a weight, which `fill` writes: once if the weight keeps its forms, and otherwise now, in scratch memory.
 float* weight_form(KeptForms* kept, Span<Index> key, Index floats, Scratch& scratch, FunctionRef<void(float*)> fill);
 // The first word of a key.
-enum WeightForm : Index { kMatrixPanels, kFilterPanels, kWinogradPlanes };
+enum WeightForm : Index { kMatrixPanels, kFilterPanels, kWinogradPlanes, kDepthwiseTaps };
 inline Index address_as_word(const void* data) { return static_cast<Index>(reinterpret_cast<std::uintptr_t>(data)); }
 
 // The part of an operand that starts at row k and at `column`, the first of a panel.

@@ -28,12 +28,14 @@ Rows Output::sums(const Region& region, Scratch& scratch) const {
 
 TileStages Output::tile_stages(Rows sums, const Region& region) const {
   const bool clips = stages_.activation == Epilogue::Activation::clip && stages_.clip_lo <= stages_.clip_hi;
-  const bool suits = (clips || stages_.activation == Epilogue::Activation::none) && stages_.bias != nullptr &&
-                     stages_.scale == nullptr && stages_.shift == nullptr && stages_.residual == nullptr &&
-                     stages_.codes == nullptr && sums.data == stages_.values + region.offset;
+  const bool is_hardswish = stages_.activation == Epilogue::Activation::hardswish;
+  const bool suits = (clips || is_hardswish || stages_.activation == Epilogue::Activation::none) &&
+                     stages_.bias != nullptr && stages_.scale == nullptr && stages_.shift == nullptr &&
+                     stages_.residual == nullptr && stages_.codes == nullptr &&
+                     sums.data == stages_.values + region.offset;
   if (!suits) return {};
   return {stages_.bias + region.channel, clips ? stages_.clip_lo : -kInfiniteFloat,
-          clips ? stages_.clip_hi : kInfiniteFloat};
+          clips ? stages_.clip_hi : kInfiniteFloat, is_hardswish};
 }
 
 void Output::finish(Rows sums, const Region& region) const {

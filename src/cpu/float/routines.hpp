@@ -46,6 +46,7 @@ struct Panels {
 struct TileStages {
   const float* bias = nullptr;  // null: there are none
   float lo = 0, hi = 0;
+  bool hardswish = false;  // after the clip
 };
 
 // c (+)= a b, with each element summed in order of k.
@@ -71,6 +72,19 @@ struct Dots {
   bool exact = false;
 };
 
+// One row of a depthwise convolution's positions, with each element summed in order of its taps.
+inline constexpr Index kSlidingPositions = 8;
+struct SlidingRow {
+  const float* const* pixels = nullptr;  // [taps_down][reach], for whole groups of kSlidingPositions
+  const float* weights = nullptr;        // [taps_down][taps across][weight_stride]
+  Index reach = 0, weight_stride = 0, taps_down = 0;
+  Index positions = 0, channels = 0;  // a vector of channels at least
+  Rows sums;
+  bool exact = false;
+  TileStages stages = {};
+};
+using SlidingLoop = void (*)(const SlidingRow& row);
+
 // Small square matrices, with a run of channels at each position. Position (i, j) of one starts at
 // data[index * item + i * row + j * column].
 struct Patches {
@@ -88,6 +102,7 @@ struct Routines {
 
   void (*multiply)(const Block& block);
   void (*dots)(const Dots& dots);
+  SlidingLoop (*sliding_loop)(Index taps_across, Index stride);  // or null
   // Fills the last vector of each row with zeros.
   void (*pack)(const Right& from, const Panels& to, Index depth, Index columns);
   void (*copy)(const float* from, Index from_stride, Rows to, Index rows, Index columns);

@@ -1,5 +1,6 @@
 // clang-format off
 #include "cpu/float/tiles.inc"
+#include "cpu/float/depthwise.inc"
 #include "cpu/float/packing.inc"
 #include "cpu/float/transforms.inc"
 // clang-format on
@@ -13,6 +14,7 @@ constexpr f32::Routines kFloatRoutines = {
     kCachedFloats,
     multiply_block,
     multiply_dots,
+    sliding_loop,
     pack_panels,
     copy_rows,
     add_rows,

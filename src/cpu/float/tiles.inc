@@ -41,6 +41,19 @@ TORSHQ_INLINE void prefetch_tile(f32::Rows tile, f32::Index first_row, int rows,
   }
 }
 
+// On rows of kVectors each.
+template <int kVectors, int kCount>
+TORSHQ_INLINE void run_tile_stages(const f32::TileStages& stages, f32::Index column, F32 (&sums)[kCount]) {
+  if (stages.bias == nullptr) return;
+  const F32 lo = splat(stages.lo), hi = splat(stages.hi);
+  TORSHQ_UNROLL
+  for (int at = 0; at < kCount; ++at)
+    sums[at] = min(hi, max(lo, sums[at] + load(stages.bias + column + at % kVectors * kLanes)));
+  if (!stages.hardswish) return;
+  TORSHQ_UNROLL
+  for (int at = 0; at < kCount; ++at) sums[at] = hardswish(sums[at]);
+}
+
 // Only the portable set has tiles that are not fused.
 constexpr bool kAlwaysFused = kIsa != Isa::portable;
 
@@ -113,12 +126,7 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
     TORSHQ_UNROLL
     for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
   }
-  if (block.stages.bias != nullptr) {
-    const F32 lo = splat(block.stages.lo), hi = splat(block.stages.hi);
-    TORSHQ_UNROLL
-    for (int at = 0; at < kRows * kVectors; ++at)
-      sums[at] = min(hi, max(lo, sums[at] + load(block.stages.bias + column + at % kVectors * kLanes)));
-  }
+  run_tile_stages<kVectors>(block.stages, column, sums);
   TORSHQ_UNROLL
   for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
   if (!place.is_whole())
