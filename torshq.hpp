@@ -12102,6 +12102,7 @@ struct Panels {
 struct TileStages {
   const float* bias = nullptr;  // null: there are none
   float lo = 0, hi = 0;
+  bool hardswish = false;  // after the clip
 };
 
 // c (+)= a b, with each element summed in order of k.
@@ -12127,6 +12128,19 @@ struct Dots {
   bool exact = false;
 };
 
+// One row of a depthwise convolution's positions, with each element summed in order of its taps.
+inline constexpr Index kSlidingPositions = 8;
+struct SlidingRow {
+  const float* const* pixels = nullptr;  // [taps_down][reach], for whole groups of kSlidingPositions
+  const float* weights = nullptr;        // [taps_down][taps across][weight_stride]
+  Index reach = 0, weight_stride = 0, taps_down = 0;
+  Index positions = 0, channels = 0;  // a vector of channels at least
+  Rows sums;
+  bool exact = false;
+  TileStages stages = {};
+};
+using SlidingLoop = void (*)(const SlidingRow& row);
+
 // Small square matrices, with a run of channels at each position. Position (i, j) of one starts at
 // data[index * item + i * row + j * column].
 struct Patches {
@@ -12144,6 +12158,7 @@ struct Routines {
 
   void (*multiply)(const Block& block);
   void (*dots)(const Dots& dots);
+  SlidingLoop (*sliding_loop)(Index taps_across, Index stride);  // or null
   // Fills the last vector of each row with zeros.
   void (*pack)(const Right& from, const Panels& to, Index depth, Index columns);
   void (*copy)(const float* from, Index from_stride, Rows to, Index rows, Index columns);
@@ -12408,7 +12423,7 @@ inline Panels take_panels(const Routines& isa, Index depth, Index columns, Scrat
 // A form of a weight, which `fill` writes: once if the weight keeps its forms, and otherwise now, in scratch memory.
 float* weight_form(KeptForms* kept, Span<Index> key, Index floats, Scratch& scratch, FunctionRef<void(float*)> fill);
 // The first word of a key.
-enum WeightForm : Index { kMatrixPanels, kFilterPanels, kWinogradPlanes };
+enum WeightForm : Index { kMatrixPanels, kFilterPanels, kWinogradPlanes, kDepthwiseTaps };
 inline Index address_as_word(const void* data) { return static_cast<Index>(reinterpret_cast<std::uintptr_t>(data)); }
 
 // The part of an operand that starts at row k and at `column`, the first of a panel.
@@ -13081,6 +13096,19 @@ void finish_box(const Correlation& correlation, const Box& box, IndexRange chann
 }  // namespace torshq::detail::f32
 #endif  // cpu/float/correlation.hpp
 
+// ---- cpu/float/depthwise.hpp ----------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
+// A depthwise convolution has so little arithmetic that copying a band, and loading a pixel for each tap, would take
+// most of its time. For the usual windows the source is read where it lies, once for all the taps of a row.
+
+namespace torshq::detail::f32 {
+
+// False, with nothing done, for a correlation that has no such loop. The bits are those of the tiles.
+bool correlate_depthwise(const Routines& isa, const Correlation& correlation, const Output& output, const Team& team);
+
+}  // namespace torshq::detail::f32
+#endif  // cpu/float/depthwise.hpp
+
 // ---- cpu/float/few_outputs.hpp --------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS)
 // A correlation with so few outputs that they would leave most lanes idle: the gradient of an RGB image, or a network's
@@ -13309,6 +13337,7 @@ class DirectPlan {
 
 void correlate(const Routines& isa, const Correlation& correlation, const Output& output, const Team& team) {
   const Scratch::Frame frame(team.scratch());
+  if (correlate_depthwise(isa, correlation, output, team)) return;
   if (!correlation.exact && winograd_pays(correlation)) return correlate_winograd(isa, correlation, output, team);
   if (!correlation.exact && has_few_outputs(isa, correlation))
     return correlate_few_outputs(isa, correlation, output, team);
@@ -13549,6 +13578,81 @@ void finish_box(const Correlation& correlation, const Box& box, IndexRange chann
 
 }  // namespace torshq::detail::f32
 #endif  // cpu/float/correlation.cpp
+
+// ---- cpu/float/depthwise.cpp ----------------------------------------------------------------------------------------
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(9)
+
+namespace torshq::detail::f32 {
+namespace {
+
+// Dense [tap, channel].
+const float* taps_by_channel(const Routines& isa, const Correlation& correlation, Scratch& scratch) {
+  const Index taps = correlation.taps(), channels = correlation.outputs, stride = round_up(channels, kLineFloats);
+  return correlation.form_of_weight(isa, kDepthwiseTaps, 0, taps * stride, scratch, [&](float* empty) {
+    pack_filters(isa, correlation.filters_of(0, weight_offsets(correlation, false, scratch)),
+                 as_panels(isa, empty, stride), taps, channels);
+  });
+}
+
+// For each tap down, where the pixels under one row of positions lie.
+void find_pixels(const Correlation& correlation, Index image, Index row, Index reach, const float* padding,
+                 const float** pixels) {
+  const Axis &y = correlation.y, &x = correlation.x;
+  const Index channels = correlation.outputs;
+  const Index first = std::clamp<Index>(-x.first, 0, reach), end = std::clamp<Index>(x.extent - x.first, first, reach);
+  for (Index tap = 0; tap < y.taps; ++tap, pixels += reach) {
+    const Index line = row * y.stride + y.first + tap * y.spacing;
+    const Index own_end = line >= 0 && line < y.extent ? end : first;
+    const Index origin = (image * y.extent + line) * x.extent + x.first;
+    std::fill(pixels, pixels + first, padding);
+    for (Index at = first; at < own_end; ++at) pixels[at] = correlation.source + (origin + at) * channels;
+    std::fill(pixels + own_end, pixels + reach, padding);
+  }
+}
+
+}  // namespace
+
+bool correlate_depthwise(const Routines& isa, const Correlation& correlation, const Output& output, const Team& team) {
+  const Axis &y = correlation.y, &x = correlation.x;
+  const Index channels = correlation.outputs;
+  const bool suits = correlation.depthwise && correlation.inputs == 1 && channels >= isa.width && x.spacing == 1 &&
+                     2 * x.positions >= kSlidingPositions;
+  const SlidingLoop slide = suits ? isa.sliding_loop(x.taps, x.stride) : nullptr;
+  if (slide == nullptr) return false;
+
+  SlidingRow shared;
+  shared.reach = x.reach(round_up(x.positions, kSlidingPositions));
+  shared.weights = taps_by_channel(isa, correlation, team.scratch());
+  shared.weight_stride = round_up(channels, kLineFloats);
+  shared.taps_down = y.taps;
+  shared.positions = x.positions;
+  shared.channels = channels;
+  shared.exact = correlation.exact;
+  float* const padding = team.scratch().take<float>(channels);
+  std::fill_n(padding, channels, 0.0F);
+
+  const Index threads = useful_threads(team, volume(correlation.positions(), 4 * correlation.taps() + 16, channels));
+  const Split rows(correlation.images * y.positions, threads == 1 ? 1 : 4 * threads);
+  run_tasks(team, threads, rows.parts(), [&](Index task, Scratch& scratch) {
+    SlidingRow own = shared;
+    const float** const pixels = scratch.take<const float*>(y.taps * own.reach);
+    own.pixels = pixels;
+    for (Index line = rows[task].first; line < rows[task].end(); ++line) {
+      const Scratch::Frame frame(scratch);
+      const Index image = line / y.positions, row = line % y.positions;
+      const Region region = target_row(correlation, image, row, {0, x.positions}, {0, channels});
+      find_pixels(correlation, image, row, own.reach, padding, pixels);
+      own.sums = output.sums(region, scratch);
+      own.stages = output.tile_stages(own.sums, region);
+      slide(own);
+      if (own.stages.bias == nullptr) output.finish(own.sums, region);
+    }
+  });
+  return true;
+}
+
+}  // namespace torshq::detail::f32
+#endif  // cpu/float/depthwise.cpp
 
 // ---- cpu/float/few_outputs.cpp --------------------------------------------------------------------------------------
 #if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(9)
@@ -14178,6 +14282,19 @@ TORSHQ_INLINE void prefetch_tile(f32::Rows tile, f32::Index first_row, int rows,
   }
 }
 
+// On rows of kVectors each.
+template <int kVectors, int kCount>
+TORSHQ_INLINE void run_tile_stages(const f32::TileStages& stages, f32::Index column, F32 (&sums)[kCount]) {
+  if (stages.bias == nullptr) return;
+  const F32 lo = splat(stages.lo), hi = splat(stages.hi);
+  TORSHQ_UNROLL
+  for (int at = 0; at < kCount; ++at)
+    sums[at] = min(hi, max(lo, sums[at] + load(stages.bias + column + at % kVectors * kLanes)));
+  if (!stages.hardswish) return;
+  TORSHQ_UNROLL
+  for (int at = 0; at < kCount; ++at) sums[at] = hardswish(sums[at]);
+}
+
 // Only the portable set has tiles that are not fused.
 constexpr bool kAlwaysFused = kIsa != Isa::portable;
 
@@ -14250,12 +14367,7 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
     TORSHQ_UNROLL
     for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
   }
-  if (block.stages.bias != nullptr) {
-    const F32 lo = splat(block.stages.lo), hi = splat(block.stages.hi);
-    TORSHQ_UNROLL
-    for (int at = 0; at < kRows * kVectors; ++at)
-      sums[at] = min(hi, max(lo, sums[at] + load(block.stages.bias + column + at % kVectors * kLanes)));
-  }
+  run_tile_stages<kVectors>(block.stages, column, sums);
   TORSHQ_UNROLL
   for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
   if (!place.is_whole())
@@ -14446,6 +14558,61 @@ inline void multiply_dots(const f32::Dots& dots) {
     }
   }
 }
+// One vector of channels, at kSlidingPositions positions from `first` on.
+template <int kTaps, int kStride>
+TORSHQ_INLINE void slide_vector(const f32::SlidingRow& row, f32::Index first, f32::Index channel) {
+  constexpr int kPositions = f32::kSlidingPositions;
+  F32 sums[kPositions];
+  TORSHQ_UNROLL
+  for (int at = 0; at < kPositions; ++at) sums[at] = zeros();
+  const float* const* pixels = row.pixels + first * kStride;
+  const float* weights = row.weights + channel;
+  for (f32::Index down = 0; down < row.taps_down; ++down, pixels += row.reach) {
+    F32 taps[kTaps];
+    TORSHQ_UNROLL
+    for (int tap = 0; tap < kTaps; ++tap, weights += row.weight_stride) taps[tap] = load(weights);
+    TORSHQ_UNROLL
+    for (int pixel = 0; pixel < (kPositions - 1) * kStride + kTaps; ++pixel) {
+      const F32 x = load(pixels[pixel] + channel);
+      TORSHQ_UNROLL
+      for (int tap = 0; tap < kTaps; ++tap) {
+        const int at = (pixel - tap) / kStride;
+        if (pixel >= tap && (pixel - tap) % kStride == 0 && at < kPositions) sums[at] = mul_add(x, taps[tap], sums[at]);
+      }
+    }
+  }
+  if (row.exact) {
+    TORSHQ_UNROLL
+    for (int at = 0; at < kPositions; ++at) sums[at] = sums[at] + zeros();
+  }
+  run_tile_stages<1>(row.stages, channel, sums);
+  float* target = row.sums.from(first, channel).data;
+  TORSHQ_UNROLL
+  for (int at = 0; at < kPositions; ++at, target += row.sums.stride) {
+    if (first + at < row.positions) store(target, sums[at]);
+  }
+}
+
+// The last vector may overlap the one before it.
+template <int kTaps, int kStride>
+void slide_row(const f32::SlidingRow& given) {
+  const f32::SlidingRow row = given;  // which no store can change
+  for (f32::Index first = 0; first < row.positions; first += f32::kSlidingPositions) {
+    for (f32::Index channel = 0; channel < row.channels; channel += kLanes)
+      slide_vector<kTaps, kStride>(row, first, std::min(channel, row.channels - kLanes));
+  }
+}
+
+inline f32::SlidingLoop sliding_loop([[maybe_unused]] f32::Index taps, [[maybe_unused]] f32::Index stride) {
+#if !defined(TORSHQ_IN_PORTABLE)  // where fusing is slow, and the tiles round twice if they may
+  if (stride == 1 && taps == 3) return slide_row<3, 1>;
+  if (stride == 1 && taps == 5) return slide_row<5, 1>;
+  if (stride == 1 && taps == 7) return slide_row<7, 1>;
+  if (stride == 2 && taps == 3) return slide_row<3, 2>;
+  if (stride == 2 && taps == 5) return slide_row<5, 2>;
+#endif
+  return nullptr;
+}
 // Moving matrices between layouts.
 inline void copy_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
   if (from_stride == columns && to.stride == columns) columns *= std::exchange(rows, 1);
@@ -14627,6 +14794,7 @@ constexpr f32::Routines kFloatRoutines = {
     kCachedFloats,
     multiply_block,
     multiply_dots,
+    sliding_loop,
     pack_panels,
     copy_rows,
     add_rows,
@@ -14687,6 +14855,19 @@ TORSHQ_INLINE void prefetch_tile(f32::Rows tile, f32::Index first_row, int rows,
   }
 }
 
+// On rows of kVectors each.
+template <int kVectors, int kCount>
+TORSHQ_INLINE void run_tile_stages(const f32::TileStages& stages, f32::Index column, F32 (&sums)[kCount]) {
+  if (stages.bias == nullptr) return;
+  const F32 lo = splat(stages.lo), hi = splat(stages.hi);
+  TORSHQ_UNROLL
+  for (int at = 0; at < kCount; ++at)
+    sums[at] = min(hi, max(lo, sums[at] + load(stages.bias + column + at % kVectors * kLanes)));
+  if (!stages.hardswish) return;
+  TORSHQ_UNROLL
+  for (int at = 0; at < kCount; ++at) sums[at] = hardswish(sums[at]);
+}
+
 // Only the portable set has tiles that are not fused.
 constexpr bool kAlwaysFused = kIsa != Isa::portable;
 
@@ -14759,12 +14940,7 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
     TORSHQ_UNROLL
     for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
   }
-  if (block.stages.bias != nullptr) {
-    const F32 lo = splat(block.stages.lo), hi = splat(block.stages.hi);
-    TORSHQ_UNROLL
-    for (int at = 0; at < kRows * kVectors; ++at)
-      sums[at] = min(hi, max(lo, sums[at] + load(block.stages.bias + column + at % kVectors * kLanes)));
-  }
+  run_tile_stages<kVectors>(block.stages, column, sums);
   TORSHQ_UNROLL
   for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
   if (!place.is_whole())
@@ -14955,6 +15131,61 @@ inline void multiply_dots(const f32::Dots& dots) {
     }
   }
 }
+// One vector of channels, at kSlidingPositions positions from `first` on.
+template <int kTaps, int kStride>
+TORSHQ_INLINE void slide_vector(const f32::SlidingRow& row, f32::Index first, f32::Index channel) {
+  constexpr int kPositions = f32::kSlidingPositions;
+  F32 sums[kPositions];
+  TORSHQ_UNROLL
+  for (int at = 0; at < kPositions; ++at) sums[at] = zeros();
+  const float* const* pixels = row.pixels + first * kStride;
+  const float* weights = row.weights + channel;
+  for (f32::Index down = 0; down < row.taps_down; ++down, pixels += row.reach) {
+    F32 taps[kTaps];
+    TORSHQ_UNROLL
+    for (int tap = 0; tap < kTaps; ++tap, weights += row.weight_stride) taps[tap] = load(weights);
+    TORSHQ_UNROLL
+    for (int pixel = 0; pixel < (kPositions - 1) * kStride + kTaps; ++pixel) {
+      const F32 x = load(pixels[pixel] + channel);
+      TORSHQ_UNROLL
+      for (int tap = 0; tap < kTaps; ++tap) {
+        const int at = (pixel - tap) / kStride;
+        if (pixel >= tap && (pixel - tap) % kStride == 0 && at < kPositions) sums[at] = mul_add(x, taps[tap], sums[at]);
+      }
+    }
+  }
+  if (row.exact) {
+    TORSHQ_UNROLL
+    for (int at = 0; at < kPositions; ++at) sums[at] = sums[at] + zeros();
+  }
+  run_tile_stages<1>(row.stages, channel, sums);
+  float* target = row.sums.from(first, channel).data;
+  TORSHQ_UNROLL
+  for (int at = 0; at < kPositions; ++at, target += row.sums.stride) {
+    if (first + at < row.positions) store(target, sums[at]);
+  }
+}
+
+// The last vector may overlap the one before it.
+template <int kTaps, int kStride>
+void slide_row(const f32::SlidingRow& given) {
+  const f32::SlidingRow row = given;  // which no store can change
+  for (f32::Index first = 0; first < row.positions; first += f32::kSlidingPositions) {
+    for (f32::Index channel = 0; channel < row.channels; channel += kLanes)
+      slide_vector<kTaps, kStride>(row, first, std::min(channel, row.channels - kLanes));
+  }
+}
+
+inline f32::SlidingLoop sliding_loop([[maybe_unused]] f32::Index taps, [[maybe_unused]] f32::Index stride) {
+#if !defined(TORSHQ_IN_PORTABLE)  // where fusing is slow, and the tiles round twice if they may
+  if (stride == 1 && taps == 3) return slide_row<3, 1>;
+  if (stride == 1 && taps == 5) return slide_row<5, 1>;
+  if (stride == 1 && taps == 7) return slide_row<7, 1>;
+  if (stride == 2 && taps == 3) return slide_row<3, 2>;
+  if (stride == 2 && taps == 5) return slide_row<5, 2>;
+#endif
+  return nullptr;
+}
 // Moving matrices between layouts.
 inline void copy_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
   if (from_stride == columns && to.stride == columns) columns *= std::exchange(rows, 1);
@@ -15136,6 +15367,7 @@ constexpr f32::Routines kFloatRoutines = {
     kCachedFloats,
     multiply_block,
     multiply_dots,
+    sliding_loop,
     pack_panels,
     copy_rows,
     add_rows,
@@ -15198,6 +15430,19 @@ TORSHQ_INLINE void prefetch_tile(f32::Rows tile, f32::Index first_row, int rows,
   }
 }
 
+// On rows of kVectors each.
+template <int kVectors, int kCount>
+TORSHQ_INLINE void run_tile_stages(const f32::TileStages& stages, f32::Index column, F32 (&sums)[kCount]) {
+  if (stages.bias == nullptr) return;
+  const F32 lo = splat(stages.lo), hi = splat(stages.hi);
+  TORSHQ_UNROLL
+  for (int at = 0; at < kCount; ++at)
+    sums[at] = min(hi, max(lo, sums[at] + load(stages.bias + column + at % kVectors * kLanes)));
+  if (!stages.hardswish) return;
+  TORSHQ_UNROLL
+  for (int at = 0; at < kCount; ++at) sums[at] = hardswish(sums[at]);
+}
+
 // Only the portable set has tiles that are not fused.
 constexpr bool kAlwaysFused = kIsa != Isa::portable;
 
@@ -15270,12 +15515,7 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
     TORSHQ_UNROLL
     for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
   }
-  if (block.stages.bias != nullptr) {
-    const F32 lo = splat(block.stages.lo), hi = splat(block.stages.hi);
-    TORSHQ_UNROLL
-    for (int at = 0; at < kRows * kVectors; ++at)
-      sums[at] = min(hi, max(lo, sums[at] + load(block.stages.bias + column + at % kVectors * kLanes)));
-  }
+  run_tile_stages<kVectors>(block.stages, column, sums);
   TORSHQ_UNROLL
   for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
   if (!place.is_whole())
@@ -15466,6 +15706,61 @@ inline void multiply_dots(const f32::Dots& dots) {
     }
   }
 }
+// One vector of channels, at kSlidingPositions positions from `first` on.
+template <int kTaps, int kStride>
+TORSHQ_INLINE void slide_vector(const f32::SlidingRow& row, f32::Index first, f32::Index channel) {
+  constexpr int kPositions = f32::kSlidingPositions;
+  F32 sums[kPositions];
+  TORSHQ_UNROLL
+  for (int at = 0; at < kPositions; ++at) sums[at] = zeros();
+  const float* const* pixels = row.pixels + first * kStride;
+  const float* weights = row.weights + channel;
+  for (f32::Index down = 0; down < row.taps_down; ++down, pixels += row.reach) {
+    F32 taps[kTaps];
+    TORSHQ_UNROLL
+    for (int tap = 0; tap < kTaps; ++tap, weights += row.weight_stride) taps[tap] = load(weights);
+    TORSHQ_UNROLL
+    for (int pixel = 0; pixel < (kPositions - 1) * kStride + kTaps; ++pixel) {
+      const F32 x = load(pixels[pixel] + channel);
+      TORSHQ_UNROLL
+      for (int tap = 0; tap < kTaps; ++tap) {
+        const int at = (pixel - tap) / kStride;
+        if (pixel >= tap && (pixel - tap) % kStride == 0 && at < kPositions) sums[at] = mul_add(x, taps[tap], sums[at]);
+      }
+    }
+  }
+  if (row.exact) {
+    TORSHQ_UNROLL
+    for (int at = 0; at < kPositions; ++at) sums[at] = sums[at] + zeros();
+  }
+  run_tile_stages<1>(row.stages, channel, sums);
+  float* target = row.sums.from(first, channel).data;
+  TORSHQ_UNROLL
+  for (int at = 0; at < kPositions; ++at, target += row.sums.stride) {
+    if (first + at < row.positions) store(target, sums[at]);
+  }
+}
+
+// The last vector may overlap the one before it.
+template <int kTaps, int kStride>
+void slide_row(const f32::SlidingRow& given) {
+  const f32::SlidingRow row = given;  // which no store can change
+  for (f32::Index first = 0; first < row.positions; first += f32::kSlidingPositions) {
+    for (f32::Index channel = 0; channel < row.channels; channel += kLanes)
+      slide_vector<kTaps, kStride>(row, first, std::min(channel, row.channels - kLanes));
+  }
+}
+
+inline f32::SlidingLoop sliding_loop([[maybe_unused]] f32::Index taps, [[maybe_unused]] f32::Index stride) {
+#if !defined(TORSHQ_IN_PORTABLE)  // where fusing is slow, and the tiles round twice if they may
+  if (stride == 1 && taps == 3) return slide_row<3, 1>;
+  if (stride == 1 && taps == 5) return slide_row<5, 1>;
+  if (stride == 1 && taps == 7) return slide_row<7, 1>;
+  if (stride == 2 && taps == 3) return slide_row<3, 2>;
+  if (stride == 2 && taps == 5) return slide_row<5, 2>;
+#endif
+  return nullptr;
+}
 // Moving matrices between layouts.
 inline void copy_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
   if (from_stride == columns && to.stride == columns) columns *= std::exchange(rows, 1);
@@ -15647,6 +15942,7 @@ constexpr f32::Routines kFloatRoutines = {
     kCachedFloats,
     multiply_block,
     multiply_dots,
+    sliding_loop,
     pack_panels,
     copy_rows,
     add_rows,
@@ -15708,6 +16004,19 @@ TORSHQ_INLINE void prefetch_tile(f32::Rows tile, f32::Index first_row, int rows,
   }
 }
 
+// On rows of kVectors each.
+template <int kVectors, int kCount>
+TORSHQ_INLINE void run_tile_stages(const f32::TileStages& stages, f32::Index column, F32 (&sums)[kCount]) {
+  if (stages.bias == nullptr) return;
+  const F32 lo = splat(stages.lo), hi = splat(stages.hi);
+  TORSHQ_UNROLL
+  for (int at = 0; at < kCount; ++at)
+    sums[at] = min(hi, max(lo, sums[at] + load(stages.bias + column + at % kVectors * kLanes)));
+  if (!stages.hardswish) return;
+  TORSHQ_UNROLL
+  for (int at = 0; at < kCount; ++at) sums[at] = hardswish(sums[at]);
+}
+
 // Only the portable set has tiles that are not fused.
 constexpr bool kAlwaysFused = kIsa != Isa::portable;
 
@@ -15780,12 +16089,7 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
     TORSHQ_UNROLL
     for (int at = 0; at < kRows * kVectors; ++at) sums[at] = sums[at] + load(place.vector(at));
   }
-  if (block.stages.bias != nullptr) {
-    const F32 lo = splat(block.stages.lo), hi = splat(block.stages.hi);
-    TORSHQ_UNROLL
-    for (int at = 0; at < kRows * kVectors; ++at)
-      sums[at] = min(hi, max(lo, sums[at] + load(block.stages.bias + column + at % kVectors * kLanes)));
-  }
+  run_tile_stages<kVectors>(block.stages, column, sums);
   TORSHQ_UNROLL
   for (int at = 0; at < kRows * kVectors; ++at) store(place.vector(at), sums[at]);
   if (!place.is_whole())
@@ -15976,6 +16280,61 @@ inline void multiply_dots(const f32::Dots& dots) {
     }
   }
 }
+// One vector of channels, at kSlidingPositions positions from `first` on.
+template <int kTaps, int kStride>
+TORSHQ_INLINE void slide_vector(const f32::SlidingRow& row, f32::Index first, f32::Index channel) {
+  constexpr int kPositions = f32::kSlidingPositions;
+  F32 sums[kPositions];
+  TORSHQ_UNROLL
+  for (int at = 0; at < kPositions; ++at) sums[at] = zeros();
+  const float* const* pixels = row.pixels + first * kStride;
+  const float* weights = row.weights + channel;
+  for (f32::Index down = 0; down < row.taps_down; ++down, pixels += row.reach) {
+    F32 taps[kTaps];
+    TORSHQ_UNROLL
+    for (int tap = 0; tap < kTaps; ++tap, weights += row.weight_stride) taps[tap] = load(weights);
+    TORSHQ_UNROLL
+    for (int pixel = 0; pixel < (kPositions - 1) * kStride + kTaps; ++pixel) {
+      const F32 x = load(pixels[pixel] + channel);
+      TORSHQ_UNROLL
+      for (int tap = 0; tap < kTaps; ++tap) {
+        const int at = (pixel - tap) / kStride;
+        if (pixel >= tap && (pixel - tap) % kStride == 0 && at < kPositions) sums[at] = mul_add(x, taps[tap], sums[at]);
+      }
+    }
+  }
+  if (row.exact) {
+    TORSHQ_UNROLL
+    for (int at = 0; at < kPositions; ++at) sums[at] = sums[at] + zeros();
+  }
+  run_tile_stages<1>(row.stages, channel, sums);
+  float* target = row.sums.from(first, channel).data;
+  TORSHQ_UNROLL
+  for (int at = 0; at < kPositions; ++at, target += row.sums.stride) {
+    if (first + at < row.positions) store(target, sums[at]);
+  }
+}
+
+// The last vector may overlap the one before it.
+template <int kTaps, int kStride>
+void slide_row(const f32::SlidingRow& given) {
+  const f32::SlidingRow row = given;  // which no store can change
+  for (f32::Index first = 0; first < row.positions; first += f32::kSlidingPositions) {
+    for (f32::Index channel = 0; channel < row.channels; channel += kLanes)
+      slide_vector<kTaps, kStride>(row, first, std::min(channel, row.channels - kLanes));
+  }
+}
+
+inline f32::SlidingLoop sliding_loop([[maybe_unused]] f32::Index taps, [[maybe_unused]] f32::Index stride) {
+#if !defined(TORSHQ_IN_PORTABLE)  // where fusing is slow, and the tiles round twice if they may
+  if (stride == 1 && taps == 3) return slide_row<3, 1>;
+  if (stride == 1 && taps == 5) return slide_row<5, 1>;
+  if (stride == 1 && taps == 7) return slide_row<7, 1>;
+  if (stride == 2 && taps == 3) return slide_row<3, 2>;
+  if (stride == 2 && taps == 5) return slide_row<5, 2>;
+#endif
+  return nullptr;
+}
 // Moving matrices between layouts.
 inline void copy_rows(const float* from, f32::Index from_stride, f32::Rows to, f32::Index rows, f32::Index columns) {
   if (from_stride == columns && to.stride == columns) columns *= std::exchange(rows, 1);
@@ -16157,6 +16516,7 @@ constexpr f32::Routines kFloatRoutines = {
     kCachedFloats,
     multiply_block,
     multiply_dots,
+    sliding_loop,
     pack_panels,
     copy_rows,
     add_rows,
@@ -16194,12 +16554,14 @@ Rows Output::sums(const Region& region, Scratch& scratch) const {
 
 TileStages Output::tile_stages(Rows sums, const Region& region) const {
   const bool clips = stages_.activation == Epilogue::Activation::clip && stages_.clip_lo <= stages_.clip_hi;
-  const bool suits = (clips || stages_.activation == Epilogue::Activation::none) && stages_.bias != nullptr &&
-                     stages_.scale == nullptr && stages_.shift == nullptr && stages_.residual == nullptr &&
-                     stages_.codes == nullptr && sums.data == stages_.values + region.offset;
+  const bool is_hardswish = stages_.activation == Epilogue::Activation::hardswish;
+  const bool suits = (clips || is_hardswish || stages_.activation == Epilogue::Activation::none) &&
+                     stages_.bias != nullptr && stages_.scale == nullptr && stages_.shift == nullptr &&
+                     stages_.residual == nullptr && stages_.codes == nullptr &&
+                     sums.data == stages_.values + region.offset;
   if (!suits) return {};
   return {stages_.bias + region.channel, clips ? stages_.clip_lo : -kInfiniteFloat,
-          clips ? stages_.clip_hi : kInfiniteFloat};
+          clips ? stages_.clip_hi : kInfiniteFloat, is_hardswish};
 }
 
 void Output::finish(Rows sums, const Region& region) const {
@@ -26164,7 +26526,7 @@ void run_weight_only_layer(const IntegerLayer& layer, const KernelCall& call) {
 #endif  // cpu/integer/weight_only_layer.cpp
 
 // ---- cpu/integer/winograd_layer.cpp ---------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(27)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
 // A 3x3 convolution by Winograd's F(4x4, 3x3), with a quarter of the multiplications. On integers it is exact: the
 // transformed bytes fit 16 bits, and what the sums lose by wrapping is not needed while they are below 2^25.
 //
@@ -26627,7 +26989,7 @@ void fill_empty_folds(const Map& map, const KernelCall& call);
 #endif  // cpu/map/plan.hpp
 
 // ---- cpu/map/byte_tables.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(28)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(29)
 // A Map from bytes to bytes, such as a change of grid with an activation in it, runs on the 256 bytes once. Its
 // results are then looked up.
 
@@ -45879,7 +46241,7 @@ LoadedArray read_idx(const Bytes& file) {
 #endif  // io/idx.cpp
 
 // ---- io/inflate.cpp -------------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(53)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(54)
 
 namespace torshq::detail {
 namespace {
@@ -47628,7 +47990,7 @@ void require_intact(const Bytes& file) {
 #endif  // io/tensor_file.cpp
 
 // ---- io/tensor_files.cpp --------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(36)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(35)
 
 namespace torshq {
 namespace detail {
@@ -52367,7 +52729,7 @@ Span<StandardOp> layer_standard_ops() { return {kLayerStandardOps, std::size(kLa
 #endif  // graph/standard/layer_table.cpp
 
 // ---- graph/standard/pointwise_table.cpp -----------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(52)
+#if TORSHQ_IN_GROUP(TORSHQ_OPS) && TORSHQ_IN_PART(51)
 // Ops that work element by element.
 
 namespace torshq::detail {
@@ -54638,7 +55000,12 @@ class StateRestorer : Pinned {
   [[nodiscard]] explicit StateRestorer(const Tensors& tensors);
   ~StateRestorer();
 
+  // Goes back for as long as the action takes.
+  void while_restored(FunctionRef<void()> action) const;
+
  private:
+  void restore() const;
+
   struct Saved {
     Tensor target, value, gradient;
   };
@@ -55745,7 +56112,17 @@ StateRestorer::StateRestorer(const Tensors& tensors) {
   for (const Tensor& tensor : tensors) saved_.push_back({tensor, snapshot(tensor), handle_of(tensor).grad});
 }
 
-StateRestorer::~StateRestorer() {
+StateRestorer::~StateRestorer() { restore(); }
+
+void StateRestorer::while_restored(FunctionRef<void()> action) const {
+  Tensors targets;
+  for (const Saved& saved : saved_) targets.push_back(saved.target);
+  const StateRestorer present(targets);
+  restore();
+  action();
+}
+
+void StateRestorer::restore() const {
   // Other threads may be running the model, so what has not changed is not written.
   for (const Saved& saved : saved_) {
     Handle& handle = handle_of(saved.target);
@@ -63749,7 +64126,7 @@ const char* fixed_basis_kind(const Tensor& weight) {
 #endif  // quant/fixed_basis.cpp
 
 // ---- quant/graph_layers.cpp -----------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(24)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(23)
 
 namespace torshq {
 namespace detail {
@@ -63896,7 +64273,7 @@ std::vector<QuantizedLayerInfo> graph_layers(GraphModel& model) {
 #endif  // quant/graph_layers.cpp
 
 // ---- quant/layer_index.cpp ------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(25)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(24)
 
 namespace torshq::detail {
 namespace {
@@ -64622,6 +64999,9 @@ void trace_flows(Module& model, LayerIndex& index, const Recipe& recipe, const D
 // adds. The model's function stays as it is. It does nothing for another recipe.
 void fold_norms(Module& model, LayerIndex& index, const Recipe& recipe, const Dataset& data);
 
+// What a forward may assign even in eval(), and what fold_norms() may.
+Tensors changeable_state(Module& model, const Recipe& recipe);
+
 // The form, with its result rounded as `reader` rounds it anyway, if that is to bytes. Either may be null.
 std::shared_ptr<const IntegerForm> rounding_for(std::shared_ptr<const IntegerForm> form, const IntegerForm* reader);
 // The same for every layer of the index.
@@ -64753,7 +65133,8 @@ LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
   require_percentile("Recipe", recipe.percentile);
   settings.target = target_of(recipe);
   precision = precision_for(settings.target, precision, layer).precision;
-  settings.passes_bytes = detail::passes_bytes(recipe) && settings.has_static_input();
+  const bool is_finer = recipe.byte_activations && precision.activations.bits() > 8;
+  settings.passes_bytes = detail::passes_bytes(recipe) && settings.has_static_input() && !is_finer;
   settings.rounds_result = settings.passes_bytes && layer.flow.rounds_result;
   precision.dynamic = precision.dynamic && !precision.activations.is_float();
   precision.pair_safe = precision.pair_safe && can_be_pair_safe(precision.weights);
@@ -65375,6 +65756,7 @@ std::string QuantizedLayers::summary() {
       note(text("a range for each of ", known.uses.size(), " uses"));
     if (entry.settings.repairs.any()) note(entry.settings.repairs.name());
     if (known.flow.norm_bias.defined()) note("its batch norm is folded in");
+    if (recipe.byte_activations && entry.settings.rounds_result) note("its result is rounded to bytes");
     if (known.untaken) note("calibration never took its branch");
     if (entry.saw_only_zeros) note("its range saw only zeros");
     if (!is_ready(layer)) note("not calibrated");
@@ -65422,7 +65804,7 @@ std::string QuantizedLayers::summary() {
 #endif  // quant/model_state.cpp
 
 // ---- quant/observe/distribution.cpp ---------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(55)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(56)
 
 namespace torshq::detail {
 namespace {
@@ -66572,8 +66954,9 @@ class FollowedBatch {
       if (layer < first_float && !layers_->slot(layer).settings.precision.is_float()) {
         Tensors inputs;
         for (const Slot slot : node.inputs) inputs.push_back(value_in(place.rounded, slot));
-        const auto form = std::make_shared<IntegerForm>(*layers_->form(layer));
-        if (layers_->index[layer].flow.norm_bias.defined()) form->result = {};  // here the norm still adds its bias
+        const LayerFlow& flow = layers_->index[layer].flow;
+        const auto form = std::make_shared<IntegerForm>(*own_part_of(layers_->form(layer), flow));
+        if (flow.norm_bias.defined()) form->result = {};  // here the norm still adds its bias
         place.rounded[node.outputs[0]] = {run_layer(form, *node.op, inputs)};
       } else if (differs) {
         NodeCall(graph_, node, place.rounded, graph_.device).run();
@@ -68116,7 +68499,7 @@ Loss distillation_loss(std::shared_ptr<Module> teacher, const DistillationOption
 #endif  // quant/qat/distillation.cpp
 
 // ---- quant/qat/fake_quantize.cpp ------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(35)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(34)
 
 namespace torshq {
 namespace detail {
@@ -69490,7 +69873,7 @@ Recipe recipe_from(const Json& json);
 #endif  // quant/recipe_json.hpp
 
 // ---- quant/recipe.cpp -----------------------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(40)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_TOOLS) && TORSHQ_IN_PART(39)
 
 namespace torshq {
 namespace detail {
@@ -70166,16 +70549,17 @@ class FlowTracer {
   }
 
   // The results of the last layers stay float: they are what the user reads. With `sparingly`, so does one that no
-  // kernel of torshq's would store in f32 anyway.
+  // kernel of torshq's would store in f32 anyway, and whatever a norm would magnify the rounding of.
   void trace(bool sparingly) {
+    find_norms_inputs();
     is_rounded_.resize(flow_.readers.size());
     for (std::size_t call = 0; call < nodes().size(); ++call) {
       if (!is_single_convolution(call)) continue;
       LayerFlow& found = index_.flow_of(flow_.layer_of[call]);
       found = {found.norm_bias};
       Slot result = past_views(nodes()[call].outputs[0]);
-      found.rounds_result =
-          feeds_layer_[result] && norm_after(result) == kNoCall && !(sparingly && is_never_stored(call, result));
+      found.rounds_result = feeds_layer_[result] && norm_after(result) == kNoCall &&
+                            !(sparingly && (feeds_norm_[result] || is_never_stored(call, result)));
       if (!found.rounds_result) continue;
       is_rounded_[result] = true;
       if ((sparingly && moves_past_activation(call, result, found)) || narrow_to_activation(result, found))
@@ -70224,6 +70608,24 @@ class FlowTracer {
            !index_[layer].slides_over_volume();
   }
 
+  bool is_folded_norm(const Node& step) const {
+    return index_.has_folded(*step.op, flow_.graph.constants[step.input(BatchNormOp::kBias)].tensor);
+  }
+
+  // The values that reach a norm with no layer between.
+  void find_norms_inputs() {
+    feeds_norm_.resize(flow_.readers.size());
+    for (std::size_t call = nodes().size(); call-- > 0;) {
+      const Node& step = nodes()[call];
+      if (flow_.layer_of[call] != LayerIndex::kNone) continue;
+      const bool is_norm =
+          is_named(*step.op, {"batch_norm", "layer_norm", "rms_norm", "group_norm"}) && !is_folded_norm(step);
+      if (is_norm ||
+          std::any_of(step.outputs.begin(), step.outputs.end(), [&](Slot slot) { return feeds_norm_[slot]; }))
+        for (const Slot input : step.inputs) feeds_norm_[input] = true;
+    }
+  }
+
   // Past a folded norm too, and as far as the channels stay where they are.
   Slot past_views(Slot value) const {
     for (std::size_t call = 0; (call = flow_.sole_reader(value)) != kNoCall; value = nodes()[call].outputs[0]) {
@@ -70231,9 +70633,7 @@ class FlowTracer {
       const Shape &before = flow_.shape_of(value), &after = flow_.shape_of(step.outputs[0]);
       const bool keeps_channels =
           is_reshape(*step.op) && after.rank() > 1 && after[0] == before[0] && after[1] == before[1];
-      if (!keeps_channels && !is_named(*step.op, {"identity"}) &&
-          !index_.has_folded(*step.op, flow_.graph.constants[step.input(BatchNormOp::kBias)].tensor))
-        break;
+      if (!keeps_channels && !is_named(*step.op, {"identity"}) && !is_folded_norm(step)) break;
     }
     return value;
   }
@@ -70331,14 +70731,14 @@ class FlowTracer {
     return std::any_of(flow_.readers[x].begin(), flow_.readers[x].end(), [&](std::size_t call) {
       return call != kNoCall && call > convolution && is_named(*nodes()[call].op, {"add"}) &&
              (with_rounded_result ? is_rounded_[nodes()[call].inputs[nodes()[call].inputs[0] == x ? 1 : 0]]
-                                  : feeds_layer_[nodes()[call].outputs[0]]);
+                                  : feeds_layer_[nodes()[call].outputs[0]] && !feeds_norm_[nodes()[call].outputs[0]]);
     });
   }
 
   LayerIndex& index_;
   Dataflow flow_;
   std::vector<std::size_t> calls_;  // of each layer
-  std::vector<bool> feeds_layer_, is_rounded_;
+  std::vector<bool> feeds_layer_, feeds_norm_, is_rounded_;
 };
 
 }  // namespace
@@ -70355,6 +70755,12 @@ void fold_norms(Module& model, LayerIndex& index, const Recipe& recipe, const Da
   const AsideScope aside;
   const TrainingOverride in_eval(false);
   FlowTracer(model, index, data).fold(recipe);
+}
+
+Tensors changeable_state(Module& model, const Recipe& recipe) {
+  Tensors state = model.buffers();
+  for (const Tensor& parameter : passes_bytes(recipe) ? model.parameters() : Tensors()) state.push_back(parameter);
+  return state;
 }
 
 std::shared_ptr<const IntegerForm> rounding_for(std::shared_ptr<const IntegerForm> form, const IntegerForm* reader) {
@@ -70908,6 +71314,7 @@ class LayerSample {
   std::size_t layer_;
   std::shared_ptr<const Op> op_;
   Tensors inputs_;
+  LayerFlow flow_;
 };
 
 // The model's outputs, computed, with every call of this one layer replaced.
@@ -71450,6 +71857,9 @@ class TrialSet : Pinned {
   // Times every trial's layer alone, and gives the times of the float layers.
   std::vector<double> time_layers(const Tensors& inputs);
 
+  // While the set lives, the model's norms may be folded. For the action they are not.
+  void with_model_as_given(FunctionRef<void()> action) const { state_.while_restored(action); }
+
   LayerIndex& index() { return index_; }
   const LayerIndex& index() const { return index_; }
   const SensitivityResults& results() const { return results_; }
@@ -71482,7 +71892,7 @@ class TrialSet : Pinned {
 
   RoomyPlanCache plans_;
   Module& model_;
-  StateRestorer buffers_;  // a forward may assign them even in eval()
+  StateRestorer state_;
   LayerIndex index_;
   Recipe recipe_;
   std::vector<Precision> candidates_;
@@ -71816,7 +72226,7 @@ class RemedySearch : Pinned {
   bool affords(const Recipe& recipe, double gain) const;
 
   Module& model_;
-  StateRestorer state_;  // a forward may assign buffers even in eval(), and a target may fold norms
+  StateRestorer state_;
   Recipe recipe_;
   LayerIndex index_;
   ProgressReporter& progress_;
@@ -74305,22 +74715,29 @@ class RecipeSearch {
   }
 
   std::shared_ptr<QuantizedModel> calibrated_on(const Dataset& data, const Recipe& recipe) const {
-    auto quantized = std::make_shared<QuantizedModel>(model_, recipe);
-    // The candidates are only suggestions, and the result's layers() say what became of them.
-    QuantizedAccess::layers(*quantized).has_warned_of_target = true;
-    quantized->calibrate(data);
+    std::shared_ptr<QuantizedModel> quantized;
+    trials_.with_model_as_given([&] {
+      quantized = std::make_shared<QuantizedModel>(model_, recipe);
+      // The candidates are only suggestions, and the result's layers() say what became of them.
+      QuantizedAccess::layers(*quantized).has_warned_of_target = true;
+      quantized->calibrate(data);
+    });
     quantized->eval();
     return quantized;
   }
 
   Measurement measure(QuantizedModel& quantized, const Dataset& data) const {
-    return measure_against(
-        *model_, [&](const Tensors& inputs) { return quantized.call(inputs); }, data, metric_);
+    std::optional<Measurement> measured;
+    trials_.with_model_as_given([&] {
+      measured = measure_against(
+          *model_, [&](const Tensors& inputs) { return quantized.call(inputs); }, data, metric_);
+    });
+    return *measured;
   }
 
   // On the part of the data that did not calibrate it. Equalization changes the float weights and all that was
-  // gathered from them, by which layers are quantized, so then the trials' statistics cannot serve. Folding norms
-  // does too.
+  // gathered from them, by which layers are quantized, so then the trials' statistics cannot serve. Which norms
+  // are folded follows from that too.
   double probe(const Choice& choice) {
     const Recipe recipe = recipe_of(choice);
     const bool may_fold = passes_bytes(recipe) && !model_->buffers().empty();
@@ -74693,12 +75110,6 @@ std::vector<LayerStatistics> statistics_for_remedies(Module& model, LayerIndex& 
   return gather_statistics(model, index, progress.reading("calibrating", calibration), wanted);
 }
 
-Tensors changeable_state(Module& model, const Recipe& recipe) {
-  Tensors state = model.buffers();
-  for (const Tensor& parameter : passes_bytes(recipe) ? model.parameters() : Tensors()) state.push_back(parameter);
-  return state;
-}
-
 }  // namespace
 
 // Another runtime has fewer remedies to offer, and rounds more values, so it starts with what is free as it runs.
@@ -74903,11 +75314,20 @@ std::vector<LayerChange> RemedySearch::changes() const {
 namespace torshq::detail {
 
 LayerSample::LayerSample(const LayerIndex& index, std::size_t layer, std::shared_ptr<const Op> op, Tensors inputs)
-    : geometry_(&index[layer].geometry), layer_(layer), op_(std::move(op)), inputs_(std::move(inputs)) {}
+    : geometry_(&index[layer].geometry),
+      layer_(layer),
+      op_(std::move(op)),
+      inputs_(std::move(inputs)),
+      flow_(index[layer].flow) {
+  if (flow_.norm_bias.defined()) inputs_ = {inputs_[0], inputs_[1], flow_.norm_bias};
+}
 
 Tensor LayerSample::run(const FormPointer& form) const {
   if (form == nullptr) return apply_one(*op_, inputs_);
-  return run_layer(form, *op_, inputs_);
+  const FormPointer own = own_part_of(form, flow_);
+  Tensor y = run_layer(own, *op_, inputs_);
+  // The activation is not at hand. Where it lets values through, rounding before it on the same steps is as harmful.
+  return own == form ? y : round(y / form->result.scale) * form->result.scale;
 }
 
 LayerSample LayerSample::first_samples(std::int64_t results) const {
@@ -75010,7 +75430,10 @@ LayerSample BatchReplay::first_call(std::size_t layer) const {
 
 Tensors BatchReplay::outputs_with(std::size_t layer, const FormPointer& form) const {
   if (form == nullptr) return outputs();
-  if (!replayable_) return run_whole_with(model_, index_, layer, form, inputs_);
+  // The recorded nodes know nothing of what a layer takes over from its neighbours, or leaves to them.
+  const LayerFlow& flow = index_[layer].flow;
+  if (!replayable_ || flow.norm_bias.defined() || flow.rounds_activation || flow.shares_input)
+    return run_whole_with(model_, index_, layer, form, inputs_);
   if (calls_of(layer) == 0) return outputs_among(values_);
   const ExactScope exact;
   std::vector<GraphValue> values = values_;
@@ -76018,7 +76441,7 @@ TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& reci
                    const std::vector<Precision>& candidates, ProgressReporter& progress,
                    std::set<std::string> dynamic_layers, LayerOwners* owners)
     : model_(required_float_model(model)),
-      buffers_(model.buffers()),
+      state_(changeable_state(model, recipe)),
       index_(model, recipe),
       recipe_(recipe),
       candidates_(candidates),
@@ -76039,6 +76462,9 @@ TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& reci
     }
     return all;
   };
+  Recipe all_tried = recipe;
+  all_tried.others = {};
+  fold_norms(model, index_, all_tried, calibration);
   trace_flows(model, index_, recipe, calibration);
   statistics_ = gather_statistics(model, index_, progress_.reading("calibrating", calibration), wanted);
   progress_.report("calibrating", calibration.size(), calibration.size());

@@ -108,7 +108,8 @@ LayerSettings LayerSettings::of(const Recipe& recipe, const Layer& layer) {
   require_percentile("Recipe", recipe.percentile);
   settings.target = target_of(recipe);
   precision = precision_for(settings.target, precision, layer).precision;
-  settings.passes_bytes = detail::passes_bytes(recipe) && settings.has_static_input();
+  const bool is_finer = recipe.byte_activations && precision.activations.bits() > 8;
+  settings.passes_bytes = detail::passes_bytes(recipe) && settings.has_static_input() && !is_finer;
   settings.rounds_result = settings.passes_bytes && layer.flow.rounds_result;
   precision.dynamic = precision.dynamic && !precision.activations.is_float();
   precision.pair_safe = precision.pair_safe && can_be_pair_safe(precision.weights);

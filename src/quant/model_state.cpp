@@ -388,6 +388,7 @@ std::string QuantizedLayers::summary() {
       note(text("a range for each of ", known.uses.size(), " uses"));
     if (entry.settings.repairs.any()) note(entry.settings.repairs.name());
     if (known.flow.norm_bias.defined()) note("its batch norm is folded in");
+    if (recipe.byte_activations && entry.settings.rounds_result) note("its result is rounded to bytes");
     if (known.untaken) note("calibration never took its branch");
     if (entry.saw_only_zeros) note("its range saw only zeros");
     if (!is_ready(layer)) note("not calibrated");

@@ -138,7 +138,17 @@ StateRestorer::StateRestorer(const Tensors& tensors) {
   for (const Tensor& tensor : tensors) saved_.push_back({tensor, snapshot(tensor), handle_of(tensor).grad});
 }
 
-StateRestorer::~StateRestorer() {
+StateRestorer::~StateRestorer() { restore(); }
+
+void StateRestorer::while_restored(FunctionRef<void()> action) const {
+  Tensors targets;
+  for (const Saved& saved : saved_) targets.push_back(saved.target);
+  const StateRestorer present(targets);
+  restore();
+  action();
+}
+
+void StateRestorer::restore() const {
   // Other threads may be running the model, so what has not changed is not written.
   for (const Saved& saved : saved_) {
     Handle& handle = handle_of(saved.target);

@@ -65,7 +65,12 @@ class StateRestorer : Pinned {
   [[nodiscard]] explicit StateRestorer(const Tensors& tensors);
   ~StateRestorer();
 
+  // Goes back for as long as the action takes.
+  void while_restored(FunctionRef<void()> action) const;
+
  private:
+  void restore() const;
+
   struct Saved {
     Tensor target, value, gradient;
   };

@@ -355,22 +355,29 @@ class RecipeSearch {
   }
 
   std::shared_ptr<QuantizedModel> calibrated_on(const Dataset& data, const Recipe& recipe) const {
-    auto quantized = std::make_shared<QuantizedModel>(model_, recipe);
-    // The candidates are only suggestions, and the result's layers() say what became of them.
-    QuantizedAccess::layers(*quantized).has_warned_of_target = true;
-    quantized->calibrate(data);
+    std::shared_ptr<QuantizedModel> quantized;
+    trials_.with_model_as_given([&] {
+      quantized = std::make_shared<QuantizedModel>(model_, recipe);
+      // The candidates are only suggestions, and the result's layers() say what became of them.
+      QuantizedAccess::layers(*quantized).has_warned_of_target = true;
+      quantized->calibrate(data);
+    });
     quantized->eval();
     return quantized;
   }
 
   Measurement measure(QuantizedModel& quantized, const Dataset& data) const {
-    return measure_against(
-        *model_, [&](const Tensors& inputs) { return quantized.call(inputs); }, data, metric_);
+    std::optional<Measurement> measured;
+    trials_.with_model_as_given([&] {
+      measured = measure_against(
+          *model_, [&](const Tensors& inputs) { return quantized.call(inputs); }, data, metric_);
+    });
+    return *measured;
   }
 
   // On the part of the data that did not calibrate it. Equalization changes the float weights and all that was
-  // gathered from them, by which layers are quantized, so then the trials' statistics cannot serve. Folding norms
-  // does too.
+  // gathered from them, by which layers are quantized, so then the trials' statistics cannot serve. Which norms
+  // are folded follows from that too.
   double probe(const Choice& choice) {
     const Recipe recipe = recipe_of(choice);
     const bool may_fold = passes_bytes(recipe) && !model_->buffers().empty();

@@ -65,12 +65,6 @@ std::vector<LayerStatistics> statistics_for_remedies(Module& model, LayerIndex& 
   return gather_statistics(model, index, progress.reading("calibrating", calibration), wanted);
 }
 
-Tensors changeable_state(Module& model, const Recipe& recipe) {
-  Tensors state = model.buffers();
-  for (const Tensor& parameter : passes_bytes(recipe) ? model.parameters() : Tensors()) state.push_back(parameter);
-  return state;
-}
-
 }  // namespace
 
 // Another runtime has fewer remedies to offer, and rounds more values, so it starts with what is free as it runs.

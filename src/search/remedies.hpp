@@ -61,7 +61,7 @@ class RemedySearch : Pinned {
   bool affords(const Recipe& recipe, double gain) const;
 
   Module& model_;
-  StateRestorer state_;  // a forward may assign buffers even in eval(), and a target may fold norms
+  StateRestorer state_;
   Recipe recipe_;
   LayerIndex index_;
   ProgressReporter& progress_;

@@ -3,16 +3,26 @@
 #include <algorithm>
 
 #include "graph/node_call.hpp"
+#include "ops/pointwise/pointwise.hpp"
 #include "ops/shape/views.hpp"
 
 namespace torshq::detail {
 
 LayerSample::LayerSample(const LayerIndex& index, std::size_t layer, std::shared_ptr<const Op> op, Tensors inputs)
-    : geometry_(&index[layer].geometry), layer_(layer), op_(std::move(op)), inputs_(std::move(inputs)) {}
+    : geometry_(&index[layer].geometry),
+      layer_(layer),
+      op_(std::move(op)),
+      inputs_(std::move(inputs)),
+      flow_(index[layer].flow) {
+  if (flow_.norm_bias.defined()) inputs_ = {inputs_[0], inputs_[1], flow_.norm_bias};
+}
 
 Tensor LayerSample::run(const FormPointer& form) const {
   if (form == nullptr) return apply_one(*op_, inputs_);
-  return run_layer(form, *op_, inputs_);
+  const FormPointer own = own_part_of(form, flow_);
+  Tensor y = run_layer(own, *op_, inputs_);
+  // The activation is not at hand. Where it lets values through, rounding before it on the same steps is as harmful.
+  return own == form ? y : round(y / form->result.scale) * form->result.scale;
 }
 
 LayerSample LayerSample::first_samples(std::int64_t results) const {
@@ -115,7 +125,10 @@ LayerSample BatchReplay::first_call(std::size_t layer) const {
 
 Tensors BatchReplay::outputs_with(std::size_t layer, const FormPointer& form) const {
   if (form == nullptr) return outputs();
-  if (!replayable_) return run_whole_with(model_, index_, layer, form, inputs_);
+  // The recorded nodes know nothing of what a layer takes over from its neighbours, or leaves to them.
+  const LayerFlow& flow = index_[layer].flow;
+  if (!replayable_ || flow.norm_bias.defined() || flow.rounds_activation || flow.shares_input)
+    return run_whole_with(model_, index_, layer, form, inputs_);
   if (calls_of(layer) == 0) return outputs_among(values_);
   const ExactScope exact;
   std::vector<GraphValue> values = values_;

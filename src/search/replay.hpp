@@ -27,6 +27,7 @@ class LayerSample {
   std::size_t layer_;
   std::shared_ptr<const Op> op_;
   Tensors inputs_;
+  LayerFlow flow_;
 };
 
 // The model's outputs, computed, with every call of this one layer replaced.

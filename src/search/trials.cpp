@@ -44,7 +44,7 @@ TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& reci
                    const std::vector<Precision>& candidates, ProgressReporter& progress,
                    std::set<std::string> dynamic_layers, LayerOwners* owners)
     : model_(required_float_model(model)),
-      buffers_(model.buffers()),
+      state_(changeable_state(model, recipe)),
       index_(model, recipe),
       recipe_(recipe),
       candidates_(candidates),
@@ -65,6 +65,9 @@ TrialSet::TrialSet(Module& model, const Dataset& calibration, const Recipe& reci
     }
     return all;
   };
+  Recipe all_tried = recipe;
+  all_tried.others = {};
+  fold_norms(model, index_, all_tried, calibration);
   trace_flows(model, index_, recipe, calibration);
   statistics_ = gather_statistics(model, index_, progress_.reading("calibrating", calibration), wanted);
   progress_.report("calibrating", calibration.size(), calibration.size());

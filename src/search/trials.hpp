@@ -47,6 +47,9 @@ class TrialSet : Pinned {
   // Times every trial's layer alone, and gives the times of the float layers.
   std::vector<double> time_layers(const Tensors& inputs);
 
+  // While the set lives, the model's norms may be folded. For the action they are not.
+  void with_model_as_given(FunctionRef<void()> action) const { state_.while_restored(action); }
+
   LayerIndex& index() { return index_; }
   const LayerIndex& index() const { return index_; }
   const SensitivityResults& results() const { return results_; }
@@ -79,7 +82,7 @@ class TrialSet : Pinned {
 
   RoomyPlanCache plans_;
   Module& model_;
-  StateRestorer buffers_;  // a forward may assign them even in eval()
+  StateRestorer state_;
   LayerIndex index_;
   Recipe recipe_;
   std::vector<Precision> candidates_;

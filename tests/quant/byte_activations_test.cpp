@@ -119,6 +119,82 @@ TEST_CASE("with byte_activations a call holds no image in f32") {
   }
 }
 
+// As in a DenseNet: the stem's channels differ 64 times in loudness, and a norm after a pool and a sum evens them out.
+class Renormed : public Module {
+ public:
+  Renormed() {
+    Tensor weight = stem.parameters()[0];
+    weight.assign(weight * reshape(exp(linspace(0, std::log(64.0), 8)), {8, 1, 1, 1}));
+    for (int step = 0; step < 60; ++step) (*this)(randn({4, 3, 16, 16}));
+    eval();
+  }
+
+ private:
+  Tensor forward(const Tensor& images) override {
+    const Tensor x = avg_pool2d(stem(images), 2);
+    return head(norm(side(x) * 0.01 + x));
+  }
+  Module& stem = add<nn::Conv2d>("stem", 3, 8, 3, 1, 1);
+  Module& side = add<nn::Conv2d>("side", 8, 8, 1);
+  Module& norm = add<nn::BatchNorm2d>("norm", 8);
+  Module& head = add<nn::Conv2d>("head", 8, 2, 1);
+};
+
+TEST_CASE("byte_activations rounds nothing that a norm would magnify, and nothing between finer inputs") {
+  manual_seed(2);
+  const Tensor x = randn({4, 3, 16, 16});
+  const auto renormed = std::make_shared<Renormed>();
+  CHECK(equal((*calibrated(renormed, in_bytes(), x))(x), (*calibrated(renormed, {}, x))(x)));
+
+  const auto model = std::make_shared<Branching>();
+  Recipe fine;
+  fine.others.activations = Scheme::per_tensor_affine(16);
+  CHECK(calibrated(model, in_bytes(), x)->summary().find("rounded to bytes") != std::string::npos);
+  CHECK(calibrated(model, in_bytes(fine), x)->summary().find("rounded to bytes") == std::string::npos);
+  CHECK(decibels_between((*calibrated(model, fine, x))(x), (*calibrated(model, in_bytes(fine), x))(x)) > 70);
+}
+
+TEST_CASE("where bytes pass between layers, a trial measures what calibrating that layer alone gives") {
+  manual_seed(2);
+  const TemporaryFolder folder;
+  const Tensor x = randn({4, 3, 16, 16});
+  const Dataset data(std::vector<Batch>{{{x}, {}}});
+  Recipe aimed;
+  aimed.target = Target::onnxruntime;
+  for (const std::shared_ptr<Module>& model : branching_models(folder, x)) {
+    const Tensor floats = (*model)(x);
+    for (const Recipe& recipe : {in_bytes(), aimed}) {
+      SensitivityOptions options;
+      options.recipe = recipe;
+      options.candidates = {Precision()};
+      const SensitivityAnalyzer analyzer(data, Metric::divergence(), options);
+      const SensitivityResults measured = analyzer.analyze(*model), estimated = analyzer.estimate(*model);
+      CHECK(equal((*model)(x), floats));
+      for (std::size_t layer = 0; layer < measured.layers.size(); ++layer) {
+        CAPTURE(measured.layers[layer].layer);
+        Recipe alone = recipe;
+        alone.others = Precision::float32();
+        alone.layers[measured.layers[layer].layer] = {};
+        const double wanted = evaluate(*calibrated(model, alone, x), data, Metric::divergence());
+        CHECK(measured.layers[layer].trials[0].drop / wanted == doctest::Approx(1).epsilon(0.05));
+        CHECK(estimated.layers[layer].trials[0].drop < 3 * wanted);
+      }
+    }
+  }
+}
+
+TEST_CASE("following the error gains as much with byte_activations as without") {
+  manual_seed(2);
+  const Tensor x = randn({16, 3, 16, 16});
+  const auto model = std::make_shared<Branching>();
+  Recipe recipe{{Scheme::per_channel_symmetric(5)}};
+  recipe.repairs.following = true;
+  const auto decibels = [&](const Recipe& tried) {
+    return decibels_between((*model)(x), (*calibrated(model, tried, x))(x));
+  };
+  CHECK(decibels(in_bytes(recipe)) > decibels(recipe) - 2);
+}
+
 TEST_CASE("training with byte_activations sees the roundings that the shipped model has") {
   manual_seed(2);
   const Tensor x = randn({4, 3, 16, 16});

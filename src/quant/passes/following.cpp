@@ -122,8 +122,9 @@ class FollowedBatch {
       if (layer < first_float && !layers_->slot(layer).settings.precision.is_float()) {
         Tensors inputs;
         for (const Slot slot : node.inputs) inputs.push_back(value_in(place.rounded, slot));
-        const auto form = std::make_shared<IntegerForm>(*layers_->form(layer));
-        if (layers_->index[layer].flow.norm_bias.defined()) form->result = {};  // here the norm still adds its bias
+        const LayerFlow& flow = layers_->index[layer].flow;
+        const auto form = std::make_shared<IntegerForm>(*own_part_of(layers_->form(layer), flow));
+        if (flow.norm_bias.defined()) form->result = {};  // here the norm still adds its bias
         place.rounded[node.outputs[0]] = {run_layer(form, *node.op, inputs)};
       } else if (differs) {
         NodeCall(graph_, node, place.rounded, graph_.device).run();

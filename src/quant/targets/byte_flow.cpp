@@ -31,16 +31,17 @@ class FlowTracer {
   }
 
   // The results of the last layers stay float: they are what the user reads. With `sparingly`, so does one that no
-  // kernel of torshq's would store in f32 anyway.
+  // kernel of torshq's would store in f32 anyway, and whatever a norm would magnify the rounding of.
   void trace(bool sparingly) {
+    find_norms_inputs();
     is_rounded_.resize(flow_.readers.size());
     for (std::size_t call = 0; call < nodes().size(); ++call) {
       if (!is_single_convolution(call)) continue;
       LayerFlow& found = index_.flow_of(flow_.layer_of[call]);
       found = {found.norm_bias};
       Slot result = past_views(nodes()[call].outputs[0]);
-      found.rounds_result =
-          feeds_layer_[result] && norm_after(result) == kNoCall && !(sparingly && is_never_stored(call, result));
+      found.rounds_result = feeds_layer_[result] && norm_after(result) == kNoCall &&
+                            !(sparingly && (feeds_norm_[result] || is_never_stored(call, result)));
       if (!found.rounds_result) continue;
       is_rounded_[result] = true;
       if ((sparingly && moves_past_activation(call, result, found)) || narrow_to_activation(result, found))
@@ -89,6 +90,24 @@ class FlowTracer {
            !index_[layer].slides_over_volume();
   }
 
+  bool is_folded_norm(const Node& step) const {
+    return index_.has_folded(*step.op, flow_.graph.constants[step.input(BatchNormOp::kBias)].tensor);
+  }
+
+  // The values that reach a norm with no layer between.
+  void find_norms_inputs() {
+    feeds_norm_.resize(flow_.readers.size());
+    for (std::size_t call = nodes().size(); call-- > 0;) {
+      const Node& step = nodes()[call];
+      if (flow_.layer_of[call] != LayerIndex::kNone) continue;
+      const bool is_norm =
+          is_named(*step.op, {"batch_norm", "layer_norm", "rms_norm", "group_norm"}) && !is_folded_norm(step);
+      if (is_norm ||
+          std::any_of(step.outputs.begin(), step.outputs.end(), [&](Slot slot) { return feeds_norm_[slot]; }))
+        for (const Slot input : step.inputs) feeds_norm_[input] = true;
+    }
+  }
+
   // Past a folded norm too, and as far as the channels stay where they are.
   Slot past_views(Slot value) const {
     for (std::size_t call = 0; (call = flow_.sole_reader(value)) != kNoCall; value = nodes()[call].outputs[0]) {
@@ -96,9 +115,7 @@ class FlowTracer {
       const Shape &before = flow_.shape_of(value), &after = flow_.shape_of(step.outputs[0]);
       const bool keeps_channels =
           is_reshape(*step.op) && after.rank() > 1 && after[0] == before[0] && after[1] == before[1];
-      if (!keeps_channels && !is_named(*step.op, {"identity"}) &&
-          !index_.has_folded(*step.op, flow_.graph.constants[step.input(BatchNormOp::kBias)].tensor))
-        break;
+      if (!keeps_channels && !is_named(*step.op, {"identity"}) && !is_folded_norm(step)) break;
     }
     return value;
   }
@@ -196,14 +213,14 @@ class FlowTracer {
     return std::any_of(flow_.readers[x].begin(), flow_.readers[x].end(), [&](std::size_t call) {
       return call != kNoCall && call > convolution && is_named(*nodes()[call].op, {"add"}) &&
              (with_rounded_result ? is_rounded_[nodes()[call].inputs[nodes()[call].inputs[0] == x ? 1 : 0]]
-                                  : feeds_layer_[nodes()[call].outputs[0]]);
+                                  : feeds_layer_[nodes()[call].outputs[0]] && !feeds_norm_[nodes()[call].outputs[0]]);
     });
   }
 
   LayerIndex& index_;
   Dataflow flow_;
   std::vector<std::size_t> calls_;  // of each layer
-  std::vector<bool> feeds_layer_, is_rounded_;
+  std::vector<bool> feeds_layer_, feeds_norm_, is_rounded_;
 };
 
 }  // namespace
@@ -220,6 +237,12 @@ void fold_norms(Module& model, LayerIndex& index, const Recipe& recipe, const Da
   const AsideScope aside;
   const TrainingOverride in_eval(false);
   FlowTracer(model, index, data).fold(recipe);
+}
+
+Tensors changeable_state(Module& model, const Recipe& recipe) {
+  Tensors state = model.buffers();
+  for (const Tensor& parameter : passes_bytes(recipe) ? model.parameters() : Tensors()) state.push_back(parameter);
+  return state;
 }
 
 std::shared_ptr<const IntegerForm> rounding_for(std::shared_ptr<const IntegerForm> form, const IntegerForm* reader) {

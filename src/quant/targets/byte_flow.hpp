@@ -17,6 +17,9 @@ void trace_flows(Module& model, LayerIndex& index, const Recipe& recipe, const D
 // adds. The model's function stays as it is. It does nothing for another recipe.
 void fold_norms(Module& model, LayerIndex& index, const Recipe& recipe, const Dataset& data);
 
+// What a forward may assign even in eval(), and what fold_norms() may.
+Tensors changeable_state(Module& model, const Recipe& recipe);
+
 // The form, with its result rounded as `reader` rounds it anyway, if that is to bytes. Either may be null.
 std::shared_ptr<const IntegerForm> rounding_for(std::shared_ptr<const IntegerForm> form, const IntegerForm* reader);
 // The same for every layer of the index.
