@@ -186,10 +186,14 @@ class MatmulPlan {
     const Index panels = divide_up(n_, isa_.panel);
     if (ways == 1 || (m_ > n_ && (panels < 4 * ways || use_dots_))) return {n_, 1};
     if (use_dots_) return {n_, ways, kLineFloats};
+    // With nothing to pack, small tasks cost little, and keep a fast core from waiting for a slow one.
+    if (tiles_.reading == Product::Reading::streamed) {
+      const Index most = std::min(n_ / std::max<Index>(isa_.panel, 32), static_cast<Index>(volume(m_, k_, n_) / 2e6));
+      return {n_, std::clamp<Index>(most / ways, 1, 16) * ways, isa_.panel};
+    }
     const bool large = m_ > 4 * kTileRows && n_ >= 512 * ways;
     if (large) return {n_, std::min<Index>(n_ / (256 * ways), 4) * ways, isa_.panel};
-    return {n_, std::min(ways, panels),
-            panels % ways == 0 || tiles_.reading == Product::Reading::streamed ? isa_.panel : kLineFloats};
+    return {n_, std::min(ways, panels), panels % ways == 0 ? isa_.panel : kLineFloats};
   }
 
   void compute(Index matrix, IndexRange rows, IndexRange columns, Scratch& scratch) const {

@@ -27,6 +27,13 @@ class StripPacker {
   const Index *rows_, *steps_;
 };
 
+bool are_adjacent_fours(const Index* steps, Index count) {
+  for (; count >= 4; count -= 4, steps += 4) {
+    if (steps[1] != steps[0] + 1 || steps[2] != steps[0] + 2 || steps[3] != steps[0] + 3) return false;
+  }
+  return true;
+}
+
 struct Sweep {
   const Routines& isa;
   const Product& product;
@@ -58,6 +65,8 @@ struct Sweep {
       block.accumulate = product.accumulate || part > 0;
       block.lanewise = product.lanewise;
       block.exact = product.exact;
+      block.in_fours =
+          !packer && block.b.step == isa.panel && are_adjacent_fours(product.a.steps + depth.first, depth.count);
       block.ahead = product.ahead;
       if ((pack || product.reading == Product::Reading::streamed) && product.ahead == nullptr &&
           (!last || next_columns.count > 0)) {

@@ -58,7 +58,8 @@ struct Block {
   bool accumulate = false;
   // Each column has a left operand of its own, one float further on: a depthwise convolution. Read in whole vectors.
   bool lanewise = false;
-  bool exact = false;  // always fused, and accumulating goes on with the chain that c holds
+  bool exact = false;     // always fused, and accumulating goes on with the chain that c holds
+  bool in_fours = false;  // the left operand's steps are adjacent, four at a time, and b's step is a panel
   Lookahead* ahead = nullptr;
   TileStages stages = {};  // for whole vectors of columns
 };

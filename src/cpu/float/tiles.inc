@@ -77,6 +77,33 @@ struct TilePlace {
   float* lines[kRows];
 };
 
+// In an unrolled loop GCC would pass the sums from register to register, and run out of those.
+TORSHQ_INLINE F32 mul_add_in_place(F32 a, F32 b, F32 sum) {
+#if defined(TORSHQ_IN_AVX2) && defined(__GNUC__) && !defined(__clang__)
+  __asm__ volatile("vfmadd231ps {%2, %1, %0|%0, %1, %2}" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
+  return sum;
+#else
+  return mul_add(a, b, sum);
+#endif
+}
+
+template <int kVectors, bool kLanewise, bool kFused, int kRows>
+TORSHQ_INLINE void add_terms(F32* sums, const float* const (&a)[kRows], f32::Index offset, const float* b) {
+  F32 right[kVectors];
+  TORSHQ_UNROLL
+  for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
+  TORSHQ_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    const F32 shared = splat(a[i][offset]);
+    TORSHQ_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      const F32 left = kLanewise ? load(a[i] + offset + j * kLanes) : shared;
+      F32& sum = sums[i * kVectors + j];
+      sum = kFused ? mul_add_in_place(left, right[j], sum) : loose_mul_add(left, right[j], sum);
+    }
+  }
+}
+
 template <int kRows, int kVectors, bool kLanewise, bool kFused>
 TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a)[kRows], f32::Index row,
                                  f32::Index column) {
@@ -93,27 +120,27 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
 
   const float* b = panel_column(block.b, column);
   const f32::Index b_step = block.b.step;
-  for (const f32::Index *step = block.a.steps, *end = step + block.depth; step != end;) {
+  const f32::Index *step = block.a.steps, *const end = step + block.depth;
+  f32::Lookahead* const ahead = block.ahead;
+  // With 16 registers, the loop's own instructions are a sixth of a step, which shows when two threads share a core.
+  if constexpr (kLanes == 8 && kVectors == kPanelVectors && kRows > 1 && !kLanewise) {
+    constexpr f32::Index kSteps = f32::Lookahead::kSteps;
+    for (const f32::Index* const last = end - (block.in_fours ? block.depth % kSteps : block.depth); step != last;) {
+      if (ahead != nullptr) ahead->advance();
+      for (const f32::Index* const pause = step + kSteps; step != pause; step += 4, b += 4 * kPanelColumns) {
+        TORSHQ_UNROLL
+        for (int k = 0; k < 4; ++k) add_terms<kVectors, false, kFused>(sums, a, *step + k, b + k * kPanelColumns);
+      }
+    }
+  }
+  while (step != end) {
     const f32::Index* pause = end;
-    if (block.ahead != nullptr) {
-      block.ahead->advance();
+    if (ahead != nullptr) {
+      ahead->advance();
       pause = step + std::min<f32::Index>(end - step, f32::Lookahead::kSteps);
     }
     do {
-      const f32::Index offset = kLanewise ? *step + column : *step;
-      F32 right[kVectors];
-      TORSHQ_UNROLL
-      for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
-      TORSHQ_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const F32 shared = splat(a[i][offset]);
-        TORSHQ_UNROLL
-        for (int j = 0; j < kVectors; ++j) {
-          const F32 left = kLanewise ? load(a[i] + offset + j * kLanes) : shared;
-          F32& sum = sums[i * kVectors + j];
-          sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
-        }
-      }
+      add_terms<kVectors, kLanewise, kFused>(sums, a, kLanewise ? *step + column : *step, b);
       b += b_step;
     } while (++step != pause);
   }

@@ -177,7 +177,18 @@ TORSHQ_NOINLINE std::int64_t multiply_integer_tiles(const BlockProduct& block, s
           tile.step(origins, run->offset + column, std::exchange(weights, weights + Route::kWeightBytes), stride);
         } else {
           std::int64_t at = run->offset * (Route::kInputBytes / 4);
-          for (const std::int64_t end = at + std::int64_t{run->steps} * Route::kInputBytes; at != end;) {
+          const std::int64_t end = at + std::int64_t{run->steps} * Route::kInputBytes;
+          // Fewer instructions, which shows when two threads share a core.
+          if constexpr (kLanes == 8 && Route::kReadsPacked && kRows >= 4) {
+            for (const std::int64_t last = end - run->steps % 4 * 4; ahead == 0 && at != last;) {
+              TORSHQ_UNROLL
+              for (int step = 0; step < 4; ++step)
+                tile.step(origins, at + 4 * step, weights + step * kUnitBytes, stride);
+              weights += 4 * kUnitBytes;
+              at = kept_in_a_register(at + 16);
+            }
+          }
+          while (at != end) {
             if (Route::kReadsPacked) prefetch_far_ahead(weights, ahead);
             tile.step(origins, at, weights, stride);
             weights += Route::kWeightBytes;
