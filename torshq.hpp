@@ -4691,7 +4691,7 @@ std::uint64_t detail::next_random_key() {
 #endif  // base/random.cpp
 
 // ---- base/scratch.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(1)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(0)
 
 namespace torshq::detail {
 
@@ -12114,7 +12114,8 @@ struct Block {
   bool accumulate = false;
   // Each column has a left operand of its own, one float further on: a depthwise convolution. Read in whole vectors.
   bool lanewise = false;
-  bool exact = false;  // always fused, and accumulating goes on with the chain that c holds
+  bool exact = false;     // always fused, and accumulating goes on with the chain that c holds
+  bool in_fours = false;  // the left operand's steps are adjacent, four at a time, and b's step is a panel
   Lookahead* ahead = nullptr;
   TileStages stages = {};  // for whole vectors of columns
 };
@@ -13972,10 +13973,14 @@ class MatmulPlan {
     const Index panels = divide_up(n_, isa_.panel);
     if (ways == 1 || (m_ > n_ && (panels < 4 * ways || use_dots_))) return {n_, 1};
     if (use_dots_) return {n_, ways, kLineFloats};
+    // With nothing to pack, small tasks cost little, and keep a fast core from waiting for a slow one.
+    if (tiles_.reading == Product::Reading::streamed) {
+      const Index most = std::min(n_ / std::max<Index>(isa_.panel, 32), static_cast<Index>(volume(m_, k_, n_) / 2e6));
+      return {n_, std::clamp<Index>(most / ways, 1, 16) * ways, isa_.panel};
+    }
     const bool large = m_ > 4 * kTileRows && n_ >= 512 * ways;
     if (large) return {n_, std::min<Index>(n_ / (256 * ways), 4) * ways, isa_.panel};
-    return {n_, std::min(ways, panels),
-            panels % ways == 0 || tiles_.reading == Product::Reading::streamed ? isa_.panel : kLineFloats};
+    return {n_, std::min(ways, panels), panels % ways == 0 ? isa_.panel : kLineFloats};
   }
 
   void compute(Index matrix, IndexRange rows, IndexRange columns, Scratch& scratch) const {
@@ -14085,6 +14090,13 @@ class StripPacker {
   const Index *rows_, *steps_;
 };
 
+bool are_adjacent_fours(const Index* steps, Index count) {
+  for (; count >= 4; count -= 4, steps += 4) {
+    if (steps[1] != steps[0] + 1 || steps[2] != steps[0] + 2 || steps[3] != steps[0] + 3) return false;
+  }
+  return true;
+}
+
 struct Sweep {
   const Routines& isa;
   const Product& product;
@@ -14116,6 +14128,8 @@ struct Sweep {
       block.accumulate = product.accumulate || part > 0;
       block.lanewise = product.lanewise;
       block.exact = product.exact;
+      block.in_fours =
+          !packer && block.b.step == isa.panel && are_adjacent_fours(product.a.steps + depth.first, depth.count);
       block.ahead = product.ahead;
       if ((pack || product.reading == Product::Reading::streamed) && product.ahead == nullptr &&
           (!last || next_columns.count > 0)) {
@@ -14318,6 +14332,33 @@ struct TilePlace {
   float* lines[kRows];
 };
 
+// In an unrolled loop GCC would pass the sums from register to register, and run out of those.
+TORSHQ_INLINE F32 mul_add_in_place(F32 a, F32 b, F32 sum) {
+#if defined(TORSHQ_IN_AVX2) && defined(__GNUC__) && !defined(__clang__)
+  __asm__ volatile("vfmadd231ps {%2, %1, %0|%0, %1, %2}" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
+  return sum;
+#else
+  return mul_add(a, b, sum);
+#endif
+}
+
+template <int kVectors, bool kLanewise, bool kFused, int kRows>
+TORSHQ_INLINE void add_terms(F32* sums, const float* const (&a)[kRows], f32::Index offset, const float* b) {
+  F32 right[kVectors];
+  TORSHQ_UNROLL
+  for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
+  TORSHQ_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    const F32 shared = splat(a[i][offset]);
+    TORSHQ_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      const F32 left = kLanewise ? load(a[i] + offset + j * kLanes) : shared;
+      F32& sum = sums[i * kVectors + j];
+      sum = kFused ? mul_add_in_place(left, right[j], sum) : loose_mul_add(left, right[j], sum);
+    }
+  }
+}
+
 template <int kRows, int kVectors, bool kLanewise, bool kFused>
 TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a)[kRows], f32::Index row,
                                  f32::Index column) {
@@ -14334,27 +14375,27 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
 
   const float* b = panel_column(block.b, column);
   const f32::Index b_step = block.b.step;
-  for (const f32::Index *step = block.a.steps, *end = step + block.depth; step != end;) {
+  const f32::Index *step = block.a.steps, *const end = step + block.depth;
+  f32::Lookahead* const ahead = block.ahead;
+  // With 16 registers, the loop's own instructions are a sixth of a step, which shows when two threads share a core.
+  if constexpr (kLanes == 8 && kVectors == kPanelVectors && kRows > 1 && !kLanewise) {
+    constexpr f32::Index kSteps = f32::Lookahead::kSteps;
+    for (const f32::Index* const last = end - (block.in_fours ? block.depth % kSteps : block.depth); step != last;) {
+      if (ahead != nullptr) ahead->advance();
+      for (const f32::Index* const pause = step + kSteps; step != pause; step += 4, b += 4 * kPanelColumns) {
+        TORSHQ_UNROLL
+        for (int k = 0; k < 4; ++k) add_terms<kVectors, false, kFused>(sums, a, *step + k, b + k * kPanelColumns);
+      }
+    }
+  }
+  while (step != end) {
     const f32::Index* pause = end;
-    if (block.ahead != nullptr) {
-      block.ahead->advance();
+    if (ahead != nullptr) {
+      ahead->advance();
       pause = step + std::min<f32::Index>(end - step, f32::Lookahead::kSteps);
     }
     do {
-      const f32::Index offset = kLanewise ? *step + column : *step;
-      F32 right[kVectors];
-      TORSHQ_UNROLL
-      for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
-      TORSHQ_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const F32 shared = splat(a[i][offset]);
-        TORSHQ_UNROLL
-        for (int j = 0; j < kVectors; ++j) {
-          const F32 left = kLanewise ? load(a[i] + offset + j * kLanes) : shared;
-          F32& sum = sums[i * kVectors + j];
-          sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
-        }
-      }
+      add_terms<kVectors, kLanewise, kFused>(sums, a, kLanewise ? *step + column : *step, b);
       b += b_step;
     } while (++step != pause);
   }
@@ -14891,6 +14932,33 @@ struct TilePlace {
   float* lines[kRows];
 };
 
+// In an unrolled loop GCC would pass the sums from register to register, and run out of those.
+TORSHQ_INLINE F32 mul_add_in_place(F32 a, F32 b, F32 sum) {
+#if defined(TORSHQ_IN_AVX2) && defined(__GNUC__) && !defined(__clang__)
+  __asm__ volatile("vfmadd231ps {%2, %1, %0|%0, %1, %2}" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
+  return sum;
+#else
+  return mul_add(a, b, sum);
+#endif
+}
+
+template <int kVectors, bool kLanewise, bool kFused, int kRows>
+TORSHQ_INLINE void add_terms(F32* sums, const float* const (&a)[kRows], f32::Index offset, const float* b) {
+  F32 right[kVectors];
+  TORSHQ_UNROLL
+  for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
+  TORSHQ_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    const F32 shared = splat(a[i][offset]);
+    TORSHQ_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      const F32 left = kLanewise ? load(a[i] + offset + j * kLanes) : shared;
+      F32& sum = sums[i * kVectors + j];
+      sum = kFused ? mul_add_in_place(left, right[j], sum) : loose_mul_add(left, right[j], sum);
+    }
+  }
+}
+
 template <int kRows, int kVectors, bool kLanewise, bool kFused>
 TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a)[kRows], f32::Index row,
                                  f32::Index column) {
@@ -14907,27 +14975,27 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
 
   const float* b = panel_column(block.b, column);
   const f32::Index b_step = block.b.step;
-  for (const f32::Index *step = block.a.steps, *end = step + block.depth; step != end;) {
+  const f32::Index *step = block.a.steps, *const end = step + block.depth;
+  f32::Lookahead* const ahead = block.ahead;
+  // With 16 registers, the loop's own instructions are a sixth of a step, which shows when two threads share a core.
+  if constexpr (kLanes == 8 && kVectors == kPanelVectors && kRows > 1 && !kLanewise) {
+    constexpr f32::Index kSteps = f32::Lookahead::kSteps;
+    for (const f32::Index* const last = end - (block.in_fours ? block.depth % kSteps : block.depth); step != last;) {
+      if (ahead != nullptr) ahead->advance();
+      for (const f32::Index* const pause = step + kSteps; step != pause; step += 4, b += 4 * kPanelColumns) {
+        TORSHQ_UNROLL
+        for (int k = 0; k < 4; ++k) add_terms<kVectors, false, kFused>(sums, a, *step + k, b + k * kPanelColumns);
+      }
+    }
+  }
+  while (step != end) {
     const f32::Index* pause = end;
-    if (block.ahead != nullptr) {
-      block.ahead->advance();
+    if (ahead != nullptr) {
+      ahead->advance();
       pause = step + std::min<f32::Index>(end - step, f32::Lookahead::kSteps);
     }
     do {
-      const f32::Index offset = kLanewise ? *step + column : *step;
-      F32 right[kVectors];
-      TORSHQ_UNROLL
-      for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
-      TORSHQ_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const F32 shared = splat(a[i][offset]);
-        TORSHQ_UNROLL
-        for (int j = 0; j < kVectors; ++j) {
-          const F32 left = kLanewise ? load(a[i] + offset + j * kLanes) : shared;
-          F32& sum = sums[i * kVectors + j];
-          sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
-        }
-      }
+      add_terms<kVectors, kLanewise, kFused>(sums, a, kLanewise ? *step + column : *step, b);
       b += b_step;
     } while (++step != pause);
   }
@@ -15466,6 +15534,33 @@ struct TilePlace {
   float* lines[kRows];
 };
 
+// In an unrolled loop GCC would pass the sums from register to register, and run out of those.
+TORSHQ_INLINE F32 mul_add_in_place(F32 a, F32 b, F32 sum) {
+#if defined(TORSHQ_IN_AVX2) && defined(__GNUC__) && !defined(__clang__)
+  __asm__ volatile("vfmadd231ps {%2, %1, %0|%0, %1, %2}" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
+  return sum;
+#else
+  return mul_add(a, b, sum);
+#endif
+}
+
+template <int kVectors, bool kLanewise, bool kFused, int kRows>
+TORSHQ_INLINE void add_terms(F32* sums, const float* const (&a)[kRows], f32::Index offset, const float* b) {
+  F32 right[kVectors];
+  TORSHQ_UNROLL
+  for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
+  TORSHQ_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    const F32 shared = splat(a[i][offset]);
+    TORSHQ_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      const F32 left = kLanewise ? load(a[i] + offset + j * kLanes) : shared;
+      F32& sum = sums[i * kVectors + j];
+      sum = kFused ? mul_add_in_place(left, right[j], sum) : loose_mul_add(left, right[j], sum);
+    }
+  }
+}
+
 template <int kRows, int kVectors, bool kLanewise, bool kFused>
 TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a)[kRows], f32::Index row,
                                  f32::Index column) {
@@ -15482,27 +15577,27 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
 
   const float* b = panel_column(block.b, column);
   const f32::Index b_step = block.b.step;
-  for (const f32::Index *step = block.a.steps, *end = step + block.depth; step != end;) {
+  const f32::Index *step = block.a.steps, *const end = step + block.depth;
+  f32::Lookahead* const ahead = block.ahead;
+  // With 16 registers, the loop's own instructions are a sixth of a step, which shows when two threads share a core.
+  if constexpr (kLanes == 8 && kVectors == kPanelVectors && kRows > 1 && !kLanewise) {
+    constexpr f32::Index kSteps = f32::Lookahead::kSteps;
+    for (const f32::Index* const last = end - (block.in_fours ? block.depth % kSteps : block.depth); step != last;) {
+      if (ahead != nullptr) ahead->advance();
+      for (const f32::Index* const pause = step + kSteps; step != pause; step += 4, b += 4 * kPanelColumns) {
+        TORSHQ_UNROLL
+        for (int k = 0; k < 4; ++k) add_terms<kVectors, false, kFused>(sums, a, *step + k, b + k * kPanelColumns);
+      }
+    }
+  }
+  while (step != end) {
     const f32::Index* pause = end;
-    if (block.ahead != nullptr) {
-      block.ahead->advance();
+    if (ahead != nullptr) {
+      ahead->advance();
       pause = step + std::min<f32::Index>(end - step, f32::Lookahead::kSteps);
     }
     do {
-      const f32::Index offset = kLanewise ? *step + column : *step;
-      F32 right[kVectors];
-      TORSHQ_UNROLL
-      for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
-      TORSHQ_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const F32 shared = splat(a[i][offset]);
-        TORSHQ_UNROLL
-        for (int j = 0; j < kVectors; ++j) {
-          const F32 left = kLanewise ? load(a[i] + offset + j * kLanes) : shared;
-          F32& sum = sums[i * kVectors + j];
-          sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
-        }
-      }
+      add_terms<kVectors, kLanewise, kFused>(sums, a, kLanewise ? *step + column : *step, b);
       b += b_step;
     } while (++step != pause);
   }
@@ -16040,6 +16135,33 @@ struct TilePlace {
   float* lines[kRows];
 };
 
+// In an unrolled loop GCC would pass the sums from register to register, and run out of those.
+TORSHQ_INLINE F32 mul_add_in_place(F32 a, F32 b, F32 sum) {
+#if defined(TORSHQ_IN_AVX2) && defined(__GNUC__) && !defined(__clang__)
+  __asm__ volatile("vfmadd231ps {%2, %1, %0|%0, %1, %2}" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
+  return sum;
+#else
+  return mul_add(a, b, sum);
+#endif
+}
+
+template <int kVectors, bool kLanewise, bool kFused, int kRows>
+TORSHQ_INLINE void add_terms(F32* sums, const float* const (&a)[kRows], f32::Index offset, const float* b) {
+  F32 right[kVectors];
+  TORSHQ_UNROLL
+  for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
+  TORSHQ_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    const F32 shared = splat(a[i][offset]);
+    TORSHQ_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      const F32 left = kLanewise ? load(a[i] + offset + j * kLanes) : shared;
+      F32& sum = sums[i * kVectors + j];
+      sum = kFused ? mul_add_in_place(left, right[j], sum) : loose_mul_add(left, right[j], sum);
+    }
+  }
+}
+
 template <int kRows, int kVectors, bool kLanewise, bool kFused>
 TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a)[kRows], f32::Index row,
                                  f32::Index column) {
@@ -16056,27 +16178,27 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
 
   const float* b = panel_column(block.b, column);
   const f32::Index b_step = block.b.step;
-  for (const f32::Index *step = block.a.steps, *end = step + block.depth; step != end;) {
+  const f32::Index *step = block.a.steps, *const end = step + block.depth;
+  f32::Lookahead* const ahead = block.ahead;
+  // With 16 registers, the loop's own instructions are a sixth of a step, which shows when two threads share a core.
+  if constexpr (kLanes == 8 && kVectors == kPanelVectors && kRows > 1 && !kLanewise) {
+    constexpr f32::Index kSteps = f32::Lookahead::kSteps;
+    for (const f32::Index* const last = end - (block.in_fours ? block.depth % kSteps : block.depth); step != last;) {
+      if (ahead != nullptr) ahead->advance();
+      for (const f32::Index* const pause = step + kSteps; step != pause; step += 4, b += 4 * kPanelColumns) {
+        TORSHQ_UNROLL
+        for (int k = 0; k < 4; ++k) add_terms<kVectors, false, kFused>(sums, a, *step + k, b + k * kPanelColumns);
+      }
+    }
+  }
+  while (step != end) {
     const f32::Index* pause = end;
-    if (block.ahead != nullptr) {
-      block.ahead->advance();
+    if (ahead != nullptr) {
+      ahead->advance();
       pause = step + std::min<f32::Index>(end - step, f32::Lookahead::kSteps);
     }
     do {
-      const f32::Index offset = kLanewise ? *step + column : *step;
-      F32 right[kVectors];
-      TORSHQ_UNROLL
-      for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
-      TORSHQ_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const F32 shared = splat(a[i][offset]);
-        TORSHQ_UNROLL
-        for (int j = 0; j < kVectors; ++j) {
-          const F32 left = kLanewise ? load(a[i] + offset + j * kLanes) : shared;
-          F32& sum = sums[i * kVectors + j];
-          sum = kFused ? mul_add(left, right[j], sum) : loose_mul_add(left, right[j], sum);
-        }
-      }
+      add_terms<kVectors, kLanewise, kFused>(sums, a, kLanewise ? *step + column : *step, b);
       b += b_step;
     } while (++step != pause);
   }
@@ -16582,7 +16704,7 @@ void with_output(const Epilogue& epilogue, const KernelCall& call, FunctionRef<v
 #endif  // cpu/float/routines.cpp
 
 // ---- cpu/float/weight_gradient.cpp ----------------------------------------------------------------------------------
-#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(13)
+#if !defined(TORSHQ_RUNTIME_ONLY) && TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(14)
 
 namespace torshq::detail::f32 {
 namespace {
@@ -17234,7 +17356,7 @@ void run_histogram(const KernelCall& call) {
 #endif  // cpu/histogram.cpp
 
 // ---- cpu/indexing.cpp -----------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(15)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(16)
 // Gather, ScatterAdd and Paste: kernels whose addresses come from data.
 
 namespace torshq::detail {
@@ -20338,7 +20460,18 @@ TORSHQ_NOINLINE std::int64_t multiply_integer_tiles(const BlockProduct& block, s
           tile.step(origins, run->offset + column, std::exchange(weights, weights + Route::kWeightBytes), stride);
         } else {
           std::int64_t at = run->offset * (Route::kInputBytes / 4);
-          for (const std::int64_t end = at + std::int64_t{run->steps} * Route::kInputBytes; at != end;) {
+          const std::int64_t end = at + std::int64_t{run->steps} * Route::kInputBytes;
+          // Fewer instructions, which shows when two threads share a core.
+          if constexpr (kLanes == 8 && Route::kReadsPacked && kRows >= 4) {
+            for (const std::int64_t last = end - run->steps % 4 * 4; ahead == 0 && at != last;) {
+              TORSHQ_UNROLL
+              for (int step = 0; step < 4; ++step)
+                tile.step(origins, at + 4 * step, weights + step * kUnitBytes, stride);
+              weights += 4 * kUnitBytes;
+              at = kept_in_a_register(at + 16);
+            }
+          }
+          while (at != end) {
             if (Route::kReadsPacked) prefetch_far_ahead(weights, ahead);
             tile.step(origins, at, weights, stride);
             weights += Route::kWeightBytes;
@@ -20579,7 +20712,18 @@ TORSHQ_NOINLINE std::int64_t multiply_integer_tiles(const BlockProduct& block, s
           tile.step(origins, run->offset + column, std::exchange(weights, weights + Route::kWeightBytes), stride);
         } else {
           std::int64_t at = run->offset * (Route::kInputBytes / 4);
-          for (const std::int64_t end = at + std::int64_t{run->steps} * Route::kInputBytes; at != end;) {
+          const std::int64_t end = at + std::int64_t{run->steps} * Route::kInputBytes;
+          // Fewer instructions, which shows when two threads share a core.
+          if constexpr (kLanes == 8 && Route::kReadsPacked && kRows >= 4) {
+            for (const std::int64_t last = end - run->steps % 4 * 4; ahead == 0 && at != last;) {
+              TORSHQ_UNROLL
+              for (int step = 0; step < 4; ++step)
+                tile.step(origins, at + 4 * step, weights + step * kUnitBytes, stride);
+              weights += 4 * kUnitBytes;
+              at = kept_in_a_register(at + 16);
+            }
+          }
+          while (at != end) {
             if (Route::kReadsPacked) prefetch_far_ahead(weights, ahead);
             tile.step(origins, at, weights, stride);
             weights += Route::kWeightBytes;
@@ -20822,7 +20966,18 @@ TORSHQ_NOINLINE std::int64_t multiply_integer_tiles(const BlockProduct& block, s
           tile.step(origins, run->offset + column, std::exchange(weights, weights + Route::kWeightBytes), stride);
         } else {
           std::int64_t at = run->offset * (Route::kInputBytes / 4);
-          for (const std::int64_t end = at + std::int64_t{run->steps} * Route::kInputBytes; at != end;) {
+          const std::int64_t end = at + std::int64_t{run->steps} * Route::kInputBytes;
+          // Fewer instructions, which shows when two threads share a core.
+          if constexpr (kLanes == 8 && Route::kReadsPacked && kRows >= 4) {
+            for (const std::int64_t last = end - run->steps % 4 * 4; ahead == 0 && at != last;) {
+              TORSHQ_UNROLL
+              for (int step = 0; step < 4; ++step)
+                tile.step(origins, at + 4 * step, weights + step * kUnitBytes, stride);
+              weights += 4 * kUnitBytes;
+              at = kept_in_a_register(at + 16);
+            }
+          }
+          while (at != end) {
             if (Route::kReadsPacked) prefetch_far_ahead(weights, ahead);
             tile.step(origins, at, weights, stride);
             weights += Route::kWeightBytes;
@@ -21064,7 +21219,18 @@ TORSHQ_NOINLINE std::int64_t multiply_integer_tiles(const BlockProduct& block, s
           tile.step(origins, run->offset + column, std::exchange(weights, weights + Route::kWeightBytes), stride);
         } else {
           std::int64_t at = run->offset * (Route::kInputBytes / 4);
-          for (const std::int64_t end = at + std::int64_t{run->steps} * Route::kInputBytes; at != end;) {
+          const std::int64_t end = at + std::int64_t{run->steps} * Route::kInputBytes;
+          // Fewer instructions, which shows when two threads share a core.
+          if constexpr (kLanes == 8 && Route::kReadsPacked && kRows >= 4) {
+            for (const std::int64_t last = end - run->steps % 4 * 4; ahead == 0 && at != last;) {
+              TORSHQ_UNROLL
+              for (int step = 0; step < 4; ++step)
+                tile.step(origins, at + 4 * step, weights + step * kUnitBytes, stride);
+              weights += 4 * kUnitBytes;
+              at = kept_in_a_register(at + 16);
+            }
+          }
+          while (at != end) {
             if (Route::kReadsPacked) prefetch_far_ahead(weights, ahead);
             tile.step(origins, at, weights, stride);
             weights += Route::kWeightBytes;
@@ -33233,7 +33399,7 @@ class BlockCache : Pinned {
 #endif  // plan/block_cache.hpp
 
 // ---- plan/block_cache.cpp -------------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(39)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(40)
 
 namespace torshq::detail {
 namespace {
@@ -43383,7 +43549,7 @@ void unpack_code_bits(const std::uint8_t* bytes, std::size_t count, int bits, st
 }  // namespace torshq::detail
 
 // ---- formats/bit_packing.cpp ----------------------------------------------------------------------------------------
-#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(51)
+#if TORSHQ_IN_GROUP(TORSHQ_LOOPS) && TORSHQ_IN_PART(52)
 
 namespace torshq::detail {
 

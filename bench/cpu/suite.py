@@ -12,8 +12,8 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -118,6 +118,24 @@ def decibels(expected: Any, got: Any) -> float:
     return float(10 * np.log10(np.square(expected, dtype=np.float64).sum() / max(noise, 1e-30)))
 
 
+@contextmanager
+def sharing_cores(runs: list[Torshq], count: int) -> Iterator[None]:
+    """Cores differ in what else their host runs, which taking turns cancels only if all sides use the same ones."""
+    allowed = os.sched_getaffinity(0)
+
+    def keep_to(cores: set[int]) -> None:
+        for process in [os.getpid(), *(run.process.pid for run in runs)]:
+            for thread in os.listdir(f"/proc/{process}/task"):
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(int(thread), cores)
+
+    keep_to(set(sorted(allowed)[:count]))
+    try:
+        yield
+    finally:
+        keep_to(allowed)
+
+
 def take_turns(sides: list[Side], rounds: int, threads: int) -> None:
     estimates = [side.least_of(1) for side in sides]
     for _ in range(rounds):
@@ -163,7 +181,8 @@ def measure(args: argparse.Namespace, name: str, precision: str, batch: int, thr
         peers = [openvino_side(file, inputs, threads) for file in openvino_files]
         if not args.hold:
             peers += [onnxruntime_side(file, inputs, threads) for file in runtime_files]
-        take_turns([run.side for run in runs] + peers, args.rounds, threads)
+        with sharing_cores(runs, threads):
+            take_turns([run.side for run in runs] + peers, args.rounds, threads)
         expected = (peers[0] if precision == "float" else onnxruntime_side(folder / "float.onnx", inputs, 1)).result
         theirs = fastest(peers)
         ours = fastest_as_good([run.side for run in runs], theirs, expected)
