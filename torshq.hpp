@@ -69307,9 +69307,9 @@ Tensor LayerQuantizer::train(const LayerCall& call, bool result_is_read_as_bytes
   const auto use =
       static_cast<std::size_t>(uses.empty() ? 0 : std::find(uses.begin(), uses.end(), call.use()) - uses.begin());
   QuantizerState& range = use < state_.use_inputs.size() ? state_.use_inputs[use] : state_.input;
-  const Tensor y = with_input_factors(
-      geometry, call.x, state_.input_factors, state_.column_means,
-      [&](const Tensor& input) { return trained_layer(call, range, rotated_input(geometry, input, rotation())); });
+  Tensor y = with_input_factors(geometry, call.x, state_.input_factors, state_.column_means, [&](const Tensor& input) {
+    return trained_layer(call, range, rotated_input(geometry, input, rotation()));
+  });
   if (call.shared != nullptr && layer_.flow.shares_input && range.has_grid() && settings_.reads_bytes()) {
     const Grid grid = range.current_grid();
     call.shared->note(call.x, {grid.scale.detach(), grid.zero});

@@ -21,7 +21,7 @@ double worst_row_error(const Array& got, const std::vector<double>& wanted, doub
 
 TEST_CASE("a softmax's weights are exp's to the bit, down to the least subnormal") {
   std::vector<float> x;
-  for (float score = -17; score > -106; score -= 0.0137F) x.insert(x.end(), {0, score - 15});
+  for (int step = 0; step < 6500; ++step) x.insert(x.end(), {0, -32 - 0.0137F * static_cast<float>(step)});
   const Shape shape = {static_cast<std::int64_t>(x.size()) / 2, 2};
   std::vector<float> expected;  // each total is 1, since the other weight is below 2^-45
   for (const float score : x) {
