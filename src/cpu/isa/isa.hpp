@@ -76,6 +76,14 @@
 #define TORSHQ_UNROLL_BY(count)
 #define TORSHQ_OPAQUE(constraint, value) static_cast<void>(value)
 #endif
+
+// With a check at each step, unrolling doubles the time to compile, and gains nothing.
+#if defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#undef TORSHQ_UNROLL_BY
+#define TORSHQ_UNROLL_BY(count)
+#endif
+#endif
 #define TORSHQ_UNROLL TORSHQ_UNROLL_BY(32)
 
 // Keeps a product in plain C++ from being contracted with a sum, on the targets that could.
