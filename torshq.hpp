@@ -12164,6 +12164,7 @@ struct Routines {
   Index width;         // floats in a vector
   Index panel;         // columns of a full tile
   Index block_floats;  // how much of a right operand stays in the second-level cache
+  bool takes_fours;    // its tiles make use of Block::in_fours
 
   void (*multiply)(const Block& block);
   void (*dots)(const Dots& dots);
@@ -13594,9 +13595,9 @@ void finish_box(const Correlation& correlation, const Box& box, IndexRange chann
 namespace torshq::detail::f32 {
 namespace {
 
-// Dense [tap, channel].
-const float* taps_by_channel(const Routines& isa, const Correlation& correlation, Scratch& scratch) {
-  const Index taps = correlation.taps(), channels = correlation.outputs, stride = round_up(channels, kLineFloats);
+// [tap][stride], with the channels first in each.
+const float* taps_by_channel(const Routines& isa, const Correlation& correlation, Index stride, Scratch& scratch) {
+  const Index taps = correlation.taps(), channels = correlation.outputs;
   return correlation.form_of_weight(isa, kDepthwiseTaps, 0, taps * stride, scratch, [&](float* empty) {
     pack_filters(isa, correlation.filters_of(0, weight_offsets(correlation, false, scratch)),
                  as_panels(isa, empty, stride), taps, channels);
@@ -13631,8 +13632,8 @@ bool correlate_depthwise(const Routines& isa, const Correlation& correlation, co
 
   SlidingRow shared;
   shared.reach = x.reach(round_up(x.positions, kSlidingPositions));
-  shared.weights = taps_by_channel(isa, correlation, team.scratch());
   shared.weight_stride = round_up(channels, kLineFloats);
+  shared.weights = taps_by_channel(isa, correlation, shared.weight_stride, team.scratch());
   shared.taps_down = y.taps;
   shared.positions = x.positions;
   shared.channels = channels;
@@ -14136,8 +14137,8 @@ struct Sweep {
       block.accumulate = product.accumulate || part > 0;
       block.lanewise = product.lanewise;
       block.exact = product.exact;
-      block.in_fours =
-          !packer && block.b.step == isa.panel && are_adjacent_fours(product.a.steps + depth.first, depth.count);
+      block.in_fours = isa.takes_fours && !packer && block.b.step == isa.panel &&
+                       are_adjacent_fours(product.a.steps + depth.first, depth.count);
       block.ahead = product.ahead;
       if ((pack || product.reading == Product::Reading::streamed) && product.ahead == nullptr &&
           (!last || next_columns.count > 0)) {
@@ -14340,6 +14341,9 @@ struct TilePlace {
   float* lines[kRows];
 };
 
+// With 16 registers, the loop's own instructions are a sixth of a step, which shows when two threads share a core.
+constexpr bool kTakesFours = kLanes == 8;
+
 // In an unrolled loop GCC would pass the sums from register to register, and run out of those.
 TORSHQ_INLINE F32 mul_add_in_place(F32 a, F32 b, F32 sum) {
 #if defined(TORSHQ_IN_AVX2) && defined(__GNUC__) && !defined(__clang__)
@@ -14385,8 +14389,7 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
   const f32::Index b_step = block.b.step;
   const f32::Index *step = block.a.steps, *const end = step + block.depth;
   f32::Lookahead* const ahead = block.ahead;
-  // With 16 registers, the loop's own instructions are a sixth of a step, which shows when two threads share a core.
-  if constexpr (kLanes == 8 && kVectors == kPanelVectors && kRows > 1 && !kLanewise) {
+  if constexpr (kTakesFours && kVectors == kPanelVectors && kRows > 1 && !kLanewise) {
     constexpr f32::Index kSteps = f32::Lookahead::kSteps;
     for (const f32::Index* const last = end - (block.in_fours ? block.depth % kSteps : block.depth); step != last;) {
       if (ahead != nullptr) ahead->advance();
@@ -14841,6 +14844,7 @@ constexpr f32::Routines kFloatRoutines = {
     kLanes,
     kPanelColumns,
     kCachedFloats,
+    kTakesFours,
     multiply_block,
     multiply_dots,
     sliding_loop,
@@ -14940,6 +14944,9 @@ struct TilePlace {
   float* lines[kRows];
 };
 
+// With 16 registers, the loop's own instructions are a sixth of a step, which shows when two threads share a core.
+constexpr bool kTakesFours = kLanes == 8;
+
 // In an unrolled loop GCC would pass the sums from register to register, and run out of those.
 TORSHQ_INLINE F32 mul_add_in_place(F32 a, F32 b, F32 sum) {
 #if defined(TORSHQ_IN_AVX2) && defined(__GNUC__) && !defined(__clang__)
@@ -14985,8 +14992,7 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
   const f32::Index b_step = block.b.step;
   const f32::Index *step = block.a.steps, *const end = step + block.depth;
   f32::Lookahead* const ahead = block.ahead;
-  // With 16 registers, the loop's own instructions are a sixth of a step, which shows when two threads share a core.
-  if constexpr (kLanes == 8 && kVectors == kPanelVectors && kRows > 1 && !kLanewise) {
+  if constexpr (kTakesFours && kVectors == kPanelVectors && kRows > 1 && !kLanewise) {
     constexpr f32::Index kSteps = f32::Lookahead::kSteps;
     for (const f32::Index* const last = end - (block.in_fours ? block.depth % kSteps : block.depth); step != last;) {
       if (ahead != nullptr) ahead->advance();
@@ -15441,6 +15447,7 @@ constexpr f32::Routines kFloatRoutines = {
     kLanes,
     kPanelColumns,
     kCachedFloats,
+    kTakesFours,
     multiply_block,
     multiply_dots,
     sliding_loop,
@@ -15542,6 +15549,9 @@ struct TilePlace {
   float* lines[kRows];
 };
 
+// With 16 registers, the loop's own instructions are a sixth of a step, which shows when two threads share a core.
+constexpr bool kTakesFours = kLanes == 8;
+
 // In an unrolled loop GCC would pass the sums from register to register, and run out of those.
 TORSHQ_INLINE F32 mul_add_in_place(F32 a, F32 b, F32 sum) {
 #if defined(TORSHQ_IN_AVX2) && defined(__GNUC__) && !defined(__clang__)
@@ -15587,8 +15597,7 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
   const f32::Index b_step = block.b.step;
   const f32::Index *step = block.a.steps, *const end = step + block.depth;
   f32::Lookahead* const ahead = block.ahead;
-  // With 16 registers, the loop's own instructions are a sixth of a step, which shows when two threads share a core.
-  if constexpr (kLanes == 8 && kVectors == kPanelVectors && kRows > 1 && !kLanewise) {
+  if constexpr (kTakesFours && kVectors == kPanelVectors && kRows > 1 && !kLanewise) {
     constexpr f32::Index kSteps = f32::Lookahead::kSteps;
     for (const f32::Index* const last = end - (block.in_fours ? block.depth % kSteps : block.depth); step != last;) {
       if (ahead != nullptr) ahead->advance();
@@ -16043,6 +16052,7 @@ constexpr f32::Routines kFloatRoutines = {
     kLanes,
     kPanelColumns,
     kCachedFloats,
+    kTakesFours,
     multiply_block,
     multiply_dots,
     sliding_loop,
@@ -16143,6 +16153,9 @@ struct TilePlace {
   float* lines[kRows];
 };
 
+// With 16 registers, the loop's own instructions are a sixth of a step, which shows when two threads share a core.
+constexpr bool kTakesFours = kLanes == 8;
+
 // In an unrolled loop GCC would pass the sums from register to register, and run out of those.
 TORSHQ_INLINE F32 mul_add_in_place(F32 a, F32 b, F32 sum) {
 #if defined(TORSHQ_IN_AVX2) && defined(__GNUC__) && !defined(__clang__)
@@ -16188,8 +16201,7 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
   const f32::Index b_step = block.b.step;
   const f32::Index *step = block.a.steps, *const end = step + block.depth;
   f32::Lookahead* const ahead = block.ahead;
-  // With 16 registers, the loop's own instructions are a sixth of a step, which shows when two threads share a core.
-  if constexpr (kLanes == 8 && kVectors == kPanelVectors && kRows > 1 && !kLanewise) {
+  if constexpr (kTakesFours && kVectors == kPanelVectors && kRows > 1 && !kLanewise) {
     constexpr f32::Index kSteps = f32::Lookahead::kSteps;
     for (const f32::Index* const last = end - (block.in_fours ? block.depth % kSteps : block.depth); step != last;) {
       if (ahead != nullptr) ahead->advance();
@@ -16644,6 +16656,7 @@ constexpr f32::Routines kFloatRoutines = {
     kLanes,
     kPanelColumns,
     kCachedFloats,
+    kTakesFours,
     multiply_block,
     multiply_dots,
     sliding_loop,
@@ -70711,21 +70724,19 @@ class FlowTracer {
  public:
   FlowTracer(Module& model, LayerIndex& index, const Dataset& data)
       : index_(index), flow_(model, Feed(model, data).batch(0).inputs, index), calls_(index.size()) {
-    feeds_layer_.resize(flow_.readers.size());
-    for (std::size_t call = nodes().size(); call-- > 0;) {
-      const bool is_layer = flow_.layer_of[call] != LayerIndex::kNone;
-      if (is_layer) ++calls_[flow_.layer_of[call]];
-      const std::vector<Slot>& outputs = nodes()[call].outputs;
-      if (!is_layer && std::none_of(outputs.begin(), outputs.end(), [&](Slot slot) { return feeds_layer_[slot]; }))
-        continue;
-      for (const Slot input : nodes()[call].inputs) feeds_layer_[input] = true;
+    for (const std::size_t layer : flow_.layer_of) {
+      if (layer != LayerIndex::kNone) ++calls_[layer];
     }
+    feeds_layer_ = values_reaching([&](std::size_t call) { return flow_.layer_of[call] != LayerIndex::kNone; });
+    feeds_norm_ = values_reaching([&](std::size_t call) {
+      const Node& step = nodes()[call];
+      return is_named(*step.op, {"batch_norm", "layer_norm", "rms_norm", "group_norm"}) && !is_folded_norm(step);
+    });
   }
 
   // The results of the last layers stay float: they are what the user reads. With `sparingly`, so does one that no
   // kernel of torshq's would store in f32 anyway, and whatever a norm would magnify the rounding of.
   void trace(bool sparingly) {
-    find_norms_inputs();
     is_rounded_.resize(flow_.readers.size());
     for (std::size_t call = 0; call < nodes().size(); ++call) {
       if (!is_single_convolution(call)) continue;
@@ -70786,18 +70797,18 @@ class FlowTracer {
     return index_.has_folded(*step.op, flow_.graph.constants[step.input(BatchNormOp::kBias)].tensor);
   }
 
-  // The values that reach a norm with no layer between.
-  void find_norms_inputs() {
-    feeds_norm_.resize(flow_.readers.size());
+  // The values that reach such a call with no layer between.
+  std::vector<bool> values_reaching(FunctionRef<bool(std::size_t)> is_goal) const {
+    std::vector<bool> reaches(flow_.readers.size());
     for (std::size_t call = nodes().size(); call-- > 0;) {
       const Node& step = nodes()[call];
-      if (flow_.layer_of[call] != LayerIndex::kNone) continue;
-      const bool is_norm =
-          is_named(*step.op, {"batch_norm", "layer_norm", "rms_norm", "group_norm"}) && !is_folded_norm(step);
-      if (is_norm ||
-          std::any_of(step.outputs.begin(), step.outputs.end(), [&](Slot slot) { return feeds_norm_[slot]; }))
-        for (const Slot input : step.inputs) feeds_norm_[input] = true;
+      const bool passes_on =
+          flow_.layer_of[call] == LayerIndex::kNone &&
+          std::any_of(step.outputs.begin(), step.outputs.end(), [&](Slot slot) { return reaches[slot]; });
+      if (!passes_on && !is_goal(call)) continue;
+      for (const Slot input : step.inputs) reaches[input] = true;
     }
+    return reaches;
   }
 
   // Past a folded norm too, and as far as the channels stay where they are.

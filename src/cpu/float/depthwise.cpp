@@ -3,9 +3,9 @@
 namespace torshq::detail::f32 {
 namespace {
 
-// Dense [tap, channel].
-const float* taps_by_channel(const Routines& isa, const Correlation& correlation, Scratch& scratch) {
-  const Index taps = correlation.taps(), channels = correlation.outputs, stride = round_up(channels, kLineFloats);
+// [tap][stride], with the channels first in each.
+const float* taps_by_channel(const Routines& isa, const Correlation& correlation, Index stride, Scratch& scratch) {
+  const Index taps = correlation.taps(), channels = correlation.outputs;
   return correlation.form_of_weight(isa, kDepthwiseTaps, 0, taps * stride, scratch, [&](float* empty) {
     pack_filters(isa, correlation.filters_of(0, weight_offsets(correlation, false, scratch)),
                  as_panels(isa, empty, stride), taps, channels);
@@ -40,8 +40,8 @@ bool correlate_depthwise(const Routines& isa, const Correlation& correlation, co
 
   SlidingRow shared;
   shared.reach = x.reach(round_up(x.positions, kSlidingPositions));
-  shared.weights = taps_by_channel(isa, correlation, team.scratch());
   shared.weight_stride = round_up(channels, kLineFloats);
+  shared.weights = taps_by_channel(isa, correlation, shared.weight_stride, team.scratch());
   shared.taps_down = y.taps;
   shared.positions = x.positions;
   shared.channels = channels;

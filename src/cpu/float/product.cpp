@@ -65,8 +65,8 @@ struct Sweep {
       block.accumulate = product.accumulate || part > 0;
       block.lanewise = product.lanewise;
       block.exact = product.exact;
-      block.in_fours =
-          !packer && block.b.step == isa.panel && are_adjacent_fours(product.a.steps + depth.first, depth.count);
+      block.in_fours = isa.takes_fours && !packer && block.b.step == isa.panel &&
+                       are_adjacent_fours(product.a.steps + depth.first, depth.count);
       block.ahead = product.ahead;
       if ((pack || product.reading == Product::Reading::streamed) && product.ahead == nullptr &&
           (!last || next_columns.count > 0)) {

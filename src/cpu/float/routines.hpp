@@ -100,6 +100,7 @@ struct Routines {
   Index width;         // floats in a vector
   Index panel;         // columns of a full tile
   Index block_floats;  // how much of a right operand stays in the second-level cache
+  bool takes_fours;    // its tiles make use of Block::in_fours
 
   void (*multiply)(const Block& block);
   void (*dots)(const Dots& dots);

@@ -12,6 +12,7 @@ constexpr f32::Routines kFloatRoutines = {
     kLanes,
     kPanelColumns,
     kCachedFloats,
+    kTakesFours,
     multiply_block,
     multiply_dots,
     sliding_loop,

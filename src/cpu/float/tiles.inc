@@ -77,6 +77,9 @@ struct TilePlace {
   float* lines[kRows];
 };
 
+// With 16 registers, the loop's own instructions are a sixth of a step, which shows when two threads share a core.
+constexpr bool kTakesFours = kLanes == 8;
+
 // In an unrolled loop GCC would pass the sums from register to register, and run out of those.
 TORSHQ_INLINE F32 mul_add_in_place(F32 a, F32 b, F32 sum) {
 #if defined(TORSHQ_IN_AVX2) && defined(__GNUC__) && !defined(__clang__)
@@ -122,8 +125,7 @@ TORSHQ_INLINE void multiply_tile(const f32::Block& block, const float* const (&a
   const f32::Index b_step = block.b.step;
   const f32::Index *step = block.a.steps, *const end = step + block.depth;
   f32::Lookahead* const ahead = block.ahead;
-  // With 16 registers, the loop's own instructions are a sixth of a step, which shows when two threads share a core.
-  if constexpr (kLanes == 8 && kVectors == kPanelVectors && kRows > 1 && !kLanewise) {
+  if constexpr (kTakesFours && kVectors == kPanelVectors && kRows > 1 && !kLanewise) {
     constexpr f32::Index kSteps = f32::Lookahead::kSteps;
     for (const f32::Index* const last = end - (block.in_fours ? block.depth % kSteps : block.depth); step != last;) {
       if (ahead != nullptr) ahead->advance();

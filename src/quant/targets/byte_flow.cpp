@@ -19,21 +19,19 @@ class FlowTracer {
  public:
   FlowTracer(Module& model, LayerIndex& index, const Dataset& data)
       : index_(index), flow_(model, Feed(model, data).batch(0).inputs, index), calls_(index.size()) {
-    feeds_layer_.resize(flow_.readers.size());
-    for (std::size_t call = nodes().size(); call-- > 0;) {
-      const bool is_layer = flow_.layer_of[call] != LayerIndex::kNone;
-      if (is_layer) ++calls_[flow_.layer_of[call]];
-      const std::vector<Slot>& outputs = nodes()[call].outputs;
-      if (!is_layer && std::none_of(outputs.begin(), outputs.end(), [&](Slot slot) { return feeds_layer_[slot]; }))
-        continue;
-      for (const Slot input : nodes()[call].inputs) feeds_layer_[input] = true;
+    for (const std::size_t layer : flow_.layer_of) {
+      if (layer != LayerIndex::kNone) ++calls_[layer];
     }
+    feeds_layer_ = values_reaching([&](std::size_t call) { return flow_.layer_of[call] != LayerIndex::kNone; });
+    feeds_norm_ = values_reaching([&](std::size_t call) {
+      const Node& step = nodes()[call];
+      return is_named(*step.op, {"batch_norm", "layer_norm", "rms_norm", "group_norm"}) && !is_folded_norm(step);
+    });
   }
 
   // The results of the last layers stay float: they are what the user reads. With `sparingly`, so does one that no
   // kernel of torshq's would store in f32 anyway, and whatever a norm would magnify the rounding of.
   void trace(bool sparingly) {
-    find_norms_inputs();
     is_rounded_.resize(flow_.readers.size());
     for (std::size_t call = 0; call < nodes().size(); ++call) {
       if (!is_single_convolution(call)) continue;
@@ -94,18 +92,18 @@ class FlowTracer {
     return index_.has_folded(*step.op, flow_.graph.constants[step.input(BatchNormOp::kBias)].tensor);
   }
 
-  // The values that reach a norm with no layer between.
-  void find_norms_inputs() {
-    feeds_norm_.resize(flow_.readers.size());
+  // The values that reach such a call with no layer between.
+  std::vector<bool> values_reaching(FunctionRef<bool(std::size_t)> is_goal) const {
+    std::vector<bool> reaches(flow_.readers.size());
     for (std::size_t call = nodes().size(); call-- > 0;) {
       const Node& step = nodes()[call];
-      if (flow_.layer_of[call] != LayerIndex::kNone) continue;
-      const bool is_norm =
-          is_named(*step.op, {"batch_norm", "layer_norm", "rms_norm", "group_norm"}) && !is_folded_norm(step);
-      if (is_norm ||
-          std::any_of(step.outputs.begin(), step.outputs.end(), [&](Slot slot) { return feeds_norm_[slot]; }))
-        for (const Slot input : step.inputs) feeds_norm_[input] = true;
+      const bool passes_on =
+          flow_.layer_of[call] == LayerIndex::kNone &&
+          std::any_of(step.outputs.begin(), step.outputs.end(), [&](Slot slot) { return reaches[slot]; });
+      if (!passes_on && !is_goal(call)) continue;
+      for (const Slot input : step.inputs) reaches[input] = true;
     }
+    return reaches;
   }
 
   // Past a folded norm too, and as far as the channels stay where they are.
